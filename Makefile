@@ -1,0 +1,72 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+# The package's folders as one tree of links, for tools that do not follow setup.py's mapping.
+TREE := $(VENV)/tree
+FOLDERS := $(filter-out baton,$(patsubst %/__init__.py,%,$(wildcard */__init__.py)))
+
+.PHONY: serve setup test quick lint format tree protos settings-page clean
+
+serve: $(VENV)/.installed  ## Start a cluster. Flags go in ARGS="...".
+	@exec $(BIN)/baton serve $(ARGS)
+
+setup: $(VENV)/.dev tree  ## Install everything, the development tools too.
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+quick: setup  ## The tests that need no download and no build.
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd $(TREE) && $(BIN)/mypy baton benchmarks setup.py
+	cd $(TREE) && $(BIN)/lint-imports --no-cache
+
+format: setup
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+protos: PROTO_OUT ?= $(TREE)
+protos: setup
+	PATH="$(BIN):$$PATH" $(BIN)/python -P -m grpc_tools.protoc -I $(TREE) baton/protos/worker.proto \
+		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(PROTO_OUT))
+
+settings-page: setup
+	$(BIN)/python -P -m baton.settings_page > docs/settings.md
+
+tree: | $(VENV)/.torch
+	@rm -rf $(TREE) && mkdir -p $(TREE)/baton
+	@for path in $(FOLDERS) baton/*.py baton/py.typed; do ln -s "../../../$$path" $(TREE)/baton/; done
+	@ln -s ../../benchmarks ../../setup.py ../../pyproject.toml $(TREE)/
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info kernels/native/*.so kernels/native/*.failed
+
+# torch goes first, so that no other package chooses its version.
+$(VENV)/.torch: constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"Baton needs Python 3.11 or later; run make with PYTHON=python3.11")'
+	@echo "Installing torch into $(VENV). This happens once, and can take a few minutes."
+	@$(PYTHON) -m venv $(VENV)
+	@$(PIP) torch
+	@touch $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml setup.py kernels/native/build.py $(wildcard kernels/native/csrc/*)
+	@echo "Installing Baton and compiling its kernels."
+	@$(PIP) --editable .
+	@$(call extra,ucx) | $(PIP) --only-binary :all: --requirement /dev/stdin || \
+		echo "UCX did not install here, so KV blocks will move over TCP."
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.installed
+	@echo "Installing the development tools."
+	@$(call extra,dev) | $(PIP) --requirement /dev/stdin
+	@touch $@
+
+# An extra's requirements. Asking pip for `.[extra]` would compile the kernels again.
+extra = $(BIN)/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$1"], sep="\n")'
