@@ -1,0 +1,1 @@
+"""What every service shares: settings, discovery, RPC, request types, cards and block names."""

@@ -1,0 +1,41 @@
+"""The names of KV blocks. A name stands for a block's tokens and everything before them."""
+
+import asyncio
+import struct
+from collections.abc import Sequence
+from hashlib import blake2b
+
+from baton.runtime.cards import Fingerprint
+
+BlockName = bytes
+NAME_BYTES = 16
+
+_LONG_PROMPT_TOKENS = 2048  # Shorter ones are hashed in less time than a hop to a thread takes.
+
+
+def root_name(fingerprint: Fingerprint, cache_salt: str) -> BlockName:
+    """The parent of a sequence's first block."""
+    seed = fingerprint.digest() + cache_salt.encode()
+    return blake2b(seed, digest_size=NAME_BYTES, person=b"baton root").digest()
+
+
+def block_names(parent: BlockName, tokens: Sequence[int], block_size: int) -> list[BlockName]:
+    """Names for the whole blocks in `tokens`, which follow the block called `parent`."""
+    packed = struct.pack(f"<{len(tokens)}I", *tokens)
+    step = 4 * block_size
+    names = []
+    for end in range(step, len(packed) + 1, step):
+        parent = blake2b(parent + packed[end - step : end], digest_size=NAME_BYTES).digest()
+        names.append(parent)
+    return names
+
+
+async def name_prompt(root: BlockName, tokens: Sequence[int], block_size: int) -> list[BlockName]:
+    """`block_names`, for callers on the event loop."""
+    if len(tokens) < _LONG_PROMPT_TOKENS:
+        return block_names(root, tokens, block_size)
+    return await asyncio.to_thread(block_names, root, tokens, block_size)
+
+
+def split_names(joined: bytes) -> list[BlockName]:
+    return [joined[at : at + NAME_BYTES] for at in range(0, len(joined), NAME_BYTES)]

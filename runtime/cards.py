@@ -1,0 +1,91 @@
+"""What a worker tells the cluster about itself and its model."""
+
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from hashlib import blake2b
+from typing import Literal
+
+PROTOCOL_VERSION = 1
+
+WorkerId = str
+Role = Literal["prefill", "decode"]
+
+
+def new_worker_id() -> WorkerId:
+    """New at each start, so that nothing known of a dead process is credited to its successor."""
+    return f"w-{secrets.token_hex(5)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """Everything but the tokens that decides what a KV block holds."""
+
+    weights: str
+    quantization: str  # The type in which the weights are held.
+    rope: str
+    kv_dtype: str
+    block_size: int
+
+    def digest(self) -> bytes:
+        return blake2b(json.dumps(asdict(self), sort_keys=True).encode(), digest_size=16).digest()
+
+
+@dataclass(frozen=True, slots=True)
+class ModelCard:
+    names: tuple[str, ...]  # What clients may call it. The first is the one that is listed.
+    source: str  # The hub id or path that it was loaded from.
+    max_model_len: int
+    vocab_size: int
+    fingerprint: Fingerprint
+    tokenizer: str  # A digest.
+    layout: str
+    protocol: int = PROTOCOL_VERSION
+
+    @property
+    def pairing(self) -> dict[str, str]:
+        """The fields on which two workers must agree before one may read the other's blocks."""
+        fields = asdict(self.fingerprint)
+        fields |= {"tokenizer": self.tokenizer, "layout": self.layout, "protocol": self.protocol}
+        return {name: str(value) for name, value in fields.items()}
+
+
+def pairing_differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    return [
+        f"{name} differs ({ours.get(name)} and {theirs.get(name)})"
+        for name in sorted({*ours, *theirs})
+        if ours.get(name) != theirs.get(name)
+    ]
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    id: WorkerId
+    address: str  # host:port of its gRPC server
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerCard:
+    id: WorkerId
+    role: Role
+    address: str
+    host: str
+    pid: int
+    model: ModelCard
+    engine: str
+    kernels: str
+    instruction_set: str | None
+    transports: tuple[str, ...]  # Best first.
+    num_blocks: int
+
+    @property
+    def peer(self) -> Peer:
+        return Peer(self.id, self.address)
+
+    def obstacles_to_pairing(self, other: "WorkerCard") -> list[str]:
+        """Why blocks cannot move between the two. Empty when they can."""
+        obstacles = pairing_differences(self.model.pairing, other.model.pairing)
+        if not set(self.transports) & set(other.transports):
+            obstacles.append(f"transport differs ({self.transports[0]} and {other.transports[0]})")
+        return obstacles

@@ -1,0 +1,56 @@
+"""Every error that Baton raises on purpose. A message says what was wrong and what to do."""
+
+
+class BatonError(Exception):
+    pass
+
+
+class SetupError(BatonError):
+    """A process cannot start. The command line prints the message as its one line."""
+
+
+class SettingsError(SetupError):
+    pass
+
+
+class ModelError(SetupError):
+    """A model's files are missing, damaged or not supported."""
+
+
+class RequestError(BatonError):
+    """The client's mistake. `param` names the field at fault."""
+
+    code: str | None = None
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextLengthExceeded(RequestError):
+    code = "context_length_exceeded"
+
+
+class ModelNotFound(RequestError):
+    code = "model_not_found"
+
+
+class Unavailable(BatonError):
+    """No worker can serve the request now, or the one that was serving it is gone."""
+
+
+class EngineError(BatonError):
+    """A worker failed to compute a valid request."""
+
+
+class BorrowError(BatonError):
+    """Blocks did not arrive from a peer. The borrower computes them itself."""
+
+
+class TransferError(BorrowError):
+    pass
+
+
+def one_line(error: BaseException) -> str:
+    """The gist of a library's error, for use inside one of ours."""
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,0 +1,27 @@
+"""The event bus of a cluster that has none: each router asks each worker directly."""
+
+from collections.abc import AsyncGenerator
+
+from baton.protos import worker_pb2 as pb
+from baton.protos.worker_pb2_grpc import WorkerStub
+from baton.runtime import rpc, wire
+from baton.runtime.cards import Peer
+from baton.runtime.errors import Unavailable
+from baton.runtime.events import Report
+
+
+class GrpcEventBus:
+    async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
+        with rpc.failing_as(Unavailable):
+            async with rpc.open_channel(worker.address) as channel:
+                while True:
+                    call = WorkerStub(channel).Watch(pb.WatchRequest(), metadata=rpc.to(worker))
+                    number = 0
+                    async for message in call:
+                        if not message.is_snapshot and message.number != number + 1:
+                            call.cancel()
+                            break
+                        number = message.number
+                        yield wire.report_from_wire(message)
+                    else:
+                        raise Unavailable("it has stopped reporting")

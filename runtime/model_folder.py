@@ -1,0 +1,107 @@
+"""Finding a model's files, on disk or on the Hugging Face hub."""
+
+import json
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from baton.runtime.errors import ModelError, one_line
+from baton.runtime.text_encoding import read_text
+
+log = logging.getLogger(__name__)
+
+_TEXT_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_HUB_TIMEOUT_S = 10
+LFS_POINTER = "version https://git-lfs"
+
+
+@dataclass(frozen=True, slots=True)
+class ModelFolder:
+    path: Path
+
+    def text(self, name: str) -> str | None:
+        """None when there is no such file."""
+        file = self.path / name
+        if not file.exists():
+            return None
+        text = read_text(file, ModelError)
+        if text.startswith(LFS_POINTER):
+            raise lfs_pointer_error(file)
+        return text
+
+    def json(self, name: str) -> dict[str, Any]:
+        """Empty when there is no such file. Null is the same as absent."""
+        text = self.text(name)
+        try:
+            content = {} if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{self.path / name} is not valid JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise ModelError(f"{self.path / name} must hold a JSON object")
+        return {key: value for key, value in content.items() if value is not None}
+
+
+def lfs_pointer_error(file: Path) -> ModelError:
+    return ModelError(f"{file} is a Git LFS pointer; run `git lfs pull` in its folder")
+
+
+def default_names(model: str) -> tuple[str, ...]:
+    """What a model answers to without `--served-model-name`: as given, and its last part."""
+    last_part = Path(os.path.normpath(Path(model).absolute())).name
+    return tuple(dict.fromkeys(name for name in (model, last_part) if name))
+
+
+def find_model(model: str, *, weights: bool) -> ModelFolder:
+    """The folder for a path or a hub id, downloaded if need be."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        raise ModelError(f"{model} is a file; give the folder with config.json, or a hub id")
+    if not path.is_dir():
+        if model.startswith((".", "/", "~")) or model.count("/") > 1:
+            raise ModelError(f"there is no folder {model}; give a model's folder or its hub id")
+        path = _download(model, _TEXT_FILES + _WEIGHT_FILES * weights)
+    if not (path / "config.json").exists():
+        raise ModelError(f"{model} has no config.json; give a model in Hugging Face format")
+    return ModelFolder(path)
+
+
+def _download(repo: str, patterns: list[str]) -> Path:
+    # Imported here, since a model on disk should not wait for it.
+    from huggingface_hub import errors, model_info, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+
+    try:
+        cached: str | None = snapshot_download(repo, allow_patterns=patterns, local_files_only=True)
+    except errors.HFValidationError as error:
+        raise ModelError(f"{repo} is neither a folder nor a hub id such as owner/name") from error
+    except OSError:
+        cached = None
+    try:
+        model_info(repo, timeout=_HUB_TIMEOUT_S)  # A download has no such limit on a dead network.
+        (disable_progress_bars if cached else enable_progress_bars)()
+        return Path(snapshot_download(repo, allow_patterns=patterns))
+    except Exception as error:  # The hub's client raises its own, its transport's and the disk's.
+        if cached:
+            log.debug("using the cached copy of %s: %s", repo, one_line(error))
+            return Path(cached)
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise ModelError(
+                f"{repo} is neither a folder nor a model that the hub gives you (HTTP {status}); "
+                "check the name, and set HF_TOKEN if it is private or gated"
+            ) from error
+        raise ModelError(
+            f"cannot download {repo} ({one_line(error)}); check the network and the disk, "
+            "or give a folder"
+        ) from error

@@ -1,0 +1,43 @@
+"""Addresses and listening sockets."""
+
+import errno
+import ipaddress
+import socket
+
+from baton.runtime.errors import SetupError
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::", "")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+def listen(host: str, port: int, port_flag: str) -> socket.socket:
+    """A listening socket, or a `SetupError` that names the flag to change."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        where = join_address(host, port)
+        if error.errno == errno.EADDRINUSE:
+            problem = (
+                f"{where} is already in use; stop what holds it, or choose another {port_flag}"
+            )
+        elif error.errno == errno.EACCES:
+            problem = f"this user may not listen on {where}; choose a {port_flag} above 1023"
+        else:
+            problem = f"cannot listen on {where}; --host must be an address of this machine"
+        raise SetupError(problem) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    return listener

@@ -1,0 +1,82 @@
+"""A request as engines see it, in tokens, and what comes back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from baton.runtime.cards import ModelCard
+from baton.runtime.errors import ContextLengthExceeded, RequestError
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Randomness is a function of (`seed`, `choice`, position), so any worker draws the same."""
+
+    temperature: float = 1.0  # 0 is greedy.
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all.
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0  # Unsigned, 64 bits.
+    choice: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: Sequence[int]
+    sampling: Sampling
+    max_tokens: int
+    stop_token_ids: frozenset[int] = frozenset()
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class PromptReport:
+    """Where a prompt's KV came from, and how long that took."""
+
+    cached_tokens: int = 0  # Those that no worker computed for this request.
+    transferred_tokens: int = 0
+    transport: str | None = None
+    fallback: str | None = None  # Why the decode worker took over from its prefill worker.
+    queue_ms: float = 0.0
+    borrow_ms: float = 0.0
+    compute_ms: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """One step's news of a request. It is the last if it has a `finish_reason` or an `error`."""
+
+    request_id: str
+    tokens: Sequence[int] = ()
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+    prompt: PromptReport | None = None  # Comes with the first token.
+
+
+Emit = Callable[[Output], None]
+
+
+def check_fits(
+    model: ModelCard, prompt: Sequence[int], max_tokens: int, param: str = "prompt"
+) -> None:
+    """Raises a `RequestError` that blames `param` unless the model can take this much."""
+    if not prompt:
+        raise RequestError("the prompt is empty; it needs at least one token", param)
+    if (total := len(prompt) + max_tokens) > model.max_model_len:
+        raise ContextLengthExceeded(
+            f"the prompt has {len(prompt)} tokens and the reply needs room for {max_tokens}, "
+            f"which makes {total}; this model takes {model.max_model_len} (--max-model-len)",
+            param,
+        )
+    for token in min(prompt), max(prompt):
+        if not 0 <= token < model.vocab_size:
+            raise RequestError(
+                f"the prompt holds token id {token}; this model's are 0 to {model.vocab_size - 1}",
+                param,
+            )

@@ -1,0 +1,120 @@
+"""gRPC as every service uses it, and the one place where its errors become ours."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import grpc
+
+from baton.runtime.cards import Peer, WorkerId
+from baton.runtime.errors import BatonError
+from baton.runtime.network import join_address, listen
+
+HEARTBEAT_S = 0.5  # A stream with nothing to say says so this often.
+SILENCE_S = 3.0  # A peer that is quiet for this long is taken for frozen.
+
+_ADDRESSEE = "baton-worker-id"
+_MAX_MESSAGE_BYTES = 256 << 20  # Tokenizers and cache snapshots are far above gRPC's 4 MiB.
+_SIZE_OPTIONS = [
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+]
+_IDLE_CHANNEL_S = 30.0
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def bind_server(host: str, port: int) -> tuple[grpc.aio.Server, int]:
+    """A server that has not started, and the port that it bound."""
+    listen(host, port, "--rpc-port").close()  # gRPC does not say why a bind failed.
+    # Left on, port reuse would let two workers share a port and each get half of the calls.
+    server = grpc.aio.server(options=[*_SIZE_OPTIONS, ("grpc.so_reuseport", 0)])
+    return server, server.add_insecure_port(join_address(host, port))
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    # Prompts never go through an `http_proxy`, and a new channel inherits no old one's back-off.
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    return grpc.aio.insecure_channel(address, options=[*_SIZE_OPTIONS, *options])
+
+
+def to(worker: Peer) -> tuple[tuple[str, str]]:
+    """The metadata of a call to `worker`."""
+    return ((_ADDRESSEE, worker.id),)
+
+
+async def require_addressee(context: Context, worker_id: WorkerId) -> None:
+    """Refuse a call meant for an earlier process on this port."""
+    if (_ADDRESSEE, worker_id) not in tuple(context.invocation_metadata() or ()):
+        await context.abort(grpc.StatusCode.NOT_FOUND, f"its address now belongs to {worker_id}")
+
+
+class Hangup(Exception):
+    """The caller has ended the call."""
+
+
+def until_hangup() -> AbstractContextManager[None]:
+    """For a service's method: a caller that leaves is no error."""
+    return suppress(Hangup, grpc.aio.InternalError)
+
+
+@contextmanager
+def failing_as(kind: type[BatonError]) -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        # On a call that has already failed, gRPC raises this in place of a cancellation.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError from error
+        raise kind(error.details() or error.code().name) from error
+
+
+@asynccontextmanager
+async def answered_in_time(kind: type[BatonError]) -> AsyncIterator[None]:
+    """Raises `kind` if the call within fails, or if its peer seems frozen."""
+    try:
+        async with asyncio.timeout(SILENCE_S):
+            with failing_as(kind):
+                yield
+    except TimeoutError:
+        raise kind(f"it was silent for {SILENCE_S:.0f} s") from None
+
+
+async def write(call: grpc.aio.StreamStreamCall[Any, Any], message: Any) -> None:
+    """If the call has ended, the message is dropped, and the next read says why."""
+    with suppress(asyncio.InvalidStateError):
+        await call.write(message)
+
+
+class Channels:
+    """Channels to peers that come and go. Each is shared while in use, and closed once idle."""
+
+    def __init__(self) -> None:
+        self._channels: dict[Peer, grpc.aio.Channel] = {}
+        self._users: Counter[Peer] = Counter()
+        self._last_used: dict[Peer, float] = {}
+
+    @asynccontextmanager
+    async def to(self, peer: Peer) -> AsyncIterator[grpc.aio.Channel]:
+        now = asyncio.get_running_loop().time
+        await self._close_unused(before=now() - _IDLE_CHANNEL_S)
+        if peer not in self._channels:
+            self._channels[peer] = open_channel(peer.address)
+        self._users[peer] += 1
+        try:
+            yield self._channels[peer]
+        finally:
+            self._users[peer] -= 1
+            self._last_used[peer] = now()
+
+    async def aclose(self) -> None:
+        await self._close_unused(before=float("inf"))
+
+    async def _close_unused(self, before: float) -> None:
+        stale = [p for p, used in self._last_used.items() if used < before and not self._users[p]]
+        for peer in stale:
+            del self._last_used[peer], self._users[peer]
+        for channel in [self._channels.pop(peer) for peer in stale]:
+            await channel.close()

@@ -1,0 +1,169 @@
+"""Every setting, once. Flags, variables, config keys and the reference page come from here."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    title: str
+    commands: tuple[str, ...]
+
+
+_WORKERS = ("prefill-worker", "decode-worker")
+MODEL = Section("Model", ("serve", "frontend", *_WORKERS))
+CLUSTER = Section("Local cluster", ("serve",))
+HTTP = Section("HTTP", ("serve", "frontend"))
+ROUTER = Section("Router", ("serve", "frontend"))
+ENGINE = Section("Engine", ("serve", *_WORKERS))
+RPC = Section("Worker address", _WORKERS)
+PROCESS = Section("Process", ("serve", "frontend", *_WORKERS))
+
+
+@dataclass(frozen=True, slots=True)
+class Doc:
+    section: Section
+    text: str
+    flag: str | None = None  # When it is not the field's name.
+    aliases: tuple[str, ...] = ()  # Flags only: Kubernetes sets BATON_PORT by itself.
+    is_secret: bool = False
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
+
+
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+RouterMode = Literal["kv", "least-loaded", "round-robin", "random"]
+Disaggregation = Literal["auto", "always", "never"]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class RouterSettings(_Table):
+    mode: Annotated[RouterMode, Doc(ROUTER, "How to choose a worker.", "--router-mode")] = "kv"
+    disaggregation: Annotated[
+        Disaggregation, Doc(ROUTER, "When a prefill worker computes the prompt.")
+    ] = "auto"
+    kv_overlap_score_weight: Annotated[
+        float,
+        Field(ge=0),
+        Doc(ROUTER, "In kv mode, what a block to compute costs against a block in use."),
+    ] = 1.0
+
+
+class Settings(_Table):
+    model: Annotated[
+        Text | None, Doc(MODEL, "A hub id or a folder.", aliases=("--model-path",))
+    ] = None
+    served_model_name: Annotated[
+        tuple[Text, ...],
+        BeforeValidator(_listed),
+        Doc(MODEL, "What clients call the model. Unset: the id or path, and its last part."),
+    ] = ()
+    chat_template: Annotated[
+        Text | None, Doc(MODEL, "A Jinja file, or its text, in place of the model's own.")
+    ] = None
+
+    prefill: Annotated[int, Field(ge=0, le=256), Doc(CLUSTER, "Prefill workers to start.")] = 1
+    decode: Annotated[int, Field(ge=1, le=256), Doc(CLUSTER, "Decode workers to start.")] = 1
+
+    http_port: Annotated[
+        Port, Doc(HTTP, "The API's port; 0 takes a free one.", aliases=("--port",))
+    ] = 8000
+    admin_key: Annotated[
+        Text | None,
+        Doc(HTTP, "The bearer token for /admin. Unset: loopback clients only.", is_secret=True),
+    ] = None
+
+    router: RouterSettings = Field(default_factory=RouterSettings)
+
+    engine: Annotated[
+        Literal["builtin", "mock"], Doc(ENGINE, "The mock needs no weights and writes nonsense.")
+    ] = "builtin"
+    kernels: Annotated[
+        Literal["auto", "native", "torch"],
+        Doc(ENGINE, "auto is native, or torch where the native kernels are missing."),
+    ] = "auto"
+    instruction_set: Annotated[
+        Literal["auto", "avx512", "avx2", "portable"],
+        Doc(ENGINE, "Of the native kernels. auto is the widest that the processor has."),
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        Doc(ENGINE, "Of weights and KV. auto keeps weights as saved, with float16 KV."),
+    ] = "auto"
+    threads: Annotated[
+        Annotated[int, Field(ge=1, le=1024)] | None,
+        Doc(ENGINE, "Per worker. Unset: every core, shared out under `baton serve`."),
+    ] = None
+    max_model_len: Annotated[
+        Count | None,
+        Doc(ENGINE, "Prompt plus output. Unset: the model's limit, or the pool if that is less."),
+    ] = None
+    max_num_seqs: Annotated[Count, Doc(ENGINE, "Requests that a worker runs at once.")] = 64
+    max_num_batched_tokens: Annotated[
+        Count, Doc(ENGINE, "Tokens in one step. Fewer keep streams smoother beside long prompts.")
+    ] = 256
+    block_size: Annotated[
+        int, Field(ge=16, le=4096, multiple_of=16), Doc(ENGINE, "Tokens in a KV block.")
+    ] = 16
+    kv_cache_tokens: Annotated[
+        Count | None,
+        Doc(ENGINE, "Each worker's pool. Unset: four contexts, at least 32,768, if memory allows."),
+    ] = None
+    cpu_memory_utilization: Annotated[
+        float,
+        Field(gt=0, le=1),
+        Doc(ENGINE, "The share of memory for weights and pool, shared out under `baton serve`."),
+    ] = 0.7
+    kv_transport: Annotated[
+        Literal["auto", "ucx", "tcp"],
+        Doc(ENGINE, "How blocks move. auto is UCX where both workers have it, else TCP."),
+    ] = "auto"
+    prefill_queue_timeout: Annotated[
+        float,
+        Field(gt=0),
+        Doc(ENGINE, "Seconds in a prefill worker's queue before the decode worker takes over."),
+    ] = 30.0
+    mock_speedup: Annotated[
+        float, Field(gt=0), Doc(ENGINE, "Divides the time that the mock's steps take.")
+    ] = 1.0
+
+    rpc_port: Annotated[Port, Doc(RPC, "The gRPC port; 0 takes a free one.")] = 0
+    advertise_host: Annotated[
+        Text | None,
+        Doc(RPC, "Where others reach this worker. Unset: --host, or the host name for 0.0.0.0."),
+    ] = None
+
+    host: Annotated[Text, Doc(PROCESS, "The address to listen on.")] = "127.0.0.1"
+    discovery_backend: Annotated[Literal["file"], Doc(PROCESS, "How workers are found.")] = "file"
+    discovery_dir: Annotated[
+        Path | None,
+        Doc(
+            PROCESS,
+            "The folder where workers register. Unset: ~/.local/state/baton/discovery, "
+            "or a private one under `baton serve`.",
+        ),
+    ] = None
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Doc(PROCESS, "The least that is logged.")
+    ] = "info"
+
+    @property
+    def discovery_folder(self) -> Path:
+        return (self.discovery_dir or _state_folder() / "discovery").expanduser()

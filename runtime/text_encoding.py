@@ -1,0 +1,22 @@
+"""Reading text files as editors and shells really save them."""
+
+import codecs
+from pathlib import Path
+
+from baton.runtime.errors import SetupError
+
+
+def read_text(path: Path, failure: type[SetupError]) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark, with any kind of line end."""
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise failure(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise failure(f"{path}, line {line}: this is not UTF-8; save it as UTF-8") from error
+    if "\0" in text:
+        raise failure(f"{path} holds NUL bytes; save it as UTF-8 text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

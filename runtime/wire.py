@@ -1,0 +1,109 @@
+"""Between the dataclasses of the inside and the protobuf messages of the wire."""
+
+from dataclasses import asdict, fields
+from typing import Any, TypeVar, cast
+
+from google.protobuf.message import Message
+
+from baton.protos import worker_pb2 as pb
+from baton.runtime.blocks import split_names
+from baton.runtime.cards import Peer
+from baton.runtime.events import Load, Report
+from baton.runtime.requests import FinishReason, Output, PromptReport, Request, Sampling
+from baton.runtime.text_files import TextFiles
+
+Record = TypeVar("Record", Load, Peer, PromptReport, Sampling)
+
+
+def _record(kind: type[Record], message: Message) -> Record:
+    """For the flat records whose fields have the same names on both sides."""
+    return kind(*(_field(message, field.name) for field in fields(kind)))
+
+
+def _field(message: Message, name: str) -> Any:
+    absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+    return None if absent else getattr(message, name)
+
+
+def start_to_wire(request: Request, prefill: Peer | None) -> pb.Start:
+    return pb.Start(
+        request=pb.Request(
+            id=request.id,
+            prompt=request.prompt,
+            sampling=pb.Sampling(**asdict(request.sampling)),
+            max_tokens=request.max_tokens,
+            stop_token_ids=request.stop_token_ids,
+            cache_salt=request.cache_salt,
+        ),
+        prefill=pb.Peer(**asdict(prefill)) if prefill else None,
+    )
+
+
+def start_from_wire(start: pb.Start) -> tuple[Request, Peer | None]:
+    request = Request(
+        id=start.request.id,
+        prompt=list(start.request.prompt),
+        sampling=_record(Sampling, start.request.sampling),
+        max_tokens=start.request.max_tokens,
+        stop_token_ids=frozenset(start.request.stop_token_ids),
+        cache_salt=start.request.cache_salt,
+    )
+    return request, _record(Peer, start.prefill) if start.HasField("prefill") else None
+
+
+def output_to_wire(output: Output) -> pb.Output:
+    return pb.Output(
+        request_id=output.request_id,
+        tokens=output.tokens,
+        finish_reason=output.finish_reason,
+        error=output.error,
+        prompt=pb.PromptReport(**asdict(output.prompt)) if output.prompt else None,
+    )
+
+
+def output_from_wire(output: pb.Output) -> Output:
+    return Output(
+        request_id=output.request_id,
+        tokens=list(output.tokens),
+        finish_reason=cast(FinishReason | None, output.finish_reason or None),
+        error=output.error if output.HasField("error") else None,
+        prompt=_record(PromptReport, output.prompt) if output.HasField("prompt") else None,
+    )
+
+
+def report_to_wire(report: Report) -> pb.Report:
+    return pb.Report(
+        number=report.number,
+        is_snapshot=report.is_snapshot,
+        stored=b"".join(report.stored),
+        removed=b"".join(report.removed),
+        load=pb.Load(**asdict(report.load)),
+    )
+
+
+def report_from_wire(report: pb.Report) -> Report:
+    return Report(
+        number=report.number,
+        is_snapshot=report.is_snapshot,
+        stored=split_names(report.stored),
+        removed=split_names(report.removed),
+        load=_record(Load, report.load),
+    )
+
+
+def text_files_to_wire(files: TextFiles) -> pb.TextFiles:
+    return pb.TextFiles(
+        tokenizer_json=files.tokenizer_json.encode(),
+        chat_template=files.chat_template,
+        special_tokens=files.special_tokens,
+        eos_token_ids=files.eos_token_ids,
+    )
+
+
+def text_files_from_wire(files: pb.TextFiles) -> TextFiles:
+    return TextFiles(
+        tokenizer_json=files.tokenizer_json.decode(),
+        chat_template=_field(files, "chat_template"),
+        special_tokens=dict(files.special_tokens),
+        eos_token_ids=frozenset(files.eos_token_ids),
+    )
