@@ -1,0 +1,1 @@
+"""The layer description, the KV layout and the arithmetic. Imports nothing else of Baton."""

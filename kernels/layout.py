@@ -1,0 +1,67 @@
+"""How KV lies in memory. Every back end and every transport agrees on this."""
+
+import mmap
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.kernels.spec import DTYPES, ModelSpec
+
+LAYOUT_VERSION = 1
+
+# Attention loads whole vectors, so the last row of values may be read up to one vector too far.
+_SLACK_BYTES = 64
+
+
+@dataclass(frozen=True, slots=True)
+class KvLayout:
+    """A block is one piece of memory, `[layer][kv head][K, V]`.
+
+    K is `[head_dim][block_size]`, so that one vector scores neighbouring positions.
+    V is `[block_size][head_dim]`.
+    """
+
+    num_layers: int
+    num_kv_heads: int
+    head_dim: int
+    block_size: int
+    dtype: str
+
+    @classmethod
+    def of(cls, spec: ModelSpec, block_size: int, dtype: str) -> Self:
+        return cls(spec.num_layers, spec.num_kv_heads, spec.head_dim, block_size, dtype)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.num_layers * self.num_kv_heads * 2 * self.head_dim * DTYPES[self.dtype].itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        return self.token_bytes * self.block_size
+
+    @property
+    def signature(self) -> str:
+        """Equal for two workers exactly when a block's bytes have the same arrangement."""
+        return f"v{LAYOUT_VERSION}:{self.num_layers}x{self.num_kv_heads}x{self.head_dim}"
+
+
+class KvMemory:
+    """A worker's blocks. Pages cost nothing until they are first written."""
+
+    def __init__(self, layout: KvLayout, num_blocks: int) -> None:
+        self.layout = layout
+        self.num_blocks = num_blocks
+        num_bytes = num_blocks * layout.block_bytes
+        self.bytes = map_zeros(num_bytes + _SLACK_BYTES)[:num_bytes]
+
+
+def map_zeros(num_bytes: int) -> NDArray[np.uint8]:
+    """Page-aligned memory, in huge pages where there are any: both weights and KV are streamed."""
+    memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

@@ -1,0 +1,1 @@
+"""The C++ kernels for CPUs, and the Python that feeds them."""

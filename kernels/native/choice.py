@@ -1,0 +1,88 @@
+"""Choosing the widest library that was built, that the processor runs, and that computes right."""
+
+from ctypes import CDLL
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.model import Batch, Span, forward
+from baton.kernels.native.abi import open_library
+from baton.kernels.native.build import INSTRUCTION_SETS, failure_name, library_name
+from baton.kernels.native.model import NativeModel
+from baton.kernels.random_weights import RandomWeights
+from baton.kernels.spec import DTYPES, Floats, ModelSpec, Rope
+
+INSTALLED = Path(__file__).parent
+
+_PROBE = ModelSpec(
+    num_layers=2,
+    vocab_size=101,
+    hidden_size=52,
+    mlp_size=70,
+    num_heads=6,
+    num_kv_heads=2,
+    head_dim=20,
+    norm_eps=1e-5,
+    rope=Rope(tuple(0.5**i for i in range(10))),
+)
+# Logits are near 1. A last-bit difference can move a bf16 key by 0.4%, and a fault moves far more.
+_PROBE_TOLERANCE = 0.02
+
+
+class NativeUnavailable(Exception):
+    """The message says why."""
+
+
+@dataclass(frozen=True, slots=True)
+class NativeKernels:
+    instruction_set: str
+    library: CDLL
+    passed_over: tuple[str, ...] = ()  # Why wider sets that the processor has are not in use.
+
+
+def choose_kernels(wanted: str = "auto", folder: Path = INSTALLED) -> NativeKernels:
+    """Raises `NativeUnavailable` if `wanted`, or with "auto" every set, cannot be used."""
+    portable = _open("portable", folder)
+    supported = list(INSTRUCTION_SETS)[: portable.baton_processor_level() + 1]
+    if wanted not in ("auto", *supported):
+        raise NativeUnavailable(f"this processor lacks {wanted}; it runs {', '.join(supported)}")
+    reasons: list[str] = []
+    for name in reversed(supported) if wanted == "auto" else [wanted]:
+        try:
+            library = _open(name, folder)
+            _check(name, library, portable)
+        except NativeUnavailable as error:
+            reasons.append(str(error))
+        else:
+            return NativeKernels(name, library, tuple(reasons))
+    raise NativeUnavailable("; ".join(reasons))
+
+
+def _open(name: str, folder: Path) -> CDLL:
+    failure = folder / failure_name(name)
+    if failure.exists():
+        reason = failure.read_text(errors="replace").strip()
+        raise NativeUnavailable(f"the {name} kernels did not compile at install time ({reason})")
+    try:
+        return open_library(folder / f"{library_name(name)}.so")
+    except (OSError, AttributeError) as error:
+        raise NativeUnavailable(f"the {name} kernels do not load ({error})") from error
+
+
+def _check(name: str, library: CDLL, portable: CDLL) -> None:
+    for dtype in DTYPES:
+        error = np.abs(_probe(library, dtype) - _probe(portable, dtype)).max()
+        if not error < _PROBE_TOLERANCE:
+            raise NativeUnavailable(
+                f"the {name} kernels differ from the portable ones by {error:.2g} in {dtype}"
+            )
+
+
+def _probe(library: CDLL, dtype: str) -> Floats:
+    """The logits of a prefill and a decode step of a tiny model with awkward shapes."""
+    memory = KvMemory(KvLayout.of(_PROBE, 16, dtype), num_blocks=3)
+    model = NativeModel(library, _PROBE, RandomWeights(_PROBE, dtype), memory, num_threads=1)
+    spans = Span(range(40), 0, [2, 0, 1], True), Span([100], 40, [2, 0, 1], True)
+    return np.concatenate([forward(model, Batch.of([span])) for span in spans])

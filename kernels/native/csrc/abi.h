@@ -1,0 +1,69 @@
+// The records that cross the C boundary. `abi.py` mirrors them field for field.
+// Python owns every pointer, and has checked every index.
+#pragma once
+
+#include <cstdint>
+
+namespace baton {
+
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
+
+// Stage `s` of layer `l` has the number `l * kStagesPerLayer + s`.
+enum Stage : int32_t { kQkv, kAttention, kOutput, kMlp, kStagesPerLayer };
+
+// A weight matrix cut into panels, each two vectors of output columns wide and `depth` inputs
+// long. Columns past the real ones are zero.
+struct Matrix {
+  const void* panels;
+  const float* bias;  // In the panels' column order, or null.
+  int32_t num_panels;
+  int32_t depth;
+  DType dtype;
+};
+
+struct Layer {
+  const float* attention_norm;
+  const float* mlp_norm;
+  Matrix qkv;
+  Matrix output;
+  Matrix gate_up;  // A panel is one vector of gate columns and the matching up columns.
+  Matrix down;
+};
+
+// Blocks of [layer][kv head][K, V], with K as [head_dim][block_size] and V as its transpose.
+// One vector past the last block must be readable.
+struct KvPool {
+  void* blocks;
+  int32_t block_size;  // A multiple of 16, so that no vector of keys spans two blocks.
+  DType dtype;
+};
+
+struct Model {
+  const Layer* layers;
+  const float* final_norm;
+  const float* rope_frequencies;
+  Matrix embedding;
+  Matrix head;
+  KvPool pool;
+  int32_t num_layers;
+  int32_t hidden_size;
+  int32_t num_heads;
+  int32_t num_kv_heads;
+  int32_t head_dim;
+  float norm_eps;
+  float rope_scale;
+};
+
+// Rows are tokens. Those of one sequence are adjacent, at consecutive positions.
+struct Batch {
+  const int32_t* positions;     // [row]
+  const int32_t* row_starts;    // [sequence + 1], into the rows
+  const int32_t* blocks;        // Every sequence's block table, end to end
+  const int32_t* block_starts;  // [sequence + 1], into `blocks`
+  int32_t num_sequences;
+
+  int num_rows() const { return row_starts[num_sequences]; }
+  const int32_t* block_table(int sequence) const { return blocks + block_starts[sequence]; }
+};
+
+}  // namespace baton

@@ -1,0 +1,24 @@
+// What the kernels need from AVX2, FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "numbers.h"
+
+namespace baton {
+
+inline constexpr int kLanes = 8;
+inline constexpr int kTileRows = 6;  // 12 sums, of 16 registers.
+inline constexpr int kFewRows = 1;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+
+inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+inline Vec load(const Half* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+inline Half to_half(float value) { return Half(_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+}  // namespace baton

@@ -1,0 +1,25 @@
+// The same operations with no intrinsics: the compiler maps them onto SSE2, NEON or scalars.
+#pragma once
+
+#include "numbers.h"
+
+namespace baton {
+
+inline constexpr int kLanes = 4;
+inline constexpr int kTileRows = 4;
+inline constexpr int kFewRows = 1;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+
+inline Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+
+// Exact for every finite half: the product moves the exponent's bias from 15 to 127.
+inline Vec load(const Half* from) {
+  using Words = uint32_t __attribute__((vector_size(sizeof(Vec))));
+  const Words bits = {uint32_t(from[0]), uint32_t(from[1]), uint32_t(from[2]), uint32_t(from[3])};
+  return bit_cast<Vec>((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+}
+
+inline Half to_half(float value) { return to_half_portably(value); }
+
+}  // namespace baton

@@ -1,0 +1,65 @@
+// The C interface, loaded through ctypes: it needs neither Python's headers nor the GIL.
+#include <new>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include "runner.h"
+
+#define BATON_EXPORT extern "C" [[gnu::visibility("default")]]
+
+using namespace baton;
+
+namespace {
+
+// No exception may cross into Python. Returns whether there was enough memory.
+template <class Body>
+bool guarded(Body body) {
+  try {
+    body();
+    return true;
+  } catch (const std::bad_alloc&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+// The widest set that this processor runs: 0 portable, 1 AVX2, 2 AVX-512.
+// Ask the portable library, since no code in the others is safe until the answer is known.
+BATON_EXPORT int32_t baton_processor_level() {
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx, edx;
+  const bool has_f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  if (has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return __builtin_cpu_supports("avx512f") ? 2 : 1;
+  }
+#endif
+  return 0;
+}
+
+BATON_EXPORT int32_t baton_lanes() { return kLanes; }
+
+BATON_EXPORT Runner* baton_open(const Model* model, int32_t num_threads) {
+  Runner* runner = nullptr;
+  guarded([&] { runner = new Runner(*model, num_threads); });
+  return runner;
+}
+
+BATON_EXPORT void baton_close(Runner* runner) { delete runner; }
+
+BATON_EXPORT void baton_embed(Runner* runner, const int32_t* tokens, int32_t num_rows,
+                              const Rows* hidden) {
+  runner->embed(tokens, num_rows, *hidden);
+}
+
+BATON_EXPORT bool baton_run(Runner* runner, const Batch* batch, const Rows* hidden,
+                            int32_t first_stage, int32_t end_stage) {
+  return guarded([&] { runner->run(*batch, *hidden, first_stage, end_stage); });
+}
+
+BATON_EXPORT bool baton_logits(Runner* runner, const Rows* hidden, int32_t num_rows,
+                               const Rows* out) {
+  return guarded([&] { runner->logits(*hidden, num_rows, *out); });
+}

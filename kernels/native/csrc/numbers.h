@@ -1,0 +1,56 @@
+// The types in which weights and KV are stored, and their scalar conversions.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "abi.h"
+
+namespace baton {
+
+enum class Half : uint16_t {};
+enum class BFloat : uint16_t {};
+
+inline constexpr float kLargestHalf = 65504.0f;
+
+template <class To, class From>
+inline To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Calls `body.operator()<T>()` with the C++ type that `dtype` names.
+template <class Body>
+inline void with_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return body.template operator()<float>();
+    case DType::kFloat16:
+      return body.template operator()<Half>();
+    case DType::kBFloat16:
+      return body.template operator()<BFloat>();
+  }
+}
+
+// Rounds to nearest even. `value` is within the range of halves.
+inline Half to_half_portably(float value) {
+  const uint32_t sign = (bit_cast<uint32_t>(value) >> 16) & 0x8000;
+  const float size = std::fabs(value);
+  if (size < 0x1p-14f) return Half(sign | uint32_t(std::nearbyint(size * 0x1p24f)));
+  const uint32_t rebased = bit_cast<uint32_t>(size) - ((127 - 15) << 23);
+  return Half(sign | ((rebased + 0xfff + ((rebased >> 13) & 1)) >> 13));
+}
+
+inline BFloat to_bfloat(float value) {
+  const uint32_t bits = bit_cast<uint32_t>(value);
+  return BFloat((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+}
+
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
+constexpr int round_up(int count, int unit) { return ceil_div(count, unit) * unit; }
+
+}  // namespace baton

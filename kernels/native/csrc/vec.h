@@ -1,0 +1,83 @@
+// The vector type of this build, and everything on it that all instruction sets share.
+//
+// Each instruction set is a library of its own, so that no code built for one can run on a
+// processor that lacks it. All are built with -ffp-contract=off: a product and a sum fuse only
+// where `fma` says so, and thus round the same way in every tile shape.
+#pragma once
+
+#include <algorithm>
+
+#if defined(BATON_ISA_AVX512)
+#include "isa_avx512.h"
+#elif defined(BATON_ISA_AVX2)
+#include "isa_avx2.h"
+#else
+#include "isa_portable.h"
+#endif
+
+namespace baton {
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+inline Vec broadcast(float value) { return value - Vec{}; }
+inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
+inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
+inline Vec load(const float* from) {
+  Vec value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline Vec load(const BFloat* from) {
+  uint16_t __attribute__((vector_size(sizeof(Vec) / 2))) narrow;
+  std::memcpy(&narrow, from, sizeof narrow);
+  return bit_cast<Vec>(__builtin_convertvector(narrow, Bits) << 16);
+}
+
+inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+
+// Halves saturate: one infinity in the cache would turn every later token into NaN.
+template <class T>
+inline T narrow(float value) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return to_half(std::clamp(value, -kLargestHalf, kLargestHalf));
+  } else if constexpr (std::is_same_v<T, BFloat>) {
+    return to_bfloat(value);
+  } else {
+    return value;
+  }
+}
+
+inline float sum_of_lanes(Vec value) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += value[lane];
+  return sum;
+}
+
+inline float largest_lane(Vec value) {
+  float largest = value[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = std::max(largest, value[lane]);
+  return largest;
+}
+
+// e^x as 2^n * e^r, with e^r from its Taylor series. Exactly 0 below -87, which masks rely on.
+inline Vec exp(Vec x) {
+  constexpr float kLog2e = 1.44269504f, kLn2High = 0x1.63p-1f, kLn2Low = -2.12194440e-4f;
+  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+  const Vec bounded = min(max(x, broadcast(-87)), broadcast(88));
+  const Vec rounded = fma(bounded, broadcast(kLog2e), broadcast(kRounder));
+  const Vec n = rounded - kRounder;
+  const Vec r = fma(n, broadcast(-kLn2Low), fma(n, broadcast(-kLn2High), bounded));
+  Vec series = broadcast(1.0f / 720);
+#pragma GCC unroll 6
+  for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = fma(series, r, broadcast(term));
+  }
+  const Vec power = bit_cast<Vec>((bit_cast<Bits>(rounded) + 127) << 23);
+  return x < -87 ? Vec{} : series * power;
+}
+
+inline Vec silu(Vec x) { return x / (1 + exp(-x)); }
+
+}  // namespace baton

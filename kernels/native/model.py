@@ -1,0 +1,110 @@
+"""A model on the C++ kernels. Nothing here imports torch."""
+
+import weakref
+from ctypes import CDLL
+
+import numpy as np
+
+from baton.kernels.layout import KvMemory
+from baton.kernels.model import Batch, Indices
+from baton.kernels.native import abi
+from baton.kernels.native.packing import Packer
+from baton.kernels.spec import Floats, LayerWeights, Linear, ModelSpec, Weights
+
+BLOCK_SIZE_UNIT = 16  # The widest vector of keys, which must not span two blocks.
+
+
+class NativeModel:
+    def __init__(
+        self, library: CDLL, spec: ModelSpec, weights: Weights, memory: KvMemory, num_threads: int
+    ) -> None:
+        layout = memory.layout
+        if layout.block_size % BLOCK_SIZE_UNIT:
+            raise ValueError(f"block size {layout.block_size} is no multiple of {BLOCK_SIZE_UNIT}")
+        self.spec = spec
+        self._library, self._memory = library, memory
+        self._panel_width: int = 2 * library.baton_lanes()
+        self._packer = packer = Packer(library.baton_lanes())
+
+        embedding = packer.stacked(Linear(weights.embedding()))
+        layers = (_pack_layer(packer, weights.layer(index)) for index in range(spec.num_layers))
+        self._layers = (abi.Layer * spec.num_layers)(*layers)
+        head = weights.head()
+        record = abi.Model(
+            layers=self._layers,
+            final_norm=packer.floats(weights.final_norm()),
+            rope_frequencies=packer.floats(spec.rope.frequencies),
+            embedding=embedding,
+            head=embedding if head is None else packer.stacked(Linear(head)),
+            pool=abi.KvPool(
+                memory.bytes.ctypes.data, layout.block_size, abi.DTYPE_CODES[layout.dtype]
+            ),
+            num_layers=spec.num_layers,
+            hidden_size=spec.hidden_size,
+            num_heads=spec.num_heads,
+            num_kv_heads=spec.num_kv_heads,
+            head_dim=spec.head_dim,
+            norm_eps=spec.norm_eps,
+            rope_scale=spec.rope.scale,
+        )
+        self._runner = library.baton_open(record, num_threads)
+        _require_memory(self._runner is not None)
+        # Not at exit, when another thread may still be inside a step.
+        weakref.finalize(self, library.baton_close, self._runner).atexit = False
+
+    def embed(self, batch: Batch) -> Floats:
+        _require_below(batch.tokens, self.spec.vocab_size, "token")
+        hidden = np.zeros((len(batch.tokens), self._padded(self.spec.hidden_size)), np.float32)
+        self._library.baton_embed(
+            self._runner, batch.tokens.ctypes.data, len(hidden), _rows(hidden)
+        )
+        return hidden
+
+    def run(self, batch: Batch, hidden: Floats, stages: range) -> None:
+        _require_below(batch.blocks, self._memory.num_blocks, "block")
+        capacities = np.diff(batch.block_starts) * self._memory.layout.block_size
+        if (batch.positions[batch.row_starts[1:] - 1] >= capacities).any():
+            raise IndexError("a sequence has more tokens than its blocks hold")
+        arrays = batch.positions, batch.row_starts, batch.blocks, batch.block_starts
+        record = abi.Batch(*(array.ctypes.data for array in arrays), len(capacities))
+        _require_memory(
+            self._library.baton_run(self._runner, record, _rows(hidden), stages.start, stages.stop)
+        )
+
+    def logits(self, hidden: Floats, rows: Indices) -> Floats:
+        chosen = hidden[rows]
+        out = np.empty((len(rows), self._padded(self.spec.vocab_size)), np.float32)
+        _require_memory(
+            self._library.baton_logits(self._runner, _rows(chosen), len(rows), _rows(out))
+        )
+        return out[:, : self.spec.vocab_size]
+
+    def _padded(self, width: int) -> int:
+        """Tiles store whole panels."""
+        return width + -width % self._panel_width
+
+
+def _pack_layer(packer: Packer, layer: LayerWeights) -> abi.Layer:
+    return abi.Layer(
+        attention_norm=packer.floats(layer.attention_norm),
+        mlp_norm=packer.floats(layer.mlp_norm),
+        qkv=packer.stacked(layer.query, layer.key, layer.value),
+        output=packer.stacked(layer.output),
+        gate_up=packer.paired(layer.gate, layer.up),
+        down=packer.stacked(layer.down),
+    )
+
+
+def _rows(array: Floats) -> abi.Rows:
+    return abi.Rows(array.ctypes.data, array.shape[1])
+
+
+def _require_below(indices: Indices, limit: int, what: str) -> None:
+    """The C++ trusts its indices, so a wrong one must stop here."""
+    if indices.view(np.uint32).max() >= limit:
+        raise IndexError(f"a {what} id is outside 0 to {limit - 1}")
+
+
+def _require_memory(succeeded: bool) -> None:
+    if not succeeded:
+        raise MemoryError("the native kernels could not allocate their scratch memory")
