@@ -1,0 +1,1 @@
+"""Turning requests into tokens: the scheduler, block pool, sampler, models and the mock."""

@@ -1,0 +1,121 @@
+"""From settings to an engine that is ready to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+from baton.engine.backend import Backend
+from baton.engine.builtin import BuiltinEngine
+from baton.engine.mock import MockBackend
+from baton.engine.model_backend import ModelBackend
+from baton.engine.models.checkpoint import Checkpoint
+from baton.engine.models.families import read_architecture
+from baton.engine.sizing import Capacity, plan_capacity
+from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.model import Model
+from baton.kernels.native.choice import NativeUnavailable, choose_kernels
+from baton.kernels.native.model import NativeModel
+from baton.kernels.spec import ModelSpec, Rope, Weights
+from baton.runtime import machine
+from baton.runtime.cards import Fingerprint, ModelCard
+from baton.runtime.errors import SettingsError
+from baton.runtime.model_folder import default_names, find_model
+from baton.runtime.settings import Settings
+from baton.runtime.text_files import TextFiles, load_text_files
+
+
+@dataclass(frozen=True, slots=True)
+class Kernels:
+    name: str
+    instruction_set: str | None = None
+    warning: str | None = None  # Why these are slower than this machine could be.
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    engine: BuiltinEngine
+    text_files: TextFiles
+    kernels: Kernels
+    capacity: Capacity
+
+
+def load_engine(settings: Settings, on_progress: Callable[[float], None]) -> Loaded:
+    """Blocks until the weights are in memory. Whatever can be refused before that, is."""
+    if settings.model is None:
+        raise SettingsError("a worker needs a model; give --model a hub id or a folder")
+    folder = find_model(settings.model, weights=False)
+    architecture = read_architecture(folder)
+    text_files = load_text_files(folder, settings.chat_template)
+    spec = architecture.spec
+    kv_dtype = "float16" if settings.dtype == "auto" else settings.dtype
+    layout = KvLayout.of(spec, settings.block_size, kv_dtype)
+    num_token_ids = min(text_files.num_token_ids, spec.vocab_size)
+
+    def allocate(weight_bytes: int) -> tuple[Capacity, KvMemory]:
+        capacity = plan_capacity(
+            settings, layout, architecture.max_positions, weight_bytes, machine.memory_bytes()
+        )
+        return capacity, KvMemory(layout, capacity.num_blocks)
+
+    backend: Backend
+    if settings.engine == "mock":
+        capacity, memory = allocate(weight_bytes=0)
+        backend = MockBackend(memory, num_token_ids, settings.mock_speedup)
+        kernels, weights, quantization = Kernels("mock"), "mock", "none"
+    else:
+        kernels, build = _choose_kernels(settings)
+        folder = find_model(settings.model, weights=True)
+        checkpoint = Checkpoint(folder, settings.dtype, on_progress)
+        capacity, memory = allocate(checkpoint.loaded_bytes)
+        threads = settings.threads or machine.count_cores()
+        model = build(spec, architecture.weights(checkpoint), memory, threads)
+        checkpoint.require_all_read(architecture.optional_tensors)
+        backend = ModelBackend(model, memory, num_token_ids)
+        weights = _digest(checkpoint.digest(), replace(spec, rope=Rope(())))
+        quantization = checkpoint.matrix_dtypes
+
+    card = ModelCard(
+        names=settings.served_model_name or default_names(settings.model),
+        source=settings.model,
+        max_model_len=capacity.max_model_len,
+        vocab_size=spec.vocab_size,
+        fingerprint=Fingerprint(
+            weights, quantization, _digest(spec.rope), kv_dtype, layout.block_size
+        ),
+        tokenizer=text_files.tokenizer_digest,
+        layout=layout.signature,
+    )
+    engine = BuiltinEngine(backend, card, settings.max_num_seqs, settings.max_num_batched_tokens)
+    return Loaded(engine, text_files, kernels, capacity)
+
+
+def _choose_kernels(
+    settings: Settings,
+) -> tuple[Kernels, Callable[[ModelSpec, Weights, KvMemory, int], Model[Any]]]:
+    warning = None
+    if settings.kernels != "torch":
+        try:
+            native = choose_kernels(settings.instruction_set)
+        except NativeUnavailable as error:
+            if settings.kernels == "native" or settings.instruction_set != "auto":
+                raise SettingsError(
+                    f"{error}; leave --kernels and --instruction-set on auto"
+                ) from error
+            warning = (
+                f"on the slow path (PyTorch), because {error}; "
+                "install a C++20 compiler, then install Baton again"
+            )
+        else:
+            warning = "; ".join(native.passed_over) or None
+            kernels = Kernels("native", native.instruction_set, warning)
+            return kernels, partial(NativeModel, native.library)
+
+    from baton.kernels.reference import ReferenceModel  # Importing torch takes seconds.
+
+    return Kernels("torch", warning=warning), ReferenceModel
+
+
+def _digest(*parts: object) -> str:
+    return blake2b(repr(parts).encode(), digest_size=16).hexdigest()

@@ -1,0 +1,117 @@
+"""Rotary position settings, in each spelling that `config.json` has had, as a frequency table."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+
+from baton.engine.models.family import parse_config
+from baton.kernels.spec import Rope
+from baton.runtime.errors import ModelError
+
+Table = NDArray[np.float64]
+
+_MAX_HEAD_DIM = 4096
+
+
+class _Plain(BaseModel):
+    rope_theta: float = Field(10_000.0, gt=1)
+    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+
+    def stretch(self, frequencies: Table) -> Table:
+        return frequencies
+
+    def scale(self) -> float:
+        return 1.0
+
+
+class _Linear(_Plain):
+    factor: PositiveFloat
+
+    def stretch(self, frequencies: Table) -> Table:
+        return frequencies / self.factor
+
+    def _blend(self, frequencies: Table, kept: Table) -> Table:
+        """Where `kept` is 1 a frequency stays as it is, and where 0 it is fully stretched."""
+        stretched = frequencies / self.factor
+        return stretched + np.clip(kept, 0, 1) * (frequencies - stretched)
+
+
+class _Llama3(_Linear):
+    """Stretches the waves that turn only a few times over the original context."""
+
+    original_max_position_embeddings: PositiveInt
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+
+    def stretch(self, frequencies: Table) -> Table:
+        turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
+        band = max(self.high_freq_factor - self.low_freq_factor, 1e-9)
+        return self._blend(frequencies, (turns - self.low_freq_factor) / band)
+
+
+class _Yarn(_Linear):
+    """The same idea with a ramp over the table's index, and sharper attention."""
+
+    original_max_position_embeddings: PositiveInt
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float = 0
+    mscale_all_dim: float = 0
+
+    def stretch(self, frequencies: Table) -> Table:
+        size, context = len(frequencies), self.original_max_position_embeddings
+        first, last = (
+            size * math.log(context / (2 * math.pi * turns), self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * size - 1)
+        ramp = (np.arange(size, dtype=np.float64) - first) / (last - first or 0.001)
+        return self._blend(frequencies, 1 - ramp)
+
+    def scale(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+
+_KINDS: dict[str, type[_Plain]] = {
+    "default": _Plain,
+    "linear": _Linear,
+    "llama3": _Llama3,
+    "yarn": _Yarn,
+}
+
+
+def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+    if head_dim % 2 or not 0 < head_dim <= _MAX_HEAD_DIM:
+        raise ModelError(f"head_dim is {head_dim}; it must be even and at most {_MAX_HEAD_DIM}")
+    table = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(table, dict) or any(isinstance(value, dict) for value in table.values()):
+        raise ModelError(f"the RoPE settings {table!r} in config.json are not supported")
+    kind = str(table.get("rope_type") or table.get("type") or "default")
+    if kind not in _KINDS:
+        raise ModelError(
+            f"RoPE of the kind {kind} is not supported; choose a model with {', '.join(_KINDS)}"
+        )
+    # Older files keep some of these at the top level. The precedence is that of transformers.
+    values = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    values |= {key: value for key, value in table.items() if value is not None}
+    original = "original_max_position_embeddings"
+    values[original] = config.get(original) or values.get(original) or max_positions
+
+    settings = parse_config(_KINDS[kind], values)
+    # Rounded from fp64, so that every machine has the same table, and so the same fingerprint.
+    plain = np.array([settings.rope_theta ** (-i / head_dim) for i in range(0, head_dim, 2)])
+    frequencies = settings.stretch(plain).astype(np.float32)
+    return Rope(tuple(frequencies.tolist()), float(np.float32(settings.scale())))

@@ -1,0 +1,101 @@
+"""Who holds which KV block, and which of the rest are worth keeping. No I/O, no threads."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from baton.runtime.blocks import BlockName
+
+
+class BlockPool:
+    """A block is used (somebody holds it), cached (named, and held by nobody) or free.
+
+    A named block never changes, so any number of sequences and peers may read it.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._holders = [0] * num_blocks
+        self._names: list[BlockName | None] = [None] * num_blocks
+        self._by_name: dict[BlockName, int] = {}
+        self._free = list(reversed(range(num_blocks)))  # A stack, so that few pages get touched.
+        self._cached: OrderedDict[int, None] = OrderedDict()  # Next to be evicted first.
+        self._changes: dict[BlockName, bool] = {}  # True: stored. False: removed.
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def num_used(self) -> int:
+        return self.num_blocks - self.num_free - self.num_cached
+
+    def names(self) -> list[BlockName]:
+        return list(self._by_name)
+
+    def match(self, names: Iterable[BlockName]) -> list[int]:
+        """The blocks of the longest prefix that is here. Valid until the next `allocate`."""
+        blocks = []
+        for name in names:
+            if (block := self._by_name.get(name)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def can_allocate(self, count: int, after_pinning: Iterable[int] = ()) -> bool:
+        spared = sum(block in self._cached for block in after_pinning)
+        return count <= self.num_free + self.num_cached - spared
+
+    def allocate(self, count: int) -> list[int]:
+        """Blocks to write, held by the caller. Evicts only when no block is free."""
+        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        self.pin(blocks)
+        return blocks
+
+    def pin(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._holders[block] += 1
+            self._cached.pop(block, None)
+
+    def release(self, blocks: Sequence[int]) -> None:
+        """Give a prefix's blocks in order. Its tail, useless without its head, is evicted first."""
+        for block in reversed(blocks):
+            if self._holders[block] == 0:
+                raise ValueError(f"block {block} was released more often than it was pinned")
+            self._holders[block] -= 1
+            if self._holders[block] > 0:
+                continue
+            if self._names[block] is None:
+                self._free.append(block)
+            else:
+                self._cached[block] = None
+
+    def publish(self, block: int, name: BlockName) -> int:
+        """Name a full block. Returns the block to hold from now on: its twin, if it has one."""
+        if (twin := self._by_name.get(name)) is not None:
+            self.pin([twin])
+            self.release([block])
+            return twin
+        self._names[block], self._by_name[name] = name, block
+        self._note(name, stored=True)
+        return block
+
+    def take_changes(self) -> tuple[list[BlockName], list[BlockName]]:
+        """The names stored and removed since the last call. No name is in both."""
+        changes, self._changes = self._changes.items(), {}
+        return [n for n, stored in changes if stored], [n for n, stored in changes if not stored]
+
+    def _evict(self) -> int:
+        block, _ = self._cached.popitem(last=False)
+        name, self._names[block] = self._names[block], None
+        assert name is not None
+        del self._by_name[name]
+        self._note(name, stored=False)
+        return block
+
+    def _note(self, name: BlockName, stored: bool) -> None:
+        if self._changes.pop(name, None) is None:  # Otherwise this undoes an unreported change.
+            self._changes[name] = stored

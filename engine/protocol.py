@@ -1,0 +1,32 @@
+"""The seam above the engine: something that turns requests into outputs."""
+
+from typing import NoReturn, Protocol
+
+from baton.runtime.blocks import BlockName
+from baton.runtime.events import Load
+from baton.runtime.requests import Emit, Request
+
+
+class Engine(Protocol):
+    """Used from one event loop."""
+
+    async def run(self) -> NoReturn:
+        """Do the work. Nothing advances unless this is running."""
+
+    async def generate(self, request: Request, emit: Emit) -> None:
+        """Emit outputs, up to one with a finish reason. Cancelling this cancels the request.
+
+        Raises:
+            RequestError: The request does not fit this model.
+            EngineError: It could not be computed.
+        """
+
+    def load(self) -> Load: ...
+
+    def cached_names(self) -> list[BlockName]: ...
+
+    def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
+        """The names stored and removed since the last call."""
+
+    async def changed(self) -> None:
+        """Return once load or cache may differ from when this last returned. For one caller."""

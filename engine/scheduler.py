@@ -1,0 +1,215 @@
+"""Which tokens are computed in each step. No I/O, no threads.
+
+There are no phases. Under a token budget, each sequence's computed tokens catch up with its known
+tokens, running sequences first. Continuous batching, chunked prefill and recomputing after a
+preemption all follow from that.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import chain
+
+from baton.engine.backend import Draw, Step
+from baton.engine.pool import BlockPool
+from baton.engine.sequence import Sequence, State
+from baton.kernels.model import Span
+
+
+class Scheduler:
+    """Each `schedule` that gives a step is followed by `complete` or `fail`.
+
+    Every other method may also be called while that step runs.
+    """
+
+    def __init__(self, pool: BlockPool, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+        self.pool = pool
+        self.num_steps = 0
+        self.num_preemptions = 0
+        self._max_num_seqs = max_num_seqs
+        self._max_num_batched_tokens = max_num_batched_tokens
+        self._waiting: deque[Sequence] = deque()
+        self._borrowing: dict[Sequence, int] = {}  # With the blocks reserved for each.
+        self._running: list[Sequence] = []  # Oldest first.
+        self._in_step: dict[Sequence, int] = {}  # With the tokens being computed for each.
+        self._changed: dict[Sequence, None] = {}
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def num_admitted(self) -> int:
+        return len(self._running) + len(self._borrowing)
+
+    def take_changed(self) -> Iterable[Sequence]:
+        """The sequences that were admitted, advanced or ended since the last call."""
+        changed, self._changed = self._changed, {}
+        return changed
+
+    def add(self, sequence: Sequence) -> None:
+        """The sequence, at its longest, must fit in the pool."""
+        if sequence.request is None:
+            cached = self.pool.match(sequence.names)
+            if len(cached) == len(sequence.names):  # A loan of what exists never waits.
+                self._take_blocks(sequence, cached)
+                sequence.state = State.DONE
+                return
+        self._waiting.append(sequence)
+        self._admit(budget=0)  # A borrow need not wait for the current step to end.
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a sequence in any state, and release what it holds. Harmless when repeated."""
+        self._stop(sequence)
+        if sequence not in self._in_step:  # Otherwise the step is still writing its blocks.
+            self._release(sequence)
+
+    def receive(self, sequence: Sequence, num_blocks: int) -> None:
+        """A borrowing sequence's next blocks have arrived."""
+        self._advance(sequence, num_blocks * sequence.block_size)
+
+    def end_borrow(self, sequence: Sequence) -> None:
+        """Compute the rest here, in fresh blocks: a late read may still land in the old ones."""
+        del self._borrowing[sequence]
+        self.pool.release(sequence.blocks[sequence.num_full_blocks :])
+        del sequence.blocks[sequence.num_full_blocks :]
+        sequence.state = State.RUNNING
+        self._running.append(sequence)
+
+    def schedule(self) -> Step | None:
+        budget = self._max_num_batched_tokens
+        for sequence in list(self._running):
+            if budget > 0 and self._make_room(sequence):
+                budget -= self._enter_step(sequence, budget)
+        self._admit(budget)
+        return self._step() if self._in_step else None
+
+    def complete(self, tokens: Iterable[int]) -> None:
+        """Take the step's results: a token for each of its draws."""
+        self.num_steps += 1
+        drawn = iter(tokens)
+        for sequence, num_tokens in self._leave_step():
+            self._advance(sequence, num_tokens)
+            if sequence.request and sequence.num_due == 0:
+                sequence.append(next(drawn))
+            if sequence.state is State.DONE or sequence.finish_reason:
+                self.remove(sequence)
+            elif sequence.num_due == 0:
+                self._stop(sequence)
+
+    def fail(self, error: str) -> None:
+        """End the step's sequences. They keep their blocks until removed, for a peer may read."""
+        for sequence, _ in self._leave_step():
+            if sequence.state is State.DONE:
+                self.remove(sequence)
+            sequence.error = error
+            self._stop(sequence)
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Give a running sequence blocks for all its tokens. False if it is preempted instead."""
+        while sequence.state is State.RUNNING:
+            missing = sequence.num_blocks_needed - len(sequence.blocks)
+            if missing == 0:
+                return True
+            if self.pool.can_allocate(missing):
+                sequence.blocks += self.pool.allocate(missing)
+            else:
+                # Loans are spared. They never grow, so `sequence` is a request: there is a victim.
+                self._preempt(next(other for other in reversed(self._running) if other.request))
+        return False
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.num_preemptions += 1
+        self._running.remove(sequence)
+        self._release(sequence)
+        sequence.state, sequence.borrows = State.WAITING, False
+        self._waiting.appendleft(sequence)
+
+    def _admit(self, budget: int) -> None:
+        """In order of arrival, each when all of its known tokens fit."""
+        passed: list[Sequence] = []
+        while self._waiting and self.num_admitted < self._max_num_seqs:
+            sequence = self._waiting[0]
+            if budget == 0 and not sequence.borrows:
+                break
+            names = sequence.reusable_names
+            cached = self.pool.match(names)
+            if len(cached) < len(names) and self._is_on_its_way(sequence, len(cached)):
+                passed.append(self._waiting.popleft())
+                continue
+            borrows = sequence.borrows and len(cached) < len(names)
+            num_new = sequence.num_blocks_needed - len(cached)
+            if not self.pool.can_allocate(num_new, after_pinning=cached):
+                break
+            if borrows and not self._may_reserve(num_new):
+                break
+            self._take_blocks(self._waiting.popleft(), cached)
+            if borrows:
+                sequence.state, self._borrowing[sequence] = State.BORROWING, num_new
+            elif sequence.num_due == 0:
+                sequence.state = State.DONE
+            else:
+                sequence.state = State.RUNNING
+                self._running.append(sequence)
+                if budget > 0:
+                    budget -= self._enter_step(sequence, budget)
+        self._waiting.extendleft(reversed(passed))
+
+    def _is_on_its_way(self, sequence: Sequence, index: int) -> bool:
+        """Whether an admitted sequence is about to supply this one's block at `index`."""
+        # A loan never waits for a borrow, so that waits between workers form no cycle.
+        suppliers = chain(self._running, self._borrowing if sequence.request else ())
+        name = sequence.names[index]
+        return any(index < len(other.names) and other.names[index] == name for other in suppliers)
+
+    def _may_reserve(self, num_blocks: int) -> bool:
+        """Slow lenders must not be able to tie up the pool."""
+        reserved = sum(self._borrowing.values()) + num_blocks
+        return not self._borrowing or reserved <= self.pool.num_blocks // 2
+
+    def _take_blocks(self, sequence: Sequence, cached: list[int]) -> None:
+        self.pool.pin(cached)
+        sequence.blocks = cached + self.pool.allocate(sequence.num_blocks_needed - len(cached))
+        sequence.num_computed = len(cached) * sequence.block_size
+        if sequence.num_cached is None:
+            sequence.num_cached = sequence.num_computed
+        self._changed[sequence] = None
+
+    def _enter_step(self, sequence: Sequence, budget: int) -> int:
+        self._in_step[sequence] = min(sequence.num_due, budget)
+        return self._in_step[sequence]
+
+    def _step(self) -> Step:
+        spans, draws = [], []
+        for sequence, num_tokens in self._in_step.items():
+            start = sequence.num_computed
+            request = sequence.request if num_tokens == sequence.num_due else None
+            tokens = sequence.tokens[start : start + num_tokens]
+            spans.append(Span(tokens, start, sequence.blocks, wants_logits=request is not None))
+            if request:
+                draws.append(Draw(request.sampling, sequence.tokens, len(request.prompt)))
+        return Step(spans, draws)
+
+    def _leave_step(self) -> Iterable[tuple[Sequence, int]]:
+        step, self._in_step = self._in_step, {}
+        self._changed.update(dict.fromkeys(step))
+        return step.items()
+
+    def _advance(self, sequence: Sequence, num_tokens: int) -> None:
+        first = sequence.num_full_blocks
+        sequence.num_computed += num_tokens
+        for at in range(first, sequence.num_full_blocks):
+            sequence.blocks[at] = self.pool.publish(sequence.blocks[at], sequence.names[at])
+
+    def _stop(self, sequence: Sequence) -> None:
+        match sequence.state:
+            case State.WAITING:
+                self._waiting.remove(sequence)
+            case State.BORROWING:
+                del self._borrowing[sequence]
+            case State.RUNNING:
+                self._running.remove(sequence)
+        sequence.state = State.DONE
+
+    def _release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.num_computed = [], 0

@@ -1,0 +1,68 @@
+"""How large the KV pool is, and how long a sequence may be."""
+
+from dataclasses import dataclass
+
+from baton.kernels.layout import KvLayout
+from baton.runtime.errors import SettingsError
+from baton.runtime.settings import Settings
+
+# Left to itself, the pool of a small model would take gigabytes that it has no use for.
+_DEFAULT_CONTEXTS = 4
+_LEAST_DEFAULT_TOKENS = 32_768
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    num_blocks: int
+    max_model_len: int
+    limited_by: str  # What set `max_model_len`.
+
+
+def plan_capacity(
+    settings: Settings, layout: KvLayout, max_positions: int, weight_bytes: int, machine_bytes: int
+) -> Capacity:
+    asked = settings.max_model_len
+    if asked and asked > max_positions:
+        raise SettingsError(
+            f"--max-model-len is {asked}, but this model takes at most {max_positions}; lower it"
+        )
+    num_blocks = _count_blocks(settings, layout, max_positions, weight_bytes, machine_bytes)
+    pool_tokens = num_blocks * layout.block_size
+    if asked and asked > pool_tokens:
+        flag = "--kv-cache-tokens" if settings.kv_cache_tokens else "--cpu-memory-utilization"
+        raise SettingsError(
+            f"the KV pool holds {pool_tokens} tokens, fewer than --max-model-len {asked}; "
+            f"lower that, or raise {flag}"
+        )
+    if asked:
+        return Capacity(num_blocks, asked, "--max-model-len")
+    if pool_tokens < max_positions:
+        return Capacity(num_blocks, pool_tokens, "what the KV pool holds")
+    return Capacity(num_blocks, max_positions, "the model's limit")
+
+
+def _count_blocks(
+    settings: Settings, layout: KvLayout, max_positions: int, weight_bytes: int, machine_bytes: int
+) -> int:
+    if tokens := settings.kv_cache_tokens:
+        if tokens < layout.block_size:
+            raise SettingsError(f"--kv-cache-tokens must be at least a block: {layout.block_size}")
+        if (needed := weight_bytes + tokens * layout.token_bytes) > machine_bytes:
+            raise SettingsError(
+                f"the weights and a pool of {tokens} tokens take {_gb(needed)}, but there is "
+                f"{_gb(machine_bytes)} of memory; lower --kv-cache-tokens"
+            )
+        return tokens // layout.block_size
+    share = int(machine_bytes * settings.cpu_memory_utilization)
+    num_affordable = (share - weight_bytes) // layout.block_bytes
+    if num_affordable < 1:
+        raise SettingsError(
+            f"the weights take {_gb(weight_bytes)} of this worker's {_gb(share)}, which leaves no "
+            "KV pool; raise --cpu-memory-utilization, or run fewer workers (--prefill 0)"
+        )
+    wanted = max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS)
+    return min(num_affordable, wanted // layout.block_size)
+
+
+def _gb(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.2f} GB"
