@@ -1,0 +1,1 @@
+"""Owning a request: gathering its blocks, generating, and streaming the tokens."""

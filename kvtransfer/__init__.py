@@ -1,0 +1,1 @@
+"""Moving KV blocks between workers: copy plans, and the transports that carry them out."""

@@ -1,0 +1,36 @@
+"""Opening the transports that `--kv-transport` asks for."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+from baton.kernels.layout import KvMemory
+from baton.kvtransfer.tcp import TcpTransport
+from baton.kvtransfer.transport import Transport
+from baton.kvtransfer.ucx import UcxTransport, UcxUnavailable
+from baton.runtime.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def open_transports(
+    wanted: str, memory: KvMemory, host: str, advertise_host: str
+) -> Iterator[dict[str, Transport]]:
+    """By name, best first."""
+    pool = memory.bytes.data
+    transports: list[Transport] = []
+    with ExitStack() as stack:
+        if wanted != "tcp":
+            try:
+                transports.append(stack.enter_context(closing(UcxTransport(pool, host))))
+            except UcxUnavailable as error:
+                if wanted == "ucx":
+                    raise SettingsError(
+                        f"{error}; install the `ucx` extra, or use --kv-transport tcp"
+                    ) from error
+                log.info("blocks will move over TCP, because %s", error)
+        if wanted != "ucx":
+            tcp = TcpTransport(pool, host, advertise_host)
+            transports.append(stack.enter_context(closing(tcp)))
+        yield {transport.name: transport for transport in transports}

@@ -1,0 +1,169 @@
+"""Reads over UCX, through NIXL: RDMA between hosts, and a direct copy within one.
+
+This uses NIXL's bindings rather than its Python wrapper, which fixes the progress thread's delay
+at zero, so that it spins on most of a core.
+"""
+
+import os
+import queue
+import secrets
+import socket
+import struct
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from baton.kvtransfer.plan import ByteRange
+from baton.kvtransfer.transport import IDLE_PEER_S
+from baton.runtime.errors import SetupError, TransferError, one_line
+from baton.runtime.network import is_wildcard
+
+_PROGRESS_DELAY_US = 100_000
+_POOL = struct.Struct("<Q")  # An endpoint is the pool's address, then NIXL's own metadata.
+
+
+class UcxUnavailable(SetupError):
+    pass
+
+
+@dataclass(slots=True)
+class _Peer:
+    agent_name: Any
+    last_used: float
+
+
+@dataclass(slots=True)
+class _Read:
+    endpoint: bytes
+    ranges: Sequence[ByteRange]
+    outcome: Future[None]
+    started: float
+    handle: int | None = None
+
+
+class UcxTransport:
+    """Nothing in NIXL can be awaited, and a same-host read copies inline: one thread does all."""
+
+    name = "ucx"
+
+    def __init__(self, pool: memoryview, host: str) -> None:
+        self._pool = pool
+        self._address: int = np.frombuffer(pool, np.uint8).ctypes.data
+        _configure(host)
+        try:
+            from nixl_cu12 import _bindings as nixl
+        except ImportError as error:
+            raise UcxUnavailable(f"NIXL does not load ({one_line(error)})") from error
+        try:
+            config = nixl.nixlAgentConfig()
+            config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
+            # Peers remember an agent's name, so a restarted worker needs a new one.
+            self._agent = nixl.nixlAgent(secrets.token_hex(8), config)
+            backend = self._agent.createBackend("UCX", {})
+            memory = nixl.nixlRegDList(nixl.DRAM_SEG, [(self._address, len(pool), 0, "")])
+            self._agent.registerMem(memory, [backend])
+        except Exception as error:  # NIXL's errors have no common base.
+            raise UcxUnavailable(f"UCX does not start ({one_line(error)})") from error
+        self.endpoint: bytes = _POOL.pack(self._address) + self._agent.getLocalMD()
+        self._nixl = nixl
+        self._peers: dict[bytes, _Peer] = {}
+        self._inbox: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="ucx", daemon=True)
+        self._thread.start()
+
+    def read(self, endpoint: bytes, ranges: Sequence[ByteRange]) -> Future[None]:
+        outcome: Future[None] = Future()
+        outcome.set_running_or_notify_cancel()
+        self._inbox.put(_Read(endpoint, ranges, outcome, time.monotonic()))
+        return outcome
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+        self._agent = None
+
+    def _run(self) -> None:
+        reads: list[_Read] = []
+        while True:
+            # The pause grows with the wait, so that a frozen peer costs next to nothing.
+            pause_s = min((time.monotonic() - reads[-1].started) / 50, 0.1) if reads else None
+            with suppress(queue.Empty):
+                if (read := self._inbox.get(timeout=pause_s)) is None:
+                    return
+                reads.append(read)
+            reads = [read for read in reads if self._advance(read)]
+            self._forget_idle_peers(busy={read.endpoint for read in reads})
+
+    def _advance(self, read: _Read) -> bool:
+        """Post or poll a read. Returns whether it is still going."""
+        try:
+            if read.handle is None:
+                read.handle = self._prepare(read)
+                status = self._agent.postXferReq(read.handle, b"")
+            else:
+                status = self._agent.getXferStatus(read.handle)
+            if status == self._nixl.NIXL_IN_PROG:
+                return True
+            problem = None if status == self._nixl.NIXL_SUCCESS else str(status)
+        except Exception as error:
+            problem = one_line(error)
+        if read.handle is not None:
+            with suppress(Exception):
+                self._agent.releaseXferReq(read.handle)
+        if problem is None:
+            read.outcome.set_result(None)
+        else:
+            if peer := self._peers.get(read.endpoint):
+                peer.last_used = -IDLE_PEER_S  # Its connection may be broken: make a new one.
+            read.outcome.set_exception(TransferError(f"the UCX read failed: {problem}"))
+        return False
+
+    def _prepare(self, read: _Read) -> int:
+        nixl, (address,) = self._nixl, _POOL.unpack_from(read.endpoint)
+        if read.endpoint not in self._peers:
+            agent_name = self._agent.loadRemoteMD(read.endpoint[_POOL.size :])
+            self._peers[read.endpoint] = _Peer(agent_name, read.started)
+        peer = self._peers[read.endpoint]
+        peer.last_used = read.started
+        ours = [(self._address + piece.target, piece.size, 0) for piece in read.ranges]
+        theirs = [(address + piece.source, piece.size, 0) for piece in read.ranges]
+        sides = (nixl.nixlXferDList(nixl.DRAM_SEG, side) for side in (ours, theirs))
+        return int(self._agent.createXferReq(nixl.NIXL_READ, *sides, peer.agent_name, b"", []))
+
+    def _forget_idle_peers(self, busy: set[bytes]) -> None:
+        for endpoint in self._peers.keys() - busy:
+            if time.monotonic() - self._peers[endpoint].last_used > IDLE_PEER_S:
+                with suppress(Exception):  # NIXL drops a disconnected peer by itself.
+                    self._agent.invalidateRemoteMD(self._peers.pop(endpoint).agent_name)
+
+
+def _configure(host: str) -> None:
+    """UCX is set up through the environment. What the user set there wins."""
+    # Without this, reads within a host go over TCP rather than by cross-memory attach.
+    os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")
+    # UCX authenticates nobody, and by default listens on every interface.
+    if not is_wildcard(host):
+        os.environ.setdefault("UCX_NET_DEVICES", ",".join([_interface(host), *_rdma_ports()]))
+
+
+def _interface(host: str) -> str:
+    addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
+    if any(address.startswith("127.") for address in addresses):
+        addresses.add("127.0.0.1")  # The whole range is on the interface that lists this one.
+    for name, assigned in psutil.net_if_addrs().items():
+        if addresses & {entry.address.partition("%")[0] for entry in assigned}:
+            return name
+    raise UcxUnavailable(f"no network interface has the address {host}")
+
+
+def _rdma_ports() -> list[str]:
+    ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
+    return [f"{port.parent.parent.name}:{port.name}" for port in ports]

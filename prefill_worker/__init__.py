@@ -1,0 +1,1 @@
+"""Computing blocks for a borrower."""

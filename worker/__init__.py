@@ -1,0 +1,1 @@
+"""What every worker does, whatever its role: register, report, lend and borrow."""

@@ -1,0 +1,117 @@
+"""Filling a landing with a peer's blocks, chunk by chunk."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import grpc
+
+from baton.engine.builtin import BuiltinEngine
+from baton.engine.handoff import Landing
+from baton.kvtransfer.plan import plan_copy
+from baton.kvtransfer.transport import Transport
+from baton.protos import worker_pb2 as pb
+from baton.protos.worker_pb2_grpc import LenderStub
+from baton.runtime import rpc
+from baton.runtime.cards import Peer
+from baton.runtime.errors import BorrowError, TransferError
+from baton.runtime.requests import Request
+from baton.worker.chunks import read_timeout_s
+
+_Call = grpc.aio.StreamStreamCall[pb.BorrowerMessage, pb.LenderMessage]
+
+
+@dataclass(slots=True)
+class Receipt:
+    """How a borrow went. What arrived before a failure is good, and stays in the landing."""
+
+    transport: str | None = None
+    lender_cached_tokens: int = 0
+    failure: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Borrower:
+    engine: BuiltinEngine
+    transports: Mapping[str, Transport]
+    channels: rpc.Channels
+    queue_timeout_s: float
+
+    async def borrow(
+        self, lender: Peer, request: Request, landing: Landing, *, compute: bool
+    ) -> Receipt:
+        """With `compute` the lender makes what it lacks. Without, it lends what it has."""
+        opening = pb.Open(
+            request_id=request.id,
+            tokens=landing.tokens,
+            cache_salt=request.cache_salt,
+            first_block=landing.first_block,
+            compute=compute,
+            queue_timeout_s=self.queue_timeout_s,
+            pairing=self.engine.card.pairing,
+            transports=self.transports,
+        )
+        receipt = Receipt()
+        async with self.channels.to(lender) as channel:
+            call = LenderStub(channel).Borrow(metadata=rpc.to(lender))
+            try:
+                await _say(call, pb.BorrowerMessage(open=opening))
+                await self._take_chunks(call, landing, receipt)
+            except BorrowError as error:
+                receipt.failure = str(error)
+            finally:
+                call.cancel()  # This is what releases the lender's pins.
+        return receipt
+
+    async def _take_chunks(self, call: _Call, landing: Landing, receipt: Receipt) -> None:
+        offer = _expect(await _hear(call), "offer").offer
+        if offer.transport not in self.transports:
+            raise BorrowError(f"it offered {offer.transport}, which this worker lacks")
+        receipt.transport = offer.transport
+        while landing.empty_blocks and (message := await _hear(call)):
+            chunk = _expect(message, "chunk").chunk
+            await self._copy(offer, chunk, landing)
+            # A lender that gave up on us may have reused the blocks while we read them.
+            await _say(call, pb.BorrowerMessage(read=pb.Signal()))
+            _expect(await _hear(call), "held")
+            landing.accept(len(chunk.blocks))
+            receipt.lender_cached_tokens = chunk.cached_tokens
+
+    async def _copy(self, offer: pb.Offer, chunk: pb.Chunk, landing: Landing) -> None:
+        layout, targets = self.engine.memory.layout, landing.empty_blocks[: len(chunk.blocks)]
+        if not 0 < len(chunk.blocks) == len(targets):
+            raise BorrowError(f"it sent {len(chunk.blocks)} blocks, which were not asked for")
+        ranges = plan_copy(layout, chunk.blocks, targets)
+        read = asyncio.wrap_future(self.transports[offer.transport].read(offer.endpoint, ranges))
+        read.add_done_callback(lambda _: read.cancelled() or read.exception())  # May go unheard.
+        timeout_s = read_timeout_s(layout.block_bytes, len(targets))
+        try:
+            await asyncio.wait([read], timeout=timeout_s)
+        finally:
+            if not read.done():
+                landing.quarantine.hold(targets, until=read)
+        if not read.done():
+            raise TransferError(f"the {offer.transport} read stalled for {timeout_s:.0f} s")
+        read.result()
+
+
+async def _say(call: _Call, message: pb.BorrowerMessage) -> None:
+    async with rpc.answered_in_time(BorrowError):
+        await rpc.write(call, message)
+
+
+async def _hear(call: _Call) -> pb.LenderMessage | None:
+    """The next message other than a heartbeat, or None once the lender has no more."""
+    while True:
+        async with rpc.answered_in_time(BorrowError):
+            message = await call.read()
+        if not isinstance(message, pb.LenderMessage):
+            return None
+        if not message.HasField("heartbeat"):
+            return message
+
+
+def _expect(message: pb.LenderMessage | None, kind: str) -> pb.LenderMessage:
+    if message is None or message.WhichOneof("kind") != kind:
+        raise BorrowError(f"it broke off where `{kind}` was due")
+    return message

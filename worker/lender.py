@@ -1,0 +1,91 @@
+"""The `Lender` gRPC service. A loan's blocks are pinned for exactly as long as its call lasts."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+
+import grpc
+
+from baton.engine.builtin import BuiltinEngine
+from baton.engine.handoff import Loan
+from baton.kvtransfer.transport import Transport
+from baton.protos import worker_pb2 as pb
+from baton.runtime import rpc
+from baton.runtime.cards import WorkerId, pairing_differences
+from baton.runtime.errors import BatonError, BorrowError
+from baton.worker.chunks import most_blocks_per_chunk, read_timeout_s
+
+log = logging.getLogger(__name__)
+
+# Gives a loan whose missing blocks are being computed.
+Compute = Callable[[pb.Open], AbstractAsyncContextManager[Loan]]
+
+
+@dataclass(frozen=True, slots=True)
+class LenderService:
+    worker_id: WorkerId
+    engine: BuiltinEngine
+    transports: Mapping[str, Transport]
+    compute: Compute
+
+    async def Borrow(self, _: object, context: rpc.Context) -> None:
+        await rpc.require_addressee(context, self.worker_id)
+        with rpc.until_hangup():
+            try:
+                await self._lend(context)
+            except BatonError as error:
+                log.warning("a loan ended early: %s", error)
+                await context.abort(grpc.StatusCode.ABORTED, str(error))
+
+    async def _lend(self, context: rpc.Context) -> None:
+        opening = (await _hear(context, "open", rpc.SILENCE_S)).open
+        transport = self._agree(opening)
+        offer = pb.Offer(transport=transport.name, endpoint=transport.endpoint)
+        await context.write(pb.LenderMessage(offer=offer))
+        block_bytes, index = self.engine.memory.layout.block_bytes, opening.first_block
+        async with self._loan(opening) as loan:
+            while blocks := await _next_blocks(context, loan, index):
+                del blocks[most_blocks_per_chunk(block_bytes) :]
+                chunk = pb.Chunk(blocks=blocks, cached_tokens=loan.num_cached_tokens)
+                await context.write(pb.LenderMessage(chunk=chunk))
+                patience_s = read_timeout_s(block_bytes, len(blocks)) + rpc.SILENCE_S
+                await _hear(context, "read", patience_s)
+                await context.write(pb.LenderMessage(held=pb.Signal()))
+                index += len(blocks)
+
+    def _agree(self, opening: pb.Open) -> Transport:
+        if differences := pairing_differences(opening.pairing, self.engine.card.pairing):
+            raise BorrowError(f"the workers cannot be paired: {'; '.join(differences)}")
+        for name in opening.transports:
+            if name in self.transports:
+                return self.transports[name]
+        raise BorrowError("the workers have no transport in common (--kv-transport)")
+
+    def _loan(self, opening: pb.Open) -> AbstractAsyncContextManager[Loan]:
+        if opening.compute:
+            return self.compute(opening)
+        return self.engine.lend(list(opening.tokens), opening.cache_salt, compute=False)
+
+
+async def _next_blocks(context: rpc.Context, loan: Loan, index: int) -> list[int]:
+    while True:
+        try:
+            async with asyncio.timeout(rpc.HEARTBEAT_S):
+                return await loan.blocks_from(index)
+        except TimeoutError:
+            await context.write(pb.LenderMessage(heartbeat=pb.Signal()))
+
+
+async def _hear(context: rpc.Context, kind: str, timeout_s: float) -> pb.BorrowerMessage:
+    try:
+        async with asyncio.timeout(timeout_s):
+            message = await context.read()
+    except TimeoutError:
+        raise BorrowError(f"the borrower was silent for {timeout_s:.0f} s") from None
+    if not isinstance(message, pb.BorrowerMessage):
+        raise rpc.Hangup
+    if message.WhichOneof("kind") != kind:
+        raise BorrowError(f"the borrower sent {message.WhichOneof('kind')} in place of {kind}")
+    return message
