@@ -1,0 +1,108 @@
+"""One supervised service: starting it, restarting it, and making sure that it ends."""
+
+import asyncio
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
+from typing import NoReturn
+
+from baton import lifeline
+from baton.flags import to_flags, to_secret_variables
+from baton.runtime.errors import SetupError
+from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+
+
+class Child:
+    def __init__(self, command: str, settings: Settings) -> None:
+        self.command = command
+        self.progress = 0.0  # Of its start-up, from 0 to 1.
+        self.ready = asyncio.Event()
+        self._settings = settings
+
+    async def supervise(self) -> NoReturn:
+        """Raises `SetupError` if the first start fails. After that it restarts, with back-off."""
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            started = time.monotonic()
+            problem = await self._run_once()
+            if not self.ready.is_set():
+                raise SetupError(problem)
+            if time.monotonic() - started > 2 * _LONGEST_PAUSE_S:
+                pause_s = _FIRST_PAUSE_S
+            log.warning("%s; starting it again in %g s", problem, pause_s)
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    async def _run_once(self) -> str:
+        """Returns why it ended."""
+        failure = None
+        ours, theirs = socket.socketpair()
+        lines, writer = await asyncio.open_unix_connection(sock=ours)
+        with closing(writer):
+            async with self._process(theirs) as process:
+                async for line in lines:
+                    news = json.loads(line)
+                    self.progress = news.get("progress", 1.0)
+                    failure = news.get("failure")
+                    if news.get("ready"):
+                        self.ready.set()
+                status = await process.wait()
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        return failure or f"the {self.command} with pid {process.pid} {how}"
+
+    @asynccontextmanager
+    async def _process(self, its_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
+        secrets = to_secret_variables(self.command, self._settings)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
+        with its_end:
+            process = await asyncio.create_subprocess_exec(
+                # With -P, a folder in the working directory cannot pass for a package.
+                *(sys.executable, "-P", "-m", "baton", self.command),
+                *to_flags(self.command, self._settings),
+                env=inherited | secrets | {lifeline.VARIABLE: str(its_end.fileno())},
+                pass_fds=[its_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C reaches the supervisor alone.
+            )
+        assert process.stdout is not None
+        async with in_background(_relay(process.stdout)):
+            try:
+                yield process
+            finally:
+                await _stop(process)
+
+
+async def _relay(output: asyncio.StreamReader) -> None:
+    """Through `sys.stderr`, so that a progress bar can make way."""
+    while True:
+        try:
+            line = await output.readline()
+        except ValueError:
+            line = b"(a very long line was left out)\n"
+        if not line:
+            return
+        with suppress(OSError):
+            print(line.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.terminate()
+        try:
+            await asyncio.wait_for(process.wait(), lifeline.GRACE_S)
+        except TimeoutError:
+            process.kill()
+            await process.wait()

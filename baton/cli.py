@@ -1,0 +1,61 @@
+"""The `baton` command. Imports wait until a command is chosen, so that help comes at once."""
+
+import argparse
+import os
+import sys
+from typing import NoReturn
+
+from baton import __version__
+from baton.runtime.errors import BatonError, SettingsError
+from baton.runtime.logs import configure_logging, printable
+
+COMMANDS = {
+    "serve": "Run a whole cluster on this machine.",
+    "frontend": "Run the HTTP API and its router.",
+    "prefill-worker": "Run a worker that computes prompts for decode workers.",
+    "decode-worker": "Run a worker that generates replies.",
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message}; see `{self.prog} --help`")
+
+
+def main() -> None:
+    try:
+        command, arguments = _choose_command(sys.argv[1:])
+        _run(command, arguments)
+    except BatonError as error:
+        sys.exit(f"baton: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
+    parser = Parser(
+        prog="baton",
+        description="Serve large language models with prefill and decode in separate pools.",
+        epilog="Start with `baton serve`. Each command has its own --help.",
+    )
+    parser.add_argument("--version", action="version", version=f"baton {__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    return command, arguments[1:]
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    from baton.flags import parse_settings
+
+    settings = parse_settings(Parser(f"baton {command}", description=COMMANDS[command]), arguments)
+    configure_logging(command, settings.log_level)
+    # Libraries read these as they load. Idle BLAS threads would only take cores from the kernels.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+    from baton.process import run_command
+
+    run_command(command, settings)

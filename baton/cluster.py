@@ -1,0 +1,133 @@
+"""`baton serve`: a frontend and workers on this machine, each a supervised process."""
+
+import asyncio
+import json
+import shlex
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+from baton.child import Child
+from baton.engine.models.families import read_architecture
+from baton.runtime import machine
+from baton.runtime.errors import SetupError
+from baton.runtime.model_folder import default_names, find_model
+from baton.runtime.network import is_wildcard, join_address, listen
+from baton.runtime.settings import DEFAULT_MODEL, Settings
+from baton.runtime.tasks import in_background
+from baton.runtime.text_files import load_text_files
+
+_JOIN_TIMEOUT_S = 60.0
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterPlan:
+    services: list[tuple[str, Settings]]  # Each with its command. The frontend is first.
+    url: str
+    model_name: str
+    can_chat: bool
+
+
+def plan_cluster(settings: Settings) -> ClusterPlan:
+    """Downloads the model, once for all. What is plainly wrong is refused before that."""
+    with listen(settings.host, settings.http_port, "--http-port") as listener:
+        port = listener.getsockname()[1]
+    model = settings.model or DEFAULT_MODEL
+    folder = find_model(model, weights=False)
+    read_architecture(folder)
+    text_files = load_text_files(folder, settings.chat_template)
+    if settings.engine != "mock":
+        folder = find_model(model, weights=True)
+
+    names = settings.served_model_name or default_names(model)
+    shared = _with(settings, model=str(folder.path), served_model_name=names, http_port=port)
+    commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
+    workers = _with(
+        shared,
+        host="127.0.0.1",  # Only the API is for other machines, whatever --host says.
+        cpu_memory_utilization=settings.cpu_memory_utilization / len(commands),
+    )
+    shares = share_cores(machine.count_cores(), len(commands))
+    services = [("frontend", shared)] + [
+        (command, _with(workers, threads=settings.threads or share))
+        for command, share in zip(commands, shares, strict=True)
+    ]
+    loopback = "::1" if ":" in settings.host else "127.0.0.1"
+    url = f"http://{join_address(loopback if is_wildcard(settings.host) else settings.host, port)}"
+    return ClusterPlan(services, url, names[0], can_chat=bool(text_files.chat_template))
+
+
+def share_cores(num_cores: int, num_workers: int) -> list[int]:
+    each, spare = divmod(num_cores, num_workers)
+    return [max(1, each + (index < spare)) for index in range(num_workers)]
+
+
+@asynccontextmanager
+async def open_cluster(plan: ClusterPlan) -> AsyncIterator[None]:
+    # A folder of its own, so that two clusters on one machine do not take each other's workers.
+    with tempfile.TemporaryDirectory(prefix="baton-") as private:
+        frontend, *workers = (
+            Child(command, _with(own, discovery_dir=own.discovery_dir or Path(private)))
+            for command, own in plan.services
+        )
+        async with (
+            in_background(*(worker.supervise() for worker in workers)),
+            in_background(frontend.supervise()),  # It stops first, and so sees no worker vanish.
+        ):
+            await _show_loading(plan.model_name, workers)
+            await frontend.ready.wait()
+            await _await_workers(plan.url, count=len(workers))
+            print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
+            print(f"  {_curl_line(plan)}\n", flush=True)
+            yield
+
+
+async def _show_loading(model_name: str, workers: list[Child]) -> None:
+    console, title = Console(stderr=True), f"Loading {model_name}"
+    if not console.is_terminal:
+        print(title, flush=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(escape(title), total=len(workers))
+        while not all(worker.ready.is_set() for worker in workers):
+            bar.update(task, completed=sum(worker.progress for worker in workers))
+            await asyncio.sleep(0.05)
+
+
+async def _await_workers(url: str, count: int) -> None:
+    """Until the frontend has them all, the first request would not be disaggregated."""
+    try:
+        async with httpx.AsyncClient(trust_env=False) as http, asyncio.timeout(_JOIN_TIMEOUT_S):
+            while await _count_ready(http, url) < count:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+    except TimeoutError:
+        raise SetupError("the frontend does not see every worker; its log says why") from None
+
+
+async def _count_ready(http: httpx.AsyncClient, url: str) -> int:
+    try:
+        instances = (await http.get(f"{url}/health")).json()["instances"]
+    except httpx.TransportError:
+        return 0
+    return sum(instance["state"] == "ready" for instance in instances)
+
+
+def _curl_line(plan: ClusterPlan) -> str:
+    question = "What is the capital of France?"
+    route = "chat/completions" if plan.can_chat else "completions"
+    chat = {"messages": [{"role": "user", "content": question}]}
+    prompt = chat if plan.can_chat else {"prompt": question}
+    body = {"model": plan.model_name, **prompt, "max_tokens": 64}
+    header = "Content-Type: application/json"
+    return shlex.join(["curl", f"{plan.url}/v1/{route}", "-H", header, "-d", json.dumps(body)])
+
+
+def _with(settings: Settings, **changes: Any) -> Settings:
+    return settings.model_copy(update=changes)

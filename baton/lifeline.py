@@ -1,0 +1,57 @@
+"""A child's end of the socket to `baton serve`.
+
+Start-up news goes up it, a JSON object a line. When it closes, the supervisor is gone, however it
+died, and the child follows.
+"""
+
+import json
+import os
+import signal
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Self
+
+VARIABLE = "_BATON_LIFELINE"
+GRACE_S = 3.0  # From SIGTERM to SIGKILL.
+
+
+class Lifeline:
+    """Without a supervisor, reports go nowhere."""
+
+    def __init__(self, connection: socket.socket | None) -> None:
+        self._connection = connection
+
+    @classmethod
+    def inherit(cls) -> Self:
+        if (descriptor := os.environ.pop(VARIABLE, None)) is None:
+            return cls(None)
+        connection = socket.socket(fileno=int(descriptor))
+        threading.Thread(target=_die_with, args=[connection], daemon=True).start()
+        return cls(connection)
+
+    def report_progress(self, fraction: float) -> None:
+        self._send(progress=fraction)
+
+    def report_ready(self) -> None:
+        self._send(ready=True)
+
+    def report_failure(self, message: str) -> bool:
+        """True if a supervisor has taken the message, and will print it."""
+        return self._send(failure=message)
+
+    def _send(self, **news: object) -> bool:
+        if self._connection:
+            with suppress(OSError):
+                self._connection.sendall(json.dumps(news).encode() + b"\n")
+                return True
+        return False
+
+
+def _die_with(connection: socket.socket) -> None:
+    with suppress(OSError):
+        connection.recv(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(GRACE_S)
+    os.kill(os.getpid(), signal.SIGKILL)

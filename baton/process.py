@@ -1,0 +1,61 @@
+"""A command as a process: its event loop, its signals, and how it starts up."""
+
+import asyncio
+import signal
+import sys
+from contextlib import AbstractAsyncContextManager, suppress
+
+import uvloop
+
+from baton.lifeline import Lifeline
+from baton.runtime.cards import Role
+from baton.runtime.errors import BatonError
+from baton.runtime.settings import Settings
+
+
+def run_command(command: str, settings: Settings) -> None:
+    lifeline = Lifeline.inherit()
+    try:
+        uvloop.run(_until_signalled(_prepare(command, settings, lifeline), lifeline))
+    except BatonError as error:
+        if not lifeline.report_failure(str(error)):
+            raise
+        sys.exit(1)
+
+
+def _prepare(
+    command: str, settings: Settings, lifeline: Lifeline
+) -> AbstractAsyncContextManager[object]:
+    """The slow, blocking part of starting: before the loop, while any signal still ends it."""
+    # Each command imports its own code only, since each import costs every such process memory.
+    if command == "serve":
+        from baton.cluster import open_cluster, plan_cluster
+
+        return open_cluster(plan_cluster(settings))
+    if command == "frontend":
+        from baton.frontend_wiring import prepare_frontend
+
+        return prepare_frontend(settings)
+    from baton.worker_wiring import prepare_worker
+
+    role: Role = "prefill" if command == "prefill-worker" else "decode"
+    return prepare_worker(settings, role, lifeline.report_progress)
+
+
+async def _until_signalled(
+    service: AbstractAsyncContextManager[object], lifeline: Lifeline
+) -> None:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+
+    def stop() -> None:
+        if not task.cancelling():  # A second signal must not cut the clean-up short.
+            task.cancel()
+
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # As for nohup.
+            loop.add_signal_handler(number, stop)
+    with suppress(asyncio.CancelledError):
+        async with service:
+            lifeline.report_ready()
+            await asyncio.Future()

@@ -1,0 +1,135 @@
+"""The models that this frontend serves, and the workers behind each."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from baton.frontend.link import WorkerLink
+from baton.frontend.text.codec import Codec
+from baton.router.router import Router
+from baton.runtime.cards import ModelCard, WorkerCard, WorkerId
+from baton.runtime.errors import ModelError, ModelNotFound, RequestError, Unavailable
+from baton.runtime.model_folder import default_names, find_model
+from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.text_files import TextFiles, load_text_files, read_chat_template
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ReadyWorker:
+    card: WorkerCard
+    link: WorkerLink
+
+
+class ServedModel:
+    def __init__(self, names: tuple[str, ...], codec: Codec, settings: RouterSettings) -> None:
+        self.codec = codec
+        self.router = Router(settings)
+        self.created = int(time.time())
+        self.workers: dict[WorkerId, ReadyWorker] = {}
+        self.known_as = names  # Outlives the workers, so that their absence is a 503 and no 404.
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.known_as
+
+    @property
+    def is_ready(self) -> bool:
+        return any(worker.card.role == "decode" for worker in self.workers.values())
+
+    def limits(self) -> ModelCard:
+        """The card of the decode worker that takes least, so that any of them can be chosen."""
+        cards = [w.card.model for w in self.workers.values() if w.card.role == "decode"]
+        if not cards:
+            raise Unavailable(f"{self.names[0]} has no decode worker now; see /health")
+        return min(cards, key=lambda card: card.max_model_len)
+
+    def is_served_by(self, card: ModelCard) -> bool:
+        """By its listed name, or by any name with the same weights, as for a copy in a folder."""
+        weights = {worker.card.model.fingerprint.weights for worker in self.workers.values()}
+        shares_name = not set(card.names).isdisjoint(self.names)
+        return card.names[0] == self.names[0] or (
+            shares_name and card.fingerprint.weights in weights
+        )
+
+    @contextmanager
+    def joined_by(self, card: WorkerCard, link: WorkerLink) -> Iterator[None]:
+        if card.model.tokenizer != self.codec.tokenizer_digest:
+            raise ModelError(
+                f"its tokenizer differs from the one that {self.names[0]} is served with; "
+                "give it the same files, or another --served-model-name"
+            )
+        for other in (worker.card for worker in self.workers.values()):
+            if other.role != card.role and (obstacles := card.obstacles_to_pairing(other)):
+                log.warning("%s and %s are not paired: %s", card.id, other.id, "; ".join(obstacles))
+        self.known_as = tuple(dict.fromkeys(self.known_as + card.model.names))
+        self.workers[card.id] = ReadyWorker(card, link)
+        self.router.add(card)
+        try:
+            yield
+        finally:
+            self.router.remove(card.id)
+            del self.workers[card.id]
+
+
+class LocalModel(ServedModel):
+    """The model of the frontend's own `--model-path`, known before any worker comes."""
+
+    def __init__(self, model: str, settings: Settings) -> None:
+        files = load_text_files(find_model(model, weights=False), settings.chat_template)
+        super().__init__(default_names(model), Codec(files), settings.router)
+        self._served_names = settings.served_model_name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Its own `--served-model-name`, or else what its workers call it."""
+        theirs = (name for worker in self.workers.values() for name in worker.card.model.names)
+        return self._served_names or tuple(dict.fromkeys(theirs)) or self.known_as
+
+    def is_served_by(self, card: ModelCard) -> bool:
+        if self.workers:  # It stands for one model, though others may share a part of its name.
+            return super().is_served_by(card) or card.source == self.known_as[0]
+        return not {card.source, *card.names}.isdisjoint(self._served_names + self.known_as)
+
+
+class Catalog:
+    def __init__(self, settings: Settings) -> None:
+        """Blocks while it reads `--model-path` and `--chat-template`."""
+        self._router_settings = settings.router
+        self._template = settings.chat_template and read_chat_template(settings.chat_template)
+        self.models: list[ServedModel] = []
+        if settings.model:
+            self.models.append(LocalModel(settings.model, settings))
+
+    def find(self, name: str | None) -> ServedModel:
+        """The name may be left out while there is one model."""
+        if not self.models:
+            raise Unavailable("no worker has registered yet; see /health")
+        found = [model for model in self.models if name is None or name in model.names]
+        found = [model for model in found if model.names[0] == name] or found
+        found = [model for model in found if model.is_ready] or found[:1]
+        if len(found) == 1:
+            return found[0]
+        served = ", ".join(model.names[0] for model in found or self.models)
+        if found:
+            raise RequestError(f"model must be one of {served}", "model")
+        raise ModelNotFound(f"there is no model {name!r}; this server has {served}", "model")
+
+    def match(self, card: ModelCard) -> ServedModel | None:
+        """None if the worker's text files are needed. One that lost its workers starts afresh."""
+        current = (m for m in self.models if m.workers or isinstance(m, LocalModel))
+        return next((model for model in current if model.is_served_by(card)), None)
+
+    def make_codec(self, files: TextFiles) -> Codec:
+        """Blocks."""
+        return Codec(replace(files, chat_template=self._template or files.chat_template))
+
+    def add(self, card: ModelCard, codec: Codec) -> ServedModel:
+        """Or find it, if another of its workers has come since `match`."""
+        if (model := self.match(card)) is None:
+            model = ServedModel(card.names, codec, self._router_settings)
+            self.models = [*(old for old in self.models if not old.is_served_by(card)), model]
+        return model

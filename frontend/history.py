@@ -1,0 +1,57 @@
+"""What happened to recent requests. No text and no tokens are kept."""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Literal
+
+from baton.router.plan import Plan
+from baton.runtime.requests import PromptReport
+
+Outcome = Literal["running", "stop", "length", "cancelled", "error"]
+
+HISTORY_LENGTH = 1000
+
+
+@dataclass(slots=True)
+class Record:
+    id: str
+    model: str
+    received_at: float = field(default_factory=time.perf_counter)
+    outcome: Outcome = "running"
+    error: str | None = None
+    attempts: int = 0
+    plan: Plan | None = None
+    prompt: PromptReport = field(default_factory=PromptReport)
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    # Each since the request was received.
+    tokenized_ms: float = 0.0
+    routed_ms: float | None = None
+    first_token_ms: float | None = None
+    total_ms: float | None = None
+
+    @property
+    def tokens(self) -> dict[str, int]:
+        return {
+            "prompt": self.prompt_tokens,
+            "cached": self.prompt.cached_tokens,
+            "transferred": self.prompt.transferred_tokens,
+            "generated": self.generated_tokens,
+        }
+
+    def elapsed_ms(self) -> float:
+        return 1000 * (time.perf_counter() - self.received_at)
+
+
+class History:
+    def __init__(self) -> None:
+        self._records: OrderedDict[str, Record] = OrderedDict()
+
+    def add(self, record: Record) -> None:
+        self._records[record.id] = record
+        if len(self._records) > HISTORY_LENGTH:
+            self._records.popitem(last=False)
+
+    def get(self, request_id: str) -> Record | None:
+        return self._records.get(request_id)

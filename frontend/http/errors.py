@@ -1,0 +1,68 @@
+"""Every failure, in OpenAI's envelope."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from baton.runtime.errors import BatonError, ModelNotFound, RequestError, Unavailable
+
+
+class ErrorDetail(BaseModel):
+    message: str
+    type: str
+    param: str | None = None
+    code: str | None = None
+
+
+class ErrorBody(BaseModel):
+    error: ErrorDetail
+
+
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": ErrorBody, "description": "The request is wrong."},
+    "5XX": {"model": ErrorBody, "description": "No worker could serve it."},
+}
+
+
+def describe(error: Exception) -> tuple[int, ErrorBody]:
+    """The status and body for an error."""
+    if isinstance(error, RequestValidationError):
+        error = _explain(error.errors()[0])
+    param = code = None
+    match error:
+        case RequestError():
+            status = 404 if isinstance(error, ModelNotFound) else 400
+            message, param, code = str(error), error.param, error.code
+        case HTTPException():
+            status, message = error.status_code, error.detail
+        case BatonError():
+            status, message = 503 if isinstance(error, Unavailable) else 500, str(error)
+        case _:
+            status, message = 500, "the frontend failed; its log has the cause"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, ErrorBody(error=ErrorDetail(message=message, type=kind, param=param, code=code))
+
+
+async def respond(_: Request, error: Exception) -> JSONResponse:
+    status, body = describe(error)
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return JSONResponse(body.model_dump(), status, headers)
+
+
+def _explain(problem: Mapping[str, Any]) -> RequestError:
+    if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
+        return cause
+    # Past "body", a location has field names, list indices, and the branches of unions.
+    path = [
+        f"[{part}]" if isinstance(part, int) else f".{part}"
+        for part in problem["loc"][1:]
+        if isinstance(part, int) or (part.isidentifier() and part != "str")
+    ]
+    if not (param := "".join(path).lstrip(".")):
+        return RequestError("the body must be a JSON object, with Content-Type: application/json")
+    return RequestError(f"{param}: {problem['msg']}", param)

@@ -1,0 +1,1 @@
+"""Putting load on a cluster, and measuring it."""
