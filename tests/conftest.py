@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import models
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# A developer's own settings must not reach the servers under test.
+for name in [name for name in os.environ if name.startswith("BATON_")]:
+    del os.environ[name]
+os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """A random Llama with a byte-level tokenizer and a chat template. Read it, never change it."""
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    models.save_tokenizer(folder)
+    models.save_llama(folder)
+    return folder
+
+
+@pytest.fixture
+def model_copy(tiny_model, tmp_path):
+    return models.copy(tiny_model, tmp_path / "copy")

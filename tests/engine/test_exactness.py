@@ -1,0 +1,78 @@
+"""A request's tokens do not depend on how it was served."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from support import engines
+from support.engines import ask, generate, random_prompt, running_engine, running_worker
+
+SAMPLINGS = {
+    "greedy": {},
+    "sampled": {"temperature": 1.3, "top_p": 0.95, "frequency_penalty": 0.3, "seed": 11},
+}
+
+
+@pytest.fixture(params=["builtin", "mock"])
+def engine_kind(request):
+    return {"engine": request.param, "kernels": "native"}
+
+
+@pytest.fixture(params=SAMPLINGS.values(), ids=SAMPLINGS)
+def job(request):
+    return engines.request(random_prompt(100), max_tokens=60, **request.param)
+
+
+@pytest.fixture
+async def alone(tiny_model, engine_kind, job):
+    tokens = await engines.undisturbed(tiny_model, job, **engine_kind)
+    assert len(set(tokens)) > 5, "a model that repeats itself would hide mistakes"
+    return tokens
+
+
+def among_others(engine, job):
+    others = [engines.request(random_prompt(20 + 9 * n, seed=n + 1), 70) for n in range(4)]
+    return asyncio.gather(*(generate(engine, each) for each in [*others, job]))
+
+
+async def test_in_a_batch(tiny_model, engine_kind, job, alone):
+    async with running_engine(tiny_model, threads=3, **engine_kind) as engine:
+        assert (await among_others(engine, job))[-1].tokens == alone
+        assert engine.load().steps < 80
+
+
+async def test_chunked(tiny_model, engine_kind, job, alone):
+    async with running_engine(tiny_model, max_num_batched_tokens=7, **engine_kind) as engine:
+        assert (await generate(engine, job)).tokens == alone
+        assert engine.load().steps == 15 + 59
+
+
+async def test_preempted(tiny_model, engine_kind, job, alone):
+    async with running_engine(tiny_model, kv_cache_tokens=224, **engine_kind) as engine:
+        older = engines.request(random_prompt(60, seed=1), max_tokens=160)
+        _, answer = await asyncio.gather(generate(engine, older), generate(engine, job))
+        assert answer.tokens == alone
+        assert engine.load().preemptions > 0
+
+
+async def test_from_the_cache(tiny_model, engine_kind, job, alone):
+    async with running_engine(tiny_model, **engine_kind) as engine:
+        await generate(engine, job)
+        again = await generate(engine, job)
+        assert (again.tokens, again.prompt.cached_tokens) == (alone, 96)
+        salted = await generate(engine, replace(job, cache_salt="another tenant"))
+        assert (salted.tokens, salted.prompt.cached_tokens) == (alone, 0)
+
+
+@pytest.mark.parametrize("transport", engines.TRANSPORTS)
+async def test_disaggregated(tiny_model, tmp_path, engine_kind, job, alone, transport):
+    settings = engine_kind | {"kv_transport": transport, "max_num_batched_tokens": 40}
+    async with (
+        running_worker(tiny_model, "prefill", tmp_path, **settings) as prefill,
+        running_worker(tiny_model, "decode", tmp_path, **settings) as decode,
+    ):
+        answer = await ask(decode.card, job, prefill.card)
+        assert answer.tokens == alone
+        assert (answer.prompt.transferred_tokens, answer.prompt.transport) == (96, transport)
+        assert decode.engine.load().steps == 60

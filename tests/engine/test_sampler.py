@@ -1,0 +1,96 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.engine.backend import Draw
+from baton.engine.sampler import sample, uniform
+from baton.runtime.errors import EngineError
+from baton.runtime.requests import Sampling
+
+LOGITS = np.random.default_rng(0).normal(0, 1.5, 24).astype(np.float32)
+SEEN = [int(LOGITS.argmax()), int(LOGITS.argmin()), 3, 3]
+
+
+def pick(logits, tokens=(0,), num_prompt_tokens=1, **sampling):
+    draw = Draw(Sampling(**sampling), tokens, num_prompt_tokens)
+    return sample(np.array(logits, np.float32), draw)
+
+
+FILTERS = {
+    "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+    "temperature": transformers.TemperatureLogitsWarper,
+    "top_k": transformers.TopKLogitsWarper,
+    "top_p": transformers.TopPLogitsWarper,
+    "min_p": transformers.MinPLogitsWarper,
+}
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {},
+        {"temperature": 0.5},
+        {"top_k": 3},
+        {"top_p": 0.6},
+        {"min_p": 0.3},
+        {"repetition_penalty": 1.8},
+        {"repetition_penalty": 1.3, "temperature": 1.7, "top_k": 9, "top_p": 0.8, "min_p": 0.4},
+    ],
+    ids=str,
+)
+def test_tokens_follow_the_distribution_that_transformers_gives(sampling):
+    scores = torch.tensor(LOGITS[None])
+    for name, value in sampling.items():
+        scores = FILTERS[name](value)(torch.tensor([SEEN]), scores)
+    expected, num_draws = scores.softmax(-1)[0].numpy(), 4000
+
+    counts = Counter(pick(LOGITS, SEEN, 2, seed=seed, **sampling) for seed in range(num_draws))
+    shares = np.array([counts[token] / num_draws for token in range(len(LOGITS))])
+    four_deviations = 4 * np.sqrt(expected * (1 - expected) / num_draws)
+    assert (np.abs(shares - expected) <= four_deviations).all()
+
+
+@pytest.mark.parametrize(
+    ("penalties", "winner"),
+    [
+        ({"presence_penalty": 0.4}, 1),
+        ({"presence_penalty": 1.1}, 0),
+        ({"frequency_penalty": 0.6}, 2),
+        ({"frequency_penalty": 1.1}, 0),
+    ],
+)
+def test_presence_and_frequency_count_the_reply_and_not_the_prompt(penalties, winner):
+    prompt, reply = [0, 0, 0], [1, 1, 2]
+    assert pick([1.0, 2.0, 1.7], prompt + reply, 3, temperature=0, **penalties) == winner
+
+
+def test_randomness_depends_on_seed_choice_and_position_and_nothing_else():
+    def number(tokens, **sampling):
+        return uniform(Draw(Sampling(**sampling), tokens, 1))
+
+    assert number([1, 2], seed=7) == number([5, 6], seed=7, temperature=0.3)
+    others = number([1, 2], seed=8), number([1, 2], seed=7, choice=1), number([1, 2, 3], seed=7)
+    assert len({number([1, 2], seed=7), *others}) == 4
+
+
+@given(
+    logits=st.lists(st.floats(-1e4, 1e4, width=32), min_size=1, max_size=40),
+    temperature=st.floats(0, 2),
+    top_p=st.floats(0, 1),
+    top_k=st.integers(0, 50),
+    min_p=st.floats(0, 1),
+    seed=st.integers(0, 2**64 - 1),
+)
+def test_any_allowed_settings_give_one_of_the_top_k(logits, top_k, **sampling):
+    token = pick(logits, top_k=top_k, **sampling)
+    assert sum(other > logits[token] for other in logits) < (top_k or len(logits))
+
+
+def test_logits_that_are_not_numbers_are_an_error_and_no_token():
+    with pytest.raises(EngineError, match="not finite"):
+        pick([0.0, np.nan], temperature=0)

@@ -1,0 +1,139 @@
+import shutil
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.model import Batch, Span, forward
+from baton.kernels.native import choice
+from baton.kernels.native.choice import INSTALLED, NativeUnavailable, choose_kernels
+from baton.kernels.random_weights import RandomWeights
+from baton.kernels.reference import ReferenceModel
+from baton.kernels.spec import DTYPES, Linear, ModelSpec, Rope
+from support.engines import random_prompt
+
+SPEC = ModelSpec(2, 331, 40, 52, 6, 2, 12, 1e-5, Rope(tuple(0.3**i for i in range(6))))
+TOKENS = random_prompt(60)
+
+
+def make(build, threads=1, kv_dtype="float16", weights=None):
+    memory = KvMemory(KvLayout.of(SPEC, 16, kv_dtype), num_blocks=12)
+    return build(SPEC, weights or RandomWeights(SPEC, "bfloat16"), memory, threads), memory
+
+
+@settings(max_examples=20)
+@given(
+    cuts=st.sets(st.integers(1, 59), max_size=5),
+    neighbours=st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    threads=st.integers(1, 5),
+)
+def test_a_row_is_the_same_bits_whatever_the_batch_chunks_and_threads(
+    native, cuts, neighbours, threads
+):
+    model, memory = make(native)
+    alone = forward(model, Batch.of([Span(TOKENS, 0, [0, 1, 2, 3], True)]))
+
+    model, other_memory = make(native, threads)
+    before = Span(random_prompt(neighbours[0], seed=1), 0, [4, 5, 6], False)
+    after = Span(random_prompt(neighbours[1], seed=2), 0, [7, 8, 9], False)
+    for start, end in pairwise([0, *sorted(cuts), 60]):
+        span = Span(TOKENS[start:end], start, [0, 1, 2, 3], wants_logits=end == 60)
+        among_others = forward(model, Batch.of([before, span, after]))
+
+    assert among_others.tobytes() == alone.tobytes()
+    size = 4 * memory.layout.block_bytes
+    assert memory.bytes[:size].tobytes() == other_memory.bytes[:size].tobytes()
+
+
+def test_stages_can_run_one_call_at_a_time(native):
+    batch = Batch.of([Span(TOKENS, 0, [3, 2, 1, 0], True)])
+    expected = forward(make(native)[0], batch)
+    model, _ = make(native)
+    hidden = model.embed(batch)
+    for stage in SPEC.all_stages:
+        model.run(batch, hidden, range(stage, stage + 1))
+    np.testing.assert_array_equal(model.logits(hidden, batch.logit_rows), expected)
+
+
+@pytest.mark.parametrize("kv_dtype", DTYPES)
+def test_blocks_have_the_same_layout_as_the_references(native, kv_dtype):
+    stored = []
+    for build in native, ReferenceModel:
+        model, memory = make(build, kv_dtype=kv_dtype)
+        forward(model, Batch.of([Span(TOKENS, 0, [7, 2, 11, 0], False)]))
+        stored.append(memory.bytes.view(DTYPES[kv_dtype]).astype(np.float32))
+    np.testing.assert_allclose(*stored, atol=0.04)
+
+
+@pytest.mark.parametrize("kv_dtype", ["float16", "bfloat16"])
+def test_values_round_to_nearest_even_and_saturate(native, kv_dtype):
+    # Ties both ways, subnormal halves, and the edge of the range.
+    wanted = np.float32(
+        [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 2**-25, 3 * 2**-25]
+        + [-(2**-14) + 2**-26, 0.1, -2047.5, 65519, 1e6, -1e30]
+    )
+
+    class Constant(RandomWeights):
+        def layer(self, index):
+            value = Linear(np.zeros((24, 40), np.float32), np.tile(wanted, 2))
+            return replace(super().layer(index), value=value)
+
+    model, memory = make(native, kv_dtype=kv_dtype, weights=Constant(SPEC, "bfloat16"))
+    forward(model, Batch.of([Span([5], 0, [0], False)]))
+    first_value = memory.bytes.view(DTYPES[kv_dtype])[16 * 12 :][:12]
+    expected = wanted.clip(-65504, 65504) if kv_dtype == "float16" else wanted
+    assert first_value.tobytes() == expected.astype(DTYPES[kv_dtype]).tobytes()
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        Span([331], 0, [0], True),
+        Span([-1], 0, [0], True),
+        Span([1], 0, [12], True),
+        Span([1], 16, [0], True),
+    ],
+)
+def test_a_wrong_index_never_reaches_the_cpp(native, span):
+    with pytest.raises(IndexError):
+        forward(make(native)[0], Batch.of([span]))
+
+
+def only_portable(folder):
+    shutil.copy(INSTALLED / "libbaton_portable.so", folder)
+    return folder
+
+
+def test_a_set_that_did_not_compile_is_passed_over(tmp_path):
+    assert choose_kernels("auto", only_portable(tmp_path)).instruction_set == "portable"
+
+
+def test_a_set_that_the_processor_lacks_is_refused(monkeypatch):
+    portable = choose_kernels("portable").library
+    monkeypatch.setattr(portable, "baton_processor_level", lambda: 0)
+    monkeypatch.setattr(choice, "open_library", lambda _: portable)
+    with pytest.raises(NativeUnavailable, match="this processor lacks avx512"):
+        choose_kernels("avx512")
+
+
+def test_kernels_that_disagree_with_the_portable_ones_are_not_used(monkeypatch):
+    widest = choose_kernels().instruction_set
+    if widest == "portable":
+        pytest.skip("this processor has only the portable set")
+    open_library = choice.open_library
+
+    def open_faulty(path):
+        library = open_library(path)
+        if widest in path.name:
+            run = library.baton_run
+            library.baton_run = lambda *arguments: run(*arguments[:-1], arguments[-1] - 1)
+        return library
+
+    monkeypatch.setattr(choice, "open_library", open_faulty)
+    chosen = choose_kernels()
+    assert chosen.instruction_set != widest
+    assert f"the {widest} kernels differ from the portable ones" in chosen.passed_over[0]

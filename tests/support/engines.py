@@ -1,0 +1,131 @@
+"""Real engines, workers and frontends on the test's own event loop."""
+
+import random
+import secrets
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import httpx
+import pytest
+
+from baton.engine.loading import load_engine
+from baton.frontend.link import WorkerLink
+from baton.frontend_wiring import prepare_frontend
+from baton.runtime import rpc
+from baton.runtime.requests import PromptReport, Request, Sampling
+from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
+from baton.worker_wiring import prepare_worker
+from support.models import VOCAB_SIZE
+from support.waiting import until
+
+needs_ucx = pytest.mark.skipif(not find_spec("nixl_cu12"), reason="NIXL has no wheel for here")
+TRANSPORTS = ["tcp", pytest.param("ucx", marks=needs_ucx)]
+
+
+def random_prompt(length, seed=0):
+    return random.Random(seed).choices(range(3, VOCAB_SIZE), k=length)
+
+
+def request(prompt, max_tokens=8, cache_salt="", **sampling):
+    sampling = Sampling(**{"temperature": 0} | sampling)
+    return Request(secrets.token_hex(4), prompt, sampling, max_tokens, cache_salt=cache_salt)
+
+
+def settings_for(model, **changes):
+    fast = {"engine": "mock", "mock_speedup": 100, "kv_transport": "tcp", "threads": 1}
+    return Settings(model=str(model), **fast | changes)
+
+
+@dataclass
+class Answer:
+    tokens: list[int]
+    prompt: PromptReport
+
+
+def _answer(outputs):
+    return Answer([token for output in outputs for token in output.tokens], outputs[0].prompt)
+
+
+@asynccontextmanager
+async def running_engine(model, **settings):
+    engine = load_engine(settings_for(model, **settings), lambda _: None).engine
+    async with in_background(engine.run()):
+        yield engine
+
+
+async def generate(engine, request):
+    outputs = []
+    await engine.generate(request, outputs.append)
+    return _answer(outputs)
+
+
+async def undisturbed(model, request, **settings):
+    """The tokens that one fresh worker gives."""
+    async with running_engine(model, **settings) as engine:
+        return (await generate(engine, request)).tokens
+
+
+def running_worker(model, role, folder, **settings):
+    return prepare_worker(settings_for(model, discovery_dir=folder, **settings), role)
+
+
+async def ask(decode, request, prefill=None):
+    """Send one request to a worker as a frontend does. Both workers are given by their cards."""
+    async with rpc.open_channel(decode.address) as channel:
+        with closing(WorkerLink(channel, decode.peer)) as link:
+            async with in_background(link.run()):
+                with link.start(request, prefill and prefill.peer) as stream:
+                    outputs = [await stream.next()]
+                    while not outputs[-1].finish_reason:
+                        outputs.append(await stream.next())
+    return _answer(outputs)
+
+
+async def at_rest(*workers):
+    def is_clean(load):
+        return load.used_blocks == load.running == load.waiting == load.quarantined_blocks == 0
+
+    await until(lambda: all(is_clean(worker.engine.load()) for worker in workers))
+
+
+@asynccontextmanager
+async def running_frontend(folder, **settings):
+    async with (
+        prepare_frontend(Settings(discovery_dir=folder, http_port=0, **settings)) as url,
+        httpx.AsyncClient(base_url=url, timeout=60) as http,
+    ):
+        yield http
+
+
+async def workers_in_state(http, state, count):
+    async def listed():
+        workers = (await http.get("/admin/cluster")).json()["workers"]
+        found = [worker for worker in workers if worker["state"] == state]
+        return len(found) == count and [found]
+
+    return (await until(listed))[0]
+
+
+@asynccontextmanager
+async def running_cluster(model, folder, *workers, **frontend_settings):
+    """Each worker is a role, or a role and its settings. Gives a client, then the workers."""
+    async with AsyncExitStack() as stack:
+        started = []
+        for worker in workers:
+            role, settings = (worker, {}) if isinstance(worker, str) else worker
+            worker = running_worker(model, role, folder, **settings)
+            started.append(await stack.enter_async_context(worker))
+        http = await stack.enter_async_context(running_frontend(folder, **frontend_settings))
+        await workers_in_state(http, "ready", len(workers))
+        yield http, *started
+
+
+async def complete(http, prompt, **fields):
+    """The reply, and the frontend's record of it."""
+    body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True} | fields
+    response = await http.post("/v1/completions", json=body)
+    assert response.status_code == 200, response.text
+    record = await http.get(f"/admin/requests/{response.headers['x-request-id']}")
+    return response.json(), record.json()

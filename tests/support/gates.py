@@ -1,0 +1,33 @@
+"""A real transport whose reads a test can delay and act around."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+
+class GatedTransport:
+    def __init__(self, inner):
+        self.name, self.endpoint, self._inner = inner.name, inner.endpoint, inner
+        self.reads = 0
+        self.before_read = self.after_read = lambda: None
+        self._gate, self._thread = threading.Event(), ThreadPoolExecutor(4)
+
+    @classmethod
+    def install(cls, worker, is_open=True):
+        name = worker.card.transports[0]
+        gated = worker.transports[name] = cls(worker.transports[name])
+        if is_open:
+            gated.open()
+        return gated
+
+    def open(self):
+        self._gate.set()
+
+    def read(self, endpoint, ranges):
+        def copy():
+            assert self._gate.wait(60)
+            self.before_read()
+            self._inner.read(endpoint, ranges).result(timeout=60)
+            self.after_read()
+
+        self.reads += 1
+        return self._thread.submit(copy)
