@@ -71,11 +71,9 @@ def test_blocks_have_the_same_layout_as_the_references(native, kv_dtype):
 
 @pytest.mark.parametrize("kv_dtype", ["float16", "bfloat16"])
 def test_values_round_to_nearest_even_and_saturate(native, kv_dtype):
-    # Ties both ways, subnormal halves, and the edge of the range.
-    wanted = np.float32(
-        [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, 2**-25, 3 * 2**-25]
-        + [-(2**-14) + 2**-26, 0.1, -2047.5, 65519, 1e6, -1e30]
-    )
+    ties = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, -2047.5]
+    subnormal = [2**-25, 3 * 2**-25, -(2**-14) + 2**-26]
+    wanted = np.float32([*ties, *subnormal, 0.1, 65519, 1e6, -1e30])
 
     class Constant(RandomWeights):
         def layer(self, index):

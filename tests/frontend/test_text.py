@@ -1,0 +1,147 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import AutoTokenizer
+
+from baton.frontend.text.codec import Codec
+from baton.frontend.text.reply import Piece, ReplyText
+from baton.frontend.text.stops import StopMatcher
+from baton.runtime.errors import ContextLengthExceeded, ModelError, RequestError
+from baton.runtime.model_folder import ModelFolder
+from baton.runtime.requests import Output
+from baton.runtime.text_files import TextFiles, load_text_files
+from support.models import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, edit_json
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: it falls back to bytes, and decoding drops a text's first space."""
+    pieces = ["▁", "a", "b", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "a"), ("▁", "b")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()
+    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    return tokenizer
+
+
+def codec_of(tokenizer):
+    return Codec(TextFiles(tokenizer.to_str(), None, {}, frozenset()))
+
+
+BYTES, PIECES = byte_level_tokenizer(), sentencepiece_tokenizer()
+CODECS = {BYTES: codec_of(BYTES), PIECES: codec_of(PIECES)}
+
+
+def ids(text, tokenizer=BYTES):
+    return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def streamed(tokens, tokenizer=BYTES, continues_prompt=False):
+    detokenizer = CODECS[tokenizer].detokenizer(continues_prompt=continues_prompt)
+    return [*map(detokenizer.push, tokens), detokenizer.flush()]
+
+
+@pytest.mark.parametrize("tokenizer", CODECS, ids=["byte-level", "sentencepiece"])
+@given(text=st.text("ab é日本🙂\n"))
+def test_streamed_text_is_the_text_and_no_piece_holds_half_a_character(tokenizer, text):
+    assert "".join(streamed(ids(text, tokenizer), tokenizer)) == text
+
+
+@given(st.lists(st.integers(0, VOCAB_SIZE + 5), max_size=30))
+def test_any_tokens_stream_to_what_they_decode_to(tokens):
+    assert "".join(streamed(tokens)) == BYTES.decode(tokens)
+
+
+def test_a_character_cut_by_the_limit_becomes_a_replacement():
+    assert "".join(streamed(ids("ok 𝄞")[:-1])) == "ok \ufffd"
+
+
+def test_bytes_that_are_no_character_are_not_held_for_ever():
+    pieces = streamed(ids("𝄞")[1:2] * 50)
+    assert ("".join(pieces), pieces[-1]) == ("\ufffd" * 50, "\ufffd" * 3)
+
+
+def test_a_completion_keeps_its_first_space_and_a_chat_reply_does_not():
+    assert "".join(streamed(ids("a b", PIECES), PIECES, continues_prompt=True)) == " a b"
+    assert "".join(streamed(ids("a b", PIECES), PIECES)) == "a b"
+
+
+@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", max_size=4), max_size=3))
+def test_a_stop_falls_in_the_same_place_however_the_text_is_cut(pieces, stops):
+    matcher, sent, text = StopMatcher(stops), "", "".join(pieces)
+    for piece in pieces:
+        sent += "" if matcher.matched else matcher.push(piece)
+    sent += matcher.flush()
+    for end in range(len(text) + 1):
+        if lengths := [len(stop) for stop in stops if stop and text[:end].endswith(stop)]:
+            assert (sent, matcher.matched) == (text[: end - max(lengths)], True)
+            return
+    assert (sent, matcher.matched) == (text, False)
+
+
+def reply_to(*texts, stops, finish_reason=None):
+    reply = ReplyText(CODECS[BYTES].detokenizer(continues_prompt=False), stops)
+    finishes = [None] * (len(texts) - 1) + [finish_reason]
+    return [reply.push(Output("", ids(t), f)) for t, f in zip(texts, finishes, strict=True)], reply
+
+
+def test_a_stop_string_over_three_steps_is_never_sent():
+    pieces, reply = reply_to("ok E", "ND", "!x", stops=["END!"])
+    assert pieces == [Piece("ok "), Piece(""), Piece("", "stop")]
+    assert reply.tokens == ids("ok E") + ids("ND") + ids("!")
+
+
+def test_held_text_is_released_when_the_match_fails_or_the_reply_ends():
+    assert reply_to("ok E", "ND", "?", stops=["END!"])[0][-1] == Piece("END?")
+    ended, _ = reply_to("ok E", "ND", stops=["END!"], finish_reason="length")
+    assert ended[-1] == Piece("END", "length")
+
+
+def test_the_token_that_ends_a_reply_is_counted_and_not_shown():
+    pieces, reply = reply_to("x", "Q", stops=[], finish_reason="stop")
+    assert (pieces, len(reply.tokens)) == ([Piece("x"), Piece("", "stop")], 2)
+
+
+MESSAGES = [{"role": "system", "content": "<b>é</b> {{ 1 }}"}, {"role": "user", "content": "日本"}]
+FANCY = """{{ bos_token }}
+  {% for message in messages %}
+    {% if loop.index > 5 %}{% break %}{% endif %}
+    {% generation %}{{ message | tojson }}{% endgeneration %}
+  {% endfor %}
+{{ messages | tojson(indent=2) }}{{ tools is none }}{{ strftime_now('%%') }}{{ eos_token }}
+"""
+
+
+@pytest.mark.parametrize("template", [None, FANCY])
+def test_prompts_have_one_bos_and_the_ids_of_transformers(tiny_model, template):
+    codec = Codec(load_text_files(ModelFolder(tiny_model), template))
+    oracle = AutoTokenizer.from_pretrained(tiny_model)
+    chat = codec.encode_chat(MESSAGES, limit=1000)
+    assert chat == oracle.apply_chat_template(
+        MESSAGES, chat_template=template, add_generation_prompt=True, return_dict=False
+    )
+    assert (chat.count(BOS), chat.count(EOS)) == (1, template is not None)
+    assert codec.encode_text("the race", limit=1000) == oracle("the race").input_ids
+    assert codec.encode_text("", limit=1000) == [BOS]
+
+
+def test_truncation_left_in_a_tokenizer_cuts_no_prompt(model_copy):
+    cut = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    edit_json(model_copy / "tokenizer.json", truncation=cut)
+    assert len(Codec(load_text_files(ModelFolder(model_copy))).encode_text("Q" * 9, 100)) == 10
+
+
+def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenized():
+    with pytest.raises(ContextLengthExceeded, match="1000000 characters"):
+        CODECS[BYTES].encode_text("x" * 10**6, limit=1024)
+
+
+def test_templates_that_are_broken_or_reach_outside_are_refused(tiny_model):
+    with pytest.raises(ModelError, match="wrong on line 2"):
+        Codec(load_text_files(ModelFolder(tiny_model), "{{ a }}\n{% if %}"))
+    codec = Codec(load_text_files(ModelFolder(tiny_model), "{{ messages.__class__.__mro__ }}"))
+    with pytest.raises(RequestError, match="unsafe"):
+        codec.encode_chat(MESSAGES, limit=1000)

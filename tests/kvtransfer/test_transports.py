@@ -1,0 +1,75 @@
+"""The transport contract, over each transport."""
+
+import json
+import socket
+import sys
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from baton.kernels.layout import KvLayout, KvMemory
+from baton.kvtransfer.choice import open_transports
+from baton.kvtransfer.plan import ByteRange
+from baton.runtime.errors import SettingsError, TransferError
+from support.engines import TRANSPORTS
+
+LAYOUT = KvLayout(num_layers=4, num_kv_heads=4, head_dim=64, block_size=16, dtype="float16")
+SIZE = 64 * LAYOUT.block_bytes
+
+
+@pytest.fixture
+def open_pool():
+    def opened(name):
+        memory = KvMemory(LAYOUT, 64)
+        transports = stack.enter_context(open_transports(name, memory, "127.0.0.1", "127.0.0.1"))
+        return memory.bytes, next(iter(transports.values()))
+
+    with ExitStack() as stack:
+        yield opened
+
+
+@pytest.mark.parametrize("name", TRANSPORTS)
+def test_reads_at_once_copy_their_ranges_and_nothing_else(open_pool, name):
+    (theirs, lender), (ours, borrower) = open_pool(name), open_pool(name)
+    theirs[:] = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
+    plans = [
+        [ByteRange(SIZE - 1, 0, 1), ByteRange(7, 101, 70_001)],
+        [ByteRange(0, SIZE // 2, SIZE // 2)],
+        *([ByteRange(1000 * n, 100_000 + 10 * n, 9)] for n in range(40)),
+    ]
+    for read in [borrower.read(lender.endpoint, ranges) for ranges in plans]:
+        read.result(timeout=30)
+    expected = np.zeros(SIZE, np.uint8)
+    for source, target, size in (piece for ranges in plans for piece in ranges):
+        expected[target : target + size] = theirs[source : source + size]
+    assert np.array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("name", TRANSPORTS)
+def test_a_bad_read_fails_alone(open_pool, name):
+    (theirs, lender), (ours, borrower) = open_pool(name), open_pool(name)
+    theirs[:] = 7
+    for endpoint, source in (lender.endpoint, SIZE - 4), (b"not an endpoint", 0):
+        with pytest.raises(TransferError):
+            borrower.read(endpoint, [ByteRange(source, 0, 8)]).result(timeout=30)
+    assert not ours.any()
+    borrower.read(lender.endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
+    assert ours[:9].tolist() == [7] * 8 + [0]
+
+
+def test_tcp_gives_nothing_to_a_reader_without_the_key(open_pool):
+    (_, lender), (_, borrower) = open_pool("tcp"), open_pool("tcp")
+    host, port, _ = json.loads(lender.endpoint)
+    with pytest.raises(TransferError):
+        borrower.read(json.dumps([host, port, "00" * 16]).encode(), [ByteRange(0, 0, 8)]).result()
+    with socket.create_connection((host, port)) as stranger:
+        stranger.sendall(b"GET / HTTP/1.0\r\n\r\n\r\n")
+        assert stranger.recv(100) == b""
+
+
+def test_without_nixl_auto_is_tcp_and_ucx_is_refused(open_pool, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nixl_cu12", None)
+    assert open_pool("auto")[1].name == "tcp"
+    with pytest.raises(SettingsError, match="install the `ucx` extra"):
+        open_pool("ucx")

@@ -1,0 +1,111 @@
+from pathlib import Path
+
+import pytest
+
+from baton.cli import COMMANDS, Parser
+from baton.flags import parse_settings, to_flags, to_secret_variables
+from baton.runtime.errors import SettingsError
+from baton.runtime.settings import RouterSettings, Settings
+from baton.settings_page import render
+
+CONFIG = '# réglages\nmax_num_seqs = 3\nthreads = 3\nprefill = 3\n\n[router]\nmode = "random"\n'
+
+
+def parse(*arguments, command="serve"):
+    return parse_settings(Parser(f"baton {command}"), list(map(str, arguments)))
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "baton.toml").write_text(CONFIG)
+    return tmp_path / "baton.toml"
+
+
+def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
+    monkeypatch.setenv("BATON_THREADS", "2")
+    monkeypatch.setenv("BATON_PREFILL", "2")
+    monkeypatch.setenv("BATON_MAX_NUM_SEQS", "")
+    monkeypatch.setenv("BATON_DISAGGREGATION", "never")
+    settings = parse("--config", config, "--prefill", 0)
+    assert (settings.prefill, settings.threads, settings.max_num_seqs) == (0, 2, 3)
+    assert settings.router == RouterSettings(mode="random", disaggregation="never")
+
+
+def test_an_alias_is_a_flag_and_no_variable(monkeypatch):
+    monkeypatch.setenv("BATON_PORT", "tcp://10.0.0.1:8000")  # As Kubernetes sets it.
+    assert parse().http_port == 8000
+    assert parse("--port", 9, "--model-path", "m") == Settings(http_port=9, model="m")
+
+
+def test_each_command_takes_its_own_part_of_a_shared_file(config):
+    assert parse("--config", config, command="decode-worker") == Settings(max_num_seqs=3, threads=3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_file_reads_the_same_however_it_was_saved(config, encoding, line_end):
+    expected = parse("--config", config)
+    config.write_bytes(CONFIG.replace("\n", line_end).replace("x_num_", "x-num-").encode(encoding))
+    assert parse("--config", config) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"max_num_seq = 3", "unknown setting max_num_seq; did you mean max_num_seqs"),
+        (b"[router]\nmod = 'kv'", "did you mean router.mode"),
+        (b"[router]\nmode = 'kvv'", "router.mode in .* is 'kvv'; it must be 'kv', "),
+        (b"threads = true", "cannot be true or false"),
+        (b"threads = 1\nthreads", "not valid TOML.*"),
+        (b"block-size = 16\nblock_size = 32", "sets block_size twice"),
+        (b"\n# r\xe9glages", "line 2: this is not UTF-8"),
+        (b"served_model_name = ['a', 1]", "served_model_name in"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_the_cause(config, content, message):
+    config.write_bytes(content)
+    with pytest.raises(SettingsError, match=message):
+        parse("--config", config)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--block-size", 24], "--block-size is '24'; it must be a multiple of 16"),
+        (["--threads", 0], "--threads is '0'"),
+        (["--mock-speedup", "nan"], "--mock-speedup"),
+        (["--config", "/nowhere.toml"], "cannot read /nowhere.toml"),
+        (["one", "--model", "another"], "two models"),
+        (["--max-num-seq", 3], "unrecognized arguments"),
+    ],
+)
+def test_a_wrong_flag_is_named(arguments, message):
+    with pytest.raises(SettingsError, match=message):
+        parse(*arguments)
+
+
+def test_settings_reach_a_child_unchanged_and_secrets_stay_off_its_command_line(monkeypatch):
+    settings = Settings(
+        model="-odd name",
+        served_model_name=("a", "b c"),
+        chat_template="{{ messages }}\n",
+        discovery_dir=Path("/some where"),
+        admin_key="hunter2",
+        router=RouterSettings(mode="random", kv_overlap_score_weight=0),
+    )
+    flags = to_flags("frontend", settings)
+    assert "hunter2" not in str(flags)
+    for name, value in to_secret_variables("frontend", settings).items():
+        monkeypatch.setenv(name, value)
+    assert parse(*flags, command="frontend") == settings
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        parse("--help", command=command)
+    assert "--discovery-dir" in capsys.readouterr().out
+
+
+def test_the_settings_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == render()

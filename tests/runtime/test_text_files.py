@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from baton.runtime.errors import ModelError, SettingsError
+from baton.runtime.model_folder import ModelFolder, default_names, find_model
+from baton.runtime.text_files import load_text_files
+from support.models import END_OF_TURN, EOS, TEMPLATE, edit_json
+
+
+def test_eos_ids_are_the_union_of_config_generation_config_and_tokenizer(model_copy):
+    edit_json(model_copy / "config.json", eos_token_id=7)
+    edit_json(model_copy / "generation_config.json", eos_token_id=[END_OF_TURN, 9])
+    edit_json(model_copy / "tokenizer_config.json", eos_token={"content": "</s>"})
+    assert load_text_files(ModelFolder(model_copy)).eos_token_ids == {7, END_OF_TURN, 9, EOS}
+
+
+def test_the_template_comes_from_the_flag_then_its_file_then_the_tokenizer(model_copy, tmp_path):
+    def template(flag=None):
+        return load_text_files(ModelFolder(model_copy), flag).chat_template
+
+    assert template() == TEMPLATE
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    edit_json(model_copy / "tokenizer_config.json", chat_template=named)
+    assert template() == "listed"
+    edit_json(model_copy / "tokenizer_config.json", chat_template=None)
+    assert template() is None
+    edit_json(model_copy / "tokenizer_config.json", chat_template=TEMPLATE)
+    (model_copy / "chat_template.json").write_text(json.dumps({"chat_template": "json"}))
+    assert template() == "json"
+    (model_copy / "chat_template.jinja").write_text("own file")
+    assert template() == "own file"
+    (tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbfmy\r\nfile")
+    assert template(str(tmp_path / "mine.jinja")) == "my\nfile"
+    assert template("{{ inline }}" * 1000) == "{{ inline }}" * 1000
+    with pytest.raises(SettingsError, match="neither a file nor a Jinja template"):
+        template("mine.jinj")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("tokenizer.json", None, "has no tokenizer.json"),
+        ("tokenizer.json", "{}", "tokenizer.json is damaged"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("tokenizer_config.json", '{"a": 1,}', "tokenizer_config.json is not valid JSON.*line 1"),
+        ("generation_config.json", "[]", "must hold a JSON object"),
+        ("generation_config.json", '{"eos_token_id": "2"}', "eos_token_id must be ids"),
+    ],
+)
+def test_a_damaged_file_is_named(model_copy, name, content, message):
+    (model_copy / name).unlink()
+    if content:
+        (model_copy / name).write_text(content)
+    with pytest.raises(ModelError, match=message):
+        load_text_files(ModelFolder(model_copy))
+
+
+def test_what_is_not_a_model_is_refused_without_the_network(tiny_model, tmp_path):
+    for model, message in [
+        (tmp_path / "missing", "there is no folder"),
+        (tmp_path, "has no config.json"),
+        (tiny_model / "config.json", "is a file"),
+        ("not a name!", "neither a folder nor a hub id"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            find_model(str(model), weights=True)
+
+
+def test_a_model_answers_to_what_was_given_and_to_its_last_part(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert default_names("owner/name") == ("owner/name", "name")
+    assert default_names("/models/name/") == ("/models/name/", "name")
+    assert default_names("name") == ("name",)
+    assert default_names(".") == (".", tmp_path.name)

@@ -1,0 +1,165 @@
+import asyncio
+from contextlib import aclosing, asynccontextmanager
+
+import pytest
+
+from baton.runtime import rpc
+from baton.runtime.requests import PromptReport
+from baton.worker import borrower, chunks, lender
+from baton.worker.borrower import Borrower
+from support.engines import (
+    TRANSPORTS,
+    ask,
+    at_rest,
+    generate,
+    random_prompt,
+    request,
+    running_worker,
+    undisturbed,
+)
+from support.gates import GatedTransport
+from support.waiting import until
+
+PROMPT = random_prompt(100)
+JOB = request(PROMPT)
+
+
+@pytest.fixture
+async def right(tiny_model):
+    return await undisturbed(tiny_model, JOB)
+
+
+@pytest.fixture
+def pair(tiny_model, tmp_path):
+    @asynccontextmanager
+    async def started(decode=None, prefill=None, **both):
+        async with (
+            running_worker(tiny_model, "decode", tmp_path, **both | (decode or {})) as borrowing,
+            running_worker(tiny_model, "prefill", tmp_path, **both | (prefill or {})) as lending,
+        ):
+            yield borrowing, lending
+            await at_rest(borrowing, lending)
+
+    return started
+
+
+async def test_reading_overlaps_computing(pair, right):
+    async with pair(prefill={"max_num_batched_tokens": 16, "mock_speedup": 0.1}) as (
+        decode,
+        prefill,
+    ):
+        gate, steps_at_read = GatedTransport.install(decode), []
+        gate.after_read = lambda: steps_at_read.append(prefill.engine.load().steps)
+        assert (await ask(decode.card, JOB, prefill.card)).tokens == right
+        assert steps_at_read[0] < steps_at_read[-1] == 6
+
+
+async def test_a_cached_prefix_is_cut_into_chunks_too(pair, right, monkeypatch):
+    async with pair() as (decode, prefill):
+        monkeypatch.setattr(chunks, "_CHUNK_BYTES", 2 * decode.engine.memory.layout.block_bytes)
+        await generate(prefill.engine, JOB)
+        gate = GatedTransport.install(decode)
+        assert (await ask(decode.card, JOB, prefill.card)).tokens == right
+        assert gate.reads == 3
+
+
+@pytest.mark.parametrize(
+    ("at_decode", "at_prefill", "cached", "transferred"),
+    [(0, 0, 0, 96), (0, 48, 48, 96), (32, 64, 64, 64), (64, 32, 32, 32), (96, 0, 96, 0)],
+)
+async def test_cached_counts_the_tokens_that_no_worker_computed(
+    pair, right, at_decode, at_prefill, cached, transferred
+):
+    async with pair() as (decode, prefill):
+        for worker, length in (decode, at_decode), (prefill, at_prefill):
+            await generate(worker.engine, request(PROMPT[: length + 1], max_tokens=1))
+        answer = await ask(decode.card, JOB, prefill.card)
+        assert (answer.prompt.cached_tokens, answer.prompt.transferred_tokens) == (
+            cached,
+            transferred,
+        )
+        assert answer.tokens == right
+
+
+async def test_a_fetch_takes_what_exists_and_computes_nothing(pair, right):
+    async with pair() as (decode, holder), aclosing(rpc.Channels()) as channels:
+        await generate(holder.engine, request(PROMPT[:50], max_tokens=1))
+        fetcher, outputs = Borrower(decode.engine, decode.transports, channels, 1), []
+
+        async def fetch(landing):
+            receipt = await fetcher.borrow(holder.card.peer, JOB, landing, compute=False)
+            assert (receipt.failure, landing.num_received) == (None, 3)
+            return PromptReport()
+
+        await decode.engine.generate(JOB, outputs.append, fetch)
+        assert [token for output in outputs for token in output.tokens] == right
+        assert holder.engine.load().steps == 1
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_burst_far_past_tiny_pools_gives_every_answer(pair, tiny_model, transport):
+    jobs = [request(PROMPT[: 16 * (n % 4)] + random_prompt(20 + n, seed=n), 30) for n in range(24)]
+    expected = [await undisturbed(tiny_model, job) for job in jobs]
+    async with pair(kv_cache_tokens=192, kv_transport=transport) as (decode, prefill):
+        answers = await asyncio.gather(*(ask(decode.card, job, prefill.card) for job in jobs))
+        assert [answer.tokens for answer in answers] == expected
+        assert not any(answer.prompt.fallback for answer in answers)
+        assert decode.engine.load().preemptions > 0
+
+
+@pytest.mark.parametrize(
+    ("prefill_settings", "reason"),
+    [
+        ({"dtype": "bfloat16"}, "kv_dtype differs (float16 and bfloat16)"),
+        ({"kv_cache_tokens": 64}, "this model takes 64"),
+    ],
+)
+async def test_a_lender_refuses_what_it_should_not_be_asked(pair, right, prefill_settings, reason):
+    async with pair(prefill=prefill_settings) as (decode, prefill):
+        answer = await ask(decode.card, JOB, prefill.card)
+        assert (answer.tokens, answer.prompt.transferred_tokens) == (right, 0)
+        assert reason in answer.prompt.fallback
+
+
+async def test_past_its_queue_deadline_the_borrower_computes(pair, right):
+    async with pair({"prefill_queue_timeout": 0.05}, {"kv_cache_tokens": 128}) as (decode, prefill):
+        async with prefill.engine.lend(random_prompt(64, seed=1), "", compute=True) as crowding:
+            await crowding.admitted()
+            answer = await ask(decode.card, JOB, prefill.card)
+        assert answer.tokens == right
+        assert "--prefill-queue-timeout" in answer.prompt.fallback
+
+
+@pytest.mark.parametrize("given_up_by", ["cancel", "timeout"])
+async def test_a_late_read_cannot_harm_the_next_request(pair, tiny_model, monkeypatch, given_up_by):
+    if given_up_by == "timeout":
+        monkeypatch.setattr(borrower, "read_timeout_s", lambda *_: 0.05)
+    first, second = request(PROMPT[:40], 1), request(random_prompt(40, seed=1), 40)
+    async with pair({"kv_cache_tokens": 128, "mock_speedup": 1}) as (decode, prefill):
+        gate = GatedTransport.install(decode, is_open=False)
+        stalled = asyncio.create_task(ask(decode.card, first, prefill.card))
+        await until(lambda: gate.reads)
+        if given_up_by == "cancel":
+            stalled.cancel()
+        await asyncio.wait([stalled])
+        await until(lambda: decode.engine.load().used_blocks == 2)
+        assert decode.engine.load().quarantined_blocks == 2
+
+        steps = decode.engine.load().steps
+        running = asyncio.create_task(ask(decode.card, second))
+        await until(lambda: decode.engine.load().steps > steps)
+        gate.open()
+        assert (await running).tokens == await undisturbed(tiny_model, second)
+
+
+async def test_blocks_read_after_the_lender_gave_up_are_not_used(pair, right, monkeypatch):
+    monkeypatch.setattr(lender, "read_timeout_s", lambda *_: 0.05 - rpc.SILENCE_S)
+    async with pair(prefill={"kv_cache_tokens": 112}) as (decode, prefill):
+        gate = GatedTransport.install(decode, is_open=False)
+        slow = asyncio.create_task(ask(decode.card, JOB, prefill.card))
+        await until(lambda: gate.reads)
+        await generate(prefill.engine, request(random_prompt(100, seed=1)))  # Reuses the blocks.
+        gate.open()
+        answer = await slow
+        assert (answer.tokens, answer.prompt.transferred_tokens) == (right, 0)
+        assert "silent" in answer.prompt.fallback
