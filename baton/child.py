@@ -1,6 +1,7 @@
 """One supervised service: starting it, restarting it, and making sure that it ends."""
 
 import asyncio
+import codecs
 import json
 import logging
 import os
@@ -16,7 +17,6 @@ from baton import lifeline
 from baton.flags import to_flags, to_secret_variables
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import Settings
-from baton.runtime.tasks import in_background
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,12 @@ class Child:
         self.progress = 0.0  # Of its start-up, from 0 to 1.
         self.ready = asyncio.Event()
         self._settings = settings
+        self._held_output: list[str] | None = []
+
+    def release_output(self) -> None:
+        """Until this, its log is held back, so that a failure to start is one clear line."""
+        held, self._held_output = self._held_output, None
+        self._show("".join(held or ()))
 
     async def supervise(self) -> NoReturn:
         """Raises `SetupError` if the first start fails. After that it restarts, with back-off."""
@@ -58,6 +64,8 @@ class Child:
                     if news.get("ready"):
                         self.ready.set()
                 status = await process.wait()
+        if failure is None:
+            self.release_output()  # It crashed, and its log is all there is to go on.
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return failure or f"the {self.command} with pid {process.pid} {how}"
 
@@ -78,24 +86,24 @@ class Child:
                 start_new_session=True,  # Ctrl-C reaches the supervisor alone.
             )
         assert process.stdout is not None
-        async with in_background(_relay(process.stdout)):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._relay(process.stdout))
             try:
                 yield process
             finally:
                 await _stop(process)
 
+    async def _relay(self, output: asyncio.StreamReader) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        while chunk := await output.read(1 << 16):
+            self._show(decoder.decode(chunk))
 
-async def _relay(output: asyncio.StreamReader) -> None:
-    """Through `sys.stderr`, so that a progress bar can make way."""
-    while True:
-        try:
-            line = await output.readline()
-        except ValueError:
-            line = b"(a very long line was left out)\n"
-        if not line:
-            return
-        with suppress(OSError):
-            print(line.decode(errors="replace"), end="", file=sys.stderr, flush=True)
+    def _show(self, text: str) -> None:
+        if self._held_output is not None:
+            self._held_output.append(text)
+        else:
+            with suppress(OSError):  # A closed terminal must not take the cluster with it.
+                print(text, end="", file=sys.stderr, flush=True)
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

@@ -84,6 +84,8 @@ async def open_cluster(plan: ClusterPlan) -> AsyncIterator[None]:
         ):
             await _show_loading(plan.model_name, workers)
             await frontend.ready.wait()
+            for child in *workers, frontend:
+                child.release_output()
             await _await_workers(plan.url, count=len(workers))
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
             print(f"  {_curl_line(plan)}\n", flush=True)
