@@ -24,7 +24,7 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	cd $(TREE) && $(BIN)/mypy baton benchmarks setup.py
-	cd $(TREE) && $(BIN)/lint-imports --no-cache
+	cd $(TREE) && $(BIN)/lint-imports --no-cache --no-logo
 
 format: setup
 	$(BIN)/ruff check --fix-only .
