@@ -74,12 +74,19 @@ def failing_as(kind: type[BatonError]) -> Iterator[None]:
 @asynccontextmanager
 async def answered_in_time(kind: type[BatonError]) -> AsyncIterator[None]:
     """Raises `kind` if the call within fails, or if its peer seems frozen."""
+    loop, deadline = asyncio.get_running_loop(), asyncio.timeout(None)
+    # In two legs, so that after a pause of our own there is time to read what came meanwhile.
+    first_leg = loop.call_later(
+        SILENCE_S - HEARTBEAT_S, lambda: deadline.reschedule(loop.time() + HEARTBEAT_S)
+    )
     try:
-        async with asyncio.timeout(SILENCE_S):
+        async with deadline:
             with failing_as(kind):
                 yield
     except TimeoutError:
         raise kind(f"it was silent for {SILENCE_S:.0f} s") from None
+    finally:
+        first_leg.cancel()
 
 
 async def write(call: grpc.aio.StreamStreamCall[Any, Any], message: Any) -> None:

@@ -1,0 +1,55 @@
+import asyncio
+import time
+
+import pytest
+
+from baton.runtime import rpc
+from baton.runtime.errors import Unavailable
+from baton.runtime.tasks import in_background, race
+
+
+async def fail(after_turns=0, error=Unavailable):
+    for _ in range(after_turns):
+        await asyncio.sleep(0)
+    raise error("gone")
+
+
+async def forever():
+    await asyncio.Future()
+
+
+async def test_a_failed_job_ends_the_block_with_its_own_error_and_stops_the_others():
+    with pytest.raises(Unavailable, match="gone"):
+        async with in_background(fail(), forever()):
+            await forever()
+    assert (asyncio.current_task().cancelling(), len(asyncio.all_tasks())) == (0, 1)
+
+
+async def test_no_unexpected_error_is_hidden_behind_another():
+    with pytest.RaisesGroup(Unavailable, KeyError):
+        await race(fail(), fail(error=KeyError))
+
+
+@pytest.mark.parametrize("turns", range(1, 12))
+async def test_a_cancellation_is_not_lost_when_a_job_fails_at_the_same_moment(turns):
+    async def retry():
+        while True:
+            with pytest.raises(Unavailable):
+                await race(fail(after_turns=3), forever())
+
+    task = asyncio.create_task(retry())
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    assert (await asyncio.wait([task], timeout=5))[0] == {task}
+
+
+async def test_a_pause_of_our_own_is_not_taken_for_a_peers_silence(monkeypatch):
+    monkeypatch.setattr(rpc, "SILENCE_S", rpc.HEARTBEAT_S + 0.01)
+    asyncio.get_running_loop().call_soon(time.sleep, rpc.SILENCE_S + 0.05)
+    async with rpc.answered_in_time(Unavailable):
+        for _ in range(10):
+            await asyncio.sleep(0)
+    with pytest.raises(Unavailable, match="silent"):
+        async with rpc.answered_in_time(Unavailable):
+            await forever()
