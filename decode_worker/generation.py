@@ -31,7 +31,8 @@ class Generator:
             )
         cached = landing.first_block * landing.block_size
         transferred = landing.num_received * landing.block_size
-        if transferred:  # Then the lender computed all that it lacked, even what was cached here.
+        # Cached means that no worker computed it, and a lender computes whatever it lacks.
+        if transferred:
             cached = min(receipt.lender_cached_tokens, cached + transferred)
         return PromptReport(
             cached_tokens=cached,

@@ -27,5 +27,8 @@ class Step:
 class Backend(Protocol):
     memory: KvMemory
 
-    def run(self, step: Step) -> list[int]:
-        """Write the spans' KV, and return a token for each draw. Blocks, on the engine's thread."""
+    def run(self, step: Step) -> Sequence[int | None]:
+        """Write the spans' KV, and give each draw's token, or None if its logits were not finite.
+
+        Blocks, on the engine's thread.
+        """

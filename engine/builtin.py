@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from baton.engine.backend import Backend
-from baton.engine.handoff import Landing, Loan, Quarantine, Ticket
+from baton.engine.handoff import Landing, Loan, Ticket
 from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
@@ -39,7 +39,6 @@ class BuiltinEngine:
         self._backend = backend
         self._pool = BlockPool(backend.memory.num_blocks)
         self._scheduler = Scheduler(self._pool, max_num_seqs, max_num_batched_tokens)
-        self._quarantine = Quarantine(self._pool, on_release=self._wake)
         self._tickets: dict[Sequence, Ticket] = {}
         self._has_work = asyncio.Event()
         self._has_news = asyncio.Event()
@@ -95,7 +94,7 @@ class BuiltinEngine:
             free_blocks=self._pool.num_free,
             cached_blocks=self._pool.num_cached,
             used_blocks=self._pool.num_used,
-            quarantined_blocks=self._quarantine.num_blocks,
+            quarantined_blocks=self._pool.num_quarantined,
             steps=self._scheduler.num_steps,
             preemptions=self._scheduler.num_preemptions,
         )
@@ -131,17 +130,12 @@ class BuiltinEngine:
     async def _prefill(self, ticket: Ticket, gather: Gather | None) -> PromptReport:
         """Everything up to the first token."""
         sequence, num_prompt_tokens = ticket.sequence, len(ticket.sequence.tokens)
-
-        def receive(num_blocks: int) -> None:
-            self._scheduler.receive(sequence, num_blocks)
-            self._wake()
-
         queued_at = time.perf_counter()
         await ticket.admitted()
         admitted_at = borrowed_at = time.perf_counter()
         report = PromptReport(cached_tokens=sequence.num_cached or 0)
         if gather and sequence.state is State.BORROWING:
-            report = await gather(Landing(sequence, receive, self._quarantine))
+            report = await gather(Landing(sequence, self._scheduler, self._wake))
             self._scheduler.end_borrow(sequence)
             self._wake()
             borrowed_at = time.perf_counter()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from baton.engine.pool import BlockPool
+from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
 from baton.runtime.errors import EngineError
 
@@ -51,35 +51,14 @@ class Loan:
         return sequence.blocks[index : sequence.num_full_blocks]
 
 
-class Quarantine:
-    """Blocks that a read may still write. Neither a timer nor dropping the peer stops that."""
-
-    def __init__(self, pool: BlockPool, on_release: Callable[[], None]) -> None:
-        self.num_blocks = 0
-        self._pool, self._on_release = pool, on_release
-
-    def hold(self, blocks: list[int], until: asyncio.Future[None]) -> None:
-        def release(_: asyncio.Future[None]) -> None:
-            self.num_blocks -= len(blocks)
-            self._pool.release(blocks)
-            self._on_release()
-
-        self.num_blocks += len(blocks)
-        self._pool.pin(blocks)
-        until.add_done_callback(release)
-
-
 class Landing:
     """Blocks set aside for the part of a prompt that a peer is to supply."""
 
-    def __init__(
-        self, sequence: Sequence, receive: Callable[[int], None], quarantine: Quarantine
-    ) -> None:
+    def __init__(self, sequence: Sequence, scheduler: Scheduler, wake: Callable[[], None]) -> None:
         assert sequence.state is State.BORROWING
-        self.quarantine = quarantine
         self.block_size = sequence.block_size
         self.first_block = sequence.num_full_blocks  # Those before it were here already.
-        self._sequence, self._receive = sequence, receive
+        self._sequence, self._scheduler, self._wake = sequence, scheduler, wake
         self._end_block = len(sequence.reusable_names)
 
     @property
@@ -96,4 +75,15 @@ class Landing:
 
     def accept(self, num_blocks: int) -> None:
         """The first `num_blocks` empty blocks are now filled, and may be used and named."""
-        self._receive(num_blocks)
+        self._scheduler.receive(self._sequence, num_blocks)
+        self._wake()
+
+    def quarantine(self, blocks: list[int], until: asyncio.Future[None]) -> None:
+        """Keep empty blocks out of use while a read may write them. No timer can stop a read."""
+
+        def lift(_: asyncio.Future[None]) -> None:
+            self._scheduler.pool.lift_quarantine(blocks)
+            self._wake()
+
+        self._scheduler.pool.quarantine(blocks)
+        until.add_done_callback(lift)

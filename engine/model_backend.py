@@ -15,6 +15,6 @@ class ModelBackend:
     memory: KvMemory
     num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
 
-    def run(self, step: Step) -> list[int]:
+    def run(self, step: Step) -> list[int | None]:
         logits = forward(self.model, Batch.of(step.spans))[:, : self.num_token_ids]
         return [sample(row, draw) for row, draw in zip(logits, step.draws, strict=True)]

@@ -14,6 +14,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.num_quarantined = 0
         self._holders = [0] * num_blocks
         self._names: list[BlockName | None] = [None] * num_blocks
         self._by_name: dict[BlockName, int] = {}
@@ -72,6 +73,15 @@ class BlockPool:
                 self._free.append(block)
             else:
                 self._cached[block] = None
+
+    def quarantine(self, blocks: Sequence[int]) -> None:
+        """Hold blocks that a read which was given up may still write, until `lift_quarantine`."""
+        self.num_quarantined += len(blocks)
+        self.pin(blocks)
+
+    def lift_quarantine(self, blocks: Sequence[int]) -> None:
+        self.num_quarantined -= len(blocks)
+        self.release(blocks)
 
     def publish(self, block: int, name: BlockName) -> int:
         """Name a full block. Returns the block to hold from now on: its twin, if it has one."""

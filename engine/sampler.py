@@ -4,39 +4,40 @@ import struct
 from hashlib import blake2b
 
 import numpy as np
-from numpy.typing import NDArray
 
 from baton.engine.backend import Draw
 from baton.kernels.spec import Floats
-from baton.runtime.errors import EngineError
 
 _GREEDY_BELOW = 1e-5
+_LEAST_EXPONENT = -60
+_GROUP = 256
 
 
-def sample(logits: Floats, draw: Draw) -> int:
-    """Penalties, temperature, top-k, top-p and min-p, in that order. Overwrites `logits`."""
+def sample(logits: Floats, draw: Draw) -> int | None:
+    """Penalties, temperature, top-k, top-p and min-p, in that order. Overwrites `logits`.
+
+    None if the logits are not finite.
+    """
     sampling = draw.sampling
     _penalize(logits, draw)
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
-        raise EngineError("the model's logits are not finite; check its weights and --dtype")
+        return None
     if sampling.temperature < _GREEDY_BELOW:
         return best
 
-    weights = np.exp((logits - logits[best]) / np.float32(sampling.temperature))
-    tokens = np.arange(len(weights))
+    weights = np.subtract(logits, logits[best], out=logits)
+    least = -np.inf
     if 0 < sampling.top_k < len(weights):
-        least = np.partition(logits, -sampling.top_k)[-sampling.top_k]
-        tokens = np.flatnonzero(logits >= least)
-        weights = weights[tokens]
-    if sampling.top_p < 1:
-        kept = _nucleus(weights, sampling.top_p)
-        tokens, weights = tokens[kept], weights[kept]
-    if sampling.min_p > 0:
-        kept = np.flatnonzero(weights >= sampling.min_p)  # The best token weighs 1.
-        tokens, weights = tokens[kept], weights[kept]
-    totals = weights.cumsum(dtype=np.float64)
-    return int(tokens[totals.searchsorted(uniform(draw) * totals[-1], side="right")])
+        least = np.partition(weights, -sampling.top_k)[-sampling.top_k]
+    # The floor keeps clear of subnormal numbers, which are slow. No draw could land below it.
+    kept = weights >= max(least, _LEAST_EXPONENT * sampling.temperature)
+    weights = np.exp(np.maximum(weights / np.float32(sampling.temperature), _LEAST_EXPONENT)) * kept
+    if sampling.top_p < 1 or sampling.min_p > 0:  # The best token weighs 1.
+        weights *= weights >= np.float32(
+            max(_nucleus_floor(weights, sampling.top_p), sampling.min_p)
+        )
+    return _pick(weights, uniform(draw))
 
 
 def uniform(draw: Draw) -> float:
@@ -59,10 +60,27 @@ def _penalize(logits: Floats, draw: Draw) -> None:
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts
 
 
-def _nucleus(weights: Floats, top_p: float) -> NDArray[np.intp]:
-    """The fewest places that hold `top_p` of the weight."""
-    total = weights.sum(dtype=np.float64)
+def _nucleus_floor(weights: Floats, top_p: float) -> float:
+    """The weight of the lightest among the fewest tokens that hold `top_p` of the total."""
+    if top_p == 1:
+        return 0.0
+    total = float(weights.sum())
     # All lighter ones together weigh less than what is left out, so they need no sorting.
-    places = np.flatnonzero(weights >= (1 - top_p) * total / len(weights))
-    places = places[np.argsort(-weights[places], kind="stable")]
-    return places[: weights[places].cumsum(dtype=np.float64).searchsorted(top_p * total) + 1]
+    heaviest = np.sort(weights[weights >= min(1, (1 - top_p) * total / len(weights))])[::-1]
+    last = int(heaviest.cumsum(dtype=np.float64).searchsorted(top_p * total))
+    return float(heaviest[min(last, len(heaviest) - 1)])
+
+
+def _pick(weights: Floats, fraction: float) -> int:
+    """The token at `fraction` of the total. A running sum is slow, so a group is picked first."""
+    group, fraction = _locate(np.add.reduceat(weights, range(0, len(weights), _GROUP)), fraction)
+    return group * _GROUP + _locate(weights[group * _GROUP :][:_GROUP], fraction)[0]
+
+
+def _locate(weights: Floats, fraction: float) -> tuple[int, float]:
+    """The place at `fraction` of the total, and how far into that place it is."""
+    ends = weights.cumsum(dtype=np.float64)
+    point = min(fraction, 1 - 2**-52) * ends[-1]
+    place = int(ends.searchsorted(point, side="right"))
+    start = ends[place - 1] if place else 0.0
+    return place, float((point - start) / (ends[place] - start))

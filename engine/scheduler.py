@@ -13,6 +13,7 @@ from baton.engine.backend import Draw, Step
 from baton.engine.pool import BlockPool
 from baton.engine.sequence import Sequence, State
 from baton.kernels.model import Span
+from baton.runtime.blocks import count_shared
 
 
 class Scheduler:
@@ -83,15 +84,18 @@ class Scheduler:
         self._admit(budget)
         return self._step() if self._in_step else None
 
-    def complete(self, tokens: Iterable[int]) -> None:
-        """Take the step's results: a token for each of its draws."""
+    def complete(self, tokens: Iterable[int | None]) -> None:
+        """Take the step's results: for each of its draws a token, or None if none could be had."""
         self.num_steps += 1
         drawn = iter(tokens)
         for sequence, num_tokens in self._leave_step():
             self._advance(sequence, num_tokens)
             if sequence.request and sequence.num_due == 0:
-                sequence.append(next(drawn))
-            if sequence.state is State.DONE or sequence.finish_reason:
+                if (token := next(drawn)) is None:
+                    sequence.error = "the logits are not finite; check the weights and --dtype"
+                else:
+                    sequence.append(token)
+            if sequence.state is State.DONE or sequence.finish_reason or sequence.error:
                 self.remove(sequence)
             elif sequence.num_due == 0:
                 self._stop(sequence)
@@ -125,24 +129,32 @@ class Scheduler:
         self._waiting.appendleft(sequence)
 
     def _admit(self, budget: int) -> None:
-        """In order of arrival, each when all of its known tokens fit."""
+        """In order of arrival, each when all of its known tokens fit.
+
+        One that waits for room holds back those behind it, or small ones would starve it.
+        One that waits for anything else is passed.
+        """
         passed: list[Sequence] = []
+        borrows_are_full = False
         while self._waiting and self.num_admitted < self._max_num_seqs:
             sequence = self._waiting[0]
             if budget == 0 and not sequence.borrows:
                 break
+            passed.append(self._waiting.popleft())
+            if (borrows_are_full and sequence.borrows) or self._must_wait(sequence):
+                continue
             names = sequence.reusable_names
             cached = self.pool.match(names)
-            if len(cached) < len(names) and self._is_on_its_way(sequence, len(cached)):
-                passed.append(self._waiting.popleft())
+            if len(cached) < len(names) and self._find_supplier(sequence, len(cached)):
                 continue
             borrows = sequence.borrows and len(cached) < len(names)
             num_new = sequence.num_blocks_needed - len(cached)
+            if borrows and not self._may_reserve(num_new):
+                borrows_are_full = True
+                continue
             if not self.pool.can_allocate(num_new, after_pinning=cached):
                 break
-            if borrows and not self._may_reserve(num_new):
-                break
-            self._take_blocks(self._waiting.popleft(), cached)
+            self._take_blocks(passed.pop(), cached)
             if borrows:
                 sequence.state, self._borrowing[sequence] = State.BORROWING, num_new
             elif sequence.num_due == 0:
@@ -154,12 +166,25 @@ class Scheduler:
                     budget -= self._enter_step(sequence, budget)
         self._waiting.extendleft(reversed(passed))
 
-    def _is_on_its_way(self, sequence: Sequence, index: int) -> bool:
-        """Whether an admitted sequence is about to supply this one's block at `index`."""
+    def _must_wait(self, sequence: Sequence) -> bool:
+        """The reasons that cost nothing to check, since a long queue is checked at every step."""
+        if sequence.supplier:
+            supplier, num_shared = sequence.supplier
+            is_admitted = supplier.state in (State.RUNNING, State.BORROWING)
+            if is_admitted and supplier.num_full_blocks < num_shared:
+                return True
+            sequence.supplier = None
+        return sequence.num_blocks_needed > self.pool.num_blocks - self.pool.num_quarantined
+
+    def _find_supplier(self, sequence: Sequence, index: int) -> bool:
+        """Note an admitted sequence that is about to supply this one's block at `index`."""
         # A loan never waits for a borrow, so that waits between workers form no cycle.
         suppliers = chain(self._running, self._borrowing if sequence.request else ())
-        name = sequence.names[index]
-        return any(index < len(other.names) and other.names[index] == name for other in suppliers)
+        for other in suppliers:
+            if other.names[index : index + 1] == sequence.names[index : index + 1]:
+                sequence.supplier = other, count_shared(other.names, sequence.reusable_names)
+                return True
+        return False
 
     def _may_reserve(self, num_blocks: int) -> bool:
         """Slow lenders must not be able to tie up the pool."""

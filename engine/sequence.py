@@ -29,6 +29,8 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     num_computed: int = 0  # Tokens whose KV is in `blocks`.
     num_cached: int | None = None  # Tokens found in the cache when it was first admitted.
+    # While it waits for another to compute their common prefix: that one, and the prefix's blocks.
+    supplier: "tuple[Sequence, int] | None" = None
     finish_reason: FinishReason | None = None
     error: str | None = None
 

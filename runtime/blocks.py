@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+from bisect import bisect_left
 from collections.abc import Sequence
 from hashlib import blake2b
 
@@ -35,6 +36,11 @@ async def name_prompt(root: BlockName, tokens: Sequence[int], block_size: int) -
     if len(tokens) < _LONG_PROMPT_TOKENS:
         return block_names(root, tokens, block_size)
     return await asyncio.to_thread(block_names, root, tokens, block_size)
+
+
+def count_shared(ours: Sequence[BlockName], theirs: Sequence[BlockName]) -> int:
+    """The blocks of two prompts' common prefix. Once names differ, they never agree again."""
+    return bisect_left(range(min(len(ours), len(theirs))), True, key=lambda i: ours[i] != theirs[i])
 
 
 def split_names(joined: bytes) -> list[BlockName]:

@@ -89,7 +89,7 @@ class Borrower:
             await asyncio.wait([read], timeout=timeout_s)
         finally:
             if not read.done():
-                landing.quarantine.hold(targets, until=read)
+                landing.quarantine(targets, until=read)
         if not read.done():
             raise TransferError(f"the {offer.transport} read stalled for {timeout_s:.0f} s")
         read.result()

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from baton.engine.backend import Draw
 from baton.engine.sampler import sample, uniform
-from baton.runtime.errors import EngineError
 from baton.runtime.requests import Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 24).astype(np.float32)
@@ -91,6 +90,13 @@ def test_any_allowed_settings_give_one_of_the_top_k(logits, top_k, **sampling):
     assert sum(other > logits[token] for other in logits) < (top_k or len(logits))
 
 
-def test_logits_that_are_not_numbers_are_an_error_and_no_token():
-    with pytest.raises(EngineError, match="not finite"):
-        pick([0.0, np.nan], temperature=0)
+def test_logits_that_are_not_numbers_give_no_token():
+    assert pick([0.0, np.nan], temperature=0) is None
+
+
+def test_a_large_vocabulary_is_drawn_from_by_its_running_sum():
+    logits = np.random.default_rng(1).normal(0, 1, 1000)
+    ends = np.exp(logits).cumsum() / np.exp(logits).sum()
+    for seed in range(200):
+        fraction = uniform(Draw(Sampling(seed=seed), [0], 1))
+        assert pick(logits, seed=seed) == ends.searchsorted(fraction)

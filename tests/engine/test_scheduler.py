@@ -125,6 +125,41 @@ def test_borrows_take_at_most_half_the_pool_unless_there_is_only_one():
     assert (small.state, third.state, scheduler.num_waiting) == (State.BORROWING,) * 2 + (1,)
 
 
+def test_local_work_passes_a_borrow_that_waits_for_other_borrows():
+    borrows = (sequence(range(n, n + 17), borrows=True) for n in (0, 20))
+    assert step(scheduler_of(*borrows, sequence([50]), blocks=16)) == [(0, 1)]
+
+
+def test_a_request_that_quarantine_leaves_no_room_for_holds_up_nobody():
+    scheduler = scheduler_of(blocks=8)
+    stalled = scheduler.pool.allocate(4)
+    scheduler.pool.quarantine(stalled)
+    scheduler.pool.release(stalled)
+    for added in sequence(range(20)), sequence([50], max_tokens=1):
+        scheduler.add(added)
+    assert step(scheduler) == [(0, 1)]
+    scheduler.pool.lift_quarantine(stalled)
+    assert step(scheduler) == [(0, 20)]
+
+
+def test_requests_waiting_for_one_prefix_are_not_matched_again_at_each_arrival(monkeypatch):
+    scheduler, matches = scheduler_of(), []
+    match = scheduler.pool.match
+    monkeypatch.setattr(scheduler.pool, "match", lambda names: matches.append(1) or match(names))
+    for _ in range(50):
+        scheduler.add(sequence(range(21), borrows=True))
+    assert len(matches) == 50
+
+
+def test_a_draw_that_fails_ends_its_own_request_only():
+    broken, healthy = sequence([1]), sequence([2])
+    scheduler = scheduler_of(broken, healthy)
+    scheduler.schedule()
+    scheduler.complete([None, 7])
+    assert ("not finite" in broken.error, healthy.tokens) == (True, [2, 7])
+    assert step(scheduler) == [(1, 1)]
+
+
 def test_a_loan_does_not_wait_for_a_borrow_of_the_same_prefix():
     scheduler = scheduler_of(sequence(range(9), borrows=True), loan(range(8)))
     assert step(scheduler) == [(0, 8)]
