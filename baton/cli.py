@@ -1,7 +1,9 @@
 """The `baton` command. Imports wait until a command is chosen, so that help comes at once."""
 
 import argparse
+import io
 import os
+import signal
 import sys
 from typing import NoReturn
 
@@ -23,6 +25,11 @@ class Parser(argparse.ArgumentParser):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's name may be in any script.
+    # Ctrl-C must end a download or a load at once. A running service sets its own handler.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         command, arguments = _choose_command(sys.argv[1:])
         _run(command, arguments)

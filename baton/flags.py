@@ -27,7 +27,7 @@ def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Set
                 option.flag,
                 *option.doc.aliases,
                 dest=option.key,
-                nargs="+" if get_origin(option.field.annotation) is tuple else None,
+                action="append" if get_origin(option.field.annotation) is tuple else "store",
                 metavar="|".join(choices(option)) or option.flag.rpartition("-")[2].upper(),
                 help=" ".join(filter(None, [option.doc.text, _default_sentence(option)])),
             )
@@ -46,8 +46,8 @@ def to_flags(command: str, settings: Settings) -> list[str]:
     for option in options_of(command):
         value = option.value(settings)
         if value != option.field.default and not option.doc.is_secret:
-            many = isinstance(value, tuple)
-            arguments += [option.flag, *value] if many else [f"{option.flag}={value}"]
+            values = value if isinstance(value, tuple) else [value]
+            arguments += [f"{option.flag}={each}" for each in values]
     return arguments
 
 

@@ -14,7 +14,6 @@ from baton.runtime.file_discovery import FileDiscovery
 from baton.runtime.grpc_events import GrpcEventBus
 from baton.runtime.network import join_address, listen
 from baton.runtime.settings import Settings
-from baton.runtime.tasks import in_background
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +36,6 @@ async def _serve(
 ) -> AsyncIterator[str]:
     url = f"http://{join_address(settings.host, listener.getsockname()[1])}"
     app = make_app(catalog, membership, settings.admin_key)
-    async with in_background(membership.run()), serving(app, listener):
+    async with serving(app, listener, membership.run()):
         log.info("listening on %s, for workers in %s", url, settings.discovery_folder)
         yield url

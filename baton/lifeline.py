@@ -4,10 +4,12 @@ Start-up news goes up it, a JSON object a line. When it closes, the supervisor i
 died, and the child follows.
 """
 
+import ctypes
 import json
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -15,6 +17,7 @@ from typing import Self
 
 VARIABLE = "_BATON_LIFELINE"
 GRACE_S = 3.0  # From SIGTERM to SIGKILL.
+_PR_SET_PDEATHSIG = 1
 
 
 class Lifeline:
@@ -28,6 +31,8 @@ class Lifeline:
         if (descriptor := os.environ.pop(VARIABLE, None)) is None:
             return cls(None)
         connection = socket.socket(fileno=int(descriptor))
+        if sys.platform == "linux":  # A child that is stopped must wake, to see the socket close.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
         threading.Thread(target=_die_with, args=[connection], daemon=True).start()
         return cls(connection)
 

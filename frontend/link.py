@@ -88,4 +88,4 @@ class WorkerLink:
                         del self._streams[output.request_id]
 
     def _lost(self) -> Unavailable:
-        return Unavailable(f"worker {self._worker.id} was lost; send the request again")
+        return Unavailable(f"the link to worker {self._worker.id} was lost; send the request again")

@@ -60,8 +60,11 @@ class Membership:
             try:
                 await self._connect(member)
             except BatonError as error:
-                _note_problem(member, error)
-            await asyncio.sleep(_RETRY_S)
+                before, member.problem = member.state, str(error)
+                member.state = "unreachable" if isinstance(error, Unavailable) else "incompatible"
+                await asyncio.sleep(_RETRY_S)
+                if member.state != before and card.id in self._listed:  # Or it left in good order.
+                    _log_problem(member, was_reached=before != "connecting")
         del self.members[card.id]
         log.info("%s worker %s has left", card.role, card.id)
 
@@ -103,13 +106,10 @@ async def _take_reports(member: Member, model: ServedModel, reports: AsyncIterat
         _take_report(member, model, report)
 
 
-def _note_problem(member: Member, error: BatonError) -> None:
-    card = member.card
-    state: State = "unreachable" if isinstance(error, Unavailable) else "incompatible"
-    if state != member.state:
-        never_reached = (member.state, state) == ("connecting", "unreachable")
-        hint = "; if it is running, check its --host and --advertise-host" * never_reached
-        log.warning(
-            "%s worker %s at %s is %s: %s%s", card.role, card.id, card.address, state, error, hint
-        )
-    member.state, member.problem = state, str(error)
+def _log_problem(member: Member, was_reached: bool) -> None:
+    card, problem = member.card, member.problem
+    if member.state == "unreachable" and not was_reached:
+        problem = f"{problem}; if it is running, check its --host and --advertise-host"
+    log.warning(
+        "%s worker %s at %s is %s: %s", card.role, card.id, card.address, member.state, problem
+    )

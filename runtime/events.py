@@ -29,6 +29,15 @@ class Report:
     load: Load
 
 
+class ReportSource(Protocol):
+    """A worker's own reports, for a bus to carry."""
+
+    def snapshot(self) -> Report: ...
+
+    def reports(self) -> AsyncGenerator[Report]:
+        """A snapshot, then each report, at least one a second. A slow listener sees gaps."""
+
+
 class EventBus(Protocol):
     def reports(self, worker: Peer) -> AsyncGenerator[Report]:
         """A snapshot, then every later report in order. Where one was lost, a new snapshot.

@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ _TEXT_FILES = [
     "chat_template.json",
 ]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_CACHED_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/\w+/?$")
 _HUB_TIMEOUT_S = 10
 LFS_POINTER = "version https://git-lfs"
 
@@ -59,7 +62,9 @@ def lfs_pointer_error(file: Path) -> ModelError:
 def default_names(model: str) -> tuple[str, ...]:
     """What a model answers to without `--served-model-name`: as given, and its last part."""
     last_part = Path(os.path.normpath(Path(model).absolute())).name
-    return tuple(dict.fromkeys(name for name in (model, last_part) if name))
+    in_cache = _CACHED_SNAPSHOT.search(model)  # Its last part is a commit: add its hub id.
+    names = model, last_part, in_cache and f"{in_cache[1]}/{in_cache[2]}"
+    return tuple(dict.fromkeys(name for name in names if name))
 
 
 def find_model(model: str, *, weights: bool) -> ModelFolder:
@@ -79,7 +84,18 @@ def find_model(model: str, *, weights: bool) -> ModelFolder:
 def _download(repo: str, patterns: list[str]) -> Path:
     # Imported here, since a model on disk should not wait for it.
     from huggingface_hub import errors, model_info, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+    from tqdm.auto import tqdm
+
+    bars = ExitStack()
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        """The hub leaves its bars open, and they would be redrawn over later output."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options.update(disable=bool(cached), leave=False)
+            super().__init__(*args, **options)
+            bars.callback(self.close)
 
     try:
         cached: str | None = snapshot_download(repo, allow_patterns=patterns, local_files_only=True)
@@ -89,8 +105,8 @@ def _download(repo: str, patterns: list[str]) -> Path:
         cached = None
     try:
         model_info(repo, timeout=_HUB_TIMEOUT_S)  # A download has no such limit on a dead network.
-        (disable_progress_bars if cached else enable_progress_bars)()
-        return Path(snapshot_download(repo, allow_patterns=patterns))
+        with bars:
+            return Path(snapshot_download(repo, allow_patterns=patterns, tqdm_class=Bar))
     except Exception as error:  # The hub's client raises its own, its transport's and the disk's.
         if cached:
             log.debug("using the cached copy of %s: %s", repo, one_line(error))

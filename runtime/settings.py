@@ -73,7 +73,7 @@ class Settings(_Table):
     served_model_name: Annotated[
         tuple[Text, ...],
         BeforeValidator(_listed),
-        Doc(MODEL, "What clients call the model. Unset: the id or path, and its last part."),
+        Doc(MODEL, "A name for the model; repeatable. Unset: the id or path, and its last part."),
     ] = ()
     chat_template: Annotated[
         Text | None, Doc(MODEL, "A Jinja file, or its text, in place of the model's own.")

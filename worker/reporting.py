@@ -27,10 +27,13 @@ class Reporter:
             self._publish()
             await asyncio.sleep(_SHORTEST_GAP_S)
 
+    def snapshot(self) -> Report:
+        self._publish()  # The snapshot must follow every change that has a number.
+        return Report(self._number, True, self._engine.cached_names(), (), self._engine.load())
+
     async def reports(self) -> AsyncGenerator[Report]:
         """A snapshot, then each report. A listener that falls behind sees a gap in the numbers."""
-        self._publish()  # The snapshot must follow every change that has a number.
-        snapshot = Report(self._number, True, self._engine.cached_names(), (), self._engine.load())
+        snapshot = self.snapshot()
         backlog: asyncio.Queue[Report] = asyncio.Queue(_BACKLOG)
         self._listeners.add(backlog)
         try:

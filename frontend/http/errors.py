@@ -61,7 +61,7 @@ def _explain(problem: Mapping[str, Any]) -> RequestError:
     path = [
         f"[{part}]" if isinstance(part, int) else f".{part}"
         for part in problem["loc"][1:]
-        if isinstance(part, int) or (part.isidentifier() and part != "str")
+        if isinstance(part, int) or part.isidentifier()
     ]
     if not (param := "".join(path).lstrip(".")):
         return RequestError("the body must be a JSON object, with Content-Type: application/json")

@@ -1,19 +1,49 @@
 """The bodies of OpenAI's requests, with the extra fields that vLLM's clients send."""
 
 import secrets
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    field_validator,
+    model_validator,
+)
 
 from baton.runtime.errors import RequestError
 from baton.runtime.requests import Sampling
+
+MAX_MESSAGES = 20_000
 
 Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million bad items, a million errors.
 Stop = Annotated[str, Field(max_length=1024)]
 
 
-class _Unsupported(RequestError, ValueError):
+def _shape(value: Any) -> str | None:
+    """Picks a union's branch, so that an error speaks of what was sent. No tag is a field name."""
+    return "<text>" if isinstance(value, str) else "<list>" if isinstance(value, list) else None
+
+
+def _prompt_shape(value: Any) -> str | None:
+    is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
+    return f"<batch of {type(value[0]).__name__}>" if is_batch else _shape(value)
+
+
+def _by(shape: Callable[[Any], str | None]) -> Discriminator:
+    problem = "Input should be text or a list"
+    return Discriminator(shape, custom_error_type="shape", custom_error_message=problem)
+
+
+AsText = Annotated[Item, Tag("<text>")]
+AsList = Annotated[Items[Item], Tag("<list>")]
+
+
+class _Refusal(RequestError, ValueError):
     """Pydantic passes on a `ValueError` that a validator raises."""
 
 
@@ -35,8 +65,8 @@ class _Fields(BaseModel):
             if value is not None and not any(
                 type(value) is type(v) and value == v for v in harmless
             ):
-                raise _Unsupported(f"{name} is not supported; leave it out", name)
-        return {name: value for name, value in fields.items() if value is not None}
+                raise _Refusal(f"{name} is not supported; leave it out", name)
+        return {name: fields[name] for name in cls.model_fields if fields.get(name) is not None}
 
 
 class StreamOptions(_Fields):
@@ -56,6 +86,15 @@ class GenerationBody(_Fields):
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "functions": ([],),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+        "audio": (),
+        "web_search_options": (),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "chat_template": (),
+        "truncate_prompt_tokens": (),
+        "use_beam_search": (False,),
         "response_format": ({"type": "text"},),
         "structured_outputs": (),
         "guided_json": (),
@@ -82,7 +121,7 @@ class GenerationBody(_Fields):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[Items[Stop], Field(max_length=64)] | Stop = []
+    stop: Annotated[Annotated[AsList[Stop], Field(max_length=64)] | AsText[Stop], _by(_shape)] = []
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=1024, description="Only equal salts share a cache.")
     stream: bool = False
@@ -115,7 +154,7 @@ class ChatMessage(_Fields):
     UNSUPPORTED: ClassVar = {"tool_calls": ([],), "function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Items[TextPart] | str = ""
+    content: Annotated[AsList[TextPart] | AsText[str], _by(_shape)] = ""
     name: str | None = None
 
     def for_template(self) -> dict[str, str]:
@@ -136,15 +175,32 @@ class ChatBody(GenerationBody):
 
     messages: Items[ChatMessage] = Field(min_length=1)
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_first(cls, messages: Any) -> Any:
+        """Each message and part is validated on the event loop, so there must not be millions."""
+        if isinstance(messages, list):
+            contents = (m.get("content") for m in messages[:MAX_MESSAGES] if isinstance(m, dict))
+            count = len(messages) + sum(len(c) for c in contents if isinstance(c, list))
+            if count > MAX_MESSAGES:
+                problem = f"there are {count} messages and parts; the limit is {MAX_MESSAGES}"
+                raise _Refusal(problem, "messages")
+        return messages
+
 
 class CompletionBody(GenerationBody):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"prompt": "The capital of France is", "max_tokens": 16}]}
     )
 
-    prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(
-        description="Text or token ids, bare or as a list of one."
-    )
+    prompt: Annotated[
+        AsText[str]
+        | AsList[int]
+        | Annotated[Items[str], Tag("<batch of str>")]
+        | Annotated[Items[Items[int]], Tag("<batch of list>")],
+        _by(_prompt_shape),
+        Field(description="Text or token ids, bare or as a list of one."),
+    ]
 
     def single_prompt(self) -> str | list[int]:
         prompts: Any = self.prompt

@@ -76,7 +76,8 @@ def openai_routes(catalog: Catalog, dispatcher: Dispatcher) -> APIRouter:
 
     @routes.get("/models")
     async def list_models() -> ModelList:
-        return ModelList(data=[_entry(model) for model in catalog.models])
+        ready_first = sorted(catalog.models, key=lambda model: not model.is_ready)
+        return ModelList(data=[_entry(model) for model in ready_first])
 
     @routes.get("/models/{name:path}")
     async def retrieve_model(name: str) -> ModelEntry:

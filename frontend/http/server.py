@@ -8,7 +8,9 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
-_GRACE_S = 2  # For replies in progress, at shutdown.
+from baton.runtime.tasks import Job, in_background
+
+_GRACE_S = 1.5  # For replies in progress, at shutdown.
 _KEEP_ALIVE_S = 75  # Longer than clients and load balancers keep theirs, so that they close first.
 
 
@@ -19,7 +21,8 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(app: ASGIApp, listener: socket.socket, backend: Job) -> AsyncIterator[None]:
+    """`backend` is what replies depend on. Stopping it ends the late ones with a proper error."""
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -29,12 +32,16 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
         proxy_headers=False,  # Or a client could claim to be on loopback.
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_GRACE_S,
+        timeout_graceful_shutdown=2,
     )
     server = _Server(config)
     running = asyncio.create_task(server.serve([listener]))
     try:
-        yield
+        async with in_background(backend):
+            try:
+                yield
+            finally:
+                server.should_exit = True
+                await asyncio.wait([running], timeout=_GRACE_S)
     finally:
-        server.should_exit = True
         await running

@@ -6,22 +6,27 @@ from collections.abc import Sequence
 class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched = False
-        self._stops = [stop for stop in stops if stop]
-        self._held = ""
+        # For each stop, the end of the text so far that could still grow into it.
+        self._partial = dict.fromkeys(filter(None, stops), "")
+        self._held = ""  # The longest of those.
 
     def push(self, piece: str) -> str:
         """The text that is now known to come before any stop string."""
-        if not self._stops:
+        if not self._partial:
             return piece
-        text = self._held + piece
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        text, found = self._held + piece, []
+        for stop, partial in self._partial.items():
+            tail = partial + piece
+            if (at := tail.find(stop)) >= 0:
+                start = len(text) - len(tail) + at
+                found.append((start + len(stop), start))
+            self._partial[stop] = _partial_match(tail, stop)
         if found:
             # The one that ends first, since a finer cut would have stopped there.
             self.matched, self._held = True, ""
             return text[: min(found)[1]]
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
-        self._held = text[safe:]
-        return text[:safe]
+        self._held = max(self._partial.values(), key=len)
+        return text[: len(text) - len(self._held)]
 
     def flush(self) -> str:
         """At the end of the text, what was held back in case it became a stop string."""
@@ -29,10 +34,10 @@ class StopMatcher:
         return held
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def _partial_match(text: str, stop: str) -> str:
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):
-            return at
+            return text[at:]
         at += 1
-    return len(text)
+    return ""

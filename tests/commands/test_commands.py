@@ -70,6 +70,7 @@ def test_serve_leaves_no_process_behind(tiny_model, tmp_path, number, when):
         wait_for(lambda: len(supervisor.children()) == 3)
         if when == "ready":
             process.await_log("curl")
+            supervisor.children()[0].suspend()
         children = supervisor.children()
         process.popen.send_signal(number)
         status = process.popen.wait(30)
@@ -77,6 +78,16 @@ def test_serve_leaves_no_process_behind(tiny_model, tmp_path, number, when):
         if number != signal.SIGKILL:
             assert (status, list(tmp_path.iterdir())) == (0, [])
             assert "Traceback" not in process.log
+
+
+def test_stopping_serve_ends_a_late_stream_with_an_error_and_no_traceback(tiny_model):
+    with serving(tiny_model, "--engine", "mock", "--prefill", 0) as (process, http):
+        body = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+        with http.stream("POST", "/v1/completions", json=body) as response:
+            process.popen.terminate()
+            assert response.read().split(b"\n\n")[-2].startswith(b'data: {"error":')
+        assert process.popen.wait(30) == 0
+        assert "Traceback" not in process.log
 
 
 def test_a_stream_whose_worker_dies_raises_and_serve_starts_another(tiny_model):

@@ -1,6 +1,7 @@
 """The HTTP API of a real `baton serve` on the mock engine, mostly through the official client."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -166,6 +167,7 @@ BAD_CHATS = [
     ),
     ({"messages": [{"role": "tool", "content": "the template raises"}]}, "messages"),
     ({"messages": [{"role": "user", "content": "x" * 100_000}]}, "messages"),
+    ({"messages": [{"role": "user"}] * 20_001}, "messages"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": True}, "max_tokens"),
     ({"max_tokens": 10**30}, "messages"),
@@ -180,7 +182,7 @@ BAD_CHATS = [
     ({"logprobs": True}, "logprobs"),
     ({"response_format": {"type": "json_object"}}, "response_format"),
 ]
-BAD_PROMPTS = [None, 5, [], [[]], [331], [-1], [2**70], [1, "a"], [1.5], ["a", "b"], {"a": 1}]
+BAD_PROMPTS = [None, 5, [], [[]], [331], [-1], [2**70], ["a", "b"], {"a": 1}]
 
 
 def test_each_malformed_request_is_a_400_that_names_the_field_and_its_neighbour_goes_on(
@@ -188,15 +190,24 @@ def test_each_malformed_request_is_a_400_that_names_the_field_and_its_neighbour_
 ):
     cases = [("chat/completions", {"messages": HELLO} | body, param) for body, param in BAD_CHATS]
     cases += [("completions", {"prompt": prompt}, "prompt") for prompt in BAD_PROMPTS]
-    expected = text_of(chat(client))
-    with ThreadPoolExecutor(1) as thread:
-        neighbours = [thread.submit(chat, client) for _ in range(3)]
-        for route, body, param in cases:
-            response = http.post(f"/v1/{route}", json=body | {"stream": True})
-            error = response.json()["error"]
-            assert (response.status_code, error["param"]) == (400, param), error
-            assert error["type"] == "invalid_request_error"
-    assert {text_of(neighbour.result()) for neighbour in neighbours} == {expected}
+    cases += [("completions", {"prompt": [1, item]}, "prompt[1]") for item in ("a", 1.5)]
+    expected, all_sent = text_of(chat(client)), threading.Event()
+
+    def keep_chatting():
+        texts = [text_of(chat(client))]
+        while not all_sent.is_set():
+            texts.append(text_of(chat(client)))
+        return set(texts)
+
+    with ThreadPoolExecutor(2) as threads:
+        neighbours = [threads.submit(keep_chatting) for _ in range(2)]
+        try:
+            replies = [http.post(f"/v1/{r}", json=body | {"stream": True}) for r, body, _ in cases]
+        finally:
+            all_sent.set()
+    assert [neighbour.result() for neighbour in neighbours] == [{expected}] * 2
+    errors = [(r.status_code, *map(r.json()["error"].get, ("type", "param"))) for r in replies]
+    assert errors == [(400, "invalid_request_error", param) for _, _, param in cases]
 
 
 @pytest.mark.parametrize(
@@ -223,9 +234,9 @@ def test_a_body_that_is_no_json_object_is_a_400(http, body):
 
 def test_a_body_past_the_limit_is_a_413_with_or_without_a_length(http):
     megabyte = b" " * (1 << 20)
-    for content in megabyte * 33, iter([megabyte] * 33):
+    for content in megabyte * 17, iter([megabyte] * 17):
         response = http.post("/v1/completions", content=content)
-        assert (response.status_code, "32 MiB" in response.text) == (413, True)
+        assert (response.status_code, "16 MiB" in response.text) == (413, True)
 
 
 def test_a_model_answers_to_its_path_and_its_last_part_and_nothing_else(client, tiny_model):

@@ -153,7 +153,7 @@ async def test_a_closed_port_and_another_protocol_are_each_explained(tmp_path, c
         await workers_in_state(http, "unreachable", 1)
         (newer,) = await workers_in_state(http, "incompatible", 1)
         assert "protocol differs" in newer["problem"]
-    assert f"closed at {address} is unreachable" in caplog.text
+        await until(lambda: f"closed at {address} is unreachable" in caplog.text)
     assert "--advertise-host" in caplog.text
 
 

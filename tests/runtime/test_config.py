@@ -37,6 +37,11 @@ def test_an_alias_is_a_flag_and_no_variable(monkeypatch):
     assert parse("--port", 9, "--model-path", "m") == Settings(http_port=9, model="m")
 
 
+def test_a_served_name_does_not_swallow_the_model():
+    settings = parse("--served-model-name", "a", "--served-model-name", "b", "./model")
+    assert (settings.served_model_name, settings.model) == (("a", "b"), "./model")
+
+
 def test_each_command_takes_its_own_part_of_a_shared_file(config):
     assert parse("--config", config, command="decode-worker") == Settings(max_num_seqs=3, threads=3)
 

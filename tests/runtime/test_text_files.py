@@ -71,5 +71,6 @@ def test_a_model_answers_to_what_was_given_and_to_its_last_part(tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     assert default_names("owner/name") == ("owner/name", "name")
     assert default_names("/models/name/") == ("/models/name/", "name")
+    assert default_names("/hub/models--owner--a--b/snapshots/f00/")[-1] == "owner/a--b"
     assert default_names("name") == ("name",)
     assert default_names(".") == (".", tmp_path.name)
