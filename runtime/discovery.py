@@ -2,7 +2,10 @@
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from pydantic import TypeAdapter
 
 from baton.runtime.cards import WorkerCard, WorkerId
 
@@ -19,3 +22,22 @@ class Discovery(Protocol):
 
     def watch(self) -> AsyncGenerator[Members]:
         """All members now, and all of them again after each change."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Record:
+    version: Literal[1]
+    worker: WorkerCard
+
+
+_RECORD = TypeAdapter(_Record)
+
+
+def card_to_record(card: WorkerCard) -> bytes:
+    """What every back end stores for a member."""
+    return _RECORD.dump_json(_Record(1, card), indent=1)
+
+
+def card_from_record(record: bytes) -> WorkerCard:
+    """Raises `ValueError` if the record is damaged or of another version. New keys are ignored."""
+    return _RECORD.validate_json(record).worker

@@ -6,14 +6,10 @@ import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
-
-from pydantic import TypeAdapter, ValidationError
 
 from baton.runtime.cards import WorkerCard
-from baton.runtime.discovery import Members
+from baton.runtime.discovery import Members, card_from_record, card_to_record
 from baton.runtime.errors import SetupError
 from baton.runtime.tasks import in_background
 
@@ -21,15 +17,6 @@ log = logging.getLogger(__name__)
 
 _SUFFIX = ".worker.json"
 _LEASES_UNTIL_SWEPT = 12
-
-
-@dataclass(frozen=True, slots=True)
-class _Record:
-    version: Literal[1]
-    worker: WorkerCard
-
-
-_RECORD = TypeAdapter(_Record)
 
 
 class FileDiscovery:
@@ -77,7 +64,7 @@ class FileDiscovery:
     def _write(self, path: Path, card: WorkerCard) -> None:
         self._make_folder()
         draft = path.with_suffix(".draft")
-        draft.write_bytes(_RECORD.dump_json(_Record(1, card), indent=1))
+        draft.write_bytes(card_to_record(card))
         draft.replace(path)
 
     def _list(self) -> Members:
@@ -88,12 +75,12 @@ class FileDiscovery:
         try:
             leases = (time.time() - path.stat().st_mtime) / self._lease_s
             if leases < 1:
-                return _RECORD.validate_json(path.read_bytes()).worker
+                return card_from_record(path.read_bytes())
             if leases > _LEASES_UNTIL_SWEPT:
                 path.unlink()
         except FileNotFoundError:
             pass
-        except (OSError, ValidationError):
+        except (OSError, ValueError):
             if path not in self._unreadable:
                 self._unreadable.add(path)
                 log.warning("ignoring %s: it is unreadable, or from another release", path)
