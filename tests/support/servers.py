@@ -1,0 +1,150 @@
+"""Real etcd and NATS servers on loopback."""
+
+import functools
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from support.waiting import wait_for
+
+
+@functools.cache
+def find_program(name, package):
+    """The one on PATH, or else Debian's, unpacked into this environment."""
+    home = Path(sys.prefix, "servers", package)
+    unpacked = os.pathsep.join([f"{home}/usr/bin", f"{home}/usr/sbin"])
+    if not shutil.which(name) and not home.exists():
+        if not shutil.which("apt-get"):
+            pytest.skip(f"{name} is not on PATH, and there is no apt-get to fetch it")
+        _unpack(package, home)
+    return shutil.which(name) or shutil.which(name, path=unpacked)
+
+
+def _unpack(package, home):
+    home.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home.parent) as folder:
+        scratch = Path(folder)
+        (scratch / "lists" / "partial").mkdir(parents=True)
+        # With lists of its own, apt needs neither root nor an earlier update.
+        apt = ["apt-get", "-q", f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}"]
+        # One broken source fails an update, though the others may have the package.
+        subprocess.run([*apt, "update"], cwd=scratch, check=False)
+        subprocess.run([*apt, "download", package], cwd=scratch, check=True)
+        subprocess.run(["dpkg", "-x", next(scratch.glob("*.deb")), scratch / "root"], check=True)
+        if not home.exists():  # Another run may have been quicker.
+            (scratch / "root").rename(home)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in held]
+
+
+class _Server:
+    """Runs for the length of a `with`, and keeps its port and its folder over restarts."""
+
+    def __init__(self):
+        self._popen = None
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="baton-server-"))
+        try:
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+    def stop(self):
+        """As a crash would."""
+        if self._popen:
+            self._popen.kill()
+            self._popen.wait()
+
+    def freeze(self):
+        self._popen.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._popen.send_signal(signal.SIGCONT)
+
+    def _launch(self, command, port):
+        log = self.folder / "log"
+        with log.open("w") as output:
+            # An empty environment: etcd reads its settings from there too.
+            self._popen = subprocess.Popen(command, stdout=output, stderr=output, env={})
+
+        def listens():
+            assert self._popen.poll() is None, f"it ended with:\n{log.read_text()}"
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                return True
+            return False
+
+        wait_for(listens)
+
+
+class Etcd(_Server):
+    """`flags` go to the server. With `--cert-file` among them, it speaks TLS."""
+
+    def __init__(self, *flags):
+        super().__init__()
+        self._flags = [str(flag) for flag in flags]
+        self.port, peer_port = free_ports(2)
+        scheme = "https" if "--cert-file" in self._flags else "http"
+        self.endpoint = f"{scheme}://127.0.0.1:{self.port}"
+        self._peer_url = f"http://127.0.0.1:{peer_port}"
+        self._cluster = [self]
+
+    @classmethod
+    def cluster(cls, size):
+        """Members of one cluster, each still to be entered."""
+        members = [cls() for _ in range(size)]
+        for member in members:
+            member._cluster = members
+        return members
+
+    def start(self, empty=False):
+        if empty:
+            shutil.rmtree(self.folder / "data")
+        peers = ",".join(f"{member.port}={member._peer_url}" for member in self._cluster)
+        command = [
+            find_program("etcd", "etcd-server"),
+            f"--name={self.port}",
+            f"--data-dir={self.folder / 'data'}",
+            f"--listen-client-urls={self.endpoint}",
+            f"--advertise-client-urls={self.endpoint}",
+            f"--listen-peer-urls={self._peer_url}",
+            f"--initial-advertise-peer-urls={self._peer_url}",
+            f"--initial-cluster={peers}",
+            # Quick elections, which also let a lease be as short as 1 s.
+            "--heartbeat-interval=20",
+            "--election-timeout=200",
+        ]
+        self._launch([*command, *self._flags], self.port)
+
+
+class Nats(_Server):
+    """`config` holds lines of the server's configuration, and is read at each start."""
+
+    def __init__(self, config=""):
+        super().__init__()
+        self.config = config
+        (self.port,) = free_ports(1)
+        self.url = f"nats://127.0.0.1:{self.port}"
+
+    def start(self):
+        file = self.folder / "nats.conf"
+        file.write_text(f'listen: "127.0.0.1:{self.port}"\n{self.config}\n')
+        self._launch([find_program("nats-server", "nats-server"), "--config", file], self.port)
