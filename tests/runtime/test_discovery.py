@@ -8,17 +8,24 @@ from contextlib import aclosing
 import pytest
 
 from baton.runtime.errors import SetupError
+from baton.runtime.etcd_discovery import open_etcd
 from baton.runtime.file_discovery import FileDiscovery
 from support.cards import worker_card
+from support.servers import Etcd
 from support.waiting import until
 
 ONE, TWO = worker_card("one"), worker_card("two", "prefill")
 
 
-@pytest.fixture(params=["file"])
-def discovery(tmp_path):
+@pytest.fixture(params=["file", "etcd"])
+async def discovery(request, tmp_path):
     """The contract's tests run over every back end."""
-    return FileDiscovery(tmp_path / "members", lease_s=1, poll_s=0.01)
+    if request.param == "file":
+        yield FileDiscovery(tmp_path / "members", lease_s=1, poll_s=0.01)
+        return
+    with Etcd() as etcd:
+        async with open_etcd([etcd.endpoint], lease_s=1) as discovery:
+            yield discovery
 
 
 async def members(discovery):
@@ -51,7 +58,8 @@ async def test_the_file_of_a_dead_member_lapses_and_is_swept(tmp_path):
         assert (await members(discovery), file.exists()) == (expected, kept)
 
 
-async def test_a_member_comes_back_when_the_folder_is_deleted(discovery, tmp_path):
+async def test_a_member_comes_back_when_the_folder_is_deleted(tmp_path):
+    discovery = FileDiscovery(tmp_path / "members", lease_s=1)
     async with discovery.register(ONE):
         shutil.rmtree(tmp_path / "members")
         assert await until(lambda: members(discovery)) == {"one": ONE}

@@ -1,0 +1,168 @@
+"""Getting into etcd: addresses, passwords and certificates."""
+
+import asyncio
+import shutil
+import socket
+import subprocess
+from contextlib import aclosing
+
+import pytest
+from aetcd import rpc as pb
+
+from baton.runtime import rpc
+from baton.runtime.errors import SetupError
+from baton.runtime.etcd_discovery import open_etcd
+from support.cards import worker_card
+from support.servers import Etcd, free_ports
+from support.waiting import until
+
+ONE, TWO = worker_card("one"), worker_card("two", "prefill")
+ANN = {"username": "ann", "password": "sesame"}
+
+
+async def refusal(*endpoints, **options):
+    with pytest.raises(SetupError) as caught:
+        async with open_etcd(endpoints, **options) as discovery, discovery.register(ONE):
+            pass
+    (line,) = str(caught.value).splitlines()
+    assert "sesame" not in line
+    return line
+
+
+async def members(discovery):
+    async with aclosing(discovery.watch()) as changes:
+        return await anext(changes)
+
+
+async def require_password(etcd, permission=pb.Permission.READWRITE):
+    """Ann gets `permission` on Baton's keys and nothing else."""
+    keys = pb.Permission(permType=permission, key=b"/baton/workers/", range_end=b"/baton/workers0")
+    async with rpc.open_channel(f"127.0.0.1:{etcd.port}") as channel:
+        auth = pb.AuthStub(channel)
+        for user in "root", "ann":
+            await auth.RoleAdd(pb.AuthRoleAddRequest(name=user), wait_for_ready=True)
+            await auth.UserAdd(pb.AuthUserAddRequest(name=user, password="sesame"))
+            await auth.UserGrantRole(pb.AuthUserGrantRoleRequest(user=user, role=user))
+        await auth.RoleGrantPermission(pb.AuthRoleGrantPermissionRequest(name="ann", perm=keys))
+        await auth.AuthEnable(pb.AuthEnableRequest())
+
+
+@pytest.fixture(scope="module")
+def pems(tmp_path_factory):
+    """Self-signed: `server`, `client` and `stranger`, each a .crt and a .key."""
+    if not shutil.which("openssl"):
+        pytest.skip("there is no openssl to make certificates with")
+    folder = tmp_path_factory.mktemp("pems")
+    for name in "server", "client", "stranger":
+        command = (
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
+            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
+            f"-keyout {name}.key -out {name}.crt"
+        )
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+def tls_etcd(pems, *flags):
+    return Etcd("--cert-file", pems / "server.crt", "--key-file", pems / "server.key", *flags)
+
+
+async def test_unreachable_endpoints_are_named(caplog):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        endpoints = [f"127.0.0.1:{port}" for port in (*free_ports(1), mute.getsockname()[1])]
+        line = await refusal(*endpoints)
+    assert f"cannot reach etcd at {', '.join(endpoints)}" in line
+    assert "--etcd-endpoints" in line
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("endpoints", "options", "advice"),
+    [
+        ([], {}, "needs --etcd-endpoints"),
+        (["127.0.0.1"], {}, "is not host:port"),
+        (["127.0.0.1:port"], {}, "is not host:port"),
+        (["ftp://127.0.0.1:1"], {}, "is not host:port"),
+        (["http://ann:sesame@127.0.0.1:1"], {}, "takes no credentials"),
+        (["127.0.0.1:1"], {"username": "ann"}, "--etcd-password"),
+    ],
+)
+async def test_malformed_settings_are_refused(endpoints, options, advice):
+    assert advice in await refusal(*endpoints, **options)
+
+
+async def test_unusable_certificate_files_are_named(pems):
+    cert, wrong_key = pems / "client.crt", pems / "stranger.key"
+    for files, advice in [
+        ({"ca_file": pems / "missing"}, "cannot read --etcd-ca-file"),
+        ({"ca_file": wrong_key}, "give a PEM certificate"),
+        ({"cert_file": cert}, "give both"),
+        ({"cert_file": cert, "key_file": wrong_key}, "its unencrypted key"),
+    ]:
+        assert advice in await refusal("127.0.0.1:1", **files)
+    assert "write https://" in await refusal("http://127.0.0.1:1", ca_file=cert)
+
+
+async def test_a_wrong_password_or_a_missing_permission_is_refused():
+    with Etcd("--bcrypt-cost=4") as etcd:
+        await require_password(etcd, pb.Permission.READ)
+        for login, reason in [
+            ({}, "user name is empty"),
+            (ANN | {"password": "not-sesame"}, "invalid user ID or password"),
+            (ANN, "permission denied"),
+        ]:
+            line = await refusal(etcd.endpoint, **login)
+            assert all(part in line for part in (etcd.endpoint, reason, "--etcd-password"))
+
+
+async def test_a_password_outlives_restarts():
+    with Etcd("--bcrypt-cost=4") as etcd:
+        await require_password(etcd)
+        async with (
+            open_etcd([etcd.endpoint], lease_s=1, **ANN) as discovery,
+            discovery.register(ONE),
+        ):
+            for empty in False, True:
+                etcd.stop()
+                etcd.start(empty=empty)
+                assert await until(lambda: members(discovery)) == {"one": ONE}
+
+
+@pytest.mark.slow
+async def test_an_expired_token_is_replaced_without_a_word(pems, caplog):
+    jwt = f"--auth-token=jwt,priv-key={pems / 'server.key'},sign-method=ES256,ttl=1s"
+    with Etcd("--bcrypt-cost=4", jwt) as etcd:
+        await require_password(etcd)
+        async with (
+            open_etcd([etcd.endpoint], lease_s=2, **ANN) as discovery,
+            discovery.register(ONE),
+            aclosing(discovery.watch()) as changes,
+        ):
+            await anext(changes)
+            await asyncio.sleep(2.5)
+            async with discovery.register(TWO):
+                assert await anext(changes) == {"one": ONE, "two": TWO}
+    assert not caplog.text
+
+
+async def test_tls_trusts_only_the_given_authority(pems):
+    with tls_etcd(pems) as etcd:
+        async with open_etcd([f"127.0.0.1:{etcd.port}"], ca_file=pems / "server.crt") as discovery:
+            assert await members(discovery) == {}
+        line = await refusal(etcd.endpoint, ca_file=pems / "stranger.crt")
+        assert "not signed by an authority that we trust" in line
+
+
+async def test_mutual_tls_needs_the_right_certificate(pems):
+    def files(name):
+        certificate = {"cert_file": pems / f"{name}.crt", "key_file": pems / f"{name}.key"}
+        return certificate | {"ca_file": pems / "server.crt"}
+
+    with tls_etcd(pems, "--client-cert-auth", "--trusted-ca-file", pems / "client.crt") as etcd:
+        async with (
+            open_etcd([etcd.endpoint], **files("client")) as discovery,
+            discovery.register(ONE),
+        ):
+            assert await members(discovery) == {"one": ONE}
+        line = await refusal(etcd.endpoint, **files("stranger"))
+        assert "--etcd-cert-file" in line
