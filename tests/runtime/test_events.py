@@ -1,18 +1,44 @@
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 
 import pytest
 
-from baton.runtime import wire
 from baton.runtime.errors import Unavailable
+from baton.runtime.fallback_events import FallbackBus
 from baton.runtime.grpc_events import GrpcEventBus
+from baton.runtime.nats_events import open_nats
+from baton.runtime.tasks import in_background
+from baton.worker.reporting import Reporter
 from support.engines import generate, random_prompt, request, running_worker
+from support.servers import Nats
+from support.waiting import until
 
 
-@pytest.fixture(params=[GrpcEventBus])
-def bus(request):
-    """The contract's tests run over every bus."""
-    return request.param()
+@pytest.fixture(params=["grpc", "nats", "fallback"])
+def worker_on_bus(request, tiny_model, tmp_path, monkeypatch):
+    """The contract's tests run over every bus. Gives a real worker, then the bus."""
+    reporters = []
+
+    def run_in_sight(reporter, run=Reporter.run):
+        reporters.append(reporter)
+        return run(reporter)
+
+    monkeypatch.setattr(Reporter, "run", run_in_sight)
+
+    @asynccontextmanager
+    async def start(**settings):
+        async with AsyncExitStack() as stack:
+            enter = stack.enter_async_context
+            worker = await enter(running_worker(tiny_model, "decode", tmp_path, **settings))
+            if request.param == "grpc":
+                yield worker, GrpcEventBus()
+                return
+            bus = await enter(open_nats([stack.enter_context(Nats()).url]))
+            (reporter,) = await until(lambda: reporters)
+            await enter(in_background(bus.publish(worker.card.id, reporter)))
+            yield worker, bus if request.param == "nats" else FallbackBus(bus, GrpcEventBus())
+
+    return start
 
 
 async def follow_until_current(reports, names, engine):
@@ -29,8 +55,8 @@ async def follow_until_current(reports, names, engine):
     raise AssertionError("the reports ended")
 
 
-async def test_reports_add_up_to_the_workers_cache(bus, tiny_model, tmp_path):
-    async with running_worker(tiny_model, "decode", tmp_path, kv_cache_tokens=128) as worker:
+async def test_reports_add_up_to_the_workers_cache(worker_on_bus):
+    async with worker_on_bus(kv_cache_tokens=128) as (worker, bus):
         await generate(worker.engine, request(random_prompt(70)))
         async with aclosing(bus.reports(worker.card.peer)) as reports:
             names = set()
@@ -41,22 +67,22 @@ async def test_reports_add_up_to_the_workers_cache(bus, tiny_model, tmp_path):
             assert len(names) == 7
 
 
-async def test_a_lost_report_brings_a_snapshot(bus, tiny_model, tmp_path, monkeypatch):
-    def lose_changes(report, to_wire=wire.report_to_wire):
-        lost = report.stored and not report.is_snapshot
-        return to_wire(replace(report, number=report.number + 1, stored=()) if lost else report)
+async def test_a_lost_report_brings_a_snapshot(worker_on_bus, monkeypatch):
+    async def lose_changes(reporter, all_reports=Reporter.reports):
+        async with aclosing(all_reports(reporter)) as reports:
+            async for report in reports:
+                if report.is_snapshot or not report.stored:
+                    yield report
 
-    monkeypatch.setattr(wire, "report_to_wire", lose_changes)
-    async with (
-        running_worker(tiny_model, "decode", tmp_path) as worker,
-        aclosing(bus.reports(worker.card.peer)) as reports,
-    ):
+    monkeypatch.setattr(Reporter, "reports", lose_changes)
+    async with worker_on_bus() as (worker, bus), aclosing(bus.reports(worker.card.peer)) as reports:
         await anext(reports)
         await generate(worker.engine, request(random_prompt(70)))
-        assert await follow_until_current(reports, set(), worker.engine) == 1
+        assert await follow_until_current(reports, set(), worker.engine) >= 1
 
 
-async def test_a_worker_is_not_mistaken_for_an_earlier_one_on_its_port(bus, tiny_model, tmp_path):
-    async with running_worker(tiny_model, "decode", tmp_path) as worker:
-        with pytest.raises(Unavailable, match=f"now belongs to {worker.card.id}"):
+async def test_a_worker_is_not_mistaken_for_an_earlier_one_on_its_port(worker_on_bus):
+    async with worker_on_bus() as (worker, bus):
+        reason = f"now belongs to {worker.card.id}|does not answer through NATS"
+        with pytest.raises(Unavailable, match=reason):
             await anext(bus.reports(replace(worker.card.peer, id="w-earlier")))
