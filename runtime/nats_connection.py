@@ -183,14 +183,20 @@ async def _dial(server: _Server) -> Client:
                 max_outstanding_pings=3,
                 pending_size=0,  # With a limit, a send waits, and swallows a cancellation.
             )
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError  # Python 3.11's `wait_for`, which it uses, can lose one.
+        _keep_cancellation()
     except BaseException as error:
         await _close(client)
+        _keep_cancellation()
         if isinstance(error, nats.errors.Error | OSError | ValueError):
             raise Unavailable(problems[0] if problems else _gist(error)) from None
         raise
     return client
+
+
+def _keep_cancellation() -> None:
+    """nats-py dials within `wait_for`, which in Python 3.11 loses one that meets a result."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
 
 
 async def _close(client: Client) -> None:

@@ -217,6 +217,23 @@ async def test_one_live_server_among_several_is_enough(server):
         assert await first_snapshot(bus)
 
 
+@pytest.mark.parametrize("is_up", [True, False])
+async def test_a_cancellation_at_any_step_of_dialling_is_obeyed(server, is_up):
+    async def stay():
+        async with open_nats([server.url]):
+            await asyncio.sleep(5)
+
+    if not is_up:
+        server.stop()
+    for steps in range(40):
+        task = asyncio.create_task(stay())
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+
 async def refusal(*urls):
     with pytest.raises(SetupError, match="--nats-server") as caught:
         async with open_nats(urls):
