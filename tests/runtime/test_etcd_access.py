@@ -54,12 +54,12 @@ def pems(tmp_path_factory):
         pytest.skip("there is no openssl to make certificates with")
     folder = tmp_path_factory.mktemp("pems")
     for name in "server", "client", "stranger":
-        command = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
-            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 "
-            f"-keyout {name}.key -out {name}.crt"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+        for command in (
+            f"openssl ecparam -genkey -noout -name prime256v1 -out {name}.key",
+            f"openssl req -x509 -key {name}.key -out {name}.crt -days 2 -subj /CN={name} "
+            "-addext subjectAltName=IP:127.0.0.1",
+        ):
+            subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
     return folder
 
 
