@@ -9,7 +9,9 @@ FOLDERS := $(filter-out baton,$(patsubst %/__init__.py,%,$(wildcard */__init__.p
 
 .PHONY: serve setup test quick lint format tree protos settings-page clean
 
-serve: $(VENV)/.installed  ## Start a cluster. Flags go in ARGS="...".
+# Left to itself, the router would see no reason to disaggregate on an idle cluster.
+serve: ARGS ?= --disaggregation always
+serve: $(VENV)/.installed  ## Start a cluster. Other flags go in ARGS="...".
 	@exec $(BIN)/baton serve $(ARGS)
 
 setup: $(VENV)/.dev tree  ## Install everything, the development tools too.
@@ -32,7 +34,7 @@ format: setup
 
 protos: PROTO_OUT ?= $(TREE)
 protos: setup
-	PATH="$(BIN):$$PATH" $(BIN)/python -P -m grpc_tools.protoc -I $(TREE) baton/protos/worker.proto \
+	PATH="$(BIN):$$PATH" $(BIN)/python -P -m grpc_tools.protoc -I $(TREE) $(addprefix baton/,$(wildcard protos/*.proto)) \
 		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(PROTO_OUT))
 
 settings-page: setup

@@ -14,8 +14,10 @@ from baton.runtime.logs import configure_logging, printable
 COMMANDS = {
     "serve": "Run a whole cluster on this machine.",
     "frontend": "Run the HTTP API and its router.",
+    "router": "Run a router of its own, for several frontends to share.",
     "prefill-worker": "Run a worker that computes prompts for decode workers.",
     "decode-worker": "Run a worker that generates replies.",
+    "replay": "Try router policies on recorded traffic, on a virtual clock.",
 }
 
 
@@ -54,15 +56,20 @@ def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
 
 
 def _run(command: str, arguments: list[str]) -> None:
+    parser = Parser(f"baton {command}", description=COMMANDS[command])
+    if command == "replay":
+        from baton.replay_command import run_replay
+
+        return run_replay(parser, arguments)
     from baton.flags import parse_settings
 
-    settings = parse_settings(Parser(f"baton {command}", description=COMMANDS[command]), arguments)
+    settings = parse_settings(parser, arguments)
     configure_logging(command, settings.log_level)
     # Libraries read these as they load. Idle BLAS threads would only take cores from the kernels.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
     from baton.process import run_command
 
-    run_command(command, settings)
+    return run_command(command, settings)

@@ -52,6 +52,7 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
     commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
     workers = _with(
         shared,
+        config=None,  # It is read already, and only the router's part can change.
         host="127.0.0.1",  # Only the API is for other machines, whatever --host says.
         cpu_memory_utilization=settings.cpu_memory_utilization / len(commands),
     )

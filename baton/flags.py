@@ -2,65 +2,73 @@
 
 import argparse
 import os
-from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import get_origin
+
+from pydantic import BaseModel
 
 from baton.runtime.config import Option, load_settings, options_of
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 
 
 def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Settings:
-    """`parser` is empty, and its `prog` ends with the command's name."""
+    """For a service. `parser` is empty, and its `prog` ends with the command's name."""
     command = parser.prog.split()[-1]
-    parser.allow_abbrev = False  # An abbreviation would break when a later flag shares it.
     parser.usage = f"%(prog)s{' [MODEL]' * (command == 'serve')} [options]"
     parser.epilog = "Each flag is also a BATON_* variable and a --config key: see docs/settings.md."
     if command == "serve":
         parser.add_argument("MODEL", nargs="?", help=f"As --model. Default: {DEFAULT_MODEL}.")
-    parser.add_argument("--config", metavar="FILE", help="Read settings from a TOML file.")
-    options = options_of(command)
-    groups = {o.doc.section: None for o in options}
-    for section in groups:
-        group = parser.add_argument_group(section.title)
-        for option in (o for o in options if o.doc.section == section):
-            group.add_argument(
-                option.flag,
-                *option.doc.aliases,
-                dest=option.key,
-                action="append" if get_origin(option.field.annotation) is tuple else "store",
-                metavar="|".join(choices(option)) or option.flag.rpartition("-")[2].upper(),
-                help=" ".join(filter(None, [option.doc.text, _default_sentence(option)])),
-            )
+    add_flags(parser, command)
     flags = vars(parser.parse_args(arguments))
     if model := flags.get("MODEL"):
         if flags["model"] not in (None, model):
             parser.error(f"two models were given, {model} and {flags['model']}")
         flags["model"] = model
-    config = flags["config"] or os.environ.get("BATON_CONFIG")
-    return load_settings(command, flags, os.environ, Path(config).expanduser() if config else None)
+    return load_settings(command, flags, os.environ)
+
+
+def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    parser.allow_abbrev = False  # An abbreviation would break when a later flag shares it.
+    options = options_of(command)
+    for section in dict.fromkeys(option.doc.section for option in options):
+        group = parser.add_argument_group(section.title)
+        for option in (o for o in options if o.doc.section == section):
+            default = shown_default(option)
+            group.add_argument(
+                option.flag,
+                *option.doc.aliases,
+                dest=option.key,
+                action="append" if get_origin(option.field.annotation) is tuple else "store",
+                metavar="|".join(option.choices) or option.flag.rpartition("-")[2].upper(),
+                help=f"{option.doc.text} Default: {default}." if default else option.doc.text,
+            )
 
 
 def to_flags(command: str, settings: Settings) -> list[str]:
-    """The arguments that give `command` these settings, but for defaults and secrets."""
+    """The arguments that give `command` these settings, but for secrets."""
     arguments: list[str] = []
     for option in options_of(command):
         value = option.value(settings)
-        if value != option.field.default and not option.doc.is_secret:
+        if (
+            settings.config
+        ):  # Then the file may say otherwise, but must keep its hold on the policy.
+            is_due = option.key in settings.pinned_policy or not option.is_policy
+        else:
+            is_due = value != option.field.default
+        if is_due and value is not None and not option.doc.is_secret:
             values = value if isinstance(value, tuple) else [value]
-            arguments += [f"{option.flag}={each}" for each in values]
+            arguments += [f"{option.flag}={_as_text(each)}" for each in values]
     return arguments
 
 
 def to_secret_variables(command: str, settings: Settings) -> dict[str, str]:
     """Every user of a machine can read a process's arguments, but not its environment."""
-    secrets = (option for option in options_of(command) if option.doc.is_secret)
-    return {option.variable: option.value(settings) or "" for option in secrets}
+    secrets = {o.variable: o.value(settings) for o in options_of(command) if o.doc.is_secret}
+    return {name: ",".join(v) if isinstance(v, tuple) else v for name, v in secrets.items() if v}
 
 
-def choices(option: Option) -> tuple[Any, ...]:
-    annotation = option.field.annotation
-    return get_args(annotation) if get_origin(annotation) is Literal else ()
+def shown_default(option: Option) -> str:
+    return "" if option.field.default in (None, ()) else _as_text(option.field.default)
 
 
-def _default_sentence(option: Option) -> str | None:
-    return None if option.field.default in (None, ()) else f"Default: {option.field.default}."
+def _as_text(value: object) -> str:
+    return value.model_dump_json() if isinstance(value, BaseModel) else str(value)

@@ -1,19 +1,27 @@
 """The parts of a frontend process, put together."""
 
 import logging
-import socket
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
+from baton.connections import open_bus, open_discovery
 from baton.frontend.catalog import Catalog
+from baton.frontend.dispatch import Dispatcher
+from baton.frontend.history import History
 from baton.frontend.http.app import make_app
 from baton.frontend.http.server import serving
 from baton.frontend.membership import Membership
+from baton.frontend.metrics import Metrics
+from baton.frontend.recorder import open_recorder
+from baton.router.reloading import reload_on_change
+from baton.router.remote import RemoteRouting
+from baton.router.router import Router
+from baton.router.routing import EmbeddedRouting, Routing
+from baton.runtime import rpc
 from baton.runtime.errors import SettingsError
-from baton.runtime.file_discovery import FileDiscovery
-from baton.runtime.grpc_events import GrpcEventBus
 from baton.runtime.network import join_address, listen
 from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
 
 log = logging.getLogger(__name__)
 
@@ -21,21 +29,37 @@ log = logging.getLogger(__name__)
 def prepare_frontend(settings: Settings) -> AbstractAsyncContextManager[str]:
     """Blocks while it reads the model's text files. The result serves, and gives its URL."""
     if settings.served_model_name and not settings.model:
-        raise SettingsError(
-            "--served-model-name names a model: give it to the workers, or add --model"
-        )
-    catalog = Catalog(settings)
-    membership = Membership(catalog, FileDiscovery(settings.discovery_folder), GrpcEventBus())
-    listener = listen(settings.host, settings.http_port, "--http-port")
-    return _serve(settings, catalog, membership, listener)
+        raise SettingsError("give --served-model-name to the workers, or add --model-path here")
+    return _serve(settings, Catalog(settings))
 
 
 @asynccontextmanager
-async def _serve(
-    settings: Settings, catalog: Catalog, membership: Membership, listener: socket.socket
-) -> AsyncIterator[str]:
-    url = f"http://{join_address(settings.host, listener.getsockname()[1])}"
-    app = make_app(catalog, membership, settings.admin_key)
-    async with serving(app, listener, membership.run()):
-        log.info("listening on %s, for workers in %s", url, settings.discovery_folder)
+async def _serve(settings: Settings, catalog: Catalog) -> AsyncIterator[str]:
+    router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
+    async with AsyncExitStack() as stack:
+        listener = stack.enter_context(listen(settings.host, settings.http_port, "--http-port"))
+        discovery = await stack.enter_async_context(open_discovery(settings))
+        bus = await stack.enter_async_context(open_bus(settings))
+        routing = await stack.enter_async_context(_routing(settings, router))
+        trace = settings.record_trace
+        recorder = stack.enter_context(open_recorder(trace)) if trace else None
+
+        membership = Membership(catalog, router, discovery, bus)
+        dispatcher = Dispatcher(routing, History(), Metrics(membership), recorder)
+        app = make_app(catalog, membership, dispatcher, settings.admin_key)
+        await stack.enter_async_context(serving(app, listener, membership.run()))
+        url = f"http://{join_address(settings.host, listener.getsockname()[1])}"
+        where = "etcd" if settings.uses_etcd else settings.discovery_folder
+        log.info("listening on %s, for workers in %s", url, where)
         yield url
+
+
+@asynccontextmanager
+async def _routing(settings: Settings, router: Router) -> AsyncIterator[Routing]:
+    embedded, address = EmbeddedRouting(router), settings.router_endpoint
+    async with in_background(reload_on_change(settings, embedded.adopt)):
+        if address is None:
+            yield embedded
+        else:
+            async with rpc.open_channel(address) as channel:
+                yield RemoteRouting(channel, address, fallback=embedded)

@@ -36,6 +36,10 @@ def _prepare(
         from baton.frontend_wiring import prepare_frontend
 
         return prepare_frontend(settings)
+    if command == "router":
+        from baton.router_wiring import serve_router
+
+        return serve_router(settings)
     from baton.worker_wiring import prepare_worker
 
     role: Role = "prefill" if command == "prefill-worker" else "decode"

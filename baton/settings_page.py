@@ -1,6 +1,6 @@
 """Writes `docs/settings.md` from the settings model."""
 
-from baton.flags import choices
+from baton.flags import shown_default
 from baton.runtime.config import OPTIONS, Option
 
 _INTRODUCTION = """\
@@ -14,7 +14,7 @@ Each setting has three names. A flag wins over a variable, and a variable over t
 |---|---|---|
 | Flag | `--max-num-seqs 32` | `baton COMMAND --help` lists a command's own. |
 | Variable | `BATON_MAX_NUM_SEQS=32` | The flag's first name in capitals. Empty is unset. |
-| TOML file | `max_num_seqs = 32` | Named by `--config FILE` or `BATON_CONFIG`. |
+| TOML file | `max_num_seqs = 32` | Named by `--config`. `[router]` reloads. |
 
 One file can serve a whole cluster: each command takes its own keys and skips the others.
 An unknown key is an error. Paths are relative to the working directory.
@@ -43,8 +43,8 @@ def render() -> str:
 
 def _row(option: Option) -> str:
     flags = ", ".join(f"`{flag}`" for flag in (option.flag, *option.doc.aliases))
-    default = "" if option.field.default in (None, ()) else f"`{option.field.default}`"
-    values = ", ".join(f"`{value}`" for value in choices(option))
+    default = f"`{shown}`" if (shown := shown_default(option)) else ""
+    values = ", ".join(f"`{value}`" for value in option.choices)
     meaning = f"{option.doc.text} Values: {values}." if values else option.doc.text
     return f"| {flags} | `{option.key}` | {default} | {meaning} |"
 

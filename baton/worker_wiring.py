@@ -3,32 +3,42 @@
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import dataclass
 
 import grpc
 
+from baton.connections import open_discovery, publishing
 from baton.decode_worker.generation import Generator
 from baton.decode_worker.service import DecoderService
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.loading import Loaded, load_engine
 from baton.kvtransfer.choice import open_transports
+from baton.kvtransfer.disk_store import open_disk_store
+from baton.kvtransfer.store import HostStore
 from baton.kvtransfer.transport import Transport
 from baton.prefill_worker.queue import PrefillQueue
 from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime import rpc
 from baton.runtime.cards import Role, WorkerCard, WorkerId, new_worker_id
-from baton.runtime.discovery import Discovery
-from baton.runtime.file_discovery import FileDiscovery
 from baton.runtime.network import is_wildcard, join_address, listen
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.worker.borrower import Borrower
+from baton.worker.gathering import Gatherer
 from baton.worker.lender import LenderService
-from baton.worker.reachability import answering
+from baton.worker.reachability import require_reachable
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
+from baton.worker.tier import Tier
 
 log = logging.getLogger(__name__)
 
@@ -45,23 +55,23 @@ def prepare_worker(
 ) -> AbstractAsyncContextManager[Worker]:
     """Blocks while it loads the model. The result serves."""
     listen(settings.host, settings.rpc_port, "--rpc-port").close()  # Fail before the long load.
-    discovery = FileDiscovery(settings.discovery_folder)
-    return _serve(settings, role, load_engine(settings, on_progress), discovery)
+    return _serve(settings, role, load_engine(settings, on_progress))
 
 
 @asynccontextmanager
-async def _serve(
-    settings: Settings, role: Role, loaded: Loaded, discovery: Discovery
-) -> AsyncIterator[Worker]:
-    engine, reporter = loaded.engine, Reporter(loaded.engine)
+async def _serve(settings: Settings, role: Role, loaded: Loaded) -> AsyncIterator[Worker]:
+    engine, sends_kv_events = loaded.engine, settings.kv_events_config.enable_kv_cache_events
     own_host = socket.gethostname() if is_wildcard(settings.host) else settings.host
     host = settings.advertise_host or own_host
     async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        discovery = await enter(open_discovery(settings))
         transports = stack.enter_context(
             open_transports(settings.kv_transport, engine.memory, settings.host, host)
         )
-        channels = await stack.enter_async_context(aclosing(rpc.Channels()))
-        await stack.enter_async_context(in_background(engine.run(), reporter.run()))
+        tiers = stack.enter_context(_open_tiers(settings, role, engine))
+        reporter = Reporter(engine, tiers, sends_kv_events)
+        await enter(in_background(engine.run(), reporter.run(), *(tier.run() for tier in tiers)))
         server, port = rpc.bind_server(settings.host, settings.rpc_port)
         card = WorkerCard(
             id=new_worker_id(),
@@ -75,22 +85,39 @@ async def _serve(
             instruction_set=loaded.kernels.instruction_set,
             transports=tuple(transports),
             num_blocks=loaded.capacity.num_blocks,
+            sends_kv_events=sends_kv_events,
         )
+        channels = await enter(aclosing(rpc.Channels()))
         borrower = Borrower(engine, transports, channels, settings.prefill_queue_timeout)
-        _add_services(server, card.id, loaded, reporter, borrower)
-        await stack.enter_async_context(answering(server, card.peer))
-        await stack.enter_async_context(discovery.register(card))
+        _add_services(server, card.id, loaded, reporter, Gatherer(borrower, tiers))
+        await enter(rpc.running(server, card.id))
+        await require_reachable(card.peer)
+        await enter(publishing(settings, card.id, reporter))
+        await enter(discovery.register(card))
         _log_start(card, loaded)
         yield Worker(card, engine, transports)
 
 
+@contextmanager
+def _open_tiers(settings: Settings, role: Role, engine: BuiltinEngine) -> Iterator[list[Tier]]:
+    with ExitStack() as stack:
+        tiers = []
+        if settings.host_cache_size:
+            tiers.append(Tier(HostStore(), settings.host_cache_size, engine))
+        if settings.disk_cache_dir:
+            store = stack.enter_context(open_disk_store(settings.disk_cache_dir, role))
+            tiers.append(Tier(store, settings.disk_cache_size, engine))
+        engine.on_ended += [tier.save_later for tier in tiers]
+        yield tiers
+
+
 def _add_services(
-    server: grpc.aio.Server, id_: WorkerId, loaded: Loaded, reporter: Reporter, borrower: Borrower
+    server: grpc.aio.Server, id_: WorkerId, loaded: Loaded, reporter: Reporter, gatherer: Gatherer
 ) -> None:
-    engine = loaded.engine
+    engine, transports = loaded.engine, gatherer.borrower.transports
     worker = WorkerService(id_, loaded.text_files, reporter)
-    decoder = DecoderService(id_, Generator(engine, borrower).generate)
-    lender = LenderService(id_, engine, borrower.transports, PrefillQueue(engine).compute)
+    decoder = DecoderService(id_, Generator(engine, gatherer).generate)
+    lender = LenderService(id_, engine, transports, PrefillQueue(engine, gatherer).compute)
     # The stubs' types do not know of methods that stream through their context.
     stubs.add_WorkerServicer_to_server(worker, server)  # type: ignore[arg-type]
     stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 
 from baton.protos import worker_pb2 as pb
 from baton.runtime import rpc, wire
-from baton.runtime.cards import Peer, WorkerId
+from baton.runtime.cards import WorkerId
 from baton.runtime.errors import BatonError, one_line
 from baton.runtime.outbox import Outbox
-from baton.runtime.requests import Emit, Output, Request
+from baton.runtime.requests import Emit, Output, Request, Route
 from baton.runtime.tasks import race
 
 log = logging.getLogger(__name__)
 
-# Emits a request's outputs, given its prefill worker if it has one.
-Generate = Callable[[Request, Peer | None, Emit], Awaitable[None]]
+Generate = Callable[[Request, Route, Emit], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +40,8 @@ class _Session:
         async with asyncio.TaskGroup() as group:
             async for message in commands:
                 for start in message.starts:
-                    request, prefill = wire.start_from_wire(start)
-                    self._requests[request.id] = group.create_task(self._serve(request, prefill))
+                    request, route = wire.start_from_wire(start)
+                    self._requests[request.id] = group.create_task(self._serve(request, route))
                 for request_id in message.cancels:
                     if task := self._requests.pop(request_id, None):
                         task.cancel()
@@ -55,9 +54,9 @@ class _Session:
             await context.write(pb.Outputs(outputs=map(wire.output_to_wire, outputs)))
             outputs = await self._outbox.take(rpc.HEARTBEAT_S)
 
-    async def _serve(self, request: Request, prefill: Peer | None) -> None:
+    async def _serve(self, request: Request, route: Route) -> None:
         try:
-            await self._generate(request, prefill, self._outbox.put)
+            await self._generate(request, route, self._outbox.put)
         except Exception as error:  # Whatever it is, the frontend's other requests go on.
             if not isinstance(error, BatonError):
                 log.exception("request %s failed", request.id)

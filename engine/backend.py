@@ -7,6 +7,7 @@ from typing import Protocol
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Span
 from baton.runtime.requests import Sampling
+from baton.runtime.timing import Work
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +24,32 @@ class Step:
     spans: Sequence[Span]
     draws: Sequence[Draw]  # One for each span that wants logits, in order.
 
+    def work(self) -> Work:
+        num_tokens = num_attended = num_context = 0
+        for span in self.spans:
+            count = len(span.tokens)
+            num_tokens += count
+            num_attended += count * span.start + count * (count + 1) // 2
+            num_context += span.start + count
+        return Work(num_tokens, num_attended, num_context)
+
+
+def calibration_steps(memory: KvMemory) -> list[Step]:
+    """Short and long, early and late in a sequence. A few blocks stand for all of its blocks."""
+    steps = []
+    for start, count in (0, 1), (1024, 1), (0, 48), (1024, 48):
+        num_blocks = (start + count) // memory.layout.block_size + 1
+        blocks = [index % min(memory.num_blocks, 8) for index in range(num_blocks)]
+        draw = Draw(Sampling(temperature=0), [0], 1)
+        steps.append(Step([Span([0] * count, start, blocks, wants_logits=True)], [draw]))
+    return steps
+
 
 class Backend(Protocol):
     memory: KvMemory
+
+    def calibrate(self) -> list[tuple[Work, float]]:
+        """A few steps of unlike shapes, with their milliseconds. Call while no block is in use."""
 
     def run(self, step: Step) -> Sequence[int | None]:
         """Write the spans' KV, and give each draw's token, or None if its logits were not finite.

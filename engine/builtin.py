@@ -6,23 +6,26 @@ or a client can cancel without waiting for a long step to end.
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from baton.engine.backend import Backend
+from baton.engine.backend import Backend, Step
 from baton.engine.handoff import Landing, Loan, Ticket
+from baton.engine.load import measure_load
 from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
+from baton.engine.timing_fit import TimingFit
 from baton.runtime.blocks import BlockName, name_prompt, root_name
 from baton.runtime.cards import ModelCard
 from baton.runtime.errors import one_line
 from baton.runtime.events import Load
-from baton.runtime.requests import Emit, Output, PromptReport, Request, check_fits
+from baton.runtime.requests import UNPLANNED, Emit, Output, PromptReport, Request, Route, check_fits
+from baton.runtime.tasks import in_background
+from baton.runtime.timing import Timing, now_ms
 
 log = logging.getLogger(__name__)
 
@@ -36,36 +39,37 @@ class BuiltinEngine:
     ) -> None:
         self.card = card
         self.memory = backend.memory
+        token_bytes = backend.memory.layout.token_bytes
+        self.fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
+        self.on_ended: list[Callable[[list[BlockName]], None]] = []  # Given a sequence's names.
         self._backend = backend
         self._pool = BlockPool(backend.memory.num_blocks)
         self._scheduler = Scheduler(self._pool, max_num_seqs, max_num_batched_tokens)
         self._tickets: dict[Sequence, Ticket] = {}
         self._has_work = asyncio.Event()
         self._has_news = asyncio.Event()
+        self._has_ended = asyncio.Event()
+        self._arrivals: list[str] = []
+        self._step_end_ms = 0.0  # As predicted.
 
     async def run(self) -> NoReturn:
-        loop = asyncio.get_running_loop()
         with ThreadPoolExecutor(1, "engine") as thread:
             while True:
                 step = self._scheduler.schedule()
                 self._announce()
-                if step is None:
+                if step:
+                    await self._run_step(step, thread)
+                else:
                     self._has_work.clear()
                     await self._has_work.wait()
-                    continue
-                try:
-                    tokens = await loop.run_in_executor(thread, self._backend.run, step)
-                except Exception as error:
-                    log.exception("a step failed, and with it %d sequences", len(step.spans))
-                    self._scheduler.fail(one_line(error))
-                else:
-                    self._scheduler.complete(tokens)
 
-    async def generate(self, request: Request, emit: Emit, gather: Gather | None = None) -> None:
+    async def generate(
+        self, request: Request, emit: Emit, route: Route = UNPLANNED, gather: Gather | None = None
+    ) -> None:
         check_fits(self.card, request.prompt, request.max_tokens)
         sequence = await self._sequence(list(request.prompt), request.cache_salt)
-        sequence.request, sequence.borrows = request, gather is not None
-        with self._scheduled(sequence) as ticket:
+        sequence.id, sequence.request, sequence.borrows = request.id, request, gather is not None
+        with self._scheduled(sequence, route) as ticket:
             report: PromptReport | None = await self._prefill(ticket, gather)
             num_sent = len(request.prompt)
             while True:
@@ -77,27 +81,52 @@ class BuiltinEngine:
                 await ticket.longer_than(num_sent)
 
     @asynccontextmanager
-    async def lend(self, tokens: list[int], cache_salt: str, compute: bool) -> AsyncIterator[Loan]:
-        """The whole blocks of `tokens`. Without `compute`, only those that exist now."""
-        check_fits(self.card, tokens, max_tokens=0)
+    async def lend_cached(self, tokens: list[int], cache_salt: str) -> AsyncIterator[Loan]:
+        """Those of a prefix's blocks that exist now. It never waits."""
         sequence = await self._sequence(tokens, cache_salt)
-        if not compute:
-            del sequence.names[len(self._pool.match(sequence.names)) :]
-        sequence.tokens = tokens[: len(sequence.names) * sequence.block_size]
-        with self._scheduled(sequence) as ticket:
+        del sequence.names[len(self._pool.match(sequence.names)) :]
+        del sequence.tokens[len(sequence.names) * sequence.block_size :]
+        with self._scheduled(sequence, UNPLANNED) as ticket:
             yield Loan(ticket)
 
+    @asynccontextmanager
+    async def lend_computed(
+        self,
+        request_id: str,
+        tokens: list[int],
+        cache_salt: str,
+        route: Route = UNPLANNED,
+        gather: Gather | None = None,
+    ) -> AsyncIterator[Loan]:
+        """All of a prefix's whole blocks, as they are gathered and computed."""
+        check_fits(self.card, tokens, max_tokens=0)
+        sequence = await self._sequence(tokens, cache_salt)
+        del sequence.tokens[len(sequence.names) * sequence.block_size :]
+        sequence.id, sequence.borrows = request_id, gather is not None
+        with self._scheduled(sequence, route) as ticket:
+            async with in_background(self._gather(ticket, gather)):
+                yield Loan(ticket)
+
+    @contextmanager
+    def pinned(self, names: Iterable[BlockName]) -> Iterator[list[int]]:
+        """The blocks with these names, up to the first that is not here."""
+        blocks = self._pool.match(names)
+        self._pool.pin(blocks)
+        try:
+            yield blocks
+        finally:
+            self._pool.release(blocks)
+            self._wake()
+
     def load(self) -> Load:
-        return Load(
-            running=self._scheduler.num_admitted,
-            waiting=self._scheduler.num_waiting,
-            free_blocks=self._pool.num_free,
-            cached_blocks=self._pool.num_cached,
-            used_blocks=self._pool.num_used,
-            quarantined_blocks=self._pool.num_quarantined,
-            steps=self._scheduler.num_steps,
-            preemptions=self._scheduler.num_preemptions,
-        )
+        return measure_load(self._scheduler, self.timing(), now_ms(), self._step_end_ms)
+
+    def timing(self) -> Timing:
+        return self.fit.timing()
+
+    def take_arrivals(self) -> list[str]:
+        arrivals, self._arrivals = self._arrivals, []
+        return arrivals
 
     def cached_names(self) -> list[BlockName]:
         return self._pool.names()
@@ -105,19 +134,39 @@ class BuiltinEngine:
     def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
         return self._pool.take_changes()
 
-    async def changed(self) -> None:
+    async def changed(self, pause_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(pause_s):
+                await self._has_ended.wait()
         await self._has_news.wait()
+        self._has_ended.clear()
         self._has_news.clear()
+
+    async def _run_step(self, step: Step, thread: ThreadPoolExecutor) -> None:
+        work, began_ms = step.work(), now_ms()
+        running = asyncio.wrap_future(thread.submit(self._backend.run, step))
+        self._step_end_ms = began_ms + self.timing().step_ms(*work)
+        try:
+            tokens = await running
+        except Exception as error:
+            log.exception("a step failed, and with it %d sequences", len(step.spans))
+            self._scheduler.fail(one_line(error))
+        else:
+            self._scheduler.complete(tokens)
+            self.fit.observe_step(work, now_ms() - began_ms)
+        self._step_end_ms = 0.0
 
     async def _sequence(self, tokens: list[int], cache_salt: str) -> Sequence:
         fingerprint = self.card.fingerprint
         root = root_name(fingerprint, cache_salt)
         names = await name_prompt(root, tokens, fingerprint.block_size)
-        return Sequence(tokens, fingerprint.block_size, root, names)
+        return Sequence(tokens, fingerprint.block_size, root, names, cache_salt=cache_salt)
 
     @contextmanager
-    def _scheduled(self, sequence: Sequence) -> Iterator[Ticket]:
+    def _scheduled(self, sequence: Sequence, route: Route) -> Iterator[Ticket]:
         ticket = self._tickets[sequence] = Ticket(sequence)
+        sequence.follow(route, now_ms())
+        self._arrivals.append(sequence.id)
         self._scheduler.add(sequence)
         self._wake()
         try:
@@ -126,25 +175,33 @@ class BuiltinEngine:
             del self._tickets[sequence]
             self._scheduler.remove(sequence)
             self._wake()
+            self._has_ended.set()
+            for listener in self.on_ended:
+                listener(sequence.names)
+
+    async def _gather(self, ticket: Ticket, gather: Gather | None) -> PromptReport:
+        await ticket.admitted()
+        if not (gather and ticket.sequence.state is State.BORROWING):
+            return PromptReport()
+        landing = Landing(ticket.sequence, self._scheduler, self._wake)
+        report = await gather(landing)
+        landing.close()
+        return report
 
     async def _prefill(self, ticket: Ticket, gather: Gather | None) -> PromptReport:
         """Everything up to the first token."""
-        sequence, num_prompt_tokens = ticket.sequence, len(ticket.sequence.tokens)
-        queued_at = time.perf_counter()
+        num_prompt_tokens, queued_ms = len(ticket.sequence.tokens), now_ms()
         await ticket.admitted()
-        admitted_at = borrowed_at = time.perf_counter()
-        report = PromptReport(cached_tokens=sequence.num_cached or 0)
-        if gather and sequence.state is State.BORROWING:
-            report = await gather(Landing(sequence, self._scheduler, self._wake))
-            self._scheduler.end_borrow(sequence)
-            self._wake()
-            borrowed_at = time.perf_counter()
+        admitted_ms = now_ms()
+        report = await self._gather(ticket, gather)
+        gathered_ms = now_ms()
         await ticket.longer_than(num_prompt_tokens)
         return replace(
             report,
-            queue_ms=1000 * (admitted_at - queued_at),
-            borrow_ms=1000 * (borrowed_at - admitted_at),
-            compute_ms=1000 * (time.perf_counter() - borrowed_at),
+            cached_tokens=ticket.sequence.num_cached or 0,
+            queue_ms=admitted_ms - queued_ms,
+            borrow_ms=gathered_ms - admitted_ms,
+            compute_ms=now_ms() - gathered_ms,
         )
 
     def _wake(self) -> None:

@@ -2,11 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
+from baton.runtime.blocks import BlockName
 from baton.runtime.errors import EngineError
+
+Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
@@ -52,12 +57,12 @@ class Loan:
 
 
 class Landing:
-    """Blocks set aside for the part of a prompt that a peer is to supply."""
+    """Blocks set aside for the part of a prompt that a peer or a tier is to supply."""
 
     def __init__(self, sequence: Sequence, scheduler: Scheduler, wake: Callable[[], None]) -> None:
         assert sequence.state is State.BORROWING
+        self.request_id, self.cache_salt = sequence.id, sequence.cache_salt
         self.block_size = sequence.block_size
-        self.first_block = sequence.num_full_blocks  # Those before it were here already.
         self._sequence, self._scheduler, self._wake = sequence, scheduler, wake
         self._end_block = len(sequence.reusable_names)
 
@@ -66,24 +71,50 @@ class Landing:
         return self._sequence.tokens[: self._end_block * self.block_size]
 
     @property
-    def num_received(self) -> int:
-        return self._sequence.num_full_blocks - self.first_block
+    def num_filled(self) -> int:
+        """The blocks from the start of the prompt that are here."""
+        return self._sequence.num_full_blocks
+
+    @property
+    def missing_names(self) -> list[BlockName]:
+        return self._sequence.names[self.num_filled : self._end_block]
 
     @property
     def empty_blocks(self) -> list[int]:
-        return self._sequence.blocks[self._sequence.num_full_blocks : self._end_block]
+        """Where the missing blocks go. Empty once a read has been given up."""
+        blocks = self._sequence.blocks[self.num_filled : self._end_block]
+        return [] if self._scheduler.pool.holds_in_quarantine(blocks) else blocks
 
-    def accept(self, num_blocks: int) -> None:
-        """The first `num_blocks` empty blocks are now filled, and may be used and named."""
+    def accept(self, num_blocks: int, cached_tokens: int) -> None:
+        """The first `num_blocks` empty blocks are now filled, and may be used and named.
+
+        Their source had `cached_tokens` of the prompt, and computed the rest for this request.
+        """
         self._scheduler.receive(self._sequence, num_blocks)
+        self._sequence.num_cached = min(cached_tokens, self._sequence.num_computed)
         self._wake()
 
-    def quarantine(self, blocks: list[int], until: asyncio.Future[None]) -> None:
-        """Keep empty blocks out of use while a read may write them. No timer can stop a read."""
+    async def written(self, read: Future[Result], blocks: list[int], timeout_s: float) -> Result:
+        """Wait for a read into empty blocks. Raises `TimeoutError` if it takes too long.
 
-        def lift(_: asyncio.Future[None]) -> None:
-            self._scheduler.pool.lift_quarantine(blocks)
+        Giving up does not stop a read, so its blocks then stay in quarantine until it ends.
+        """
+        pool, ended = self._scheduler.pool, asyncio.wrap_future(read)
+
+        def lift(_: object) -> None:
+            pool.lift_quarantine(blocks)
             self._wake()
 
-        self._scheduler.pool.quarantine(blocks)
-        until.add_done_callback(lift)
+        ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())  # May go unheard.
+        try:
+            async with asyncio.timeout(timeout_s):
+                return await asyncio.shield(ended)
+        finally:
+            if not ended.done():
+                pool.quarantine(blocks)
+                ended.add_done_callback(lift)
+
+    def close(self) -> None:
+        """Nothing more is coming: the engine computes the rest."""
+        self._scheduler.end_borrow(self._sequence)
+        self._wake()

@@ -9,16 +9,13 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.engine.backend import Draw, Step
+from baton.engine.backend import Draw, Step, calibration_steps
 from baton.engine.sampler import uniform
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Span
-from baton.runtime.timing import StepTiming, count_attended
+from baton.runtime.timing import H100_8B, Work
 
 Words = NDArray[np.uint32]
-
-# Roughly an 8B model on one large GPU. An estimate, not a measurement.
-MOCK_TIMING = StepTiming(base_ms=8.0, token_ms=0.04, attention_ms=2e-6)
 
 
 class MockBackend:
@@ -30,18 +27,20 @@ class MockBackend:
         # A digest goes at both ends of its token's share of the block.
         self._fronts, self._backs = slots[..., 0], slots[..., -1]
 
+    def calibrate(self) -> list[tuple[Work, float]]:
+        return [(step.work(), self._step_ms(step)) for step in calibration_steps(self.memory)]
+
     def run(self, step: Step) -> list[int]:
         started = time.perf_counter()
         for span in step.spans:
             self._write(span)
         sampled = (span for span in step.spans if span.wants_logits)
         tokens = [self._next_token(*pair) for pair in zip(sampled, step.draws, strict=True)]
-        step_ms = MOCK_TIMING.step_ms(
-            num_tokens=sum(len(span.tokens) for span in step.spans),
-            num_attended=sum(count_attended(span.start, len(span.tokens)) for span in step.spans),
-        )
-        time.sleep(max(0.0, started + step_ms / 1000 / self._speedup - time.perf_counter()))
+        time.sleep(max(0.0, started + self._step_ms(step) / 1000 - time.perf_counter()))
         return tokens
+
+    def _step_ms(self, step: Step) -> float:
+        return H100_8B.timing.step_ms(*step.work()) / self._speedup
 
     def _write(self, span: Span) -> None:
         positions = np.arange(span.start, span.start + len(span.tokens), dtype=np.uint32)

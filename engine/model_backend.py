@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from baton.engine.backend import Step
+from baton.engine.backend import Step, calibration_steps
 from baton.engine.sampler import sample
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Batch, Model, forward
+from baton.runtime.timing import Work, now_ms
 
 
 @dataclass(slots=True)
@@ -14,6 +15,14 @@ class ModelBackend:
     model: Model[Any]
     memory: KvMemory
     num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
+
+    def calibrate(self) -> list[tuple[Work, float]]:
+        steps, timed = calibration_steps(self.memory), []
+        for step in steps[0], *steps:  # The very first is slow, and does not count.
+            began_ms = now_ms()
+            self.run(step)
+            timed.append((step.work(), now_ms() - began_ms))
+        return timed[1:]
 
     def run(self, step: Step) -> list[int | None]:
         logits = forward(self.model, Batch.of(step.spans))[:, : self.num_token_ids]

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from baton.runtime.blocks import BlockName
+from baton.runtime.blocks import BlockName, CacheChanges
 
 
 class BlockPool:
@@ -14,13 +14,13 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self.num_quarantined = 0
+        self._quarantined: set[int] = set()
         self._holders = [0] * num_blocks
         self._names: list[BlockName | None] = [None] * num_blocks
         self._by_name: dict[BlockName, int] = {}
         self._free = list(reversed(range(num_blocks)))  # A stack, so that few pages get touched.
         self._cached: OrderedDict[int, None] = OrderedDict()  # Next to be evicted first.
-        self._changes: dict[BlockName, bool] = {}  # True: stored. False: removed.
+        self._changes = CacheChanges()
 
     @property
     def num_free(self) -> int:
@@ -33,6 +33,13 @@ class BlockPool:
     @property
     def num_used(self) -> int:
         return self.num_blocks - self.num_free - self.num_cached
+
+    @property
+    def num_quarantined(self) -> int:
+        return len(self._quarantined)
+
+    def holds_in_quarantine(self, blocks: Iterable[int]) -> bool:
+        return not self._quarantined.isdisjoint(blocks)
 
     def names(self) -> list[BlockName]:
         return list(self._by_name)
@@ -76,11 +83,11 @@ class BlockPool:
 
     def quarantine(self, blocks: Sequence[int]) -> None:
         """Hold blocks that a read which was given up may still write, until `lift_quarantine`."""
-        self.num_quarantined += len(blocks)
+        self._quarantined.update(blocks)
         self.pin(blocks)
 
     def lift_quarantine(self, blocks: Sequence[int]) -> None:
-        self.num_quarantined -= len(blocks)
+        self._quarantined.difference_update(blocks)
         self.release(blocks)
 
     def publish(self, block: int, name: BlockName) -> int:
@@ -90,22 +97,17 @@ class BlockPool:
             self.release([block])
             return twin
         self._names[block], self._by_name[name] = name, block
-        self._note(name, stored=True)
+        self._changes.note(name, stored=True)
         return block
 
     def take_changes(self) -> tuple[list[BlockName], list[BlockName]]:
         """The names stored and removed since the last call. No name is in both."""
-        changes, self._changes = self._changes.items(), {}
-        return [n for n, stored in changes if stored], [n for n, stored in changes if not stored]
+        return self._changes.take()
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
         name, self._names[block] = self._names[block], None
         assert name is not None
         del self._by_name[name]
-        self._note(name, stored=False)
+        self._changes.note(name, stored=False)
         return block
-
-    def _note(self, name: BlockName, stored: bool) -> None:
-        if self._changes.pop(name, None) is None:  # Otherwise this undoes an unreported change.
-            self._changes[name] = stored

@@ -5,6 +5,7 @@ from typing import NoReturn, Protocol
 from baton.runtime.blocks import BlockName
 from baton.runtime.events import Load
 from baton.runtime.requests import Emit, Request
+from baton.runtime.timing import Timing
 
 
 class Engine(Protocol):
@@ -23,10 +24,18 @@ class Engine(Protocol):
 
     def load(self) -> Load: ...
 
+    def timing(self) -> Timing: ...
+
+    def take_arrivals(self) -> list[str]:
+        """The ids of the requests that have come since the last call."""
+
     def cached_names(self) -> list[BlockName]: ...
 
     def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
         """The names stored and removed since the last call."""
 
-    async def changed(self) -> None:
-        """Return once load or cache may differ from when this last returned. For one caller."""
+    async def changed(self, pause_s: float) -> None:
+        """Return once load or cache may differ from when this last returned. For one caller.
+
+        It waits at least `pause_s`, unless a request ends: that client's next one may come at once.
+        """

@@ -1,19 +1,25 @@
 """Which tokens are computed in each step. No I/O, no threads.
 
 There are no phases. Under a token budget, each sequence's computed tokens catch up with its known
-tokens, running sequences first. Continuous batching, chunked prefill and recomputing after a
-preemption all follow from that.
+tokens: first those that are nearly there, and then the others in order of their due times.
+Continuous batching, chunked prefill and recomputing after a preemption all follow from that.
 """
 
+from bisect import insort
 from collections import deque
 from collections.abc import Iterable
 from itertools import chain
+from math import inf
+from operator import attrgetter
 
 from baton.engine.backend import Draw, Step
 from baton.engine.pool import BlockPool
 from baton.engine.sequence import Sequence, State
 from baton.kernels.model import Span
 from baton.runtime.blocks import count_shared
+
+_DUE = attrgetter("due_ms")
+_AT_ONCE_MS = -1e15
 
 
 class Scheduler:
@@ -42,6 +48,15 @@ class Scheduler:
     def num_admitted(self) -> int:
         return len(self._running) + len(self._borrowing)
 
+    def sequences(self) -> Iterable[Sequence]:
+        return chain(self._running, self._borrowing, self._waiting)
+
+    def stepping(self) -> Iterable[Sequence]:
+        return self._in_step
+
+    def num_in_step(self, sequence: Sequence) -> int:
+        return self._in_step.get(sequence, 0)
+
     def take_changed(self) -> Iterable[Sequence]:
         """The sequences that were admitted, advanced or ended since the last call."""
         changed, self._changed = self._changed, {}
@@ -55,7 +70,7 @@ class Scheduler:
                 self._take_blocks(sequence, cached)
                 sequence.state = State.DONE
                 return
-        self._waiting.append(sequence)
+        insort(self._waiting, sequence, key=_DUE)
         self._admit(budget=0)  # A borrow need not wait for the current step to end.
 
     def remove(self, sequence: Sequence) -> None:
@@ -67,20 +82,31 @@ class Scheduler:
     def receive(self, sequence: Sequence, num_blocks: int) -> None:
         """A borrowing sequence's next blocks have arrived."""
         self._advance(sequence, num_blocks * sequence.block_size)
+        self._changed[sequence] = None
 
     def end_borrow(self, sequence: Sequence) -> None:
-        """Compute the rest here, in fresh blocks: a late read may still land in the old ones."""
+        """Compute the rest here, but not in blocks that a late read may still land in."""
         del self._borrowing[sequence]
-        self.pool.release(sequence.blocks[sequence.num_full_blocks :])
-        del sequence.blocks[sequence.num_full_blocks :]
-        sequence.state = State.RUNNING
-        self._running.append(sequence)
+        rest = sequence.blocks[sequence.num_full_blocks :]
+        if self.pool.holds_in_quarantine(rest):
+            self.pool.release(rest)
+            del sequence.blocks[sequence.num_full_blocks :]
+        sequence.state = State.RUNNING if sequence.num_due else State.DONE
+        if sequence.num_due:
+            self._running.append(sequence)
 
     def schedule(self) -> Step | None:
-        budget = self._max_num_batched_tokens
         for sequence in list(self._running):
-            if budget > 0 and self._make_room(sequence):
+            self._make_room(sequence)
+        budget, behind = self._max_num_batched_tokens, []
+        for sequence in self._running:
+            if sequence.num_due > sequence.block_size:
+                behind.append(sequence)
+            else:
                 budget -= self._enter_step(sequence, budget)
+        for sequence in sorted(behind, key=_DUE):
+            budget = self._admit(budget, due_before_ms=sequence.due_ms)
+            budget -= self._enter_step(sequence, budget)
         self._admit(budget)
         return self._step() if self._in_step else None
 
@@ -108,28 +134,33 @@ class Scheduler:
             sequence.error = error
             self._stop(sequence)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Give a running sequence blocks for all its tokens. False if it is preempted instead."""
+    def _make_room(self, sequence: Sequence) -> None:
+        """Give a running sequence blocks for all its tokens, unless it is preempted itself."""
         while sequence.state is State.RUNNING:
             missing = sequence.num_blocks_needed - len(sequence.blocks)
             if missing == 0:
-                return True
+                return
             if self.pool.can_allocate(missing):
                 sequence.blocks += self.pool.allocate(missing)
             else:
-                # Loans are spared. They never grow, so `sequence` is a request: there is a victim.
-                self._preempt(next(other for other in reversed(self._running) if other.request))
-        return False
+                # Loans are spared, since peers read their blocks.
+                victim = next((other for other in reversed(self._running) if other.request), None)
+                if victim is None:
+                    sequence.error = "quarantined blocks leave no room for the prompt"
+                    self._changed[sequence] = None
+                    self._stop(sequence)
+                else:
+                    self._preempt(victim)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.num_preemptions += 1
         self._running.remove(sequence)
         self._release(sequence)
-        sequence.state, sequence.borrows = State.WAITING, False
+        sequence.state, sequence.borrows, sequence.due_ms = State.WAITING, False, _AT_ONCE_MS
         self._waiting.appendleft(sequence)
 
-    def _admit(self, budget: int) -> None:
-        """In order of arrival, each when all of its known tokens fit.
+    def _admit(self, budget: int, due_before_ms: float = inf) -> int:
+        """In order, each when all of its known tokens fit. Returns what is left of the budget.
 
         One that waits for room holds back those behind it, or small ones would starve it.
         One that waits for anything else is passed.
@@ -138,7 +169,7 @@ class Scheduler:
         borrows_are_full = False
         while self._waiting and self.num_admitted < self._max_num_seqs:
             sequence = self._waiting[0]
-            if budget == 0 and not sequence.borrows:
+            if sequence.due_ms >= due_before_ms or (budget == 0 and not sequence.borrows):
                 break
             passed.append(self._waiting.popleft())
             if (borrows_are_full and sequence.borrows) or self._must_wait(sequence):
@@ -162,9 +193,9 @@ class Scheduler:
             else:
                 sequence.state = State.RUNNING
                 self._running.append(sequence)
-                if budget > 0:
-                    budget -= self._enter_step(sequence, budget)
+                budget -= self._enter_step(sequence, budget)
         self._waiting.extendleft(reversed(passed))
+        return budget
 
     def _must_wait(self, sequence: Sequence) -> bool:
         """The reasons that cost nothing to check, since a long queue is checked at every step."""
@@ -178,9 +209,10 @@ class Scheduler:
 
     def _find_supplier(self, sequence: Sequence, index: int) -> bool:
         """Note an admitted sequence that is about to supply this one's block at `index`."""
-        # A loan never waits for a borrow, so that waits between workers form no cycle.
-        suppliers = chain(self._running, self._borrowing if sequence.request else ())
-        for other in suppliers:
+        # Of borrows, a loan waits only for other loans'. Those are fetches, which never wait, so
+        # waits between workers form no cycle.
+        borrows = (other for other in self._borrowing if sequence.request or not other.request)
+        for other in chain(self._running, borrows):
             if other.names[index : index + 1] == sequence.names[index : index + 1]:
                 sequence.supplier = other, count_shared(other.names, sequence.reusable_names)
                 return True
@@ -200,8 +232,9 @@ class Scheduler:
         self._changed[sequence] = None
 
     def _enter_step(self, sequence: Sequence, budget: int) -> int:
-        self._in_step[sequence] = min(sequence.num_due, budget)
-        return self._in_step[sequence]
+        if num_tokens := min(sequence.num_due, budget):
+            self._in_step[sequence] = num_tokens
+        return num_tokens
 
     def _step(self) -> Step:
         spans, draws = [], []

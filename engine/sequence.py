@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from baton.runtime.blocks import BlockName, block_names
-from baton.runtime.requests import FinishReason, Request
+from baton.runtime.requests import FinishReason, Request, Route
 
 
 class State(Enum):
@@ -24,11 +24,15 @@ class Sequence:
     names: list[BlockName]  # One for each whole block of `tokens`.
     request: Request | None = None
     borrows: bool = False  # Whether a peer is to supply the whole blocks that are not here.
+    id: str = ""  # Of the request that it is for.
+    cache_salt: str = ""
+    due_ms: float = 0.0  # Prompts are computed in this order.
+    num_expected: int = 0  # The tokens that its plan expects to need no computing here.
 
     state: State = State.WAITING
     blocks: list[int] = field(default_factory=list)
     num_computed: int = 0  # Tokens whose KV is in `blocks`.
-    num_cached: int | None = None  # Tokens found in the cache when it was first admitted.
+    num_cached: int | None = None  # Tokens that no worker computed for it. None until admitted.
     # While it waits for another to compute their common prefix: that one, and the prefix's blocks.
     supplier: "tuple[Sequence, int] | None" = None
     finish_reason: FinishReason | None = None
@@ -48,11 +52,25 @@ class Sequence:
         return self.num_computed // self.block_size
 
     @property
+    def is_replying(self) -> bool:
+        return self.request is not None and len(self.tokens) > len(self.request.prompt)
+
+    @property
+    def num_tokens_left(self) -> int:
+        assert self.request is not None
+        return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
+
+    @property
     def reusable_names(self) -> list[BlockName]:
         """A request must compute its last token itself, to get the logits."""
         if self.request is None:
             return self.names
         return self.names[: (len(self.tokens) - 1) // self.block_size]
+
+    def follow(self, route: Route, now_ms: float) -> None:
+        """Take its place in the queue. With a prefill worker, the queueing is done there."""
+        self.due_ms = now_ms + (0 if route.prefill else route.yield_ms)
+        self.num_expected = len(self.tokens) if route.prefill else route.cached_tokens
 
     def append(self, token: int) -> None:
         assert self.request is not None
@@ -62,5 +80,5 @@ class Sequence:
             self.names += block_names(parent, self.tokens[-self.block_size :], self.block_size)
         if token in self.request.stop_token_ids:
             self.finish_reason = "stop"
-        elif len(self.tokens) - len(self.request.prompt) >= self.request.max_tokens:
+        elif self.num_tokens_left <= 0:
             self.finish_reason = "length"

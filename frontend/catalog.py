@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 
 from baton.frontend.link import WorkerLink
 from baton.frontend.text.codec import Codec
-from baton.router.router import Router
-from baton.runtime.cards import ModelCard, WorkerCard, WorkerId
+from baton.runtime.cards import ModelCard, Peer, WorkerCard, WorkerId
 from baton.runtime.errors import ModelError, ModelNotFound, RequestError, Unavailable
 from baton.runtime.model_folder import default_names, find_model
-from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.settings import Settings
 from baton.runtime.text_files import TextFiles, load_text_files, read_chat_template
 
 log = logging.getLogger(__name__)
@@ -25,9 +24,8 @@ class ReadyWorker:
 
 
 class ServedModel:
-    def __init__(self, names: tuple[str, ...], codec: Codec, settings: RouterSettings) -> None:
+    def __init__(self, names: tuple[str, ...], codec: Codec) -> None:
         self.codec = codec
-        self.router = Router(settings)
         self.created = int(time.time())
         self.workers: dict[WorkerId, ReadyWorker] = {}
         self.known_as = names  # Outlives the workers, so that their absence is a 503 and no 404.
@@ -46,6 +44,9 @@ class ServedModel:
         if not cards:
             raise Unavailable(f"{self.names[0]} has no decode worker now; see /health")
         return min(cards, key=lambda card: card.max_model_len)
+
+    def peer(self, worker: WorkerId) -> Peer | None:
+        return self.workers[worker].card.peer if worker in self.workers else None
 
     def is_served_by(self, card: ModelCard) -> bool:
         """By its listed name, or by any name with the same weights, as for a copy in a folder."""
@@ -67,11 +68,9 @@ class ServedModel:
                 log.warning("%s and %s are not paired: %s", card.id, other.id, "; ".join(obstacles))
         self.known_as = tuple(dict.fromkeys(self.known_as + card.model.names))
         self.workers[card.id] = ReadyWorker(card, link)
-        self.router.add(card)
         try:
             yield
         finally:
-            self.router.remove(card.id)
             del self.workers[card.id]
 
 
@@ -80,7 +79,7 @@ class LocalModel(ServedModel):
 
     def __init__(self, model: str, settings: Settings) -> None:
         files = load_text_files(find_model(model, weights=False), settings.chat_template)
-        super().__init__(default_names(model), Codec(files), settings.router)
+        super().__init__(default_names(model), Codec(files))
         self._served_names = settings.served_model_name
 
     @property
@@ -98,7 +97,6 @@ class LocalModel(ServedModel):
 class Catalog:
     def __init__(self, settings: Settings) -> None:
         """Blocks while it reads `--model-path` and `--chat-template`."""
-        self._router_settings = settings.router
         self._template = settings.chat_template and read_chat_template(settings.chat_template)
         self.models: list[ServedModel] = []
         if settings.model:
@@ -130,6 +128,6 @@ class Catalog:
     def add(self, card: ModelCard, codec: Codec) -> ServedModel:
         """Or find it, if another of its workers has come since `match`."""
         if (model := self.match(card)) is None:
-            model = ServedModel(card.names, codec, self._router_settings)
+            model = ServedModel(card.names, codec)
             self.models = [*(old for old in self.models if not old.is_served_by(card)), model]
         return model

@@ -12,7 +12,7 @@ from baton.runtime import rpc, wire
 from baton.runtime.cards import Peer
 from baton.runtime.errors import EngineError, Unavailable
 from baton.runtime.outbox import Outbox
-from baton.runtime.requests import Output, Request
+from baton.runtime.requests import Output, Request, Route
 from baton.runtime.tasks import race
 
 
@@ -42,6 +42,10 @@ class WorkerLink:
         self._streams: dict[str, OutputStream] = {}
         self._closed = False
 
+    async def greet(self) -> None:
+        """Wait for the heartbeat that a worker sends first."""
+        await self._hear()
+
     async def run(self) -> None:
         """Carry messages both ways. Raises `Unavailable` when the worker dies or freezes."""
         await race(self._receive(), self._send())
@@ -53,12 +57,12 @@ class WorkerLink:
             stream.put(self._lost())
 
     @contextmanager
-    def start(self, request: Request, prefill: Peer | None) -> Iterator[OutputStream]:
+    def start(self, request: Request, route: Route) -> Iterator[OutputStream]:
         """Leaving the block before the last output cancels the request."""
         if self._closed:
             raise self._lost()
         stream = self._streams[request.id] = OutputStream()
-        self._commands.put(wire.start_to_wire(request, prefill))
+        self._commands.put(wire.start_to_wire(request, route))
         try:
             yield stream
         finally:
@@ -75,13 +79,16 @@ class WorkerLink:
             with rpc.failing_as(Unavailable):
                 await rpc.write(self._call, message)
 
+    async def _hear(self) -> pb.Outputs:
+        async with rpc.answered_in_time(Unavailable):
+            message = await self._call.read()
+        if not isinstance(message, pb.Outputs):
+            raise Unavailable("it closed the stream")
+        return message
+
     async def _receive(self) -> None:
         while True:
-            async with rpc.answered_in_time(Unavailable):
-                message = await self._call.read()
-            if not isinstance(message, pb.Outputs):
-                raise Unavailable("it closed the stream")
-            for output in map(wire.output_from_wire, message.outputs):
+            for output in map(wire.output_from_wire, (await self._hear()).outputs):
                 if stream := self._streams.get(output.request_id):
                     stream.put(output)
                     if output.finish_reason or output.error is not None:

@@ -17,16 +17,18 @@ from baton.frontend.catalog import Catalog, ServedModel
 from baton.frontend.link import WorkerLink
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import WorkerStub
+from baton.router.router import Router
 from baton.runtime import rpc, wire
 from baton.runtime.cards import PROTOCOL_VERSION, WorkerCard, WorkerId
-from baton.runtime.discovery import Discovery, Members
+from baton.runtime.discovery import Discovery
 from baton.runtime.errors import BatonError, ModelError, Unavailable
 from baton.runtime.events import EventBus, Load, Report
+from baton.runtime.roster import RETRY_S, Roster
 from baton.runtime.tasks import race
+from baton.runtime.timing import Timing, now_ms
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 0.5
 _DESCRIBE_TIMEOUT_S = 30.0
 
 State = Literal["connecting", "ready", "unreachable", "incompatible"]
@@ -38,35 +40,34 @@ class Member:
     state: State = "connecting"
     problem: str | None = None
     load: Load = field(default_factory=Load)
+    timing: Timing | None = None
 
 
 class Membership:
-    def __init__(self, catalog: Catalog, discovery: Discovery, bus: EventBus) -> None:
+    def __init__(
+        self, catalog: Catalog, router: Router, discovery: Discovery, bus: EventBus
+    ) -> None:
         self.members: dict[WorkerId, Member] = {}
-        self._catalog, self._discovery, self._bus = catalog, discovery, bus
-        self._listed: Members = {}
+        self._catalog, self._router, self._bus = catalog, router, bus
+        self._roster = Roster(discovery)
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as group, aclosing(self._discovery.watch()) as changes:
-            async for self._listed in changes:
-                for card in self._listed.values():
-                    if card.id not in self.members:
-                        self.members[card.id] = Member(card)
-                        group.create_task(self._follow(self.members[card.id]))
+        await self._roster.run(self._follow)
 
-    async def _follow(self, member: Member) -> None:
-        card = member.card
-        while card.id in self._listed:
+    async def _follow(self, card: WorkerCard) -> None:
+        member = self.members[card.id] = Member(card)
+        while self._roster.lists(card.id):
             try:
                 await self._connect(member)
             except BatonError as error:
                 before, member.problem = member.state, str(error)
                 member.state = "unreachable" if isinstance(error, Unavailable) else "incompatible"
-                await asyncio.sleep(_RETRY_S)
-                if member.state != before and card.id in self._listed:  # Or it left in good order.
+                await asyncio.sleep(RETRY_S)
+                if member.state != before and self._roster.lists(
+                    card.id
+                ):  # Or it left in good order.
                     _log_problem(member, was_reached=before != "connecting")
         del self.members[card.id]
-        log.info("%s worker %s has left", card.role, card.id)
 
     async def _connect(self, member: Member) -> None:
         card = member.card
@@ -76,14 +77,27 @@ class Membership:
             rpc.open_channel(card.address) as channel,
             aclosing(self._bus.reports(card.peer)) as reports,
         ):
-            async with rpc.answered_in_time(Unavailable):
-                snapshot = await anext(reports)
-            model = await self._model_of(card, channel)
-            with closing(WorkerLink(channel, card.peer)) as link, model.joined_by(card, link):
-                _take_report(member, model, snapshot)
-                member.state, member.problem = "ready", None
-                log.info("%s worker %s is ready at %s", card.role, card.id, card.address)
-                await race(link.run(), _take_reports(member, model, reports))
+            with closing(WorkerLink(channel, card.peer)) as link:
+                await link.greet()  # Reports that come over NATS do not show that we can reach it.
+                async with rpc.answered_in_time(Unavailable):
+                    snapshot = await anext(reports)
+                with (await self._model_of(card, channel)).joined_by(card, link):
+                    await race(link.run(), self._relay(member, snapshot, reports))
+
+    async def _relay(
+        self, member: Member, snapshot: Report, reports: AsyncIterator[Report]
+    ) -> None:
+        card, report = member.card, snapshot
+        self._router.add(card, snapshot, now_ms())
+        member.state, member.problem = "ready", None
+        log.info("%s worker %s is ready at %s", card.role, card.id, card.address)
+        try:
+            while True:
+                member.load, member.timing = report.load, report.timing
+                report = await anext(reports)
+                self._router.apply(card.id, report, now_ms())
+        finally:
+            self._router.remove(card.id)
 
     async def _model_of(self, card: WorkerCard, channel: grpc.aio.Channel) -> ServedModel:
         if model := self._catalog.match(card.model):
@@ -94,16 +108,6 @@ class Membership:
             )
         codec = await asyncio.to_thread(self._catalog.make_codec, wire.text_files_from_wire(files))
         return self._catalog.add(card.model, codec)
-
-
-def _take_report(member: Member, model: ServedModel, report: Report) -> None:
-    member.load = report.load
-    model.router.apply(member.card.id, report)
-
-
-async def _take_reports(member: Member, model: ServedModel, reports: AsyncIterator[Report]) -> None:
-    async for report in reports:
-        _take_report(member, model, report)
 
 
 def _log_problem(member: Member, was_reached: bool) -> None:

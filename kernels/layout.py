@@ -57,6 +57,10 @@ class KvMemory:
         num_bytes = num_blocks * layout.block_bytes
         self.bytes = map_zeros(num_bytes + _SLACK_BYTES)[:num_bytes]
 
+    def block(self, index: int) -> memoryview:
+        size = self.layout.block_bytes
+        return self.bytes[index * size : (index + 1) * size].data
+
 
 def map_zeros(num_bytes: int) -> NDArray[np.uint8]:
     """Page-aligned memory, in huge pages where there are any: both weights and KV are streamed."""

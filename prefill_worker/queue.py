@@ -3,24 +3,30 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import Loan
 from baton.protos import worker_pb2 as pb
+from baton.runtime import wire
 from baton.runtime.errors import BorrowError
 from baton.runtime.tasks import in_background
+from baton.worker.gathering import Gatherer
 
 
 @dataclass(frozen=True, slots=True)
 class PrefillQueue:
     engine: BuiltinEngine
+    gatherer: Gatherer
 
     @asynccontextmanager
     async def compute(self, opening: pb.Open) -> AsyncIterator[Loan]:
         """The block is ended with a `BorrowError` if the loan is still queued at its deadline."""
+        # It may fetch from a third worker, but never has one compute: that could form a cycle.
+        route = replace(wire.route_from_wire(opening.compute), prefill=None)
+        prefix = opening.request_id, list(opening.tokens), opening.cache_salt
         async with (
-            self.engine.lend(list(opening.tokens), opening.cache_salt, compute=True) as loan,
+            self.engine.lend_computed(*prefix, route, self.gatherer.along(route)) as loan,
             in_background(_require_admission(loan, opening.queue_timeout_s)),
         ):
             yield loan

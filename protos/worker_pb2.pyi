@@ -113,6 +113,9 @@ class Report(_message.Message):
     STORED_FIELD_NUMBER: _builtins.int
     REMOVED_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    TIMING_FIELD_NUMBER: _builtins.int
+    ARRIVED_FIELD_NUMBER: _builtins.int
+    TIERS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     is_snapshot: _builtins.bool
     stored: _builtins.bytes
@@ -120,6 +123,14 @@ class Report(_message.Message):
     removed: _builtins.bytes
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def timing(self) -> Global___Timing: ...
+    @_builtins.property
+    def arrived(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The requests that have come since the previous report."""
+
+    @_builtins.property
+    def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierReport]: ...
     def __init__(
         self,
         *,
@@ -128,14 +139,82 @@ class Report(_message.Message):
         stored: _builtins.bytes = ...,
         removed: _builtins.bytes = ...,
         load: Global___Load | None = ...,
+        timing: Global___Timing | None = ...,
+        arrived: _abc.Iterable[_builtins.str] | None = ...,
+        tiers: _abc.Iterable[Global___TierReport] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_snapshot", b"is_snapshot", "load", b"load", "number", b"number", "removed", b"removed", "stored", b"stored"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrived", b"arrived", "is_snapshot", b"is_snapshot", "load", b"load", "number", b"number", "removed", b"removed", "stored", b"stored", "tiers", b"tiers", "timing", b"timing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Timing(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BASE_MS_FIELD_NUMBER: _builtins.int
+    TOKEN_MS_FIELD_NUMBER: _builtins.int
+    ATTENTION_MS_FIELD_NUMBER: _builtins.int
+    CONTEXT_MS_FIELD_NUMBER: _builtins.int
+    TRANSFER_BASE_MS_FIELD_NUMBER: _builtins.int
+    TRANSFER_TOKEN_MS_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    base_ms: _builtins.float
+    token_ms: _builtins.float
+    attention_ms: _builtins.float
+    context_ms: _builtins.float
+    transfer_base_ms: _builtins.float
+    transfer_token_ms: _builtins.float
+    step_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        base_ms: _builtins.float = ...,
+        token_ms: _builtins.float = ...,
+        attention_ms: _builtins.float = ...,
+        context_ms: _builtins.float = ...,
+        transfer_base_ms: _builtins.float = ...,
+        transfer_token_ms: _builtins.float = ...,
+        step_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_ms", b"attention_ms", "base_ms", b"base_ms", "context_ms", b"context_ms", "step_tokens", b"step_tokens", "token_ms", b"token_ms", "transfer_base_ms", b"transfer_base_ms", "transfer_token_ms", b"transfer_token_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Timing: _TypeAlias = Timing  # noqa: Y015
+
+@_typing.final
+class TierReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    TOKEN_MS_FIELD_NUMBER: _builtins.int
+    STORED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    token_ms: _builtins.float
+    stored: _builtins.bytes
+    removed: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        token_ms: _builtins.float = ...,
+        stored: _builtins.bytes = ...,
+        removed: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "removed", b"removed", "stored", b"stored", "token_ms", b"token_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierReport: _TypeAlias = TierReport  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
@@ -149,6 +228,10 @@ class Load(_message.Message):
     QUARANTINED_BLOCKS_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    STREAM_TOKENS_FIELD_NUMBER: _builtins.int
+    STEP_LEFT_MS_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     free_blocks: _builtins.int
@@ -157,6 +240,11 @@ class Load(_message.Message):
     quarantined_blocks: _builtins.int
     steps: _builtins.int
     preemptions: _builtins.int
+    streams: _builtins.int
+    stream_tokens: _builtins.int
+    step_left_ms: _builtins.float
+    @_builtins.property
+    def queue(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]: ...
     def __init__(
         self,
         *,
@@ -168,14 +256,46 @@ class Load(_message.Message):
         quarantined_blocks: _builtins.int = ...,
         steps: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        streams: _builtins.int = ...,
+        stream_tokens: _builtins.int = ...,
+        step_left_ms: _builtins.float = ...,
+        queue: _abc.Iterable[Global___Job] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks", "free_blocks", b"free_blocks", "preemptions", b"preemptions", "quarantined_blocks", b"quarantined_blocks", "running", b"running", "steps", b"steps", "used_blocks", b"used_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks", "free_blocks", b"free_blocks", "preemptions", b"preemptions", "quarantined_blocks", b"quarantined_blocks", "queue", b"queue", "running", b"running", "step_left_ms", b"step_left_ms", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "used_blocks", b"used_blocks", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class Job(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    DUE_MS_FIELD_NUMBER: _builtins.int
+    WORK_MS_FIELD_NUMBER: _builtins.int
+    NUM_TOKENS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    due_ms: _builtins.float
+    work_ms: _builtins.float
+    num_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+        due_ms: _builtins.float = ...,
+        work_ms: _builtins.float = ...,
+        num_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["due_ms", b"due_ms", "num_tokens", b"num_tokens", "request_id", b"request_id", "work_ms", b"work_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Job: _TypeAlias = Job  # noqa: Y015
 
 @_typing.final
 class Commands(_message.Message):
@@ -208,26 +328,56 @@ class Start(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_FIELD_NUMBER: _builtins.int
-    PREFILL_FIELD_NUMBER: _builtins.int
+    ROUTE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def request(self) -> Global___Request: ...
     @_builtins.property
-    def prefill(self) -> Global___Peer:
-        """Absent: the decode worker computes the prompt itself."""
-
+    def route(self) -> Global___Route: ...
     def __init__(
         self,
         *,
         request: Global___Request | None = ...,
-        prefill: Global___Peer | None = ...,
+        route: Global___Route | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "request", b"request"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "route", b"route"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Route(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREFILL_FIELD_NUMBER: _builtins.int
+    PREFIX_HOLDER_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    YIELD_MS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    yield_ms: _builtins.float
+    @_builtins.property
+    def prefill(self) -> Global___Peer:
+        """Absent: the decode worker computes the prompt itself."""
+
+    @_builtins.property
+    def prefix_holder(self) -> Global___Peer: ...
+    def __init__(
+        self,
+        *,
+        prefill: Global___Peer | None = ...,
+        prefix_holder: Global___Peer | None = ...,
+        cached_tokens: _builtins.int = ...,
+        yield_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "prefix_holder", b"prefix_holder"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prefill", b"prefill", "prefix_holder", b"prefix_holder", "yield_ms", b"yield_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Route: _TypeAlias = Route  # noqa: Y015
 
 @_typing.final
 class Peer(_message.Message):
@@ -407,6 +557,7 @@ class PromptReport(_message.Message):
     QUEUE_MS_FIELD_NUMBER: _builtins.int
     BORROW_MS_FIELD_NUMBER: _builtins.int
     COMPUTE_MS_FIELD_NUMBER: _builtins.int
+    RESTORED_TOKENS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     transport: _builtins.str
@@ -414,6 +565,7 @@ class PromptReport(_message.Message):
     queue_ms: _builtins.float
     borrow_ms: _builtins.float
     compute_ms: _builtins.float
+    restored_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -424,10 +576,11 @@ class PromptReport(_message.Message):
         queue_ms: _builtins.float = ...,
         borrow_ms: _builtins.float = ...,
         compute_ms: _builtins.float = ...,
+        restored_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "_transport", b"_transport", "fallback", b"fallback", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "_transport", b"_transport", "borrow_ms", b"borrow_ms", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "fallback", b"fallback", "queue_ms", b"queue_ms", "transferred_tokens", b"transferred_tokens", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "_transport", b"_transport", "borrow_ms", b"borrow_ms", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "fallback", b"fallback", "queue_ms", b"queue_ms", "restored_tokens", b"restored_tokens", "transferred_tokens", b"transferred_tokens", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fallback: _TypeAlias = _typing.Literal["fallback"]  # noqa: Y015
     _WhichOneofArgType__fallback: _TypeAlias = _typing.Literal["_fallback", b"_fallback"]  # noqa: Y015
@@ -504,12 +657,14 @@ class Open(_message.Message):
     cache_salt: _builtins.str
     first_block: _builtins.int
     """The borrower has those before it."""
-    compute: _builtins.bool
-    """False: lend only what exists."""
     queue_timeout_s: _builtins.float
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Whole blocks, from the start of the sequence."""
+
+    @_builtins.property
+    def compute(self) -> Global___Route:
+        """Absent: lend only what exists."""
 
     @_builtins.property
     def pairing(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
@@ -524,12 +679,12 @@ class Open(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         cache_salt: _builtins.str = ...,
         first_block: _builtins.int = ...,
-        compute: _builtins.bool = ...,
+        compute: Global___Route | None = ...,
         queue_timeout_s: _builtins.float = ...,
         pairing: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         transports: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compute", b"compute"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "compute", b"compute", "first_block", b"first_block", "pairing", b"pairing", "queue_timeout_s", b"queue_timeout_s", "request_id", b"request_id", "tokens", b"tokens", "transports", b"transports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...

@@ -5,7 +5,6 @@ from itertools import count
 
 from baton.runtime.blocks import BlockName
 from baton.runtime.cards import WorkerId
-from baton.runtime.events import Report
 
 
 class KvIndex:
@@ -16,20 +15,19 @@ class KvIndex:
         self._bits: dict[WorkerId, int] = {}
         self._held: dict[WorkerId, set[BlockName]] = {}
 
-    def apply(self, worker: WorkerId, report: Report) -> None:
-        """A worker's first report must be a snapshot. Others from an unknown worker are ignored."""
-        if report.is_snapshot:
-            self.forget(worker)
+    def update(
+        self, worker: WorkerId, stored: Sequence[BlockName], removed: Iterable[BlockName]
+    ) -> None:
+        """A name that is both stored and removed ends up removed."""
+        if worker not in self._bits:
             taken = set(self._bits.values())
             self._bits[worker] = next(1 << n for n in count() if 1 << n not in taken)
             self._held[worker] = set()
-        elif worker not in self._bits:
-            return
-        self._remove(worker, report.removed)
-        self._held[worker].update(report.stored)
+        self._held[worker].update(stored)
         bit = self._bits[worker]
-        for name in report.stored:
+        for name in stored:
             self._holders[name] = self._holders.get(name, 0) | bit
+        self._remove(worker, removed)
 
     def forget(self, worker: WorkerId) -> None:
         if worker in self._bits:

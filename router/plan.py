@@ -1,34 +1,52 @@
 """What the router is asked, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from baton.runtime.blocks import BlockName
-from baton.runtime.cards import Fingerprint, Role, WorkerId
+from baton.runtime.cards import Fingerprint, Peer, WorkerId
+from baton.runtime.requests import Route
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    request_id: str
     num_tokens: int
+    max_tokens: int
     # Names are rooted in a fingerprint, and a model's workers differ in theirs during an upgrade.
     names: Mapping[Fingerprint, Sequence[BlockName]]
+    workers: Sequence[WorkerId]  # Those that serve its model, and that its frontend can reach.
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    """One worker, as the router saw it for one prompt."""
+class Candidate(NamedTuple):
+    """One way to serve a prompt. The counts are those of the worker that would compute it."""
 
-    worker: WorkerId
-    role: Role
-    cached_blocks: int
-    uncached_blocks: int  # The prompt's whole blocks that it would have to compute or borrow.
-    queued_blocks: int  # Those that it has yet to compute for earlier requests.
-    active_blocks: int  # Those of the prompts whose replies it is writing.
+    decode: WorkerId
+    prefill: WorkerId | None  # None: the decode worker computes the prompt itself.
+    prefix_holder: WorkerId | None  # Whose cached prefix is fetched first.
+    cached_tokens: int  # Those that need no computing: here, on their way, or to be fetched.
+    queued_tokens: int  # Those of other prompts that it has yet to compute.
+    active_tokens: int  # Those of the prompts whose replies it is writing.
     requests: int
+    compute_ms: float
+    ttft_ms: float
+    delay_ms: float  # What it adds to other prompts and to replies, weighted by the policy.
+    cost: float  # What the mode compares.
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    decode: Candidate
-    prefill: Candidate | None  # None: the decode worker computes the prompt itself.
+    chosen: Candidate
+    yield_ms: float  # For how long prompts that arrive later may pass it in the queue.
     candidates: Sequence[Candidate]
+
+    def route(self, find: Callable[[WorkerId], Peer | None]) -> Route:
+        """`find` gives None for a worker that has left since, whose part is then done without."""
+        prefill, holder = self.chosen.prefill, self.chosen.prefix_holder
+        return Route(
+            prefill=find(prefill) if prefill else None,
+            prefix_holder=find(holder) if holder else None,
+            cached_tokens=self.chosen.cached_tokens,
+            yield_ms=self.yield_ms,
+        )

@@ -1,92 +1,120 @@
-"""The router of one model. No I/O: it is told of workers and reports, and asked for plans."""
+"""The router. No I/O and no clock: it is told of workers, reports and the time, and gives plans."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
 from random import Random
 
+from baton.router.costs import CostModel, Estimate
+from baton.router.guess import GuessedCache
 from baton.router.index import KvIndex
-from baton.router.load import Booked, Booking
-from baton.router.plan import Candidate, Plan, Prompt
-from baton.router.policies import disaggregates, make_policy
-from baton.runtime.cards import Fingerprint, Role, WorkerCard, WorkerId
+from baton.router.plan import Plan, Prompt
+from baton.router.policies import Pools, make_policy
+from baton.router.view import Booking, WorkerView
+from baton.runtime.cards import WorkerCard, WorkerId
 from baton.runtime.errors import Unavailable
 from baton.runtime.events import Report
 from baton.runtime.settings import RouterSettings
 
 
-@dataclass(slots=True)
-class _Worker:
-    card: WorkerCard
-    booked: Booked = field(default_factory=Booked)
-    partners: set[WorkerId] = field(default_factory=set)  # Those it can exchange blocks with.
-
-
 class Router:
-    def __init__(self, settings: RouterSettings, random: Random | None = None) -> None:
-        self._disaggregation = settings.disaggregation
-        self._policy = make_policy(settings, random or Random())
-        self._index = KvIndex()
-        self._workers: dict[WorkerId, _Worker] = {}
+    def __init__(
+        self, settings: RouterSettings, random: Random | None = None, trusts_events: bool = True
+    ) -> None:
+        self.views: dict[WorkerId, WorkerView] = {}
+        self._random, self._trusts_events = random or Random(), trusts_events
+        self._pools = KvIndex()
+        self._tiers: defaultdict[str, KvIndex] = defaultdict(KvIndex)
+        self._guesses: dict[WorkerId, GuessedCache] = {}
+        self.configure(settings)
 
-    @property
-    def fingerprints(self) -> set[Fingerprint]:
-        """Those under which a `Prompt` should name its blocks."""
-        return {worker.card.model.fingerprint for worker in self._workers.values()}
+    def configure(self, settings: RouterSettings) -> None:
+        self.settings = settings
+        self._policy = make_policy(settings, self._random)
 
-    def add(self, card: WorkerCard) -> None:
-        added = _Worker(card)
-        for other in self._workers.values():
+    def add(self, card: WorkerCard, snapshot: Report, now_ms: float) -> None:
+        added = WorkerView(card, snapshot, now_ms)
+        for other in self.views.values():
             if not card.obstacles_to_pairing(other.card):
                 added.partners.add(other.card.id)
                 other.partners.add(card.id)
-        self._workers[card.id] = added
+        self.views[card.id] = added
+        if not (card.sends_kv_events and self._trusts_events):
+            self._guesses[card.id] = GuessedCache(card.num_blocks)
+        self.apply(card.id, snapshot, now_ms)
 
     def remove(self, worker: WorkerId) -> None:
-        self._index.forget(worker)
-        for partner in self._workers.pop(worker).partners:
-            self._workers[partner].partners.remove(worker)
+        self._forget_cache(worker)
+        self._guesses.pop(worker, None)
+        for partner in self.views.pop(worker).partners:
+            self.views[partner].partners.remove(worker)
 
-    def apply(self, worker: WorkerId, report: Report) -> None:
-        if worker in self._workers:
-            self._index.apply(worker, report)
+    def apply(self, worker: WorkerId, report: Report, now_ms: float) -> None:
+        """A report from a worker that is not here, such as one that has restarted, is ignored."""
+        if worker not in self.views:
+            return
+        self.views[worker].apply(report, now_ms)
+        if worker in self._guesses:
+            return
+        if report.is_snapshot:
+            self._forget_cache(worker)
+        self._pools.update(worker, report.stored, report.removed)
+        for tier in report.tiers:
+            self._tiers[tier.name].update(worker, tier.stored, tier.removed)
 
-    def plan(self, prompt: Prompt) -> Plan:
-        overlaps = {key: self._index.overlaps(names) for key, names in prompt.names.items()}
-
-        def candidates(role: Role) -> list[Candidate]:
-            return [
-                _candidate(worker, prompt, overlaps.get(worker.card.model.fingerprint, {}))
-                for worker in self._workers.values()
-                if worker.card.role == role and prompt.num_tokens < worker.card.model.max_model_len
-            ]
-
-        if not (decoders := candidates("decode")):
+    def plan(self, prompt: Prompt, now_ms: float, commit: bool = True) -> Plan:
+        """With `commit`, later plans count this one until its workers report it themselves."""
+        estimates = self._estimate(prompt, now_ms)
+        turn = self._random.randrange(len(estimates) or 1)
+        estimates = estimates[turn:] + estimates[:turn]
+        decode = [each for each in estimates if each.view.card.role == "decode"]
+        prefill = [each for each in estimates if each.view.card.role == "prefill"]
+        if not decode:
             raise Unavailable("no decode worker is ready for this request")
-        decode = self._policy.choose(decoders)
-        if self._disaggregation == "never" or decode.uncached_blocks == 0:
-            return Plan(decode, None, decoders)
-        partners = self._workers[decode.worker].partners
-        prefillers = [other for other in candidates("prefill") if other.worker in partners]
-        prefill = self._policy.choose(prefillers) if prefillers else None
-        if prefill and not disaggregates(self._disaggregation, decode, prefill):
-            prefill = None
-        return Plan(decode, prefill, decoders + prefillers)
+        if self.settings.disaggregation == "never":
+            prefill = []
+        pools = Pools(decode, prefill, prompt.num_tokens, now_ms)
+        chosen, candidates = self._policy.choose(pools, commit)
+        yield_ms = self.settings.ageing * chosen.compute_ms * self.settings.sorts_queues
+        plan = Plan(chosen, yield_ms, candidates)
+        if commit:
+            self._book(prompt, plan, now_ms)
+        return plan
 
-    def book(self, plan: Plan) -> Booking:
-        """Count a fresh plan in later ones, until the booking is closed."""
-        prefill = self._workers[plan.prefill.worker].booked if plan.prefill else None
-        return Booking(plan, self._workers[plan.decode.worker].booked, prefill)
+    def _estimate(self, prompt: Prompt, now_ms: float) -> list[Estimate]:
+        views = (self.views[worker] for worker in prompt.workers if worker in self.views)
+        able = [view for view in views if prompt.num_tokens < view.card.model.max_model_len]
+        estimates: list[Estimate] = []
+        for fingerprint, names in prompt.names.items():
+            alike = [view for view in able if view.card.model.fingerprint == fingerprint]
+            pools = self._pools.overlaps(names)
+            model = CostModel(
+                self.settings,
+                prompt,
+                names,
+                fingerprint.block_size,
+                {view.card.id: pools.get(view.card.id, 0) for view in alike},
+                {tier: index.overlaps(names) for tier, index in self._tiers.items()},
+                now_ms,
+            )
+            estimates += map(model.estimate, alike)
+        return estimates
 
+    def _book(self, prompt: Prompt, plan: Plan, now_ms: float) -> None:
+        chosen = plan.chosen
+        for worker in filter(None, [chosen.decode, chosen.prefill]):
+            view, computes = self.views[worker], worker == (chosen.prefill or chosen.decode)
+            names = prompt.names[view.card.model.fingerprint]
+            booking = Booking(
+                names,
+                booked_ms=now_ms,
+                due_ms=now_ms + plan.yield_ms,
+                work_ms=chosen.compute_ms * computes,
+                num_tokens=(prompt.num_tokens - chosen.cached_tokens) * computes,
+                stream_tokens=prompt.num_tokens * (worker == chosen.decode),
+            )
+            view.book(prompt.request_id, booking)
+            if guess := self._guesses.get(worker):
+                self._pools.update(worker, names, removed=guess.add(names))
 
-def _candidate(worker: _Worker, prompt: Prompt, overlaps: dict[WorkerId, int]) -> Candidate:
-    # The decode worker always computes the last token itself.
-    num_blocks = (prompt.num_tokens - 1) // worker.card.model.fingerprint.block_size
-    cached = min(overlaps.get(worker.card.id, 0), num_blocks)
-    return Candidate(
-        worker=worker.card.id,
-        role=worker.card.role,
-        cached_blocks=cached,
-        uncached_blocks=num_blocks - cached,
-        queued_blocks=worker.booked.queued_blocks,
-        active_blocks=worker.booked.active_blocks,
-        requests=worker.booked.requests,
-    )
+    def _forget_cache(self, worker: WorkerId) -> None:
+        for index in self._pools, *self._tiers.values():
+            index.forget(worker)

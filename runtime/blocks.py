@@ -14,6 +14,22 @@ NAME_BYTES = 16
 _LONG_PROMPT_TOKENS = 2048  # Shorter ones are hashed in less time than a hop to a thread takes.
 
 
+class CacheChanges:
+    """What a cache has gained and lost since it was last reported."""
+
+    def __init__(self) -> None:
+        self._is_stored: dict[BlockName, bool] = {}
+
+    def note(self, name: BlockName, stored: bool) -> None:
+        if self._is_stored.pop(name, None) is None:  # Otherwise this undoes an unreported change.
+            self._is_stored[name] = stored
+
+    def take(self) -> tuple[list[BlockName], list[BlockName]]:
+        """The names stored and removed. No name is in both."""
+        changes, self._is_stored = self._is_stored.items(), {}
+        return [n for n, stored in changes if stored], [n for n, stored in changes if not stored]
+
+
 def root_name(fingerprint: Fingerprint, cache_salt: str) -> BlockName:
     """The parent of a sequence's first block."""
     seed = fingerprint.digest() + cache_salt.encode()

@@ -78,6 +78,7 @@ class WorkerCard:
     instruction_set: str | None
     transports: tuple[str, ...]  # Best first.
     num_blocks: int
+    sends_kv_events: bool = True
 
     @property
     def peer(self) -> Peer:

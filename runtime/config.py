@@ -1,17 +1,18 @@
 """Gathering settings from flags, `BATON_*` variables and a TOML file, in that precedence."""
 
 import difflib
+import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from baton.runtime.errors import SettingsError
-from baton.runtime.settings import Doc, Settings
+from baton.runtime.errors import RequestError, SettingsError
+from baton.runtime.settings import Doc, RouterSettings, Settings
 from baton.runtime.text_encoding import read_text
 
 
@@ -35,6 +36,15 @@ class Option:
     def variable(self) -> str:
         return f"BATON_{self.flag[2:].replace('-', '_').upper()}"
 
+    @property
+    def is_policy(self) -> bool:
+        return self.path[0] == "router"
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        annotation = self.field.annotation
+        return get_args(annotation) if get_origin(annotation) is Literal else ()
+
     def value(self, settings: Settings) -> Any:
         value: Any = settings
         for name in self.path:
@@ -42,13 +52,17 @@ class Option:
         return value
 
 
+class _Given(NamedTuple):
+    value: Any
+    origin: str  # As an error names it.
+
+
 def _options(table: type[BaseModel], parent: tuple[str, ...] = ()) -> Iterator[Option]:
     for name, field in table.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            yield from _options(field.annotation, (*parent, name))
-        else:
-            doc = next(item for item in field.metadata if isinstance(item, Doc))
+        if doc := next((item for item in field.metadata if isinstance(item, Doc)), None):
             yield Option((*parent, name), field, doc)
+        elif field.annotation is RouterSettings:
+            yield from _options(RouterSettings, (*parent, name))
 
 
 OPTIONS = {option.key: option for option in _options(Settings)}
@@ -58,60 +72,106 @@ def options_of(command: str) -> list[Option]:
     return [option for option in OPTIONS.values() if command in option.doc.section.commands]
 
 
-def load_settings(
-    command: str, flags: Mapping[str, Any], environ: Mapping[str, str], file: Path | None
-) -> Settings:
+def load_settings(command: str, flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
     """`flags` is by key. One file can serve a cluster: each command reads its own settings."""
-    in_file = _read_file(file) if file else {}
-    values: dict[str, Any] = {}
-    origins: dict[tuple[str, ...], str] = {}
-    for option in options_of(command):
-        for origin, value in (
-            (option.flag, flags.get(option.key)),
-            (option.variable, environ.get(option.variable) or None),
-            (f"{option.key} in {file}", in_file.get(option.key)),
-        ):
-            if value is not None:
-                table = values
-                for name in option.path[:-1]:
-                    table = table.setdefault(name, {})
-                table[option.path[-1]], origins[option.path] = value, origin
-                break
+    options, given = options_of(command), {}
+    for option in options:
+        if flags.get(option.key) is not None:
+            given[option.key] = _Given(flags[option.key], option.flag)
+        elif environ.get(option.variable):
+            given[option.key] = _Given(environ[option.variable], option.variable)
+    pinned = frozenset(key for key in given if OPTIONS[key].is_policy)
+    if file := given.get("config"):
+        in_file = _read_file(Path(file.value).expanduser())
+        given = {o.key: in_file[o.key] for o in options if o.key in in_file} | given
+    return _validate(given).model_copy(update={"pinned_policy": pinned})
+
+
+def reload_policy(settings: Settings) -> RouterSettings:
+    """The file's policy as it is now, under what flags and variables set."""
+    assert settings.config is not None
+    given = {k: v for k, v in _read_file(settings.config).items() if OPTIONS[k].is_policy}
+    given |= {key: _Given(OPTIONS[key].value(settings), key) for key in settings.pinned_policy}
+    return _validate(given).router
+
+
+def change_policy(policy: RouterSettings, changes: Mapping[str, Any]) -> RouterSettings:
+    """`changes` has keys of the `[router]` table. Null changes nothing."""
+    given = {f"router.{name}": _Given(value, name) for name, value in policy}
+    for name, value in changes.items():
+        if name not in RouterSettings.model_fields:
+            hint = _nearest(name, RouterSettings.model_fields) or "; see docs/routing.md"
+            raise RequestError(f"unknown policy key {name[:100]}{hint}", name[:100])
+        if value is not None:
+            given[f"router.{name}"] = _Given(value, name)
+    try:
+        return _validate(given).router
+    except SettingsError as error:
+        raise RequestError(str(error)) from None
+
+
+def _validate(given: Mapping[str, _Given]) -> Settings:
+    values: dict[str, Any] = {"router": {}}
+    for key, (value, origin) in given.items():
+        if isinstance(value, bool):  # It would pass for a number.
+            raise SettingsError(f"{origin} cannot be true or false")
+        option = OPTIONS[key]
+        (values["router"] if option.is_policy else values)[option.path[-1]] = value
     try:
         return Settings.model_validate(values)
     except ValidationError as errors:
         error = errors.errors()[0]
-        origin = origins[tuple(part for part in error["loc"] if isinstance(part, str))]
-        problem = error["msg"].replace("Input should", "it must")
-        raise SettingsError(f"{origin} is {error['input']!r}; {problem}") from None
+        option = next(o for o in OPTIONS.values() if error["loc"][: len(o.path)] == o.path)
+        value, origin = given[option.key]
+        shown = "wrong" if option.doc.is_secret else repr(value)[:200]
+        within = "".join(f"{part}: " for part in error["loc"][len(option.path) :][:1])
+        problem = within + error["msg"].replace("Input should", "it must")
+        hint = _nearest(str(value), option.choices)
+        raise SettingsError(f"{origin} is {shown}; {problem}{hint}") from None
 
 
-def _read_file(file: Path) -> dict[str, Any]:
+def _read_file(file: Path) -> dict[str, _Given]:
+    text = read_text(file, SettingsError)
     try:
-        content = tomllib.loads(read_text(file, SettingsError))
-    except tomllib.TOMLDecodeError as error:
+        content = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SettingsError(f"{file} is not valid TOML: {error}") from error
-    values: dict[str, Any] = {}
+    values: dict[str, _Given] = {}
     for written, value in _flatten(content):
-        key = written.replace("-", "_")
-        if key not in OPTIONS:
-            raise SettingsError(f"{file}: unknown setting {written}{_suggestion(key)}")
+        key, where = written.replace("-", "_"), f"{file}, line {_line_of(written, text)}"
+        if key not in OPTIONS or key == "config":
+            hint = _nearest(key, OPTIONS.keys() - {"config"}) or "; see docs/settings.md"
+            raise SettingsError(f"{where}: unknown setting {written}{hint}")
         if key in values:
-            raise SettingsError(f"{file} sets {key} twice; keep one")
-        if isinstance(value, bool) and OPTIONS[key].field.annotation is not bool:
-            raise SettingsError(f"{key} in {file} cannot be true or false")
-        values[key] = value
+            raise SettingsError(f"{where}: this sets {key} twice; keep one")
+        values[key] = _Given(value, f"{where}: {key}")
     return values
 
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and f"{prefix}{name}".replace("-", "_") not in OPTIONS:
             yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 
 
-def _suggestion(key: str) -> str:
-    nearest = difflib.get_close_matches(key.lower(), OPTIONS, n=1)
-    return f"; did you mean {nearest[0]}?" if nearest else "; see docs/settings.md"
+def _line_of(key: str, text: str) -> int:
+    """The TOML reader keeps no positions. This finds the key, or the table that it is in."""
+    table, best = "", 1
+    for number, line in enumerate(text.split("\n"), start=1):
+        if match := re.match(r"(\[)?([^\[\]=#]+)(?(1)\]|=)", re.sub(r"[\s\"']", "", line)):
+            here = match[2] if match[1] else table + match[2]
+            table = f"{here}." if match[1] else table
+            if here == key:
+                return number
+            if key.startswith(f"{here}."):
+                best = number
+    return best
+
+
+def _nearest(word: str, valid: Iterable[str]) -> str:
+    """A key in the wrong table is found by its last part."""
+    spellings = {each.rpartition(".")[2]: each for each in valid}
+    nearest = difflib.get_close_matches(word[:100].lower().rpartition(".")[2], spellings, 1, 0.5)
+    return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""

@@ -14,7 +14,7 @@ import grpc
 from aetcd import rpc as pb  # type: ignore[import-untyped]
 
 from baton.runtime.errors import Unavailable
-from baton.runtime.tasks import race
+from baton.runtime.tasks import keep_cancellation, race
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class EtcdClient:
                 if reply.events or reply.canceled:  # A compaction cancels it.
                     return
         except grpc.aio.AioRpcError:
-            _keep_cancellation()
+            keep_cancellation()
         finally:
             call.cancel()
 
@@ -141,13 +141,13 @@ class EtcdClient:
             try:
                 return await call(self._current)
             except grpc.aio.AioRpcError as error:
-                _keep_cancellation()
+                keep_cancellation()
                 log.debug("a call to %s failed: %s", self.name, error.details())
         endpoint = await self._choose_endpoint()
         try:
             return await call(endpoint)
         except grpc.aio.AioRpcError as error:
-            _keep_cancellation()
+            keep_cancellation()
             raise _translate(error) from error
 
     async def _choose_endpoint(self) -> _Endpoint:
@@ -162,7 +162,7 @@ class EtcdClient:
                 await at.call(at.kv.Range, pb.RangeRequest(**self._range, count_only=True))
                 answered.append(at)
             except grpc.aio.AioRpcError as error:
-                _keep_cancellation()
+                keep_cancellation()
                 failures.append(_translate(error))
                 if len(failures) < len(self._endpoints):
                     await asyncio.Event().wait()  # Leave the race to the others.
@@ -173,12 +173,6 @@ class EtcdClient:
             raise max(failures, key=lambda failure: isinstance(failure, Refused))
         self._current = answered[0]
         return answered[0]
-
-
-def _keep_cancellation() -> None:
-    """On a call that has already failed, gRPC raises the failure in place of a cancellation."""
-    if (task := asyncio.current_task()) and task.cancelling():
-        raise asyncio.CancelledError
 
 
 def _translate(error: grpc.aio.AioRpcError) -> Unavailable:

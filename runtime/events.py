@@ -6,6 +6,17 @@ from typing import Protocol
 
 from baton.runtime.blocks import BlockName
 from baton.runtime.cards import Peer
+from baton.runtime.timing import Timing
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A prompt that a worker has not finished."""
+
+    request_id: str
+    due_ms: float  # From the report. The queue is in this order.
+    work_ms: float  # What is left to compute here, after the current step.
+    num_tokens: int  # The same with the current step, in tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +29,20 @@ class Load:
     quarantined_blocks: int = 0  # Among the used: a read that was given up may still write them.
     steps: int = 0  # Since the worker started, like `preemptions`.
     preemptions: int = 0
+    streams: int = 0  # The requests whose replies it is to write.
+    stream_tokens: int = 0  # Their prompts' tokens.
+    step_left_ms: float = 0.0
+    queue: tuple[Job, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class TierReport:
+    """The changes to a cache below the pool."""
+
+    name: str
+    token_ms: float  # To bring a token's KV back.
+    stored: Sequence[BlockName]
+    removed: Sequence[BlockName]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +52,9 @@ class Report:
     stored: Sequence[BlockName]
     removed: Sequence[BlockName]
     load: Load
+    timing: Timing
+    arrived: Sequence[str] = ()  # The requests that have come since the previous report.
+    tiers: Sequence[TierReport] = ()  # Fastest first.
 
 
 class ReportSource(Protocol):

@@ -20,7 +20,7 @@ from nats.aio.msg import Msg
 
 from baton.runtime.errors import SetupError, Unavailable, one_line
 from baton.runtime.network import join_address
-from baton.runtime.tasks import in_background
+from baton.runtime.tasks import in_background, keep_cancellation
 
 log = logging.getLogger(__name__)
 
@@ -183,20 +183,14 @@ async def _dial(server: _Server) -> Client:
                 max_outstanding_pings=3,
                 pending_size=0,  # With a limit, a send waits, and swallows a cancellation.
             )
-        _keep_cancellation()
+        keep_cancellation()
     except BaseException as error:
         await _close(client)
-        _keep_cancellation()
+        keep_cancellation()
         if isinstance(error, nats.errors.Error | OSError | ValueError):
             raise Unavailable(problems[0] if problems else _gist(error)) from None
         raise
     return client
-
-
-def _keep_cancellation() -> None:
-    """nats-py dials within `wait_for`, which in Python 3.11 loses one that meets a result."""
-    if (task := asyncio.current_task()) and task.cancelling():
-        raise asyncio.CancelledError
 
 
 async def _close(client: Client) -> None:

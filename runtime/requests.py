@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from baton.runtime.cards import ModelCard
+from baton.runtime.cards import ModelCard, Peer
 from baton.runtime.errors import ContextLengthExceeded, RequestError
 
 FinishReason = Literal["stop", "length"]
@@ -36,13 +36,28 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
+class Route:
+    """The router's plan, as workers need it. By default: compute here, in order of arrival."""
+
+    prefill: Peer | None = None
+    # The rest is for whichever worker computes the prompt.
+    prefix_holder: Peer | None = None
+    cached_tokens: int = 0  # Those that are expected to need no computing.
+    yield_ms: float = 0.0  # For how long prompts that arrive later may pass it.
+
+
+UNPLANNED = Route()
+
+
+@dataclass(frozen=True, slots=True)
 class PromptReport:
     """Where a prompt's KV came from, and how long that took."""
 
     cached_tokens: int = 0  # Those that no worker computed for this request.
     transferred_tokens: int = 0
+    restored_tokens: int = 0  # From the decode worker's tiers.
     transport: str | None = None
-    fallback: str | None = None  # Why the decode worker took over from its prefill worker.
+    fallback: str | None = None  # Why the decode worker computed what a peer was to supply.
     queue_ms: float = 0.0
     borrow_ms: float = 0.0
     compute_ms: float = 0.0

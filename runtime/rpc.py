@@ -7,10 +7,12 @@ from contextlib import AbstractContextManager, asynccontextmanager, contextmanag
 from typing import Any
 
 import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from baton.runtime.cards import Peer, WorkerId
 from baton.runtime.errors import BatonError
 from baton.runtime.network import join_address, listen
+from baton.runtime.tasks import keep_cancellation
 
 HEARTBEAT_S = 0.5  # A stream with nothing to say says so this often.
 SILENCE_S = 3.0  # A peer that is quiet for this long is taken for frozen.
@@ -34,9 +36,24 @@ def bind_server(host: str, port: int) -> tuple[grpc.aio.Server, int]:
     return server, server.add_insecure_port(join_address(host, port))
 
 
+@asynccontextmanager
+async def running(server: grpc.aio.Server, *health_names: str) -> AsyncIterator[None]:
+    """Run `server`, with health checks, for the length of the block. Then all calls end."""
+    checks = health.aio.HealthServicer()
+    for name in health_names:
+        await checks.set(name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(grace=None)
+
+
 def open_channel(address: str) -> grpc.aio.Channel:
     # Prompts never go through an `http_proxy`, and a new channel inherits no old one's back-off.
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    options.append(("grpc.max_reconnect_backoff_ms", 1000))  # Unset, it grows to two minutes.
     return grpc.aio.insecure_channel(address, options=[*_SIZE_OPTIONS, *options])
 
 
@@ -65,9 +82,7 @@ def failing_as(kind: type[BatonError]) -> Iterator[None]:
     try:
         yield
     except grpc.aio.AioRpcError as error:
-        # On a call that has already failed, gRPC raises this in place of a cancellation.
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError from error
+        keep_cancellation()
         raise kind(error.details() or error.code().name) from error
 
 

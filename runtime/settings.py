@@ -1,11 +1,13 @@
 """Every setting, once. Flags, variables, config keys and the reference page come from here."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -17,13 +19,19 @@ class Section:
 
 
 _WORKERS = ("prefill-worker", "decode-worker")
+_SERVICES = ("serve", "frontend", "router", *_WORKERS)
+FILE = Section("Config file", (*_SERVICES, "replay"))
 MODEL = Section("Model", ("serve", "frontend", *_WORKERS))
 CLUSTER = Section("Local cluster", ("serve",))
-HTTP = Section("HTTP", ("serve", "frontend"))
-ROUTER = Section("Router", ("serve", "frontend"))
+HTTP = Section("Frontend", ("serve", "frontend"))
+ROUTER = Section("Router", ("serve", "frontend", "router", "replay"))
+EVENTS = Section("KV events", (*_SERVICES, "replay"))
 ENGINE = Section("Engine", ("serve", *_WORKERS))
-RPC = Section("Worker address", _WORKERS)
-PROCESS = Section("Process", ("serve", "frontend", *_WORKERS))
+TIERS = Section("KV tiers", ("serve", *_WORKERS))
+RPC = Section("gRPC", ("router", *_WORKERS))
+WORKER = Section("Worker address", _WORKERS)
+PROCESS = Section("Process", _SERVICES)
+DISCOVERY = Section("Discovery and event bus", _SERVICES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,14 +47,32 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _comma_separated(value: Any) -> Any:
+    if not (isinstance(value := _listed(value), list) and all(isinstance(v, str) for v in value)):
+        return value
+    return [item.strip() for item in ",".join(value).split(",") if item.strip()]
+
+
+def _expanded(path: Path) -> Path:
+    with suppress(RuntimeError):  # No such user: then the tilde is part of a name.
+        return path.expanduser()
+    return path
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
 def _state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
 
 
 Text = Annotated[str, Field(min_length=1)]
+UserPath = Annotated[Path, AfterValidator(_expanded)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Weight = Annotated[float, Field(ge=0, le=1e6)]
 Port = Annotated[int, Field(ge=0, le=65535)]
-RouterMode = Literal["kv", "least-loaded", "round-robin", "random"]
+RouterMode = Literal["latency", "kv", "least-loaded", "round-robin", "random"]
 Disaggregation = Literal["auto", "always", "never"]
 
 
@@ -55,18 +81,49 @@ class _Table(BaseModel):
 
 
 class RouterSettings(_Table):
-    mode: Annotated[RouterMode, Doc(ROUTER, "How to choose a worker.", "--router-mode")] = "kv"
+    mode: Annotated[RouterMode, Doc(ROUTER, "How to choose a worker.", "--router-mode")] = "latency"
     disaggregation: Annotated[
         Disaggregation, Doc(ROUTER, "When a prefill worker computes the prompt.")
     ] = "auto"
     kv_overlap_score_weight: Annotated[
-        float,
-        Field(ge=0),
+        Weight,
         Doc(ROUTER, "In kv mode, what a block to compute costs against a block in use."),
     ] = 1.0
+    queue_order: Annotated[
+        Literal["auto", "shortest", "arrival"],
+        Doc(ROUTER, "Of prompts on a worker. auto is shortest in latency mode, else arrival."),
+    ] = "auto"
+    ageing: Annotated[
+        Weight,
+        Doc(ROUTER, "A prompt lets shorter ones pass for this many times its own compute time."),
+    ] = 2.0
+    interference_weight: Annotated[
+        Weight, Doc(ROUTER, "What a millisecond of work is taken to cost prompts yet to come.")
+    ] = 2.0
+    stream_weight: Annotated[
+        Weight, Doc(ROUTER, "What a millisecond added to a reply costs, against one before it.")
+    ] = 0.25
+    reply_tokens: Annotated[
+        Count, Doc(ROUTER, "The length that a reply is taken to have, unless its limit is less.")
+    ] = 256
+
+    @property
+    def sorts_queues(self) -> bool:
+        return self.queue_order == "shortest" or (self.queue_order, self.mode) == (
+            "auto",
+            "latency",
+        )
+
+
+class KvEventsConfig(_Table):
+    enable_kv_cache_events: bool = True
 
 
 class Settings(_Table):
+    config: Annotated[UserPath | None, Doc(FILE, "A TOML file of settings. Not a key in it.")] = (
+        None
+    )
+
     model: Annotated[
         Text | None, Doc(MODEL, "A hub id or a folder.", aliases=("--model-path",))
     ] = None
@@ -89,8 +146,19 @@ class Settings(_Table):
         Text | None,
         Doc(HTTP, "The bearer token for /admin. Unset: loopback clients only.", is_secret=True),
     ] = None
+    router_endpoint: Annotated[
+        Text | None, Doc(HTTP, "host:port of a `baton router`. Unset: the frontend plans alone.")
+    ] = None
+    record_trace: Annotated[
+        UserPath | None, Doc(HTTP, "A file to append traffic to, without text, for `baton replay`.")
+    ] = None
 
     router: RouterSettings = Field(default_factory=RouterSettings)
+    kv_events_config: Annotated[
+        KvEventsConfig,
+        BeforeValidator(_from_json),
+        Doc(EVENTS, "JSON. With events off, routers guess caches from their own decisions."),
+    ] = KvEventsConfig()
 
     engine: Annotated[
         Literal["builtin", "mock"], Doc(ENGINE, "The mock needs no weights and writes nonsense.")
@@ -144,26 +212,63 @@ class Settings(_Table):
         float, Field(gt=0), Doc(ENGINE, "Divides the time that the mock's steps take.")
     ] = 1.0
 
+    host_cache_size: Annotated[
+        ByteSize, Field(ge=0), Doc(TIERS, "Host memory below each pool, such as 8GB; 0 is none.")
+    ] = ByteSize(0)
+    disk_cache_dir: Annotated[
+        UserPath | None, Doc(TIERS, "A folder for blocks, kept over restarts. Unset: none.")
+    ] = None
+    disk_cache_size: Annotated[
+        ByteSize, Field(ge=0), Doc(TIERS, "The most that each worker keeps there, such as 50GB.")
+    ] = ByteSize(10**10)
+
     rpc_port: Annotated[Port, Doc(RPC, "The gRPC port; 0 takes a free one.")] = 0
     advertise_host: Annotated[
         Text | None,
-        Doc(RPC, "Where others reach this worker. Unset: --host, or the host name for 0.0.0.0."),
+        Doc(WORKER, "Where others reach this worker. Unset: --host, or the host name for 0.0.0.0."),
     ] = None
 
     host: Annotated[Text, Doc(PROCESS, "The address to listen on.")] = "127.0.0.1"
-    discovery_backend: Annotated[Literal["file"], Doc(PROCESS, "How workers are found.")] = "file"
-    discovery_dir: Annotated[
-        Path | None,
-        Doc(
-            PROCESS,
-            "The folder where workers register. Unset: ~/.local/state/baton/discovery, "
-            "or a private one under `baton serve`.",
-        ),
-    ] = None
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"], Doc(PROCESS, "The least that is logged.")
     ] = "info"
 
+    discovery_backend: Annotated[
+        Literal["auto", "file", "etcd"],
+        Doc(DISCOVERY, "How workers are found. auto is etcd if it has endpoints, else file."),
+    ] = "auto"
+    discovery_dir: Annotated[
+        UserPath | None,
+        Doc(
+            DISCOVERY,
+            "The folder where workers register. Unset: ~/.local/state/baton/discovery, "
+            "or a private one under `baton serve`.",
+        ),
+    ] = None
+    etcd_endpoints: Annotated[
+        tuple[Text, ...],
+        BeforeValidator(_comma_separated),
+        Doc(DISCOVERY, "host:port or a URL; several go between commas."),
+    ] = ()
+    etcd_username: Annotated[Text | None, Doc(DISCOVERY, "For etcd's authentication.")] = None
+    etcd_password: Annotated[Text | None, Doc(DISCOVERY, "Its password.", is_secret=True)] = None
+    etcd_ca_file: Annotated[UserPath | None, Doc(DISCOVERY, "The CA of etcd's certificate.")] = None
+    etcd_cert_file: Annotated[UserPath | None, Doc(DISCOVERY, "Our own, for mutual TLS.")] = None
+    etcd_key_file: Annotated[UserPath | None, Doc(DISCOVERY, "Its private key.")] = None
+    nats_server: Annotated[
+        tuple[Text, ...],
+        BeforeValidator(_comma_separated),
+        Doc(DISCOVERY, "URLs, between commas. Unset: routers ask each worker.", is_secret=True),
+    ] = ()
+
+    # The keys of the policy that flags and variables set, and so that the file cannot change.
+    pinned_policy: frozenset[str] = frozenset()
+
+    @property
+    def uses_etcd(self) -> bool:
+        backend = self.discovery_backend
+        return backend == "etcd" or (backend == "auto" and bool(self.etcd_endpoints))
+
     @property
     def discovery_folder(self) -> Path:
-        return (self.discovery_dir or _state_folder() / "discovery").expanduser()
+        return self.discovery_dir or (_state_folder() / "discovery").expanduser()

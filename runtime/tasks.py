@@ -48,6 +48,15 @@ async def in_background(*jobs: Job) -> AsyncIterator[None]:
         raise errors[0]
 
 
+def keep_cancellation() -> None:
+    """Call after a library that can lose a cancellation.
+
+    gRPC raises a failed call's error in its place, and Python 3.11's `wait_for` a late result.
+    """
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+
+
 async def race(*jobs: Job) -> None:
     """Run `jobs` until one of them ends, then cancel the others."""
     ended = asyncio.Event()

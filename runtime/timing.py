@@ -1,18 +1,76 @@
-"""How long a step takes."""
+"""How long a worker takes over a step, a prompt and a transfer."""
 
+import time
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+
+def now_ms() -> float:
+    return 1000 * time.monotonic()
+
+
+class Work(NamedTuple):
+    """What a step's time depends on."""
+
+    num_tokens: int
+    num_attended: int  # Pairs of a token and a position that it attends to.
+    num_context: int  # Positions whose KV is read.
 
 
 @dataclass(frozen=True, slots=True)
-class StepTiming:
+class Timing:
     base_ms: float  # Reading the weights, whatever the batch.
-    token_ms: float  # The matrix products of one token.
-    attention_ms: float  # One token attending to one position.
+    token_ms: float
+    attention_ms: float
+    context_ms: float
+    transfer_base_ms: float  # For each chunk that it borrows.
+    transfer_token_ms: float
+    step_tokens: int  # Its --max-num-batched-tokens.
 
-    def step_ms(self, num_tokens: int, num_attended: int) -> float:
-        return self.base_ms + self.token_ms * num_tokens + self.attention_ms * num_attended
+    def step_ms(self, num_tokens: int, num_attended: int, num_context: int) -> float:
+        return (
+            self.base_ms
+            + self.token_ms * num_tokens
+            + self.attention_ms * num_attended
+            + self.context_ms * num_context
+        )
+
+    def prefill_ms(self, start: int, end: int) -> float:
+        """To compute these positions of a prompt, with nothing else to do."""
+        num_tokens, middle = end - start, (start + end + 1) / 2
+        num_steps = -(-num_tokens // self.step_tokens)
+        step_ms = self.base_ms + self.context_ms * middle
+        return num_steps * step_ms + num_tokens * (self.token_ms + self.attention_ms * middle)
+
+    def streams_ms(self, num_streams: int, num_context: int) -> float:
+        """What replies in progress add to each step."""
+        return self.token_ms * num_streams + (self.attention_ms + self.context_ms) * num_context
+
+    def transfer_ms(self, num_tokens: int) -> float:
+        return self.transfer_base_ms + self.transfer_token_ms * num_tokens
 
 
-def count_attended(start: int, num_tokens: int) -> int:
-    """The positions that `num_tokens` consecutive tokens from `start` attend to, in all."""
-    return num_tokens * start + num_tokens * (num_tokens + 1) // 2
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """A worker's timing as a file, for `baton replay`."""
+
+    version: Literal[1]
+    description: str
+    timing: Timing
+
+
+# 16 GB of bf16 weights and 128 KiB of KV a token, read at 2.5 TB/s. 16 GFLOP a token at
+# 600 TFLOP/s, and 0.5 MFLOP an attended pair at 450. Nine tenths of the link's rate.
+H100_8B = Profile(
+    version=1,
+    description="an 8B model on an H100 at 100 Gb/s (estimated, not measured)",
+    timing=Timing(
+        base_ms=6.4,
+        token_ms=0.027,
+        attention_ms=1.2e-6,
+        context_ms=5.2e-5,
+        transfer_base_ms=1.0,
+        transfer_token_ms=0.0117,
+        step_tokens=8192,
+    ),
+)

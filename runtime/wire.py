@@ -1,31 +1,49 @@
 """Between the dataclasses of the inside and the protobuf messages of the wire."""
 
-from dataclasses import asdict, fields
-from typing import Any, TypeVar, cast
+from dataclasses import asdict, fields, replace
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from google.protobuf.message import Message
 
 from baton.protos import worker_pb2 as pb
 from baton.runtime.blocks import split_names
 from baton.runtime.cards import Peer
-from baton.runtime.events import Load, Report
-from baton.runtime.requests import FinishReason, Output, PromptReport, Request, Sampling
+from baton.runtime.events import Job, Load, Report, TierReport
+from baton.runtime.requests import FinishReason, Output, PromptReport, Request, Route, Sampling
 from baton.runtime.text_files import TextFiles
+from baton.runtime.timing import Timing
 
-Record = TypeVar("Record", Load, Peer, PromptReport, Sampling)
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record", bound="DataclassInstance")
 
 
-def _record(kind: type[Record], message: Message) -> Record:
-    """For the flat records whose fields have the same names on both sides."""
-    return kind(*(_field(message, field.name) for field in fields(kind)))
+def record(kind: type[Record], message: Message) -> Record:
+    """For the records whose fields have the same names on both sides."""
+    return kind(*(field(message, each.name) for each in fields(kind)))
 
 
-def _field(message: Message, name: str) -> Any:
+def field(message: Message, name: str) -> Any:
     absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
     return None if absent else getattr(message, name)
 
 
-def start_to_wire(request: Request, prefill: Peer | None) -> pb.Start:
+def route_to_wire(route: Route) -> pb.Route:
+    return pb.Route(**asdict(route))
+
+
+def route_from_wire(route: pb.Route) -> Route:
+    prefill, holder = (field(route, name) for name in ("prefill", "prefix_holder"))
+    return Route(
+        prefill=prefill and record(Peer, prefill),
+        prefix_holder=holder and record(Peer, holder),
+        cached_tokens=route.cached_tokens,
+        yield_ms=route.yield_ms,
+    )
+
+
+def start_to_wire(request: Request, route: Route) -> pb.Start:
     return pb.Start(
         request=pb.Request(
             id=request.id,
@@ -35,20 +53,20 @@ def start_to_wire(request: Request, prefill: Peer | None) -> pb.Start:
             stop_token_ids=request.stop_token_ids,
             cache_salt=request.cache_salt,
         ),
-        prefill=pb.Peer(**asdict(prefill)) if prefill else None,
+        route=route_to_wire(route),
     )
 
 
-def start_from_wire(start: pb.Start) -> tuple[Request, Peer | None]:
+def start_from_wire(start: pb.Start) -> tuple[Request, Route]:
     request = Request(
         id=start.request.id,
         prompt=list(start.request.prompt),
-        sampling=_record(Sampling, start.request.sampling),
+        sampling=record(Sampling, start.request.sampling),
         max_tokens=start.request.max_tokens,
         stop_token_ids=frozenset(start.request.stop_token_ids),
         cache_salt=start.request.cache_salt,
     )
-    return request, _record(Peer, start.prefill) if start.HasField("prefill") else None
+    return request, route_from_wire(start.route)
 
 
 def output_to_wire(output: Output) -> pb.Output:
@@ -67,7 +85,7 @@ def output_from_wire(output: pb.Output) -> Output:
         tokens=list(output.tokens),
         finish_reason=cast(FinishReason | None, output.finish_reason or None),
         error=output.error if output.HasField("error") else None,
-        prompt=_record(PromptReport, output.prompt) if output.HasField("prompt") else None,
+        prompt=record(PromptReport, output.prompt) if output.HasField("prompt") else None,
     )
 
 
@@ -78,6 +96,17 @@ def report_to_wire(report: Report) -> pb.Report:
         stored=b"".join(report.stored),
         removed=b"".join(report.removed),
         load=pb.Load(**asdict(report.load)),
+        timing=pb.Timing(**asdict(report.timing)),
+        arrived=report.arrived,
+        tiers=[
+            pb.TierReport(
+                name=tier.name,
+                token_ms=tier.token_ms,
+                stored=b"".join(tier.stored),
+                removed=b"".join(tier.removed),
+            )
+            for tier in report.tiers
+        ],
     )
 
 
@@ -87,7 +116,17 @@ def report_from_wire(report: pb.Report) -> Report:
         is_snapshot=report.is_snapshot,
         stored=split_names(report.stored),
         removed=split_names(report.removed),
-        load=_record(Load, report.load),
+        load=replace(
+            record(Load, report.load), queue=tuple(record(Job, job) for job in report.load.queue)
+        ),
+        timing=record(Timing, report.timing),
+        arrived=list(report.arrived),
+        tiers=[
+            TierReport(
+                tier.name, tier.token_ms, split_names(tier.stored), split_names(tier.removed)
+            )
+            for tier in report.tiers
+        ],
     )
 
 
@@ -103,7 +142,7 @@ def text_files_to_wire(files: TextFiles) -> pb.TextFiles:
 def text_files_from_wire(files: pb.TextFiles) -> TextFiles:
     return TextFiles(
         tokenizer_json=files.tokenizer_json.decode(),
-        chat_template=_field(files, "chat_template"),
+        chat_template=field(files, "chat_template"),
         special_tokens=dict(files.special_tokens),
         eos_token_ids=frozenset(files.eos_token_ids),
     )

@@ -1,6 +1,5 @@
 """Filling a landing with a peer's blocks, chunk by chunk."""
 
-import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,10 +11,11 @@ from baton.kvtransfer.plan import plan_copy
 from baton.kvtransfer.transport import Transport
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import LenderStub
-from baton.runtime import rpc
+from baton.runtime import rpc, wire
 from baton.runtime.cards import Peer
 from baton.runtime.errors import BorrowError, TransferError
-from baton.runtime.requests import Request
+from baton.runtime.requests import Route
+from baton.runtime.timing import now_ms
 from baton.worker.chunks import read_timeout_s
 
 _Call = grpc.aio.StreamStreamCall[pb.BorrowerMessage, pb.LenderMessage]
@@ -26,7 +26,6 @@ class Receipt:
     """How a borrow went. What arrived before a failure is good, and stays in the landing."""
 
     transport: str | None = None
-    lender_cached_tokens: int = 0
     failure: str | None = None
 
 
@@ -37,16 +36,14 @@ class Borrower:
     channels: rpc.Channels
     queue_timeout_s: float
 
-    async def borrow(
-        self, lender: Peer, request: Request, landing: Landing, *, compute: bool
-    ) -> Receipt:
-        """With `compute` the lender makes what it lacks. Without, it lends what it has."""
+    async def borrow(self, lender: Peer, landing: Landing, route: Route | None) -> Receipt:
+        """With a route, the lender makes what it lacks. Without, it lends what it has."""
         opening = pb.Open(
-            request_id=request.id,
+            request_id=landing.request_id,
             tokens=landing.tokens,
-            cache_salt=request.cache_salt,
-            first_block=landing.first_block,
-            compute=compute,
+            cache_salt=landing.cache_salt,
+            first_block=landing.num_filled,
+            compute=wire.route_to_wire(route) if route else None,
             queue_timeout_s=self.queue_timeout_s,
             pairing=self.engine.card.pairing,
             transports=self.transports,
@@ -69,30 +66,27 @@ class Borrower:
             raise BorrowError(f"it offered {offer.transport}, which this worker lacks")
         receipt.transport = offer.transport
         while landing.empty_blocks and (message := await _hear(call)):
-            chunk = _expect(message, "chunk").chunk
+            chunk, began_ms = _expect(message, "chunk").chunk, now_ms()
             await self._copy(offer, chunk, landing)
             # A lender that gave up on us may have reused the blocks while we read them.
             await _say(call, pb.BorrowerMessage(read=pb.Signal()))
             _expect(await _hear(call), "held")
-            landing.accept(len(chunk.blocks))
-            receipt.lender_cached_tokens = chunk.cached_tokens
+            landing.accept(len(chunk.blocks), chunk.cached_tokens)
+            num_tokens = len(chunk.blocks) * landing.block_size
+            self.engine.fit.observe_transfer(num_tokens, now_ms() - began_ms)
 
     async def _copy(self, offer: pb.Offer, chunk: pb.Chunk, landing: Landing) -> None:
         layout, targets = self.engine.memory.layout, landing.empty_blocks[: len(chunk.blocks)]
         if not 0 < len(chunk.blocks) == len(targets):
             raise BorrowError(f"it sent {len(chunk.blocks)} blocks, which were not asked for")
         ranges = plan_copy(layout, chunk.blocks, targets)
-        read = asyncio.wrap_future(self.transports[offer.transport].read(offer.endpoint, ranges))
-        read.add_done_callback(lambda _: read.cancelled() or read.exception())  # May go unheard.
+        read = self.transports[offer.transport].read(offer.endpoint, ranges)
         timeout_s = read_timeout_s(layout.block_bytes, len(targets))
         try:
-            await asyncio.wait([read], timeout=timeout_s)
-        finally:
-            if not read.done():
-                landing.quarantine(targets, until=read)
-        if not read.done():
-            raise TransferError(f"the {offer.transport} read stalled for {timeout_s:.0f} s")
-        read.result()
+            await landing.written(read, targets, timeout_s)
+        except TimeoutError:
+            problem = f"the {offer.transport} read stalled for {timeout_s:.0f} s"
+            raise TransferError(problem) from None
 
 
 async def _say(call: _Call, message: pb.BorrowerMessage) -> None:

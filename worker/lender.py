@@ -64,9 +64,9 @@ class LenderService:
         raise BorrowError("the workers have no transport in common (--kv-transport)")
 
     def _loan(self, opening: pb.Open) -> AbstractAsyncContextManager[Loan]:
-        if opening.compute:
+        if opening.HasField("compute"):
             return self.compute(opening)
-        return self.engine.lend(list(opening.tokens), opening.cache_salt, compute=False)
+        return self.engine.lend_cached(list(opening.tokens), opening.cache_salt)
 
 
 async def _next_blocks(context: rpc.Context, loan: Loan, index: int) -> list[int]:

@@ -2,18 +2,23 @@
 
 import hmac
 from dataclasses import asdict
-from typing import Any
 
 from fastapi import APIRouter, Depends, HTTPException, Request
 
-from baton.frontend.history import HISTORY_LENGTH, History, Record
+from baton.frontend.catalog import Catalog
+from baton.frontend.dispatch import Dispatcher
+from baton.frontend.history import HISTORY_LENGTH, Record
+from baton.frontend.http.router_routes import Json, describe_plan, router_routes
 from baton.frontend.membership import Member, Membership
 from baton.runtime.network import is_loopback
+from baton.runtime.timing import Profile
 
-Json = dict[str, Any]
+_UNPLANNED: Json = {"decode_worker": None, "prefill_worker": None, "plan": None, "candidates": []}
 
 
-def admin_routes(membership: Membership, history: History, admin_key: str | None) -> APIRouter:
+def admin_routes(
+    catalog: Catalog, membership: Membership, dispatcher: Dispatcher, admin_key: str | None
+) -> APIRouter:
     async def require_operator(request: Request) -> None:
         if admin_key:
             given = request.headers.get("authorization", "").encode("latin-1")
@@ -33,10 +38,21 @@ def admin_routes(membership: Membership, history: History, admin_key: str | None
     @routes.get("/requests/{id}")
     async def describe_request(id: str) -> Json:  # noqa: A002
         """Where a request ran and where its time went, by `x-request-id` or the reply's `id`."""
-        if record := history.get(id.rpartition("-")[2]):
+        if record := dispatcher.history.get(id.rpartition("-")[2]):
             return _request(record)
         raise HTTPException(404, f"no such request among the last {HISTORY_LENGTH}")
 
+    @routes.get("/workers/{id}/profile")
+    async def get_profile(id: str) -> Profile:  # noqa: A002
+        """A worker's timing as it has measured it, for `baton replay --profile`."""
+        member = membership.members.get(id)
+        if not (member and member.timing):
+            raise HTTPException(404, "no such worker has reported; see /admin/cluster")
+        card = member.card
+        description = f"{card.model.names[0]} on {card.kernels} kernels (measured by {card.id})"
+        return Profile(1, description, member.timing)
+
+    routes.include_router(router_routes(catalog, dispatcher))
     return routes
 
 
@@ -57,6 +73,7 @@ def _worker(member: Member) -> Json:
         "transport": card.transports[0],
         "max_model_len": card.model.max_model_len,
         "pairing": card.model.pairing,
+        "timing": member.timing and asdict(member.timing),
         "running": load.running,
         "waiting": load.waiting,
         "steps": load.steps,
@@ -73,10 +90,10 @@ def _worker(member: Member) -> Json:
 
 def _request(record: Record) -> Json:
     plan, prompt = record.plan, record.prompt
-    prefill = plan and plan.prefill
+    planned = describe_plan(plan) if plan else _UNPLANNED
     # The decode worker skips the borrow if the blocks have reached its cache in the meantime.
     if record.first_token_ms is not None and not (prompt.transferred_tokens or prompt.fallback):
-        prefill = None
+        planned = planned | {"prefill_worker": None}
     ms = {
         "tokenize": record.tokenized_ms,
         "route": record.routed_ms and record.routed_ms - record.tokenized_ms,
@@ -91,12 +108,11 @@ def _request(record: Record) -> Json:
         "model": record.model,
         "outcome": record.outcome,
         "error": record.error,
-        "decode_worker": plan and plan.decode.worker,
-        "prefill_worker": prefill and prefill.worker,
+        **planned,
         "transport": prompt.transport,
+        "restored_tokens": prompt.restored_tokens,
         "fallback": prompt.fallback,
         "attempts": record.attempts,
-        "candidates": [asdict(candidate) for candidate in plan.candidates] if plan else [],
         "ms": {name: round(value, 2) for name, value in ms.items() if value is not None},
         "tokens": record.tokens,
     }

@@ -112,7 +112,15 @@ def test_eight_workers_need_no_port_flags_and_any_order_works(tiny_model, tmp_pa
             return stack.enter_context(started(*arguments, env=environment))
 
         def start_frontend():
-            frontend = start("frontend", "--port", 0, "--router-mode", "round-robin")
+            frontend = start(
+                "frontend",
+                "--port",
+                0,
+                "--router-mode",
+                "round-robin",
+                "--disaggregation",
+                "always",
+            )
             url = frontend.await_log(r"listening on (\S+),")[1]
             return stack.enter_context(httpx.Client(base_url=url))
 

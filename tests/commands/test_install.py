@@ -98,7 +98,8 @@ def test_the_generated_stubs_are_current(tmp_path):
     kinds = "python", "grpc_python", "mypy", "mypy_grpc"
     protoc = sys.executable, "-P", "-m", "grpc_tools.protoc", f"-Ibaton/protos={ROOT / 'protos'}"
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    contracts = (f"baton/protos/{file.name}" for file in ROOT.glob("protos/*.proto"))
     outputs = (f"--{kind}_out={tmp_path}" for kind in kinds)
-    run(*protoc, *outputs, "baton/protos/worker.proto", env=os.environ | {"PATH": path})
+    run(*protoc, *outputs, *contracts, env=os.environ | {"PATH": path})
     fresh = {file.name: file.read_text() for file in tmp_path.glob("baton/protos/*")}
-    assert fresh == {file.name: file.read_text() for file in ROOT.glob("protos/worker_pb2*")}
+    assert fresh == {file.name: file.read_text() for file in ROOT.glob("protos/*_pb2*")}

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -44,6 +46,37 @@ def test_a_long_prompt_is_cut_into_chunks_behind_running_requests():
         [(3, 1), (13, 7)],
         [(4, 1), (20, 1)],
     ]
+
+
+def test_prompts_go_by_due_time_even_past_one_that_has_begun_but_never_past_a_reply():
+    reply, long, short, late = (
+        sequence([1], 9),
+        *(sequence(range(n, n + k), 1) for n, k in [(10, 20), (40, 10), (60, 5)]),
+    )
+    reply.due_ms, long.due_ms, short.due_ms, late.due_ms = 900, 100, 50, 101
+    scheduler = scheduler_of(reply, budget=8)
+    step(scheduler)
+    scheduler.add(long)
+    assert step(scheduler) == [(1, 1), (0, 7)]
+    for added in late, short:
+        scheduler.add(added)
+    assert [step(scheduler) for _ in range(4)] == [
+        [(2, 1), (0, 7)],
+        [(3, 1), (7, 3), (7, 4)],
+        [(4, 1), (11, 7)],
+        [(5, 1), (18, 2), (0, 5)],
+    ]
+
+
+def test_loans_of_one_prefix_wait_for_the_one_that_is_fetching_it():
+    first, second = loan(range(8)), loan(range(8))
+    first.borrows = True
+    scheduler = scheduler_of(first, second)
+    assert scheduler.schedule() is None
+    scheduler.receive(first, 2)
+    scheduler.end_borrow(first)
+    assert scheduler.schedule() is None
+    assert (first.state, second.state, second.num_cached) == (State.DONE, State.DONE, 8)
 
 
 def test_no_more_than_max_num_seqs_run_at_once():
@@ -175,6 +208,7 @@ class Traffic(RuleBasedStateMachine):
     Each slot remembers the prefix that was computed into it, so every read can be checked.
     """
 
+    dues = st.integers(0, 2)
     prompts = st.builds(
         lambda shared, own: [1] * shared + own,
         st.sampled_from([0, 4, 9]),
@@ -200,13 +234,14 @@ class Traffic(RuleBasedStateMachine):
         assert prefixes == [tokens[: at + 1] for at in range(length)]
         return tokens
 
-    @rule(tokens=prompts, max_tokens=st.integers(1, 9), borrows=st.booleans())
-    def request(self, tokens, max_tokens, borrows):
-        self.add(sequence(tokens, max_tokens, borrows))
+    @rule(tokens=prompts, max_tokens=st.integers(1, 9), borrows=st.booleans(), due_ms=dues)
+    def request(self, tokens, max_tokens, borrows, due_ms):
+        self.add(replace(sequence(tokens, max_tokens), borrows=borrows, due_ms=due_ms))
 
-    @rule(tokens=prompts)
-    def lend(self, tokens):
-        self.add(loan(tokens[: len(tokens) // BLOCK * BLOCK]))
+    @rule(tokens=prompts, borrows=st.booleans(), due_ms=dues)
+    def lend(self, tokens, borrows, due_ms):
+        whole = tokens[: len(tokens) // BLOCK * BLOCK]
+        self.add(replace(loan(whole), borrows=borrows, due_ms=due_ms))
 
     @precondition(lambda self: self.live)
     @rule(data=st.data())

@@ -110,7 +110,7 @@ def test_blocks_computed_for_a_request_are_no_cache_hit_but_are_for_the_next(cli
     assert second["tokens"] == {"prompt": 100, "cached": 96, "transferred": 0, "generated": 16}
     ids = {worker["role"]: worker["id"] for worker in workers(http)}
     assert (first["decode_worker"], first["prefill_worker"]) == (ids["decode"], ids["prefill"])
-    assert (second["prefill_worker"], first["attempts"], len(first["candidates"])) == (None, 1, 2)
+    assert (second["prefill_worker"], first["attempts"], len(first["candidates"])) == (None, 1, 1)
     assert 0 < first["ms"]["borrow"] < first["ms"]["first_token"] < first["ms"]["total"]
 
 

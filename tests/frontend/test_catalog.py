@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from baton.frontend.catalog import Catalog
+from baton.frontend.dispatch import Dispatcher
 from baton.frontend.http.app import make_app
 from baton.frontend.membership import Membership
 from baton.runtime.file_discovery import FileDiscovery
@@ -15,6 +16,7 @@ from support import models
 from support.cards import MODEL, worker_card
 from support.engines import (
     complete,
+    is_idle,
     random_prompt,
     request,
     running_cluster,
@@ -127,8 +129,9 @@ async def test_a_worker_with_another_tokenizer_is_kept_out(tiny_model, model_cop
 async def test_a_copy_in_another_folder_is_the_same_model_and_others_are_not(tiny_model, tmp_path):
     twin, other = (models.copy(tiny_model, tmp_path / name / "tiny") for name in ("twin", "other"))
     models.save_llama(other, intermediate_size=64)
+    builtin = "decode", {"engine": "builtin"}
     async with (
-        running_cluster(tiny_model, tmp_path, ("decode", {"engine": "builtin"})) as (http, _),
+        running_cluster(tiny_model, tmp_path, builtin, router=ALWAYS) as (http, _),
         running_worker(twin, "prefill", tmp_path, engine="builtin") as prefill,
         running_worker(other, "decode", tmp_path, engine="builtin") as stranger,
     ):
@@ -162,11 +165,14 @@ async def test_kv_events_lead_a_conversation_back_to_its_worker(tiny_model, tmp_
         cluster = (await http.get("/admin/cluster")).json()
         return sum(worker["blocks"]["cached"] for worker in cluster["workers"]) == 6 * 4
 
-    async with running_cluster(tiny_model, tmp_path, *["decode"] * 3) as (http, *_):
+    async with running_cluster(
+        tiny_model, tmp_path, *["decode"] * 3, router=RouterSettings(mode="kv")
+    ) as (http, *_):
         prompts = [random_prompt(64, seed) for seed in range(6)]
         homes = [(await complete(http, prompt))[1]["decode_worker"] for prompt in prompts]
         await until(reported)
         for prompt, home in zip(prompts, homes, strict=True):
+            await until(lambda: is_idle(http))
             _, record = await complete(http, [*prompt, 5, 6])
             assert (record["decode_worker"], record["tokens"]["cached"]) == (home, 64)
 
@@ -183,7 +189,7 @@ async def test_kv_events_lead_a_conversation_back_to_its_worker(tiny_model, tmp_
 )
 async def test_off_loopback_admin_needs_its_key(key, client, token, status):
     catalog = Catalog(Settings())
-    app = make_app(catalog, Membership(catalog, None, None), key)
+    app = make_app(catalog, Membership(catalog, None, None, None), Dispatcher(*[None] * 4), key)
     headers = {"x-forwarded-for": "127.0.0.1", "authorization": f"Bearer {token}".encode()}
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(client, 1))) as http:
         assert (await http.get("http://app/admin/cluster", headers=headers)).status_code == status

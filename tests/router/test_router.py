@@ -1,5 +1,6 @@
 from collections import Counter
 from dataclasses import replace
+from itertools import count
 from random import Random
 
 import pytest
@@ -7,100 +8,224 @@ import pytest
 from baton.router.plan import Prompt
 from baton.router.router import Router
 from baton.runtime.errors import Unavailable
-from baton.runtime.events import Load, Report
+from baton.runtime.events import Job, Load, Report, TierReport
 from baton.runtime.settings import RouterSettings
+from baton.runtime.timing import Timing
 from support.cards import FINGERPRINT, MODEL, worker_card
+
+# A block takes 16 ms to compute and 4 to move, and a step 10 ms besides.
+TIMING = Timing(10, 1, 0, 0, transfer_base_ms=0, transfer_token_ms=0.25, step_tokens=4096)
 
 
 def names(num_blocks, topic="x"):
     return [f"{topic}{n}".encode() for n in range(num_blocks)]
 
 
-def prompt(num_blocks, topic="x"):
-    return Prompt(16 * num_blocks + 1, {FINGERPRINT: names(num_blocks, topic)})
-
-
-def router_of(*workers, **settings):
+class Cluster:
     """Workers whose ids start with p do prefill."""
-    router = Router(RouterSettings(**settings), Random(0))
-    for worker in workers:
-        router.add(worker_card(worker, "prefill" if worker.startswith("p") else "decode"))
-    return router
+
+    def __init__(self, *workers, trusts_events=True, **settings):
+        self.router, self.now_ms, self.ids = (
+            Router(RouterSettings(**settings), Random(0), trusts_events),
+            0,
+            count(),
+        )
+        for worker in workers:
+            self.add(worker)
+
+    def add(self, worker, **changes):
+        card = worker_card(worker, "prefill" if worker.startswith("p") else "decode", **changes)
+        self.router.add(card, Report(0, True, (), (), Load(), TIMING), self.now_ms)
+
+    def report(
+        self, worker, cached=0, timing=TIMING, arrived=(), tiers=(), is_snapshot=False, **load
+    ):
+        report = Report(1, is_snapshot, names(cached), (), Load(**load), timing, arrived, tiers)
+        self.router.apply(worker, report, self.now_ms)
+
+    def plan(self, num_blocks, topic="x", commit=False):
+        by_fingerprint = {FINGERPRINT: names(num_blocks, topic)}
+        workers = list(self.router.views)
+        prompt = Prompt(str(next(self.ids)), 16 * num_blocks + 1, 100, by_fingerprint, workers)
+        return self.router.plan(prompt, self.now_ms, commit)
+
+    def choice(self, *prompt, commit=False):
+        return self.plan(*prompt, commit=commit).chosen[:3]
 
 
-def cache(router, worker, num_blocks):
-    router.apply(worker, Report(1, True, names(num_blocks), (), Load()))
+def streams(number, tokens=0):
+    return {"running": number, "streams": number, "stream_tokens": tokens}
 
 
-def chosen(plan):
-    return plan.decode.worker, plan.prefill and plan.prefill.worker
+def test_the_prediction_is_the_wait_for_earlier_prompts_plus_the_compute():
+    cluster = Cluster("d", ageing=2)
+    queue = Job("before", 100, 300, 290), Job("after", 500, 900, 890)
+    cluster.report("d", cached=2, step_left_ms=50, queue=queue)
+    cluster.now_ms = 20
+    plan = cluster.plan(10)
+    compute_ms = 10 + 8 * 16 + 1
+    assert (plan.chosen.cached_tokens, plan.chosen.compute_ms) == (32, compute_ms)
+    assert (plan.chosen.ttft_ms, plan.yield_ms) == (30 + 300 + compute_ms, 2 * compute_ms)
+    # Twice its work for those to come, once for the one that it passes, and its own 100 steps.
+    assert plan.chosen.delay_ms == 3 * compute_ms + 0.25 * 100 * 11
 
 
-def send(router, prompt):
-    plan = router.plan(prompt)
-    return chosen(plan), router.book(plan)
+def test_a_faster_worker_wins_over_a_slightly_warmer_one():
+    cluster = Cluster("fast", "warm")
+    cluster.report("warm", cached=3)
+    assert cluster.choice(20)[0] == "warm"
+    cluster.report("fast", timing=replace(TIMING, token_ms=0.5))
+    assert cluster.choice(20)[0] == "fast"
+
+
+def test_a_busy_holders_prefix_is_borrowed_only_if_that_beats_computing_it():
+    cluster = Cluster("busy", "idle")
+    cluster.report("busy", cached=20, step_left_ms=5000)
+    assert cluster.choice(20) == ("idle", None, "busy")
+    assert cluster.plan(20).chosen.ttft_ms == 20 * 4 + 11
+    cluster.report("idle", timing=replace(TIMING, transfer_token_ms=1.1))
+    assert cluster.choice(20) == ("idle", None, None)
+
+
+def test_blocks_still_being_computed_draw_their_prefix_and_are_waited_for():
+    cluster = Cluster("d1", "d2")
+    first = cluster.plan(50, commit=True).chosen
+    second = cluster.plan(51).chosen
+    assert (second.decode, second.cached_tokens) == (first.decode, 800)
+    assert second.ttft_ms > first.compute_ms
+    assert cluster.choice(51, "other")[0] != first.decode
+
+
+def test_a_tier_is_priced_and_used_only_if_it_is_quicker_than_computing():
+    cluster = Cluster("d")
+    cluster.report("d", cached=2, tiers=[TierReport("disk", 0.5, names(10), ())])
+    assert cluster.plan(10).chosen.ttft_ms == 8 * 8 + 11
+    cluster.report("d", tiers=[TierReport("disk", 2.0, (), ())])
+    assert cluster.plan(10).chosen.cached_tokens == 32
+
+
+@pytest.mark.parametrize("mode", ["latency", "kv", "round-robin"])
+def test_auto_disaggregates_only_when_it_pays(mode):
+    cluster = Cluster("d", "p", mode=mode)
+    assert cluster.choice(100) == ("d", None, None)
+    cluster.report("d", **streams(8))
+    assert cluster.choice(100) == ("d", "p", None)
+    cluster.report("p", step_left_ms=60_000)
+    assert cluster.choice(100) == ("d", None, None)
+
+
+@pytest.mark.parametrize("mode", ["latency", "kv"])
+def test_always_and_never_overrule_the_costs_but_there_must_be_a_block_to_move(mode):
+    cluster = Cluster("d", "p", mode=mode, disaggregation="always")
+    assert [cluster.choice(blocks)[1] for blocks in (0, 1)] == [None, "p"]
+    cluster.report("d", cached=1, **streams(8))
+    assert cluster.choice(1)[1] is None
+    cluster.router.configure(RouterSettings(mode=mode, disaggregation="never"))
+    assert cluster.choice(100)[1] is None
+
+
+def test_a_prefill_worker_fetches_what_the_decode_worker_has():
+    cluster = Cluster("d", "p", disaggregation="always")
+    cluster.report("d", cached=30)
+    assert cluster.choice(40) == ("d", "p", "d")
+
+
+def test_the_choice_is_the_cheapest_of_the_candidates_shown():
+    cluster = Cluster("d1", "d2", "p1", "p2")
+    cluster.report("d1", **streams(3, 900))
+    cluster.report("d2", **streams(9, 900))
+    cluster.report("p2", cached=7)
+    plan = cluster.plan(20)
+    assert {c[:2] for c in plan.candidates} == {
+        ("d1", None),
+        ("d2", None),
+        ("d1", "p1"),
+        ("d1", "p2"),
+    }
+    assert plan.chosen == min(plan.candidates, key=lambda c: c.ttft_ms + c.delay_ms)
+    assert plan.chosen[:2] == ("d1", "p2")
 
 
 @pytest.mark.parametrize(("weight", "winner"), [(1, "cold"), (1.5, "warm"), (0, "cold")])
 def test_kv_weighs_blocks_to_compute_against_blocks_in_use(weight, winner):
-    router = router_of("warm", kv_overlap_score_weight=weight)
-    send(router, prompt(10, "other"))[1].prefilled()
-    cache(router, "warm", 8)
-    router.add(worker_card("cold"))
-    # warm costs weight * 2 + 11, and cold weight * 10.
-    assert router.plan(prompt(10)).decode.worker == winner
+    cluster = Cluster("warm", "cold", mode="kv", kv_overlap_score_weight=weight)
+    cluster.report("warm", cached=8, **streams(1, 11 * 16))
+    plan = cluster.plan(10)
+    assert {c.decode: c.cost for c in plan.candidates} == {
+        "warm": weight * 2 + 11,
+        "cold": weight * 10,
+    }
+    assert (plan.chosen[:3], plan.yield_ms) == ((winner, None, None), 0)
 
 
-def test_kv_follows_the_cache_in_both_pools():
-    router = router_of("d1", "d2", "p1", "p2", disaggregation="always")
-    cache(router, "d2", 2)
-    cache(router, "p1", 9)
-    assert chosen(router.plan(prompt(10))) == ("d2", "p1")
-
-
-@pytest.mark.parametrize("mode", ["kv", "least-loaded", "round-robin"])
+@pytest.mark.parametrize("mode", ["latency", "kv", "least-loaded", "round-robin"])
 def test_a_burst_is_spread_evenly_before_any_report(mode):
-    router = router_of("d1", "d2", "d3", "p1", "p2", mode=mode, disaggregation="always")
-    plans = [send(router, prompt(5, topic=f"t{n}-"))[0] for n in range(12)]
-    counts = Counter(worker for plan in plans for worker in plan)
+    cluster = Cluster("d1", "d2", "d3", "p1", "p2", mode=mode, disaggregation="always")
+    choices = [cluster.choice(5, f"t{n}-", commit=True)[:2] for n in range(12)]
+    counts = Counter(worker for choice in choices for worker in choice)
     assert counts == {"d1": 4, "d2": 4, "d3": 4, "p1": 6, "p2": 6}
 
 
-def test_least_loaded_takes_the_worker_whose_request_ended():
-    router = router_of("d1", "d2", "d3", mode="least-loaded")
-    (worker, _), booking = [send(router, prompt(5)) for _ in range(3)][1]
-    booking.close()
-    assert router.plan(prompt(5)).decode.worker == worker
+def test_random_ignores_the_cache_and_a_dry_run_takes_no_turn():
+    cluster = Cluster("d1", "d2", mode="random")
+    cluster.report("d1", cached=5)
+    assert 160 < Counter(cluster.choice(5)[0] for _ in range(400))["d1"] < 240
+    cluster.router.configure(RouterSettings(mode="round-robin"))
+    first = cluster.choice(5, commit=True)
+    assert first not in {cluster.choice(5) for _ in range(10)}
 
 
-def test_random_ignores_the_cache_and_reaches_every_worker():
-    router = router_of("d1", "d2", mode="random")
-    cache(router, "d1", 5)
-    counts = Counter(router.plan(prompt(5)).decode.worker for _ in range(400))
-    assert 160 < counts["d1"] < 240
+def test_a_request_counts_once_from_its_plan_until_its_worker_is_done_with_it():
+    cluster = Cluster("d")
+    cluster.plan(5, commit=True)
+    seen = [cluster.plan(1).chosen.requests]
+    for report in (
+        {},
+        {"arrived": ["0"], "queue": (Job("0", 0, 9, 9),), **streams(1)},
+        streams(1),
+        {},
+    ):
+        cluster.report("d", **report)
+        seen.append(cluster.plan(1).chosen.requests)
+    assert (seen, cluster.router.views["d"].bookings) == ([1, 1, 1, 1, 0], {})
 
 
-def test_always_has_nothing_to_disaggregate_without_a_whole_uncached_block():
-    router = router_of("d", "p", disaggregation="always")
-    assert chosen(router.plan(Prompt(16, {FINGERPRINT: names(1)}))) == ("d", None)
-    assert chosen(router.plan(prompt(1))) == ("d", "p")
-    cache(router, "d", 1)
-    assert chosen(router.plan(prompt(1))) == ("d", None)
+def test_a_booking_ends_if_its_request_came_and_went_or_was_never_sent():
+    cluster = Cluster("d")
+    for _ in range(2):
+        cluster.plan(5, commit=True)
+    cluster.report("d", arrived=["0"])
+    assert cluster.plan(1).chosen.requests == 1
+    cluster.now_ms += 2001
+    cluster.report("d")
+    assert cluster.plan(1).chosen.requests == 0
 
 
-def test_never_leaves_prefill_workers_idle():
-    assert chosen(router_of("d", "p", disaggregation="never").plan(prompt(50))) == ("d", None)
+def test_a_restarted_worker_is_credited_with_nothing_even_by_a_late_event():
+    cluster = Cluster("old")
+    cluster.report("old", cached=5)
+    cluster.router.remove("old")
+    cluster.add("new")
+    cluster.report("old", cached=5)
+    assert [(c.decode, c.cached_tokens) for c in cluster.plan(5).candidates] == [("new", 0)]
 
 
-def test_auto_disaggregates_unless_the_prefill_worker_has_much_more_to_do():
-    router = router_of("d", "p")
-    plan, long_one = send(router, prompt(100, "long"))
-    assert plan == ("d", "p")
-    assert chosen(router.plan(prompt(5))) == ("d", None)
-    long_one.prefilled()
-    assert chosen(router.plan(prompt(5))) == ("d", "p")
-    cache(router, "d", 45)
-    assert chosen(router.plan(prompt(50))) == ("d", None)
+def test_a_snapshot_replaces_what_was_believed():
+    cluster = Cluster("d")
+    cluster.report("d", cached=5, tiers=[TierReport("disk", 0, names(9), ())])
+    cluster.report("d", cached=1, tiers=[TierReport("disk", 0, (), ())], is_snapshot=True)
+    assert cluster.plan(9).chosen.cached_tokens == 16
+
+
+@pytest.mark.parametrize("turned_off_at", ["worker", "router"])
+def test_without_events_caches_are_guessed_from_decisions_and_the_pools_size(turned_off_at):
+    cluster = Cluster(trusts_events=turned_off_at != "router")
+    cluster.add("d", num_blocks=12, sends_kv_events=turned_off_at != "worker")
+    for topic, expected in ("x", 8), ("other", 4):
+        cluster.plan(8, topic, commit=True)
+        cluster.now_ms += 5000
+        cluster.report("d", is_snapshot=True)
+        assert cluster.plan(8).chosen.cached_tokens == 16 * expected
 
 
 @pytest.mark.parametrize(
@@ -112,23 +237,13 @@ def test_auto_disaggregates_unless_the_prefill_worker_has_much_more_to_do():
         {"transports": ("ucx",)},
     ],
 )
-def test_a_prefill_worker_that_does_not_match_is_never_chosen(difference):
-    router = router_of("d", disaggregation="always")
-    router.add(worker_card("p", "prefill", **difference))
-    assert chosen(router.plan(prompt(5))) == ("d", None)
-
-
-def test_bookings_return_to_zero_even_when_a_worker_leaves_first():
-    router = router_of("d", "p", disaggregation="always")
-    bookings = [send(router, prompt(5))[1] for _ in range(2)]
-    router.remove("p")
-    bookings += [send(router, prompt(5))[1]]
-    for action in bookings[0].prefilled, *(booking.close for booking in bookings * 2):
-        action()
-    decode = router.plan(prompt(5)).decode
-    assert (decode.requests, decode.queued_blocks, decode.active_blocks) == (0, 0, 0)
+def test_a_worker_that_does_not_match_neither_prefills_nor_lends(difference):
+    cluster = Cluster("d", disaggregation="always")
+    cluster.add("p", **difference)
+    cluster.report("p", cached=5)
+    assert cluster.choice(5) == ("d", None, None)
 
 
 def test_prefill_workers_alone_cannot_serve():
     with pytest.raises(Unavailable):
-        router_of("p").plan(prompt(5))
+        Cluster("p").plan(5)

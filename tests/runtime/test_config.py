@@ -8,6 +8,7 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.settings import RouterSettings, Settings
 from baton.settings_page import render
 
+ROOT = Path(__file__).parents[2]
 CONFIG = '# réglages\nmax_num_seqs = 3\nthreads = 3\nprefill = 3\n\n[router]\nmode = "random"\n'
 
 
@@ -43,7 +44,8 @@ def test_a_served_name_does_not_swallow_the_model():
 
 
 def test_each_command_takes_its_own_part_of_a_shared_file(config):
-    assert parse("--config", config, command="decode-worker") == Settings(max_num_seqs=3, threads=3)
+    expected = Settings(config=config, max_num_seqs=3, threads=3)
+    assert parse("--config", config, command="decode-worker") == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -58,13 +60,16 @@ def test_a_file_reads_the_same_however_it_was_saved(config, encoding, line_end):
     ("content", "message"),
     [
         (b"max_num_seq = 3", "unknown setting max_num_seq; did you mean max_num_seqs"),
-        (b"[router]\nmod = 'kv'", "did you mean router.mode"),
-        (b"[router]\nmode = 'kvv'", "router.mode in .* is 'kvv'; it must be 'kv', "),
+        (b"threads = 1\n\n[router] # mine\n'mod' = 'kv'", "line 4: .*did you mean router.mode"),
+        (b"\nageing = 3", "line 2: unknown setting ageing; did you mean router.ageing"),
+        (b"\n\nrouter = { ageing = -1 }", "line 3: router.ageing is -1"),
+        (b"[kv_events_config]\nenabled = false", "line 1: kv_events_config .*enabled"),
+        (b"[router]\nmode = 'kvv'", "line 2: router.mode is 'kvv'; it must be .*did you mean kv"),
         (b"threads = true", "cannot be true or false"),
         (b"threads = 1\nthreads", "not valid TOML.*"),
         (b"block-size = 16\nblock_size = 32", "sets block_size twice"),
         (b"\n# r\xe9glages", "line 2: this is not UTF-8"),
-        (b"served_model_name = ['a', 1]", "served_model_name in"),
+        (b"served_model_name = ['a', 1]", "line 1: served_model_name is"),
     ],
 )
 def test_a_wrong_file_is_refused_with_the_cause(config, content, message):
@@ -78,6 +83,7 @@ def test_a_wrong_file_is_refused_with_the_cause(config, content, message):
     [
         (["--block-size", 24], "--block-size is '24'; it must be a multiple of 16"),
         (["--threads", 0], "--threads is '0'"),
+        (["--kv-events-config", "{nope"], "--kv-events-config is '{nope'"),
         (["--mock-speedup", "nan"], "--mock-speedup"),
         (["--config", "/nowhere.toml"], "cannot read /nowhere.toml"),
         (["one", "--model", "another"], "two models"),
@@ -96,16 +102,40 @@ def test_settings_reach_a_child_unchanged_and_secrets_stay_off_its_command_line(
         chat_template="{{ messages }}\n",
         discovery_dir=Path("/some where"),
         admin_key="hunter2",
+        nats_server=("nats://me:hunter2@a:1", "nats://b:2"),
         router=RouterSettings(mode="random", kv_overlap_score_weight=0),
     )
     flags = to_flags("frontend", settings)
     assert "hunter2" not in str(flags)
     for name, value in to_secret_variables("frontend", settings).items():
         monkeypatch.setenv(name, value)
-    assert parse(*flags, command="frontend") == settings
+    assert parse(*flags, command="frontend").model_dump(
+        exclude={"pinned_policy"}
+    ) == settings.model_dump(exclude={"pinned_policy"})
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+def test_lists_sizes_and_json_are_read_as_people_write_them():
+    events = '{"enable_kv_cache_events": false}'
+    settings = parse(
+        *("--etcd-endpoints", "a:1, b:2", "--etcd-endpoints", "c:3"),
+        *("--disk-cache-size", "1.5GiB", "--kv-events-config", events),
+    )
+    assert (settings.etcd_endpoints, settings.uses_etcd) == (("a:1", "b:2", "c:3"), True)
+    assert (settings.disk_cache_size, settings.kv_events_config.enable_kv_cache_events) == (
+        3 << 29,
+        False,
+    )
+    assert parse(*to_flags("decode-worker", settings), command="decode-worker") == settings
+
+
+@pytest.mark.parametrize(
+    "example", sorted(ROOT.glob("policies/*.toml")), ids=lambda path: path.name
+)
+def test_each_example_policy_loads(example):
+    assert (parse("--config", example).router == RouterSettings()) == (example.stem == "default")
+
+
+@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"replay"}))
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         parse("--help", command=command)
@@ -113,4 +143,4 @@ def test_every_command_has_help(command, capsys):
 
 
 def test_the_settings_page_is_current():
-    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == render()
+    assert (ROOT / "docs/settings.md").read_text() == render()

@@ -13,7 +13,7 @@ from baton.engine.loading import load_engine
 from baton.frontend.link import WorkerLink
 from baton.frontend_wiring import prepare_frontend
 from baton.runtime import rpc
-from baton.runtime.requests import PromptReport, Request, Sampling
+from baton.runtime.requests import PromptReport, Request, Route, Sampling
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.worker_wiring import prepare_worker
@@ -71,12 +71,13 @@ def running_worker(model, role, folder, **settings):
     return prepare_worker(settings_for(model, discovery_dir=folder, **settings), role)
 
 
-async def ask(decode, request, prefill=None):
-    """Send one request to a worker as a frontend does. Both workers are given by their cards."""
+async def ask(decode, request, prefill=None, holder=None, yield_ms=0):
+    """Send one request to a worker as a frontend does. Workers are given by their cards."""
+    route = Route(prefill and prefill.peer, holder and holder.peer, yield_ms=yield_ms)
     async with rpc.open_channel(decode.address) as channel:
         with closing(WorkerLink(channel, decode.peer)) as link:
             async with in_background(link.run()):
-                with link.start(request, prefill and prefill.peer) as stream:
+                with link.start(request, route) as stream:
                     outputs = [await stream.next()]
                     while not outputs[-1].finish_reason:
                         outputs.append(await stream.next())
@@ -120,6 +121,12 @@ async def running_cluster(model, folder, *workers, **frontend_settings):
         http = await stack.enter_async_context(running_frontend(folder, **frontend_settings))
         await workers_in_state(http, "ready", len(workers))
         yield http, *started
+
+
+async def is_idle(http):
+    """As the frontend's router sees it."""
+    plan = (await http.post("/admin/route", json={"prompt": "a"})).json()
+    return not any(candidate["requests"] for candidate in plan["candidates"])
 
 
 async def complete(http, prompt, **fields):

@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 from baton.runtime.cards import Peer
 from baton.runtime.events import Load, Report
+from baton.runtime.timing import H100_8B
 
 PEER = Peer("w-one", "127.0.0.1:1")
 
@@ -17,6 +18,9 @@ def report(number, is_snapshot=False, stored=(), removed=()):
         stored=list(stored),
         removed=list(removed),
         load=Load(),
+        timing=H100_8B.timing,
+        arrived=[],
+        tiers=[],
     )
 
 

@@ -1,12 +1,11 @@
 import asyncio
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import pytest
 
 from baton.runtime import rpc
-from baton.runtime.requests import PromptReport
 from baton.worker import borrower, chunks, lender
-from baton.worker.borrower import Borrower
 from support.engines import (
     TRANSPORTS,
     ask,
@@ -82,18 +81,43 @@ async def test_cached_counts_the_tokens_that_no_worker_computed(
 
 
 async def test_a_fetch_takes_what_exists_and_computes_nothing(pair, right):
-    async with pair() as (decode, holder), aclosing(rpc.Channels()) as channels:
+    async with pair() as (decode, holder):
         await generate(holder.engine, request(PROMPT[:50], max_tokens=1))
-        fetcher, outputs = Borrower(decode.engine, decode.transports, channels, 1), []
-
-        async def fetch(landing):
-            receipt = await fetcher.borrow(holder.card.peer, JOB, landing, compute=False)
-            assert (receipt.failure, landing.num_received) == (None, 3)
-            return PromptReport()
-
-        await decode.engine.generate(JOB, outputs.append, fetch)
-        assert [token for output in outputs for token in output.tokens] == right
+        answer = await ask(decode.card, JOB, holder=holder.card)
+        assert (answer.tokens, answer.prompt.fallback) == (right, None)
+        assert (answer.prompt.cached_tokens, answer.prompt.transferred_tokens) == (48, 48)
         assert holder.engine.load().steps == 1
+
+
+async def test_a_lender_fetches_a_prefix_and_computes_the_rest(pair, right):
+    async with pair(prefill={"max_num_batched_tokens": 16}) as (decode, prefill):
+        await generate(decode.engine, request(PROMPT[:50], max_tokens=1))
+        answer = await ask(decode.card, JOB, prefill.card, holder=decode.card)
+        assert (answer.tokens, answer.prompt.cached_tokens) == (right, 48)
+        assert prefill.engine.load().steps == 3
+
+
+@pytest.mark.parametrize("lends", [False, True])
+async def test_a_holder_that_has_lost_the_prefix_or_gone_costs_only_a_recompute(pair, right, lends):
+    async with pair() as (decode, prefill):
+        gone = replace(prefill.card, id="w-gone")
+        for salt, holder in ("a", prefill.card), ("b", gone):
+            job = replace(JOB, cache_salt=salt)
+            answer = await ask(decode.card, job, prefill.card if lends else None, holder)
+            assert (answer.tokens, answer.prompt.cached_tokens) == (right, 0)
+
+
+async def test_a_prompt_that_yields_is_passed_by_a_later_one_at_its_prefill_worker(pair):
+    async with pair(prefill={"max_num_batched_tokens": 16, "mock_speedup": 0.3}) as (
+        decode,
+        prefill,
+    ):
+        job = request(random_prompt(900, seed=1))
+        long = asyncio.create_task(ask(decode.card, job, prefill.card, yield_ms=60_000))
+        await until(lambda: prefill.engine.load().steps)
+        await ask(decode.card, JOB, prefill.card)
+        assert not long.done()
+        long.cancel()
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -123,7 +147,7 @@ async def test_a_lender_refuses_what_it_should_not_be_asked(pair, right, prefill
 
 async def test_past_its_queue_deadline_the_borrower_computes(pair, right):
     async with pair({"prefill_queue_timeout": 0.05}, {"kv_cache_tokens": 128}) as (decode, prefill):
-        async with prefill.engine.lend(random_prompt(64, seed=1), "", compute=True) as crowding:
+        async with prefill.engine.lend_computed("x", random_prompt(64, seed=1), "") as crowding:
             await crowding.admitted()
             answer = await ask(decode.card, JOB, prefill.card)
         assert answer.tokens == right

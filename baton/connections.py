@@ -1,0 +1,59 @@
+"""The discovery and the event bus that the settings name. Their clients load only if used."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from baton.runtime.cards import WorkerId
+from baton.runtime.discovery import Discovery
+from baton.runtime.errors import SettingsError
+from baton.runtime.events import EventBus, ReportSource
+from baton.runtime.file_discovery import FileDiscovery
+from baton.runtime.grpc_events import GrpcEventBus
+from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
+
+
+@asynccontextmanager
+async def open_discovery(settings: Settings) -> AsyncIterator[Discovery]:
+    if not settings.uses_etcd:
+        yield FileDiscovery(settings.discovery_folder)
+        return
+    if not settings.etcd_endpoints:
+        raise SettingsError("--discovery-backend etcd needs --etcd-endpoints")
+    from baton.runtime.etcd_discovery import open_etcd
+
+    async with open_etcd(
+        settings.etcd_endpoints,
+        username=settings.etcd_username,
+        password=settings.etcd_password,
+        ca_file=settings.etcd_ca_file,
+        cert_file=settings.etcd_cert_file,
+        key_file=settings.etcd_key_file,
+    ) as discovery:
+        yield discovery
+
+
+@asynccontextmanager
+async def open_bus(settings: Settings) -> AsyncIterator[EventBus]:
+    if not settings.nats_server:
+        yield GrpcEventBus()
+        return
+    from baton.runtime.fallback_events import FallbackBus
+    from baton.runtime.nats_events import open_nats
+
+    async with open_nats(settings.nats_server) as nats:
+        yield FallbackBus(nats, GrpcEventBus())
+
+
+@asynccontextmanager
+async def publishing(
+    settings: Settings, worker: WorkerId, source: ReportSource
+) -> AsyncIterator[None]:
+    """Without NATS there is nothing to do, since routers then ask the worker."""
+    if not settings.nats_server:
+        yield
+        return
+    from baton.runtime.nats_events import open_nats
+
+    async with open_nats(settings.nats_server) as nats, in_background(nats.publish(worker, source)):
+        yield

@@ -1,0 +1,146 @@
+"""`baton replay`."""
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import get_args
+
+from rich.console import Console
+from rich.progress import track
+
+from baton.flags import add_flags
+from baton.planner import charts
+from baton.planner.experiment import OBJECTIVES, Run, as_config, vary
+from baton.planner.profile import read_profile
+from baton.planner.replay import Scenario, replay
+from baton.runtime.config import load_settings
+from baton.runtime.errors import SettingsError
+from baton.runtime.logs import printable
+from baton.runtime.settings import RouterMode
+from baton.runtime.timing import H100_8B
+from baton.runtime.trace import read_trace
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    _add_arguments(parser)
+    add_flags(parser, "replay")
+    args = parser.parse_args(arguments)
+    settings = load_settings("replay", vars(args), os.environ)
+    policies = vary(settings.router, _axes(args))
+    _check_outputs(args)
+    profile = read_profile(args.profile) if args.profile else H100_8B
+    trace = read_trace(args.trace, args.limit)
+    step_tokens = args.max_num_batched_tokens or profile.timing.step_tokens
+    scenario = Scenario(
+        num_prefill=args.prefill,
+        num_decode=args.decode,
+        kv_cache_tokens=args.kv_cache_tokens,
+        max_num_seqs=args.max_num_seqs,
+        timing=replace(profile.timing, step_tokens=step_tokens),
+        router=settings.router,
+        speedup=args.speedup,
+        sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
+    )
+
+    errors = Console(stderr=True)
+    shown = track(
+        policies.items(),
+        "Replaying",
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+    )
+    runs = [Run(label, p, replay(trace, replace(scenario, router=p))) for label, p in shown]
+    best = min(runs, key=lambda run: OBJECTIVES[args.objective](run.summary))
+    title = printable(
+        f"{len(trace)} requests at {args.speedup:g}x, on {args.prefill} prefill and {args.decode} "
+        f"decode workers. Timing: {profile.description}"
+    )
+    _print(args, runs, best, title, profile.description)
+    try:
+        if args.plot:
+            charts.plot(runs, title, args.plot)
+        if args.write_config:
+            comment = f"The best by {args.objective} for {title}"
+            args.write_config.write_text(as_config(best.policy, comment), encoding="utf-8")
+    except OSError as error:
+        raise SettingsError(f"cannot write {error.filename}: {error.strerror}") from error
+
+
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s TRACE [options]"
+    parser.add_argument("trace", metavar="TRACE", type=Path, help="JSON Lines: see docs/replay.md.")
+    add = parser.add_argument_group("Replay").add_argument
+    count, default = _number(int, 1, 2**31), "Default: %(default)s."
+    add("--limit", metavar="N", type=count, help="Only the first N requests.")
+    add("--speedup", metavar="X", type=_number(float, 1e-6, 1e6), default=1.0, help=default)
+    add("--prefill", metavar="N", type=_number(int, 0, 4096), default=4, help=default)
+    add("--decode", metavar="N", type=_number(int, 1, 4096), default=4, help=default)
+    add("--kv-cache-tokens", metavar="N", type=count, default=1 << 20, help=default)
+    add("--max-num-seqs", metavar="N", type=count, default=256, help=default)
+    add("--max-num-batched-tokens", metavar="N", type=count, help="Default: the profile's.")
+    add("--profile", metavar="FILE", type=Path, help=f"Default: {H100_8B.description}.")
+    add = parser.add_argument_group("Comparing").add_argument
+    modes = ",".join(get_args(RouterMode))
+    add("--compare", metavar="MODES", nargs="?", const=modes, help="Between commas. Bare: all.")
+    add("--sweep", metavar="KEY=A,B", action="append", default=[], help="A [router] key's values.")
+    add("--objective", choices=OBJECTIVES, default="goodput", help=f"What is best. {default}")
+    add("--write-config", metavar="FILE", type=Path, help="Write the best policy to a new file.")
+    add("--plot", metavar="FILE", type=Path, help=f"A {' or '.join(_PLOT_SUFFIXES)} file.")
+    add("--json", action="store_true", help="The best run's figures, and with several, all runs.")
+
+
+def _number(kind: type[float], least: float, most: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most:
+            noun = "a whole number" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {least} to {most}")
+        return value
+
+    return parse
+
+
+def _axes(args: argparse.Namespace) -> dict[str, list[str]]:
+    axes: dict[str, list[str]] = {}
+    for sweep in [f"mode={args.compare}"] * bool(args.compare) + args.sweep:
+        key, _, listed = sweep.partition("=")
+        key = key.strip().replace("-", "_").removeprefix("router.").removeprefix("router_")
+        if not (values := [value.strip() for value in listed.split(",") if value.strip()]):
+            raise SettingsError(f"--sweep {sweep} needs values, as in ageing=1,2,4")
+        axes[key] = list(dict.fromkeys(axes.get(key, []) + values))
+    return axes
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Before the replays, which may take long."""
+    if args.plot and args.plot.suffix.lower() not in _PLOT_SUFFIXES:
+        raise SettingsError(f"--plot must end in {' or '.join(_PLOT_SUFFIXES)}")
+    if args.write_config and args.write_config.exists():
+        raise SettingsError(f"{args.write_config} exists; --write-config needs a new file")
+    for path in filter(None, [args.plot, args.write_config]):
+        if not path.parent.is_dir():
+            raise SettingsError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def _print(args: argparse.Namespace, runs: list[Run], best: Run, title: str, profile: str) -> None:
+    def figures(run: Run) -> dict[str, object]:
+        return asdict(run.summary) | {"router": run.policy.model_dump()}
+
+    if args.json:
+        others = {"runs": [figures(run) for run in runs]} if len(runs) > 1 else {}
+        print(json.dumps(figures(best) | {"profile": profile} | others, indent=2))
+        return
+    print(title)
+    Console().print(charts.table(runs))
+    if len(runs) > 1:
+        print(f"Best by {args.objective}: {best.label}")

@@ -1,0 +1,36 @@
+"""The parts of a standalone router, put together."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from baton.connections import open_bus, open_discovery
+from baton.protos.router_pb2_grpc import add_RouterServicer_to_server
+from baton.router.feed import feed
+from baton.router.reloading import reload_on_change
+from baton.router.remote import RouterService
+from baton.router.router import Router
+from baton.router.routing import EmbeddedRouting
+from baton.runtime import rpc
+from baton.runtime.network import join_address
+from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def serve_router(settings: Settings) -> AsyncIterator[str]:
+    """Gives its address."""
+    router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
+    routing = EmbeddedRouting(router)
+    async with open_discovery(settings) as discovery, open_bus(settings) as bus:
+        server, port = rpc.bind_server(settings.host, settings.rpc_port)
+        add_RouterServicer_to_server(RouterService(routing), server)  # type: ignore[arg-type]
+        async with (
+            in_background(feed(router, discovery, bus), reload_on_change(settings, routing.adopt)),
+            rpc.running(server),
+        ):
+            address = join_address(settings.host, port)
+            log.info("listening on %s; give frontends this as --router-endpoint", address)
+            yield address

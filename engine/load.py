@@ -1,0 +1,37 @@
+"""A scheduler's state as routers need it."""
+
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import State
+from baton.runtime.events import Job, Load
+from baton.runtime.timing import Timing
+
+
+def measure_load(scheduler: Scheduler, timing: Timing, now_ms: float, step_end_ms: float) -> Load:
+    queue, num_streams, stream_tokens = [], 0, 0
+    for sequence in scheduler.sequences():
+        end = len(sequence.tokens)
+        if sequence.request:
+            num_streams += 1
+            stream_tokens += len(sequence.request.prompt)
+        if sequence.is_replying:
+            continue
+        start = sequence.num_computed
+        if sequence.state is not State.RUNNING:
+            start = max(start, min(sequence.num_expected, end))
+        work_ms = timing.prefill_ms(start + scheduler.num_in_step(sequence), end)
+        queue.append(Job(sequence.id, sequence.due_ms - now_ms, work_ms, end - start))
+    pool = scheduler.pool
+    return Load(
+        running=scheduler.num_admitted,
+        waiting=scheduler.num_waiting,
+        free_blocks=pool.num_free,
+        cached_blocks=pool.num_cached,
+        used_blocks=pool.num_used,
+        quarantined_blocks=pool.num_quarantined,
+        steps=scheduler.num_steps,
+        preemptions=scheduler.num_preemptions,
+        streams=num_streams,
+        stream_tokens=stream_tokens,
+        step_left_ms=max(0.0, step_end_ms - now_ms),
+        queue=tuple(queue),
+    )

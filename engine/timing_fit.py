@@ -1,0 +1,74 @@
+"""Fitting a worker's timing to what it has measured of itself."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from baton.runtime.timing import Timing, Work
+
+_MEMORY = 16  # Each kind of sample is averaged over about this many of the latest.
+_REFIT_AFTER_MS = 250.0
+_FIRST_BYTES_PER_MS = 2e6  # Until a transfer has been timed.
+
+
+class LinearFit:
+    """Milliseconds as a constant plus a weighted sum of counts, with no weight below zero.
+
+    Samples are kept by order of magnitude, so that an hour of short steps does not wash out what
+    was learned of long ones.
+    """
+
+    def __init__(self) -> None:
+        self._kinds: dict[tuple[int, ...], tuple[int, list[float]]] = {}
+        self._weights: list[float] = []
+        self._unfitted_ms = 0.0
+
+    def observe(self, counts: Sequence[int], ms: float) -> None:
+        kind, sample = tuple(count.bit_length() for count in counts), [*counts, ms]
+        seen, means = self._kinds.get(kind, (0, sample))
+        seen = min(seen + 1, _MEMORY)
+        self._kinds[kind] = seen, [m + (x - m) / seen for m, x in zip(means, sample, strict=True)]
+        self._unfitted_ms += ms if seen == _MEMORY else _REFIT_AFTER_MS
+
+    def weights(self) -> list[float]:
+        """The constant first."""
+        if self._unfitted_ms >= _REFIT_AFTER_MS:
+            self._weights, self._unfitted_ms = self._fit(), 0.0
+        return self._weights
+
+    def _fit(self) -> list[float]:
+        trust = np.sqrt([seen for seen, _ in self._kinds.values()])
+        means = np.array([[1, *means] for _, means in self._kinds.values()])
+        # Divided by their times, so that it is the relative error that is least.
+        rows = means[:, :-1] * (trust / np.maximum(means[:, -1], 1e-6))[:, None]
+        scales = np.maximum(np.linalg.norm(rows, axis=0), 1e-12)
+        used = np.ones(len(scales), bool)
+        while True:
+            weights = np.linalg.lstsq(rows / scales * used, trust, rcond=None)[0] * used
+            if weights.min() >= 0:
+                return [float(weight) for weight in weights / scales]
+            used[weights.argmin()] = False
+
+
+class TimingFit:
+    def __init__(
+        self, first_steps: Sequence[tuple[Work, float]], step_tokens: int, token_bytes: int
+    ) -> None:
+        self._steps, self._transfers, self._step_tokens = LinearFit(), LinearFit(), step_tokens
+        for work, ms in first_steps:
+            self.observe_step(work, ms)
+        for num_tokens in 16, 1024:
+            self.observe_transfer(num_tokens, 1 + num_tokens * token_bytes / _FIRST_BYTES_PER_MS)
+
+    def observe_step(self, work: Work, ms: float) -> None:
+        self._steps.observe(work, ms)
+
+    def observe_transfer(self, num_tokens: int, ms: float) -> None:
+        self._transfers.observe([num_tokens], ms)
+
+    def timing(self) -> Timing:
+        base, token, attention, context = self._steps.weights()
+        transfer_base, transfer_token = self._transfers.weights()
+        return Timing(
+            base, token, attention, context, transfer_base, transfer_token, self._step_tokens
+        )

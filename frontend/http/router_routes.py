@@ -1,0 +1,65 @@
+"""`/admin/router` and `/admin/route`: the policy, and what it would do."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Request
+from pydantic import Discriminator, Tag
+
+from baton.frontend.catalog import Catalog
+from baton.frontend.dispatch import Dispatcher
+from baton.frontend.http.intake import JsonRoute
+from baton.frontend.http.openai_prompts import to_request
+from baton.frontend.http.openai_requests import ChatBody, CompletionBody
+from baton.router.plan import Candidate, Plan
+from baton.runtime.settings import RouterSettings
+
+Json = dict[str, Any]
+
+
+def _kind(body: Any) -> str:
+    return "<chat>" if isinstance(body, dict) and body.get("messages") is not None else "<text>"
+
+
+EitherBody = Annotated[
+    Annotated[ChatBody, Tag("<chat>")] | Annotated[CompletionBody, Tag("<text>")],
+    Discriminator(_kind),
+]
+
+
+def router_routes(catalog: Catalog, dispatcher: Dispatcher) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute)
+
+    @routes.get("/router")
+    async def get_policy() -> RouterSettings:
+        """The policy in force."""
+        return await dispatcher.routing.change_policy({})
+
+    @routes.patch("/router")
+    async def change_policy(
+        changes: Annotated[Json, Body(examples=[{"disaggregation": "auto"}])],
+    ) -> RouterSettings:
+        """Change some keys, until a restart or the next edit of the config file's policy."""
+        return await dispatcher.routing.change_policy(changes)
+
+    @routes.post("/route")
+    async def plan_request(body: EitherBody, http: Request) -> Json:
+        """The plan that a chat or completion would get now. Nothing runs."""
+        model = catalog.find(body.model)
+        request = await to_request(model, body, http.scope["request_id"])
+        plan = await dispatcher.plan(model, request, commit=False)
+        return describe_plan(plan) | {"tokens": {"prompt": len(request.prompt)}}
+
+    return routes
+
+
+def describe_plan(plan: Plan) -> Json:
+    def describe(candidate: Candidate) -> Json:
+        rounded = (round(value, 2) if isinstance(value, float) else value for value in candidate)
+        return dict(zip(candidate._fields, rounded, strict=True))
+
+    return {
+        "decode_worker": plan.chosen.decode,
+        "prefill_worker": plan.chosen.prefill,
+        "plan": describe(plan.chosen),
+        "candidates": [describe(each) for each in sorted(plan.candidates, key=lambda c: c.cost)],
+    }

@@ -1,0 +1,47 @@
+"""Several policies on one trace: which to try, and which was best."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from baton.planner.summary import Summary
+from baton.runtime.config import change_policy
+from baton.runtime.errors import SettingsError
+from baton.runtime.settings import RouterSettings
+
+MAX_RUNS = 1000
+
+# Less is better.
+OBJECTIVES: dict[str, Callable[[Summary], tuple[float, ...]]] = {
+    "goodput": lambda summary: (-summary.goodput, summary.ttft_ms.mean),
+    "ttft": lambda summary: (summary.ttft_ms.mean,),
+    "ttft-p99": lambda summary: (summary.ttft_ms.p99,),
+    "itl": lambda summary: (summary.itl_ms.mean,),
+    "hit-rate": lambda summary: (-summary.hit_rate,),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    label: str
+    policy: RouterSettings
+    summary: Summary
+
+
+def vary(base: RouterSettings, axes: Mapping[str, Sequence[str]]) -> dict[str, RouterSettings]:
+    """Every combination of the axes' values, by label. All are checked before any is run."""
+    if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
+        raise SettingsError(f"that makes {count} replays; the limit is {MAX_RUNS}")
+    policies = {}
+    for values in product(*axes.values()):
+        changes = dict(zip(axes, values, strict=True))
+        label = " ".join(v if key == "mode" else f"{key}={v}" for key, v in changes.items())
+        policies[label or base.mode] = change_policy(base, changes)
+    return policies
+
+
+def as_config(policy: RouterSettings, comment: str) -> str:
+    lines = [f"# {comment}", "[router]", *(f"{key} = {json.dumps(value)}" for key, value in policy)]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,157 @@
+"""A trace through the real router, schedulers and pools, on a virtual clock."""
+
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, replace
+from random import Random
+
+from baton.engine.handoff import Landing
+from baton.engine.pool import BlockPool
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Sequence, State
+from baton.planner.clock import Clock, Process
+from baton.planner.summary import Outcome, Summary, summarize
+from baton.planner.virtual_worker import VirtualWorker
+from baton.router.plan import Plan, Prompt
+from baton.router.router import Router
+from baton.runtime.blocks import BlockName, block_names
+from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
+from baton.runtime.errors import SettingsError
+from baton.runtime.requests import UNPLANNED, Request, Route, Sampling
+from baton.runtime.settings import RouterSettings
+from baton.runtime.timing import Timing
+from baton.runtime.trace import TRACE_BLOCK_SIZE, TracedRequest
+
+_FINGERPRINT = Fingerprint("replay", "", "", "", TRACE_BLOCK_SIZE)
+_ROOT = b"replay"
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    num_prefill: int
+    num_decode: int
+    kv_cache_tokens: int
+    max_num_seqs: int
+    timing: Timing
+    router: RouterSettings
+    speedup: float = 1.0
+    sends_kv_events: bool = True
+    jumps: bool = True  # Changes nothing but how long the replay takes.
+
+
+def replay(trace: Many[TracedRequest], scenario: Scenario) -> Summary:
+    capacity = scenario.kv_cache_tokens // TRACE_BLOCK_SIZE * TRACE_BLOCK_SIZE
+    if (longest := max(r.input_length + max(r.output_length, 1) for r in trace)) > capacity:
+        raise SettingsError(
+            f"the trace has a request of {longest} tokens, but a worker holds {capacity}; "
+            "raise --kv-cache-tokens"
+        )
+    return _Replay(scenario).run(trace)
+
+
+class _Replay:
+    """Reports reach the router at once, and nothing fails."""
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._scenario, self._clock = scenario, Clock()
+        self._router = Router(scenario.router, Random(0))
+        self._workers: dict[str, VirtualWorker] = {}
+        self._block_numbers: dict[int | str, int] = {}
+        self._outcomes: list[Outcome] = []
+        for _ in range(scenario.num_prefill):
+            self._add_worker("prefill")
+        for _ in range(scenario.num_decode):
+            self._add_worker("decode")
+
+    def run(self, trace: Many[TracedRequest]) -> Summary:
+        self._clock.start(self._arrive(trace))
+        self._clock.run()
+        assert len(self._outcomes) == len(trace)
+        busy_ms = [w.busy_ms for w in self._workers.values() if w.card.role == "prefill"]
+        return summarize(self._outcomes, busy_ms, self._scenario.timing)
+
+    def _add_worker(self, role: Role) -> None:
+        scenario = self._scenario
+        num_blocks = scenario.kv_cache_tokens // TRACE_BLOCK_SIZE
+        model = ModelCard(("replay",), "", scenario.kv_cache_tokens, 0, _FINGERPRINT, "", "")
+        name = f"{role}-{len(self._workers)}"
+        card = WorkerCard(name, role, "", "", 0, model, "", "", None, ("virtual",), num_blocks)
+        card = replace(card, sends_kv_events=scenario.sends_kv_events)
+        scheduler = Scheduler(
+            BlockPool(num_blocks), scenario.max_num_seqs, scenario.timing.step_tokens
+        )
+        worker = VirtualWorker(card, scheduler, scenario.timing, self._clock, scenario.jumps)
+        self._workers[name] = worker
+        self._router.add(card, worker.report(), 0.0)
+
+    def _arrive(self, trace: Many[TracedRequest]) -> Process:
+        for number, traced in enumerate(trace):
+            yield self._clock.until(
+                (traced.timestamp - trace[0].timestamp) / self._scenario.speedup
+            )
+            self._clock.start(self._serve(number, traced))
+
+    def _serve(self, number: int, traced: TracedRequest) -> Process:
+        arrived_ms, length = self._clock.now_ms, traced.input_length
+        request = Request(
+            str(number), [0] * length, Sampling(seed=number + 1), max(traced.output_length, 1)
+        )
+        names = self._names(traced)
+        plan = self._plan(request, names)
+        decode = self._workers[plan.chosen.decode]
+        route = plan.route(lambda name: self._workers[name].card.peer)
+        sequence = Sequence([0] * length, TRACE_BLOCK_SIZE, _ROOT, list(names), request)
+        yield from self._admit(decode, sequence, request.id, route)
+        yield from decode.until(sequence, lambda: len(sequence.tokens) > length)
+        first_token_ms = self._clock.now_ms
+        yield from decode.until(sequence, lambda: sequence.finish_reason)
+        times_ms = arrived_ms, first_token_ms, self._clock.now_ms
+        self._outcomes.append(
+            Outcome(length, sequence.num_cached or 0, request.max_tokens, plan.chosen, *times_ms)
+        )
+
+    def _names(self, traced: TracedRequest) -> list[BlockName]:
+        ids, numbers = (
+            traced.hash_ids[: traced.input_length // TRACE_BLOCK_SIZE],
+            self._block_numbers,
+        )
+        return block_names(_ROOT, [numbers.setdefault(id_, len(numbers)) for id_ in ids], 1)
+
+    def _plan(self, request: Request, names: list[BlockName]) -> Plan:
+        for name, worker in self._workers.items():
+            self._router.apply(name, worker.report(), self._clock.now_ms)
+        # A reply's length is not known in advance, so the router is not told the trace's.
+        limit, workers = self._scenario.kv_cache_tokens, list(self._workers)
+        prompt = Prompt(request.id, len(request.prompt), limit, {_FINGERPRINT: names}, workers)
+        return self._router.plan(prompt, self._clock.now_ms)
+
+    def _admit(self, worker: VirtualWorker, sequence: Sequence, id_: str, route: Route) -> Process:
+        """Queue a sequence, and gather what its route says can be had from a peer."""
+        source = route.prefill or route.prefix_holder
+        sequence.id, sequence.borrows = id_, source is not None
+        sequence.follow(route, self._clock.now_ms)
+        worker.add(sequence)
+        yield from worker.until(sequence, lambda: sequence.num_cached is not None)
+        if source and sequence.state is State.BORROWING:
+            yield from self._borrow(worker, sequence, self._workers[source.id], route)
+
+    def _borrow(
+        self, worker: VirtualWorker, sequence: Sequence, lender: VirtualWorker, route: Route
+    ) -> Process:
+        names = sequence.reusable_names
+        if not route.prefill:
+            names = names[: len(lender.scheduler.pool.match(names))]
+        loan = Sequence([0] * len(names) * TRACE_BLOCK_SIZE, TRACE_BLOCK_SIZE, _ROOT, list(names))
+        onward = (sequence.id, replace(route, prefill=None)) if route.prefill else ("", UNPLANNED)
+        self._clock.start(self._admit(lender, loan, *onward))
+
+        landing = Landing(sequence, worker.scheduler, worker.wake)
+        while sequence.num_full_blocks < len(names):
+            yield from lender.until(loan, lambda: loan.num_full_blocks > sequence.num_full_blocks)
+            num_blocks, cached = loan.num_full_blocks - sequence.num_full_blocks, loan.num_cached
+            start_ms = max(self._clock.now_ms, lender.sends_until_ms, worker.receives_until_ms)
+            end_ms = start_ms + worker.timing.transfer_ms(num_blocks * TRACE_BLOCK_SIZE)
+            lender.sends_until_ms = worker.receives_until_ms = end_ms
+            yield self._clock.until(end_ms)
+            landing.accept(num_blocks, cached or 0)
+        lender.remove(loan)
+        landing.close()

@@ -1,0 +1,43 @@
+"""Keeping a standalone router told of every worker's reports."""
+
+import asyncio
+import logging
+from contextlib import aclosing, suppress
+
+from baton.router.router import Router
+from baton.runtime import rpc
+from baton.runtime.cards import WorkerCard
+from baton.runtime.discovery import Discovery
+from baton.runtime.errors import Unavailable
+from baton.runtime.events import EventBus
+from baton.runtime.roster import RETRY_S, Roster
+from baton.runtime.timing import now_ms
+
+log = logging.getLogger(__name__)
+
+
+async def feed(router: Router, discovery: Discovery, bus: EventBus) -> None:
+    roster = Roster(discovery)
+
+    async def follow(card: WorkerCard) -> None:
+        while roster.lists(card.id):
+            with suppress(Unavailable):
+                await _relay(router, card, bus)
+            await asyncio.sleep(RETRY_S)
+
+    await roster.run(follow)
+
+
+async def _relay(router: Router, card: WorkerCard, bus: EventBus) -> None:
+    async with aclosing(bus.reports(card.peer)) as reports:
+        async with rpc.answered_in_time(Unavailable):
+            snapshot = await anext(reports)
+        router.add(card, snapshot, now_ms())
+        log.info("%s worker %s has joined", card.role, card.id)
+        try:
+            while True:
+                async with rpc.answered_in_time(Unavailable):
+                    report = await anext(reports)
+                router.apply(card.id, report, now_ms())
+        finally:
+            router.remove(card.id)

@@ -1,0 +1,105 @@
+"""Both ends of the call to a standalone router."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import grpc
+
+from baton.protos import router_pb2 as pb
+from baton.protos.router_pb2_grpc import RouterStub
+from baton.router.plan import Candidate, Plan, Prompt
+from baton.router.routing import Routing
+from baton.runtime import rpc, wire
+from baton.runtime.blocks import split_names
+from baton.runtime.cards import Fingerprint
+from baton.runtime.errors import RequestError, Unavailable
+from baton.runtime.settings import RouterSettings
+from baton.runtime.timing import now_ms
+
+log = logging.getLogger(__name__)
+
+_PLAN_TIMEOUT_S = 1.0
+_RETRY_MS = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class RouterService:
+    routing: Routing
+
+    async def Choose(self, request: pb.Prompt, context: rpc.Context) -> pb.Plan:
+        names = {
+            wire.record(Fingerprint, each.fingerprint): split_names(each.names)
+            for each in request.names
+        }
+        prompt = Prompt(
+            request.request_id, request.num_tokens, request.max_tokens, names, request.workers
+        )
+        try:
+            plan = await self.routing.plan(prompt, request.commit)
+        except Unavailable as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        chosen, *candidates = (pb.Candidate(**c._asdict()) for c in (plan.chosen, *plan.candidates))
+        return pb.Plan(chosen=chosen, yield_ms=plan.yield_ms, candidates=candidates)
+
+    async def ChangePolicy(self, request: pb.Policy, context: rpc.Context) -> pb.Policy:
+        try:
+            policy = await self.routing.change_policy(json.loads(request.json))
+        except RequestError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return pb.Policy(json=policy.model_dump_json())
+
+
+class RemoteRouting:
+    """While the standalone router does not answer, `fallback` plans in its place."""
+
+    def __init__(self, channel: grpc.aio.Channel, address: str, fallback: Routing) -> None:
+        self._stub, self._address, self._fallback = RouterStub(channel), address, fallback
+        self._retry_at_ms: float | None = None  # Set while it is failing.
+
+    async def plan(self, prompt: Prompt, commit: bool) -> Plan:
+        if self._retry_at_ms is None or now_ms() >= self._retry_at_ms:
+            try:
+                plan = await self._ask(prompt, commit)
+            except Unavailable as error:
+                if self._retry_at_ms is None:
+                    log.warning("planning here, for the router at %s: %s", self._address, error)
+                self._retry_at_ms = now_ms() + _RETRY_MS
+            else:
+                if self._retry_at_ms is not None:
+                    log.info("the router at %s is planning again", self._address)
+                self._retry_at_ms = None
+                return plan
+        return await self._fallback.plan(prompt, commit)
+
+    async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
+        request = pb.Policy(json=json.dumps(changes))
+        try:
+            reply = await self._stub.ChangePolicy(request, timeout=rpc.SILENCE_S)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise RequestError(error.details() or "") from error
+            raise Unavailable(f"the router at {self._address} does not answer") from error
+        return RouterSettings.model_validate_json(reply.json, extra="ignore")
+
+    async def _ask(self, prompt: Prompt, commit: bool) -> Plan:
+        request = pb.Prompt(
+            request_id=prompt.request_id,
+            num_tokens=prompt.num_tokens,
+            max_tokens=prompt.max_tokens,
+            names=[
+                pb.Names(fingerprint=pb.Fingerprint(**asdict(key)), names=b"".join(names))
+                for key, names in prompt.names.items()
+            ],
+            workers=prompt.workers,
+            commit=commit,
+        )
+        with rpc.failing_as(Unavailable):
+            plan = await self._stub.Choose(request, timeout=_PLAN_TIMEOUT_S)
+        chosen, *candidates = (
+            Candidate._make(wire.field(message, name) for name in Candidate._fields)
+            for message in (plan.chosen, *plan.candidates)
+        )
+        return Plan(chosen, plan.yield_ms, candidates)

@@ -1,0 +1,40 @@
+"""The router as a frontend uses it, whether it is in the same process or not."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from baton.router.plan import Plan, Prompt
+from baton.router.router import Router
+from baton.runtime.config import change_policy
+from baton.runtime.settings import RouterSettings
+from baton.runtime.timing import now_ms
+
+log = logging.getLogger(__name__)
+
+
+class Routing(Protocol):
+    async def plan(self, prompt: Prompt, commit: bool) -> Plan:
+        """Raises `Unavailable` if no decode worker can take the prompt."""
+
+    async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
+        """Returns the policy now in force. A `RequestError` leaves it as it was."""
+
+
+@dataclass(frozen=True, slots=True)
+class EmbeddedRouting:
+    router: Router
+
+    async def plan(self, prompt: Prompt, commit: bool) -> Plan:
+        return self.router.plan(prompt, now_ms(), commit)
+
+    async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
+        self.adopt(change_policy(self.router.settings, changes))
+        return self.router.settings
+
+    def adopt(self, policy: RouterSettings) -> None:
+        changes = [f"{k} = {v}" for k, v in policy if v != getattr(self.router.settings, k)]
+        if changes:
+            self.router.configure(policy)
+            log.info("the policy has changed: %s", ", ".join(changes))

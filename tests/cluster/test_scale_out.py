@@ -1,0 +1,256 @@
+"""Several frontends, a standalone router and changing workers, on real etcd and NATS."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from itertools import count
+
+import httpx
+import pytest
+
+from baton.router_wiring import serve_router
+from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.tasks import in_background
+from support.engines import (
+    at_rest,
+    complete,
+    generate,
+    is_idle,
+    random_prompt,
+    request,
+    running_cluster,
+    running_frontend,
+    running_worker,
+    workers_in_state,
+)
+from support.processes import refusal, serving, started
+from support.servers import Etcd, Nats, free_ports
+from support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def etcd():
+    with Etcd() as server:
+        yield server
+
+
+@pytest.fixture
+def nats():
+    with Nats(config="max_payload: 1024") as server:  # Less than one long prompt's names.
+        yield server
+
+
+@pytest.fixture
+def shared(etcd, nats):
+    return {"etcd_endpoints": [etcd.endpoint], "nats_server": [nats.url]}
+
+
+@pytest.fixture
+def cluster(tiny_model, tmp_path, shared):
+    def running(*roles, worker=None, **frontend):
+        workers = [(role, shared | (worker or {})) for role in roles]
+        return running_cluster(tiny_model, tmp_path, *workers, **shared, **frontend)
+
+    return running
+
+
+async def candidates(http, prompt):
+    return (await http.post("/admin/route", json={"prompt": prompt})).json()["candidates"]
+
+
+async def believes(http, prompt, num_cached):
+    async def does():
+        return max(each["cached_tokens"] for each in await candidates(http, prompt)) == num_cached
+
+    await until(does)
+
+
+@asynccontextmanager
+async def steady_traffic(http):
+    """Any request that fails, or whose text changes, fails the block. Gives their records."""
+    records, texts = [], {}
+
+    async def client(number):
+        for turn in count():
+            seed = (number + turn) % 7
+            reply, record = await complete(http, random_prompt(100, seed))
+            assert texts.setdefault(seed, reply["choices"]) == reply["choices"]
+            records.append(record)
+            await asyncio.sleep(0.02)
+
+    async with in_background(*map(client, range(3))):
+        yield records
+
+
+async def more_of(records):
+    target = len(records) + 10
+    await until(lambda: len(records) >= target)
+
+
+async def test_the_index_follows_the_longest_prompt_through_a_restart_of_nats(
+    cluster, nats, caplog
+):
+    first, second = random_prompt(1020), random_prompt(1020, seed=1)
+    async with cluster("decode", worker={"kv_cache_tokens": 1024}) as (http, worker):
+        await generate(worker.engine, request(first, 1))
+        await believes(http, first, 1008)
+        assert "directly" not in caplog.text
+        nats.stop()
+        await generate(worker.engine, request(second, 1))
+        await believes(http, first, 0)
+        nats.start()
+        await generate(worker.engine, request(first, 1))
+        await believes(http, first, 1008)
+        await believes(http, second, 0)
+
+
+async def test_requests_go_on_while_etcd_is_down_for_three_leases(cluster, etcd, shared, tmp_path):
+    async with cluster("decode", "prefill") as (http, *workers):
+        async with steady_traffic(http) as records:
+            await asyncio.to_thread(etcd.stop)
+            back_at = time.monotonic() + 15
+            await until(lambda: time.monotonic() > back_at)
+            await asyncio.to_thread(etcd.start, empty=True)
+            async with running_frontend(tmp_path, **shared) as newcomer:
+                found = await workers_in_state(newcomer, "ready", 2)
+            await more_of(records)
+        assert {worker["id"] for worker in found} == {worker.card.id for worker in workers}
+        await at_rest(*workers)
+
+
+async def test_workers_join_and_leave_under_traffic(cluster, shared, tiny_model, tmp_path):
+    policy = RouterSettings(mode="round-robin", disaggregation="always")
+    async with (
+        cluster("decode", worker={"kv_cache_tokens": 128}, router=policy) as (http, _),
+        AsyncExitStack() as staying,
+        steady_traffic(http) as records,
+    ):
+        async with running_worker(tiny_model, "prefill", tmp_path, **shared) as prefill:
+            await until(lambda: any(r["prefill_worker"] == prefill.card.id for r in records))
+        await more_of(records)
+        staying.enter_context(
+            started("decode-worker", "--model", tiny_model, "--engine", "mock", *flags(shared))
+        )
+        await until(lambda: len({record["decode_worker"] for record in records}) == 2)
+
+
+def flags(shared):
+    return "--etcd-endpoints", *shared["etcd_endpoints"], "--nats-server", *shared["nats_server"]
+
+
+@pytest.mark.parametrize("roles", [["decode"] * 4, ["decode", "prefill"] * 2], ids=["4+0", "2+2"])
+async def test_a_burst_with_one_system_prompt_is_spread_and_shares_its_prefix(cluster, roles):
+    system = random_prompt(800)
+    async with cluster(*roles, worker={"mock_speedup": 1}) as (http, *workers):
+        prompts = [system + random_prompt(40, seed) for seed in range(200)]
+        answers = await asyncio.gather(*(complete(http, p, max_tokens=50) for p in prompts))
+        await at_rest(*workers)
+    records = [record for _, record in answers]
+    assert sum(record["tokens"]["cached"] < 800 for record in records) <= 4
+    shares = Counter(record["decode_worker"] for record in records)
+    assert len(shares) == roles.count("decode")
+    assert max(shares.values()) < 1.5 * 200 / len(shares)
+
+
+async def test_frontends_agree_on_load_and_forget_one_that_is_killed(cluster, shared):
+    async def view(http):
+        return {
+            c["decode"]: (c["requests"], c["active_tokens"]) for c in await candidates(http, "a")
+        }
+
+    async def agree_on(total):
+        ours, theirs = await view(http), await view(other)
+        return ours == theirs and sum(requests for requests, _ in ours.values()) == total
+
+    async def hold(client, seed):
+        body = {"prompt": random_prompt(20 + seed, seed), "max_tokens": 900, "ignore_eos": True}
+        with suppress(httpx.TransportError):
+            await client.post("/v1/completions", json=body)
+
+    async with cluster("decode", "decode", worker={"mock_speedup": 0.1}) as (http, *workers):
+        with started("frontend", "--port", 0, *flags(shared)) as process:
+            url = (await asyncio.to_thread(process.await_log, r"listening on (\S+),"))[1]
+            async with httpx.AsyncClient(base_url=url, timeout=120) as other:
+                await workers_in_state(other, "ready", 2)
+                held = [asyncio.create_task(hold(other if n < 27 else http, n)) for n in range(30)]
+                await until(lambda: agree_on(30))
+                for task in random.Random(0).sample(held[:27], 9):
+                    task.cancel()
+                await until(lambda: agree_on(21))
+                process.popen.kill()
+                other = http
+                await until(lambda: agree_on(3))
+                for task in held:
+                    task.cancel()
+                await until(lambda: agree_on(0))
+        await at_rest(*workers)
+
+
+async def test_frontends_share_a_standalone_router_and_outlive_it(
+    cluster, shared, tmp_path, caplog
+):
+    (port,), prompt = free_ports(1), random_prompt(100)
+    own = Settings(rpc_port=port, router=RouterSettings(disaggregation="always"), **shared)
+    remote = {
+        "router_endpoint": f"127.0.0.1:{port}",
+        "router": RouterSettings(disaggregation="never"),
+    }
+    seeds = count(1)
+
+    async def is_disaggregated():
+        return (await complete(http, random_prompt(100, next(seeds))))[1]["prefill_worker"]
+
+    async with (
+        cluster("decode", "prefill", **remote) as (http, *_),
+        running_frontend(tmp_path, **shared, **remote) as second,
+    ):
+        async with serve_router(own):
+            await until(is_disaggregated)
+            await complete(http, prompt)
+            await http.patch("/admin/router", json={"ageing": 9})
+            assert (await second.get("/admin/router")).json()["ageing"] == 9
+            refused = await http.patch("/admin/router", json={"mode": "kw"})
+            assert (refused.status_code, "did you mean kv" in refused.text) == (400, True)
+        assert not await is_disaggregated()
+        assert "planning here" in caplog.text
+        assert (await http.get("/admin/router")).status_code == 503
+        async with serve_router(own):
+            await until(is_disaggregated)
+            await believes(http, prompt, 96)
+
+
+async def test_without_kv_events_a_chat_still_returns_to_its_worker(cluster):
+    silent = {"kv_events_config": '{"enable_kv_cache_events": false}'}
+    async with cluster("decode", "decode", worker=silent, router=RouterSettings(mode="kv")) as (
+        http,
+        *workers,
+    ):
+        await generate(workers[0].engine, request(unseen := random_prompt(300, seed=99)))
+        for seed in range(6):
+            prompt = random_prompt(300, seed)
+            await complete(http, prompt)
+            await until(lambda: is_idle(http))
+            assert (await complete(http, [*prompt, 5]))[1]["tokens"]["cached"] == 288
+        await believes(http, unseen, 0)
+
+
+def test_serve_and_the_router_command_run_on_etcd_and_nats(tiny_model, shared):
+    with started("router", *flags(shared), "--disaggregation", "always") as router:
+        address = router.await_log(r"listening on (\S+);")[1]
+        with serving(tiny_model, *flags(shared), "--router-endpoint", address) as (process, http):
+            router.await_log(r"has joined[\s\S]*has joined")
+            reply = http.post("/v1/completions", json={"prompt": random_prompt(100)}).json()
+            assert http.get(f"/admin/requests/{reply['id']}").json()["tokens"]["transferred"] == 96
+            assert "WARNING" not in process.log
+
+
+@pytest.mark.parametrize("flag", ["--etcd-endpoints", "--nats-server"])
+@pytest.mark.parametrize("command", ["serve", "router"])
+def test_an_unreachable_server_is_named_at_start_up(tiny_model, tmp_path, command, flag):
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    rest = [tiny_model, "--port", 0] if command == "serve" else ["--discovery-dir", tmp_path]
+    assert address in refusal(command, *rest, flag, address)

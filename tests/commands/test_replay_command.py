@@ -1,0 +1,126 @@
+import json
+from dataclasses import asdict
+
+import pytest
+
+from baton.cli import Parser
+from baton.replay_command import run_replay
+from baton.runtime.errors import BatonError
+from baton.runtime.timing import H100_8B
+from support.processes import refusal
+from support.traces import as_lines, conversations
+
+LINES = as_lines(conversations(40))
+
+
+@pytest.fixture
+def trace(tmp_path):
+    (tmp_path / "trace.jsonl").write_text(LINES)
+    return tmp_path / "trace.jsonl"
+
+
+@pytest.fixture
+def run(trace, capsys):
+    def printed(*arguments):
+        run_replay(Parser("baton replay"), [str(trace), *map(str, arguments)])
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in arguments else output
+
+    return printed
+
+
+def test_json_has_the_documented_figures_and_says_that_the_profile_is_an_estimate(run):
+    result = run("--json", "--limit", 25, "--speedup", 2, "--router-mode", "kv")
+    assert (result["requests"], result["router"]["mode"]) == (25, "kv")
+    assert {"hit_rate", "goodput", "prefill_busy"} < result.keys()
+    assert list(result["ttft_ms"]) == list(result["itl_ms"]) == ["mean", "p50", "p90", "p99", "max"]
+    assert "estimated" in result["profile"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        ("\n  \n" + LINES.rstrip()).encode(),
+        b"".join(line.encode("utf-8-sig") for line in reversed(LINES.splitlines(keepends=True))),
+    ],
+    ids=["windows", "powershell", "blank lines", "joined out of order"],
+)
+def test_a_trace_gives_the_same_result_however_it_was_saved(run, trace, saved):
+    expected = run("--json")
+    trace.write_bytes(saved)
+    assert run("--json") == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"timestamp": 1, "input_len', "not valid JSON"),
+        ("[1]", "each line must be a JSON object"),
+        ('{"timestamp": 1, "input_length": 5, "hash_ids": []}', "output_length: Field required"),
+        ('{"timestamp": NaN, "input_length": 5, "output_length": 1, "hash_ids": []}', "timestamp"),
+        (
+            '{"timestamp": 1, "input_length": 1e12, "output_length": 1, "hash_ids": []}',
+            "input_length",
+        ),
+        (
+            '{"timestamp": 1, "input_length": 64, "output_length": 1, "hash_ids": [1, 2]}',
+            "2 hash_ids for 64",
+        ),
+        ('{"version": 2}', "version"),
+    ],
+)
+def test_a_bad_line_is_named_by_number(run, trace, line, message):
+    trace.write_text(f"{LINES}\n{line}\n")
+    with pytest.raises(BatonError, match=f"trace.jsonl, line 42: {message}"):
+        run()
+
+
+def test_modes_are_compared_in_a_table_and_a_plot(run, tmp_path):
+    table = run("--compare", "--plot", tmp_path / "modes.svg")
+    for mode in "latency", "kv", "least-loaded", "round-robin", "random":
+        assert mode in table
+        assert mode in (tmp_path / "modes.svg").read_text()
+
+
+def test_a_sweep_writes_its_best_as_a_config_that_gives_the_same_figures(run, tmp_path):
+    best = tmp_path / "best.toml"
+    sweep = "--compare", "kv,latency", "--sweep", "stream-weight=0.1, 5", "--objective", "ttft"
+    result = run("--json", *sweep, "--write-config", best)
+    assert len(runs := result.pop("runs")) == 4
+    assert result["ttft_ms"]["mean"] == min(each["ttft_ms"]["mean"] for each in runs)
+    assert run("--json", "--config", best) == result
+    with pytest.raises(BatonError, match="exists"):
+        run("--write-config", best)
+
+
+def test_a_profile_sets_the_timing(run, tmp_path):
+    profile, file = asdict(H100_8B), tmp_path / "profile.json"
+    profile["timing"]["base_ms"] = 100
+    file.write_text(json.dumps(profile), encoding="utf-8-sig")
+    assert run("--json", "--profile", file)["itl_ms"]["p50"] > 100
+    for damage, message in ({"version": 2}, "version"), ({"timing": {}}, "timing.base_ms"):
+        file.write_text(json.dumps(profile | damage))
+        with pytest.raises(BatonError, match=f"not a profile .{message}"):
+            run("--profile", file)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--sweep", "aging=1,2"], "did you mean ageing"),
+        (["--sweep", "ageing"], "needs values"),
+        (["--compare", "kv,latncy"], "did you mean latency"),
+        (["--speedup", "0"], "--speedup"),
+        (["--plot", "chart.gif"], "--plot must end in"),
+        (["--kv-cache-tokens", "1000"], "raise --kv-cache-tokens"),
+    ],
+)
+def test_a_mistake_is_explained(run, arguments, message):
+    with pytest.raises(BatonError, match=message):
+        run(*arguments)
+
+
+def test_a_missing_trace_is_one_line():
+    assert "cannot read /nowhere.jsonl" in refusal("replay", "/nowhere.jsonl")

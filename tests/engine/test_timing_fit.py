@@ -1,0 +1,58 @@
+import random
+
+import pytest
+
+from baton.engine.timing_fit import LinearFit, TimingFit
+from baton.runtime.timing import Timing, Work
+from support.engines import generate, random_prompt, request, running_engine
+
+TRUTH = Timing(8, 1.2, 4e-4, 1e-3, 0, 0, step_tokens=256)
+
+
+def prefill(start, count):
+    return Work(count, sum(range(start + 1, start + count + 1)), start + count)
+
+
+def decode(batch, context):
+    return Work(batch, batch * context, batch * context)
+
+
+def test_noisy_steps_give_their_timing_and_an_hour_of_short_ones_does_not_wash_it_out():
+    rng, fit = random.Random(0), TimingFit([(decode(1, 1), 5.0)], 256, token_bytes=1000)
+    steps = [prefill(rng.randrange(4000), rng.randrange(1, 257)) for _ in range(300)]
+    steps += [decode(rng.randrange(1, 30), rng.randrange(1, 4000)) for _ in range(300)]
+    for work in steps + [decode(1, 100)] * 20_000:
+        fit.observe_step(work, TRUTH.step_ms(*work) * rng.uniform(0.85, 1.15))
+    for work in prefill(0, 256), prefill(3000, 100), decode(1, 100), decode(16, 2000):
+        assert fit.timing().step_ms(*work) == pytest.approx(TRUTH.step_ms(*work), rel=0.08)
+
+
+def test_the_fit_follows_a_machine_that_slows_down():
+    fit = LinearFit()
+    for slowdown in 1, 2:
+        for count in [1, 30, 200] * 80:
+            fit.observe([count], slowdown * (5 + count))
+    assert fit.weights() == pytest.approx([10, 2], rel=0.02)
+
+
+def test_no_weight_is_negative_whatever_the_samples():
+    fit = LinearFit()
+    for count, ms in (1, 9.0), (100, 3.0), (0, 0.0):
+        fit.observe([count, 0], ms)
+    assert min(fit.weights()) >= 0
+
+
+@pytest.mark.parametrize(("start", "end"), [(0, 1), (0, 256), (100, 1124), (512, 1300)])
+def test_a_prompt_takes_the_sum_of_its_steps(start, end):
+    steps = (prefill(at, min(256, end - at)) for at in range(start, end, 256))
+    total_ms = sum(TRUTH.step_ms(*work) for work in steps)
+    assert TRUTH.prefill_ms(start, end) == pytest.approx(total_ms, rel=0.005)
+
+
+@pytest.mark.parametrize("kind", ["mock", "builtin"])
+async def test_an_engine_has_a_timing_from_the_start_and_keeps_fitting_it(tiny_model, kind):
+    async with running_engine(tiny_model, engine=kind) as engine:
+        at_first = engine.timing()
+        assert at_first.prefill_ms(0, 500) > 0
+        await generate(engine, request(random_prompt(500)))
+        assert engine.timing() != at_first

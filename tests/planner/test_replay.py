@@ -1,0 +1,84 @@
+from dataclasses import asdict, replace
+
+import pytest
+
+from baton.planner.replay import Scenario, replay
+from baton.runtime.errors import SettingsError
+from baton.runtime.settings import RouterSettings
+from baton.runtime.timing import H100_8B, Timing
+from support.traces import conversations, traced
+
+PLAIN = Timing(10, 0.1, 0, 0, transfer_base_ms=1, transfer_token_ms=0.01, step_tokens=1024)
+ALWAYS = {"disaggregation": "always"}
+
+
+def scenario(prefill=2, decode=2, timing=H100_8B.timing, tokens=1 << 18, **router):
+    return Scenario(prefill, decode, tokens, 64, timing, RouterSettings(**router))
+
+
+def test_one_worker_takes_the_sum_of_its_steps_and_finds_a_repeat_cached():
+    trace = [traced(5000, 1100, 11, [7, 8, 9]), traced(7000, 1100, 11, [7, 8, 10])]
+    summary = replay(trace, replace(scenario(0, 1, PLAIN), speedup=2))
+    cold_ms, warm_ms = 2 * 10 + 110, 10 + 7.6
+    assert summary.ttft_ms.mean == pytest.approx((cold_ms + warm_ms) / 2)
+    assert summary.itl_ms.p99 == pytest.approx(10.1)
+    assert summary.hit_rate == 1024 / 2200
+    assert summary.goodput == pytest.approx(2000 / (1000 + warm_ms + 101))
+
+
+def test_a_transfer_overlaps_all_but_the_last_chunk():
+    summary = replay([traced(0, 2050, 1, [1, 2, 3, 4])], scenario(1, 1, PLAIN, **ALWAYS))
+    prefill_ms = 2 * (10 + 102.4)
+    assert summary.ttft_ms.mean == pytest.approx(prefill_ms + (1 + 10.24) + 10.2)
+    assert summary.prefill_busy == pytest.approx(prefill_ms / summary.ttft_ms.mean)
+    assert (summary.hit_rate, summary.disaggregated) == (0, 1)
+
+
+def test_a_request_that_misses_a_target_is_no_goodput():
+    trace = [traced(0, 8192, 1, list(range(16))), traced(1, 500, 1, [99])]
+    by_arrival, shortest = (
+        replay(trace, scenario(0, 1, PLAIN, queue_order=o)) for o in ("arrival", "shortest")
+    )
+    assert shortest.goodput == pytest.approx(2 * by_arrival.goodput)
+
+
+def test_ageing_bounds_how_long_a_flood_of_short_prompts_keeps_a_long_one_waiting():
+    # The flood alone keeps the worker busy, and lasts six times the long prompt's own time.
+    flood = [traced(10 + 55 * n, 511, 1, [100 + n]) for n in range(99)]
+    trace, own_ms = [traced(0, 8192, 1, list(range(16))), *flood], PLAIN.prefill_ms(0, 8192)
+    aged, starved = (replay(trace, scenario(0, 1, PLAIN, ageing=a)).ttft_ms for a in (2, 1e6))
+    assert aged.max < 3.5 * own_ms < 6 * own_ms < starved.max
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        scenario(),
+        scenario(0, 3, mode="kv"),
+        scenario(mode="round-robin", **ALWAYS),
+        scenario(tokens=44_032),
+        replace(scenario(), sends_kv_events=False),
+    ],
+    ids=["latency", "kv", "always", "tight pools", "guessed caches"],
+)
+def test_jumping_over_steps_changes_nothing(setting):
+    trace = conversations(80)
+    jumped, stepped = (asdict(replay(trace, replace(setting, jumps=j))) for j in (True, False))
+    assert jumped.pop("prefill_busy") == pytest.approx(stepped.pop("prefill_busy"))
+    assert jumped == stepped
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_latency_mode_beats_the_others_on_made_up_chats(seed):
+    trace = conversations(300, seed)
+    ours, *others = (
+        replay(trace, scenario(mode=mode, **({} if mode == "latency" else ALWAYS)))
+        for mode in ("latency", "kv", "least-loaded", "round-robin")
+    )
+    assert ours.ttft_ms.mean < 0.8 * min(other.ttft_ms.mean for other in others)
+    assert ours.hit_rate >= max(other.hit_rate for other in others)
+
+
+def test_a_request_larger_than_a_pool_is_refused():
+    with pytest.raises(SettingsError, match="1124 tokens, but a worker holds 1024"):
+        replay([traced(0, 1024, 100, [1, 2])], scenario(tokens=1100))

@@ -1,0 +1,45 @@
+"""Getting a prompt's blocks without computing them: from this worker's tiers, then from a peer."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from baton.engine.builtin import Gather
+from baton.engine.handoff import Landing
+from baton.runtime.requests import PromptReport, Route
+from baton.worker.borrower import Borrower, Receipt
+from baton.worker.tier import Tier
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Gatherer:
+    borrower: Borrower
+    tiers: Sequence[Tier]
+
+    def along(self, route: Route) -> Gather | None:
+        """None when there is nowhere to look."""
+        has_sources = route.prefill or route.prefix_holder or self.tiers
+        return partial(self._gather, route) if has_sources else None
+
+    async def _gather(self, route: Route, landing: Landing) -> PromptReport:
+        at_first = landing.num_filled
+        for tier in self.tiers:
+            await tier.restore(landing)
+        restored, receipt = landing.num_filled, Receipt()
+        if (lender := route.prefill or route.prefix_holder) and landing.empty_blocks:
+            receipt = await self.borrower.borrow(lender, landing, route if route.prefill else None)
+            if receipt.failure:
+                log.warning(
+                    "request %s falls back to local prefill; worker %s at %s: %s",
+                    *(landing.request_id, lender.id, lender.address, receipt.failure),
+                )
+        transferred = (landing.num_filled - restored) * landing.block_size
+        return PromptReport(
+            restored_tokens=(restored - at_first) * landing.block_size,
+            transferred_tokens=transferred,
+            transport=receipt.transport if transferred else None,
+            fallback=receipt.failure,
+        )

@@ -1,0 +1,131 @@
+"""A cache below the pool, with a size cap.
+
+Blocks are copied down when their request ends, and not when they are evicted. So an eviction never
+waits for a write, and a restart finds on disk what was still in the pool.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import takewhile
+from typing import NoReturn
+
+from baton.engine.builtin import BuiltinEngine
+from baton.engine.handoff import Landing
+from baton.kvtransfer.store import BlockStore
+from baton.runtime.blocks import BlockName, CacheChanges
+from baton.runtime.events import TierReport
+from baton.worker.chunks import most_blocks_per_chunk, read_timeout_s
+
+_BACKLOG = 256  # Prefixes waiting to be saved. Past it, a slow store misses some.
+
+
+class Tier:
+    def __init__(self, store: BlockStore, cap_bytes: int, engine: BuiltinEngine) -> None:
+        layout = engine.memory.layout
+        self._store, self._cap_bytes, self._engine = store, cap_bytes, engine
+        self._block_bytes, self._block_size = layout.block_bytes, layout.block_size
+        self._token_ms = layout.token_bytes / store.guessed_bytes_per_ms
+        self._sizes = OrderedDict(store.inventory())  # Next to be evicted first.
+        self._used_bytes = sum(self._sizes.values())
+        self._changes = CacheChanges()
+        self._to_save: asyncio.Queue[Sequence[BlockName]] = asyncio.Queue(_BACKLOG)
+        self._reader, self._writer = (ThreadPoolExecutor(1, store.name) for _ in range(2))
+
+    def report(self, whole: bool) -> TierReport:
+        changes = (list(self._sizes), []) if whole else self._changes.take()
+        return TierReport(self._store.name, self._token_ms, *changes)
+
+    def save_later(self, names: Sequence[BlockName]) -> None:
+        with suppress(asyncio.QueueFull):
+            self._to_save.put_nowait(names)
+
+    async def run(self) -> NoReturn:
+        chunk = most_blocks_per_chunk(self._block_bytes)
+        most = self._cap_bytes // (self._block_bytes + self._store.overhead_bytes)
+        try:
+            await self._save([])  # The cap may be lower than in the last run.
+            while True:
+                names = (await self._to_save.get())[:most]
+                # From the tail, so that here and in the pool the head is the last to be evicted.
+                for start in reversed(range(0, len(names), chunk)):
+                    await self._save(names[start : start + chunk])
+        finally:
+            for thread in self._reader, self._writer:
+                thread.shutdown(wait=False, cancel_futures=True)
+
+    async def restore(self, landing: Landing) -> None:
+        """Fill as much of the landing as is here, if that is quicker than computing it."""
+        names = list(takewhile(self._sizes.__contains__, landing.missing_names))
+        start, num_tokens = landing.num_filled * self._block_size, len(names) * self._block_size
+        if self._token_ms * num_tokens >= self._engine.timing().prefill_ms(
+            start, start + num_tokens
+        ):
+            return
+        while names and (
+            blocks := landing.empty_blocks[: most_blocks_per_chunk(self._block_bytes)]
+        ):
+            wanted, names, began = names[: len(blocks)], names[len(blocks) :], time.perf_counter()
+            read = self._reader.submit(self._read, wanted, blocks)
+            try:
+                count = await landing.written(
+                    read, blocks, read_timeout_s(self._block_bytes, len(wanted))
+                )
+            except TimeoutError:
+                return
+            if count:
+                token_ms = 1000 * (time.perf_counter() - began) / (count * self._block_size)
+                self._token_ms += (token_ms - self._token_ms) / 4
+                landing.accept(count, cached_tokens=len(landing.tokens))
+            if count < len(wanted):
+                self._forget(wanted[count])  # It is written afresh when this request ends.
+                return
+
+    async def _save(self, names: Sequence[BlockName]) -> None:
+        size = self._block_bytes + self._store.overhead_bytes
+        with self._engine.pinned(names) as blocks:
+            new = {
+                n: block for n, block in zip(names, blocks, strict=False) if n not in self._sizes
+            }
+            self._use(names)
+            evicted = []
+            while self._sizes and self._used_bytes + size * len(new) > self._cap_bytes:
+                evicted.append(next(iter(self._sizes)))
+                self._forget(evicted[-1])
+            write = self._writer.submit(self._write, new, evicted, names[::-1])
+            for name in await asyncio.wrap_future(write):
+                self._sizes[name] = size
+                self._used_bytes += size
+                self._changes.note(name, stored=True)
+        self._use(names)
+
+    def _use(self, names: Sequence[BlockName]) -> None:
+        for name in filter(self._sizes.__contains__, reversed(names)):
+            self._sizes.move_to_end(name)
+
+    def _forget(self, name: BlockName) -> None:
+        if name in self._sizes:
+            self._used_bytes -= self._sizes.pop(name)
+            self._changes.note(name, stored=False)
+
+    def _read(self, names: list[BlockName], blocks: list[int]) -> int:
+        """On a thread. Returns how many were read before the first that could not be."""
+        for count, (name, block) in enumerate(zip(names, blocks, strict=False)):
+            if not self._store.read(name, self._engine.memory.block(block)):
+                self._store.delete(name)
+                return count
+        return len(names)
+
+    def _write(
+        self, new: dict[BlockName, int], evicted: list[BlockName], used: Sequence[BlockName]
+    ) -> list[BlockName]:
+        """On a thread. Returns those that were written."""
+        for name in evicted:
+            self._store.delete(name)
+        memory = self._engine.memory
+        written = list(takewhile(lambda n: self._store.write(n, memory.block(new[n])), new))
+        self._store.mark_used(used)
+        return written
