@@ -12,6 +12,7 @@ from servers import processor
 
 from baton.router.plan import Prompt
 from baton.router.router import Router
+from baton.router.view import Booking
 from baton.runtime.blocks import NAME_BYTES, BlockName, split_names
 from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
 from baton.runtime.events import Job, Load, Report
@@ -19,6 +20,7 @@ from baton.runtime.settings import RouterSettings
 from baton.runtime.timing import H100_8B
 
 NUM_WORKERS, PROMPT_BLOCKS, SYSTEM_BLOCKS = 100, 512, 64
+QUEUED = "first", "second", "third"
 FINGERPRINT = Fingerprint("", "", "", "", block_size=16)
 MODEL = ModelCard(("model",), "", 1 << 17, 1, FINGERPRINT, "", "")
 
@@ -42,6 +44,9 @@ class Cluster:
             self._chats += [b"".join(own[at : at + PROMPT_BLOCKS]) for at in range(0, 9000, 600)]
             snapshot = replace(self._report(role), is_snapshot=True, stored=self._system + own)
             self.router.add(card, snapshot, 0)
+            for id_ in QUEUED:
+                names = self._system + fresh_names(rng, PROMPT_BLOCKS - SYSTEM_BLOCKS)
+                self.router.views[card.id].book(id_, Booking(names, 0, 0, 0, 0, 0))
 
     def decide(self) -> float:
         """Milliseconds to plan and book an 8k prompt, most of which one worker holds."""
@@ -59,7 +64,7 @@ class Cluster:
 
     def _report(self, role: Role) -> Report:
         rng, streams = self._rng, self._rng.randrange(10, 40) * (role == "decode")
-        queue = tuple(Job("", rng.uniform(0, 900), rng.uniform(9, 400), 4000) for _ in range(3))
+        queue = tuple(Job(id_, rng.uniform(0, 900), rng.uniform(9, 400), 4000) for id_ in QUEUED)
         load = Load(streams, streams=streams, stream_tokens=8000 * streams, queue=queue)
         return Report(0, False, (), (), load, H100_8B.timing)
 

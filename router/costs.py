@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from baton.router.plan import Candidate, Prompt
 from baton.router.view import WorkerView
@@ -10,6 +11,8 @@ from baton.runtime.cards import WorkerId
 from baton.runtime.settings import RouterSettings
 
 Depths = Mapping[WorkerId, int]  # How many of the prompt's leading blocks each worker has.
+
+_LEADERS = 4
 
 
 @dataclass(slots=True)
@@ -53,6 +56,27 @@ class CostModel:
         self._ageing = settings.ageing if settings.sorts_queues else 0.0
         self._stream_weight = settings.stream_weight * min(prompt.max_tokens, settings.reply_tokens)
 
+    def shortlist(self, pool: list[WorkerView]) -> list[WorkerView]:
+        """Of a large pool, the few that lead on queue, on cache and on streams.
+
+        The full estimate for every one of a hundred workers would take over a millisecond.
+        """
+        if not self._looks_ahead or len(pool) <= 3 * _LEADERS:
+            return pool
+        num_tokens, now_ms, names = self._prompt.num_tokens, self._now_ms, self._names
+
+        def done_ms(view: WorkerView) -> float:
+            start_ms = view.idle_at_ms if view.idle_at_ms > now_ms else now_ms  # `max` is slow.
+            return start_ms + view.timing.token_ms * num_tokens
+
+        soonest = sorted(pool, key=done_ms)  # Ties in the other two go to these.
+        depths = {v: v.coming(names, self._pools.get(v.card.id, 0))[0] for v in pool}
+        for tier in self._tiers.values():
+            depths = {v: max(depth, tier.get(v.card.id, 0)) for v, depth in depths.items()}
+        warmest = sorted(soonest, key=depths.__getitem__, reverse=True)
+        lightest = sorted(soonest, key=attrgetter("stream_tokens"))
+        return list(dict.fromkeys(soonest[:_LEADERS] + warmest[:_LEADERS] + lightest[:_LEADERS]))
+
     def estimate(self, view: WorkerView) -> Estimate:
         settings, timing, size = self._settings, view.timing, self._block_size
         depth = min(self._pools.get(view.card.id, 0), len(self._names))
@@ -65,13 +89,15 @@ class CostModel:
         end = self._prompt.num_tokens if decodes else self._num_whole
         compute_ms = timing.prefill_ms(num_cached, end)
         due_ms = max(self._now_ms + self._ageing * compute_ms, not_before_ms)
-        wait_ms, num_passed = max(0.0, view.step_end_ms - self._now_ms), 0
+        wait_ms, num_passed, passed_ms = max(0.0, view.step_end_ms - self._now_ms), 0, 0.0
         for other_due_ms, work_ms in view.queue:
             if other_due_ms <= due_ms:
                 wait_ms += work_ms
             else:
-                num_passed += 1
-        ready_ms = max(wait_ms, gather_ms) + compute_ms
+                num_passed, passed_ms = num_passed + 1, passed_ms + work_ms
+        # Prompts that it passes fill the rest of its last step.
+        filling_ms = min(passed_ms, (num_cached - end) % timing.step_tokens * timing.token_ms)
+        ready_ms = max(wait_ms, gather_ms) + compute_ms + filling_ms
         delay_ms = (compute_ms + gather_ms) * settings.interference_weight + compute_ms * num_passed
 
         stream_ms = 0.0
@@ -133,7 +159,9 @@ def handoff(
     if view.streams:  # The tail waits for half a step of theirs, and then shares one.
         theirs_ms = timing.streams_ms(view.streams, view.stream_tokens)
         tail_ms += (timing.base_ms + theirs_ms) / 2 + theirs_ms
-    ttft_ms = max(landed_ms, view.step_end_ms - now_ms) + tail_ms
+    # The same holds for full steps, while the decode worker is computing prompts of its own.
+    backlog_ms = max(0.0, view.idle_at_ms - now_ms - landed_ms)
+    ttft_ms = landed_ms + min(backlog_ms, 1.5 * timing.step_tokens * timing.token_ms) + tail_ms
     return ttft_ms, prefill.delay_ms + decode.stream_ms
 
 

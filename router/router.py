@@ -9,7 +9,7 @@ from baton.router.index import KvIndex
 from baton.router.plan import Plan, Prompt
 from baton.router.policies import Pools, make_policy
 from baton.router.view import Booking, WorkerView
-from baton.runtime.cards import WorkerCard, WorkerId
+from baton.runtime.cards import Role, WorkerCard, WorkerId
 from baton.runtime.errors import Unavailable
 from baton.runtime.events import Report
 from baton.runtime.settings import RouterSettings
@@ -62,11 +62,7 @@ class Router:
 
     def plan(self, prompt: Prompt, now_ms: float, commit: bool = True) -> Plan:
         """With `commit`, later plans count this one until its workers report it themselves."""
-        estimates = self._estimate(prompt, now_ms)
-        turn = self._random.randrange(len(estimates) or 1)
-        estimates = estimates[turn:] + estimates[:turn]
-        decode = [each for each in estimates if each.view.card.role == "decode"]
-        prefill = [each for each in estimates if each.view.card.role == "prefill"]
+        decode, prefill = self._estimate(prompt, now_ms)
         if not decode:
             raise Unavailable("no decode worker is ready for this request")
         if self.settings.disaggregation == "never":
@@ -79,24 +75,28 @@ class Router:
             self._book(prompt, plan, now_ms)
         return plan
 
-    def _estimate(self, prompt: Prompt, now_ms: float) -> list[Estimate]:
-        views = (self.views[worker] for worker in prompt.workers if worker in self.views)
-        able = [view for view in views if prompt.num_tokens < view.card.model.max_model_len]
-        estimates: list[Estimate] = []
+    def _estimate(self, prompt: Prompt, now_ms: float) -> tuple[list[Estimate], list[Estimate]]:
+        """The decode workers' estimates, and the prefill workers'."""
+        views = [self.views[worker] for worker in prompt.workers if worker in self.views]
+        turn = self._random.randrange(len(views) or 1)
+        able = [v for v in views[turn:] + views[:turn] if prompt.num_tokens < v.max_model_len]
+        estimates: dict[Role, list[Estimate]] = {"decode": [], "prefill": []}
         for fingerprint, names in prompt.names.items():
-            alike = [view for view in able if view.card.model.fingerprint == fingerprint]
-            pools = self._pools.overlaps(names)
+            digest, held = fingerprint.digest(), self._pools.overlaps(names)
+            alike = [view for view in able if view.fingerprint == digest]
             model = CostModel(
                 self.settings,
                 prompt,
                 names,
                 fingerprint.block_size,
-                {view.card.id: pools.get(view.card.id, 0) for view in alike},
+                {view.card.id: held.get(view.card.id, 0) for view in alike},
                 {tier: index.overlaps(names) for tier, index in self._tiers.items()},
                 now_ms,
             )
-            estimates += map(model.estimate, alike)
-        return estimates
+            for role, found in estimates.items():
+                pool = [view for view in alike if view.card.role == role]
+                found += map(model.estimate, model.shortlist(pool))
+        return estimates["decode"], estimates["prefill"]
 
     def _book(self, prompt: Prompt, plan: Plan, now_ms: float) -> None:
         chosen = plan.chosen

@@ -12,6 +12,7 @@ from baton.runtime.cards import WorkerCard, WorkerId
 from baton.runtime.events import Report
 
 _PATIENCE_MS = 2000  # A request that a worker has not reported by then was never sent.
+_NEVER_MS = float("-inf")
 
 
 @dataclass(slots=True)
@@ -30,6 +31,10 @@ class Booking:
 class WorkerView:
     def __init__(self, card: WorkerCard, snapshot: Report, now_ms: float) -> None:
         self.card = card
+        self.fingerprint, self.max_model_len = (
+            card.model.fingerprint.digest(),
+            card.model.max_model_len,
+        )
         self.partners: set[WorkerId] = set()  # Those that it can exchange blocks with.
         self.bookings: dict[str, Booking] = {}
         self.apply(snapshot, now_ms)
@@ -44,6 +49,7 @@ class WorkerView:
         self.queued_tokens = sum(job.num_tokens for job in load.queue)
         # Each with its due time and its work.
         self.queue = [(now_ms + job.due_ms, job.work_ms) for job in load.queue if job.work_ms]
+        self.idle_at_ms = self.step_end_ms + sum(work_ms for _, work_ms in self.queue)
 
         arrived, queued = set(report.arrived), {job.request_id for job in load.queue}
         for request_id, booking in list(self.bookings.items()):
@@ -64,7 +70,7 @@ class WorkerView:
 
     def coming(self, names: Sequence[BlockName], depth: int) -> tuple[int, float]:
         """How far past `depth` prompts in hand will take these names, and when that one is due."""
-        due_ms = float("-inf")
+        due_ms = _NEVER_MS
         for booking in self.bookings.values():
             theirs = booking.names
             if depth < len(names) and depth < len(theirs) and theirs[depth] == names[depth]:
@@ -77,3 +83,4 @@ class WorkerView:
         self.stream_tokens += booking.stream_tokens
         self.queued_tokens += booking.num_tokens
         self.queue.append((booking.due_ms, booking.work_ms))
+        self.idle_at_ms = max(self.idle_at_ms, booking.booked_ms) + booking.work_ms

@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cache
 from hashlib import blake2b
 from typing import Literal
 
@@ -28,6 +29,7 @@ class Fingerprint:
     kv_dtype: str
     block_size: int
 
+    @cache  # noqa: B019 (a cluster has few, and each plan asks)
     def digest(self) -> bytes:
         return blake2b(json.dumps(asdict(self), sort_keys=True).encode(), digest_size=16).digest()
 

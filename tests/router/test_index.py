@@ -1,26 +1,20 @@
-from itertools import takewhile
-
 from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.router.index import KvIndex
 
-NAMES = [bytes([n]) for n in range(5)]
-SOME = st.lists(st.sampled_from(NAMES))
-EVENTS = st.tuples(st.sampled_from([True, False, False, False]), st.sampled_from("abc"), SOME, SOME)
+NAMES = [bytes([n]) for n in range(9)]
 
 
-@given(st.lists(EVENTS, max_size=25))
-def test_overlaps_are_those_of_a_set_per_worker(events):
-    index, caches = KvIndex(), {}
-    for leaves, worker, stored, removed in events:
-        if leaves:
+@given(st.lists(st.tuples(st.sampled_from("abcd"), st.none() | st.integers(0, 9)), max_size=25))
+def test_overlaps_follow_prefixes_as_they_grow_shrink_and_leave(events):
+    index, depths = KvIndex(), {}
+    for worker, depth in events:
+        if depth is None:
             index.forget(worker)
-            caches.pop(worker, None)
         else:
-            index.update(worker, stored, removed)
-            caches[worker] = (caches.get(worker, set()) | set(stored)) - set(removed)
-        assert index.overlaps(NAMES) == {
-            worker: len(list(takewhile(cache.__contains__, NAMES)))
-            for worker, cache in caches.items()
-        }
+            index.update(worker, stored=[*NAMES[:depth], b"other"], removed=NAMES[depth:])
+        depths[worker] = depth
+        for length in range(10):
+            expected = {w: min(held, length) for w, held in depths.items() if held and length}
+            assert index.overlaps(NAMES[:length]) == expected

@@ -62,10 +62,10 @@ def test_the_prediction_is_the_wait_for_earlier_prompts_plus_the_compute():
     queue = Job("before", 100, 300, 290), Job("after", 500, 900, 890)
     cluster.report("d", cached=2, step_left_ms=50, queue=queue)
     cluster.now_ms = 20
-    plan = cluster.plan(10)
+    plan = cluster.plan(10)  # The prompt that it passes fits in the same step.
     compute_ms = 10 + 8 * 16 + 1
     assert (plan.chosen.cached_tokens, plan.chosen.compute_ms) == (32, compute_ms)
-    assert (plan.chosen.ttft_ms, plan.yield_ms) == (30 + 300 + compute_ms, 2 * compute_ms)
+    assert (plan.chosen.ttft_ms, plan.yield_ms) == (30 + 300 + compute_ms + 900, 2 * compute_ms)
     # Twice its work for those to come, once for the one that it passes, and its own 100 steps.
     assert plan.chosen.delay_ms == 3 * compute_ms + 0.25 * 100 * 11
 
@@ -128,6 +128,24 @@ def test_a_prefill_worker_fetches_what_the_decode_worker_has():
     cluster = Cluster("d", "p", disaggregation="always")
     cluster.report("d", cached=30)
     assert cluster.choice(40) == ("d", "p", "d")
+
+
+@pytest.mark.parametrize("lead", ["cache", "coming", "tier", "queue", "streams"])
+def test_in_a_large_pool_a_worker_that_leads_on_any_count_is_still_found(lead):
+    cluster = Cluster(*(f"d{n}" for n in range(40)), interference_weight=10)
+    usual = {"step_left_ms": 300, "timing": replace(TIMING, transfer_token_ms=9), **streams(5, 900)}
+    for n in range(40):
+        cluster.report(f"d{n}", **usual)
+    leads = {
+        "cache": {"cached": 50},
+        "tier": {"tiers": [TierReport("disk", 0.01, names(50), ())]},
+        "queue": {"step_left_ms": 0},
+        "streams": streams(1, 100),
+    }
+    cluster.report("d7", **usual | leads.get(lead, {}))
+    best = cluster.choice(50, commit=True)[0] if lead == "coming" else "d7"
+    plan = cluster.plan(50)
+    assert (plan.chosen.decode, len(plan.candidates) <= 12) == (best, True)
 
 
 def test_the_choice_is_the_cheapest_of_the_candidates_shown():
