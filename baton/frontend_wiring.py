@@ -56,7 +56,8 @@ async def _serve(settings: Settings, catalog: Catalog) -> AsyncIterator[str]:
 
 @asynccontextmanager
 async def _routing(settings: Settings, router: Router) -> AsyncIterator[Routing]:
-    embedded, address = EmbeddedRouting(router), settings.router_endpoint
+    address = settings.router_endpoint
+    embedded = EmbeddedRouting(router, "the fallback policy" if address else "the policy")
     async with in_background(reload_on_change(settings, embedded.adopt)):
         if address is None:
             yield embedded

@@ -6,11 +6,11 @@ or a client can cancel without waiting for a long step to end.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from baton.engine.backend import Backend, Step
 from baton.engine.handoff import Landing, Loan, Ticket
@@ -29,8 +29,14 @@ from baton.runtime.timing import Timing, now_ms
 
 log = logging.getLogger(__name__)
 
-# Fills what it can of a landing, and says where the prompt came from. The engine does the rest.
-Gather = Callable[[Landing], Awaitable[PromptReport]]
+
+class Gather(Protocol):
+    """Somewhere to get a prompt's blocks without computing them."""
+
+    def may_have(self, name: BlockName) -> bool: ...
+
+    async def fill(self, landing: Landing) -> PromptReport:
+        """As much of it as can be had. The engine computes the rest."""
 
 
 class BuiltinEngine:
@@ -68,8 +74,8 @@ class BuiltinEngine:
     ) -> None:
         check_fits(self.card, request.prompt, request.max_tokens)
         sequence = await self._sequence(list(request.prompt), request.cache_salt)
-        sequence.id, sequence.request, sequence.borrows = request.id, request, gather is not None
-        with self._scheduled(sequence, route) as ticket:
+        sequence.id, sequence.request = request.id, request
+        with self._scheduled(sequence, route, gather) as ticket:
             report: PromptReport | None = await self._prefill(ticket, gather)
             num_sent = len(request.prompt)
             while True:
@@ -86,7 +92,7 @@ class BuiltinEngine:
         sequence = await self._sequence(tokens, cache_salt)
         del sequence.names[len(self._pool.match(sequence.names)) :]
         del sequence.tokens[len(sequence.names) * sequence.block_size :]
-        with self._scheduled(sequence, UNPLANNED) as ticket:
+        with self._scheduled(sequence, UNPLANNED, None) as ticket:
             yield Loan(ticket)
 
     @asynccontextmanager
@@ -102,8 +108,8 @@ class BuiltinEngine:
         check_fits(self.card, tokens, max_tokens=0)
         sequence = await self._sequence(tokens, cache_salt)
         del sequence.tokens[len(sequence.names) * sequence.block_size :]
-        sequence.id, sequence.borrows = request_id, gather is not None
-        with self._scheduled(sequence, route) as ticket:
+        sequence.id = request_id
+        with self._scheduled(sequence, route, gather) as ticket:
             async with in_background(self._gather(ticket, gather)):
                 yield Loan(ticket)
 
@@ -163,8 +169,13 @@ class BuiltinEngine:
         return Sequence(tokens, fingerprint.block_size, root, names, cache_salt=cache_salt)
 
     @contextmanager
-    def _scheduled(self, sequence: Sequence, route: Route) -> Iterator[Ticket]:
+    def _scheduled(
+        self, sequence: Sequence, route: Route, gather: Gather | None
+    ) -> Iterator[Ticket]:
         ticket = self._tickets[sequence] = Ticket(sequence)
+        if gather:
+            missing = sequence.reusable_names[len(self._pool.match(sequence.names)) :]
+            sequence.borrows = bool(missing) and gather.may_have(missing[0])
         sequence.follow(route, now_ms())
         self._arrivals.append(sequence.id)
         self._scheduler.add(sequence)
@@ -184,7 +195,7 @@ class BuiltinEngine:
         if not (gather and ticket.sequence.state is State.BORROWING):
             return PromptReport()
         landing = Landing(ticket.sequence, self._scheduler, self._wake)
-        report = await gather(landing)
+        report = await gather.fill(landing)
         landing.close()
         return report
 

@@ -45,8 +45,9 @@ class Loan:
     def num_cached_tokens(self) -> int:
         return self._sequence.num_cached or 0
 
-    async def admitted(self) -> None:
-        await self._ticket.admitted()
+    @property
+    def is_queued(self) -> bool:
+        return not self._sequence.has_begun and self._sequence.state is not State.DONE
 
     async def blocks_from(self, index: int) -> list[int]:
         """Wait for finished blocks at `index` and after. Empty when the prefix ends before."""

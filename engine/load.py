@@ -13,7 +13,7 @@ def measure_load(scheduler: Scheduler, timing: Timing, now_ms: float, step_end_m
         if sequence.request:
             num_streams += 1
             stream_tokens += len(sequence.request.prompt)
-        if sequence.is_replying:
+        if sequence.is_replying and sequence.num_due == 1:  # Otherwise it was preempted.
             continue
         start = sequence.num_computed
         if sequence.state is not State.RUNNING:

@@ -16,7 +16,7 @@ from baton.engine.backend import Draw, Step
 from baton.engine.pool import BlockPool
 from baton.engine.sequence import Sequence, State
 from baton.kernels.model import Span
-from baton.runtime.blocks import count_shared
+from baton.runtime.blocks import count_shared, is_worth_awaiting
 
 _DUE = attrgetter("due_ms")
 _AT_ONCE_MS = -1e15
@@ -214,8 +214,11 @@ class Scheduler:
         borrows = (other for other in self._borrowing if sequence.request or not other.request)
         for other in chain(self._running, borrows):
             if other.names[index : index + 1] == sequence.names[index : index + 1]:
-                sequence.supplier = other, count_shared(other.names, sequence.reusable_names)
-                return True
+                shared = count_shared(other.names, sequence.reusable_names)
+                is_remote = other.request and other.state is State.BORROWING
+                if not is_remote or is_worth_awaiting(index, shared, len(other.names)):
+                    sequence.supplier = other, shared
+                    return True
         return False
 
     def _may_reserve(self, num_blocks: int) -> bool:
@@ -233,7 +236,7 @@ class Scheduler:
 
     def _enter_step(self, sequence: Sequence, budget: int) -> int:
         if num_tokens := min(sequence.num_due, budget):
-            self._in_step[sequence] = num_tokens
+            self._in_step[sequence], sequence.has_begun = num_tokens, True
         return num_tokens
 
     def _step(self) -> Step:

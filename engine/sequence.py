@@ -30,6 +30,7 @@ class Sequence:
     num_expected: int = 0  # The tokens that its plan expects to need no computing here.
 
     state: State = State.WAITING
+    has_begun: bool = False  # Whether any step has included it.
     blocks: list[int] = field(default_factory=list)
     num_computed: int = 0  # Tokens whose KV is in `blocks`.
     num_cached: int | None = None  # Tokens that no worker computed for it. None until admitted.

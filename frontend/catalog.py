@@ -102,6 +102,10 @@ class Catalog:
         if settings.model:
             self.models.append(LocalModel(settings.model, settings))
 
+    def current(self) -> list[ServedModel]:
+        """Without those that came with workers and have lost them all."""
+        return [model for model in self.models if model.workers or isinstance(model, LocalModel)]
+
     def find(self, name: str | None) -> ServedModel:
         """The name may be left out while there is one model."""
         if not self.models:
@@ -118,8 +122,7 @@ class Catalog:
 
     def match(self, card: ModelCard) -> ServedModel | None:
         """None if the worker's text files are needed. One that lost its workers starts afresh."""
-        current = (m for m in self.models if m.workers or isinstance(m, LocalModel))
-        return next((model for model in current if model.is_served_by(card)), None)
+        return next((model for model in self.current() if model.is_served_by(card)), None)
 
     def make_codec(self, files: TextFiles) -> Codec:
         """Blocks."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from hashlib import blake2b
-from io import FileIO
+from io import SEEK_END, FileIO
 from pathlib import Path
 
 from baton.frontend.history import Record
@@ -58,10 +58,19 @@ class Recorder:
             self._is_failing = True
 
 
+def _end_last_line(file: FileIO) -> None:
+    """A crash may have cut it short. It is for the user to delete, but must spoil no other."""
+    if file.seekable() and file.seek(0, SEEK_END):
+        file.seek(-1, SEEK_END)
+        if file.read(1) != b"\n":
+            file.write(b"\n")
+
+
 @contextmanager
 def open_recorder(path: Path) -> Iterator[Recorder]:
     try:
-        file = FileIO(path, "a")
+        file = FileIO(path, "a+")
+        _end_last_line(file)
     except OSError as error:
         raise SettingsError(f"cannot write --record-trace {path}: {error.strerror}") from error
     with file, ThreadPoolExecutor(1, "recorder") as thread:

@@ -48,6 +48,7 @@ class DiskStore:
 
     def write(self, name: BlockName, block: memoryview) -> bool:
         try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It may have been cleared.
             with self._path(name).open("wb") as file:
                 file.writelines([_header(name, block), block])
         except OSError as error:

@@ -36,7 +36,8 @@ def plot(runs: Sequence[Run], title: str, path: Path) -> None:
     """The format follows the file's suffix."""
     from matplotlib.figure import Figure  # It takes most of a second to import.
 
-    figure = Figure((13, min(1.6 + 0.4 * len(runs), 60)), layout="constrained")
+    width = 12 + 0.085 * max(len(run.label) for run in runs)
+    figure = Figure((width, min(1.6 + 0.4 * len(runs), 60)), layout="constrained")
     figure.suptitle(title, parse_math=False)
     columns = list(_COLUMNS.items())[:-1]
     panels = figure.subplots(1, len(columns), sharey=True)

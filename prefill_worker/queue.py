@@ -27,16 +27,14 @@ class PrefillQueue:
         prefix = opening.request_id, list(opening.tokens), opening.cache_salt
         async with (
             self.engine.lend_computed(*prefix, route, self.gatherer.along(route)) as loan,
-            in_background(_require_admission(loan, opening.queue_timeout_s)),
+            in_background(_require_start(loan, opening.queue_timeout_s)),
         ):
             yield loan
 
 
-async def _require_admission(loan: Loan, timeout_s: float) -> None:
-    try:
-        async with asyncio.timeout(timeout_s):
-            await loan.admitted()
-    except TimeoutError:
+async def _require_start(loan: Loan, timeout_s: float) -> None:
+    await asyncio.sleep(timeout_s)
+    if loan.is_queued:
         raise BorrowError(
             f"the prompt was still queued after {timeout_s:g} s (--prefill-queue-timeout)"
-        ) from None
+        )

@@ -121,7 +121,9 @@ class Plan(_message.Message):
     CANDIDATES_FIELD_NUMBER: _builtins.int
     yield_ms: _builtins.float
     @_builtins.property
-    def chosen(self) -> Global___Candidate: ...
+    def chosen(self) -> Global___Candidate:
+        """Absent: the router knows of no decode worker that can take it."""
+
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]: ...
     def __init__(

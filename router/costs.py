@@ -50,9 +50,7 @@ class CostModel:
         self._block_size, self._pools, self._tiers = block_size, pools, tiers
         self._num_whole = (prompt.num_tokens - 1) // block_size * block_size
         self._looks_ahead = settings.mode == "latency"
-        self._holder = (
-            max(pools, key=pools.__getitem__, default=None) if self._looks_ahead else None
-        )
+        self._holders = sorted(pools, key=pools.__getitem__, reverse=True) * self._looks_ahead
         self._ageing = settings.ageing if settings.sorts_queues else 0.0
         self._stream_weight = settings.stream_weight * min(prompt.max_tokens, settings.reply_tokens)
 
@@ -80,15 +78,18 @@ class CostModel:
     def estimate(self, view: WorkerView) -> Estimate:
         settings, timing, size = self._settings, view.timing, self._block_size
         depth = min(self._pools.get(view.card.id, 0), len(self._names))
-        num_here, not_before_ms = depth * size, float("-inf")
-        if view.bookings and self._looks_ahead:
-            depth, not_before_ms = view.coming(self._names, depth)
+        num_here, supplier = depth * size, None
+        if self._looks_ahead:
+            depth, supplier = view.coming(self._names, depth)
         num_cached, gather_ms, holder = self._gather(view, depth * size)
 
         decodes = view.card.role == "decode"
         end = self._prompt.num_tokens if decodes else self._num_whole
         compute_ms = timing.prefill_ms(num_cached, end)
-        due_ms = max(self._now_ms + self._ageing * compute_ms, not_before_ms)
+        due_ms, supplied_ms = self._now_ms + self._ageing * compute_ms, 0.0
+        if supplier:
+            due_ms = max(due_ms, supplier.due_ms)
+            supplied_ms = supplier.lands_ms - self._now_ms if supplier.lands_ms else 0.0
         wait_ms, num_passed, passed_ms = max(0.0, view.step_end_ms - self._now_ms), 0, 0.0
         for other_due_ms, work_ms in view.queue:
             if other_due_ms <= due_ms:
@@ -97,7 +98,7 @@ class CostModel:
                 num_passed, passed_ms = num_passed + 1, passed_ms + work_ms
         # Prompts that it passes fill the rest of its last step.
         filling_ms = min(passed_ms, (num_cached - end) % timing.step_tokens * timing.token_ms)
-        ready_ms = max(wait_ms, gather_ms) + compute_ms + filling_ms
+        ready_ms = max(wait_ms, gather_ms, supplied_ms) + compute_ms + filling_ms
         delay_ms = (compute_ms + gather_ms) * settings.interference_weight + compute_ms * num_passed
 
         stream_ms = 0.0
@@ -124,15 +125,17 @@ class CostModel:
         """How far its tiers and then a peer take it, how long they take, and which peer."""
         gather_ms = 0.0
         for tier, token_ms in view.tier_token_ms.items():
-            end = min(self._tiers[tier].get(view.card.id, 0) * self._block_size, self._num_whole)
+            end = min(
+                self._tiers.get(tier, {}).get(view.card.id, 0) * self._block_size, self._num_whole
+            )
             if end > start and token_ms * (end - start) < view.timing.prefill_ms(start, end):
                 start, gather_ms = end, gather_ms + token_ms * (end - start)
-        if self._holder in view.partners:
-            end = min(self._pools[self._holder] * self._block_size, self._num_whole)
+        if holder := next(filter(view.partners.__contains__, self._holders), None):
+            end = min(self._pools[holder] * self._block_size, self._num_whole)
             if end > start:
                 fetch_ms = view.timing.transfer_ms(end - start)
                 if fetch_ms < view.timing.prefill_ms(start, end) - view.timing.base_ms:
-                    return end, gather_ms + fetch_ms, self._holder
+                    return end, gather_ms + fetch_ms, holder
         return start, gather_ms, None
 
 

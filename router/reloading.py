@@ -24,14 +24,20 @@ async def reload_on_change(settings: Settings, adopt: Callable[[RouterSettings],
         previous, read = read, await asyncio.to_thread(_content, settings.config)
         # Seen twice, so that an editor is not caught between emptying the file and writing it.
         if read == previous != checked:
-            checked = read
+            is_first, checked = checked is None, read
             try:
                 policy = await asyncio.to_thread(reload_policy, settings)
             except SettingsError as error:
-                log.error("%s; the old policy stays in force", error)
+                log.error("the old policy stays in force: %s", error)
             else:
                 if policy != in_file:  # An edit elsewhere in the file does not undo a PATCH.
                     adopt(in_file := policy)
+                elif not is_first:
+                    log.info(
+                        "%s changed, but not the policy: flags and variables win over it, "
+                        "and other settings need a restart",
+                        settings.config,
+                    )
         await asyncio.sleep(_POLL_S)
 
 

@@ -39,8 +39,8 @@ class RouterService:
         )
         try:
             plan = await self.routing.plan(prompt, request.commit)
-        except Unavailable as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        except Unavailable:
+            return pb.Plan()
         chosen, *candidates = (pb.Candidate(**c._asdict()) for c in (plan.chosen, *plan.candidates))
         return pb.Plan(chosen=chosen, yield_ms=plan.yield_ms, candidates=candidates)
 
@@ -61,6 +61,8 @@ class RemoteRouting:
 
     async def plan(self, prompt: Prompt, commit: bool) -> Plan:
         if self._retry_at_ms is None or now_ms() >= self._retry_at_ms:
+            if self._retry_at_ms is not None:  # One request at a time finds out whether it is back.
+                self._retry_at_ms = now_ms() + 1000 * _PLAN_TIMEOUT_S + _RETRY_MS
             try:
                 plan = await self._ask(prompt, commit)
             except Unavailable as error:
@@ -71,7 +73,8 @@ class RemoteRouting:
                 if self._retry_at_ms is not None:
                     log.info("the router at %s is planning again", self._address)
                 self._retry_at_ms = None
-                return plan
+                if plan:
+                    return plan
         return await self._fallback.plan(prompt, commit)
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
@@ -84,7 +87,8 @@ class RemoteRouting:
             raise Unavailable(f"the router at {self._address} does not answer") from error
         return RouterSettings.model_validate_json(reply.json, extra="ignore")
 
-    async def _ask(self, prompt: Prompt, commit: bool) -> Plan:
+    async def _ask(self, prompt: Prompt, commit: bool) -> Plan | None:
+        """None if it has yet to hear from the workers that could serve this."""
         request = pb.Prompt(
             request_id=prompt.request_id,
             num_tokens=prompt.num_tokens,
@@ -98,6 +102,8 @@ class RemoteRouting:
         )
         with rpc.failing_as(Unavailable):
             plan = await self._stub.Choose(request, timeout=_PLAN_TIMEOUT_S)
+        if not plan.HasField("chosen"):
+            return None
         chosen, *candidates = (
             Candidate._make(wire.field(message, name) for name in Candidate._fields)
             for message in (plan.chosen, *plan.candidates)

@@ -110,6 +110,7 @@ class Router:
                 work_ms=chosen.compute_ms * computes,
                 num_tokens=(prompt.num_tokens - chosen.cached_tokens) * computes,
                 stream_tokens=prompt.num_tokens * (worker == chosen.decode),
+                lands_ms=None if computes else now_ms + chosen.ttft_ms,
             )
             view.book(prompt.request_id, booking)
             if guess := self._guesses.get(worker):

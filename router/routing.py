@@ -25,6 +25,7 @@ class Routing(Protocol):
 @dataclass(frozen=True, slots=True)
 class EmbeddedRouting:
     router: Router
+    subject: str = "the policy"  # As the log calls it.
 
     async def plan(self, prompt: Prompt, commit: bool) -> Plan:
         return self.router.plan(prompt, now_ms(), commit)
@@ -37,4 +38,4 @@ class EmbeddedRouting:
         changes = [f"{k} = {v}" for k, v in policy if v != getattr(self.router.settings, k)]
         if changes:
             self.router.configure(policy)
-            log.info("the policy has changed: %s", ", ".join(changes))
+            log.info("%s has changed: %s", self.subject, ", ".join(changes))

@@ -7,12 +7,11 @@ that dies leaves nothing behind. But reports lag, and alone would send a burst t
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.runtime.blocks import BlockName, count_shared
+from baton.runtime.blocks import BlockName, count_shared, is_worth_awaiting
 from baton.runtime.cards import WorkerCard, WorkerId
 from baton.runtime.events import Report
 
 _PATIENCE_MS = 2000  # A request that a worker has not reported by then was never sent.
-_NEVER_MS = float("-inf")
 
 
 @dataclass(slots=True)
@@ -25,6 +24,7 @@ class Booking:
     work_ms: float
     num_tokens: int  # To compute here.
     stream_tokens: int  # 0 on a prefill worker.
+    lands_ms: float | None = None  # When its blocks are expected, if a prefill worker makes them.
     is_reported: bool = False
 
 
@@ -68,14 +68,16 @@ class WorkerView:
         self.bookings[request_id] = booking
         self._count(booking)
 
-    def coming(self, names: Sequence[BlockName], depth: int) -> tuple[int, float]:
-        """How far past `depth` prompts in hand will take these names, and when that one is due."""
-        due_ms = _NEVER_MS
+    def coming(self, names: Sequence[BlockName], depth: int) -> tuple[int, Booking | None]:
+        """How far past `depth` the prompts in hand will take these names, and which one will."""
+        supplier = None
         for booking in self.bookings.values():
             theirs = booking.names
             if depth < len(names) and depth < len(theirs) and theirs[depth] == names[depth]:
-                depth, due_ms = count_shared(names, theirs), booking.due_ms
-        return depth, due_ms
+                shared = count_shared(names, theirs)
+                if booking.lands_ms is None or is_worth_awaiting(depth, shared, len(theirs)):
+                    depth, supplier = shared, booking
+        return depth, supplier
 
     def _count(self, booking: Booking) -> None:
         self.requests += 1

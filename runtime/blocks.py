@@ -59,5 +59,13 @@ def count_shared(ours: Sequence[BlockName], theirs: Sequence[BlockName]) -> int:
     return bisect_left(range(min(len(ours), len(theirs))), True, key=lambda i: ours[i] != theirs[i])
 
 
+def is_worth_awaiting(num_held: int, num_shared: int, num_theirs: int) -> bool:
+    """Whether to wait for shared blocks that a prefill worker is to compute for another prompt.
+
+    That prompt's place in the queue goes by its whole length, so not if they are a small part.
+    """
+    return 2 * (num_shared - num_held) >= num_theirs - num_held
+
+
 def split_names(joined: bytes) -> list[BlockName]:
     return [joined[at : at + NAME_BYTES] for at in range(0, len(joined), NAME_BYTES)]

@@ -100,7 +100,8 @@ def change_policy(policy: RouterSettings, changes: Mapping[str, Any]) -> RouterS
     given = {f"router.{name}": _Given(value, name) for name, value in policy}
     for name, value in changes.items():
         if name not in RouterSettings.model_fields:
-            hint = _nearest(name, RouterSettings.model_fields) or "; see docs/routing.md"
+            hint = _nearest(name.removeprefix("router_"), RouterSettings.model_fields)
+            hint = hint or "; see docs/routing.md"
             raise RequestError(f"unknown policy key {name[:100]}{hint}", name[:100])
         if value is not None:
             given[f"router.{name}"] = _Given(value, name)
@@ -133,15 +134,14 @@ def _validate(given: Mapping[str, _Given]) -> Settings:
 def _read_file(file: Path) -> dict[str, _Given]:
     text = read_text(file, SettingsError)
     try:
-        content = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SettingsError(f"{file} is not valid TOML: {error}") from error
+        content = list(_flatten(tomllib.loads(text)))
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{file} is not valid TOML: {error}{_culprit(error, text)}") from error
     values: dict[str, _Given] = {}
-    for written, value in _flatten(content):
+    for written, value in content:
         key, where = written.replace("-", "_"), f"{file}, line {_line_of(written, text)}"
         if key not in OPTIONS or key == "config":
-            hint = _nearest(key, OPTIONS.keys() - {"config"}) or "; see docs/settings.md"
-            raise SettingsError(f"{where}: unknown setting {written}{hint}")
+            raise SettingsError(f"{where}: unknown setting {written}{_suggest_key(key)}")
         if key in values:
             raise SettingsError(f"{where}: this sets {key} twice; keep one")
         values[key] = _Given(value, f"{where}: {key}")
@@ -150,10 +150,22 @@ def _read_file(file: Path) -> dict[str, _Given]:
 
 def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in table.items():
-        if isinstance(value, dict) and f"{prefix}{name}".replace("-", "_") not in OPTIONS:
+        key = f"{prefix}{name}".replace("-", "_")
+        if isinstance(value, dict) and key not in OPTIONS and (value or key == "router"):
             yield from _flatten(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def _culprit(error: Exception, text: str) -> str:
+    if not (where := re.search(r"at line (\d+)", str(error))):
+        return ""
+    line = text.split("\n")[int(where[1]) - 1].partition("#")[0].strip()
+    key, _, value = (part.strip() for part in line.partition("="))
+    if any(o.doc.is_secret and key.replace("-", "_") == o.key for o in OPTIONS.values()):
+        return f", in {key}"
+    hint = f'; did you mean {key} = "{value}"?' if re.fullmatch(r"[A-Za-z][\w-]*", value) else ""
+    return f", in {key[:100]}{hint}"
 
 
 def _line_of(key: str, text: str) -> int:
@@ -168,6 +180,15 @@ def _line_of(key: str, text: str) -> int:
             if key.startswith(f"{here}."):
                 best = number
     return best
+
+
+def _suggest_key(key: str) -> str:
+    """A flag's name is the likeliest slip."""
+    keys = {key: option for key, option in OPTIONS.items() if key != "config"}
+    for option in keys.values():
+        if f"--{key.replace('_', '-')}" in (option.flag, *option.doc.aliases):
+            return f"; did you mean {option.key}?"
+    return _nearest(key, [*keys, "router"]) or "; see docs/settings.md"
 
 
 def _nearest(word: str, valid: Iterable[str]) -> str:

@@ -10,6 +10,8 @@ def read_text(path: Path, failure: type[SetupError]) -> str:
     """UTF-8, or UTF-16 with a byte-order mark, with any kind of line end."""
     try:
         raw = path.read_bytes()
+        if raw.startswith(b"\x1f\x8b"):
+            raise failure(f"{path} is compressed; unpack it with gunzip")
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if wide else "utf-8-sig")
     except OSError as error:

@@ -48,7 +48,7 @@ def _parse(line: str, where: str) -> TracedRequest:
         subject = error["loc"][0] if error["loc"] else "each line must be a JSON object"
         raise TraceError(f"{where}: {subject}: {error['msg']}") from None
     except (ValueError, RecursionError) as error:
-        problem = getattr(error, "msg", "it is too long or too deep")
+        problem = getattr(error, "msg", "it is too long or too deep").removesuffix(" starting at")
         raise TraceError(f"{where}: not valid JSON ({problem})") from None
     whole, rest = divmod(request.input_length, TRACE_BLOCK_SIZE)
     if not whole <= len(request.hash_ids) <= whole + (rest > 0):

@@ -3,10 +3,10 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 from baton.engine.builtin import Gather
 from baton.engine.handoff import Landing
+from baton.runtime.blocks import BlockName
 from baton.runtime.requests import PromptReport, Route
 from baton.worker.borrower import Borrower, Receipt
 from baton.worker.tier import Tier
@@ -22,9 +22,21 @@ class Gatherer:
     def along(self, route: Route) -> Gather | None:
         """None when there is nowhere to look."""
         has_sources = route.prefill or route.prefix_holder or self.tiers
-        return partial(self._gather, route) if has_sources else None
+        return _Gathering(self.borrower, self.tiers, route) if has_sources else None
 
-    async def _gather(self, route: Route, landing: Landing) -> PromptReport:
+
+@dataclass(frozen=True, slots=True)
+class _Gathering:
+    borrower: Borrower
+    tiers: Sequence[Tier]
+    route: Route
+
+    def may_have(self, name: BlockName) -> bool:
+        has_peer = self.route.prefill or self.route.prefix_holder
+        return bool(has_peer) or any(name in tier for tier in self.tiers)
+
+    async def fill(self, landing: Landing) -> PromptReport:
+        route = self.route
         at_first = landing.num_filled
         for tier in self.tiers:
             await tier.restore(landing)

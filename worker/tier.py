@@ -5,10 +5,9 @@ waits for a write, and a restart finds on disk what was still in the pool.
 """
 
 import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import takewhile
 from typing import NoReturn
@@ -18,6 +17,7 @@ from baton.engine.handoff import Landing
 from baton.kvtransfer.store import BlockStore
 from baton.runtime.blocks import BlockName, CacheChanges
 from baton.runtime.events import TierReport
+from baton.runtime.timing import now_ms
 from baton.worker.chunks import most_blocks_per_chunk, read_timeout_s
 
 _BACKLOG = 256  # Prefixes waiting to be saved. Past it, a slow store misses some.
@@ -28,12 +28,17 @@ class Tier:
         layout = engine.memory.layout
         self._store, self._cap_bytes, self._engine = store, cap_bytes, engine
         self._block_bytes, self._block_size = layout.block_bytes, layout.block_size
-        self._token_ms = layout.token_bytes / store.guessed_bytes_per_ms
+        self._stuck_read: Future[tuple[int, float]] | None = None
+        self._token_ms = self._guessed_token_ms = layout.token_bytes / store.guessed_bytes_per_ms
         self._sizes = OrderedDict(store.inventory())  # Next to be evicted first.
         self._used_bytes = sum(self._sizes.values())
         self._changes = CacheChanges()
         self._to_save: asyncio.Queue[Sequence[BlockName]] = asyncio.Queue(_BACKLOG)
         self._reader, self._writer = (ThreadPoolExecutor(1, store.name) for _ in range(2))
+
+    def __contains__(self, name: BlockName) -> bool:
+        """A store that hangs holds nothing, or each request would lose blocks to quarantine."""
+        return name in self._sizes and (self._stuck_read is None or self._stuck_read.done())
 
     def report(self, whole: bool) -> TierReport:
         changes = (list(self._sizes), []) if whole else self._changes.take()
@@ -59,29 +64,30 @@ class Tier:
 
     async def restore(self, landing: Landing) -> None:
         """Fill as much of the landing as is here, if that is quicker than computing it."""
-        names = list(takewhile(self._sizes.__contains__, landing.missing_names))
+        names = list(takewhile(self.__contains__, landing.missing_names))
         start, num_tokens = landing.num_filled * self._block_size, len(names) * self._block_size
-        if self._token_ms * num_tokens >= self._engine.timing().prefill_ms(
-            start, start + num_tokens
-        ):
+        compute_ms = self._engine.timing().prefill_ms(start, start + num_tokens)
+        if self._token_ms * num_tokens >= compute_ms:
+            # Only reads correct the estimate, so one bad spell must not rule them out for good.
+            self._token_ms += (self._guessed_token_ms - self._token_ms) / 8
             return
-        while names and (
-            blocks := landing.empty_blocks[: most_blocks_per_chunk(self._block_bytes)]
-        ):
-            wanted, names, began = names[: len(blocks)], names[len(blocks) :], time.perf_counter()
-            read = self._reader.submit(self._read, wanted, blocks)
+        chunk = most_blocks_per_chunk(self._block_bytes)
+        while blocks := landing.empty_blocks[: min(chunk, len(names))]:
+            read = self._reader.submit(self._read, names, blocks)
             try:
-                count = await landing.written(
-                    read, blocks, read_timeout_s(self._block_bytes, len(wanted))
-                )
+                timeout_s = read_timeout_s(self._block_bytes, len(blocks))
+                count, ms = await landing.written(read, blocks, timeout_s)
             except TimeoutError:
+                if not read.cancel():
+                    self._stuck_read = read
                 return
             if count:
-                token_ms = 1000 * (time.perf_counter() - began) / (count * self._block_size)
-                self._token_ms += (token_ms - self._token_ms) / 4
+                self._token_ms += (ms / (count * self._block_size) - self._token_ms) / 4
                 landing.accept(count, cached_tokens=len(landing.tokens))
-            if count < len(wanted):
-                self._forget(wanted[count])  # It is written afresh when this request ends.
+            names = names[count:]
+            if count < len(blocks):
+                for name in names:  # None can be trusted. They are saved afresh after this request.
+                    self._forget(name)
                 return
 
     async def _save(self, names: Sequence[BlockName]) -> None:
@@ -111,13 +117,16 @@ class Tier:
             self._used_bytes -= self._sizes.pop(name)
             self._changes.note(name, stored=False)
 
-    def _read(self, names: list[BlockName], blocks: list[int]) -> int:
-        """On a thread. Returns how many were read before the first that could not be."""
-        for count, (name, block) in enumerate(zip(names, blocks, strict=False)):
+    def _read(self, names: list[BlockName], blocks: list[int]) -> tuple[int, float]:
+        """On a thread. Returns how many were read before the first that was not, and the time."""
+        began_ms, count = now_ms(), 0
+        for name, block in zip(names, blocks, strict=False):
             if not self._store.read(name, self._engine.memory.block(block)):
-                self._store.delete(name)
-                return count
-        return len(names)
+                for lost in names[count:]:
+                    self._store.delete(lost)
+                break
+            count += 1
+        return count, now_ms() - began_ms
 
     def _write(
         self, new: dict[BlockName, int], evicted: list[BlockName], used: Sequence[BlockName]

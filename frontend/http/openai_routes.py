@@ -51,7 +51,7 @@ def openai_routes(catalog: Catalog, dispatcher: Dispatcher) -> APIRouter:
 
     @routes.get("/models")
     async def list_models() -> ModelList:
-        ready_first = sorted(catalog.models, key=lambda model: not model.is_ready)
+        ready_first = sorted(catalog.current(), key=lambda model: not model.is_ready)
         return ModelList(data=[_entry(model) for model in ready_first])
 
     @routes.get("/models/{name:path}")

@@ -144,10 +144,15 @@ def flags(shared):
 
 @pytest.mark.parametrize("roles", [["decode"] * 4, ["decode", "prefill"] * 2], ids=["4+0", "2+2"])
 async def test_a_burst_with_one_system_prompt_is_spread_and_shares_its_prefix(cluster, roles):
+    async def send(prompt):
+        # A client each: one pool of 200 would stall the loop that the servers are on.
+        async with httpx.AsyncClient(base_url=http.base_url, timeout=60, verify=False) as own:
+            return await complete(own, prompt, max_tokens=50)
+
     system = random_prompt(800)
     async with cluster(*roles, worker={"mock_speedup": 1}) as (http, *workers):
         prompts = [system + random_prompt(40, seed) for seed in range(200)]
-        answers = await asyncio.gather(*(complete(http, p, max_tokens=50) for p in prompts))
+        answers = await asyncio.gather(*map(send, prompts))
         await at_rest(*workers)
     records = [record for _, record in answers]
     assert sum(record["tokens"]["cached"] < 800 for record in records) <= 4

@@ -193,6 +193,11 @@ def test_a_draw_that_fails_ends_its_own_request_only():
     assert step(scheduler) == [(1, 1)]
 
 
+def test_a_short_prompt_does_not_wait_for_one_block_of_a_long_borrow():
+    scheduler = scheduler_of(sequence(range(41), borrows=True), sequence([*range(4), 99]))
+    assert step(scheduler) == [(0, 5)]
+
+
 def test_a_loan_does_not_wait_for_a_borrow_of_the_same_prefix():
     scheduler = scheduler_of(sequence(range(9), borrows=True), loan(range(8)))
     assert step(scheduler) == [(0, 8)]

@@ -50,6 +50,7 @@ async def test_a_frontend_is_healthy_only_while_a_decode_worker_is_there(tiny_mo
                 assert await statuses(http) == [200, 200, 200]
                 assert len((await http.get("/health")).json()["instances"]) == 2
         await workers_in_state(http, "ready", 0)
+        assert (await http.get("/v1/models")).json()["data"] == []
         assert await statuses(http) == [200, 503, 503]
 
 

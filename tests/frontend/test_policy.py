@@ -124,6 +124,14 @@ async def test_a_wrong_patch_changes_nothing(tmp_path, changes, message):
         assert message in refused.json()["error"]["message"]
 
 
+async def test_recording_does_not_run_on_from_a_line_that_was_cut_short(tiny_model, tmp_path):
+    (trace := tmp_path / "trace.jsonl").write_text('{"timesta')
+    async with running_cluster(tiny_model, tmp_path, "decode", record_trace=trace) as (http, _):
+        await complete(http, [5, 6, 7])
+    cut, whole = trace.read_text().splitlines()
+    assert (cut, json.loads(whole)["input_length"]) == ('{"timesta', 3)
+
+
 async def test_recorded_traffic_and_a_saved_profile_are_what_replay_reads(tiny_model, tmp_path):
     trace, shared = tmp_path / "trace.jsonl", random_prompt(512)
     async with running_cluster(tiny_model, tmp_path, "decode", record_trace=trace) as (

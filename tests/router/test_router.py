@@ -96,6 +96,15 @@ def test_blocks_still_being_computed_draw_their_prefix_and_are_waited_for():
     assert cluster.choice(51, "other")[0] != first.decode
 
 
+def test_a_prefix_that_a_prefill_worker_owes_is_awaited_only_if_it_is_most_of_that_prompt():
+    cluster = Cluster("d", "p", disaggregation="always")
+    first = cluster.plan(100, commit=True).chosen
+    cluster.router.configure(RouterSettings(disaggregation="never"))
+    short, long = cluster.plan(2).chosen, cluster.plan(80).chosen
+    assert (short.cached_tokens, short.ttft_ms < 100) == (0, True)
+    assert (long.cached_tokens, long.ttft_ms > first.ttft_ms) == (1280, True)
+
+
 def test_a_tier_is_priced_and_used_only_if_it_is_quicker_than_computing():
     cluster = Cluster("d")
     cluster.report("d", cached=2, tiers=[TierReport("disk", 0.5, names(10), ())])
@@ -242,7 +251,7 @@ def test_without_events_caches_are_guessed_from_decisions_and_the_pools_size(tur
     for topic, expected in ("x", 8), ("other", 4):
         cluster.plan(8, topic, commit=True)
         cluster.now_ms += 5000
-        cluster.report("d", is_snapshot=True)
+        cluster.report("d", is_snapshot=True, tiers=[TierReport("disk", 0, (), ())])
         assert cluster.plan(8).chosen.cached_tokens == 16 * expected
 
 

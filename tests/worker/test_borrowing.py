@@ -148,7 +148,7 @@ async def test_a_lender_refuses_what_it_should_not_be_asked(pair, right, prefill
 async def test_past_its_queue_deadline_the_borrower_computes(pair, right):
     async with pair({"prefill_queue_timeout": 0.05}, {"kv_cache_tokens": 128}) as (decode, prefill):
         async with prefill.engine.lend_computed("x", random_prompt(64, seed=1), "") as crowding:
-            await crowding.admitted()
+            await crowding.blocks_from(0)
             answer = await ask(decode.card, JOB, prefill.card)
         assert answer.tokens == right
         assert "--prefill-queue-timeout" in answer.prompt.fallback

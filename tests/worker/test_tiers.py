@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import shutil
 import threading
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 from baton.kvtransfer.disk_store import DiskStore
 from baton.runtime.errors import SettingsError
+from baton.worker import tier
 from support.engines import (
     ask,
     at_rest,
@@ -55,10 +57,10 @@ def files(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "tier", [{}, {"disk_cache_dir": None, "host_cache_size": "1MB"}], ids=["disk", "host"]
+    "where", [{}, {"disk_cache_dir": None, "host_cache_size": "1MB"}], ids=["disk", "host"]
 )
-async def test_evicted_blocks_come_back(worker, right, tier):
-    async with worker(**tier) as decode:
+async def test_evicted_blocks_come_back(worker, right, where):
+    async with worker(**where) as decode:
         for job in JOB, OTHER:
             await serve(decode, job)
         again = await serve(decode, JOB)
@@ -105,6 +107,32 @@ async def test_a_damaged_block_is_computed_and_saved_again(worker, right, tmp_pa
     async with worker() as decode:
         answer = await serve(decode, JOB)
     assert (answer.tokens, answer.prompt.cached_tokens, third.read_bytes()) == (right, 32, whole)
+
+
+async def test_a_folder_that_is_cleared_under_a_worker_fills_again_at_once(worker, right, tmp_path):
+    async with worker() as decode:
+        for job in JOB, OTHER:
+            await serve(decode, job)
+        shutil.rmtree(tmp_path / "kv")
+        answers = [await serve(decode, job) for job in (JOB, OTHER, JOB)][::2]
+    assert [(a.tokens, a.prompt.restored_tokens) for a in answers] == [(right, 0), (right, 96)]
+
+
+async def test_a_disk_that_hangs_costs_one_read_and_is_used_again_later(worker, right, monkeypatch):
+    async with worker(kv_cache_tokens=224) as decode:
+        evictors = [request(random_prompt(210, seed), 4) for seed in (2, 3)]
+        for job in JOB, evictors[0]:
+            await serve(decode, job)
+        thawed, read = threading.Event(), DiskStore.read
+        monkeypatch.setattr(DiskStore, "read", lambda *args: thawed.wait(60) and read(*args))
+        with monkeypatch.context() as patch:
+            patch.setattr(tier, "read_timeout_s", lambda *_: 0.05)
+            assert (await ask(decode.card, JOB)).tokens == right
+            await ask(decode.card, request(evictors[0].prompt[:100], 4))
+        assert decode.engine.load().quarantined_blocks == 6
+        thawed.set()
+        await serve(decode, evictors[1])
+        assert (await serve(decode, JOB)).prompt.restored_tokens == 96
 
 
 async def test_the_cap_holds_and_keeps_the_heads_of_prefixes(worker, right, tmp_path):
