@@ -9,6 +9,7 @@ import statistics
 from servers import BATON, processor, running
 
 from baton.planner.load import Workload, measure
+from baton.runtime.errors import Unavailable
 
 STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS = 16, 256, 64
 LLAMA_FLAGS = "-np 16 -c 8192 -b 256 -ub 256"
@@ -19,6 +20,16 @@ def workload(seed: int, num_requests: int) -> Workload:
     rng = random.Random(seed)
     prompts = [rng.sample(range(100, 30_000), PROMPT_TOKENS) for _ in range(num_requests)]
     return Workload(prompts, OUTPUT_TOKENS, STREAMS)
+
+
+def rate(url: str, load: Workload) -> float | None:
+    """None if a request failed, and so the round cannot count."""
+    measured = None
+    try:
+        measured = asyncio.run(measure(url, load)).output_tokens_per_s
+    except* Unavailable as errors:
+        print(f"a round is dropped: {errors.exceptions[0]}")
+    return measured
 
 
 def main() -> None:
@@ -34,18 +45,22 @@ def main() -> None:
     ours = [BATON, "serve", "--prefill", "0", "--threads", args.threads]
     theirs = [args.llama_server, "-m", args.gguf, "-t", args.threads, "-tb", args.threads]
     with running(ours) as baton, running(theirs + shlex.split(args.llama_flags)) as llama:
-        rates: dict[str, list[float]] = {baton.url: [], llama.url: []}
-        for url in rates:
+        urls, rounds = [baton.url, llama.url], list[tuple[float, float, float]]()
+        for url in urls:
             asyncio.run(measure(url, workload(seed=0, num_requests=STREAMS)))  # Warming up.
         print(f"{processor()}; {args.threads} threads\nround  baton  llama-server  ratio")
-        for number in range(1, args.rounds + 1):
-            for url in list(rates)[:: 1 if number % 2 else -1]:
-                measured = asyncio.run(measure(url, workload(number, args.requests)))
-                rates[url].append(measured.output_tokens_per_s)
-            a, b = rates[baton.url][-1], rates[llama.url][-1]
-            print(f"{number:5}  {a:5.1f}  {b:12.1f}  {a / b:5.2f}", flush=True)
-    ratios = [a / b for a, b in zip(*rates.values(), strict=True)]
-    a, b, ratio = map(statistics.median, (*rates.values(), ratios))
+        for seed in range(1, 2 * args.rounds + 1):
+            load = workload(seed, args.requests)
+            rates = {url: rate(url, load) for url in urls[:: 1 if len(rounds) % 2 else -1]}
+            if (a := rates[baton.url]) is None:
+                raise SystemExit("Baton failed a request")
+            # llama-server fails a reply that is not valid UTF-8, which random prompts can cause.
+            if (b := rates[llama.url]) is not None:
+                rounds.append((a, b, a / b))
+                print(f"{len(rounds):5}  {a:5.1f}  {b:12.1f}  {a / b:5.2f}", flush=True)
+            if len(rounds) == args.rounds:
+                break
+    a, b, ratio = map(statistics.median, zip(*rounds, strict=True))
     print(f"median {a:5.1f}  {b:12.1f}  {ratio:5.2f}")
 
 
