@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
-from typing import NoReturn
 
 from baton import lifeline
 from baton.flags import to_flags, to_secret_variables
@@ -30,21 +29,34 @@ class Child:
         self.ready = asyncio.Event()
         self._settings = settings
         self._held_output: list[str] | None = []
+        self._running: asyncio.subprocess.Process | None = None
+        self._is_retired = False
 
     def release_output(self) -> None:
         """Until this, its log is held back, so that a failure to start is one clear line."""
         held, self._held_output = self._held_output, None
         self._show("".join(held or ()))
 
-    async def supervise(self) -> NoReturn:
+    async def retire(self) -> None:
+        """Let it drain, and never start it again."""
+        self._is_retired = True
+        if process := self._running:
+            with suppress(ProcessLookupError):
+                process.terminate()
+            await process.wait()
+
+    async def supervise(self) -> None:
         """Raises `SetupError` if the first start fails. After that it restarts, with back-off."""
         pause_s = _FIRST_PAUSE_S
-        while True:
+        while not self._is_retired:
             started = time.monotonic()
             problem = await self._run_once()
+            if self._is_retired:
+                return
             if not self.ready.is_set():
                 raise SetupError(problem)
-            if time.monotonic() - started > 2 * _LONGEST_PAUSE_S:
+            has_drained = self._running is not None and self._running.returncode == 0
+            if has_drained or time.monotonic() - started > 2 * _LONGEST_PAUSE_S:
                 pause_s = _FIRST_PAUSE_S
             log.warning("%s; starting it again in %g s", problem, pause_s)
             await asyncio.sleep(pause_s)
@@ -57,10 +69,13 @@ class Child:
         lines, writer = await asyncio.open_unix_connection(sock=ours)
         with closing(writer):
             async with self._process(theirs) as process:
+                self._running = process
                 async for line in lines:
                     news = json.loads(line)
                     self.progress = news.get("progress", 1.0)
                     failure = news.get("failure")
+                    if role := news.get("role"):  # Its successor must fill the same place.
+                        self.command = f"{role}-worker"
                     if news.get("ready"):
                         self.ready.set()
                 status = await process.wait()
@@ -108,7 +123,8 @@ class Child:
 
 async def _stop(process: asyncio.subprocess.Process) -> None:
     with suppress(ProcessLookupError):
-        process.terminate()
+        for number in lifeline.STOP_SIGNALS:
+            process.send_signal(number)
         try:
             await asyncio.wait_for(process.wait(), lifeline.GRACE_S)
         except TimeoutError:

@@ -15,9 +15,11 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from baton import lifeline
 from baton.child import Child
 from baton.engine.models.families import read_architecture
 from baton.runtime import machine
+from baton.runtime.drain import Drain
 from baton.runtime.errors import SetupError
 from baton.runtime.model_folder import default_names, find_model
 from baton.runtime.network import is_wildcard, join_address, listen
@@ -77,7 +79,7 @@ def share_cores(num_cores: int, num_workers: int) -> list[int]:
 
 
 @asynccontextmanager
-async def open_cluster(plan: ClusterPlan) -> AsyncIterator[None]:
+async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
     # A folder of its own, so that two clusters on one machine do not take each other's workers.
     with tempfile.TemporaryDirectory(prefix="baton-") as private:
         frontend, *workers = (
@@ -96,7 +98,10 @@ async def open_cluster(plan: ClusterPlan) -> AsyncIterator[None]:
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
             print(f"  {_curl_line(plan)}\n")
             print(f"The console is at {plan.url}/\n", flush=True)
-            yield
+            # The frontend keeps its own time. Once its streams have ended, no worker has any.
+            timeout_s = plan.services[0][1].drain_timeout + lifeline.GRACE_S
+            async with in_background(drain.carry_out(frontend.retire, timeout_s)):
+                yield
 
 
 async def _show_loading(model_name: str, workers: list[Child]) -> None:

@@ -13,6 +13,7 @@ from baton.runtime.grpc_events import GrpcEventBus
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.tracing import Tracer
+from baton.runtime.trust import Trust
 
 
 @asynccontextmanager
@@ -36,15 +37,15 @@ async def open_discovery(settings: Settings) -> AsyncIterator[Discovery]:
 
 
 @asynccontextmanager
-async def open_bus(settings: Settings) -> AsyncIterator[EventBus]:
+async def open_bus(settings: Settings, trust: Trust) -> AsyncIterator[EventBus]:
     if not settings.nats_server:
-        yield GrpcEventBus()
+        yield GrpcEventBus(trust)
         return
     from baton.runtime.fallback_events import FallbackBus
     from baton.runtime.nats_events import open_nats
 
     async with open_nats(settings.nats_server) as nats:
-        yield FallbackBus(nats, GrpcEventBus())
+        yield FallbackBus(nats, GrpcEventBus(trust))
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from baton.connections import open_bus, open_discovery, open_tracer
 from baton.frontend.catalog import Catalog
 from baton.frontend.dispatch import Dispatcher
+from baton.frontend.health import Dependency, Health
 from baton.frontend.http.app import make_app
 from baton.frontend.http.server import serving
 from baton.frontend.membership import Membership
@@ -18,37 +19,49 @@ from baton.router.remote import RemoteRouting
 from baton.router.router import Router
 from baton.router.routing import EmbeddedRouting, Routing
 from baton.runtime import rpc
+from baton.runtime.drain import Drain
 from baton.runtime.errors import SettingsError
 from baton.runtime.network import join_address, listen
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
+from baton.runtime.trust import Trust
 
 log = logging.getLogger(__name__)
 
 
-def prepare_frontend(settings: Settings) -> AbstractAsyncContextManager[str]:
+def prepare_frontend(
+    settings: Settings, drain: Drain | None = None
+) -> AbstractAsyncContextManager[str]:
     """Blocks while it reads the model's text files. The result serves, and gives its URL."""
     if settings.served_model_name and not settings.model:
         raise SettingsError("give --served-model-name to the workers, or add --model-path here")
-    return _serve(settings, Catalog(settings))
+    return _serve(settings, Trust.of(settings), Catalog(settings), drain or Drain())
 
 
 @asynccontextmanager
-async def _serve(settings: Settings, catalog: Catalog) -> AsyncIterator[str]:
+async def _serve(
+    settings: Settings, trust: Trust, catalog: Catalog, drain: Drain
+) -> AsyncIterator[str]:
     router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.http_port, "--http-port"))
         tracer = stack.enter_context(open_tracer("frontend"))
         discovery = await stack.enter_async_context(open_discovery(settings))
-        bus = await stack.enter_async_context(open_bus(settings))
-        routing = await stack.enter_async_context(_routing(settings, router))
+        bus = await stack.enter_async_context(open_bus(settings, trust))
+        routing = await stack.enter_async_context(_routing(settings, router, trust))
         trace = settings.record_trace
         recorder = stack.enter_context(open_recorder(trace)) if trace else None
 
-        membership = Membership(catalog, router, discovery, bus)
-        dispatcher = Dispatcher(routing, Monitor(Metrics(membership), recorder))
-        app = make_app(catalog, membership, dispatcher, settings, tracer)
-        await stack.enter_async_context(serving(app, listener, membership.run()))
+        membership = Membership(catalog, router, discovery, bus, trust)
+        dependencies: dict[str, Dependency] = {"discovery": discovery}
+        if settings.nats_server:
+            dependencies["nats"] = bus
+        if isinstance(routing, RemoteRouting):
+            dependencies["router"] = routing
+        health = Health(catalog, membership, drain, dependencies)
+        dispatcher = Dispatcher(catalog, routing, Monitor(Metrics(health), recorder), settings)
+        app = make_app(health, dispatcher, settings, tracer)
+        await stack.enter_async_context(serving(app, listener, membership.run(), drain, settings))
         url = f"http://{join_address(settings.host, listener.getsockname()[1])}"
         where = "etcd" if settings.uses_etcd else settings.discovery_folder
         log.info("listening on %s, for workers in %s", url, where)
@@ -56,12 +69,14 @@ async def _serve(settings: Settings, catalog: Catalog) -> AsyncIterator[str]:
 
 
 @asynccontextmanager
-async def _routing(settings: Settings, router: Router) -> AsyncIterator[Routing]:
+async def _routing(settings: Settings, router: Router, trust: Trust) -> AsyncIterator[Routing]:
     address = settings.router_endpoint
     embedded = EmbeddedRouting(router, "the fallback policy" if address else "the policy")
     async with in_background(reload_on_change(settings, embedded.adopt)):
         if address is None:
             yield embedded
         else:
-            async with rpc.open_channel(address) as channel:
-                yield RemoteRouting(channel, address, fallback=embedded)
+            async with rpc.open_channel(address, trust) as channel:
+                remote = RemoteRouting(channel, address, fallback=embedded)
+                async with in_background(remote.watch()):
+                    yield remote

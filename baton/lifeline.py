@@ -1,7 +1,7 @@
 """A child's end of the socket to `baton serve`.
 
-Start-up news goes up it, a JSON object a line. When it closes, the supervisor is gone, however it
-died, and the child follows.
+News of its start and its role goes up it, a JSON object a line. When it closes, the supervisor is
+gone, however it died, and the child follows.
 """
 
 import ctypes
@@ -16,7 +16,9 @@ from contextlib import suppress
 from typing import Self
 
 VARIABLE = "_BATON_LIFELINE"
-GRACE_S = 3.0  # From SIGTERM to SIGKILL.
+GRACE_S = 3.0  # From these signals to SIGKILL.
+# The first ends a process that is still loading. The second cuts short the drain that it begins.
+STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
 _PR_SET_PDEATHSIG = 1
 
 
@@ -42,6 +44,9 @@ class Lifeline:
     def report_ready(self) -> None:
         self._send(ready=True)
 
+    def report_role(self, role: str) -> None:
+        self._send(role=role)
+
     def report_failure(self, message: str) -> bool:
         """True if a supervisor has taken the message, and will print it."""
         return self._send(failure=message)
@@ -57,6 +62,7 @@ class Lifeline:
 def _die_with(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.recv(1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    for number in STOP_SIGNALS:
+        os.kill(os.getpid(), number)
     time.sleep(GRACE_S)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -2,15 +2,19 @@
 
 import asyncio
 import gc
+import os
 import resource
 import signal
 import sys
+import threading
+import time
 from contextlib import AbstractAsyncContextManager, suppress
 
 import uvloop
 
-from baton.lifeline import Lifeline
+from baton.lifeline import GRACE_S, Lifeline
 from baton.runtime.cards import Role
+from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
 from baton.runtime.settings import Settings
 
@@ -18,14 +22,22 @@ _YOUNG_OBJECTS = 20_000  # More than a step's messages to a thousand streams hol
 
 
 def run_command(command: str, settings: Settings) -> None:
-    lifeline = Lifeline.inherit()
+    lifeline, drain = Lifeline.inherit(), Drain()
     _allow_many_connections()
     try:
-        uvloop.run(_until_signalled(_prepare(command, settings, lifeline), lifeline))
+        uvloop.run(_until_signalled(_prepare(command, settings, drain, lifeline), drain, lifeline))
     except BatonError as error:
         if not lifeline.report_failure(str(error)):
             raise
         sys.exit(1)
+    finally:
+        # Python waits for its threads as it exits, and the engine's may be stuck.
+        threading.Thread(target=_leave_anyway, daemon=True).start()
+
+
+def _leave_anyway() -> None:
+    time.sleep(GRACE_S)
+    os._exit(1)
 
 
 def _allow_many_connections() -> None:
@@ -42,43 +54,53 @@ def _spare_the_collector() -> None:
 
 
 def _prepare(
-    command: str, settings: Settings, lifeline: Lifeline
+    command: str, settings: Settings, drain: Drain, lifeline: Lifeline
 ) -> AbstractAsyncContextManager[object]:
     """The slow, blocking part of starting: before the loop, while any signal still ends it."""
     # Each command imports its own code only, since each import costs every such process memory.
     if command == "serve":
         from baton.cluster import open_cluster, plan_cluster
 
-        return open_cluster(plan_cluster(settings))
+        return open_cluster(plan_cluster(settings), drain)
     if command == "frontend":
         from baton.frontend_wiring import prepare_frontend
 
-        return prepare_frontend(settings)
+        return prepare_frontend(settings, drain)
     if command == "router":
         from baton.router_wiring import serve_router
 
+        drain.ended = drain.begun  # It has nothing to finish: frontends plan in its place.
         return serve_router(settings)
     from baton.worker_wiring import prepare_worker
 
     role: Role = "prefill" if command == "prefill-worker" else "decode"
-    return prepare_worker(settings, role, lifeline.report_progress)
+    return prepare_worker(settings, role, drain, lifeline)
 
 
 async def _until_signalled(
-    service: AbstractAsyncContextManager[object], lifeline: Lifeline
+    service: AbstractAsyncContextManager[object], drain: Drain, lifeline: Lifeline
 ) -> None:
+    """SIGTERM drains a service that is up. Any other signal, or a second one, stops it at once."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
+    phase = "starting"
 
-    def stop() -> None:
-        if not task.cancelling():  # A second signal must not cut the clean-up short.
+    def on_signal(number: int) -> None:
+        nonlocal phase
+        if number == signal.SIGTERM and phase == "serving":
+            phase = "draining"
+            drain.begun.set()
+        elif phase != "stopping":  # Nothing must cut the clean-up short.
+            phase = "stopping"
             task.cancel()
 
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # As for nohup.
-            loop.add_signal_handler(number, stop)
+            loop.add_signal_handler(number, on_signal, number)
     with suppress(asyncio.CancelledError):
         async with service:
             _spare_the_collector()
             lifeline.report_ready()
-            await asyncio.Future()
+            phase = "serving"
+            await drain.ended.wait()
+            phase = "stopping"

@@ -15,6 +15,7 @@ from baton.runtime import rpc
 from baton.runtime.network import join_address
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
+from baton.runtime.trust import Trust
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +24,13 @@ log = logging.getLogger(__name__)
 async def serve_router(settings: Settings) -> AsyncIterator[str]:
     """Gives its address."""
     router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
-    routing = EmbeddedRouting(router)
+    routing, trust = EmbeddedRouting(router), Trust.of(settings)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         service = RouterService(routing, stack.enter_context(open_tracer("router")))
-        discovery, bus = await enter(open_discovery(settings)), await enter(open_bus(settings))
-        server, port = rpc.bind_server(settings.host, settings.rpc_port)
+        discovery = await enter(open_discovery(settings))
+        bus = await enter(open_bus(settings, trust))
+        server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
         add_RouterServicer_to_server(service, server)  # type: ignore[arg-type]
         jobs = feed(router, discovery, bus), reload_on_change(settings, routing.adopt)
         await enter(in_background(*jobs))

@@ -3,7 +3,7 @@
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
@@ -19,26 +19,32 @@ import grpc
 from baton.connections import open_discovery, open_tracer, publishing
 from baton.decode_worker.generation import Generator
 from baton.decode_worker.service import DecoderService
+from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.loading import Loaded, load_engine
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.disk_store import open_disk_store
 from baton.kvtransfer.store import HostStore
 from baton.kvtransfer.transport import Transport
+from baton.lifeline import Lifeline
 from baton.prefill_worker.queue import PrefillQueue
 from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime import rpc
-from baton.runtime.cards import Role, WorkerCard, WorkerId, new_worker_id
+from baton.runtime.cards import Role, WorkerCard, new_worker_id
+from baton.runtime.drain import Drain
 from baton.runtime.network import is_wildcard, join_address, listen
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
+from baton.runtime.text_files import TextFiles
 from baton.runtime.tracing import Tracer
+from baton.runtime.trust import Trust
 from baton.worker.borrower import Borrower
 from baton.worker.gathering import Gatherer
 from baton.worker.lender import LenderService
 from baton.worker.reachability import require_reachable
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
+from baton.worker.standing import Standing
 from baton.worker.tier import Tier
 
 log = logging.getLogger(__name__)
@@ -48,19 +54,26 @@ log = logging.getLogger(__name__)
 class Worker:
     card: WorkerCard
     engine: BuiltinEngine
+    backend: Backend
     transports: Mapping[str, Transport]
+    standing: Standing
+    drain: Drain
 
 
 def prepare_worker(
-    settings: Settings, role: Role, on_progress: Callable[[float], None] = lambda _: None
+    settings: Settings, role: Role, drain: Drain | None = None, lifeline: Lifeline | None = None
 ) -> AbstractAsyncContextManager[Worker]:
     """Blocks while it loads the model. The result serves."""
     listen(settings.host, settings.rpc_port, "--rpc-port").close()  # Fail before the long load.
-    return _serve(settings, role, load_engine(settings, on_progress))
+    trust, lifeline = Trust.of(settings), lifeline or Lifeline(None)
+    loaded = load_engine(settings, lifeline.report_progress)
+    return _serve(settings, role, trust, loaded, drain or Drain(), lifeline)
 
 
 @asynccontextmanager
-async def _serve(settings: Settings, role: Role, loaded: Loaded) -> AsyncIterator[Worker]:
+async def _serve(
+    settings: Settings, role: Role, trust: Trust, loaded: Loaded, drain: Drain, lifeline: Lifeline
+) -> AsyncIterator[Worker]:
     engine, sends_kv_events = loaded.engine, settings.kv_events_config.enable_kv_cache_events
     own_host = socket.gethostname() if is_wildcard(settings.host) else settings.host
     host = settings.advertise_host or own_host
@@ -74,7 +87,7 @@ async def _serve(settings: Settings, role: Role, loaded: Loaded) -> AsyncIterato
         tiers = stack.enter_context(_open_tiers(settings, role, engine))
         reporter = Reporter(engine, tiers, sends_kv_events)
         await enter(in_background(engine.run(), reporter.run(), *(tier.run() for tier in tiers)))
-        server, port = rpc.bind_server(settings.host, settings.rpc_port)
+        server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
         card = WorkerCard(
             id=new_worker_id(),
             role=role,
@@ -88,16 +101,38 @@ async def _serve(settings: Settings, role: Role, loaded: Loaded) -> AsyncIterato
             transports=tuple(transports),
             num_blocks=loaded.capacity.num_blocks,
             sends_kv_events=sends_kv_events,
+            max_num_seqs=settings.max_num_seqs,
         )
-        channels = await enter(aclosing(rpc.Channels()))
+        channels = await enter(aclosing(rpc.Channels(trust)))
         borrower = Borrower(engine, transports, channels, settings.prefill_queue_timeout)
-        _add_services(server, card.id, loaded, reporter, Gatherer(borrower, tiers), tracer)
+        worker = Worker(card, engine, loaded.backend, transports, Standing(role), drain)
+        gatherer = Gatherer(borrower, tiers)
+        decoder = _add_services(server, worker, loaded.text_files, reporter, gatherer, tracer)
+        stack.enter_context(worker.standing.heard_by(lambda now: lifeline.report_role(now.role)))
+        await enter(_watched(worker, decoder, settings.drain_timeout))
         await enter(rpc.running(server, card.id))
-        await require_reachable(card.peer)
+        await require_reachable(card.peer, trust)
         await enter(publishing(settings, card.id, reporter))
         await enter(discovery.register(card))
         _log_start(card, loaded)
-        yield Worker(card, engine, transports)
+        yield worker
+
+
+def _watched(
+    worker: Worker, decoder: DecoderService, drain_timeout_s: float
+) -> AbstractAsyncContextManager[None]:
+    standing = worker.standing
+
+    async def finish() -> None:
+        standing.begin_draining()
+        await decoder.dismissed()
+        await worker.engine.emptied()
+
+    return in_background(
+        worker.engine.stepper.watch(standing.note_stuck),
+        standing.require_recovery(),
+        worker.drain.carry_out(finish, drain_timeout_s),
+    )
 
 
 @contextmanager
@@ -115,20 +150,21 @@ def _open_tiers(settings: Settings, role: Role, engine: BuiltinEngine) -> Iterat
 
 def _add_services(
     server: grpc.aio.Server,
-    id_: WorkerId,
-    loaded: Loaded,
+    worker: Worker,
+    text_files: TextFiles,
     reporter: Reporter,
     gatherer: Gatherer,
     tracer: Tracer,
-) -> None:
-    engine, transports = loaded.engine, gatherer.borrower.transports
-    worker = WorkerService(id_, loaded.text_files, reporter)
-    decoder = DecoderService(id_, Generator(engine, gatherer).generate, tracer)
+) -> DecoderService:
+    id_, engine, transports = worker.card.id, worker.engine, worker.transports
+    common = WorkerService(id_, text_files, reporter, worker.standing, worker.drain)
+    decoder = DecoderService(id_, Generator(engine, gatherer), worker.standing, tracer)
     lender = LenderService(id_, engine, transports, PrefillQueue(engine, gatherer).compute, tracer)
     # The stubs' types do not know of methods that stream through their context.
-    stubs.add_WorkerServicer_to_server(worker, server)  # type: ignore[arg-type]
+    stubs.add_WorkerServicer_to_server(common, server)  # type: ignore[arg-type]
     stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
     stubs.add_LenderServicer_to_server(lender, server)  # type: ignore[arg-type]
+    return decoder
 
 
 def _log_start(card: WorkerCard, loaded: Loaded) -> None:

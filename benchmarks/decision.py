@@ -50,7 +50,7 @@ class Cluster:
 
     def decide(self) -> float:
         """Milliseconds to plan and book an 8k prompt, most of which one worker holds."""
-        rng, workers = self._rng, list(self.router.views)
+        rng, workers = self._rng, {id_: v.card.role for id_, v in self.router.views.items()}
         known = self._system + split_names(rng.choice(self._chats))[: rng.randrange(300, 440)]
         names = split_names(b"".join(known + fresh_names(rng, PROMPT_BLOCKS - len(known))))
         prompt = Prompt("request", 16 * PROMPT_BLOCKS + 1, 1000, {FINGERPRINT: names}, workers)

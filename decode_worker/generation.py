@@ -14,3 +14,6 @@ class Generator:
 
     async def generate(self, request: Request, route: Route, emit: Emit) -> None:
         await self.engine.generate(request, emit, route, self.gatherer.along(route))
+
+    def pause(self, request_id: str) -> None:
+        self.engine.pause(request_id)

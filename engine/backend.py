@@ -48,6 +48,10 @@ def calibration_steps(memory: KvMemory) -> list[Step]:
 class Backend(Protocol):
     memory: KvMemory
 
+    @property
+    def progress(self) -> int:
+        """A count that rises within a step, which tells a long one from a hang. For any thread."""
+
     def calibrate(self) -> list[tuple[Work, float]]:
         """A few steps of unlike shapes, with their milliseconds. Call while no block is in use."""
 

@@ -7,8 +7,7 @@ or a client can cancel without waiting for a long step to end.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn, Protocol
 
@@ -18,6 +17,7 @@ from baton.engine.load import measure_load
 from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
+from baton.engine.stepper import Stepper
 from baton.engine.timing_fit import TimingFit
 from baton.runtime import tracing
 from baton.runtime.blocks import BlockName, name_prompt, root_name
@@ -29,6 +29,9 @@ from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing, now_ms
 
 log = logging.getLogger(__name__)
+
+_POLL_S = 0.02
+_MOST_SURPRISE, _NO_FREEZE_MS = 4, 100.0
 
 
 class Gather(Protocol):
@@ -49,7 +52,7 @@ class BuiltinEngine:
         token_bytes = backend.memory.layout.token_bytes
         self.fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
         self.on_ended: list[Callable[[list[BlockName]], None]] = []  # Given a sequence's names.
-        self._backend = backend
+        self.stepper = Stepper(backend)
         self._pool = BlockPool(backend.memory.num_blocks)
         self._scheduler = Scheduler(self._pool, max_num_seqs, max_num_batched_tokens)
         self._tickets: dict[Sequence, Ticket] = {}
@@ -57,15 +60,14 @@ class BuiltinEngine:
         self._has_news = asyncio.Event()
         self._has_ended = asyncio.Event()
         self._arrivals: list[str] = []
-        self._step_end_ms = 0.0  # As predicted.
 
     async def run(self) -> NoReturn:
-        with ThreadPoolExecutor(1, "engine") as thread:
+        with closing(self.stepper):
             while True:
                 step = self._scheduler.schedule()
                 self._announce()
                 if step:
-                    await self._run_step(step, thread)
+                    await self._run_step(step)
                 else:
                     self._has_work.clear()
                     await self._has_work.wait()
@@ -73,12 +75,13 @@ class BuiltinEngine:
     async def generate(
         self, request: Request, emit: Emit, route: Route = UNPLANNED, gather: Gather | None = None
     ) -> None:
-        check_fits(self.card, request.prompt, request.max_tokens)
-        sequence = await self._sequence(list(request.prompt), request.cache_salt)
+        known = request.known_tokens()
+        check_fits(self.card, known, max(1, request.max_tokens - len(request.output)))
+        sequence = await self._sequence(known, request.cache_salt)
         sequence.id, sequence.request = request.id, request
         with self._scheduled(sequence, route, gather) as ticket:
             report: PromptReport | None = await self._prefill(ticket, gather)
-            num_sent = len(request.prompt)
+            num_sent = request.num_known
             with tracing.span("decode"):
                 while True:
                     tokens, num_sent = sequence.tokens[num_sent:], len(sequence.tokens)
@@ -87,6 +90,18 @@ class BuiltinEngine:
                         return
                     report = None
                     await ticket.longer_than(num_sent)
+
+    def pause(self, request_id: str) -> None:
+        """The request makes no more tokens. Its blocks can be fetched until it is cancelled."""
+        for sequence in self._tickets:
+            if sequence.request and sequence.id == request_id:
+                self._scheduler.pause(sequence)
+        self._wake()
+
+    async def emptied(self) -> None:
+        """Wait until it has no request and no loan."""
+        while self._tickets:  # noqa: ASYNC110 (an event would cost every request something)
+            await asyncio.sleep(_POLL_S)
 
     @asynccontextmanager
     async def lend_cached(self, tokens: list[int], cache_salt: str) -> AsyncIterator[Loan]:
@@ -127,7 +142,7 @@ class BuiltinEngine:
             self._wake()
 
     def load(self) -> Load:
-        return measure_load(self._scheduler, self.timing(), now_ms(), self._step_end_ms)
+        return measure_load(self._scheduler, self.timing(), now_ms(), self.stepper.end_ms)
 
     def timing(self) -> Timing:
         return self.fit.timing()
@@ -150,19 +165,19 @@ class BuiltinEngine:
         self._has_ended.clear()
         self._has_news.clear()
 
-    async def _run_step(self, step: Step, thread: ThreadPoolExecutor) -> None:
+    async def _run_step(self, step: Step) -> None:
         work, began_ms = step.work(), now_ms()
-        running = asyncio.wrap_future(thread.submit(self._backend.run, step))
-        self._step_end_ms = began_ms + self.timing().step_ms(*work)
+        predicted_ms = self.timing().step_ms(*work)
         try:
-            tokens = await running
+            tokens = await self.stepper.run(step, predicted_ms)
         except Exception as error:
             log.exception("a step failed, and with it %d sequences", len(step.spans))
             self._scheduler.fail(one_line(error))
         else:
             self._scheduler.complete(tokens)
-            self.fit.observe_step(work, now_ms() - began_ms)
-        self._step_end_ms = 0.0
+            # A freeze or a hang within one step must not pass for this worker's speed.
+            took_ms = min(now_ms() - began_ms, max(_MOST_SURPRISE * predicted_ms, _NO_FREEZE_MS))
+            self.fit.observe_step(work, took_ms)
 
     async def _sequence(self, tokens: list[int], cache_salt: str) -> Sequence:
         fingerprint = self.card.fingerprint

@@ -40,7 +40,7 @@ class Ticket:
         """Wait for a request's first token, or for a loan's last block."""
         sequence = self.sequence
         if sequence.request:
-            await self.longer_than(len(sequence.request.prompt))
+            await self.longer_than(sequence.request.num_known)
         else:
             await self.until(lambda: sequence.num_due == 0)
         self.prefilled_ms = now_ms()

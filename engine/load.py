@@ -12,7 +12,7 @@ def measure_load(scheduler: Scheduler, timing: Timing, now_ms: float, step_end_m
         end = len(sequence.tokens)
         if sequence.request:
             num_streams += 1
-            stream_tokens += len(sequence.request.prompt)
+            stream_tokens += sequence.request.num_known
         if sequence.is_replying and sequence.num_due == 1:  # Otherwise it was preempted.
             continue
         start = sequence.num_computed

@@ -21,6 +21,7 @@ Words = NDArray[np.uint32]
 class MockBackend:
     def __init__(self, memory: KvMemory, num_token_ids: int, speedup: float = 1.0) -> None:
         self.memory = memory
+        self.progress = 0  # Steps alone: its predictions are right, so none passes for a hang.
         self._num_token_ids, self._speedup = num_token_ids, speedup
         self._block_size = memory.layout.block_size
         slots = memory.bytes.view(np.uint32).reshape(memory.num_blocks, self._block_size, -1)
@@ -40,6 +41,7 @@ class MockBackend:
         sampled = (span for span in step.spans if span.wants_logits)
         tokens = [self._next_token(*pair) for pair in zip(sampled, step.draws, strict=True)]
         time.sleep(max(0.0, started + self._step_ms(step) / 1000 - time.perf_counter()))
+        self.progress += 1
         return tokens
 
     def _step_ms(self, step: Step) -> float:

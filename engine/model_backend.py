@@ -16,6 +16,10 @@ class ModelBackend:
     memory: KvMemory
     num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
 
+    @property
+    def progress(self) -> int:
+        return self.model.num_stages_run
+
     def calibrate(self) -> list[tuple[Work, float]]:
         steps, timed = calibration_steps(self.memory), []
         for step in steps[0], *steps:  # The very first is slow, and does not count.

@@ -19,6 +19,7 @@ from baton.kernels.model import Span
 from baton.runtime.blocks import count_shared, is_worth_awaiting
 
 _DUE = attrgetter("due_ms")
+_PRIORITY = attrgetter("priority")
 _AT_ONCE_MS = -1e15
 
 
@@ -78,6 +79,12 @@ class Scheduler:
         self._stop(sequence)
         if sequence not in self._in_step:  # Otherwise the step is still writing its blocks.
             self._release(sequence)
+
+    def pause(self, sequence: Sequence) -> None:
+        """Compute no more of it, but keep its blocks until it is removed. A borrow goes on."""
+        if sequence.state in (State.WAITING, State.RUNNING):
+            self._stop(sequence)
+            sequence.state = State.PAUSED
 
     def receive(self, sequence: Sequence, num_blocks: int) -> None:
         """A borrowing sequence's next blocks have arrived."""
@@ -144,7 +151,8 @@ class Scheduler:
                 sequence.blocks += self.pool.allocate(missing)
             else:
                 # Loans are spared, since peers read their blocks.
-                victim = next((other for other in reversed(self._running) if other.request), None)
+                newest_first = (other for other in reversed(self._running) if other.request)
+                victim = max(newest_first, key=_PRIORITY, default=None)
                 if victim is None:
                     sequence.error = "quarantined blocks leave no room for the prompt"
                     self._changed[sequence] = None

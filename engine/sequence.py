@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from baton.runtime.blocks import BlockName, block_names
-from baton.runtime.requests import FinishReason, Request, Route
+from baton.runtime.requests import PRIORITY_MS, FinishReason, Request, Route
 
 
 class State(Enum):
     WAITING = auto()  # Holds no blocks.
     BORROWING = auto()  # Holds blocks that a peer is filling.
     RUNNING = auto()
+    PAUSED = auto()  # Keeps its blocks for the worker that takes it over.
     DONE = auto()
 
 
@@ -27,6 +28,7 @@ class Sequence:
     id: str = ""  # Of the request that it is for.
     cache_salt: str = ""
     due_ms: float = 0.0  # Prompts are computed in this order.
+    priority: int = 0  # Of two that want the same room, the higher number is preempted.
     num_expected: int = 0  # The tokens that its plan expects to need no computing here.
 
     state: State = State.WAITING
@@ -54,7 +56,7 @@ class Sequence:
 
     @property
     def is_replying(self) -> bool:
-        return self.request is not None and len(self.tokens) > len(self.request.prompt)
+        return self.request is not None and len(self.tokens) > self.request.num_known
 
     @property
     def num_tokens_left(self) -> int:
@@ -70,7 +72,9 @@ class Sequence:
 
     def follow(self, route: Route, now_ms: float) -> None:
         """Take its place in the queue. With a prefill worker, the queueing is done there."""
-        self.due_ms = now_ms + (0 if route.prefill else route.yield_ms)
+        self.priority = route.priority
+        self.due_ms = now_ms + route.priority * PRIORITY_MS
+        self.due_ms += 0 if route.prefill else route.yield_ms
         self.num_expected = len(self.tokens) if route.prefill else route.cached_tokens
 
     def append(self, token: int) -> None:

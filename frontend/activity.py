@@ -32,6 +32,7 @@ class Tally:
     second: int
     requests: int = 0  # Those that ended, like `errors`.
     errors: int = 0
+    refusals: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
@@ -44,6 +45,7 @@ class Tally:
         for tally in tallies:
             total.requests += tally.requests
             total.errors += tally.errors
+            total.refusals += tally.refusals
             total.prompt_tokens += tally.prompt_tokens
             total.cached_tokens += tally.cached_tokens
             total.generated_tokens += tally.generated_tokens

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from baton.frontend.link import WorkerLink
 from baton.frontend.text.codec import Codec
-from baton.runtime.cards import ModelCard, Peer, WorkerCard, WorkerId
+from baton.runtime.cards import ModelCard, Peer, Role, WorkerCard, WorkerId
 from baton.runtime.errors import ModelError, ModelNotFound, RequestError, Unavailable
 from baton.runtime.model_folder import default_names, find_model
 from baton.runtime.settings import Settings
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class ReadyWorker:
+class LinkedWorker:
     card: WorkerCard
     link: WorkerLink
 
@@ -27,7 +27,7 @@ class ServedModel:
     def __init__(self, names: tuple[str, ...], codec: Codec) -> None:
         self.codec = codec
         self.created = int(time.time())
-        self.workers: dict[WorkerId, ReadyWorker] = {}
+        self.workers: dict[WorkerId, LinkedWorker] = {}
         self.known_as = names  # Outlives the workers, so that their absence is a 503 and no 404.
 
     @property
@@ -36,11 +36,26 @@ class ServedModel:
 
     @property
     def is_ready(self) -> bool:
-        return any(worker.card.role == "decode" for worker in self.workers.values())
+        return any(worker.link.status.decodes for worker in self.workers.values())
+
+    def roles(self) -> dict[WorkerId, Role]:
+        """Of the workers that take new work."""
+        statuses = ((id_, worker.link.status) for id_, worker in self.workers.items())
+        return {id_: status.role for id_, status in statuses if status.state == "ready"}
+
+    def count_decoders(self) -> int:
+        return sum(worker.link.status.decodes for worker in self.workers.values())
+
+    def rebalance(self) -> None:
+        """Move requests off the workers that no longer decode. With nowhere to go, they stay."""
+        if self.is_ready:
+            for worker in self.workers.values():
+                if not worker.link.status.decodes:
+                    worker.link.hand_over()
 
     def limits(self) -> ModelCard:
         """The card of the decode worker that takes least, so that any of them can be chosen."""
-        cards = [w.card.model for w in self.workers.values() if w.card.role == "decode"]
+        cards = [w.card.model for w in self.workers.values() if w.link.status.decodes]
         if not cards:
             raise Unavailable(f"{self.names[0]} has no decode worker now; see /health")
         return min(cards, key=lambda card: card.max_model_len)
@@ -67,7 +82,7 @@ class ServedModel:
             if other.role != card.role and (obstacles := card.obstacles_to_pairing(other)):
                 log.warning("%s and %s are not paired: %s", card.id, other.id, "; ".join(obstacles))
         self.known_as = tuple(dict.fromkeys(self.known_as + card.model.names))
-        self.workers[card.id] = ReadyWorker(card, link)
+        self.workers[card.id] = LinkedWorker(card, link)
         try:
             yield
         finally:
@@ -99,6 +114,7 @@ class Catalog:
         """Blocks while it reads `--model-path` and `--chat-template`."""
         self._template = settings.chat_template and read_chat_template(settings.chat_template)
         self.models: list[ServedModel] = []
+        self.is_closed = False  # No worker will come any more.
         if settings.model:
             self.models.append(LocalModel(settings.model, settings))
 
@@ -119,6 +135,14 @@ class Catalog:
         if found:
             raise RequestError(f"model must be one of {served}", "model")
         raise ModelNotFound(f"there is no model {name!r}; this server has {served}", "model")
+
+    def successor(self, model: ServedModel) -> ServedModel:
+        """Itself, or what has taken its place since it lost all of its workers."""
+        for other in self.models if model not in self.models else ():
+            is_alike = other.codec.tokenizer_digest == model.codec.tokenizer_digest
+            if is_alike and other.names[0] == model.names[0]:
+                return other
+        return model
 
     def match(self, card: ModelCard) -> ServedModel | None:
         """None if the worker's text files are needed. One that lost its workers starts afresh."""

@@ -1,53 +1,180 @@
-"""Seeing one request through: plan it, start it on its workers, and turn their tokens into text."""
+"""Seeing one request through: plan it, start it, and carry it on when its worker goes.
 
-from collections.abc import AsyncGenerator
-from dataclasses import dataclass
+The tokens that have reached the frontend are the truth. Any decode worker can continue from them.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 
 from baton.frontend import attributes
-from baton.frontend.catalog import ServedModel
+from baton.frontend.catalog import Catalog, ServedModel
+from baton.frontend.failover import Failover
 from baton.frontend.history import Record
+from baton.frontend.link import Moved, WorkerLink, WorkerLost
 from baton.frontend.monitor import Monitor
 from baton.frontend.text.reply import Piece, ReplyText
 from baton.router.plan import Plan, Prompt
 from baton.router.routing import Routing
 from baton.runtime import tracing
 from baton.runtime.blocks import name_prompt, root_name
+from baton.runtime.cards import Peer, Role, WorkerId
 from baton.runtime.errors import Unavailable
-from baton.runtime.requests import Output, Request
+from baton.runtime.requests import Output, Request, Route
+from baton.runtime.settings import Settings
+from baton.runtime.timing import now_ms
+
+_POLL_S = 0.02  # While a request waits for a worker to come.
+
+
+@dataclass(frozen=True, slots=True)
+class _Attempt:
+    request: Request
+    plan: Plan
+    route: Route
+    worker: Peer
+    link: WorkerLink
 
 
 @dataclass(frozen=True, slots=True)
 class Dispatcher:
+    catalog: Catalog
     routing: Routing
     monitor: Monitor
+    settings: Settings
 
-    async def plan(self, model: ServedModel, request: Request, commit: bool) -> Plan:
-        tokens, salt = request.prompt, request.cache_salt
-        names = {
-            key: await name_prompt(root_name(key, salt), tokens, key.block_size)
-            for key in {worker.card.model.fingerprint for worker in model.workers.values()}
-        }
-        prompt = Prompt(request.id, len(tokens), request.max_tokens, names, list(model.workers))
-        return await self.routing.plan(prompt, commit)
+    async def preview(self, model: ServedModel, request: Request) -> Plan:
+        """Nothing is booked, and nothing is refused."""
+        return await self.routing.plan(await _prompt(model, request, model.roles()), commit=False)
 
     async def run(
         self, model: ServedModel, request: Request, reply: ReplyText, record: Record
     ) -> AsyncGenerator[Piece]:
         """A piece for each output, the last with a finish reason. Closing this cancels."""
-        with self.monitor.watching(request, record) as watch:
-            with tracing.span("route") as span:
-                plan = await self.plan(model, request, commit=True)
-                tracing.annotate(span, attributes.of_plan(plan))
-            watch.routed(plan)
-            if (decode := model.workers.get(plan.chosen.decode)) is None:
-                raise Unavailable(f"worker {plan.chosen.decode} was lost; send the request again")
 
-            def to_piece(output: Output) -> Piece:
-                piece = reply.push(output)
-                watch.heard(output, piece, len(reply.tokens))
-                return piece
+        def to_piece(output: Output) -> Piece:
+            piece = reply.push(output)
+            watch.heard(output, piece, len(reply.tokens))
+            return piece
 
-            with decode.link.start(request, plan.route(model.peer), to_piece) as stream:
-                while not (piece := await stream.next()).finish_reason:
-                    yield piece
+        failover = Failover(self.settings.max_attempts, model.count_decoders())
+        holder: Peer | None = (
+            None  # A worker that keeps the request's blocks, while `held` is open.
+        )
+        with self.monitor.watching(request, record) as watch, ExitStack() as held:
+            attempt = await self._place(model, request, model.roles(), may_be_refused=True)
+            while True:
+                watch.routed(attempt.plan)
+                sent, is_retry = attempt.request, record.attempts > 1
+                with ExitStack() as running:
+                    stream = running.enter_context(
+                        attempt.link.start(sent, attempt.route, to_piece, wants_receipt=is_retry)
+                    )
+                    try:
+                        piece = await stream.next()
+                        held.close()
+                        holder = None
+                        while not piece.finish_reason:
+                            yield piece
+                            piece = await stream.next()
+                        break
+                    except Moved:
+                        watch.interrupted(attempt.worker.id, "moved")
+                        if holder is None:
+                            holder = attempt.worker
+                            held.enter_context(running.pop_all())
+                    except WorkerLost as cause:
+                        watch.interrupted(attempt.worker.id, "lost")
+                        has_advanced = len(reply.tokens) > len(sent.output)
+                        failover.note_loss(cause, stream.has_receipt, has_advanced)
+                rest = _continuation(request, reply, record.attempts + 1)
+                model, attempt = await self._place_again(model, rest, failover, holder)
+                if attempt.worker == holder:  # It may need the very room that it holds.
+                    held.close()
+                    holder = None
         yield piece  # Only now: a slow client must not keep a stopped request running.
+
+    async def _place(
+        self,
+        model: ServedModel,
+        request: Request,
+        workers: Mapping[WorkerId, Role],
+        may_be_refused: bool = False,
+    ) -> _Attempt:
+        prompt = await _prompt(model, request, workers, may_be_refused)
+        while True:
+            with tracing.span("route") as span:
+                plan = await self.routing.plan(prompt, commit=True)
+                tracing.annotate(span, attributes.of_plan(plan))
+            chosen = plan.chosen.decode
+            if (worker := model.workers.get(chosen)) and worker.link.status.decodes:
+                route = plan.route(model.peer, request.priority)
+                return _Attempt(request, plan, route, worker.card.peer, worker.link)
+            others = {id_: role for id_, role in prompt.workers.items() if id_ != chosen}
+            prompt = replace(prompt, workers=others)  # That one went while the plan was made.
+
+    async def _place_again(
+        self, model: ServedModel, request: Request, failover: Failover, holder: Peer | None
+    ) -> tuple[ServedModel, _Attempt]:
+        """Waits for a worker if there is none, as while the only one restarts."""
+        timeout_s = self.settings.failover_timeout
+        deadline_ms = now_ms() + 1000 * timeout_s
+        # With its blocks at hand, a prefill worker has nothing to add. A suspect might kill one.
+        decodes_only = failover.is_suspect or bool(holder and request.output)
+        while not self.catalog.is_closed:
+            model = self.catalog.successor(model)
+            if model.count_decoders() >= failover.workers_needed:
+                with suppress(Unavailable):
+                    workers = _able(model, request, decodes_only)
+                    return model, _fetching(await self._place(model, request, workers), holder)
+            if now_ms() >= deadline_ms:
+                raise Unavailable(
+                    f"the request's worker was lost, and no other could take it "
+                    f"within {timeout_s:g} s (--failover-timeout)"
+                )
+            await asyncio.sleep(_POLL_S)
+        raise Unavailable("the frontend is stopping; send the request again")
+
+
+async def _prompt(
+    model: ServedModel,
+    request: Request,
+    workers: Mapping[WorkerId, Role],
+    may_be_refused: bool = False,
+) -> Prompt:
+    tokens = request.known_tokens() if request.output else request.prompt
+    names = {
+        key: await name_prompt(root_name(key, request.cache_salt), tokens, key.block_size)
+        for key in {worker.card.model.fingerprint for worker in model.workers.values()}
+    }
+    num_left = request.max_tokens - len(request.output)
+    return Prompt(
+        request.id, len(tokens), num_left, names, workers, request.priority, may_be_refused
+    )
+
+
+def _continuation(request: Request, reply: ReplyText, attempt: int) -> Request:
+    """It has waited once already, so it goes before its equals.
+
+    Its id is new, or a late token of an earlier attempt on the same worker could pass for its own.
+    """
+    id_, priority = f"{request.id}.{attempt}", request.priority - 1
+    return replace(request, id=id_, priority=priority, output=list(reply.tokens))
+
+
+def _able(model: ServedModel, request: Request, decodes_only: bool) -> dict[WorkerId, Role]:
+    num_tokens = len(request.prompt) + request.max_tokens
+    return {
+        id_: role
+        for id_, role in model.roles().items()
+        if model.workers[id_].card.model.max_model_len >= num_tokens
+        and (role == "decode" or not decodes_only)
+    }
+
+
+def _fetching(attempt: _Attempt, holder: Peer | None) -> _Attempt:
+    """The router leaves out workers that take no new work, and so knows nothing of the holder."""
+    if holder in (None, attempt.worker, attempt.route.prefill):
+        return attempt
+    return replace(attempt, route=replace(attempt.route, prefix_holder=holder))

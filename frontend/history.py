@@ -11,9 +11,23 @@ from baton.runtime.cards import WorkerId
 from baton.runtime.requests import PromptReport
 from baton.runtime.timing import now_ms
 
-Outcome = Literal["running", "stop", "length", "cancelled", "error"]
+Outcome = Literal["running", "stop", "length", "cancelled", "refused", "error"]
+Cause = Literal["lost", "moved"]
 
 HISTORY_LENGTH = 1000
+
+
+@dataclass(slots=True)
+class Handover:
+    """A request's change of decode worker."""
+
+    source: WorkerId
+    cause: Cause
+    at_token: int  # The length of the reply by then.
+    target: WorkerId | None = None
+    # Both are known with the target's first token.
+    pause_ms: float | None = None
+    recomputed_tokens: int | None = None
 
 
 @dataclass(slots=True)
@@ -26,7 +40,8 @@ class Record:
     outcome: Outcome = "running"
     error: str | None = None
     attempts: int = 0
-    plan: Plan | None = None
+    plan: Plan | None = None  # That of the first token.
+    handovers: list[Handover] = field(default_factory=list)
     prompt: PromptReport = field(default_factory=PromptReport)
     prompt_tokens: int = 0
     generated_tokens: int = 0
@@ -38,7 +53,9 @@ class Record:
 
     @property
     def decode_worker(self) -> WorkerId | None:
-        return self.plan.chosen.decode if self.plan else None
+        """The latest."""
+        first = self.plan.chosen.decode if self.plan else None
+        return next((each.target for each in reversed(self.handovers) if each.target), first)
 
     @property
     def prefill_worker(self) -> WorkerId | None:

@@ -3,19 +3,30 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
 from baton.protos import worker_pb2 as pb
-from baton.protos.worker_pb2_grpc import DecoderStub
+from baton.protos.worker_pb2_grpc import DecoderStub, WorkerStub
 from baton.runtime import rpc, wire
-from baton.runtime.cards import Peer
+from baton.runtime.cards import Status, WorkerCard
 from baton.runtime.errors import EngineError, Unavailable
-from baton.runtime.outbox import Outbox
 from baton.runtime.requests import FinishReason, Output, Request, Route
 from baton.runtime.tasks import race
+
+
+class Interrupted(Unavailable):
+    """The request can go on at another worker, from the tokens that have come so far."""
+
+
+class WorkerLost(Interrupted):
+    pass
+
+
+class Moved(Interrupted):
+    """Its worker is leaving in good order, and keeps its blocks until the stream is closed."""
 
 
 class _Part(Protocol):
@@ -34,14 +45,19 @@ class OutputStream(Generic[Part]):
     """
 
     def __init__(self, convert: Callable[[Output], Part]) -> None:
-        self._convert, self._has_ended = convert, False
+        self.has_receipt = False  # Whether the worker has said that it took the request.
+        self.has_ended = False
+        self._convert = convert
         # An `asyncio.Queue` would cost several times as much, for bounds and many readers.
         self._items: deque[Part | Exception] = deque()
         self._loop = asyncio.get_running_loop()
         self._filled = self._loop.create_future()
 
     def put(self, output: Output) -> None:
-        if self._has_ended:  # The worker runs on past a stop string until it is cancelled.
+        if self.has_ended:  # The worker runs on past a stop string until it is cancelled.
+            return
+        if not (output.tokens or output.finish_reason or output.error is not None):
+            self.has_receipt = True
             return
         try:
             if output.error is not None:
@@ -50,12 +66,13 @@ class OutputStream(Generic[Part]):
         except Exception as error:  # It is this request's alone, and must not end the link.
             self.fail(error)
         else:
-            self._has_ended = part.finish_reason is not None
+            self.has_ended = part.finish_reason is not None
             self._add(part)
 
     def fail(self, error: Exception) -> None:
-        self._has_ended = True
-        self._add(error)
+        if not self.has_ended:
+            self.has_ended = True
+            self._add(error)
 
     async def next(self) -> Part:
         if not self._items:
@@ -72,17 +89,20 @@ class OutputStream(Generic[Part]):
 
 
 class WorkerLink:
-    def __init__(self, channel: grpc.aio.Channel, worker: Peer) -> None:
-        self._worker = worker
-        self._call = DecoderStub(channel).Generate(metadata=rpc.to(worker))
-        self._commands: Outbox[pb.Start | str] = Outbox()  # Starts, and ids to cancel.
+    def __init__(self, channel: grpc.aio.Channel, worker: WorkerCard) -> None:
+        self.status = Status(worker.role)
+        self.on_status: Callable[[], None] = lambda: None
+        self._worker, self._channel = worker.peer, channel
+        self._call = DecoderStub(channel).Generate(metadata=rpc.to(self._worker))
+        self._commands = pb.Commands()  # Those that have yet to be sent.
+        self._has_commands, self._has_status = asyncio.Event(), asyncio.Event()
         self._streams: dict[str, OutputStream[Any]] = {}
         self._closed = False
 
     async def greet(self) -> None:
-        """Wait for the heartbeat that a worker sends first."""
+        """Wait for the status that a worker sends first."""
         async with rpc.answered_in_time(Unavailable):
-            await self._read()
+            self._deliver(await self._read())
 
     async def run(self) -> None:
         """Carry messages both ways. Raises `Unavailable` when the worker dies or freezes."""
@@ -91,31 +111,55 @@ class WorkerLink:
     def close(self) -> None:
         self._closed = True
         self._call.cancel()
-        for stream in self._streams.values():
-            stream.fail(self._lost())
+        self._lose_streams("was lost")
 
     @contextmanager
     def start(
-        self, request: Request, route: Route, convert: Callable[[Output], Part]
+        self,
+        request: Request,
+        route: Route,
+        convert: Callable[[Output], Part],
+        wants_receipt: bool = False,
     ) -> Iterator[OutputStream[Part]]:
-        """Leaving the block before the last output cancels the request."""
-        if self._closed:
-            raise self._lost()
+        """Leaving the block before the last output cancels the request. No id may come twice."""
         stream = self._streams[request.id] = OutputStream(convert)
-        self._commands.put(wire.start_to_wire(request, route))
+        self._command().starts.append(wire.start_to_wire(request, route, wants_receipt))
+        if self._closed:
+            self._lose_streams("was lost")
         try:
             yield stream
         finally:
             if self._streams.pop(request.id, None):
-                self._commands.put(request.id)
+                self._command().cancels.append(request.id)
+            self._part_if_done()
+
+    def hand_over(self) -> None:
+        """End each live stream with `Moved`."""
+        for request_id, stream in self._streams.items():
+            if not stream.has_ended:
+                stream.fail(Moved(f"worker {self._worker.id} handed the request over"))
+                self._command().pauses.append(request_id)
+
+    async def change(self, wish: pb.Wish) -> None:
+        """Returns once the new status has come on the stream, which alone keeps their order."""
+        self._has_status.clear()
+        with rpc.failing_as(Unavailable):
+            status = await WorkerStub(self._channel).Change(
+                wish, metadata=rpc.to(self._worker), timeout=rpc.SILENCE_S
+            )
+        if wire.record(Status, status) != self.status:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_status.wait(), rpc.SILENCE_S)
+
+    def _command(self) -> pb.Commands:
+        self._has_commands.set()
+        return self._commands
 
     async def _send(self) -> None:
         while True:
-            commands = await self._commands.take()
-            message = pb.Commands(
-                starts=[command for command in commands if not isinstance(command, str)],
-                cancels=[command for command in commands if isinstance(command, str)],
-            )
+            await self._has_commands.wait()
+            self._has_commands.clear()
+            message, self._commands = self._commands, pb.Commands()
             with rpc.failing_as(Unavailable):
                 await rpc.write(self._call, message)
 
@@ -136,6 +180,18 @@ class WorkerLink:
                 stream.put(output)
                 if output.finish_reason or output.error is not None:
                     del self._streams[output.request_id]
+        if message.HasField("status"):
+            self.status = wire.record(Status, message.status)
+            if self.status.state == "stuck":
+                self._lose_streams("is stuck")
+            self.on_status()
+            self._has_status.set()
+        self._part_if_done()
 
-    def _lost(self) -> Unavailable:
-        return Unavailable(f"the link to worker {self._worker.id} was lost; send the request again")
+    def _lose_streams(self, why: str) -> None:
+        for stream in self._streams.values():
+            stream.fail(WorkerLost(f"worker {self._worker.id} {why}"))
+
+    def _part_if_done(self) -> None:
+        if self.status.state == "draining" and not self._streams:
+            self._command().farewell = True

@@ -6,9 +6,10 @@ which is both quicker and independent of discovery's own health.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import aclosing, closing
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import grpc
@@ -19,40 +20,53 @@ from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import WorkerStub
 from baton.router.router import Router
 from baton.runtime import rpc, wire
-from baton.runtime.cards import PROTOCOL_VERSION, WorkerCard, WorkerId
+from baton.runtime.cards import PROTOCOL_VERSION, WorkerCard, WorkerId, WorkerState
 from baton.runtime.discovery import Discovery
 from baton.runtime.errors import BatonError, ModelError, Unavailable
 from baton.runtime.events import EventBus, Load, Report
 from baton.runtime.roster import RETRY_S, Roster
 from baton.runtime.tasks import race
 from baton.runtime.timing import Timing, now_ms
+from baton.runtime.trust import Trust
 
 log = logging.getLogger(__name__)
 
 _DESCRIBE_TIMEOUT_S = 30.0
 
-State = Literal["connecting", "ready", "unreachable", "incompatible"]
+State = WorkerState | Literal["connecting", "drained", "unreachable", "incompatible"]
 
 
 @dataclass(slots=True)
 class Member:
-    card: WorkerCard
+    card: WorkerCard  # With the role that it has now.
     state: State = "connecting"
     problem: str | None = None
     load: Load = field(default_factory=Load)
     timing: Timing | None = None
+    link: WorkerLink | None = None
 
 
 class Membership:
     def __init__(
-        self, catalog: Catalog, router: Router, discovery: Discovery, bus: EventBus
+        self, catalog: Catalog, router: Router, discovery: Discovery, bus: EventBus, trust: Trust
     ) -> None:
         self.members: dict[WorkerId, Member] = {}
         self._catalog, self._router, self._bus = catalog, router, bus
-        self._roster = Roster(discovery)
+        self._roster, self._trust = Roster(discovery), trust
+        # The models that had a prefill worker taken from them against the operator's will.
+        self._bereft: set[str] = set()
 
     async def run(self) -> None:
-        await self._roster.run(self._follow)
+        try:
+            await self._roster.run(self._follow)
+        finally:
+            self._catalog.is_closed = True
+
+    def has_lost_prefill(self) -> bool:
+        """Whether some model's prefill pool has failed as a whole."""
+        served = (model for model in self._catalog.models if model.is_ready)
+        lacking = (model for model in served if "prefill" not in model.roles().values())
+        return any(self._bereft.intersection(model.names) for model in lacking)
 
     async def _follow(self, card: WorkerCard) -> None:
         member = self.members[card.id] = Member(card)
@@ -61,11 +75,15 @@ class Membership:
                 await self._connect(member)
             except BatonError as error:
                 before, member.problem = member.state, str(error)
+                if before == "draining":  # This is how a drain ends.
+                    member.state, member.problem = "drained", None
+                    await asyncio.sleep(RETRY_S)
+                    continue
+                if before == "ready":
+                    self._note_loss(member.card)
                 member.state = "unreachable" if isinstance(error, Unavailable) else "incompatible"
                 await asyncio.sleep(RETRY_S)
-                if member.state != before and self._roster.lists(
-                    card.id
-                ):  # Or it left in good order.
+                if member.state != before and self._roster.lists(card.id):
                     _log_problem(member, was_reached=before != "connecting")
         del self.members[card.id]
 
@@ -74,30 +92,53 @@ class Membership:
         if card.model.protocol != PROTOCOL_VERSION:
             raise ModelError(f"protocol differs ({PROTOCOL_VERSION} and {card.model.protocol})")
         async with (
-            rpc.open_channel(card.address) as channel,
+            rpc.open_channel(card.address, self._trust) as channel,
             aclosing(self._bus.reports(card.peer)) as reports,
         ):
-            with closing(WorkerLink(channel, card.peer)) as link:
+            with closing(WorkerLink(channel, card)) as link:
                 await link.greet()  # Reports that come over NATS do not show that we can reach it.
                 async with rpc.answered_in_time(Unavailable):
                     snapshot = await anext(reports)
-                with (await self._model_of(card, channel)).joined_by(card, link):
+                model = await self._model_of(card, channel)
+                with self._joined(member, model, link, snapshot):
                     await race(link.run(), self._relay(member, snapshot, reports))
 
-    async def _relay(
-        self, member: Member, snapshot: Report, reports: AsyncIterator[Report]
-    ) -> None:
-        card, report = member.card, snapshot
-        self._router.add(card, snapshot, now_ms())
-        member.state, member.problem = "ready", None
-        log.info("%s worker %s is ready at %s", card.role, card.id, card.address)
-        try:
-            while True:
-                member.load, member.timing = report.load, report.timing
-                report = await anext(reports)
-                self._router.apply(card.id, report, now_ms())
-        finally:
-            self._router.remove(card.id)
+    @contextmanager
+    def _joined(
+        self, member: Member, model: ServedModel, link: WorkerLink, snapshot: Report
+    ) -> Iterator[None]:
+        card = member.card
+        with model.joined_by(card, link):
+            self._router.add(card, snapshot, now_ms())
+            member.link, member.problem = link, None
+            link.on_status = partial(self._note_status, member, model, link)
+            try:
+                link.on_status()
+                yield
+            finally:
+                member.link = None
+                self._router.remove(card.id)
+
+    def _note_status(self, member: Member, model: ServedModel, link: WorkerLink) -> None:
+        card, status = member.card, link.status
+        if "prefill" in (card.role, status.role):
+            self._bereft.discard(card.model.names[0])
+        member.card, member.state = replace(card, role=status.role), status.state
+        if is_stuck := status.state == "stuck":
+            self._note_loss(member.card)
+        level = logging.WARNING if is_stuck else logging.INFO
+        log.log(level, "%s worker %s is %s at %s", status.role, card.id, status.state, card.address)
+        model.rebalance()
+
+    def _note_loss(self, card: WorkerCard) -> None:
+        if card.role == "prefill":
+            self._bereft.add(card.model.names[0])
+
+    async def _relay(self, member: Member, report: Report, reports: AsyncIterator[Report]) -> None:
+        while True:
+            member.load, member.timing = report.load, report.timing
+            report = await anext(reports)
+            self._router.apply(member.card.id, report, now_ms())
 
     async def _model_of(self, card: WorkerCard, channel: grpc.aio.Channel) -> ServedModel:
         if model := self._catalog.match(card.model):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import (
     CollectorRegistry,
@@ -16,7 +17,8 @@ from prometheus_client import (
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from baton.frontend.history import Record
+from baton.frontend.health import Health
+from baton.frontend.history import Cause, Record
 from baton.frontend.membership import Membership
 
 _SECONDS = (
@@ -44,10 +46,11 @@ class Gaps:
 
 
 class Metrics:
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
+    def __init__(self, health: Health) -> None:
+        self._membership = health.membership
         self._registry = registry = CollectorRegistry()
-        registry.register(_Workers(membership))
+        registry.register(_Workers(health.membership))
+        registry.register(_Parts(health))
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -62,6 +65,7 @@ class Metrics:
         self._requests = counter("requests", "Requests that have ended.", "outcome")
         self._tokens = counter("tokens", "Tokens of prompts and of replies.", "kind")
         self._fallbacks = counter("prefill_fallbacks", "Prompts that a peer let down.")
+        self._handovers = counter("handovers", "Requests that left a decode worker.", "cause")
         self._bytes = counter("kv_transfer_bytes", "KV that decode workers read.", "transport")
         self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival.")
         self._duration = histogram("request_duration_seconds", "From arrival to the last token.")
@@ -79,8 +83,10 @@ class Metrics:
         """Counters start at zero with their model, or a rate would miss their first event."""
         for model in {member.card.model.names[0] for member in self._membership.members.values()}:
             self._fallbacks.labels(model)
-            for outcome in "stop", "length", "cancelled", "error":
+            for outcome in "stop", "length", "cancelled", "refused", "error":
                 self._requests.labels(model, outcome)
+            for cause in get_args(Cause):
+                self._handovers.labels(model, cause)
             for kind in Record("").tokens:
                 self._tokens.labels(model, kind)
         for model, gaps in self.gaps.items():
@@ -105,10 +111,14 @@ class Metrics:
         took_ms = record.first_token_ms - record.routed_ms
         self._error.labels(model).observe(abs(record.plan.chosen.ttft_ms - took_ms) / took_ms)
 
+    def observe_handover(self, model: str, cause: Cause) -> None:
+        self._handovers.labels(model, cause).inc()
+
     def observe_end(self, record: Record) -> None:
         assert record.total_ms is not None
         self._requests.labels(record.model, record.outcome).inc()
-        self._duration.labels(record.model).observe(record.total_ms / 1000)
+        if record.outcome != "refused":
+            self._duration.labels(record.model).observe(record.total_ms / 1000)
 
 
 class _GapHistogram(Collector):
@@ -134,8 +144,12 @@ class _Workers(Collector):
         labels = ["model", "worker", "role", "state"]
         requests = GaugeMetricFamily("baton_worker_requests", "Requests in hand.", labels=labels)
         blocks = GaugeMetricFamily("baton_worker_blocks", "KV blocks of the pool.", labels=labels)
-        for member in (m for m in self._membership.members.values() if m.state == "ready"):
+        states = GaugeMetricFamily("baton_worker_state", "1 for the state it is in.", labels=labels)
+        for member in self._membership.members.values():
             card, load = member.card, member.load
+            states.add_metric([card.model.names[0], card.id, card.role, member.state], 1)
+            if not member.link:
+                continue
             for family, state, value in (
                 (requests, "running", load.running),
                 (requests, "waiting", load.waiting),
@@ -144,4 +158,17 @@ class _Workers(Collector):
                 (blocks, "in_use", load.used_blocks),
             ):
                 family.add_metric([card.model.names[0], card.id, card.role, state], value)
-        yield from (requests, blocks)
+        yield from (requests, blocks, states)
+
+
+class _Parts(Collector):
+    def __init__(self, health: Health) -> None:
+        self._health = health
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = GaugeMetricFamily(
+            "baton_part_up", "0 while serving goes on without it.", labels=["part"]
+        )
+        for part, is_up in self._health.parts().items():
+            family.add_metric([part], is_up)
+        yield family

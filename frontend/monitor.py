@@ -3,18 +3,19 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from baton.frontend import attributes
 from baton.frontend.activity import Activity
-from baton.frontend.history import History, Record
+from baton.frontend.history import Cause, Handover, History, Record
 from baton.frontend.metrics import Metrics
 from baton.frontend.recorder import Recorder
 from baton.frontend.text.reply import Piece
 from baton.router.plan import Plan
 from baton.runtime import tracing
-from baton.runtime.errors import RequestError, one_line
-from baton.runtime.requests import Output, Request
+from baton.runtime.cards import WorkerId
+from baton.runtime.errors import Overloaded, RequestError, one_line
+from baton.runtime.requests import Output, PromptReport, Request
 from baton.runtime.timing import now_ms
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,9 @@ class Monitor:
         self.history.add(record)
         try:
             yield watch
+        except Overloaded as error:
+            record.outcome, record.error = "refused", str(error)
+            raise
         except Exception as error:
             record.outcome, record.error = "error", one_line(error)
             tracing.mark_failed(scope.span, error)
@@ -69,11 +73,27 @@ class Watch:
     def __init__(self, monitor: Monitor, record: Record) -> None:
         self.texts: list[str] | None = None  # Kept only for a trace that is to hold them.
         self._metrics, self._activity, self._record = monitor.metrics, monitor.activity, record
-        self._heard_ms = 0.0
+        self._heard_ms = record.received_ms
+        self._first_plan: Plan | None = None
 
     def routed(self, plan: Plan) -> None:
         record = self._record
-        record.plan, record.routed_ms, record.attempts = plan, record.elapsed_ms(), 1
+        record.attempts += 1
+        self._first_plan = self._first_plan or plan
+        if record.handovers:
+            record.handovers[-1].target = plan.chosen.decode
+        if record.first_token_ms is None:
+            record.plan, record.routed_ms = plan, record.elapsed_ms()
+
+    def interrupted(self, worker: WorkerId, cause: Cause) -> None:
+        record = self._record
+        record.handovers.append(Handover(worker, cause, record.generated_tokens))
+        self._metrics.observe_handover(record.model, cause)
+        log.log(
+            logging.WARNING if cause == "lost" else logging.INFO,
+            "the request leaves worker %s (%s) after %d tokens",
+            *(worker, cause, record.generated_tokens),
+        )
 
     def heard(self, output: Output, piece: Piece, num_tokens: int) -> None:
         """`num_tokens` is the length of the reply so far."""
@@ -81,10 +101,13 @@ class Watch:
         tally, num_new = self._activity.at(heard_ms), num_tokens - record.generated_tokens
         record.generated_tokens = num_tokens
         tally.generated_tokens += num_new
-        if output.prompt:
-            record.prompt, record.first_token_ms = output.prompt, heard_ms - record.received_ms
+        if output.prompt and record.handovers:
+            self._resumed(output.prompt, heard_ms)
+        if output.prompt and record.first_token_ms is None:
+            record.prompt = self._as_first_attempt(output.prompt)
+            record.first_token_ms = heard_ms - record.received_ms
             tally.prompt_tokens += record.prompt_tokens
-            tally.cached_tokens += output.prompt.cached_tokens
+            tally.cached_tokens += record.prompt.cached_tokens
             tally.ttft.add(record.first_token_ms)
             self._metrics.observe_first_token(record)
         elif num_new:
@@ -104,12 +127,27 @@ class Watch:
         record.total_ms = record.elapsed_ms()
         tally.requests += 1
         tally.errors += record.outcome == "error"
+        tally.refusals += record.outcome == "refused"
         self._metrics.observe_end(record)
         _log_end(record)
 
+    def _resumed(self, report: PromptReport, heard_ms: float) -> None:
+        handover = self._record.handovers[-1]
+        handover.pause_ms = heard_ms - self._heard_ms
+        # The last known token was never computed anywhere.
+        num_known = self._record.prompt_tokens + handover.at_token - 1
+        handover.recomputed_tokens = num_known - report.cached_tokens
+
+    def _as_first_attempt(self, report: PromptReport) -> PromptReport:
+        """What an earlier attempt computed is no cache hit, though it looks like one."""
+        if not (self._record.handovers and self._first_plan):
+            return report
+        expected = self._first_plan.chosen.cached_tokens
+        return replace(report, cached_tokens=min(report.cached_tokens, expected))
+
 
 def _log_end(record: Record) -> None:
-    level = logging.WARNING if record.error else logging.INFO
+    level = logging.WARNING if record.outcome == "error" else logging.INFO
     if not log.isEnabledFor(level):
         return
     decode, first_ms = record.decode_worker, record.first_token_ms
@@ -119,6 +157,7 @@ def _log_end(record: Record) -> None:
         "outcome": record.outcome,
         "prefill_worker": record.prefill_worker,
         "decode_worker": decode,
+        "attempts": record.attempts,
         "fallback": record.prompt.fallback,
         "tokens": record.tokens,
         "first_token_ms": first_ms and round(first_ms, 1),

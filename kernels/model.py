@@ -66,6 +66,10 @@ class Model(Protocol[Hidden]):
 
     spec: ModelSpec
 
+    @property
+    def num_stages_run(self) -> int:
+        """It rises within a call to `run`, and any thread may read it."""
+
     def embed(self, batch: Batch) -> Hidden: ...
 
     def run(self, batch: Batch, hidden: Hidden, stages: range) -> None:

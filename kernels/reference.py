@@ -54,6 +54,7 @@ class ReferenceModel:
     ) -> None:
         torch.set_num_threads(num_threads)
         self.spec = spec
+        self.num_stages_run = 0
         self._embedding = _Projection(Linear(weights.embedding()))
         self._layers = [_Layer(weights.layer(index)) for index in range(spec.num_layers)]
         self._final_norm = _to_torch(weights.final_norm()).float()
@@ -87,6 +88,7 @@ class ReferenceModel:
                 case Stage.MLP:
                     x = self._norm(hidden.residual, layer.mlp_norm)
                     hidden.residual += layer.down(functional.silu(layer.gate(x)) * layer.up(x))
+            self.num_stages_run += 1
 
     def select(self, hidden: Activations, rows: Indices) -> Activations:
         return Activations(hidden.residual[torch.from_numpy(rows).long()], heads=torch.empty(0))

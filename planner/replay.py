@@ -120,7 +120,8 @@ class _Replay:
         for name, worker in self._workers.items():
             self._router.apply(name, worker.report(), self._clock.now_ms)
         # A reply's length is not known in advance, so the router is not told the trace's.
-        limit, workers = self._scenario.kv_cache_tokens, list(self._workers)
+        limit = self._scenario.kv_cache_tokens
+        workers = {name: worker.card.role for name, worker in self._workers.items()}
         prompt = Prompt(request.id, len(request.prompt), limit, {_FINGERPRINT: names}, workers)
         return self._router.plan(prompt, self._clock.now_ms)
 

@@ -23,6 +23,26 @@ class Prompt(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
+    class WorkersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class TraceEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -49,16 +69,20 @@ class Prompt(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    MAY_BE_REFUSED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     num_tokens: _builtins.int
     max_tokens: _builtins.int
     commit: _builtins.bool
     """False: nothing will run."""
+    priority: _builtins.int
+    may_be_refused: _builtins.bool
     @_builtins.property
     def names(self) -> _containers.RepeatedCompositeFieldContainer[Global___Names]: ...
     @_builtins.property
-    def workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those that the plan may use."""
+    def workers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Those that the plan may use, with their roles."""
 
     @_builtins.property
     def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -71,13 +95,15 @@ class Prompt(_message.Message):
         num_tokens: _builtins.int = ...,
         max_tokens: _builtins.int = ...,
         names: _abc.Iterable[Global___Names] | None = ...,
-        workers: _abc.Iterable[_builtins.str] | None = ...,
+        workers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         commit: _builtins.bool = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        priority: _builtins.int = ...,
+        may_be_refused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "max_tokens", b"max_tokens", "names", b"names", "num_tokens", b"num_tokens", "request_id", b"request_id", "trace", b"trace", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "max_tokens", b"max_tokens", "may_be_refused", b"may_be_refused", "names", b"names", "num_tokens", b"num_tokens", "priority", b"priority", "request_id", b"request_id", "trace", b"trace", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,6 +171,7 @@ class Plan(_message.Message):
     CHOSEN_FIELD_NUMBER: _builtins.int
     YIELD_MS_FIELD_NUMBER: _builtins.int
     CANDIDATES_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
     yield_ms: _builtins.float
     @_builtins.property
     def chosen(self) -> Global___Candidate:
@@ -152,20 +179,47 @@ class Plan(_message.Message):
 
     @_builtins.property
     def candidates(self) -> _containers.RepeatedCompositeFieldContainer[Global___Candidate]: ...
+    @_builtins.property
+    def refusal(self) -> Global___Refusal:
+        """In place of the rest."""
+
     def __init__(
         self,
         *,
         chosen: Global___Candidate | None = ...,
         yield_ms: _builtins.float = ...,
         candidates: _abc.Iterable[Global___Candidate] | None = ...,
+        refusal: Global___Refusal | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "refusal", b"refusal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "chosen", b"chosen", "yield_ms", b"yield_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["candidates", b"candidates", "chosen", b"chosen", "refusal", b"refusal", "yield_ms", b"yield_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class Refusal(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_S_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    retry_after_s: _builtins.int
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        retry_after_s: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "retry_after_s", b"retry_after_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
 
 @_typing.final
 class Candidate(_message.Message):

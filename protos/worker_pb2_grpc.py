@@ -44,6 +44,11 @@ class WorkerStub:
                 request_serializer=baton_dot_protos_dot_worker__pb2.WatchRequest.SerializeToString,
                 response_deserializer=baton_dot_protos_dot_worker__pb2.Report.FromString,
                 _registered_method=True)
+        self.Change = channel.unary_unary(
+                '/baton.v1.Worker/Change',
+                request_serializer=baton_dot_protos_dot_worker__pb2.Wish.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_worker__pb2.Status.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -63,6 +68,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Change(self, request, context):
+        """An operator's wish. It returns at once, and every frontend hears of it on its stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -75,6 +87,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=baton_dot_protos_dot_worker__pb2.WatchRequest.FromString,
                     response_serializer=baton_dot_protos_dot_worker__pb2.Report.SerializeToString,
+            ),
+            'Change': grpc.unary_unary_rpc_method_handler(
+                    servicer.Change,
+                    request_deserializer=baton_dot_protos_dot_worker__pb2.Wish.FromString,
+                    response_serializer=baton_dot_protos_dot_worker__pb2.Status.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,6 +148,33 @@ class Worker:
             '/baton.v1.Worker/Watch',
             baton_dot_protos_dot_worker__pb2.WatchRequest.SerializeToString,
             baton_dot_protos_dot_worker__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Change(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Worker/Change',
+            baton_dot_protos_dot_worker__pb2.Wish.SerializeToString,
+            baton_dot_protos_dot_worker__pb2.Status.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class WorkerStub:
     """What a frontend needs to turn text into this model's tokens and back."""
     Watch: _grpc.UnaryStreamMultiCallable[_worker_pb2.WatchRequest, _worker_pb2.Report]
     """A snapshot of the cache, then its changes. Each report carries the load."""
+    Change: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Wish, _worker_pb2.Status]
+    """An operator's wish. It returns at once, and every frontend hears of it on its stream."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -47,6 +49,8 @@ class WorkerAsyncStub(WorkerStub):
     """What a frontend needs to turn text into this model's tokens and back."""
     Watch: _aio.UnaryStreamMultiCallable[_worker_pb2.WatchRequest, _worker_pb2.Report]  # type: ignore[assignment]
     """A snapshot of the cache, then its changes. Each report carries the load."""
+    Change: _aio.UnaryUnaryMultiCallable[_worker_pb2.Wish, _worker_pb2.Status]  # type: ignore[assignment]
+    """An operator's wish. It returns at once, and every frontend hears of it on its stream."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -64,6 +68,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.Report], _abc.AsyncIterator[_worker_pb2.Report]]:
         """A snapshot of the cache, then its changes. Each report carries the load."""
+
+    @_abc_1.abstractmethod
+    def Change(
+        self,
+        request: _worker_pb2.Wish,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Status, _abc.Awaitable[_worker_pb2.Status]]:
+        """An operator's wish. It returns at once, and every frontend hears of it on its stream."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -8,6 +8,7 @@ from baton.router.plan import Candidate, Prompt
 from baton.router.view import WorkerView
 from baton.runtime.blocks import BlockName
 from baton.runtime.cards import WorkerId
+from baton.runtime.requests import PRIORITY_MS
 from baton.runtime.settings import RouterSettings
 
 Depths = Mapping[WorkerId, int]  # How many of the prompt's leading blocks each worker has.
@@ -46,6 +47,7 @@ class CostModel:
         now_ms: float,
     ) -> None:
         self._settings, self._prompt, self._now_ms = settings, prompt, now_ms
+        self._arrival_ms = now_ms + prompt.priority * PRIORITY_MS  # As queues will count it.
         self._names = names[: (prompt.num_tokens - 1) // block_size]
         self._block_size, self._pools, self._tiers = block_size, pools, tiers
         self._num_whole = (prompt.num_tokens - 1) // block_size * block_size
@@ -83,10 +85,10 @@ class CostModel:
             depth, supplier = view.coming(self._names, depth)
         num_cached, gather_ms, holder = self._gather(view, depth * size)
 
-        decodes = view.card.role == "decode"
+        decodes = self._prompt.workers[view.card.id] == "decode"
         end = self._prompt.num_tokens if decodes else self._num_whole
         compute_ms = timing.prefill_ms(num_cached, end)
-        due_ms, supplied_ms = self._now_ms + self._ageing * compute_ms, 0.0
+        due_ms, supplied_ms = self._arrival_ms + self._ageing * compute_ms, 0.0
         if supplier:
             due_ms = max(due_ms, supplier.due_ms)
             supplied_ms = supplier.lands_ms - self._now_ms if supplier.lands_ms else 0.0

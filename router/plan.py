@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.runtime.blocks import BlockName
-from baton.runtime.cards import Fingerprint, Peer, WorkerId
+from baton.runtime.cards import Fingerprint, Peer, Role, WorkerId
 from baton.runtime.requests import Route
 
 
@@ -16,7 +16,9 @@ class Prompt:
     max_tokens: int
     # Names are rooted in a fingerprint, and a model's workers differ in theirs during an upgrade.
     names: Mapping[Fingerprint, Sequence[BlockName]]
-    workers: Sequence[WorkerId]  # Those that serve its model, and that its frontend can reach.
+    workers: Mapping[WorkerId, Role]  # Those of its model that its frontend finds ready.
+    priority: int = 0
+    may_be_refused: bool = False
 
 
 class Candidate(NamedTuple):
@@ -41,7 +43,7 @@ class Plan:
     yield_ms: float  # For how long prompts that arrive later may pass it in the queue.
     candidates: Sequence[Candidate]
 
-    def route(self, find: Callable[[WorkerId], Peer | None]) -> Route:
+    def route(self, find: Callable[[WorkerId], Peer | None], priority: int = 0) -> Route:
         """`find` gives None for a worker that has left since, whose part is then done without."""
         prefill, holder = self.chosen.prefill, self.chosen.prefix_holder
         return Route(
@@ -49,4 +51,5 @@ class Plan:
             prefix_holder=find(holder) if holder else None,
             cached_tokens=self.chosen.cached_tokens,
             yield_ms=self.yield_ms,
+            priority=priority,
         )

@@ -1,10 +1,11 @@
 """Both ends of the call to a standalone router."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import grpc
 
@@ -14,15 +15,14 @@ from baton.router.plan import Candidate, Plan, Prompt
 from baton.router.routing import Routing
 from baton.runtime import rpc, tracing, wire
 from baton.runtime.blocks import split_names
-from baton.runtime.cards import Fingerprint
-from baton.runtime.errors import RequestError, Unavailable
+from baton.runtime.cards import Fingerprint, Role
+from baton.runtime.errors import Overloaded, RequestError, Unavailable
 from baton.runtime.settings import RouterSettings
-from baton.runtime.timing import now_ms
 
 log = logging.getLogger(__name__)
 
 _PLAN_TIMEOUT_S = 1.0
-_RETRY_MS = 1000
+_PROBE_GAP_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,13 @@ class RouterService:
             for each in request.names
         }
         prompt = Prompt(
-            request.request_id, request.num_tokens, request.max_tokens, names, request.workers
+            request.request_id,
+            request.num_tokens,
+            request.max_tokens,
+            names,
+            cast(dict[str, Role], dict(request.workers)),
+            request.priority,
+            request.may_be_refused,
         )
         tracer = self.tracer if request.commit else tracing.Tracer()  # A dry run has no trace.
         try:
@@ -44,6 +50,8 @@ class RouterService:
                 plan = await self.routing.plan(prompt, request.commit)
         except Unavailable:
             return pb.Plan()
+        except Overloaded as error:
+            return pb.Plan(refusal=pb.Refusal(reason=str(error), retry_after_s=error.retry_after_s))
         chosen, *candidates = (pb.Candidate(**c._asdict()) for c in (plan.chosen, *plan.candidates))
         return pb.Plan(chosen=chosen, yield_ms=plan.yield_ms, candidates=candidates)
 
@@ -60,25 +68,30 @@ class RemoteRouting:
 
     def __init__(self, channel: grpc.aio.Channel, address: str, fallback: Routing) -> None:
         self._stub, self._address, self._fallback = RouterStub(channel), address, fallback
-        self._retry_at_ms: float | None = None  # Set while it is failing.
+        self.is_up = True
 
     async def plan(self, prompt: Prompt, commit: bool) -> Plan:
-        if self._retry_at_ms is None or now_ms() >= self._retry_at_ms:
-            if self._retry_at_ms is not None:  # One request at a time finds out whether it is back.
-                self._retry_at_ms = now_ms() + 1000 * _PLAN_TIMEOUT_S + _RETRY_MS
+        if self.is_up:
             try:
-                plan = await self._ask(prompt, commit)
-            except Unavailable as error:
-                if self._retry_at_ms is None:
-                    log.warning("planning here, for the router at %s: %s", self._address, error)
-                self._retry_at_ms = now_ms() + _RETRY_MS
-            else:
-                if self._retry_at_ms is not None:
-                    log.info("the router at %s is planning again", self._address)
-                self._retry_at_ms = None
-                if plan:
+                if plan := await self._ask(prompt, commit):
                     return plan
+            except Unavailable as error:
+                self._note_failure(error)
         return await self._fallback.plan(prompt, commit)
+
+    async def watch(self) -> NoReturn:
+        """Finds out when the router goes or comes back, so that no request has to."""
+        while True:
+            try:
+                with rpc.failing_as(Unavailable):
+                    await self._stub.ChangePolicy(pb.Policy(json="{}"), timeout=_PLAN_TIMEOUT_S)
+            except Unavailable as error:
+                self._note_failure(error)
+            else:
+                if not self.is_up:
+                    log.info("the router at %s is planning again", self._address)
+                self.is_up = True
+            await asyncio.sleep(_PROBE_GAP_S)
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
         request = pb.Policy(json=json.dumps(changes))
@@ -101,11 +114,15 @@ class RemoteRouting:
                 for key, names in prompt.names.items()
             ],
             workers=prompt.workers,
+            priority=prompt.priority,
+            may_be_refused=prompt.may_be_refused,
             commit=commit,
             trace=tracing.carrier(),
         )
         with rpc.failing_as(Unavailable):
             plan = await self._stub.Choose(request, timeout=_PLAN_TIMEOUT_S)
+        if plan.HasField("refusal"):
+            raise Overloaded(plan.refusal.reason, plan.refusal.retry_after_s)
         if not plan.HasField("chosen"):
             return None
         chosen, *candidates = (
@@ -113,3 +130,8 @@ class RemoteRouting:
             for message in (plan.chosen, *plan.candidates)
         )
         return Plan(chosen, plan.yield_ms, candidates)
+
+    def _note_failure(self, error: Unavailable) -> None:
+        if self.is_up:
+            log.warning("planning here, for the router at %s: %s", self._address, error)
+        self.is_up = False

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from random import Random
 
+from baton.router.admission import Admission
 from baton.router.costs import CostModel, Estimate
 from baton.router.guess import GuessedCache
 from baton.router.index import KvIndex
@@ -12,6 +13,7 @@ from baton.router.view import Booking, WorkerView
 from baton.runtime.cards import Role, WorkerCard, WorkerId
 from baton.runtime.errors import Unavailable
 from baton.runtime.events import Report
+from baton.runtime.requests import PRIORITY_MS
 from baton.runtime.settings import RouterSettings
 
 
@@ -24,6 +26,7 @@ class Router:
         self._pools = KvIndex()
         self._tiers: defaultdict[str, KvIndex] = defaultdict(KvIndex)
         self._guesses: dict[WorkerId, GuessedCache] = {}
+        self._admission = Admission(self.views)
         self.configure(settings)
 
     def configure(self, settings: RouterSettings) -> None:
@@ -61,7 +64,12 @@ class Router:
             self._tiers[tier.name].update(worker, tier.stored, tier.removed)
 
     def plan(self, prompt: Prompt, now_ms: float, commit: bool = True) -> Plan:
-        """With `commit`, later plans count this one until its workers report it themselves."""
+        """With `commit`, later plans count this one until its workers report it themselves.
+
+        Raises:
+            Unavailable: No decode worker can take the prompt.
+            Overloaded: The prompt may be refused, and no plan would serve it in time.
+        """
         decode, prefill = self._estimate(prompt, now_ms)
         if not decode:
             raise Unavailable("no decode worker is ready for this request")
@@ -69,6 +77,8 @@ class Router:
             prefill = []
         pools = Pools(decode, prefill, prompt.num_tokens, now_ms)
         chosen, candidates = self._policy.choose(pools, commit)
+        if prompt.may_be_refused:
+            chosen = self._admission.admit(self.settings, prompt, chosen, candidates, now_ms)
         yield_ms = self.settings.ageing * chosen.compute_ms * self.settings.sorts_queues
         plan = Plan(chosen, yield_ms, candidates)
         if commit:
@@ -94,7 +104,7 @@ class Router:
                 now_ms,
             )
             for role, found in estimates.items():
-                pool = [view for view in alike if view.card.role == role]
+                pool = [view for view in alike if prompt.workers[view.card.id] == role]
                 found += map(model.estimate, model.shortlist(pool))
         return estimates["decode"], estimates["prefill"]
 
@@ -106,7 +116,7 @@ class Router:
             booking = Booking(
                 names,
                 booked_ms=now_ms,
-                due_ms=now_ms + plan.yield_ms,
+                due_ms=now_ms + prompt.priority * PRIORITY_MS + plan.yield_ms,
                 work_ms=chosen.compute_ms * computes,
                 num_tokens=(prompt.num_tokens - chosen.cached_tokens) * computes,
                 stream_tokens=prompt.num_tokens * (worker == chosen.decode),

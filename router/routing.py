@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 class Routing(Protocol):
     async def plan(self, prompt: Prompt, commit: bool) -> Plan:
-        """Raises `Unavailable` if no decode worker can take the prompt."""
+        """Raises as `Router.plan` does."""
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
         """Returns the policy now in force. A `RequestError` leaves it as it was."""

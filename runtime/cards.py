@@ -12,6 +12,7 @@ PROTOCOL_VERSION = 1
 
 WorkerId = str
 Role = Literal["prefill", "decode"]
+WorkerState = Literal["ready", "draining", "stuck"]
 
 
 def new_worker_id() -> WorkerId:
@@ -68,9 +69,21 @@ class Peer:
 
 
 @dataclass(frozen=True, slots=True)
+class Status:
+    """What can change about a worker. It tells each frontend itself, not through discovery."""
+
+    role: Role
+    state: WorkerState = "ready"
+
+    @property
+    def decodes(self) -> bool:
+        return self.role == "decode" and self.state == "ready"
+
+
+@dataclass(frozen=True, slots=True)
 class WorkerCard:
     id: WorkerId
-    role: Role
+    role: Role  # In discovery, the one that it started with.
     address: str
     host: str
     pid: int
@@ -81,6 +94,7 @@ class WorkerCard:
     transports: tuple[str, ...]  # Best first.
     num_blocks: int
     sends_kv_events: bool = True
+    max_num_seqs: int = 64
 
     @property
     def peer(self) -> Peer:

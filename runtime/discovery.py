@@ -13,6 +13,10 @@ Members = Mapping[WorkerId, WorkerCard]
 
 
 class Discovery(Protocol):
+    @property
+    def is_up(self) -> bool:
+        """False while it cannot be read, as its watches and registrations have found."""
+
     def register(self, card: WorkerCard) -> AbstractAsyncContextManager[None]:
         """Be a member for the length of the block.
 

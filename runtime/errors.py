@@ -39,6 +39,18 @@ class Unavailable(BatonError):
     """No worker can serve the request now, or the one that was serving it is gone."""
 
 
+class Overloaded(BatonError):
+    """The request could not be served in time, so it was not begun."""
+
+    def __init__(self, message: str, retry_after_s: int) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class Conflict(RequestError):
+    """An operator's wish does not fit the cluster as it is now."""
+
+
 class EngineError(BatonError):
     """A worker failed to compute a valid request."""
 

@@ -59,6 +59,10 @@ class EtcdDiscovery:
         self._unreadable: set[bytes] = set()
         self._failing: set[object] = set()  # The keys and watches that etcd last failed.
 
+    @property
+    def is_up(self) -> bool:
+        return not self._failing
+
     @asynccontextmanager
     async def register(self, card: WorkerCard) -> AsyncIterator[None]:
         key, record, lease = card.id.encode(), card_to_record(card), None

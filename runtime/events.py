@@ -67,6 +67,10 @@ class ReportSource(Protocol):
 
 
 class EventBus(Protocol):
+    @property
+    def is_up(self) -> bool:
+        """False while its server is away."""
+
     def reports(self, worker: Peer) -> AsyncGenerator[Report]:
         """A snapshot, then every later report in order. Where one was lost, a new snapshot.
 

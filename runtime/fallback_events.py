@@ -23,6 +23,10 @@ class FallbackBus:
     def __init__(self, preferred: EventBus, other: EventBus) -> None:
         self._preferred, self._other = preferred, other
 
+    @property
+    def is_up(self) -> bool:
+        return self._preferred.is_up
+
     async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
         failure = _Failure()
         while True:

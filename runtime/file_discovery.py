@@ -28,6 +28,10 @@ class FileDiscovery:
         except OSError as error:
             raise self._unusable(error) from error
 
+    @property
+    def is_up(self) -> bool:
+        return os.access(self._folder, os.R_OK | os.X_OK)
+
     @asynccontextmanager
     async def register(self, card: WorkerCard) -> AsyncIterator[None]:
         path = self._folder / f"{card.id}{_SUFFIX}"

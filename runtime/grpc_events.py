@@ -1,6 +1,7 @@
 """The event bus of a cluster that has none: each router asks each worker directly."""
 
 from collections.abc import AsyncGenerator
+from dataclasses import dataclass
 
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import WorkerStub
@@ -8,12 +9,17 @@ from baton.runtime import rpc, wire
 from baton.runtime.cards import Peer
 from baton.runtime.errors import Unavailable
 from baton.runtime.events import Report
+from baton.runtime.trust import ANYONE, Trust
 
 
+@dataclass(frozen=True, slots=True)
 class GrpcEventBus:
+    trust: Trust = ANYONE
+    is_up = True
+
     async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
         with rpc.failing_as(Unavailable):
-            async with rpc.open_channel(worker.address) as channel:
+            async with rpc.open_channel(worker.address, self.trust) as channel:
                 while True:
                     call = WorkerStub(channel).Watch(pb.WatchRequest(), metadata=rpc.to(worker))
                     number = 0

@@ -94,6 +94,10 @@ class NatsConnection:
             await _close(self._client)
 
     @property
+    def is_up(self) -> bool:
+        return self._client.is_connected
+
+    @property
     def max_payload(self) -> int:
         return self._client.max_payload
 

@@ -40,6 +40,10 @@ class NatsEventBus:
         self._connection = connection
         self._unreadable: set[WorkerId] = set()
 
+    @property
+    def is_up(self) -> bool:
+        return self._connection.is_up
+
     async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
         async with self._connection.subscribe(_subject("reports", worker.id)) as inbox:
             listener = _Listener(self._connection, worker.id, inbox, self._warn_once)

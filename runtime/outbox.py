@@ -16,9 +16,13 @@ class Outbox(Generic[Item]):
         self._items.append(item)
         self._filled.set()
 
+    def nudge(self) -> None:
+        """Make the next `take` return at once, even with nothing."""
+        self._filled.set()
+
     async def take(self, patience_s: float | None = None) -> list[Item]:
         """Everything put so far. Empty if nothing came within `patience_s`."""
-        if not self._items:
+        if not self._filled.is_set():
             with suppress(TimeoutError):
                 async with asyncio.timeout(patience_s):
                     await self._filled.wait()

@@ -9,6 +9,9 @@ from baton.runtime.errors import ContextLengthExceeded, RequestError
 
 FinishReason = Literal["stop", "length"]
 
+# A level of priority counts as this much waiting, so that even the lowest is served in the end.
+PRIORITY_MS = 60_000.0
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -33,6 +36,15 @@ class Request:
     max_tokens: int
     stop_token_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
+    priority: int = 0  # Lower goes first. It reaches workers in the route.
+    output: Sequence[int] = ()  # What earlier workers made of it. It counts toward `max_tokens`.
+
+    @property
+    def num_known(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+    def known_tokens(self) -> list[int]:
+        return [*self.prompt, *self.output]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +56,7 @@ class Route:
     prefix_holder: Peer | None = None
     cached_tokens: int = 0  # Those that are expected to need no computing.
     yield_ms: float = 0.0  # For how long prompts that arrive later may pass it.
+    priority: int = 0
 
 
 UNPLANNED = Route()

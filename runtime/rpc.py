@@ -13,9 +13,10 @@ from baton.runtime.cards import Peer, WorkerId
 from baton.runtime.errors import BatonError
 from baton.runtime.network import join_address, listen
 from baton.runtime.tasks import keep_cancellation
+from baton.runtime.trust import ANYONE, Trust
 
 HEARTBEAT_S = 0.5  # A stream with nothing to say says so this often.
-SILENCE_S = 3.0  # A peer that is quiet for this long is taken for frozen.
+SILENCE_S = 2.5  # A peer that is quiet for this long is taken for frozen.
 
 _ADDRESSEE = "baton-worker-id"
 _MAX_MESSAGE_BYTES = 256 << 20  # Tokenizers and cache snapshots are far above gRPC's 4 MiB.
@@ -28,7 +29,7 @@ _IDLE_CHANNEL_S = 30.0
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def bind_server(host: str, port: int) -> tuple[grpc.aio.Server, int]:
+def bind_server(host: str, port: int, trust: Trust) -> tuple[grpc.aio.Server, int]:
     """A server that has not started, and the port that it bound."""
     listen(host, port, "--rpc-port").close()  # gRPC does not say why a bind failed.
     # Left on, port reuse would let two workers share a port and each get half of the calls.
@@ -50,7 +51,7 @@ async def running(server: grpc.aio.Server, *health_names: str) -> AsyncIterator[
         await server.stop(grace=None)
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
+def open_channel(address: str, trust: Trust = ANYONE) -> grpc.aio.Channel:
     # Prompts never go through an `http_proxy`, and a new channel inherits no old one's back-off.
     options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     options.append(("grpc.max_reconnect_backoff_ms", 1000))  # Unset, it grows to two minutes.
@@ -119,7 +120,7 @@ async def answered_in_time(kind: type[BatonError]) -> AsyncIterator[Callable[[],
             with failing_as(kind):
                 yield heard
     except TimeoutError:
-        raise kind(f"it was silent for {SILENCE_S:.0f} s") from None
+        raise kind(f"it was silent for {SILENCE_S:g} s") from None
     finally:
         timer.cancel()
 
@@ -133,7 +134,8 @@ async def write(call: grpc.aio.StreamStreamCall[Any, Any], message: Any) -> None
 class Channels:
     """Channels to peers that come and go. Each is shared while in use, and closed once idle."""
 
-    def __init__(self) -> None:
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
         self._channels: dict[Peer, grpc.aio.Channel] = {}
         self._users: Counter[Peer] = Counter()
         self._last_used: dict[Peer, float] = {}
@@ -143,7 +145,7 @@ class Channels:
         now = asyncio.get_running_loop().time
         await self._close_unused(before=now() - _IDLE_CHANNEL_S)
         if peer not in self._channels:
-            self._channels[peer] = open_channel(peer.address)
+            self._channels[peer] = open_channel(peer.address, self._trust)
         self._users[peer] += 1
         try:
             yield self._channels[peer]

@@ -21,11 +21,13 @@ class Section:
 
 _WORKERS = ("prefill-worker", "decode-worker")
 _SERVICES = ("serve", "frontend", "router", *_WORKERS)
+_OPERATING = ("status", "drain", "role")
 FILE = Section("Config file", (*_SERVICES, "replay", "doctor"))
 MODEL = Section("Model", ("serve", "frontend", *_WORKERS, "doctor"))
 CLUSTER = Section("Local cluster", ("serve", "doctor"))
 HTTP = Section("Frontend", ("serve", "frontend", "doctor"))
 ROUTER = Section("Router", ("serve", "frontend", "router", "replay", "doctor"))
+ADMISSION = Section("Admission", ("serve", "frontend", "router", "doctor"))
 EVENTS = Section("KV events", (*_SERVICES, "replay", "doctor"))
 ENGINE = Section("Engine", ("serve", *_WORKERS, "doctor"))
 TIERS = Section("KV tiers", ("serve", *_WORKERS, "doctor"))
@@ -33,8 +35,10 @@ RPC = Section("gRPC", ("router", *_WORKERS))
 WORKER = Section("Worker address", _WORKERS)
 PROCESS = Section("Process", (*_SERVICES, "doctor"))
 DISCOVERY = Section("Discovery and event bus", (*_SERVICES, "doctor"))
-ADMIN = Section("Admin key", ("serve", "frontend", "status", "doctor"))
-CLIENT = Section("Client", ("status",))
+TRUST = Section("Trust between services", (*_SERVICES, "doctor"))
+DRAIN = Section("Draining", ("serve", "frontend", *_WORKERS, "doctor"))
+ADMIN = Section("Admin key", ("serve", "frontend", *_OPERATING, "doctor"))
+CLIENT = Section("Client", _OPERATING)
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +89,7 @@ UserPath = Annotated[Path, AfterValidator(_expanded)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
 Port = Annotated[int, Field(ge=0, le=65535)]
+Seconds = Annotated[float, Field(ge=0, le=1e6)]
 RouterMode = Literal["latency", "kv", "least-loaded", "round-robin", "random"]
 Disaggregation = Literal["auto", "always", "never"]
 
@@ -119,6 +124,21 @@ class RouterSettings(_Table):
     reply_tokens: Annotated[
         Count, Doc(ROUTER, "The length that a reply is taken to have, unless its limit is less.")
     ] = 256
+    admission: Annotated[
+        Literal["auto", "strict", "patient"],
+        Doc(ADMISSION, "auto is patient, but strict while more comes than the queues can hold."),
+    ] = "auto"
+    max_queued: Annotated[
+        int, Field(ge=0, lt=2**31), Doc(ADMISSION, "Requests that may wait for a worker's places.")
+    ] = 512
+    max_wait: Annotated[
+        Seconds, Doc(ADMISSION, "Seconds of predicted waiting past which a request is refused.")
+    ] = 60.0
+    max_slowdown: Annotated[
+        float,
+        Field(gt=1, le=1e6),
+        Doc(ADMISSION, "When strict, the latency allowed, as a multiple of an idle cluster's."),
+    ] = 5.0
 
     @property
     def sorts_queues(self) -> bool:
@@ -172,6 +192,16 @@ class Settings(_Table):
     record_trace: Annotated[
         UserPath | None, Doc(HTTP, "A file to append traffic to, without text, for `baton replay`.")
     ] = None
+
+    max_attempts: Annotated[
+        Count, Doc(HTTP, "A request fails once this many workers have been lost under it.")
+    ] = 4
+    failover_timeout: Annotated[
+        Seconds, Doc(HTTP, "Seconds for which a request that lost its worker waits for another.")
+    ] = 30.0
+    drain_timeout: Annotated[
+        Seconds, Doc(DRAIN, "Seconds from SIGTERM or `baton drain` until it stops in any case.")
+    ] = 30.0
 
     admin_key: Annotated[
         Text | None,
@@ -265,6 +295,20 @@ class Settings(_Table):
     log_format: Annotated[
         Literal["text", "json"], Doc(PROCESS, "Either is one line for each record.")
     ] = "text"
+
+    cluster_secret: Annotated[
+        Text | None,
+        Doc(TRUST, "The same on every service. It turns on mutual TLS.", is_secret=True),
+    ] = None
+    cluster_ca_file: Annotated[
+        UserPath | None, Doc(TRUST, "For mutual TLS with your own certificates: their CA.")
+    ] = None
+    cluster_cert_file: Annotated[UserPath | None, Doc(TRUST, "This service's certificate.")] = None
+    cluster_key_file: Annotated[UserPath | None, Doc(TRUST, "Its private key.")] = None
+    cluster_trust: Annotated[
+        Literal["auto", "insecure"],
+        Doc(TRUST, "insecure lets services talk off loopback with no secret and no TLS."),
+    ] = "auto"
 
     discovery_backend: Annotated[
         Literal["auto", "file", "etcd"],

@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from baton.protos import worker_pb2 as pb
 from baton.runtime import tracing
 from baton.runtime.blocks import split_names
-from baton.runtime.cards import Peer
+from baton.runtime.cards import Peer, Status
 from baton.runtime.events import Job, Load, Report, TierReport
 from baton.runtime.requests import FinishReason, Output, PromptReport, Request, Route, Sampling
 from baton.runtime.text_files import TextFiles
@@ -59,10 +59,15 @@ def route_from_wire(route: pb.Route) -> Route:
         prefix_holder=holder and record(Peer, holder),
         cached_tokens=route.cached_tokens,
         yield_ms=route.yield_ms,
+        priority=route.priority,
     )
 
 
-def start_to_wire(request: Request, route: Route) -> pb.Start:
+def status_to_wire(status: Status) -> pb.Status:
+    return pb.Status(**_values(status))
+
+
+def start_to_wire(request: Request, route: Route, wants_receipt: bool = False) -> pb.Start:
     return pb.Start(
         request=pb.Request(
             id=request.id,
@@ -71,9 +76,11 @@ def start_to_wire(request: Request, route: Route) -> pb.Start:
             max_tokens=request.max_tokens,
             stop_token_ids=request.stop_token_ids,
             cache_salt=request.cache_salt,
+            output=request.output,
         ),
         route=route_to_wire(route),
         trace=tracing.carrier(),
+        wants_receipt=wants_receipt,
     )
 
 
@@ -85,6 +92,7 @@ def start_from_wire(start: pb.Start) -> tuple[Request, Route]:
         max_tokens=start.request.max_tokens,
         stop_token_ids=frozenset(start.request.stop_token_ids),
         cache_salt=start.request.cache_salt,
+        output=list(start.request.output),
     )
     return request, route_from_wire(start.route)
 

@@ -98,7 +98,7 @@ class Borrower:
         try:
             await landing.written(read, targets, timeout_s)
         except TimeoutError:
-            problem = f"the {offer.transport} read stalled for {timeout_s:.0f} s"
+            problem = f"the {offer.transport} read stalled for {timeout_s:.1f} s"
             raise TransferError(problem) from None
 
 

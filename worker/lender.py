@@ -55,7 +55,7 @@ class LenderService:
         await context.write(pb.LenderMessage(offer=offer))
         block_bytes, index = self.engine.memory.layout.block_bytes, opening.first_block
         async with self._loan(opening) as loan:
-            while blocks := await _next_blocks(context, loan, index):
+            while blocks := await self._next_blocks(context, loan, index):
                 del blocks[most_blocks_per_chunk(block_bytes) :]
                 chunk = pb.Chunk(blocks=blocks, cached_tokens=loan.num_cached_tokens)
                 await _tell(context, loan, pb.LenderMessage(chunk=chunk))
@@ -77,14 +77,15 @@ class LenderService:
             return self.compute(opening)
         return self.engine.lend_cached(list(opening.tokens), opening.cache_salt)
 
-
-async def _next_blocks(context: rpc.Context, loan: Loan, index: int) -> list[int]:
-    while True:
-        try:
-            async with asyncio.timeout(rpc.HEARTBEAT_S):
-                return await loan.blocks_from(index)
-        except TimeoutError:
-            await _tell(context, loan, pb.LenderMessage(heartbeat=pb.Signal()))
+    async def _next_blocks(self, context: rpc.Context, loan: Loan, index: int) -> list[int]:
+        while True:
+            try:
+                async with asyncio.timeout(rpc.HEARTBEAT_S):
+                    return await loan.blocks_from(index)
+            except TimeoutError:
+                if self.engine.stepper.is_stuck:
+                    raise BorrowError("its engine is stuck") from None
+                await _tell(context, loan, pb.LenderMessage(heartbeat=pb.Signal()))
 
 
 async def _tell(context: rpc.Context, loan: Loan, message: pb.LenderMessage) -> None:
@@ -97,7 +98,7 @@ async def _hear(context: rpc.Context, kind: str, timeout_s: float) -> pb.Borrowe
         async with asyncio.timeout(timeout_s):
             message = await context.read()
     except TimeoutError:
-        raise BorrowError(f"the borrower was silent for {timeout_s:.0f} s") from None
+        raise BorrowError(f"the borrower was silent for {timeout_s:.1f} s") from None
     if not isinstance(message, pb.BorrowerMessage):
         raise rpc.Hangup
     if message.WhichOneof("kind") != kind:

@@ -6,14 +6,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from baton.runtime import rpc
 from baton.runtime.cards import Peer
 from baton.runtime.errors import SettingsError
+from baton.runtime.trust import Trust
 
 _TIMEOUT_S = 10.0
 
 
-async def require_reachable(worker: Peer) -> None:
+async def require_reachable(worker: Peer, trust: Trust) -> None:
     request = health_pb2.HealthCheckRequest(service=worker.id)
     try:
-        async with rpc.open_channel(worker.address) as channel:
+        async with rpc.open_channel(worker.address, trust) as channel:
             stub = health_pb2_grpc.HealthStub(channel)
             await stub.Check(request, timeout=_TIMEOUT_S)  # type: ignore[attr-defined]
     except grpc.aio.AioRpcError as error:

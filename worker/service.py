@@ -2,12 +2,17 @@
 
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import cast, get_args
+
+import grpc
 
 from baton.protos import worker_pb2 as pb
 from baton.runtime import rpc, wire
-from baton.runtime.cards import WorkerId
+from baton.runtime.cards import Role, WorkerId
+from baton.runtime.drain import Drain
 from baton.runtime.text_files import TextFiles
 from baton.worker.reporting import Reporter
+from baton.worker.standing import Standing
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +20,8 @@ class WorkerService:
     worker_id: WorkerId
     text_files: TextFiles
     reporter: Reporter
+    standing: Standing
+    drain: Drain
 
     async def Describe(self, request: pb.DescribeRequest, context: rpc.Context) -> pb.TextFiles:
         await rpc.require_addressee(context, self.worker_id)
@@ -25,3 +32,14 @@ class WorkerService:
         async with aclosing(self.reporter.reports()) as reports:
             async for report in reports:
                 await context.write(wire.report_to_wire(report))
+
+    async def Change(self, wish: pb.Wish, context: rpc.Context) -> pb.Status:
+        await rpc.require_addressee(context, self.worker_id)
+        if wish.HasField("drain"):
+            self.standing.begin_draining()
+            self.drain.begun.set()
+        elif wish.role in get_args(Role):
+            self.standing.change_role(cast(Role, wish.role))
+        else:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "there is no such role")
+        return wire.status_to_wire(self.standing.status)

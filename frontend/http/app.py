@@ -7,27 +7,20 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from baton.frontend.catalog import Catalog
 from baton.frontend.console.routes import add_console
 from baton.frontend.dispatch import Dispatcher
+from baton.frontend.health import Health
 from baton.frontend.http import errors
 from baton.frontend.http.admin_routes import admin_routes
 from baton.frontend.http.intake import RequestScopes
 from baton.frontend.http.openai_routes import openai_routes
 from baton.frontend.http.probe_routes import probe_routes
-from baton.frontend.membership import Membership
 from baton.runtime.errors import BatonError
 from baton.runtime.settings import Settings
 from baton.runtime.tracing import Tracer
 
 
-def make_app(
-    catalog: Catalog,
-    membership: Membership,
-    dispatcher: Dispatcher,
-    settings: Settings,
-    tracer: Tracer,
-) -> ASGIApp:
+def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer: Tracer) -> ASGIApp:
     app = FastAPI(
         title="Baton",
         version=version("baton-serve"),
@@ -35,9 +28,9 @@ def make_app(
         redoc_url=None,
         responses=errors.DOCUMENTED,
     )
-    app.include_router(openai_routes(catalog, dispatcher))
-    app.include_router(probe_routes(catalog, membership, dispatcher.monitor.metrics))
-    app.include_router(admin_routes(catalog, membership, dispatcher, settings))
+    app.include_router(openai_routes(dispatcher.catalog, dispatcher))
+    app.include_router(probe_routes(health, dispatcher.monitor.metrics))
+    app.include_router(admin_routes(health, dispatcher, settings))
     add_console(app)
     # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
     for kind in BatonError, HTTPException, RequestValidationError, Exception:

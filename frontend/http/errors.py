@@ -9,7 +9,14 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from baton.runtime.errors import BatonError, ModelNotFound, RequestError, Unavailable
+from baton.runtime.errors import (
+    BatonError,
+    Conflict,
+    ModelNotFound,
+    Overloaded,
+    RequestError,
+    Unavailable,
+)
 
 
 class ErrorDetail(BaseModel):
@@ -22,6 +29,8 @@ class ErrorDetail(BaseModel):
 class ErrorBody(BaseModel):
     error: ErrorDetail
 
+
+_STATUSES: dict[type[RequestError], int] = {ModelNotFound: 404, Conflict: 409}
 
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "The request is wrong."},
@@ -36,8 +45,10 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
     param = code = None
     match error:
         case RequestError():
-            status = 404 if isinstance(error, ModelNotFound) else 400
+            status = _STATUSES.get(type(error), 400)
             message, param, code = str(error), error.param, error.code
+        case Overloaded():
+            status, message, code = 429, str(error), "overloaded"
         case HTTPException():
             status, message = error.status_code, error.detail
         case BatonError():
@@ -45,12 +56,15 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
         case _:
             status, message = 500, "the frontend failed; its log has the cause"
     kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
     return status, ErrorBody(error=ErrorDetail(message=message, type=kind, param=param, code=code))
 
 
 async def respond(_: Request, error: Exception) -> JSONResponse:
     status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
+    if isinstance(error, Overloaded):
+        headers = {"Retry-After": str(error.retry_after_s)}
     return JSONResponse(body.model_dump(), status, headers)
 
 

@@ -22,6 +22,7 @@ async def to_request(model: ServedModel, body: ChatBody | CompletionBody, id_: s
         max_tokens=max_tokens or (room if is_chat else min(room, _DEFAULT_COMPLETION_TOKENS)),
         stop_token_ids=frozenset() if body.ignore_eos else model.codec.eos_token_ids,
         cache_salt=body.cache_salt,
+        priority=body.priority,
     )
 
 

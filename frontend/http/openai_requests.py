@@ -124,6 +124,7 @@ class GenerationBody(_Fields):
     stop: Annotated[Annotated[AsList[Stop], Field(max_length=64)] | AsText[Stop], _by(_shape)] = []
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=1024, description="Only equal salts share a cache.")
+    priority: int = Field(0, ge=-(2**31), lt=2**31, description="Lower goes first, as in vLLM.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

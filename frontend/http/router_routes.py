@@ -46,7 +46,7 @@ def router_routes(catalog: Catalog, dispatcher: Dispatcher) -> APIRouter:
         """The plan that a chat or completion would get now. Nothing runs."""
         model = catalog.find(body.model)
         request = await to_request(model, body, http.scope["request_id"])
-        plan = await dispatcher.plan(model, request, commit=False)
+        plan = await dispatcher.preview(model, request)
         return describe_plan(plan) | {"tokens": {"prompt": len(request.prompt)}}
 
     return routes

@@ -1,6 +1,7 @@
 """`/admin/requests` and `/admin/activity`: what this frontend has served lately."""
 
 import time
+from dataclasses import asdict
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
@@ -68,6 +69,7 @@ def _request(record: Record, trace_url: str | None) -> Json:
         "restored_tokens": prompt.restored_tokens,
         "fallback": prompt.fallback,
         "attempts": record.attempts,
+        "handovers": [_rounded(asdict(each)) for each in record.handovers],
         "ms": _rounded({name: value for name, value in ms.items() if value is not None}),
         "tokens": record.tokens,
         "trace_id": trace_id,
@@ -102,7 +104,8 @@ def _outcomes(tally: Tally) -> Json:
         return _rounded({"mean": each.sum_ms / each.count, "max": each.max_ms})
 
     latencies = {"ttft_ms": describe(tally.ttft), "itl_ms": describe(tally.itl)}
-    return {"requests": tally.requests, "errors": tally.errors, **latencies}
+    counts = {"requests": tally.requests, "errors": tally.errors, "refusals": tally.refusals}
+    return counts | latencies
 
 
 def _rounded(values: Json) -> Json:

@@ -95,6 +95,7 @@ def open_library(path: Path) -> CDLL:
         (library.baton_close, None, (c_void_p,)),
         (library.baton_embed, None, (c_void_p, c_void_p, c_int32, rows)),
         (library.baton_run, c_bool, (c_void_p, POINTER(Batch), rows, c_int32, c_int32)),
+        (library.baton_stages_run, c_int64, (c_void_p,)),
         (library.baton_logits, c_bool, (c_void_p, rows, c_int32, rows)),
         (library.baton_choose, c_bool, (c_void_p, rows, c_int32, c_int32, c_void_p, c_void_p)),
     ):

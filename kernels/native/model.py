@@ -60,6 +60,10 @@ class NativeModel:
         # Not at exit, when another thread may still be inside a step.
         weakref.finalize(self, library.baton_close, self._runner).atexit = False
 
+    @property
+    def num_stages_run(self) -> int:
+        return int(self._library.baton_stages_run(self._runner))
+
     def embed(self, batch: Batch) -> Floats:
         _require_below(batch.tokens, self.spec.vocab_size, "token")
         hidden = np.zeros((len(batch.tokens), self._padded(self.spec.hidden_size)), np.float32)

@@ -7,9 +7,11 @@ import pytest
 
 from baton.frontend.catalog import Catalog
 from baton.frontend.dispatch import Dispatcher
+from baton.frontend.health import Health
 from baton.frontend.http.app import make_app
 from baton.frontend.membership import Membership
 from baton.frontend.monitor import Monitor
+from baton.runtime.drain import Drain
 from baton.runtime.file_discovery import FileDiscovery
 from baton.runtime.network import listen
 from baton.runtime.settings import RouterSettings, Settings
@@ -195,8 +197,8 @@ async def test_kv_events_lead_a_conversation_back_to_its_worker(tiny_model, tmp_
 )
 async def test_off_loopback_admin_needs_its_key(key, networks, client, token, status):
     catalog = Catalog(settings := Settings(admin_key=key, admin_networks=networks))
-    membership = Membership(catalog, None, None, None)
-    app = make_app(catalog, membership, Dispatcher(None, Monitor(None)), settings, Tracer())
+    health = Health(catalog, Membership(catalog, None, None, None, None), Drain(), {})
+    app = make_app(health, Dispatcher(catalog, None, Monitor(None), settings), settings, Tracer())
     headers = {"x-forwarded-for": "127.0.0.1", "authorization": f"Bearer {token}".encode()}
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(client, 1))) as http:
         assert (await http.get("http://app/admin/cluster", headers=headers)).status_code == status

@@ -45,7 +45,7 @@ class Cluster:
 
     def plan(self, num_blocks, topic="x", commit=False):
         by_fingerprint = {FINGERPRINT: names(num_blocks, topic)}
-        workers = list(self.router.views)
+        workers = {id_: view.card.role for id_, view in self.router.views.items()}
         prompt = Prompt(str(next(self.ids)), 16 * num_blocks + 1, 100, by_fingerprint, workers)
         return self.router.plan(prompt, self.now_ms, commit)
 

@@ -75,7 +75,7 @@ async def ask(decode, request, prefill=None, holder=None, yield_ms=0):
     """Send one request to a worker as a frontend does. Workers are given by their cards."""
     route = Route(prefill and prefill.peer, holder and holder.peer, yield_ms=yield_ms)
     async with rpc.open_channel(decode.address) as channel:
-        with closing(WorkerLink(channel, decode.peer)) as link:
+        with closing(WorkerLink(channel, decode)) as link:
             async with in_background(link.run()):
                 with link.start(request, route, lambda output: output) as stream:
                     outputs = [await stream.next()]

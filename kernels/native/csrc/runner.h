@@ -1,6 +1,7 @@
 // A model's stages, with the threads and scratch memory that they run on.
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "attender.h"
@@ -55,8 +56,12 @@ class Runner {
           feed_forward(model_.layers[layer], batch.num_rows(), hidden);
           break;
       }
+      num_stages_run_.fetch_add(1, std::memory_order_relaxed);
     }
   }
+
+  // Any thread may ask.
+  int64_t num_stages_run() const { return num_stages_run_.load(std::memory_order_relaxed); }
 
   void logits(Rows hidden, int num_rows, Rows out) {
     store_product(model_.head, normed(hidden, num_rows, model_.final_norm), num_rows, out);
@@ -151,6 +156,7 @@ class Runner {
       sampler_memory_;
   Rows qkv_ = {}, attended_ = {}, turns_ = {};
   std::vector<int> sequence_of_row_;
+  std::atomic<int64_t> num_stages_run_ = 0;
 };
 
 }  // namespace baton

@@ -1,0 +1,108 @@
+"""`/admin/cluster` and `/admin/workers`: seeing workers, draining them, and changing roles."""
+
+import asyncio
+from dataclasses import asdict
+
+from fastapi import APIRouter, HTTPException
+from pydantic import BaseModel
+
+from baton.frontend.health import Health
+from baton.frontend.http.intake import JsonRoute
+from baton.frontend.http.router_routes import Json
+from baton.frontend.membership import Member
+from baton.protos import worker_pb2 as pb
+from baton.runtime.cards import Role
+from baton.runtime.errors import Conflict
+from baton.runtime.timing import Profile
+
+
+class RoleChange(BaseModel):
+    role: Role
+
+
+def worker_routes(health: Health) -> APIRouter:
+    routes, members = APIRouter(route_class=JsonRoute), health.membership.members
+    one_at_a_time = asyncio.Lock()  # Or two changes could each take "not the last" decode worker.
+
+    def find(worker: str) -> Member:
+        if worker not in members:
+            raise HTTPException(404, "there is no such worker; see `baton status`")
+        return members[worker]
+
+    @routes.get("/cluster")
+    async def describe_cluster() -> Json:
+        """Every worker, with its load as last reported, and what the cluster is doing without."""
+        workers = [_describe(member) for member in members.values()]
+        return {"status": health.verdict(), "missing": health.missing(), "workers": workers}
+
+    @routes.get("/workers/{id}/profile")
+    async def get_profile(id: str) -> Profile:  # noqa: A002
+        """A worker's timing as it has measured it, for `baton replay --profile`."""
+        member = members.get(id)
+        if not (member and member.timing):
+            raise HTTPException(404, "no such worker has reported; see /admin/cluster")
+        card = member.card
+        description = f"{card.model.names[0]} on {card.kernels} kernels (measured by {card.id})"
+        return Profile(1, description, member.timing)
+
+    @routes.post("/workers/{id}/drain", status_code=202)
+    async def drain_worker(id: str) -> Json:  # noqa: A002
+        """As SIGTERM does: its requests move with their KV, and then its process ends."""
+        return await _change(find(id), pb.Wish(drain=pb.Signal()))
+
+    @routes.put("/workers/{id}/role")
+    async def change_role(id: str, change: RoleChange) -> Json:  # noqa: A002
+        """It keeps its weights and its cache. Replies in progress move with their KV."""
+        async with one_at_a_time:
+            member = find(id)
+            if member.state != "ready":
+                raise Conflict(f"worker {id} is {member.state}, so its role cannot change")
+            if change.role != "decode" and _is_last_decoder(health, member):
+                raise Conflict(f"{id} is its model's last decode worker; make another one first")
+            return await _change(member, pb.Wish(role=change.role))
+
+    return routes
+
+
+def _is_last_decoder(health: Health, member: Member) -> bool:
+    models = (model for model in health.catalog.models if member.card.id in model.workers)
+    return member.card.role == "decode" and any(model.count_decoders() == 1 for model in models)
+
+
+async def _change(member: Member, wish: pb.Wish) -> Json:
+    if member.link is None:
+        raise Conflict(f"worker {member.card.id} is {member.state}, so it cannot be told anything")
+    await member.link.change(wish)
+    return _describe(member)
+
+
+def _describe(member: Member) -> Json:
+    card, load = member.card, member.load
+    return {
+        "id": card.id,
+        "role": card.role,
+        "model": card.model.names[0],
+        "host": card.host,
+        "address": card.address,
+        "pid": card.pid,
+        "state": member.state,
+        "problem": member.problem,
+        "engine": card.engine,
+        "kernels": card.kernels,
+        "instruction_set": card.instruction_set,
+        "transport": card.transports[0],
+        "max_model_len": card.model.max_model_len,
+        "pairing": card.model.pairing,
+        "timing": member.timing and asdict(member.timing),
+        "running": load.running,
+        "waiting": load.waiting,
+        "steps": load.steps,
+        "preemptions": load.preemptions,
+        "blocks": {
+            "total": card.num_blocks,
+            "free": load.free_blocks,
+            "cached": load.cached_blocks,
+            "in_use": load.used_blocks,
+            "quarantined": load.quarantined_blocks,
+        },
+    }

@@ -1,0 +1,67 @@
+"""A worker's role and state: changing them, and telling those who listen."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from baton.runtime.cards import Role, Status
+from baton.runtime.errors import EngineError
+
+log = logging.getLogger(__name__)
+
+GIVE_UP_S = 60.0
+
+Listener = Callable[[Status], None]
+
+
+class Standing:
+    def __init__(self, role: Role) -> None:
+        self.status = Status(role)
+        self._is_draining = self._is_stuck = False
+        self._listeners: list[Listener] = []
+        self._changed = asyncio.Event()
+
+    @contextmanager
+    def heard_by(self, listener: Listener) -> Iterator[None]:
+        """It is told the status now, and after each change."""
+        self._listeners.append(listener)
+        try:
+            listener(self.status)
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+    def change_role(self, role: Role) -> None:
+        if role != self.status.role:
+            log.info("this is now a %s worker", role)
+        self._update(role)
+
+    def begin_draining(self) -> None:
+        self._is_draining = True
+        self._update(self.status.role)
+
+    def note_stuck(self, is_stuck: bool) -> None:
+        log.warning("the engine is stuck in a step" if is_stuck else "the engine is moving again")
+        self._is_stuck = is_stuck
+        self._update(self.status.role)
+
+    async def require_recovery(self) -> NoReturn:
+        """Raises if the engine stays stuck, for only a restart can free a thread."""
+        while True:
+            self._changed.clear()
+            try:
+                async with asyncio.timeout(GIVE_UP_S if self._is_stuck else None):
+                    await self._changed.wait()
+            except TimeoutError:
+                raise EngineError(f"the engine has been stuck for {GIVE_UP_S:g} s") from None
+
+    def _update(self, role: Role) -> None:
+        draining = self._is_draining
+        status = Status(role, "stuck" if self._is_stuck else "draining" if draining else "ready")
+        if status != self.status:
+            self.status = status
+            self._changed.set()
+            for listener in self._listeners:
+                listener(status)
