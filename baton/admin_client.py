@@ -1,5 +1,6 @@
 """A frontend's `/admin` routes, as commands call them."""
 
+import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from baton.runtime.settings import Settings
 
 Json = dict[str, Any]
 
-_TIMEOUT_S = 5.0
+_TIMEOUT_S = 10.0  # Longer than the frontend waits for a worker, so that its reason is heard.
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,10 +24,18 @@ class AdminClient:
     http: httpx.Client
 
     def get(self, path: str, **query: int) -> Json:
+        return self.send("GET", path, None, **query)
+
+    def send(self, method: str, path: str, content: Json | None = None, **query: int) -> Json:
         """Raises `Unavailable` for what may pass by itself, and `SettingsError` for the rest."""
         try:
-            response = self.http.get(f"/admin/{path}", params=query)
+            response = self.http.request(method, f"/admin/{path}", json=content, params=query)
         except httpx.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise SettingsError(
+                    f"the certificate of {self.url} is not trusted ({one_line(error)}); "
+                    "if a private CA signed it, name that CA's file in SSL_CERT_FILE"
+                ) from error
             raise Unavailable(
                 f"no frontend answers at {self.url} ({one_line(error)}); start one, or give --url"
             ) from error
@@ -53,6 +62,15 @@ def open_admin(settings: Settings) -> Iterator[AdminClient]:
         base_url=url,
         headers={b"authorization": f"Bearer {key}".encode()} if key else None,
         timeout=_TIMEOUT_S,
+        verify=_authorities() if url.scheme == "https" else True,
         trust_env=not is_loopback(url.host),  # A proxy would dial its own loopback.
     ) as http:
         yield AdminClient(str(url.copy_with(userinfo=b"")), http)
+
+
+def _authorities() -> ssl.SSLContext:
+    """Made apart from the client, which ignores SSL_CERT_FILE when it ignores proxies."""
+    try:
+        return httpx.create_ssl_context()
+    except OSError as error:
+        raise SettingsError(f"SSL_CERT_FILE cannot be used: {one_line(error)}") from error

@@ -17,6 +17,8 @@ COMMANDS = {
     "prefill-worker": "Run a worker that computes prompts for decode workers.",
     "decode-worker": "Run a worker that generates replies.",
     "status": "Show a running cluster's workers, load and recent requests.",
+    "drain": "Move a worker's requests to others, and then end it.",
+    "role": "Switch a worker between prefill and decode, keeping its weights and cache.",
     "doctor": "Check this machine, and say how to mend what is wrong.",
     "replay": "Try router policies on recorded traffic, on a virtual clock.",
     "bench": "Put load on any OpenAI-compatible server, and measure it.",
@@ -72,6 +74,10 @@ def _run(command: str, arguments: list[str]) -> None:
         from baton.status_command import run_status
 
         return run_status(parser, arguments)
+    if command in ("drain", "role"):
+        from baton.worker_commands import run_drain, run_role
+
+        return (run_drain if command == "drain" else run_role)(parser, arguments)
     if command == "doctor":
         from baton.doctor.command import run_doctor
 

@@ -19,10 +19,24 @@ _STYLES = {
     "ready": "green",
     "running": "cyan",
     "connecting": "yellow",
+    "draining": "yellow",
+    "drained": "dim",
     "cancelled": "yellow",
+    "refused": "yellow",
+    "stuck": "red",
     "unreachable": "red",
     "incompatible": "red",
     "error": "red",
+}
+_VERDICTS = {
+    "draining": "This frontend is draining: it finishes its replies and takes no new requests.",
+    "unavailable": "Unavailable: no decode worker is ready, so requests fail.",
+}
+_WITHOUT = {
+    "discovery": "discovery: known workers go on, but new ones cannot join",
+    "nats": "NATS: workers report to the router directly",
+    "router": "the standalone router: this frontend plans by itself",
+    "prefill": "the prefill pool: decode workers compute their own prompts",
 }
 
 
@@ -33,6 +47,7 @@ def draw(status: Json) -> RenderableType:
         policy = f"{router['mode']} routing, disaggregation {router['disaggregation']}"
     return Group(
         Text.assemble(_text(f"Baton at {status['url']}", "bold"), _text(f"  {policy}", "dim")),
+        *_health(status),
         "",
         *_pools(status["workers"]),
         *_traffic(status["activity"]),
@@ -44,6 +59,13 @@ def draw_outage(problem: str) -> RenderableType:
     return _text(f"Trying again: {problem}", "red")
 
 
+def _health(status: Json) -> Iterator[RenderableType]:
+    if verdict := _VERDICTS.get(status["status"]):
+        yield _text(verdict, "red")
+    for part in status["missing"]:
+        yield _text(f"Without {_WITHOUT.get(part, part)}.", "yellow")
+
+
 def _pools(workers: list[Json]) -> Iterator[RenderableType]:
     if not workers:
         yield from (_text("No worker has registered yet.", "yellow"), "")
@@ -53,7 +75,7 @@ def _pools(workers: list[Json]) -> Iterator[RenderableType]:
         problems = []
         for worker in members:
             cells = [_text(worker["role"]), _text(worker["id"]), _state(worker["state"])]
-            if worker["state"] == "ready":
+            if worker["state"] in ("ready", "draining", "stuck"):  # The others do not report.
                 cells += [_text(worker["running"]), _text(worker["waiting"]), _kv(worker["blocks"])]
             table.add_row(*cells)
             if worker["problem"]:
@@ -77,7 +99,8 @@ def _traffic(activity: Json) -> Iterator[RenderableType]:
     hit_rate = "-" if summary["hit_rate"] is None else f"{summary['hit_rate']:.0%}"
     yield Text.assemble(
         (f"Last {summary['seconds']} s", "bold"),
-        f"  requests {summary['requests']}, errors {summary['errors']}, hit rate {hit_rate}",
+        f"  requests {summary['requests']}, errors {summary['errors']}, "
+        f"refused {summary['refusals']}, hit rate {hit_rate}",
     )
     grid = Table.grid(Column(no_wrap=True), Column(justify="right", no_wrap=True), padding=(0, 2))
     pairs = list(zip(samples[::2], samples[1::2], strict=True))  # Two seconds to a character.
@@ -110,9 +133,21 @@ def _requests(requests: list[Json]) -> Iterator[RenderableType]:
         )
     yield from ("", _text("Recent requests", "bold"), table)
     for request in requests:
-        if problem := request["error"] or request["fallback"]:
+        for handover in request["handovers"]:
+            yield _text(f"{request['id']} {_handover(handover)}", "yellow")
+        if request["outcome"] == "refused":
+            yield _text(f"{request['id']} was refused: {request['error']}", "yellow")
+        elif problem := request["error"] or request["fallback"]:
             kind = "failed" if request["error"] else "fell back to local prefill"
             yield _text(f"{request['id']} {kind}: {problem}", "red")
+
+
+def _handover(handover: Json) -> str:
+    verb = "lost" if handover["cause"] == "lost" else "moved off"
+    story = f"{verb} {handover['source']} at token {handover['at_token']}"
+    if handover["pause_ms"] is None:
+        return story
+    return f"{story}, and went on at {handover['target']} after {_duration(handover['pause_ms'])}"
 
 
 def _table(*headers: str) -> Table:
