@@ -26,7 +26,7 @@ RUN pip wheel --no-deps --wheel-dir /wheel /source
 FROM base AS dependencies
 # A new volume takes its owner from the folder that it is mounted on.
 RUN groupadd --gid 10001 baton && useradd --uid 10001 --gid baton --create-home baton \
-    && install -d -o baton -g baton /models
+    && install -d -o baton -g baton /models /secret
 COPY pyproject.toml compose/install.py /setup/
 RUN python /setup/install.py dependencies /setup/pyproject.toml
 
@@ -49,7 +49,7 @@ ENTRYPOINT ["baton"]
 FROM rocm/pytorch:rocm7.2.1_ubuntu24.04_py3.12_pytorch_release_2.9.1 AS rocm
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore HF_HOME=/models
 RUN groupadd --gid 10001 baton && useradd --uid 10001 --gid baton --create-home baton \
-    && install -d -o baton -g baton /models
+    && install -d -o baton -g baton /models /secret
 COPY pyproject.toml compose/install.py /setup/
 RUN python /setup/install.py dependencies /setup/pyproject.toml
 COPY . /source

@@ -4,7 +4,7 @@ name: baton
 
 x-service: &service
   init: true
-  restart: unless-stopped
+  restart: unless-stopped  # Whatever the exit status, so a worker that was drained comes back.
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
@@ -18,6 +18,7 @@ x-environment: &environment
   BATON_HOST: 0.0.0.0
   BATON_ETCD_ENDPOINTS: etcd:2379
   BATON_NATS_SERVER: nats://nats:4222
+  BATON_CLUSTER_SECRET:  # Unset, it is made at the first start and kept in the `secret` volume.
   BATON_LOG_FORMAT: ${LOG_FORMAT:-text}
   OTEL_TRACES_EXPORTER: ${OTEL_TRACES_EXPORTER:-otlp}
   OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
@@ -31,8 +32,17 @@ x-needs: &needs
 x-baton: &baton
   <<: *service
   build: {context: ., target: cpu}
+  entrypoint: [python, -m, baton.with_secret, /secret/cluster, baton]
   environment: *environment
   depends_on: *needs
+  stop_grace_period: 45s  # Draining may take 30 s (--drain-timeout), and leaving a few more.
+
+x-secret: &secret secret:/secret
+
+x-grpc-check: &grpc-check
+  <<: *check
+  test: [CMD, python, -m, baton.with_secret, /secret/cluster,
+         python, -m, baton.probe, "127.0.0.1:7000"]
 
 # The folder and not the file: an editor saves by renaming, which a mounted file would not follow.
 x-policy: &policy ./compose/policy:/etc/baton:ro,z
@@ -46,12 +56,13 @@ x-worker: &worker
     BATON_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     BATON_THREADS: ${THREADS:-}
     BATON_RPC_PORT: 7000
+    BATON_KV_TRANSPORT: ${KV_TRANSPORT:-auto}
     HF_TOKEN:
     HF_ENDPOINT:
-  volumes: ["models:/models"]  # The hub's client locks each file, so only one worker downloads it.
+  # The hub's client locks each file, so only one worker downloads it.
+  volumes: ["models:/models", *secret]
   healthcheck:
-    <<: *check
-    test: [CMD, python, -m, baton.probe, "127.0.0.1:7000"]
+    <<: *grpc-check
     start_period: 30m  # The first start downloads the model.
 
 x-gpu-worker: &gpu-worker
@@ -85,10 +96,14 @@ services:
       - --router-endpoint=router:7000
       - --trace-url=http://localhost:${JAEGER_PORT:-16686}/trace/{trace_id}
       # Docker hides a client's address, so /admin and the console must admit any. That is safe
-      # only because the port is published on loopback. To publish it wider, use --admin-key.
+      # only because the port is published on loopback. To publish it wider, set both keys.
       - --admin-networks=0.0.0.0/0,::/0
+    environment:
+      <<: *environment
+      BATON_API_KEY:
+      BATON_ADMIN_KEY:
     ports: ["127.0.0.1:${FRONTEND_PORT:-8000}:8000"]
-    volumes: [*policy]
+    volumes: [*policy, *secret]
     depends_on:
       <<: *needs
       router: {condition: service_healthy}
@@ -100,10 +115,8 @@ services:
   router:
     <<: *baton
     command: [router, --config=/etc/baton/policy.toml, --rpc-port=7000]
-    volumes: [*policy]
-    healthcheck:
-      <<: *check
-      test: [CMD, python, -m, baton.probe, "127.0.0.1:7000"]
+    volumes: [*policy, *secret]
+    healthcheck: *grpc-check
 
   prefill: {<<: *worker, command: [prefill-worker]}
   decode: {<<: *worker, command: [decode-worker]}
@@ -195,3 +208,4 @@ services:
 volumes:
   models:
   metrics:
+  secret:

@@ -25,6 +25,7 @@ async def serve_router(settings: Settings) -> AsyncIterator[str]:
     """Gives its address."""
     router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
     routing, trust = EmbeddedRouting(router), Trust.of(settings)
+    trust.check_own(settings.host, "--host")
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         service = RouterService(routing, stack.enter_context(open_tracer("router")))

@@ -64,8 +64,10 @@ def prepare_worker(
     settings: Settings, role: Role, drain: Drain | None = None, lifeline: Lifeline | None = None
 ) -> AbstractAsyncContextManager[Worker]:
     """Blocks while it loads the model. The result serves."""
-    listen(settings.host, settings.rpc_port, "--rpc-port").close()  # Fail before the long load.
     trust, lifeline = Trust.of(settings), lifeline or Lifeline(None)
+    trust.check_own(settings.host, "--host")
+    trust.check_own(settings.advertise_host or settings.host, "--advertise-host")
+    listen(settings.host, settings.rpc_port, "--rpc-port").close()  # Fail before the long load.
     loaded = load_engine(settings, lifeline.report_progress)
     return _serve(settings, role, trust, loaded, drain or Drain(), lifeline)
 
@@ -82,7 +84,7 @@ async def _serve(
         tracer = stack.enter_context(open_tracer(f"{role}-worker"))
         discovery = await enter(open_discovery(settings))
         transports = stack.enter_context(
-            open_transports(settings.kv_transport, engine.memory, settings.host, host)
+            open_transports(settings.kv_transport, engine.memory, settings.host, host, trust)
         )
         tiers = stack.enter_context(_open_tiers(settings, role, engine))
         reporter = Reporter(engine, tiers, sends_kv_events)

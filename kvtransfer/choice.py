@@ -9,13 +9,15 @@ from baton.kvtransfer.tcp import TcpTransport
 from baton.kvtransfer.transport import Transport
 from baton.kvtransfer.ucx import UcxTransport, UcxUnavailable
 from baton.runtime.errors import SettingsError
+from baton.runtime.network import is_loopback
+from baton.runtime.trust import ANYONE, Trust
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def open_transports(
-    wanted: str, memory: KvMemory, host: str, advertise_host: str
+    wanted: str, memory: KvMemory, host: str, advertise_host: str, trust: Trust = ANYONE
 ) -> Iterator[dict[str, Transport]]:
     """By name, best first."""
     pool = memory.bytes.data
@@ -30,7 +32,12 @@ def open_transports(
                         f"{error}; install the `ucx` extra, or use --kv-transport tcp"
                     ) from error
                 log.info("blocks will move over TCP, because %s", error)
+        if transports and trust.identity and not is_loopback(host):
+            log.warning(
+                "mutual TLS does not cover UCX, which needs a private network; "
+                "--kv-transport tcp is covered"
+            )
         if wanted != "ucx":
-            tcp = TcpTransport(pool, host, advertise_host)
+            tcp = TcpTransport(pool, host, advertise_host, trust)
             transports.append(stack.enter_context(closing(tcp)))
         yield {transport.name: transport for transport in transports}

@@ -1,4 +1,4 @@
-"""Reads over plain sockets, straight from one pool into the other.
+"""Reads over sockets, straight from one pool into the other. With trust on, under mutual TLS.
 
 A read is the server's key, a count, and that many (offset, size) pairs. The reply is those bytes.
 """
@@ -7,6 +7,7 @@ import hmac
 import json
 import secrets
 import socket
+import ssl
 import struct
 import threading
 import time
@@ -19,19 +20,23 @@ from baton.kvtransfer.transport import IDLE_PEER_S
 from baton.runtime.errors import TransferError
 from baton.runtime.network import listen
 from baton.runtime.rpc import SILENCE_S
+from baton.runtime.trust import Trust
 
 _HEADER = struct.Struct("<16sI")
 _RANGE = struct.Struct("<QQ")
 _MAX_RANGES = 1 << 16
 _MAX_READS = 16  # At once.
+MAX_STRANGERS = 128  # Connections that have yet to show the key. Each has a thread.
 
 
 class TcpTransport:
     name = "tcp"
 
-    def __init__(self, pool: memoryview, host: str, advertise_host: str) -> None:
-        self._pool = pool
-        self._server = _Server(pool, host)
+    def __init__(self, pool: memoryview, host: str, advertise_host: str, trust: Trust) -> None:
+        self._pool, own = pool, trust.identity
+        self._tls = own.context(is_server=False) if own else None
+        self._peer_name = own.peer_name if own else None
+        self._server = _Server(pool, host, own.context(is_server=True) if own else None)
         self.endpoint = json.dumps(
             [advertise_host, self._server.port, self._server.key.hex()]
         ).encode()
@@ -55,6 +60,9 @@ class TcpTransport:
             if connection is None:
                 connection = socket.create_connection((host, port), timeout=SILENCE_S)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self._tls:
+                    name = self._peer_name or host
+                    connection = self._tls.wrap_socket(connection, server_hostname=name)
             wanted = b"".join(_RANGE.pack(piece.source, piece.size) for piece in ranges)
             connection.sendall(_HEADER.pack(bytes.fromhex(key), len(ranges)) + wanted)
             for piece in ranges:
@@ -81,20 +89,22 @@ class TcpTransport:
 class _Server:
     """Answers only those who know its key, which reaches a borrower over gRPC."""
 
-    def __init__(self, pool: memoryview, host: str) -> None:
+    def __init__(self, pool: memoryview, host: str, tls: ssl.SSLContext | None) -> None:
         self.key = secrets.token_bytes(16)
-        self._pool = pool
+        self._pool, self._tls = pool, tls
         self._listener = listen(host, 0, "--host")
         self.port: int = self._listener.getsockname()[1]
         self._connections: set[socket.socket] = set()
+        self._strangers: dict[socket.socket, None] = {}  # Yet to show the key, oldest first.
+        self._changed = threading.Condition()  # Guards both.
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
-        for connection in self._listener, *self._connections.copy():
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake its thread.
+        with self._changed:
+            for connection in self._listener, *self._connections:
+                _interrupt(connection)
         self._listener.close()
 
     def _accept(self) -> None:
@@ -104,26 +114,66 @@ class _Server:
             except OSError:
                 self._closed.wait(0.1)  # Closed, or out of descriptors for now.
             else:
-                self._connections.add(connection)
-                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+                with suppress(OSError):  # It has gone already.
+                    self._admit(connection)
+
+    def _admit(self, connection: socket.socket) -> None:
+        connection.settimeout(SILENCE_S)
+        if self._tls:
+            connection = self._tls.wrap_socket(
+                connection, server_side=True, do_handshake_on_connect=False
+            )
+        with self._changed:
+            # The oldest makes room, so that idle connections cannot keep a reader out.
+            while len(self._strangers) >= MAX_STRANGERS:
+                _interrupt(next(iter(self._strangers)))
+                self._changed.wait()
+            self._connections.add(connection)
+            self._strangers[connection] = None
+        try:
+            threading.Thread(None, self._serve, "tcp-serve", [connection], daemon=True).start()
+        except RuntimeError:  # Out of threads for now.
+            self._drop(connection)
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError):
-            connection.settimeout(SILENCE_S)
-            while self._answer(connection):
-                connection.settimeout(2 * IDLE_PEER_S)  # The reader gives up on it first.
-        self._connections.discard(connection)
+        try:
+            with suppress(OSError):
+                if isinstance(connection, ssl.SSLSocket):
+                    connection.do_handshake()
+                while self._answer(connection):
+                    connection.settimeout(2 * IDLE_PEER_S)  # The reader gives up on it first.
+        finally:
+            self._drop(connection)
 
     def _answer(self, connection: socket.socket) -> bool:
         key, count = _HEADER.unpack(_receive(connection, memoryview(bytearray(_HEADER.size))))
         if not hmac.compare_digest(key, self.key) or count > _MAX_RANGES:
             return False
+        self._note_known(connection)
         wanted = _receive(connection, memoryview(bytearray(count * _RANGE.size)))
         for offset, size in _RANGE.iter_unpack(wanted):
             if offset + size > len(self._pool):
                 return False
             connection.sendall(self._pool[offset : offset + size])
         return True
+
+    def _note_known(self, connection: socket.socket) -> None:
+        with self._changed:
+            self._strangers.pop(connection, None)
+            self._changed.notify()
+
+    def _drop(self, connection: socket.socket) -> None:
+        with self._changed:
+            self._note_known(connection)
+            self._connections.remove(connection)
+            connection.close()
+
+
+def _interrupt(connection: socket.socket) -> None:
+    """Wake the thread that uses it, which closing would not."""
+    with suppress(OSError):
+        # An `SSLSocket`'s own method drops TLS first, and that thread could then send in clear.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 
 def _receive(connection: socket.socket, into: memoryview) -> memoryview:

@@ -26,6 +26,18 @@ _SIZE_OPTIONS = [
 ]
 _IDLE_CHANNEL_S = 30.0
 
+_ALIKE = "every service needs the same --cluster-secret, or the same --cluster-ca-file"
+_HUNG_UP = f"it hung up at once, so it is stopping or does not trust this service; {_ALIKE}"
+# What gRPC says of a connection that failed, and what that means. The first to match counts.
+_MISMATCHES = {
+    "WRONG_VERSION_NUMBER": f"it does not use TLS, and this service does; {_ALIKE}",
+    "Hostname Verification": "its --cluster-cert-file does not name the host that was dialled",
+    "has expired": "its --cluster-cert-file has expired",
+    "SSL_ERROR_SSL": f"its certificate is not trusted here; {_ALIKE}",
+    "Socket closed": _HUNG_UP,
+    "reset by peer": _HUNG_UP,
+}
+
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -34,7 +46,12 @@ def bind_server(host: str, port: int, trust: Trust) -> tuple[grpc.aio.Server, in
     listen(host, port, "--rpc-port").close()  # gRPC does not say why a bind failed.
     # Left on, port reuse would let two workers share a port and each get half of the calls.
     server = grpc.aio.server(options=[*_SIZE_OPTIONS, ("grpc.so_reuseport", 0)])
-    return server, server.add_insecure_port(join_address(host, port))
+    if not (own := trust.identity):
+        return server, server.add_insecure_port(join_address(host, port))
+    credentials = grpc.ssl_server_credentials(
+        [(own.key, own.chain)], own.authority, require_client_auth=True
+    )
+    return server, server.add_secure_port(join_address(host, port), credentials)
 
 
 @asynccontextmanager
@@ -52,10 +69,21 @@ async def running(server: grpc.aio.Server, *health_names: str) -> AsyncIterator[
 
 
 def open_channel(address: str, trust: Trust = ANYONE) -> grpc.aio.Channel:
+    """Raises `Untrusted` rather than dial another machine without TLS or the operator's leave."""
+    trust.check_peer(address)
     # Prompts never go through an `http_proxy`, and a new channel inherits no old one's back-off.
-    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-    options.append(("grpc.max_reconnect_backoff_ms", 1000))  # Unset, it grows to two minutes.
-    return grpc.aio.insecure_channel(address, options=[*_SIZE_OPTIONS, *options])
+    options: list[tuple[str, int | str]] = [
+        *_SIZE_OPTIONS,
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.max_reconnect_backoff_ms", 1000),  # Unset, it grows to two minutes.
+    ]
+    if not (own := trust.identity):
+        return grpc.aio.insecure_channel(address, options)
+    if own.peer_name:
+        options.append(("grpc.ssl_target_name_override", own.peer_name))
+    credentials = grpc.ssl_channel_credentials(own.authority, own.key, own.chain)
+    return grpc.aio.secure_channel(address, credentials, options)
 
 
 def to(worker: Peer) -> tuple[tuple[str, str]]:
@@ -84,10 +112,16 @@ def failing_as(kind: type[BatonError]) -> Iterator[None]:
         yield
     except grpc.aio.AioRpcError as error:
         keep_cancellation()
-        details = error.details() or error.code().name
-        if details.startswith("failed to connect"):  # A long chain, with the cause at its end.
-            details = f"cannot connect ({details.rpartition(': ')[2]})"
-        raise kind(details) from error
+        raise kind(explain(error.details() or error.code().name)) from error
+
+
+def explain(details: str) -> str:
+    if not details.startswith("failed to connect"):
+        return details
+    for sign, words in _MISMATCHES.items():
+        if sign in details:
+            return words
+    return f"cannot connect ({details.rpartition(': ')[2]})"  # A long chain ends with the cause.
 
 
 @asynccontextmanager

@@ -18,6 +18,11 @@ async def require_reachable(worker: Peer, trust: Trust) -> None:
             stub = health_pb2_grpc.HealthStub(channel)
             await stub.Check(request, timeout=_TIMEOUT_S)  # type: ignore[attr-defined]
     except grpc.aio.AioRpcError as error:
+        if "Hostname Verification" in (error.details() or ""):
+            raise SettingsError(
+                f"this worker would advertise {worker.address}, a host that its "
+                "--cluster-cert-file does not name; change that file or --advertise-host"
+            ) from error
         raise SettingsError(
             f"this worker would advertise {worker.address}, but does not answer there "
             f"({error.code().name}); --advertise-host must lead to an address "

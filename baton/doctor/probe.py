@@ -4,8 +4,9 @@ Whatever may crash or hang runs in a process of its own. For that reason the che
 heavier modules only inside the functions that `run_apart` calls.
 """
 
+import json
 import os
-import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
@@ -13,8 +14,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar, get_type_hints
+
+from pydantic import TypeAdapter
 
 from baton.runtime.errors import one_line
 
@@ -78,28 +82,41 @@ def run_program(command: Sequence[str], timeout_s: float, stdin: bytes = b"") ->
 
 
 def run_apart(function: Callable[[], _T], timeout_s: float = _TIMEOUT_S) -> _T | Broken:
-    """Call `function` in a new Python. Both it and its result must pickle."""
+    """Call `function` in a new Python. Arguments and result travel as JSON, by its annotations."""
+    call = partial(function)  # This unwraps one that is a partial already.
+    *takes, gives = _adapters(call.func)
+    arguments = [kind.dump_python(a, mode="json") for kind, a in zip(takes, call.args, strict=True)]
+    question = json.dumps([f"{call.func.__module__}:{call.func.__name__}", arguments])
     with tempfile.TemporaryDirectory(prefix="baton-doctor-") as folder:
         answer = Path(folder, "answer")
         # -P, so that files in the working folder do not pass for libraries.
         command = [sys.executable, "-P", "-c", f"import {__name__} as p; p.answer()", str(answer)]
-        outcome = run_program(command, timeout_s, stdin=pickle.dumps(function))
+        outcome = run_program(command, timeout_s, stdin=question.encode())
         if isinstance(outcome, Broken):
             return outcome
         if not answer.exists():
             return Broken("it ended without an answer")
-        result: _T | Broken = pickle.loads(answer.read_bytes())
-        return result
+        problem, value = json.loads(answer.read_text())
+    result: _T | Broken = Broken(problem) if problem else gives.validate_python(value)
+    return result
 
 
 def answer() -> None:
     """The other end of `run_apart`."""
     try:
-        result = pickle.load(sys.stdin.buffer)()
+        name, arguments = json.load(sys.stdin)
+        *takes, gives = _adapters(function := pkgutil.resolve_name(name))
+        result = function(*map(TypeAdapter.validate_python, takes, arguments))
+        outcome = [None, gives.dump_python(result, mode="json")]
     except Exception as error:
-        result = Broken(describe(error))
-    Path(sys.argv[1]).write_bytes(pickle.dumps(result))
+        outcome = [describe(error), None]
+    Path(sys.argv[1]).write_text(json.dumps(outcome))
     os._exit(0)  # A library's threads and exit handlers could still hang or crash.
+
+
+def _adapters(function: Callable[..., object]) -> list[TypeAdapter[Any]]:
+    """One for each argument, and then one for the result."""
+    return [TypeAdapter(hint) for hint in get_type_hints(function).values()]
 
 
 def describe(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing
 from functools import partial
 
@@ -11,19 +11,17 @@ from baton.doctor.probe import Broken, nearest_existing, run_apart
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import Settings
 
-_Dial = Callable[[Settings], Awaitable[str]]
-
 
 def check_discovery(settings: Settings) -> Iterator[Finding]:
     if settings.uses_etcd:
-        yield from _check_service("etcd", _dial_etcd, settings, "etcd_endpoints")
+        yield from _check_service("etcd", settings, "etcd_endpoints")
     else:
         yield _check_folder(settings)
 
 
 def check_nats(settings: Settings) -> Iterator[Finding]:
     if settings.nats_server:
-        yield from _check_service("nats", _dial_nats, settings, "nats_server")
+        yield from _check_service("nats", settings, "nats_server")
 
 
 def _check_folder(settings: Settings) -> Finding:
@@ -39,16 +37,18 @@ def _check_folder(settings: Settings) -> Finding:
     return Finding("ok", "discovery", f"workers can register in {folder}")
 
 
-def _check_service(check: str, dial: _Dial, settings: Settings, key: str) -> list[Finding]:
+def _check_service(check: str, settings: Settings, key: str) -> list[Finding]:
     """`key` is the setting that lists its addresses."""
-    findings = run_apart(partial(_try_addresses, check, dial, settings, key))
+    findings = run_apart(partial(_try_addresses, check, settings, key))
     if isinstance(findings, Broken):
         remedy = f"check {_flag(key)}, and that Baton's libraries load"
         return [Finding("failure", check, f"the client failed ({findings.reason})", remedy)]
     return findings
 
 
-def _try_addresses(check: str, dial: _Dial, settings: Settings, key: str) -> list[Finding]:
+def _try_addresses(check: str, settings: Settings, key: str) -> list[Finding]:
+    dial = {"etcd": _dial_etcd, "nats": _dial_nats}[check]
+
     async def attempt(*addresses: str) -> Finding:
         try:
             return Finding("ok", check, await dial(settings.model_copy(update={key: addresses})))

@@ -5,7 +5,6 @@ import os
 import shutil
 import socket
 import subprocess
-import time
 from dataclasses import replace
 from functools import partial
 
@@ -21,10 +20,11 @@ from baton.doctor.gpus import Card, Vendor, gather_gpus, judge_gpus
 from baton.doctor.host import gather_host, judge_host
 from baton.doctor.model import Needs, Room, examine_model, judge_fit
 from baton.doctor.outlets import check_disk_tier, check_port, check_recording
-from baton.doctor.probe import Broken, run_apart
+from baton.doctor.probe import Broken, read, run_apart
 from baton.doctor.services import check_discovery, check_nats
 from baton.doctor.tracing import check_tracing, collector_address
 from baton.doctor.transfer import Fabric, Ucx, gather_fabric, gather_ucx, judge_transfer
+from baton.doctor.trust import check_trust
 from baton.engine.loading import load_engine
 from baton.kernels.layout import KvLayout
 from baton.runtime.config import options_of
@@ -203,10 +203,27 @@ def test_the_collector_is_sought_where_the_exporter_would_send(variables, expect
     assert collector_address(dict(f"OTEL_{v}".split("=") for v in variables.split())) == expected
 
 
-def test_a_probe_that_hangs_is_ended():
+def test_a_probe_that_hangs_is_ended(tmp_path, monkeypatch):
+    write(tmp_path, {"sitecustomize.py": "import time; time.sleep(60)"})
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     before = set(psutil.Process().children())
-    assert run_apart(partial(time.sleep, 60), timeout_s=0.2) == Broken("it gave no answer in 0.2 s")
+    assert run_apart(partial(read, tmp_path), timeout_s=0.2) == Broken("it gave no answer in 0.2 s")
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, "note: workers and routers stay on loopback"),
+        ({"cluster_secret": "s" * 32}, "ok: services use mutual TLS"),
+        ({"cluster_secret": "s" * 32, "host": "0.0.0.0"}, "note: that does not cover UCX"),
+        ({"cluster_secret": "short"}, "failure: --cluster-secret needs at least 32"),
+        ({"cluster_trust": "insecure"}, "warning: anyone who can reach"),
+        ({"router_endpoint": "router.invalid:7000"}, "failure: router.invalid:7000 is off"),
+    ],
+)
+def test_trust_between_services_is_judged(settings, expected):
+    assert expected in said(check_trust(Settings(**settings)))
 
 
 def test_a_check_that_raises_keeps_what_it_found_and_stops_no_other():

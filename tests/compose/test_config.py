@@ -6,7 +6,8 @@ import tomllib
 import pytest
 import yaml
 
-from baton.runtime.settings import DEFAULT_MODEL
+from baton.lifeline import GRACE_S
+from baton.runtime.settings import DEFAULT_MODEL, Settings
 from support.compose import read_config, user_of
 from support.dockerfile import ROOT, read_stages
 
@@ -85,7 +86,28 @@ def test_workers_alone_get_the_token_and_share_one_cache_of_models():
     assert holders == set(workers_of(services))
     for worker in workers_of(services).values():
         cache = read_stages()[worker["build"]["target"]].environment["HF_HOME"]
-        assert [(v["source"], v["target"]) for v in worker["volumes"]] == [("models", cache)]
+        assert ("models", cache) in [(v["source"], v["target"]) for v in worker["volumes"]]
+
+
+def test_keys_reach_only_the_services_that_use_them():
+    names = "BATON_API_KEY", "BATON_ADMIN_KEY", "BATON_CLUSTER_SECRET"
+
+    def holders(services, name):
+        return {key for key, s in services.items() if s.get("environment", {}).get(name)}
+
+    given, unset = read_config("*", **dict.fromkeys(names, "secret")), read_config("*")
+    own = {"frontend", "router", *workers_of(given)}
+    assert [holders(given, name) for name in names] == [{"frontend"}, {"frontend"}, own]
+    assert not any(holders(unset, name) for name in names)
+    for name, service in unset.items():
+        sources = [volume["source"] for volume in service.get("volumes", [])]
+        assert ("secret" in sources) == (name in own), name
+
+
+def test_a_service_has_time_to_drain_before_it_is_killed(services):
+    for name in "frontend", *workers_of(services):
+        grace_s = float(services[name]["stop_grace_period"].removesuffix("s"))
+        assert grace_s > Settings().drain_timeout + GRACE_S, name
 
 
 def test_grafana_is_pointed_at_files_and_a_prometheus_that_exist(services):

@@ -1,10 +1,13 @@
 """`python -m baton.probe`, as a container's health check runs it."""
 
+import asyncio
 import os
 import socket
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
@@ -13,26 +16,32 @@ import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from baton import probe
+from baton.runtime import rpc
+from baton.runtime.settings import Settings
+from baton.runtime.trust import Trust
+from support.certificates import OTHER_SECRET, SECRET, Authority
 from support.servers import free_ports
 
 
-def run_probe(*arguments):
+def run_probe(*arguments, **settings):
     """Gives its complaint, if any. A proxy is set that nothing can pass through."""
     proxy = f"http://127.0.0.1:{free_ports(1)[0]}"
     variables = {name: text for name, text in os.environ.items() if "proxy" not in name.lower()}
     variables |= {"http_proxy": proxy, "grpc_proxy": proxy}
+    variables |= {f"BATON_{key.upper()}": str(value) for key, value in settings.items()}
     command = [sys.executable, "-P", "-m", "baton.probe", *arguments]
     result = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert (result.returncode, result.stderr.count("\n")) in [(0, 0), (1, 1)], result
     return result.stderr
 
 
-def test_a_frontend_is_healthy_only_while_it_answers_200():
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200 if self.path == "/live" else 503)
-            self.end_headers()
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if self.path == "/live" else 503)
+        self.end_headers()
 
+
+def test_a_frontend_is_healthy_only_while_it_answers_200():
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
@@ -56,6 +65,29 @@ def test_a_grpc_service_is_healthy_only_while_it_says_so():
     assert "refused" in run_probe(address)
 
 
+def test_a_frontend_with_a_certificate_is_asked_over_https(tmp_path):
+    _, cert_file, key_file = Authority(tmp_path / "ca").issue("frontend", "127.0.0.9").values()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(cert_file, key_file)
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+        Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        target = f"127.0.0.1:{server.server_port}/live"
+        assert run_probe(f"https://{target}") == ""
+        assert run_probe(f"http://{target}", ssl_certfile=cert_file) == ""
+        server.shutdown()
+
+
+async def test_a_service_under_mutual_tls_is_asked_with_its_own_settings(tmp_path):
+    files = Authority(tmp_path / "ca").issue("worker", "127.0.0.9")  # Not the probe's address.
+    for own in {"cluster_secret": SECRET}, files:
+        server, port = rpc.bind_server("127.0.0.1", 0, Trust.of(Settings(**own)))
+        async with rpc.running(server):
+            ask = partial(asyncio.to_thread, run_probe, f"127.0.0.1:{port}")
+            assert await ask(**own) == ""
+            assert "is not healthy" in await ask(cluster_secret=OTHER_SECRET)
+
+
 def test_a_frozen_service_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(probe, "TIMEOUT_S", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -64,6 +96,6 @@ def test_a_frozen_service_is_not_waited_for(monkeypatch):
         assert "deadline" in probe.check_grpc(address).lower()
 
 
-@pytest.mark.parametrize("arguments", [[], ["7000x"], ["https://127.0.0.1:1"], ["a:1", "b:2"]])
+@pytest.mark.parametrize("arguments", [[], ["7000x"], ["ftp://127.0.0.1:1"], ["a:1", "b:2"]])
 def test_a_wrong_target_is_explained(arguments):
     assert "give one target" in run_probe(*arguments)

@@ -65,6 +65,7 @@ class Container:
             self._entrypoint, from_image = stage.entrypoint, stage.environment
         else:
             self._entrypoint, from_image = _ENTRYPOINTS[service["image"].partition(":")[0]], {}
+        self._entrypoint = service.get("entrypoint") or self._entrypoint
         given = {k: v for k, v in service.get("environment", {}).items() if v is not None}
         self._environment = {"PATH": _search_path(), "HOME": "/"} | from_image | given
 
