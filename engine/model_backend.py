@@ -10,7 +10,7 @@ from baton.kernels.model import Batch, Model, forward
 from baton.runtime.timing import Work, now_ms
 
 
-@dataclass(slots=True)
+@dataclass
 class ModelBackend:
     model: Model[Any]
     memory: KvMemory

@@ -12,6 +12,7 @@ import httpx
 import psutil
 from pydantic import TypeAdapter
 
+from baton.lifeline import STOP_SIGNALS
 from baton.runtime.cards import WorkerCard
 from support.waiting import wait_for
 
@@ -53,7 +54,8 @@ def started(*arguments, program=BATON, **options):
         finally:
             if popen.poll() is None:
                 psutil.Process(popen.pid).resume()
-                popen.terminate()
+                for number in STOP_SIGNALS:
+                    popen.send_signal(number)
                 with suppress(subprocess.TimeoutExpired):
                     popen.wait(15)
                 popen.kill()

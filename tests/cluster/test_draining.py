@@ -1,0 +1,187 @@
+"""Draining a worker and changing its role: requests move with their KV."""
+
+import asyncio
+
+import pytest
+
+from baton.runtime.settings import RouterSettings
+from support.engines import TRANSPORTS, random_prompt, running_frontend, workers_in_state
+from support.gates import GatedTransport
+from support.mortals import alone, running_pool, stream
+from support.waiting import until
+
+PROMPT = random_prompt(300)
+ALWAYS = RouterSettings(disaggregation="always")
+SLOW = {"mock_speedup": 0.05}  # So that a reply outlasts whatever the test does meanwhile.
+LONG = {"max_tokens": 400}
+
+
+async def drain(pool, mortal):
+    response = await pool.http.post(f"/admin/workers/{mortal.id}/drain")
+    assert response.status_code == 202, response.text
+
+
+async def give_role(pool, mortal, role):
+    return await pool.http.put(f"/admin/workers/{mortal.id}/role", json={"role": role})
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_drain_moves_a_reply_with_its_kv(tiny_model, tmp_path, transport):
+    real = {"engine": "builtin", "kv_transport": transport}
+    right = await alone(tiny_model, tmp_path, PROMPT, real)
+    async with running_pool(tiny_model, tmp_path, real) as pool:
+        new = await pool.add("prefill")
+        await pool.http.patch("/admin/router", json={"disaggregation": "never"})
+        old = await pool.add(steps=2 + 24)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await pool.serving_at(25)
+        await give_role(pool, new, "decode")
+        await drain(pool, old)
+        assert (await asked).answer == right.answer
+        (handover,) = (await pool.latest())["handovers"]
+        assert (handover["cause"], handover["target"]) == ("moved", new.id)
+        # Of 325 tokens, 320 fill blocks. The last one's KV was never computed.
+        assert (handover["recomputed_tokens"], new.num_computed) == (4, 4 + 15)
+        await old.life
+        await pool.at_rest()
+
+
+async def test_the_last_decode_worker_finishes_its_replies_before_it_goes(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        only = await pool.add(steps=10)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await pool.serving_at(5)
+        await drain(pool, only)
+        assert (await pool.http.get("/health")).status_code == 503
+        assert "no decode worker" in (await stream(pool.http, PROMPT)).error
+        only.allow(None)
+        assert (await asked).answer == right.answer
+        await only.life
+
+
+async def test_replies_move_as_soon_as_a_replacement_comes(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT, **LONG)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        old = await pool.add(**SLOW)
+        asked = asyncio.create_task(stream(pool.http, PROMPT, **LONG))
+        await pool.serving_at(1)
+        await drain(pool, old)
+        await pool.add()
+        assert (await asked).answer == right.answer
+        (handover,) = (await pool.latest())["handovers"]
+        assert handover["recomputed_tokens"] < 16
+        await old.life
+
+
+async def test_blocks_stay_pinned_until_they_have_been_fetched(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT, **LONG)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        old = await pool.add(**SLOW)
+        asked = asyncio.create_task(stream(pool.http, PROMPT, **LONG))
+        await pool.serving_at(1)
+        new = await pool.add(steps=0)
+        await drain(pool, old)
+        await until(lambda: len(new.engine.cached_names()) >= 18)
+        load = old.engine.load()
+        assert (load.running, load.used_blocks >= 19, old.life.done()) == (0, True, False)
+        new.allow(None)
+        assert (await asked).answer == right.answer
+        await old.life
+
+
+@pytest.mark.parametrize("victim", ["source", "target"])
+async def test_a_death_in_the_middle_of_a_move(tiny_model, tmp_path, victim):
+    right = await alone(tiny_model, tmp_path, PROMPT, **LONG)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        source = await pool.add(**SLOW)
+        asked = asyncio.create_task(stream(pool.http, PROMPT, **LONG))
+        await pool.serving_at(1)
+        target = await pool.add()
+        gate = GatedTransport.install(target.worker, is_open=False)
+        await drain(pool, source)
+        await until(lambda: gate.reads)
+        await {"source": source, "target": target}[victim].kill()
+        gate.open()
+        await pool.add()
+        assert (await asked).answer == right.answer
+        was_recomputed = (await pool.latest())["handovers"][-1]["recomputed_tokens"] >= 16
+        assert was_recomputed == (victim == "source")
+        await pool.at_rest()
+
+
+async def test_a_drain_in_the_middle_of_a_transfer(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT)
+    async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
+        prefill, old = await pool.add("prefill"), await pool.add()
+        gate = GatedTransport.install(old.worker, is_open=False)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await until(lambda: gate.reads)
+        new = await pool.add()
+        await drain(pool, old)
+        assert (await asked).answer == right.answer
+        assert prefill.num_computed + new.num_computed == 300 + 39
+        gate.open()
+        await old.life
+        await pool.at_rest()
+
+
+async def test_a_draining_prefill_worker_finishes_its_loans(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT)
+    async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
+        decode, prefill = await pool.add(), await pool.add("prefill", steps=1)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await until(lambda: decode.engine.cached_names())
+        await drain(pool, prefill)
+        prefill.allow(None)
+        assert (await asked).answer == right.answer
+        assert (prefill.num_computed, (await pool.latest())["fallback"]) == (288, None)
+        await prefill.life
+        assert (await pool.http.get("/health")).json()["status"] == "healthy"
+
+
+async def test_a_drain_waits_for_every_frontend_but_not_for_ever(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path) as pool, running_frontend(tmp_path) as second:
+        old = await pool.add(drain_timeout=0.5, **SLOW)
+        await workers_in_state(second, "ready", 1)
+        right = await alone(tiny_model, tmp_path, PROMPT, **LONG)
+        asked = asyncio.create_task(stream(second, PROMPT, **LONG))
+        await until(lambda: old.num_computed > 300)
+        await drain(pool, old)
+        await workers_in_state(second, "draining", 1)
+        await old.life
+        await pool.add()
+        assert (await asked).answer == right.answer
+
+
+async def test_two_workers_swap_roles_under_a_reply_and_keep_their_caches(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT, **LONG)
+    async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
+        one, two = await pool.add(**SLOW), await pool.add("prefill")
+        asked = asyncio.create_task(stream(pool.http, PROMPT, **LONG))
+        await pool.serving_at(2)
+        refused = await give_role(pool, one, "prefill")
+        assert (refused.status_code, "last decode worker" in refused.text) == (409, True)
+        assert (await give_role(pool, two, "decode")).json()["role"] == "decode"
+        assert (await give_role(pool, one, "prefill")).json()["role"] == "prefill"
+        assert (await asked).answer == right.answer
+        record = await pool.latest()
+        assert (record["decode_worker"], record["prefill_worker"]) == (two.id, two.id)
+        await pool.at_rest()
+
+        assert len(one.engine.cached_names()) >= 18
+        await stream(pool.http, PROMPT + random_prompt(100, seed=1), max_tokens=1)
+        record = await pool.latest()
+        assert (record["decode_worker"], record["prefill_worker"]) == (two.id, one.id)
+        assert record["tokens"]["cached"] == 288
+        async with running_frontend(tmp_path) as late:
+            roles = {w["id"]: w["role"] for w in await workers_in_state(late, "ready", 2)}
+            assert roles == {one.id: "prefill", two.id: "decode"}
+
+
+async def test_wishes_that_make_no_sense_are_refused(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path) as pool:
+        only = await pool.add()
+        assert (await pool.http.post("/admin/workers/w-0/drain")).status_code == 404
+        assert (await give_role(pool, only, "boss")).json()["error"]["param"] == "role"
+        assert (await give_role(pool, only, "decode")).status_code == 200

@@ -1,0 +1,260 @@
+"""A worker dies or hangs under a request, and the client does not find out."""
+
+import asyncio
+import signal
+import time
+from contextlib import AsyncExitStack
+
+import openai
+import pytest
+
+from baton.engine import stepper
+from baton.runtime.errors import EngineError
+from baton.runtime.settings import RouterSettings
+from baton.worker import standing
+from support.engines import random_prompt, workers_in_state
+from support.mortals import alone, running_pool, stream
+from support.processes import started
+from support.waiting import until
+
+PROMPT = random_prompt(70)
+REAL = {"engine": "builtin"}
+ALWAYS = RouterSettings(disaggregation="always")
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(stepper, "_LOOK_MS", 50)
+    monkeypatch.setattr(stepper, "_LEAST_PATIENCE_MS", 600)
+
+
+async def test_a_death_after_every_token_changes_neither_text_nor_usage(tiny_model, tmp_path):
+    fields = {"presence_penalty": 1.5, "frequency_penalty": 1, "repetition_penalty": 1.3}
+    free = await alone(tiny_model, tmp_path, PROMPT, REAL, **fields)
+    # One stop is begun and broken off, and the other is matched across tokens.
+    pieces = [piece for piece in free.pieces if piece]
+    fields["stop"] = [pieces[3] + pieces[4] + "\x00never", pieces[11] + pieces[12] + pieces[13][0]]
+    right = await alone(tiny_model, tmp_path, PROMPT, REAL, **fields)
+    length = right.usage["completion_tokens"]
+    assert right.finish_reason == "stop"
+    assert len(free.pieces) < 40, "some tokens must end within a character"
+
+    async with running_pool(tiny_model, tmp_path, REAL, max_attempts=100) as pool:
+        await asyncio.gather(*(pool.add(steps=1) for _ in range(length)))
+        asked = asyncio.create_task(stream(pool.http, PROMPT, **fields))
+        for position in range(1, length):
+            await (await pool.serving_at(position)).kill()
+        assert (await asked).answer == right.answer
+        record = await pool.latest()
+        assert [each["at_token"] for each in record["handovers"]] == list(range(1, length))
+        assert record["attempts"] == length
+        metrics = (await pool.http.get("/metrics")).text
+        assert f'handovers_total{{cause="lost",model="{tiny_model}"}} {length - 1}.0' in metrics
+        (await pool.serving_at(length)).allow(None)
+        await pool.at_rest()
+
+
+async def test_a_request_waits_for_the_only_worker_to_be_replaced(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        await pool.add(steps=20)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await (await pool.serving_at(20)).kill()
+        await workers_in_state(pool.http, "ready", 0)
+        assert (await pool.http.get("/health")).status_code == 503
+        await pool.add()
+        assert (await asked).answer == right.answer
+        (handover,) = (await pool.latest())["handovers"]
+        assert (handover["cause"], handover["recomputed_tokens"]) == ("lost", 70 + 19)
+        await pool.at_rest()
+
+
+async def test_blocks_computed_for_a_lost_attempt_are_no_cache_hit(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT)
+    async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
+        prefill, first = await pool.add("prefill"), await pool.add(steps=0)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await until(lambda: len(first.engine.cached_names()) == 4)
+        await first.kill()
+        await pool.add()
+        assert (await asked).answer == right.answer
+        assert prefill.num_computed == 64
+        await pool.at_rest()
+
+
+async def test_with_no_worker_to_go_to_the_official_client_raises(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path, failover_timeout=0.1) as pool:
+        only = await pool.add(steps=5)
+        url = f"{pool.http.base_url}/v1"
+        async with openai.AsyncOpenAI(base_url=url, api_key="none") as client:
+            chunks = await client.completions.create(model="tiny", prompt=PROMPT, stream=True)
+            await only.kill()
+            with pytest.raises(openai.APIError, match="--failover-timeout"):
+                _ = [chunk async for chunk in chunks]
+
+
+async def test_a_client_may_leave_while_its_request_waits_for_a_worker(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path) as pool:
+        await pool.add(steps=5)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await (await pool.serving_at(5)).kill()
+        await pool.latest(lambda record: record["handovers"])
+        asked.cancel()
+        await pool.latest(lambda record: record["outcome"] == "cancelled")
+        assert (await pool.add()).num_computed == 0
+
+
+@pytest.mark.parametrize(
+    ("pool_size", "num_killed", "flag"), [(3, 2, "--failover-timeout"), (6, 4, "--max-attempts")]
+)
+async def test_a_request_that_kills_its_workers_leaves_some_standing(
+    tiny_model, tmp_path, pool_size, num_killed, flag
+):
+    async def poison(mortal):
+        await until(lambda: mortal.engine.load().running)
+        await asyncio.sleep(0.1)  # As a step that ends in a crash would take.
+        await mortal.kill()
+
+    async with running_pool(tiny_model, tmp_path, failover_timeout=0.3) as pool:
+        workers = await asyncio.gather(*(pool.add(steps=0) for _ in range(pool_size)))
+        poisons = [asyncio.create_task(poison(each)) for each in workers]
+        assert flag in (await stream(pool.http, PROMPT)).error
+        await until(lambda: sum(each.life.done() for each in workers) == num_killed)
+        for task, mortal in zip(poisons, workers, strict=True):
+            task.cancel()
+            mortal.allow(None)
+        assert (await stream(pool.http, PROMPT)).finish_reason == "length"
+        await pool.at_rest()
+
+
+async def test_a_stuck_engine_leaves_routing_and_comes_back(tiny_model, tmp_path, impatient):
+    right = await alone(tiny_model, tmp_path, PROMPT)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        stuck = await pool.add(steps=10)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await pool.serving_at(10)
+        other = await pool.add()
+        assert (await asked).answer == right.answer
+        await pool.await_state(stuck, "stuck")
+        plan = (await pool.http.post("/admin/route", json={"prompt": PROMPT})).json()
+        assert {each["decode"] for each in plan["candidates"]} == {other.id}
+
+        stuck.allow(None)
+        await pool.await_state(stuck, "ready")
+        await other.kill()
+        assert (await stream(pool.http, PROMPT)).pieces == right.pieces
+        await pool.at_rest()
+
+
+async def test_a_request_may_return_to_the_engine_that_hung_under_it(
+    tiny_model, tmp_path, impatient
+):
+    right = await alone(tiny_model, tmp_path, PROMPT)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        only = await pool.add(steps=10)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await pool.await_state(only, "stuck")
+        only.allow(None)
+        assert (await asked).answer == right.answer
+        assert (await pool.latest())["attempts"] == 2
+        await pool.at_rest()
+
+
+async def test_a_stuck_lender_is_done_without(tiny_model, tmp_path, impatient):
+    right = await alone(tiny_model, tmp_path, PROMPT)
+    async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
+        lender, _ = await pool.add("prefill", steps=0), await pool.add()
+        assert (await stream(pool.http, PROMPT)).answer == right.answer
+        assert "stuck" in (await pool.latest())["fallback"]
+        await pool.await_state(lender, "stuck")
+        assert (await pool.http.get("/health")).json()["missing"] == ["prefill"]
+        lender.allow(None)
+        await pool.at_rest()
+
+
+async def test_an_engine_that_stays_stuck_ends_its_worker(
+    tiny_model, tmp_path, impatient, monkeypatch
+):
+    monkeypatch.setattr(standing, "GIVE_UP_S", 0.1)
+    async with running_pool(tiny_model, tmp_path, failover_timeout=0) as pool:
+        only = await pool.add(steps=0)
+        await stream(pool.http, PROMPT)
+        with pytest.raises(EngineError, match="stuck"):
+            await only.life
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+async def test_a_step_far_longer_than_predicted_is_no_hang(
+    tiny_model, tmp_path, impatient, kernels
+):
+    async with running_pool(tiny_model, tmp_path, REAL | {"kernels": kernels}) as pool:
+        model = (await pool.add()).worker.backend.model
+        run = model.run
+
+        def crawl(batch, hidden, stages):
+            for stage in stages:
+                time.sleep(0.2)
+                run(batch, hidden, range(stage, stage + 1))
+
+        model.run = crawl
+        assert (await stream(pool.http, PROMPT, max_tokens=1)).finish_reason == "length"
+        assert (await pool.latest())["attempts"] == 1
+
+
+@pytest.mark.slow
+async def test_a_healthy_step_of_ten_seconds_causes_no_failover(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path, {"mock_speedup": 0.0008}) as pool:
+        await pool.add()
+        assert (await stream(pool.http, PROMPT, max_tokens=1)).finish_reason == "length"
+        record = await pool.latest()
+        assert record["attempts"] == 1
+        assert record["ms"]["compute"] > 10_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("blow", "cause"), [("SIGKILL", "lost"), ("SIGSTOP", "lost"), ("SIGTERM", "moved")]
+)
+async def test_a_signal_to_a_real_worker_under_many_streams(tiny_model, tmp_path, blow, cause):
+    prompts = [random_prompt(50 + 40 * n, seed=n) for n in range(8)]
+    async with running_pool(tiny_model, tmp_path / "alone") as pool:
+        await pool.add()
+        right = [(await stream(pool.http, each, max_tokens=300)).answer for each in prompts]
+
+    flags = "--engine=mock", "--kv-transport=tcp", "--mock-speedup=0.1", "--discovery-dir", tmp_path
+    async with running_pool(tiny_model, tmp_path) as pool, AsyncExitStack() as stack:
+        victim = stack.enter_context(started("decode-worker", "--model", tiny_model, *flags))
+        await workers_in_state(pool.http, "ready", 1)
+        asked = asyncio.gather(*(stream(pool.http, each, max_tokens=300) for each in prompts))
+
+        async def records():
+            return (await pool.http.get("/admin/requests")).json()["requests"]
+
+        async def all_are_replying():
+            return sum(each["tokens"]["generated"] > 3 for each in await records()) == len(prompts)
+
+        await until(all_are_replying)
+        other = await pool.add()
+        victim.popen.send_signal(getattr(signal, blow))
+        assert [each.answer for each in await asked] == right
+        assert {h["cause"] for each in await records() for h in each["handovers"]} == {cause}
+
+        if blow == "SIGTERM":
+            await until(lambda: victim.popen.poll() is not None)
+            assert victim.popen.returncode == 0
+        if blow == "SIGSTOP":
+            victim.popen.send_signal(signal.SIGCONT)
+            await workers_in_state(pool.http, "ready", 2)
+            await other.kill()
+            again = await stream(pool.http, prompts[0], max_tokens=10)
+            assert (
+                again.pieces
+                == (await alone(tiny_model, tmp_path, prompts[0], max_tokens=10)).pieces
+            )
+
+            async def is_clean():
+                (thawed,) = await workers_in_state(pool.http, "ready", 1)
+                return thawed["blocks"]["in_use"] == thawed["running"] == 0
+
+            await until(is_clean)
+        await pool.at_rest()

@@ -1,0 +1,115 @@
+from itertools import count
+
+import pytest
+
+from baton.router.plan import Prompt
+from baton.router.router import Router
+from baton.runtime.errors import Overloaded
+from baton.runtime.events import Job, Load, Report
+from baton.runtime.settings import RouterSettings
+from baton.runtime.timing import Timing
+from support.cards import FINGERPRINT, worker_card
+
+# A step takes 10 ms and 1 ms a token. So the prompt takes 27 ms, and a lone reply's step 11.
+TIMING = Timing(10, 1, 0, 0, transfer_base_ms=0, transfer_token_ms=0.25, step_tokens=4096)
+
+
+class Door:
+    def __init__(self, workers=("d",), max_num_seqs=64, num_blocks=10_000, **settings):
+        self.router, self.now_ms, self._ids = Router(RouterSettings(**settings)), 0, count()
+        self._workers = dict.fromkeys(workers, "decode")
+        for worker in workers:
+            card = worker_card(worker, "decode", max_num_seqs=max_num_seqs, num_blocks=num_blocks)
+            self.router.add(card, Report(0, True, (), (), Load(), TIMING), 0)
+
+    def load(self, streams, queued_ms=0, worker="d"):
+        queue = (Job("other", 0, queued_ms, 1),)
+        load = Load(running=streams, streams=streams, stream_tokens=17 * streams, queue=queue)
+        self.router.apply(worker, Report(1, False, (), (), load, TIMING), self.now_ms)
+
+    def ask(self, num_tokens=17, priority=0, may_be_refused=True):
+        """The worker, or the refusal."""
+        names = {FINGERPRINT: [b"x"]}
+        prompt = Prompt(
+            str(next(self._ids)), num_tokens, 100, names, self._workers, priority, may_be_refused
+        )
+        try:
+            return self.router.plan(prompt, self.now_ms, commit=False).chosen.decode
+        except Overloaded as refusal:
+            return refusal
+
+
+def test_an_idle_worker_takes_anything_however_strict_the_policy():
+    door = Door(admission="strict", max_slowdown=1.01, max_wait=0, max_queued=0)
+    assert door.ask(num_tokens=1000) == "d"
+
+
+def test_the_queue_is_bounded_and_urgent_requests_have_a_second_one():
+    door = Door(admission="patient", max_num_seqs=4, max_queued=10)
+    for streams, outcomes in (13, "dd"), (14, "-d"), (23, "-d"), (24, "--"):
+        door.load(streams)
+        got = [door.ask(priority=0), door.ask(priority=-1)]
+        assert "".join("d" if each == "d" else "-" for each in got) == outcomes
+    assert "--max-queued" in str(door.ask())
+    assert door.ask(may_be_refused=False) == "d"
+
+
+def test_a_long_wait_is_refused_with_that_wait_as_the_time_to_retry():
+    door = Door(max_wait=5)
+    door.load(1, queued_ms=4900)
+    assert door.ask() == "d"
+    door.load(1, queued_ms=7500)
+    refusal = door.ask()
+    assert ("--max-wait" in str(refusal), refusal.retry_after_s) == (True, 8)
+    assert door.ask(priority=-1) == "d", "it passes the queue, so it would not wait"
+
+
+@pytest.mark.parametrize("scarce", [{"max_num_seqs": 2}, {"num_blocks": 9}])
+def test_waiting_for_a_place_or_for_blocks_counts(scarce):
+    door = Door(max_wait=5, **scarce)  # Two run at once, for some 1.2 s.
+    door.load(8)
+    assert door.ask() == "d"
+    door.load(12)
+    assert isinstance(door.ask(), Overloaded)
+
+
+@pytest.mark.parametrize(
+    ("streams", "queued_ms", "is_taken"),
+    [(1, 50, True), (1, 120, False), (25, 0, True), (45, 0, False)],
+)
+def test_strict_keeps_first_token_and_gaps_within_five_times_idle(streams, queued_ms, is_taken):
+    door = Door(admission="strict")
+    door.load(streams, queued_ms)
+    assert (door.ask() == "d") == is_taken
+    assert door.ask(priority=-1) == "d"
+
+
+def test_another_worker_is_tried_before_a_refusal():
+    door = Door(("d", "e"), mode="round-robin", max_num_seqs=1, max_queued=0)
+    door.load(1, worker="d")
+    assert {door.ask() for _ in range(20)} == {"e"}
+
+
+def test_auto_queues_a_burst_but_is_strict_from_an_overflow_until_the_flood_ends():
+    door = Door(max_queued=100)
+    door.load(100)
+    assert door.ask() == "d"
+    door.load(200)
+    assert "--max-queued" in str(door.ask())
+    for door.now_ms in range(0, 20_000, 100):
+        door.load(100)
+        assert "--max-slowdown" in str(door.ask())
+    for door.now_ms in range(20_000, 25_000, 100):
+        door.load(1)
+        assert door.ask() == "d"
+    door.load(100)
+    assert door.ask() == "d"
+
+
+def test_a_flood_is_forgotten_after_a_silence():
+    door = Door(max_queued=100)
+    door.load(200)
+    assert isinstance(door.ask(), Overloaded)
+    door.now_ms = 4001
+    door.load(100)
+    assert door.ask() == "d"

@@ -1,0 +1,141 @@
+"""Workers on the test's own event loop, whose steps it holds back and whose lives it ends."""
+
+import asyncio
+import json
+import threading
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from support.engines import at_rest, is_idle, running_frontend, running_worker
+from support.waiting import PATIENCE_S, until
+
+
+class Mortal:
+    """As in a process, the worker stops once it has drained."""
+
+    def __init__(self, model, role, folder, settings):
+        self._serving = running_worker(model, role, folder, **settings)
+        self._steps_left, self._may_step = None, threading.Event()
+        self.num_computed = 0
+
+    async def __aenter__(self):
+        started = asyncio.get_running_loop().create_future()
+        self.life = asyncio.create_task(self._live(started))
+        await asyncio.wait([started, self.life], return_when=asyncio.FIRST_COMPLETED)
+        self.worker = started.result() if started.done() else self.life.result()
+        self.id, self.engine = self.worker.card.id, self.worker.engine
+        run = self.worker.backend.run
+        self.worker.backend.run = lambda step: self._gate(step) or run(step)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.kill()
+
+    async def kill(self):
+        self.life.cancel()
+        await asyncio.wait([self.life])
+        self.allow(None)
+
+    def allow(self, num_steps):
+        """After that many more, its engine's thread hangs. None is for ever."""
+        self._steps_left = num_steps
+        self._may_step.set()
+
+    def _gate(self, step):
+        while self._steps_left == 0:
+            self._may_step.clear()
+            assert self._steps_left != 0 or self._may_step.wait(PATIENCE_S)
+        if self._steps_left:
+            self._steps_left -= 1
+        self.num_computed += step.work().num_tokens
+
+    async def _live(self, started):
+        async with self._serving as worker:
+            started.set_result(worker)
+            await worker.drain.ended.wait()
+
+
+class Pool(AsyncExitStack):
+    def __init__(self, model, folder, settings):
+        super().__init__()
+        self._model, self._folder, self._settings = model, folder, settings
+        self.workers, self.http = {}, None
+
+    async def add(self, role="decode", steps=None, **settings):
+        """Returns once the frontend has it."""
+        mortal = Mortal(self._model, role, self._folder, self._settings | settings)
+        await self.enter_async_context(mortal)
+        mortal.allow(steps)
+        self.workers[mortal.id] = mortal
+        await self.await_state(mortal, "ready")
+        return mortal
+
+    async def await_state(self, mortal, state):
+        async def has_it():
+            workers = (await self.http.get("/admin/cluster")).json()["workers"]
+            return (mortal.id, state) in [(each["id"], each["state"]) for each in workers]
+
+        await until(has_it)
+
+    async def latest(self, condition=lambda record: True):
+        """The frontend's record of its latest request, once that meets the condition."""
+
+        async def found():
+            records = (await self.http.get("/admin/requests?limit=1")).json()["requests"]
+            return records and condition(records[0]) and records[0]
+
+        return await until(found)
+
+    async def serving_at(self, num_tokens):
+        """The worker that has brought the latest reply to this length."""
+        record = await self.latest(lambda record: record["tokens"]["generated"] >= num_tokens)
+        return self.workers[record["decode_worker"]]
+
+    async def at_rest(self):
+        await at_rest(*(each for each in self.workers.values() if not each.life.done()))
+        await until(lambda: is_idle(self.http))
+
+
+@asynccontextmanager
+async def running_pool(model, folder, workers=None, **frontend_settings):
+    """`workers` holds the settings that all share."""
+    async with Pool(model, folder, workers or {}) as pool:
+        pool.http = await pool.enter_async_context(running_frontend(folder, **frontend_settings))
+        yield pool
+
+
+@dataclass
+class Streamed:
+    pieces: list[str]
+    finish_reason: str | None
+    usage: dict | None
+    error: str | None
+
+    @property
+    def answer(self):
+        return "".join(self.pieces), self.finish_reason, self.usage, self.error
+
+
+async def stream(http, prompt, **fields):
+    body = {"prompt": prompt, "max_tokens": 40, "ignore_eos": True, "seed": 7} | fields
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    response = await http.post("/v1/completions", json=body)
+    if response.status_code != 200:
+        return Streamed([], None, None, response.json()["error"]["message"])
+    events = [json.loads(line[6:]) for line in response.text.split("\n") if line[:7] == "data: {"]
+    choices = [choice for event in events for choice in event.get("choices", ())]
+    return Streamed(
+        [choice["text"] for choice in choices],
+        choices[-1]["finish_reason"] if choices else None,
+        events[-1].get("usage"),
+        events[-1].get("error", {}).get("message"),
+    )
+
+
+async def alone(model, folder, prompt, workers=None, **fields):
+    """What one undisturbed worker streams."""
+    async with running_pool(model, folder / "alone", workers) as pool:
+        await pool.add()
+        streamed = await stream(pool.http, prompt, **fields)
+    assert streamed.error is None
+    return streamed
