@@ -27,6 +27,7 @@ from baton.runtime.errors import SetupError, TransferError, one_line
 from baton.runtime.network import is_wildcard
 
 _PROGRESS_DELAY_US = 100_000
+_PROBE_GAP_S = 1.0
 _POOL = struct.Struct("<Q")  # An endpoint is the pool's address, then NIXL's own metadata.
 
 
@@ -47,6 +48,7 @@ class _Read:
     outcome: Future[None]
     started: float
     handle: int | None = None
+    probed: float = 0.0
 
 
 class UcxTransport:
@@ -57,6 +59,7 @@ class UcxTransport:
     def __init__(self, pool: memoryview, host: str) -> None:
         self._pool = pool
         self._address: int = np.frombuffer(pool, np.uint8).ctypes.data
+        self._scratch = np.zeros(1, np.uint8)  # Where probes land.
         _configure(host)
         try:
             from nixl_cu12 import _bindings as nixl
@@ -68,8 +71,8 @@ class UcxTransport:
             # Peers remember an agent's name, so a restarted worker needs a new one.
             self._agent = nixl.nixlAgent(secrets.token_hex(8), config)
             backend = self._agent.createBackend("UCX", {})
-            memory = nixl.nixlRegDList(nixl.DRAM_SEG, [(self._address, len(pool), 0, "")])
-            self._agent.registerMem(memory, [backend])
+            regions = [(self._address, len(pool), 0, ""), (self._scratch.ctypes.data, 1, 0, "")]
+            self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, regions), [backend])
         except Exception as error:  # NIXL's errors have no common base.
             raise UcxUnavailable(f"UCX does not start ({one_line(error)})") from error
         self.endpoint: bytes = _POOL.pack(self._address) + self._agent.getLocalMD()
@@ -106,11 +109,12 @@ class UcxTransport:
         """Post or poll a read. Returns whether it is still going."""
         try:
             if read.handle is None:
-                read.handle = self._prepare(read)
+                read.handle = self._prepare(read, read.ranges, self._address)
                 status = self._agent.postXferReq(read.handle, b"")
             else:
                 status = self._agent.getXferStatus(read.handle)
             if status == self._nixl.NIXL_IN_PROG:
+                self._probe_if_stalled(read)
                 return True
             problem = None if status == self._nixl.NIXL_SUCCESS else str(status)
         except Exception as error:
@@ -126,15 +130,32 @@ class UcxTransport:
             read.outcome.set_exception(TransferError(f"the UCX read failed: {problem}"))
         return False
 
-    def _prepare(self, read: _Read) -> int:
+    def _probe_if_stalled(self, read: _Read) -> None:
+        """UCX misses the death of a peer in its first handshake, until it is given another read.
+
+        Without one, this read would never end, and its targets would never be free again.
+        """
+        now = time.monotonic()
+        # A frozen peer keeps each probe pending, so they grow rarer.
+        if now - max(read.started, read.probed) < max(_PROBE_GAP_S, (now - read.started) / 10):
+            return
+        read.probed = now
+        with suppress(Exception):  # If the probe fails, UCX fails the read as well.
+            handle = self._prepare(read, [ByteRange(0, 0, 1)], self._scratch.ctypes.data)
+            try:
+                self._agent.postXferReq(handle, b"")
+            finally:
+                self._agent.releaseXferReq(handle)
+
+    def _prepare(self, read: _Read, ranges: Sequence[ByteRange], base: int) -> int:
         nixl, (address,) = self._nixl, _POOL.unpack_from(read.endpoint)
         if read.endpoint not in self._peers:
             agent_name = self._agent.loadRemoteMD(read.endpoint[_POOL.size :])
             self._peers[read.endpoint] = _Peer(agent_name, read.started)
         peer = self._peers[read.endpoint]
         peer.last_used = read.started
-        ours = [(self._address + piece.target, piece.size, 0) for piece in read.ranges]
-        theirs = [(address + piece.source, piece.size, 0) for piece in read.ranges]
+        ours = [(base + piece.target, piece.size, 0) for piece in ranges]
+        theirs = [(address + piece.source, piece.size, 0) for piece in ranges]
         sides = (nixl.nixlXferDList(nixl.DRAM_SEG, side) for side in (ours, theirs))
         return int(self._agent.createXferReq(nixl.NIXL_READ, *sides, peer.agent_name, b"", []))
 

@@ -3,6 +3,10 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from support.waiting import PATIENCE_S
+
+_READ_PATIENCE_S = 2 * PATIENCE_S  # Giving up sooner than the test would hide a read that hangs.
+
 
 class GatedTransport:
     def __init__(self, inner):
@@ -26,7 +30,7 @@ class GatedTransport:
         def copy():
             assert self._gate.wait(60)
             self.before_read()
-            self._inner.read(endpoint, ranges).result(timeout=60)
+            self._inner.read(endpoint, ranges).result(timeout=_READ_PATIENCE_S)
             self.after_read()
 
         self.reads += 1

@@ -1,0 +1,48 @@
+"""UCX reads from peers that freeze, thaw and die."""
+
+import sys
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
+
+import psutil
+import pytest
+
+from baton.kvtransfer import ucx
+from baton.kvtransfer.plan import ByteRange
+from baton.runtime.errors import TransferError
+from support.engines import needs_ucx
+from support.processes import started
+from support.waiting import wait_for
+
+pytestmark = [pytest.mark.slow, needs_ucx]
+
+SIZE = 9000
+LENDER = f"""
+import signal
+from baton.kvtransfer.ucx import UcxTransport
+transport = UcxTransport(memoryview(bytearray([7] * {SIZE})), "127.0.0.1")
+print("endpoint", transport.endpoint.hex(), flush=True)
+signal.pause()
+"""
+
+
+@pytest.mark.parametrize("fate", ["kill", "resume"])
+def test_a_first_read_of_a_frozen_peer_stalls_no_other_and_ends_with_the_freeze(fate, monkeypatch):
+    monkeypatch.setattr(ucx, "_PROBE_GAP_S", 0.05)
+    pool = bytearray(3 * SIZE)
+    with ExitStack() as stack:
+        peers = [stack.enter_context(started("-Pc", LENDER, program=sys.executable)) for _ in "ab"]
+        frozen, healthy = (bytes.fromhex(p.await_log(r"endpoint (\w+)\n")[1]) for p in peers)
+        transport = stack.enter_context(closing(ucx.UcxTransport(memoryview(pool), "127.0.0.1")))
+        process = psutil.Process(peers[0].pid)
+        process.suspend()
+        wait_for(lambda: process.status() == psutil.STATUS_STOPPED)
+
+        stalled = transport.read(frozen, [ByteRange(0, SIZE, SIZE)])
+        assert wait([stalled], timeout=0.5).not_done
+        transport.read(healthy, [ByteRange(0, 2 * SIZE, SIZE)]).result(timeout=30)
+        getattr(process, fate)()
+        assert isinstance(stalled.exception(timeout=30), TransferError) == (fate == "kill")
+        transport.read(healthy, [ByteRange(0, 2 * SIZE, SIZE)]).result(timeout=30)
+    assert pool[:SIZE] == bytes(SIZE)
+    assert set(pool[SIZE if fate == "resume" else 2 * SIZE :]) == {7}
