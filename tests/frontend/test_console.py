@@ -4,6 +4,7 @@ import json
 import os
 import re
 import socket
+import time
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -22,6 +23,7 @@ expect.set_options(timeout=30_000)
 
 MARKUP = "<img src=x onerror=alert(1)><em>hi</em>"
 PAIRED, ALONE = "paired", MARKUP  # The models' names. The first has a prefill worker.
+UNKNOWN, REFUSALS = "\N{EN DASH}", {"refusals": 7}
 # As some real templates do, this one quotes what it refuses.
 REFUSING = (
     "{% if messages[-1].content[0] == '!' %}{{ raise_exception(messages[-1].content) }}{% endif %}"
@@ -192,7 +194,7 @@ def test_trouble_is_shown_as_text_and_only_web_links_are_followed(tab, cluster):
     link = {"trace_url": "javascript:alert(1)"}
     lost = {"state": "unreachable", "problem": MARKUP}
     amend_answers(page, "**/admin/requests/*", lambda record: record | trouble | link)
-    amend_answers(page, "**/admin/cluster", lambda c: {"workers": [c["workers"][0] | lost]})
+    amend_answers(page, "**/admin/cluster", lambda c: c | {"workers": [c["workers"][0] | lost]})
     refuse(page, "**/admin/router", 503, "the router is unreachable")
     page.goto(f"{cluster.url}/#request={complete(cluster)}")
     expect(page.locator("#detail .notice")).to_contain_text([MARKUP, MARKUP])
@@ -241,6 +243,73 @@ def test_a_fallback_is_marked_in_the_list_and_laid_to_the_peer(tab, cluster):
     page.unroute_all(behavior="ignoreErrors")
 
 
+def test_a_requests_handovers_and_a_refusal_are_shown(tab, cluster):
+    page, request_id = tab.page, complete(cluster)
+    lost = {"source": "w-first", "cause": "lost", "at_token": 2, "target": "w-second"}
+    lost |= {"pause_ms": 120.0, "recomputed_tokens": 1500}
+    moved = dict.fromkeys(lost) | {"source": "w-second", "cause": "moved", "at_token": 3}
+    change = {"handovers": [lost, moved]}
+    amend_answers(page, "**/admin/requests/*", lambda record: record | change)
+    amend_answers(
+        page, "**/admin/requests?*", lambda b: {"requests": [r | change for r in b["requests"]]}
+    )
+    page.goto(f"{cluster.url}/#request={request_id}")
+    page.reload()
+    row = page.locator(f"#requests [data-key='{request_id}']")
+    expect(row).to_contain_text("handover")
+    first, second = (page.locator(".handovers tbody tr").nth(n).locator("td") for n in (0, 1))
+    expect(first).to_have_text(["Worker lost", "w-first", "w-second", "2", "120 ms", "1,500"])
+    expect(second).to_have_text(["Drain or new role", "w-second", UNKNOWN, "3", UNKNOWN, UNKNOWN])
+
+    change = {"outcome": "refused", "error": "the queues are full", "decode_worker": None}
+    amend_answers(page, "**/admin/activity*", lambda a: a | {"summary": a["summary"] | REFUSALS})
+    page.reload()
+    expect(row).to_contain_text(re.compile("no worker.*Refused"))
+    expect(page.locator("#detail .notice")).to_have_text("Refused: the queues are full")
+    expect(page.locator("#figures")).to_contain_text("7 refused")
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_banner_says_what_is_missing_until_it_is_back(tab):
+    page, banners = tab.page, tab.page.locator("#health .notice")
+    change = {"status": "degraded", "missing": ["nats", MARKUP]}
+    amend_answers(page, "**/admin/cluster", lambda cluster: cluster | change)
+    expect(banners).to_contain_text(["Serving without NATS", f"Serving without {MARKUP}"])
+    change = {"status": "draining", "missing": ["router"]}
+    expect(banners).to_contain_text(["is draining", "Without the standalone router"])
+    page.unroute_all(behavior="ignoreErrors")
+    expect(banners).to_have_count(0)
+
+
+def test_a_killed_worker_leaves_a_trace_for_a_minute_and_a_drained_one_none(
+    browser, tiny_model, tmp_path
+):
+    flags = (
+        "--model",
+        tiny_model,
+        "--engine=mock",
+        "--kv-transport=tcp",
+        "--discovery-dir",
+        tmp_path,
+    )
+    with (
+        started("prefill-worker", *flags) as prefill,
+        started("decode-worker", *flags) as decode,
+        frontend(tmp_path) as (_, url),
+        opened(browser, url) as tab,
+    ):
+        page, banners = tab.page, tab.page.locator("#health")
+        expect(page.locator("#figures")).to_contain_text("2 of 2")
+        prefill.popen.kill()
+        expect(banners).to_contain_text("Serving without the prefill pool")
+        expect(page.locator("[data-role=prefill] .worker")).to_contain_text("while unreachable")
+        decode.popen.terminate()
+        expect(banners).to_contain_text("Nothing can be served")
+        expect(page.locator(".worker .state")).to_have_text(["gone"])
+        page.clock.set_system_time(time.time() + 61)
+        expect(page.locator("#pools")).to_contain_text("No workers yet")
+
+
 def test_a_failed_reply_stays_in_view_when_the_chat_shrinks(tab):
     page = tab.page
     say(page, "!" + "so long " * 200)
@@ -249,7 +318,7 @@ def test_a_failed_reply_stays_in_view_when_the_chat_shrinks(tab):
     hidden_px = "e => e.scrollHeight - e.scrollTop - e.clientHeight"
     assert box.evaluate(hidden_px) < 2
     height_px = box.evaluate("e => e.clientHeight")
-    amend_answers(page, "**/admin/cluster", lambda _: {"workers": []})
+    amend_answers(page, "**/admin/cluster", lambda c: c | {"workers": []})
     wait_for(lambda: box.evaluate("e => e.clientHeight") < height_px)
     wait_for(lambda: box.evaluate(hidden_px) < 2)
     page.unroute_all(behavior="ignoreErrors")

@@ -4,7 +4,8 @@ import { Refused, getRequest } from "./api.js";
 import { candidates } from "./candidates.js";
 import { byId, html, render } from "./dom.js";
 import { bytes, count, dotted, duration, plural } from "./format.js";
-import { empty, fact, outcomeTag } from "./parts.js";
+import { handovers } from "./handovers.js";
+import { empty, fact, notice, outcomeTag } from "./parts.js";
 import { waterfall } from "./waterfall.js";
 
 export class Detail {
@@ -41,7 +42,7 @@ export class Detail {
 
 function describe(request) {
   const { attempts, error, fallback } = request;
-  const notice = (tone, name, text) => html(`p.notice.${tone}`, html("strong", name), ": ", text);
+  const isRefused = request.outcome === "refused";
   const summary = dotted(
     request.model,
     error && !request.plan && "Reached no worker",
@@ -55,10 +56,11 @@ function describe(request) {
       trace(request),
     ),
     html("p.muted", summary),
-    error && notice("bad", "Failed", error),
+    error && (isRefused ? notice("warning", "Refused", error) : notice("bad", "Failed", error)),
     fallback && notice("warning", "The decode worker computed the prompt itself", blame(request)),
-    // A request that was never put into tokens has nothing to count or to draw.
-    request.tokens.prompt > 0 && [facts(request), waterfall(request)],
+    // One that was refused, or never put into tokens, has nothing to count or to draw.
+    !isRefused && request.tokens.prompt > 0 && [facts(request), waterfall(request)],
+    handovers(request),
     candidates(request),
   ];
 }

@@ -3,10 +3,11 @@
 import { byId, html, render } from "./dom.js";
 import { compact, count, duration, percent } from "./format.js";
 import { fact } from "./parts.js";
+import { reports } from "./pools.js";
 
 export function showFigures(workers, summary) {
   const ready = workers.filter((worker) => worker.state === "ready");
-  const total = (key) => count(ready.reduce((sum, worker) => sum + worker[key], 0));
+  const total = (key) => count(workers.filter(reports).reduce((sum, each) => sum + each[key], 0));
   const latency = (name, ms) =>
     fact(name, duration(ms?.mean), ms ? `mean; worst ${duration(ms.max)}` : "nothing measured");
   render(
@@ -19,7 +20,10 @@ export function showFigures(workers, summary) {
     fact(
       `Requests in ${summary.seconds} s`,
       count(summary.requests),
-      summary.errors ? html("span.bad", `${count(summary.errors)} failed`) : "none failed",
+      [
+        summary.errors ? html("span.bad", `${count(summary.errors)} failed`) : "none failed",
+        summary.refusals > 0 && [", ", html("span.warning", `${count(summary.refusals)} refused`)],
+      ],
     ),
     fact(
       "Generated tokens/s",

@@ -4,9 +4,11 @@ import { showCharts } from "./activity.js";
 import { Lost, Refused, get } from "./api.js";
 import { Chat } from "./chat.js";
 import { Connection } from "./connection.js";
+import { Departures } from "./departures.js";
 import { Detail } from "./detail.js";
 import { byId, html, render } from "./dom.js";
 import { showFigures } from "./figures.js";
+import { showHealth } from "./health.js";
 import { poll } from "./poll.js";
 import { showPools } from "./pools.js";
 import { RequestList } from "./requests.js";
@@ -15,6 +17,7 @@ import { Selection } from "./selection.js";
 const INTERVAL_MS = 1000;
 const LISTED_REQUESTS = 50;
 
+const departures = new Departures();
 const detail = new Detail();
 const list = new RequestList();
 const selection = new Selection((id) => {
@@ -27,14 +30,15 @@ const connection = new Connection({ onKey: () => refreshNow() });
 async function refresh() {
   try {
     // Alone, so that a frontend that is gone or locked is asked only one question.
-    const { workers } = await get("admin/cluster");
+    const { workers, ...health } = await get("admin/cluster");
     const [activity, { requests }] = await Promise.all([
       get(`admin/activity?seconds=${byId("window").value}`),
       get(`admin/requests?limit=${LISTED_REQUESTS}`),
     ]);
     connection.succeeded();
+    showHealth(health);
     showFigures(workers, activity.summary);
-    showPools(workers);
+    showPools([...workers, ...departures.note(workers)]);
     showCharts(activity.samples);
     list.show(requests);
     if (!selection.id && requests.length) selection.suggest(requests[0].id);

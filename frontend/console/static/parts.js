@@ -8,11 +8,15 @@ const OUTCOMES = {
   stop: "Done",
   length: "At limit",
   cancelled: "Cancelled",
+  refused: "Refused",
   error: "Failed",
 };
 
 export const empty = (headline, advice) =>
   html("div.empty", html("strong", headline), html("p", advice));
+
+export const notice = (tone, name, text) =>
+  html(`p.notice.${tone}`, html("strong", name), ": ", text);
 
 /** A name, its value and a remark, for a `dl`. */
 export const fact = (name, value, remark) =>
@@ -32,10 +36,14 @@ export function path(prefill, decode) {
 }
 
 /** The path that a request took. After a fallback, its prefill worker is struck out. */
-export function pathTaken({ prefill_worker: prefill, decode_worker: decode, fallback }) {
-  if (!fallback) return path(prefill, decode);
-  const title = "The decode worker computed the prompt itself";
-  return html("span.fell-back", path(prefill, decode), html("span.warning", { title }, "fallback"));
+export function pathTaken({ prefill_worker: prefill, decode_worker: decode, fallback, handovers }) {
+  const mark = (text, title) => html("span.warning", { title }, text);
+  return html(
+    fallback ? "span.taken.fell-back" : "span.taken",
+    path(prefill, decode),
+    fallback && mark("fallback", "The decode worker computed the prompt itself"),
+    handovers.length > 0 && mark("handover", `It began on ${handovers[0].source}`),
+  );
 }
 
 /** A table's head. A column is its title, and perhaps the selector for its cell. */

@@ -1,7 +1,7 @@
 // Each model's pools, and each worker's load.
 
 import { byId, html, render } from "./dom.js";
-import { count, dotted, plural } from "./format.js";
+import { clock, count, dotted, plural } from "./format.js";
 import { empty } from "./parts.js";
 
 // These are drawn even when they have no workers, with what that means.
@@ -9,6 +9,15 @@ const VACANT = {
   prefill: "None is running, so decode workers compute their own prompts.",
   decode: "None is running, so nothing can answer.",
 };
+
+const REMARKS = {
+  draining: () => html("p.warning", "It takes no new work, and ends once it has none."),
+  stuck: () => html("p.bad", "Its engine is stuck in a step, so its requests go elsewhere."),
+  gone: ({ lastState, seenAt }) => html("p.bad", `Left at ${clock(seenAt)}, while ${lastState}.`),
+};
+
+/** The last report of a worker that is out of reach says nothing about now. */
+export const reports = (worker) => ["ready", "draining", "stuck"].includes(worker.state);
 
 export function showPools(workers) {
   const models = [...new Set(workers.map((worker) => worker.model))].sort();
@@ -35,25 +44,27 @@ function model(name, workers) {
 
 function pool(role, workers) {
   workers.sort((a, b) => a.id.localeCompare(b.id));
+  const numListed = workers.filter((worker) => worker.state !== "gone").length;
   return html(
     "div.pool",
     { "data-role": role },
-    html("h4", role, html("span.muted", plural(workers.length, "worker"))),
-    workers.length ? html("ul", workers.map(card)) : html("p.vacant", VACANT[role]),
+    html("h4", role, html("span.muted", plural(numListed, "worker"))),
+    workers.length > 0 && html("ul", workers.map(card)),
+    !numListed && html("p.vacant", VACANT[role]),
   );
 }
 
 function card(worker) {
-  const isReady = worker.state === "ready";
+  const isBusy = reports(worker) && worker.running > 0;
   const load = [figure(worker.running, "running"), figure(worker.waiting, "waiting")];
   return html(
     "li.worker",
-    { "data-key": worker.id, "data-state": worker.state, "data-busy": worker.running > 0 },
+    { "data-key": worker.id, "data-state": worker.state, "data-busy": isBusy },
     html("div.spread", html("span.id", worker.id), html("span.state", worker.state)),
     html("p.build", dotted(worker.address, worker.kernels, worker.transport)),
+    REMARKS[worker.state]?.(worker),
     worker.problem && html("p.bad", worker.problem),
-    // The last report of a worker that is out of reach says nothing about now.
-    isReady && [html("p.load", load), blocks(worker.blocks)],
+    reports(worker) && [html("p.load", load), blocks(worker.blocks)],
   );
 }
 

@@ -73,7 +73,7 @@ export class RequestList {
 function row(request, isSelected, isTabStop) {
   const { id, tokens } = request;
   const time = clock(request.received_at);
-  const wasTurnedAway = request.outcome === "error" && !request.decode_worker;
+  const wasTurnedAway = Boolean(request.error) && !request.decode_worker;
   const inAndOut = `${count(tokens.prompt)} / ${count(tokens.generated)}`;
   const link = {
     href: addressOf(id),
