@@ -1,27 +1,17 @@
-from dataclasses import replace
-
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
-
 from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Sequence, State
-from baton.runtime.blocks import block_names
+from baton.engine.sequence import State
+from baton.runtime.requests import PRIORITY_MS, Route
 from support.engines import request
-
-BLOCK = 4
-ROOT = b"root"
+from support.schedulers import sequence_of
 
 
 def sequence(tokens, max_tokens=3, borrows=False):
-    tokens = list(tokens)
-    names = block_names(ROOT, tokens, BLOCK)
-    return Sequence(tokens, BLOCK, ROOT, names, request(list(tokens), max_tokens), borrows)
+    return sequence_of(tokens, request(list(tokens), max_tokens), borrows)
 
 
 def loan(tokens):
-    return Sequence(list(tokens), BLOCK, ROOT, block_names(ROOT, list(tokens), BLOCK))
+    return sequence_of(tokens)
 
 
 def scheduler_of(*sequences, blocks=16, seqs=8, budget=64):
@@ -203,115 +193,31 @@ def test_a_loan_does_not_wait_for_a_borrow_of_the_same_prefix():
     assert step(scheduler) == [(0, 8)]
 
 
-def next_token(tokens):
-    return sum(position * token for position, token in enumerate(tokens, 1)) % 3
+def test_the_higher_number_is_preempted_though_it_is_the_older():
+    old, young = sequence(range(4), 5), sequence(range(10, 18), 2)
+    old.follow(Route(priority=1), now_ms=0)
+    scheduler = scheduler_of(old, blocks=4)
+    step(scheduler)
+    scheduler.add(young)
+    step(scheduler)
+    step(scheduler)
+    assert (old.state, young.finish_reason) == (State.WAITING, "length")
 
 
-class Traffic(RuleBasedStateMachine):
-    """Requests, loans, borrows, cancels and failures in any order, on a pool that is too small.
-
-    Each slot remembers the prefix that was computed into it, so every read can be checked.
-    """
-
-    dues = st.integers(0, 2)
-    prompts = st.builds(
-        lambda shared, own: [1] * shared + own,
-        st.sampled_from([0, 4, 9]),
-        st.lists(st.integers(0, 2), min_size=1, max_size=10),
-    )
-
-    def __init__(self):
-        super().__init__()
-        self.scheduler = scheduler_of(blocks=7, seqs=4, budget=6)
-        self.live, self.slots, self.reported, self.step = [], {}, set(), None
-
-    def add(self, added):
-        self.live.append(added)
-        self.scheduler.add(added)
-
-    def write(self, blocks, tokens, positions):
-        for at in positions:
-            self.slots[blocks[at // BLOCK], at % BLOCK] = tokens[: at + 1]
-
-    def read(self, blocks, length):
-        prefixes = [self.slots[blocks[at // BLOCK], at % BLOCK] for at in range(length)]
-        tokens = prefixes[-1] if prefixes else []
-        assert prefixes == [tokens[: at + 1] for at in range(length)]
-        return tokens
-
-    @rule(tokens=prompts, max_tokens=st.integers(1, 9), borrows=st.booleans(), due_ms=dues)
-    def request(self, tokens, max_tokens, borrows, due_ms):
-        self.add(replace(sequence(tokens, max_tokens), borrows=borrows, due_ms=due_ms))
-
-    @rule(tokens=prompts, borrows=st.booleans(), due_ms=dues)
-    def lend(self, tokens, borrows, due_ms):
-        whole = tokens[: len(tokens) // BLOCK * BLOCK]
-        self.add(replace(loan(whole), borrows=borrows, due_ms=due_ms))
-
-    @precondition(lambda self: self.live)
-    @rule(data=st.data())
-    def cancel(self, data):
-        cancelled = self.live.pop(data.draw(st.integers(0, len(self.live) - 1)))
-        self.scheduler.remove(cancelled)
-        self.scheduler.remove(cancelled)
-
-    @rule(num_blocks=st.integers(0, 3), ends=st.booleans())
-    def deliver(self, num_blocks, ends):
-        for borrower in [s for s in self.live if s.state is State.BORROWING][:1]:
-            count = min(num_blocks, len(borrower.reusable_names) - borrower.num_full_blocks)
-            start = borrower.num_computed
-            self.write(borrower.blocks, borrower.tokens, range(start, start + count * BLOCK))
-            self.scheduler.receive(borrower, count)
-            if ends:
-                self.scheduler.end_borrow(borrower)
-
-    @rule(times=st.integers(1, 8))
-    def turn(self, times):
-        """Begin a step or end one, so that other rules also fall in the middle of steps."""
-        for _ in range(times):
-            if self.step is None:
-                self.step = self.scheduler.schedule()
-                continue
-            assert sum(len(span.tokens) for span in self.step.spans) <= 6
-            drawn = []
-            for span in self.step.spans:
-                tokens = self.read(span.blocks, span.start) + list(span.tokens)
-                self.write(span.blocks, tokens, range(span.start, len(tokens)))
-                drawn += [next_token(tokens)] * span.wants_logits
-            self.scheduler.complete(drawn)
-            self.step = None
-
-    @precondition(lambda self: self.step)
-    @rule()
-    def fail(self):
-        self.scheduler.fail("broken")
-        self.step = None
-
-    @invariant()
-    def held_blocks_hold_their_sequences_tokens(self):
-        for live in self.live:
-            assert self.read(live.blocks, live.num_computed) == live.tokens[: live.num_computed]
-            first = len(live.request.prompt) if live.request else len(live.tokens)
-            for at in range(first, len(live.tokens)):
-                assert live.tokens[at] == next_token(live.tokens[:at])
-
-    @invariant()
-    def reports_add_up_to_the_cache(self):
-        stored, removed = self.scheduler.pool.take_changes()
-        self.reported = self.reported - set(removed) | set(stored)
-        assert self.reported == set(self.scheduler.pool.names())
-
-    def teardown(self):
-        """Once peers let go, everything finishes and nothing is held."""
-        for _ in range(40 * len(self.live) + 1):
-            self.deliver(0, ends=True)
-            self.turn(2)
-            for done in [s for s in self.live if s.state is State.DONE]:
-                assert done.finish_reason or done.error or done.num_due == 0
-                self.scheduler.remove(done)
-                self.live.remove(done)
-        assert (self.live, self.scheduler.pool.num_used) == ([], 0)
+def test_a_lower_number_passes_the_queue_but_not_one_that_has_waited_a_level_longer():
+    aged, usual, urgent = (sequence(range(n), max_tokens=1) for n in (1, 2, 3))
+    aged.follow(Route(), now_ms=0)
+    usual.follow(Route(), now_ms=PRIORITY_MS)
+    urgent.follow(Route(priority=-1), now_ms=PRIORITY_MS + 1)
+    assert step(scheduler_of(aged, usual, urgent)) == [(0, 1), (0, 3), (0, 2)]
 
 
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=150, stateful_step_count=40)
+def test_a_paused_request_gives_up_its_place_and_keeps_its_blocks():
+    paused = sequence(range(9), 9)
+    scheduler = scheduler_of(paused, sequence([30], max_tokens=1), seqs=1)
+    step(scheduler)
+    scheduler.pause(paused)
+    assert step(scheduler) == [(0, 1)]
+    assert (scheduler.schedule(), scheduler.pool.num_used) == (None, 3)
+    scheduler.remove(paused)
+    assert scheduler.pool.num_used == 0

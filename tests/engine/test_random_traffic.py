@@ -1,0 +1,250 @@
+"""Two workers with pools that are too small, borrowing from each other while anything fails.
+
+The schedulers, pools and landings are real. The call between them is played move by move.
+"""
+
+from dataclasses import dataclass, field, replace
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from baton.engine.handoff import Landing
+from baton.engine.sequence import Sequence, State
+from baton.runtime.requests import Request, Route, Sampling
+from support.schedulers import BLOCK, CheckedWorker, sequence_of, undisturbed
+
+PROMPTS = st.builds(
+    lambda shared, own: [1] * shared + own,
+    st.sampled_from([0, 4, 9]),
+    st.lists(st.integers(0, 2), min_size=1, max_size=10),
+)
+# Where blocks come from: nowhere, the peer's cache, the peer's engine, or that after a fetch back.
+SOURCES = st.sampled_from(["compute", "fetch", "relay", None])
+JOBS = st.tuples(st.integers(0, 1), PROMPTS, st.integers(1, 9), SOURCES, st.integers(-1, 1))
+PICKS = st.integers(0, 7)
+
+
+@dataclass(eq=False)
+class Borrow:
+    borrower: CheckedWorker
+    lender: CheckedWorker
+    sequence: Sequence
+    loan: Sequence
+    landing: Landing
+    chunk: list = field(default_factory=list)  # Each a source and a target, once announced.
+    has_landed: bool = False
+
+    @property
+    def targets(self):
+        return [target for _, target in self.chunk]
+
+    def copy(self):
+        for source, target in self.chunk:
+            self.borrower.memory[target] = list(self.lender.memory[source])
+
+
+def pick(choices, number):
+    """None or one of them."""
+    return [choices[number % len(choices)]] if choices else []
+
+
+class Traffic(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.workers = CheckedWorker(num_blocks=7), CheckedWorker(num_blocks=8)
+        self.sources = {}  # By sequence.
+        self.borrows = {}  # By the sequence that borrows.
+        self.late_reads = []
+        self.holders = {}  # For a request that has moved, its paused self.
+        self.now_ms = 0
+
+    @initialize(jobs=st.lists(JOBS, min_size=3, max_size=6))
+    def begin_busy(self, jobs):
+        for job in jobs:
+            self.request(job)
+
+    @rule(job=JOBS)
+    def request(self, job):
+        at, prompt, max_tokens, source, priority = job
+        request = Request("r", prompt, Sampling(), max_tokens, priority=priority)
+        self._start(self.workers[at], sequence_of(prompt, request), source, priority)
+
+    @rule(at=st.integers(0, 1), times=st.integers(1, 4))
+    def turn(self, at, times):
+        for _ in range(times):
+            self.workers[at].turn()
+            self._settle()
+
+    @rule(times=st.integers(1, 12))
+    def go_on(self, times):
+        for _ in range(times):
+            for borrow in list(self.borrows.values()):
+                self._move(borrow)
+            for at in 0, 1:
+                self.turn(at, 1)
+
+    @precondition(lambda self: self.borrows)
+    @rule(number=PICKS, times=st.integers(1, 3))
+    def move_a_borrow(self, number, times):
+        for borrow in pick(list(self.borrows.values()), number) * times:
+            self._move(borrow)
+
+    @precondition(lambda self: self.borrows)
+    @rule(number=PICKS, by_lender=st.booleans())
+    def give_up_a_borrow(self, number, by_lender):
+        for borrow in pick(list(self.borrows.values()), number):
+            if by_lender:  # The borrower hears of it only with the next message.
+                self._remove(borrow.lender, borrow.loan)
+            else:
+                self._end(borrow)
+
+    @precondition(lambda self: self.late_reads)
+    @rule()
+    def land_a_late_read(self):
+        borrow = self.late_reads.pop(0)
+        borrow.copy()
+        borrow.borrower.pool.lift_quarantine(borrow.targets)
+
+    @rule(number=PICKS)
+    def cancel(self, number):
+        for worker, sequence in pick(self._requests(), number):
+            self._remove(worker, sequence)
+
+    @precondition(lambda self: any(worker.step for worker in self.workers))
+    @rule(number=PICKS)
+    def fail_a_step(self, number):
+        for worker in pick([worker for worker in self.workers if worker.step], number):
+            worker.fail_step()
+        self._settle()
+
+    @rule(number=PICKS, is_lost=st.booleans(), num_unheard=st.integers(0, 2), source=SOURCES)
+    def hand_over(self, number, is_lost, num_unheard, source):
+        """The frontend may not have heard of the last tokens."""
+        movable = [(w, s) for w, s in self._requests() if s not in self.holders.values()]
+        for worker, old in pick(movable, number):
+            output = old.tokens[len(old.request.prompt) :]
+            request = replace(old.request, output=output[: max(0, len(output) - num_unheard)])
+            new = sequence_of(request.known_tokens(), request)
+            if is_lost:
+                self._remove(worker, old)
+            else:
+                worker.scheduler.pause(old)
+                worker.scheduler.pause(old)
+                self.holders[new], source = old, "fetch"
+            self._start(self._peer(worker), new, source, request.priority - 1)
+
+    @invariant()
+    def blocks_hold_their_tokens_and_each_hold_has_an_owner(self):
+        for worker in self.workers:
+            late = (read for read in self.late_reads if read.borrower is worker)
+            worker.check(quarantined=[block for read in late for block in read.targets])
+
+    def teardown(self):
+        """With no more faults everything finishes, and nothing is held."""
+        while self.late_reads:
+            self.land_a_late_read()
+        for _ in range(10 * len(self._requests())):
+            before = [worker.scheduler.num_steps for worker in self.workers]
+            self.go_on(12)
+            while self.late_reads:
+                self.land_a_late_read()
+            if not any(worker.live or worker.step for worker in self.workers):
+                break
+            if before == [worker.scheduler.num_steps for worker in self.workers]:
+                self._pass_deadlines()
+        self.go_on(1)
+        self.blocks_hold_their_tokens_and_each_hold_has_an_owner()
+        assert not self.borrows
+        for worker in self.workers:
+            assert (worker.live, list(worker.scheduler.sequences())) == ([], [])
+            assert worker.pool.num_used == 0
+
+    def _pass_deadlines(self):
+        """Two full pools can wait for each other. Only a queued loan and a pause have a limit."""
+        for borrow in list(self.borrows.values()):
+            if borrow.loan.state is State.WAITING:
+                self._remove(borrow.lender, borrow.loan)
+        for worker, sequence in self._requests():
+            if sequence.state is State.PAUSED:
+                self._remove(worker, sequence)
+
+    def _peer(self, worker):
+        return self.workers[worker is self.workers[0]]
+
+    def _requests(self):
+        return [(worker, s) for worker in self.workers for s in worker.live if s.request]
+
+    def _start(self, worker, sequence, source, priority=0):
+        self.now_ms += 1
+        self.sources[sequence], sequence.borrows = source, source is not None
+        sequence.follow(Route(priority=priority), self.now_ms)
+        worker.add(sequence)
+        self._settle()
+
+    def _remove(self, worker, sequence):
+        if borrow := self.borrows.get(sequence):
+            self._hang_up(borrow)
+        worker.remove(sequence)
+        self._release_holder(worker, sequence)
+
+    def _release_holder(self, worker, sequence):
+        if holder := self.holders.pop(sequence, None):
+            self._remove(self._peer(worker), holder)
+
+    def _settle(self):
+        """What the coroutine that owns each sequence does when it is woken."""
+        for worker in self.workers:
+            for sequence in list(worker.live):
+                if sequence.state is State.BORROWING and sequence not in self.borrows:
+                    self._open(worker, sequence)
+                if sequence.is_replying:
+                    self._release_holder(worker, sequence)
+                if sequence.finish_reason:
+                    assert sequence.tokens == undisturbed(sequence.request)
+                if sequence.finish_reason or sequence.error:
+                    assert sequence.error in (None, "broken") or not sequence.request
+                    self._remove(worker, sequence)
+
+    def _open(self, worker, sequence):
+        landing = Landing(sequence, worker.scheduler, wake=lambda: None)
+        lender, source, tokens = self._peer(worker), self.sources[sequence], landing.tokens
+        if source == "fetch":
+            tokens = tokens[: BLOCK * len(lender.pool.match(sequence.reusable_names))]
+        loan = sequence_of(tokens)
+        self.borrows[sequence] = Borrow(worker, lender, sequence, loan, landing)
+        self._start(lender, loan, "fetch" if source == "relay" else None, sequence.priority)
+        assert source != "fetch" or loan.num_due == 0  # A fetch never waits.
+
+    def _move(self, borrow):
+        """The next of a chunk's moves: it is announced, read, and confirmed."""
+        if borrow.sequence not in self.borrows:
+            return
+        landing, loan = borrow.landing, borrow.loan
+        if borrow.chunk and not borrow.has_landed:
+            borrow.copy()
+            borrow.has_landed = True
+        elif loan not in borrow.lender.live or landing.num_filled >= len(loan.names):
+            self._end(borrow)
+        elif borrow.chunk:
+            landing.accept(len(borrow.chunk), loan.num_cached)
+            borrow.chunk, borrow.has_landed = [], False
+        else:
+            ready = loan.blocks[landing.num_filled : loan.num_full_blocks][:2]
+            borrow.chunk = list(zip(ready, landing.empty_blocks, strict=False))
+        self._settle()
+
+    def _hang_up(self, borrow):
+        del self.borrows[borrow.sequence]
+        if borrow.chunk and not borrow.has_landed:
+            borrow.borrower.pool.quarantine(borrow.targets)
+            self.late_reads.append(borrow)
+        self._remove(borrow.lender, borrow.loan)
+
+    def _end(self, borrow):
+        self._hang_up(borrow)
+        borrow.landing.close()
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = settings(max_examples=200, stateful_step_count=30)

@@ -1,0 +1,109 @@
+"""Schedulers with no back end, and a memory in which every read can be checked."""
+
+from collections import Counter
+
+from baton.engine.pool import BlockPool
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Sequence, State
+from baton.runtime.blocks import block_names
+
+BLOCK = 4
+ROOT = b"root"
+
+
+def sequence_of(tokens, request=None, borrows=False):
+    """Without a request it is a loan."""
+    tokens = list(tokens)
+    return Sequence(tokens, BLOCK, ROOT, block_names(ROOT, tokens, BLOCK), request, borrows)
+
+
+def next_token(tokens):
+    return sum(position * token for position, token in enumerate(tokens, 1)) % 3
+
+
+def undisturbed(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class CheckedWorker:
+    """Each slot of its memory holds the prefix that was computed into it."""
+
+    BUDGET = 6
+
+    def __init__(self, num_blocks):
+        self.pool = BlockPool(num_blocks)
+        self.scheduler = Scheduler(self.pool, max_num_seqs=4, max_num_batched_tokens=self.BUDGET)
+        self.memory = [[None] * BLOCK for _ in range(num_blocks)]
+        self.live, self.step, self._reported = [], None, set()
+
+    def add(self, sequence):
+        self.live.append(sequence)
+        self.scheduler.add(sequence)
+
+    def remove(self, sequence):
+        """Twice, which must be harmless."""
+        if sequence in self.live:
+            self.live.remove(sequence)
+        self.scheduler.remove(sequence)
+        self.scheduler.remove(sequence)
+
+    def turn(self):
+        """Begin a step or end one, so that other events also fall in the middle of steps."""
+        if self.step is None:
+            self._begin_step()
+            return
+        drawn = []
+        for span in self.step.spans:
+            tokens = self._read(span.blocks, span.start) + list(span.tokens)
+            for at in range(span.start, len(tokens)):
+                self.memory[span.blocks[at // BLOCK]][at % BLOCK] = tokens[: at + 1]
+            drawn += [next_token(tokens)] * span.wants_logits
+        self.scheduler.complete(drawn)
+        self.step = None
+
+    def fail_step(self):
+        """It may have written anything."""
+        for span in self.step.spans:
+            for at in range(span.start, span.start + len(span.tokens)):
+                self.memory[span.blocks[at // BLOCK]][at % BLOCK] = None
+        self.scheduler.fail("broken")
+        self.step = None
+
+    def check(self, quarantined):
+        for each in self.live:
+            assert self._read(each.blocks, each.num_computed) == each.tokens[: each.num_computed]
+            if each.request:
+                assert each.tokens == undisturbed(each.request)[: len(each.tokens)]
+        for name in self.pool.names():
+            (block,) = self.pool.match([name])
+            assert block_names(ROOT, self.memory[block][-1], BLOCK)[-1] == name
+
+        owners = {*self.live, *self.scheduler.stepping()}
+        held = Counter(block for owner in owners for block in owner.blocks) + Counter(quarantined)
+        assert Counter(dict(enumerate(self.pool._holders))) == held
+        assert (self.pool.num_used, self.pool.num_quarantined) == (len(held), len(quarantined))
+
+        stored, removed = self.pool.take_changes()
+        self._reported = self._reported - set(removed) | set(stored)
+        assert self._reported == set(self.pool.names())
+
+    def _begin_step(self):
+        running = {s: s.blocks for s in self.live if s.request and s.state is State.RUNNING}
+        paused = {s: list(s.blocks) for s in self.live if s.state is State.PAUSED}
+        self.step = self.scheduler.schedule()
+        assert not self.step or sum(len(span.tokens) for span in self.step.spans) <= self.BUDGET
+        assert paused.keys().isdisjoint(self.scheduler.stepping())
+        assert all(sequence.blocks == blocks for sequence, blocks in paused.items())
+        # One that was preempted has a new list of blocks, even if it is running again.
+        spared = [s.priority for s, blocks in running.items() if s.blocks is blocks]
+        preempted = [s.priority for s, blocks in running.items() if s.blocks is not blocks]
+        assert not (spared and preempted) or max(spared) <= min(preempted)
+
+    def _read(self, blocks, length):
+        prefixes = [self.memory[blocks[at // BLOCK]][at % BLOCK] for at in range(length)]
+        tokens = prefixes[-1] if prefixes else []
+        assert prefixes == [tokens[: at + 1] for at in range(length)]
+        return tokens
