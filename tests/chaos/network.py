@@ -1,0 +1,44 @@
+"""A network that can be cut. Packets are dropped without a word, as by a dead switch."""
+
+from contextlib import ExitStack, contextmanager
+from itertools import product
+
+from support.namespaces import Network, _check, _enter
+
+_NOBODY = "02:00:00:00:00:01"  # A hardware address that no host has.
+
+
+class FragileNetwork(Network):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self._hosts, self._cuts = [], []
+
+    def add_host(self, names, mounts):
+        self._hosts.append(super().add_host(names, mounts))
+        return self._hosts[-1]
+
+    def relay(self, port, host, target_port):
+        self.publish(port, host, target_port)
+        return self._folder / f"{port}.socket"
+
+    def isolated(self, host):
+        return self.parted([host], [other for other in self._hosts if other is not host])
+
+    @contextmanager
+    def parted(self, ours, theirs):
+        with ExitStack() as stack:
+            for one, other in product(ours, theirs):
+                stack.enter_context(self._deaf(one, other))
+                stack.enter_context(self._deaf(other, one))
+            yield
+
+    @contextmanager
+    def _deaf(self, sender, receiver):
+        ip = *_enter(sender._pid, "--net"), "ip", "neighbour"
+        entry = receiver.address, "dev", "eth0"
+        _check(*ip, "replace", *entry, "lladdr", _NOBODY, "nud", "permanent")
+        self._cuts.append((sender, receiver))
+        yield
+        self._cuts.remove((sender, receiver))
+        if (sender, receiver) not in self._cuts:  # Two partitions may overlap.
+            _check(*ip, "delete", *entry)

@@ -1,0 +1,183 @@
+"""One trial: the same requests to an undisturbed worker and to a cluster in trouble."""
+
+import asyncio
+import random
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from chaos.cluster import running_cluster
+from chaos.faults import MOST_AT_ONCE, Faults
+from support.mortals import stream
+from support.processes import serving
+
+WORDS = [
+    "the",
+    "runner",
+    "hands",
+    "a",
+    "baton",
+    "to",
+    "next",
+    "and",
+    "race",
+    "goes",
+    "on",
+    "without",
+    "pause",
+    "naïve",
+    "日本語",
+    "🙂",
+]
+
+
+@dataclass(frozen=True)
+class Trial:
+    model: Path
+    num_requests: int
+    num_faults: int
+    concurrency: int
+    seed: int
+    flags: tuple[str, ...]  # Of every worker.
+    pace: tuple[str, ...] = ()  # Of those in the cluster, so that replies last.
+    mounts: dict = field(default_factory=dict)
+    model_within: Path | None = None  # Where `mounts` puts it.
+
+
+@dataclass
+class Outcome:
+    errors: list[str] = field(default_factory=list)
+    changed: list[int] = field(default_factory=list)
+    leaks: list[dict] = field(default_factory=list)
+    faults: Counter = field(default_factory=Counter)
+    counts: Counter = field(default_factory=Counter)  # From the frontend's metrics.
+
+    @property
+    def is_clean(self):
+        return not (self.errors or self.changed or self.leaks)
+
+
+def make_requests(count, seed):
+    """Some share a long start, so that caches and fetches have a part to play."""
+    rng = random.Random(seed)
+
+    def text(num_words):
+        return " ".join(rng.choices(WORDS, k=num_words))
+
+    starts = ["", "", *(text(40) + " " for _ in range(6))]
+    samplings = [
+        {"temperature": 0},
+        {"temperature": 1, "top_p": 0.9},
+        {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.2},
+        {"top_k": 20, "stop": ["the end", "ra"]},
+    ]
+    return [
+        {"prompt": rng.choice(starts) + text(rng.randint(3, 60)), "max_tokens": rng.randint(8, 96)}
+        | {"seed": rng.getrandbits(32), **rng.choice(samplings)}
+        for _ in range(count)
+    ]
+
+
+async def run(trial, folder):
+    requests, outcome = make_requests(trial.num_requests, trial.seed), Outcome()
+    right = await _undisturbed(trial, requests)
+    model, flags = trial.model_within or trial.model, (*trial.flags, *trial.pace)
+    async with running_cluster(folder, model, trial.mounts, flags) as cluster:
+        faults = Faults(cluster, trial.seed)
+        answers = await _under_faults(trial, cluster, faults, requests)
+        outcome.errors = [answer[-1] for answer in answers if answer[-1]]
+        outcome.changed = [n for n, got in enumerate(answers) if not got[-1] and got != right[n]]
+        outcome.faults, outcome.leaks = faults.counts, await _leaks(cluster)
+        outcome.counts = _counts((await cluster.http.get("/metrics")).text)
+    return outcome
+
+
+async def _answer(http, request):
+    """What is cached differs from run to run, so that part of the usage is left out."""
+    try:
+        text, finish_reason, usage, error = (await stream(http, **request)).answer
+    except httpx.HTTPError as failure:
+        return (repr(failure),)
+    return text, finish_reason, usage and (usage["prompt_tokens"], usage["total_tokens"]), error
+
+
+async def _undisturbed(trial, requests):
+    async def ask(request):
+        async with places:
+            return await _answer(http, request)
+
+    flags = "--prefill=0", "--mock-speedup=1000", "--log-level=warning", *trial.flags
+    with serving(trial.model, *flags) as (_, client):
+        async with httpx.AsyncClient(base_url=client.base_url, timeout=300) as http:
+            places = asyncio.Semaphore(8)
+            answers = await asyncio.gather(*map(ask, requests))
+    assert not any(answer[-1] for answer in answers)
+    return answers
+
+
+async def _under_faults(trial, cluster, faults, requests):
+    """Each fault strikes as its share of the requests is under way."""
+    places, turns = asyncio.Semaphore(trial.concurrency), asyncio.Semaphore(MOST_AT_ONCE)
+    share, asked = len(requests) // trial.num_faults, []
+    strikes_at = {n * share + min(share, trial.concurrency) - 1 for n in range(trial.num_faults)}
+
+    async def ask(request):
+        answer = await _answer(cluster.http, request)
+        places.release()
+        return answer
+
+    async def strike():
+        await asyncio.sleep(0.2)  # Until the latest requests have reached their workers.
+        await faults.draw()
+        turns.release()
+
+    async with asyncio.TaskGroup() as group:
+        for number, request in enumerate(requests):
+            if number % share == 0 and number < share * trial.num_faults:
+                await turns.acquire()
+                # Handoffs should be hit too, and left alone the router plans few of them.
+                policy = {"disaggregation": ["always", "auto"][number // share % 3 == 2]}
+                await cluster.http.patch("/admin/router", json=policy)
+                print(
+                    f"\r{number} requests, {faults.counts.total()} faults", end="", file=sys.stderr
+                )
+            await places.acquire()
+            asked.append(group.create_task(ask(request)))
+            if number in strikes_at:
+                group.create_task(strike())
+    print(file=sys.stderr)
+    return [task.result() for task in asked]
+
+
+async def _leaks(cluster):
+    """The workers that stay busy, and the plans that count work that is not there."""
+
+    async def is_at_rest():
+        nonlocal leaks
+        workers = (await cluster.describe())["workers"]
+        plan = (await cluster.http.post("/admin/route", json={"prompt": "a"})).json()
+        leaks = [w for w in workers if w["running"] or w["waiting"] or w["blocks"]["in_use"]]
+        leaks += [candidate for candidate in plan["candidates"] if candidate["requests"]]
+        return not leaks
+
+    leaks = []
+    await cluster.wait(cluster.is_whole)
+    try:
+        await cluster.wait(is_at_rest)
+    except TimeoutError:
+        return leaks
+    return []
+
+
+def _counts(metrics):
+    names = {"baton_handovers_total", "baton_prefill_fallbacks_total", "baton_tokens_total"}
+    counts = Counter()
+    for family in text_string_to_metric_families(metrics):
+        for name, labels, value, *_ in family.samples:
+            if name in names:
+                counts[labels.get("cause") or labels.get("kind") or "fallbacks"] += int(value)
+    return counts
