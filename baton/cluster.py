@@ -1,8 +1,6 @@
 """`baton serve`: a frontend and workers on this machine, each a supervised process."""
 
 import asyncio
-import json
-import shlex
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -18,6 +16,8 @@ from rich.progress import Progress
 from baton import lifeline
 from baton.child import Child
 from baton.engine.models.families import read_architecture
+from baton.example_call import curl_line
+from baton.frontend.http.tls import load_tls
 from baton.runtime import machine
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SetupError
@@ -42,6 +42,7 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
     """Downloads the model, once for all. What is plainly wrong is refused before that."""
     with listen(settings.host, settings.http_port, "--http-port") as listener:
         port = listener.getsockname()[1]
+    scheme = "https" if load_tls(settings) else "http"
     model = settings.model or DEFAULT_MODEL
     folder = find_model(model, weights=False)
     read_architecture(folder)
@@ -63,7 +64,8 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
         for command, share in zip(commands, shares, strict=True)
     ]
     loopback = "::1" if ":" in settings.host else "127.0.0.1"
-    url = f"http://{join_address(loopback if is_wildcard(settings.host) else settings.host, port)}"
+    host = loopback if is_wildcard(settings.host) else settings.host
+    url = f"{scheme}://{join_address(host, port)}"
     return ClusterPlan(services, url, names[0], can_chat=bool(text_files.chat_template))
 
 
@@ -95,11 +97,13 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
             for child in *workers, frontend:
                 child.release_output()
             await _await_workers(plan.url, count=len(workers))
+            settings = plan.services[0][1]
+            curl = curl_line(plan.url, plan.model_name, plan.can_chat, settings, Path(private))
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
-            print(f"  {_curl_line(plan)}\n")
+            print(f"  {curl}\n")
             print(f"The console is at {plan.url}/\n", flush=True)
             # The frontend keeps its own time. Once its streams have ended, no worker has any.
-            timeout_s = plan.services[0][1].drain_timeout + lifeline.GRACE_S
+            timeout_s = settings.drain_timeout + lifeline.GRACE_S
             async with in_background(drain.carry_out(frontend.retire, timeout_s)):
                 yield
 
@@ -117,8 +121,10 @@ async def _show_loading(model_name: str, workers: list[Child]) -> None:
 
 async def _await_workers(url: str, count: int) -> None:
     """Until the frontend has them all, the first request would not be disaggregated."""
+    # The certificate need not name this address. Nothing secret is sent, and it is our own child.
+    client = httpx.AsyncClient(trust_env=False, verify=False)
     try:
-        async with httpx.AsyncClient(trust_env=False) as http, asyncio.timeout(_JOIN_TIMEOUT_S):
+        async with client as http, asyncio.timeout(_JOIN_TIMEOUT_S):
             while await _count_ready(http, url) < count:  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
     except TimeoutError:
@@ -131,16 +137,6 @@ async def _count_ready(http: httpx.AsyncClient, url: str) -> int:
     except httpx.TransportError:
         return 0
     return sum(instance["state"] == "ready" for instance in instances)
-
-
-def _curl_line(plan: ClusterPlan) -> str:
-    question = "What is the capital of France?"
-    route = "chat/completions" if plan.can_chat else "completions"
-    chat = {"messages": [{"role": "user", "content": question}]}
-    prompt = chat if plan.can_chat else {"prompt": question}
-    body = {"model": plan.model_name, **prompt, "max_tokens": 64}
-    header = "Content-Type: application/json"
-    return shlex.join(["curl", f"{plan.url}/v1/{route}", "-H", header, "-d", json.dumps(body)])
 
 
 def _with(settings: Settings, **changes: Any) -> Settings:

@@ -1,6 +1,7 @@
 """The parts of a frontend process, put together."""
 
 import logging
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
@@ -10,6 +11,7 @@ from baton.frontend.dispatch import Dispatcher
 from baton.frontend.health import Dependency, Health
 from baton.frontend.http.app import make_app
 from baton.frontend.http.server import serving
+from baton.frontend.http.tls import load_tls
 from baton.frontend.membership import Membership
 from baton.frontend.metrics import Metrics
 from baton.frontend.monitor import Monitor
@@ -35,12 +37,14 @@ def prepare_frontend(
     """Blocks while it reads the model's text files. The result serves, and gives its URL."""
     if settings.served_model_name and not settings.model:
         raise SettingsError("give --served-model-name to the workers, or add --model-path here")
-    return _serve(settings, Trust.of(settings), Catalog(settings), drain or Drain())
+    return _serve(
+        settings, Trust.of(settings), load_tls(settings), Catalog(settings), drain or Drain()
+    )
 
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings, trust: Trust, catalog: Catalog, drain: Drain
+    settings: Settings, trust: Trust, tls: ssl.SSLContext | None, catalog: Catalog, drain: Drain
 ) -> AsyncIterator[str]:
     router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
     async with AsyncExitStack() as stack:
@@ -61,8 +65,11 @@ async def _serve(
         health = Health(catalog, membership, drain, dependencies)
         dispatcher = Dispatcher(catalog, routing, Monitor(Metrics(health), recorder), settings)
         app = make_app(health, dispatcher, settings, tracer)
-        await stack.enter_async_context(serving(app, listener, membership.run(), drain, settings))
-        url = f"http://{join_address(settings.host, listener.getsockname()[1])}"
+        await stack.enter_async_context(
+            serving(app, listener, tls, membership.run(), drain, settings)
+        )
+        address = join_address(settings.host, listener.getsockname()[1])
+        url = f"{'https' if tls else 'http'}://{address}"
         where = "etcd" if settings.uses_etcd else settings.discovery_folder
         log.info("listening on %s, for workers in %s", url, where)
         yield url

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import ip_network
@@ -37,6 +38,7 @@ PROCESS = Section("Process", (*_SERVICES, "doctor"))
 DISCOVERY = Section("Discovery and event bus", (*_SERVICES, "doctor"))
 TRUST = Section("Trust between services", (*_SERVICES, "doctor"))
 DRAIN = Section("Draining", ("serve", "frontend", *_WORKERS, "doctor"))
+ACCESS = Section("Access to the API", HTTP.commands)
 ADMIN = Section("Admin key", ("serve", "frontend", *_OPERATING, "doctor"))
 CLIENT = Section("Client", _OPERATING)
 
@@ -72,6 +74,34 @@ def _from_json(value: Any) -> Any:
 
 def _networks(ranges: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(str(ip_network(each, strict=False)) for each in ranges)
+
+
+def _keys(value: Any) -> Any:
+    keys = _comma_separated(value)
+    if value not in ((), []) and keys == []:  # As from `--api-key "$UNSET"`: that must not open it.
+        raise ValueError("a key must not be empty")
+    return keys
+
+
+def _origin_list(value: Any) -> Any:
+    match _listed(value):
+        case [str(text)] if text.startswith("["):  # vLLM takes JSON.
+            return json.loads(text)
+    return _comma_separated(value)
+
+
+def _origins(origins: tuple[str, ...]) -> tuple[str, ...]:
+    """As a browser writes them."""
+    plain = [each.lower().removesuffix("/") for each in origins]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", each) for each in plain):
+        raise ValueError("each must be * or like https://chat.example.com, with no path")
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in plain)
+
+
+def _host_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"\*|(\*\.)?[\w.-]+", each) for each in names):
+        raise ValueError("each must be *, or like llm.example.com or *.example.com, with no port")
+    return tuple(each.lower().removesuffix(".") for each in names)
 
 
 def _trace_link(url: str | None) -> str | None:
@@ -193,6 +223,15 @@ class Settings(_Table):
         UserPath | None, Doc(HTTP, "A file to append traffic to, without text, for `baton replay`.")
     ] = None
 
+    max_connections: Annotated[
+        Count, Doc(HTTP, "Connections served at once. A request on one more gets a 429.")
+    ] = 4096
+    client_timeout: Annotated[
+        float,
+        Field(gt=0, le=1e6),
+        Doc(HTTP, "Seconds that a client may take to send a request, or leave a reply unread."),
+    ] = 30.0
+
     max_attempts: Annotated[
         Count, Doc(HTTP, "A request fails once this many workers have been lost under it.")
     ] = 4
@@ -202,6 +241,30 @@ class Settings(_Table):
     drain_timeout: Annotated[
         Seconds, Doc(DRAIN, "Seconds from SIGTERM or `baton drain` until it stops in any case.")
     ] = 30.0
+
+    api_key: Annotated[
+        tuple[Text, ...],
+        BeforeValidator(_keys),
+        Doc(ACCESS, "The bearer token for the API; several go between commas.", is_secret=True),
+    ] = ()
+    allowed_origins: Annotated[
+        tuple[Text, ...],
+        BeforeValidator(_origin_list),
+        AfterValidator(_origins),
+        Doc(ACCESS, "Web origins whose pages may call the API, between commas, or *. Unset: none."),
+    ] = ()
+    allowed_hosts: Annotated[
+        tuple[Text, ...],
+        BeforeValidator(_comma_separated),
+        AfterValidator(_host_names),
+        Doc(ACCESS, "Public DNS names of this frontend, between commas, as in *.example.com."),
+    ] = ()
+    ssl_certfile: Annotated[
+        UserPath | None, Doc(ACCESS, "A PEM certificate and its chain. It turns on HTTPS.")
+    ] = None
+    ssl_keyfile: Annotated[
+        UserPath | None, Doc(ACCESS, "Its private key, if that is not in the same file.")
+    ] = None
 
     admin_key: Annotated[
         Text | None,

@@ -1,6 +1,7 @@
 """The routes, put together."""
 
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -12,9 +13,11 @@ from baton.frontend.dispatch import Dispatcher
 from baton.frontend.health import Health
 from baton.frontend.http import errors
 from baton.frontend.http.admin_routes import admin_routes
+from baton.frontend.http.gate import PROBES, Gate
 from baton.frontend.http.intake import RequestScopes
 from baton.frontend.http.openai_routes import openai_routes
 from baton.frontend.http.probe_routes import probe_routes
+from baton.frontend.text.lanes import Lanes
 from baton.runtime.errors import BatonError
 from baton.runtime.settings import Settings
 from baton.runtime.tracing import Tracer
@@ -28,11 +31,29 @@ def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer:
         redoc_url=None,
         responses=errors.DOCUMENTED,
     )
-    app.include_router(openai_routes(dispatcher.catalog, dispatcher))
+    lanes = Lanes()
+    app.include_router(openai_routes(dispatcher.catalog, dispatcher, lanes))
     app.include_router(probe_routes(health, dispatcher.monitor.metrics))
-    app.include_router(admin_routes(health, dispatcher, settings))
+    app.include_router(admin_routes(health, dispatcher, lanes, settings))
     add_console(app)
+    if settings.api_key or settings.admin_key:
+        _describe_keys(app)
     # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
     for kind in BatonError, HTTPException, RequestValidationError, Exception:
         app.add_exception_handler(kind, errors.respond)
-    return RequestScopes(app, tracer)  # Outermost, so that even a 500 has its id.
+    return RequestScopes(Gate(app, settings), tracer)  # Outermost, so that even a 500 has its id.
+
+
+def _describe_keys(app: FastAPI) -> None:
+    """So that /docs offers to send one. The framework knows nothing of the gate."""
+    describe = app.openapi
+
+    def describe_with_keys() -> dict[str, Any]:
+        schema = describe()
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for path in schema["paths"].keys() - PROBES:
+            for operation in schema["paths"][path].values():
+                operation["security"] = [{"key": []}]
+        return schema
+
+    app.openapi = describe_with_keys  # type: ignore[method-assign]

@@ -30,6 +30,14 @@ class ErrorBody(BaseModel):
     error: ErrorDetail
 
 
+class Refusal(HTTPException):
+    """An HTTP error with a `code` for programs."""
+
+    def __init__(self, status: int, message: str, code: str) -> None:
+        super().__init__(status, message, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
+        self.code = code
+
+
 _STATUSES: dict[type[RequestError], int] = {ModelNotFound: 404, Conflict: 409}
 
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
@@ -49,6 +57,8 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
             message, param, code = str(error), error.param, error.code
         case Overloaded():
             status, message, code = 429, str(error), "overloaded"
+        case Refusal():
+            status, message, code = error.status_code, error.detail, error.code
         case HTTPException():
             status, message = error.status_code, error.detail
         case BatonError():
@@ -61,6 +71,10 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
 
 
 async def respond(_: Request, error: Exception) -> JSONResponse:
+    return to_response(error)
+
+
+def to_response(error: Exception) -> JSONResponse:
     status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, Overloaded):

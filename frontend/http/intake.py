@@ -1,23 +1,20 @@
-"""What every request goes through first: its id and trace, and its body's limit and parser."""
+"""What every request goes through first: its id and trace, and its body's limits and parser."""
 
-import codecs
 import logging
 import secrets
+import traceback
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-import pydantic_core
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from baton.frontend.http.bodies import BodyRoom, JsonRequest
 from baton.runtime.tracing import Carrier, Tracer
 
 log = logging.getLogger(__name__)
-
-MAX_BODY_BYTES = 16 << 20
 
 
 class RequestScopes:
@@ -27,7 +24,7 @@ class RequestScopes:
     """
 
     def __init__(self, app: ASGIApp, tracer: Tracer) -> None:
-        self._app, self._tracer = app, tracer
+        self._app, self._tracer, self._body_room = app, tracer, BodyRoom()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request_id = scope["request_id"] = secrets.token_hex(12)
@@ -37,6 +34,7 @@ class RequestScopes:
 
         # The framework wraps `send` three times, to see a reply begin. Tokens need not pass there.
         scope["send_body"] = send
+        scope["body_room"] = self._body_room
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -62,31 +60,15 @@ class JsonRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def handle_strictly(request: Request) -> Response:
-            return await handle(_JsonRequest(request.scope, request.receive))
+            strict = JsonRequest(request, request.scope["body_room"])
+            try:
+                await strict.read()
+                return await handle(strict)
+            except Exception as error:
+                # Its frames hold the body, often in a cycle, and collections are rare.
+                traceback.clear_frames(error.__traceback__)
+                raise
+            finally:  # The reply is sent after this, so a long stream does not hold on to its body.
+                strict.release()
 
-        return handle_strictly
-
-
-class _JsonRequest(Request):
-    async def body(self) -> bytes:
-        if not hasattr(self, "_body"):
-            _refuse_past_limit(int(self.headers.get("content-length", 0)))
-            body = bytearray()
-            async for chunk in self.stream():
-                body += chunk
-                _refuse_past_limit(len(body))
-            self._body = bytes(body)
-        return self._body
-
-    async def json(self) -> Any:
-        # Unlike the standard parser, this refuses NaN, lone surrogates and endless nesting.
-        body = (await self.body()).removeprefix(codecs.BOM_UTF8)
-        try:
-            return pydantic_core.from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            raise HTTPException(400, f"the body is not valid JSON in UTF-8: {error}") from error
-
-
-def _refuse_past_limit(num_bytes: int) -> None:
-    if num_bytes > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+        return handle_strictly if self.body_field else handle

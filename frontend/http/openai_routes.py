@@ -13,6 +13,7 @@ from baton.frontend.http.intake import JsonRoute
 from baton.frontend.http.openai_prompts import to_request
 from baton.frontend.http.openai_replies import ChatReply, CompletionReply, Reply
 from baton.frontend.http.openai_requests import ChatBody, CompletionBody
+from baton.frontend.text.lanes import Lanes
 from baton.frontend.text.reply import ReplyText
 from baton.runtime import tracing
 
@@ -30,7 +31,7 @@ class ModelList(BaseModel):
     data: list[ModelEntry]
 
 
-def openai_routes(catalog: Catalog, dispatcher: Dispatcher) -> APIRouter:
+def openai_routes(catalog: Catalog, dispatcher: Dispatcher, lanes: Lanes) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["OpenAI"], route_class=JsonRoute)
 
     async def reply(kind: type[Reply], body: ChatBody | CompletionBody, http: Request) -> Reply:
@@ -40,7 +41,7 @@ def openai_routes(catalog: Catalog, dispatcher: Dispatcher) -> APIRouter:
             record.model = model.names[0]
             _describe_in_trace(body, record)
             with tracing.span("tokenize"):
-                request = await to_request(model, body, record.id)
+                request = await to_request(model, body, record.id, lanes)
         detokenizer = model.codec.detokenizer(continues_prompt=kind is CompletionReply)
         pieces = dispatcher.run(model, request, ReplyText(detokenizer, body.stops), record)
         return kind(body, pieces, record)

@@ -10,6 +10,7 @@ from baton.frontend.dispatch import Dispatcher
 from baton.frontend.http.intake import JsonRoute
 from baton.frontend.http.openai_prompts import to_request
 from baton.frontend.http.openai_requests import ChatBody, CompletionBody
+from baton.frontend.text.lanes import Lanes
 from baton.router.plan import Candidate, Plan
 from baton.runtime.settings import RouterSettings
 
@@ -26,7 +27,7 @@ EitherBody = Annotated[
 ]
 
 
-def router_routes(catalog: Catalog, dispatcher: Dispatcher) -> APIRouter:
+def router_routes(catalog: Catalog, dispatcher: Dispatcher, lanes: Lanes) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
     @routes.get("/router")
@@ -45,7 +46,7 @@ def router_routes(catalog: Catalog, dispatcher: Dispatcher) -> APIRouter:
     async def plan_request(body: EitherBody, http: Request) -> Json:
         """The plan that a chat or completion would get now. Nothing runs."""
         model = catalog.find(body.model)
-        request = await to_request(model, body, http.scope["request_id"])
+        request = await to_request(model, body, http.scope["request_id"], lanes)
         plan = await dispatcher.preview(model, request)
         return describe_plan(plan) | {"tokens": {"prompt": len(request.prompt)}}
 

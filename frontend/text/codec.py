@@ -7,6 +7,12 @@ from baton.frontend.text.template import ChatTemplate, Message
 from baton.runtime.errors import ContextLengthExceeded, RequestError
 from baton.runtime.text_files import TextFiles
 
+_PIECE_CHARACTERS = 1 << 16
+_TOKENS_PER_CUT = 64  # More than cutting a text in two can add.
+# Characters for each token of the context. Prose has about 4, so none is tokenized twice.
+_SUSPECT_RATIO, _MAX_RATIO = 8, 32
+_ALWAYS_ALLOWED_CHARACTERS = 1 << 20
+
 
 class Codec:
     def __init__(self, files: TextFiles) -> None:
@@ -38,12 +44,32 @@ class Codec:
 
     def _refuse_hopeless(self, text: str, limit: int, param: str) -> None:
         """Spares the tokenizer megabytes that cannot fit, whatever it makes of them."""
-        if (fewest := len(text) // self._longest_token) > limit:
+        fewest = len(text) // self._longest_token
+        if fewest <= limit and len(text) > max(_PIECE_CHARACTERS, _SUSPECT_RATIO * limit):
+            most = max(_ALWAYS_ALLOWED_CHARACTERS, _MAX_RATIO * limit)
+            if len(text) > most:
+                raise ContextLengthExceeded(
+                    f"the prompt has {len(text)} characters; the limit is {most} "
+                    f"for a model that takes {limit} tokens (--max-model-len)",
+                    param,
+                )
+            fewest = self._count_up_to(text, limit)
+        if fewest > limit:
             raise ContextLengthExceeded(
                 f"the prompt has {len(text)} characters, which make at least {fewest} tokens; "
                 f"this model takes {limit} (--max-model-len)",
                 param,
             )
+
+    def _count_up_to(self, text: str, limit: int) -> int:
+        """A lower bound on its tokens, found piece by piece, and only until it passes `limit`."""
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            count += len(self._ids(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if count > limit:
+                break
+        return count
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this lets go of the GIL.

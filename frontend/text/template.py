@@ -9,22 +9,24 @@ import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from baton.frontend.text.sandbox import Sandbox, allowing
 from baton.runtime.errors import ModelError, RequestError, one_line
 
 Message = Mapping[str, Any]
 
+_TIME_S, _TIME_PER_MESSAGE_S = 1.0, 0.00025
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.compile_metered(source)
         except jinja2.TemplateSyntaxError as error:
             raise ModelError(
                 f"the chat template is wrong on line {error.lineno} ({error.message}); "
@@ -33,11 +35,12 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str:
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+            with allowing(_TIME_S + _TIME_PER_MESSAGE_S * len(messages)):
+                return self._template.render(
+                    messages=messages, add_generation_prompt=True, tools=None, documents=None
+                )
         except Exception as error:  # A template can raise whatever Python can.
-            problem = f"the chat template refused these messages: {one_line(error)}"
+            problem = f"the chat template refused these messages: {one_line(error)[:1000]}"
             raise RequestError(problem, "messages") from error
 
 

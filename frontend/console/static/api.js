@@ -1,30 +1,31 @@
 // Talking to the frontend. URLs are relative, so the console works under a proxy's prefix.
 
 const TIMEOUT_MS = 4000; // A frozen frontend accepts connections, and then says nothing.
-const KEY = "baton.admin-key";
+const KEY = "baton.key"; // The admin key opens everything, and an API key at least the chat.
 
 /** The frontend did not answer. */
 export class Lost extends Error {}
 
 /** The frontend answered with an error. */
 export class Refused extends Error {
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
     this.status = status;
+    this.code = code;
   }
 }
 
-let adminKey = null;
+let key = null;
 try {
-  adminKey = sessionStorage.getItem(KEY);
+  key = sessionStorage.getItem(KEY);
 } catch {
   // Storage is blocked, so a key lasts as long as the page.
 }
 
-export const hasAdminKey = () => adminKey !== null;
+export const hasKey = () => key !== null;
 
-export function setAdminKey(key) {
-  adminKey = key;
+export function setKey(entered) {
+  key = entered;
   try {
     sessionStorage.setItem(KEY, key);
   } catch {
@@ -34,13 +35,8 @@ export function setAdminKey(key) {
 
 /** The JSON at `path`. Throws `Lost` or `Refused`. */
 export async function get(path) {
-  const headers = {};
-  if (hasAdminKey() && path.startsWith("admin/")) {
-    // A header holds bytes, and the frontend compares them with the key's UTF-8.
-    headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(adminKey))}`;
-  }
   const signal = AbortSignal.timeout(TIMEOUT_MS);
-  const response = await send(path, { headers, signal, cache: "no-store" });
+  const response = await send(path, { signal, cache: "no-store" });
   return response.json().catch(lose);
 }
 
@@ -76,10 +72,15 @@ async function* readPieces(response) {
 }
 
 async function send(path, options) {
-  const response = await fetch(path, options).catch(lose);
+  const headers = { ...options.headers };
+  if (hasKey()) {
+    // A header holds bytes, and the frontend compares them with the key's UTF-8.
+    headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  }
+  const response = await fetch(path, { ...options, headers }).catch(lose);
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  if (body?.error?.message) throw new Refused(body.error.message, response.status);
+  if (body?.error?.message) throw new Refused(body.error.message, response.status, body.error.code);
   throw new Lost(`something else answered in its place, with status ${response.status}`);
 }
 

@@ -122,5 +122,6 @@ export class Chat {
 
 function explain(error) {
   const headline = error instanceof Lost ? "Lost the frontend" : "Failed";
-  return html("p.notice.bad", html("strong", headline), ": ", error.message);
+  const reason = error.status === 401 ? "enter this frontend's key above" : error.message;
+  return html("p.notice.bad", html("strong", headline), ": ", reason);
 }

@@ -1,6 +1,6 @@
 // Whether the console can see the cluster, and what to do when it cannot.
 
-import { Lost, hasAdminKey, setAdminKey } from "./api.js";
+import { Lost, hasKey, setKey } from "./api.js";
 import { byId, html, render } from "./dom.js";
 import { clock } from "./format.js";
 
@@ -12,7 +12,7 @@ export class Connection {
   constructor({ onKey }) {
     byId("unlock").addEventListener("submit", (event) => {
       event.preventDefault();
-      setAdminKey(byId("admin-key").value.trim());
+      setKey(byId("admin-key").value.trim());
       event.target.reset();
       onKey();
     });
@@ -33,10 +33,9 @@ export class Connection {
     if (error instanceof Lost) {
       this.#show("lost", "Lost the frontend", `${error.message}. Trying again.${age}`);
     } else if (error.status === 401) {
-      const hint = hasAdminKey()
-        ? "The frontend refused that key."
-        : "This frontend was started with --admin-key. The key stays in this tab.";
-      render(byId("unlock-hint"), hint);
+      const wantsApiKey = error.code === "invalid_api_key";
+      render(byId("admin-key").labels[0], wantsApiKey ? "API key" : "Admin key");
+      render(byId("unlock-hint"), hint(error.code, wantsApiKey ? "--api-key" : "--admin-key"));
       this.#show("locked");
     } else {
       this.#show("refused", "The frontend refused the console", error.message);
@@ -52,4 +51,10 @@ export class Connection {
     byId("unlock").hidden = state !== "locked";
     if (state === "locked" && document.activeElement === document.body) byId("admin-key").focus();
   }
+}
+
+function hint(code, flag) {
+  if (code === "admin_key_required") return "That key opens the chat. The rest needs --admin-key.";
+  if (hasKey()) return "The frontend refused that key.";
+  return `This frontend was started with ${flag}. The key stays in this tab.`;
 }

@@ -1,0 +1,42 @@
+"""The certificate for HTTPS."""
+
+import ssl
+from typing import NoReturn
+
+from baton.runtime.errors import SettingsError
+from baton.runtime.settings import Settings
+
+
+def load_tls(settings: Settings) -> ssl.SSLContext | None:
+    """None for plain HTTP. OpenSSL's errors name no file, so each is tried on its own first."""
+    certificate, key = settings.ssl_certfile, settings.ssl_keyfile
+    if certificate is None:
+        if key:
+            raise SettingsError("--ssl-keyfile needs its certificate as --ssl-certfile")
+        return None
+    for flag, path in ("--ssl-certfile", certificate), ("--ssl-keyfile", key or certificate):
+        try:
+            path.open("rb").close()
+        except OSError as error:
+            raise SettingsError(f"cannot read {flag} {path}: {error.strerror}") from error
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(certificate)
+    except ssl.SSLError as error:
+        raise SettingsError(f"--ssl-certfile {certificate} holds no PEM certificate") from error
+
+    def refuse_passphrase() -> NoReturn:  # Or OpenSSL would ask on the terminal.
+        raise SettingsError(
+            f"{key or certificate} has a passphrase; give --ssl-keyfile without one"
+        )
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    try:
+        context.load_cert_chain(certificate, key, refuse_passphrase)
+    except ssl.SSLError as error:
+        reason = f" ({error.reason.lower().replace('_', ' ')})" if error.reason else ""
+        raise SettingsError(
+            f"{key or certificate} holds no usable PEM key for {certificate}{reason}; "
+            "give the certificate's own as --ssl-keyfile"
+        ) from error
+    return context

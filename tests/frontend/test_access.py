@@ -1,0 +1,181 @@
+"""Keys, origins and host names: who gets past the gate."""
+
+import httpx
+import pytest
+from starlette.responses import PlainTextResponse
+
+from baton.frontend.http.gate import Gate
+from baton.runtime.config import load_settings
+from baton.runtime.errors import SettingsError
+from support.engines import running_cluster
+
+LOCAL, FAR = "127.0.0.1", "203.0.113.9"
+WIDE = {"host": "0.0.0.0"}  # Settings for the gate only: nothing here listens.
+COMPOSE = WIDE | {"admin_networks": "0.0.0.0/0,::/0"}
+PAGE = {"accept-language": ""}  # The least that a page's GET can give away.
+PROXIED = {"x-forwarded-for": FAR, "x-forwarded-proto": "https"}
+OVER_HTTPS = {"sec-fetch-mode": "cors", "sec-fetch-site": "same-origin"}
+
+
+async def ask(flags, request, headers=None, client=LOCAL, url="http://127.0.0.1:8000"):
+    """Through a gate, to an app that answers 200 to anything."""
+    gate = Gate(PlainTextResponse("in"), load_settings("frontend", flags, {}))
+    method, path = request.split()
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(gate, client=(client, 1))) as http:
+        return await http.request(method, url + path, headers=headers)
+
+
+def bearer(key):
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({}, 401),
+        (bearer("old"), 200),
+        ({"authorization": "bEARER  new"}, 200),
+        ({"x-api-key": "new"}, 200),
+        (bearer("wrong") | {"x-api-key": "new"}, 200),
+        (bearer("root"), 200),
+        (bearer("old,new"), 401),
+        (bearer("ol"), 401),
+        ({"authorization": "Basic new"}, 401),
+        ({"authorization": "Bearer", "x-api-key": ""}, 401),
+        ({"authorization": b"Bearer \xff"}, 401),
+    ],
+)
+async def test_any_of_the_keys_opens_the_api_in_either_header(headers, status):
+    flags = {"api_key": ["old,new"], "admin_key": "root"}
+    assert (await ask(flags, "GET /v1/models", headers)).status_code == status
+
+
+async def test_only_probes_and_pages_are_open_without_the_key():
+    for path in "/health", "/live", "/metrics", "/", "/docs", "/openapi.json", "/console/api.js":
+        assert (await ask({"api_key": "k"}, f"GET {path}")).status_code == 200
+    for path in "/v1/models", "/tokenize", "/not/built/yet", "/health/x", "/admin/cluster":
+        refused = await ask({"api_key": "k"}, f"GET {path}", bearer("hunter2"))
+        assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
+        assert "--api-key" in refused.text
+        assert "hunter2" not in refused.text
+
+
+@pytest.mark.parametrize(
+    ("flags", "client", "key", "status"),
+    [
+        ({"api_key": "user"}, LOCAL, None, 401),
+        ({"api_key": "user"}, LOCAL, "user", 200),
+        ({"api_key": "user"}, FAR, "user", 403),
+        ({"api_key": "user"} | COMPOSE, FAR, None, 401),
+        ({"api_key": "user", "admin_key": "root"}, LOCAL, "user", 401),
+        ({"api_key": "user", "admin_key": "root"}, FAR, "root", 200),
+    ],
+)
+async def test_admin_is_never_easier_to_reach_than_the_api(flags, client, key, status):
+    assert (await ask(flags, "GET /admin/cluster", bearer(key), client)).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("api_key", [""]),
+        ("api_key", [" , "]),
+        ("allowed_origins", ["example.com"]),
+        ("allowed_origins", ["https://example.com/chat"]),
+        ("allowed_origins", ["null"]),
+        ("allowed_origins", ["[oops"]),
+        ("allowed_hosts", ["example.com:8000"]),
+    ],
+)
+def test_a_setting_that_would_not_do_what_it_seems_to_is_refused(key, value):
+    with pytest.raises(SettingsError, match=key.replace("_", "-")):
+        load_settings("frontend", {key: value}, {})
+
+
+@pytest.mark.parametrize("origin", ["http://site.example", "null", "http://127.0.0.1:3000", ""])
+@pytest.mark.parametrize(
+    "request_", ["GET /metrics", "POST /admin/workers/w/drain", "OPTIONS /v1/completions"]
+)
+async def test_a_page_on_another_origin_is_refused(origin, request_):
+    refused = await ask({}, request_, {"origin": origin, "content-type": "text/plain"})
+    assert (refused.status_code, "--allowed-origins" in refused.text) == (403, True)
+    assert "access-control-allow-origin" not in refused.headers
+
+
+@pytest.mark.parametrize("listed", ["HTTPS://Chat.example:443/", '["https://chat.example"]', "*"])
+async def test_an_allowed_origin_gets_cors_and_still_needs_the_key(listed):
+    flags, page = {"allowed_origins": [listed], "api_key": "k"}, {"origin": "https://chat.example"}
+    wish = {"access-control-request-headers": "authorization,x-stainless-os"}
+    preflight = await ask(flags, "OPTIONS /v1/completions", page | wish)
+    assert preflight.headers["access-control-allow-headers"] == "authorization,x-stainless-os"
+    replies = [await ask(flags, "POST /v1/completions", page | bearer(key)) for key in ("k", "x")]
+    for reply, status in zip([preflight, *replies], [204, 200, 401], strict=True):
+        assert reply.status_code == status
+        assert reply.headers["access-control-allow-origin"] == "https://chat.example"
+
+
+async def test_allowing_every_origin_does_not_open_admin():
+    page = {"origin": "http://site.example"}
+    assert (await ask({"allowed_origins": "*"}, "GET /v1/models", page)).status_code == 200
+    assert (await ask({"allowed_origins": "*"}, "GET /admin/cluster", page)).status_code == 403
+
+
+@pytest.mark.parametrize("flags", [{}, COMPOSE, WIDE, {"allowed_hosts": "*.ours.example"}])
+@pytest.mark.parametrize("forged", [{}, PROXIED | {"x-forwarded-host": "localhost"}])
+@pytest.mark.parametrize("name", ["site.example", "127.0.0.1.example", "notours.example."])
+async def test_a_rebinding_page_is_refused_whatever_it_adds(flags, forged, name):
+    url = f"http://{name}:8000"
+    posted = {"origin": url}
+    for request, headers in [
+        ("GET /metrics", PAGE),
+        ("GET /admin/requests", {}),
+        ("POST /v1/completions", posted),
+        ("POST /admin/workers/w/drain", posted),
+    ]:
+        refused = await ask(flags, request, headers | forged, url=url)
+        assert (refused.status_code, "--allowed-hosts" in refused.text) == (403, True)
+
+
+@pytest.mark.parametrize("flags", [{}, COMPOSE])
+async def test_a_local_frontend_refuses_an_unknown_name_from_any_client(flags):
+    assert (await ask(flags, "GET /v1/models", url="http://site.example")).status_code == 403
+
+
+@pytest.mark.parametrize(
+    ("flags", "url", "path", "headers"),
+    [
+        ({}, "http://localhost:8000", "/admin/route", PAGE | {"origin": "http://localhost:8000"}),
+        ({}, "http://[::1]:8000", "/admin/route", {"origin": "http://[::1]:8000"}),
+        (COMPOSE, "http://localhost:81", "/admin/route", {"origin": "http://localhost:81"}),
+        (COMPOSE, "http://frontend:8000", "/metrics", {}),
+        (WIDE, "http://gpu-box.local", "/v1/x", PAGE | {"origin": "http://gpu-box.local"}),
+        (WIDE, "http://baton.prod.svc.cluster.local", "/v1/x", PAGE),
+        (WIDE, "http://baton.prod:8000", "/v1/x", {}),
+        (WIDE, "http://gpu1.corp.example", "/metrics", {}),
+        ({}, "http://llm.example", "/v1/x", PROXIED),
+        (
+            {},
+            "http://llm.example",
+            "/v1/x",
+            PROXIED | OVER_HTTPS | {"origin": "https://llm.example"},
+        ),
+        ({}, "http://127.0.0.1:8000", "/v1/x", OVER_HTTPS | {"origin": "https://llm.example"}),
+        ({}, "https://llm.example", "/admin/route", PAGE),
+        ({"admin_key": "k"}, "http://llm.example", "/", PAGE),
+        ({"admin_key": "k"}, "http://llm.example", "/admin/route", PAGE | bearer("k")),
+        ({"allowed_hosts": "*.ours.example"}, "http://a.ours.example", "/admin/route", PAGE),
+        ({"allowed_hosts": "LLM.example"}, "http://llm.example.:80", "/admin/route", PAGE),
+        ({"allowed_hosts": "*"}, "http://llm.example", "/admin/route", PAGE),
+    ],
+)
+async def test_real_deployments_pass(flags, url, path, headers):
+    assert (await ask(flags, f"POST {path}", headers, url=url)).status_code == 200
+
+
+async def test_a_refused_page_changes_nothing_in_a_live_cluster(tiny_model, tmp_path):
+    async with running_cluster(tiny_model, tmp_path, "decode") as (http, _):
+        (worker,) = (await http.get("/admin/cluster")).json()["workers"]
+        for headers in {"origin": "null"}, {"host": "site.example"}:
+            refused = await http.post(f"/admin/workers/{worker['id']}/drain", headers=headers)
+            assert (refused.status_code, "x-request-id" in refused.headers) == (403, True)
+        assert (await http.post("/v1/completions", json={"prompt": "a"})).status_code == 200
