@@ -4,8 +4,9 @@ import asyncio
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, cast, get_args
 
 import grpc
 
@@ -14,7 +15,7 @@ from baton.protos.router_pb2_grpc import RouterStub
 from baton.router.plan import Candidate, Plan, Prompt
 from baton.router.routing import Routing
 from baton.runtime import rpc, tracing, wire
-from baton.runtime.blocks import split_names
+from baton.runtime.blocks import NAME_BYTES, split_names
 from baton.runtime.cards import Fingerprint, Role
 from baton.runtime.errors import Overloaded, RequestError, Unavailable
 from baton.runtime.settings import RouterSettings
@@ -31,6 +32,8 @@ class RouterService:
     tracer: tracing.Tracer
 
     async def Choose(self, request: pb.Prompt, context: rpc.Context) -> pb.Plan:
+        if not _makes_sense(request):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the prompt makes no sense")
         names = {
             wire.record(Fingerprint, each.fingerprint): split_names(each.names)
             for each in request.names
@@ -57,10 +60,25 @@ class RouterService:
 
     async def ChangePolicy(self, request: pb.Policy, context: rpc.Context) -> pb.Policy:
         try:
-            policy = await self.routing.change_policy(json.loads(request.json))
+            policy = await self.routing.change_policy(_read_changes(request.json))
         except RequestError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
         return pb.Policy(json=policy.model_dump_json())
+
+
+def _makes_sense(prompt: pb.Prompt) -> bool:
+    return (
+        prompt.num_tokens > 0
+        and set(prompt.workers.values()) <= set(get_args(Role))
+        and all(n.fingerprint.block_size and not len(n.names) % NAME_BYTES for n in prompt.names)
+    )
+
+
+def _read_changes(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(changes := json.loads(text), dict):
+            return changes
+    raise RequestError("a change of policy must be a JSON object")
 
 
 class RemoteRouting:

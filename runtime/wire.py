@@ -1,5 +1,6 @@
 """Between the dataclasses of the inside and the protobuf messages of the wire."""
 
+import math
 from dataclasses import asdict, fields, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
@@ -58,7 +59,7 @@ def route_from_wire(route: pb.Route) -> Route:
         prefill=prefill and record(Peer, prefill),
         prefix_holder=holder and record(Peer, holder),
         cached_tokens=route.cached_tokens,
-        yield_ms=route.yield_ms,
+        yield_ms=route.yield_ms if math.isfinite(route.yield_ms) else 0.0,  # Queues sort by it.
         priority=route.priority,
     )
 

@@ -67,6 +67,8 @@ class LenderService:
     def _agree(self, opening: pb.Open) -> Transport:
         if differences := pairing_differences(opening.pairing, self.engine.card.pairing):
             raise BorrowError(f"the workers cannot be paired: {'; '.join(differences)}")
+        if not opening.queue_timeout_s >= 0:  # A timer of NaN would disorder the loop's others.
+            raise BorrowError(f"a queue timeout of {opening.queue_timeout_s} s makes no sense")
         for name in opening.transports:
             if name in self.transports:
                 return self.transports[name]

@@ -1,8 +1,12 @@
 """Mutual TLS between services: who is let in, who is not, and what each is told."""
 
 import os
+import sys
+import tempfile
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from pathlib import Path
+from socket import inet_aton
 
 import grpc
 import psutil
@@ -29,7 +33,8 @@ from support.engines import (
     running_worker,
     workers_in_state,
 )
-from support.processes import refusal, serving
+from support.namespaces import Network, end, require_namespaces
+from support.processes import BATON, refusal, serving, started
 from support.waiting import until
 
 RIGHT, WRONG = {"cluster_secret": SECRET}, {"cluster_secret": OTHER_SECRET}
@@ -220,3 +225,28 @@ def test_a_cluster_listens_only_on_its_host_and_shows_its_secret_nowhere(tiny_mo
         arguments = [str(member.cmdline()) for member in family]
         log = process.log
     assert SECRET not in "".join([*pages, *arguments, record.text, log])
+
+
+@pytest.mark.slow
+def test_with_the_opt_out_a_worker_serves_on_its_host_and_on_no_other(tiny_model):
+    require_namespaces()
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as folder,
+        Network(Path(folder)) as network,
+    ):
+        host = network.add_host(["worker"], {})
+        flags = f"--model={tiny_model}", "--engine=mock", f"--discovery-dir={folder}/workers"
+        worker = [str(BATON), "decode-worker", *flags, f"--host={host.address}"]
+        program, *arguments = host.command(worker, "1", {"HOME": folder})
+        assert "--cluster-trust insecure" in refusal(*arguments, program=program)
+        with started(*arguments, "--cluster-trust=insecure", program=program) as process:
+            process.await_log(r"w-\w+ serves")
+            (inside,) = psutil.Process(process.pid).children()
+            # The kernel's tables for that network, whose only process this is.
+            tables = [Path(f"/proc/{inside.pid}/net/{name}") for name in ("tcp", "tcp6")]
+            rows = [r.split() for t in tables if t.exists() for r in t.read_text().splitlines()]
+            end(process.popen)
+    # An IPv4 address is the last word of the IPv6 one that it is mapped to.
+    listening = [row[1].partition(":")[0][-8:] for row in rows if row[3] == "0A"]
+    assert len(listening) >= 2
+    assert set(listening) == {f"{int.from_bytes(inet_aton(host.address), sys.byteorder):08X}"}

@@ -6,6 +6,8 @@ import math
 import re
 import secrets
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -146,6 +148,15 @@ def test_every_query_of_the_dashboard_has_data(project, http):
         assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) == set(rows[0]["metric"])
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
     assert {row["metric"][label] for row in query(metric)} == {"/models/tiny"}
+
+
+def test_a_neighbour_without_the_secret_is_refused(project):
+    for name in "router", "decode":
+        container = project.containers[name][0]
+        probe = [sys.executable, "-m", "baton.probe", f"{container.host.name}:7000"]
+        command = project.containers["nats"][0].host.command(probe, "65534", {})
+        assert "is not healthy" in subprocess.run(command, capture_output=True, text=True).stderr
+        assert container.is_healthy()
 
 
 def test_no_health_check_passes_without_its_service(project):

@@ -2,17 +2,24 @@
 
 import json
 import socket
+import ssl
 import sys
+import threading
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 from baton.kernels.layout import KvLayout, KvMemory
+from baton.kvtransfer import tcp
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.plan import ByteRange
 from baton.runtime.errors import SettingsError, TransferError
+from baton.runtime.settings import Settings
+from baton.runtime.trust import Trust
+from support.certificates import OTHER_SECRET, SECRET, Authority
 from support.engines import TRANSPORTS
+from support.waiting import wait_for
 
 LAYOUT = KvLayout(num_layers=4, num_kv_heads=4, head_dim=64, block_size=16, dtype="float16")
 SIZE = 64 * LAYOUT.block_bytes
@@ -20,9 +27,10 @@ SIZE = 64 * LAYOUT.block_bytes
 
 @pytest.fixture
 def open_pool():
-    def opened(name):
+    def opened(name, **settings):
         memory = KvMemory(LAYOUT, 64)
-        transports = stack.enter_context(open_transports(name, memory, "127.0.0.1", "127.0.0.1"))
+        where = "127.0.0.1", "127.0.0.1", Trust.of(Settings(**settings))
+        transports = stack.enter_context(open_transports(name, memory, *where))
         return memory.bytes, next(iter(transports.values()))
 
     with ExitStack() as stack:
@@ -66,6 +74,44 @@ def test_tcp_gives_nothing_to_a_reader_without_the_key(open_pool):
     with socket.create_connection((host, port)) as stranger:
         stranger.sendall(b"GET / HTTP/1.0\r\n\r\n\r\n")
         assert stranger.recv(100) == b""
+
+
+def test_under_tls_tcp_moves_blocks_only_between_members(open_pool, tmp_path):
+    authority, whole = Authority(tmp_path / "ca"), [ByteRange(0, 0, SIZE)]
+    for own in {"cluster_secret": SECRET}, authority.issue("member"):
+        (theirs, member), (ours, peer) = open_pool("tcp", **own), open_pool("tcp", **own)
+        theirs[:] = 7
+        peer.read(member.endpoint, whole).result(timeout=30)
+        assert np.array_equal(ours, theirs)
+        for other in {}, {"cluster_secret": OTHER_SECRET}:
+            stolen, stranger = open_pool("tcp", **other)
+            if stranger._tls:  # It accepts anyone, so that it is the member that must refuse.
+                stranger._tls.check_hostname, stranger._tls.verify_mode = False, ssl.CERT_NONE
+            for reader, source in (stranger, member), (member, stranger):
+                with pytest.raises(TransferError):
+                    reader.read(source.endpoint, whole).result(timeout=30)
+            assert not stolen.any()
+    _, misnamed = open_pool("tcp", **authority.issue("elsewhere", "127.0.0.9"))
+    with pytest.raises(TransferError, match="mismatch"):
+        member.read(misnamed.endpoint, whole).result(timeout=30)
+
+
+@pytest.mark.parametrize("own", [{}, {"cluster_secret": SECRET}], ids=["plain", "tls"])
+def test_idle_connections_neither_pile_up_nor_keep_a_tcp_reader_out(open_pool, monkeypatch, own):
+    def num_threads():
+        return sum(thread.name == "tcp-serve" for thread in threading.enumerate())
+
+    monkeypatch.setattr(tcp, "SILENCE_S", 600)
+    (theirs, lender), (ours, borrower) = open_pool("tcp", **own), open_pool("tcp", **own)
+    theirs[:] = 7
+    host, port, _ = json.loads(lender.endpoint)
+    with ExitStack() as stack:
+        for _ in range(2 * tcp.MAX_STRANGERS):
+            stack.enter_context(socket.create_connection((host, port)))
+        borrower.read(lender.endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
+        assert ours[:8].all()
+        wait_for(lambda: num_threads() <= tcp.MAX_STRANGERS)
+    wait_for(lambda: num_threads() == 1)  # The reader's.
 
 
 def test_without_nixl_auto_is_tcp_and_ucx_is_refused(open_pool, monkeypatch):
