@@ -7,6 +7,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -65,10 +66,17 @@ class JsonRoute(APIRoute):
                 await strict.read()
                 return await handle(strict)
             except Exception as error:
-                # Its frames hold the body, often in a cycle, and collections are rare.
-                traceback.clear_frames(error.__traceback__)
+                _let_go_of_body(error)
                 raise
             finally:  # The reply is sent after this, so a long stream does not hold on to its body.
                 strict.release()
 
         return handle_strictly if self.body_field else handle
+
+
+def _let_go_of_body(error: Exception) -> None:
+    """An error's frames hold it, often in a cycle, and collections are rare."""
+    traceback.clear_frames(error.__traceback__)
+    for problem in error.errors() if isinstance(error, RequestValidationError) else ():
+        if isinstance(cause := problem.get("ctx", {}).get("error"), Exception):
+            cause.__traceback__ = None
