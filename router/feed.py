@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from baton.router.router import Router
 from baton.runtime import rpc
@@ -20,10 +20,15 @@ async def feed(router: Router, discovery: Discovery, bus: EventBus) -> None:
     roster = Roster(discovery)
 
     async def follow(card: WorkerCard) -> None:
+        told = None
         while roster.lists(card.id):
-            with suppress(Unavailable):
+            try:
                 await _relay(router, card, bus)
-            await asyncio.sleep(RETRY_S)
+            except Unavailable as error:
+                await asyncio.sleep(RETRY_S)
+                if str(error) != told and roster.lists(card.id):  # Or it left in good order.
+                    told = str(error)
+                    log.warning("worker %s at %s is unreachable: %s", card.id, card.address, told)
 
     await roster.run(follow)
 

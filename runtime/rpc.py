@@ -25,6 +25,14 @@ _SIZE_OPTIONS = [
     ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
 ]
 _IDLE_CHANNEL_S = 30.0
+_LAST_TURNS, _TURN_S = 20, 0.05
+# A caller that froze, or whose host is gone, never hangs up. Its requests would run on.
+_PING_OPTIONS = [
+    ("grpc.keepalive_time_ms", 3000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 
 _ALIKE = "every service needs the same --cluster-secret, or the same --cluster-ca-file"
 _HUNG_UP = f"it hung up at once, so it is stopping or does not trust this service; {_ALIKE}"
@@ -45,7 +53,7 @@ def bind_server(host: str, port: int, trust: Trust) -> tuple[grpc.aio.Server, in
     """A server that has not started, and the port that it bound."""
     listen(host, port, "--rpc-port").close()  # gRPC does not say why a bind failed.
     # Left on, port reuse would let two workers share a port and each get half of the calls.
-    server = grpc.aio.server(options=[*_SIZE_OPTIONS, ("grpc.so_reuseport", 0)])
+    server = grpc.aio.server(options=[*_SIZE_OPTIONS, *_PING_OPTIONS, ("grpc.so_reuseport", 0)])
     if not (own := trust.identity):
         return server, server.add_insecure_port(join_address(host, port))
     credentials = grpc.ssl_server_credentials(
@@ -138,17 +146,18 @@ async def answered_in_time(kind: type[BatonError]) -> AsyncIterator[Callable[[],
         nonlocal heard_s
         heard_s = loop.time()
 
-    # In two legs, so that after a pause of our own there is time to read what came meanwhile.
-    def check(suspected_s: float | None = None) -> None:
+    # The last second is counted in turns of the loop. While this process is paused or swamped they
+    # come late, so there is time to read what the peer has sent meanwhile.
+    def check(turns_left: int = _LAST_TURNS) -> None:
         nonlocal timer
-        if (left_s := heard_s + SILENCE_S - HEARTBEAT_S - loop.time()) > 0:
+        if (left_s := heard_s + SILENCE_S - _LAST_TURNS * _TURN_S - loop.time()) > 0:
             timer = loop.call_later(left_s, check)
-        elif suspected_s != heard_s:
-            timer = loop.call_later(HEARTBEAT_S, check, heard_s)
+        elif turns_left:
+            timer = loop.call_later(_TURN_S, check, turns_left - 1)
         else:
             deadline.reschedule(0)
 
-    timer = loop.call_later(SILENCE_S - HEARTBEAT_S, check)
+    check()
     try:
         async with deadline:
             with failing_as(kind):

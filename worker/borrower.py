@@ -16,6 +16,7 @@ from baton.runtime.cards import Peer
 from baton.runtime.errors import BorrowError, TransferError
 from baton.runtime.requests import Route
 from baton.runtime.timing import now_ms
+from baton.runtime.trust import Untrusted
 from baton.worker.chunks import read_timeout_s
 
 _Call = grpc.aio.StreamStreamCall[pb.BorrowerMessage, pb.LenderMessage]
@@ -58,17 +59,18 @@ class Borrower:
             trace=tracing.carrier(),
         )
         receipt = Receipt()
-        async with self.channels.to(lender) as channel:
-            call = LenderStub(channel).Borrow(metadata=rpc.to(lender))
-            try:
-                await _say(call, pb.BorrowerMessage(open=opening))
-                await self._take_chunks(call, landing, receipt)
-            except BorrowError as error:
-                receipt.failure = str(error)
-                tracing.mark_failed(tracing.current().span, error)
-            finally:
-                call.cancel()  # This is what releases the lender's pins.
-                _trace_reads(receipt, lender)
+        try:
+            async with self.channels.to(lender) as channel:
+                call = LenderStub(channel).Borrow(metadata=rpc.to(lender))
+                try:
+                    await _say(call, pb.BorrowerMessage(open=opening))
+                    await self._take_chunks(call, landing, receipt)
+                finally:
+                    call.cancel()  # This is what releases the lender's pins.
+                    _trace_reads(receipt, lender)
+        except (BorrowError, Untrusted) as error:
+            receipt.failure = str(error)
+            tracing.mark_failed(tracing.current().span, error)
         return receipt
 
     async def _take_chunks(self, call: _Call, landing: Landing, receipt: Receipt) -> None:

@@ -5,6 +5,7 @@ import signal
 import time
 from contextlib import AsyncExitStack
 
+import httpx
 import openai
 import pytest
 
@@ -258,3 +259,22 @@ async def test_a_signal_to_a_real_worker_under_many_streams(tiny_model, tmp_path
 
             await until(is_clean)
         await pool.at_rest()
+
+
+@pytest.mark.slow
+async def test_a_frozen_frontends_requests_end_and_go_on_when_it_thaws(tiny_model, tmp_path):
+    right = await alone(tiny_model, tmp_path, PROMPT, max_tokens=900)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        only = await pool.add(mock_speedup=0.05)
+        with started("frontend", "--port=0", "--discovery-dir", tmp_path) as frontend:
+            url = (await asyncio.to_thread(frontend.await_log, r"listening on (\S+),"))[1]
+            async with httpx.AsyncClient(base_url=url, timeout=60) as http:
+                await workers_in_state(http, "ready", 1)
+                asked = asyncio.create_task(stream(http, PROMPT, max_tokens=900))
+                await until(lambda: only.engine.load().steps > 3)
+                frontend.popen.send_signal(signal.SIGSTOP)
+                await pool.at_rest()
+                await only.kill()
+                await pool.add()
+                frontend.popen.send_signal(signal.SIGCONT)
+                assert (await asked).answer == right.answer

@@ -44,11 +44,12 @@ async def test_a_cancellation_is_not_lost_when_a_job_fails_at_the_same_moment(tu
     assert (await asyncio.wait([task], timeout=5))[0] == {task}
 
 
-async def test_a_pause_of_our_own_is_not_taken_for_a_peers_silence(monkeypatch):
-    monkeypatch.setattr(rpc, "SILENCE_S", rpc.HEARTBEAT_S + 0.01)
-    asyncio.get_running_loop().call_soon(time.sleep, rpc.SILENCE_S + 0.05)
+async def test_a_swamped_loop_of_our_own_is_not_taken_for_a_peers_silence(monkeypatch):
+    monkeypatch.setattr(rpc, "SILENCE_S", 0.03)
+    monkeypatch.setattr(rpc, "_TURN_S", 0.001)
     async with rpc.answered_in_time(Unavailable):
-        for _ in range(10):
+        for _ in range(10):  # Reading one message takes gRPC several turns.
+            asyncio.get_running_loop().call_soon(time.sleep, rpc.SILENCE_S)
             await asyncio.sleep(0)
     with pytest.raises(Unavailable, match="silent"):
         async with rpc.answered_in_time(Unavailable):
