@@ -2,19 +2,22 @@
 
 import asyncio
 import random
+import struct
 import time
 from collections import Counter
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import count
 
 import httpx
+import nats as nats_client
 import pytest
 
+from baton.protos import worker_pb2 as pb
 from baton.router_wiring import serve_router
 from baton.runtime.settings import RouterSettings, Settings
 from baton.runtime.tasks import in_background
+from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
-    at_rest,
     complete,
     generate,
     is_idle,
@@ -108,9 +111,68 @@ async def test_the_index_follows_the_longest_prompt_through_a_restart_of_nats(
         await believes(http, second, 0)
 
 
+async def test_neither_the_longest_prompt_nor_its_kv_rides_the_bus(cluster, nats):
+    prompt, carried = random_prompt(1016), []
+
+    async def note(message):
+        carried.append(message.data)
+
+    async with await nats_client.connect(nats.url) as listener:
+        await listener.subscribe(">", cb=note)
+        await listener.flush()
+        always = RouterSettings(disaggregation="always")
+        async with cluster("decode", "prefill", router=always) as (http, decode, prefill):
+            async with clean_afterwards(http, decode, prefill):
+                assert (await complete(http, prompt))[1]["tokens"]["transferred"] == 1008
+            names = decode.engine.cached_names()
+            await until(lambda: sum(name in b"".join(carried) for name in names) > len(names) / 2)
+            with decode.engine.pinned(names[:1]) as (block,):
+                kv = decode.engine.memory.bytes[block * decode.engine.memory.layout.block_bytes :]
+    start = prompt[:8]
+    varints = pb.Request(prompt=start).SerializeToString()[2:]
+    spellings = struct.pack("<8I", *start), varints, bytes(kv[:16])
+    assert not any(spelling in message for spelling in spellings for message in carried)
+
+
+async def test_a_warm_worker_that_restarts_on_its_port_is_credited_with_nothing(
+    shared, nats, tiny_model, tmp_path
+):
+    (port,), prompt, old_events = free_ports(1), random_prompt(100), []
+
+    async def note(message):
+        old_events.append(message)
+
+    def worker():
+        return running_worker(tiny_model, "decode", tmp_path, rpc_port=port, **shared)
+
+    async with (
+        await nats_client.connect(nats.url) as listener,
+        running_frontend(tmp_path, **shared) as http,
+    ):
+        subscription = await listener.subscribe(">", cb=note)
+        async with worker():
+            await workers_in_state(http, "ready", 1)
+            warm, _ = await complete(http, prompt)
+            await believes(http, prompt, 96)
+        await subscription.drain()
+        await workers_in_state(http, "ready", 0)
+        async with worker() as successor:
+            await workers_in_state(http, "ready", 1)
+            for event in old_events:
+                await listener.publish(event.subject, event.data)
+            await listener.flush()
+            async with clean_afterwards(http, successor):
+                # Its own event follows the old ones, so those have been heard by then.
+                await generate(successor.engine, request(other := random_prompt(100, seed=1)))
+                await believes(http, other, 96)
+                assert [each["cached_tokens"] for each in await candidates(http, prompt)] == [0]
+                assert text_of((await complete(http, prompt))[0]) == text_of(warm)
+
+
 async def test_requests_go_on_while_etcd_is_down_for_three_leases(cluster, etcd, shared, tmp_path):
-    async with cluster("decode", "prefill") as (http, *workers):
+    async with cluster("decode", "prefill") as (http, *workers), clean_afterwards(http, *workers):
         async with steady_traffic(http) as records:
+            await more_of(records)
             await asyncio.to_thread(etcd.stop)
             back_at = time.monotonic() + 15
             await until(lambda: time.monotonic() > back_at)
@@ -119,7 +181,6 @@ async def test_requests_go_on_while_etcd_is_down_for_three_leases(cluster, etcd,
                 found = await workers_in_state(newcomer, "ready", 2)
             await more_of(records)
         assert {worker["id"] for worker in found} == {worker.card.id for worker in workers}
-        await at_rest(*workers)
 
 
 async def test_workers_join_and_leave_under_traffic(cluster, shared, tiny_model, tmp_path):
@@ -143,7 +204,9 @@ def flags(shared):
 
 
 @pytest.mark.parametrize("roles", [["decode"] * 4, ["decode", "prefill"] * 2], ids=["4+0", "2+2"])
-async def test_a_burst_with_one_system_prompt_is_spread_and_shares_its_prefix(cluster, roles):
+async def test_a_burst_with_one_system_prompt_is_spread_and_shares_its_prefix(
+    cluster, roles, tiny_model
+):
     async def send(prompt):
         # A client each: one pool of 200 would stall the loop that the servers are on.
         async with httpx.AsyncClient(base_url=http.base_url, timeout=60, verify=False) as own:
@@ -152,8 +215,10 @@ async def test_a_burst_with_one_system_prompt_is_spread_and_shares_its_prefix(cl
     system = random_prompt(800)
     async with cluster(*roles, worker={"mock_speedup": 1}) as (http, *workers):
         prompts = [system + random_prompt(40, seed) for seed in range(200)]
-        answers = await asyncio.gather(*map(send, prompts))
-        await at_rest(*workers)
+        async with clean_afterwards(http, *workers):
+            answers = await asyncio.gather(*map(send, prompts))
+    right = await undisturbed_texts(tiny_model, prompts[::20], max_tokens=50)
+    assert [text_of(reply) for reply, _ in answers[::20]] == right
     records = [record for _, record in answers]
     assert sum(record["tokens"]["cached"] < 800 for record in records) <= 4
     shares = Counter(record["decode_worker"] for record in records)
@@ -176,7 +241,8 @@ async def test_frontends_agree_on_load_and_forget_one_that_is_killed(cluster, sh
         with suppress(httpx.TransportError):
             await client.post("/v1/completions", json=body)
 
-    async with cluster("decode", "decode", worker={"mock_speedup": 0.1}) as (http, *workers):
+    slow = cluster("decode", "decode", worker={"mock_speedup": 0.1})
+    async with slow as (http, *workers), clean_afterwards(http, *workers):
         with started("frontend", "--port", 0, *flags(shared)) as process:
             url = (await asyncio.to_thread(process.await_log, r"listening on (\S+),"))[1]
             async with httpx.AsyncClient(base_url=url, timeout=120) as other:
@@ -192,7 +258,6 @@ async def test_frontends_agree_on_load_and_forget_one_that_is_killed(cluster, sh
                 for task in held:
                     task.cancel()
                 await until(lambda: agree_on(0))
-        await at_rest(*workers)
 
 
 async def test_frontends_share_a_standalone_router_and_outlive_it(

@@ -91,19 +91,31 @@ class Traffic(RuleBasedStateMachine):
             self._move(borrow)
 
     @precondition(lambda self: self.borrows)
-    @rule(number=PICKS, by_lender=st.booleans())
-    def give_up_a_borrow(self, number, by_lender):
+    @rule(
+        number=PICKS,
+        stage=st.sampled_from(["reading", "confirming", "any"]),
+        blow=st.sampled_from(["timeout", "cancel", "lender"]),
+    )
+    def break_a_borrow(self, number, stage, blow):
         for borrow in pick(list(self.borrows.values()), number):
-            if by_lender:  # The borrower hears of it only with the next message.
+            for _ in range(8 * (stage != "any")):
+                if not borrow.chunk or borrow.has_landed != (stage == "confirming"):
+                    self.turn(self.workers.index(borrow.lender), 1)
+                    self._move(borrow)
+            if blow == "lender":  # The borrower hears of it only with the next message.
                 self._remove(borrow.lender, borrow.loan)
-            else:
+            elif blow == "cancel":
+                self._remove(borrow.borrower, borrow.sequence)
+            elif borrow.sequence in self.borrows:
                 self._end(borrow)
+        self._settle()
 
     @precondition(lambda self: self.late_reads)
     @rule()
     def land_a_late_read(self):
         borrow = self.late_reads.pop(0)
-        borrow.copy()
+        for target in borrow.targets:  # The lender may have put anything there by now.
+            borrow.borrower.memory[target] = [None] * BLOCK
         borrow.borrower.pool.lift_quarantine(borrow.targets)
 
     @rule(number=PICKS)
@@ -247,4 +259,4 @@ class Traffic(RuleBasedStateMachine):
 
 
 TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=200, stateful_step_count=30)
+TestTraffic.settings = settings(max_examples=300, stateful_step_count=30)

@@ -9,6 +9,7 @@ import pytest
 
 from baton.engine.mock import MockBackend
 from baton.runtime.settings import RouterSettings
+from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import at_rest, complete, random_prompt, running_cluster
 from support.gates import GatedTransport
 from support.waiting import until
@@ -54,7 +55,7 @@ def in_hand(*workers):
 async def test_a_running_request(tiny_model, tmp_path, monkeypatch, stream, stage, steps_first):
     steps, chunked = Steps(monkeypatch), {"max_num_batched_tokens": 32}
     cluster = running_cluster(tiny_model, tmp_path, "decode", ("prefill", chunked), router=ALWAYS)
-    async with cluster as (http, decode, prefill):
+    async with cluster as (http, decode, prefill), clean_afterwards(http, decode, prefill):
         gate = GatedTransport.install(decode, is_open=stage != "transfer")
         with await connect(http, random_prompt(100), stream):
             steps.allow(steps_first)
@@ -66,6 +67,8 @@ async def test_a_running_request(tiny_model, tmp_path, monkeypatch, stream, stag
         await at_rest(decode, prefill)
         assert steps.begun == begun
         assert 'outcome="cancelled"} 1.0' in (await http.get("/metrics")).text
+        reply, _ = await complete(http, random_prompt(100))  # From what the first left in caches.
+    assert [text_of(reply)] == await undisturbed_texts(tiny_model, [random_prompt(100)])
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -75,7 +78,8 @@ async def test_a_queued_request(tiny_model, tmp_path, monkeypatch, stream, queue
     workers = [
         (role, {"max_num_seqs": 1 if role == queued_at else 8}) for role in ("decode", "prefill")
     ]
-    async with running_cluster(tiny_model, tmp_path, *workers, router=ALWAYS) as (http, *both):
+    cluster = running_cluster(tiny_model, tmp_path, *workers, router=ALWAYS)
+    async with cluster as (http, *both), clean_afterwards(http, *both):
         queue = both[queued_at == "prefill"].engine
         ahead = asyncio.create_task(complete(http, random_prompt(40)))
         await until(lambda: steps.begun)
@@ -83,6 +87,7 @@ async def test_a_queued_request(tiny_model, tmp_path, monkeypatch, stream, queue
             await until(lambda: queue.load().waiting == 1)
         await until(lambda: queue.load().waiting == 0)
         steps.allow()
-        await ahead
+        reply, _ = await ahead
         await at_rest(*both)
         assert steps.begun == 1 + 8
+    assert [text_of(reply)] == await undisturbed_texts(tiny_model, [random_prompt(40)])

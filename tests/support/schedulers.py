@@ -92,11 +92,14 @@ class CheckedWorker:
 
     def _begin_step(self):
         running = {s: s.blocks for s in self.live if s.request and s.state is State.RUNNING}
-        paused = {s: list(s.blocks) for s in self.live if s.state is State.PAUSED}
+        paused = {s for s in self.live if s.state is State.PAUSED}
+        lent = {s: s.blocks[: s.num_full_blocks] for s in self.live if s in paused or not s.request}
         self.step = self.scheduler.schedule()
-        assert not self.step or sum(len(span.tokens) for span in self.step.spans) <= self.BUDGET
-        assert paused.keys().isdisjoint(self.scheduler.stepping())
-        assert all(sequence.blocks == blocks for sequence, blocks in paused.items())
+        spans = self.step.spans if self.step else []
+        assert sum(len(span.tokens) for span in spans) <= self.BUDGET
+        assert not any(self.pool.holds_in_quarantine(span.blocks) for span in spans)
+        assert paused.isdisjoint(self.scheduler.stepping())
+        assert all(sequence.blocks[: len(blocks)] == blocks for sequence, blocks in lent.items())
         # One that was preempted has a new list of blocks, even if it is running again.
         spared = [s.priority for s, blocks in running.items() if s.blocks is blocks]
         preempted = [s.priority for s, blocks in running.items() if s.blocks is not blocks]

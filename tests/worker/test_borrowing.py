@@ -1,15 +1,17 @@
 import asyncio
+import re
 from contextlib import asynccontextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 
 from baton.runtime import rpc
+from baton.runtime.cards import Fingerprint
 from baton.worker import borrower, chunks, lender
+from support.aftermath import clean_afterwards
 from support.engines import (
     TRANSPORTS,
     ask,
-    at_rest,
     generate,
     random_prompt,
     request,
@@ -35,9 +37,9 @@ def pair(tiny_model, tmp_path):
         async with (
             running_worker(tiny_model, "decode", tmp_path, **both | (decode or {})) as borrowing,
             running_worker(tiny_model, "prefill", tmp_path, **both | (prefill or {})) as lending,
+            clean_afterwards(None, borrowing, lending),
         ):
             yield borrowing, lending
-            await at_rest(borrowing, lending)
 
     return started
 
@@ -143,6 +145,23 @@ async def test_a_lender_refuses_what_it_should_not_be_asked(pair, right, prefill
         answer = await ask(decode.card, JOB, prefill.card)
         assert (answer.tokens, answer.prompt.transferred_tokens) == (right, 0)
         assert reason in answer.prompt.fallback
+
+
+@pytest.mark.parametrize(
+    "field",
+    [*(each.name for each in fields(Fingerprint)), "tokenizer", "layout", "protocol"],
+)
+async def test_a_lender_that_differs_in_one_field_names_it_and_lends_nothing(pair, right, field):
+    async with pair() as (decode, prefill):
+        card = prefill.engine.card
+        if hasattr(card.fingerprint, field):
+            card = replace(card, fingerprint=replace(card.fingerprint, **{field: 32}))
+        else:
+            card = replace(card, **{field: 32})
+        prefill.engine.card = card
+        answer = await ask(decode.card, JOB, prefill.card)
+        assert (answer.tokens, answer.prompt.transferred_tokens) == (right, 0)
+        assert re.findall(r"(\w+) differs", answer.prompt.fallback) == [field]
 
 
 async def test_past_its_queue_deadline_the_borrower_computes(pair, right):

@@ -10,11 +10,13 @@ import pytest
 from baton.runtime import tracing
 from baton.runtime.errors import Unavailable
 from baton.runtime.settings import RouterSettings
+from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
     TRANSPORTS,
     ask,
     at_rest,
     complete,
+    generate,
     random_prompt,
     request,
     running_cluster,
@@ -100,28 +102,33 @@ async def test_a_fallback_is_counted_and_the_lender_leaves_routing(
 ):
     decode = "decode", {"kv_transport": transport}
     always = RouterSettings(disaggregation="always")
+    (right,) = await undisturbed_texts(tiny_model, [JOB.prompt])
     async with running_cluster(tiny_model, tmp_path, decode, router=always) as (http, decode):
         with worker_process("prefill", tiny_model, tmp_path, transport) as lender:
             await workers_in_state(http, "ready", 2)
-            GatedTransport.install(decode).before_read = lambda: strike(lender, blow)
-            _, record = await complete(http, JOB.prompt)
-            assert (bool(record["fallback"]), record["outcome"]) == (True, "length")
-            metrics = (await http.get("/metrics")).text
-            assert f'baton_prefill_fallbacks_total{{model="{tiny_model}"}} 1.0' in metrics
-            await workers_in_state(http, "ready", 1)
-            _, record = await complete(http, random_prompt(100, seed=2))
-            assert (record["fallback"], record["prefill_worker"]) == (None, None)
-            if blow == signal.SIGSTOP:
-                lender.popen.send_signal(signal.SIGCONT)
-                await workers_in_state(http, "ready", 2)
-        await at_rest(decode)
+            async with clean_afterwards(http, decode):
+                GatedTransport.install(decode).before_read = lambda: strike(lender, blow)
+                reply, record = await complete(http, JOB.prompt)
+                assert (bool(record["fallback"]), text_of(reply)) == (True, right)
+                metrics = (await http.get("/metrics")).text
+                assert f'baton_prefill_fallbacks_total{{model="{tiny_model}"}} 1.0' in metrics
+                await workers_in_state(http, "ready", 1)
+                _, record = await complete(http, random_prompt(100, seed=2))
+                assert (record["fallback"], record["prefill_worker"]) == (None, None)
+                if blow == signal.SIGSTOP:
+                    lender.popen.send_signal(signal.SIGCONT)
+                    await workers_in_state(http, "ready", 2)
+            lender.popen.kill()  # A drain would wait for the frontend, whose loop we would block.
 
 
 async def test_the_borrower_while_blocks_are_held_for_it(tiny_model, tmp_path, transport, blow):
     settings = {"kv_transport": transport, "mock_speedup": 0.1, "max_num_batched_tokens": 16}
     with worker_process("decode", tiny_model, tmp_path, transport) as borrower:
         card = borrower.card(tmp_path)
-        async with running_worker(tiny_model, "prefill", tmp_path, **settings) as prefill:
+        async with (
+            running_worker(tiny_model, "prefill", tmp_path, **settings) as prefill,
+            clean_afterwards(None, prefill),
+        ):
             asked = asyncio.create_task(ask(card, request(random_prompt(900)), prefill.card))
             await until(lambda: prefill.engine.load().steps >= 3)
             assert prefill.engine.load().used_blocks == 56
@@ -129,3 +136,6 @@ async def test_the_borrower_while_blocks_are_held_for_it(tiny_model, tmp_path, t
             await asyncio.wait_for(at_rest(prefill), 15)
             with pytest.raises(Unavailable):
                 await asked
+            job = request(random_prompt(40), max_tokens=2)  # It finds the blocks that were held.
+            answer = await generate(prefill.engine, job)
+    assert (answer.tokens, answer.prompt.cached_tokens) == (await undisturbed(tiny_model, job), 32)

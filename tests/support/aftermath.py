@@ -1,0 +1,48 @@
+"""The two checks that follow a fault: the same answer, and nothing left behind."""
+
+import asyncio
+import tempfile
+from collections import Counter
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from support.engines import at_rest, complete, random_prompt, running_cluster
+from support.waiting import until
+
+
+async def undisturbed_texts(model, prompts, **fields):
+    """What a fresh worker on its own replies to each."""
+    with tempfile.TemporaryDirectory() as folder:
+        async with running_cluster(model, Path(folder), "decode") as (http, _):
+            return [text_of((await complete(http, prompt, **fields))[0]) for prompt in prompts]
+
+
+def text_of(reply):
+    return reply["choices"][0]["text"]
+
+
+@asynccontextmanager
+async def clean_afterwards(http, *workers):
+    """After the block no block, pin, transfer, task or booking is left. `http` may be None."""
+
+    async def has_no_bookings():
+        plan = await http.post("/admin/route", json={"prompt": random_prompt(40, seed=-1)})
+        candidates = plan.json()["candidates"]
+        return not any(each["requests"] or each["queued_tokens"] for each in candidates)
+
+    before = _tasks()
+    yield
+    await at_rest(*workers)
+    await until(lambda: not any(worker.engine._tickets for worker in workers))
+    if http:
+        await until(has_no_bookings)
+    try:
+        await until(lambda: not _tasks() - before)
+    except AssertionError:
+        raise AssertionError(f"tasks are left: {_tasks() - before}") from None
+
+
+def _tasks():
+    """By their function, since a connection that is made again has new ones."""
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    return Counter(getattr(task.get_coro(), "__qualname__", "") for task in others)

@@ -1,0 +1,85 @@
+"""A request can end in four ways, which may come in any order, and more than once."""
+
+import asyncio
+from dataclasses import replace
+from itertools import permutations
+
+from baton.decode_worker import service
+from baton.engine.mock import MockBackend
+from baton.protos import worker_pb2 as pb
+from baton.protos.worker_pb2_grpc import DecoderStub
+from baton.runtime import rpc, wire
+from baton.runtime.requests import UNPLANNED
+from support.aftermath import clean_afterwards, text_of, undisturbed_texts
+from support.engines import (
+    ask,
+    at_rest,
+    complete,
+    random_prompt,
+    request,
+    running_cluster,
+    running_worker,
+    undisturbed,
+)
+from support.waiting import until
+
+JOB = request(random_prompt(40), max_tokens=30)
+
+
+async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(service, "_LONGEST_PAUSE_S", 0.001)
+    right = await undisturbed(tiny_model, JOB)
+
+    def is_over():
+        return not worker.engine._tickets
+
+    async def cancel(id_):
+        await call.write(pb.Commands(cancels=[id_]))
+
+    async def expire(id_):
+        await call.write(pb.Commands(pauses=[id_]))
+
+    async def finish(_):
+        await until(is_over)
+
+    async def fail(_):
+        with monkeypatch.context() as patch:
+            patch.setattr(MockBackend, "run", lambda *_: 1 / 0)
+            await until(is_over)
+
+    async with (
+        running_worker(tiny_model, "decode", tmp_path, mock_speedup=10) as worker,
+        clean_afterwards(None, worker),
+        rpc.open_channel(worker.card.address) as channel,
+    ):
+        call, heard = DecoderStub(channel).Generate(metadata=rpc.to(worker.card.peer)), {}
+        for number, order in enumerate(permutations([cancel, expire, finish, fail])):
+            start = wire.start_to_wire(job := replace(JOB, id=str(number)), UNPLANNED)
+            await call.write(pb.Commands(starts=[start, start]))
+            while job.id not in heard:
+                for output in (await call.read()).outputs:
+                    heard.setdefault(output.request_id, []).extend(output.tokens)
+            for ending in order * 2:
+                await ending(job.id)
+            await at_rest(worker)
+        call.cancel()
+        assert all(tokens == right[: len(tokens)] for tokens in heard.values())
+        assert (await ask(worker.card, JOB)).tokens == right
+    errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
+    assert set(errors) == {"a step failed, and with it 1 sequences"}
+
+
+async def test_two_live_requests_with_one_id_are_kept_apart(tiny_model, tmp_path):
+    prompts = [random_prompt(40, seed) for seed in range(3)]
+    async with (
+        running_cluster(tiny_model, tmp_path, ("decode", {"mock_speedup": 1})) as (http, worker),
+        clean_afterwards(http, worker),
+    ):
+        http.headers["x-request-id"] = "mine"
+        *kept, left = (asyncio.create_task(complete(http, p, max_tokens=100)) for p in prompts)
+        await until(lambda: worker.engine.load().running == 3)
+        left.cancel()
+        answers = await asyncio.gather(*kept)
+    assert len({"mine", *(record["id"] for _, record in answers)}) == 3
+    right = await undisturbed_texts(tiny_model, prompts[:2], max_tokens=100)
+    assert [text_of(reply) for reply, _ in answers] == right
