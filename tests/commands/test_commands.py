@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from os import environ
 
@@ -80,27 +81,51 @@ def test_serve_leaves_no_process_behind(tiny_model, tmp_path, number, when):
             assert "Traceback" not in process.log
 
 
-def test_stopping_serve_ends_a_late_stream_with_an_error_and_no_traceback(tiny_model):
-    with serving(tiny_model, "--engine", "mock", "--prefill", 0) as (process, http):
-        body = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True, "stream": True}
+@pytest.mark.parametrize(
+    ("signals", "timeout_s", "last_event"),
+    [
+        ([signal.SIGTERM], 60, b"data: [DONE]"),
+        ([signal.SIGTERM], 0, b'data: {"error":'),
+        ([signal.SIGTERM, signal.SIGTERM], 60, b'data: {"error":'),
+        ([signal.SIGINT], 60, b'data: {"error":'),
+    ],
+    ids=["drained", "past the timeout", "twice", "Ctrl-C"],
+)
+def test_stopping_serve_finishes_a_stream_or_ends_it_with_an_error(
+    tiny_model, signals, timeout_s, last_event
+):
+    flags = "--engine=mock", "--kv-transport=tcp", "--prefill=0", "--drain-timeout", timeout_s
+    with serving(tiny_model, *flags) as (process, http):
+        num_tokens = 300 if b"DONE" in last_event else 1000
+        body = {"prompt": "a", "max_tokens": num_tokens, "ignore_eos": True, "stream": True}
         with http.stream("POST", "/v1/completions", json=body) as response:
-            process.popen.terminate()
-            assert response.read().split(b"\n\n")[-2].startswith(b'data: {"error":')
+            for number in signals:
+                process.popen.send_signal(number)
+                if number == signal.SIGTERM:  # Two signals at once may arrive as one.
+                    process.await_log("draining")
+            assert response.read().split(b"\n\n")[-2].startswith(last_event)
         assert process.popen.wait(30) == 0
         assert "Traceback" not in process.log
 
 
-def test_a_stream_whose_worker_dies_raises_and_serve_starts_another(tiny_model):
-    with serving(tiny_model, "--engine", "mock", "--prefill", 0) as (process, http):
+@pytest.mark.parametrize("timeout_s", [60, 0])
+def test_serve_restarts_a_dead_worker_and_its_stream_goes_on_there_or_raises(tiny_model, timeout_s):
+    flags = "--engine=mock", "--kv-transport=tcp", "--prefill=0", "--failover-timeout", timeout_s
+    with serving(tiny_model, *flags) as (process, http):
         client = openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0)
-        options = {"model": "tiny", "prompt": "a", "extra_body": {"ignore_eos": True}}
+        options = {"model": "tiny", "prompt": "a", "max_tokens": 150, "seed": 1}
+        create = partial(client.completions.create, extra_body={"ignore_eos": True}, **options)
         (first,) = workers(http)
-        stream = client.completions.create(max_tokens=1000, stream=True, **options)
+        stream = create(stream=True)
         psutil.Process(first["pid"]).kill()
-        with pytest.raises(openai.APIError, match=f"worker {first['id']} was lost"):
-            list(stream)
-        wait_for(lambda: [w for w in workers(http) if w["state"] == "ready" and w != first])
-        assert client.completions.create(**options).usage.completion_tokens == 16
+        if timeout_s:
+            assert "".join(chunk.choices[0].text for chunk in stream) == create().choices[0].text
+        else:
+            with pytest.raises(openai.APIError, match="--failover-timeout"):
+                list(stream)
+        wait_for(
+            lambda: any(w["state"] == "ready" and w["id"] != first["id"] for w in workers(http))
+        )
         assert "was killed by signal 9; starting it again" in process.log
 
 

@@ -2,11 +2,7 @@
 
 import json
 import os
-import ssl
 import subprocess
-import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import httpx
 import psutil
@@ -115,39 +111,17 @@ def test_a_worker_that_dies_while_it_drains_is_not_said_to_have_gone(tiny_model,
             assert "check that its process" in drain.log
 
 
-@contextmanager
-def private_https(folder):
-    """A frontend with no workers, as far as these commands can tell. Gives its URL and its CA."""
-
-    class Frontend(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.send_header("x-request-id", "1")
-            self.send_header("content-length", len(body := b'{"workers": []}'))
-            self.end_headers()
-            self.wfile.write(body)
-
-    cert, key = folder / "cert.pem", folder / "key.pem"
-    make = (
-        "openssl req -x509 -newkey ed25519 -nodes -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
-    )
-    subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(cert, key)
-    with HTTPServer(("127.0.0.1", 0), Frontend) as server:
-        server.socket = context.wrap_socket(server.socket, server_side=True)
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"https://127.0.0.1:{server.server_port}", cert
-        finally:
-            server.shutdown()
-
-
 def test_a_private_authority_is_trusted_through_ssl_cert_file(tmp_path):
     def drain(**variables):
         return refusal("drain", "w", "--url", url, env=os.environ | variables)
 
-    with private_https(tmp_path) as (url, authority):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=x -addext"
+    command = [*make.split(), "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run(command, check=True, capture_output=True)
+    flags = "--ssl-certfile", cert, "--ssl-keyfile", key, "--discovery-dir", tmp_path
+    with started("frontend", "--port", 0, *flags) as frontend:
+        url = frontend.await_log(r"listening on (https\S+),")[1]
         assert "name that CA's file in SSL_CERT_FILE" in drain()
-        assert "has no workers" in drain(SSL_CERT_FILE=str(authority))
+        assert "has no workers" in drain(SSL_CERT_FILE=str(cert))
         assert "SSL_CERT_FILE cannot be used" in drain(SSL_CERT_FILE=str(tmp_path / "missing"))
