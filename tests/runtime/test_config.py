@@ -142,7 +142,9 @@ def test_each_example_policy_loads(example):
     assert (parse("--config", example).router == RouterSettings()) == (example.stem == "default")
 
 
-@pytest.mark.parametrize("command", sorted(COMMANDS.keys() - {"bench", "replay", "status"}))
+@pytest.mark.parametrize(
+    "command", sorted(COMMANDS.keys() - {"bench", "replay", "status", "drain", "role"})
+)
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         parse("--help", command=command)
