@@ -122,6 +122,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return "".join(kept)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "+" and type(left) is type(right) is str:  # Most of what templates do.
+            _allowance.get().spend(len(left) + len(right))
+            return left + right
         size = _size(left) + _size(right)
         if isinstance(left, int) and isinstance(right, int):
             if left.bit_length() * (right if operator == "**" else 1) > _MAX_INTEGER_BITS:

@@ -1,5 +1,7 @@
 """Keys, origins and host names: who gets past the gate."""
 
+import asyncio
+
 import httpx
 import pytest
 from starlette.responses import PlainTextResponse
@@ -7,7 +9,7 @@ from starlette.responses import PlainTextResponse
 from baton.frontend.http.gate import Gate
 from baton.runtime.config import load_settings
 from baton.runtime.errors import SettingsError
-from support.engines import running_cluster
+from support.engines import running_cluster, running_frontend
 
 LOCAL, FAR = "127.0.0.1", "203.0.113.9"
 WIDE = {"host": "0.0.0.0"}  # Settings for the gate only: nothing here listens.
@@ -179,3 +181,11 @@ async def test_a_refused_page_changes_nothing_in_a_live_cluster(tiny_model, tmp_
             refused = await http.post(f"/admin/workers/{worker['id']}/drain", headers=headers)
             assert (refused.status_code, "x-request-id" in refused.headers) == (403, True)
         assert (await http.post("/v1/completions", json={"prompt": "a"})).status_code == 200
+
+
+async def test_the_key_is_checked_before_the_body_is_read(tmp_path):
+    async with running_frontend(tmp_path, api_key="k", client_timeout=3600) as http:
+        reader, writer = await asyncio.open_connection(http.base_url.host, http.base_url.port)
+        writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n")
+        assert await asyncio.wait_for(reader.readline(), 60) == b"HTTP/1.1 401 Unauthorized\r\n"
+        writer.close()

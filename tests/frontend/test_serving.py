@@ -3,9 +3,10 @@
 import json
 import os
 import signal
+import socket
 import ssl
 import subprocess
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
@@ -97,6 +98,22 @@ def test_serve_with_tls_and_a_key_prints_a_line_that_works_and_never_the_key(tin
             assert "hunter" not in str(child.cmdline())
             assert ("BATON_API_KEY" in child.environ()) == ("frontend" in child.cmdline())
         assert "hunter" not in process.log
+        assert "Traceback" not in process.log
+
+
+def test_handshakes_that_never_end_do_not_shut_out_probes(tmp_path):
+    certificate, key = certify(tmp_path, "a")
+    flags = "--ssl-certfile", certificate, "--ssl-keyfile", key, "--max-connections", 1
+    where = "--discovery-dir", tmp_path / "workers", "--port", 0
+    with started("frontend", *flags, *where) as process, ExitStack() as stack:
+        url = httpx.URL(process.await_log(r"listening on (https://[^,\s]+)")[1])
+        for _ in range(600):
+            stack.enter_context(socket.create_connection((url.host, url.port)))
+        trust = ssl.create_default_context(cafile=certificate)
+        assert httpx.get(url.join("/live"), verify=trust, timeout=PATIENCE_S).status_code == 200
+        assert psutil.Process(process.pid).num_fds() < 400
+        process.popen.terminate()
+        assert process.popen.wait(PATIENCE_S) == 0
         assert "Traceback" not in process.log
 
 
