@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import disaggregation
+import failover
 import footprint
+import overload
 import peaks
+import soak
 import speed
 import tracing
 import transfer
@@ -32,6 +35,9 @@ NEEDS = {
     "frontend": ("dynamo_python",),
     "tracing": (),
     "footprint": (),
+    "failover": (),
+    "overload": (),
+    "soak": (),
     "quality": (),  # Last, since it loads torch and its threads.
 }
 
@@ -64,6 +70,12 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield from tracing.tables(pairs=12).items()
         case "footprint":
             yield name, footprint.costs(args.rounds)
+        case "failover":
+            yield name, failover.pauses(args.rounds)
+        case "overload":
+            yield name, overload.sweep()
+        case "soak":
+            yield name, soak.soak()
 
 
 def rewrite(part: str, text: str) -> None:

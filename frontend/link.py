@@ -99,6 +99,11 @@ class WorkerLink:
         self._streams: dict[str, OutputStream[Any]] = {}
         self._closed = False
 
+    @property
+    def has_parted(self) -> bool:
+        """Whether the worker is draining, and has nothing of this frontend's left."""
+        return self.status.state == "draining" and not self._streams
+
     async def greet(self) -> None:
         """Wait for the status that a worker sends first."""
         async with rpc.answered_in_time(Unavailable):
@@ -193,5 +198,5 @@ class WorkerLink:
             stream.fail(WorkerLost(f"worker {self._worker.id} {why}"))
 
     def _part_if_done(self) -> None:
-        if self.status.state == "draining" and not self._streams:
+        if self.has_parted:
             self._command().farewell = True

@@ -32,6 +32,7 @@ from baton.runtime.trust import Trust
 log = logging.getLogger(__name__)
 
 _DESCRIBE_TIMEOUT_S = 30.0
+_DEPARTURE_POLL_S = 0.1
 
 State = WorkerState | Literal["connecting", "drained", "unreachable", "incompatible"]
 
@@ -74,18 +75,20 @@ class Membership:
             try:
                 await self._connect(member)
             except BatonError as error:
-                before, member.problem = member.state, str(error)
-                if before == "draining":  # This is how a drain ends.
-                    member.state, member.problem = "drained", None
-                    await asyncio.sleep(RETRY_S)
-                    continue
-                if before == "ready":
-                    self._note_loss(member.card)
-                member.state = "unreachable" if isinstance(error, Unavailable) else "incompatible"
-                await asyncio.sleep(RETRY_S)
-                if member.state != before and self._roster.lists(card.id):
-                    _log_problem(member, was_reached=before != "connecting")
+                if member.state != "drained":
+                    await self._note_failure(member, error)
+                while member.state == "drained" and self._roster.lists(card.id):  # noqa: ASYNC110
+                    await asyncio.sleep(_DEPARTURE_POLL_S)
         del self.members[card.id]
+
+    async def _note_failure(self, member: Member, error: BatonError) -> None:
+        before, member.problem = member.state, str(error)
+        member.state = "unreachable" if isinstance(error, Unavailable) else "incompatible"
+        if before == "ready":
+            self._note_loss(member.card)
+        await asyncio.sleep(RETRY_S)
+        if member.state != before and self._roster.lists(member.card.id):  # Or it has left.
+            _log_problem(member, was_reached=before != "connecting")
 
     async def _connect(self, member: Member) -> None:
         card = member.card
@@ -117,6 +120,8 @@ class Membership:
                 yield
             finally:
                 member.link = None
+                if link.has_parted:
+                    member.state = "drained"
                 self._router.remove(card.id)
 
     def _note_status(self, member: Member, model: ServedModel, link: WorkerLink) -> None:

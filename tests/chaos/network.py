@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from itertools import product
 
-from support.namespaces import Network, _check, _enter
+from support.namespaces import Network, check, enter
 
 _NOBODY = "02:00:00:00:00:01"  # A hardware address that no host has.
 
@@ -16,10 +16,6 @@ class FragileNetwork(Network):
     def add_host(self, names, mounts):
         self._hosts.append(super().add_host(names, mounts))
         return self._hosts[-1]
-
-    def relay(self, port, host, target_port):
-        self.publish(port, host, target_port)
-        return self._folder / f"{port}.socket"
 
     def isolated(self, host):
         return self.parted([host], [other for other in self._hosts if other is not host])
@@ -34,11 +30,11 @@ class FragileNetwork(Network):
 
     @contextmanager
     def _deaf(self, sender, receiver):
-        ip = *_enter(sender._pid, "--net"), "ip", "neighbour"
+        ip = *enter(sender.pid, "--net"), "ip", "neighbour"
         entry = receiver.address, "dev", "eth0"
-        _check(*ip, "replace", *entry, "lladdr", _NOBODY, "nud", "permanent")
+        check(*ip, "replace", *entry, "lladdr", _NOBODY, "nud", "permanent")
         self._cuts.append((sender, receiver))
         yield
         self._cuts.remove((sender, receiver))
         if (sender, receiver) not in self._cuts:  # Two partitions may overlap.
-            _check(*ip, "delete", *entry)
+            check(*ip, "delete", *entry)

@@ -185,3 +185,14 @@ async def test_wishes_that_make_no_sense_are_refused(tiny_model, tmp_path):
         assert (await pool.http.post("/admin/workers/w-0/drain")).status_code == 404
         assert (await give_role(pool, only, "boss")).json()["error"]["param"] == "role"
         assert (await give_role(pool, only, "decode")).status_code == 200
+
+
+async def test_a_worker_that_dies_while_it_drains_is_not_called_drained(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path, failover_timeout=0) as pool:
+        busy = await pool.add(steps=3)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await pool.serving_at(1)
+        await drain(pool, busy)
+        await busy.kill()
+        assert (await asked).error
+        await pool.await_state(busy, "unreachable")

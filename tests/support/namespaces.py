@@ -45,12 +45,12 @@ def _run(*command):
     return subprocess.run(command, capture_output=True, text=True, env={"PATH": _TOOLS_PATH})
 
 
-def _check(*command):
+def check(*command):
     result = _run(*command)
     assert result.returncode == 0, result
 
 
-def _enter(pid, *kinds):
+def enter(pid, *kinds):
     nsenter = shutil.which("nsenter", path=_TOOLS_PATH)
     return [nsenter, f"--target={pid}", "--user", "--preserve-credentials", *kinds]
 
@@ -72,7 +72,7 @@ class Host:
     """One container's namespaces."""
 
     def __init__(self, pid, name, address, root):
-        self._pid, self.name, self.address, self._root = pid, name, address, root
+        self.pid, self.name, self.address, self._root = pid, name, address, root
 
     def command(self, arguments, user, environment):
         """What runs `arguments` here, as `user` (uid[:gid]) and without capabilities."""
@@ -80,7 +80,7 @@ class Host:
         unshare = shutil.which("unshare", path=_TOOLS_PATH)
         become = unshare, f"--map-user={uid}", f"--map-group={gid or 0}", f"--root={self._root}"
         variables = (f"{name}={value}" for name, value in environment.items())
-        return [*_enter(self._pid, *_ALL), *become, "/usr/bin/env", "-i", *variables, *arguments]
+        return [*enter(self.pid, *_ALL), *become, "/usr/bin/env", "-i", *variables, *arguments]
 
 
 class Network(ExitStack):
@@ -106,11 +106,11 @@ class Network(ExitStack):
         address, root = f"{_SUBNET}.{self._num_hosts + 1}", self._folder / name
         with self._hosts_file.open("a") as hosts:
             hosts.write(f"{address} {' '.join(names)}\n")
-        outside = _enter(self._pid, "--net")
+        outside = enter(self._pid, "--net")
         steps = [["hostname", name], *self._make_root(root, mounts)]
         pid = self.enter_context(_holding([*outside, "unshare", *_ALL], steps))
         link = "name", f"veth{self._num_hosts}", "master", "bridge0", "up"
-        _check(
+        check(
             *outside, "ip", "link", "add", *link, "type", "veth", "peer", "eth0", "netns", f"{pid}"
         )
         for step in (
@@ -119,7 +119,7 @@ class Network(ExitStack):
             f"address add {address}/24 dev eth0",
             f"route add default via {_SUBNET}.1",
         ):
-            _check(*_enter(pid, "--net"), "ip", *step.split())
+            check(*enter(pid, "--net"), "ip", *step.split())
         return Host(pid, name, address, root)
 
     def _make_root(self, root, mounts):
@@ -142,15 +142,19 @@ class Network(ExitStack):
 
     def publish(self, port, host, target_port):
         """A client of localhost:`port`, whose calls reach `host` from the bridge, as in Docker."""
+        transport = httpx.HTTPTransport(uds=str(self.relay(port, host, target_port)))
+        client = httpx.Client(base_url=f"http://localhost:{port}", transport=transport, timeout=60)
+        return self.enter_context(client)
+
+    def relay(self, port, host, target_port):
+        """The socket file behind such a client."""
         socket_file = self._folder / f"{port}.socket"
         relay = sys.executable, "-P", Path(__file__).with_name("relay.py")
-        within = _enter(self._pid, "--net", "--pid")
+        within = enter(self._pid, "--net", "--pid")
         popen = subprocess.Popen([*within, *relay, socket_file, host.address, str(target_port)])
         self.callback(end, popen)
         wait_for(socket_file.exists)
-        transport = httpx.HTTPTransport(uds=str(socket_file))
-        client = httpx.Client(base_url=f"http://localhost:{port}", transport=transport, timeout=60)
-        return self.enter_context(client)
+        return socket_file
 
 
 def end(popen):

@@ -1,6 +1,7 @@
 """Real etcd, NATS and Jaeger servers on loopback, and the programs that tests fetch."""
 
 import functools
+import itertools
 import os
 import shutil
 import signal
@@ -8,12 +9,14 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from support.waiting import wait_for
+
+_PORT_NUMBERS = itertools.count(os.getpid() * 211)  # So that two test runs keep apart.
 
 
 @functools.cache
@@ -72,9 +75,13 @@ def find_jaeger():
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
+    """From below the range that the kernel deals out, so that no `bind(0)` takes them meanwhile."""
+    ports = []
+    while len(ports) < count:
+        port = 20_000 + next(_PORT_NUMBERS) % 12_000
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+    return ports
 
 
 class _Server:

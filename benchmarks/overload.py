@@ -1,0 +1,112 @@
+"""Goodput as the offered load rises to ten times what the workers can do."""
+
+import asyncio
+import random
+import sys
+from dataclasses import dataclass
+from itertools import accumulate, count
+
+import numpy as np
+import uvloop
+from mock_cluster import random_texts
+from operating import Operator, operating, running_cluster
+from turns import table
+
+from baton.planner.goodput import Targets
+from baton.planner.load import Call, Reply, closed_loop, measure, open_loop
+from baton.planner.summary import TARGET_SLACK
+
+# Slow workers, so that ten times their capacity leaves two cores room for the client.
+_CLUSTER = "--engine=mock", "--mock-speedup=0.2", "--prefill=1", "--decode=2"
+_NUM_WORKERS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 3, 500, 48
+_WINDOW_S, _TAIL_S = 20, 6
+# The policy, the load as a multiple of capacity, and the seconds before the window.
+_RUNS = [
+    *(("auto", share, 5) for share in (0.6, 0.7, 0.8, 0.9)),
+    *(("strict", share, 5) for share in (1, 2, 10)),
+    ("auto", 10, 75),
+    ("patient", 10, 10),
+]
+_seeds = count()
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    goodput: float
+    num_served: int
+    refusals_ms: list[float]
+    recovery_s: float | None  # From the start until requests met their targets again.
+
+
+def _calls(number: int) -> list[Call]:
+    texts = random_texts(number, _PROMPT_TOKENS, next(_seeds))
+    return [Call(text, _OUTPUT_TOKENS) for text in texts]
+
+
+async def _targets(operator: Operator) -> Targets:
+    idle = (await measure(operator.target, closed_loop(_calls(5), 1))).checked()
+    gap_s = float(np.median([reply.mean_gap_s for reply in idle.replies]))
+    return Targets(1000 * TARGET_SLACK * idle.median_first_token_s, 1000 * TARGET_SLACK * gap_s)
+
+
+async def _capacity(operator: Operator) -> float:
+    """Requests a second, with the workers never short of them, and however late they are."""
+    replies = (await measure(operator.target, closed_loop(_calls(600), 160))).checked().replies
+    ends_s = sorted(reply.sent_s + reply.elapsed_s for reply in replies)[100:-160]
+    return (len(ends_s) - 1) / (ends_s[-1] - ends_s[0])
+
+
+async def _offer(operator: Operator, targets: Targets, rate: float, warm_up_s: float) -> _Run:
+    """Load goes on past the window. What has not ended by then has missed its targets."""
+    rng, end_s = random.Random(next(_seeds)), warm_up_s + _WINDOW_S + _TAIL_S
+    times_s = list(accumulate(rng.expovariate(rate) for _ in range(int(1.1 * rate * end_s))))
+    workload, stop = open_loop(_calls(len(times_s)), times_s), asyncio.Event()
+    asyncio.get_running_loop().call_later(end_s, stop.set)
+    replies = (await measure(operator.target, workload, stop=stop)).replies
+    if failed := [reply for reply in replies if reply.error and not _was_refused(reply)]:
+        sys.exit(f"a request failed: {failed[0].error}")
+    counted = [reply for reply in replies if 0 <= reply.sent_s - warm_up_s < _WINDOW_S]
+    good_s = [reply.sent_s for reply in replies if targets.are_met_by(reply)]
+    gaps = zip(good_s[1:], np.diff(good_s), strict=True)
+    await operator.await_rest(_NUM_WORKERS)
+    await asyncio.sleep(4)  # Until the flood is forgotten.
+    return _Run(
+        goodput=sum(map(targets.are_met_by, counted)) / _WINDOW_S,
+        num_served=sum(not reply.error for reply in counted),
+        refusals_ms=[1000 * reply.elapsed_s for reply in replies if _was_refused(reply)],
+        recovery_s=max((time_s for time_s, gap_s in gaps if gap_s > 5), default=None),
+    )
+
+
+def _was_refused(reply: Reply) -> bool:
+    return (reply.error or "").startswith("HTTP 429")
+
+
+async def _sweep() -> str:
+    with running_cluster(*_CLUSTER) as server:
+        async with operating(server) as operator:
+            targets, capacity = await _targets(operator), await _capacity(operator)
+            runs = {}
+            for admission, share, warm_up_s in _RUNS:
+                await operator.set_policy(admission=admission)
+                run = await _offer(operator, targets, share * capacity, warm_up_s)
+                print(admission, share, run.goodput, run.num_served / _WINDOW_S, file=sys.stderr)
+                runs[admission, share] = run
+    peak = max(run.goodput for run in runs.values())
+    rows = [
+        [f"`{admission}`", f"{share:g}", f"{run.goodput:.1f}", f"{run.goodput / peak:.0%}"]
+        + [f"{ms:.0f} ms" for ms in np.percentile(run.refusals_ms or [np.nan], [50, 99, 100])]
+        for (admission, share), run in runs.items()
+    ]
+    headers = "Admission", "Load", "Goodput", "Of the peak", "Refusal: median", "p99", "Longest"
+    recovery_s = runs["auto", 10].recovery_s or 0
+    return (
+        f"{table(headers, rows).replace('nan ms', '')}\n\n"
+        f"Capacity is {capacity:.1f} requests a second. The targets are {targets.ttft_ms:.0f} ms "
+        f"to the first token and {targets.itl_ms:.0f} ms between tokens. Under `auto`, the flood "
+        f"was {recovery_s:.0f} s old before requests met them again."
+    )
+
+
+def sweep() -> str:
+    return uvloop.run(_sweep())
