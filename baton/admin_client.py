@@ -57,7 +57,7 @@ class AdminClient:
 
 @contextmanager
 def open_admin(settings: Settings) -> Iterator[AdminClient]:
-    url, key = parse_url(settings.url), settings.admin_key
+    url, key = parse_url(settings.url), settings.admin_key or next(iter(settings.api_key), None)
     with httpx.Client(
         base_url=url,
         headers={b"authorization": f"Bearer {key}".encode()} if key else None,

@@ -26,6 +26,7 @@ from baton.runtime.settings import Settings
 from baton.runtime.timing import now_ms
 
 _POLL_S = 0.02  # While a request waits for a worker to come.
+_STOPPING = "the frontend is stopping; send the request again"
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,8 @@ class Dispatcher:
                             holder = attempt.worker
                             held.enter_context(running.pop_all())
                     except WorkerLost as cause:
+                        if self.catalog.is_closed:
+                            raise Unavailable(_STOPPING) from None
                         watch.interrupted(attempt.worker.id, "lost")
                         has_advanced = len(reply.tokens) > len(sent.output)
                         failover.note_loss(cause, stream.has_receipt, has_advanced)
@@ -134,7 +137,7 @@ class Dispatcher:
                     f"within {timeout_s:g} s (--failover-timeout)"
                 )
             await asyncio.sleep(_POLL_S)
-        raise Unavailable("the frontend is stopping; send the request again")
+        raise Unavailable(_STOPPING)
 
 
 async def _prompt(

@@ -25,7 +25,7 @@ from baton.runtime.discovery import Discovery
 from baton.runtime.errors import BatonError, ModelError, Unavailable
 from baton.runtime.events import EventBus, Load, Report
 from baton.runtime.roster import RETRY_S, Roster
-from baton.runtime.tasks import race
+from baton.runtime.tasks import in_background, race
 from baton.runtime.timing import Timing, now_ms
 from baton.runtime.trust import Trust
 
@@ -58,10 +58,11 @@ class Membership:
         self._bereft: set[str] = set()
 
     async def run(self) -> None:
-        try:
-            await self._roster.run(self._follow)
-        finally:
-            self._catalog.is_closed = True
+        async with in_background(self._roster.run(self._follow)):
+            try:
+                await asyncio.Future()
+            finally:
+                self._catalog.is_closed = True  # First, so that no stream takes it for a loss.
 
     def has_lost_prefill(self) -> bool:
         """Whether some model's prefill pool has failed as a whole."""

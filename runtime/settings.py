@@ -39,7 +39,7 @@ DISCOVERY = Section("Discovery and event bus", (*_SERVICES, "doctor"))
 TRUST = Section("Trust between services", (*_SERVICES, "doctor"))
 DRAIN = Section("Draining", ("serve", "frontend", *_WORKERS, "doctor"))
 ACCESS = Section("Access to the API", HTTP.commands)
-ADMIN = Section("Admin key", ("serve", "frontend", *_OPERATING, "doctor"))
+ADMIN = Section("Keys", ("serve", "frontend", *_OPERATING, "doctor"))
 CLIENT = Section("Client", _OPERATING)
 
 
@@ -245,7 +245,7 @@ class Settings(_Table):
     api_key: Annotated[
         tuple[Text, ...],
         BeforeValidator(_keys),
-        Doc(ACCESS, "The bearer token for the API; several go between commas.", is_secret=True),
+        Doc(ADMIN, "The bearer token for the API; several go between commas.", is_secret=True),
     ] = ()
     allowed_origins: Annotated[
         tuple[Text, ...],

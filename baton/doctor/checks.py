@@ -13,7 +13,7 @@ from baton.doctor.probe import Broken, describe, run_apart
 from baton.doctor.services import check_discovery, check_nats
 from baton.doctor.tracing import check_tracing
 from baton.doctor.transfer import gather_fabric, gather_ucx, judge_transfer
-from baton.doctor.trust import check_trust
+from baton.doctor.trust import check_https, check_trust
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 
 Check = Callable[[], Iterable[Finding]]
@@ -32,6 +32,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
                 "discovery": partial(check_discovery, settings),
                 "nats": partial(check_nats, settings),
                 "trust": partial(check_trust, settings),
+                "https": partial(check_https, settings),
                 "port": partial(check_port, settings),
                 "tier": partial(check_disk_tier, settings),
                 "record": partial(check_recording, settings),

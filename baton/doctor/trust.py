@@ -1,8 +1,9 @@
-"""Whether services started with these settings would know each other, and how."""
+"""Whether services started with these settings would know each other, and clients the frontend."""
 
 from collections.abc import Iterator
 
 from baton.doctor.finding import Finding, from_refusal
+from baton.frontend.http.tls import load_tls
 from baton.runtime.errors import SetupError
 from baton.runtime.network import is_loopback
 from baton.runtime.settings import Settings
@@ -29,3 +30,11 @@ def check_trust(settings: Settings) -> Iterator[Finding]:
     else:
         message = "workers and routers stay on loopback; --cluster-secret lets them leave it"
         yield Finding("note", "trust", message)
+
+
+def check_https(settings: Settings) -> Iterator[Finding]:
+    try:
+        if load_tls(settings):
+            yield Finding("ok", "https", f"the API speaks TLS, with {settings.ssl_certfile}")
+    except SetupError as error:
+        yield from_refusal("https", error, otherwise="correct the --ssl-* flags")
