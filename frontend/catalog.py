@@ -48,10 +48,15 @@ class ServedModel:
 
     def rebalance(self) -> None:
         """Move requests off the workers that no longer decode. With nowhere to go, they stay."""
-        if self.is_ready:
-            for worker in self.workers.values():
-                if not worker.link.status.decodes:
-                    worker.link.hand_over()
+        longest = self.longest_context()
+        for worker in self.workers.values():
+            if not worker.link.status.decodes:
+                worker.link.hand_over(longest)
+
+    def longest_context(self) -> int:
+        """Of any decode worker, or 0."""
+        decoders = (worker for worker in self.workers.values() if worker.link.status.decodes)
+        return max((worker.card.model.max_model_len for worker in decoders), default=0)
 
     def limits(self) -> ModelCard:
         """The card of the decode worker that takes least, so that any of them can be chosen."""

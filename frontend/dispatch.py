@@ -67,7 +67,7 @@ class Dispatcher:
             attempt = await self._place(model, request, model.roles(), may_be_refused=True)
             while True:
                 watch.routed(attempt.plan)
-                sent, is_retry = attempt.request, record.attempts > 1
+                sent, is_retry = attempt.request, failover.num_losses > 0
                 with ExitStack() as running:
                     stream = running.enter_context(
                         attempt.link.start(sent, attempt.route, to_piece, wants_receipt=is_retry)
@@ -127,10 +127,14 @@ class Dispatcher:
         decodes_only = failover.is_suspect or bool(holder and request.output)
         while not self.catalog.is_closed:
             model = self.catalog.successor(model)
-            if model.count_decoders() >= failover.workers_needed:
+            longest = model.longest_context()
+            if model.count_decoders() >= failover.workers_needed and longest > request.num_known:
+                # If only workers with a shorter context are left, the reply ends with theirs.
+                max_tokens = min(request.max_tokens, longest - len(request.prompt))
+                fitted = replace(request, max_tokens=max_tokens)
                 with suppress(Unavailable):
-                    workers = _able(model, request, decodes_only)
-                    return model, _fetching(await self._place(model, request, workers), holder)
+                    workers = _able(model, fitted, decodes_only)
+                    return model, _fetching(await self._place(model, fitted, workers), holder)
             if now_ms() >= deadline_ms:
                 raise Unavailable(
                     f"the request's worker was lost, and no other could take it "
@@ -167,11 +171,12 @@ def _continuation(request: Request, reply: ReplyText, attempt: int) -> Request:
 
 
 def _able(model: ServedModel, request: Request, decodes_only: bool) -> dict[WorkerId, Role]:
-    num_tokens = len(request.prompt) + request.max_tokens
+    """No quiet ones: when a host freezes, its workers are given up one after another."""
     return {
         id_: role
         for id_, role in model.roles().items()
-        if model.workers[id_].card.model.max_model_len >= num_tokens
+        if model.workers[id_].card.model.max_model_len >= request.most_tokens
+        and not model.workers[id_].link.is_quiet
         and (role == "decode" or not decodes_only)
     }
 

@@ -17,7 +17,7 @@ class Failover:
     def note_loss(self, cause: Unavailable, has_receipt: bool, has_advanced: bool) -> None:
         """Raises `Unavailable` if that was its last attempt.
 
-        Only a later attempt asks for a receipt. So one with a receipt and no new token is the
+        A receipt is asked for only after a loss. So one with a receipt and no new token is the
         second worker to fall at the same place, and was not dead already.
         """
         self.num_losses += 1

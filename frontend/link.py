@@ -15,6 +15,7 @@ from baton.runtime.cards import Status, WorkerCard
 from baton.runtime.errors import EngineError, Unavailable
 from baton.runtime.requests import FinishReason, Output, Request, Route
 from baton.runtime.tasks import race
+from baton.runtime.timing import now_ms
 
 
 class Interrupted(Unavailable):
@@ -44,7 +45,8 @@ class OutputStream(Generic[Part]):
     cheaper than doing each between two writes to sockets.
     """
 
-    def __init__(self, convert: Callable[[Output], Part]) -> None:
+    def __init__(self, request: Request, convert: Callable[[Output], Part]) -> None:
+        self.most_tokens = request.most_tokens
         self.has_receipt = False  # Whether the worker has said that it took the request.
         self.has_ended = False
         self._convert = convert
@@ -97,12 +99,17 @@ class WorkerLink:
         self._commands = pb.Commands()  # Those that have yet to be sent.
         self._has_commands, self._has_status = asyncio.Event(), asyncio.Event()
         self._streams: dict[str, OutputStream[Any]] = {}
-        self._closed = False
+        self._closed, self._heard_ms = False, now_ms()
 
     @property
     def has_parted(self) -> bool:
         """Whether the worker is draining, and has nothing of this frontend's left."""
         return self.status.state == "draining" and not self._streams
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it has missed two heartbeats, and so may soon be taken for frozen."""
+        return now_ms() - self._heard_ms > 2500 * rpc.HEARTBEAT_S
 
     async def greet(self) -> None:
         """Wait for the status that a worker sends first."""
@@ -127,7 +134,7 @@ class WorkerLink:
         wants_receipt: bool = False,
     ) -> Iterator[OutputStream[Part]]:
         """Leaving the block before the last output cancels the request. No id may come twice."""
-        stream = self._streams[request.id] = OutputStream(convert)
+        stream = self._streams[request.id] = OutputStream(request, convert)
         self._command().starts.append(wire.start_to_wire(request, route, wants_receipt))
         if self._closed:
             self._lose_streams("was lost")
@@ -138,10 +145,10 @@ class WorkerLink:
                 self._command().cancels.append(request.id)
             self._part_if_done()
 
-    def hand_over(self) -> None:
-        """End each live stream with `Moved`."""
+    def hand_over(self, max_model_len: int) -> None:
+        """End with `Moved` each live stream that a worker with this limit could finish."""
         for request_id, stream in self._streams.items():
-            if not stream.has_ended:
+            if not stream.has_ended and stream.most_tokens <= max_model_len:
                 stream.fail(Moved(f"worker {self._worker.id} handed the request over"))
                 self._command().pauses.append(request_id)
 
@@ -180,6 +187,7 @@ class WorkerLink:
                 heard()
 
     def _deliver(self, message: pb.Outputs) -> None:
+        self._heard_ms = now_ms()
         for output in map(wire.output_from_wire, message.outputs):
             if stream := self._streams.get(output.request_id):
                 stream.put(output)

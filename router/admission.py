@@ -18,7 +18,7 @@ from baton.runtime.errors import Overloaded
 from baton.runtime.settings import RouterSettings
 
 _MARGIN = 0.85  # Of the slowdown allowed. The rest is for what comes later, and for errors.
-_SHORTEST_WINDOW_MS = 2000.0
+_SHORTEST_WINDOW_MS, _LONGEST_WINDOW_MS = 2000.0, 20_000.0
 _FLOOD_SHARE = 0.1  # A flood is over after a window in which fewer than this were refused.
 _LONGEST_RETRY_S = 60
 
@@ -62,7 +62,7 @@ class Admission:
             if plan != chosen and judge(plan)[1] is None:
                 return plan
         if not flood:
-            length_ms = max(_SHORTEST_WINDOW_MS, outlook.idle_ms)
+            length_ms = min(max(_SHORTEST_WINDOW_MS, outlook.idle_ms), _LONGEST_WINDOW_MS)
             flood = self._floods[model] = _Window(now_ms, length_ms, num_offered=1)
         flood.num_refused += 1
         retry_after_s = min(max(1, ceil(outlook.wait_ms / 1000)), _LONGEST_RETRY_S)

@@ -9,7 +9,7 @@ from baton.runtime.errors import ContextLengthExceeded, RequestError
 
 FinishReason = Literal["stop", "length"]
 
-# A level of priority counts as this much waiting, so that even the lowest is served in the end.
+# A level of priority counts as this much waiting, so that a low one is served in the end.
 PRIORITY_MS = 60_000.0
 
 
@@ -42,6 +42,10 @@ class Request:
     @property
     def num_known(self) -> int:
         return len(self.prompt) + len(self.output)
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.prompt) + self.max_tokens
 
     def known_tokens(self) -> list[int]:
         return [*self.prompt, *self.output]

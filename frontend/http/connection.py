@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+import httptools
 from starlette.exceptions import HTTPException
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
@@ -48,6 +49,7 @@ class Connection(HttpToolsProtocol):
         self._is_receiving = False
         self._is_deaf = False  # Its last request has come, and whatever follows is dropped.
         self._head_bytes = 0  # Since the last piece of a body: the parser keeps them all.
+        self._plain_head = b""  # Of a request that asked for an upgrade, to be parsed again.
         self._unread_bytes, self._read_at = 0, time.monotonic()
 
     def check(self, now: float) -> None:
@@ -103,7 +105,8 @@ class Connection(HttpToolsProtocol):
         if self._is_deaf:
             return
         self._head_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._head_bytes > MAX_HEAD_BYTES or len(self.headers or ()) > MAX_HEADERS:
             self._refuse(_head_too_large())
 
@@ -121,6 +124,10 @@ class Connection(HttpToolsProtocol):
         num_bytes = len(self.url) + sum([len(name) + len(value) for name, value in self.headers])
         if num_bytes > MAX_HEAD_BYTES or len(self.headers) > MAX_HEADERS:
             self._stop_with(_head_too_large())
+        if self.parser.should_upgrade() and (method := self.parser.get_method()) != b"CONNECT":
+            fields = (b"%s: %s\r\n" % each for each in self.headers if each[0] != b"upgrade")
+            self._plain_head = b"%s %s HTTP/1.1\r\n%s\r\n" % (method, self.url, b"".join(fields))
+            return
         super().on_headers_complete()
         if self._clients.is_draining:
             self.close_after_reply()
@@ -130,6 +137,8 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self._plain_head:
+            return
         clients, path = self._clients, self.scope["path"]
         self._head_bytes = 0
         if self.cycle.response_complete:  # It was refused before its body had come.
@@ -148,8 +157,17 @@ class Connection(HttpToolsProtocol):
         if self in self._clients.served:
             self._wait(KEEP_ALIVE_S)
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(HTTPException(400, "this is not a valid HTTP/1.1 request"))
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(HTTPException(400, "this is not a valid HTTP/1.1 request"))
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 with each request, and the parser then skips the body.
+            head, self._plain_head = self._plain_head, b""
+            if head:
+                self.parser = httptools.HttpRequestParser(self)
+                self._parse(head + data[upgrade.args[0] :])
 
     def _wait(self, seconds: float) -> None:
         self._forget()

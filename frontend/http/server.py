@@ -1,7 +1,6 @@
 """Serving an app, inside a process that has its own event loop and signals, and ending well."""
 
 import asyncio
-import logging
 import socket
 import ssl
 import time
@@ -61,8 +60,6 @@ class _Server:
             timeout_keep_alive=KEEP_ALIVE_S,
         )
         config.load()
-        # It warns of each malformed request, so any client could fill the log.
-        logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
         self._state = state = ServerState()
         clients = Clients(affordable(settings.max_connections), settings.client_timeout)
         self._clients = clients

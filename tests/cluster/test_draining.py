@@ -196,3 +196,33 @@ async def test_a_worker_that_dies_while_it_drains_is_not_called_drained(tiny_mod
         await busy.kill()
         assert (await asked).error
         await pool.await_state(busy, "unreachable")
+
+
+async def test_one_death_after_a_move_makes_no_suspect(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path, failover_timeout=1) as pool:
+        workers = await asyncio.gather(*(pool.add(steps=0) for _ in range(3)))
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        source = await until(lambda: next((w for w in workers if w.engine.load().running), None))
+        workers.remove(source)
+        await drain(pool, source)
+        target = await until(lambda: next((w for w in workers if w.engine.load().running), None))
+        await pool.http.get("/live")
+        await target.kill()
+        for each in workers:
+            each.allow(None)
+        assert (await asked).error is None
+
+
+@pytest.mark.parametrize(("blow", "length"), [("drain", 400), ("kill", 512 - 300)])
+async def test_a_worker_with_a_shorter_context_is_the_last_resort(
+    tiny_model, tmp_path, blow, length
+):
+    right = await alone(tiny_model, tmp_path, PROMPT, max_tokens=length)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        long = await pool.add(steps=10)
+        asked = asyncio.create_task(stream(pool.http, PROMPT, **LONG))
+        await pool.serving_at(5)
+        await pool.add(max_model_len=512)
+        await (drain(pool, long) if blow == "drain" else long.kill())
+        long.allow(None)
+        assert (await asked).answer == right.answer

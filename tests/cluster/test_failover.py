@@ -278,3 +278,23 @@ async def test_a_frozen_frontends_requests_end_and_go_on_when_it_thaws(tiny_mode
                 await pool.add()
                 frontend.popen.send_signal(signal.SIGCONT)
                 assert (await asked).answer == right.answer
+
+
+@pytest.mark.slow
+async def test_workers_that_freeze_together_cost_one_attempt(tiny_model, tmp_path):
+    flags = "--engine=mock", "--kv-transport=tcp", "--mock-speedup=0.1", "--discovery-dir", tmp_path
+    async with (
+        running_pool(tiny_model, tmp_path, max_attempts=2) as pool,
+        AsyncExitStack() as stack,
+    ):
+        command = "decode-worker", "--model", tiny_model, *flags
+        host = [stack.enter_context(started(*command)) for _ in range(3)]
+        await workers_in_state(pool.http, "ready", 3)
+        asked = asyncio.gather(*(stream(pool.http, [n + 5], max_tokens=300) for n in range(3)))
+        await pool.latest(lambda record: record["tokens"]["generated"])
+        for process in host:
+            process.popen.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(0.1)  # So that they are given up one after another.
+        await workers_in_state(pool.http, "ready", 0)
+        await pool.add()
+        assert [each.error for each in await asked] == [None] * 3

@@ -24,7 +24,7 @@ from baton.doctor.probe import Broken, read, run_apart
 from baton.doctor.services import check_discovery, check_nats
 from baton.doctor.tracing import check_tracing, collector_address
 from baton.doctor.transfer import Fabric, Ucx, gather_fabric, gather_ucx, judge_transfer
-from baton.doctor.trust import check_trust
+from baton.doctor.trust import check_https, check_trust
 from baton.engine.loading import load_engine
 from baton.kernels.layout import KvLayout
 from baton.runtime.config import options_of
@@ -224,6 +224,10 @@ def test_a_probe_that_hangs_is_ended(tmp_path, monkeypatch):
 )
 def test_trust_between_services_is_judged(settings, expected):
     assert expected in said(check_trust(Settings(**settings)))
+
+
+def test_a_certificate_that_is_not_there_is_named(tmp_path):
+    assert "--ssl-certfile" in said(check_https(Settings(ssl_certfile=tmp_path / "cert.pem")))
 
 
 def test_a_check_that_raises_keeps_what_it_found_and_stops_no_other():

@@ -49,6 +49,8 @@ def test_json_has_the_same(cluster):
 
 def test_each_mistake_is_one_line(cluster):
     assert "--admin-key" in refusal("status", "--url", cluster.base_url)
+    # An API key is sent when there is no other. This one gets as far as the worker's id.
+    assert "w-0" in refusal("drain", "w-0-", "--url", cluster.base_url, "--api-key=clé")
     line = refusal("status", "--url", f"http://me:hunter2@127.0.0.1:{free_ports(1)[0]}")
     assert "no frontend answers" in line
     assert "hunter2" not in line
