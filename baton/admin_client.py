@@ -1,5 +1,6 @@
 """A frontend's `/admin` routes, as commands call them."""
 
+import os
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,7 +38,8 @@ class AdminClient:
                     "if a private CA signed it, name that CA's file in SSL_CERT_FILE"
                 ) from error
             raise Unavailable(
-                f"no frontend answers at {self.url} ({one_line(error)}); start one, or give --url"
+                f"no frontend answers at {self.url} ({one_line(error)}); start one, or give "
+                "its --url, with https:// if it has a certificate"
             ) from error
         try:
             body = response.json()
@@ -48,6 +50,8 @@ class AdminClient:
             problem = None
         if response.status_code == 401:
             problem = "give the frontend's key as --admin-key, or in BATON_ADMIN_KEY"
+            if "authorization" in self.http.headers:
+                problem = f"that is not the key; {problem}"
         kind = Unavailable if response.is_server_error else SettingsError
         if problem is None:
             status = f"HTTP {response.status_code}"
@@ -73,4 +77,6 @@ def _authorities() -> ssl.SSLContext:
     try:
         return httpx.create_ssl_context()
     except OSError as error:
-        raise SettingsError(f"SSL_CERT_FILE cannot be used: {one_line(error)}") from error
+        raise SettingsError(
+            f"SSL_CERT_FILE cannot be used ({os.environ.get('SSL_CERT_FILE')}): {one_line(error)}"
+        ) from error

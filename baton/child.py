@@ -58,13 +58,14 @@ class Child:
             has_drained = self._running is not None and self._running.returncode == 0
             if has_drained or time.monotonic() - started > 2 * _LONGEST_PAUSE_S:
                 pause_s = _FIRST_PAUSE_S
-            log.warning("%s; starting it again in %g s", problem, pause_s)
+            level = logging.INFO if has_drained else logging.WARNING
+            log.log(level, "%s; starting it again in %g s", problem, pause_s)
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     async def _run_once(self) -> str:
         """Returns why it ended."""
-        failure = None
+        failure, name = None, ""
         ours, theirs = socket.socketpair()
         lines, writer = await asyncio.open_unix_connection(sock=ours)
         with closing(writer):
@@ -76,13 +77,14 @@ class Child:
                     failure = news.get("failure")
                     if role := news.get("role"):  # Its successor must fill the same place.
                         self.command = f"{role}-worker"
+                        name = f" {news['id']}"
                     if news.get("ready"):
                         self.ready.set()
                 status = await process.wait()
         if failure is None:
             self.release_output()  # It crashed, and its log is all there is to go on.
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return failure or f"the {self.command} with pid {process.pid} {how}"
+        return failure or f"the {self.command}{name} with pid {process.pid} {how}"
 
     @asynccontextmanager
     async def _process(self, its_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
@@ -123,8 +125,7 @@ class Child:
 
 async def _stop(process: asyncio.subprocess.Process) -> None:
     with suppress(ProcessLookupError):
-        for number in lifeline.STOP_SIGNALS:
-            process.send_signal(number)
+        process.send_signal(lifeline.STOP_SIGNAL)
         try:
             await asyncio.wait_for(process.wait(), lifeline.GRACE_S)
         except TimeoutError:

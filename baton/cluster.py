@@ -13,7 +13,6 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from baton import lifeline
 from baton.child import Child
 from baton.engine.models.families import read_architecture
 from baton.example_call import curl_line
@@ -102,8 +101,7 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
             print(f"  {curl}\n")
             print(f"The console is at {plan.url}/\n", flush=True)
-            # The frontend keeps its own time. Once its streams have ended, no worker has any.
-            timeout_s = settings.drain_timeout + lifeline.GRACE_S
+            timeout_s = plan.services[0][1].drain_timeout
             async with in_background(drain.carry_out(frontend.retire, timeout_s)):
                 yield
 

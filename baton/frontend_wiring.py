@@ -23,7 +23,7 @@ from baton.router.routing import EmbeddedRouting, Routing
 from baton.runtime import rpc
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SettingsError
-from baton.runtime.network import join_address, listen
+from baton.runtime.network import is_loopback, join_address, listen
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.trust import Trust
@@ -72,6 +72,10 @@ async def _serve(
         url = f"{'https' if tls else 'http'}://{address}"
         where = "etcd" if settings.uses_etcd else settings.discovery_folder
         log.info("listening on %s, for workers in %s", url, where)
+        if not (settings.api_key or is_loopback(settings.host)):
+            log.warning(
+                "there is no --api-key, so anyone who can reach this port may use the model"
+            )
         yield url
 
 

@@ -16,9 +16,9 @@ from contextlib import suppress
 from typing import Self
 
 VARIABLE = "_BATON_LIFELINE"
-GRACE_S = 3.0  # From these signals to SIGKILL.
-# The first ends a process that is still loading. The second cuts short the drain that it begins.
-STOP_SIGNALS = signal.SIGTERM, signal.SIGINT
+# SIGTERM would begin a drain, and SIGINT may be ignored. This also ends one that is still loading.
+STOP_SIGNAL = signal.SIGUSR1
+GRACE_S = 3.0  # From that to SIGKILL.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -44,8 +44,8 @@ class Lifeline:
     def report_ready(self) -> None:
         self._send(ready=True)
 
-    def report_role(self, role: str) -> None:
-        self._send(role=role)
+    def report_role(self, worker_id: str, role: str) -> None:
+        self._send(id=worker_id, role=role)
 
     def report_failure(self, message: str) -> bool:
         """True if a supervisor has taken the message, and will print it."""
@@ -62,7 +62,6 @@ class Lifeline:
 def _die_with(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.recv(1)
-    for number in STOP_SIGNALS:
-        os.kill(os.getpid(), number)
+    os.kill(os.getpid(), STOP_SIGNAL)
     time.sleep(GRACE_S)
     os.kill(os.getpid(), signal.SIGKILL)

@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 import uvloop
 
-from baton.lifeline import GRACE_S, Lifeline
+from baton.lifeline import GRACE_S, STOP_SIGNAL, Lifeline
 from baton.runtime.cards import Role
 from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
@@ -94,8 +94,9 @@ async def _until_signalled(
             phase = "stopping"
             task.cancel()
 
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-        if number == signal.SIGTERM or signal.getsignal(number) != signal.SIG_IGN:  # As for nohup.
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, STOP_SIGNAL:
+        is_ignored = signal.getsignal(number) == signal.SIG_IGN  # As under nohup.
+        if number in (signal.SIGTERM, STOP_SIGNAL) or not is_ignored:
             loop.add_signal_handler(number, on_signal, number)
     with suppress(asyncio.CancelledError):
         async with service:

@@ -159,7 +159,7 @@ class Membership:
 
 def _log_problem(member: Member, was_reached: bool) -> None:
     card, problem = member.card, member.problem
-    if member.state == "unreachable" and not was_reached:
+    if member.state == "unreachable" and not was_reached and "--cluster-" not in str(problem):
         problem = f"{problem}; if it is running, check its --host and --advertise-host"
     log.warning(
         "%s worker %s at %s is %s: %s", card.role, card.id, card.address, member.state, problem

@@ -147,6 +147,7 @@ class Watch:
 
 
 def _log_end(record: Record) -> None:
+    # A refusal is no warning, or a flood would fill the log.
     level = logging.WARNING if record.outcome == "error" else logging.INFO
     if not log.isEnabledFor(level):
         return
@@ -170,6 +171,6 @@ def _log_end(record: Record) -> None:
         *(record.prompt_tokens, record.prompt.cached_tokens, record.generated_tokens),
         record.total_ms,
         f" (the first in {first_ms:.0f})" if first_ms else "",
-        " then ".join(filter(None, [prefill, decode])) or "no worker",
+        f"{decode or 'no worker'}{f', prefilled by {prefill}' if prefill else ''}",
         extra={"fields": fields},
     )

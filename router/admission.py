@@ -84,7 +84,7 @@ def _objection(
 ) -> str | None:
     is_urgent = priority < 0  # It may use a second queue's worth, which others cannot fill.
     if outlook.num_queued > settings.max_queued * (1 + is_urgent):
-        return f"{outlook.num_queued - 1} requests are queued (--max-queued)"
+        return f"its queues are full (--max-queued {settings.max_queued})"
     if outlook.wait_ms > 1000 * settings.max_wait:
         return f"this request would wait {outlook.wait_ms / 1000:.3g} s (--max-wait)"
     if is_strict and not is_urgent and outlook.slowdown > max(1, _MARGIN * settings.max_slowdown):

@@ -124,6 +124,8 @@ def failing_as(kind: type[BatonError]) -> Iterator[None]:
 
 
 def explain(details: str) -> str:
+    if details.startswith("Stream removed"):
+        return "the connection broke"
     if not details.startswith("failed to connect"):
         return details
     for sign, words in _MISMATCHES.items():

@@ -268,7 +268,11 @@ class Settings(_Table):
 
     admin_key: Annotated[
         Text | None,
-        Doc(ADMIN, "The bearer token for /admin. Unset: local clients only.", is_secret=True),
+        Doc(
+            ADMIN,
+            "The bearer token for /admin, which without one is for local clients.",
+            is_secret=True,
+        ),
     ] = None
     url: Annotated[Text, Doc(CLIENT, "The frontend to ask.")] = "http://127.0.0.1:8000"
 

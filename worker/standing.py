@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from baton.runtime.cards import Role, Status
+from baton.runtime.cards import Role, Status, WorkerId
 from baton.runtime.errors import EngineError
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,8 @@ Listener = Callable[[Status], None]
 
 
 class Standing:
-    def __init__(self, role: Role) -> None:
-        self.status = Status(role)
+    def __init__(self, worker_id: WorkerId, role: Role) -> None:
+        self._id, self.status = worker_id, Status(role)
         self._is_draining = self._is_stuck = False
         self._listeners: list[Listener] = []
         self._changed = asyncio.Event()
@@ -34,8 +34,6 @@ class Standing:
             self._listeners.remove(listener)
 
     def change_role(self, role: Role) -> None:
-        if role != self.status.role:
-            log.info("this is now a %s worker", role)
         self._update(role)
 
     def begin_draining(self) -> None:
@@ -43,7 +41,6 @@ class Standing:
         self._update(self.status.role)
 
     def note_stuck(self, is_stuck: bool) -> None:
-        log.warning("the engine is stuck in a step" if is_stuck else "the engine is moving again")
         self._is_stuck = is_stuck
         self._update(self.status.role)
 
@@ -62,6 +59,8 @@ class Standing:
         status = Status(role, "stuck" if self._is_stuck else "draining" if draining else "ready")
         if status != self.status:
             self.status = status
+            level = logging.WARNING if self._is_stuck else logging.INFO
+            log.log(level, "%s is now a %s %s worker", self._id, status.state, role)
             self._changed.set()
             for listener in self._listeners:
                 listener(status)

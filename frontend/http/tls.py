@@ -36,7 +36,7 @@ def load_tls(settings: Settings) -> ssl.SSLContext | None:
     except ssl.SSLError as error:
         reason = f" ({error.reason.lower().replace('_', ' ')})" if error.reason else ""
         raise SettingsError(
-            f"{key or certificate} holds no usable PEM key for {certificate}{reason}; "
-            "give the certificate's own as --ssl-keyfile"
+            f"{key or certificate} holds no usable PEM key for the certificate{reason}; "
+            "give its own as --ssl-keyfile"
         ) from error
     return context

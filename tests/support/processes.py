@@ -12,7 +12,7 @@ import httpx
 import psutil
 from pydantic import TypeAdapter
 
-from baton.lifeline import STOP_SIGNALS
+from baton.lifeline import STOP_SIGNAL
 from baton.runtime.cards import WorkerCard
 from support.waiting import wait_for
 
@@ -54,8 +54,7 @@ def started(*arguments, program=BATON, **options):
         finally:
             if popen.poll() is None:
                 psutil.Process(popen.pid).resume()
-                for number in STOP_SIGNALS:
-                    popen.send_signal(number)
+                popen.send_signal(STOP_SIGNAL)
                 with suppress(subprocess.TimeoutExpired):
                     popen.wait(15)
                 popen.kill()
