@@ -7,6 +7,9 @@ from baton.router.plan import Candidate, Prompt
 from baton.router.view import WorkerView
 from baton.runtime.cards import WorkerId
 
+# Behind a full queue, first tokens come some 10 to 25% later than planned.
+_TTFT_ALLOWANCE = 1.2
+
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
@@ -43,5 +46,6 @@ def forecast(
         num_ahead = min(num_ahead, 1)
     place_ms = num_ahead / num_running * num_reply * gap_ms
     ttft_ms = max(plan.ttft_ms, place_ms + plan.compute_ms)
-    slowdown = max(ttft_ms / idle_ttft_ms, gap_ms / idle_gap_ms if num_reply > 1 else 0.0)
+    gap_slowdown = gap_ms / idle_gap_ms if num_reply > 1 else 0.0
+    slowdown = max(_TTFT_ALLOWANCE * ttft_ms / idle_ttft_ms, gap_slowdown)
     return Forecast(num_queued, ttft_ms - plan.compute_ms, slowdown, idle_ms)
