@@ -48,7 +48,7 @@ settings-page: setup
 
 tree: | $(VENV)/.torch
 	@rm -rf $(TREE) && mkdir -p $(TREE)/baton
-	@for path in $(FOLDERS) baton/*.py baton/doctor baton/py.typed; do ln -s "../../../$$path" $(TREE)/baton/; done
+	@for path in $(FOLDERS) baton/*.py baton/doctor baton/run baton/py.typed; do ln -s "../../../$$path" $(TREE)/baton/; done
 	@ln -s ../../benchmarks ../../compose ../../setup.py ../../pyproject.toml $(TREE)/
 
 clean:

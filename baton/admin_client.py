@@ -66,13 +66,13 @@ def open_admin(settings: Settings) -> Iterator[AdminClient]:
         base_url=url,
         headers={b"authorization": f"Bearer {key}".encode()} if key else None,
         timeout=_TIMEOUT_S,
-        verify=_authorities() if url.scheme == "https" else True,
+        verify=authorities() if url.scheme == "https" else True,
         trust_env=not is_loopback(url.host),  # A proxy would dial its own loopback.
     ) as http:
         yield AdminClient(str(url.copy_with(userinfo=b"")), http)
 
 
-def _authorities() -> ssl.SSLContext:
+def authorities() -> ssl.SSLContext:
     """Made apart from the client, which ignores SSL_CERT_FILE when it ignores proxies."""
     try:
         return httpx.create_ssl_context()

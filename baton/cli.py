@@ -12,6 +12,7 @@ from baton.runtime.errors import BatonError, SettingsError
 
 COMMANDS = {
     "serve": "Run a whole cluster on this machine.",
+    "run": "Chat with a model in the terminal, or run a batch of requests.",
     "frontend": "Run the HTTP API and its router.",
     "router": "Run a router of its own, for several frontends to share.",
     "prefill-worker": "Run a worker that computes prompts for decode workers.",
@@ -78,6 +79,10 @@ def _run(command: str, arguments: list[str]) -> None:
         from baton.worker_commands import run_drain, run_role
 
         return (run_drain if command == "drain" else run_role)(parser, arguments)
+    if command == "run":
+        from baton.run.command import run_model
+
+        return run_model(parser, arguments)
     if command == "doctor":
         from baton.doctor.command import run_doctor
 

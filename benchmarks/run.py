@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import constrained
 import disaggregation
 import failover
 import footprint
@@ -30,6 +31,7 @@ NEEDS = {
     "contexts": ("llama_cpp", "gguf"),
     "large": ("llama_cpp", "large_model"),
     "worker": (),
+    "constrained": (),
     "disaggregation": (),
     "transfer": (),
     "frontend": ("dynamo_python",),
@@ -60,6 +62,8 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, quality.divergence()
         case "worker":
             yield name, worker.costs(args.rounds)
+        case "constrained":
+            yield name, constrained.compare(args.rounds)
         case "disaggregation":
             yield name, disaggregation.compare(args.rounds)
         case "transfer":

@@ -1,9 +1,10 @@
 """The seam under the engine: something that runs one step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from baton.engine.guide import Guide
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Span
 from baton.runtime.requests import Sampling
@@ -17,12 +18,14 @@ class Draw:
     sampling: Sampling
     tokens: Sequence[int]
     num_prompt_tokens: int
+    guide: Guide | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     spans: Sequence[Span]
     draws: Sequence[Draw]  # One for each span that wants logits, in order.
+    readers: Mapping[int, Guide] = field(default_factory=dict)  # By span, if it wants all logits.
 
     def work(self) -> Work:
         num_tokens = num_attended = num_context = 0

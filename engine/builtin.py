@@ -7,11 +7,13 @@ or a client can cancel without waiting for a long step to end.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn, Protocol
 
 from baton.engine.backend import Backend, Step
+from baton.engine.guide import Guide, needs_guide
 from baton.engine.handoff import Landing, Loan, Ticket
 from baton.engine.load import measure_load
 from baton.engine.pool import BlockPool
@@ -24,6 +26,7 @@ from baton.runtime.blocks import BlockName, name_prompt, root_name
 from baton.runtime.cards import ModelCard
 from baton.runtime.errors import one_line
 from baton.runtime.events import Load
+from baton.runtime.grammars import Grammars
 from baton.runtime.requests import UNPLANNED, Emit, Output, PromptReport, Request, Route, check_fits
 from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing, now_ms
@@ -45,13 +48,20 @@ class Gather(Protocol):
 
 class BuiltinEngine:
     def __init__(
-        self, backend: Backend, card: ModelCard, max_num_seqs: int, max_num_batched_tokens: int
+        self,
+        backend: Backend,
+        card: ModelCard,
+        grammars: Grammars,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
     ) -> None:
         self.card = card
         self.memory = backend.memory
         token_bytes = backend.memory.layout.token_bytes
         self.fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
         self.on_ended: list[Callable[[list[BlockName]], None]] = []  # Given a sequence's names.
+        self._grammars = grammars
+        self._compilers = ThreadPoolExecutor(2, "grammar")  # Or they could take every thread.
         self.stepper = Stepper(backend)
         self._pool = BlockPool(backend.memory.num_blocks)
         self._scheduler = Scheduler(self._pool, max_num_seqs, max_num_batched_tokens)
@@ -79,13 +89,15 @@ class BuiltinEngine:
         check_fits(self.card, known, max(1, request.max_tokens - len(request.output)))
         sequence = await self._sequence(known, request.cache_salt)
         sequence.id, sequence.request = request.id, request
+        sequence.guide = guide = await self._guide(request) if needs_guide(request) else None
         with self._scheduled(sequence, route, gather) as ticket:
             report: PromptReport | None = await self._prefill(ticket, gather)
             num_sent = request.num_known
             with tracing.span("decode"):
                 while True:
                     tokens, num_sent = sequence.tokens[num_sent:], len(sequence.tokens)
-                    emit(Output(request.id, tokens, sequence.finish_reason, prompt=report))
+                    scores = guide.take_scores(len(tokens), bool(report)) if guide else None
+                    emit(Output(request.id, tokens, sequence.finish_reason, None, report, scores))
                     if sequence.finish_reason:
                         return
                     report = None
@@ -178,6 +190,11 @@ class BuiltinEngine:
             # A freeze or a hang within one step must not pass for this worker's speed.
             took_ms = min(now_ms() - began_ms, max(_MOST_SURPRISE * predicted_ms, _NO_FREEZE_MS))
             self.fit.observe_step(work, took_ms)
+
+    async def _guide(self, request: Request) -> Guide:
+        if not request.grammar:
+            return Guide(request, None)
+        return await asyncio.wrap_future(self._compilers.submit(Guide.of, request, self._grammars))
 
     async def _sequence(self, tokens: list[int], cache_salt: str) -> Sequence:
         fingerprint = self.card.fingerprint

@@ -21,6 +21,7 @@ from baton.kernels.spec import ModelSpec, Rope, Weights
 from baton.runtime import machine
 from baton.runtime.cards import Fingerprint, ModelCard
 from baton.runtime.errors import SettingsError, SetupError, one_line
+from baton.runtime.grammars import Grammars
 from baton.runtime.model_folder import default_names, find_model
 from baton.runtime.settings import Settings
 from baton.runtime.text_files import TextFiles, load_text_files
@@ -42,7 +43,7 @@ class Loaded:
     capacity: Capacity
 
 
-def load_engine(settings: Settings, on_progress: Callable[[float], None]) -> Loaded:
+def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> Loaded:
     """Blocks until the weights are in memory. Whatever can be refused before that, is."""
     if settings.model is None:
         raise SettingsError("a worker needs a model; give --model a hub id or a folder")
@@ -89,7 +90,9 @@ def load_engine(settings: Settings, on_progress: Callable[[float], None]) -> Loa
         tokenizer=text_files.tokenizer_digest,
         layout=layout.signature,
     )
-    engine = BuiltinEngine(backend, card, settings.max_num_seqs, settings.max_num_batched_tokens)
+    engine = BuiltinEngine(
+        backend, card, Grammars(text_files), settings.max_num_seqs, settings.max_num_batched_tokens
+    )
     return Loaded(engine, backend, text_files, kernels, capacity)
 
 

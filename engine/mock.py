@@ -13,6 +13,7 @@ from baton.engine.backend import Draw, Step, calibration_steps
 from baton.engine.sampler import uniform
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Span
+from baton.kernels.spec import Floats
 from baton.runtime.timing import H100_8B, Work
 
 Words = NDArray[np.uint32]
@@ -38,6 +39,10 @@ class MockBackend:
         started = time.perf_counter()
         for span in step.spans:
             self._write(span)
+        for index, reader in step.readers.items():
+            span = step.spans[index]
+            logits = [self._logits(span.start + n, token) for n, token in enumerate(span.tokens)]
+            reader.score_prompt(np.stack(logits), span.start)
         sampled = (span for span in step.spans if span.wants_logits)
         tokens = [self._next_token(*pair) for pair in zip(sampled, step.draws, strict=True)]
         time.sleep(max(0.0, started + self._step_ms(step) / 1000 - time.perf_counter()))
@@ -59,6 +64,14 @@ class MockBackend:
             self._fronts[place] = self._backs[place] = digests[low - start : high - start]
 
     def _next_token(self, span: Span, draw: Draw) -> int:
+        token = self._favourite(span, draw)
+        if guide := draw.guide:
+            guide.see(logits := self._logits(len(draw.tokens), token))
+            guide.shape(logits)
+            guide.take(token := int(logits.argmax()))
+        return token
+
+    def _favourite(self, span: Span, draw: Draw) -> int:
         length, blocks = span.start + len(span.tokens), np.array(span.blocks)
         token = int(self._fronts[blocks].ravel()[:length] @ self._of_fronts[:length])
         token += int(self._backs[blocks].ravel()[:length] @ self._of_backs[:length])
@@ -66,6 +79,13 @@ class MockBackend:
         if draw.sampling.temperature > 0:
             token += int(uniform(draw) * self._num_token_ids)
         return token % self._num_token_ids
+
+    def _logits(self, position: int, favourite: int) -> Floats:
+        logits = np.random.default_rng([position, favourite]).random(
+            self._num_token_ids, np.float32
+        )
+        logits[favourite] = 5
+        return logits
 
 
 def _mix(words: Words) -> Words:

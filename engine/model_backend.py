@@ -7,6 +7,7 @@ from baton.engine.backend import Step, calibration_steps
 from baton.engine.sampler import sample
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Batch, Model, forward
+from baton.kernels.spec import Floats
 from baton.runtime.timing import Work, now_ms
 
 
@@ -30,4 +31,16 @@ class ModelBackend:
 
     def run(self, step: Step) -> list[int | None]:
         logits = forward(self.model, Batch.of(step.spans))[:, : self.num_token_ids]
-        return sample(self.model, logits, step.draws)
+        return sample(self.model, _read(step, logits) if step.readers else logits, step.draws)
+
+
+def _read(step: Step, logits: Floats) -> Floats:
+    """Show prompts' logits to their readers. Returns the rows that are for draws."""
+    drawn, end = [], 0
+    for index, span in enumerate(step.spans):
+        end += span.num_logit_rows
+        if reader := step.readers.get(index):
+            reader.score_prompt(logits[end - span.num_logit_rows : end], span.start)
+        if span.wants_logits:
+            drawn.append(end - 1)
+    return logits[drawn]

@@ -16,10 +16,18 @@ _GREEDY_BELOW = 1e-5
 
 
 def sample(model: Model[Any], logits: Floats, draws: Sequence[Draw]) -> list[int | None]:
-    """Penalties come first, and overwrite `logits`. None where they are not finite."""
+    """Penalties and then guides overwrite `logits`. None where they are not finite."""
     for row, draw in zip(logits, draws, strict=True):
+        if guide := draw.guide:
+            guide.see(row)
         _penalize(row, draw)
-    return model.choose(logits, [_choice(draw) for draw in draws])
+        if guide:
+            guide.shape(row)
+    tokens = model.choose(logits, [_choice(draw) for draw in draws])
+    for token, draw in zip(tokens, draws, strict=True):
+        if draw.guide and token is not None:
+            draw.guide.take(token)
+    return tokens
 
 
 def uniform(draw: Draw) -> float:

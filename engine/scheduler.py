@@ -21,6 +21,7 @@ from baton.runtime.blocks import count_shared, is_worth_awaiting
 _DUE = attrgetter("due_ms")
 _PRIORITY = attrgetter("priority")
 _AT_ONCE_MS = -1e15
+_NOT_FINITE = "the logits are not finite; check the weights and --dtype"
 
 
 class Scheduler:
@@ -125,7 +126,7 @@ class Scheduler:
             self._advance(sequence, num_tokens)
             if sequence.request and sequence.num_due == 0:
                 if (token := next(drawn)) is None:
-                    sequence.error = "the logits are not finite; check the weights and --dtype"
+                    sequence.error = (sequence.guide and sequence.guide.error) or _NOT_FINITE
                 else:
                     sequence.append(token)
             if sequence.state is State.DONE or sequence.finish_reason or sequence.error:
@@ -248,15 +249,17 @@ class Scheduler:
         return num_tokens
 
     def _step(self) -> Step:
-        spans, draws = [], []
+        spans, draws, readers = list[Span](), [], {}
         for sequence, num_tokens in self._in_step.items():
             start = sequence.num_computed
             request = sequence.request if num_tokens == sequence.num_due else None
             tokens = sequence.tokens[start : start + num_tokens]
-            spans.append(Span(tokens, start, sequence.blocks, wants_logits=request is not None))
+            if (guide := sequence.guide) and guide.scores_prompt:
+                readers[len(spans)] = guide
+            spans.append(Span(tokens, start, sequence.blocks, bool(request), len(spans) in readers))
             if request:
-                draws.append(Draw(request.sampling, sequence.tokens, len(request.prompt)))
-        return Step(spans, draws)
+                draws.append(Draw(request.sampling, sequence.tokens, len(request.prompt), guide))
+        return Step(spans, draws, readers)
 
     def _leave_step(self) -> Iterable[tuple[Sequence, int]]:
         step, self._in_step = self._in_step, {}

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from baton.engine.guide import Guide
 from baton.runtime.blocks import BlockName, block_names
 from baton.runtime.requests import PRIORITY_MS, FinishReason, Request, Route
 
@@ -28,6 +29,7 @@ class Sequence:
     id: str = ""  # Of the request that it is for.
     cache_salt: str = ""
     due_ms: float = 0.0  # Prompts are computed in this order.
+    guide: Guide | None = None
     priority: int = 0  # Of two that want the same room, the higher number is preempted.
     num_expected: int = 0  # The tokens that its plan expects to need no computing here.
 
@@ -68,6 +70,8 @@ class Sequence:
         """A request must compute its last token itself, to get the logits."""
         if self.request is None:
             return self.names
+        if self.guide and self.guide.scores_prompt:
+            return []
         return self.names[: (len(self.tokens) - 1) // self.block_size]
 
     def follow(self, route: Route, now_ms: float) -> None:

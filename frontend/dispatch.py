@@ -4,7 +4,7 @@ The tokens that have reached the frontend are the truth. Any decode worker can c
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,8 @@ from baton.frontend.failover import Failover
 from baton.frontend.history import Record
 from baton.frontend.link import Moved, WorkerLink, WorkerLost
 from baton.frontend.monitor import Monitor
-from baton.frontend.text.reply import Piece, ReplyText
+from baton.frontend.text.pieces import Piece
+from baton.frontend.text.reply import ReplyText
 from baton.router.plan import Plan, Prompt
 from baton.router.routing import Routing
 from baton.runtime import tracing
@@ -50,9 +51,17 @@ class Dispatcher:
         return await self.routing.plan(await _prompt(model, request, model.roles()), commit=False)
 
     async def run(
-        self, model: ServedModel, request: Request, reply: ReplyText, record: Record
+        self,
+        model: ServedModel,
+        request: Request,
+        reply: ReplyText,
+        record: Record,
+        on_admitted: Callable[[], None] | None,
     ) -> AsyncGenerator[Piece]:
-        """A piece for each output, the last with a finish reason. Closing this cancels."""
+        """A piece for each output, the last with a finish reason. Closing this cancels.
+
+        Without `on_admitted`, the request goes with another that was admitted, and is not refused.
+        """
 
         def to_piece(output: Output) -> Piece:
             piece = reply.push(output)
@@ -64,7 +73,10 @@ class Dispatcher:
             None  # A worker that keeps the request's blocks, while `held` is open.
         )
         with self.monitor.watching(request, record) as watch, ExitStack() as held:
-            attempt = await self._place(model, request, model.roles(), may_be_refused=True)
+            workers = _able(model, request, True) if request.scores_prompt else model.roles()
+            attempt = await self._place(model, request, workers, bool(on_admitted))
+            if on_admitted:
+                on_admitted()
             while True:
                 watch.routed(attempt.plan)
                 sent, is_retry = attempt.request, failover.num_losses > 0
@@ -124,7 +136,9 @@ class Dispatcher:
         timeout_s = self.settings.failover_timeout
         deadline_ms = now_ms() + 1000 * timeout_s
         # With its blocks at hand, a prefill worker has nothing to add. A suspect might kill one.
-        decodes_only = failover.is_suspect or bool(holder and request.output)
+        decodes_only = (
+            failover.is_suspect or request.scores_prompt or bool(holder and request.output)
+        )
         while not self.catalog.is_closed:
             model = self.catalog.successor(model)
             longest = model.longest_context()
@@ -167,7 +181,10 @@ def _continuation(request: Request, reply: ReplyText, attempt: int) -> Request:
     Its id is new, or a late token of an earlier attempt on the same worker could pass for its own.
     """
     id_, priority = f"{request.id}.{attempt}", request.priority - 1
-    return replace(request, id=id_, priority=priority, output=list(reply.tokens))
+    scores_prompt = request.scores_prompt and not reply.tokens
+    return replace(
+        request, id=id_, priority=priority, output=list(reply.tokens), scores_prompt=scores_prompt
+    )
 
 
 def _able(model: ServedModel, request: Request, decodes_only: bool) -> dict[WorkerId, Role]:

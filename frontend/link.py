@@ -13,7 +13,7 @@ from baton.protos.worker_pb2_grpc import DecoderStub, WorkerStub
 from baton.runtime import rpc, wire
 from baton.runtime.cards import Status, WorkerCard
 from baton.runtime.errors import EngineError, Unavailable
-from baton.runtime.requests import FinishReason, Output, Request, Route
+from baton.runtime.requests import Output, Request, Route
 from baton.runtime.tasks import race
 from baton.runtime.timing import now_ms
 
@@ -32,7 +32,7 @@ class Moved(Interrupted):
 
 class _Part(Protocol):
     @property
-    def finish_reason(self) -> FinishReason | None: ...
+    def finish_reason(self) -> str | None: ...
 
 
 Part = TypeVar("Part", bound=_Part)

@@ -10,7 +10,7 @@ from baton.frontend.activity import Activity
 from baton.frontend.history import Cause, Handover, History, Record
 from baton.frontend.metrics import Metrics
 from baton.frontend.recorder import Recorder
-from baton.frontend.text.reply import Piece
+from baton.frontend.text.pieces import Piece
 from baton.router.plan import Plan
 from baton.runtime import tracing
 from baton.runtime.cards import WorkerId
@@ -116,7 +116,7 @@ class Watch:
             self._metrics.gaps[record.model].add(gap_ms / 1000, num_new)
         self._heard_ms = heard_ms
         if piece.finish_reason:
-            record.outcome = piece.finish_reason
+            record.outcome = "length" if piece.finish_reason == "length" else "stop"
         if self.texts is not None:
             self.texts.append(piece.text)
 

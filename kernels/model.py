@@ -23,6 +23,11 @@ class Span:
     start: int
     blocks: Sequence[int]
     wants_logits: bool  # Those of the last token.
+    wants_all_logits: bool = False
+
+    @property
+    def num_logit_rows(self) -> int:
+        return len(self.tokens) if self.wants_all_logits else int(self.wants_logits)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +51,12 @@ class Batch:
             row_starts,
             chain.from_iterable(span.blocks for span in spans),
             accumulate((len(span.blocks) for span in spans), initial=0),
-            (end - 1 for span, end in ends if span.wants_logits),
+            chain.from_iterable(range(end - span.num_logit_rows, end) for span, end in ends),
         )
         return cls(*(np.fromiter(field, np.int32) for field in fields))
 
     def for_logits(self) -> "Batch":
-        """Of the spans that want logits, the last tokens."""
+        """The tokens whose logits are wanted, each as a span."""
         spans = []
         for index, row in zip(
             self.row_starts.searchsorted(self.logit_rows, "right"), self.logit_rows, strict=True

@@ -87,6 +87,15 @@ def load_settings(command: str, flags: Mapping[str, Any], environ: Mapping[str, 
     return _validate(given).model_copy(update={"pinned_policy": pinned})
 
 
+def settings_from_keywords(command: str, keywords: Mapping[str, Any]) -> Settings:
+    """For Python callers. Variables and files have no say."""
+    known = [option.key for option in options_of(command)]
+    for key in keywords.keys() - known:
+        hint = _nearest(key, known) or "; see docs/settings.md"
+        raise SettingsError(f"there is no setting {key}{hint}")
+    return _validate({k: _Given(value, k) for k, value in keywords.items() if value is not None})
+
+
 def reload_policy(settings: Settings) -> RouterSettings:
     """The file's policy as it is now, under what flags and variables set."""
     assert settings.config is not None

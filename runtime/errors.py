@@ -17,7 +17,7 @@ class ModelError(SetupError):
     """A model's files are missing, damaged or not supported."""
 
 
-class RequestError(BatonError):
+class RequestError(BatonError, ValueError):
     """The client's mistake. `param` names the field at fault."""
 
     code: str | None = None

@@ -1,8 +1,8 @@
 """A request as engines see it, in tokens, and what comes back."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from baton.runtime.cards import ModelCard, Peer
 from baton.runtime.errors import ContextLengthExceeded, RequestError
@@ -38,6 +38,11 @@ class Request:
     cache_salt: str = ""
     priority: int = 0  # Lower goes first. It reaches workers in the route.
     output: Sequence[int] = ()  # What earlier workers made of it. It counts toward `max_tokens`.
+    min_tokens: int = 0  # Until then, no stop token is drawn.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    grammar: str = ""  # In llguidance's JSON form.
+    num_logprobs: int | None = None  # The likeliest tokens to report with each. None: no scores.
+    scores_prompt: bool = False  # Then nothing cached is used, since a cache holds no logits.
 
     @property
     def num_known(self) -> int:
@@ -86,6 +91,19 @@ class PromptReport:
     transfer_ms: float = 0.0
 
 
+class Score(NamedTuple):
+    """Of a token, by the model alone: before penalties, biases, grammars and temperature."""
+
+    logprob: float
+    top_tokens: Sequence[int]  # Likeliest first.
+    top_logprobs: Sequence[float]
+
+
+class Scores(NamedTuple):
+    tokens: Sequence[Score]  # One for each of an output's.
+    prompt: Sequence[Score] = ()  # With the first token. The prompt's first token has none.
+
+
 @dataclass(slots=True)  # Freezing it would quadruple the cost of making one, for every token.
 class Output:
     """One step's news of a request. It is the last if it has a `finish_reason` or an `error`."""
@@ -95,6 +113,7 @@ class Output:
     finish_reason: FinishReason | None = None
     error: str | None = None
     prompt: PromptReport | None = None  # Comes with the first token.
+    scores: Scores | None = None
 
 
 Emit = Callable[[Output], None]

@@ -24,14 +24,14 @@ _WORKERS = ("prefill-worker", "decode-worker")
 _SERVICES = ("serve", "frontend", "router", *_WORKERS)
 _OPERATING = ("status", "drain", "role")
 FILE = Section("Config file", (*_SERVICES, "replay", "doctor"))
-MODEL = Section("Model", ("serve", "frontend", *_WORKERS, "doctor"))
+MODEL = Section("Model", ("serve", "run", "frontend", *_WORKERS, "doctor"))
 CLUSTER = Section("Local cluster", ("serve", "doctor"))
 HTTP = Section("Frontend", ("serve", "frontend", "doctor"))
 ROUTER = Section("Router", ("serve", "frontend", "router", "replay", "doctor"))
 ADMISSION = Section("Admission", ("serve", "frontend", "router", "doctor"))
 EVENTS = Section("KV events", (*_SERVICES, "replay", "doctor"))
-ENGINE = Section("Engine", ("serve", *_WORKERS, "doctor"))
-TIERS = Section("KV tiers", ("serve", *_WORKERS, "doctor"))
+ENGINE = Section("Engine", ("serve", "run", *_WORKERS, "doctor"))
+TIERS = Section("KV tiers", ("serve", "run", *_WORKERS, "doctor"))
 RPC = Section("gRPC", ("router", *_WORKERS))
 WORKER = Section("Worker address", _WORKERS)
 PROCESS = Section("Process", (*_SERVICES, "doctor"))
@@ -39,7 +39,8 @@ DISCOVERY = Section("Discovery and event bus", (*_SERVICES, "doctor"))
 TRUST = Section("Trust between services", (*_SERVICES, "doctor"))
 DRAIN = Section("Draining", ("serve", "frontend", *_WORKERS, "doctor"))
 ACCESS = Section("Access to the API", HTTP.commands)
-ADMIN = Section("Keys", ("serve", "frontend", *_OPERATING, "doctor"))
+ADMIN = Section("Admin key", ("serve", "frontend", *_OPERATING, "doctor"))
+API_KEY = Section("API key", (*ADMIN.commands, "run"))
 CLIENT = Section("Client", _OPERATING)
 
 
@@ -110,7 +111,7 @@ def _trace_link(url: str | None) -> str | None:
     return url
 
 
-def _state_folder() -> Path:
+def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
 
 
@@ -245,7 +246,7 @@ class Settings(_Table):
     api_key: Annotated[
         tuple[Text, ...],
         BeforeValidator(_keys),
-        Doc(ADMIN, "The bearer token for the API; several go between commas.", is_secret=True),
+        Doc(API_KEY, "The bearer token for the API; several go between commas.", is_secret=True),
     ] = ()
     allowed_origins: Annotated[
         tuple[Text, ...],
@@ -415,4 +416,4 @@ class Settings(_Table):
 
     @property
     def discovery_folder(self) -> Path:
-        return self.discovery_dir or (_state_folder() / "discovery").expanduser()
+        return self.discovery_dir or (state_folder() / "discovery").expanduser()

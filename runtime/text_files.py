@@ -3,7 +3,7 @@
 import json
 import os.path
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
@@ -15,6 +15,15 @@ from baton.runtime.errors import ModelError, SettingsError, one_line
 from baton.runtime.model_folder import ModelFolder
 from baton.runtime.text_encoding import read_text
 
+# What `generation_config.json` may set, each with its range.
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (-1, 2**31 - 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+}
+
 
 @dataclass(frozen=True)
 class TextFiles:
@@ -22,6 +31,7 @@ class TextFiles:
     chat_template: str | None
     special_tokens: Mapping[str, str]  # As templates name them: "bos_token" and so on.
     eos_token_ids: frozenset[int]
+    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -56,7 +66,13 @@ def load_text_files(folder: ModelFolder, chat_template: str | None = None) -> Te
     if (eos := tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
         eos_token_ids.add(eos)
     template = read_chat_template(chat_template) if chat_template else _own_template(folder, config)
-    return TextFiles(tokenizer_json, template, special_tokens, frozenset(eos_token_ids))
+    return TextFiles(
+        tokenizer_json,
+        template,
+        special_tokens,
+        frozenset(eos_token_ids),
+        _sampling_defaults(folder),
+    )
 
 
 def read_chat_template(setting: str) -> str:
@@ -88,6 +104,19 @@ def _eos_ids(folder: ModelFolder, name: str) -> list[int]:
     if not all(type(token) is int and token < 2**32 for token in ids):
         raise ModelError(f"{folder.path / name}: eos_token_id must be ids, not {value!r}")
     return [token for token in ids if token >= 0]  # Some write -1 for none.
+
+
+def _sampling_defaults(folder: ModelFolder) -> dict[str, float]:
+    config = folder.json("generation_config.json")
+    defaults = {name: config[name] for name in _SAMPLING_RANGES if config.get(name) is not None}
+    for name, value in defaults.items():
+        least, most = _SAMPLING_RANGES[name]
+        if type(value) not in (int, float) or not least <= value <= most:
+            raise ModelError(
+                f"{folder.path / 'generation_config.json'}: {name} must be a number "
+                f"from {least} to {most}, not {value!r}"
+            )
+    return defaults
 
 
 def _own_template(folder: ModelFolder, config: Mapping[str, Any]) -> str | None:

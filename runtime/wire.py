@@ -12,7 +12,16 @@ from baton.runtime import tracing
 from baton.runtime.blocks import split_names
 from baton.runtime.cards import Peer, Status
 from baton.runtime.events import Job, Load, Report, TierReport
-from baton.runtime.requests import FinishReason, Output, PromptReport, Request, Route, Sampling
+from baton.runtime.requests import (
+    FinishReason,
+    Output,
+    PromptReport,
+    Request,
+    Route,
+    Sampling,
+    Score,
+    Scores,
+)
 from baton.runtime.text_files import TextFiles
 from baton.runtime.timing import Timing
 
@@ -78,6 +87,11 @@ def start_to_wire(request: Request, route: Route, wants_receipt: bool = False) -
             stop_token_ids=request.stop_token_ids,
             cache_salt=request.cache_salt,
             output=request.output,
+            min_tokens=request.min_tokens,
+            logit_bias=request.logit_bias,
+            grammar=request.grammar,
+            num_logprobs=request.num_logprobs,
+            scores_prompt=request.scores_prompt,
         ),
         route=route_to_wire(route),
         trace=tracing.carrier(),
@@ -94,6 +108,11 @@ def start_from_wire(start: pb.Start) -> tuple[Request, Route]:
         stop_token_ids=frozenset(start.request.stop_token_ids),
         cache_salt=start.request.cache_salt,
         output=list(start.request.output),
+        min_tokens=start.request.min_tokens,
+        logit_bias=dict(start.request.logit_bias),
+        grammar=start.request.grammar,
+        num_logprobs=field(start.request, "num_logprobs"),
+        scores_prompt=start.request.scores_prompt,
     )
     return request, route_from_wire(start.route)
 
@@ -105,17 +124,34 @@ def output_to_wire(output: Output) -> pb.Output:
         finish_reason=output.finish_reason,
         error=output.error,
         prompt=pb.PromptReport(**_values(output.prompt)) if output.prompt else None,
+        scores=_scores_to_wire(output.scores) if output.scores else None,
     )
 
 
 def output_from_wire(output: pb.Output) -> Output:
+    if len(output.ListFields()) == 2 and (tokens := output.tokens[:]):  # Nearly all of them.
+        return Output(output.request_id, tokens)
     return Output(
         output.request_id,
         output.tokens[:],
         _FINISH_REASONS[output.finish_reason] if output.finish_reason else None,
         output.error if output.HasField("error") else None,
         record(PromptReport, output.prompt) if output.HasField("prompt") else None,
+        _scores_from_wire(output.scores) if output.HasField("scores") else None,
     )
+
+
+def _scores_to_wire(scores: Scores) -> pb.Scores:
+    tokens, prompt = ([pb.Score(**each._asdict()) for each in part] for part in scores)
+    return pb.Scores(tokens=tokens, prompt=prompt)
+
+
+def _scores_from_wire(scores: pb.Scores) -> Scores:
+    tokens, prompt = (
+        [Score(each.logprob, each.top_tokens[:], each.top_logprobs[:]) for each in part]
+        for part in (scores.tokens, scores.prompt)
+    )
+    return Scores(tokens, prompt)
 
 
 def report_to_wire(report: Report) -> pb.Report:
@@ -165,6 +201,7 @@ def text_files_to_wire(files: TextFiles) -> pb.TextFiles:
         chat_template=files.chat_template,
         special_tokens=files.special_tokens,
         eos_token_ids=files.eos_token_ids,
+        sampling_defaults=files.sampling_defaults,
     )
 
 
@@ -174,4 +211,5 @@ def text_files_from_wire(files: pb.TextFiles) -> TextFiles:
         chat_template=field(files, "chat_template"),
         special_tokens=dict(files.special_tokens),
         eos_token_ids=frozenset(files.eos_token_ids),
+        sampling_defaults=dict(files.sampling_defaults),
     )

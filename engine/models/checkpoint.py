@@ -26,7 +26,7 @@ class _Entry:
 
 class Checkpoint:
     def __init__(
-        self, folder: ModelFolder, dtype: str, on_progress: Callable[[float], None]
+        self, folder: ModelFolder, dtype: str, on_progress: Callable[[float], object]
     ) -> None:
         """Matrices come as `dtype`, or with "auto" as saved. Progress runs from 0 to 1."""
         self._folder = folder

@@ -9,13 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from baton.frontend.console.routes import add_console
+from baton.frontend.dialects import errors
 from baton.frontend.dispatch import Dispatcher
 from baton.frontend.health import Health
-from baton.frontend.http import errors
 from baton.frontend.http.admin_routes import admin_routes
 from baton.frontend.http.gate import PROBES, Gate
+from baton.frontend.http.generation_routes import generation_routes
 from baton.frontend.http.intake import RequestScopes
-from baton.frontend.http.openai_routes import openai_routes
+from baton.frontend.http.model_routes import model_routes
 from baton.frontend.http.probe_routes import probe_routes
 from baton.frontend.text.lanes import Lanes
 from baton.runtime.errors import BatonError
@@ -32,7 +33,8 @@ def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer:
         responses=errors.DOCUMENTED,
     )
     lanes = Lanes()
-    app.include_router(openai_routes(dispatcher.catalog, dispatcher, lanes))
+    app.include_router(generation_routes(dispatcher, lanes))
+    app.include_router(model_routes(dispatcher.catalog, lanes))
     app.include_router(probe_routes(health, dispatcher.monitor.metrics))
     app.include_router(admin_routes(health, dispatcher, lanes, settings))
     add_console(app)

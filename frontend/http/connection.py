@@ -15,7 +15,7 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
-from baton.frontend.http.errors import to_response
+from baton.frontend.dialects.errors import to_response
 from baton.frontend.http.gate import PROBES, is_admin
 from baton.runtime.errors import Overloaded
 
@@ -205,7 +205,7 @@ class Connection(HttpToolsProtocol):
         if cycle:
             cycle.disconnected, cycle.waiting_for_100_continue = True, False
             cycle.message_event.set()
-        response = to_response(error)
+        response = to_response(error, cycle.scope["path"] if cycle else "")
         ours = (b"x-request-id", secrets.token_hex(12).encode()), (b"connection", b"close")
         head = b"".join(b"%s: %s\r\n" % each for each in (*response.raw_headers, *ours))
         self.transport.write(STATUS_LINE[response.status_code] + head + b"\r\n" + response.body)

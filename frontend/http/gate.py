@@ -9,7 +9,7 @@ from ipaddress import ip_address, ip_network
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.frontend.http.errors import Refusal, to_response
+from baton.frontend.dialects.errors import Refusal, to_response
 from baton.frontend.http.origins import Headers, Hosts, is_same_origin
 from baton.runtime.network import is_loopback
 from baton.runtime.settings import Settings
@@ -46,7 +46,7 @@ class Gate:
             else:
                 self._check_client(scope, headers)
         except Refusal as refusal:
-            app = to_response(refusal)
+            app = to_response(refusal, scope["path"])
         await app(scope, receive, send)
 
     def _check_origin(self, origin: bytes, path: str) -> None:

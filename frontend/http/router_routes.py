@@ -6,10 +6,10 @@ from fastapi import APIRouter, Body, Request
 from pydantic import Discriminator, Tag
 
 from baton.frontend.catalog import Catalog
+from baton.frontend.dialects.openai_bodies import ChatBody, CompletionBody
 from baton.frontend.dispatch import Dispatcher
 from baton.frontend.http.intake import JsonRoute
-from baton.frontend.http.openai_prompts import to_request
-from baton.frontend.http.openai_requests import ChatBody, CompletionBody
+from baton.frontend.http.model_routes import chat_or_text
 from baton.frontend.text.lanes import Lanes
 from baton.router.plan import Candidate, Plan
 from baton.runtime.settings import RouterSettings
@@ -17,13 +17,9 @@ from baton.runtime.settings import RouterSettings
 Json = dict[str, Any]
 
 
-def _kind(body: Any) -> str:
-    return "<chat>" if isinstance(body, dict) and body.get("messages") is not None else "<text>"
-
-
 EitherBody = Annotated[
     Annotated[ChatBody, Tag("<chat>")] | Annotated[CompletionBody, Tag("<text>")],
-    Discriminator(_kind),
+    Discriminator(chat_or_text),
 ]
 
 
@@ -46,7 +42,8 @@ def router_routes(catalog: Catalog, dispatcher: Dispatcher, lanes: Lanes) -> API
     async def plan_request(body: EitherBody, http: Request) -> Json:
         """The plan that a chat or completion would get now. Nothing runs."""
         model = catalog.find(body.model)
-        request = await to_request(model, body, http.scope["request_id"], lanes)
+        ask, id_ = body.to_ask(), http.scope["request_id"]
+        request = (await lanes.make_jobs(model.codec, model.limits(), ask, id_))[0].request
         plan = await dispatcher.preview(model, request)
         return describe_plan(plan) | {"tokens": {"prompt": len(request.prompt)}}
 

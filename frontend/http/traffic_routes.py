@@ -1,5 +1,6 @@
 """`/admin/requests` and `/admin/activity`: what this frontend has served lately."""
 
+import re
 import time
 from dataclasses import asdict
 from typing import Annotated
@@ -25,7 +26,7 @@ def traffic_routes(monitor: Monitor, trace_url: str | None) -> APIRouter:
     @routes.get("/requests/{id}")
     async def describe_request(id: str) -> Json:  # noqa: A002
         """Where a request ran and where its time went, by `x-request-id` or the reply's `id`."""
-        if not (record := monitor.history.get(id.rpartition("-")[2])):
+        if not (record := monitor.history.get(re.sub(r"^[a-z]+[-_]", "", id))):
             raise HTTPException(404, f"no such request among the last {HISTORY_LENGTH}")
         planned = describe_plan(record.plan) if record.plan else {"plan": None, "candidates": []}
         waterfall = [_rounded(stage._asdict()) for stage in stages(record)]

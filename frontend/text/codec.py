@@ -1,10 +1,14 @@
 """One model's way between text and tokens. Encoding takes time: keep it off the event loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from baton.frontend.text import reasoning
+from baton.frontend.text.ask import Chat
 from baton.frontend.text.detokenizer import Detokenizer, Spelling
-from baton.frontend.text.template import ChatTemplate, Message
+from baton.frontend.text.template import ChatTemplate
+from baton.frontend.text.tool_formats import HERMES
 from baton.runtime.errors import ContextLengthExceeded, RequestError
+from baton.runtime.grammars import Grammars
 from baton.runtime.text_files import TextFiles
 
 _PIECE_CHARACTERS = 1 << 16
@@ -23,24 +27,50 @@ class Codec:
         self._template = ChatTemplate(source, files.special_tokens) if source else None
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         self._spelling = Spelling(tokenizer)
+        self.sampling_defaults, self.grammars = files.sampling_defaults, Grammars(files)
+        self.tool_format = (self._template and self._template.tool_format) or HERMES
+        self.can_reason = tokenizer.token_to_id(reasoning.CLOSE) is not None or bool(
+            self._template and self._template.mentions_reasoning
+        )
 
-    def encode_chat(self, messages: Sequence[Message], limit: int) -> list[int]:
+    def render(self, chat: Chat) -> str:
         if self._template is None:
             raise RequestError(
                 "this model has no chat template; use /v1/completions, "
                 "or start the server with --chat-template",
                 "messages",
             )
-        text = self._template.render(messages)
-        self._refuse_hopeless(text, limit, "messages")
-        return self._ids(text, add_special_tokens=False)  # The template writes its own BOS.
+        return self._template.render(chat)
 
-    def encode_text(self, text: str, limit: int) -> list[int]:
-        self._refuse_hopeless(text, limit, "prompt")
-        return self._ids(text, add_special_tokens=True)
+    def encode(self, text: str, limit: int, param: str, add_special_tokens: bool) -> list[int]:
+        """A template writes its own BOS, so a rendered chat wants no special tokens added."""
+        self._refuse_hopeless(text, limit, param)
+        return self._ids(text, add_special_tokens)
 
-    def detokenizer(self, *, continues_prompt: bool) -> Detokenizer:
-        return Detokenizer(self._spelling, within_text=continues_prompt)
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._spelling.at_start(list(tokens))
+
+    def detokenizer(
+        self, *, continues_prompt: bool, shown: Collection[str] | None = ()
+    ) -> Detokenizer:
+        """Of special tokens, only those in `shown` become text. None is all of them."""
+        skipped = frozenset[int]() if shown is None else self._spelling.special_ids
+        if shown:
+            skipped = skipped.difference(map(self._tokenizer.token_to_id, shown))
+        return Detokenizer(self._spelling, continues_prompt, skipped)
+
+    def speller(self) -> Callable[[int], bytes]:
+        """What gives a token's bytes, which need not be whole characters."""
+        try:
+            decode_bytes = self.grammars.vocabulary().decode_bytes
+        except RequestError:
+            decode_bytes = None
+
+        def spell(token: int) -> bytes:
+            text = self._spelling.within_text([token])
+            return decode_bytes([token]) if "\ufffd" in text and decode_bytes else text.encode()
+
+        return spell
 
     def _refuse_hopeless(self, text: str, limit: int, param: str) -> None:
         """Spares the tokenizer megabytes that cannot fit, whatever it makes of them."""

@@ -22,7 +22,7 @@ class Spelling:
         self._singles: dict[int, str] = {}  # Nearly every token is decoded alone.
 
     def at_start(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens))
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def within_text(self, tokens: list[int]) -> str:
         if len(tokens) != 1:
@@ -38,8 +38,8 @@ class Spelling:
 class Detokenizer:
     """Tokens are held until they end on a whole character."""
 
-    def __init__(self, spelling: Spelling, within_text: bool) -> None:
-        self._skipped, self._decode_within = spelling.special_ids, spelling.within_text
+    def __init__(self, spelling: Spelling, within_text: bool, skipped: frozenset[int]) -> None:
+        self._skipped, self._decode_within = skipped, spelling.within_text
         self._decode = spelling.within_text if within_text else spelling.at_start
         self._held: list[int] = []
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
-        self.matched = False
+        self.matched: str | None = None
         # For each stop, the end of the text so far that could still grow into it.
         self._partial = dict.fromkeys(filter(None, stops), "")
         self._held = ""  # The longest of those.
@@ -19,12 +19,13 @@ class StopMatcher:
             tail = partial + piece
             if (at := tail.find(stop)) >= 0:
                 start = len(text) - len(tail) + at
-                found.append((start + len(stop), start))
-            self._partial[stop] = _partial_match(tail, stop)
+                found.append((start + len(stop), start, stop))
+            self._partial[stop] = partial_match(tail, stop)
         if found:
             # The one that ends first, since a finer cut would have stopped there.
-            self.matched, self._held = True, ""
-            return text[: min(found)[1]]
+            _, start, self.matched = min(found)
+            self._held = ""
+            return text[:start]
         self._held = max(self._partial.values(), key=len)
         return text[: len(text) - len(self._held)]
 
@@ -34,7 +35,8 @@ class StopMatcher:
         return held
 
 
-def _partial_match(text: str, stop: str) -> str:
+def partial_match(text: str, stop: str) -> str:
+    """The longest end of `text` that could still grow into `stop`."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):

@@ -1,21 +1,29 @@
 """Chat templates, rendered as transformers renders them. They come with models: hence a sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
+from jinja2.nodes import Name, Node, Scope
 from jinja2.parser import Parser
 
+from baton.frontend.text import reasoning
+from baton.frontend.text.ask import Chat
 from baton.frontend.text.sandbox import Sandbox, allowing
+from baton.frontend.text.tool_formats import (
+    MISTRAL,
+    MISTRAL_NAMED,
+    as_plain_text,
+    format_of,
+    with_short_ids,
+)
 from baton.runtime.errors import ModelError, RequestError, one_line
 
-Message = Mapping[str, Any]
-
 _TIME_S, _TIME_PER_MESSAGE_S = 1.0, 0.00025
+_CUT = "BATON_CONTINUES_HERE "
 
 
 class ChatTemplate:
@@ -33,15 +41,39 @@ class ChatTemplate:
                 "give a correct one with --chat-template"
             ) from error
 
-    def render(self, messages: Sequence[Message]) -> str:
+        names = {node.name for node in environment.parse(source).find_all(Name)}
+        self.tool_format = format_of(source) if "tools" in names else None
+        self.mentions_reasoning = reasoning.CLOSE in source or reasoning.OPEN in source
+
+    def render(self, chat: Chat) -> str:
+        messages, tools = chat.messages, chat.toolbox.tools if chat.toolbox else ()
+        if self.tool_format is None and (tools or any(m.get("tool_calls") for m in messages)):
+            messages, tools = as_plain_text(messages, tools), ()
+        elif self.tool_format in (MISTRAL, MISTRAL_NAMED):
+            messages = with_short_ids(messages)
+        if chat.continue_final_message:
+            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
+        given = {
+            "messages": messages,
+            "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
+            "tools": [tool.for_template() for tool in tools] or None,
+        }
         try:
-            with allowing(_TIME_S + _TIME_PER_MESSAGE_S * len(messages)):
-                return self._template.render(
-                    messages=messages, add_generation_prompt=True, tools=None, documents=None
-                )
+            with allowing(_TIME_S + _TIME_PER_MESSAGE_S * (len(messages) + len(tools))):
+                text = self._template.render({"documents": None, **chat.variables, **given})
         except Exception as error:  # A template can raise whatever Python can.
             problem = f"the chat template refused these messages: {one_line(error)[:1000]}"
             raise RequestError(problem, "messages") from error
+        return _cut_open(text) if chat.continue_final_message else text
+
+
+def _cut_open(text: str) -> str:
+    """Up to the end of the last message, without the blank space that a template would trim."""
+    before, mark, after = text.rpartition(_CUT.strip())
+    if not mark:
+        problem = "the chat template leaves out the last message, so it cannot be continued"
+        raise RequestError(problem, "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 class _GenerationTag(Extension):

@@ -56,7 +56,7 @@ async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
             async for members in changes:
                 listings.append(list(members))
 
-    hold(Codec, "encode_text")
+    hold(Codec, "encode")
     hold(blocks, "block_names")
     monkeypatch.setattr(MockBackend, "run", run)
     async with (
@@ -69,7 +69,7 @@ async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
         recent = (await http.get("/admin/requests")).json()["requests"]
 
     assert [text_of(reply) for reply, _ in answers] == right
-    assert set(held) == {("encode_text", True), ("block_names", True)}
+    assert set(held) == {("encode", True), ("block_names", True)}
     chunked = [sizes for sizes in steps if sizes[-1] > 1]
     assert len(chunked) > LONG / 256
     assert all(sizes[0] == 1 for sizes in chunked)  # The stream's token.

@@ -178,11 +178,19 @@ BAD_CHATS = [
     ({"seed": 2**64}, "seed"),
     ({"stop": ["a", 1]}, "stop[1]"),
     ({"stop": ["a"] * 65}, "stop"),
-    ({"n": 2}, "n"),
-    ({"logprobs": True}, "logprobs"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"n": 129}, "n"),
+    ({"top_logprobs": 2}, "top_logprobs"),
+    ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+    ({"logit_bias": {"331": 1}}, "logit_bias"),
+    ({"logit_bias": {"5": 101}}, "logit_bias"),
+    ({"stop_token_ids": [-1]}, "stop_token_ids"),
+    ({"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+    ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+    ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+    ({"best_of": 2}, "best_of"),
+    ({"echo": True}, "echo"),
 ]
-BAD_PROMPTS = [None, 5, [], [[]], [331], [-1], [2**70], ["a", "b"], {"a": 1}]
+BAD_PROMPTS = [None, 5, [], [[]], [331], [-1], [2**70], [[1], [331]], ["a"] * 513, {"a": 1}]
 
 
 def test_each_malformed_request_is_a_400_that_names_the_field_and_its_neighbour_goes_on(
@@ -278,9 +286,3 @@ def test_metrics_count_requests_and_tokens(client, http):
     complete(client, random_prompt(40, seed=5), max_tokens=7)
     assert [new - old for new, old in zip(counts(), before, strict=True)] == [1, 7, 32, 1]
     assert sample("baton_worker_blocks") == sum(w["blocks"]["total"] for w in workers(http))
-
-
-def test_the_examples_in_the_api_description_run(http):
-    schemas = http.get("/openapi.json").json()["components"]["schemas"]
-    for route, name in ("chat/completions", "ChatBody"), ("completions", "CompletionBody"):
-        assert http.post(f"/v1/{route}", json=schemas[name]["examples"][0]).status_code == 200

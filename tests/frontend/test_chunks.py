@@ -2,15 +2,15 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from baton.frontend.history import Record
-from baton.frontend.http.openai_replies import ChatReply, CompletionReply
-from baton.frontend.http.openai_requests import GenerationBody
-from baton.frontend.text.reply import Piece
+from baton.frontend.dialects.openai_bodies import GenerationBody
+from baton.frontend.dialects.openai_replies import ChatReply, CompletionReply
+from baton.frontend.text.pieces import Piece
 
 
 async def streamed(kind, model, texts):
@@ -22,7 +22,9 @@ async def streamed(kind, model, texts):
     async def send(message):
         sent.append(message.get("body", b""))
 
-    sent, reply = [], kind(GenerationBody(model=model, stream=True), pieces(), Record("id"))
+    job = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
+    generation = SimpleNamespace(id="id", jobs=[job], pieces=pieces())
+    sent, reply = [], kind(generation, GenerationBody(model=model, stream=True))
     await reply({"send_body": send}, asyncio.Event().wait, send)
     *events, _done, _ = b"".join(sent).decode("ascii").split("\n\n")
     return [json.loads(event.removeprefix("data: ")) for event in events]

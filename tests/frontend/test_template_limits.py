@@ -3,12 +3,12 @@
 import asyncio
 import threading
 import tracemalloc
-from types import SimpleNamespace
 
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from baton.frontend.text import template
+from baton.frontend.text.ask import Chat
 from baton.frontend.text.lanes import Lanes
 from baton.frontend.text.template import ChatTemplate
 from baton.runtime.errors import RequestError
@@ -28,7 +28,7 @@ BIG = "{% set big = 'x' * 10**6 %}{% set many = [big] * 400 %}{% set ns = namesp
 def test_a_template_that_runs_on_is_stopped(source, monkeypatch):
     monkeypatch.setattr(template, "_TIME_S", 0.05)
     with pytest.raises(RequestError, match="past the limit of"):
-        ChatTemplate(source, {}).render(MESSAGES)
+        ChatTemplate(source, {}).render(Chat(MESSAGES))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_template_is_stopped_before_it_builds_too_much(source):
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match="it made"):
-            ChatTemplate(BIG + source, {}).render(MESSAGES)
+            ChatTemplate(BIG + source, {}).render(Chat(MESSAGES))
         assert tracemalloc.get_traced_memory()[1] < 200 << 20
     finally:
         tracemalloc.stop()
@@ -81,18 +81,16 @@ def test_the_limits_change_no_text():
         "{{ messages | selectattr('role', 'eq', 'user') | list | length }}{{ gone | default(1) }}"
     )
     plain = ImmutableSandboxedEnvironment().from_string(source).render(messages=MESSAGES)
-    assert ChatTemplate(source, {}).render(MESSAGES) == plain
+    assert ChatTemplate(source, {}).render(Chat(MESSAGES)) == plain
 
 
 async def test_long_prompts_hold_up_neither_short_ones_nor_the_loops_threads():
     lanes, release = Lanes(), threading.Event()
-    slow = SimpleNamespace(encode_text=lambda *_: release.wait(60))
-    quick = SimpleNamespace(encode_text=lambda *_: [1])
-    long = [asyncio.create_task(lanes.encode_text(slow, "a" * 10**5, 1)) for _ in range(100)]
+    long = [asyncio.create_task(lanes.run(10**5, lambda: release.wait(60))) for _ in range(100)]
     await asyncio.sleep(0)
     try:
         async with asyncio.timeout(30):
-            assert await lanes.encode_text(quick, "a", 1) == [1]
+            assert await lanes.run(1, lambda: [1]) == [1]
             assert await asyncio.to_thread(int) == 0
     finally:
         release.set()

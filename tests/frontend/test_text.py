@@ -4,8 +4,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
+from baton.frontend.text.ask import Chat
 from baton.frontend.text.codec import Codec
-from baton.frontend.text.reply import Piece, ReplyText
+from baton.frontend.text.pieces import Piece
+from baton.frontend.text.reply import ReplyText
 from baton.frontend.text.stops import StopMatcher
 from baton.runtime.errors import ContextLengthExceeded, ModelError, RequestError
 from baton.runtime.model_folder import ModelFolder
@@ -84,9 +86,9 @@ def test_a_stop_falls_in_the_same_place_however_the_text_is_cut(pieces, stops):
     sent += matcher.flush()
     for end in range(len(text) + 1):
         if lengths := [len(stop) for stop in stops if stop and text[:end].endswith(stop)]:
-            assert (sent, matcher.matched) == (text[: end - max(lengths)], True)
+            assert (sent, bool(matcher.matched)) == (text[: end - max(lengths)], True)
             return
-    assert (sent, matcher.matched) == (text, False)
+    assert (sent, bool(matcher.matched)) == (text, False)
 
 
 def reply_to(*texts, stops, finish_reason=None):
@@ -126,24 +128,27 @@ FANCY = """{{ bos_token }}
 def test_prompts_have_one_bos_and_the_ids_of_transformers(tiny_model, template):
     codec = Codec(load_text_files(ModelFolder(tiny_model), template))
     oracle = AutoTokenizer.from_pretrained(tiny_model)
-    chat = codec.encode_chat(MESSAGES, limit=1000)
+    chat = codec.encode(codec.render(Chat(MESSAGES)), 1000, "messages", add_special_tokens=False)
     assert chat == oracle.apply_chat_template(
         MESSAGES, chat_template=template, add_generation_prompt=True, return_dict=False
     )
     assert (chat.count(BOS), chat.count(EOS)) == (1, template is not None)
-    assert codec.encode_text("the race", limit=1000) == oracle("the race").input_ids
-    assert codec.encode_text("", limit=1000) == [BOS]
+    assert codec.encode("the race", 1000, "prompt", True) == oracle("the race").input_ids
+    assert codec.encode("", 1000, "prompt", True) == [BOS]
 
 
 def test_truncation_left_in_a_tokenizer_cuts_no_prompt(model_copy):
     cut = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     edit_json(model_copy / "tokenizer.json", truncation=cut)
-    assert len(Codec(load_text_files(ModelFolder(model_copy))).encode_text("Q" * 9, 100)) == 10
+    assert (
+        len(Codec(load_text_files(ModelFolder(model_copy))).encode("Q" * 9, 100, "prompt", True))
+        == 10
+    )
 
 
 def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenized():
     with pytest.raises(ContextLengthExceeded, match="1000000 characters"):
-        CODECS[BYTES].encode_text("x" * 10**6, limit=1024)
+        CODECS[BYTES].encode("x" * 10**6, 1024, "prompt", True)
 
 
 def test_templates_that_are_broken_or_reach_outside_are_refused(tiny_model):
@@ -151,4 +156,4 @@ def test_templates_that_are_broken_or_reach_outside_are_refused(tiny_model):
         Codec(load_text_files(ModelFolder(tiny_model), "{{ a }}\n{% if %}"))
     codec = Codec(load_text_files(ModelFolder(tiny_model), "{{ messages.__class__.__mro__ }}"))
     with pytest.raises(RequestError, match="unsafe"):
-        codec.encode_chat(MESSAGES, limit=1000)
+        codec.render(Chat(MESSAGES))

@@ -1,4 +1,4 @@
-"""Every failure, in OpenAI's envelope."""
+"""Every failure, in the envelope of the dialect that it is for."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
 from baton.runtime.errors import (
@@ -40,6 +40,15 @@ class Refusal(HTTPException):
 
 _STATUSES: dict[type[RequestError], int] = {ModelNotFound: 404, Conflict: 409}
 
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "The request is wrong."},
     "5XX": {"model": ErrorBody, "description": "No worker could serve it."},
@@ -70,16 +79,30 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
     return status, ErrorBody(error=ErrorDetail(message=message, type=kind, param=param, code=code))
 
 
-async def respond(_: Request, error: Exception) -> JSONResponse:
-    return to_response(error)
+def as_anthropic(status: int, body: ErrorBody) -> dict[str, Any]:
+    kind = _ANTHROPIC_KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": body.error.message}}
 
 
-def to_response(error: Exception) -> JSONResponse:
+async def respond(request: Request, error: Exception) -> JSONResponse:
+    return to_response(error, request.scope["path"])
+
+
+def to_response(error: Exception, path: str) -> JSONResponse:
     status, body = describe(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, Overloaded):
         headers = {"Retry-After": str(error.retry_after_s)}
-    return JSONResponse(body.model_dump(), status, headers)
+    is_anthropic = path.startswith("/v1/messages")
+    return JSONResponse(
+        as_anthropic(status, body) if is_anthropic else body.model_dump(), status, headers
+    )
+
+
+def explain(error: ValidationError) -> RequestError:
+    """For a body that did not come over HTTP."""
+    problem = error.errors()[0]
+    return _explain({**problem, "loc": ("body", *problem["loc"])})
 
 
 def _explain(problem: Mapping[str, Any]) -> RequestError:

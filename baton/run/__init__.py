@@ -1,0 +1,1 @@
+"""`baton run`: chatting in the terminal, and batches. It is a client of the HTTP API."""

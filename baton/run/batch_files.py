@@ -1,0 +1,129 @@
+"""The input and output of a batch: JSON Lines in the format of OpenAI's Batch API."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from baton.runtime.errors import SettingsError
+from baton.runtime.text_encoding import decode_text, is_utf16
+
+Json = dict[str, Any]
+
+ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+_PREFIX = "batch_req_"
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    id: str  # From its content, so that a result is known for its own however the file is edited.
+    number: int
+    custom_id: Any
+    route: str = ""
+    body: Json | None = None
+    problem: str | None = None
+
+
+def read_lines(content: bytes, name: str) -> list[Line]:
+    """Blank lines are skipped. One that is no request has a `problem`."""
+    lines, seen, repeats = [], set[str](), dict[bytes, int]()
+    for number, raw in enumerate(_as_utf8(content, name).splitlines(), 1):
+        if raw := raw.removeprefix(codecs.BOM_UTF8).strip():  # Files may have been joined.
+            repeats[raw] = repeats.get(raw, 0) + 1
+            id_ = _PREFIX + blake2b(b"%d %s" % (repeats[raw], raw), digest_size=12).hexdigest()
+            lines.append(_read_line(raw, id_, number, seen))
+    return lines
+
+
+def _as_utf8(content: bytes, name: str) -> bytes:
+    """A stray byte in UTF-8 spoils only its own line, so that is left to be found there."""
+    if is_utf16(content) or b"\0" in content[:64]:
+        return decode_text(content, name, SettingsError).encode()
+    return content
+
+
+def _read_line(raw: bytes, id_: str, number: int, seen: set[str]) -> Line:
+    try:
+        raw.decode()
+        fields = from_json(raw, allow_inf_nan=False)
+    except UnicodeDecodeError:
+        return Line(id_, number, None, problem="it is not UTF-8")
+    except ValueError as error:
+        return Line(id_, number, None, problem=f"it is not JSON on one line ({error})")
+    if not isinstance(fields, dict):
+        return Line(id_, number, None, problem="it is not a JSON object")
+    custom_id, body, route = fields.get("custom_id"), fields.get("body"), fields.get("url")
+    problem = None
+    if type(custom_id) not in (str, int):
+        problem = "it needs a custom_id"
+    elif str(custom_id) in seen:
+        problem = "an earlier line has the same custom_id"
+    elif route not in ROUTES or fields.get("method") not in (None, "POST"):
+        problem = f"its method must be POST, and its url one of {', '.join(ROUTES)}"
+    elif not isinstance(body, dict):
+        problem = "its body must be an object"
+    seen.add(str(custom_id))
+    return Line(id_, number, custom_id, str(route), body, problem)
+
+
+def result(line: Line, status: int, request_id: str | None, body: Any) -> Json:
+    response = {"status_code": status, "request_id": request_id, "body": body}
+    return {"id": line.id, "custom_id": line.custom_id, "response": response, "error": None}
+
+
+def failure(line: Line, code: str, message: str) -> Json:
+    error = {"code": code, "message": f"line {line.number}: {message}"}
+    return {"id": line.id, "custom_id": line.custom_id, "response": None, "error": error}
+
+
+def to_line(record: Json) -> str:
+    return json.dumps(record) + "\n"  # In ASCII, since some readers split lines at U+2028 too.
+
+
+def resume(output: Path, lines: list[Line]) -> set[str]:
+    """The ids of the lines that have succeeded. Other records of an earlier run are taken out.
+
+    Raises `SettingsError` rather than drop a success that is not this input's, or another's file.
+    """
+    ids, kept = {line.id for line in lines}, dict[str, Json]()
+    for record in _earlier_records(output):
+        if not record.get("error"):
+            if record["id"] not in ids:
+                raise SettingsError(
+                    f"{output} has a result for custom_id {record.get('custom_id')!r}, whose line "
+                    "has changed or gone; give another --output, or remove that result"
+                )
+            kept[record["id"]] = record
+    target = output.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    draft.touch(target.stat().st_mode & 0o777)
+    with draft.open("w") as file:
+        file.writelines(map(to_line, kept.values()))
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(target)
+    return set(kept)
+
+
+def _earlier_records(output: Path) -> Iterator[Json]:
+    start = to_line({"id": _PREFIX}).encode()[:-3]
+    for raw in _as_utf8(output.read_bytes(), str(output)).splitlines(keepends=True):
+        if not (text := raw.removeprefix(codecs.BOM_UTF8).strip()):
+            continue
+        try:
+            record = json.loads(text)
+        except ValueError:
+            if not raw.endswith(b"\n") and start.startswith(text[: len(start)]):
+                return  # The run was killed as it wrote this.
+            record = None
+        if not (isinstance(record, dict) and str(record.get("id")).startswith(_PREFIX)):
+            raise SettingsError(
+                f"{output} holds something other than results; give another --output"
+            )
+        yield record

@@ -1,0 +1,81 @@
+"""How `LLM` is to generate, under vLLM's names."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from baton.frontend.dialects import errors
+from baton.frontend.dialects.openai_bodies import CompletionBody
+from baton.frontend.text.ask import MAX_LOGPROBS, Ask
+from baton.runtime.errors import RequestError
+
+
+@dataclass
+class StructuredOutputsParams:
+    """Give one of them."""
+
+    json: dict[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """The fields mean what they do in the HTTP API. None leaves one to the model's defaults."""
+
+    n: int = 1
+    temperature: float | None = 1.0
+    top_p: float | None = 1.0
+    top_k: int | None = 0
+    min_p: float | None = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = 1.0
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    max_tokens: int | None = 16  # None, or one past the context: up to the context's end.
+    min_tokens: int = 0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    skip_special_tokens: bool = True
+    structured_outputs: StructuredOutputsParams | None = None
+
+    def __post_init__(self) -> None:
+        self.to_ask()  # A mistake is raised where it is made.
+
+    def to_ask(self) -> Ask:
+        """With an empty prompt. Raises `RequestError`."""
+        fields = asdict(self) | {"prompt": "", "prompt_logprobs": None}
+        fields["logit_bias"] = {str(token): bias for token, bias in (self.logit_bias or {}).items()}
+        fields["stop_token_ids"] = list(self.stop_token_ids or ())
+        if not isinstance(self.stop, str):
+            fields["stop"] = list(self.stop or ())
+        try:
+            ask = CompletionBody.model_validate(fields).to_ask()
+        except ValidationError as error:
+            raise errors.explain(error) from None
+        if self.max_tokens == 0:
+            raise RequestError("max_tokens must be at least 1", "max_tokens")
+        if self.prompt_logprobs not in (None, *range(MAX_LOGPROBS + 1)):
+            raise RequestError(f"prompt_logprobs must be 0 to {MAX_LOGPROBS}", "prompt_logprobs")
+        counts = [count for count in (self.logprobs, self.prompt_logprobs) if count is not None]
+        return replace(
+            ask,
+            max_tokens=None,
+            soft_max_tokens=self.max_tokens,
+            num_logprobs=max(counts, default=None),
+            scores_prompt=self.prompt_logprobs is not None,
+        )
+
+
+def model_defaults() -> SamplingParams:
+    return SamplingParams(
+        temperature=None, top_p=None, top_k=None, min_p=None, repetition_penalty=None
+    )

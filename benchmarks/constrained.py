@@ -1,0 +1,49 @@
+"""What a JSON Schema costs a server that is kept busy."""
+
+from collections.abc import Mapping
+from functools import partial
+from itertools import count
+from statistics import median
+
+import uvloop
+from mock_cluster import MODEL, random_texts
+from operating import running_cluster
+from turns import ratio_text, table, take_turns
+
+from baton.planner.load import Call, Target, closed_loop, measure
+
+_STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 16, 16, 64
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "role": {"enum": ["runner", "coach", "judge"]},
+        "notes": {"type": "array", "items": {"type": "string", "maxLength": 40}},
+    },
+    "required": ["name", "age", "role", "notes"],
+    "additionalProperties": False,
+}
+_SCHEMA = {"type": "array", "items": _PERSON, "minItems": 20}  # So that no reply ends early.
+_seeds = count()
+
+
+def _tokens_per_s(url: str, fields: Mapping[str, object]) -> float:
+    texts = random_texts(_STREAMS, _PROMPT_TOKENS, next(_seeds))
+    workload = closed_loop((Call(text, _OUTPUT_TOKENS) for text in texts), _STREAMS)
+    target = Target(url, MODEL, extra_body={"temperature": 1, **fields})
+    return uvloop.run(measure(target, workload)).checked().output_tokens_per_s
+
+
+def compare(rounds: int) -> str:
+    rows = []
+    for name, flags in ("Default", ()), ("int8", ("--quantization=int8",)):
+        with running_cluster("--prefill=0", *flags) as server:
+            runs = {
+                "plain": partial(_tokens_per_s, server.url, {}),
+                "schema": partial(_tokens_per_s, server.url, {"guided_json": _SCHEMA}),
+            }
+            rates = take_turns(runs, 2 * rounds)
+        medians = (f"{median(each):.0f}" for each in rates.values())
+        rows.append([name, *medians, ratio_text(rates["schema"], rates["plain"])])
+    return table(["Tokens per second", "Plain", "With the schema", "Ratio"], rows)

@@ -1,0 +1,81 @@
+"""The routes that generate, one for each dialect."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from baton.frontend import attributes
+from baton.frontend.dialects import schemas
+from baton.frontend.dialects.anthropic_bodies import MessagesBody
+from baton.frontend.dialects.anthropic_replies import MessagesReply
+from baton.frontend.dialects.fields import Body
+from baton.frontend.dialects.openai_bodies import ChatBody, CompletionBody
+from baton.frontend.dialects.openai_replies import ChatReply, CompletionReply
+from baton.frontend.dialects.reply import Reply
+from baton.frontend.dialects.responses_bodies import ResponsesBody
+from baton.frontend.dialects.responses_replies import ResponsesReply
+from baton.frontend.dispatch import Dispatcher
+from baton.frontend.generation import Generation
+from baton.frontend.history import Record
+from baton.frontend.http.intake import JsonRoute
+from baton.frontend.text.ask import Ask, Chat
+from baton.frontend.text.lanes import Lanes
+from baton.runtime import tracing
+
+
+def generation_routes(dispatcher: Dispatcher, lanes: Lanes) -> APIRouter:
+    routes = APIRouter(prefix="/v1", route_class=JsonRoute)
+
+    async def reply(kind: type[Reply], body: Body, http: Request) -> Reply:
+        record = Record(http.scope["request_id"])
+        with dispatcher.monitor.receiving(record):
+            ask, model = body.to_ask(), dispatcher.catalog.find(body.model)
+            record.model = model.names[0]
+            _describe_in_trace(ask, record)
+            with tracing.span("tokenize"):
+                jobs = await lanes.make_jobs(model.codec, model.limits(), ask, record.id)
+        return kind(Generation(dispatcher, model, jobs, record), body)
+
+    @routes.post("/chat/completions", **_described("OpenAI", schemas.ChatCompletion))
+    async def create_chat_completion(body: ChatBody, http: Request) -> Response:
+        """Answer a conversation."""
+        return await reply(ChatReply, body, http)
+
+    @routes.post("/completions", **_described("OpenAI", schemas.Completion))
+    async def create_completion(body: CompletionBody, http: Request) -> Response:
+        """Continue or score texts."""
+        return await reply(CompletionReply, body, http)
+
+    @routes.post("/responses", **_described("OpenAI", schemas.Response))
+    async def create_response(body: ResponsesBody, http: Request) -> Response:
+        """Answer a conversation. Nothing is stored."""
+        return await reply(ResponsesReply, body, http)
+
+    @routes.post("/messages", **_described("Anthropic", schemas.Message))
+    async def create_message(body: MessagesBody, http: Request) -> Response:
+        """Answer a conversation. Errors have Anthropic's shape."""
+        return await reply(MessagesReply, body, http)
+
+    return routes
+
+
+def _described(tag: str, schema: type[BaseModel]) -> dict[str, Any]:
+    text = "The reply. With `stream`, it comes as server-sent events."
+    success = {"model": schema, "description": text, "content": {"text/event-stream": {}}}
+    return {"tags": [tag], "responses": {200: success}}
+
+
+def _describe_in_trace(ask: Ask, record: Record) -> None:
+    tracer, _, span = tracing.current()
+    prompt = ask.prompts[0]
+    operation = "chat" if isinstance(prompt, Chat) else "text_completion"
+    span.update_name(f"{operation} {record.model}")
+    span.set_attribute("gen_ai.operation.name", operation)
+    if tracer.captures_text and span.is_recording():
+        messages = (
+            prompt.messages
+            if isinstance(prompt, Chat)
+            else [{"role": "user", "content": str(prompt)}]
+        )
+        tracing.annotate(span, attributes.of_input(messages))

@@ -1,0 +1,130 @@
+"""The routes that tell of a model and its tokens, and generate nothing."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+
+from baton.frontend.catalog import Catalog, ServedModel
+from baton.frontend.dialects.anthropic_bodies import CountBody
+from baton.frontend.dialects.fields import Fields, Items
+from baton.frontend.dialects.openai_bodies import ChatFields
+from baton.frontend.http.intake import JsonRoute
+from baton.frontend.text.ask import Chat
+from baton.frontend.text.lanes import Lanes, size_of
+from baton.runtime.errors import RequestError
+
+# Clients count tokens to find out how much to cut, so the context cannot be the limit here.
+_MOST_TOKENS = 1 << 18
+
+
+class ModelEntry(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "baton"
+    max_model_len: int | None
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelEntry]
+
+
+class TextToTokenize(Fields):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello!"}]})
+
+    model: str | None = Field(None, max_length=4096)
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class ChatToTokenize(ChatFields):
+    model: str | None = Field(None, max_length=4096)
+    add_special_tokens: bool = False
+
+
+def chat_or_text(body: Any) -> str:
+    return "<chat>" if isinstance(body, dict) and body.get("messages") is not None else "<text>"
+
+
+TokenizeBody = Annotated[
+    Annotated[TextToTokenize, Tag("<text>")] | Annotated[ChatToTokenize, Tag("<chat>")],
+    Discriminator(chat_or_text),
+]
+
+
+class Tokens(BaseModel):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeBody(Fields):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [40, 41, 42]}]})
+
+    model: str | None = Field(None, max_length=4096)
+    tokens: Items[int]
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+class TokenCount(BaseModel):
+    input_tokens: int
+
+
+def model_routes(catalog: Catalog, lanes: Lanes) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute)
+
+    async def encode(model: ServedModel, prompt: Chat | str, adds_special: bool) -> Sequence[int]:
+        codec, limit = model.codec, max(model.limits().max_model_len, _MOST_TOKENS)
+
+        def work() -> list[int]:
+            if isinstance(prompt, str):
+                return codec.encode(prompt, limit, "prompt", adds_special)
+            return codec.encode(codec.render(prompt), limit, "messages", adds_special)
+
+        return await lanes.run(size_of(prompt), work)
+
+    @routes.get("/v1/models", tags=["OpenAI"])
+    async def list_models() -> ModelList:
+        ready_first = sorted(catalog.current(), key=lambda model: not model.is_ready)
+        return ModelList(data=[_entry(model) for model in ready_first])
+
+    @routes.get("/v1/models/{name:path}", tags=["OpenAI"])
+    async def retrieve_model(name: str) -> ModelEntry:
+        return _entry(catalog.find(name))
+
+    @routes.post("/v1/messages/count_tokens", tags=["Anthropic"])
+    async def count_tokens(body: CountBody) -> TokenCount:
+        tokens = await encode(catalog.find(body.model), body.to_chat(), adds_special=False)
+        return TokenCount(input_tokens=len(tokens))
+
+    @routes.post("/tokenize", tags=["Tokens"])
+    async def tokenize(body: TokenizeBody) -> Tokens:
+        """A text, or a conversation as its template writes it."""
+        model = catalog.find(body.model)
+        limit = model.limits().max_model_len
+        prompt = body.to_chat() if isinstance(body, ChatToTokenize) else body.prompt
+        tokens = list(await encode(model, prompt, body.add_special_tokens))
+        return Tokens(tokens=tokens, count=len(tokens), max_model_len=limit)
+
+    @routes.post("/detokenize", tags=["Tokens"])
+    async def detokenize(body: DetokenizeBody) -> Detokenized:
+        """Special tokens are written out."""
+        model, tokens = catalog.find(body.model), body.tokens
+        size = model.limits().vocab_size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise RequestError(f"this model's token ids are 0 to {size - 1}", "tokens")
+        return Detokenized(prompt=await lanes.run(len(tokens), partial(model.codec.decode, tokens)))
+
+    return routes
+
+
+def _entry(model: ServedModel) -> ModelEntry:
+    limit = model.limits().max_model_len if model.is_ready else None
+    return ModelEntry(id=model.names[0], created=model.created, max_model_len=limit)

@@ -1,0 +1,161 @@
+"""One grammar for a whole reply: its reasoning, its tool calls, and the shape of its answer."""
+
+import json
+from contextlib import suppress
+
+from llguidance import grammar_from, regex_to_lark
+from pydantic_core import from_json
+
+from baton.frontend.text import canary, reasoning
+from baton.frontend.text.ask import Json, Shape, Tool, Toolbox
+from baton.frontend.text.reasoning import Thinking
+from baton.frontend.text.tool_formats import ToolFormat
+from baton.runtime.errors import RequestError, one_line
+from baton.runtime.grammars import Grammars
+
+MAX_CHARACTERS = 256 << 10
+
+# Left free, blank space is something that a model can write for ever.
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": False,
+    "coerce_one_of": False,
+}
+
+
+class GrammarWriter:
+    """Use it once. It blocks, and raises `RequestError` for what cannot be enforced."""
+
+    def __init__(self, grammars: Grammars) -> None:
+        self._grammars = grammars
+        self._rules = ["ANY: /(?s:.*)/", "SPACE: /[ \\n]{1,2}/"]
+        self._parts: list[tuple[Json, str]] = []  # Grammars within, each with the field to blame.
+
+    def write(
+        self,
+        shape: Shape | None,
+        toolbox: Toolbox | None,
+        form: ToolFormat,
+        thinking: Thinking | None,
+    ) -> str:
+        """Without a shape, there must be a toolbox."""
+        ways = []
+        if toolbox:
+            ways.append(self._calls(toolbox, form, may_talk=not (toolbox.must_call or shape)))
+        if shape and not (toolbox and toolbox.must_call):
+            ways.append(self._part(_shape_grammar(shape), shape.param))
+        self._rules += [f"answer: {' | '.join(ways)}", f"start: {self._thought(thinking)} answer"]
+        main = {"name": "main", "lark_grammar": "\n".join(self._rules)}
+        grammar = json.dumps({"grammars": [main, *(part for part, _ in self._parts)]})
+        param = shape.param if shape else "tools"
+        if len(grammar) > MAX_CHARACTERS:
+            size = f"{len(grammar):,} characters; the limit is {MAX_CHARACTERS:,}"
+            raise RequestError(f"{param} makes a grammar of {size}", param)
+        parts = [(json.dumps({"grammars": [part]}), blamed) for part, blamed in self._parts]
+        if not canary.survives([part for part, _ in parts]):
+            problem = f"nests too deeply, or takes over {canary.TIMEOUT_S} s to compile"
+            raise RequestError(f"{param} {problem}", param)
+        try:
+            self._grammars.check(grammar)
+        except RequestError:
+            for part, blamed in parts:
+                self._check(part, blamed)
+            self._check(grammar, param)
+        return grammar
+
+    def _check(self, grammar: str, param: str) -> None:
+        try:
+            self._grammars.check(grammar)
+        except RequestError as error:
+            raise RequestError(f"{param} cannot be enforced: {error}", param) from error
+
+    def _thought(self, thinking: Thinking | None) -> str:
+        if thinking is None:
+            return ""
+        rest = f"{self._text_up_to(reasoning.CLOSE)} SPACE?"
+        return rest if thinking == "begun" else f"({self._mark(reasoning.OPEN)} {rest})?"
+
+    def _calls(self, toolbox: Toolbox, form: ToolFormat, may_talk: bool) -> str:
+        calls = [
+            self._call(tool, form, f"tools[{index}]", tool.is_strict or toolbox.must_call)
+            for index, tool in enumerate(toolbox.tools)
+            if toolbox.only in (None, tool.name)
+        ]
+        self._rules.append(f"call: {' | '.join(calls)}")
+        opener = self._mark(form.opener)
+
+        def repeated(one: str, between: str) -> str:
+            return f"{one} ({between} {one})*" if toolbox.allows_several else one
+
+        if form.is_bare:
+            rest = repeated("call", '"; "')
+            return f"{rest} | /[^{{ \\n](?s:.*)/" if may_talk else rest
+        if form.closer:
+            rest = repeated(f'"\\n" call "\\n" {self._mark(form.closer)}', f'"\\n" {opener}')
+        elif form.is_listed:
+            rest = '" "? "[" ' + repeated("call", '", "') + ' "]"'
+        else:
+            rest = repeated("call", opener)
+        return f"ANY | {self._text_up_to(form.opener)} {rest}" if may_talk else f"{opener} {rest}"
+
+    def _call(self, tool: Tool, form: ToolFormat, param: str, is_bound: bool) -> str:
+        schema: Json = {"type": "object"}
+        if is_bound:
+            schema |= tool.parameters or {"properties": {}}
+            if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+                schema.setdefault("additionalProperties", False)  # No function wants any.
+        arguments = self._part(_json_grammar(schema), param)
+        if form.name_end:
+            return f"{json.dumps(tool.name)} {self._mark(form.name_end)} {arguments}"
+        head = f'{{"name": {json.dumps(tool.name)}, "{form.arguments_key}": '
+        return f'{json.dumps(head)} {arguments} "}}"'
+
+    def _part(self, grammar: Json, param: str) -> str:
+        self._parts.append((grammar | {"name": (name := f"part{len(self._parts)}")}, param))
+        return f"@{name}"
+
+    def _mark(self, text: str) -> str:
+        """As a special token where it is one, since no text matches those."""
+        vocabulary = self._grammars.vocabulary()
+        tokens = vocabulary.tokenize_str(text, parse_special=True)
+        is_special = len(tokens) == 1 and vocabulary.is_special_token(tokens[0])
+        return f"<[{tokens[0]}]>" if is_special else json.dumps(text)
+
+    def _text_up_to(self, text: str) -> str:
+        if not (mark := self._mark(text)).startswith('"'):
+            return f"ANY {mark}"
+        self._rules.append(f"{(name := f'until{len(self._rules)}')}[lazy]: ANY {mark}")
+        return name
+
+
+def _shape_grammar(shape: Shape) -> Json:
+    if shape.kind == "json":
+        return _json_grammar(_read_schema(shape))
+    if len(str(shape.content)) > MAX_CHARACTERS:
+        problem = f"{shape.param} is over the limit of {MAX_CHARACTERS:,} characters"
+        raise RequestError(problem, shape.param)
+    if shape.kind == "choice":
+        texts = (json.dumps(text, ensure_ascii=False) for text in shape.content)
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(texts)}"}
+    if shape.kind == "regex":  # Left alone, `\d` would take the digits of every script.
+        return {"lark_grammar": f"start: /{regex_to_lark(shape.content, 'd')}/"}
+    try:
+        return {"lark_grammar": grammar_from("grammar", shape.content)}
+    except ValueError as error:
+        raise RequestError(f"{shape.param}: {one_line(error)[:500]}", shape.param) from error
+
+
+def _read_schema(shape: Shape) -> Json:
+    """vLLM's clients may send it as text."""
+    schema = shape.content
+    with suppress(ValueError):
+        schema = from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+    if not isinstance(schema, dict):
+        raise RequestError(f"{shape.param} must be a JSON Schema, which is an object", shape.param)
+    return schema
+
+
+def _json_grammar(schema: Json) -> Json:
+    return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}

@@ -1,0 +1,160 @@
+"""From what a client asks to requests in tokens. Whatever can be refused is refused here."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+from baton.frontend.text import reasoning
+from baton.frontend.text.ask import Ask, Chat, Prompt, Toolbox
+from baton.frontend.text.codec import Codec
+from baton.frontend.text.constraints import GrammarWriter
+from baton.frontend.text.reasoning import ReasoningSplitter, Thinking
+from baton.frontend.text.reply import Refinements, ReplyText
+from baton.frontend.text.scoring import Scorekeeper
+from baton.frontend.text.tool_calls import CallParser
+from baton.runtime.cards import ModelCard
+from baton.runtime.errors import RequestError
+from baton.runtime.requests import Request, Sampling, check_fits
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One choice for one prompt."""
+
+    request: Request
+    reply: ReplyText
+    text: str | None  # Of the prompt, unless it came as tokens.
+
+
+@dataclass(frozen=True, slots=True)
+class _Encoded:
+    tokens: Sequence[int]
+    text: str | None = None
+    continues: bool = True  # Whether the reply goes on from text of the client's.
+    thinking: Thinking | None = None
+    toolbox: Toolbox | None = None
+
+
+def make_jobs(codec: Codec, model: ModelCard, ask: Ask, id_: str) -> list[Job]:
+    """Prompt by prompt, and each one's choices in order. It blocks."""
+    _check(model, ask)
+    jobs: list[Job] = []
+    for prompt in ask.prompts:
+        encoded = _encode(codec, prompt, model.max_model_len, ask.param)
+        request = _request(codec, model, ask, encoded, id_)
+        for choice, reply in enumerate(_replies(codec, ask, encoded)):
+            if jobs:
+                sampling = replace(request.sampling, choice=choice)
+                request = replace(request, id=f"{id_}+{len(jobs)}", sampling=sampling)
+            jobs.append(Job(request, reply, encoded.text))
+    return jobs
+
+
+def is_light(ask: Ask) -> bool:
+    """Whether its jobs can be made on the event loop."""
+    is_plain = not (ask.shape or ask.echoes or ask.num_logprobs is not None)
+    return is_plain and len(ask.prompts) == 1 and not isinstance(ask.prompts[0], Chat | str)
+
+
+def _check(model: ModelCard, ask: Ask) -> None:
+    for param, tokens in ("logit_bias", ask.logit_bias), ("stop_token_ids", ask.stop_token_ids):
+        if (wrong := next((t for t in tokens if not 0 <= t < model.vocab_size), None)) is not None:
+            problem = (
+                f"{param} holds token id {wrong}; this model's are 0 to {model.vocab_size - 1}"
+            )
+            raise RequestError(problem, param)
+    if ask.max_tokens is not None and ask.min_tokens > ask.max_tokens:
+        problem = f"min_tokens is {ask.min_tokens}, above the limit of {ask.max_tokens} tokens"
+        raise RequestError(problem, "min_tokens")
+
+
+def _encode(codec: Codec, prompt: Prompt, limit: int, param: str) -> _Encoded:
+    if isinstance(prompt, str):
+        return _Encoded(codec.encode(prompt, limit, param, add_special_tokens=True), prompt)
+    if not isinstance(prompt, Chat):
+        return _Encoded(prompt)
+    if (box := prompt.toolbox) and box.only and all(t.name != box.only for t in box.tools):
+        raise RequestError(f"tool_choice names {box.only[:100]}, which is no tool", "tool_choice")
+    text, continues = codec.render(prompt), prompt.continue_final_message
+    thinking = reasoning.thinking_after(text) if codec.can_reason else None
+    if continues and codec.can_reason:
+        last = prompt.messages[-1]["content"]
+        thinking = "begun" if last.rfind(reasoning.OPEN) > last.rfind(reasoning.CLOSE) else None
+    tokens = codec.encode(text, limit, param, add_special_tokens=False)
+    return _Encoded(tokens, text, continues, thinking, prompt.toolbox)
+
+
+def _request(codec: Codec, model: ModelCard, ask: Ask, prompt: _Encoded, id_: str) -> Request:
+    check_fits(model, prompt.tokens, ask.max_tokens or 1, ask.param)
+    room = model.max_model_len - len(prompt.tokens)
+    max_tokens = (
+        min(ask.soft_max_tokens or room, room) if ask.max_tokens is None else ask.max_tokens
+    )
+    grammar = _grammar(codec, ask, prompt)
+    # A grammar that is at its end allows nothing but the end of the text.
+    ends = frozenset[int]() if ask.ignore_eos and not grammar else codec.eos_token_ids
+    return Request(
+        id=id_,
+        prompt=prompt.tokens,
+        sampling=_sampling(codec, ask),
+        max_tokens=max(1, max_tokens),
+        stop_token_ids=ends.union(ask.stop_token_ids),
+        cache_salt=ask.cache_salt,
+        priority=ask.priority,
+        min_tokens=ask.min_tokens,
+        logit_bias=ask.logit_bias,
+        grammar=grammar,
+        num_logprobs=ask.num_logprobs,
+        scores_prompt=ask.scores_prompt,
+    )
+
+
+def _sampling(codec: Codec, ask: Ask) -> Sampling:
+    """Without a seed from the client, one is drawn here, so that no worker has to."""
+    fields: dict[str, Any] = dict(codec.sampling_defaults)
+    fields |= {name: value for name, value in ask.sampling.items() if value is not None}
+    fields["top_k"] = max(0, int(fields.get("top_k", 0)))
+    return Sampling(**fields, seed=secrets.randbits(64) if ask.seed is None else ask.seed % 2**64)
+
+
+def _grammar(codec: Codec, ask: Ask, prompt: _Encoded) -> str:
+    box = prompt.toolbox
+    if not (ask.shape or (box and (box.must_call or any(t.is_strict for t in box.tools)))):
+        return ""
+    if not codec.eos_token_ids:
+        problem = "this model has no end-of-text token, so its output cannot be constrained"
+        raise RequestError(problem, ask.shape.param if ask.shape else "tools")
+    return GrammarWriter(codec.grammars).write(ask.shape, box, codec.tool_format, prompt.thinking)
+
+
+def _replies(codec: Codec, ask: Ask, prompt: _Encoded) -> Iterator[ReplyText]:
+    form, box, thinking = codec.tool_format, prompt.toolbox, prompt.thinking
+    marks = [reasoning.OPEN, reasoning.CLOSE] if thinking else []
+    marks += [form.opener, form.closer, form.name_end] if box else []
+    echo, places = _echo(codec, prompt) if ask.echoes or ask.scores_prompt else ("", [])
+    is_mute, scores = ask.max_tokens == 0, ask.num_logprobs is not None
+    for _ in range(ask.n):
+        more = None
+        if marks or ask.echoes or is_mute or scores or ask.min_tokens:
+            more = Refinements(echo if ask.echoes else "", is_mute, ask.min_tokens)
+            more.splitter = ReasoningSplitter(thinking) if thinking else None
+            more.parser = CallParser(form, box) if box else None
+            if scores:
+                more.scorekeeper = Scorekeeper(codec.speller(), places, len(more.echo))
+        shown = marks if ask.skips_special_tokens else None
+        detokenizer = codec.detokenizer(continues_prompt=prompt.continues, shown=shown)
+        yield ReplyText(detokenizer, ask.stops, more)
+
+
+def _echo(codec: Codec, prompt: _Encoded) -> tuple[str, list[tuple[int, int]]]:
+    """The prompt's text, and each of its tokens with its offset."""
+    for shown in None, ():  # Special tokens are in the client's text only if it wrote them out.
+        detokenizer = codec.detokenizer(continues_prompt=False, shown=shown)
+        texts = [*map(detokenizer.push, prompt.tokens), detokenizer.flush()]
+        if "".join(texts) == prompt.text:
+            break
+    offsets = accumulate(map(len, texts), initial=0)
+    text = "".join(texts) if prompt.text is None else prompt.text
+    return text, list(zip(prompt.tokens, offsets, strict=False))

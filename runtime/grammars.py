@@ -1,0 +1,49 @@
+"""llguidance, for one tokenizer. Every method blocks."""
+
+import threading
+from functools import lru_cache
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from baton.runtime.errors import RequestError, one_line
+from baton.runtime.text_files import TextFiles
+
+_NUM_KEPT = 16
+
+
+class Grammars:
+    def __init__(self, files: TextFiles) -> None:
+        """Reading the vocabulary holds the GIL for up to seconds, so it cannot wait for a request."""
+        self._lock, self._compiled = threading.Lock(), lru_cache(_NUM_KEPT)(self._compile)
+        self._vocabulary: LLTokenizer | str
+        ends = sorted(id_ for id_ in files.eos_token_ids if id_ < files.num_token_ids)
+        try:
+            self._vocabulary = LLTokenizer(
+                files.tokenizer.to_str(), files.num_token_ids, ends or None
+            )
+        except ValueError as error:
+            self._vocabulary = f"this model's tokenizer cannot be constrained: {one_line(error)}"
+
+    def vocabulary(self) -> LLTokenizer:
+        """Raises `RequestError` if llguidance cannot read this kind of tokenizer."""
+        if isinstance(self._vocabulary, str):
+            raise RequestError(self._vocabulary)
+        return self._vocabulary
+
+    def check(self, grammar: str) -> None:
+        """Raises `RequestError` unless all of it can be enforced."""
+        self._compiled(grammar)
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        """At its start, for one sequence."""
+        compiled = self._compiled(grammar)
+        with self._lock:
+            return compiled.deep_copy()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # Much of the work, and some errors, wait for the first mask.
+        if problems := [matcher.get_error()] * matcher.is_error() or matcher.get_grammar_warnings():
+            raise RequestError(" ".join(problems[0].split())[:500])
+        return matcher

@@ -1,0 +1,232 @@
+"""The Responses and Messages APIs through their official clients, which validate strictly."""
+
+import anthropic
+import openai
+import pydantic
+import pytest
+
+from baton.frontend.dialects import schemas
+from support.scripts import HELLO, TOOLS, WEATHER, hermes, staged
+
+SCRIPT = (
+    f"<think>hm 🙂</think>Let me look.\n{hermes('weather', {'city': '東京'})}{hermes('time', {})}"
+)
+FLAT_TOOLS = [{"type": "function", **each["function"]} for each in TOOLS]
+CLAUDE_TOOLS = [
+    {
+        "name": "weather",
+        "description": WEATHER["description"],
+        "input_schema": WEATHER["parameters"],
+    },
+    {"name": "time", "input_schema": {"type": "object", "properties": {}}},
+]
+ASKING = {"model": "model", "messages": HELLO, "max_tokens": 300}
+
+
+class Verdict(pydantic.BaseModel):
+    is_fast: bool
+
+
+@pytest.fixture
+async def stage(tiny_model, tmp_path):
+    async with staged(tiny_model, tmp_path, "hermes", failover_timeout=0) as stage:
+        yield stage
+
+
+def without_ids(items):
+    return [
+        item.model_dump(
+            exclude={"id", "call_id", "parsed_arguments"}, exclude_none=True, warnings=False
+        )
+        for item in items
+    ]
+
+
+async def respond(stage, **fields):
+    fields = {"model": "model", "input": "the race"} | fields
+    plain = await stage.openai.responses.create(**fields)
+    async with stage.openai.responses.stream(**fields) as stream:
+        events = [event async for event in stream]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert without_ids(events[-1].response.output) == without_ids(plain.output)
+    done = [event.item for event in events if event.type == "response.output_item.done"]
+    assert without_ids(done) == without_ids(plain.output)
+    deltas = [event.delta for event in events if event.type == "response.output_text.delta"]
+    assert ("".join(deltas), events[-1].type) == (plain.output_text, f"response.{plain.status}")
+    return plain
+
+
+async def message(stage, **fields):
+    plain = await stage.anthropic.messages.create(**ASKING | fields)
+    async with stage.anthropic.messages.stream(**ASKING | fields) as stream:
+        streamed = await stream.get_final_message()
+    assert without_ids(streamed.content) == without_ids(plain.content)
+    assert (streamed.stop_reason, streamed.usage.output_tokens) == (
+        plain.stop_reason,
+        plain.usage.output_tokens,
+    )
+    return plain
+
+
+async def test_a_response_has_reasoning_text_and_calls_and_takes_them_back(stage):
+    stage.says(SCRIPT)
+    reply = await respond(stage, tools=FLAT_TOOLS, instructions="Be brief.")
+    thought, _, weather, time = reply.output
+    assert (thought.content[0].text, reply.output_text) == ("hm 🙂", "Let me look.")
+    assert (weather.name, weather.arguments, time.arguments) == (
+        "weather",
+        '{"city": "東京"}',
+        "{}",
+    )
+    assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens
+    assert (await stage.http.get(f"/admin/requests/{reply.id}")).json()["outcome"] == "stop"
+
+    result = {"type": "function_call_output", "call_id": weather.call_id, "output": "Rain"}
+    await respond(stage, tools=FLAT_TOOLS, input=[*HELLO, *reply.output, result])
+    calls = [
+        {"id": "c", "function": {"name": c.name, "arguments": c.arguments}} for c in (weather, time)
+    ]
+    turns = [
+        {"role": "assistant", "content": "Let me look.", "tool_calls": calls},
+        {"role": "tool", "content": "Rain", "tool_call_id": weather.call_id},
+    ]
+    await stage.chat(tools=TOOLS, messages=HELLO + turns)
+    assert stage.prompts[-1] == stage.prompts[-3]
+
+
+async def test_a_response_can_be_cut_short_scored_parsed_or_forced(stage):
+    stage.says("the runner hands the baton")
+    reply = await respond(stage, max_output_tokens=2, top_logprobs=2)
+    assert (reply.incomplete_details.reason, reply.output[0].status) == (
+        "max_output_tokens",
+        "incomplete",
+    )
+    assert "".join(each.token for each in reply.output[0].content[0].logprobs) == reply.output_text
+    fields = {"model": "model", "input": "a", "reasoning": {"effort": "none"}}
+    assert isinstance(
+        (await stage.openai.responses.parse(**fields, text_format=Verdict)).output_parsed, Verdict
+    )
+    forced = await respond(
+        stage, **fields, tools=FLAT_TOOLS, tool_choice={"type": "function", "name": "time"}
+    )
+    assert [(item.name, item.arguments) for item in forced.output] == [("time", "{}")]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"background": True}, "background"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].name"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0]"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "input[0].content[0].type",
+        ),
+    ],
+)
+async def test_what_a_response_cannot_have_is_named(stage, fields, param):
+    with pytest.raises(openai.BadRequestError) as raised:
+        await stage.openai.responses.create(
+            **{"model": "model", "input": "a", "stream": True} | fields
+        )
+    assert raised.value.param == param
+
+
+async def test_a_message_has_thinking_text_and_calls_and_takes_them_back(stage):
+    stage.says(SCRIPT)
+    reply = await message(stage, tools=CLAUDE_TOOLS, system=[{"type": "text", "text": "Be brief."}])
+    thought, text, weather, time = reply.content
+    assert (thought.thinking, text.text, reply.stop_reason) == ("hm 🙂", "Let me look.", "tool_use")
+    assert (weather.name, weather.input, time.input) == ("weather", {"city": "東京"}, {})
+
+    results = [
+        {"type": "tool_result", "tool_use_id": weather.id, "content": "Rain"},
+        {"type": "text", "text": "So?"},
+    ]
+    turns = [
+        *HELLO,
+        {"role": "assistant", "content": reply.content},
+        {"role": "user", "content": results},
+    ]
+    usage = (await message(stage, tools=CLAUDE_TOOLS, messages=turns)).usage
+    assert f"</tool_call><|end|>tool: Rain{weather.id}<|end|>user: So?" in stage.prompts[-1]
+    counted = await stage.anthropic.messages.count_tokens(
+        model="model", tools=CLAUDE_TOOLS, messages=turns
+    )
+    assert counted.input_tokens == usage.input_tokens + usage.cache_read_input_tokens
+
+
+async def test_a_message_can_be_stopped_continued_parsed_or_forced(stage):
+    stage.says("the runner hands the baton")
+    reply = await message(stage, stop_sequences=["never", "nds t"], max_tokens=8000)
+    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
+        "the runner ha",
+        "stop_sequence",
+        "nds t",
+    )
+    assert (await message(stage, max_tokens=1)).stop_reason == "max_tokens"
+    await message(stage, messages=[*HELLO, {"role": "assistant", "content": "Well,"}])
+    assert stage.prompts[-1].endswith("assistant: Well,")
+    off = {"thinking": {"type": "disabled"}}
+    parsed = await stage.anthropic.messages.parse(**ASKING, **off, output_format=Verdict)
+    assert isinstance(parsed.parsed_output, Verdict)
+    forced = await message(
+        stage, **off, tools=CLAUDE_TOOLS, tool_choice={"type": "tool", "name": "time"}
+    )
+    assert [(block.name, block.input) for block in forced.content] == [("time", {})]
+
+
+async def test_errors_on_the_messages_routes_have_anthropics_shape(tiny_model, tmp_path):
+    image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
+    async with staged(tiny_model, tmp_path, "plain") as stage:
+        with pytest.raises(
+            anthropic.BadRequestError, match=r"messages\[0\].content\[0\]"
+        ) as raised:
+            await stage.anthropic.messages.create(**ASKING | {"messages": image})
+        assert (raised.value.body["type"], raised.value.body["error"]["type"]) == (
+            "error",
+            "invalid_request_error",
+        )
+        with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
+            await stage.anthropic.messages.count_tokens(model="claude", messages=HELLO)
+        foreign = await stage.http.post("/v1/messages", headers={"origin": "null"})
+        assert foreign.json()["error"]["type"] == "permission_error"
+
+
+@pytest.mark.parametrize("dialect", ["responses", "messages"])
+async def test_a_stream_that_cannot_go_on_makes_the_client_raise(stage, dialect):
+    stage.says("the runner hands the baton")
+    stage.decode.allow(2)
+    if dialect == "responses":
+        events = await stage.openai.responses.create(model="model", input="a", stream=True)
+    else:
+        events = await stage.anthropic.messages.create(**ASKING, stream=True)
+    await stage.decode.kill()
+    with pytest.raises((openai.APIError, anthropic.APIError), match="--failover-timeout"):
+        _ = [event async for event in events]
+
+
+async def test_replies_are_as_the_api_description_says_and_its_examples_run(stage):
+    stage.says(SCRIPT)
+    for route, schema, body in [
+        (
+            "chat/completions",
+            schemas.ChatCompletion,
+            {"messages": HELLO, "tools": TOOLS, "logprobs": True, "top_logprobs": 1},
+        ),
+        ("completions", schemas.Completion, {"prompt": "a", "echo": True, "logprobs": 1}),
+        ("responses", schemas.Response, {"input": "a", "tools": FLAT_TOOLS}),
+        ("messages", schemas.Message, ASKING | {"tools": CLAUDE_TOOLS}),
+    ]:
+        schema.model_validate(
+            (await stage.http.post(f"/v1/{route}", json=body)).json(), strict=True
+        )
+
+    described = (await stage.http.get("/openapi.json")).json()
+    for path, operations in described["paths"].items():
+        if "post" in operations and not path.startswith("/admin"):
+            body = operations["post"]["requestBody"]["content"]["application/json"]["schema"]
+            name = body.get("oneOf", [body])[0]["$ref"].rpartition("/")[2]
+            (example,) = described["components"]["schemas"][name]["examples"]
+            assert (path, (await stage.http.post(path, json=example)).status_code) == (path, 200)

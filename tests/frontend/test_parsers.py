@@ -1,0 +1,155 @@
+"""Reasoning and tool calls, with the text cut anywhere."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.frontend.text.ask import Tool, Toolbox
+from baton.frontend.text.pieces import Extras, Piece, join
+from baton.frontend.text.reasoning import ReasoningSplitter
+from baton.frontend.text.tool_calls import CallParser
+from baton.frontend.text.tool_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
+
+FORMATS = [HERMES, LLAMA, MISTRAL, MISTRAL_NAMED]
+TOOLS = [Tool("f"), Tool("g")]
+CUTS = st.sets(st.integers(0, 200))
+
+
+def cut(text, offsets):
+    ends = [0, *sorted(at for at in offsets if at < len(text)), len(text)]
+    return [text[start:end] for start, end in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
+
+
+def parse(form, pieces, is_parallel=True):
+    parser = CallParser(form, Toolbox(TOOLS, is_parallel=is_parallel))
+    results = [*map(parser.push, pieces), parser.push("", is_last=True)]
+    whole = join([Piece(text, None, Extras(calls=calls)) for text, calls in results])
+    return whole.text, [(call.name, call.arguments) for call in whole.calls], parser.num_ended
+
+
+def split(thinking, pieces):
+    splitter = ReasoningSplitter(thinking)
+    return tuple(map("".join, zip(*map(splitter.push, pieces), splitter.flush(), strict=True)))
+
+
+F = '{"name": "f", "arguments": {"a": "}\\""}}'
+ARGUMENTS = '{"a": "}\\""}'
+CASES = [
+    (HERMES, "a < b <tool_ca ", "a < b <tool_ca ", []),
+    (HERMES, f"Sure.\n<tool_call>\n{F}\n</tool_call>\n", "Sure.", [("f", ARGUMENTS)]),
+    (HERMES, f"<tool_call>{F}</tool_call>\nDone ", "Done ", [("f", ARGUMENTS)]),
+    (HERMES, f'<tool_call>{F}<tool_call>{{"name": "g"}}', "", [("f", ARGUMENTS), ("g", "{}")]),
+    (HERMES, '<tool_call>{"arguments": {"a": [1]}, "name": "g"}</tool', "", [("g", '{"a": [1]}')]),
+    (HERMES, '<tool_call>{"name": "g", "arguments": "{\\"a\\": 1}"}', "", [("g", '{"a": 1}')]),
+    (HERMES, '<tool_call>{"id": 7, "name": "g", "arguments": null}', "", [("g", "{}")]),
+    (HERMES, "x <tool_call> is a tag", "x <tool_call> is a tag", []),
+    (HERMES, '<tool_call>{"na', '<tool_call>{"na', []),
+    (HERMES, '<tool_call>{"name": "\\ud800"}', '<tool_call>{"name": "\\ud800"}', []),
+    (LLAMA, '<|python_tag|>{"name": "f", "parameters": {}}', "", [("f", "{}")]),
+    (LLAMA, f'{F}; {{"type": "function", "name": "g"}}', "", [("f", ARGUMENTS), ("g", "{}")]),
+    (LLAMA, '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', []),
+    (LLAMA, f"Write {F}", f"Write {F}", []),
+    (MISTRAL, f"[TOOL_CALLS] [{F}, {F}]", "", [("f", ARGUMENTS)] * 2),
+    (MISTRAL, "[1] [TOOL_CALLS] []", "[1] [TOOL_CALLS] []", []),
+    (
+        MISTRAL_NAMED,
+        'Ok[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g{}',
+        "Ok",
+        [("f", '{"a": 1}'), ("g", "{}")],
+    ),
+]
+
+
+@pytest.mark.parametrize(("form", "output", "text", "calls"), CASES)
+def test_calls_are_found_wherever_the_output_is_cut(form, output, text, calls):
+    for pieces in list(output), *(cut(output, [at]) for at in range(len(output))):
+        assert parse(form, pieces) == (text, calls, len(calls))
+
+
+def test_a_call_that_is_cut_short_has_not_ended():
+    assert parse(HERMES, [f"<tool_call>{F[:-4]}"]) == ("", [("f", ARGUMENTS[:-3])], 0)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_nothing_is_read_after_the_one_call_that_is_allowed(form):
+    assert parse(form, [write(form, [("f", "{}"), ("g", "{}")]) + " more"], False) == (
+        "",
+        [("f", "{}")],
+        1,
+    )
+
+
+def write(form, calls):
+    objects = [f'{{"name": "{name}", "{form.arguments_key}": {text}}}' for name, text in calls]
+    if form.name_end:
+        return "".join(f"{form.opener}{name}{form.name_end}{text}" for name, text in calls)
+    if form.closer:
+        return "\n".join(f"{form.opener}\n{each}\n{form.closer}" for each in objects)
+    return f"{form.opener} [{', '.join(objects)}]" if form.is_listed else "; ".join(objects)
+
+
+TRICKY = st.text('{}[]"\\,: aé<') | st.sampled_from(["</tool_call>", "[TOOL_CALLS]"])
+VALUES = st.recursive(
+    st.none() | st.integers() | TRICKY,
+    lambda v: st.lists(v) | st.dictionaries(TRICKY, v),
+    max_leaves=6,
+)
+CALLS = st.lists(
+    st.tuples(st.sampled_from("fg"), st.dictionaries(TRICKY, VALUES, max_size=3).map(json.dumps)),
+    min_size=1,
+    max_size=3,
+)
+
+
+@given(st.sampled_from(FORMATS), CALLS, CUTS)
+def test_any_arguments_come_back_as_they_were_written(form, calls, offsets):
+    assert parse(form, cut(write(form, calls), offsets)) == ("", calls, len(calls))
+
+
+SCRAPS = [
+    "<tool_call>",
+    "</tool_call>",
+    "<tool",
+    "<|python_tag|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<think>",
+    "</think>",
+    "</th",
+]
+SCRAPS += [*'{}[]",:; \n\\f1', '"name"', '"arguments"', '{"name": "f"', ', "arguments": ', F]
+JUMBLE = st.lists(st.sampled_from(SCRAPS), max_size=25).map("".join)
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(FORMATS), JUMBLE, CUTS, st.booleans())
+def test_cuts_change_nothing_in_a_jumble_and_without_a_call_it_is_all_text(
+    form, output, offsets, is_parallel
+):
+    text, calls, _ = whole = parse(form, [output], is_parallel)
+    assert parse(form, cut(output, offsets), is_parallel) == whole
+    assert calls or text == output
+
+
+@pytest.mark.parametrize(
+    ("thinking", "output", "expected"),
+    [
+        ("possible", "\n<think>\nhm < 2\n</think>\n\nYes </think>", ("hm < 2", "Yes </think>")),
+        ("possible", " <thin air> <think>", ("", " <thin air> <think>")),
+        ("possible", "<thi", ("", "<thi")),
+        ("possible", "<think>\n\n</think>\n\nYes", ("", "Yes")),
+        ("begun", "a\n\nb\n</think>c", ("a\n\nb", "c")),
+        ("begun", "cut short </thi", ("cut short </thi", "")),
+    ],
+)
+def test_reasoning_comes_apart_wherever_the_output_is_cut(thinking, output, expected):
+    for pieces in list(output), *(cut(output, [at]) for at in range(len(output))):
+        assert split(thinking, pieces) == expected
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(["possible", "begun"]), JUMBLE, CUTS)
+def test_cuts_change_no_reasoning_in_a_jumble(thinking, output, offsets):
+    assert split(thinking, cut(output, offsets)) == split(thinking, [output])
