@@ -12,7 +12,7 @@ from os import PathLike, fspath
 from typing import Any, Self
 
 from pydantic import ValidationError
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from baton.background import Background
 from baton.engine.loading import load_engine

@@ -13,7 +13,7 @@ _NUM_KEPT = 16
 
 class Grammars:
     def __init__(self, files: TextFiles) -> None:
-        """Reading the vocabulary holds the GIL for up to seconds, so it cannot wait for a request."""
+        """Reading the vocabulary holds the GIL for long, so it cannot wait for a request."""
         self._lock, self._compiled = threading.Lock(), lru_cache(_NUM_KEPT)(self._compile)
         self._vocabulary: LLTokenizer | str
         ends = sorted(id_ for id_ in files.eos_token_ids if id_ < files.num_token_ids)
