@@ -129,8 +129,6 @@ def output_to_wire(output: Output) -> pb.Output:
 
 
 def output_from_wire(output: pb.Output) -> Output:
-    if len(output.ListFields()) == 2 and (tokens := output.tokens[:]):  # Nearly all of them.
-        return Output(output.request_id, tokens)
     return Output(
         output.request_id,
         output.tokens[:],

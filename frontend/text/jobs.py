@@ -18,6 +18,8 @@ from baton.runtime.cards import ModelCard
 from baton.runtime.errors import RequestError
 from baton.runtime.requests import Request, Sampling, check_fits
 
+_MOST_PROMPT_SCORES = 1_000_000
+
 
 @dataclass(frozen=True, slots=True)
 class Job:
@@ -40,7 +42,7 @@ class _Encoded:
 def make_jobs(codec: Codec, model: ModelCard, ask: Ask, id_: str) -> list[Job]:
     """Prompt by prompt, and each one's choices in order. It blocks."""
     _check(model, ask)
-    jobs: list[Job] = []
+    jobs, num_scores = list[Job](), 0
     for prompt in ask.prompts:
         encoded = _encode(codec, prompt, model.max_model_len, ask.param)
         request = _request(codec, model, ask, encoded, id_)
@@ -49,6 +51,11 @@ def make_jobs(codec: Codec, model: ModelCard, ask: Ask, id_: str) -> list[Job]:
                 sampling = replace(request.sampling, choice=choice)
                 request = replace(request, id=f"{id_}+{len(jobs)}", sampling=sampling)
             jobs.append(Job(request, reply, encoded.text))
+        if ask.scores_prompt:
+            num_scores += ask.n * len(request.prompt) * (1 + (ask.num_logprobs or 0))
+            if num_scores > _MOST_PROMPT_SCORES:
+                problem = f"the prompts would have over {_MOST_PROMPT_SCORES:,} logprobs, the limit"
+                raise RequestError(f"{problem}; ask for fewer at once", "logprobs")
     return jobs
 
 

@@ -199,6 +199,8 @@ def test_each_malformed_request_is_a_400_that_names_the_field_and_its_neighbour_
     cases = [("chat/completions", {"messages": HELLO} | body, param) for body, param in BAD_CHATS]
     cases += [("completions", {"prompt": prompt}, "prompt") for prompt in BAD_PROMPTS]
     cases += [("completions", {"prompt": [1, item]}, "prompt[1]") for item in ("a", 1.5)]
+    scored = {"prompt": [[5] * 200] * 4, "n": 128, "echo": True, "logprobs": 20}
+    cases += [("completions", scored, "logprobs")]
     expected, all_sent = text_of(chat(client)), threading.Event()
 
     def keep_chatting():

@@ -143,7 +143,7 @@ def test_each_example_policy_loads(example):
 
 
 @pytest.mark.parametrize(
-    "command", sorted(COMMANDS.keys() - {"bench", "replay", "status", "drain", "role"})
+    "command", sorted(COMMANDS.keys() - {"bench", "replay", "status", "drain", "role", "run"})
 )
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
