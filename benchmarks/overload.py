@@ -1,6 +1,7 @@
 """Goodput as the offered load rises to ten times what the workers can do."""
 
 import asyncio
+import gc
 import random
 import sys
 from dataclasses import dataclass
@@ -22,10 +23,9 @@ _NUM_WORKERS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 3, 500, 48
 _WINDOW_S, _TAIL_S = 20, 6
 # The policy, the load as a multiple of capacity, and the seconds before the window.
 _RUNS = [
-    *(("auto", share, 5) for share in (0.6, 0.7, 0.8, 0.9)),
+    *(("auto", share, 5) for share in (0.6, 0.8)),
     *(("strict", share, 5) for share in (1, 2, 10)),
-    ("auto", 10, 75),
-    ("patient", 10, 10),
+    ("auto", 10, 105),
 ]
 _seeds = count()
 
@@ -62,7 +62,12 @@ async def _offer(operator: Operator, targets: Targets, rate: float, warm_up_s: f
     times_s = list(accumulate(rng.expovariate(rate) for _ in range(int(1.1 * rate * end_s))))
     workload, stop = open_loop(_calls(len(times_s)), times_s), asyncio.Event()
     asyncio.get_running_loop().call_later(end_s, stop.set)
-    replies = (await measure(operator.target, workload, stop=stop)).replies
+    gc.collect()
+    gc.disable()  # The client's own pauses would count as the server's.
+    measured = await measure(operator.target, workload, stop=stop)
+    gc.enable()
+    replies = measured.replies
+    print(f"the client lagged by up to {1000 * measured.max_lag_s:.0f} ms", file=sys.stderr)
     if failed := [reply for reply in replies if reply.error and not _was_refused(reply)]:
         sys.exit(f"a request failed: {failed[0].error}")
     counted = [reply for reply in replies if 0 <= reply.sent_s - warm_up_s < _WINDOW_S]
@@ -73,7 +78,7 @@ async def _offer(operator: Operator, targets: Targets, rate: float, warm_up_s: f
     return _Run(
         goodput=sum(map(targets.are_met_by, counted)) / _WINDOW_S,
         num_served=sum(not reply.error for reply in counted),
-        refusals_ms=[1000 * reply.elapsed_s for reply in replies if _was_refused(reply)],
+        refusals_ms=[1000 * reply.elapsed_s for reply in counted if _was_refused(reply)],
         recovery_s=max((time_s for time_s, gap_s in gaps if gap_s > 5), default=None),
     )
 
