@@ -42,10 +42,13 @@ async def in_background(*jobs: Job) -> AsyncIterator[None]:
             in_block = False
             for task in tasks:
                 task.cancel()
-    if not all(isinstance(other, BatonError) for other in errors[1:]):
-        raise ExceptionGroup("several tasks failed", errors)
-    if errors:
-        raise errors[0]
+    try:
+        if not all(isinstance(other, BatonError) for other in errors[1:]):
+            raise ExceptionGroup("several tasks failed", errors[:])
+        if errors:
+            raise errors[0]
+    finally:
+        errors.clear()  # Or an error and these frames would keep each other, and a request, alive.
 
 
 def keep_cancellation() -> None:

@@ -1,5 +1,8 @@
 import asyncio
+import gc
 import time
+import weakref
+from contextlib import suppress
 
 import pytest
 
@@ -54,3 +57,23 @@ async def test_a_swamped_loop_of_our_own_is_not_taken_for_a_peers_silence(monkey
     with pytest.raises(Unavailable, match="silent"):
         async with rpc.answered_in_time(Unavailable):
             await forever()
+
+
+async def test_a_failure_leaves_nothing_for_the_collector():
+    class Prompt:
+        pass
+
+    async def refuse(prompt):
+        raise Unavailable("no")
+
+    prompt = Prompt()
+    left = weakref.ref(prompt)
+    gc.disable()
+    try:
+        with suppress(Unavailable):
+            await race(refuse(prompt), forever())
+        del prompt
+        await asyncio.sleep(0)
+        assert left() is None
+    finally:
+        gc.enable()
