@@ -48,6 +48,8 @@ class RequestScopes:
                 await self._app(scope, receive, send_with_id)
             except Exception:  # The client has had its 500. Here the log line still gets the ids.
                 log.exception("the request failed")
+            finally:
+                del scope["send_body"]  # It refers to the scope, and collections are rare.
 
 
 def _caller(scope: Scope) -> Carrier:
