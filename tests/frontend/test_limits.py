@@ -122,7 +122,7 @@ BODIES = {
     "values": (lambda: '{"x":[' + "[]," * 5_000_000 + "[]]}", 413, "2,000,000"),
     "nesting": (lambda: '{"x":' + "[" * 500_000, 400, "200 levels"),
     "messages": (lambda: chat(*["a"] * 20_001), 400, "20000"),
-    "n": (lambda: chat("a")[:-1] + ',"n":1000000000}', 400, "n is not supported"),
+    "n": (lambda: chat("a")[:-1] + ',"n":1000000000}', 400, "128"),
     "stops": (lambda: chat("a")[:-1] + f',"stop":{json.dumps(["a"] * 65)}}}', 400, "64"),
     "stop length": (lambda: chat("a")[:-1] + f',"stop":"{"a" * 1025}"}}', 400, "1024"),
     "prompt": (lambda: chat("q" * 1_100_000), 400, "at least"),
@@ -193,7 +193,11 @@ def test_many_bodies_that_grow_when_parsed_fit_under_the_cap(frontend):
 
 @pytest.mark.parametrize(
     ("start", "words"),
-    [('{"prompt":"', "--max-model-len"), ('{"top_k":"', "top_k"), ('{"n":2,"x":"', "supported")],
+    [
+        ('{"prompt":"', "--max-model-len"),
+        ('{"top_k":"', "top_k"),
+        ('{"best_of":2,"x":"', "supported"),
+    ],
 )
 def test_refused_bodies_are_let_go_at_once(frontend, start, words):
     body = f'{start}🙂{"q" * 16_000_000}"}}'.encode()  # With the emoji, four bytes for each.
