@@ -7,6 +7,7 @@ from google.protobuf.descriptor import FieldDescriptor as Field
 FLOATS = [math.nan, math.inf, -math.inf, -1.0, 0.0, 1e-320, 1e308, 0.5]
 _VALUES = {
     Field.TYPE_DOUBLE: FLOATS,
+    Field.TYPE_FLOAT: FLOATS,
     Field.TYPE_BOOL: [False, True],
     Field.TYPE_UINT32: [0, 1, 7, 2**31 - 1, 2**31, 2**32 - 1],
     Field.TYPE_UINT64: [0, 1, 2**63, 2**64 - 1],
@@ -38,9 +39,11 @@ def spoil(random, message, rate):
                 for each in value:
                     spoil(random, each, rate)
         elif random.random() < rate:
-            pool = _VALUES[Field.TYPE_STRING if kind else field.type]
+            pool = _VALUES[kind.fields_by_name["value"].type if kind else field.type]
             if kind:
-                value[random.choice([*value, "traceparent"])] = random.choice(pool)
+                key_type = kind.fields_by_name["key"].type
+                keys = ["traceparent"] if key_type == Field.TYPE_STRING else _VALUES[key_type]
+                value[random.choice([*value, *keys])] = random.choice(pool)
             elif field.is_repeated:
                 value[:] = [random.choice(pool)] * random.choice([0, 1, 33, 1000])
             else:
