@@ -71,9 +71,10 @@ def unharmed(tiny_model, tmp_path, caplog):
             await until(lambda: is_idle(http))
             assert (await http.get("/admin/router")).json()["disaggregation"] == "always"
             assert "lost" not in caplog.text
-            # gRPC itself logs a message that does not parse.
+            # gRPC itself logs a message that does not parse, and a caller that hangs up unanswered.
+            grpcs_own = "Error parsing message", "SendStatusFromServerOperation"
             errors = [repr(record.exc_info[1]) for record in caplog.records if record.exc_info]
-            assert [error for error in errors if "Error parsing message" not in error] == []
+            assert [error for error in errors if not any(each in error for each in grpcs_own)] == []
 
     return cluster
 
