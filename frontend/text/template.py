@@ -10,10 +10,11 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Name, Node, Scope
 from jinja2.parser import Parser
 
-from baton.frontend.text import reasoning
+from baton.frontend.text import reasoning, turns
 from baton.frontend.text.ask import Chat
 from baton.frontend.text.sandbox import Sandbox, allowing
 from baton.frontend.text.tool_formats import (
+    LLAMA,
     MISTRAL,
     MISTRAL_NAMED,
     as_plain_text,
@@ -43,14 +44,19 @@ class ChatTemplate:
 
         names = {node.name for node in environment.parse(source).find_all(Name)}
         self.tool_format = format_of(source) if "tools" in names else None
+        self._drops_system = self.tool_format == MISTRAL and "[SYSTEM_PROMPT]" not in source
         self.mentions_reasoning = reasoning.CLOSE in source or reasoning.OPEN in source
 
     def render(self, chat: Chat) -> str:
-        messages, tools = chat.messages, chat.toolbox.tools if chat.toolbox else ()
+        messages = turns.with_one_system(chat.messages)
+        tools = chat.toolbox.tools if chat.toolbox else ()
         if self.tool_format is None and (tools or any(m.get("tool_calls") for m in messages)):
             messages, tools = as_plain_text(messages, tools), ()
         elif self.tool_format in (MISTRAL, MISTRAL_NAMED):
-            messages = with_short_ids(messages)
+            messages = turns.alternating(with_short_ids(messages))
+            messages = turns.with_system_in_user(messages) if self._drops_system else messages
+        elif self.tool_format == LLAMA:
+            messages = turns.with_single_calls(messages)
         if chat.continue_final_message:
             messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
         given = {

@@ -1,0 +1,42 @@
+"""Chats that the templates of some families would refuse, or lose a part of."""
+
+import pytest
+
+from baton.frontend.text.ask import Chat
+from baton.frontend.text.template import ChatTemplate
+
+TURNS = (
+    "{% if tools %}{% endif %}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.name }}(){% endfor %}|{% endfor %}"
+)
+LLAMA, MISTRAL, NEWER_MISTRAL = "ipython", "[TOOL_CALLS]", "[TOOL_CALLS] [SYSTEM_PROMPT]"
+
+
+def says(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def calls(content=""):
+    made = [{"id": name, "function": {"name": name, "arguments": {}}} for name in "fg"]
+    return says("assistant", content, tool_calls=made)
+
+
+SYSTEM, USER = says("system", "S"), says("user", "U")
+F, G = (says("tool", name.upper(), tool_call_id=name) for name in "fg")
+
+
+@pytest.mark.parametrize(
+    ("marks", "messages", "expected"),
+    [
+        ("", [SYSTEM, says("system", "T"), USER, SYSTEM], "s:S\n\nT|u:U|s:S|"),
+        (LLAMA, [USER, calls("A"), G, F, USER], "u:U|a:A|a:f()|t:F|a:g()|t:G|u:U|"),
+        (LLAMA, [calls(), says("tool", "1"), says("tool", "2")], "a:f()|t:1|a:g()|t:2|"),
+        (LLAMA, [calls(), USER], "a:f()|a:g()|u:U|"),
+        (MISTRAL, [USER, calls(), F, G, USER, USER], "u:U|a:f()g()|t:F|t:G|a:OK.|u:U\n\nU|"),
+        (MISTRAL, [USER, calls(), F, says("assistant", "A"), USER], "u:U|a:f()g()|t:F|a:A|u:U|"),
+        (MISTRAL, [SYSTEM, USER, calls(), F], "u:S\n\nU|a:f()g()|t:F|"),
+        (NEWER_MISTRAL, [SYSTEM, USER, calls(), F], "s:S|u:U|a:f()g()|t:F|"),
+    ],
+)
+def test_messages_are_arranged_as_the_family_wants_them(marks, messages, expected):
+    assert ChatTemplate(f"{{# {marks} #}}{TURNS}", {}).render(Chat(messages)) == expected
