@@ -3,10 +3,12 @@
 The engine's thread works on a guide within a step, and the loop reads it between steps.
 """
 
+import time
 from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
+from numpy.typing import NDArray
 
 from baton.kernels.spec import Floats
 from baton.runtime.errors import EngineError
@@ -14,6 +16,9 @@ from baton.runtime.grammars import Grammars
 from baton.runtime.requests import Request, Score, Scores
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+# A mask holds up every stream in its step. llguidance's own limits count parser items, and an
+# ambiguous grammar is slow on no more of those than a sound one needs for a large vocabulary.
+_MASK_MS, _MOST_OVERRUN_MS = 20, 250
 # For each byte of a mask, what to add to its eight tokens' logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _MASK_TERMS = np.where(_BITS, 0, -np.inf).astype(np.float32)
@@ -32,6 +37,7 @@ class Guide:
         self._biases = np.array(list(request.logit_bias.values()), np.float32)
         self._stops = np.array(list(request.stop_token_ids), np.intp)
         self._num_drawn = len(request.output)
+        self._overrun_ms = 0.0  # What masks took beyond their share, less what later ones saved.
         self._raw: Floats | None = None
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
@@ -66,10 +72,8 @@ class Guide:
             known = self._biased < len(logits)
             logits[self._biased[known]] += self._biases[known]
         if matcher := self._matcher:
-            mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-            logits += _MASK_TERMS.take(mask, axis=0).ravel()[: len(logits)]
-            if matcher.is_error():
-                self.error = f"the grammar could not be followed: {_gist(matcher)}"
+            logits += _MASK_TERMS.take(self._mask(matcher), axis=0).ravel()[: len(logits)]
+            if self.error:
                 logits[:] = np.nan
         if self._num_drawn < self._request.min_tokens:
             stops = self._stops[self._stops < len(logits)]
@@ -92,6 +96,20 @@ class Guide:
         taken = self._scores[:num_tokens]
         del self._scores[:num_tokens]
         return Scores(taken, self._prompt_scores if with_prompt else ())
+
+    def _mask(self, matcher: LLMatcher) -> NDArray[np.uint8]:
+        began_s = time.thread_time()  # Not the clock, so that a busy machine fails no request.
+        mask = matcher.compute_bitmask()
+        took_ms = (time.thread_time() - began_s) * 1000
+        self._overrun_ms = max(0, self._overrun_ms + took_ms - _MASK_MS)
+        if matcher.is_error():
+            self.error = f"the grammar could not be followed: {_gist(matcher)}"
+        elif self._overrun_ms > _MOST_OVERRUN_MS:
+            self.error = (
+                f"the grammar is too costly: it took {took_ms:.0f} ms for a token, and may take "
+                f"{_MASK_MS} on average; make it less ambiguous, or its terminals longer"
+            )
+        return np.frombuffer(mask, np.uint8)
 
     def _score(self, logits: Floats, token: int) -> Score:
         shifted = logits - logits.max()

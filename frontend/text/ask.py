@@ -35,6 +35,10 @@ class Toolbox:
     def allows_several(self) -> bool:
         return self.is_parallel and self.only is None
 
+    @property
+    def needs_grammar(self) -> bool:
+        return self.must_call or any(tool.is_strict for tool in self.tools)
+
 
 @dataclass(frozen=True, slots=True)
 class Chat:

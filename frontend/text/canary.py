@@ -16,18 +16,16 @@ _STACK_BYTES = 2 << 20  # A part of a usual thread's, so that what passes here i
 def survives(grammars: list[str]) -> bool:
     """It blocks. A grammar that is merely wrong survives."""
     suspects = [each for each in grammars if len(each) > _HARMLESS_CHARACTERS]
-    return not suspects or _try(json.dumps(suspects))
+    try:
+        return not suspects or _try(json.dumps(suspects))
+    except subprocess.TimeoutExpired:  # The machine may only be busy, so this is not remembered.
+        return False
 
 
 @lru_cache(16)
 def _try(listed: str) -> bool:
     command = sys.executable, "-P", __file__
-    try:
-        ended = subprocess.run(
-            command, input=listed.encode(), capture_output=True, timeout=TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        return False
+    ended = subprocess.run(command, input=listed.encode(), capture_output=True, timeout=TIMEOUT_S)
     return ended.returncode == 0
 
 

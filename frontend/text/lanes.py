@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 from baton.frontend.text import jobs
@@ -31,7 +32,8 @@ class Lanes:
     async def make_jobs(self, codec: Codec, model: ModelCard, ask: Ask, id_: str) -> list[Job]:
         if jobs.is_light(ask):
             return jobs.make_jobs(codec, model, ask, id_)
-        size = _LONG_CHARACTERS + 1 if ask.shape else sum(map(size_of, ask.prompts))
+        # A grammar may take long to compile, whatever its length.
+        size = _LONG_CHARACTERS + 1 if _has_grammar(ask) else sum(map(size_of, ask.prompts))
         return await self.run(size, partial(jobs.make_jobs, codec, model, ask, id_))
 
     async def run(self, size: int, work: Callable[[], Result]) -> Result:
@@ -43,6 +45,12 @@ class Lanes:
 def size_of(prompt: Prompt) -> int:
     if not isinstance(prompt, Chat):
         return len(prompt)
-    if prompt.toolbox:  # Its grammar may take long to compile, whatever its length.
-        return _LONG_CHARACTERS + 1
-    return sum(len(each["content"]) + _CHARACTERS_PER_MESSAGE for each in prompt.messages)
+    tools = prompt.toolbox.tools if prompt.toolbox else ()
+    calls = (call for each in prompt.messages for call in each.get("tool_calls") or ())
+    texts = chain((each["content"] for each in prompt.messages), map(str, chain(tools, calls)))
+    return sum(len(text) + _CHARACTERS_PER_MESSAGE for text in texts)
+
+
+def _has_grammar(ask: Ask) -> bool:
+    boxes = (each.toolbox for each in ask.prompts if isinstance(each, Chat))
+    return bool(ask.shape) or any(box and box.needs_grammar for box in boxes)

@@ -1,0 +1,67 @@
+"""What a costly grammar may hold up, and what it may not."""
+
+import itertools
+import json
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from baton.engine import guide
+from baton.frontend.text import canary, jobs
+from baton.frontend.text.ask import Ask, Chat, Tool, Toolbox
+from baton.frontend.text.lanes import Lanes
+from baton.runtime.requests import Request, Sampling
+from support.scripts import HELLO
+
+
+def error_after(grammar, text):
+    vocabulary = LLTokenizer("byte")
+    request = Request(id="r", prompt=[1], sampling=Sampling(seed=0), max_tokens=len(text))
+    guided = guide.Guide(request, LLMatcher(vocabulary, grammar, log_level=0))
+    for token in text.encode():
+        guided.shape(logits := np.zeros(vocabulary.vocab_size, np.float32))
+        if guided.error:
+            assert np.isnan(logits).all()
+            break
+        guided.take(token)
+    return guided.error
+
+
+@pytest.mark.parametrize(
+    ("costs_ms", "fails"), [([50], True), ([19], False), ([200] + [1] * 20, False)]
+)
+def test_a_grammar_fails_only_if_its_masks_stay_slow(monkeypatch, costs_ms, fails):
+    steps_s = (step for cost in itertools.cycle(costs_ms) for step in (0, cost / 1000))
+    clock = SimpleNamespace(thread_time=itertools.accumulate(steps_s).__next__)
+    monkeypatch.setattr(guide, "time", clock)
+    assert ("too costly" in (error_after("start: /a*/", "a" * 100) or "")) == fails
+
+
+def test_a_large_enum_is_not_too_costly():
+    schema = {"enum": [f"item {n}" for n in range(5000)]}
+    assert error_after(json.dumps({"grammars": [{"json_schema": schema}]}), '"item 4321"') is None
+
+
+@pytest.mark.parametrize(
+    ("toolbox", "lane"),
+    [
+        (Toolbox([Tool("f")]), "short"),
+        (Toolbox([Tool("f", "long " * 10_000)]), "long"),
+        (Toolbox([Tool("f", is_strict=True)]), "long"),
+        (Toolbox([Tool("f")], must_call=True), "long"),
+    ],
+)
+async def test_tools_wait_with_long_prompts_only_if_long_or_bound(monkeypatch, toolbox, lane):
+    monkeypatch.setattr(jobs, "make_jobs", lambda *_: threading.current_thread().name)
+    assert lane in await Lanes().make_jobs(None, None, Ask([Chat(HELLO, toolbox)], "messages"), "r")
+
+
+def test_a_grammar_that_ran_out_of_time_is_tried_again(monkeypatch):
+    grammars = [f'start: "{"a" * 5000}"']
+    with monkeypatch.context() as busy:
+        busy.setattr(canary, "TIMEOUT_S", 0)
+        assert not canary.survives(grammars)
+    assert canary.survives(grammars)
