@@ -1,6 +1,7 @@
 """One grammar for a whole reply: its reasoning, its tool calls, and the shape of its answer."""
 
 import json
+import re
 from contextlib import suppress
 
 from llguidance import grammar_from, regex_to_lark
@@ -90,8 +91,12 @@ class GrammarWriter:
             return f"{one} ({between} {one})*" if toolbox.allows_several else one
 
         if form.is_bare:
-            rest = repeated("call", '"; "')
-            return f"{rest} | /[^{{ \\n](?s:.*)/" if may_talk else rest
+            rest = f"{opener}? " + repeated("call", '"; "')
+            if not may_talk:
+                return rest
+            tagged = f"/(?s:.*){re.escape(form.opener)}(?s:.*)/"
+            self._rules.append(f"TALK: /[^{{ \\n](?s:.*)/ & ~{tagged}")
+            return f"{rest} | TALK"
         if form.closer:
             rest = repeated(f'"\\n" call "\\n" {self._mark(form.closer)}', f'"\\n" {opener}')
         elif form.is_listed:
@@ -104,7 +109,7 @@ class GrammarWriter:
         schema: Json = {"type": "object"}
         if is_bound:
             schema |= tool.parameters or {"properties": {}}
-            if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
+            if _lists_all_properties(schema):
                 schema.setdefault("additionalProperties", False)  # No function wants any.
         arguments = self._part(_json_grammar(schema), param)
         if form.name_end:
@@ -128,6 +133,16 @@ class GrammarWriter:
             return f"ANY {mark}"
         self._rules.append(f"{(name := f'until{len(self._rules)}')}[lazy]: ANY {mark}")
         return name
+
+
+def _lists_all_properties(schema: Json) -> bool:
+    """Whether `properties` has every one that the schema may call for."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"} or not isinstance(listed, dict):
+        return False
+    least = schema.get("minProperties", 0)
+    has_enough = isinstance(least, int) and least <= len(listed)
+    return has_enough and isinstance(required, list) and all(str(k) in listed for k in required)
 
 
 def _shape_grammar(shape: Shape) -> Json:

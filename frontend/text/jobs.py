@@ -128,7 +128,7 @@ def _sampling(codec: Codec, ask: Ask) -> Sampling:
 
 def _grammar(codec: Codec, ask: Ask, prompt: _Encoded) -> str:
     box = prompt.toolbox
-    if not (ask.shape or (box and (box.must_call or any(t.is_strict for t in box.tools)))):
+    if not (ask.shape or (box and box.needs_grammar)):
         return ""
     if not codec.eos_token_ids:
         problem = "this model has no end-of-text token, so its output cannot be constrained"
@@ -142,6 +142,9 @@ def _replies(codec: Codec, ask: Ask, prompt: _Encoded) -> Iterator[ReplyText]:
     marks += [form.opener, form.closer, form.name_end] if box else []
     echo, places = _echo(codec, prompt) if ask.echoes or ask.scores_prompt else ("", [])
     is_mute, scores = ask.max_tokens == 0, ask.num_logprobs is not None
+    # JSON that a grammar brings to its end could only be broken by a stop string.
+    is_json = (box and box.must_call) or (ask.shape and ask.shape.kind == "json")
+    stops = () if is_json else ask.stops
     for _ in range(ask.n):
         more = None
         if marks or ask.echoes or is_mute or scores or ask.min_tokens:
@@ -152,7 +155,7 @@ def _replies(codec: Codec, ask: Ask, prompt: _Encoded) -> Iterator[ReplyText]:
                 more.scorekeeper = Scorekeeper(codec.speller(), places, len(more.echo))
         shown = marks if ask.skips_special_tokens else None
         detokenizer = codec.detokenizer(continues_prompt=prompt.continues, shown=shown)
-        yield ReplyText(detokenizer, ask.stops, more)
+        yield ReplyText(detokenizer, stops, more)
 
 
 def _echo(codec: Codec, prompt: _Encoded) -> tuple[str, list[tuple[int, int]]]:

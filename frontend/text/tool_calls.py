@@ -34,6 +34,9 @@ class CallParser:
         self._deltas: list[tuple[int, str | None, list[str]]] = []
         self._unclaimed: list[str] = []  # What has been read that may yet turn out to be text.
         self._is_in_call = False  # Once a call has a name, none of it is text.
+        self._is_seeking = False  # Whether it is in plain text, looking for an opener.
+        self._has_text = False
+        self._gap = ""  # Between the text before calls and any that follows them.
         self._ahead: str | None = None
         self._reader = self._read()
         next(self._reader)
@@ -44,6 +47,9 @@ class CallParser:
         return self.num_ended > 0 and not self._toolbox.allows_several
 
     def push(self, piece: str, is_last: bool = False) -> tuple[str, list[CallDelta]]:
+        is_idle = self._is_seeking and not (self._unclaimed or is_last)
+        if is_idle and self._form.opener[0] not in piece and not piece[-1:].isspace():
+            return piece, []
         with suppress(StopIteration):
             for character in [*piece, _END] if is_last else piece:
                 self._reader.send(character)
@@ -51,15 +57,15 @@ class CallParser:
         return "".join(text), [CallDelta(n, name, "".join(parts)) for n, name, parts in deltas]
 
     def _read(self) -> Reading[None]:
-        form = self._form
+        if self._form.is_bare:
+            with suppress(_NoCall):
+                yield from self._bare_calls(is_marked=False)
+            self._give_back()
         while not self.is_done and (yield from self._peek()) != _END:
-            if form.is_bare:
-                with suppress(_NoCall):
-                    yield from self._bare_calls()
-                self._give_back()
-                while not self.is_done and (yield from self._take()):
-                    self._give_back()
-            elif (yield from self._until_opener()):
+            self._is_seeking = True
+            is_found = yield from self._until_opener()
+            self._is_seeking = False
+            if is_found:
                 with suppress(_NoCall):
                     yield from self._marked_calls()
             self._give_back()
@@ -73,26 +79,24 @@ class CallParser:
             tail = partial_match(tail, opener)
             held = self._unclaimed
             if len(held) > len(tail) and not held[-len(tail) - 1].isspace():
-                self._text += held[: len(held) - len(tail)]
+                self._say(held[: len(held) - len(tail)])
                 self._unclaimed = list(tail)
         return False
 
-    def _bare_calls(self) -> Reading[None]:
-        yield from self._skip_space()
-        if (yield from self._peek()) == self._form.opener[0]:
-            yield from self._expect(self._form.opener)
+    def _bare_calls(self, is_marked: bool) -> Reading[None]:
         while not self.is_done:
-            yield from self._object()
+            yield from self._object(may_be_answer=not (is_marked or self.num_begun))
             yield from self._drop(" \n\r\t;,")
 
     def _marked_calls(self) -> Reading[None]:
         form = self._form
+        if form.is_bare:  # Its opener is no text, whatever follows.
+            del self._unclaimed[-len(form.opener) :]
+            yield from self._bare_calls(is_marked=True)
+            return
         yield from self._skip_space()
         if form.closer:
-            yield from self._object()
-            yield from self._drop(" \n\r\t")
-            if not self.is_done and (yield from self._peek()) == form.closer[0]:
-                yield from self._closer()
+            yield from self._enclosed()
         elif (yield from self._peek()) == "[":
             yield from self._take()
             while not self.is_done and not (self.num_ended and (yield from self._peek()) == "]"):
@@ -103,16 +107,30 @@ class CallParser:
             yield from self._named()
         yield from self._drop(" \n\r\t")
 
-    def _closer(self) -> Reading[None]:
-        """Some models go straight on to the next opener. One that is cut short is no text."""
-        opener, closer, seen = self._form.opener, self._form.closer, ""
-        while seen != closer and (character := (yield from self._take())):
-            if (seen := seen + character) == opener:
-                yield from self._marked_calls()
+    def _enclosed(self) -> Reading[None]:
+        """Once a call has a name, all up to its closer belongs to it, however malformed."""
+        while True:
+            try:
+                yield from self._object()
+            except _NoCall:
+                if not self._is_in_call:
+                    raise
+            yield from self._drop(" \n\r\t}")
+            if self.is_done or (yield from self._until_closer()):
                 return
-            if not (opener.startswith(seen) or closer.startswith(seen)):
-                raise _NoCall
+
+    def _until_closer(self) -> Reading[bool]:
+        """False if the model goes on to the next opener. Without a closer, the rest is text."""
+        opener, closer, tail = self._form.opener, self._form.closer, ""
+        while not tail.endswith(closer) and (character := (yield from self._take())):
+            if (tail := (tail + character)[-len(closer) :]).endswith(opener):
+                self._say(self._unclaimed[: -len(opener)])
+                self._unclaimed = list(opener)
+                return False
+        if not (tail == closer or closer.startswith("".join(self._unclaimed))):
+            raise _NoCall
         self._unclaimed.clear()
+        return True
 
     def _named(self) -> Reading[None]:
         name = ""
@@ -127,9 +145,12 @@ class CallParser:
         yield from self._value(self._add_arguments)
         self.num_ended += 1
 
-    def _object(self) -> Reading[None]:
-        """Arguments stream if the name came before them, and otherwise wait for it."""
-        has_name, has_streamed, early = False, False, ""
+    def _object(self, may_be_answer: bool = False) -> Reading[None]:
+        """Arguments stream if the name came before them, and otherwise wait for it.
+
+        What may be an answer in JSON is a call only once it has both.
+        """
+        name, has_arguments, has_begun, has_streamed, early = None, False, False, False, ""
         yield from self._skip_space()
         yield from self._expect("{")
         while True:
@@ -138,15 +159,18 @@ class CallParser:
             yield from self._expect(":")
             yield from self._skip_space()
             is_arguments = key in ("arguments", "parameters") and not (has_streamed or early)
-            if key == "name" and not has_name:
-                self._begin((yield from self._string()))
-                has_name = True
-            elif is_arguments and (yield from self._peek()) == '"':
+            has_arguments |= is_arguments
+            if is_name := key == "name" and name is None:
+                name = yield from self._name()
+            if name and not has_begun and (has_arguments or not may_be_answer):
+                self._begin(name)
+                has_begun = True
+            if is_arguments and (yield from self._peek()) == '"':
                 early = yield from self._string()
-            elif is_arguments and has_name and (yield from self._peek()) == "{":
+            elif is_arguments and has_begun and (yield from self._peek()) == "{":
                 has_streamed = True
                 yield from self._value(self._add_arguments)
-            else:
+            elif not is_name:
                 parts: list[str] = []
                 yield from self._value(parts.append)
                 early = "".join(parts) if is_arguments and parts[0] == "{" else early
@@ -154,18 +178,27 @@ class CallParser:
             if (yield from self._peek()) != ",":
                 break
             yield from self._take()
-        if not has_name:
+            yield from self._skip_space()
+            if (yield from self._peek()) in ("}", "<"):  # A comma too many.
+                break
+        if not has_begun:
             raise _NoCall
         if not has_streamed:
             self._add_arguments(early or "{}")
         self.num_ended += 1
         yield from self._expect("}")
 
-    def _begin(self, name: str) -> None:
+    def _name(self) -> Reading[str]:
+        name = yield from self._string()
         # Without an opener, only a known name tells a call from an answer in JSON.
         is_known = any(tool.name == name for tool in self._toolbox.tools)
         if not name or (self._form.is_bare and not is_known):
             raise _NoCall
+        return name
+
+    def _begin(self, name: str) -> None:
+        if self._has_text and not self._gap:
+            self._gap = "\n" if self._unclaimed[0] == "\n" else " "
         self._deltas.append((self.num_begun, name, []))
         self.num_begun += 1
         self._unclaimed.clear()
@@ -193,11 +226,13 @@ class CallParser:
         """Any JSON value, judged by its brackets and quotes alone."""
         if (yield from self._peek()) not in '{["':
             add((yield from self._require()))
-            while (yield from self._peek()) not in ",}] \n":  # The end is in every string.
+            while (yield from self._peek()) not in ",}]< \n":  # The end is in every string.
                 add((yield from self._take()))
             return
         depth, is_quoted = 0, False
         while True:
+            if not is_quoted and (yield from self._peek()) == "<":  # A closer, come too soon.
+                raise _NoCall
             add(character := (yield from self._require()))
             if is_quoted and character == "\\":
                 add((yield from self._require()))
@@ -226,9 +261,15 @@ class CallParser:
         self._is_in_call = False
 
     def _give_back(self) -> None:
-        if not (self._is_in_call or self.is_done):
-            self._text += self._unclaimed
+        is_cut_call = self._toolbox.must_call and self._ahead == _END
+        if not (self._is_in_call or self.is_done or is_cut_call):
+            self._say(self._unclaimed)
         self._unclaimed, self._is_in_call = [], False
+
+    def _say(self, characters: list[str]) -> None:
+        if characters:
+            self._text += [self._gap, *characters]
+            self._has_text, self._gap = True, ""
 
     def _require(self) -> Reading[str]:
         if (character := (yield from self._take())) == _END:

@@ -50,6 +50,17 @@ CASES = [
     (LLAMA, '<|python_tag|>{"name": "f", "parameters": {}}', "", [("f", "{}")]),
     (LLAMA, f'{F}; {{"type": "function", "name": "g"}}', "", [("f", ARGUMENTS), ("g", "{}")]),
     (LLAMA, '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}', []),
+    (LLAMA, '{"name": "f", "population": 3}', '{"name": "f", "population": 3}', []),
+    (LLAMA, '{"parameters": {"a": 1}, "name": "f"}', "", [("f", '{"a": 1}')]),
+    (LLAMA, "<|python_tag|>print(1)", "print(1)", []),
+    (LLAMA, 'Wait. <|python_tag|>{"name": "g"}', "Wait.", [("g", "{}")]),
+    (HERMES, f"A <tool_call>{F}</tool_call> B", "A B", [("f", ARGUMENTS)]),
+    (HERMES, f"A\n<tool_call>{F}\nB", "A\nB", [("f", ARGUMENTS)]),
+    (MISTRAL, f"A [TOOL_CALLS][{F}] B", "A B", [("f", ARGUMENTS)]),
+    *(
+        (HERMES, f"<tool_call>\n{F[:-1]}{end}\n</tool_call>", "", [("f", ARGUMENTS)])
+        for end in ("", "}}", ",}", ",", "}]", ")")
+    ),
     (LLAMA, f"Write {F}", f"Write {F}", []),
     (MISTRAL, f"[TOOL_CALLS] [{F}, {F}]", "", [("f", ARGUMENTS)] * 2),
     (MISTRAL, "[1] [TOOL_CALLS] []", "[1] [TOOL_CALLS] []", []),
@@ -70,6 +81,18 @@ def test_calls_are_found_wherever_the_output_is_cut(form, output, text, calls):
 
 def test_a_call_that_is_cut_short_has_not_ended():
     assert parse(HERMES, [f"<tool_call>{F[:-4]}"]) == ("", [("f", ARGUMENTS[:-3])], 0)
+
+
+def test_a_closer_ends_arguments_that_were_left_open():
+    output = '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>Bye'
+    assert parse(HERMES, [output]) == ("Bye", [("f", '{"a": 1')], 0)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_forced_call_is_no_text_wherever_it_is_cut_short(form):
+    output = write(form, [("f", "{}"), ("g", "{}")])
+    for end in range(len(output)):
+        assert CallParser(form, Toolbox(TOOLS, must_call=True)).push(output[:end], True)[0] == ""
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -130,7 +153,7 @@ def test_cuts_change_nothing_in_a_jumble_and_without_a_call_it_is_all_text(
 ):
     text, calls, _ = whole = parse(form, [output], is_parallel)
     assert parse(form, cut(output, offsets), is_parallel) == whole
-    assert calls or text == output
+    assert calls or text == (output.replace(form.opener, "") if form.is_bare else output)
 
 
 @pytest.mark.parametrize(

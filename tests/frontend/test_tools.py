@@ -80,11 +80,39 @@ async def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(
     async with staged(tiny_model, tmp_path, template, has_marks) as stage:
         stage.says("No need <to> call")
         assert gist(await stage.chat(tools=strict)) == ("", "No need <to> call", [], "stop")
-        stage.says(SCRIPTS[template].removeprefix("<|python_tag|>").replace("Oslo", "Rome"))
+        stage.says(SCRIPTS[template].replace("Oslo", "Rome"))
         calls = (await stage.chat(tools=strict)).message.tool_calls
         assert calls
         for call in calls:
             jsonschema.validate(json.loads(call.function.arguments), WEATHER["parameters"])
+
+
+@MARKS
+async def test_a_forced_llama_call_may_have_its_tag_or_not(tiny_model, tmp_path, has_marks):
+    async with staged(tiny_model, tmp_path, "llama", has_marks) as stage:
+        for tag in "", "<|python_tag|>":
+            stage.says(f'{tag}{{"name": "weather", "parameters": {OSLO}}}')
+            choice = await stage.chat(tools=TOOLS, tool_choice="required")
+            assert gist(choice) == ("", "", [("weather", OSLO)], "tool_calls")
+
+
+@pytest.mark.parametrize("demand", [{"required": ["city"]}, {"minProperties": 1}])
+async def test_a_forced_call_may_need_properties_that_are_not_listed(tiny_model, tmp_path, demand):
+    function = {"name": "f", "parameters": {"properties": {}} | demand}
+    async with staged(tiny_model, tmp_path, "hermes") as stage:
+        stage.says(hermes("f", {"city": "Oslo"}))
+        tools = [{"type": "function", "function": function}]
+        assert gist(await stage.chat(tools=tools, tool_choice="required"))[2] == [("f", OSLO)]
+
+
+async def test_stop_strings_leave_forced_calls_and_json_whole(tiny_model, tmp_path):
+    async with staged(tiny_model, tmp_path, "hermes") as stage:
+        stage.says(hermes("time", {}))
+        choice = await stage.chat(tools=TOOLS, tool_choice="required", stop=["\n"])
+        assert gist(choice) == ("", "", [("time", "{}")], "tool_calls")
+        stage.says(OSLO)
+        assert gist(await stage.chat(response_format={"type": "json_object"}, stop=":"))[1] == OSLO
+        assert gist(await stage.chat(extra_body={"guided_regex": ".*"}, stop=":"))[1] == '{"city"'
 
 
 async def test_a_limit_inside_a_call_ends_with_length(tiny_model, tmp_path):
