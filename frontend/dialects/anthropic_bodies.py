@@ -17,7 +17,7 @@ from baton.frontend.dialects.fields import (
     by,
     by_type,
 )
-from baton.frontend.dialects.openai_bodies import TextPart
+from baton.frontend.dialects.openai_bodies import CHAT_ONLY, SCHEMA_FIELDS, TextPart
 from baton.frontend.text.ask import MAX_TOOLS, Ask, Chat, Json, Message, Shape, Tool
 from baton.runtime.errors import RequestError
 
@@ -101,6 +101,9 @@ class OutputFormat(Fields):
 
 
 class OutputConfig(Fields):
+    WITHIN: ClassVar = "output_config."
+    INSTEAD: ClassVar = dict.fromkeys(["type", "schema", "json_schema"], "output_config.format")
+
     format: OutputFormat | None = None
 
 
@@ -142,6 +145,13 @@ class CountBody(Fields):
 
 
 class MessagesBody(CountBody, Body):
+    UNSUPPORTED: ClassVar = CHAT_ONLY | CountBody.UNSUPPORTED | {"top_logprobs": (0,)}
+    INSTEAD: ClassVar = {
+        **dict.fromkeys(SCHEMA_FIELDS - {"output_config", "output_format"}, "output_config.format"),
+        **dict.fromkeys(["max_completion_tokens", "max_output_tokens"], "max_tokens"),
+        "stop": "stop_sequences",
+        "reasoning_effort": "thinking",
+    }
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE | {"max_tokens": 64}]})
 
     max_tokens: int = Field(ge=1, description="The context may cut it short.")

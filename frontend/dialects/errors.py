@@ -1,5 +1,6 @@
 """Every failure, in the envelope of the dialect that it is for."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,10 @@ class Refusal(HTTPException):
 
 
 _STATUSES: dict[type[RequestError], int] = {ModelNotFound: 404, Conflict: 409}
+
+_WRONG_BASE = re.compile(
+    r"(?:(?:/v1){2,})?(/(?:chat/completions|completions|responses|models|messages(?:/count_tokens)?))"
+)
 
 _ANTHROPIC_KINDS = {
     401: "authentication_error",
@@ -85,7 +90,14 @@ def as_anthropic(status: int, body: ErrorBody) -> dict[str, Any]:
 
 
 async def respond(request: Request, error: Exception) -> JSONResponse:
-    return to_response(error, request.scope["path"])
+    path = request.scope["path"]
+    is_missing = isinstance(error, HTTPException) and error.status_code == 404
+    if is_missing and (match := _WRONG_BASE.fullmatch(path)):
+        # Anthropic's clients add the /v1 themselves, and OpenAI's do not.
+        base = f"{request.base_url}{'' if match[1].startswith('/messages') else 'v1'}".rstrip("/")
+        problem = f"there is no {path}, but there is /v1{match[1]}; use the base URL {base}"
+        error, path = HTTPException(404, problem), f"/v1{match[1]}"
+    return to_response(error, path)
 
 
 def to_response(error: Exception, path: str) -> JSONResponse:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_validator
@@ -14,6 +14,8 @@ Item = TypeVar("Item")
 Items = Annotated[list[Item], Field(fail_fast=True)]  # Or a million bad items, a million errors.
 Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+ANY_OBJECT = {"type": "object"}
 
 _SHAPES: dict[type, str] = {str: "<text>", list: "<list>", dict: "<object>"}
 _OURS = frozenset({"messages", "tools", "add_generation_prompt"})
@@ -39,6 +41,16 @@ def by_type(*kinds: str, default: str | None = None) -> Discriminator:
     return by(pick, f"an object whose type is {' or '.join(kinds)}; no other is supported")
 
 
+def by_tool_choice(named: str) -> Discriminator:
+    """`named` is the dialect's way to name a function."""
+
+    def pick(value: Any) -> str | None:
+        is_known = isinstance(value, dict) or value in ("none", "auto", "required")
+        return shape_of(value) if is_known else None
+
+    return by(pick, f"none, auto, required or {named}")
+
+
 AsText = Annotated[Item, Tag("<text>")]
 AsList = Annotated[Items[Item], Tag("<list>")]
 AsObject = Annotated[Item, Tag("<object>")]
@@ -52,19 +64,59 @@ class Fields(BaseModel):
 
     # Fields that would change the reply but are not built, with the values that change nothing.
     UNSUPPORTED: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    INSTEAD: ClassVar[dict[str, str]] = {}  # Fields that go by another name here.
+    WITHIN: ClassVar[str] = ""  # What comes before its fields' names in an error.
 
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        for name in cls.UNSUPPORTED.keys() & fields.keys():
-            value, harmless = fields[name], cls.UNSUPPORTED[name]
+        for name in (cls.UNSUPPORTED.keys() & fields.keys()) | (cls.INSTEAD.keys() & fields.keys()):
+            value, harmless = fields[name], cls.UNSUPPORTED.get(name, ())
             if value is not None and not any(
                 type(value) is type(v) and value == v for v in harmless
             ):
-                raise RequestError(f"{name} is not supported; leave it out", name)
+                param, other = cls.WITHIN + name, cls.INSTEAD.get(name)
+                advice = f" here; use {other}" if other else "; leave it out"
+                raise RequestError(f"{param} is not supported{advice}", param)
         return {name: value for name, value in fields.items() if value is not None}
+
+
+class ClosedFields(Fields):
+    """Unknown fields are refused, since one may be a constraint that would go unenforced."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, fields: Any) -> Any:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for name, value in fields.items() if isinstance(fields, dict) else ():
+            if value is not None and name not in known and name not in cls.UNSUPPORTED:
+                param = cls.WITHIN + str(name)[:100]
+                raise RequestError(f"{param} is unknown; the keys are {', '.join(known)}", param)
+        return fields
+
+
+class Format(ClosedFields):
+    """The form of an answer, with its schema beside its type."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "answer"
+    description: str | None = None
+    strict: bool | None = Field(None, description="A schema is enforced either way.")
+    schema_: Json | None = Field(None, alias="schema")
+
+    def to_schema(self) -> Json | None:
+        """None for free text."""
+        return self._checked(self.schema_, "schema")
+
+    def _checked(self, schema: Json | None, place: str) -> Json | None:
+        param = self.WITHIN.rstrip(".")
+        if self.type == "json_schema" and schema is None:
+            raise RequestError(f"{param} needs its {place}", param)
+        if self.type == "text" and schema is not None:
+            raise RequestError(f"{param} has a schema, so its type must be json_schema", param)
+        return ANY_OBJECT if self.type == "json_object" and schema is None else schema
 
 
 class Body(Fields):

@@ -6,11 +6,14 @@ from pydantic import ConfigDict, Field, Tag, field_validator
 
 from baton.frontend.dialects import fields
 from baton.frontend.dialects.fields import (
+    ANY_OBJECT,
     AsList,
     AsObject,
     AsText,
     Body,
+    ClosedFields,
     Fields,
+    Format,
     Items,
     Stops,
     ToolName,
@@ -33,7 +36,6 @@ from baton.frontend.text.ask import (
 from baton.runtime.errors import RequestError
 
 _DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI. A chat has no such limit.
-ANY_OBJECT = {"type": "object"}
 
 Schema = Annotated[AsObject[Json] | AsText[str], by(wanted="a JSON Schema")]
 Choices = Annotated[Items[str], Field(min_length=1)]
@@ -49,22 +51,45 @@ class StreamOptions(Fields):
 
 
 class NamedSchema(Fields):
-    schema_: Json = Field(ANY_OBJECT, alias="schema")
+    schema_: Json = Field(alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(Format):
+    WITHIN: ClassVar = "response_format."
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
+    def to_schema(self) -> Json | None:
+        nested = self.json_schema
+        if nested and self.schema_ is not None:
+            raise RequestError("response_format has two schemas; give one", "response_format")
+        return self._checked(nested.schema_ if nested else self.schema_, "json_schema")
 
-class StructuredOutputs(Fields):
-    UNSUPPORTED: ClassVar = {"structural_tag": (), "whitespace_pattern": ()}
+
+class StructuredOutputs(ClosedFields):
+    WITHIN: ClassVar = "structured_outputs."
+    UNSUPPORTED: ClassVar = {
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_any_whitespace": (False,),
+        "disable_additional_properties": (False,),
+        "disable_fallback": (False, True),
+    }
 
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: Choices | None = None
     grammar: str | None = Field(None, description="Lark or GBNF.")
+
+
+_UNCONSTRAINED = StructuredOutputs()
+# The ways to ask for a schema: ours and vLLM's, the other dialects', and llama.cpp's.
+SCHEMA_FIELDS = {
+    *("response_format", "structured_outputs", "guided_json"),
+    *("text", "output_config", "output_format", "json_schema"),
+}
 
 
 class GenerationBody(Body):
@@ -85,6 +110,14 @@ class GenerationBody(Body):
         "use_beam_search": (False,),
         "include_stop_str_in_output": (False,),
     }
+    INSTEAD: ClassVar = {
+        **dict.fromkeys(
+            ["text", "output_config", "output_format", "json_schema"], "response_format"
+        ),
+        "grammar": "structured_outputs.grammar",
+        "stop_sequences": "stop",
+        "max_output_tokens": "max_tokens",
+    }
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=1)
@@ -98,7 +131,7 @@ class GenerationBody(Body):
     skip_special_tokens: bool = True
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
     guided_regex: str | None = None
     guided_choice: Choices | None = None
@@ -118,15 +151,12 @@ class GenerationBody(Body):
         )
 
     def _shape(self) -> Shape | None:
-        own, form, schema = self.structured_outputs, self.response_format, None
-        if form and form.type == "json_schema":
-            if form.json_schema is None:
-                raise RequestError("response_format needs its json_schema", "response_format")
-            schema = form.json_schema.schema_
-        elif form and form.type == "json_object":
-            schema = ANY_OBJECT
+        own, form = self.structured_outputs or _UNCONSTRAINED, self.response_format
+        if self.structured_outputs and own == _UNCONSTRAINED:
+            problem = "structured_outputs needs one of json, json_object, regex, choice and grammar"
+            raise RequestError(problem, "structured_outputs")
         given: tuple[tuple[Any, Any, str], ...] = (
-            ("json", schema, "response_format"),
+            ("json", form.to_schema() if form else None, "response_format"),
             ("json", own.json_, "structured_outputs.json"),
             ("json", ANY_OBJECT if own.json_object else None, "structured_outputs.json_object"),
             ("regex", own.regex, "structured_outputs.regex"),
@@ -142,6 +172,23 @@ class GenerationBody(Body):
             first, second = shapes[0].param, shapes[1].param
             raise RequestError(f"{first} and {second} exclude each other; give one", second)
         return shapes[0] if shapes else None
+
+
+# What the other dialects refuse, lest a field that works in a chat be ignored there.
+CHAT_ONLY = GenerationBody.UNSUPPORTED | {
+    **dict.fromkeys(["guided_regex", "guided_choice", "guided_grammar", "grammar"], ()),
+    "response_format": ({"type": "text"},),
+    "n": (1,),
+    "min_tokens": (0,),
+    "stop": ([],),
+    "stop_token_ids": ([],),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "echo": (False,),
+    "skip_special_tokens": (True,),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+}
 
 
 class TextPart(Fields):
@@ -219,7 +266,7 @@ class ChatFields(Fields):
     tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         AsText[Literal["none", "auto", "required"]] | AsObject[NamedChoice],
-        by(wanted="none, auto, required or a function"),
+        fields.by_tool_choice('{"type": "function", "function": {"name": NAME}}'),
     ] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = Field(None, description="For the template. `none`: no thinking.")

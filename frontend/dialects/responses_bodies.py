@@ -11,11 +11,12 @@ from baton.frontend.dialects.fields import (
     AsText,
     Body,
     Fields,
+    Format,
     Items,
     by,
     by_type,
 )
-from baton.frontend.dialects.openai_bodies import ANY_OBJECT, Function
+from baton.frontend.dialects.openai_bodies import CHAT_ONLY, SCHEMA_FIELDS, Function
 from baton.frontend.text.ask import MAX_LOGPROBS, MAX_TOOLS, Ask, Chat, Json, Shape
 from baton.runtime.errors import RequestError
 
@@ -66,13 +67,14 @@ class FlatChoice(Fields):
     name: str
 
 
-class TextFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    name: str = "answer"
-    schema_: Json = Field(ANY_OBJECT, alias="schema")
+class TextFormat(Format):
+    WITHIN: ClassVar = "text.format."
 
 
 class TextConfig(Fields):
+    WITHIN: ClassVar = "text."
+    INSTEAD: ClassVar = dict.fromkeys(["type", "schema", "json_schema"], "text.format")
+
     format: TextFormat = TextFormat()
 
 
@@ -81,7 +83,18 @@ class ReasoningConfig(Fields):
 
 
 class ResponsesBody(Body):
-    UNSUPPORTED: ClassVar = {"background": (False,), "prompt": (), "truncation": ("disabled",)}
+    UNSUPPORTED: ClassVar = CHAT_ONLY | {
+        "background": (False,),
+        "prompt": (),
+        "stop_sequences": ([],),
+        "truncation": ("disabled",),
+    }
+    INSTEAD: ClassVar = {
+        **dict.fromkeys(SCHEMA_FIELDS - {"text"}, "text.format"),
+        **dict.fromkeys(["max_tokens", "max_completion_tokens"], "max_output_tokens"),
+        "logprobs": "top_logprobs",
+        "reasoning_effort": "reasoning.effort",
+    }
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"input": "Hello!", "max_output_tokens": 64}]}
     )
@@ -92,7 +105,7 @@ class ResponsesBody(Body):
     tools: Items[FlatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         AsText[Literal["none", "auto", "required"]] | AsObject[FlatChoice],
-        by(wanted="none, auto, required or a function"),
+        fields.by_tool_choice('{"type": "function", "name": NAME}'),
     ] = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
@@ -116,7 +129,7 @@ class ResponsesBody(Body):
         return fields.count_first(items, "input")
 
     def to_ask(self) -> Ask:
-        choice, form = self.tool_choice, self.text.format
+        choice, schema = self.tool_choice, self.text.format.to_schema()
         mode, only = (choice, None) if isinstance(choice, str) else ("required", choice.name)
         tools = [tool.to_tool() for tool in self.tools]
         implied = fields.effort_variables(self.reasoning.effort)
@@ -125,13 +138,12 @@ class ResponsesBody(Body):
             fields.toolbox(tools, mode, only, self.parallel_tool_calls),
             fields.template_variables(self.chat_template_kwargs, **implied),
         )
-        schema = form.schema_ if form.type == "json_schema" else ANY_OBJECT
         scores = self.top_logprobs or "message.output_text.logprobs" in self.include
         return self._ask(
             prompts=[chat],
             param="input",
             max_tokens=self.max_output_tokens,
-            shape=None if form.type == "text" else Shape("json", schema, "text.format"),
+            shape=None if schema is None else Shape("json", schema, "text.format"),
             num_logprobs=self.top_logprobs if scores else None,
         )
 

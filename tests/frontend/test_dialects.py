@@ -6,6 +6,9 @@ import pydantic
 import pytest
 
 from baton.frontend.dialects import schemas
+from baton.frontend.dialects.openai_bodies import ChatBody
+from baton.frontend.dialects.responses_bodies import ResponsesBody
+from baton.frontend.text.ask import Shape
 from support.scripts import HELLO, TOOLS, WEATHER, hermes, staged
 
 SCRIPT = (
@@ -131,6 +134,69 @@ async def test_what_a_response_cannot_have_is_named(stage, fields, param):
             **{"model": "model", "input": "a", "stream": True} | fields
         )
     assert raised.value.param == param
+
+
+ONE = {"enum": [1]}
+NESTED = {"type": "json_schema", "json_schema": {"name": "n", "schema": ONE}}
+BODIES = {"chat/completions": ASKING, "responses": {"input": "a"}, "messages": ASKING}
+CHATS_OWN = {
+    "structured_outputs": {"regex": "a"},
+    "guided_json": ONE,
+    "guided_regex": "a",
+    "guided_choice": ["a"],
+    "guided_grammar": 'start: "a"',
+    "response_format": NESTED,
+    "logit_bias": {"5": 1},
+    "stop": "a",
+    "n": 2,
+    "min_tokens": 2,
+    "max_completion_tokens": 2,
+}
+MISPLACED = [
+    *((route, {k: v}, k) for route in ("responses", "messages") for k, v in CHATS_OWN.items()),
+    ("chat/completions", {"response_format": NESTED | {"json_schema": ONE}}, "json_schema.schema"),
+    ("chat/completions", {"response_format": NESTED | {"type": "text"}}, "response_format"),
+    ("chat/completions", {"response_format": NESTED | {"schema": ONE}}, "two schemas"),
+    ("chat/completions", {"structured_outputs": {"choices": ["a"]}}, "structured_outputs.choices"),
+    ("chat/completions", {"structured_outputs": {}}, "structured_outputs needs"),
+    ("chat/completions", {"text": {"format": NESTED}}, "use response_format"),
+    ("chat/completions", {"tool_choice": "weather"}, '"function": {"name": NAME}'),
+    ("responses", {"tool_choice": "weather"}, '"function", "name": NAME'),
+    ("responses", {"text": {"format": NESTED}}, "text.format.json_schema"),
+    ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format needs"),
+    ("responses", {"text": {"format": {"schema": ONE}}}, "text.format has"),
+    ("responses", {"text": {"schema": ONE}}, "text.schema"),
+    ("responses", {"max_tokens": 2}, "use max_output_tokens"),
+    ("messages", {"output_config": {"schema": ONE}}, "output_config.schema"),
+]
+
+
+async def test_a_misplaced_field_is_refused_unless_it_changes_nothing(stage):
+    stage.says("the runner")
+    for route, fields, words in MISPLACED:
+        response = await stage.http.post(f"/v1/{route}", json=BODIES[route] | fields)
+        assert response.status_code == 400, (route, fields)
+        assert words in response.json()["error"]["message"]
+    harmless = {"n": 1, "stop": [], "logit_bias": {}, "response_format": {"type": "text"}}
+    for route, body in BODIES.items():
+        assert (await stage.http.post(f"/v1/{route}", json=body | harmless)).status_code == 200
+
+
+@pytest.mark.parametrize("kind", ["json_object", "json_schema"])
+def test_a_schema_beside_its_type_is_enforced(kind):
+    form = {"type": kind, "schema": ONE}
+    chat = ChatBody.model_validate(ASKING | {"response_format": form})
+    response = ResponsesBody.model_validate({"input": "a", "text": {"format": form}})
+    assert chat.to_ask().shape == Shape("json", ONE, "response_format")
+    assert response.to_ask().shape == Shape("json", ONE, "text.format")
+
+
+async def test_a_missing_or_doubled_v1_is_told_the_base_url(stage):
+    root = str(stage.http.base_url).rstrip("/")
+    for path, base in ("/responses", "/v1"), ("/v1/v1/completions", "/v1"), ("/v1/v1/messages", ""):
+        response = await stage.http.post(path, json={})
+        assert response.status_code == 404
+        assert response.json()["error"]["message"].endswith(f"base URL {root}{base}")
 
 
 async def test_a_message_has_thinking_text_and_calls_and_takes_them_back(stage):
