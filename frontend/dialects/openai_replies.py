@@ -1,7 +1,7 @@
 """The replies of OpenAI's chat and completions."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from json.encoder import encode_basestring_ascii
 from typing import ClassVar
 
@@ -103,6 +103,10 @@ class _ChoicesReply(Reply):
 class ChatReply(_ChoicesReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, generation: Generation, body: ChatBody) -> None:
+        super().__init__(generation, body)
+        self._reasoning_frames: dict[int, list[str]] = {}
+
     def opening(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}}
         choices = (self._choice(n, role, None, None) for n in range(len(self._generation.jobs)))
@@ -123,7 +127,18 @@ class ChatReply(_ChoicesReply):
         return {"delta": delta}
 
     def logprobs(self, entries: Sequence[Entry]) -> Json:
-        return {"content": [describe_entry(entry) for entry in entries], "refusal": None}
+        return {"content": describe_entries(entries), "refusal": None}
+
+    def _chunk(self, piece: Piece) -> str:
+        """Reasoning alone has a frame as text does, with a gap for each of its two names."""
+        extras = piece.extras or _NO_EXTRAS
+        has_more = piece.text or piece.finish_reason or extras.calls or extras.entries
+        if has_more or extras.prompt_entries or not extras.reasoning:
+            return super()._chunk(piece)
+        if (frame := self._reasoning_frames.get(piece.index)) is None:
+            pattern = super()._chunk(Piece("", extras=Extras("?"), index=piece.index))
+            frame = self._reasoning_frames[piece.index] = pattern.rsplit('"?"', 2)
+        return encode_basestring_ascii(extras.reasoning).join(frame)
 
     def _call(self, choice: int, number: int, name: str, arguments: str) -> Json:
         id_ = f"call_{self._generation.id}_{choice}_{number}"
@@ -158,12 +173,17 @@ class CompletionReply(_ChoicesReply):
         return {
             "tokens": [_name(entry.chosen) for entry in entries],
             "token_logprobs": [entry.chosen.logprob for entry in entries],
-            "top_logprobs": [top(entry) for entry in entries],
+            "top_logprobs": map(top, entries),
             "text_offset": [entry.offset for entry in entries],
         }
 
 
-def describe_entry(entry: Entry) -> Json:
+def describe_entries(entries: Sequence[Entry]) -> Iterable[Json]:
+    """Each is made as it is serialised, so that a thread which writes many lets go of the GIL."""
+    return map(_describe_entry, entries) if entries else ()
+
+
+def _describe_entry(entry: Entry) -> Json:
     def describe(each: Candidate) -> Json:
         return {"token": _name(each), "logprob": each.logprob, "bytes": list(each.spelling)}
 

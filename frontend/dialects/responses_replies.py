@@ -6,7 +6,7 @@ from itertools import count
 
 from baton.frontend.dialects import errors
 from baton.frontend.dialects.blocks import Block, BlockReply
-from baton.frontend.dialects.openai_replies import describe_entry
+from baton.frontend.dialects.openai_replies import describe_entries
 from baton.frontend.dialects.responses_bodies import ResponsesBody
 from baton.frontend.generation import Generation
 from baton.frontend.text.ask import Json
@@ -34,7 +34,9 @@ class ResponsesReply(BlockReply):
         self._echo = body.model_dump(include=_ECHOED)
         choice = body.tool_choice
         self._echo["tool_choice"] = choice if isinstance(choice, str) else choice.model_dump()
-        self._echo["text"] = {"format": form.model_dump(by_alias=True, include=shown)}
+        self._echo["text"] = {
+            "format": form.model_dump(by_alias=True, include=shown, exclude_none=True)
+        }
 
     def result(self) -> Json:
         is_cut = self._ending == "length"
@@ -130,4 +132,4 @@ def _part(block: Block) -> Json:
 
 
 def _logprobs(block: Block, entries: Sequence[Entry]) -> Json:
-    return {"logprobs": [describe_entry(each) for each in entries]} if block.kind == "text" else {}
+    return {"logprobs": describe_entries(entries)} if block.kind == "text" else {}

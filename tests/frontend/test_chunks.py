@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 from baton.frontend.dialects.openai_bodies import GenerationBody
 from baton.frontend.dialects.openai_replies import ChatReply, CompletionReply
-from baton.frontend.text.pieces import Piece
+from baton.frontend.text.pieces import Candidate, Entry, Extras, Piece
 
 
 async def streamed(kind, model, texts):
@@ -41,3 +42,42 @@ def test_each_text_comes_back_from_its_chunk(kind, model, texts):
         [{"index": 0, "logprobs": None, "finish_reason": None} | content] for content in contents
     ]
     assert {chunk["model"] for chunk in chunks} == {model}
+
+
+@given(model=st.text(min_size=1), texts=st.lists(st.text(min_size=1), max_size=4))
+@example(model="?", texts=["?", '"?"', "\u2028🙂\\"])
+def test_each_thought_comes_back_from_its_chunk(model, texts):
+    job = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
+    reply = ChatReply(SimpleNamespace(id="id", jobs=[job]), GenerationBody(model=model))
+    for n, text in enumerate(texts):
+        chunk = json.loads(reply.events(Piece("", None, Extras(text), n % 2))[len("data: ") :])
+        (choice,), delta = chunk["choices"], {"reasoning_content": text, "reasoning": text}
+        assert (chunk["model"], choice["index"], choice["delta"]) == (model, n % 2, delta)
+
+
+async def test_the_loop_runs_while_many_logprobs_are_written():
+    loop, loop_ran = asyncio.get_running_loop(), threading.Event()
+
+    class Alternatives(list):
+        def __iter__(self):
+            loop.call_soon_threadsafe(loop_ran.set)
+            assert loop_ran.wait(10)
+            return super().__iter__()
+
+    async def pieces():
+        token = Candidate(1, b"a", -1.0)
+        yield Piece("a", "length", Extras(entries=[Entry(token, Alternatives([token]), 0)] * 1000))
+
+    async def send(message):
+        sent.append(message.get("body"))
+
+    job = SimpleNamespace(request=SimpleNamespace(num_logprobs=1))
+    usage = SimpleNamespace(prompt=1, generated=1000, cached=0)
+    sent, generation = (
+        [],
+        SimpleNamespace(id="id", jobs=[job], pieces=pieces(), usage=lambda: usage),
+    )
+    await ChatReply(generation, GenerationBody(model="m"))(
+        {"type": "http"}, asyncio.Event().wait, send
+    )
+    assert len(json.loads(sent[-1])["choices"][0]["logprobs"]["content"]) == 1000
