@@ -1,10 +1,11 @@
 """Running a batch. Each result is written as it comes, so an interrupted run loses none."""
 
 import asyncio
+import fcntl
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
@@ -19,44 +20,59 @@ from baton.runtime.errors import SettingsError
 _MOST_TRIES, _LONGEST_PAUSE_S = 8, 30
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch:
-    lines: list[Line]  # Those that are still to do.
-    num_done: int
+    lines: list[Line]  # Those that earlier runs left to do.
+    num_earlier: int
     output: TextIO
+    num_succeeded: int = 0  # In this run.
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def total(self) -> int:
+        return self.num_earlier + len(self.lines)
 
 
 @contextmanager
-def open_batch(source: Path, output: Path | None) -> Iterator[Batch]:
+def open_batch(source: Path, output: Path | None, flags: Json) -> Iterator[Batch]:
     """`-` is standard input. Without a file for them, results go to standard output."""
     try:
         content = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
     except OSError as error:
         raise SettingsError(f"cannot read {source}: {error.strerror}") from error
-    if not (lines := batch_files.read_lines(content, str(source))):
+    if not (lines := batch_files.read_lines(content, str(source), flags)):
         raise SettingsError(f"{source} holds no requests")
     if output is None:
         yield Batch(lines, 0, sys.stdout)
         return
-    try:
-        done = batch_files.resume(output, lines) if output.is_file() else set()
-        file = output.open("a")
-    except OSError as error:
-        raise SettingsError(f"cannot write {output}: {error.strerror}") from error
-    with file:
+    with ExitStack() as stack:
+        try:
+            file, done = stack.enter_context(_claim(output)), set[str]()
+            if output.is_file() and output.stat().st_size:
+                done = batch_files.resume(output, lines)
+                file = stack.enter_context(_claim(output))  # A new file has taken its place.
+        except BlockingIOError:
+            raise SettingsError(f"another run is writing {output}; let it end first") from None
+        except OSError as error:
+            raise SettingsError(f"cannot write {output}: {error.strerror}") from error
         yield Batch([line for line in lines if line.id not in done], len(done), file)
 
 
-async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int) -> int:
-    """Returns the number that failed. `fields` are defaults for each body."""
-    waiting, num_failed = iter(batch.lines), 0
-    total = batch.num_done + len(batch.lines)
+@contextmanager
+def _claim(output: Path) -> Iterator[TextIO]:
+    with output.open("a") as file:
+        if output.is_file():  # Any number of runs may share /dev/null.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield file
+
+
+async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int) -> None:
+    """Counts in `batch` as it goes. `fields` are defaults for each body."""
+    waiting = iter(batch.lines)
 
     async def work() -> None:
-        nonlocal num_failed
         for line in waiting:
             record = await _run_line(http, server, fields, line)
-            num_failed += record["error"] is not None
             try:
                 batch.output.write(batch_files.to_line(record))
                 batch.output.flush()
@@ -64,9 +80,13 @@ async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int
                 raise
             except OSError as error:
                 raise SettingsError(f"cannot write the results: {error.strerror}") from error
+            if record["error"]:
+                batch.problems.append(record["error"]["message"])
+            else:
+                batch.num_succeeded += 1
             bar.update()
 
-    with tqdm(total=total, initial=batch.num_done, unit="request", disable=None) as bar:
+    with tqdm(total=batch.total, initial=batch.num_earlier, unit="request", disable=None) as bar:
         async with httpx.AsyncClient(**server.client_options()) as http:
             tasks = [asyncio.create_task(work()) for _ in range(concurrency)]
             try:
@@ -75,15 +95,15 @@ async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
-    return num_failed
 
 
 async def _run_line(http: httpx.AsyncClient, server: Server, fields: Json, line: Line) -> Json:
     if line.problem or line.body is None:
         return batch_files.failure(line, "invalid_request", line.problem or "")
-    if line.route == "/v1/responses" and "max_tokens" in fields:
-        fields = fields | {"max_output_tokens": fields["max_tokens"]}
-    body = fields | line.body | {"stream": False}
+    body = fields | {"stream": False}
+    if line.route == "/v1/responses" and "max_tokens" in body:
+        body["max_output_tokens"] = body.pop("max_tokens")
+    body |= {k: value for k, value in line.body.items() if value is not None and k != "stream"}
     if server.model:  # A file that was made for another service names that one's model.
         body["model"] = server.model
     for _ in range(_MOST_TRIES):

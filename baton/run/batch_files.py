@@ -22,7 +22,7 @@ _PREFIX = "batch_req_"
 
 @dataclass(frozen=True, slots=True)
 class Line:
-    id: str  # From its content, so that a result is known for its own however the file is edited.
+    id: str  # From its content and the flags, so that a result is known wherever it is moved.
     number: int
     custom_id: Any
     route: str = ""
@@ -30,13 +30,18 @@ class Line:
     problem: str | None = None
 
 
-def read_lines(content: bytes, name: str) -> list[Line]:
-    """Blank lines are skipped. One that is no request has a `problem`."""
+def read_lines(content: bytes, name: str, flags: Json) -> list[Line]:
+    """Blank lines are skipped. One that is no request has a `problem`.
+
+    `flags` are all that shapes a result besides its line.
+    """
+    salt = json.dumps(flags, sort_keys=True).encode()
     lines, seen, repeats = [], set[str](), dict[bytes, int]()
     for number, raw in enumerate(_as_utf8(content, name).splitlines(), 1):
         if raw := raw.removeprefix(codecs.BOM_UTF8).strip():  # Files may have been joined.
             repeats[raw] = repeats.get(raw, 0) + 1
-            id_ = _PREFIX + blake2b(b"%d %s" % (repeats[raw], raw), digest_size=12).hexdigest()
+            digest = blake2b(b"%s %d %s" % (salt, repeats[raw], raw), digest_size=12)
+            id_ = _PREFIX + digest.hexdigest()
             lines.append(_read_line(raw, id_, number, seen))
     return lines
 
@@ -61,15 +66,26 @@ def _read_line(raw: bytes, id_: str, number: int, seen: set[str]) -> Line:
     custom_id, body, route = fields.get("custom_id"), fields.get("body"), fields.get("url")
     problem = None
     if type(custom_id) not in (str, int):
-        problem = "it needs a custom_id"
+        custom_id, problem = None, "it needs a custom_id, as text or a whole number"
     elif str(custom_id) in seen:
         problem = "an earlier line has the same custom_id"
     elif route not in ROUTES or fields.get("method") not in (None, "POST"):
         problem = f"its method must be POST, and its url one of {', '.join(ROUTES)}"
     elif not isinstance(body, dict):
         problem = "its body must be an object"
+    elif not _is_finite(body):
+        problem = "its body has a number that is too large"
     seen.add(str(custom_id))
     return Line(id_, number, custom_id, str(route), body, problem)
+
+
+def _is_finite(body: Json) -> bool:
+    """1e999 is JSON, but is read as infinity, which is not."""
+    try:
+        json.dumps(body, allow_nan=False)
+    except ValueError:
+        return False
+    return True
 
 
 def result(line: Line, status: int, request_id: str | None, body: Any) -> Json:
@@ -97,7 +113,8 @@ def resume(output: Path, lines: list[Line]) -> set[str]:
             if record["id"] not in ids:
                 raise SettingsError(
                     f"{output} has a result for custom_id {record.get('custom_id')!r}, whose line "
-                    "has changed or gone; give another --output, or remove that result"
+                    "has changed or gone, or was run with another model or other flags; "
+                    "give another --output, or remove that result"
                 )
             kept[record["id"]] = record
     target = output.resolve()

@@ -16,7 +16,7 @@ from baton.run.batch import open_batch, run_batch
 from baton.run.chat import Conversation, converse
 from baton.run.server import Json, Server
 from baton.runtime.errors import SettingsError
-from baton.runtime.logs import configure_logging
+from baton.runtime.logs import configure_logging, printable
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.text_encoding import decode_text
 
@@ -72,16 +72,22 @@ def _question(prompt: str | None) -> str | None:
 
 
 def _run_batch(settings: Settings, args: argparse.Namespace, fields: Json) -> None:
-    with open_batch(args.batch, args.output) as batch:
-        num_failed = 0
-        if batch.lines:
-            with _server(settings, args.url) as server:
-                num_failed = asyncio.run(run_batch(batch, server, fields, args.concurrency))
-    num_good = batch.num_done + len(batch.lines) - num_failed
-    earlier = f" ({batch.num_done} of them in an earlier run)" if batch.num_done else ""
-    print(f"{num_good} succeeded{earlier}, and {num_failed} failed", file=sys.stderr)
-    if num_failed:
-        sys.exit(1)
+    output = None if str(args.output) == "-" else args.output
+    with open_batch(args.batch, output, fields | {"model": settings.model}) as batch:
+        try:
+            if batch.lines:
+                with _server(settings, args.url) as server:
+                    asyncio.run(run_batch(batch, server, fields, args.concurrency))
+        except (KeyboardInterrupt, SystemExit):
+            done = f"{batch.num_earlier + batch.num_succeeded} of {batch.total} done"
+            advice = "run it again to resume" if output else "only a run with --output can resume"
+            print(f"stopped with {done}; {advice}", file=sys.stderr)
+            raise
+    num_good, problems = batch.num_earlier + batch.num_succeeded, batch.problems
+    earlier = f" ({batch.num_earlier} of them in an earlier run)" if batch.num_earlier else ""
+    print(f"{num_good} succeeded{earlier}, and {len(problems)} failed", file=sys.stderr)
+    if problems:
+        sys.exit(f"the first failure was on {printable(problems[0])}")
 
 
 @contextmanager

@@ -191,6 +191,7 @@ def test_bad_lines_get_error_records_and_a_second_run_does_only_what_is_left(tin
     assert (second.pop("c") is not None, second, problems) == (True, first, [])
 
     before = output.read_text()
+    assert "other flags" in refusal("run", *command, "--temperature=0")
     source.write_text(line("a", "changed"))
     assert "has changed or gone" in refusal("run", *command)
     assert "something other than results" in refusal(
@@ -217,3 +218,40 @@ def test_a_batch_that_is_killed_is_resumed_with_each_line_once(tiny_model, tmp_p
         list(range(60)),
         True,
     )
+
+
+def test_flags_fill_in_nulls_and_a_huge_number_spoils_only_its_line(cluster):
+    nulls = {"max_tokens": None, "max_output_tokens": None, "ignore_eos": True}
+    lines = [
+        line("a", body={"temperature": "?"}).replace('"?"', "1e999"),
+        line(
+            "b", url="/v1/completions", body={"prompt": "a", "max_tokens": None, "ignore_eos": True}
+        ),
+        line("c", url="/v1/responses", body={"input": "a"} | nulls),
+    ]
+    flags = "--batch=-", "--output=-", "--max-tokens=3"
+    ended = run("--url", cluster.base_url, *flags, stdin="\n".join(lines).encode())
+    records = {each["custom_id"]: each for each in map(json.loads, ended.stdout.splitlines())}
+    assert records["b"]["response"]["body"]["usage"]["completion_tokens"] == 3
+    assert records["c"]["response"]["body"]["usage"]["output_tokens"] == 3
+    assert (ended.returncode, records["a"]["error"]["code"]) == (1, "invalid_request")
+    assert b"line 1: its body has a number that is too large" in ended.stderr
+
+
+async def test_a_batch_keeps_its_output_to_itself_and_says_where_it_stopped(tiny_model, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text(line("a"))
+    output.write_text("\n")  # So that it is replaced, as when a run resumes.
+    async with staged(tiny_model, tmp_path, "plain") as stage:
+        stage.says("the runner hands the baton")
+        stage.decode.allow(1)
+        command = "run", "model", f"--url={stage.http.base_url}", "--batch", source, "-o", output
+        first = await asyncio.create_subprocess_exec(BATON, *command, stderr=subprocess.PIPE)
+        try:
+            await stage.pool.latest(lambda record: record["outcome"] == "running")
+            assert "another run" in await asyncio.to_thread(refusal, *command)
+        finally:
+            first.send_signal(signal.SIGINT)
+            _, said = await first.communicate()
+            stage.decode.allow(None)
+    assert (first.returncode, said) == (130, b"stopped with 0 of 1 done; run it again to resume\n")
