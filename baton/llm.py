@@ -4,7 +4,7 @@ import asyncio
 import logging
 import operator
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
@@ -117,11 +117,7 @@ class LLM:
         """Every prompt is checked before any is run."""
         if not self._finalizer.alive:
             raise Unavailable("this LLM has been closed")
-        given = given or model_defaults()
-        params = [given] * len(prompts) if isinstance(given, SamplingParams) else list(given)
-        if len(params) != len(prompts):
-            problem = f"there are {len(prompts)} prompts but {len(params)} sampling_params"
-            raise RequestError(problem, "sampling_params")
+        params = _for_each(given or model_defaults(), len(prompts))
         jobs = [
             job
             for n, pair in enumerate(zip(prompts, params, strict=True))
@@ -180,7 +176,23 @@ class LLM:
         return Finished(job, pieces, num_cached)
 
 
+def _for_each(given: Any, num_prompts: int) -> list[SamplingParams]:
+    is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    params = list(given) if is_several else [given]
+    for each in params:
+        if not isinstance(each, SamplingParams):
+            problem = f"sampling_params must be SamplingParams(...), not {type(each).__name__}"
+            raise RequestError(problem, "sampling_params")
+    if is_several and len(params) != num_prompts:
+        problem = f"there are {num_prompts} prompts but {len(params)} sampling_params"
+        raise RequestError(problem, "sampling_params")
+    return params if is_several else params * num_prompts
+
+
 def _to_prompt(given: Any) -> Prompt:
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    if isinstance(first, Mapping) and "role" in first:
+        raise RequestError("generate() takes text or token ids; give messages to chat()", "prompt")
     if isinstance(given, Mapping):
         given = given.get("prompt_token_ids", given.get("prompt"))
     if isinstance(given, str):

@@ -63,6 +63,9 @@ class SamplingParams:
             raise errors.explain(error) from None
         if self.max_tokens == 0:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
+        if self.max_tokens is not None and ask.min_tokens > self.max_tokens:
+            problem = f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}"
+            raise RequestError(problem, "min_tokens")
         if self.prompt_logprobs not in (None, *range(MAX_LOGPROBS + 1)):
             raise RequestError(f"prompt_logprobs must be 0 to {MAX_LOGPROBS}", "prompt_logprobs")
         counts = [count for count in (self.logprobs, self.prompt_logprobs) if count is not None]

@@ -109,6 +109,13 @@ def test_mistakes_are_named_before_anything_runs(llm, tiny_model):
         (lambda: SamplingParams(top_p=2), "top_p"),
         (lambda: SamplingParams(max_tokens=0), "max_tokens"),
         (lambda: llm.generate(["a", [5] * 600]), "index 1.*600 tokens"),
+        (lambda: SamplingParams(min_tokens=17), "min_tokens is 17"),
+        (lambda: SamplingParams(structured_outputs=StructuredOutputsParams()), "needs one of"),
+        (lambda: SamplingParams(structured_outputs={"choices": ["a"]}), "choices is unknown"),
+        (lambda: llm.generate("a", {"temperature": 0}), "SamplingParams.*not dict"),
+        (lambda: llm.chat(HELLO, [0.5]), "SamplingParams.*not float"),
+        (lambda: llm.generate(HELLO), r"chat\(\)"),
+        (lambda: llm.generate([HELLO]), r"chat\(\)"),
         (lambda: llm.generate(["a", None]), "NoneType"),
         (lambda: llm.generate(["a"], [SamplingParams()] * 2), "1 prompts but 2"),
         (lambda: llm.chat([{"role": "robot"}]), r"messages\[0\].role"),
@@ -117,6 +124,8 @@ def test_mistakes_are_named_before_anything_runs(llm, tiny_model):
             attempt()
     with pytest.raises(SettingsError, match="max_model_len"):
         LLM(tiny_model, max_model_length=5)
+    with pytest.raises(SettingsError, match="tensor_parallel_size; see docs"):
+        LLM(tiny_model, tensor_parallel_size=1)
 
 
 def test_an_interrupted_call_frees_the_engine(tiny_model):
