@@ -1,5 +1,6 @@
 """Sending a generation to its client. A plain reply is made of the same pieces as a stream."""
 
+import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Any
@@ -14,6 +15,7 @@ from baton.frontend.text.pieces import Piece
 from baton.runtime.errors import BatonError
 from baton.runtime.tasks import race
 
+_MOST_ENTRIES_ON_LOOP = 128  # With 20 alternatives each, a few milliseconds' work.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -57,7 +59,13 @@ class Reply(Response):
             await race(reply(scope, receive, send), client_left())
 
     async def _join(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = to_json(self.whole([piece async for piece in self._generation.pieces]))
+        def write() -> bytes:
+            return to_json(self.whole(pieces))
+
+        pieces = [piece async for piece in self._generation.pieces]
+        extras = (piece.extras for piece in pieces if piece.extras)
+        num_entries = sum(len(each.entries) + len(each.prompt_entries) for each in extras)
+        body = await asyncio.to_thread(write) if num_entries > _MOST_ENTRIES_ON_LOOP else write()
         await Response(body, media_type="application/json")(scope, receive, send)
 
     async def _stream(self, scope: Scope, _: Receive, send: Send) -> None:
