@@ -57,10 +57,12 @@ class Dispatcher:
         reply: ReplyText,
         record: Record,
         on_admitted: Callable[[], None] | None,
+        shortcut: Callable[[Piece], bool] | None = None,
     ) -> AsyncGenerator[Piece]:
         """A piece for each output, the last with a finish reason. Closing this cancels.
 
         Without `on_admitted`, the request goes with another that was admitted, and is not refused.
+        While the reader waits, later pieces are offered to `shortcut`, and yielded if it declines.
         """
 
         def to_piece(output: Output) -> Piece:
@@ -87,7 +89,7 @@ class Dispatcher:
                     try:
                         piece = await stream.next()
                         held.close()
-                        holder = None
+                        holder, stream.shortcut = None, shortcut
                         while not piece.finish_reason:
                             yield piece
                             piece = await stream.next()

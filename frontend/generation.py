@@ -1,7 +1,7 @@
 """All the sequences of one request, as one stream of pieces."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,10 +29,10 @@ class Generation:
         self._dispatcher, self._model = dispatcher, model
         self._records = [record]
         self._records += (replace(record, id=j.request.id, handovers=[]) for j in jobs[1:])
+        self.shortcut: Callable[[Piece], bool] | None = None  # As `Dispatcher.run` takes it.
         if len(jobs) == 1:
-            self.pieces = dispatcher.run(
-                model, jobs[0].request, jobs[0].reply, record, lambda: None
-            )
+            request, reply = jobs[0].request, jobs[0].reply
+            self.pieces = dispatcher.run(model, request, reply, record, lambda: None, self._offer)
         else:
             self.pieces = self._merge()
 
@@ -46,6 +46,9 @@ class Generation:
             prompts.append((len(job.request.prompt), cached))
         generated = sum(record.generated_tokens for record in self._records)
         return Usage(sum(p for p, _ in prompts), sum(c for _, c in prompts), generated)
+
+    def _offer(self, piece: Piece) -> bool:
+        return self.shortcut is not None and not piece.finish_reason and self.shortcut(piece)
 
     async def _merge(self) -> AsyncGenerator[Piece]:
         """It is its tasks' parent. A task group cannot be, since it may not span a `yield`."""

@@ -49,6 +49,8 @@ class OutputStream(Generic[Part]):
         self.most_tokens = request.most_tokens
         self.has_receipt = False  # Whether the worker has said that it took the request.
         self.has_ended = False
+        # Offered parts while the reader waits. Those that it takes cost no turn of a task.
+        self.shortcut: Callable[[Part], bool] | None = None
         self._convert = convert
         # An `asyncio.Queue` would cost several times as much, for bounds and many readers.
         self._items: deque[Part | Exception] = deque()
@@ -56,6 +58,7 @@ class OutputStream(Generic[Part]):
         self._filled = self._loop.create_future()
 
     def put(self, output: Output) -> None:
+        """Follow it with `wake`."""
         if self.has_ended:  # The worker runs on past a stop string until it is cancelled.
             return
         if not (output.tokens or output.finish_reason or output.error is not None):
@@ -69,12 +72,13 @@ class OutputStream(Generic[Part]):
             self.fail(error)
         else:
             self.has_ended = part.finish_reason is not None
-            self._add(part)
+            self._items.append(part)
 
     def fail(self, error: Exception) -> None:
         if not self.has_ended:
             self.has_ended = True
-            self._add(error)
+            self._items.append(error)
+            self.wake()
 
     async def next(self) -> Part:
         if not self._items:
@@ -84,9 +88,16 @@ class OutputStream(Generic[Part]):
             raise item
         return item
 
-    def _add(self, item: Part | Exception) -> None:
-        self._items.append(item)
-        if not self._filled.done():
+    def wake(self) -> None:
+        if self._filled.done():  # The reader is busy, and will come back for them.
+            return
+        items, shortcut = self._items, self.shortcut
+        try:
+            while shortcut and items and not isinstance(items[0], Exception) and shortcut(items[0]):
+                items.popleft()
+        except Exception as error:  # As in `put`.
+            items[0] = error
+        if items:
             self._filled.set_result(None)
 
 
@@ -188,11 +199,15 @@ class WorkerLink:
 
     def _deliver(self, message: pb.Outputs) -> None:
         self._heard_ms = now_ms()
+        filled = []
         for output in map(wire.output_from_wire, message.outputs):
             if stream := self._streams.get(output.request_id):
                 stream.put(output)
+                filled.append(stream)
                 if output.finish_reason or output.error is not None:
                     del self._streams[output.request_id]
+        for stream in filled:
+            stream.wake()
         if message.HasField("status"):
             self.status = wire.record(Status, message.status)
             if self.status.state == "stuck":

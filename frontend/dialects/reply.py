@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
@@ -74,6 +75,8 @@ class Reply(Response):
         piece = await anext(pieces)  # Until the first token, a failure can have its proper status.
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         text = self.opening() + self.events(piece)
+        if write_at_once := scope.get("write_at_once"):
+            self._generation.shortcut = partial(write_at_once, self.events)
         try:
             while num_left := num_left - (piece.finish_reason is not None):
                 if text:
@@ -84,6 +87,8 @@ class Reply(Response):
             text += self.closing()
         except BatonError as error:
             text = self.failure(error)
+        finally:
+            self._generation.shortcut = None  # It refers to this reply, and collections are rare.
         await send_body({"type": "http.response.body", "body": text.encode()})
 
 
