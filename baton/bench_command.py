@@ -22,7 +22,7 @@ from baton.planner.report import Report, report
 from baton.planner.workloads import Script, Writer, poisson_arrivals, traced_arrivals
 from baton.runtime.errors import SettingsError, Unavailable
 from baton.runtime.logs import printable
-from baton.runtime.model_folder import find_model
+from baton.runtime.model_files import find_tokenizer
 from baton.runtime.text_files import load_text_files
 from baton.runtime.trace import TracedRequest, read_trace
 
@@ -73,7 +73,7 @@ async def _bench(args: argparse.Namespace) -> None:
 
 def _lexicon(args: argparse.Namespace) -> Lexicon:
     if args.tokenizer:
-        return words_of(load_text_files(find_model(args.tokenizer, weights=False)).tokenizer)
+        return words_of(load_text_files(find_tokenizer(args.tokenizer)).tokenizer)
     # Replies come as text, so a prompt that carries them is text too.
     return COMMON_WORDS if args.text or args.chat or args.workload == "multi-turn" else TOKEN_IDS
 

@@ -20,7 +20,7 @@ from baton.frontend.http.tls import load_tls
 from baton.runtime import machine
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SetupError
-from baton.runtime.model_folder import default_names, find_model
+from baton.runtime.model_files import default_names, find_model, find_tokenizer
 from baton.runtime.network import is_wildcard, join_address, listen
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.tasks import in_background
@@ -43,14 +43,16 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
         port = listener.getsockname()[1]
     scheme = "https" if load_tls(settings) else "http"
     model = settings.model or DEFAULT_MODEL
-    folder = find_model(model, weights=False)
-    read_architecture(folder)
-    text_files = load_text_files(folder, settings.chat_template)
+    files = find_model(model, settings.revision, weights=False)
+    read_architecture(files)
+    if settings.tokenizer:
+        settings = _with(settings, tokenizer=str(find_tokenizer(settings.tokenizer).path))
+    text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
     if settings.engine != "mock":
-        folder = find_model(model, weights=True)
+        files = find_model(model, settings.revision, weights=True)
 
     names = settings.served_model_name or default_names(model)
-    shared = _with(settings, model=str(folder.path), served_model_name=names, http_port=port)
+    shared = _with(settings, model=str(files.path), served_model_name=names, http_port=port)
     commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
     workers = _with(
         share_memory(shared),

@@ -11,10 +11,10 @@ from turns import table
 
 from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout
+from baton.kernels.matrices import INT8
 from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
-from baton.kernels.spec import INT8_BYTES_PER_WEIGHT
-from baton.runtime.model_folder import find_model
+from baton.runtime.model_files import find_model
 from baton.runtime.settings import DEFAULT_MODEL
 
 _CONTEXT = 512
@@ -45,7 +45,7 @@ def shares(rows: Mapping[str, Row]) -> str:
             "Decode, batch 32": 2 * weights / peak + kv_bytes / bandwidth,
         }
         for name, peak, weight_bytes in zip(
-            OURS, (fp32, int8), (2, INT8_BYTES_PER_WEIGHT), strict=True
+            OURS, (fp32, int8), (2, INT8.bytes_per_weight), strict=True
         )
     }
     bounds = "arithmetic", "memory", "arithmetic for weights, memory for KV"

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from baton.kernels.spec import DTYPES, Tensor
-from baton.runtime.model_folder import find_model
+from baton.runtime.model_files import find_model
 from baton.runtime.settings import DEFAULT_MODEL
 
 HIDDEN, MLP, KV, LAYERS, VOCABULARY = 1536, 8960, 256, 28, 151_936
@@ -33,7 +33,8 @@ def main() -> None:
         shutil.copy(small.path / name, folder)
     shape = {"hidden_size": HIDDEN, "intermediate_size": MLP, "num_hidden_layers": LAYERS}
     shape |= {"num_attention_heads": 12, "num_key_value_heads": 2, "vocab_size": VOCABULARY}
-    (folder / "config.json").write_text(json.dumps(small.json("config.json") | shape))
+    config = json.loads((small.path / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | shape))
 
     rng, ones = np.random.default_rng(0), np.ones(HIDDEN, DTYPES["bfloat16"])
 

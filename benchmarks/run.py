@@ -14,6 +14,7 @@ import failover
 import footprint
 import overload
 import peaks
+import same_file
 import soak
 import speed
 import tracing
@@ -30,6 +31,9 @@ NEEDS = {
     "speed": ("llama_cpp", "gguf"),
     "contexts": ("llama_cpp", "gguf"),
     "large": ("llama_cpp", "large_model"),
+    "gguf": ("llama_cpp", "gguf"),
+    "large-gguf": ("llama_cpp", "large_model"),
+    "perplexity": ("llama_cpp", "gguf"),
     "worker": (),
     "constrained": (),
     "disaggregation": (),
@@ -56,6 +60,12 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, speed.other_contexts(args.llama_cpp, args.gguf, args.rounds)
         case "large":
             yield name, speed.large_model(args.llama_cpp, args.large_model, args.rounds)
+        case "gguf":
+            yield name, same_file.speeds(args.llama_cpp, args.gguf, args.rounds)
+        case "large-gguf":
+            yield name, same_file.speeds(args.llama_cpp, args.large_model, min(args.rounds, 2))
+        case "perplexity":
+            yield name, same_file.perplexities(args.llama_cpp, args.gguf)
         case "quality":
             import quality
 
@@ -98,8 +108,8 @@ def main() -> None:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"of {', '.join(NEEDS)}; default: all")
     add("--llama-cpp", type=Path, help="the folder of llama-server and llama-batched-bench")
-    add("--gguf", type=Path, help="a folder with the default model as {F16,Q8_0,Q4_0}.gguf")
-    add("--large-model", type=Path, help="random_model.py's folder, with the same three files")
+    add("--gguf", type=Path, help="holds the default model as {F16,Q8_0,Q4_0,Q4_K_M}.gguf")
+    add("--large-model", type=Path, help="random_model.py's folder, with the same four files")
     add("--dynamo-python", type=Path, help="the Python of an environment with ai-dynamo")
     add("--rounds", type=number(int, 1, 1000), default=5)
     args = parser.parse_args()

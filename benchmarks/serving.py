@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from itertools import count
 
+import psutil
 import uvloop
 from servers import BATON, Server
 
@@ -13,6 +14,12 @@ from baton.planner.load import Call, Target, closed_loop, measure
 STREAMS = 16
 ONE_WORKER = [BATON, "serve", "--prefill=0", "--threads=2"]
 _seeds = count()
+
+
+def decode_worker(server: Server) -> psutil.Process:
+    children = psutil.Process(server.pid).children()
+    (worker,) = (child for child in children if "decode-worker" in child.cmdline())
+    return worker
 
 
 def random_prompt(length: int) -> list[int]:

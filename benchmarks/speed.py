@@ -19,7 +19,7 @@ OURS = {"Baton": "none", "Baton int8": "int8"}
 THEIRS = "F16", "Q8_0", "Q4_0"
 PAIRS = ("Baton", "F16"), ("Baton int8", "Q8_0"), ("Baton int8", "Q4_0")
 _IN_TURN = "Baton", "F16", "Q8_0", "Baton int8", "Q4_0"
-_SERVER_FLAGS = (
+SERVER_FLAGS = (
     f"-t {THREADS} -tb {THREADS} -np 16 -c 8192 -b 256 -ub 256 --cache-ram 0 -fa off".split()
 )
 _SHORT_ROUNDS = 30  # For prefill, whose margin is small.
@@ -49,7 +49,7 @@ class Rivals:
         return self.ggufs / f"{name}.gguf"
 
 
-def _measure(runners: Runners, case: Case, rounds: int) -> tuple[Row, Row]:
+def measure(runners: Runners, case: Case, rounds: int) -> tuple[Row, Row]:
     """Prefill, and decode. In each, an engine has the variant whose median is best."""
     runs = take_turns({key: partial(run, case) for key, run in runners.items()}, rounds)
 
@@ -66,7 +66,7 @@ def _measure_servers(rivals: Rivals, rounds: int) -> Row:
         for name in _IN_TURN:
             ours = [*ONE_WORKER, f"--quantization={OURS.get(name)}"]
             theirs = [str(rivals.programs / "llama-server"), "-m", str(rivals.gguf(name))]
-            server = stack.enter_context(running(ours if name in OURS else theirs + _SERVER_FLAGS))
+            server = stack.enter_context(running(ours if name in OURS else theirs + SERVER_FLAGS))
             # llama-server fails a reply that is not valid UTF-8, which random prompts can cause.
             runs[name] = partial(output_rate, server, tries=1 if name in OURS else 5)
             runs[name](prompt_tokens=32, output_tokens=4)
@@ -76,24 +76,24 @@ def _measure_servers(rivals: Rivals, rounds: int) -> Row:
 def headline(programs: Path, ggufs: Path, rounds: int, chart: Path) -> tuple[str, dict[str, Row]]:
     rivals = Rivals(DEFAULT_MODEL, programs, ggufs)
     rows, runners = {"Server": _measure_servers(rivals, rounds)}, rivals.runners()
-    short = _measure(runners, Case(512, steps=16), _SHORT_ROUNDS)
+    short = measure(runners, Case(512, steps=16), _SHORT_ROUNDS)
     rows["Prefill"], rows["Decode, batch 1"] = short
-    rows["Decode, batch 32"] = _measure(runners, Case(512, batch=32, steps=8), rounds)[1]
+    rows["Decode, batch 32"] = measure(runners, Case(512, batch=32, steps=8), rounds)[1]
     _draw(rows, chart)
     return _table(rows), rows
 
 
 def other_contexts(programs: Path, ggufs: Path, rounds: int) -> str:
     runners = Rivals(DEFAULT_MODEL, programs, ggufs).runners()
-    rows = {"Empty context: decode, batch 1": _measure(runners, Case(1, steps=48), rounds)[1]}
-    long = _measure(runners, Case(4096, steps=16), min(rounds, 2))
+    rows = {"Empty context: decode, batch 1": measure(runners, Case(1, steps=48), rounds)[1]}
+    long = measure(runners, Case(4096, steps=16), min(rounds, 2))
     rows["4,096 tokens: prefill"], rows["4,096 tokens: decode, batch 1"] = long
     return _table(rows)
 
 
 def large_model(programs: Path, folder: Path, rounds: int) -> str:
     runners = Rivals(str(folder), programs, folder).runners()
-    prefill, decode = _measure(runners, Case(512, steps=8), min(rounds, 2))
+    prefill, decode = measure(runners, Case(512, steps=8), min(rounds, 2))
     return _table({"Prefill": prefill, "Decode, batch 1": decode})
 
 

@@ -3,15 +3,15 @@
 from functools import partial
 from statistics import median
 
-import psutil
 from servers import BATON, running
-from serving import ONE_WORKER, output_rate
+from serving import ONE_WORKER, decode_worker, output_rate
 from turns import ratio_text, table, take_turns
 
-from baton.engine.models.checkpoint import Outline
+from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout
-from baton.runtime.model_folder import find_model
+from baton.kernels.spec import Quantization
+from baton.runtime.model_files import find_model
 from baton.runtime.settings import DEFAULT_MODEL
 
 _SHORT_ROUNDS = 30
@@ -43,20 +43,18 @@ def costs(rounds: int) -> str:
         row("Two workers with two threads each, against one", sharing["crowded"], sharing["alone"]),
     ]
     rates = table(["Output tokens per second", "This", "Against", "Ratio"], rows)
-    default_mb, int8_mb = map(_own_memory_mb, ("none", "int8"))
+    default_mb, int8_mb = _own_memory_mb(None), _own_memory_mb("int8")
     memory = f"{default_mb:.0f} MB, or {int8_mb:.0f} MB with int8"
     return f"{rates}\n\nBeyond its weights and its pool, a worker's resident memory is {memory}."
 
 
-def _own_memory_mb(quantization: str) -> float:
+def _own_memory_mb(quantization: Quantization | None) -> float:
     folder = find_model(DEFAULT_MODEL, weights=True)
-    pool_bytes = (
-        _POOL_TOKENS * KvLayout.of(read_architecture(folder).spec, 16, "float16").token_bytes
-    )
-    flags = f"--quantization={quantization}", f"--kv-cache-tokens={_POOL_TOKENS}"
+    architecture = read_architecture(folder)
+    weights = architecture.weights(Checkpoint(folder, None, "auto", lambda _: None))
+    pool_bytes = _POOL_TOKENS * KvLayout.of(architecture.spec, 16, "float16").token_bytes
+    flags = f"--quantization={quantization or 'none'}", f"--kv-cache-tokens={_POOL_TOKENS}"
     with running([*ONE_WORKER, *flags]) as server:
         output_rate(server, output_tokens=16)
-        children = psutil.Process(server.pid).children()
-        (worker,) = (child for child in children if "decode-worker" in child.cmdline())
-        resident = worker.memory_info().rss
-    return (resident - Outline(folder, "auto").loaded_bytes(quantization) - pool_bytes) / 1e6
+        resident = decode_worker(server).memory_info().rss
+    return (resident - weights.num_bytes(quantization) - pool_bytes) / 1e6

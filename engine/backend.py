@@ -37,10 +37,11 @@ class Step:
         return Work(num_tokens, num_attended, num_context)
 
 
-def calibration_steps(memory: KvMemory) -> list[Step]:
+def calibration_steps(memory: KvMemory, max_positions: int = 2**30) -> list[Step]:
     """Short and long, early and late in a sequence. A few blocks stand for all of its blocks."""
-    steps = []
-    for start, count in (0, 1), (1024, 1), (0, 48), (1024, 48):
+    steps, many = [], min(48, max_positions)
+    late = min(1024, max_positions - many)
+    for start, count in (0, 1), (late, 1), (0, many), (late, many):
         num_blocks = (start + count) // memory.layout.block_size + 1
         blocks = [index % min(memory.num_blocks, 8) for index in range(num_blocks)]
         draw = Draw(Sampling(temperature=0), [0], 1)

@@ -8,21 +8,23 @@ from typing import Any
 
 from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
+from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.mock import MockBackend
 from baton.engine.model_backend import ModelBackend
-from baton.engine.models.checkpoint import Checkpoint
 from baton.engine.models.families import read_architecture
 from baton.engine.sizing import Capacity, plan_capacity, plan_layout
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Model
 from baton.kernels.native.choice import NativeUnavailable, choose_kernels
 from baton.kernels.native.model import NativeModel
-from baton.kernels.spec import ModelSpec, Rope, Weights
+from baton.kernels.spec import ModelSpec, Quantization
+from baton.kernels.weights import Weights
 from baton.runtime import machine
 from baton.runtime.cards import Fingerprint, ModelCard
 from baton.runtime.errors import SettingsError, SetupError, one_line
+from baton.runtime.gguf import GgufModel
 from baton.runtime.grammars import Grammars
-from baton.runtime.model_folder import default_names, find_model
+from baton.runtime.model_files import default_names, find_model
 from baton.runtime.settings import Settings
 from baton.runtime.text_files import TextFiles, load_text_files
 
@@ -46,10 +48,10 @@ class Loaded:
 def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> Loaded:
     """Blocks until the weights are in memory. Whatever can be refused before that, is."""
     if settings.model is None:
-        raise SettingsError("a worker needs a model; give --model a hub id or a folder")
-    folder = find_model(settings.model, weights=False)
-    architecture = read_architecture(folder)
-    text_files = load_text_files(folder, settings.chat_template)
+        raise SettingsError("a worker needs a model; give --model a hub id or a path")
+    files = find_model(settings.model, settings.revision, weights=False)
+    architecture = read_architecture(files)
+    text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
     spec = architecture.spec
     layout = plan_layout(settings, spec)
     num_token_ids = min(text_files.num_token_ids, spec.vocab_size)
@@ -64,20 +66,19 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
     if settings.engine == "mock":
         capacity, memory = allocate(weight_bytes=0)
         backend = MockBackend(memory, num_token_ids, settings.mock_speedup)
-        kernels, weights, quantization = Kernels("mock"), "mock", "none"
+        kernels, digest, held_as = Kernels("mock"), "mock", "none"
     else:
         kernels, build = _choose_kernels(settings)
-        folder = find_model(settings.model, weights=True)
-        checkpoint = Checkpoint(folder, settings.dtype, on_progress)
-        capacity, memory = allocate(checkpoint.loaded_bytes(settings.quantization))
-        threads = settings.threads or machine.count_cores()
-        model = build(spec, architecture.weights(checkpoint), memory, threads)
-        checkpoint.require_all_read(architecture.optional_tensors)
-        backend = ModelBackend(model, memory, num_token_ids)
-        weights = _digest(checkpoint.digest(), replace(spec, rope=Rope(())))
-        quantization = checkpoint.matrix_dtypes
-        if settings.quantization != "none":
-            quantization = f"{settings.quantization} of {quantization}"
+        if not isinstance(files, GgufModel):
+            files = find_model(settings.model, settings.revision, weights=True)
+        checkpoint = Checkpoint(files, architecture.scheme, settings.dtype, on_progress)
+        weights, quantization = architecture.weights(checkpoint), quantization_of(settings)
+        capacity, memory = allocate(weights.num_bytes(quantization))
+        model = build(spec, weights, memory, settings.threads or machine.count_cores())
+        backend = ModelBackend(model, memory, num_token_ids, architecture.max_positions)
+        digest = _digest(checkpoint.tensors.digest(), replace(spec, rope=None))
+        held_as = _describe(weights, quantization)
+        on_progress(1)
 
     card = ModelCard(
         names=settings.served_model_name or default_names(settings.model),
@@ -85,7 +86,7 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
         max_model_len=capacity.max_model_len,
         vocab_size=spec.vocab_size,
         fingerprint=Fingerprint(
-            weights, quantization, _digest(spec.rope), layout.dtype, layout.block_size
+            digest, held_as, _digest(spec.rope), layout.dtype, layout.block_size
         ),
         tokenizer=text_files.tokenizer_digest,
         layout=layout.signature,
@@ -96,10 +97,20 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
     return Loaded(engine, backend, text_files, kernels, capacity)
 
 
+def quantization_of(settings: Settings) -> Quantization | None:
+    return None if settings.quantization == "none" else settings.quantization
+
+
+def _describe(weights: Weights, quantization: Quantization | None) -> str:
+    forms = {each.form for each in weights.matrices()}
+    names = "+".join(sorted({f if isinstance(f, str) else f"{f.bits}-bit" for f in forms}))
+    return f"{quantization} of {names}" if quantization else names
+
+
 def _choose_kernels(
     settings: Settings,
 ) -> tuple[Kernels, Callable[[ModelSpec, Weights, KvMemory, int], Model[Any]]]:
-    quantization = None if settings.quantization == "none" else settings.quantization
+    quantization = quantization_of(settings)
     needs_native = f"--quantization {quantization} needs the native kernels"
     warning = None
     if settings.kernels != "torch":

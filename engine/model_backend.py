@@ -16,13 +16,14 @@ class ModelBackend:
     model: Model[Any]
     memory: KvMemory
     num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
+    max_positions: int = 2**30
 
     @property
     def progress(self) -> int:
         return self.model.num_stages_run
 
     def calibrate(self) -> list[tuple[Work, float]]:
-        steps, timed = calibration_steps(self.memory), []
+        steps, timed = calibration_steps(self.memory, self.max_positions), []
         for step in steps[0], *steps:  # The very first is slow, and does not count.
             began_ms = now_ms()
             self.run(step)

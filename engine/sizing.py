@@ -64,7 +64,8 @@ def _count_blocks(
     if num_affordable < 1:
         raise SettingsError(
             f"the weights take {_gb(weight_bytes)} of this worker's {_gb(share)}, which leaves no "
-            "KV pool; raise --cpu-memory-utilization, or run fewer workers (--prefill 0)"
+            "KV pool; raise --cpu-memory-utilization, run fewer workers (--prefill 0), "
+            "or make the weights smaller (--quantization int8, or a quantized model)"
         )
     wanted = max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS)
     return min(num_affordable, wanted // layout.block_size)

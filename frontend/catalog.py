@@ -10,7 +10,7 @@ from baton.frontend.link import WorkerLink
 from baton.frontend.text.codec import Codec
 from baton.runtime.cards import ModelCard, Peer, Role, WorkerCard, WorkerId
 from baton.runtime.errors import ModelError, ModelNotFound, RequestError, Unavailable
-from baton.runtime.model_folder import default_names, find_model
+from baton.runtime.model_files import default_names, find_model
 from baton.runtime.settings import Settings
 from baton.runtime.text_files import TextFiles, load_text_files, read_chat_template
 
@@ -98,7 +98,8 @@ class LocalModel(ServedModel):
     """The model of the frontend's own `--model-path`, known before any worker comes."""
 
     def __init__(self, model: str, settings: Settings) -> None:
-        files = load_text_files(find_model(model, weights=False), settings.chat_template)
+        found = find_model(model, settings.revision, weights=False)
+        files = load_text_files(found, settings.chat_template, settings.tokenizer)
         super().__init__(default_names(model), Codec(files))
         self._served_names = settings.served_model_name
 

@@ -6,12 +6,10 @@ from itertools import accumulate, chain
 from typing import Protocol, Self, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from baton.kernels.sampling import Choice
-from baton.kernels.spec import Floats, ModelSpec
+from baton.kernels.spec import Floats, Indices, ModelSpec
 
-Indices = NDArray[np.int32]
 Hidden = TypeVar("Hidden")
 
 

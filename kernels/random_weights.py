@@ -1,43 +1,55 @@
 """Seeded weights of any shape, for checking kernels without a download."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 
-from baton.kernels.spec import DTYPES, LayerWeights, Linear, ModelSpec, Tensor
+from baton.kernels.matrices import Codes, Coding, Matrix
+from baton.kernels.spec import DTYPES, ModelSpec
+from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
 
-@dataclass(frozen=True, slots=True)
-class RandomWeights:
-    spec: ModelSpec
-    dtype: str
+def random_weights(spec: ModelSpec, *forms: str | Coding) -> Weights:
+    """Of a Llama with a tied head. The matrices take the forms in turn."""
+    rng, turns, hidden = np.random.default_rng(0), cycle(forms), spec.hidden_size
+    heads, kv_heads = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
 
-    def embedding(self) -> Tensor:
-        rng = np.random.default_rng(self.spec.num_layers)
-        return self._linear(rng, self.spec.vocab_size, self.spec.hidden_size).weight
+    def linear(*shape: int) -> Linear:
+        return Linear(random_matrix(rng, shape, next(turns)))
 
-    def layer(self, index: int) -> LayerWeights:
-        rng, spec = np.random.default_rng(index), self.spec
-        hidden, heads = spec.hidden_size, spec.num_heads * spec.head_dim
-        kv_heads = spec.num_kv_heads * spec.head_dim
+    def norm() -> Norm:
+        return Norm(rng.uniform(0.5, 1.5, hidden).astype(np.float32))
+
+    def layer() -> LayerWeights:
         return LayerWeights(
-            attention_norm=rng.uniform(0.5, 1.5, hidden).astype(np.float32),
-            query=self._linear(rng, heads, hidden),
-            key=self._linear(rng, kv_heads, hidden),
-            value=self._linear(rng, kv_heads, hidden),
-            output=self._linear(rng, hidden, heads),
-            mlp_norm=rng.uniform(0.5, 1.5, hidden).astype(np.float32),
-            gate=self._linear(rng, spec.mlp_size, hidden),
-            up=self._linear(rng, spec.mlp_size, hidden),
-            down=self._linear(rng, hidden, spec.mlp_size),
+            attention_norm=norm(),
+            query=linear(heads, hidden),
+            key=linear(kv_heads, hidden),
+            value=linear(kv_heads, hidden),
+            output=linear(hidden, heads),
+            mlp_norm=norm(),
+            gate=linear(spec.mlp_size, hidden),
+            up=linear(spec.mlp_size, hidden),
+            down=linear(hidden, spec.mlp_size),
         )
 
-    def final_norm(self) -> Tensor:
-        return np.ones(self.spec.hidden_size, np.float32)
+    embedding, layers = linear(spec.vocab_size, hidden), [layer() for _ in range(spec.num_layers)]
+    return Weights(embedding.weight, layers, Norm(np.ones(hidden, np.float32)))
 
-    def head(self) -> None:
-        return None
 
-    def _linear(self, rng: np.random.Generator, outputs: int, inputs: int) -> Linear:
-        weight = rng.standard_normal((outputs, inputs), np.float32) * inputs**-0.5
-        return Linear(weight.astype(DTYPES[self.dtype]))
+def random_matrix(rng: np.random.Generator, shape: Sequence[int], form: str | Coding) -> Matrix:
+    """It keeps the size of its inputs, roughly."""
+    height, width = shape
+    if isinstance(form, str):
+        weights = rng.standard_normal((height, width), np.float32) * width**-0.5
+        return Matrix.of(weights.astype(DTYPES[form]))
+    least, end = (-128, 128) if form.bits == 8 else (0, 16)
+    step = 3.5 * width**-0.5 / (2 if form.levels else end - least)
+    groups = height, -(-width // form.group_size)
+    scales = rng.uniform(0.5 * step, 1.5 * step, groups).astype(np.float16).astype(np.float32)
+    offsets = (-rng.uniform(0.9, 1.1, groups) * (least + end - 1) / 2 * scales).astype(np.float16)
+    codes = rng.integers(least, end, (height, width), np.int8)
+    return Matrix.of(
+        Codes(form, codes, scales, offsets.astype(np.float32) if form.has_offsets else None)
+    )

@@ -3,8 +3,9 @@
 Like the native kernels it sums in fp32, whatever type the weights and the cache are stored in.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,34 +13,72 @@ import torch
 from torch.nn import functional
 
 from baton.kernels.layout import KvMemory
-from baton.kernels.model import Batch, Indices
+from baton.kernels.matrices import Codes, Matrix
+from baton.kernels.model import Batch
 from baton.kernels.sampling import Choice, choose
-from baton.kernels.spec import Floats, LayerWeights, Linear, ModelSpec, Stage, Tensor, Weights
+from baton.kernels.spec import Activation, Floats, Indices, ModelSpec, Stage, Tensor
+from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
+
+_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
-def _to_torch(tensor: Tensor) -> torch.Tensor:
+def _to_floats(tensor: Tensor) -> torch.Tensor:
     # torch cannot read NumPy's bfloat16, so every type crosses as bytes.
     as_bytes = torch.from_numpy(np.ascontiguousarray(tensor).view(np.uint8))
-    return as_bytes.view(getattr(torch, tensor.dtype.name))
+    return as_bytes.view(getattr(torch, tensor.dtype.name)).float()
+
+
+class _Table:
+    """A matrix in memory, as small as it was read."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        rows = matrix.read(slice(0, matrix.shape[0]))
+        self._rows = rows if isinstance(rows, Codes) else np.require(rows, requirements=["C", "W"])
+
+    def __getitem__(self, rows: slice | Indices) -> torch.Tensor:
+        chosen = self._rows[rows]
+        return _to_floats(chosen.floats() if isinstance(chosen, Codes) else chosen)
 
 
 class _Projection:
     def __init__(self, linear: Linear) -> None:
-        self.weight = _to_torch(linear.weight)
-        self._bias = None if linear.bias is None else _to_torch(linear.bias).float()
+        self.table, self._order = _Table(linear.weight), linear.weight.order
+        self._bias = None if linear.bias is None else _to_floats(linear.bias)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return functional.linear(x, self.weight.float(), self._bias)
+        x = x if self._order is None else x[:, torch.from_numpy(self._order).long()]
+        return functional.linear(x, self.table[:], self._bias)
+
+
+def _normalizer(spec: ModelSpec, norm: Norm | None) -> Callable[[torch.Tensor], torch.Tensor]:
+    if norm is None:
+        return lambda x: x
+    weight, bias = _to_floats(norm.weight), 0 if norm.bias is None else _to_floats(norm.bias)
+    if spec.norm == "layer":
+        return lambda x: functional.layer_norm(x, weight.shape, weight, eps=spec.norm_eps) + bias
+    return lambda x: functional.rms_norm(x, weight.shape, weight, spec.norm_eps) + bias
 
 
 class _Layer:
-    def __init__(self, weights: LayerWeights) -> None:
-        self.attention_norm = _to_torch(weights.attention_norm).float()
-        self.mlp_norm = _to_torch(weights.mlp_norm).float()
+    def __init__(self, spec: ModelSpec, weights: LayerWeights) -> None:
+        self.attention_norm = _normalizer(spec, weights.attention_norm)
+        self.query_norm = _normalizer(spec, weights.query_norm)
+        self.key_norm = _normalizer(spec, weights.key_norm)
+        self.mlp_norm = _normalizer(spec, weights.mlp_norm)
         self.qkv = [_Projection(part) for part in (weights.query, weights.key, weights.value)]
         self.output = _Projection(weights.output)
-        self.gate, self.up = _Projection(weights.gate), _Projection(weights.up)
-        self.down = _Projection(weights.down)
+        self._gate = weights.gate and _Projection(weights.gate)
+        self._up, self._down = _Projection(weights.up), _Projection(weights.down)
+        self._activate = _ACTIVATIONS[spec.activation]
+
+    def mlp(self, x: torch.Tensor) -> torch.Tensor:
+        if self._gate:
+            return self._down(self._activate(self._gate(x)) * self._up(x))
+        return self._down(self._activate(self._up(x)))
 
 
 @dataclass(slots=True)
@@ -55,12 +94,11 @@ class ReferenceModel:
         torch.set_num_threads(num_threads)
         self.spec = spec
         self.num_stages_run = 0
-        self._embedding = _Projection(Linear(weights.embedding()))
-        self._layers = [_Layer(weights.layer(index)) for index in range(spec.num_layers)]
-        self._final_norm = _to_torch(weights.final_norm()).float()
-        head = weights.head()
-        self._head = self._embedding if head is None else _Projection(Linear(head))
-        self._frequencies = torch.tensor(spec.rope.frequencies, dtype=torch.float32)
+        self._embedding = _Projection(Linear(weights.embedding))
+        self._positions = weights.positions and _Table(weights.positions)
+        self._layers = [_Layer(spec, layer) for layer in weights.layers]
+        self._final_norm = _normalizer(spec, weights.final_norm)
+        self._head = _Projection(Linear(weights.head)) if weights.head else self._embedding
 
         self._block_size = memory.layout.block_size
         pool = torch.from_numpy(memory.bytes).view(getattr(torch, memory.layout.dtype))
@@ -71,8 +109,10 @@ class ReferenceModel:
         self._values = pool[..., 1, :].view(*heads, -1, spec.head_dim).permute(0, 1, 3, 2, 4)
 
     def embed(self, batch: Batch) -> Activations:
-        rows = self._embedding.weight[torch.from_numpy(batch.tokens).long()]
-        return Activations(rows.float(), heads=torch.empty(0))
+        rows = self._embedding.table[batch.tokens]
+        if self._positions:
+            rows += self._positions[batch.positions]
+        return Activations(rows, heads=torch.empty(0))
 
     def run(self, batch: Batch, hidden: Activations, stages: range) -> None:
         for number in stages:
@@ -84,34 +124,37 @@ class ReferenceModel:
                 case Stage.ATTENTION:
                     hidden.heads = self._attend(batch, index, hidden.heads)
                 case Stage.OUTPUT:
+                    if self.spec.is_post_norm:
+                        hidden.residual = layer.attention_norm(hidden.residual)
                     hidden.residual += layer.output(hidden.heads.flatten(1))
                 case Stage.MLP:
-                    x = self._norm(hidden.residual, layer.mlp_norm)
-                    hidden.residual += layer.down(functional.silu(layer.gate(x)) * layer.up(x))
+                    x = layer.mlp_norm(hidden.residual)
+                    kept = x if self.spec.is_post_norm else hidden.residual
+                    hidden.residual = kept + layer.mlp(x)
             self.num_stages_run += 1
 
     def select(self, hidden: Activations, rows: Indices) -> Activations:
         return Activations(hidden.residual[torch.from_numpy(rows).long()], heads=torch.empty(0))
 
     def logits(self, hidden: Activations) -> Floats:
-        return self._head(self._norm(hidden.residual, self._final_norm)).numpy()
+        return self._head(self._final_norm(hidden.residual)).numpy()
 
     def choose(self, logits: Floats, choices: Sequence[Choice]) -> list[int | None]:
         return [choose(*pair) for pair in zip(logits, choices, strict=True)]
 
-    def _norm(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        return functional.rms_norm(x, weight.shape, weight, self.spec.norm_eps)
-
     def _rotate(self, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        angles = positions[:, None, None] * self._frequencies
-        cos, sin = angles.cos() * self.spec.rope.scale, angles.sin() * self.spec.rope.scale
+        if (rope := self.spec.rope) is None:
+            return heads
+        angles = positions[:, None, None] * torch.tensor(rope.frequencies, dtype=torch.float32)
+        cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
         first, second = heads.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
     def _project_qkv(self, batch: Batch, index: int, residual: torch.Tensor) -> torch.Tensor:
         layer, positions = self._layers[index], torch.from_numpy(batch.positions).long()
-        x = self._norm(residual, layer.attention_norm)
+        x = layer.attention_norm(residual)
         queries, keys, values = (p(x).view(len(x), -1, self.spec.head_dim) for p in layer.qkv)
+        queries, keys = layer.query_norm(queries), layer.key_norm(keys)
         blocks = torch.cat(
             [table[positions[rows] // self._block_size] for rows, table in _spans(batch)]
         )
@@ -130,7 +173,8 @@ class ReferenceModel:
                 cache[table, index].flatten(0, 1)[:length].transpose(0, 1).float()
                 for cache in (self._keys, self._values)
             )
-            visible = torch.arange(length) <= positions[:, None]
+            ages = positions[:, None] - torch.arange(length)
+            visible = (ages >= 0) & (ages < (self.spec.window(index) or length))
             heads = functional.scaled_dot_product_attention(
                 queries[rows].transpose(0, 1), keys, values, visible, enable_gqa=True
             )

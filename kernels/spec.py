@@ -1,8 +1,8 @@
-"""What the arithmetic knows of a model: shapes, options and weights, but never a family's name."""
+"""What the arithmetic knows of a model: shapes and options, but never a family's name."""
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 Tensor = NDArray[Any]
 Floats = NDArray[np.float32]
+Indices = NDArray[np.int32]
 Quantization = Literal["int8"]
-
-INT8_BYTES_PER_WEIGHT = 1 + 2 / 32  # With a bf16 scale for each 32.
+NormKind = Literal["rms", "layer"]
+Activation = Literal["silu", "relu", "gelu_tanh"]
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "float32": np.dtype(np.float32),
@@ -40,7 +41,10 @@ class Rope:
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
-    """A decoder whose layers are RMS norm, grouped attention, RMS norm and a SiLU-gated MLP."""
+    """A decoder whose layers are a norm, grouped attention, a norm and an MLP.
+
+    Biases, a gate, norms on heads and learned positions are there when their weights are.
+    """
 
     num_layers: int
     vocab_size: int
@@ -50,7 +54,14 @@ class ModelSpec:
     num_kv_heads: int
     head_dim: int
     norm_eps: float
-    rope: Rope
+    rope: Rope | None
+    norm: NormKind = "rms"
+    activation: Activation = "silu"
+    is_post_norm: bool = False  # A norm's result also takes the residual's place.
+    windows: tuple[int, ...] = ()  # For each layer, the most positions that a query sees. 0: all.
+
+    def window(self, layer: int) -> int:
+        return self.windows[layer] if self.windows else 0
 
     @property
     def all_stages(self) -> range:
@@ -64,35 +75,3 @@ class ModelSpec:
     def kv_stages(self) -> range:
         """The stages that fill the cache. Later ones only serve the logits."""
         return range((self.num_layers - 1) * len(Stage) + Stage.QKV + 1)
-
-
-@dataclass(frozen=True, slots=True)
-class Linear:
-    weight: Tensor  # [outputs, inputs], in one of DTYPES
-    bias: Tensor | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class LayerWeights:
-    attention_norm: Tensor
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    mlp_norm: Tensor
-    gate: Linear
-    up: Linear
-    down: Linear
-
-
-class Weights(Protocol):
-    """Reads weights on demand, so that a model never sits in memory twice."""
-
-    def embedding(self) -> Tensor: ...
-
-    def layer(self, index: int) -> LayerWeights: ...
-
-    def final_norm(self) -> Tensor: ...
-
-    def head(self) -> Tensor | None:
-        """None when the embedding is the head."""

@@ -189,7 +189,14 @@ class Settings(_Table):
     )
 
     model: Annotated[
-        Text | None, Doc(MODEL, "A hub id or a folder.", aliases=("--model-path",))
+        Text | None,
+        Doc(MODEL, "A hub id, a folder, a GGUF file, or repo:quant.", aliases=("--model-path",)),
+    ] = None
+    revision: Annotated[
+        Text | None, Doc(MODEL, "A branch, tag or commit of the model on the hub. Unset: main.")
+    ] = None
+    tokenizer: Annotated[
+        Text | None, Doc(MODEL, "A hub id or a folder whose tokenizer replaces the model's own.")
     ] = None
     served_model_name: Annotated[
         tuple[Text, ...],
@@ -297,7 +304,11 @@ class Settings(_Table):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"],
-        Doc(ENGINE, "Of weights and KV. auto keeps weights as saved, with float16 KV."),
+        Doc(
+            ENGINE,
+            "Of KV and unquantized weights; float32 also expands the others. "
+            "auto keeps weights as saved, with float16 KV.",
+        ),
     ] = "auto"
     quantization: Annotated[
         Literal["none", "int8"],

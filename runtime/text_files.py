@@ -2,20 +2,23 @@
 
 import json
 import os.path
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from tokenizers import Tokenizer
 
 from baton.runtime.errors import ModelError, SettingsError, one_line
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.folder_text import FolderText
+from baton.runtime.gguf import GgufModel
+from baton.runtime.gguf_text import GgufText
+from baton.runtime.model_files import ModelFiles, find_tokenizer
 from baton.runtime.text_encoding import read_text
 
-# What `generation_config.json` may set, each with its range.
+# What a model may set, each with its range.
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -48,31 +51,41 @@ class TextFiles:
         return int(max(self.tokenizer.get_vocab().values())) + 1
 
 
-def load_text_files(folder: ModelFolder, chat_template: str | None = None) -> TextFiles:
-    """`chat_template` is the setting: a path, the template itself, or None for the model's own."""
-    tokenizer_json = folder.text("tokenizer.json")
-    if tokenizer_json is None:
-        raise ModelError(
-            f"{folder.path} has no tokenizer.json; save the tokenizer there with transformers"
-        )
-    try:
-        tokenizer = _parse_tokenizer(tokenizer_json)
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise ModelError(f"{folder.path}/tokenizer.json is damaged: {one_line(error)}") from error
+class _Source(Protocol):
+    """Some files' word on each part. What is `object` has not been checked."""
 
-    config = folder.json("tokenizer_config.json")
-    special_tokens = _special_tokens(folder.json("special_tokens_map.json") | config)
-    eos_token_ids = {*_eos_ids(folder, "config.json"), *_eos_ids(folder, "generation_config.json")}
-    if (eos := tokenizer.token_to_id(special_tokens.get("eos_token", ""))) is not None:
+    path: Path
+
+    def tokenizer_json(self) -> str: ...
+
+    def chat_template(self) -> object: ...
+
+    def special_tokens(self) -> dict[str, str]: ...
+
+    def eos_ids(self) -> list[int]: ...
+
+    def sampling_defaults(self) -> dict[str, object]: ...
+
+
+def load_text_files(
+    model: ModelFiles, chat_template: str | None = None, tokenizer: str | None = None
+) -> TextFiles:
+    """The last two are the settings of those names. What they give comes before the model's own."""
+    own = _source(model)
+    sources = [_source(find_tokenizer(tokenizer)), own] if tokenizer else [own]
+    tokenizer_json, special_tokens = sources[0].tokenizer_json(), sources[0].special_tokens()
+    try:
+        parsed = _parse_tokenizer(tokenizer_json)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        problem = f"{sources[0].path}/tokenizer.json is damaged: {one_line(error)}"
+        raise ModelError(problem) from error
+
+    eos_token_ids = {id_ for source in sources for id_ in source.eos_ids()}
+    if (eos := parsed.token_to_id(special_tokens.get("eos_token", ""))) is not None:
         eos_token_ids.add(eos)
-    template = read_chat_template(chat_template) if chat_template else _own_template(folder, config)
-    return TextFiles(
-        tokenizer_json,
-        template,
-        special_tokens,
-        frozenset(eos_token_ids),
-        _sampling_defaults(folder),
-    )
+    template = read_chat_template(chat_template) if chat_template else _own_template(sources)
+    defaults = _sampling_defaults(sources[0]) | _sampling_defaults(own)
+    return TextFiles(tokenizer_json, template, special_tokens, frozenset(eos_token_ids), defaults)
 
 
 def read_chat_template(setting: str) -> str:
@@ -92,42 +105,33 @@ def _parse_tokenizer(tokenizer_json: str) -> Tokenizer:
     return tokenizer
 
 
-def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
-    named = {key: value for key, value in config.items() if key.endswith("_token")}
-    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
-    return {key: text for key, text in texts.items() if isinstance(text, str)}
+def _source(files: ModelFiles) -> _Source:
+    return GgufText(files) if isinstance(files, GgufModel) else FolderText(files)
 
 
-def _eos_ids(folder: ModelFolder, name: str) -> list[int]:
-    value = folder.json(name).get("eos_token_id", [])
-    ids = value if isinstance(value, list) else [value]
-    if not all(type(token) is int and token < 2**32 for token in ids):
-        raise ModelError(f"{folder.path / name}: eos_token_id must be ids, not {value!r}")
-    return [token for token in ids if token >= 0]  # Some write -1 for none.
-
-
-def _sampling_defaults(folder: ModelFolder) -> dict[str, float]:
-    config = folder.json("generation_config.json")
-    defaults = {name: config[name] for name in _SAMPLING_RANGES if config.get(name) is not None}
-    for name, value in defaults.items():
+def _sampling_defaults(source: _Source) -> dict[str, float]:
+    defaults = {}
+    for name, value in source.sampling_defaults().items():
+        if name not in _SAMPLING_RANGES:
+            continue
         least, most = _SAMPLING_RANGES[name]
-        if type(value) not in (int, float) or not least <= value <= most:
+        if isinstance(value, bool) or not (
+            isinstance(value, int | float) and least <= value <= most
+        ):
+            file = source.path if source.path.is_file() else source.path / "generation_config.json"
             raise ModelError(
-                f"{folder.path / 'generation_config.json'}: {name} must be a number "
-                f"from {least} to {most}, not {value!r}"
+                f"{file}: {name} must be a number from {least} to {most}, not {value!r:.80}"
             )
+        defaults[name] = value
     return defaults
 
 
-def _own_template(folder: ModelFolder, config: Mapping[str, Any]) -> str | None:
-    template = (
-        folder.text("chat_template.jinja")
-        or folder.json("chat_template.json").get("chat_template")
-        or config.get("chat_template")
-    )
-    if isinstance(template, list):  # Several, by name.
-        named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-        template = named.get("default")
-    if not isinstance(template, str | None):
-        raise ModelError(f"the chat_template in {folder.path} is not text; give --chat-template")
-    return template
+def _own_template(sources: Sequence[_Source]) -> str | None:
+    for source in sources:
+        if template := source.chat_template():
+            if isinstance(template, str):
+                return template
+            raise ModelError(
+                f"the chat_template in {source.path} is not text; give --chat-template"
+            )
+    return None

@@ -4,20 +4,23 @@ import errno
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from baton.cluster import share_memory
 from baton.doctor.finding import Finding, counted, from_refusal, size
-from baton.engine.models.checkpoint import Outline, bytes_in_memory
+from baton.engine.formats.checkpoint import Checkpoint
+from baton.engine.loading import quantization_of
 from baton.engine.models.families import read_architecture
 from baton.engine.models.family import Architecture
 from baton.engine.sizing import plan_capacity, plan_layout
 from baton.kernels.layout import KvLayout
+from baton.kernels.matrices import INT8
+from baton.kernels.spec import DTYPES
 from baton.runtime import machine
 from baton.runtime.errors import ModelError, SetupError
-from baton.runtime.model_folder import ModelFolder, find_model, measure_on_hub
+from baton.runtime.gguf import GgufModel
+from baton.runtime.model_files import ModelFiles, find_model, is_on_disk, measure_on_hub
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.text_files import load_text_files
 
@@ -41,10 +44,10 @@ class Room:
 
 def examine_model(settings: Settings, model: str) -> list[Finding]:
     try:
-        folder = find_model(model, weights=False)
-        architecture = read_architecture(folder)
-        text_files = load_text_files(folder, settings.chat_template)
-        weight_bytes, download_bytes = _weigh(settings, model, folder, architecture)
+        files = find_model(model, settings.revision, weights=False)
+        architecture = read_architecture(files)
+        text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
+        weight_bytes, download_bytes = _weigh(settings, model, files, architecture)
     except SetupError as error:
         if model == DEFAULT_MODEL and not settings.model and _is_hub_unreachable(error):
             message = f"the hub is out of reach, so the default, {model}, goes unchecked"
@@ -57,7 +60,7 @@ def examine_model(settings: Settings, model: str) -> list[Finding]:
     layout = plan_layout(settings, architecture.spec)
     needs = Needs(layout, architecture.max_positions, weight_bytes, download_bytes)
     available_bytes = psutil.virtual_memory().available
-    room = Room(machine.memory_bytes(), available_bytes, shutil.disk_usage(folder.path).free)
+    room = Room(machine.memory_bytes(), available_bytes, shutil.disk_usage(files.path).free)
     return [*findings, *judge_fit(settings, needs, room)]
 
 
@@ -67,29 +70,29 @@ def _is_hub_unreachable(error: SetupError) -> bool:
 
 
 def _weigh(
-    settings: Settings, model: str, folder: ModelFolder, architecture: Architecture
+    settings: Settings, model: str, files: ModelFiles, architecture: Architecture
 ) -> tuple[int, int]:
     """The bytes that the weights take in memory, and those still to download."""
     if settings.engine == "mock":
         return 0, 0
     try:
-        outline = Outline(folder, settings.dtype)
+        checkpoint = Checkpoint(files, architecture.scheme, settings.dtype, lambda _: None)
     except ModelError:
-        if Path(model).expanduser().is_dir() or not (hub := measure_on_hub(model)).missing_bytes:
+        if is_on_disk(model) or isinstance(files, GgufModel):
             raise
-        weight_bytes = bytes_in_memory(
-            hub.num_weights, hub.file_bytes, settings.dtype, settings.quantization
-        )
-        return weight_bytes, hub.missing_bytes
-    # Asking for every tensor holds each one's name, shape and type against the config.
-    weights = architecture.weights(outline)
-    weights.embedding()
-    for index in range(architecture.spec.num_layers):
-        weights.layer(index)
-    weights.final_norm()
-    weights.head()
-    outline.require_all_read(architecture.optional_tensors)
-    return outline.loaded_bytes(settings.quantization), 0
+        if not (hub := measure_on_hub(model, settings.revision)).missing_bytes:
+            raise
+        return _estimate(settings, architecture, hub.file_bytes), hub.missing_bytes
+    return architecture.weights(checkpoint).num_bytes(quantization_of(settings)), 0
+
+
+def _estimate(settings: Settings, architecture: Architecture, file_bytes: int) -> int:
+    """From the config and the size of the files, for weights that are not here yet."""
+    if settings.quantization == "int8" and not architecture.scheme:
+        return round(architecture.num_weights * INT8.bytes_per_weight)
+    if settings.dtype == "float32" or (settings.dtype != "auto" and not architecture.scheme):
+        return architecture.num_weights * DTYPES[settings.dtype].itemsize
+    return file_bytes
 
 
 def judge_fit(settings: Settings, needs: Needs, room: Room) -> Iterator[Finding]:

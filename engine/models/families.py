@@ -1,27 +1,49 @@
 """The families that Baton runs."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from baton.engine.formats.checkpoint import read_scheme
 from baton.engine.models.family import Architecture
-from baton.engine.models.llama import Llama
+from baton.engine.models.gguf import gguf_architecture
+from baton.engine.models.gpt2 import gpt2
+from baton.engine.models.llama import llama, mistral, qwen2, qwen3
+from baton.engine.models.opt import opt
 from baton.runtime.errors import ModelError
+from baton.runtime.gguf import GgufModel
+from baton.runtime.model_files import ModelFiles
 from baton.runtime.model_folder import ModelFolder
 
-FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {"LlamaForCausalLM": Llama}
+# By the name in `architectures`. Each function has the name in `model_type`.
+FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
+    "LlamaForCausalLM": llama,
+    "MistralForCausalLM": mistral,
+    "Qwen2ForCausalLM": qwen2,
+    "Qwen3ForCausalLM": qwen3,
+    "OPTForCausalLM": opt,
+    "GPT2LMHeadModel": gpt2,
+}
 
 
-def read_architecture(folder: ModelFolder) -> Architecture:
-    config = folder.json("config.json")
-    named = config.get("architectures") or config.get("model_type", "(unnamed)")
+def read_architecture(model: ModelFiles) -> Architecture:
+    architecture = gguf_architecture(model) if isinstance(model, GgufModel) else _of_folder(model)
+    spec, source = architecture.spec, model.path
+    if spec.num_heads % spec.num_kv_heads:
+        raise ModelError(f"{source} has {spec.num_heads} heads over {spec.num_kv_heads} KV heads")
+    if not spec.head_dim:
+        raise ModelError(f"{source} has {spec.num_heads} heads in a size of {spec.hidden_size}")
+    return architecture
+
+
+def _of_folder(folder: ModelFolder) -> Architecture:
+    config = folder.json("config.json", keeps_nulls=True)  # A null window is not an absent one.
+    named = config.get("architectures") or config.get("model_type") or "(unnamed)"
     name = str(named[0] if isinstance(named, list) else named)
-    if name == "llama":
-        name = "LlamaForCausalLM"
-    if name not in FAMILIES:
+    by_type = {family.__name__: family for family in FAMILIES.values()}
+    if (family := (FAMILIES | by_type).get(name)) is None:
         raise ModelError(
-            f"the architecture {name} is not supported; choose a model that is "
+            f"the architecture {name:.80} is not supported; choose a model that is "
             + " or ".join(FAMILIES)
         )
-    if "quantization_config" in config:
-        raise ModelError("quantized checkpoints are not supported; use the unquantized model")
-    return FAMILIES[name](config)
+    return replace(family(config), scheme=read_scheme(config))

@@ -1,24 +1,37 @@
-"""The Llama family, SmolLM and TinyLlama among it."""
+"""Llama 2 and 3, with SmolLM and TinyLlama, and the families that differ from it in little."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PositiveFloat
+from pydantic import BaseModel, NonNegativeInt, PositiveFloat
 
-from baton.engine.models.checkpoint import Checkpoint
-from baton.engine.models.family import parse_config
+from baton.engine.models.family import Architecture, Names
 from baton.engine.models.rope import read_rope
-from baton.kernels.spec import LayerWeights, Linear, ModelSpec, Tensor
+from baton.kernels.spec import ModelSpec
 from baton.runtime.errors import ModelError
+from baton.runtime.model_config import NumLayers, Size, parse_config
 
-Size = Annotated[int, Field(ge=1, lt=2**31)]
+_NAMES = Names(
+    base="model.",
+    embedding="embed_tokens",
+    final_norm="norm",
+    layer="layers.{}.",
+    attention_norm="input_layernorm",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    output="self_attn.o_proj",
+    mlp_norm="post_attention_layernorm",
+    gate="mlp.gate_proj",
+    up="mlp.up_proj",
+    down="mlp.down_proj",
+    unused=("rotary_emb.inv_freq",),
+)
 
 
 class _Config(BaseModel):
-    """The defaults are transformers', which older files leave out."""
+    """Here and below the defaults are transformers', which older files leave out."""
 
-    num_hidden_layers: Size
+    num_hidden_layers: NumLayers
     vocab_size: Size
     hidden_size: Size
     intermediate_size: Size
@@ -28,78 +41,61 @@ class _Config(BaseModel):
     max_position_embeddings: Size = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     hidden_act: Literal["silu", "swish"] = "silu"
-    attention_bias: bool = False
-    mlp_bias: bool = False
     tie_word_embeddings: bool = False
 
 
-class Llama:
-    optional_tensors = ("rotary_emb.inv_freq", "lm_head.weight")  # The head, when it is tied.
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._config = config = parse_config(_Config, values)
-        num_heads = config.num_attention_heads
-        num_kv_heads = config.num_key_value_heads or num_heads
-        if num_heads % num_kv_heads:
-            raise ModelError(f"config.json has {num_heads} heads over {num_kv_heads} KV heads")
-        head_dim = config.head_dim or config.hidden_size // num_heads
-        self.max_positions = config.max_position_embeddings
-        self.spec = ModelSpec(
-            num_layers=config.num_hidden_layers,
-            vocab_size=config.vocab_size,
-            hidden_size=config.hidden_size,
-            mlp_size=config.intermediate_size,
-            num_heads=num_heads,
-            num_kv_heads=num_kv_heads,
-            head_dim=head_dim,
-            norm_eps=config.rms_norm_eps,
-            rope=read_rope(values, head_dim, self.max_positions),
-        )
-
-    def weights(self, checkpoint: Checkpoint) -> "_Weights":
-        return _Weights(self._config, self.spec, checkpoint)
+class _Windows(BaseModel):
+    sliding_window: Size | None = None
+    use_sliding_window: bool = False
+    max_window_layers: NonNegativeInt = 28  # So many come first, and have no window.
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _Weights:
-    config: _Config
-    spec: ModelSpec
-    checkpoint: Checkpoint
+def llama(values: Mapping[str, Any]) -> Architecture:
+    config = parse_config(_Config, values)
+    head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
+    rope, max_positions = read_rope(values, head_dim, config.max_position_embeddings)
+    spec = ModelSpec(
+        num_layers=config.num_hidden_layers,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        head_dim=head_dim,
+        norm_eps=config.rms_norm_eps,
+        rope=rope,
+    )
+    return Architecture(
+        spec=spec, max_positions=max_positions, names=_NAMES, is_tied=config.tie_word_embeddings
+    )
 
-    def embedding(self) -> Tensor:
-        # A tied pair is saved once, and some tools keep it under the head's name.
-        name = "model.embed_tokens.weight"
-        if self.config.tie_word_embeddings and name not in self.checkpoint:
-            name = "lm_head.weight"
-        return self._table(name)
 
-    def layer(self, index: int) -> LayerWeights:
-        spec, config, prefix = self.spec, self.config, f"model.layers.{index}"
-        hidden, heads = spec.hidden_size, spec.num_heads * spec.head_dim
-        kv_heads = spec.num_kv_heads * spec.head_dim
+def mistral(values: Mapping[str, Any]) -> Architecture:
+    usual = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}
+    values = {**usual, **values, "use_sliding_window": True, "max_window_layers": 0}
+    return _with_windows(llama(values), values)
 
-        def linear(name: str, outputs: int, inputs: int, biased: bool) -> Linear:
-            weight = self.checkpoint.matrix(f"{prefix}.{name}.weight", outputs, inputs)
-            bias = self.checkpoint.vector(f"{prefix}.{name}.bias", outputs) if biased else None
-            return Linear(weight, bias)
 
-        return LayerWeights(
-            attention_norm=self.checkpoint.vector(f"{prefix}.input_layernorm.weight", hidden),
-            query=linear("self_attn.q_proj", heads, hidden, config.attention_bias),
-            key=linear("self_attn.k_proj", kv_heads, hidden, config.attention_bias),
-            value=linear("self_attn.v_proj", kv_heads, hidden, config.attention_bias),
-            output=linear("self_attn.o_proj", hidden, heads, config.attention_bias),
-            mlp_norm=self.checkpoint.vector(f"{prefix}.post_attention_layernorm.weight", hidden),
-            gate=linear("mlp.gate_proj", spec.mlp_size, hidden, config.mlp_bias),
-            up=linear("mlp.up_proj", spec.mlp_size, hidden, config.mlp_bias),
-            down=linear("mlp.down_proj", hidden, spec.mlp_size, config.mlp_bias),
-        )
+def qwen2(values: Mapping[str, Any]) -> Architecture:
+    usual = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
+    values = {**usual, **values}
+    return _with_windows(llama(values), values)
 
-    def final_norm(self) -> Tensor:
-        return self.checkpoint.vector("model.norm.weight", self.spec.hidden_size)
 
-    def head(self) -> Tensor | None:
-        return None if self.config.tie_word_embeddings else self._table("lm_head.weight")
+def qwen3(values: Mapping[str, Any]) -> Architecture:
+    names = replace(_NAMES, head_norms=("self_attn.q_norm", "self_attn.k_norm"))
+    return replace(qwen2({"head_dim": 128, **values}), names=names)
 
-    def _table(self, name: str) -> Tensor:
-        return self.checkpoint.matrix(name, self.spec.vocab_size, self.spec.hidden_size)
+
+def _with_windows(model: Architecture, values: Mapping[str, Any]) -> Architecture:
+    config, count = parse_config(_Windows, values), model.spec.num_layers
+    if not (config.use_sliding_window and config.sliding_window):
+        return model
+    slides = [layer >= config.max_window_layers for layer in range(count)]
+    if config.layer_types is not None:
+        slides = [kind == "sliding_attention" for kind in config.layer_types]
+    if len(slides) != count:
+        raise ModelError(f"config.json has {len(slides)} layer_types for {count} layers")
+    windows = tuple(config.sliding_window * each for each in slides)
+    return replace(model, spec=replace(model.spec, windows=windows))

@@ -2,23 +2,25 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field
 
-from baton.engine.models.family import parse_config
 from baton.kernels.spec import Rope
 from baton.runtime.errors import ModelError
+from baton.runtime.model_config import Size, parse_config
 
 Table = NDArray[np.float64]
+Factor = Annotated[float, Field(ge=1e-6, le=1e9)]
 
 _MAX_HEAD_DIM = 4096
 
 
 class _Plain(BaseModel):
-    rope_theta: float = Field(10_000.0, gt=1)
+    rope_theta: float = Field(10_000.0, gt=1.001, le=1e30)
     partial_rotary_factor: float = Field(1.0, ge=1, le=1)
 
     def stretch(self, frequencies: Table) -> Table:
@@ -29,7 +31,7 @@ class _Plain(BaseModel):
 
 
 class _Linear(_Plain):
-    factor: PositiveFloat
+    factor: Factor
 
     def stretch(self, frequencies: Table) -> Table:
         return frequencies / self.factor
@@ -43,9 +45,9 @@ class _Linear(_Plain):
 class _Llama3(_Linear):
     """Stretches the waves that turn only a few times over the original context."""
 
-    original_max_position_embeddings: PositiveInt
-    low_freq_factor: PositiveFloat
-    high_freq_factor: PositiveFloat
+    original_max_position_embeddings: Size
+    low_freq_factor: Factor
+    high_freq_factor: Factor
 
     def stretch(self, frequencies: Table) -> Table:
         turns = self.original_max_position_embeddings * frequencies / (2 * math.pi)
@@ -56,11 +58,11 @@ class _Llama3(_Linear):
 class _Yarn(_Linear):
     """The same idea with a ramp over the table's index, and sharper attention."""
 
-    original_max_position_embeddings: PositiveInt
-    beta_fast: PositiveFloat = 32
-    beta_slow: PositiveFloat = 1
+    original_max_position_embeddings: Size
+    beta_fast: Factor = 32
+    beta_slow: Factor = 1
     truncate: bool = True
-    attention_factor: float | None = None
+    attention_factor: Factor | None = None
     mscale: float = 0
     mscale_all_dim: float = 0
 
@@ -93,25 +95,35 @@ _KINDS: dict[str, type[_Plain]] = {
 }
 
 
-def read_rope(config: Mapping[str, Any], head_dim: int, max_positions: int) -> Rope:
+def read_rope(
+    config: Mapping[str, Any], head_dim: int, max_positions: int, source: str | Path = "config.json"
+) -> tuple[Rope, int]:
+    """With the number of positions that it reaches."""
     if head_dim % 2 or not 0 < head_dim <= _MAX_HEAD_DIM:
-        raise ModelError(f"head_dim is {head_dim}; it must be even and at most {_MAX_HEAD_DIM}")
+        raise ModelError(
+            f"head_dim in {source} is {head_dim}; it must be even and at most {_MAX_HEAD_DIM}"
+        )
     table = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(table, dict) or any(isinstance(value, dict) for value in table.values()):
-        raise ModelError(f"the RoPE settings {table!r} in config.json are not supported")
+        raise ModelError(f"the RoPE settings {table!r} in {source} are not supported")
     kind = str(table.get("rope_type") or table.get("type") or "default")
     if kind not in _KINDS:
         raise ModelError(
-            f"RoPE of the kind {kind} is not supported; choose a model with {', '.join(_KINDS)}"
+            f"RoPE of the kind {kind:.80} is not supported; choose a model with {', '.join(_KINDS)}"
         )
     # Older files keep some of these at the top level. The precedence is that of transformers.
     values = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     values |= {key: value for key, value in table.items() if value is not None}
     original = "original_max_position_embeddings"
-    values[original] = config.get(original) or values.get(original) or max_positions
+    given_original = config.get(original) or values.get(original)
+    values[original] = given_original or max_positions
 
-    settings = parse_config(_KINDS[kind], values)
+    settings = parse_config(_KINDS[kind], values, source)
     # Rounded from fp64, so that every machine has the same table, and so the same fingerprint.
     plain = np.array([settings.rope_theta ** (-i / head_dim) for i in range(0, head_dim, 2)])
     frequencies = settings.stretch(plain).astype(np.float32)
-    return Rope(tuple(frequencies.tolist()), float(np.float32(settings.scale())))
+    if isinstance(settings, _Yarn) and given_original:
+        # Qwen's users turn it on to lengthen the context, and leave the other limit as it is.
+        reach = int(settings.factor * settings.original_max_position_embeddings)
+        max_positions = max(max_positions, min(reach, 2**30))
+    return Rope(tuple(frequencies.tolist()), float(np.float32(settings.scale()))), max_positions

@@ -7,34 +7,65 @@ from ctypes import (
     c_bool,
     c_double,
     c_float,
+    c_int8,
     c_int32,
     c_int64,
     c_ssize_t,
     c_void_p,
 )
+from dataclasses import replace
 from pathlib import Path
 
-DTYPE_CODES = {"float32": 0, "float16": 1, "bfloat16": 2, "int8": 3}
+from baton.kernels import matrices
+from baton.kernels.matrices import Coding
+
+_FORMS = (
+    *("float32", "float16", "bfloat16"),
+    *(matrices.INT8, matrices.INT8_FINE, matrices.INT8_OFFSET),
+    *(matrices.INT4, matrices.INT4_FINE, matrices.int4_levels(())),
+)
+NORM_CODES = {"rms": 0, "layer": 1}
+ACTIVATION_CODES = {"silu": 0, "relu": 1, "gelu_tanh": 2}
+
+
+def dtype_code(form: str | Coding) -> int:
+    return _FORMS.index(form if isinstance(form, str) else replace(form, levels=()))
 
 
 class Matrix(Structure):
     _fields_ = (
         ("panels", c_void_p),
         ("bias", c_void_p),
+        ("order", c_void_p),
+        ("levels", c_int8 * 16),
         ("num_panels", c_int32),
+        ("width", c_int32),
         ("depth", c_int32),
         ("dtype", c_int32),
     )
 
 
+class Codes(Structure):
+    _fields_ = (("codes", c_void_p), ("scales", c_void_p), ("offsets", c_void_p))
+
+
+class Norm(Structure):
+    _fields_ = (("weight", c_void_p), ("bias", c_void_p))
+
+
 class Layer(Structure):
     _fields_ = (
-        ("attention_norm", c_void_p),
-        ("mlp_norm", c_void_p),
-        ("qkv", Matrix),
+        ("attention_norm", Norm),
+        ("query_norm", Norm),
+        ("key_norm", Norm),
+        ("mlp_norm", Norm),
+        ("qkv", Matrix * 3),
         ("output", Matrix),
         ("gate_up", Matrix),
+        ("gate", Matrix),
+        ("up", Matrix),
         ("down", Matrix),
+        ("window", c_int32),
     )
 
 
@@ -45,9 +76,10 @@ class KvPool(Structure):
 class Model(Structure):
     _fields_ = (
         ("layers", POINTER(Layer)),
-        ("final_norm", c_void_p),
+        ("final_norm", Norm),
         ("rope_frequencies", c_void_p),
         ("embedding", Matrix),
+        ("positions", Matrix),
         ("head", Matrix),
         ("pool", KvPool),
         ("num_layers", c_int32),
@@ -57,6 +89,9 @@ class Model(Structure):
         ("head_dim", c_int32),
         ("norm_eps", c_float),
         ("rope_scale", c_float),
+        ("norm_kind", c_int32),
+        ("activation", c_int32),
+        ("is_post_norm", c_int32),
     )
 
 
@@ -91,9 +126,10 @@ def open_library(path: Path) -> CDLL:
         (library.baton_lanes, c_int32, ()),
         (library.baton_panel_bytes, c_int64, (c_int32, c_int32)),
         (library.baton_pack, None, (c_void_p, c_int32, c_void_p, c_int32, POINTER(Matrix))),
+        (library.baton_pack_codes, None, (POINTER(Codes), c_void_p, c_int32, POINTER(Matrix))),
         (library.baton_open, c_void_p, (POINTER(Model), c_int32)),
         (library.baton_close, None, (c_void_p,)),
-        (library.baton_embed, None, (c_void_p, c_void_p, c_int32, rows)),
+        (library.baton_embed, c_bool, (c_void_p, c_void_p, c_void_p, c_int32, rows)),
         (library.baton_run, c_bool, (c_void_p, POINTER(Batch), rows, c_int32, c_int32)),
         (library.baton_stages_run, c_int64, (c_void_p,)),
         (library.baton_logits, c_bool, (c_void_p, rows, c_int32, rows)),

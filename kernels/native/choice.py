@@ -1,17 +1,20 @@
 """Choosing the widest library that was built, that the processor runs, and that computes right."""
 
+from collections.abc import Sequence
 from ctypes import CDLL
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from baton.kernels import matrices
 from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.matrices import Coding
 from baton.kernels.model import Batch, Span, forward
 from baton.kernels.native.abi import open_library
 from baton.kernels.native.build import INSTRUCTION_SETS, failure_name, library_name
 from baton.kernels.native.model import NativeModel
-from baton.kernels.random_weights import RandomWeights
+from baton.kernels.random_weights import random_weights
 from baton.kernels.spec import DTYPES, Floats, ModelSpec, Quantization, Rope
 
 INSTALLED = Path(__file__).parent
@@ -29,6 +32,12 @@ _PROBE = ModelSpec(
 )
 # Logits are near 1. A last-bit difference can move a bf16 key by 0.4%, and a fault moves far more.
 _PROBE_TOLERANCE = 0.02
+_PROBED: dict[str, Sequence[str | Coding]] = {dtype: [dtype] for dtype in DTYPES} | {
+    "quantized weights": [
+        *("float32", matrices.INT8_FINE, matrices.INT8_OFFSET, matrices.INT4, matrices.INT4_FINE),
+        matrices.int4_levels(tuple(np.linspace(-1, 1, 16).tolist())),
+    ]
+}
 
 
 class NativeUnavailable(Exception):
@@ -72,19 +81,20 @@ def _open(name: str, folder: Path) -> CDLL:
 
 
 def _check(name: str, library: CDLL, portable: CDLL) -> None:
-    for dtype in *DTYPES, "int8":
-        error = np.abs(_probe(library, dtype) - _probe(portable, dtype)).max()
-        if not error < _PROBE_TOLERANCE * (5 if dtype == "int8" else 1):  # Its steps are coarser.
+    for kind, forms in _PROBED.items():
+        kv_dtype = kind if kind in DTYPES else "float32"
+        ours, theirs = (_probe(each, kv_dtype, forms) for each in (library, portable))
+        error = np.abs(ours - theirs).max()
+        if not error < _PROBE_TOLERANCE * (1 if kind in DTYPES else 5):  # Its steps are coarser.
             raise NativeUnavailable(
-                f"the {name} kernels differ from the portable ones by {error:.2g} in {dtype}"
+                f"the {name} kernels differ from the portable ones by {error:.2g} in {kind}"
             )
 
 
-def _probe(library: CDLL, dtype: str) -> Floats:
+def _probe(library: CDLL, kv_dtype: str, forms: Sequence[str | Coding]) -> Floats:
     """The logits of a prefill and a decode step of a tiny model with awkward shapes."""
-    quantization: Quantization | None = "int8" if dtype == "int8" else None
-    dtype = "float32" if quantization else dtype
-    memory = KvMemory(KvLayout.of(_PROBE, 16, dtype), num_blocks=3)
-    model = NativeModel(library, _PROBE, RandomWeights(_PROBE, dtype), memory, 1, quantization)
+    memory = KvMemory(KvLayout.of(_PROBE, 16, kv_dtype), num_blocks=3)
+    quantization: Quantization | None = "int8" if len(forms) > 1 else None
+    model = NativeModel(library, _PROBE, random_weights(_PROBE, *forms), memory, 1, quantization)
     spans = Span(range(40), 0, [2, 0, 1], True), Span([100], 40, [2, 0, 1], True)
     return np.concatenate([forward(model, Batch.of([span])) for span in spans])

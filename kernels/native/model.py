@@ -7,11 +7,12 @@ from ctypes import CDLL, c_int32
 import numpy as np
 
 from baton.kernels.layout import KvMemory
-from baton.kernels.model import Batch, Indices
+from baton.kernels.model import Batch
 from baton.kernels.native import abi
 from baton.kernels.native.packing import Packer
 from baton.kernels.sampling import Choice
-from baton.kernels.spec import Floats, LayerWeights, Linear, ModelSpec, Quantization, Weights
+from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization
+from baton.kernels.weights import Linear, Weights
 
 BLOCK_SIZE_UNIT = 16  # The widest vector of keys, which must not span two blocks.
 
@@ -34,18 +35,20 @@ class NativeModel:
         self._panel_width: int = 2 * library.baton_lanes()
         self._packer = packer = Packer(library, quantization)
 
-        embedding = packer.stacked(Linear(weights.embedding()))
-        layers = (_pack_layer(packer, weights.layer(index)) for index in range(spec.num_layers))
+        embedding = packer.stacked(Linear(weights.embedding))
+        layers = (packer.layer(each, spec.window(n)) for n, each in enumerate(weights.layers))
         self._layers = (abi.Layer * spec.num_layers)(*layers)
-        head = weights.head()
+        positions = weights.positions
+        self._num_positions = positions.shape[0] if positions else 2**31
         record = abi.Model(
             layers=self._layers,
-            final_norm=packer.floats(weights.final_norm()),
-            rope_frequencies=packer.floats(spec.rope.frequencies),
+            final_norm=packer.norm(weights.final_norm),
+            rope_frequencies=packer.keep(spec.rope.frequencies if spec.rope else None),
             embedding=embedding,
-            head=embedding if head is None else packer.stacked(Linear(head)),
+            positions=packer.stacked(Linear(positions)) if positions else abi.Matrix(),
+            head=packer.stacked(Linear(weights.head)) if weights.head else embedding,
             pool=abi.KvPool(
-                memory.bytes.ctypes.data, layout.block_size, abi.DTYPE_CODES[layout.dtype]
+                memory.bytes.ctypes.data, layout.block_size, abi.dtype_code(layout.dtype)
             ),
             num_layers=spec.num_layers,
             hidden_size=spec.hidden_size,
@@ -53,7 +56,10 @@ class NativeModel:
             num_kv_heads=spec.num_kv_heads,
             head_dim=spec.head_dim,
             norm_eps=spec.norm_eps,
-            rope_scale=spec.rope.scale,
+            rope_scale=spec.rope.scale if spec.rope else 1,
+            norm_kind=abi.NORM_CODES[spec.norm],
+            activation=abi.ACTIVATION_CODES[spec.activation],
+            is_post_norm=spec.is_post_norm,
         )
         self._runner = library.baton_open(record, num_threads)
         _require_memory(self._runner is not None)
@@ -66,10 +72,10 @@ class NativeModel:
 
     def embed(self, batch: Batch) -> Floats:
         _require_below(batch.tokens, self.spec.vocab_size, "token")
+        _require_below(batch.positions, self._num_positions, "position")
         hidden = np.zeros((len(batch.tokens), self._padded(self.spec.hidden_size)), np.float32)
-        self._library.baton_embed(
-            self._runner, batch.tokens.ctypes.data, len(hidden), _rows(hidden)
-        )
+        ids = batch.tokens.ctypes.data, batch.positions.ctypes.data
+        _require_memory(self._library.baton_embed(self._runner, *ids, len(hidden), _rows(hidden)))
         return hidden
 
     def run(self, batch: Batch, hidden: Floats, stages: range) -> None:
@@ -105,17 +111,6 @@ class NativeModel:
     def _padded(self, width: int) -> int:
         """Tiles store whole panels."""
         return width + -width % self._panel_width
-
-
-def _pack_layer(packer: Packer, layer: LayerWeights) -> abi.Layer:
-    return abi.Layer(
-        attention_norm=packer.floats(layer.attention_norm),
-        mlp_norm=packer.floats(layer.mlp_norm),
-        qkv=packer.stacked(layer.query, layer.key, layer.value),
-        output=packer.stacked(layer.output),
-        gate_up=packer.paired(layer.gate, layer.up),
-        down=packer.stacked(layer.down),
-    )
 
 
 def _rows(array: Floats) -> abi.Rows:

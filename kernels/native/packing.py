@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from ctypes import CDLL
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from baton.kernels.layout import map_zeros
-from baton.kernels.model import Indices
+from baton.kernels.matrices import Codes, Coding
 from baton.kernels.native import abi
-from baton.kernels.spec import Linear, Quantization, Tensor
+from baton.kernels.spec import Indices, Quantization, Tensor
+from baton.kernels.weights import LayerWeights, Linear, Norm
 
 _SLAB_BYTES = 32 << 20
 _CACHE_LINE_BYTES = 64
+_LARGEST_LEVEL = 127
 
 
 class Packer:
@@ -25,42 +27,93 @@ class Packer:
         self._slabs: list[Tensor] = []
         self._spare = np.empty(0, np.uint8)
 
-    def floats(self, values: ArrayLike) -> int:
-        """The address of `values` as fp32."""
+    def keep(self, values: ArrayLike | None, dtype: DTypeLike = np.float32) -> int | None:
+        """The address of a copy."""
+        if values is None:
+            return None
         flat = np.ravel(values)
-        kept = self._allocate(4 * flat.size).view(np.float32)
+        kept = self._allocate(np.dtype(dtype).itemsize * flat.size).view(dtype)
         kept[:] = flat
         return int(kept.ctypes.data)
 
+    def norm(self, norm: Norm | None) -> abi.Norm:
+        return abi.Norm(self.keep(norm.weight), self.keep(norm.bias)) if norm else abi.Norm()
+
+    def layer(self, layer: LayerWeights, window: int) -> abi.Layer:
+        qkv = groupby((layer.query, layer.key, layer.value), self._kind)
+        record = abi.Layer(
+            attention_norm=self.norm(layer.attention_norm),
+            query_norm=self.norm(layer.query_norm),
+            key_norm=self.norm(layer.key_norm),
+            mlp_norm=self.norm(layer.mlp_norm),
+            qkv=tuple(self.stacked(*alike) for _, alike in qkv),
+            output=self.stacked(layer.output),
+            window=window,
+        )
+        if layer.gate and self._kind(layer.gate) == self._kind(layer.up):
+            record.gate_up = self._paired(layer.gate, layer.up)
+        else:
+            record.gate = self.stacked(layer.gate) if layer.gate else abi.Matrix()
+            record.up = self.stacked(layer.up)
+        record.down = self.stacked(layer.down)
+        return record
+
     def stacked(self, *parts: Linear) -> abi.Matrix:
         """One matrix whose output columns are those of `parts`, one after another."""
-        edges = accumulate((len(part.weight) for part in parts), initial=0)
+        edges = accumulate((part.weight.shape[0] for part in parts), initial=0)
         return self._matrix(parts, [np.arange(*ends, dtype=np.int32) for ends in pairwise(edges)])
 
-    def paired(self, first: Linear, second: Linear) -> abi.Matrix:
+    def _paired(self, first: Linear, second: Linear) -> abi.Matrix:
         """One matrix whose panels each hold a vector of `first` and the same one of `second`."""
-        index = np.arange(len(first.weight), dtype=np.int32)
+        index = np.arange(first.weight.shape[0], dtype=np.int32)
         columns = index + index // self._lanes * self._lanes
         return self._matrix((first, second), [columns, columns + self._lanes])
 
-    def _matrix(self, parts: Sequence[Linear], columns: Sequence[Indices]) -> abi.Matrix:
-        dtypes = {part.weight.dtype.name for part in parts}
-        dtype = self._quantization or (dtypes.pop() if len(dtypes) == 1 else "float32")
-        num_panels = int(columns[-1][-1]) // (2 * self._lanes) + 1
-        depth, code = parts[0].weight.shape[1], abi.DTYPE_CODES[dtype]
-        panels = self._allocate(num_panels * self._library.baton_panel_bytes(code, depth))
-        matrix = abi.Matrix(panels.ctypes.data, None, num_panels, depth, code)
+    def _kind(self, part: Linear) -> tuple[str | Coding, bytes | None]:
+        """Equal for those that can share a matrix."""
+        order = part.weight.order
+        return part.weight.held_as(self._quantization), None if order is None else order.tobytes()
 
+    def _matrix(self, parts: Sequence[Linear], columns: Sequence[Indices]) -> abi.Matrix:
+        first, width = parts[0].weight, int(columns[-1][-1]) + 1
+        form, num_panels = first.held_as(self._quantization), -(-width // (2 * self._lanes))
+        depth, code = first.shape[1], abi.dtype_code(form)
+        panels = self._allocate(num_panels * self._library.baton_panel_bytes(code, depth))
+        levels = form.levels if isinstance(form, Coding) else ()
+        matrix = abi.Matrix(
+            panels=panels.ctypes.data,
+            order=self.keep(first.order, np.int32),
+            levels=tuple(round(level * _LARGEST_LEVEL) for level in levels),
+            num_panels=num_panels,
+            width=width,
+            depth=depth,
+            dtype=code,
+        )
         bias = np.zeros(num_panels * 2 * self._lanes, np.float32)
         for part, places in zip(parts, columns, strict=True):
-            weight = np.ascontiguousarray(part.weight).reshape(len(places), depth)
-            source = weight.ctypes.data, abi.DTYPE_CODES[weight.dtype.name]
-            self._library.baton_pack(*source, places.ctypes.data, len(places), matrix)
+            for rows in part.weight.slabs():
+                self._pack(part.weight.read(rows), places[rows], matrix)
             if part.bias is not None:
                 bias[places] = part.bias
         if bias.any():
-            matrix.bias = self.floats(bias)
+            matrix.bias = self.keep(bias)
         return matrix
+
+    def _pack(self, slab: Tensor | Codes, places: Indices, matrix: abi.Matrix) -> None:
+        """The C++ trusts its sizes, which is what each `reshape` checks."""
+        count = len(places)
+        if not isinstance(slab, Codes):
+            rows = np.ascontiguousarray(slab).reshape(count, matrix.depth)
+            source = rows.ctypes.data, abi.dtype_code(rows.dtype.name)
+            self._library.baton_pack(*source, places.ctypes.data, count, matrix)
+            return
+        groups = count, -(-matrix.depth // slab.coding.group_size)
+        scales = slab.scales / _LARGEST_LEVEL if slab.coding.levels else slab.scales
+        offsets = scales if slab.offsets is None else slab.offsets  # Then they are not read.
+        arrays = [np.ascontiguousarray(slab.codes, np.int8).reshape(count, matrix.depth)]
+        arrays += (np.ascontiguousarray(a, np.float32).reshape(groups) for a in (scales, offsets))
+        codes = abi.Codes(*(array.ctypes.data for array in arrays))
+        self._library.baton_pack_codes(codes, places.ctypes.data, count, matrix)
 
     def _allocate(self, num_bytes: int) -> Tensor:
         """Zeros. Matrices share slabs, since most are too small to get huge pages of their own."""

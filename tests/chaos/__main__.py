@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from baton.runtime.model_folder import find_model
+from baton.runtime.model_files import find_model
 from baton.runtime.settings import DEFAULT_MODEL
 from chaos.trial import Trial, run
 from support import models

@@ -29,7 +29,8 @@ from baton.engine.loading import load_engine
 from baton.kernels.layout import KvLayout
 from baton.runtime.config import options_of
 from baton.runtime.errors import SetupError
-from baton.runtime.model_folder import HubWeights, ModelFolder
+from baton.runtime.hub import HubFiles
+from baton.runtime.model_folder import ModelFolder
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from support.engines import needs_ucx
 from support.models import edit_json
@@ -492,11 +493,12 @@ def test_a_model_that_would_not_load_or_fit_fails(model_copy, config, settings, 
 
 @pytest.mark.parametrize("is_on_hub", [False, True])
 def test_int8_weights_take_a_byte_and_a_sixteenth(model_copy, monkeypatch, is_on_hub):
-    count = sum(tensor.size for tensor in load_file(model_copy / "model.safetensors").values())
+    tensors = load_file(model_copy / "model.safetensors").values()
+    count = sum(tensor.size for tensor in tensors if tensor.ndim == 2)
     if is_on_hub:
         (model_copy / "model.safetensors").unlink()
         monkeypatch.setattr(doctor_model, "find_model", lambda *_, **__: ModelFolder(model_copy))
-        monkeypatch.setattr(doctor_model, "measure_on_hub", lambda _: HubWeights(1, 1, count))
+        monkeypatch.setattr(doctor_model, "measure_on_hub", lambda *_: HubFiles(1, 1))
     findings = examine_model(Settings(quantization="int8"), "a/b" if is_on_hub else str(model_copy))
     assert f"with {size(round(count * 17 / 16))} of weights" in said(findings, "fit")
 
@@ -531,6 +533,6 @@ def test_a_model_on_the_hub_is_weighed_without_its_weights(tmp_path):
     text = " ".join(result.stdout.split())
     assert result.returncode == 0, text
     assert "note torch torch is not installed" in text
-    assert "538.1 MB of weights" in text  # 134,515,008 of 4 bytes.
+    assert "537.9 MB of weights" in text  # 134,479,872 in matrices, of 4 bytes.
     assert "the download takes 269.1 MB" in text
     assert sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file()) < 10**7

@@ -8,15 +8,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from baton.engine.models.checkpoint import Checkpoint
-from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.model import Batch, Span
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
-from baton.runtime.model_folder import find_model
+from baton.runtime.model_files import find_model
 from baton.runtime.settings import DEFAULT_MODEL
 from support.engines import needs_ucx
+from support.kernels import weights_of
 from support.processes import await_rest, serving, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -126,12 +125,7 @@ def passages():
 @pytest.mark.parametrize(("quantization", "bound"), [(None, 1e-4), ("int8", 0.01)])
 def test_the_mean_kl_from_fp32_is_small(passages, quantization, bound):
     tokens, expected = passages
-    folder = find_model(DEFAULT_MODEL, weights=True)
-    architecture = read_architecture(folder)
-    spec, weights = (
-        architecture.spec,
-        architecture.weights(Checkpoint(folder, "auto", lambda _: None)),
-    )
+    spec, weights = weights_of(find_model(DEFAULT_MODEL, weights=True))
     memory = KvMemory(KvLayout.of(spec, 320, "float16"), len(tokens))
     model = NativeModel(choose_kernels().library, spec, weights, memory, 2, quantization)
     batch = Batch.of([Span(row, 0, [block], True) for block, row in enumerate(tokens)])
@@ -143,3 +137,18 @@ def test_the_mean_kl_from_fp32_is_small(passages, quantization, bound):
     )
     print(f"mean KL {divergence:.2g}")
     assert divergence < bound
+
+
+def test_gpt2_gives_the_greedy_text_of_transformers():
+    name, prompts = "openai-community/gpt2", ["The capital of France is", "def main():", STORY * 3]
+    folder = find_model(name, weights=True).path
+    tokenizer, oracle = (k.from_pretrained(folder) for k in (AutoTokenizer, AutoModelForCausalLM))
+    with serving(name, "--disaggregation", "always") as (_, http):
+        for prompt in prompts:
+            inputs = tokenizer(prompt, return_tensors="pt")
+            output = oracle.generate(**inputs, max_new_tokens=MAX_TOKENS, do_sample=False)
+            reply = client_of(http).completions.create(
+                model=name, prompt=prompt, max_tokens=MAX_TOKENS, temperature=0
+            )
+            assert prompt + reply.choices[0].text == tokenizer.decode(output[0], True)
+        assert all(worker["blocks"]["cached"] for worker in workers(http))

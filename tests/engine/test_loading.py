@@ -58,6 +58,13 @@ def test_rope_in_any_spelling_gives_the_table_of_transformers(model_copy, rope):
     assert actual.scale == pytest.approx(expected.attention_scaling)
 
 
+def test_yarn_lengthens_the_context_by_its_factor(model_copy):
+    edit_json(
+        model_copy / "config.json", rope_parameters={"type": "yarn", "factor": 4, ORIGINAL: 1024}
+    )
+    assert read_architecture(ModelFolder(model_copy)).max_positions == 4096
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -69,7 +76,11 @@ def test_rope_in_any_spelling_gives_the_table_of_transformers(model_copy, rope):
         ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization hqq is not.*awq, gptq"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits = 3.*2, 4 or 8"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "'gemv'.*gemm"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "lacks load_in_4bit"),
+        ({"num_hidden_layers": 10**9}, "at most|less than"),
         ({"hidden_size": ...}, "lacks hidden_size"),
         ({"num_key_value_heads": 4}, "6 heads over 4 KV heads"),
         ({"intermediate_size": 101}, r"gate_proj.weight .* is \[100, 72\].*implies \[101, 72\]"),
@@ -180,7 +191,7 @@ def test_the_longest_sequence_is_the_models_limit_or_the_pool_whichever_is_less(
         ({"max_model_len": 16_001}, "takes at most 16000"),
         ({"kv_cache_tokens": 15}, "at least a block"),
         ({"kv_cache_tokens": 2_000_000}, "2.00 GB.*1.00 GB.*lower --kv-cache-tokens"),
-        ({"weight_bytes": 900_000_000}, "raise --cpu-memory-utilization"),
+        ({"weight_bytes": 900_000_000}, "0.90 GB.*--cpu-memory-utilization.*--quantization int8"),
     ],
 )
 def test_a_pool_that_cannot_work_is_refused_with_the_numbers(settings, message):

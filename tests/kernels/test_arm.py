@@ -10,15 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from baton.kernels.native.abi import DTYPE_CODES
+from baton.kernels.matrices import INT8, Codes
+from baton.kernels.native.abi import dtype_code
 from baton.kernels.native.build import SETS_BY_MACHINE
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
-from baton.kernels.random_weights import RandomWeights
+from baton.kernels.random_weights import random_weights
 from baton.kernels.sampling import Choice, choose
 from support.debian import require_programs
 from support.engines import random_prompt
-from support.kernels import SPEC, compile_each, logits_at, make
+from support.kernels import CODINGS, SPEC, compile_each, logits_at, make
 
 pytestmark = [
     pytest.mark.slow,
@@ -44,32 +45,51 @@ def choices_for(cuts):
     return [Choice(0.17 * i % 1, 0.7 * (i > 0), 0.9, 0.01, 20 * (i % 2)) for i in range(len(cuts))]
 
 
-def driver_input(weights, packed, kv_dtype, threads, cuts):
-    codes = (DTYPE_CODES[dtype] for dtype in (weights.dtype, packed, kv_dtype))
-    sizes = *astuple(SPEC)[:7], *codes, threads, cuts[-1], len(cuts)
-    arrays = []
-    for layer in map(weights.layer, range(SPEC.num_layers)):
-        parts = layer.query, layer.key, layer.value, layer.output, layer.gate, layer.up, layer.down
-        arrays += layer.attention_norm, layer.mlp_norm, *(part.weight for part in parts)
-    arrays += weights.embedding(), weights.final_norm(), np.float32(SPEC.rope.frequencies)
+def matrix_input(*parts):
+    """Its parts' rows together: the floats, or the codes, scales and offsets."""
+    slabs = [part.read(slice(None)) for part in parts]
+    if not isinstance(slabs[0], Codes):
+        return slabs
+    scales = [slab.scales / (127 if slab.coding.levels else 1) for slab in slabs]
+    offsets = [slab.scales if slab.offsets is None else slab.offsets for slab in slabs]
+    return [*(slab.codes for slab in slabs), *scales, *offsets]
+
+
+def driver_input(saved, packed, kv_dtype, threads, cuts):
+    weights, codes = random_weights(SPEC, saved), map(dtype_code, (saved, packed, kv_dtype))
+    sizes = (
+        *astuple(SPEC)[:7],
+        *codes,
+        threads,
+        cuts[-1],
+        len(cuts),
+        getattr(saved, "group_size", 0),
+    )
+    arrays = [np.int8(np.round(127 * np.float32(getattr(saved, "levels", ()) or [0] * 16)))]
+    for n in weights.layers:
+        arrays += n.attention_norm.weight, n.mlp_norm.weight
+        for parts in (n.query, n.key, n.value), [n.output], (n.gate, n.up), [n.down]:
+            arrays += matrix_input(*(part.weight for part in parts))
+    arrays += matrix_input(weights.embedding)
+    arrays += weights.final_norm.weight, np.float32(SPEC.rope.frequencies)
     arrays += np.int32(TOKENS[: cuts[-1]]), np.int32(cuts)
     choices = (struct.pack("<d3fi", *choice) for choice in choices_for(cuts))
-    header = struct.pack("<13if", *sizes, SPEC.norm_eps)
+    header = struct.pack("<14if", *sizes, SPEC.norm_eps)
     return b"".join([header, *(array.tobytes() for array in arrays), *choices])
 
 
-def on_arm(driver, weights, packed, kv_dtype, threads, cuts):
+def on_arm(driver, saved, packed, kv_dtype, threads, cuts):
     # The oldest processors that each set is for.
     processor = "cortex-a76" if driver.name == "neon" else "cortex-a53"
-    given = driver_input(weights, packed, kv_dtype, threads, cuts)
+    given = driver_input(saved, packed, kv_dtype, threads, cuts)
     output = subprocess.check_output([QEMU, "-cpu", processor, driver], input=given)
     logits, tokens = np.split(np.frombuffer(output, np.float32), [-len(cuts)])
     return logits.reshape(len(cuts), SPEC.vocab_size), tokens.view(np.int32).tolist()
 
 
-def here(weights, packed, kv_dtype, cuts):
+def here(saved, packed, kv_dtype, cuts):
     build = partial(NativeModel, choose_kernels().library)
-    quantization = "int8" if packed == "int8" else None
+    quantization, weights = None if packed == saved else "int8", random_weights(SPEC, saved)
     model, _ = make(build, 1, kv_dtype, weights, num_blocks=17, quantization=quantization)
     return logits_at(model, TOKENS, cuts, range(17))
 
@@ -82,11 +102,12 @@ def here(weights, packed, kv_dtype, cuts):
         ("float32", "float32", "float32", 1e-4),
         ("bfloat16", "bfloat16", "float16", 2e-3),
         ("float16", "float16", "bfloat16", 0.02),
-        ("bfloat16", "int8", "float16", 0.05),
+        ("bfloat16", INT8, "float16", 0.05),
+        *((coding, coding, "float16", 0.05) for coding in CODINGS.values()),
     ],
 )
 def test_logits_and_tokens_agree(drivers, instruction_set, saved, packed, kv_dtype, tolerance):
-    types = RandomWeights(SPEC, saved), packed, kv_dtype
+    types = saved, packed, kv_dtype
     logits, tokens = on_arm(drivers / instruction_set, *types, 2, CUTS)
     np.testing.assert_allclose(logits, here(*types, CUTS), rtol=0, atol=tolerance)
     assert tokens == list(map(choose, logits, choices_for(CUTS)))
@@ -95,7 +116,7 @@ def test_logits_and_tokens_agree(drivers, instruction_set, saved, packed, kv_dty
 
 
 def test_a_context_of_two_segments_agrees(drivers):
-    types, cuts = (RandomWeights(SPEC, "float32"), "float32", "float32"), [255, 259, 260]
+    types, cuts = ("float32", "float32", "float32"), [255, 259, 260]
     logits, _ = on_arm(drivers / "neon", *types, 2, cuts)
     np.testing.assert_allclose(logits, here(*types, cuts), rtol=0, atol=1e-4)
 

@@ -1,28 +1,24 @@
-"""int8 products, seen through the head: its inputs and its weights are the test's to choose."""
+"""Quantized products, seen through the head: the test chooses its inputs and its weights."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from baton.kernels.matrices import INT4, Codes, Matrix
 from baton.kernels.model import Batch, Span
-from baton.kernels.random_weights import RandomWeights
-from support.kernels import SPEC, make
+from baton.kernels.random_weights import random_matrix, random_weights
+from support.kernels import CODINGS, SPEC, make
 
 DEPTHS = [2, 31, 32, 33, 70, 128]
 
 
-@dataclass(frozen=True)
-class Tied(RandomWeights):
-    table: np.ndarray
-
-    def embedding(self):
-        return self.table
-
-
 def model_of(native, table):
-    spec = replace(SPEC, num_layers=1, vocab_size=len(table), hidden_size=table.shape[1])
-    return make(native, weights=Tied(spec, "float32", np.float32(table)), quantization="int8")[0]
+    """Floats are quantized as they load."""
+    matrix = Matrix.of(table if isinstance(table, Codes) else np.float32(table))
+    spec = replace(SPEC, num_layers=1, vocab_size=matrix.shape[0], hidden_size=matrix.shape[1])
+    weights = replace(random_weights(spec, "float32"), embedding=matrix)
+    return make(native, weights=weights, spec=spec, quantization="int8")[0]
 
 
 def embed(model, tokens):
@@ -64,7 +60,7 @@ def test_a_weight_moves_by_at_most_half_a_step_of_its_group(native, depth):
     weights = rng.normal(size=(101, depth)) * uneven(rng, 101, depth)
     stored = embed(model_of(native, weights), range(101))[:, :depth]
     steps = spread(abs(by_group(weights)).max(2) / 127, depth)
-    assert (abs(stored - weights) <= steps / 2 * (1 + 2**-7)).all()  # Scales are bf16.
+    assert (abs(stored - weights) <= steps / 2 * (1 + 2**-9)).all()  # Scales are fp16.
 
 
 @pytest.mark.parametrize("depth", DEPTHS)
@@ -101,3 +97,41 @@ def test_groups_of_zeros_add_nothing(native):
     inputs[:, 1::2] = 0
     weights[1, :32] = weights[2] = inputs[1, 32:64] = inputs[2] = 0
     np.testing.assert_allclose(product(native, inputs, weights), inputs @ weights.T, rtol=1e-6)
+
+
+def codes_of(coding, depth):
+    return random_matrix(np.random.default_rng(depth), (101, depth), coding).read(slice(None))
+
+
+def exactly(codes):
+    """The weights that codes stand for, one by one."""
+    levels, size = codes.coding.levels, codes.coding.group_size
+    weights = np.zeros(codes.codes.shape)
+    for (row, column), code in np.ndenumerate(codes.codes):
+        offset = 0 if codes.offsets is None else codes.offsets[row, column // size]
+        scale = float(codes.scales[row, column // size])
+        weights[row, column] = scale * (levels[code] if levels else int(code)) + offset
+    return weights
+
+
+@pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
+@pytest.mark.parametrize(("depth", "num_rows"), [(2, 1), (33, 4), (70, 7), (128, 53)])
+def test_codes_are_kept_and_multiplied_without_loss(native, coding, depth, num_rows):
+    codes, rng = codes_of(coding, depth), np.random.default_rng(depth)
+    weights = exactly(codes)
+    rounding = 2**-10 if coding.levels else 2e-6  # Scales of levels are divided by 127.
+    stored = embed(model_of(native, codes), range(101))[:, :depth]
+    np.testing.assert_allclose(stored, weights, rtol=rounding, atol=1e-7)
+    np.testing.assert_allclose(codes.floats(), weights, rtol=1e-6, atol=1e-7)
+
+    inputs = rng.integers(-63, 64, (num_rows, depth))
+    inputs[:, ::16], inputs[:, 1::16] = 127, 0
+    inputs = inputs * uneven(rng, num_rows, depth)
+    error = abs(product(native, inputs, codes) - inputs @ weights.T)
+    assert (error <= rounding * (abs(inputs) @ (abs(weights).T + abs(weights).max()))).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_nibbles_do_not_overflow_their_short_sums(native, sign):
+    codes = Codes(INT4, np.full((3, 64), 15, np.int8), *np.ones((2, 3, 2), np.float32))
+    np.testing.assert_allclose(product(native, np.full((1, 64), sign), codes), sign * 1024, 1e-5)

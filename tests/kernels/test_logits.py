@@ -5,16 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from transformers import LlamaForCausalLM
+from transformers import AutoModelForCausalLM
 
-from baton.engine.models.checkpoint import Checkpoint
-from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.reference import ReferenceModel
 from baton.runtime.model_folder import ModelFolder
 from support.engines import random_prompt
-from support.kernels import logits_at
-from support.models import save_llama
+from support.kernels import logits_at, weights_of
+from support.models import FAMILIES, save_llama, save_model
 
 
 def heads(hidden_size, num_heads, num_kv_heads, **others):
@@ -51,12 +49,11 @@ def saved(request, tmp_path_factory):
 
 
 def logits_at_cuts(build, folder, kv_dtype, block_size, tokens=TOKENS, cuts=CUTS):
-    architecture = read_architecture(folder)
-    weights = architecture.weights(Checkpoint(folder, "auto", lambda _: None))
+    spec, weights = weights_of(folder)
     blocks = [5, 0, 3, 1, 4, *range(6, len(tokens) // block_size + 2)]
-    memory = KvMemory(KvLayout.of(architecture.spec, block_size, kv_dtype), len(blocks) + 1)
+    memory = KvMemory(KvLayout.of(spec, block_size, kv_dtype), len(blocks) + 1)
     memory.bytes[:] = 0xFF  # NaN in every type: what has not been written must not count.
-    return logits_at(build(architecture.spec, weights, memory, 2), tokens, cuts, blocks)
+    return logits_at(build(spec, weights, memory, 2), tokens, cuts, blocks)
 
 
 # Logits are about 1.5 in size. The looser bounds are those of rounding K and V to 11 and 8 bits.
@@ -93,7 +90,7 @@ def rounded(rows, is_input):
 def test_int8_loses_what_rounding_inside_transformers_does(native, saved):
     """The two tip roundings differently, so only the sizes of their errors are alike."""
     folder, expected = saved
-    oracle = LlamaForCausalLM.from_pretrained(folder.path, dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(folder.path, dtype=torch.float32)
     with torch.no_grad():
         for weight in oracle.parameters():
             if weight.dim() == 2:
@@ -106,10 +103,29 @@ def test_int8_loses_what_rounding_inside_transformers_does(native, saved):
     assert 0.5 < np.linalg.norm(actual - expected) / np.linalg.norm(modelled - expected) < 1.6
 
 
-@pytest.fixture(scope="module")
-def long_context(tmp_path_factory):
+@pytest.fixture(scope="module", params=FAMILIES)
+def of_family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("family")
+    oracle = save_model(folder, request.param)
+    with torch.no_grad():
+        return ModelFolder(folder), oracle(torch.tensor([TOKENS])).logits[0, np.array(CUTS) - 1]
+
+
+def test_each_family_matches_transformers_on_the_native_kernels(native, of_family):
+    folder, expected = of_family
+    actual = logits_at_cuts(native, folder, "float32", 16)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4)
+
+
+def test_each_family_matches_transformers_on_the_reference(of_family):
+    test_each_family_matches_transformers_on_the_native_kernels(ReferenceModel, of_family)
+
+
+@pytest.fixture(scope="module", params=[None, 5, 257], ids="window {}".format)
+def long_context(request, tmp_path_factory):
     folder, tokens = tmp_path_factory.mktemp("long"), random_prompt(650)
-    oracle = save_llama(folder, **heads(24, 2, 1, intermediate_size=20))
+    shape = heads(24, 2, 1, intermediate_size=20, sliding_window=request.param)
+    oracle = save_model(folder, "mistral", **shape)
     with torch.no_grad():
         return ModelFolder(folder), tokens, oracle(torch.tensor([tokens])).logits[0].numpy()
 

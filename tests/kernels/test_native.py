@@ -7,20 +7,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton.kernels.matrices import Matrix
 from baton.kernels.model import Batch, Span, forward
 from baton.kernels.native import choice
 from baton.kernels.native.choice import INSTALLED, NativeUnavailable, choose_kernels
-from baton.kernels.random_weights import RandomWeights
+from baton.kernels.random_weights import random_weights
 from baton.kernels.sampling import Choice
-from baton.kernels.spec import DTYPES, Linear
+from baton.kernels.spec import DTYPES
+from baton.kernels.weights import Linear
 from support.engines import random_prompt
-from support.kernels import SPEC, make
+from support.kernels import CODINGS, SPEC, logits_at, make
 
 TOKENS = random_prompt(60)
 QUANTIZATIONS = pytest.mark.parametrize("quantization", [None, "int8"])
 
 
-@QUANTIZATIONS
+@pytest.mark.parametrize("forms", [["bfloat16"], CODINGS.values()], ids=["floats", "codes"])
 @settings(max_examples=10)
 @given(
     cuts=st.sets(st.integers(1, 59), max_size=5),
@@ -28,12 +30,13 @@ QUANTIZATIONS = pytest.mark.parametrize("quantization", [None, "int8"])
     threads=st.integers(1, 5),
 )
 def test_a_row_is_the_same_bits_whatever_the_batch_chunks_and_threads(
-    native, quantization, cuts, neighbours, threads
+    native, forms, cuts, neighbours, threads
 ):
-    model, memory = make(native, quantization=quantization)
+    weights = random_weights(SPEC, *forms)
+    model, memory = make(native, weights=weights)
     alone = forward(model, Batch.of([Span(TOKENS, 0, [0, 1, 2, 3], True)]))
 
-    model, other_memory = make(native, threads, quantization=quantization)
+    model, other_memory = make(native, threads, weights=weights)
     before = Span(random_prompt(neighbours[0], seed=1), 0, [4, 5, 6], False)
     after = Span(random_prompt(neighbours[1], seed=2), 0, [7, 8, 9], False)
     for start, end in pairwise([0, *sorted(cuts), 60]):
@@ -43,6 +46,26 @@ def test_a_row_is_the_same_bits_whatever_the_batch_chunks_and_threads(
     assert among_others.tobytes() == alone.tobytes()
     size = 4 * memory.layout.block_bytes
     assert memory.bytes[:size].tobytes() == other_memory.bytes[:size].tobytes()
+
+
+def test_parts_that_are_stored_unalike_give_what_their_floats_do(native):
+    """Five forms over seven matrices: Q, K and V differ, and so do gate and up."""
+    mixed = random_weights(SPEC, "float16", "float32", "bfloat16", "bfloat16", "float32")
+    order = np.random.default_rng(0).permutation(SPEC.hidden_size).astype(np.int32)
+
+    def with_parts(change):
+        def changed(layer):
+            parts = {name: getattr(layer, name) for name in ("query", "key", "gate", "up")}
+            return replace(layer, **{n: Linear(change(n, p.weight)) for n, p in parts.items()})
+
+        return replace(mixed, layers=[changed(layer) for layer in mixed.layers])
+
+    def reordered(name, matrix):
+        return replace(matrix, order=order) if name in ("key", "up") else matrix
+
+    both = with_parts(reordered), with_parts(lambda *part: reordered(*part).widened())
+    ours, plain = (logits_at(make(native, weights=w)[0], TOKENS, [1, 20], [0, 1]) for w in both)
+    np.testing.assert_allclose(ours, plain, atol=5e-3)
 
 
 def test_stages_can_run_one_call_at_a_time(native):
@@ -73,12 +96,10 @@ def test_values_round_to_nearest_even_and_saturate(native, kv_dtype):
     subnormal = [2**-25, 3 * 2**-25, -(2**-14) + 2**-26]
     wanted = np.float32([*ties, *subnormal, 0.1, 65519, 1e6, -1e30])
 
-    class Constant(RandomWeights):
-        def layer(self, index):
-            value = Linear(np.zeros((24, 40), np.float32), np.tile(wanted, 2))
-            return replace(super().layer(index), value=value)
-
-    model, memory = make(native, kv_dtype=kv_dtype, weights=Constant(SPEC, "bfloat16"))
+    weights = random_weights(SPEC, "bfloat16")
+    value = Linear(Matrix.of(np.zeros((24, 40), np.float32)), np.tile(wanted, 2))
+    weights = replace(weights, layers=[replace(layer, value=value) for layer in weights.layers])
+    model, memory = make(native, kv_dtype=kv_dtype, weights=weights)
     forward(model, Batch.of([Span([5], 0, [0], False)]))
     first_value = memory.bytes.view(DTYPES[kv_dtype])[16 * 12 :][:12]
     expected = wanted.clip(-65504, 65504) if kv_dtype == "float16" else wanted
@@ -100,15 +121,8 @@ def test_a_weight_that_is_not_finite_gives_no_token(native, quantization, dtype,
     saturates = part in ("key", "value") and not quantization and dtype == "float16"
 
     for spoilt in [all_ones] if saturates else [all_ones, np.inf]:
-
-        class Spoilt(RandomWeights):
-            def layer(self, index, spoilt=spoilt):
-                layer = super().layer(index)
-                if index == 0:
-                    getattr(layer, part).weight[3, -1] = spoilt
-                return layer
-
-        weights = Spoilt(SPEC, dtype)
+        weights = random_weights(SPEC, dtype)
+        getattr(weights.layers[0], part).weight.read(slice(None))[3, -1] = spoilt
         model, _ = make(native, kv_dtype=dtype, weights=weights, quantization=quantization)
         assert next_tokens(model) == [None, None]
 

@@ -5,23 +5,23 @@ from dataclasses import replace
 import pytest
 
 from baton.kernels.model import Batch, Span, forward
-from baton.kernels.random_weights import RandomWeights
 from support.engines import random_prompt
 from support.kernels import SPEC, logits_at, make
 
 # One layer computes the attention of only the rows that need logits, which keeps emulation quick.
-WEIGHTS = RandomWeights(replace(SPEC, num_layers=1, hidden_size=10, mlp_size=6), "bfloat16")
+SMALL = replace(SPEC, num_layers=1, hidden_size=10, mlp_size=6)
 TOKENS, BLOCKS = random_prompt(780), list(range(49))[::-1]
 
 
-@pytest.fixture(scope="module")
-def filled(native):
+@pytest.fixture(scope="module", params=[0, 259], ids=["whole", "window"])
+def filled(native, request):
     """Gives models whose blocks hold every token. Those past a query must not count."""
-    model, memory = make(native, weights=WEIGHTS, num_blocks=49)
+    spec = replace(SMALL, windows=(request.param,))
+    model, memory = make(native, spec=spec, num_blocks=49)
     logits_at(model, TOKENS, [780], BLOCKS)
 
     def with_threads(threads):
-        model, other = make(native, threads, weights=WEIGHTS, num_blocks=49)
+        model, other = make(native, threads, spec=spec, num_blocks=49)
         other.bytes[:] = memory.bytes
         return model
 

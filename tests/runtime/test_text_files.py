@@ -3,7 +3,8 @@ import json
 import pytest
 
 from baton.runtime.errors import ModelError, SettingsError
-from baton.runtime.model_folder import ModelFolder, default_names, find_model
+from baton.runtime.model_files import default_names, find_model
+from baton.runtime.model_folder import ModelFolder
 from baton.runtime.text_files import load_text_files
 from support.models import END_OF_TURN, EOS, TEMPLATE, edit_json
 

@@ -10,12 +10,17 @@ from pathlib import Path
 
 import numpy as np
 
+from baton.engine.formats.checkpoint import Checkpoint
+from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.matrices import INT4, INT4_FINE, INT8, INT8_FINE, INT8_OFFSET, int4_levels
 from baton.kernels.model import Batch, Span, forward
 from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
-from baton.kernels.random_weights import RandomWeights
+from baton.kernels.native.model import NativeModel
+from baton.kernels.random_weights import random_weights
 from baton.kernels.spec import ModelSpec, Rope
+from baton.runtime.model_files import find_model
 
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 SOURCES = INSTALLED / "csrc"
@@ -29,6 +34,14 @@ SANITIZED = "SANITIZED_KERNELS"
 
 # No width here is a multiple of a tile's, or of a group of int8 weights.
 SPEC = ModelSpec(2, 331, 40, 52, 6, 2, 12, 1e-5, Rope(tuple(0.3**i for i in range(6))))
+CODINGS = {
+    "8 bits": INT8,
+    "8 bits, fine": INT8_FINE,
+    "8 bits, offset": INT8_OFFSET,
+    "4 bits": INT4,
+    "4 bits, fine": INT4_FINE,
+    "4 bits, levels": int4_levels(tuple(n / 127 for n in (-127, *range(-98, 99, 15), 127))),
+}
 
 
 def supported_sets():
@@ -46,10 +59,25 @@ def compile_each(flags_by_output, source=SOURCES / "library.cpp", compiler=COMPI
         list(threads.map(partial(subprocess.run, check=True), commands))
 
 
-def make(build, threads=1, kv_dtype="float16", weights=None, num_blocks=12, **options):
-    weights = weights or RandomWeights(SPEC, "bfloat16")
-    memory = KvMemory(KvLayout.of(weights.spec, 16, kv_dtype), num_blocks)
-    return build(weights.spec, weights, memory, threads, **options), memory
+def make(build, threads=1, kv_dtype="float16", weights=None, num_blocks=12, spec=SPEC, **options):
+    memory = KvMemory(KvLayout.of(spec, 16, kv_dtype), num_blocks)
+    return build(
+        spec, weights or random_weights(spec, "bfloat16"), memory, threads, **options
+    ), memory
+
+
+def weights_of(files, dtype="auto"):
+    architecture = read_architecture(files)
+    checkpoint = Checkpoint(files, architecture.scheme, dtype, lambda _: None)
+    return architecture.spec, architecture.weights(checkpoint)
+
+
+def logits_of(path, tokens, cuts, build=None, dtype="auto"):
+    """Of the model in a folder or a file, by default on the native kernels."""
+    spec, weights = weights_of(find_model(str(path), weights=True), dtype)
+    build, count = build or partial(NativeModel, choose_kernels().library), len(tokens) // 16 + 1
+    model, _ = make(build, 2, "float32", weights, count, spec)
+    return logits_at(model, tokens, cuts, range(count))
 
 
 def logits_at(model, tokens, cuts, blocks):

@@ -49,30 +49,61 @@ def save_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def save_llama(folder, dtype="float32", max_shard_size="1GB", **changes):
+_LLAMA = {"intermediate_size": 100, "num_key_value_heads": 2}
+_OPT = {"ffn_dim": 100, "pad_token_id": None}
+_SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+# Each with its `model_type`, and what its config needs.
+FAMILIES = {
+    "llama": ("llama", _LLAMA),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 20}),
+    "mistral, no window": ("mistral", _LLAMA | {"sliding_window": None, "head_dim": 16}),
+    "qwen2": ("qwen2", _LLAMA | {"tie_word_embeddings": True, "sliding_window": 9}),
+    "qwen2, one window": ("qwen2", _LLAMA | _SLIDING),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 22}),
+    "opt": ("opt", _OPT),
+    "opt, as 350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
+    "gpt2": ("gpt2", {"n_inner": 100}),
+}
+
+
+def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes):
     """Returns the model in fp32, with exactly the values that were saved."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     config = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 72,
-        "intermediate_size": 100,
         "num_hidden_layers": 2,
         "num_attention_heads": 6,
-        "num_key_value_heads": 2,
         "max_position_embeddings": 1024,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
+    model_type, own = FAMILIES[family]
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**config | changes))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **config | own | changes)
+    )
     # The usual start has zero biases and unit norms, which would hide mistakes in both.
     for name, weight in model.named_parameters():
         spread = 0.3 if weight.dim() == 1 else 1.5 * weight.shape[1] ** -0.5
-        torch.nn.init.normal_(weight, mean=float("norm" in name), std=spread)
+        is_scale = name.endswith("weight") and weight.dim() == 1
+        torch.nn.init.normal_(weight, mean=float(is_scale), std=spread)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
-    return LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def save_llama(folder, **changes):
+    return save_model(folder, "llama", **changes)
+
+
+def logits_from(oracle, tokens, cuts):
+    """Those of the last token before each cut."""
+    import torch
+
+    with torch.no_grad():
+        return oracle(torch.tensor([tokens])).logits[0, [cut - 1 for cut in cuts]].numpy()
 
 
 def copy(source, target):

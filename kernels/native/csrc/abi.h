@@ -6,29 +6,62 @@
 
 namespace baton {
 
-// The last is for weights only.
-enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kInt8 };
+// Those after the floating types are for weights only. `code_panels.h` says what they mean.
+enum class DType : int32_t {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt8,
+  kInt8Fine,
+  kInt8Offset,
+  kInt4,
+  kInt4Fine,
+  kInt4Levels,
+};
+
+enum class NormKind : int32_t { kRms, kLayer };
+enum class Activation : int32_t { kSilu, kRelu, kGeluTanh };
 
 // Stage `s` of layer `l` has the number `l * kStagesPerLayer + s`.
 enum Stage : int32_t { kQkv, kAttention, kOutput, kMlp, kStagesPerLayer };
 
 // A weight matrix cut into panels, each two vectors of output columns wide and `depth` inputs
-// long. Columns past the real ones are zero.
+// long. Columns past the real ones are zero. One that a model lacks has no panels.
 struct Matrix {
   char* panels;
-  const float* bias;  // In the panels' column order, or null.
+  const float* bias;     // In the panels' column order, or null.
+  const int32_t* order;  // The input that each step of the depth takes. Null: as they come.
+  int8_t levels[16];     // What the codes of `kInt4Levels` stand for.
   int32_t num_panels;
+  int32_t width;
   int32_t depth;
   DType dtype;
 };
 
+// Rows of quantized weights, with a scale and perhaps an offset for each group of a row.
+struct Codes {
+  const int8_t* codes;
+  const float* scales;
+  const float* offsets;
+};
+
+struct Norm {
+  const float* weight;  // Null: there is no norm.
+  const float* bias;    // May be null.
+};
+
 struct Layer {
-  const float* attention_norm;
-  const float* mlp_norm;
-  Matrix qkv;
+  Norm attention_norm;
+  Norm query_norm;
+  Norm key_norm;
+  Norm mlp_norm;
+  Matrix qkv[3];  // Side by side. Neighbours that are stored alike are one matrix.
   Matrix output;
   Matrix gate_up;  // A panel is one vector of gate columns and the matching up columns.
+  Matrix gate;     // These two stand in for `gate_up` when they are not stored alike,
+  Matrix up;       // and this alone when the MLP has no gate.
   Matrix down;
+  int32_t window;  // The most positions that a query sees, its own among them. 0: all.
 };
 
 // Blocks of [layer][kv head][K, V], with K as [head_dim][block_size] and V as its transpose.
@@ -41,9 +74,10 @@ struct KvPool {
 
 struct Model {
   const Layer* layers;
-  const float* final_norm;
-  const float* rope_frequencies;
+  Norm final_norm;
+  const float* rope_frequencies;  // Null: nothing is rotated.
   Matrix embedding;
+  Matrix positions;
   Matrix head;
   KvPool pool;
   int32_t num_layers;
@@ -53,6 +87,9 @@ struct Model {
   int32_t head_dim;
   float norm_eps;
   float rope_scale;
+  NormKind norm_kind;
+  Activation activation;
+  int32_t is_post_norm;
 };
 
 // Rows are tokens. Those of one sequence are adjacent, at consecutive positions.

@@ -51,16 +51,18 @@ class Attender {
       return threads_.run(int(tiles_.size()), [&](int task, int thread) {
         const Rows scratch = per_thread_.from(thread * 3 * kTileRows);
         finish(job, tiles_[task], [&](int segment) {
-          const Rows sums = scratch.from(segment ? 2 * kTileRows : kTileRows);
+          const bool is_first = segment == first_segment(job, tiles_[task], 0);
+          const Rows sums = scratch.from(is_first ? kTileRows : 2 * kTileRows);
           gather(job, tiles_[task], segment, scratch, sums);
           return sums;
         });
       });
     }
     threads_.run(int(parts_.size()), [&](int task, int thread) {
+      const auto [tile, segment] = parts_[task];
+      if (segment < first_segment(job, *tile, 0)) return;
       const Rows scratch = per_thread_.from(thread * 3 * kTileRows);
-      gather(job, *parts_[task].tile, parts_[task].segment, scratch,
-             part_sums_.from(task * kTileRows));
+      gather(job, *tile, segment, scratch, part_sums_.from(task * kTileRows));
     });
     each_row(threads_, int(tiles_.size()), [&](int index) {
       const QueryTile& tile = tiles_[index];
@@ -95,14 +97,20 @@ class Attender {
     return rows[index / group_] + (tile.kv_head * group_ + index % group_) * model_.head_dim;
   }
 
-  int visible_to(const Job& job, const QueryTile& tile, int q) const {
-    return job.batch.positions[(tile.queries.begin + q) / group_] + 1;
+  Range visible_to(const Job& job, const QueryTile& tile, int q) const {
+    const int end = job.batch.positions[(tile.queries.begin + q) / group_] + 1;
+    const int window = model_.layers[job.layer].window;
+    return {window ? std::max(end - window, 0) : 0, end};
+  }
+
+  int first_segment(const Job& job, const QueryTile& tile, int q) const {
+    return visible_to(job, tile, q).begin / kSegment;
   }
 
   void gather(const Job& job, const QueryTile& tile, int segment, Rows scaled, Rows sums) const {
     const int dim = model_.head_dim;
     const float scale = 1 / std::sqrt(float(dim));
-    int visible[kTileRows];
+    Range visible[kTileRows];
     for (int q = 0; q < tile.queries.size(); ++q) {
       const float* query = head_of(job.queries, tile, q);
       for (int d = 0; d < dim; ++d) scaled[q][d] = query[d] * scale;
@@ -117,12 +125,16 @@ class Attender {
   // Adds up `sums_of(segment)`, in order, in the rows of the first.
   template <class SumsOf>
   void finish(const Job& job, const QueryTile& tile, SumsOf sums_of) const {
-    const Rows totals = sums_of(0);
-    for (int segment = 1; segment < tile.num_segments; ++segment) {
+    const int first = first_segment(job, tile, 0);
+    const Rows totals = sums_of(first);
+    for (int segment = first + 1; segment < tile.num_segments; ++segment) {
       const Rows sums = sums_of(segment);
       for (int q = 0; q < tile.queries.size(); ++q) {
-        if (visible_to(job, tile, q) <= segment * kSegment) continue;
-        Gathered{totals[q], width_}.absorb({sums[q], width_});
+        if (segment <= first_segment(job, tile, q)) {
+          std::copy_n(sums[q], width_, totals[q]);  // Its window held nothing of those before.
+        } else if (segment * kSegment < visible_to(job, tile, q).end) {
+          Gathered{totals[q], width_}.absorb({sums[q], width_});
+        }
       }
     }
     for (int q = 0; q < tile.queries.size(); ++q) {

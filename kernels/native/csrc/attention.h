@@ -73,10 +73,12 @@ template <int NumQueries, class T>
   }
 }
 
-// Turns the first `visible` scores into weights and the rest into zeros.
-inline void exponentiate(float* scores, int visible, int length, Gathered out) {
+// Turns the `visible` scores into weights and the rest into zeros.
+inline void exponentiate(float* scores, Range visible, int length, Gathered out) {
+  constexpr float kMasked = -std::numeric_limits<float>::infinity();
   const int padded = round_up(length, kPairWidth);
-  std::fill(scores + visible, scores + padded, -std::numeric_limits<float>::infinity());
+  std::fill(scores, scores + visible.begin, kMasked);
+  std::fill(scores + visible.end, scores + padded, kMasked);
   Vec largest = load(scores);
   for (int at = 0; at < padded; at += kPairWidth) {
     largest = max(largest, max(load(scores + at), load(scores + at + kLanes)));
@@ -114,20 +116,21 @@ template <int NumQueries, int NumPairs, class T>
   tile.for_each([&](int q, int pair, Pair sums) { store(out[q] + d + pair * kPairWidth, sums); });
 }
 
-// `visible[q]` counts the positions that a query attends to, and rises with `q`. Each row of `out`
+// `visible[q]` are the positions that a query attends to, and rise with `q`. Each row of `out`
 // becomes a `Gathered`, which is of no use if that query sees nothing of this segment.
 template <class T>
-void attend(const KvView<T>& kv, Rows queries, const int* visible, int num_queries, int segment,
+void attend(const KvView<T>& kv, Rows queries, const Range* visible, int num_queries, int segment,
             Rows out) {
   const int begin = segment * kSegment;
-  const Range positions = {begin, std::min(begin + kSegment, visible[num_queries - 1])};
+  const Range positions = {begin, std::min(begin + kSegment, visible[num_queries - 1].end)};
   alignas(64) float memory[kTileRows * kSegment];
   const Rows scores = {memory, kSegment};
   with_height(num_queries, [&]<int Height>() {
     score_keys<Height>(kv, queries, positions, scores);
     for (int q = 0; q < Height; ++q) {
-      const int count = std::clamp(visible[q] - begin, 1, positions.size());
-      exponentiate(scores[q], count, positions.size(), {out[q], Gathered::size_for(kv.head_dim)});
+      const int end = std::clamp(visible[q].end - begin, 1, positions.size());
+      const Range seen = {std::clamp(visible[q].begin - begin, 0, end - 1), end};
+      exponentiate(scores[q], seen, positions.size(), {out[q], Gathered::size_for(kv.head_dim)});
     }
     constexpr int kPairs = pairs_for(Height);
     int d = 0;

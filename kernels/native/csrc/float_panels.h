@@ -44,18 +44,18 @@ struct FloatPanels {
     }
   }
 
-  static void unpack(const char* panel, int depth, int column, float* to) {
+  static void unpack(const Matrix& matrix, const char* panel, int column, float* to) {
     const T* from = reinterpret_cast<const T*>(panel) + place_in_pair<T>(column);
-    for (ptrdiff_t k = 0; k < depth; ++k) to[k] = widen(from[k * kPairWidth]);
+    for (ptrdiff_t k = 0; k < matrix.depth; ++k) to[k] = widen(from[k * kPairWidth]);
   }
 
   // `out` is [NumRows][NumPanels].
   template <int NumRows, int NumPanels>
-  [[gnu::noinline]] static void multiply(Rows x, const char* panels, int depth, Lookahead ahead,
-                                         Pair* out) {
-    const ptrdiff_t stride = panel_bytes(depth);
+  [[gnu::noinline]] static void multiply(Rows x, const Matrix& matrix, const char* panels,
+                                         Lookahead ahead, Pair* out) {
+    const ptrdiff_t stride = panel_bytes(matrix.depth);
     Tile<NumRows, NumPanels> tile;
-    tile.accumulate(x, depth, [&](ptrdiff_t k, int panel) {
+    tile.accumulate(x, matrix.depth, [&](ptrdiff_t k, int panel) {
       ahead.fetch(k, panel * stride);
       return load_pair(reinterpret_cast<const T*>(panels + panel * stride) + k * kPairWidth);
     });

@@ -30,4 +30,17 @@ inline Ints dot(Ints weights, Ints inputs, Ints sums) {
   return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
+inline Ints short_dot(Ints nibbles, Ints inputs, Ints sums) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(nibbles), __m256i(inputs));
+  return Ints(_mm256_add_epi16(__m256i(sums), pairs));
+}
+
+inline Ints end_short_dot(Ints sums) {
+  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+}
+
+inline Ints look_up(Ints table, Ints nibbles) {
+  return Ints(_mm256_shuffle_epi8(__m256i(table), __m256i(nibbles)));
+}
+
 }  // namespace baton

@@ -34,4 +34,22 @@ inline Ints dot(Ints weights, Ints inputs, Ints sums) {
 #endif
 }
 
+#if defined(BATON_VNNI)
+inline Ints short_dot(Ints nibbles, Ints inputs, Ints sums) { return dot(nibbles, inputs, sums); }
+inline Ints end_short_dot(Ints sums) { return sums; }
+#else
+inline Ints short_dot(Ints nibbles, Ints inputs, Ints sums) {
+  const __m512i pairs = _mm512_maddubs_epi16(__m512i(nibbles), __m512i(inputs));
+  return Ints(_mm512_add_epi16(__m512i(sums), pairs));
+}
+
+inline Ints end_short_dot(Ints sums) {
+  return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
+}
+#endif
+
+inline Ints look_up(Ints table, Ints nibbles) {
+  return Ints(_mm512_shuffle_epi8(__m512i(table), __m512i(nibbles)));
+}
+
 }  // namespace baton

@@ -29,4 +29,12 @@ inline Ints dot(Ints weights, Ints inputs, Ints sums) {
   return vdotq_s32(sums, vreinterpretq_s8_s32(weights), vreinterpretq_s8_s32(inputs));
 }
 
+inline Ints short_dot(Ints nibbles, Ints inputs, Ints sums) { return dot(nibbles, inputs, sums); }
+inline Ints end_short_dot(Ints sums) { return sums; }
+
+inline Ints look_up(Ints table, Ints nibbles) {
+  return vreinterpretq_s32_u8(
+      vqtbl1q_u8(vreinterpretq_u8_s32(table), vreinterpretq_u8_s32(nibbles)));
+}
+
 }  // namespace baton

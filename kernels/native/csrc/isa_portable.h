@@ -35,4 +35,17 @@ inline Ints dot(Ints weights, Ints inputs, Ints sums) {
   return sums;
 }
 
+// The same for weights below 16 and up to eight steps, whose sums fit in half a lane. What form they
+// have is the instruction set's affair until `end_short_dot`.
+inline Ints short_dot(Ints nibbles, Ints inputs, Ints sums) { return dot(nibbles, inputs, sums); }
+inline Ints end_short_dot(Ints sums) { return sums; }
+
+// Each byte picks one of the 16 that lie in the same place in `table`.
+inline Ints look_up(Ints table, Ints nibbles) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found = {};
+  for (int i = 0; i < 16; ++i) found[i] = Bytes(table)[Bytes(nibbles)[i]];
+  return Ints(found);
+}
+
 }  // namespace baton

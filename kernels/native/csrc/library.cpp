@@ -54,7 +54,14 @@ BATON_EXPORT int64_t baton_panel_bytes(DType dtype, int32_t depth) {
 
 BATON_EXPORT void baton_pack(const void* source, DType dtype, const int32_t* columns, int32_t count,
                              const Matrix* to) {
-  pack(source, dtype, columns, count, *to);
+  with_type(dtype, [&]<class From>() {
+    pack_floats(static_cast<const From*>(source), columns, count, *to);
+  });
+}
+
+BATON_EXPORT void baton_pack_codes(const Codes* source, const int32_t* columns, int32_t count,
+                                   const Matrix* to) {
+  pack_codes(*source, columns, count, *to);
 }
 
 BATON_EXPORT Runner* baton_open(const Model* model, int32_t num_threads) {
@@ -65,9 +72,9 @@ BATON_EXPORT Runner* baton_open(const Model* model, int32_t num_threads) {
 
 BATON_EXPORT void baton_close(Runner* runner) { delete runner; }
 
-BATON_EXPORT void baton_embed(Runner* runner, const int32_t* tokens, int32_t num_rows,
-                              const Rows* hidden) {
-  runner->embed(tokens, num_rows, *hidden);
+BATON_EXPORT bool baton_embed(Runner* runner, const int32_t* tokens, const int32_t* positions,
+                              int32_t num_rows, const Rows* hidden) {
+  return guarded([&] { runner->embed(tokens, positions, num_rows, *hidden); });
 }
 
 BATON_EXPORT bool baton_run(Runner* runner, const Batch* batch, const Rows* hidden,

@@ -1,43 +1,13 @@
 // Products of activations with packed weights, cut into tiles and dealt out to threads.
 #pragma once
 
-#include <vector>
+#include <functional>
 
-#include "float_panels.h"
-#include "int8_panels.h"
+#include "packing.h"
+#include "scratch.h"
 #include "thread_pool.h"
 
 namespace baton {
-
-// Calls `body.operator()<Panels>()` with the way in which weights of this type are packed.
-template <class Body>
-inline void with_panels(DType dtype, Body body) {
-  if (dtype == DType::kInt8) return body.template operator()<Int8Panels>();
-  with_type(dtype, [&]<class T>() { body.template operator()<FloatPanels<T>>(); });
-}
-
-// Row `i` of `source` becomes the output column `columns[i]`.
-inline void pack(const void* source, DType dtype, const int32_t* columns, int count,
-                 const Matrix& to) {
-  with_type(dtype, [&]<class From>() {
-    with_panels(to.dtype, [&]<class Panels>() {
-      for (ptrdiff_t i = 0; i < count; ++i) {
-        char* panel = to.panels + columns[i] / kPairWidth * Panels::panel_bytes(to.depth);
-        const From* values = static_cast<const From*>(source) + i * to.depth;
-        Panels::pack(values, to.depth, columns[i] % kPairWidth, panel);
-      }
-    });
-  });
-}
-
-// Copies out the weights of one output column. This is how a token finds its embedding, so a
-// model with a tied head holds that table once.
-inline void unpack_column(const Matrix& matrix, int column, float* to) {
-  with_panels(matrix.dtype, [&]<class Panels>() {
-    const char* panel = matrix.panels + column / kPairWidth * Panels::panel_bytes(matrix.depth);
-    Panels::unpack(panel, matrix.depth, column % kPairWidth, to);
-  });
-}
 
 class Multiplier {
  public:
@@ -46,24 +16,32 @@ class Multiplier {
   // Hands x * matrix + bias to `finish(row, panel, sums)`, a panel's width at a time.
   template <class Finish>
   void run(const Matrix& matrix, Rows x, int num_rows, Finish finish) {
-    const auto with_bias = [&](int row, int panel, Pair sums) {
-      if (matrix.bias) sums = sums + load_pair(matrix.bias + panel * kPairWidth);
-      finish(row, panel, sums);
+    const auto finish_tile = [&](Range rows, int panel, const Pair* sums, int stride) {
+      for (int row = rows.begin; row < rows.end; ++row, sums += stride) {
+        finish(row, panel, matrix.bias ? *sums + load_pair(matrix.bias + panel * kPairWidth) : *sums);
+      }
     };
+    deal_out(matrix, x, num_rows, std::cref(finish_tile));
+  }
+
+ private:
+  // Its type is erased, so that the code below is compiled once for each type of weights.
+  using FinishTile = std::function<void(Range rows, int panel, const Pair* sums, int stride)>;
+
+  void deal_out(const Matrix& matrix, Rows x, int num_rows, const FinishTile& finish) {
     const int across = ceil_div(matrix.num_panels, kPanelsPerTask);
     const int down = ceil_div(num_rows, kRowsPerTask);
     with_panels(matrix.dtype, [&]<class Panels>() {
-      const auto inputs = prepare(typename Panels::Inputs{}, x, num_rows, matrix.depth);
+      const auto inputs = prepare<Panels>(matrix, x, num_rows);
       threads_.run(down * across, [&](int task, int) {
         const int first = task % across * kPanelsPerTask;
         const Range panels = {first, std::min(first + kPanelsPerTask, matrix.num_panels)};
         run_task<Panels>(matrix, inputs, share_of_rows<Panels>(num_rows, task / across, down),
-                         panels, with_bias);
+                         panels, finish);
       });
     });
   }
 
- private:
   // A core reaches its memory bandwidth only when it reads several distant streams.
   static constexpr int kPanelsPerTask = 3;
   static constexpr int kStreamLeadBytes = 1024;
@@ -77,19 +55,30 @@ class Multiplier {
     return {tiles.begin * Panels::kRows, std::min(tiles.end * Panels::kRows, num_rows)};
   }
 
-  Rows prepare(Rows, Rows x, int, int) { return x; }
-
-  QuantizedRows prepare(QuantizedRows, Rows x, int num_rows, int depth) {
-    const size_t num_groups = Int8Panels::num_groups(depth);
-    if (groups_.size() < num_rows * num_groups) groups_.resize(num_rows * num_groups);
-    const QuantizedRows out = {groups_.data(), ptrdiff_t(num_groups)};
-    each_row(threads_, num_rows, [&](int row) { quantize_row(x[row], depth, out[row]); });
+  Rows reordered(const Matrix& matrix, Rows x, int num_rows) {
+    const Rows out = reordered_memory_.rows(num_rows, matrix.depth);
+    each_row(threads_, num_rows, [&](int row) {
+      for (int k = 0; k < matrix.depth; ++k) out[row][k] = x[row][matrix.order[k]];
+    });
     return out;
   }
 
-  template <class Panels, class Finish>
+  template <class Panels, class Inputs = typename Panels::Inputs>
+  Inputs prepare(const Matrix& matrix, Rows x, int num_rows) {
+    if (matrix.order) x = reordered(matrix, x, num_rows);
+    if constexpr (std::is_same_v<Inputs, Rows>) {
+      return x;
+    } else {
+      const Inputs out = {input_memory_.rows(num_rows, Inputs::num_floats(matrix.depth))};
+      each_row(threads_, num_rows,
+               [&](int row) { Panels::quantize(x[row], matrix.depth, out[row]); });
+      return out;
+    }
+  }
+
+  template <class Panels>
   static void run_task(const Matrix& matrix, typename Panels::Inputs x, Range rows, Range panels,
-                       const Finish& finish) {
+                       const FinishTile& finish) {
     const int depth = matrix.depth, num_steps = Panels::num_steps(depth);
     const ptrdiff_t panel_bytes = Panels::panel_bytes(depth);
     Pair sums[std::max(Panels::kRows, kFewRows * kPanelsPerTask)];
@@ -98,11 +87,11 @@ class Multiplier {
       const char* weights = matrix.panels + panels.begin * panel_bytes;
       const Lookahead ahead = {weights + kStreamLeadBytes, panel_bytes / num_steps};
       with_height<kFewRows>(rows.size(), [&]<int Height>() {
-        Panels::template multiply<Height, kPanelsPerTask>(x.from(rows.begin), weights, depth, ahead,
-                                                          sums);
+        Panels::template multiply<Height, kPanelsPerTask>(x.from(rows.begin), matrix, weights,
+                                                          ahead, sums);
       });
-      for (int i = 0; i < rows.size() * kPanelsPerTask; ++i) {
-        finish(rows.begin + i / kPanelsPerTask, panels.begin + i % kPanelsPerTask, sums[i]);
+      for (int i = 0; i < kPanelsPerTask; ++i) {
+        finish(rows, panels.begin + i, sums + i, kPanelsPerTask);
       }
       return;
     }
@@ -117,15 +106,15 @@ class Multiplier {
         const Lookahead ahead = {weights + panel_bytes + panel_bytes * index / num_tiles,
                                  fetch_stride};
         with_height<Panels::kRows>(tile.size(), [&]<int Height>() {
-          Panels::template multiply<Height, 1>(x.from(tile.begin), weights, depth, ahead, sums);
+          Panels::template multiply<Height, 1>(x.from(tile.begin), matrix, weights, ahead, sums);
         });
-        for (int i = 0; i < tile.size(); ++i) finish(tile.begin + i, panel, sums[i]);
+        finish(tile, panel, sums, 1);
       }
     }
   }
 
   ThreadPool& threads_;
-  std::vector<InputGroup> groups_;
+  Scratch reordered_memory_, input_memory_;
 };
 
 }  // namespace baton

@@ -6,42 +6,32 @@
 
 #include "attender.h"
 #include "matmul.h"
+#include "rowwise.h"
 #include "sampler.h"
 #include "scratch.h"
 
 namespace baton {
-
-// `row` is padded with zeros to a whole vector.
-inline void rms_norm(const float* row, const float* weight, int size, float eps, float* to) {
-  Vec squares = {};
-  for (int at = 0; at < size; at += kLanes) squares = fma(load(row + at), load(row + at), squares);
-  const float scale = 1 / std::sqrt(sum_of_lanes(squares) / size + eps);
-  for (int at = 0; at < size; ++at) to[at] = row[at] * scale * weight[at];
-}
-
-// Rotates element i with element i + half, given `half` cosines and then `half` sines.
-inline void rotate(float* __restrict head, const float* __restrict turn, int half) {
-  for (int i = 0; i < half; ++i) {
-    const float first = head[i], second = head[half + i];
-    head[i] = first * turn[i] - second * turn[half + i];
-    head[half + i] = second * turn[i] + first * turn[half + i];
-  }
-}
 
 // Rows of `hidden` are the residual stream, padded with zeros to whole panels.
 class Runner {
  public:
   Runner(const Model& model, int num_threads) : model_(model), threads_(num_threads) {}
 
-  void embed(const int32_t* tokens, int num_rows, Rows hidden) {
-    each_row(threads_, num_rows,
-             [&](int row) { unpack_column(model_.embedding, tokens[row], hidden[row]); });
+  void embed(const int32_t* tokens, const int32_t* positions, int num_rows, Rows hidden) {
+    const Rows learned = normed_memory_.rows(num_rows, model_.hidden_size);
+    each_row(threads_, num_rows, [&](int row) {
+      unpack_column(model_.embedding, tokens[row], hidden[row]);
+      if (!model_.positions.panels) return;
+      unpack_column(model_.positions, positions[row], learned[row]);
+      for (int at = 0; at < model_.hidden_size; ++at) hidden[row][at] += learned[row][at];
+    });
   }
 
   void run(const Batch& batch, Rows hidden, int first_stage, int end_stage) {
     prepare(batch);
     for (int stage = first_stage; stage < end_stage; ++stage) {
-      const int layer = stage / kStagesPerLayer;
+      const int layer = stage / kStagesPerLayer, num_rows = batch.num_rows();
+      const Layer& weights = model_.layers[layer];
       switch (stage % kStagesPerLayer) {
         case kQkv:
           project_qkv(batch, layer, hidden);
@@ -50,10 +40,11 @@ class Runner {
           attender_.run(batch, layer, qkv_, attended_);
           break;
         case kOutput:
-          add_product(model_.layers[layer].output, attended_, batch.num_rows(), hidden);
+          if (model_.is_post_norm) keep_normed(hidden, num_rows, weights.attention_norm);
+          add_product(weights.output, attended_, num_rows, hidden);
           break;
         case kMlp:
-          feed_forward(model_.layers[layer], batch.num_rows(), hidden);
+          feed_forward(weights, num_rows, hidden);
           break;
       }
       num_stages_run_.fetch_add(1, std::memory_order_relaxed);
@@ -82,10 +73,11 @@ class Runner {
   // What every layer of a batch shares.
   void prepare(const Batch& batch) {
     const int num_rows = batch.num_rows(), half = model_.head_dim / 2;
-    qkv_ = qkv_memory_.rows(num_rows, model_.layers[0].qkv.num_panels * kPairWidth);
+    const int qkv_size = (model_.num_heads + 2 * model_.num_kv_heads) * model_.head_dim;
+    qkv_ = qkv_memory_.rows(num_rows, qkv_size + kPairWidth);  // Tiles store whole panels.
     attended_ = attended_memory_.rows(num_rows, model_.num_heads * model_.head_dim);
     turns_ = turn_memory_.rows(num_rows, model_.head_dim);
-    each_row(threads_, num_rows, [&](int row) {
+    each_row(threads_, model_.rope_frequencies ? num_rows : 0, [&](int row) {
       for (int i = 0; i < half; ++i) {
         const double angle = float(batch.positions[row]) * model_.rope_frequencies[i];
         turns_[row][i] = float(std::cos(angle)) * model_.rope_scale;
@@ -102,11 +94,19 @@ class Runner {
   void project_qkv(const Batch& batch, int layer, Rows hidden) {
     const Layer& weights = model_.layers[layer];
     const int num_rows = batch.num_rows(), dim = model_.head_dim;
-    store_product(weights.qkv, normed(hidden, num_rows, weights.attention_norm), num_rows, qkv_);
+    const Rows x = normed(hidden, num_rows, weights.attention_norm);
+    int column = 0;
+    for (const Matrix& part : weights.qkv) {
+      if (part.panels) store_product(part, x, num_rows, qkv_.from(0, column));
+      column += part.width;
+    }
     with_type(model_.pool.dtype, [&]<class T>() {
       each_row(threads_, num_rows, [&](int row) {
         for (int head = 0; head < model_.num_heads + model_.num_kv_heads; ++head) {
-          rotate(qkv_[row] + head * dim, turns_[row], dim / 2);
+          float* values = qkv_[row] + head * dim;
+          const Norm norm = head < model_.num_heads ? weights.query_norm : weights.key_norm;
+          if (norm.weight) normalize(model_, norm, values, dim, values);
+          if (model_.rope_frequencies) rotate(values, turns_[row], dim / 2);
         }
         const float* keys = qkv_[row] + model_.num_heads * dim;
         const float* values = keys + model_.num_kv_heads * dim;
@@ -119,12 +119,29 @@ class Runner {
   }
 
   void feed_forward(const Layer& weights, int num_rows, Rows hidden) {
-    const Rows gated = gated_memory_.rows(num_rows, weights.gate_up.num_panels * kLanes);
-    multiplier_.run(weights.gate_up, normed(hidden, num_rows, weights.mlp_norm), num_rows,
-                    [gated](int row, int panel, Pair sums) {
-                      store(gated[row] + panel * kLanes, silu(sums.low) * sums.high);
-                    });
-    add_product(weights.down, gated, num_rows, hidden);
+    const Rows wide = wide_memory_.rows(num_rows, weights.down.depth + kPairWidth);
+    widen_rows(weights, normed(hidden, num_rows, weights.mlp_norm), num_rows, wide);
+    if (model_.is_post_norm) keep_normed(hidden, num_rows, weights.mlp_norm);
+    add_product(weights.down, wide, num_rows, hidden);
+  }
+
+  // The first half of the MLP.
+  void widen_rows(const Layer& weights, Rows x, int num_rows, Rows out) {
+    const Activation kind = model_.activation;
+    if (weights.gate_up.panels) {
+      return multiplier_.run(weights.gate_up, x, num_rows, [=](int row, int panel, Pair sums) {
+        store(out[row] + panel * kLanes, activate(kind, sums.low) * sums.high);
+      });
+    }
+    const Matrix& activated = weights.gate.panels ? weights.gate : weights.up;
+    multiplier_.run(activated, x, num_rows, [=](int row, int panel, Pair sums) {
+      store(out[row] + panel * kPairWidth, Pair{activate(kind, sums.low), activate(kind, sums.high)});
+    });
+    if (!weights.gate.panels) return;
+    multiplier_.run(weights.up, x, num_rows, [out](int row, int panel, Pair sums) {
+      float* at = out[row] + panel * kPairWidth;
+      store(at, Pair{load(at) * sums.low, load(at + kLanes) * sums.high});
+    });
   }
 
   void store_product(const Matrix& matrix, Rows x, int num_rows, Rows out) {
@@ -140,19 +157,26 @@ class Runner {
     });
   }
 
-  Rows normed(Rows hidden, int num_rows, const float* weight) {
+  Rows normed(Rows hidden, int num_rows, Norm norm) {
+    if (!norm.weight) return hidden;
     const Rows out = normed_memory_.rows(num_rows, model_.hidden_size);
-    each_row(threads_, num_rows, [&](int row) {
-      rms_norm(hidden[row], weight, model_.hidden_size, model_.norm_eps, out[row]);
-    });
+    each_row(threads_, num_rows,
+             [&](int row) { normalize(model_, norm, hidden[row], model_.hidden_size, out[row]); });
     return out;
+  }
+
+  // Done late, so that the QKV stage changes no row and can be run again.
+  void keep_normed(Rows hidden, int num_rows, Norm norm) {
+    each_row(threads_, norm.weight ? num_rows : 0, [&](int row) {
+      normalize(model_, norm, hidden[row], model_.hidden_size, hidden[row]);
+    });
   }
 
   const Model model_;
   ThreadPool threads_;
   Multiplier multiplier_{threads_};
   Attender attender_{model_, threads_};
-  Scratch normed_memory_, qkv_memory_, attended_memory_, gated_memory_, turn_memory_,
+  Scratch normed_memory_, qkv_memory_, attended_memory_, wide_memory_, turn_memory_,
       sampler_memory_;
   Rows qkv_ = {}, attended_ = {}, turns_ = {};
   std::vector<int> sequence_of_row_;

@@ -70,7 +70,7 @@ class ThreadPool {
   // Calls `body(task, thread)` for each task below `num_tasks`. `body` must not throw.
   template <class Body>
   void run(int num_tasks, const Body& body) {
-    if (num_tasks == 1 || helpers_.empty()) {
+    if (num_tasks <= 1 || helpers_.empty()) {
       for (int task = 0; task < num_tasks; ++task) body(task, 0);
       return;
     }

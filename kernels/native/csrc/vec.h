@@ -99,6 +99,4 @@ inline Vec exp(Vec x) {
   return x < -87 ? Vec{} : series * power;
 }
 
-inline Vec silu(Vec x) { return x / (1 + exp(-x)); }
-
 }  // namespace baton

@@ -71,3 +71,16 @@ EMULATED __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i first, __m512i second
   for (int i = 0; i < 64; ++i) sums[i / 4] += a[i] * b[i];
   return sums;
 }
+
+inline __m512i _mm512_add_epi16(__m512i first, __m512i second) {
+  using Wrapping = uint16_t __attribute__((vector_size(64)));
+  return __m512i(Wrapping(first) + Wrapping(second));
+}
+
+// Within each 16 bytes. An index with its top bit set gives zero.
+EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+  const auto a = emulated::Unsigned(table), b = emulated::Unsigned(indices);
+  emulated::Unsigned to = {};
+  for (int i = 0; i < 64; ++i) to[i] = b[i] & 128 ? 0 : a[i / 16 * 16 + (b[i] & 15)];
+  return __m512i(to);
+}

@@ -1,0 +1,103 @@
+"""Baton against llama.cpp when both are given the same GGUF file."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import median
+
+import numpy as np
+from servers import running
+from serving import ONE_WORKER, decode_worker, output_rate
+from speed import SERVER_FLAGS, Row, Runners, measure
+from steps import THREADS, Case, load_backend, run_baton, run_llama
+from turns import ratio_text, table, take_turns
+
+from baton.engine.model_backend import ModelBackend
+from baton.kernels.model import Batch, Span, forward
+from baton.runtime.gguf import read_gguf
+from baton.runtime.text_files import load_text_files
+
+_TYPES = "F16", "Q4_K_M"
+_POOL_TOKENS = 5376  # The load fills all but a twentieth of it.
+_CONTEXT, _CHUNKS = 512, 16
+
+
+def speeds(programs: Path, folder: Path, rounds: int) -> str:
+    rows, notes = [], []
+    for path in (folder / f"{name}.gguf" for name in _TYPES):
+        served, peak_bytes = _serve(programs, path, rounds)
+        backend = load_backend(str(path), "none")
+        runners: Runners = {("Baton", ""): partial(run_baton, backend)}
+        for flash in "on", "off":
+            runners["llama.cpp", flash] = partial(run_llama, programs, path, flash)
+        prefill, decode = measure(runners, Case(_CONTEXT, steps=16), rounds)
+        cases = {"server": served, "prefill": prefill, "decode, batch 1": decode}
+        rows += [[f"{path.stem}: {case}", *_cells(row)] for case, row in cases.items()]
+        own_mb = (peak_bytes - _POOL_TOKENS * backend.memory.layout.token_bytes) / 1e6
+        notes.append(
+            f"{own_mb:,.0f} MB for {path.stem} (a file of {path.stat().st_size / 1e6:,.0f})"
+        )
+    rates = table(["Tokens per second", "Baton", "llama.cpp", "Ratio"], rows)
+    return f"{rates}\n\nThe worker's peak memory, less its pool, is {' and '.join(notes)}."
+
+
+def _cells(row: Row) -> list[str]:
+    ours, theirs = row["Baton"], row["llama.cpp"]
+    return [f"{median(ours):.1f}", f"{median(theirs):.1f}", ratio_text(ours, theirs)]
+
+
+def _serve(programs: Path, path: Path, rounds: int) -> tuple[Row, int]:
+    """With the most that our worker has had resident, from its start."""
+    with (
+        running([*ONE_WORKER, str(path), f"--kv-cache-tokens={_POOL_TOKENS}"]) as ours,
+        running([str(programs / "llama-server"), "-m", str(path), *SERVER_FLAGS]) as theirs,
+    ):
+        runs = {
+            "Baton": partial(output_rate, ours),
+            "llama.cpp": partial(output_rate, theirs, tries=5),
+        }
+        for run in runs.values():
+            run(prompt_tokens=4, output_tokens=2)
+        rates = take_turns(runs, rounds)
+        status = Path(f"/proc/{decode_worker(ours).pid}/status").read_text()
+        return rates, 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+
+
+def perplexities(programs: Path, folder: Path) -> str:
+    """On the help that comes with Python."""
+    text = "\n".join(sorted(set(topics.values()), key=len, reverse=True))[: 8 * _CONTEXT * _CHUNKS]
+    rows = []
+    for path in sorted(folder.glob("*.gguf"), key=lambda path: -path.stat().st_size):
+        ours, theirs = _our_perplexity(path, text), _their_perplexity(programs, path, text)
+        rows.append([path.stem, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}"])
+    return table(["Perplexity", "Baton", "llama.cpp", "Difference"], rows)
+
+
+def _our_perplexity(path: Path, text: str) -> float:
+    """As llama-perplexity defines it: over the second half of each chunk."""
+    backend = load_backend(str(path), "none")
+    assert isinstance(backend, ModelBackend)
+    tokens = load_text_files(read_gguf(path)).tokenizer.encode(text).ids
+
+    def losses() -> Iterator[float]:
+        for chunk in np.reshape(tokens[: _CONTEXT * _CHUNKS], (_CHUNKS, _CONTEXT)):
+            span = Span(chunk.tolist(), 0, range(_CONTEXT // 16), True, wants_all_logits=True)
+            logits = forward(backend.model, Batch.of([span]))[_CONTEXT // 2 : -1]
+            for row, token in zip(logits, chunk[_CONTEXT // 2 + 1 :], strict=True):
+                yield np.log(np.exp(row - row.max()).sum()) + row.max() - row[token]
+
+    return float(np.exp(np.mean(list(losses()))))
+
+
+def _their_perplexity(programs: Path, path: Path, text: str) -> float:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        print(text, file=file, flush=True)
+        flags = {"-m": path, "-f": file.name, "-c": _CONTEXT, "--chunks": _CHUNKS, "-t": THREADS}
+        arguments = [str(part) for pair in flags.items() for part in pair]
+        command = [str(programs / "llama-perplexity"), "--no-escape", *arguments]
+        output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    return float(re.findall(r"Final estimate: PPL = ([\d.]+)", output)[0])

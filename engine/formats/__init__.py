@@ -1,0 +1,1 @@
+"""How weights are stored in files: containers of tensors, and ways to quantize them."""

@@ -1,0 +1,141 @@
+"""GPTQ and AWQ checkpoints. Both pack codes into 32-bit words, with a zero point for each group."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, BeforeValidator
+
+from baton.engine.formats.tensors import Tensors
+from baton.kernels.matrices import INT4, INT8_OFFSET, Codes, Matrix
+from baton.kernels.spec import DTYPES, Indices, Tensor
+from baton.runtime.errors import ModelError
+
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in a word each of its eight outputs lies.
+_Lower = BeforeValidator(lambda value: str(value).lower())
+
+
+def _unpack(words: Tensor, bits: int) -> Tensor:
+    """Along the last axis, lowest bits first."""
+    octets = np.ascontiguousarray(words).view(np.uint8)
+    fields = [octets >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+    return np.stack(fields, axis=-1).reshape(len(words), -1)
+
+
+class _Grouped(BaseModel):
+    bits: int
+    group_size: int = 128  # -1: a whole row.
+
+    def _size_of_groups(self, name: str, shape: tuple[int, int]) -> int:
+        outputs, inputs = shape
+        size = inputs if self.group_size == -1 else self.group_size
+        if size <= 0 or size % 32 or inputs % 32 or outputs % (32 // self.bits):
+            raise ModelError(
+                f"{name} is {list(shape)} in groups of {size}; "
+                "choose a checkpoint whose groups and inputs are multiples of 32"
+            )
+        return size
+
+
+@dataclass(frozen=True, slots=True)
+class _Layer:
+    """A layer's tensors, a row for each output. Stored the other way, they are read whole."""
+
+    codes: Callable[[slice], Tensor]
+    scales: Tensor
+    zeros: Tensor
+
+
+def _matrix(
+    shape: tuple[int, int],
+    bits: int,
+    group_size: int,
+    load: Callable[[], _Layer],
+    order: Indices | None = None,
+) -> Matrix:
+    coding, middle = (INT8_OFFSET, 128) if bits == 8 else (INT4, 0)
+    groups = np.arange(0, shape[1], coding.group_size) // group_size
+
+    def read(rows: slice) -> Codes:
+        layer = _latest(load)
+        codes, scales = layer.codes(rows), layer.scales[rows].astype(np.float32)
+        offsets = scales * (middle - layer.zeros[rows].astype(np.float32))
+        if rows.stop >= shape[0]:
+            _latest.cache_clear()
+        codes = (codes if order is None else codes[:, order]) - np.uint8(middle)
+        return Codes(coding, codes.view(np.int8), scales[:, groups], offsets[:, groups])
+
+    return Matrix(shape, coding, read, order)
+
+
+@lru_cache(1)
+def _latest(load: Callable[[], _Layer]) -> _Layer:
+    """Kept from one slab to the next."""
+    return load()
+
+
+class Gptq(_Grouped):
+    bits: Literal[2, 4, 8]
+    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], _Lower] = "gptq"
+    is_marlin_format: Literal[False] = False
+
+    def matrix(self, tensors: Tensors, name: str, shape: tuple[int, int]) -> Matrix | None:
+        if f"{name}.qweight" not in tensors:
+            return None
+        (outputs, inputs), bits, size = shape, self.bits, self._size_of_groups(name, shape)
+        num_groups = -(-inputs // size)
+        words = tensors.find(f"{name}.qweight", (inputs * bits // 32, outputs), ["int32"])
+        zeros = tensors.find(f"{name}.qzeros", (num_groups, outputs * bits // 32), ["int32"])
+        scales = tensors.find(f"{name}.scales", (num_groups, outputs), DTYPES)
+        shortfall = int(self.checkpoint_format == "gptq")  # That stores each zero point less one.
+
+        def load() -> _Layer:
+            packed = words.whole().T
+            points = _unpack(zeros.whole(), bits) + np.uint8(shortfall) & (2**bits - 1)
+            return _Layer(lambda rows: _unpack(packed[rows], bits), scales.whole().T, points.T)
+
+        return _matrix(shape, bits, size, load, _order(tensors, f"{name}.g_idx", inputs, size))
+
+
+def _order(tensors: Tensors, name: str, inputs: int, group_size: int) -> Indices | None:
+    """With act-order, a group's inputs lie scattered. Sorting them brings it together again."""
+    if name not in tensors:
+        return None
+    tensor = tensors.find(name, (inputs,), ["int32"])
+    groups, in_turn = tensor.whole(), np.arange(inputs) // group_size
+    if np.array_equal(groups, in_turn):
+        return None
+    order = np.argsort(groups, kind="stable").astype(np.int32)
+    if not np.array_equal(groups[order], in_turn):
+        raise ModelError(f"{name} in {tensor.file} does not make groups of {group_size}")
+    return order
+
+
+class Awq(_Grouped):
+    bits: Literal[4] = 4
+    version: Annotated[Literal["gemm"], _Lower] = "gemm"
+    format: Annotated[Literal["gemm"], _Lower] = "gemm"
+    zero_point: Literal[True] = True
+
+    def matrix(self, tensors: Tensors, name: str, shape: tuple[int, int]) -> Matrix | None:
+        if f"{name}.qweight" not in tensors:
+            return None
+        (outputs, inputs), size = shape, self._size_of_groups(name, shape)
+        num_groups = -(-inputs // size)
+        words = tensors.find(f"{name}.qweight", (inputs, outputs // 8), ["int32"])
+        zeros = tensors.find(f"{name}.qzeros", (num_groups, outputs // 8), ["int32"])
+        scales = tensors.find(f"{name}.scales", (num_groups, outputs), DTYPES)
+
+        def by_output(packed: Tensor, rows: slice) -> Tensor:
+            wanted = np.arange(outputs)[rows]
+            shifts = 4 * np.take(_AWQ_PLACES, wanted % 8).astype(np.int32)[:, None]
+            return (packed[wanted // 8] >> shifts).astype(np.uint8) & 15
+
+        def load() -> _Layer:
+            packed = np.ascontiguousarray(words.whole().T)
+            points = by_output(zeros.whole().T, slice(None))
+            return _Layer(lambda rows: by_output(packed, rows), scales.whole().T, points)
+
+        return _matrix(shape, 4, size, load)

@@ -1,0 +1,130 @@
+"""The tensors in a model's files, whatever the container. Listing them reads no weights."""
+
+import math
+import pickle
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from baton.kernels.spec import DTYPES, Tensor
+from baton.runtime.errors import ModelError, one_line
+from baton.runtime.gguf import GgufModel, GgufTensor
+from baton.runtime.model_files import WEIGHT_FORMATS, ModelFiles
+from baton.runtime.model_folder import ModelFolder, refuse_lfs_pointer
+
+_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPE_NAMES |= {"I32": "int32", "U8": "uint8"}
+_SLAB_ITEMS = 1 << 21
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    name: str
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str  # As NumPy names it, or a GGUF type of blocks, whose rows then come as bytes.
+    rows: Callable[[slice], Tensor]
+
+    def whole(self) -> Tensor:
+        return self.rows(slice(0, self.shape[0]))
+
+    def slabs(self) -> Iterator[Tensor]:
+        height, step = self.shape[0], max(_SLAB_ITEMS // max(math.prod(self.shape[1:]), 1), 1)
+        return (self.rows(slice(at, min(at + step, height))) for at in range(0, height, step))
+
+
+def list_tensors(model: ModelFiles) -> list[Stored]:
+    if isinstance(model, GgufModel):
+        return [_in_gguf(name, tensor) for name, tensor in model.tensors.items()]
+    return [tensor for file in _files(model) for tensor in _list(file)]
+
+
+def _files(folder: ModelFolder) -> list[Path]:
+    entry = next((name for name in WEIGHT_FORMATS if (folder.path / name).exists()), None)
+    if entry is None:
+        raise ModelError(f"{folder.path} has no weights; it needs {' or '.join(WEIGHT_FORMATS)}")
+    if not entry.endswith(".json"):
+        return [folder.path / entry]
+    shards = folder.json(entry).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ModelError(f"{folder.path / entry} has no weight_map; fetch it again")
+    return [folder.path / name for name in sorted({str(name) for name in shards.values()})]
+
+
+def _list(path: Path) -> list[Stored]:
+    try:
+        refuse_lfs_pointer(path)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ModelError(f"cannot read {path} ({reason}); fetch it again") from error
+    return _in_pickle(path) if path.suffix == ".bin" else _in_safetensors(path)
+
+
+def _in_safetensors(path: Path) -> list[Stored]:
+    def read(name: str, rows: slice) -> Tensor:
+        with safe_open(path, "np") as file:  # Anew, so that pages once read do not stay mapped.
+            return np.asarray(file.get_slice(name)[rows])
+
+    def describe(name: str, part: Any) -> Stored:
+        dtype = _DTYPE_NAMES.get(part.get_dtype(), part.get_dtype())
+        return Stored(name, path, tuple(part.get_shape()), dtype, partial(read, name))
+
+    try:
+        with safe_open(path, "np") as file:
+            return [describe(name, file.get_slice(name)) for name in file.keys()]  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise _damaged(path, error) from error
+
+
+def _in_pickle(path: Path) -> list[Stored]:
+    import torch  # That takes seconds, so only such a model waits for it.
+
+    def read(tensor: torch.Tensor, rows: slice) -> Tensor:
+        slab = tensor[rows].detach().contiguous()
+        if slab.dtype == torch.bfloat16:  # Which torch does not give to NumPy.
+            return slab.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+        return slab.numpy()
+
+    def describe(name: str, tensor: torch.Tensor) -> Stored:
+        # A view can claim any shape over a few bytes.
+        if tensor.nbytes > tensor.untyped_storage().nbytes():
+            raise ValueError(f"{name} is larger than its data")
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return Stored(name, path, tuple(tensor.shape), dtype, partial(read, tensor))
+
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return [describe(str(name), tensor) for name, tensor in tensors.items()]
+    except pickle.UnpicklingError as error:
+        raise ModelError(
+            f"{path} is damaged, or holds more than tensors and could run code; "
+            "use the model in safetensors format"
+        ) from error
+    except Exception as error:  # Whatever a pickle or a zip file can provoke.
+        raise _damaged(path, error) from error
+
+
+def _in_gguf(name: str, tensor: GgufTensor) -> Stored:
+    dtype, height = _DTYPE_NAMES.get(tensor.type.name, tensor.type.name), tensor.shape[0]
+
+    def read(rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(height)
+        first, end = (row * tensor.num_bytes // height for row in (start, stop))
+        data = np.fromfile(tensor.file, np.uint8, end - first, offset=tensor.offset + first)
+        if len(data) != end - first:
+            raise ModelError(f"{tensor.file} was cut short while it was read; fetch it again")
+        if dtype in DTYPES:
+            return data.view(DTYPES[dtype]).reshape(-1, *tensor.shape[1:])
+        return data.reshape(stop - start, -1)
+
+    return Stored(name, tensor.file, tensor.shape, dtype, read)
+
+
+def _damaged(path: Path, error: Exception) -> ModelError:
+    return ModelError(f"{path} is cut short or damaged ({one_line(error)}); fetch it again")

@@ -1,0 +1,60 @@
+"""A model's tensors by name, with a record of those that have been asked for."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+import xxhash
+
+from baton.engine.formats.stored import Stored, list_tensors
+from baton.runtime.errors import ModelError
+from baton.runtime.gguf import GgufModel
+from baton.runtime.model_files import ModelFiles
+
+
+class Tensors:
+    def __init__(self, model: ModelFiles) -> None:
+        self._path = model.path
+        self._config = "the header" if isinstance(model, GgufModel) else "config.json"
+        self._all = {tensor.name: tensor for tensor in list_tensors(model)}
+        self._found: dict[str, Stored] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._all
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._all)
+
+    def find(self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[str]) -> Stored:
+        """Refuses one that is not as expected. With no `shape`, any will do."""
+        tensor = self._all.get(name)
+        if tensor is None:
+            raise ModelError(f"the weights in {self._path} lack {name}; fetch them again")
+        if not tensor.shape or tensor.shape != (shape or tensor.shape):
+            raise ModelError(
+                f"{name} in {tensor.file} is {list(tensor.shape)}, but {self._config} implies "
+                f"{list(shape or '?')}; use the config that came with these weights"
+            )
+        if tensor.dtype not in dtypes:
+            raise ModelError(
+                f"{name} in {tensor.file} is {tensor.dtype}; use {', '.join(sorted(dtypes))}"
+            )
+        self._found[name] = tensor
+        return tensor
+
+    def require_all_found(self, optional: tuple[str, ...]) -> None:
+        """A tensor that nothing asked for means that the model is not what its config says."""
+        for name in sorted(self._all.keys() - self._found):
+            if not name.endswith(optional):
+                raise ModelError(
+                    f"{self._config} has no place for {name} in {self._all[name].file}; "
+                    "use the config that came with these weights"
+                )
+
+    def digest(self) -> bytes:
+        """Of every byte of those found, however they are split over files. This reads them."""
+        digest = xxhash.xxh3_128()
+        for name in sorted(self._found):
+            digest.update(self._found[name].dtype.encode())
+            for slab in self._found[name].slabs():
+                digest.update(np.ascontiguousarray(slab).view(np.uint8).data)
+        return digest.digest()

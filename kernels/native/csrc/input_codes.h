@@ -1,0 +1,90 @@
+// Activations as bytes, with a scale for each group of a row, to meet quantized weights.
+#pragma once
+
+#include <limits>
+
+#include "tile.h"
+
+namespace baton {
+
+// Some numbers of a row or a column, with zeros past its end.
+template <int Size>
+class Group {
+ public:
+  template <class From>
+  Group(const From* values, int count) {
+    From padded[Size];
+    if (count < Size) {
+      std::fill(std::copy_n(values, count, padded), std::end(padded), From{});
+      values = padded;
+    }
+    for (int i = 0; i < kVectors; ++i) vectors_[i] = load(values + i * kLanes);
+  }
+
+  // The step between codes that keeps `size` of every number within 127. NaN if one is not finite.
+  template <class SizeOf>
+  float scale(SizeOf size) const {
+    Vec largest = {}, taint = {};
+    for (const Vec values : vectors_) largest = max(largest, size(values)), taint += values * 0;
+    const float scale = largest_lane(largest) * (1.0f / 127) + sum_of_lanes(taint);
+    return std::max(scale, std::numeric_limits<float>::min());
+  }
+
+  // Each number as the nearest multiple of `scale`. Returns the sum of the codes.
+  int encode(float scale, int8_t* __restrict to) const {
+    const float inverse = 1 / scale;
+    alignas(Vec) float rounded[Size];
+    Vec sum = {};
+    for (int i = 0; i < kVectors; ++i) {
+      const Vec shifted = vectors_[i] * inverse + kRounder;
+      store(rounded + i * kLanes, shifted);
+      sum += shifted - kRounder;
+    }
+    for (int k = 0; k < Size; ++k) to[k] = int8_t(bit_cast<int32_t>(rounded[k]));
+    return int16_t(bit_cast<int32_t>(sum_of_lanes(sum) + kRounder));
+  }
+
+ private:
+  static constexpr int kVectors = Size / kLanes;
+  Vec vectors_[kVectors];
+};
+
+// Without VNNI, x86 adds the products of two neighbours in 16 bits, and saturates. A scale that
+// keeps the neighbours' sum within 127 too rules that out, at no cost in the inner loop.
+inline Vec size_with_neighbour(Vec inputs) {
+  using Couples = uint64_t __attribute__((vector_size(sizeof(Vec))));
+  return max(abs(inputs), abs(inputs + Vec(Couples(inputs) >> 32)));
+}
+
+template <int Size>
+struct InputGroup {
+  int8_t codes[Size];
+  float scale;
+  float sum;           // Of the numbers that the codes stand for. A weight's offset multiplies it.
+  int32_t correction;  // What takes `kWeightOffset` out of a sum of products again.
+};
+
+// Rows of `InputGroup`s, in the memory of rows of floats.
+template <int Size>
+struct InputRows {
+  Rows memory;
+
+  static int num_floats(int depth) { return ceil_div(depth, Size) * sizeof(InputGroup<Size>) / 4; }
+  InputGroup<Size>* operator[](ptrdiff_t row) const {
+    return reinterpret_cast<InputGroup<Size>*>(memory[row]);
+  }
+  InputRows from(ptrdiff_t row) const { return {memory.from(row)}; }
+};
+
+template <int Size, class SizeOf>
+void quantize_row(const float* row, int depth, SizeOf size, InputGroup<Size>* to) {
+  for (int at = 0; at < depth; at += Size, ++to) {
+    const Group<Size> group(row + at, depth - at);
+    to->scale = group.scale(size);
+    const int sum = group.encode(to->scale, to->codes);
+    to->sum = to->scale * sum;
+    to->correction = -kWeightOffset * sum;
+  }
+}
+
+}  // namespace baton

@@ -1,0 +1,98 @@
+"""What a model's folder says of text: its tokenizer, template, special tokens and sampling."""
+
+from typing import Any
+
+from baton.runtime.errors import ModelError, one_line
+from baton.runtime.model_folder import ModelFolder
+from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe
+
+# For a tokenizer that is saved as vocab.json and merges.txt: by its class, or else by the model's.
+_OLDER_KINDS = {"gpt2": "gpt-2", "opt": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2"}
+_OLDER_END = "<|endoftext|>"  # Their classes' default for each special token.
+
+
+class FolderText:
+    def __init__(self, folder: ModelFolder) -> None:
+        self.path, self._folder = folder.path, folder
+        self._config = folder.json("tokenizer_config.json")
+
+    def chat_template(self) -> object:
+        template = (
+            self._folder.text("chat_template.jinja")
+            or self._folder.json("chat_template.json").get("chat_template")
+            or self._config.get("chat_template")
+        )
+        if isinstance(template, list):  # Several, by name.
+            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
+            return named.get("default")
+        return template
+
+    def sampling_defaults(self) -> dict[str, object]:
+        return self._folder.json("generation_config.json")
+
+    def special_tokens(self) -> dict[str, str]:
+        config = self._folder.json("special_tokens_map.json") | self._config
+        texts = {key: _content(value) for key, value in config.items() if key.endswith("_token")}
+        return {key: text for key, text in texts.items() if isinstance(text, str)}
+
+    def eos_ids(self) -> list[int]:
+        return self._eos_ids("config.json") + self._eos_ids("generation_config.json")
+
+    def tokenizer_json(self) -> str:
+        if (text := self._folder.text("tokenizer.json")) is not None:
+            return text
+        ids, merges = self._folder.json("vocab.json"), self._folder.text("merges.txt")
+        if not ids or merges is None:
+            raise ModelError(
+                f"{self.path} has no tokenizer.json, nor vocab.json and merges.txt; "
+                "save the tokenizer there with transformers, or give --tokenizer"
+            )
+        kind = self._older_kind()
+        try:
+            return self._older_tokenizer(ids, merges, kind)
+        except ModelError:
+            raise
+        except Exception as error:  # `tokenizers` raises nothing narrower.
+            problem = f"vocab.json and merges.txt in {self.path} are damaged: {one_line(error)}"
+            raise ModelError(problem) from error
+
+    def _older_kind(self) -> str:
+        model = self._folder.json("config.json")
+        named = str(self._config.get("tokenizer_class") or model.get("model_type"))
+        if (kind := _OLDER_KINDS.get(named.lower().partition("tokenizer")[0])) is None:
+            raise ModelError(
+                f"the tokenizer in {self.path} is of the kind {named}, which is read only from "
+                "tokenizer.json; save it there with transformers, or give --tokenizer"
+            )
+        return kind
+
+    def _older_tokenizer(self, ids: dict[str, int], merges: str, kind: str) -> str:
+        added = self._folder.json("added_tokens.json")
+        markers = dict.fromkeys(added, False)
+        for id_, token in self._config.get("added_tokens_decoder", {}).items():
+            added[token["content"]], markers[token["content"]] = int(id_), token.get("special")
+        ids = ids | added
+        usual = dict.fromkeys(("bos_token", "eos_token", "unk_token"), _OLDER_END)
+        named = usual | self.special_tokens()
+        listed = (self._folder.json("special_tokens_map.json") | self._config).get(
+            "additional_special_tokens", ()
+        )
+        markers |= {text: True for text in (*named.values(), *map(_content, listed)) if text in ids}
+        lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
+        tokenizer = byte_level_bpe(ids, lines, SPLITTINGS[kind])
+        if self._config.get("add_prefix_space"):
+            raise ModelError(f"{self.path} sets add_prefix_space, which needs a tokenizer.json")
+        bos = named["bos_token"] if self._config.get("add_bos_token") else None
+        add_markers(tokenizer, {text: bool(special) for text, special in markers.items()}, bos)
+        return str(tokenizer.to_str())
+
+    def _eos_ids(self, name: str) -> list[int]:
+        value = self._folder.json(name).get("eos_token_id", [])
+        ids = value if isinstance(value, list) else [value]
+        if not all(type(token) is int and token < 2**32 for token in ids):
+            raise ModelError(f"{self.path / name}: eos_token_id must be ids, not {value!r}")
+        return [token for token in ids if token >= 0]  # Some write -1 for none.
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token

@@ -1,0 +1,93 @@
+"""Tokenizers from bare vocabularies, as GGUF files and older checkpoints hold them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import pre_tokenizers as splitters
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_MARKS = r" ?[^\s\p{L}\p{N}]+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+
+@dataclass(frozen=True, slots=True)
+class Splitting:
+    """How a text is cut into words before they are merged. A vocabulary does not tell."""
+
+    pattern: str | None = None  # None: that of GPT-2.
+    splits_digits: bool = False
+    composes: bool = False  # To Unicode's NFC.
+    takes_whole_words: bool = False  # One that is in the vocabulary skips the merges.
+    adds_bos: bool = False  # Unless the file says otherwise.
+
+
+def _words(digits: str) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}|{_MARKS}[\r\n]*|{_SPACES}"
+
+
+_LLAMA3 = Splitting(_words(r"\p{N}{1,3}"), takes_whole_words=True, adds_bos=True)
+_QWEN2 = Splitting(_words(r"\p{N}"), composes=True)
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"
+
+# Under the names that GGUF files use.
+SPLITTINGS = {
+    "gpt-2": Splitting(),
+    "smollm": Splitting(splits_digits=True),
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "tekken": Splitting(_TEKKEN, takes_whole_words=True, adds_bos=True),
+}
+
+
+def byte_level_bpe(ids: Mapping[str, int], merges: Sequence[str], how: Splitting) -> Tokenizer:
+    """A merge is two tokens with a space between."""
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    tokenizer = Tokenizer(models.BPE(dict(ids), pairs, ignore_merges=how.takes_whole_words))
+    steps: list[splitters.PreTokenizer] = []
+    if how.splits_digits:
+        steps.append(splitters.Digits(individual_digits=True))
+    if how.pattern:
+        steps.append(splitters.Split(Regex(how.pattern), "isolated"))
+    steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=not how.pattern))
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()
+    if how.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    return tokenizer
+
+
+def sentencepiece_bpe(
+    ids: Mapping[str, int], scores: Mapping[str, float], unknown: str | None, adds_space: bool
+) -> Tokenizer:
+    """SentencePiece joins the neighbours that make the best of `scores`, which implies merges."""
+    pairs = [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=lambda piece: -scores[piece])
+        for cut in range(1, min(len(piece), 256))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    tokenizer = Tokenizer(
+        models.BPE(dict(ids), pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁")] * adds_space + [normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        + [decoders.Strip(" ", left=1)] * adds_space
+    )
+    return tokenizer
+
+
+def add_markers(tokenizer: Tokenizer, is_special: Mapping[str, bool], bos: str | None) -> None:
+    """Markers are never split, and special ones not shown. With `bos`, a text begins with it."""
+    markers = is_special.items()
+    tokenizer.add_tokens([AddedToken(text, special=s, normalized=False) for text, s in markers])
+    if bos is not None:
+        # Under a name of its own, since a template cannot hold every text.
+        first = {"id": "bos", "ids": [tokenizer.token_to_id(bos)], "tokens": [bos]}
+        tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[first])

@@ -1,0 +1,66 @@
+"""Each family and container through a frontend, a prefill worker and a decode worker."""
+
+import numpy as np
+import pytest
+import torch
+
+from support import ggufs
+from support.engines import complete, random_prompt, running_cluster
+from support.models import FAMILIES, TEMPLATE, VOCAB_SIZE, save_model, save_tokenizer
+
+PROMPT = random_prompt(50)
+REAL = {"engine": "builtin", "dtype": "float32"}
+
+
+def cluster(model, folder, **settings):
+    roles = (("prefill", REAL | settings), ("decode", REAL | settings))
+    return running_cluster(model, folder / "discovery", *roles, router={"disaggregation": "always"})
+
+
+async def assert_like(oracle, http):
+    reply, record = await complete(http, PROMPT, logprobs=0)
+    assert record["tokens"]["transferred"] == 48
+    tokens, expected = list(PROMPT), []
+    with torch.no_grad():
+        for _ in range(8):
+            scores = oracle(torch.tensor([tokens])).logits[0, -1, :VOCAB_SIZE].log_softmax(-1)
+            tokens.append(int(scores.argmax()))
+            expected.append(float(scores.max()))
+    np.testing.assert_allclose(reply["choices"][0]["logprobs"]["token_logprobs"], expected, 0, 1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_a_family_gives_the_logprobs_of_transformers_disaggregated(tmp_path, family):
+    save_tokenizer(tmp_path)
+    oracle = save_model(tmp_path, family, max_position_embeddings=64)
+    async with cluster(tmp_path, tmp_path) as (http, *_):
+        await assert_like(oracle, http)
+
+
+async def test_a_quantized_gguf_file_serves_alone(tmp_path):
+    oracle = save_model(tmp_path / "twin", "qwen3", head_dim=32, **ggufs.WIDE)
+    path = ggufs.convert(oracle, tmp_path / "модель 1.gguf", ["Q4_K", "Q6_K", "Q3_K"])
+    async with cluster(path, tmp_path) as (http, *_):
+        await assert_like(oracle, http)
+        body = {"model": path.name, "messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+        assert (await http.post("/v1/chat/completions", json=body)).status_code == 200
+        tokens = (await http.post("/tokenize", json=body)).json()["tokens"]
+        assert "bos_token" in TEMPLATE
+        assert tokens.count(0) == 1
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+async def test_rows_past_the_tokenizer_are_never_sampled_and_fail_nothing(tmp_path, is_gguf):
+    save_tokenizer(tmp_path)
+    oracle, path = save_model(tmp_path, "qwen2", vocab_size=3 * VOCAB_SIZE), tmp_path
+    if is_gguf:
+        tokens = ggufs.tokenizer_keys()["tokenizer.ggml.tokens"]
+        tokens += [f"[PAD{n}]" for n in range(VOCAB_SIZE, 3 * VOCAB_SIZE)]
+        path = ggufs.convert(oracle, tmp_path / "a.gguf", keys={"tokenizer.ggml.tokens": tokens})
+    async with cluster(path, tmp_path) as (http, *_):
+        await assert_like(oracle, http)
+        spare = [5, 2 * VOCAB_SIZE, 6]
+        reply, _ = await complete(http, spare, temperature=2, max_tokens=40, logprobs=2)
+        assert all(reply["choices"][0]["logprobs"]["tokens"])
+        await complete(http, spare, repetition_penalty=1.2, logit_bias={2 * VOCAB_SIZE: 100})
+        await complete(http, spare, echo=True, logprobs=1)

@@ -1,0 +1,191 @@
+"""GGUF models against their twins in transformers, and each type against the `gguf` package."""
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from baton.engine.formats.checkpoint import Checkpoint
+from baton.engine.loading import load_engine
+from baton.kernels.reference import ReferenceModel
+from baton.runtime.errors import ModelError, SetupError
+from baton.runtime.gguf import read_gguf
+from baton.runtime.model_files import find_model
+from support import ggufs
+from support.engines import random_prompt, settings_for
+from support.kernels import logits_of, weights_of
+from support.models import logits_from, save_model
+
+TOKENS, CUTS = random_prompt(40), [1, 17, 39, 40]
+ORIGINAL = "original_max_position_embeddings"
+
+
+def load(path, **settings):
+    return load_engine(settings_for(path, engine="builtin", **settings), lambda _: None)
+
+
+def assert_twins(path, oracle, tolerance=1e-4, **options):
+    expected = logits_from(oracle, TOKENS, CUTS)
+    np.testing.assert_allclose(logits_of(path, TOKENS, CUTS, **options), expected, 0, tolerance)
+
+
+@pytest.mark.parametrize("name", ggufs.TYPES)
+def test_each_type_holds_the_weights_that_the_gguf_package_finds(tmp_path, name):
+    data = ggufs.encoded(np.random.default_rng(0).standard_normal((5, 512), np.float32), name)
+    model = read_gguf(ggufs.write(tmp_path / "a.gguf", "llama", {}, [("a.weight", data, name)]))
+    matrix = Checkpoint(model, None, "auto", lambda _: None).matrix("a", 5, 512)
+    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
+    np.testing.assert_allclose(matrix.floats(slice(1, 4)), expected[1:4], rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral, no window", "qwen2", "qwen3", "gpt2"])
+def test_each_family_matches_its_twin(tmp_path, family):
+    """Llama's rows of Q and K are reordered, and Qwen2's head is its embedding."""
+    oracle = save_model(tmp_path, family, **{"attention_bias": True} if family == "llama" else {})
+    assert_twins(ggufs.convert(oracle, tmp_path / "twin.gguf", ["F32", "F16", "BF16"]), oracle)
+
+
+def test_llama3s_scaling_is_read_from_its_tensor(tmp_path):
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, ORIGINAL: 32}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    oracle = save_model(tmp_path, "llama", rope_parameters=rope)
+    factors = 500.0 ** -(np.arange(6) / 6) / oracle.model.rotary_emb.inv_freq.numpy()
+    more = [("rope_freqs.weight", np.float32(factors), "F32")]
+    assert factors.max() == pytest.approx(8)
+    assert_twins(ggufs.convert(oracle, tmp_path / "twin.gguf", more=more), oracle)
+
+
+@pytest.mark.parametrize("kind", ["linear", "yarn"])
+def test_other_scaling_is_read_from_its_keys(tmp_path, kind):
+    rope = {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0}
+    oracle = save_model(
+        tmp_path, "qwen2", rope_parameters=rope | {ORIGINAL: 256} if kind == "yarn" else rope
+    )
+    keys = {"type": kind, "factor": 4.0, "original_context_length": 256}
+    keys = {f"{{}}.rope.scaling.{key}": value for key, value in keys.items()}
+    assert_twins(ggufs.convert(oracle, tmp_path / "twin.gguf", keys=keys), oracle)
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mixed")
+    oracle = save_model(folder, "llama", **ggufs.WIDE)
+    return ggufs.convert(oracle, folder / "mixed.gguf", ggufs.TYPES[::-1]), oracle
+
+
+def test_a_file_of_every_type_matches_its_twin(mixed):
+    assert_twins(*mixed, build=ReferenceModel)
+    assert_twins(*mixed, dtype="float32")
+    assert_twins(*mixed, tolerance=0.25)  # Logits are about 1.5, and here inputs have 8 bits.
+
+
+def test_quantized_weights_stay_small_unless_float32_is_asked_for(tmp_path):
+    oracle = save_model(tmp_path, "llama", **ggufs.WIDE)
+    model = read_gguf(ggufs.convert(oracle, tmp_path / "a.gguf", ["Q4_K"]))
+    file_bytes = sum(t.num_bytes for t in model.tensors.values() if len(t.shape) == 2)
+    for dtype, bits in ("auto", 5), ("float16", 5), ("float32", 32):
+        assert (
+            weights_of(model, dtype)[1].num_bytes("int8" if bits == 5 else None)
+            == file_bytes / 4.5 * bits
+        )
+
+
+def test_any_part_of_a_split_file_stands_for_all_and_a_missing_one_is_named(tmp_path):
+    oracle, folder = save_model(tmp_path, "llama"), tmp_path / "мои модели [1]"
+    folder.mkdir()
+    whole = ggufs.convert(oracle, tmp_path / "whole.gguf")
+    ggufs.convert(oracle, folder / "a.gguf", split_max_tensors=8)
+    first, second, third = sorted(folder.iterdir())
+    for path in first, third, folder:
+        assert load(path).engine.card.pairing == load(whole).engine.card.pairing
+    second.unlink()
+    with pytest.raises(ModelError, match=f"cannot read .*{second.name}"):
+        load(first)
+    with pytest.raises(ModelError, match="one of 3 parts"):
+        load(first.rename(folder / "renamed.gguf"))
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    oracle = save_model(folder, "llama", num_hidden_layers=1, **shape)
+    return ggufs.convert(oracle, folder / "small.gguf", ["Q4_0", "F16", "Q5_1"]), oracle
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: data[:-40], r"cut short.*output\.weight ends at byte"),
+        (lambda data: data[:500], "cut short"),
+        (lambda _: b"", "cut short"),
+        (lambda _: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        (lambda _: b"<!doctype html>", "not a GGUF file"),
+        (lambda data: data[:4] + b"\0\0\0\3" + data[8:], "little-endian"),
+        (lambda data: data[:8] + b"\xff" * 8 + data[16:], "claims a list of 18,446"),
+    ],
+)
+def test_a_damaged_file_is_named(small, tmp_path, damage, message):
+    (path := tmp_path / "damaged.gguf").write_bytes(damage(small[0].read_bytes()))
+    with pytest.raises(ModelError, match=message) as raised:
+        load(path)
+    assert str(path) in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("keys", "more", "message"),
+    [
+        ({"general.architecture": "gemma3"}, [], "'gemma3' .* not supported.*llama or qwen2"),
+        ({"{}.expert_count": 8}, [], "with experts"),
+        ({"{}.rope.scaling.type": "longrope"}, [], "kind longrope is not supported.*yarn"),
+        ({"{}.rope.dimension_count": 8}, [], "only a part of each head"),
+        ({"{}.block_count": 2}, [], "lack blk.1"),
+        ({"{}.embedding_length": None}, [], "lacks embedding_length"),
+        ({}, [("a", np.zeros((1, 136), np.uint8), "IQ4_XS")], "type IQ4_XS.*not supported.*Q4_K"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(small, tmp_path, keys, more, message):
+    with pytest.raises(ModelError, match=message):
+        load(ggufs.convert(small[1], tmp_path / "a.gguf", keys=keys, more=more))
+
+
+def test_a_model_that_will_not_fit_is_refused_before_any_weight_is_read(small):
+    read = []
+    with pytest.raises(SetupError, match="raise --cpu-memory-utilization"):
+        load_engine(
+            settings_for(small[0], engine="builtin", cpu_memory_utilization=1e-9), read.append
+        )
+    assert not read
+
+
+LIES = st.sampled_from([0, 1, 2, 9, 31, 255, 2**16, 2**31 - 1, 2**32 - 1, 2**40, 2**64 - 1])
+
+
+@settings(max_examples=400)
+@given(data=st.data())
+def test_a_header_that_lies_is_refused_or_harmless(small, data):
+    path = small[0].with_name("lying.gguf")
+    content = bytearray(small[0].read_bytes())
+    # Most of a header is the vocabulary, so the numbers before and after it get their own share.
+    end = min(tensor.offset for tensor in read_gguf(small[0]).tensors.values())
+    places = st.integers(0, 700) | st.integers(end - 1200, end) | st.integers(0, end)
+    for _ in range(data.draw(st.integers(1, 2))):
+        at, width = data.draw(places), data.draw(st.sampled_from([1, 4, 8]))
+        content[at : at + width] = data.draw(LIES).to_bytes(8, "little")[:width]
+    path.write_bytes(content)
+    try:
+        loaded = load(path, kv_cache_tokens=64)  # Which also runs a few steps.
+    except SetupError as error:
+        assert len(str(error).splitlines()) == 1  # noqa: PT017
+    else:
+        assert loaded.backend.progress > 0
+
+
+def test_a_folder_gives_the_file_that_is_named_or_else_the_usual_one(small, tmp_path):
+    for quant in "Q8_0", "Q4_K_M", "Q4_K_S", "F16", "BF16":
+        (tmp_path / f"model-{quant}.gguf").symlink_to(small[0])
+    for suffix, quant in ("", "Q4_K_M"), (":q8_0", "Q8_0"), (":F16", "F16"):
+        assert find_model(f"{tmp_path}{suffix}", weights=True).path.name == f"model-{quant}.gguf"
+    with pytest.raises(ModelError, match=r"no single Q4_K file.*model-Q4_K_M.gguf"):
+        find_model(f"{tmp_path}:Q4_K", weights=True)

@@ -1,0 +1,156 @@
+"""Tokenizers that are built from a GGUF file or from vocab.json, against the originals."""
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+from transformers import GPT2Tokenizer, Qwen2Tokenizer
+
+from baton.runtime.errors import ModelError
+from baton.runtime.gguf import read_gguf
+from baton.runtime.model_folder import ModelFolder
+from baton.runtime.text_files import load_text_files
+from support import ggufs
+from support.models import BOS, END_OF_TURN, EOS, TEMPLATE, byte_level_tokenizer, edit_json
+
+WORDS = [
+    "the",
+    " runner",
+    " BATON's",
+    "日本語",
+    "cafe\u0301",
+    "🙂",
+    "12345",
+    "\r\n",
+    "  ",
+    "?!",
+    "<|end|>",
+]
+TEXTS = st.lists(st.sampled_from(WORDS) | st.text(max_size=3), max_size=8).map("".join)
+ORIGINAL = byte_level_tokenizer()
+MODEL = json.loads(ORIGINAL.to_str())["model"]
+
+
+def from_gguf(folder, tokenizer=None, template=None, **changes):
+    keys = ggufs.tokenizer_keys() | {f"tokenizer.ggml.{k}": v for k, v in changes.items()}
+    model = read_gguf(ggufs.write(folder / "a.gguf", "llama", keys))
+    return load_text_files(model, template, tokenizer and str(tokenizer))
+
+
+def assert_alike(ours, encode):
+    @given(TEXTS)
+    def check(text):
+        assert ours.encode(text).ids == encode(text)
+
+    check()
+
+
+def theirs(kind, **options):
+    merges = [tuple(pair) for pair in MODEL["merges"]]
+    names = {"unk_token": "</s>", "eos_token": "</s>", "bos_token": "<s>", "pad_token": "</s>"}
+    return kind(MODEL["vocab"], merges, additional_special_tokens=["<|end|>"], **names | options)
+
+
+def test_a_byte_level_vocabulary_gives_the_ids_of_its_original(tmp_path):
+    assert_alike(from_gguf(tmp_path).tokenizer, lambda text: ORIGINAL.encode(text).ids)
+
+
+@pytest.mark.parametrize("pre", ["qwen2", "deepseek-r1-qwen"])
+def test_qwens_splitting_gives_the_ids_of_transformers(tmp_path, pre):
+    ours = from_gguf(tmp_path, pre=pre, add_bos_token=None).tokenizer
+    assert_alike(ours, theirs(Qwen2Tokenizer).encode)
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", ["IT", "'", "S", "Ġ12345", "Ġ(", "inOut", ")", "Ċ"]),
+        ("smollm", ["IT", "'", "S", "Ġ", *"12345", "Ġ(", "inOut", ")", "Ċ"]),
+        ("llama-bpe", ["IT", "'S", "Ġ", "123", "45", "Ġ(", "inOut", ")Ċ"]),
+        ("tekken", ["IT", "'S", "Ġ", *"12345", "Ġ(", "in", "Out", ")Ċ"]),
+    ],
+)
+def test_each_pre_tokenizer_cuts_where_its_original_does(tmp_path, pre, words):
+    splitter = from_gguf(tmp_path, pre=pre).tokenizer.pre_tokenizer
+    assert [word for word, _ in splitter.pre_tokenize_str("IT'S 12345 (inOut)\n")] == words
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pre": "falcon"}, "pre-tokenizer 'falcon', and not one of gpt-2"),
+        ({"pre": None}, "no pre-tokenizer"),
+        ({"model": "t5"}, "of the kind 't5'"),
+        ({"tokens": None}, "no tokenizer"),
+        ({"merges": ["no such"]}, "is damaged"),
+    ],
+)
+def test_an_unknown_tokenizer_is_refused_unless_another_is_given(
+    tmp_path, tiny_model, changes, message
+):
+    with pytest.raises(ModelError, match=f"{message}.*give --tokenizer"):
+        from_gguf(tmp_path, **changes)
+    files = from_gguf(tmp_path, tiny_model, **changes)
+    assert files.tokenizer_digest == load_text_files(ModelFolder(tiny_model)).tokenizer_digest
+
+
+PIECES = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -3, "bc": -1, "▁a": -2, "▁abc": -4, "▁▁": -5}
+
+
+@pytest.fixture(scope="module")
+def sentencepiece(tmp_path_factory):
+    fixed = ["<s>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    return from_gguf(
+        tmp_path_factory.mktemp("pieces"),
+        model="llama",
+        tokens=[*fixed, *PIECES],
+        scores=[0.0] * len(fixed) + [float(score) for score in PIECES.values()],
+        token_type=[3, 3, 2] + [6] * 256 + [1] * len(PIECES),
+        add_bos_token=None,
+    ).tokenizer
+
+
+@given(st.text("abc é", min_size=1))
+def test_sentencepiece_joins_the_best_neighbours_first(sentencepiece: Tokenizer, text):
+    pieces = list(f" {text}".replace(" ", "▁"))
+    while joins := [n for n in range(len(pieces) - 1) if "".join(pieces[n : n + 2]) in PIECES]:
+        at = max(joins, key=lambda n: PIECES["".join(pieces[n : n + 2])])
+        pieces[at : at + 2] = ["".join(pieces[at : at + 2])]
+    expected = [part for p in pieces for part in ([p] if p in PIECES else ["<0xC3>", "<0xA9>"])]
+    encoding = sentencepiece.encode(text)
+    assert encoding.tokens == ["<s>", *expected]
+    assert sentencepiece.decode(encoding.ids) == text
+
+
+def test_a_text_ends_at_any_id_that_any_file_names(tmp_path, model_copy):
+    edit_json(model_copy / "generation_config.json", eos_token_id=[9])
+    own = {"eos_token_id": 7, "eot_token_id": 8}
+    assert from_gguf(tmp_path, **own).eos_token_ids == {7, 8, END_OF_TURN}
+    assert from_gguf(tmp_path, model_copy, **own).eos_token_ids == {7, 8, END_OF_TURN, 9, EOS}
+
+
+def test_a_template_is_the_flags_then_the_tokenizers_then_the_ggufs(tmp_path, model_copy):
+    assert from_gguf(tmp_path, model_copy, "{{ flag }}").chat_template == "{{ flag }}"
+    edit_json(model_copy / "tokenizer_config.json", chat_template="{{ config }}")
+    assert from_gguf(tmp_path, model_copy).chat_template == "{{ config }}"
+    edit_json(model_copy / "tokenizer_config.json", chat_template=...)
+    assert from_gguf(tmp_path, model_copy).chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize(("kind", "adds_bos"), [(GPT2Tokenizer, True), (Qwen2Tokenizer, False)])
+def test_vocab_and_merges_give_the_ids_of_transformers(tmp_path, kind, adds_bos):
+    config = {"tokenizer_class": kind.__name__, "add_bos_token": adds_bos}
+    config |= {"bos_token": {"content": "<s>"}, "eos_token": "</s>"}
+    files = {
+        "vocab.json": json.dumps(MODEL["vocab"], ensure_ascii=False, indent=1),
+        "merges.txt": "\n".join(["#version: 0.2", *map(" ".join, MODEL["merges"]), ""]),
+        "tokenizer_config.json": json.dumps(config),
+        "special_tokens_map.json": json.dumps({"additional_special_tokens": ["<|end|>"]}),
+    }
+    for name, text in files.items():  # As Windows saves them.
+        (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    ours, original = load_text_files(ModelFolder(tmp_path)), theirs(kind)
+    assert_alike(ours.tokenizer, lambda text: [BOS] * adds_bos + original.encode(text))
+    assert ours.eos_token_ids == {EOS}
