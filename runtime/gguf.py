@@ -40,9 +40,7 @@ TENSOR_TYPES = {
     12: TensorType("Q4_K", 256, 144),
     13: TensorType("Q5_K", 256, 176),
     14: TensorType("Q6_K", 256, 210),
-    20: TensorType(
-        "IQ4_NL", 32, 18
-    ),  # Q2_K and Q3_K files use it for rows that 256 does not divide.
+    20: TensorType("IQ4_NL", 32, 18),  # Some Q2_K and Q3_K files have it, for odd sizes.
 }
 _OTHER_TYPES = {16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"}
 _OTHER_TYPES |= {23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4"}
