@@ -12,6 +12,7 @@ SERVICES = [
     "frontend",
     "router",
     "decode_worker",
+    "embed_worker",
     "prefill_worker",
     "worker",
     "engine",

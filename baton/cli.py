@@ -17,6 +17,7 @@ COMMANDS = {
     "router": "Run a router of its own, for several frontends to share.",
     "prefill-worker": "Run a worker that computes prompts for decode workers.",
     "decode-worker": "Run a worker that generates replies.",
+    "embed-worker": "Run a worker that embeds or reranks texts.",
     "status": "Show a running cluster's workers, load and recent requests.",
     "drain": "Move a worker's requests to others, and then end it.",
     "role": "Switch a worker between prefill and decode, keeping its weights and cache.",

@@ -14,8 +14,10 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from baton.child import Child
+from baton.engine.encoders.loading import examine_encoder
+from baton.engine.encoders.recipe import is_encoder
 from baton.engine.models.families import read_architecture
-from baton.example_call import curl_line
+from baton.example_call import ExampleRoute, curl_line
 from baton.frontend.http.tls import load_tls
 from baton.runtime import machine
 from baton.runtime.drain import Drain
@@ -34,7 +36,7 @@ class ClusterPlan:
     services: list[tuple[str, Settings]]  # Each with its command. The frontend is first.
     url: str
     model_name: str
-    can_chat: bool
+    example_route: ExampleRoute
 
 
 def plan_cluster(settings: Settings) -> ClusterPlan:
@@ -42,32 +44,58 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
     with listen(settings.host, settings.http_port, "--http-port") as listener:
         port = listener.getsockname()[1]
     scheme = "https" if load_tls(settings) else "http"
-    model = settings.model or DEFAULT_MODEL
-    files = find_model(model, settings.revision, weights=False)
-    read_architecture(files)
+    settings = _with(settings, model=settings.model or DEFAULT_MODEL, http_port=port)
+    others = [embedding_settings(settings, model) for model in settings.embedding_model]
+    for other in others:
+        examine_encoder(other)
     if settings.tokenizer:
         settings = _with(settings, tokenizer=str(find_tokenizer(settings.tokenizer).path))
-    text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
-    if settings.engine != "mock":
-        files = find_model(model, settings.revision, weights=True)
+    route = _examine(settings)
 
-    names = settings.served_model_name or default_names(model)
-    shared = _with(settings, model=str(files.path), served_model_name=names, http_port=port)
-    commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
-    workers = _with(
-        share_memory(shared),
-        config=None,  # It is read already, and only the router's part can change.
-        host="127.0.0.1",  # Only the API is for other machines, whatever --host says.
-    )
-    shares = share_cores(machine.count_cores(), len(commands))
-    services = [("frontend", shared)] + [
-        (command, _with(workers, threads=settings.threads or share))
-        for command, share in zip(commands, shares, strict=True)
-    ]
+    if route in ("embeddings", "rerank"):
+        shared = _fetched(settings, weights=True)
+        workers = [("embed-worker", shared)]
+    else:
+        shared = _fetched(settings, weights=settings.engine != "mock")
+        commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
+        workers = [(command, share_memory(shared)) for command in commands]
+    workers += [("embed-worker", _fetched(other, weights=True)) for other in others]
+    shares = share_cores(machine.count_cores(), len(workers))
+    services = [("frontend", shared)]
+    for (command, own), share in zip(workers, shares, strict=True):
+        # The config file is read already, and only the router's part can change.
+        # Only the API is for other machines, whatever --host says.
+        own = _with(own, config=None, host="127.0.0.1", threads=settings.threads or share)
+        services.append((command, own))
     loopback = "::1" if ":" in settings.host else "127.0.0.1"
     host = loopback if is_wildcard(settings.host) else settings.host
     url = f"{scheme}://{join_address(host, port)}"
-    return ClusterPlan(services, url, names[0], can_chat=bool(text_files.chat_template))
+    return ClusterPlan(services, url, shared.served_model_name[0], route)
+
+
+def embedding_settings(settings: Settings, model: str) -> Settings:
+    """For an `--embedding-model`, without what is meant for the main model."""
+    unset = dict.fromkeys(("revision", "tokenizer", "chat_template", "max_model_len"))
+    return _with(settings, model=model, served_model_name=(), **unset)
+
+
+def _examine(settings: Settings) -> ExampleRoute:
+    """Raises if the model is not supported."""
+    assert settings.model
+    files = find_model(settings.model, settings.revision, weights=False)
+    if is_encoder(files):
+        return "rerank" if examine_encoder(settings)[0].card.task == "rerank" else "embeddings"
+    read_architecture(files)
+    text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
+    return "chat/completions" if text_files.chat_template else "completions"
+
+
+def _fetched(settings: Settings, weights: bool) -> Settings:
+    """With the model on disk, under the names that it was given by."""
+    assert settings.model
+    files = find_model(settings.model, settings.revision, weights=weights)
+    names = settings.served_model_name or default_names(settings.model)
+    return _with(settings, model=str(files.path), served_model_name=names)
 
 
 def share_memory(settings: Settings) -> Settings:
@@ -99,7 +127,7 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
                 child.release_output()
             await _await_workers(plan.url, count=len(workers))
             settings = plan.services[0][1]
-            curl = curl_line(plan.url, plan.model_name, plan.can_chat, settings, Path(private))
+            curl = curl_line(plan.url, plan.model_name, plan.example_route, settings, Path(private))
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
             print(f"  {curl}\n")
             print(f"The console is at {plan.url}/\n", flush=True)

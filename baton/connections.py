@@ -1,6 +1,7 @@
 """The discovery, event bus and trace collector that are named. Their clients load only if used."""
 
 import os
+import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
@@ -10,10 +11,25 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.events import EventBus, ReportSource
 from baton.runtime.file_discovery import FileDiscovery
 from baton.runtime.grpc_events import GrpcEventBus
+from baton.runtime.network import is_wildcard, listen
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.tracing import Tracer
 from baton.runtime.trust import Trust
+
+
+def worker_trust(settings: Settings) -> Trust:
+    """Also checks that a worker could listen, so that it fails before its long load."""
+    trust = Trust.of(settings)
+    trust.check_own(settings.host, "--host")
+    trust.check_own(settings.advertise_host or settings.host, "--advertise-host")
+    listen(settings.host, settings.rpc_port, "--rpc-port").close()
+    return trust
+
+
+def advertised_host(settings: Settings) -> str:
+    own_host = socket.gethostname() if is_wildcard(settings.host) else settings.host
+    return settings.advertise_host or own_host
 
 
 @asynccontextmanager

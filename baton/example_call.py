@@ -5,16 +5,26 @@ import hashlib
 import json
 import shlex
 from pathlib import Path
+from typing import Literal
 
 from baton.runtime.settings import Settings
 
+ExampleRoute = Literal["chat/completions", "completions", "embeddings", "rerank"]
 
-def curl_line(url: str, model_name: str, can_chat: bool, settings: Settings, private: Path) -> str:
+_QUESTION = "What is the capital of France?"
+_BODIES: dict[ExampleRoute, dict[str, object]] = {
+    "chat/completions": {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64},
+    "completions": {"prompt": _QUESTION, "max_tokens": 64},
+    "embeddings": {"input": _QUESTION},
+    "rerank": {"query": _QUESTION, "documents": ["Bread is baked.", "Paris is the capital."]},
+}
+
+
+def curl_line(
+    url: str, model_name: str, route: ExampleRoute, settings: Settings, private: Path
+) -> str:
     """`private` is a folder that only this user can read, and that goes with the cluster."""
-    question = "What is the capital of France?"
-    route = "chat/completions" if can_chat else "completions"
-    chat = {"messages": [{"role": "user", "content": question}]}
-    body = {"model": model_name, **(chat if can_chat else {"prompt": question}), "max_tokens": 64}
+    body = {"model": model_name, **_BODIES[route]}
     words = ["curl", f"{url}/v1/{route}"]
     if settings.ssl_certfile:  # The certificate need not name this address, so its key is checked.
         words += ["--insecure", "--pinnedpubkey", _pin(settings.ssl_certfile)]

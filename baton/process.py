@@ -71,6 +71,10 @@ def _prepare(
 
         drain.ended = drain.begun  # It has nothing to finish: frontends plan in its place.
         return serve_router(settings)
+    if command == "embed-worker":
+        from baton.embed_wiring import prepare_embed_worker
+
+        return prepare_embed_worker(settings, drain, lifeline)
     from baton.worker_wiring import prepare_worker
 
     role: Role = "prefill" if command == "prefill-worker" else "decode"

@@ -84,6 +84,8 @@ def _pools(workers: list[Json]) -> Iterator[RenderableType]:
 
 
 def _kv(blocks: Json) -> Text:
+    if not blocks["total"]:  # An embed worker keeps no KV.
+        return Text("-", "dim")
     in_use, cached = (blocks[kind] / blocks["total"] for kind in ("in_use", "cached"))
     used_width, full_width = round(_BAR_WIDTH * in_use), round(_BAR_WIDTH * (in_use + cached))
     return Text.assemble(

@@ -7,7 +7,7 @@ from typing import get_args
 
 from baton.admin_client import AdminClient, Json, open_admin
 from baton.flags import parse_command
-from baton.runtime.cards import Role
+from baton.runtime.cards import KvRole
 from baton.runtime.errors import SettingsError, Unavailable
 from baton.runtime.logs import printable
 
@@ -35,7 +35,7 @@ def run_drain(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 def run_role(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s WORKER ROLE [options]"
     _add_shared(parser)
-    roles = get_args(Role)
+    roles = get_args(KvRole)
     parser.add_argument("ROLE", choices=roles, metavar="ROLE", help=f"{' or '.join(roles)}.")
     settings, args = parse_command(parser, arguments)
     with open_admin(settings) as admin:

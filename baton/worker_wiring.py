@@ -2,7 +2,6 @@
 
 import logging
 import os
-import socket
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import (
     AbstractAsyncContextManager,
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from baton.connections import open_discovery, open_tracer, publishing
+from baton.connections import advertised_host, open_discovery, open_tracer, publishing, worker_trust
 from baton.decode_worker.generation import Generator
 from baton.decode_worker.service import DecoderService
 from baton.engine.backend import Backend
@@ -32,7 +31,7 @@ from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime import rpc
 from baton.runtime.cards import Role, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
-from baton.runtime.network import is_wildcard, join_address, listen
+from baton.runtime.network import join_address
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.text_files import TextFiles
@@ -44,6 +43,7 @@ from baton.worker.lender import LenderService
 from baton.worker.reachability import require_reachable
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
+from baton.worker.sessions import Sessions
 from baton.worker.standing import Standing
 from baton.worker.tier import Tier
 
@@ -64,10 +64,7 @@ def prepare_worker(
     settings: Settings, role: Role, drain: Drain | None = None, lifeline: Lifeline | None = None
 ) -> AbstractAsyncContextManager[Worker]:
     """Blocks while it loads the model. The result serves."""
-    trust, lifeline = Trust.of(settings), lifeline or Lifeline(None)
-    trust.check_own(settings.host, "--host")
-    trust.check_own(settings.advertise_host or settings.host, "--advertise-host")
-    listen(settings.host, settings.rpc_port, "--rpc-port").close()  # Fail before the long load.
+    trust, lifeline = worker_trust(settings), lifeline or Lifeline(None)
     loaded = load_engine(settings, lifeline.report_progress)
     return _serve(settings, role, trust, loaded, drain or Drain(), lifeline)
 
@@ -77,8 +74,7 @@ async def _serve(
     settings: Settings, role: Role, trust: Trust, loaded: Loaded, drain: Drain, lifeline: Lifeline
 ) -> AsyncIterator[Worker]:
     engine, sends_kv_events = loaded.engine, settings.kv_events_config.enable_kv_cache_events
-    own_host = socket.gethostname() if is_wildcard(settings.host) else settings.host
-    host = settings.advertise_host or own_host
+    host = advertised_host(settings)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         tracer = stack.enter_context(open_tracer(f"{role}-worker"))
@@ -129,7 +125,7 @@ def _watched(
 
     async def finish() -> None:
         standing.begin_draining()
-        await decoder.dismissed()
+        await decoder.sessions.dismissed()
         await worker.engine.emptied()
 
     return in_background(
@@ -162,7 +158,7 @@ def _add_services(
 ) -> DecoderService:
     id_, engine, transports = worker.card.id, worker.engine, worker.transports
     common = WorkerService(id_, text_files, reporter, worker.standing, worker.drain)
-    decoder = DecoderService(id_, Generator(engine, gatherer), worker.standing, tracer)
+    decoder = DecoderService(Generator(engine, gatherer), Sessions(id_, worker.standing, tracer))
     lender = LenderService(id_, engine, transports, PrefillQueue(engine, gatherer).compute, tracer)
     # The stubs' types do not know of methods that stream through their context.
     stubs.add_WorkerServicer_to_server(common, server)  # type: ignore[arg-type]

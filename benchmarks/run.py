@@ -10,6 +10,7 @@ from pathlib import Path
 
 import constrained
 import disaggregation
+import embeddings
 import failover
 import footprint
 import overload
@@ -44,7 +45,8 @@ NEEDS = {
     "failover": (),
     "overload": (),
     "soak": (),
-    "quality": (),  # Last, since it loads torch and its threads.
+    "embeddings": (),  # These two are last, since they load torch and its threads.
+    "quality": (),
 }
 
 
@@ -74,6 +76,8 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, worker.costs(args.rounds)
         case "constrained":
             yield name, constrained.compare(args.rounds)
+        case "embeddings":
+            yield name, embeddings.compare(args.rounds)
         case "disaggregation":
             yield name, disaggregation.compare(args.rounds)
         case "transfer":

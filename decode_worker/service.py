@@ -1,109 +1,25 @@
-"""The `Decoder` gRPC service: one call per frontend, and one message per step."""
+"""The `Decoder` gRPC service."""
 
-import asyncio
-import logging
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from baton.decode_worker.generation import Generator
 from baton.protos import worker_pb2 as pb
 from baton.runtime import rpc, wire
-from baton.runtime.cards import Status, WorkerId
-from baton.runtime.errors import BatonError, one_line
-from baton.runtime.outbox import Outbox
-from baton.runtime.requests import Output
-from baton.runtime.tasks import race
-from baton.runtime.tracing import Tracer, mark_failed
-from baton.worker.standing import Standing
-
-log = logging.getLogger(__name__)
-
-# Two workers with full pools might otherwise each wait for the other to take its requests.
-_LONGEST_PAUSE_S = 30.0
+from baton.runtime.requests import Emit
+from baton.worker.sessions import Sessions
 
 
 @dataclass(frozen=True, slots=True)
 class DecoderService:
-    worker_id: WorkerId
     generator: Generator
-    standing: Standing
-    tracer: Tracer
-    _farewells: set[asyncio.Event] = field(default_factory=set)  # One for each frontend.
+    sessions: Sessions
 
     async def Generate(self, commands: AsyncIterator[pb.Commands], context: rpc.Context) -> None:
-        await rpc.require_addressee(context, self.worker_id)
-        session = _Session(self)
-        self._farewells.add(session.farewell)
-        try:
-            with rpc.until_hangup(), self.standing.heard_by(session.tell):
-                await race(session.obey(commands), session.send(context))
-        finally:
-            self._farewells.remove(session.farewell)
-            session.farewell.set()
+        await self.sessions.serve(self, "generate", commands, context)
 
-    async def dismissed(self) -> None:
-        """Wait until no frontend needs this draining worker."""
-        for farewell in list(self._farewells):
-            await farewell.wait()
+    async def start(self, start: pb.Start, emit: Emit) -> None:
+        await self.generator.generate(*wire.start_from_wire(start), emit)
 
-
-class _Session:
-    def __init__(self, service: DecoderService) -> None:
-        self.farewell = asyncio.Event()
-        self._service = service
-        self._outbox: Outbox[Output] = Outbox()
-        self._status: pb.Status | None = None  # Until it has been sent.
-        self._requests: dict[str, asyncio.Task[None]] = {}
-
-    def tell(self, status: Status) -> None:
-        self._status = wire.status_to_wire(status)
-        self._outbox.nudge()
-
-    async def obey(self, commands: AsyncIterator[pb.Commands]) -> None:
-        async with asyncio.TaskGroup() as group:
-            async for message in commands:
-                for start in message.starts:
-                    if start.request.id not in self._requests:
-                        self._requests[start.request.id] = group.create_task(self._serve(start))
-                for request_id in message.pauses:
-                    self._service.generator.pause(request_id)
-                    group.create_task(self._expire(request_id))
-                for request_id in message.cancels:
-                    self._cancel(request_id)
-                if message.farewell:
-                    self.farewell.set()
-            for task in self._requests.values():
-                task.cancel()
-
-    async def send(self, context: rpc.Context) -> None:
-        while True:
-            outputs = await self._outbox.take(rpc.HEARTBEAT_S)
-            status, self._status = self._status, None
-            await context.write(
-                pb.Outputs(outputs=map(wire.output_to_wire, outputs), status=status)
-            )
-
-    async def _serve(self, start: pb.Start) -> None:
-        service, (request, route) = self._service, wire.start_from_wire(start)
-        if start.wants_receipt:
-            self._outbox.put(Output(request.id))
-        with service.tracer.serving("generate", request.id, start.trace) as span:
-            span.set_attribute("baton.worker.id", service.worker_id)
-            try:
-                await service.generator.generate(request, route, self._outbox.put)
-            except Exception as error:  # Whatever it is, the frontend's other requests go on.
-                if not isinstance(error, BatonError):
-                    log.exception("the request failed")
-                mark_failed(span, error)
-                self._outbox.put(Output(request.id, error=one_line(error)))
-            finally:
-                self._requests.pop(request.id, None)
-
-    async def _expire(self, request_id: str) -> None:
-        if task := self._requests.get(request_id):
-            await asyncio.wait([task], timeout=_LONGEST_PAUSE_S)
-            self._cancel(request_id)
-
-    def _cancel(self, request_id: str) -> None:
-        if task := self._requests.pop(request_id, None):
-            task.cancel()
+    def pause(self, request_id: str) -> None:
+        self.generator.pause(request_id)

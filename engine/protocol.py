@@ -8,19 +8,8 @@ from baton.runtime.requests import Emit, Request
 from baton.runtime.timing import Timing
 
 
-class Engine(Protocol):
-    """Used from one event loop."""
-
-    async def run(self) -> NoReturn:
-        """Do the work. Nothing advances unless this is running."""
-
-    async def generate(self, request: Request, emit: Emit) -> None:
-        """Emit outputs, up to one with a finish reason. Cancelling this cancels the request.
-
-        Raises:
-            RequestError: The request does not fit this model.
-            EngineError: It could not be computed.
-        """
+class Reported(Protocol):
+    """What a worker's reports are made from."""
 
     def load(self) -> Load: ...
 
@@ -38,4 +27,19 @@ class Engine(Protocol):
         """Return once load or cache may differ from when this last returned. For one caller.
 
         It waits at least `pause_s`, unless a request ends: that client's next one may come at once.
+        """
+
+
+class Engine(Reported, Protocol):
+    """Used from one event loop."""
+
+    async def run(self) -> NoReturn:
+        """Do the work. Nothing advances unless this is running."""
+
+    async def generate(self, request: Request, emit: Emit) -> None:
+        """Emit outputs, up to one with a finish reason. Cancelling this cancels the request.
+
+        Raises:
+            RequestError: The request does not fit this model.
+            EngineError: It could not be computed.
         """

@@ -1,11 +1,10 @@
 """Running steps on a thread of their own, and noticing when that thread is stuck."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from typing import Generic, NoReturn, Protocol, TypeVar
 
-from baton.engine.backend import Backend, Step
 from baton.runtime.timing import now_ms
 
 # With two looks' delay, these keep the promise of 3 s or five predicted steps.
@@ -14,15 +13,27 @@ _LEAST_PATIENCE_MS = 2400
 _PATIENCE_STEPS = 4
 
 
-class Stepper:
-    def __init__(self, backend: Backend) -> None:
+Step = TypeVar("Step", contravariant=True)
+Result = TypeVar("Result", covariant=True)
+
+
+class Steps(Protocol[Step, Result]):
+    @property
+    def progress(self) -> int:
+        """It advances within a step."""
+
+    def run(self, step: Step, /) -> Result: ...
+
+
+class Stepper(Generic[Step, Result]):
+    def __init__(self, backend: Steps[Step, Result]) -> None:
         self.is_stuck = False
         self.end_ms = 0.0  # Of the step in progress, as predicted.
         self._backend = backend
         self._thread = ThreadPoolExecutor(1, "engine")
         self._num_steps, self._patience_ms = 0, 0.0
 
-    async def run(self, step: Step, predicted_ms: float) -> Sequence[int | None]:
+    async def run(self, step: Step, predicted_ms: float) -> Result:
         running = asyncio.wrap_future(self._thread.submit(self._backend.run, step))
         self._num_steps += 1
         self._patience_ms = max(_LEAST_PATIENCE_MS, _PATIENCE_STEPS * predicted_ms)

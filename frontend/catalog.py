@@ -8,13 +8,20 @@ from dataclasses import dataclass, replace
 
 from baton.frontend.link import WorkerLink
 from baton.frontend.text.codec import Codec
-from baton.runtime.cards import ModelCard, Peer, Role, WorkerCard, WorkerId
+from baton.runtime.cards import ModelCard, Peer, Role, Task, WorkerCard, WorkerId
 from baton.runtime.errors import ModelError, ModelNotFound, RequestError, Unavailable
 from baton.runtime.model_files import default_names, find_model
 from baton.runtime.settings import Settings
 from baton.runtime.text_files import TextFiles, load_text_files, read_chat_template
 
 log = logging.getLogger(__name__)
+
+# What a model of each task is called, and where it is served.
+_KINDS: dict[Task, tuple[str, str]] = {
+    "generate": ("a model that generates", "/v1/chat/completions"),
+    "embed": ("an embedding model", "/v1/embeddings"),
+    "rerank": ("a reranker", "/v1/rerank"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +33,7 @@ class LinkedWorker:
 class ServedModel:
     def __init__(self, names: tuple[str, ...], codec: Codec) -> None:
         self.codec = codec
+        self.task: Task | None = None  # Known once a worker has come.
         self.created = int(time.time())
         self.workers: dict[WorkerId, LinkedWorker] = {}
         self.known_as = names  # Outlives the workers, so that their absence is a 503 and no 404.
@@ -36,7 +44,11 @@ class ServedModel:
 
     @property
     def is_ready(self) -> bool:
-        return any(worker.link.status.decodes for worker in self.workers.values())
+        return any(worker.link.status.answers for worker in self.workers.values())
+
+    def answering(self) -> list[LinkedWorker]:
+        """Its ready decode workers, or embed workers."""
+        return [worker for worker in self.workers.values() if worker.link.status.answers]
 
     def roles(self) -> dict[WorkerId, Role]:
         """Of the workers that take new work."""
@@ -59,10 +71,11 @@ class ServedModel:
         return max((worker.card.model.max_model_len for worker in decoders), default=0)
 
     def limits(self) -> ModelCard:
-        """The card of the decode worker that takes least, so that any of them can be chosen."""
-        cards = [w.card.model for w in self.workers.values() if w.link.status.decodes]
+        """The card of the answering worker that takes least, so that any of them can be chosen."""
+        cards = [worker.card.model for worker in self.answering()]
         if not cards:
-            raise Unavailable(f"{self.names[0]} has no decode worker now; see /health")
+            role = "embed" if self.task in ("embed", "rerank") else "decode"
+            raise Unavailable(f"{self.names[0]} has no {role} worker now; see /health")
         return min(cards, key=lambda card: card.max_model_len)
 
     def peer(self, worker: WorkerId) -> Peer | None:
@@ -84,9 +97,16 @@ class ServedModel:
                 "give it the same files, or another --served-model-name"
             )
         for other in (worker.card for worker in self.workers.values()):
+            has_encoder = card.model.encoder or other.model.encoder
+            if has_encoder and not card.model.encodes_like(other.model):
+                raise ModelError(
+                    f"its weights or pooling differ from those that {self.names[0]} is served "
+                    "with; give it the same files, or another --served-model-name"
+                )
             if other.role != card.role and (obstacles := card.obstacles_to_pairing(other)):
                 log.warning("%s and %s are not paired: %s", card.id, other.id, "; ".join(obstacles))
         self.known_as = tuple(dict.fromkeys(self.known_as + card.model.names))
+        self.task = card.model.task
         self.workers[card.id] = LinkedWorker(card, link)
         try:
             yield
@@ -128,11 +148,15 @@ class Catalog:
         """Without those that came with workers and have lost them all."""
         return [model for model in self.models if model.workers or isinstance(model, LocalModel)]
 
-    def find(self, name: str | None) -> ServedModel:
-        """The name may be left out while there is one model."""
+    def find(self, name: str | None, task: Task | None = "generate") -> ServedModel:
+        """The name may be left out while one model has the task. None is any, generating first."""
         if not self.models:
             raise Unavailable("no worker has registered yet; see /health")
         found = [model for model in self.models if name is None or name in model.names]
+        fitting = [model for model in found if model.task in (None, task or "generate")]
+        if task and found and not fitting:
+            raise _wrong_kind(found, task)
+        found = fitting or found
         found = [model for model in found if model.names[0] == name] or found
         found = [model for model in found if model.is_ready] or found[:1]
         if len(found) == 1:
@@ -164,3 +188,9 @@ class Catalog:
             model = ServedModel(card.names, codec)
             self.models = [*(old for old in self.models if not old.is_served_by(card)), model]
         return model
+
+
+def _wrong_kind(models: list[ServedModel], task: Task) -> RequestError:
+    kinds = ((model.names[0], *_KINDS[model.task or "generate"]) for model in models)
+    listed = "; ".join(f"{name} is {kind}, for {route}" for name, kind, route in kinds)
+    return RequestError(f"model must be {_KINDS[task][0]} here; {listed}", "model")

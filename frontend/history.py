@@ -41,6 +41,7 @@ class Record:
     error: str | None = None
     attempts: int = 0
     plan: Plan | None = None  # That of the first token.
+    embed_worker: WorkerId | None = None  # The latest. Such a request has no plan.
     handovers: list[Handover] = field(default_factory=list)
     prompt: PromptReport = field(default_factory=PromptReport)
     prompt_tokens: int = 0
@@ -53,8 +54,8 @@ class Record:
 
     @property
     def decode_worker(self) -> WorkerId | None:
-        """The latest."""
-        first = self.plan.chosen.decode if self.plan else None
+        """The latest. An embed worker stands in for it."""
+        first = self.plan.chosen.decode if self.plan else self.embed_worker
         return next((each.target for each in reversed(self.handovers) if each.target), first)
 
     @property

@@ -2,16 +2,17 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
 from baton.protos import worker_pb2 as pb
-from baton.protos.worker_pb2_grpc import DecoderStub, WorkerStub
-from baton.runtime import rpc, wire
+from baton.protos.worker_pb2_grpc import DecoderStub, EncoderStub, WorkerStub
+from baton.runtime import rpc, tracing, wire
 from baton.runtime.cards import Status, WorkerCard
+from baton.runtime.encoding import Input, inputs_to_wire
 from baton.runtime.errors import EngineError, Unavailable
 from baton.runtime.requests import Output, Request, Route
 from baton.runtime.tasks import race
@@ -45,8 +46,8 @@ class OutputStream(Generic[Part]):
     cheaper than doing each between two writes to sockets.
     """
 
-    def __init__(self, request: Request, convert: Callable[[Output], Part]) -> None:
-        self.most_tokens = request.most_tokens
+    def __init__(self, most_tokens: float, convert: Callable[[Output], Part]) -> None:
+        self.most_tokens = most_tokens
         self.has_receipt = False  # Whether the worker has said that it took the request.
         self.has_ended = False
         # Offered parts while the reader waits. Those that it takes cost no turn of a task.
@@ -106,7 +107,9 @@ class WorkerLink:
         self.status = Status(worker.role)
         self.on_status: Callable[[], None] = lambda: None
         self._worker, self._channel = worker.peer, channel
-        self._call = DecoderStub(channel).Generate(metadata=rpc.to(self._worker))
+        is_encoder = worker.role == "embed"
+        method = EncoderStub(channel).Encode if is_encoder else DecoderStub(channel).Generate
+        self._call = method(metadata=rpc.to(self._worker))
         self._commands = pb.Commands()  # Those that have yet to be sent.
         self._has_commands, self._has_status = asyncio.Event(), asyncio.Event()
         self._streams: dict[str, OutputStream[Any]] = {}
@@ -136,24 +139,41 @@ class WorkerLink:
         self._call.cancel()
         self._lose_streams("was lost")
 
-    @contextmanager
     def start(
         self,
         request: Request,
         route: Route,
         convert: Callable[[Output], Part],
         wants_receipt: bool = False,
-    ) -> Iterator[OutputStream[Part]]:
+    ) -> AbstractContextManager[OutputStream[Part]]:
         """Leaving the block before the last output cancels the request. No id may come twice."""
-        stream = self._streams[request.id] = OutputStream(request, convert)
-        self._command().starts.append(wire.start_to_wire(request, route, wants_receipt))
+        start = wire.start_to_wire(request, route, wants_receipt)
+        return self._open(start, OutputStream(request.most_tokens, convert))
+
+    def encode(
+        self, request_id: str, inputs: Sequence[Input], wants_receipt: bool
+    ) -> AbstractContextManager[OutputStream[Output]]:
+        """As `start`, for an embed worker. There is one output, and it is never handed over."""
+        start = pb.Start(
+            request=pb.Request(id=request_id),
+            inputs=inputs_to_wire(inputs),
+            trace=tracing.carrier(),
+            wants_receipt=wants_receipt,
+        )
+        return self._open(start, OutputStream(float("inf"), lambda output: output))
+
+    @contextmanager
+    def _open(self, start: pb.Start, stream: OutputStream[Part]) -> Iterator[OutputStream[Part]]:
+        request_id = start.request.id
+        self._streams[request_id] = stream
+        self._command().starts.append(start)
         if self._closed:
             self._lose_streams("was lost")
         try:
             yield stream
         finally:
-            if self._streams.pop(request.id, None):
-                self._command().cancels.append(request.id)
+            if self._streams.pop(request_id, None):
+                self._command().cancels.append(request_id)
             self._part_if_done()
 
     def hand_over(self, max_model_len: int) -> None:

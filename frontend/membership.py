@@ -113,7 +113,8 @@ class Membership:
     ) -> Iterator[None]:
         card = member.card
         with model.joined_by(card, link):
-            self._router.add(card, snapshot, now_ms())
+            if is_routed := card.role != "embed":
+                self._router.add(card, snapshot, now_ms())
             member.link, member.problem = link, None
             link.on_status = partial(self._note_status, member, model, link)
             try:
@@ -123,7 +124,8 @@ class Membership:
                 member.link = None
                 if link.has_parted:
                     member.state = "drained"
-                self._router.remove(card.id)
+                if is_routed:
+                    self._router.remove(card.id)
 
     def _note_status(self, member: Member, model: ServedModel, link: WorkerLink) -> None:
         card, status = member.card, link.status
@@ -142,7 +144,8 @@ class Membership:
 
     async def _relay(self, member: Member, report: Report, reports: AsyncIterator[Report]) -> None:
         while True:
-            member.load, member.timing = report.load, report.timing
+            member.load = report.load
+            member.timing = None if member.card.role == "embed" else report.timing
             report = await anext(reports)
             self._router.apply(member.card.id, report, now_ms())
 

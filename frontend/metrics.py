@@ -111,6 +111,9 @@ class Metrics:
         took_ms = record.first_token_ms - record.routed_ms
         self._error.labels(model).observe(abs(record.plan.chosen.ttft_ms - took_ms) / took_ms)
 
+    def observe_encoded(self, record: Record) -> None:
+        self._tokens.labels(record.model, "prompt").inc(record.prompt_tokens)
+
     def observe_handover(self, model: str, cause: Cause) -> None:
         self._handovers.labels(model, cause).inc()
 

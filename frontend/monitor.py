@@ -44,11 +44,11 @@ class Monitor:
     def watching(self, request: Request | None, record: Record) -> Iterator["Watch"]:
         """From when the request is in tokens until it ends, however it does."""
         watch, scope = Watch(self, record), tracing.current()
-        record.prompt_tokens = len(request.prompt) if request else 0
+        record.prompt_tokens = len(request.prompt) if request else record.prompt_tokens
         record.tokenized_ms = record.elapsed_ms()
         if scope.span.is_recording():
             record.trace_id = scope.trace_id
-            watch.texts = [] if scope.tracer.captures_text else None
+            watch.texts = [] if request and scope.tracer.captures_text else None
         self.history.add(record)
         try:
             yield watch
@@ -84,6 +84,18 @@ class Watch:
             record.handovers[-1].target = plan.chosen.decode
         if record.first_token_ms is None:
             record.plan, record.routed_ms = plan, record.elapsed_ms()
+
+    def sent_to_encoder(self, worker: WorkerId) -> None:
+        record = self._record
+        record.attempts += 1
+        record.embed_worker, record.routed_ms = worker, record.routed_ms or record.elapsed_ms()
+        if record.handovers:
+            record.handovers[-1].target = worker
+
+    def encoded(self) -> None:
+        """Its tokens stay out of the activity, where they would lower the cache's hit rate."""
+        self._record.outcome = "stop"
+        self._metrics.observe_encoded(self._record)
 
     def interrupted(self, worker: WorkerId, cause: Cause) -> None:
         record = self._record

@@ -8,7 +8,7 @@ from baton.frontend.history import Record
 
 class Stage(NamedTuple):
     name: str  # As its span is called.
-    where: Literal["frontend", "prefill", "decode"]
+    where: Literal["frontend", "prefill", "decode", "embed"]
     start_ms: float  # Since the request was received.
     duration_ms: float
 
@@ -19,6 +19,9 @@ def stages(record: Record) -> Iterator[Stage]:
     yield Stage("tokenize", "frontend", 0.0, tokenized_ms)
     yield Stage("route", "frontend", tokenized_ms, (routed_ms or end_ms) - tokenized_ms)
     if routed_ms is None:
+        return
+    if record.embed_worker:
+        yield Stage("encode", "embed", routed_ms, end_ms - routed_ms)
         return
     if record.first_token_ms is None:  # The workers' account comes with the first token.
         yield Stage("wait", "frontend", routed_ms, end_ms - routed_ms)

@@ -145,7 +145,7 @@ class Status(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """"prefill" or "decode" """
+    """"prefill", "decode" or "embed" """
     state: _builtins.str
     """"ready", "draining" or "stuck" """
     def __init__(
@@ -434,6 +434,7 @@ class Start(_message.Message):
     ROUTE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     WANTS_RECEIPT_FIELD_NUMBER: _builtins.int
+    INPUTS_FIELD_NUMBER: _builtins.int
     wants_receipt: _builtins.bool
     """An output with nothing in it, before any work is done."""
     @_builtins.property
@@ -444,6 +445,10 @@ class Start(_message.Message):
     def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The headers of W3C Trace Context."""
 
+    @_builtins.property
+    def inputs(self) -> Global___Inputs:
+        """For an embed worker, whose `request` has only an id."""
+
     def __init__(
         self,
         *,
@@ -451,14 +456,45 @@ class Start(_message.Message):
         route: Global___Route | None = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         wants_receipt: _builtins.bool = ...,
+        inputs: Global___Inputs | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "route", b"route"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "request", b"request", "route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "route", b"route", "trace", b"trace", "wants_receipt", b"wants_receipt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "request", b"request", "route", b"route", "trace", b"trace", "wants_receipt", b"wants_receipt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class Inputs(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    SECOND_FROM_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.bytes
+    """Of every input, end to end, as little-endian uint32."""
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def second_from(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where each input's second token type begins."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.bytes = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        second_from: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lengths", b"lengths", "second_from", b"second_from", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Inputs: _TypeAlias = Inputs  # noqa: Y015
 
 @_typing.final
 class Route(_message.Message):
@@ -680,10 +716,13 @@ class Output(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
+    VECTORS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     finish_reason: _builtins.str
     """"stop" or "length" """
     error: _builtins.str
+    vectors: _builtins.bytes
+    """A row for each input, as little-endian float32."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -701,10 +740,11 @@ class Output(_message.Message):
         error: _builtins.str | None = ...,
         prompt: Global___PromptReport | None = ...,
         scores: Global___Scores | None = ...,
+        vectors: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_finish_reason", b"_finish_reason", "error", b"error", "finish_reason", b"finish_reason", "prompt", b"prompt", "scores", b"scores"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_finish_reason", b"_finish_reason", "error", b"error", "finish_reason", b"finish_reason", "prompt", b"prompt", "request_id", b"request_id", "scores", b"scores", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_error", b"_error", "_finish_reason", b"_finish_reason", "error", b"error", "finish_reason", b"finish_reason", "prompt", b"prompt", "request_id", b"request_id", "scores", b"scores", "tokens", b"tokens", "vectors", b"vectors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__error: _TypeAlias = _typing.Literal["error"]  # noqa: Y015
     _WhichOneofArgType__error: _TypeAlias = _typing.Literal["_error", b"_error"]  # noqa: Y015

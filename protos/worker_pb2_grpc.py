@@ -259,6 +259,79 @@ class Decoder:
             _registered_method=True)
 
 
+class EncoderStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Encode = channel.stream_stream(
+                '/baton.v1.Encoder/Encode',
+                request_serializer=baton_dot_protos_dot_worker__pb2.Commands.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_worker__pb2.Outputs.FromString,
+                _registered_method=True)
+
+
+class EncoderServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Encode(self, request_iterator, context):
+        """As `Generate`, on an embed worker. A start has `inputs`, and its one output has `vectors`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EncoderServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Encode': grpc.stream_stream_rpc_method_handler(
+                    servicer.Encode,
+                    request_deserializer=baton_dot_protos_dot_worker__pb2.Commands.FromString,
+                    response_serializer=baton_dot_protos_dot_worker__pb2.Outputs.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.v1.Encoder', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('baton.v1.Encoder', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Encoder:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Encode(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/baton.v1.Encoder/Encode',
+            baton_dot_protos_dot_worker__pb2.Commands.SerializeToString,
+            baton_dot_protos_dot_worker__pb2.Outputs.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class LenderStub:
     """Missing associated documentation comment in .proto file."""
 

@@ -104,6 +104,31 @@ class DecoderServicer(metaclass=_abc_1.ABCMeta):
 
 def add_DecoderServicer_to_server(servicer: DecoderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
+class EncoderStub:
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> EncoderAsyncStub: ...
+    Encode: _grpc.StreamStreamMultiCallable[_worker_pb2.Commands, _worker_pb2.Outputs]
+    """As `Generate`, on an embed worker. A start has `inputs`, and its one output has `vectors`."""
+
+@_typing.type_check_only
+class EncoderAsyncStub(EncoderStub):
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Encode: _aio.StreamStreamMultiCallable[_worker_pb2.Commands, _worker_pb2.Outputs]  # type: ignore[assignment]
+    """As `Generate`, on an embed worker. A start has `inputs`, and its one output has `vectors`."""
+
+class EncoderServicer(metaclass=_abc_1.ABCMeta):
+    @_abc_1.abstractmethod
+    def Encode(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.Commands],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Outputs], _abc.AsyncIterator[_worker_pb2.Outputs]]:
+        """As `Generate`, on an embed worker. A start has `inputs`, and its one output has `vectors`."""
+
+def add_EncoderServicer_to_server(servicer: EncoderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
 class LenderStub:
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...

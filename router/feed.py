@@ -22,6 +22,9 @@ async def feed(router: Router, discovery: Discovery, bus: EventBus) -> None:
     async def follow(card: WorkerCard) -> None:
         told = None
         while roster.lists(card.id):
+            if card.role == "embed":  # Frontends choose among those themselves.
+                await asyncio.sleep(RETRY_S)
+                continue
             try:
                 await _relay(router, card, bus)
             except Unavailable as error:

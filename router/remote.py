@@ -16,7 +16,7 @@ from baton.router.plan import Candidate, Plan, Prompt
 from baton.router.routing import Routing
 from baton.runtime import rpc, tracing, wire
 from baton.runtime.blocks import NAME_BYTES, split_names
-from baton.runtime.cards import Fingerprint, Role
+from baton.runtime.cards import Fingerprint, KvRole, Role
 from baton.runtime.errors import Overloaded, RequestError, Unavailable
 from baton.runtime.settings import RouterSettings
 
@@ -69,7 +69,7 @@ class RouterService:
 def _makes_sense(prompt: pb.Prompt) -> bool:
     return (
         prompt.num_tokens > 0
-        and set(prompt.workers.values()) <= set(get_args(Role))
+        and set(prompt.workers.values()) <= set(get_args(KvRole))
         and all(n.fingerprint.block_size and not len(n.names) % NAME_BYTES for n in prompt.names)
     )
 

@@ -11,7 +11,9 @@ from typing import Literal
 PROTOCOL_VERSION = 1
 
 WorkerId = str
-Role = Literal["prefill", "decode"]
+Role = Literal["prefill", "decode", "embed"]
+KvRole = Literal["prefill", "decode"]  # Those that the router plans for, and that can be swapped.
+Task = Literal["generate", "embed", "rerank"]
 WorkerState = Literal["ready", "draining", "stuck"]
 
 
@@ -36,6 +38,17 @@ class Fingerprint:
 
 
 @dataclass(frozen=True, slots=True)
+class EncoderCard:
+    """What a frontend must know to write an encoder's inputs and read its outputs."""
+
+    task: Literal["embed", "rerank"]
+    dimensions: int
+    is_normalized: bool
+    lowercases: bool  # Before the tokenizer, whatever that does itself.
+    prompt: str  # It goes before each text, or each query.
+
+
+@dataclass(frozen=True, slots=True)
 class ModelCard:
     names: tuple[str, ...]  # What clients may call it. The first is the one that is listed.
     source: str  # The hub id or path that it was loaded from.
@@ -45,6 +58,15 @@ class ModelCard:
     tokenizer: str  # A digest.
     layout: str
     protocol: int = PROTOCOL_VERSION
+    encoder: EncoderCard | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.encoder.task if self.encoder else "generate"
+
+    def encodes_like(self, other: "ModelCard") -> bool:
+        """Vectors can be compared only if one model made them all."""
+        return (self.encoder, self.fingerprint) == (other.encoder, other.fingerprint)
 
     @property
     def pairing(self) -> dict[str, str]:
@@ -78,6 +100,11 @@ class Status:
     @property
     def decodes(self) -> bool:
         return self.role == "decode" and self.state == "ready"
+
+    @property
+    def answers(self) -> bool:
+        """Whether it takes requests from frontends."""
+        return self.role != "prefill" and self.state == "ready"
 
 
 @dataclass(frozen=True, slots=True)

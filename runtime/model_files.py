@@ -17,6 +17,7 @@ ModelFiles = ModelFolder | GgufModel
 _TEXT_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 _OLDER_TOKENIZER_FILES = "vocab.json", "merges.txt"
 # The first that a model has is taken. Each names one file, or an index and its shards.
@@ -82,7 +83,8 @@ class _Wanted:
             return parts
         texts = _TEXT_FILES + _OLDER_TOKENIZER_FILES * ("tokenizer.json" not in names)
         weights = _weight_files(self.name, names) if self.weights else []
-        return [name for name in texts if name in names] + weights
+        pooling = [name for name in names if fnmatchcase(name, "*Pooling/config.json")]
+        return [name for name in texts if name in names] + pooling + weights
 
     def _gguf_parts(self, names: Sequence[str]) -> list[str]:
         """Empty for a model in Hugging Face's format."""

@@ -20,7 +20,8 @@ class Section:
     commands: tuple[str, ...]
 
 
-_WORKERS = ("prefill-worker", "decode-worker")
+_KV_WORKERS = ("prefill-worker", "decode-worker")
+_WORKERS = (*_KV_WORKERS, "embed-worker")
 _SERVICES = ("serve", "frontend", "router", *_WORKERS)
 _OPERATING = ("status", "drain", "role")
 FILE = Section("Config file", (*_SERVICES, "replay", "doctor"))
@@ -29,9 +30,10 @@ CLUSTER = Section("Local cluster", ("serve", "doctor"))
 HTTP = Section("Frontend", ("serve", "frontend", "doctor"))
 ROUTER = Section("Router", ("serve", "frontend", "router", "replay", "doctor"))
 ADMISSION = Section("Admission", ("serve", "frontend", "router", "doctor"))
-EVENTS = Section("KV events", (*_SERVICES, "replay", "doctor"))
-ENGINE = Section("Engine", ("serve", "run", *_WORKERS, "doctor"))
-TIERS = Section("KV tiers", ("serve", "run", *_WORKERS, "doctor"))
+EVENTS = Section("KV events", ("serve", "frontend", "router", *_KV_WORKERS, "replay", "doctor"))
+ENGINE = Section("Engine", ("serve", "run", *_KV_WORKERS, "doctor"))
+SIZE = Section("Threads and context", ("serve", "run", *_WORKERS, "doctor"))
+TIERS = Section("KV tiers", ("serve", "run", *_KV_WORKERS, "doctor"))
 RPC = Section("gRPC", ("router", *_WORKERS))
 WORKER = Section("Worker address", _WORKERS)
 PROCESS = Section("Process", (*_SERVICES, "doctor"))
@@ -209,6 +211,11 @@ class Settings(_Table):
 
     prefill: Annotated[int, Field(ge=0, le=256), Doc(CLUSTER, "Prefill workers to start.")] = 1
     decode: Annotated[int, Field(ge=1, le=256), Doc(CLUSTER, "Decode workers to start.")] = 1
+    embedding_model: Annotated[
+        tuple[Text, ...],
+        BeforeValidator(_listed),
+        Doc(CLUSTER, "An embedding model or a reranker to serve as well; repeatable."),
+    ] = ()
 
     http_port: Annotated[
         Port, Doc(HTTP, "The API's port; 0 takes a free one.", aliases=("--port",))
@@ -316,11 +323,11 @@ class Settings(_Table):
     ] = "none"
     threads: Annotated[
         Annotated[int, Field(ge=1, le=1024)] | None,
-        Doc(ENGINE, "Per worker. Unset: every core, shared out under `baton serve`."),
+        Doc(SIZE, "Per worker. Unset: every core, shared out under `baton serve`."),
     ] = None
     max_model_len: Annotated[
         Count | None,
-        Doc(ENGINE, "Prompt plus output. Unset: the model's limit, or the pool if that is less."),
+        Doc(SIZE, "Prompt plus output. Unset: the model's limit, or the pool if that is less."),
     ] = None
     max_num_seqs: Annotated[Count, Doc(ENGINE, "Requests that a worker runs at once.")] = 64
     max_num_batched_tokens: Annotated[

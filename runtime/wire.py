@@ -125,6 +125,7 @@ def output_to_wire(output: Output) -> pb.Output:
         error=output.error,
         prompt=pb.PromptReport(**_values(output.prompt)) if output.prompt else None,
         scores=_scores_to_wire(output.scores) if output.scores else None,
+        vectors=output.vectors,
     )
 
 
@@ -136,6 +137,7 @@ def output_from_wire(output: pb.Output) -> Output:
         output.error if output.HasField("error") else None,
         record(PromptReport, output.prompt) if output.HasField("prompt") else None,
         _scores_from_wire(output.scores) if output.HasField("scores") else None,
+        output.vectors or None,
     )
 
 

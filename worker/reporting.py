@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from baton.engine.protocol import Engine
+from baton.engine.protocol import Reported
 from baton.runtime.events import Load, Report
 from baton.runtime.timing import now_ms
 from baton.worker.tier import Tier
@@ -19,7 +19,7 @@ _BACKLOG = 256
 
 
 class Reporter:
-    def __init__(self, engine: Engine, tiers: Sequence[Tier], sends_kv_events: bool) -> None:
+    def __init__(self, engine: Reported, tiers: Sequence[Tier], sends_kv_events: bool) -> None:
         self._engine, self._tiers, self._sends_kv_events = engine, tiers, sends_kv_events
         self._number = 0
         self._arrivals: list[str] = []

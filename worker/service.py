@@ -8,7 +8,7 @@ import grpc
 
 from baton.protos import worker_pb2 as pb
 from baton.runtime import rpc, wire
-from baton.runtime.cards import Role, WorkerId
+from baton.runtime.cards import KvRole, WorkerId
 from baton.runtime.drain import Drain
 from baton.runtime.text_files import TextFiles
 from baton.worker.reporting import Reporter
@@ -38,8 +38,10 @@ class WorkerService:
         if wish.HasField("drain"):
             self.standing.begin_draining()
             self.drain.begun.set()
-        elif wish.role in get_args(Role):
-            self.standing.change_role(cast(Role, wish.role))
+        elif self.standing.status.role == "embed":
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "an embed worker keeps its role")
+        elif wish.role in get_args(KvRole):
+            self.standing.change_role(cast(KvRole, wish.role))
         else:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "there is no such role")
         return wire.status_to_wire(self.standing.status)

@@ -63,9 +63,16 @@ def _check_transfer(settings: Settings) -> Iterator[Finding]:
     return judge_transfer(settings, ucx, gather_fabric())
 
 
-def _check_model(settings: Settings) -> list[Finding]:
-    model = settings.model or DEFAULT_MODEL
-    findings = run_apart(partial(_examine_model, settings, model))
+def _check_model(settings: Settings) -> Iterator[Finding]:
+    yield from _check_apart(_examine_model, settings, settings.model or DEFAULT_MODEL)
+    for model in settings.embedding_model:
+        yield from _check_apart(_examine_embedding_model, settings, model)
+
+
+def _check_apart(
+    check: Callable[[Settings, str], list[Finding]], settings: Settings, model: str
+) -> list[Finding]:
+    findings = run_apart(partial(check, settings, model))
     if isinstance(findings, Broken):
         message = f"cannot examine {model} ({findings.reason})"
         return [Finding("failure", "model", message, "check its path and files, and the network")]
@@ -76,3 +83,10 @@ def _examine_model(settings: Settings, model: str) -> list[Finding]:
     from baton.doctor.model import examine_model
 
     return examine_model(settings, model)
+
+
+def _examine_embedding_model(settings: Settings, model: str) -> list[Finding]:
+    from baton.cluster import embedding_settings
+    from baton.doctor.model import judge_encoder
+
+    return [judge_encoder(embedding_settings(settings, model))]

@@ -4,11 +4,14 @@ import errno
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 import psutil
 
 from baton.cluster import share_memory
 from baton.doctor.finding import Finding, counted, from_refusal, size
+from baton.engine.encoders.loading import examine_encoder
+from baton.engine.encoders.recipe import is_encoder
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.loading import quantization_of
 from baton.engine.models.families import read_architecture
@@ -45,6 +48,8 @@ class Room:
 def examine_model(settings: Settings, model: str) -> list[Finding]:
     try:
         files = find_model(model, settings.revision, weights=False)
+        if is_encoder(files):
+            return [judge_encoder(settings)]
         architecture = read_architecture(files)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
         weight_bytes, download_bytes = _weigh(settings, model, files, architecture)
@@ -62,6 +67,21 @@ def examine_model(settings: Settings, model: str) -> list[Finding]:
     available_bytes = psutil.virtual_memory().available
     room = Room(machine.memory_bytes(), available_bytes, shutil.disk_usage(files.path).free)
     return [*findings, *judge_fit(settings, needs, room)]
+
+
+def judge_encoder(settings: Settings) -> Finding:
+    try:
+        recipe, _ = examine_encoder(settings)
+    except SetupError as error:
+        return from_refusal("model", error, otherwise="mend that file, or fetch it again")
+    if not find_spec("torch"):
+        return Finding("failure", "model", f"{settings.model} needs torch", "pip install torch")
+    kind = "a reranker" if recipe.card.task == "rerank" else "an embedding model"
+    message = (
+        f"{settings.model} is supported, as {kind} for up to {recipe.max_tokens:,} tokens, "
+        f"with {size(4 * recipe.shape.num_weights)} of weights"
+    )
+    return Finding("ok", "model", message)
 
 
 def _is_hub_unreachable(error: SetupError) -> bool:

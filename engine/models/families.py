@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from baton.engine.encoders.recipe import refuse_encoder
 from baton.engine.formats.checkpoint import read_scheme
 from baton.engine.models.family import Architecture
 from baton.engine.models.gguf import gguf_architecture
@@ -27,6 +28,7 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
 
 
 def read_architecture(model: ModelFiles) -> Architecture:
+    refuse_encoder(model)
     architecture = gguf_architecture(model) if isinstance(model, GgufModel) else _of_folder(model)
     spec, source = architecture.spec, model.path
     if spec.num_heads % spec.num_kv_heads:

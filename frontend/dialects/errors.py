@@ -42,7 +42,8 @@ class Refusal(HTTPException):
 _STATUSES: dict[type[RequestError], int] = {ModelNotFound: 404, Conflict: 409}
 
 _WRONG_BASE = re.compile(
-    r"(?:(?:/v1){2,})?(/(?:chat/completions|completions|responses|models|messages(?:/count_tokens)?))"
+    r"(?:(?:/v1){2,})?(/(?:chat/completions|completions|responses|models|embeddings|rerank"
+    r"|messages(?:/count_tokens)?))"
 )
 
 _ANTHROPIC_KINDS = {

@@ -11,8 +11,10 @@ from starlette.types import ASGIApp
 from baton.frontend.console.routes import add_console
 from baton.frontend.dialects import errors
 from baton.frontend.dispatch import Dispatcher
+from baton.frontend.encoding import EncodingDispatcher
 from baton.frontend.health import Health
 from baton.frontend.http.admin_routes import admin_routes
+from baton.frontend.http.encoding_routes import encoding_routes
 from baton.frontend.http.gate import PROBES, Gate
 from baton.frontend.http.generation_routes import generation_routes
 from baton.frontend.http.intake import RequestScopes
@@ -34,6 +36,8 @@ def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer:
     )
     lanes = Lanes()
     app.include_router(generation_routes(dispatcher, lanes))
+    encoding = EncodingDispatcher(dispatcher.catalog, dispatcher.monitor, settings)
+    app.include_router(encoding_routes(encoding, lanes))
     app.include_router(model_routes(dispatcher.catalog, lanes))
     app.include_router(probe_routes(health, dispatcher.monitor.metrics))
     app.include_router(admin_routes(health, dispatcher, lanes, settings))

@@ -14,6 +14,7 @@ from baton.frontend.dialects.openai_bodies import ChatFields
 from baton.frontend.http.intake import JsonRoute
 from baton.frontend.text.ask import Chat
 from baton.frontend.text.lanes import Lanes, size_of
+from baton.runtime.cards import Task
 from baton.runtime.errors import RequestError
 
 # Clients count tokens to find out how much to cut, so the context cannot be the limit here.
@@ -26,6 +27,7 @@ class ModelEntry(BaseModel):
     created: int
     owned_by: str = "baton"
     max_model_len: int | None
+    task: Task | None
 
 
 class ModelList(BaseModel):
@@ -92,12 +94,14 @@ def model_routes(catalog: Catalog, lanes: Lanes) -> APIRouter:
 
     @routes.get("/v1/models", tags=["OpenAI"])
     async def list_models() -> ModelList:
-        ready_first = sorted(catalog.current(), key=lambda model: not model.is_ready)
+        ready_first = sorted(
+            catalog.current(), key=lambda m: (not m.is_ready, m.task != "generate")
+        )
         return ModelList(data=[_entry(model) for model in ready_first])
 
     @routes.get("/v1/models/{name:path}", tags=["OpenAI"])
     async def retrieve_model(name: str) -> ModelEntry:
-        return _entry(catalog.find(name))
+        return _entry(catalog.find(name, task=None))
 
     @routes.post("/v1/messages/count_tokens", tags=["Anthropic"])
     async def count_tokens(body: CountBody) -> TokenCount:
@@ -107,7 +111,7 @@ def model_routes(catalog: Catalog, lanes: Lanes) -> APIRouter:
     @routes.post("/tokenize", tags=["Tokens"])
     async def tokenize(body: TokenizeBody) -> Tokens:
         """A text, or a conversation as its template writes it."""
-        model = catalog.find(body.model)
+        model = catalog.find(body.model, task=None)
         limit = model.limits().max_model_len
         prompt = body.to_chat() if isinstance(body, ChatToTokenize) else body.prompt
         tokens = list(await encode(model, prompt, body.add_special_tokens))
@@ -116,7 +120,7 @@ def model_routes(catalog: Catalog, lanes: Lanes) -> APIRouter:
     @routes.post("/detokenize", tags=["Tokens"])
     async def detokenize(body: DetokenizeBody) -> Detokenized:
         """Special tokens are written out."""
-        model, tokens = catalog.find(body.model), body.tokens
+        model, tokens = catalog.find(body.model, task=None), body.tokens
         size = model.limits().vocab_size
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise RequestError(f"this model's token ids are 0 to {size - 1}", "tokens")
@@ -127,4 +131,6 @@ def model_routes(catalog: Catalog, lanes: Lanes) -> APIRouter:
 
 def _entry(model: ServedModel) -> ModelEntry:
     limit = model.limits().max_model_len if model.is_ready else None
-    return ModelEntry(id=model.names[0], created=model.created, max_model_len=limit)
+    return ModelEntry(
+        id=model.names[0], created=model.created, max_model_len=limit, task=model.task
+    )

@@ -11,13 +11,13 @@ from baton.frontend.http.intake import JsonRoute
 from baton.frontend.http.router_routes import Json
 from baton.frontend.membership import Member
 from baton.protos import worker_pb2 as pb
-from baton.runtime.cards import Role
+from baton.runtime.cards import KvRole
 from baton.runtime.errors import Conflict
 from baton.runtime.timing import Profile
 
 
 class RoleChange(BaseModel):
-    role: Role
+    role: KvRole
 
 
 def worker_routes(health: Health) -> APIRouter:
@@ -55,6 +55,8 @@ def worker_routes(health: Health) -> APIRouter:
         """It keeps its weights and its cache. Replies in progress move with their KV."""
         async with one_at_a_time:
             member = find(id)
+            if member.card.role == "embed":
+                raise Conflict(f"{id} is an embed worker, and its model fits no other role")
             if member.state != "ready":
                 raise Conflict(f"worker {id} is {member.state}, so its role cannot change")
             if change.role != "decode" and _is_last_decoder(health, member):
@@ -90,7 +92,7 @@ def _describe(member: Member) -> Json:
         "engine": card.engine,
         "kernels": card.kernels,
         "instruction_set": card.instruction_set,
-        "transport": card.transports[0],
+        "transport": next(iter(card.transports), None),
         "max_model_len": card.model.max_model_len,
         "pairing": card.model.pairing,
         "timing": member.timing and asdict(member.timing),

@@ -22,7 +22,7 @@ class Codec:
     def __init__(self, files: TextFiles) -> None:
         self.eos_token_ids = files.eos_token_ids
         self.tokenizer_digest = files.tokenizer_digest
-        self._tokenizer = tokenizer = files.tokenizer
+        self.tokenizer = tokenizer = files.tokenizer
         source = files.chat_template
         self._template = ChatTemplate(source, files.special_tokens) if source else None
         self._longest_token = max(map(len, tokenizer.get_vocab()))
@@ -56,7 +56,7 @@ class Codec:
         """Of special tokens, only those in `shown` become text. None is all of them."""
         skipped = frozenset[int]() if shown is None else self._spelling.special_ids
         if shown:
-            skipped = skipped.difference(map(self._tokenizer.token_to_id, shown))
+            skipped = skipped.difference(map(self.tokenizer.token_to_id, shown))
         return Detokenizer(self._spelling, continues_prompt, skipped)
 
     def speller(self) -> Callable[[int], bytes]:
@@ -103,7 +103,7 @@ class Codec:
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this lets go of the GIL.
-        (encoding,) = self._tokenizer.encode_batch_fast(
+        (encoding,) = self.tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )
         return list(encoding.ids)

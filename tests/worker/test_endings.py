@@ -4,12 +4,12 @@ import asyncio
 from dataclasses import replace
 from itertools import permutations
 
-from baton.decode_worker import service
 from baton.engine.mock import MockBackend
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import DecoderStub
 from baton.runtime import rpc, wire
 from baton.runtime.requests import UNPLANNED
+from baton.worker import sessions
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
     ask,
@@ -27,7 +27,7 @@ JOB = request(random_prompt(40), max_tokens=30)
 
 
 async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(service, "_LONGEST_PAUSE_S", 0.001)
+    monkeypatch.setattr(sessions, "_LONGEST_PAUSE_S", 0.001)
     right = await undisturbed(tiny_model, JOB)
 
     def is_over():

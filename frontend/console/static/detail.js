@@ -45,7 +45,7 @@ function describe(request) {
   const isRefused = request.outcome === "refused";
   const summary = dotted(
     request.model,
-    error && !request.plan && "Reached no worker",
+    error && !request.decode_worker && "Reached no worker",
     attempts > 1 && plural(attempts, "attempt"),
   );
   return [

@@ -64,7 +64,7 @@ async function refreshPolicy() {
 // Apart too: chatting needs no admin key.
 async function refreshModels() {
   const models = await get("v1/models").catch(() => null);
-  if (models) chat.offer(models.data);
+  if (models) chat.offer(models.data.filter(({ task }) => !task || task === "generate"));
 }
 
 const refreshNow = poll(INTERVAL_MS, refresh);

@@ -30,6 +30,9 @@ export function showPools(workers) {
 }
 
 function model(name, workers) {
+  if (workers.every((worker) => worker.role === "embed")) {
+    return html("div.model", { "data-key": name }, html("h3", name), pool("embed", workers));
+  }
   const roles = new Set([...Object.keys(VACANT), ...workers.map((worker) => worker.role)]);
   const inRole = (role) => workers.filter((worker) => worker.role === role);
   const [prefill, ...others] = [...roles].map((role) => pool(role, inRole(role)));
@@ -50,7 +53,7 @@ function pool(role, workers) {
     { "data-role": role },
     html("h4", role, html("span.muted", plural(numListed, "worker"))),
     workers.length > 0 && html("ul", workers.map(card)),
-    !numListed && html("p.vacant", VACANT[role]),
+    !numListed && html("p.vacant", VACANT[role] ?? VACANT.decode),
   );
 }
 
@@ -64,7 +67,7 @@ function card(worker) {
     html("p.build", dotted(worker.address, worker.kernels, worker.transport)),
     REMARKS[worker.state]?.(worker),
     worker.problem && html("p.bad", worker.problem),
-    reports(worker) && [html("p.load", load), blocks(worker.blocks)],
+    reports(worker) && [html("p.load", load), worker.blocks.total > 0 && blocks(worker.blocks)],
   );
 }
 

@@ -1,0 +1,84 @@
+"""The parts of an embed worker's process, put together."""
+
+import logging
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+
+from baton.connections import advertised_host, open_discovery, open_tracer, publishing, worker_trust
+from baton.embed_worker.service import EncoderService
+from baton.engine.encoders.loading import LoadedEncoder, load_encoder
+from baton.lifeline import Lifeline
+from baton.protos import worker_pb2_grpc as stubs
+from baton.runtime import rpc
+from baton.runtime.cards import WorkerCard, new_worker_id
+from baton.runtime.drain import Drain
+from baton.runtime.network import join_address
+from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
+from baton.runtime.trust import Trust
+from baton.worker.reachability import require_reachable
+from baton.worker.reporting import Reporter
+from baton.worker.service import WorkerService
+from baton.worker.sessions import Sessions
+from baton.worker.standing import Standing
+
+log = logging.getLogger(__name__)
+
+
+def prepare_embed_worker(
+    settings: Settings, drain: Drain | None = None, lifeline: Lifeline | None = None
+) -> AbstractAsyncContextManager[WorkerCard]:
+    """Blocks while it loads the model. The result serves."""
+    trust, loaded = worker_trust(settings), load_encoder(settings)
+    return _serve(settings, trust, loaded, drain or Drain(), lifeline or Lifeline(None))
+
+
+@asynccontextmanager
+async def _serve(
+    settings: Settings, trust: Trust, loaded: LoadedEncoder, drain: Drain, lifeline: Lifeline
+) -> AsyncIterator[WorkerCard]:
+    engine, host, id_ = loaded.engine, advertised_host(settings), new_worker_id()
+    standing, reporter = Standing(id_, "embed"), Reporter(engine, (), sends_kv_events=False)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        sessions = Sessions(id_, standing, stack.enter_context(open_tracer("embed-worker")))
+        discovery = await enter(open_discovery(settings))
+        server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
+        card = WorkerCard(
+            id=id_,
+            role="embed",
+            address=join_address(host, port),
+            host=host,
+            pid=os.getpid(),
+            model=loaded.card,
+            engine="builtin",
+            kernels="torch",
+            instruction_set=None,
+            transports=(),
+            num_blocks=0,
+            sends_kv_events=False,
+        )
+        common = WorkerService(id_, loaded.text_files, reporter, standing, drain)
+        encoder = EncoderService(engine, sessions)
+        # The stubs' types do not know of methods that stream through their context.
+        stubs.add_WorkerServicer_to_server(common, server)  # type: ignore[arg-type]
+        stubs.add_EncoderServicer_to_server(encoder, server)  # type: ignore[arg-type]
+
+        async def finish() -> None:
+            standing.begin_draining()
+            await sessions.dismissed()
+
+        watchers = engine.stepper.watch(standing.note_stuck), standing.require_recovery()
+        draining = drain.carry_out(finish, settings.drain_timeout)
+        await enter(in_background(engine.run(), reporter.run(), *watchers, draining))
+        await enter(rpc.running(server, id_))
+        await require_reachable(card.peer, trust)
+        await enter(publishing(settings, id_, reporter))
+        await enter(discovery.register(card))
+        lifeline.report_role(id_, "embed")
+        log.info(
+            "%s serves %s at %s, for inputs of up to %d tokens",
+            *(id_, card.model.names[0], card.address, card.model.max_model_len),
+        )
+        yield card

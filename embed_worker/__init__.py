@@ -1,0 +1,1 @@
+"""The embed role: encoding batches of inputs for frontends."""

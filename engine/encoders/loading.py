@@ -1,0 +1,63 @@
+"""From settings to an encoder that is ready to run."""
+
+from dataclasses import dataclass
+
+from baton.engine.encoders.engine import EncoderEngine
+from baton.engine.encoders.recipe import Recipe, read_recipe
+from baton.runtime import machine
+from baton.runtime.cards import Fingerprint, ModelCard
+from baton.runtime.errors import ModelError, SettingsError, SetupError, one_line
+from baton.runtime.model_files import default_names, find_model
+from baton.runtime.settings import Settings
+from baton.runtime.text_files import TextFiles, load_text_files
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedEncoder:
+    engine: EncoderEngine
+    card: ModelCard
+    text_files: TextFiles
+
+
+def examine_encoder(settings: Settings) -> tuple[Recipe, TextFiles]:
+    """Raises whatever can be refused without the weights."""
+    if settings.model is None:
+        raise SettingsError("a worker needs a model; give --model a hub id or a path")
+    files = find_model(settings.model, settings.revision, weights=False)
+    recipe = read_recipe(files, settings.max_model_len)
+    needed_bytes, memory_bytes = 4 * recipe.shape.num_weights, machine.memory_bytes()
+    if needed_bytes > memory_bytes:
+        raise ModelError(
+            f"the weights take {needed_bytes / 1e9:,.1f} GB in float32, and this machine has "
+            f"{memory_bytes / 1e9:,.1f} GB; choose a smaller model"
+        )
+    return recipe, load_text_files(files, tokenizer=settings.tokenizer)
+
+
+def load_encoder(settings: Settings) -> LoadedEncoder:
+    """Blocks until the weights are in memory."""
+    recipe, text_files = examine_encoder(settings)
+    assert settings.model
+    try:  # Importing torch takes seconds.
+        from baton.engine.encoders.bert import Bert
+        from baton.engine.encoders.weights import Weights
+    except (ImportError, OSError) as error:
+        raise SetupError(
+            f"an embed worker needs torch, which does not load ({one_line(error)}); "
+            "run `pip install torch`"
+        ) from error
+    weights = Weights(find_model(settings.model, settings.revision, weights=True).path)
+    model = Bert(recipe, weights, settings.threads or machine.count_cores())
+    # Workers that share a name must give the same vectors, and the pooling decides those too.
+    digest = "/".join([weights.digest(), *recipe.pooling, recipe.activation])
+    card = ModelCard(
+        names=settings.served_model_name or default_names(settings.model),
+        source=settings.model,
+        max_model_len=recipe.max_tokens,
+        vocab_size=recipe.shape.vocab_size,
+        fingerprint=Fingerprint(digest, "float32", rope="none", kv_dtype="none", block_size=1),
+        tokenizer=text_files.tokenizer_digest,
+        layout="none",
+        encoder=recipe.card,
+    )
+    return LoadedEncoder(EncoderEngine(model, recipe), card, text_files)

@@ -1,0 +1,79 @@
+"""`/v1/embeddings` and `/v1/rerank`."""
+
+from fastapi import APIRouter, Request, Response
+from pydantic_core import to_json
+
+from baton.frontend.dialects.embeddings import (
+    EmbeddingBody,
+    EmbeddingList,
+    EncoderBody,
+    Ranking,
+    RerankBody,
+)
+from baton.frontend.encoding import EncodingDispatcher
+from baton.frontend.history import Record
+from baton.frontend.http.intake import JsonRoute
+from baton.frontend.text.inputs import InputWriter
+from baton.frontend.text.lanes import Lanes
+from baton.runtime import tracing
+from baton.runtime.cards import Task
+from baton.runtime.encoding import Input
+from baton.runtime.tasks import race
+
+
+def encoding_routes(dispatcher: EncodingDispatcher, lanes: Lanes) -> APIRouter:
+    routes = APIRouter(prefix="/v1", route_class=JsonRoute)
+
+    async def answer(task: Task, operation: str, body: EncoderBody, record: Record) -> bytes:
+        def tokenize() -> list[Input]:
+            assert encoder
+            writer = InputWriter(model.codec.tokenizer, card, body.truncate_prompt_tokens)
+            return body.to_inputs(writer, encoder)
+
+        def write() -> bytes:
+            assert encoder
+            usage = dict.fromkeys(("prompt_tokens", "total_tokens"), record.prompt_tokens)
+            head = {"id": f"{task}-{record.id}", "model": body.model or record.model}
+            return to_json(head | body.results(vectors, encoder) | {"usage": usage})
+
+        span = tracing.current().span
+        with dispatcher.monitor.receiving(record):
+            model = dispatcher.catalog.find(body.model, task)
+            record.model, card = model.names[0], model.limits()
+            encoder = card.encoder
+            span.update_name(f"{operation} {record.model}")
+            with tracing.span("tokenize"):
+                inputs = await lanes.run(body.size(), tokenize)
+        described = {"gen_ai.operation.name": operation, "gen_ai.request.model": record.model}
+        tracing.annotate(span, described)
+        vectors = await dispatcher.run(model, card, inputs, record)
+        span.set_attribute("gen_ai.usage.input_tokens", record.prompt_tokens)
+        return await lanes.run(vectors.size, write)
+
+    async def reply(task: Task, operation: str, body: EncoderBody, http: Request) -> Response:
+        """Stops as soon as the client leaves. Until then, the body keeps its room."""
+        response = Response(status_code=499)  # As nginx has it. Nobody is there to read it.
+
+        async def work() -> None:
+            nonlocal response
+            content = await answer(task, operation, body, Record(http.scope["request_id"]))
+            response = Response(content, media_type="application/json")
+
+        async def client_left() -> None:
+            while (await http.receive())["type"] != "http.disconnect":
+                pass
+
+        await race(work(), client_left())
+        return response
+
+    @routes.post("/embeddings", tags=["OpenAI"], responses={200: {"model": EmbeddingList}})
+    async def create_embeddings(body: EmbeddingBody, http: Request) -> Response:
+        """A vector for each input."""
+        return await reply("embed", "embeddings", body, http)
+
+    @routes.post("/rerank", tags=["Reranking"], responses={200: {"model": Ranking}})
+    async def rerank(body: RerankBody, http: Request) -> Response:
+        """Score each document against a query, with a cross-encoder."""
+        return await reply("rerank", "rerank", body, http)
+
+    return routes

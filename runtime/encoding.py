@@ -1,0 +1,41 @@
+"""What an encoder takes and gives, inside a process and on the wire."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from baton.protos import worker_pb2 as pb
+
+Vectors = NDArray[np.float32]  # A row for each input. A reranker's has one number.
+
+
+class Input(NamedTuple):
+    """A text, or a pair of them, with its special tokens."""
+
+    tokens: NDArray[np.uint32]
+    second_from: int  # Tokens from here on have the second token type.
+
+
+def inputs_to_wire(inputs: Sequence[Input]) -> pb.Inputs:
+    return pb.Inputs(
+        tokens=np.concatenate([each.tokens for each in inputs], dtype="<u4").tobytes(),
+        lengths=[len(each.tokens) for each in inputs],
+        second_from=[each.second_from for each in inputs],
+    )
+
+
+def inputs_from_wire(message: pb.Inputs) -> list[Input]:
+    tokens = np.frombuffer(message.tokens, "<u4")
+    places = zip(accumulate(message.lengths), message.lengths, message.second_from, strict=True)
+    return [Input(tokens[end - length : end], second) for end, length, second in places]
+
+
+def vectors_to_wire(vectors: Vectors) -> bytes:
+    return vectors.astype("<f4", copy=False).tobytes()
+
+
+def vectors_from_wire(content: bytes, num_inputs: int) -> Vectors:
+    return np.frombuffer(content, "<f4").reshape(num_inputs, -1)

@@ -1,0 +1,161 @@
+"""Encoders against sentence-transformers, from text to numbers, and their batching."""
+
+import asyncio
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from baton.engine.encoders.batcher import Batcher, Ticket
+from baton.engine.encoders.loading import load_encoder
+from baton.engine.loading import load_engine
+from baton.frontend.text.inputs import InputWriter
+from baton.runtime.encoding import Input
+from baton.runtime.errors import ModelError, SettingsError
+from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
+from support.encoders import TEXTS, modules, save_encoder, write_files
+from support.waiting import until
+
+LONG = "the race goes on and on " * 10
+RECIPES = {
+    "no files": {},
+    "older cls": modules("Pooling", "Normalize", pooling_mode_cls_token=True),
+    "older, two": modules("Pooling", pooling_mode_mean_tokens=True, pooling_mode_max_tokens=True),
+    "newer": modules("Pooling", "Normalize", pooling_mode="weightedmean"),
+    "newer, two": modules("Pooling", pooling_mode=["lasttoken", "mean_sqrt_len_tokens"]),
+    "text": modules("Pooling")
+    | {
+        "sentence_bert_config.json": {"max_seq_length": 9, "do_lower_case": True},
+        "config_sentence_transformers.json": {"prompts": {"q": "a "}, "default_prompt_name": "q"},
+    },
+}
+
+
+def load(folder, **settings):
+    return load_encoder(Settings(model=str(folder), threads=1, **settings))
+
+
+async def encode(folder, write):
+    loaded = load(folder)
+    async with in_background(loaded.engine.run()):
+        writer = InputWriter(loaded.text_files.tokenizer, loaded.card, truncate_to=-1)
+        return await loaded.engine.encode(write(writer))
+
+
+async def assert_embeds_alike(folder):
+    texts = [*TEXTS, LONG, "a <pad> pause"]
+    actual = await encode(folder, lambda writer: writer.texts(texts))
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta", "roberta"])
+@pytest.mark.parametrize("recipe", RECIPES)
+async def test_embeddings_follow_the_models_files(tmp_path, family, recipe):
+    await assert_embeds_alike(save_encoder(tmp_path, family, files=RECIPES[recipe]))
+
+
+async def test_a_model_that_sentence_transformers_saved_itself_is_read(tmp_path):
+    folder = save_encoder(tmp_path / "old", files=RECIPES["older cls"], hidden_act="gelu_new")
+    model = SentenceTransformer(str(folder), device="cpu", truncate_dim=7)
+    model.max_seq_length = 11
+    model.save(str(tmp_path / "new"), create_model_card=False)
+    await assert_embeds_alike(tmp_path / "new")
+
+
+async def test_a_pickled_checkpoint_with_the_first_berts_names_is_read(tmp_path):
+    expected = await encode(save_encoder(tmp_path), lambda writer: writer.texts(TEXTS))
+    renamed = {
+        f"bert.{name}".replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): value
+        for name, value in load_file(tmp_path / "model.safetensors").items()
+    }
+    torch.save(renamed, tmp_path / "pytorch_model.bin")
+    (tmp_path / "model.safetensors").unlink()
+    assert (await encode(tmp_path, lambda writer: writer.texts(TEXTS)) == expected).all()
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+@pytest.mark.parametrize("source", ["none", "older", "newer", "saved"])
+async def test_scores_follow_the_models_activation_and_cut_pairs_alike(tmp_path, family, source):
+    changes = {
+        "older": {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"},
+        "newer": {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Tanh"}},
+    }
+    folder = save_encoder(tmp_path / "first", family, reranks=True, **changes.get(source, {}))
+    if source == "saved":
+        model = CrossEncoder(str(folder), device="cpu", activation_fn=torch.nn.Identity())
+        model.save(str(folder := tmp_path / "saved"), create_model_card=False)
+    oracle, documents = CrossEncoder(str(folder), device="cpu"), [*TEXTS[:4], LONG[:100], LONG]
+    for query in "the race", LONG[:110], LONG[:100]:
+        actual = await encode(folder, lambda writer, query=query: writer.pairs(query, documents))
+        expected = oracle.predict([(query, document) for document in documents])
+        np.testing.assert_allclose(actual[:, 0], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("files", "config", "problem"),
+    [
+        (modules("Pooling", "Dense"), {}, "sentence_transformers.models.Dense"),
+        (modules("Pooling", pooling_mode="median"), {}, "median"),
+        ({"modules.json": {}}, {}, "modules.json must be"),
+        ({}, {"position_embedding_type": "relative_key"}, "relative_key"),
+        ({}, {"model_type": "modernbert"}, "bert or xlm-roberta or roberta, not modernbert"),
+        ({}, {"intermediate_size": 51}, r"\[50, 24\].*\[51, 24\]"),
+        ({}, {"num_hidden_layers": 3}, "lack encoder.layer.2"),
+        ({}, {"vocab_size": 2**29, "hidden_size": 3 << 20}, "GB in float32"),
+        ({}, {"architectures": ["BertForSequenceClassification"], "id2label": None}, "2 labels"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(tmp_path, files, config, problem):
+    own = json.loads((save_encoder(tmp_path) / "config.json").read_text())
+    write_files(tmp_path, files | {"config.json": own | config})
+    with pytest.raises(ModelError, match=problem):
+        load(tmp_path)
+
+
+def test_each_kind_of_worker_says_what_runs_the_other_kind_of_model(tmp_path, tiny_model):
+    with pytest.raises(ModelError, match="baton embed-worker"):
+        load_engine(Settings(model=str(save_encoder(tmp_path))), lambda _: None)
+    with pytest.raises(ModelError, match="baton decode-worker"):
+        load(tiny_model)
+    with pytest.raises(SettingsError, match="takes 40"):
+        load(tmp_path, max_model_len=41)
+
+
+def inputs(*lengths):
+    return [Input(np.full(length, 5, np.uint32), length) for length in lengths]
+
+
+def test_requests_share_steps_within_the_budget_and_a_small_one_goes_at_once():
+    batcher, large, small = (
+        Batcher(step_tokens=30),
+        Ticket(inputs(*[10] * 9, 99)),
+        Ticket(inputs(5)),
+    )
+    batcher.add(large)
+    steps = [batcher.take()]
+    batcher.add(small)
+    while batcher:
+        steps.append(batcher.take())
+    assert {ticket for ticket, _ in steps[1]} == {large, small}
+    assert sorted(i for step in steps for ticket, i in step if ticket is large) == [*range(10)]
+    assert steps[-1] == [(large, 9)]
+    assert all(sum(len(t.inputs[i].tokens) for t, i in step) <= 30 for step in steps[:-1])
+
+
+async def test_a_cancelled_request_is_dropped_and_the_others_are_unchanged(tmp_path):
+    engine = load(save_encoder(tmp_path)).engine
+    async with in_background(engine.run()):
+        alone = await engine.encode(inputs(3, 7))
+        large = asyncio.create_task(engine.encode(inputs(*[40] * 50_000)))
+        await until(lambda: engine.load().running)
+        np.testing.assert_allclose(await engine.encode(inputs(3, 7)), alone, atol=1e-5)
+        large.cancel()
+        await engine.encode(inputs(3))
+        load_now = engine.load()
+    assert load_now.running == load_now.waiting == 0
+    assert load_now.steps < 1000  # The large one alone would take 2,000.
