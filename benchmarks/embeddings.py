@@ -21,7 +21,7 @@ _NUM_TEXTS = 256
 _QUERY = "who hands the baton to the next runner"
 # Each is one token for both models, so that texts of as many words are equally long.
 _WORDS = "the a runner team race track river city night music green slow old water house of in and"
-_LENGTHS = {"12 words": (12, 12), "5 to 150 words": (5, 150)}
+_LENGTHS = {"12 words": (12, 12), "5 to 100 words": (5, 100)}
 
 Run = Callable[[list[str]], np.typing.ArrayLike]
 

@@ -59,7 +59,7 @@ class EncodingDispatcher:
                         failover.note_loss(cause, stream.has_receipt, has_advanced=False)
                     else:
                         watch.encoded()
-                        return vectors_from_wire(output.vectors or b"", len(inputs))
+                        return vectors_from_wire(output.vectors, len(inputs))
 
     async def _able(
         self, model: ServedModel, card: ModelCard, longest: int, failover: Failover

@@ -114,7 +114,7 @@ class Output:
     error: str | None = None
     prompt: PromptReport | None = None  # Comes with the first token.
     scores: Scores | None = None
-    vectors: bytes | None = None  # An embed worker's answer, as on the wire.
+    vectors: bytes = b""  # An embed worker's answer, as on the wire.
 
 
 Emit = Callable[[Output], None]

@@ -137,7 +137,7 @@ def output_from_wire(output: pb.Output) -> Output:
         output.error if output.HasField("error") else None,
         record(PromptReport, output.prompt) if output.HasField("prompt") else None,
         _scores_from_wire(output.scores) if output.HasField("scores") else None,
-        output.vectors or None,
+        output.vectors,
     )
 
 

@@ -142,6 +142,14 @@ def test_operators_see_embed_workers_and_their_requests(http):
     assert "is an embed worker" in refusal("role", worker["id"], "decode", *flags)
 
 
+def test_the_doctor_judges_encoders(folder, tiny_model):
+    others = (f"--embedding-model={each}" for each in (folder / "reranker", tiny_model))
+    command = [BATON, "doctor", folder / "embedder", *others, "--json", "--kv-transport=tcp"]
+    report = subprocess.run(command, capture_output=True, text=True).stdout
+    for words in "as an embedding model for up to 40 tokens", "as a reranker", "not llama":
+        assert words in report
+
+
 @pytest.mark.slow
 def test_real_models_match_sentence_transformers():
     embedder = "sentence-transformers/all-MiniLM-L6-v2"
