@@ -5,6 +5,7 @@ from typing import Any
 from baton.runtime.errors import ModelError, one_line
 from baton.runtime.model_folder import ModelFolder
 from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe
+from baton.runtime.wordpiece import wordpiece_json
 
 # For a tokenizer that is saved as vocab.json and merges.txt: by its class, or else by the model's.
 _OLDER_KINDS = {"gpt2": "gpt-2", "opt": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2"}
@@ -41,6 +42,8 @@ class FolderText:
     def tokenizer_json(self) -> str:
         if (text := self._folder.text("tokenizer.json")) is not None:
             return text
+        if (vocab := self._folder.text("vocab.txt")) is not None:
+            return wordpiece_json(vocab, self._config, self.special_tokens())
         ids, merges = self._folder.json("vocab.json"), self._folder.text("merges.txt")
         if not ids or merges is None:
             raise ModelError(

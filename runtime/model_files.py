@@ -19,7 +19,7 @@ _TEXT_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
-_OLDER_TOKENIZER_FILES = "vocab.json", "merges.txt"
+_OLDER_TOKENIZER_FILES = "vocab.json", "merges.txt", "vocab.txt"
 # The first that a model has is taken. Each names one file, or an index and its shards.
 WEIGHT_FORMATS = {
     "model.safetensors": "model.safetensors",

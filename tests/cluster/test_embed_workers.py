@@ -14,6 +14,7 @@ from baton.engine.encoders.bert import Bert
 from baton.frontend_wiring import prepare_frontend
 from baton.runtime.drain import Drain
 from baton.runtime.settings import RouterSettings, Settings
+from support.collector import collecting
 from support.encoders import TEXTS, save_encoder
 from support.processes import started
 from support.waiting import until
@@ -122,6 +123,19 @@ async def test_a_draining_worker_finishes_what_it_has_and_then_ends(model, tmp_p
         gate.opened.set()
         assert len(vectors(await sent)) == len(TEXTS)
         await until(drain.ended.is_set, patience_s=10)
+
+
+async def test_a_trace_reaches_the_worker(model, tmp_path, monkeypatch):
+    with collecting() as collector:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.urls["http/protobuf"])
+        monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "10")
+        async with open_cluster(tmp_path) as cluster:
+            await cluster.add(model)
+            await cluster.send(["a"])
+            (root,) = await until(lambda: collector.named("embeddings"))
+            (work,) = await until(lambda: collector.named("encode"))
+    assert (work.service, work.parent_id) == ("baton-embed-worker", root.id)
+    assert root.attributes["gen_ai.usage.input_tokens"] == 3
 
 
 async def test_other_weights_cannot_join_under_the_same_name(model, tmp_path):

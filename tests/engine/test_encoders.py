@@ -78,6 +78,18 @@ async def test_a_pickled_checkpoint_with_the_first_berts_names_is_read(tmp_path)
     assert (await encode(tmp_path, lambda writer: writer.texts(TEXTS)) == expected).all()
 
 
+@pytest.mark.parametrize("lowercases", [True, False])
+async def test_a_tokenizer_saved_as_vocab_txt_is_read(tmp_path, lowercases):
+    (save_encoder(tmp_path, reranks=True) / "tokenizer.json").unlink()
+    vocab = "[UNK] [PAD] [CLS] [SEP] [MASK] the The run ##ner cafe café , 日 本"
+    (tmp_path / "vocab.txt").write_text(vocab.replace(" ", "\r\n") + "\r\n")
+    write_files(tmp_path, {"tokenizer_config.json": {"do_lower_case": lowercases}})
+    texts = ["The runner, café", "日本 [MASK] zzz"]
+    actual = await encode(tmp_path, lambda writer: writer.pairs("the run", texts))
+    expected = CrossEncoder(str(tmp_path), device="cpu").predict([("the run", t) for t in texts])
+    np.testing.assert_allclose(actual[:, 0], expected, atol=2e-5)
+
+
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
 @pytest.mark.parametrize("source", ["none", "older", "newer", "saved"])
 async def test_scores_follow_the_models_activation_and_cut_pairs_alike(tmp_path, family, source):

@@ -9,6 +9,7 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from baton.frontend.dialects.embeddings import EmbeddingList, Ranking
+from support.browser import chromium, opened
 from support.encoders import TEXTS, modules, save_encoder
 from support.processes import BATON, await_rest, refusal, serving, workers
 
@@ -148,6 +149,18 @@ def test_the_doctor_judges_encoders(folder, tiny_model):
     report = subprocess.run(command, capture_output=True, text=True).stdout
     for words in "as an embedding model for up to 40 tokens", "as a reranker", "not llama":
         assert words in report
+
+
+def test_serve_starts_an_encoder_with_no_flags_and_the_console_shows_it(folder):
+    with serving(folder / "reranker") as (process, http), chromium() as browser:
+        line = process.await_log(r"curl .*")[0]
+        reply = subprocess.check_output(line, shell=True, stderr=subprocess.DEVNULL)
+        assert len(Ranking.model_validate_json(reply).results) == 2
+        with opened(browser, str(http.base_url)) as tab:
+            tab.page.locator(".pool[data-role=embed] .worker").wait_for()
+            assert tab.page.locator(".pool").count() == 1
+            tab.page.locator("tbody tr[data-key]").first.click()
+            tab.page.locator("[data-stage=encode]").wait_for()
 
 
 @pytest.mark.slow

@@ -31,7 +31,8 @@ export function showPools(workers) {
 
 function model(name, workers) {
   if (workers.every((worker) => worker.role === "embed")) {
-    return html("div.model", { "data-key": name }, html("h3", name), pool("embed", workers));
+    const only = html("div.relay", pool("embed", workers));
+    return html("div.model", { "data-key": name }, html("h3", name), only);
   }
   const roles = new Set([...Object.keys(VACANT), ...workers.map((worker) => worker.role)]);
   const inRole = (role) => workers.filter((worker) => worker.role === role);
