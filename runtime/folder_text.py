@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from baton.runtime.errors import ModelError, one_line
 from baton.runtime.model_folder import ModelFolder
-from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe
+from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe, mark_spaces
 from baton.runtime.wordpiece import wordpiece_json
 
 # For a tokenizer that is saved as vocab.json and merges.txt: by its class, or else by the model's.
@@ -41,7 +43,7 @@ class FolderText:
 
     def tokenizer_json(self) -> str:
         if (text := self._folder.text("tokenizer.json")) is not None:
-            return text
+            return self._as_configured(text)
         if (vocab := self._folder.text("vocab.txt")) is not None:
             return wordpiece_json(vocab, self._config, self.special_tokens())
         ids, merges = self._folder.json("vocab.json"), self._folder.text("merges.txt")
@@ -58,6 +60,20 @@ class FolderText:
         except Exception as error:  # `tokenizers` raises nothing narrower.
             problem = f"vocab.json and merges.txt in {self.path} are damaged: {one_line(error)}"
             raise ModelError(problem) from error
+
+    def _as_configured(self, text: str) -> str:
+        """Llama 2's kind has its spaces decided by its config, which the file often contradicts."""
+        if not str(self._config.get("tokenizer_class")).startswith("LlamaTokenizer"):
+            return text
+        try:
+            tokenizer = Tokenizer.from_str(text)
+        except Exception:  # The caller says what is wrong with it.
+            return text
+        if not getattr(tokenizer.model, "byte_fallback", False):
+            return text  # DeepSeek names that class for tokenizers of other kinds.
+        adds_space = bool(self._config.get("add_prefix_space", True))
+        mark_spaces(tokenizer, adds_space, bool(self._config.get("legacy")))
+        return str(tokenizer.to_str())
 
     def _older_kind(self) -> str:
         model = self._folder.json("config.json")

@@ -15,7 +15,7 @@ from baton.runtime.model_folder import refuse_lfs_pointer
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 _MAX_HEADER_BYTES = 64 << 20  # The largest vocabularies take 15 MB.
-_MAX_ITEMS = 1 << 22
+_MAX_ITEMS = 1 << 22  # In all lists together.
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 
@@ -102,6 +102,7 @@ class _Header:
         self._path, self._file = path, file
         self._file_bytes = os.fstat(file.fileno()).st_size
         self._bytes_left = min(self._file_bytes, _MAX_HEADER_BYTES)
+        self._items_left = _MAX_ITEMS
 
     def parse(self) -> GgufModel:
         if self._take(4) != b"GGUF":
@@ -157,8 +158,9 @@ class _Header:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
 
     def _count(self) -> int:
-        if (count := self._number("Q")) > _MAX_ITEMS:
+        if (count := self._number("Q")) > self._items_left:
             raise self._damaged(f"it claims a list of {count:,}")
+        self._items_left -= count
         return count
 
     def _number(self, code: str) -> int:

@@ -10,7 +10,13 @@ from tokenizers import Tokenizer
 from baton.runtime.errors import ModelError, one_line
 from baton.runtime.gguf import GgufModel
 from baton.runtime.model_config import parse_config, with_prefix
-from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe, sentencepiece_bpe
+from baton.runtime.vocabularies import (
+    SPLITTINGS,
+    add_markers,
+    byte_level_bpe,
+    implied_merges,
+    sentencepiece_bpe,
+)
 
 # A file names one end where the original may have had several. llama.cpp stops at these too.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
@@ -94,8 +100,12 @@ class GgufText:
         if own.model == "llama" and ids:
             scored = zip(self._tokens, own.scores[: len(self._tokens)], strict=True)
             scores = {t: s for t, s in scored if self._kinds.get(t, _Kind.NORMAL) == _Kind.NORMAL}
+            if len(set(scores.values())) < 2:  # Its converter had no SentencePiece file to read.
+                raise ModelError(f"the tokenizer in {self.path} has no scores; {_OFFER}")
             unknown = self.special_tokens().get("unk_token")
-            return sentencepiece_bpe(ids, scores, unknown, own.add_space_prefix), True
+            return sentencepiece_bpe(
+                ids, implied_merges(scores), unknown, own.add_space_prefix
+            ), True
         if own.model != "gpt2" or not ids:
             kind = f"a tokenizer of the kind {own.model!r:.40}" if ids else "no tokenizer"
             raise ModelError(f"{self.path} has {kind}, and not BPE or SentencePiece; {_OFFER}")

@@ -32,11 +32,12 @@ class Repo:
     id: str
     revision: str | None = None
 
-    def fetch(self, choose: Choose) -> Path:
-        """The folder of the cache that holds them. If the hub fails, an earlier copy will do."""
+    def fetch(self, choose: Choose) -> tuple[Path, list[str]]:
+        """A folder of the cache, and the names chosen. If the hub fails, an old copy will do."""
         cached = self._cached(choose)
         try:
-            return self._download(choose(self._list()), is_quiet=bool(cached))
+            names = choose(self._list())
+            return self._download(names, is_quiet=bool(cached)), names
         except ModelError:
             raise
         except Exception as error:  # The client raises its own, its transport's and the disk's.
@@ -67,7 +68,7 @@ class Repo:
         files = model_info(self.id, revision=self.revision, timeout=_TIMEOUT_S).siblings
         return [file.rfilename for file in files or ()]
 
-    def _cached(self, choose: Choose) -> Path | None:
+    def _cached(self, choose: Choose) -> tuple[Path, list[str]] | None:
         from huggingface_hub import errors, snapshot_download
 
         try:
@@ -80,7 +81,7 @@ class Repo:
         except OSError:
             return None
         with suppress(ModelError):
-            return Path(folder) if choose(names_under(Path(folder))) else None
+            return Path(folder), choose(names_under(Path(folder)))
         return None
 
     def _download(self, names: Sequence[str], is_quiet: bool) -> Path:

@@ -41,14 +41,14 @@ def default_names(model: str) -> tuple[str, ...]:
 
 def find_model(model: str, revision: str | None = None, *, weights: bool) -> ModelFiles:
     """Downloads it if need be. A GGUF file comes whole, whether or not `weights` are wanted."""
-    return _Wanted(model, "config.json", weights).find(revision)
+    return _Wanted(model, weights).find(revision)
 
 
 def find_tokenizer(tokenizer: str) -> ModelFiles:
     path = Path(tokenizer).expanduser()
     if path.name == "tokenizer.json" and path.is_file():
         return ModelFolder(path.parent)
-    return _Wanted(tokenizer, "tokenizer.json|vocab.json", weights=False).find(revision=None)
+    return _Wanted(tokenizer, weights=False, is_tokenizer=True).find(revision=None)
 
 
 def measure_on_hub(model: str, revision: str | None) -> HubFiles:
@@ -62,19 +62,21 @@ def is_on_disk(model: str) -> bool:
 @dataclass(frozen=True, slots=True)
 class _Wanted:
     name: str
-    marks: str  # The files by which a folder is known to be in Hugging Face's format.
     weights: bool
+    is_tokenizer: bool = False
 
     def find(self, revision: str | None) -> ModelFiles:
         place = _split_quant(self.name)[0]
         if (path := Path(place).expanduser()).is_file():
             return _open_file(path)
-        if not path.is_dir():
-            if place.startswith((".", "/", "~")) or place.count("/") > 1 or _is_gguf(place):
-                kind = "file" if _is_gguf(place) else "folder"
-                raise ModelError(f"there is no {kind} {place}; give a model's path or its hub id")
-            path = Repo(place, revision).fetch(self._choose)
-        if parts := self._gguf_parts(names_under(path)):
+        if path.is_dir():
+            names = names_under(path)
+        elif place.startswith((".", "/", "~")) or place.count("/") > 1 or _is_gguf(place):
+            kind = "file" if _is_gguf(place) else "folder"
+            raise ModelError(f"there is no {kind} {place}; give a model's path or its hub id")
+        else:  # The cache may hold more than was asked for this time.
+            path, names = Repo(place, revision).fetch(self._choose)
+        if parts := self._gguf_parts(names):
             return read_gguf(path / parts[0])
         return ModelFolder(path)
 
@@ -93,12 +95,14 @@ class _Wanted:
         for name in sorted(filter(_is_gguf, names)):
             if "mmproj" not in name:  # That is a vision encoder.
                 models.setdefault(PART.sub("", name), []).append(name)
-        is_marked = any(mark in names for mark in self.marks.split("|"))
-        is_whole = is_marked and any(name in names for name in WEIGHT_FORMATS)
-        if not quant and is_marked and (is_whole or not models):
+        marks = (
+            ("tokenizer.json", *_OLDER_TOKENIZER_FILES) if self.is_tokenizer else ["config.json"]
+        )
+        is_enough = self.is_tokenizer or any(name in names for name in WEIGHT_FORMATS)
+        if not quant and any(mark in names for mark in marks) and (is_enough or not models):
             return []
         if not models:
-            lacking = "GGUF file" if quant else f"{self.marks.split('|')[0]} and no GGUF file"
+            lacking = "GGUF file" if quant else f"{marks[0]} and no GGUF file"
             raise ModelError(f"{place} has no {lacking}; give a model in one of those formats")
         found = list(models) if len(models) == 1 and not quant else _named(models, quant)
         if len(found) != 1:
@@ -107,7 +111,7 @@ class _Wanted:
                 f"{place} has {problem}; write {place}:QUANT, with the end of one of these names: "
                 + ", ".join(found or models)
             )
-        return models[found[0]]
+        return found if found[0] in names else models[found[0]]  # Some have it whole and split.
 
 
 def _named(models: dict[str, list[str]], quant: str | None) -> list[str]:

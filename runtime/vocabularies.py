@@ -60,22 +60,30 @@ def byte_level_bpe(ids: Mapping[str, int], merges: Sequence[str], how: Splitting
     return tokenizer
 
 
-def sentencepiece_bpe(
-    ids: Mapping[str, int], scores: Mapping[str, float], unknown: str | None, adds_space: bool
-) -> Tokenizer:
-    """SentencePiece joins the neighbours that make the best of `scores`, which implies merges."""
-    pairs = [
+def implied_merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours that make the piece with the best score."""
+    return [
         (piece[:cut], piece[cut:])
         for piece in sorted(scores, key=lambda piece: -scores[piece])
         for cut in range(1, min(len(piece), 256))
         if piece[:cut] in scores and piece[cut:] in scores
     ]
+
+
+def mark_spaces(tokenizer: Tokenizer, adds_space: bool, is_legacy: bool = False) -> None:
+    """As transformers does for SentencePiece. The legacy way adds a space after each marker too."""
+    scheme = ("always" if is_legacy else "first") if adds_space else "never"
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = splitters.Metaspace("▁", scheme, split=False)
+
+
+def sentencepiece_bpe(
+    ids: Mapping[str, int], merges: list[tuple[str, str]], unknown: str | None, adds_space: bool
+) -> Tokenizer:
     tokenizer = Tokenizer(
-        models.BPE(dict(ids), pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        models.BPE(dict(ids), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * adds_space + [normalizers.Replace(" ", "▁")]
-    )
+    mark_spaces(tokenizer, adds_space)
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         + [decoders.Strip(" ", left=1)] * adds_space

@@ -83,7 +83,13 @@ def _in_safetensors(path: Path) -> list[Stored]:
 
 
 def _in_pickle(path: Path) -> list[Stored]:
-    import torch  # That takes seconds, so only such a model waits for it.
+    try:
+        import torch  # That takes seconds, so only such a model waits for it.
+    except (ImportError, OSError) as error:
+        raise ModelError(
+            f"reading {path} needs torch, which does not load ({one_line(error)}); "
+            "install it, or use the model in safetensors format"
+        ) from error
 
     def read(tensor: torch.Tensor, rows: slice) -> Tensor:
         slab = tensor[rows].detach().contiguous()
@@ -93,7 +99,7 @@ def _in_pickle(path: Path) -> list[Stored]:
 
     def describe(name: str, tensor: torch.Tensor) -> Stored:
         # A view can claim any shape over a few bytes.
-        if tensor.nbytes > tensor.untyped_storage().nbytes():
+        if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
             raise ValueError(f"{name} is larger than its data")
         dtype = str(tensor.dtype).removeprefix("torch.")
         return Stored(name, path, tuple(tensor.shape), dtype, partial(read, tensor))

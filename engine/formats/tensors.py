@@ -6,6 +6,7 @@ import numpy as np
 import xxhash
 
 from baton.engine.formats.stored import Stored, list_tensors
+from baton.kernels.spec import DTYPES
 from baton.runtime.errors import ModelError
 from baton.runtime.gguf import GgufModel
 from baton.runtime.model_files import ModelFiles
@@ -40,6 +41,15 @@ class Tensors:
             )
         self._found[name] = tensor
         return tensor
+
+    def differ(self, first: str, second: str) -> bool:
+        """Whether both are there as floats of one shape, with other values. This reads them."""
+        one, other = self._all.get(first), self._all.get(second)
+        if not (one and other and one.shape == other.shape and one.shape):
+            return False
+        pairs = zip(one.slabs(), other.slabs(), strict=True)
+        are_floats = one.dtype in DTYPES and other.dtype in DTYPES
+        return are_floats and any((a.astype(b.dtype) != b).any() for a, b in pairs)
 
     def require_all_found(self, optional: tuple[str, ...]) -> None:
         """A tensor that nothing asked for means that the model is not what its config says."""

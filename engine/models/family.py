@@ -82,6 +82,9 @@ class Parts:
             n.startswith(f"{embedding}.") for n in self._checkpoint.tensors
         ):
             embedding = names.head  # A tied pair is saved once, and some tools keep the head.
+        # Some fine-tunes train the head apart, and leave the config as it was.
+        pair = f"{embedding}.weight", f"{names.head}.weight"
+        is_tied = model.is_tied and not self._checkpoint.tensors.differ(*pair)
         if names.positions:
             first, end = model.first_position_row, model.first_position_row + model.max_positions
             positions = matrix(self._base + names.positions, end, spec.hidden_size)
@@ -90,7 +93,7 @@ class Parts:
             embedding=matrix(embedding, *table),
             layers=[self._layer(names.layer.format(n)) for n in range(spec.num_layers)],
             final_norm=self.norm(names.final_norm, spec.hidden_size) if names.final_norm else None,
-            head=None if model.is_tied else matrix(names.head, *table),
+            head=None if is_tied else matrix(names.head, *table),
             positions=positions,
         )
 

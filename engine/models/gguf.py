@@ -43,7 +43,6 @@ _SCALING_KEYS = {
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
-    "yarn_attn_factor": "attention_factor",
 }
 
 
@@ -113,6 +112,8 @@ def _rope(model: GgufModel, values: dict[str, Any], head_dim: int, max_positions
         raise ModelError(f"{model.path} rotates only a part of each head, which is not supported")
     config = {"rope_theta": values.get("rope.freq_base"), "rope_scaling": table}
     rope, _ = read_rope(config, head_dim, max_positions, model.path)
+    if scaling.get("attn_factor", 1) != 1:
+        raise ModelError(f"{model.path} sets rope.scaling.attn_factor, which is not supported")
     if _ROPE_FACTORS not in model.tensors:
         return rope
     # This is how Llama 3's scaling is stored.

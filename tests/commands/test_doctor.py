@@ -476,7 +476,7 @@ def test_the_pool_and_longest_sequence_are_those_of_a_worker(tiny_model):
 @pytest.mark.parametrize(
     ("config", "settings", "expected"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, {}, "GPT2LMHeadModel is not supported"),
+        ({"architectures": ["MambaForCausalLM"]}, {}, "MambaForCausalLM is not supported"),
         ({"intermediate_size": 64}, {}, "config.json implies"),
         ({"num_hidden_layers": 1}, {}, "no place for model.layers.1"),
         ({}, {"max_model_len": 2048}, "takes at most 1024"),

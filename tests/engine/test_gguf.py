@@ -63,6 +63,7 @@ def test_other_scaling_is_read_from_its_keys(tmp_path, kind):
         tmp_path, "qwen2", rope_parameters=rope | {ORIGINAL: 256} if kind == "yarn" else rope
     )
     keys = {"type": kind, "factor": 4.0, "original_context_length": 256}
+    keys["yarn_attn_factor"] = 0.88  # Neither transformers nor llama.cpp heeds it here.
     keys = {f"{{}}.rope.scaling.{key}": value for key, value in keys.items()}
     assert_twins(ggufs.convert(oracle, tmp_path / "twin.gguf", keys=keys), oracle)
 

@@ -46,6 +46,22 @@ def test_shards_are_found_and_a_short_one_is_named(tmp_path):
         logits_of(tmp_path, TOKENS, CUTS)
 
 
+@pytest.mark.parametrize("tensor", [torch.empty(3, device="meta"), torch.ones(1).expand(2**40)])
+def test_a_tensor_without_its_data_is_named(tmp_path, tensor):
+    unsaved(tmp_path, "opt")
+    torch.save({"hollow": tensor}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="hollow is larger than its data"):
+        logits_of(tmp_path, TOKENS, CUTS)
+
+
+def test_a_head_that_was_trained_apart_counts_though_the_config_ties_it(tmp_path):
+    oracle = unsaved(tmp_path, "qwen2")
+    oracle.lm_head.weight = torch.nn.Parameter(oracle.lm_head.weight.flip(0))
+    torch.save(oracle.state_dict(), tmp_path / "pytorch_model.bin")
+    expected = logits_from(oracle, TOKENS, CUTS)
+    np.testing.assert_allclose(logits_of(tmp_path, TOKENS, CUTS), expected, 0, 1e-4)
+
+
 def test_code_in_a_pickle_is_not_run(tmp_path):
     class MakesFolder:
         def __reduce__(self):

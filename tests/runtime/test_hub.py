@@ -68,7 +68,13 @@ def hub(tmp_path):
     whole, part = (
         ggufs.write(tmp_path / "a.gguf", "llama", {"split.count": n}).read_bytes() for n in (1, 2)
     )
-    quants = "m-Q4_K_M", "m-Q8_0", "Q3/m-Q3_K_L-00001-of-00002", "Q3/m-Q3_K_L-00002-of-00002"
+    quants = (
+        "m-Q4_K_M",
+        "m-Q4_K_M-00001-of-00001",
+        "m-Q8_0",
+        "Q3/m-Q3_K_L-00001-of-00002",
+        "Q3/m-Q3_K_L-00002-of-00002",
+    )
     older = "config.json", "vocab.json", "merges.txt", "pytorch_model.bin", "tf_model.h5"
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.fetched = set()
@@ -76,7 +82,8 @@ def hub(tmp_path):
             "quants": {f"{n}.gguf": part if "-of-" in n else whole for n in quants}
             | {"config.json": b"{}"},
             "older": dict.fromkeys(older, b"{}"),
-            "both": dict.fromkeys(("config.json", "model.safetensors", "pytorch_model.bin"), b"{}"),
+            "both": dict.fromkeys(("config.json", "model.safetensors", "pytorch_model.bin"), b"{}")
+            | {"m-Q4_0.gguf": whole},
         }
         threading.Thread(target=server.serve_forever, daemon=True).start()
 
@@ -107,7 +114,9 @@ def test_only_the_quant_that_is_named_is_fetched_and_then_works_offline(hub):
 
 def test_one_format_of_weights_is_fetched(hub):
     assert hub("o/older")[1] == {"config.json", "vocab.json", "merges.txt", "pytorch_model.bin"}
-    assert hub("o/both")[1] == {"config.json", "model.safetensors"}
+    (_, plain), fetched = hub("o/both:Q4_0", "o/both")
+    assert fetched == {"m-Q4_0.gguf", "config.json", "model.safetensors"}
+    assert plain.endswith(MAIN)
 
 
 def test_a_revision_is_fetched_and_a_wrong_one_or_a_missing_token_is_named(hub):

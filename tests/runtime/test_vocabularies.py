@@ -1,19 +1,28 @@
 """Tokenizers that are built from a GGUF file or from vocab.json, against the originals."""
 
 import json
+from itertools import product
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer
-from transformers import GPT2Tokenizer, Qwen2Tokenizer
+from tokenizers import Tokenizer, normalizers
+from transformers import AutoTokenizer, GPT2Tokenizer, Qwen2Tokenizer
 
 from baton.runtime.errors import ModelError
 from baton.runtime.gguf import read_gguf
 from baton.runtime.model_folder import ModelFolder
 from baton.runtime.text_files import load_text_files
 from support import ggufs
-from support.models import BOS, END_OF_TURN, EOS, TEMPLATE, byte_level_tokenizer, edit_json
+from support.models import (
+    BOS,
+    END_OF_TURN,
+    EOS,
+    TEMPLATE,
+    VOCAB_SIZE,
+    byte_level_tokenizer,
+    edit_json,
+)
 
 WORDS = [
     "the",
@@ -84,6 +93,7 @@ def test_each_pre_tokenizer_cuts_where_its_original_does(tmp_path, pre, words):
         ({"pre": None}, "no pre-tokenizer"),
         ({"model": "t5"}, "of the kind 't5'"),
         ({"tokens": None}, "no tokenizer"),
+        ({"model": "llama", "scores": [-1000.0] * VOCAB_SIZE}, "has no scores"),
         ({"merges": ["no such"]}, "is damaged"),
     ],
 )
@@ -114,6 +124,7 @@ def sentencepiece(tmp_path_factory):
 
 @given(st.text("abc é", min_size=1))
 def test_sentencepiece_joins_the_best_neighbours_first(sentencepiece: Tokenizer, text):
+    assume(text[0] != " ")  # Then it would be given no other.
     pieces = list(f" {text}".replace(" ", "▁"))
     while joins := [n for n in range(len(pieces) - 1) if "".join(pieces[n : n + 2]) in PIECES]:
         at = max(joins, key=lambda n: PIECES["".join(pieces[n : n + 2])])
@@ -122,6 +133,33 @@ def test_sentencepiece_joins_the_best_neighbours_first(sentencepiece: Tokenizer,
     encoding = sentencepiece.encode(text)
     assert encoding.tokens == ["<s>", *expected]
     assert sentencepiece.decode(encoding.ids) == text
+
+
+@pytest.mark.parametrize("config", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_spaces_around_markers_are_those_of_transformers(sentencepiece, tmp_path, config):
+    saved = Tokenizer.from_str(sentencepiece.to_str())  # As most such files are.
+    saved.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    saved.pre_tokenizer = None
+    saved.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer"} | config)
+    )
+    original = AutoTokenizer.from_pretrained(tmp_path)
+    candidates = [load_text_files(ModelFolder(tmp_path)).tokenizer] + [sentencepiece] * (not config)
+    for ours, text in product(candidates, ["<s> ab", "ab</s>\nc", "<s>abc", " a  b"]):
+        assert ours.encode(text, add_special_tokens=False).ids == original.encode(
+            text, add_special_tokens=False
+        )
+
+
+def test_a_tokenizer_may_lie_beside_the_file(tmp_path):
+    ORIGINAL.save(str(tmp_path / "tokenizer.json"))
+    assert (
+        from_gguf(tmp_path, tmp_path, pre="falcon").tokenizer.encode("the").ids
+        == ORIGINAL.encode("the").ids
+    )
 
 
 def test_a_text_ends_at_any_id_that_any_file_names(tmp_path, model_copy):
