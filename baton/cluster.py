@@ -164,6 +164,8 @@ async def _count_ready(http: httpx.AsyncClient, url: str) -> int:
         instances = (await http.get(f"{url}/health")).json()["instances"]
     except httpx.TransportError:
         return 0
+    if any(instance["state"] == "incompatible" for instance in instances):
+        raise SetupError("the frontend refuses one of the workers; its warning above says why")
     return sum(instance["state"] == "ready" for instance in instances)
 
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from baton.runtime.errors import ModelError, one_line
 from baton.runtime.model_folder import ModelFolder
 from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe, mark_spaces
-from baton.runtime.wordpiece import wordpiece_json
+from baton.runtime.wordpiece import bert_normalizer, wordpiece_json
 
 # For a tokenizer that is saved as vocab.json and merges.txt: by its class, or else by the model's.
 _OLDER_KINDS = {"gpt2": "gpt-2", "opt": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2"}
@@ -41,6 +41,11 @@ class FolderText:
     def eos_ids(self) -> list[int]:
         return self._eos_ids("config.json") + self._eos_ids("generation_config.json")
 
+    def fits(self, tokenizer: Tokenizer) -> bool:
+        """Whether another tokenizer could be this model's."""
+        num_rows = self._folder.json("config.json").get("vocab_size")
+        return not isinstance(num_rows, int) or tokenizer.get_vocab_size(False) <= num_rows
+
     def tokenizer_json(self) -> str:
         if (text := self._folder.text("tokenizer.json")) is not None:
             return self._as_configured(text)
@@ -62,17 +67,21 @@ class FolderText:
             raise ModelError(problem) from error
 
     def _as_configured(self, text: str) -> str:
-        """Llama 2's kind has its spaces decided by its config, which the file often contradicts."""
-        if not str(self._config.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        """For these kinds transformers lets the config overrule the file, which may differ."""
+        kind = str(self._config.get("tokenizer_class")).removesuffix("Fast")
+        is_bert = kind in ("BertTokenizer", "None") and "do_lower_case" in self._config
+        if not (is_bert or kind == "LlamaTokenizer"):
             return text
         try:
             tokenizer = Tokenizer.from_str(text)
         except Exception:  # The caller says what is wrong with it.
             return text
-        if not getattr(tokenizer.model, "byte_fallback", False):
-            return text  # DeepSeek names that class for tokenizers of other kinds.
-        adds_space = bool(self._config.get("add_prefix_space", True))
-        mark_spaces(tokenizer, adds_space, bool(self._config.get("legacy")))
+        if is_bert and isinstance(tokenizer.normalizer, normalizers.BertNormalizer):
+            tokenizer.normalizer = bert_normalizer(self._config)
+        # DeepSeek names Llama's class for tokenizers of other kinds.
+        elif not is_bert and getattr(tokenizer.model, "byte_fallback", False):
+            adds_space = bool(self._config.get("add_prefix_space", True))
+            mark_spaces(tokenizer, adds_space, bool(self._config.get("legacy")))
         return str(tokenizer.to_str())
 
     def _older_kind(self) -> str:

@@ -76,6 +76,11 @@ class GgufText:
         ends = {text for text in _ENDS if self._kinds.get(text) == _Kind.CONTROL}
         return [id_ for id_, text in enumerate(self._tokens) if id_ in named or text in ends]
 
+    def fits(self, tokenizer: Tokenizer) -> bool:
+        """Whether another tokenizer could be this model's. Converters respell a few tokens."""
+        alike = sum(tokenizer.id_to_token(id_) == text for id_, text in enumerate(self._tokens))
+        return alike >= 0.9 * len(self._tokens)
+
     def tokenizer_json(self) -> str:
         try:
             tokenizer, adds_bos = self._bare_tokenizer()

@@ -66,8 +66,10 @@ class _Wanted:
     is_tokenizer: bool = False
 
     def find(self, revision: str | None) -> ModelFiles:
-        place = _split_quant(self.name)[0]
+        place, quant = _split_quant(self.name)
         if (path := Path(place).expanduser()).is_file():
+            if quant:
+                raise ModelError(f"{place} is one file; leave out :{quant}, or give its folder")
             return _open_file(path)
         if path.is_dir():
             names = names_under(path)

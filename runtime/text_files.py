@@ -58,6 +58,8 @@ class _Source(Protocol):
 
     def tokenizer_json(self) -> str: ...
 
+    def fits(self, tokenizer: Tokenizer) -> bool: ...
+
     def chat_template(self) -> object: ...
 
     def special_tokens(self) -> dict[str, str]: ...
@@ -79,6 +81,10 @@ def load_text_files(
     except Exception as error:  # `tokenizers` raises nothing narrower.
         problem = f"{sources[0].path}/tokenizer.json is damaged: {one_line(error)}"
         raise ModelError(problem) from error
+    if tokenizer and not own.fits(parsed):
+        raise SettingsError(
+            f"--tokenizer {tokenizer} has other tokens than {model.path}; give the model's original"
+        )
 
     eos_token_ids = {id_ for source in sources for id_ in source.eos_ids()}
     if (eos := parsed.token_to_id(special_tokens.get("eos_token", ""))) is not None:

@@ -19,6 +19,15 @@ class _Options(BaseModel):
     strip_accents: bool | None = None
 
 
+def bert_normalizer(config: Mapping[str, object]) -> normalizers.Normalizer:
+    options = parse_config(_Options, config, "tokenizer_config.json")
+    return normalizers.BertNormalizer(
+        handle_chinese_chars=options.tokenize_chinese_chars,
+        strip_accents=options.strip_accents,
+        lowercase=options.do_lower_case,
+    )
+
+
 def wordpiece_json(vocab: str, config: Mapping[str, object], special: Mapping[str, str]) -> str:
     """`config` is tokenizer_config.json."""
     options, markers = (
@@ -32,11 +41,7 @@ def wordpiece_json(vocab: str, config: Mapping[str, object], special: Mapping[st
     if missing := [token for token in needed if token not in ids]:
         raise ModelError(f"vocab.txt lacks {missing[0]:.80}")
     tokenizer = Tokenizer(models.WordPiece(ids, unk_token=unknown))
-    tokenizer.normalizer = normalizers.BertNormalizer(
-        handle_chinese_chars=options.tokenize_chinese_chars,
-        strip_accents=options.strip_accents,
-        lowercase=options.do_lower_case,
-    )
+    tokenizer.normalizer = bert_normalizer(config)
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     tokenizer.post_processor = processors.BertProcessing((last, ids[last]), (first, ids[first]))
     tokenizer.decoder = decoders.WordPiece()

@@ -42,7 +42,7 @@ def run_model(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 def _with_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     parser.usage = "%(prog)s [MODEL] [options]"
     add = parser.add_argument
-    add("MODEL", nargs="?", help=f"A hub id or a folder. Default: {DEFAULT_MODEL}.")
+    add("MODEL", nargs="?", help=f"A hub id, a path or repo:quant. Default: {DEFAULT_MODEL}.")
     add(
         "--url", help="A running frontend, in place of loading a model. MODEL is then a name there."
     )

@@ -144,12 +144,14 @@ def _kind(files: ModelFiles) -> str:
 
 
 def _as_encoder(files: ModelFiles) -> ModelFolder:
+    if not isinstance(files, ModelFolder):
+        raise ModelError(f"an embed worker reads no GGUF file; give the original of {files.path}")
     if not is_encoder(files):
         raise ModelError(
             f"an embed worker runs models of type {' or '.join(FAMILIES)}, not {_kind(files):.80}; "
             "for a model that generates, use `baton serve MODEL` or `baton decode-worker`"
         )
-    return ModelFolder(files.path)
+    return files
 
 
 def _max_tokens(folder: ModelFolder, shape: Shape, text: _TextConfig, wanted: int | None) -> int:

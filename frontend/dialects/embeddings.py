@@ -43,6 +43,7 @@ class EncoderBody(Fields):
 class EmbeddingBody(EncoderBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["Hello!", "Goodbye."]}]})
     UNSUPPORTED = {"add_special_tokens": (True,), "normalize": (), "stream": (False,)}
+    UNSUPPORTED |= {"prompt_name": (), "prompt": ()}
     INSTEAD = {"messages": "input"}
 
     input: Annotated[
@@ -90,6 +91,7 @@ class RerankBody(EncoderBody):
     )
     UNSUPPORTED = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,)}
     INSTEAD = {"max_tokens_per_doc": "truncate_prompt_tokens", "texts": "documents"}
+    INSTEAD |= {"top_k": "top_n"}
 
     query: str
     documents: Annotated[

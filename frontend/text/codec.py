@@ -36,8 +36,8 @@ class Codec:
     def render(self, chat: Chat) -> str:
         if self._template is None:
             raise RequestError(
-                "this model has no chat template; use /v1/completions, "
-                "or start the server with --chat-template",
+                "this model has no chat template; give one with --chat-template, "
+                "or use /v1/completions",
                 "messages",
             )
         return self._template.render(chat)

@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from support import ggufs
+from support.encoders import save_encoder
 from support.engines import complete, random_prompt, running_cluster
 from support.models import FAMILIES, TEMPLATE, VOCAB_SIZE, save_model, save_tokenizer
+from support.processes import started
 
 PROMPT = random_prompt(50)
 REAL = {"engine": "builtin", "dtype": "float32"}
@@ -64,3 +66,11 @@ async def test_rows_past_the_tokenizer_are_never_sampled_and_fail_nothing(tmp_pa
         assert all(reply["choices"][0]["logprobs"]["tokens"])
         await complete(http, spare, repetition_penalty=1.2, logit_bias={2 * VOCAB_SIZE: 100})
         await complete(http, spare, echo=True, logprobs=1)
+
+
+def test_serve_ends_when_two_of_its_models_take_one_name(tiny_model, tmp_path):
+    other = save_encoder(tmp_path / "encoder")
+    flags = f"--served-model-name={other}", f"--embedding-model={other}", "--prefill=0", "--port=0"
+    with started("serve", tiny_model, *flags) as process:
+        assert process.popen.wait(50) == 1
+        assert "refuses one of the workers" in process.log.splitlines()[-1]

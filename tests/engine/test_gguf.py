@@ -190,3 +190,5 @@ def test_a_folder_gives_the_file_that_is_named_or_else_the_usual_one(small, tmp_
         assert find_model(f"{tmp_path}{suffix}", weights=True).path.name == f"model-{quant}.gguf"
     with pytest.raises(ModelError, match=r"no single Q4_K file.*model-Q4_K_M.gguf"):
         find_model(f"{tmp_path}:Q4_K", weights=True)
+    with pytest.raises(ModelError, match="is one file; leave out :F16"):
+        find_model(f"{tmp_path}/model-Q8_0.gguf:F16", weights=True)

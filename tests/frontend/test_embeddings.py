@@ -183,3 +183,12 @@ def test_real_models_match_sentence_transformers():
     scores = {each["index"]: each["relevance_score"] for each in ranking["results"]}
     expected = CrossEncoder(reranker, device="cpu").predict([(query, text) for text in texts])
     assert scores == pytest.approx(dict(enumerate(expected)), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "field"),
+    [("embeddings", {"input": "a"}, "prompt_name"), ("rerank", RERANK, "top_k")],
+)
+def test_fields_of_other_servers_are_not_dropped(http, route, body, field):
+    response = http.post(f"/v1/{route}", json=body | {field: 1})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, field)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, normalizers
-from transformers import AutoTokenizer, GPT2Tokenizer, Qwen2Tokenizer
+from transformers import AutoTokenizer, BertTokenizer, GPT2Tokenizer, Qwen2Tokenizer
 
-from baton.runtime.errors import ModelError
+from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.gguf import read_gguf
 from baton.runtime.model_folder import ModelFolder
 from baton.runtime.text_files import load_text_files
@@ -152,6 +152,29 @@ def test_spaces_around_markers_are_those_of_transformers(sentencepiece, tmp_path
         assert ours.encode(text, add_special_tokens=False).ids == original.encode(
             text, add_special_tokens=False
         )
+
+
+def test_a_tokenizer_of_another_model_is_refused(tmp_path, tiny_model, model_copy):
+    backwards = ggufs.tokenizer_keys()["tokenizer.ggml.tokens"][::-1]
+    with pytest.raises(SettingsError, match="has other tokens than"):
+        from_gguf(tmp_path, tiny_model, tokens=backwards)
+    edit_json(model_copy / "config.json", vocab_size=100)
+    with pytest.raises(SettingsError, match="has other tokens than"):
+        load_text_files(ModelFolder(model_copy), tokenizer=str(tiny_model))
+
+
+@pytest.mark.parametrize("lowercases", [True, False])
+def test_berts_config_overrules_its_file_on_case(tmp_path, lowercases):
+    words = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", "the", "The", "cafe", "Café"]
+    saved = BertTokenizer({word: n for n, word in enumerate(words)}, do_lower_case=not lowercases)
+    saved.save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", do_lower_case=lowercases)
+    ids = load_text_files(ModelFolder(tmp_path)).tokenizer.encode("The Café").ids
+    assert (
+        ids
+        == AutoTokenizer.from_pretrained(tmp_path).encode("The Café")
+        != saved.encode("The Café")
+    )
 
 
 def test_a_tokenizer_may_lie_beside_the_file(tmp_path):
