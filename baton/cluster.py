@@ -16,7 +16,7 @@ from rich.progress import Progress
 from baton.child import Child
 from baton.engine.encoders.loading import examine_encoder
 from baton.engine.encoders.recipe import is_encoder
-from baton.engine.models.families import read_architecture
+from baton.engine.loading import find_decoder
 from baton.example_call import ExampleRoute, curl_line
 from baton.frontend.http.tls import load_tls
 from baton.runtime import machine
@@ -85,7 +85,7 @@ def _examine(settings: Settings) -> ExampleRoute:
     files = find_model(settings.model, settings.revision, weights=False)
     if is_encoder(files):
         return "rerank" if examine_encoder(settings)[0].card.task == "rerank" else "embeddings"
-    read_architecture(files)
+    find_decoder(settings)
     text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
     return "chat/completions" if text_files.chat_template else "completions"
 

@@ -33,8 +33,7 @@ class Lifeline:
         if (descriptor := os.environ.pop(VARIABLE, None)) is None:
             return cls(None)
         connection = socket.socket(fileno=int(descriptor))
-        if sys.platform == "linux":  # A child that is stopped must wake, to see the socket close.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
+        wake_when_orphaned()
         threading.Thread(target=_die_with, args=[connection], daemon=True).start()
         return cls(connection)
 
@@ -57,6 +56,12 @@ class Lifeline:
                 self._connection.sendall(json.dumps(news).encode() + b"\n")
                 return True
         return False
+
+
+def wake_when_orphaned() -> None:
+    """A child that is stopped must wake, to see that its parent has gone."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
 def _die_with(connection: socket.socket) -> None:

@@ -66,6 +66,7 @@ def prepare_worker(
     """Blocks while it loads the model. The result serves."""
     trust, lifeline = worker_trust(settings), lifeline or Lifeline(None)
     loaded = load_engine(settings, lifeline.report_progress)
+    loaded.engine.crew.open_transports()
     return _serve(settings, role, trust, loaded, drain or Drain(), lifeline)
 
 
@@ -77,11 +78,13 @@ async def _serve(
     host = advertised_host(settings)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
+        stack.callback(engine.crew.dismiss)
         tracer = stack.enter_context(open_tracer(f"{role}-worker"))
         discovery = await enter(open_discovery(settings))
-        transports = stack.enter_context(
+        opened = stack.enter_context(
             open_transports(settings.kv_transport, engine.memory, settings.host, host, trust)
         )
+        transports = {name: each for name, each in opened.items() if engine.crew.speaks(name)}
         tiers = stack.enter_context(_open_tiers(settings, role, engine))
         reporter = Reporter(engine, tiers, sends_kv_events)
         await enter(in_background(engine.run(), reporter.run(), *(tier.run() for tier in tiers)))

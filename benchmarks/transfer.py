@@ -41,7 +41,7 @@ def compare() -> str:
 
     def rate(copy: Callable[[list[ByteRange]], object]) -> float:
         sources, targets = (rng.sample(range(_POOL_BLOCKS), _BLOCKS) for _ in range(2))
-        ranges, started = plan_copy(_LAYOUT, sources, targets), time.perf_counter()
+        (ranges,), started = plan_copy(_LAYOUT, sources, targets).values(), time.perf_counter()
         copy(ranges)
         return _BLOCKS * _LAYOUT.block_bytes / (time.perf_counter() - started) / 1e9
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.engine.guide import Guide
+from baton.engine.ranks.crew import Crew
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Span
 from baton.runtime.requests import Sampling
@@ -50,7 +51,8 @@ def calibration_steps(memory: KvMemory, max_positions: int = 2**30) -> list[Step
 
 
 class Backend(Protocol):
-    memory: KvMemory
+    memory: KvMemory  # This process's part of the pool.
+    crew: Crew
 
     @property
     def progress(self) -> int:
@@ -62,5 +64,5 @@ class Backend(Protocol):
     def run(self, step: Step) -> Sequence[int | None]:
         """Write the spans' KV, and give each draw's token, or None if its logits were not finite.
 
-        Blocks, on the engine's thread.
+        Blocks, on the engine's thread. The crew must have been told of the step.
         """

@@ -6,11 +6,12 @@ or a client can cancel without waiting for a long step to end.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import replace
-from typing import NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 from baton.engine.backend import Backend, Step
 from baton.engine.guide import Guide, needs_guide
@@ -24,17 +25,24 @@ from baton.engine.timing_fit import TimingFit
 from baton.runtime import tracing
 from baton.runtime.blocks import BlockName, name_prompt, root_name
 from baton.runtime.cards import ModelCard
-from baton.runtime.errors import one_line
+from baton.runtime.errors import RankLost, one_line
 from baton.runtime.events import Load
 from baton.runtime.grammars import Grammars
 from baton.runtime.requests import UNPLANNED, Emit, Output, PromptReport, Request, Route, check_fits
 from baton.runtime.tasks import in_background
-from baton.runtime.timing import Timing, now_ms
+from baton.runtime.timing import Timing, Work, now_ms
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.02
 _MOST_SURPRISE, _NO_FREEZE_MS = 4, 100.0
+
+
+class _Begun(NamedTuple):
+    work: Work
+    at_ms: float
+    predicted_ms: float
+    tokens: Awaitable[Iterable[int | None]]
 
 
 class Gather(Protocol):
@@ -56,15 +64,17 @@ class BuiltinEngine:
         max_num_batched_tokens: int,
     ) -> None:
         self.card = card
-        self.memory = backend.memory
-        token_bytes = backend.memory.layout.token_bytes
+        self.memory, self.crew = backend.memory, backend.crew
+        token_bytes = self.crew.layout.token_bytes
         self.fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
         self.on_ended: list[Callable[[list[BlockName]], None]] = []  # Given a sequence's names.
         self._grammars = grammars
         self._compilers = ThreadPoolExecutor(2, "grammar")  # Or they could take every thread.
         self.stepper = Stepper(backend)
-        self._pool = BlockPool(backend.memory.num_blocks)
-        self._scheduler = Scheduler(self._pool, max_num_seqs, max_num_batched_tokens)
+        self._pool = BlockPool(self.crew.num_blocks)
+        self._scheduler = Scheduler(
+            self._pool, max_num_seqs, max_num_batched_tokens, depth=self.crew.split.pipeline
+        )
         self._tickets: dict[Sequence, Ticket] = {}
         self._has_work = asyncio.Event()
         self._has_news = asyncio.Event()
@@ -72,15 +82,11 @@ class BuiltinEngine:
         self._arrivals: list[str] = []
 
     async def run(self) -> NoReturn:
-        with closing(self.stepper):
-            while True:
-                step = self._scheduler.schedule()
-                self._announce()
-                if step:
-                    await self._run_step(step)
-                else:
-                    self._has_work.clear()
-                    await self._has_work.wait()
+        """Raises `RankLost` if one is. The requests then get no error, so that they can move."""
+        with closing(self.stepper), ExitStack() as stack:
+            stack.callback(self.crew.dismiss)
+            async with in_background(self.crew.watch()):
+                await self._run_steps()
 
     async def generate(
         self, request: Request, emit: Emit, route: Route = UNPLANNED, gather: Gather | None = None
@@ -177,13 +183,32 @@ class BuiltinEngine:
         self._has_ended.clear()
         self._has_news.clear()
 
-    async def _run_step(self, step: Step) -> None:
-        work, began_ms = step.work(), now_ms()
-        predicted_ms = self.timing().step_ms(*work)
+    async def _run_steps(self) -> NoReturn:
+        begun: deque[_Begun] = deque()  # A pipeline has a step in each of its stages.
+        while True:
+            step = self._scheduler.schedule()
+            self._announce()
+            if step:
+                begun.append(self._begin(step))
+            if begun and (not step or len(begun) == self.crew.split.pipeline):
+                await self._finish(begun.popleft())
+            elif not step:
+                self._has_work.clear()
+                await self._has_work.wait()
+
+    def _begin(self, step: Step) -> _Begun:
+        predicted_ms = self.timing().step_ms(*(work := step.work()))
+        self.crew.announce(step.spans)
+        return _Begun(work, now_ms(), predicted_ms, self.stepper.run(step, predicted_ms))
+
+    async def _finish(self, begun: _Begun) -> None:
+        work, began_ms, predicted_ms, running = begun
         try:
-            tokens = await self.stepper.run(step, predicted_ms)
+            tokens = await running
+        except RankLost:
+            raise
         except Exception as error:
-            log.exception("a step failed, and with it %d sequences", len(step.spans))
+            log.exception("a step of %d tokens failed, and with it its sequences", work.num_tokens)
             self._scheduler.fail(one_line(error))
         else:
             self._scheduler.complete(tokens)

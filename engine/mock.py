@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.engine.backend import Draw, Step, calibration_steps
+from baton.engine.ranks.crew import Crew
 from baton.engine.sampler import uniform
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Span
@@ -21,7 +22,7 @@ Words = NDArray[np.uint32]
 
 class MockBackend:
     def __init__(self, memory: KvMemory, num_token_ids: int, speedup: float = 1.0) -> None:
-        self.memory = memory
+        self.memory, self.crew = memory, Crew(memory.layout, memory.num_blocks)
         self.progress = 0  # Steps alone: its predictions are right, so none passes for a hang.
         self._num_token_ids, self._speedup = num_token_ids, speedup
         self._block_size = memory.layout.block_size

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.engine.backend import Step, calibration_steps
+from baton.engine.ranks.crew import Crew
 from baton.engine.sampler import sample
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Batch, Model, forward
 from baton.kernels.spec import Floats
+from baton.runtime.errors import RankLost, one_line
 from baton.runtime.timing import Work, now_ms
 
 
@@ -15,23 +17,30 @@ from baton.runtime.timing import Work, now_ms
 class ModelBackend:
     model: Model[Any]
     memory: KvMemory
+    crew: Crew
     num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
     max_positions: int = 2**30
 
     @property
     def progress(self) -> int:
-        return self.model.num_stages_run
+        return self.model.num_stages_run + self.crew.progress
 
     def calibrate(self) -> list[tuple[Work, float]]:
         steps, timed = calibration_steps(self.memory, self.max_positions), []
         for step in steps[0], *steps:  # The very first is slow, and does not count.
             began_ms = now_ms()
+            self.crew.announce(step.spans)
             self.run(step)
             timed.append((step.work(), now_ms() - began_ms))
         return timed[1:]
 
     def run(self, step: Step) -> list[int | None]:
-        logits = forward(self.model, Batch.of(step.spans))[:, : self.num_token_ids]
+        try:
+            logits = forward(self.model, Batch.of(step.spans))[:, : self.num_token_ids]
+        except Exception as error:
+            if self.crew.split.num_ranks > 1:  # They are out of step now, whatever the cause.
+                raise self.crew.explain(RankLost(f"rank 0 failed: {one_line(error)}")) from error
+            raise
         return sample(self.model, _read(step, logits) if step.readers else logits, step.draws)
 
 

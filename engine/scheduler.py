@@ -8,7 +8,7 @@ Continuous batching, chunked prefill and recomputing after a preemption all foll
 from bisect import insort
 from collections import deque
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, islice
 from math import inf
 from operator import attrgetter
 
@@ -27,10 +27,13 @@ _NOT_FINITE = "the logits are not finite; check the weights and --dtype"
 class Scheduler:
     """Each `schedule` that gives a step is followed by `complete` or `fail`.
 
-    Every other method may also be called while that step runs.
+    Every other method may also be called while that step runs. So may `schedule`, for up to `depth`
+    steps at once. They share no sequence, and end in the order in which they began.
     """
 
-    def __init__(self, pool: BlockPool, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+    def __init__(
+        self, pool: BlockPool, max_num_seqs: int, max_num_batched_tokens: int, depth: int = 1
+    ) -> None:
         self.pool = pool
         self.num_steps = 0
         self.num_preemptions = 0
@@ -40,6 +43,7 @@ class Scheduler:
         self._borrowing: dict[Sequence, int] = {}  # With the blocks reserved for each.
         self._running: list[Sequence] = []  # Oldest first.
         self._in_step: dict[Sequence, int] = {}  # With the tokens being computed for each.
+        self._depth, self._step_sizes = depth, deque[int]()  # How `_in_step` falls into steps.
         self._changed: dict[Sequence, None] = {}
 
     @property
@@ -104,22 +108,26 @@ class Scheduler:
             self._running.append(sequence)
 
     def schedule(self) -> Step | None:
-        for sequence in list(self._running):
+        idle = [sequence for sequence in self._running if sequence not in self._in_step]
+        if self._in_step and not self.pool.can_allocate(sum(map(_num_missing, idle))):
+            return None  # Preempting waits until no step is running.
+        for sequence in idle:
             self._make_room(sequence)
-        budget, behind = self._max_num_batched_tokens, []
-        for sequence in self._running:
+        budget, behind, first = self._max_num_batched_tokens, [], len(self._in_step)
+        most = first - (-len(self._running) // self._depth)  # So that each stage has its share.
+        for sequence in (each for each in idle if each.state is State.RUNNING):
             if sequence.num_due > sequence.block_size:
                 behind.append(sequence)
-            else:
+            elif len(self._in_step) < most:
                 budget -= self._enter_step(sequence, budget)
         for sequence in sorted(behind, key=_DUE):
             budget = self._admit(budget, due_before_ms=sequence.due_ms)
             budget -= self._enter_step(sequence, budget)
         self._admit(budget)
-        return self._step() if self._in_step else None
+        return self._step(first) if len(self._in_step) > first else None
 
     def complete(self, tokens: Iterable[int | None]) -> None:
-        """Take the step's results: for each of its draws a token, or None if none could be had."""
+        """Take the oldest step's results: for each draw a token, or None if none could be had."""
         self.num_steps += 1
         drawn = iter(tokens)
         for sequence, num_tokens in self._leave_step():
@@ -145,8 +153,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> None:
         """Give a running sequence blocks for all its tokens, unless it is preempted itself."""
         while sequence.state is State.RUNNING:
-            missing = sequence.num_blocks_needed - len(sequence.blocks)
-            if missing == 0:
+            if (missing := _num_missing(sequence)) == 0:
                 return
             if self.pool.can_allocate(missing):
                 sequence.blocks += self.pool.allocate(missing)
@@ -248,9 +255,10 @@ class Scheduler:
             self._in_step[sequence], sequence.has_begun = num_tokens, True
         return num_tokens
 
-    def _step(self) -> Step:
+    def _step(self, first: int) -> Step:
         spans, draws, readers = list[Span](), [], {}
-        for sequence, num_tokens in self._in_step.items():
+        self._step_sizes.append(len(self._in_step) - first)
+        for sequence, num_tokens in islice(self._in_step.items(), first, None):
             start = sequence.num_computed
             request = sequence.request if num_tokens == sequence.num_due else None
             tokens = sequence.tokens[start : start + num_tokens]
@@ -262,7 +270,8 @@ class Scheduler:
         return Step(spans, draws, readers)
 
     def _leave_step(self) -> Iterable[tuple[Sequence, int]]:
-        step, self._in_step = self._in_step, {}
+        entries = iter(self._in_step.items())
+        step, self._in_step = dict(islice(entries, self._step_sizes.popleft())), dict(entries)
         self._changed.update(dict.fromkeys(step))
         return step.items()
 
@@ -285,3 +294,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.num_computed = [], 0
+
+
+def _num_missing(sequence: Sequence) -> int:
+    return sequence.num_blocks_needed - len(sequence.blocks)

@@ -27,13 +27,17 @@ def plan_layout(settings: Settings, spec: ModelSpec) -> KvLayout:
 def plan_capacity(
     settings: Settings, layout: KvLayout, max_positions: int, weight_bytes: int, machine_bytes: int
 ) -> Capacity:
-    asked = settings.max_model_len
+    """For a worker of one rank."""
+    num_blocks = count_blocks(settings, layout, max_positions, weight_bytes, machine_bytes)
+    return capacity_of(settings, max_positions, num_blocks)
+
+
+def capacity_of(settings: Settings, max_positions: int, num_blocks: int) -> Capacity:
+    asked, pool_tokens = settings.max_model_len, num_blocks * settings.block_size
     if asked and asked > max_positions:
         raise SettingsError(
             f"--max-model-len is {asked}, but this model takes at most {max_positions}; lower it"
         )
-    num_blocks = _count_blocks(settings, layout, max_positions, weight_bytes, machine_bytes)
-    pool_tokens = num_blocks * layout.block_size
     if asked and asked > pool_tokens:
         flag = "--kv-cache-tokens" if settings.kv_cache_tokens else "--cpu-memory-utilization"
         raise SettingsError(
@@ -47,18 +51,25 @@ def plan_capacity(
     return Capacity(num_blocks, max_positions, "the model's limit")
 
 
-def _count_blocks(
-    settings: Settings, layout: KvLayout, max_positions: int, weight_bytes: int, machine_bytes: int
+def count_blocks(
+    settings: Settings,
+    layout: KvLayout,
+    max_positions: int,
+    weight_bytes: int,
+    machine_bytes: int,
+    num_copies: int = 1,
 ) -> int:
+    """Of one rank, which has `machine_bytes` to itself and a block of each `num_copies`."""
     if tokens := settings.kv_cache_tokens:
         if tokens < layout.block_size:
             raise SettingsError(f"--kv-cache-tokens must be at least a block: {layout.block_size}")
-        if (needed := weight_bytes + tokens * layout.token_bytes) > machine_bytes:
+        num_blocks = -(-(tokens // layout.block_size) // num_copies)
+        if (needed := weight_bytes + num_blocks * layout.block_bytes) > machine_bytes:
             raise SettingsError(
                 f"the weights and a pool of {tokens} tokens take {_gb(needed)}, but there is "
                 f"{_gb(machine_bytes)} of memory; lower --kv-cache-tokens"
             )
-        return tokens // layout.block_size
+        return num_blocks
     share = int(machine_bytes * settings.cpu_memory_utilization)
     num_affordable = (share - weight_bytes) // layout.block_bytes
     if num_affordable < 1:
@@ -68,7 +79,7 @@ def _count_blocks(
             "or make the weights smaller (--quantization int8, or a quantized model)"
         )
     wanted = max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS)
-    return min(num_affordable, wanted // layout.block_size)
+    return min(num_affordable, -(-wanted // (layout.block_size * num_copies)))
 
 
 def _gb(num_bytes: int) -> str:

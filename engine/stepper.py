@@ -28,20 +28,19 @@ class Steps(Protocol[Step, Result]):
 class Stepper(Generic[Step, Result]):
     def __init__(self, backend: Steps[Step, Result]) -> None:
         self.is_stuck = False
-        self.end_ms = 0.0  # Of the step in progress, as predicted.
+        self.end_ms = 0.0  # Of the last step in progress, as predicted.
         self._backend = backend
         self._thread = ThreadPoolExecutor(1, "engine")
-        self._num_steps, self._patience_ms = 0, 0.0
+        self._num_steps, self._num_open, self._patience_ms = 0, 0, 0.0
 
-    async def run(self, step: Step, predicted_ms: float) -> Result:
+    def run(self, step: Step, predicted_ms: float) -> asyncio.Future[Result]:
+        """It is under way at once, or queued behind those that still are."""
         running = asyncio.wrap_future(self._thread.submit(self._backend.run, step))
-        self._num_steps += 1
+        running.add_done_callback(self._note_end)
+        self._num_open += 1
         self._patience_ms = max(_LEAST_PATIENCE_MS, _PATIENCE_STEPS * predicted_ms)
         self.end_ms = now_ms() + predicted_ms
-        try:
-            return await running
-        finally:
-            self.end_ms = 0.0
+        return running
 
     async def watch(self, on_change: Callable[[bool], None]) -> NoReturn:
         """`on_change` is told whether it is stuck: in a step, and for long without progress."""
@@ -59,4 +58,11 @@ class Stepper(Generic[Step, Result]):
 
     def close(self) -> None:
         """It waits for no step: one may be long, or stuck."""
-        self._thread.shutdown(wait=False)
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _note_end(self, running: asyncio.Future[Result]) -> None:
+        if not running.cancelled():
+            running.exception()  # It may go unheard, once an earlier step has ended the engine.
+        self._num_steps += 1
+        self._num_open -= 1
+        self.end_ms = self.end_ms if self._num_open else 0.0

@@ -2,13 +2,14 @@
 
 import mmap
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from baton.kernels.spec import DTYPES, ModelSpec
+from baton.kernels.split import Place, Split
 
 LAYOUT_VERSION = 1
 
@@ -34,6 +35,16 @@ class KvLayout:
     def of(cls, spec: ModelSpec, block_size: int, dtype: str) -> Self:
         return cls(spec.num_layers, spec.num_kv_heads, spec.head_dim, block_size, dtype)
 
+    def can_be(self, split: Split) -> bool:
+        is_even = self.num_kv_heads % split.tensor == 0 or split.tensor % self.num_kv_heads == 0
+        return is_even and split.pipeline <= self.num_layers
+
+    def held_at(self, split: Split, place: Place) -> "KvLayout":
+        """One rank's share of each of its blocks."""
+        layers = split.layers(place.stage, self.num_layers)
+        heads = split.heads(place.part, self.num_kv_heads)
+        return replace(self, num_layers=len(layers), num_kv_heads=len(heads))
+
     @property
     def token_bytes(self) -> int:
         return self.num_layers * self.num_kv_heads * 2 * self.head_dim * DTYPES[self.dtype].itemsize
@@ -49,7 +60,7 @@ class KvLayout:
 
 
 class KvMemory:
-    """A worker's blocks. Pages cost nothing until they are first written."""
+    """A rank's blocks. Pages cost nothing until they are first written."""
 
     def __init__(self, layout: KvLayout, num_blocks: int) -> None:
         self.layout = layout

@@ -52,6 +52,14 @@ class Codes:
         offsets = None if self.offsets is None else self.offsets[rows]
         return Codes(self.coding, self.codes[rows], self.scales[rows], offsets)
 
+    def columns(self, wanted: range) -> "Codes":
+        """They begin with a group."""
+        size = self.coding.group_size
+        groups = np.s_[:, wanted.start // size : -(-wanted.stop // size)]
+        codes = self.codes[:, wanted.start : wanted.stop]
+        offsets = None if self.offsets is None else self.offsets[groups]
+        return Codes(self.coding, codes, self.scales[groups], offsets)
+
     def floats(self) -> Floats:
         def spread(factors: Floats) -> Floats:
             return factors.repeat(self.coding.group_size, axis=1)[:, : self.codes.shape[1]]
@@ -89,6 +97,24 @@ class Matrix:
 
     def widened(self) -> "Matrix":
         return Matrix(self.shape, "float32", self.floats)
+
+    def expanded(self, dtype: str) -> "Matrix":
+        return Matrix(self.shape, dtype, lambda rows: self.floats(rows).astype(DTYPES[dtype]))
+
+    def columns(self, wanted: range) -> "Matrix":
+        """Some of the columns of a matrix that has no `order`. Codes part only between groups."""
+        if isinstance(self.form, Coding) and wanted.start % self.form.group_size:
+            return self.expanded("float16").columns(wanted)
+
+        def read(rows: slice) -> Tensor | Codes:
+            slab = self.read(rows)
+            return (
+                slab.columns(wanted)
+                if isinstance(slab, Codes)
+                else slab[:, wanted.start : wanted.stop]
+            )
+
+        return Matrix((self.shape[0], len(wanted)), self.form, read)
 
     def take(self, rows: NDArray[np.integer]) -> "Matrix":
         """Some of its rows. A slab of them should lie close together."""

@@ -1,9 +1,9 @@
 """The contract of the arithmetic: a flat, ragged batch goes through a range of stages."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate, chain
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -38,12 +38,16 @@ class Batch:
     blocks: Indices
     block_starts: Indices
     logit_rows: Indices
+    # Set when `blocks` are only some of each sequence's. Places then count through those alone,
+    # and each row has three: where its window begins, where its view ends, and whether the last
+    # place in view is its own.
+    held: Indices | None = None
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
         row_starts = [0, *accumulate(len(span.tokens) for span in spans)]
         ends = zip(spans, row_starts[1:], strict=True)
-        fields = (
+        arrays = (
             chain.from_iterable(span.tokens for span in spans),
             chain.from_iterable(range(s.start, s.start + len(s.tokens)) for s in spans),
             row_starts,
@@ -51,7 +55,35 @@ class Batch:
             accumulate((len(span.blocks) for span in spans), initial=0),
             chain.from_iterable(range(end - span.num_logit_rows, end) for span, end in ends),
         )
-        return cls(*(np.fromiter(field, np.int32) for field in fields))
+        return cls(*(np.fromiter(array, np.int32) for array in arrays))
+
+    def to_bytes(self) -> list[bytes]:
+        return [getattr(self, each.name).tobytes() for each in fields(self)[:-1]]
+
+    @classmethod
+    def from_bytes(cls, arrays: Sequence[bytes]) -> Self:
+        return cls(*(np.frombuffer(bytearray(array), np.int32) for array in arrays))
+
+    def held_by(self, copy: int, num_copies: int, block_size: int, window: int) -> "Batch":
+        """As one of several copies of a model sees it. `Split` says which blocks each has."""
+        is_own = self.blocks % num_copies == copy
+        num_before = np.concatenate([[0], is_own.cumsum()])
+        first = self.block_starts[:-1].repeat(np.diff(self.row_starts))
+
+        def places(positions: Indices) -> tuple[Indices, Indices]:
+            """How many own places come before each, and whether it is one."""
+            block, slot = first + positions // block_size, positions % block_size
+            whole = (num_before[block] - num_before[first]) * block_size
+            return whole + slot * is_own[block], is_own[block]
+
+        begins, _ = places(np.maximum(self.positions + 1 - window, 0) if window else 0 * first)
+        before, is_written = places(self.positions)
+        return replace(
+            self,
+            blocks=self.blocks[is_own] // num_copies,
+            block_starts=num_before[self.block_starts].astype(np.int32),
+            held=np.stack([begins, before + is_written, is_written], axis=1).astype(np.int32),
+        )
 
     def for_logits(self) -> "Batch":
         """The tokens whose logits are wanted, each as a span."""
@@ -73,7 +105,17 @@ class Model(Protocol[Hidden]):
     def num_stages_run(self) -> int:
         """It rises within a call to `run`, and any thread may read it."""
 
-    def embed(self, batch: Batch) -> Hidden: ...
+    def embed(self, batch: Batch) -> Hidden:
+        """Zeros, if the model has no embedding."""
+
+    def residual(self, hidden: Hidden) -> Any:
+        """Its rows themselves, as an array or a tensor, for ranks to exchange between stages."""
+
+    def attended(self, hidden: Hidden) -> tuple[Any, Any]:
+        """The same after attention over `held` blocks: [row, head, head_dim], and [row, head].
+
+        The second is the log of the sum of e^score. Where nothing was in view, it is -inf.
+        """
 
     def run(self, batch: Batch, hidden: Hidden, stages: range) -> None:
         """Update `hidden` and the batch's blocks in place.

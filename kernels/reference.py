@@ -85,6 +85,7 @@ class _Layer:
 class Activations:
     residual: torch.Tensor
     heads: torch.Tensor  # Queries after the QKV stage, and what they gathered after attention.
+    log_sums: torch.Tensor | None = None
 
 
 class ReferenceModel:
@@ -94,7 +95,7 @@ class ReferenceModel:
         torch.set_num_threads(num_threads)
         self.spec = spec
         self.num_stages_run = 0
-        self._embedding = _Projection(Linear(weights.embedding))
+        self._embedding = weights.embedding and _Projection(Linear(weights.embedding))
         self._positions = weights.positions and _Table(weights.positions)
         self._layers = [_Layer(spec, layer) for layer in weights.layers]
         self._final_norm = _normalizer(spec, weights.final_norm)
@@ -109,10 +110,20 @@ class ReferenceModel:
         self._values = pool[..., 1, :].view(*heads, -1, spec.head_dim).permute(0, 1, 3, 2, 4)
 
     def embed(self, batch: Batch) -> Activations:
+        if not self._embedding:
+            return Activations(
+                torch.zeros(len(batch.tokens), self.spec.hidden_size), torch.empty(0)
+            )
         rows = self._embedding.table[batch.tokens]
         if self._positions:
             rows += self._positions[batch.positions]
         return Activations(rows, heads=torch.empty(0))
+
+    def residual(self, hidden: Activations) -> torch.Tensor:
+        return hidden.residual
+
+    def attended(self, hidden: Activations) -> tuple[torch.Tensor, torch.Tensor | None]:
+        return hidden.heads, hidden.log_sums
 
     def run(self, batch: Batch, hidden: Activations, stages: range) -> None:
         for number in stages:
@@ -122,25 +133,32 @@ class ReferenceModel:
                 case Stage.QKV:
                     hidden.heads = self._project_qkv(batch, index, hidden.residual)
                 case Stage.ATTENTION:
-                    hidden.heads = self._attend(batch, index, hidden.heads)
+                    hidden.heads, hidden.log_sums = self._attend(batch, index, hidden.heads)
                 case Stage.OUTPUT:
-                    if self.spec.is_post_norm:
-                        hidden.residual = layer.attention_norm(hidden.residual)
-                    hidden.residual += layer.output(hidden.heads.flatten(1))
+                    kept = self._kept(hidden.residual, layer.attention_norm)
+                    hidden.residual = kept + layer.output(hidden.heads.flatten(1))
                 case Stage.MLP:
-                    x = layer.mlp_norm(hidden.residual)
-                    kept = x if self.spec.is_post_norm else hidden.residual
-                    hidden.residual = kept + layer.mlp(x)
+                    kept = self._kept(hidden.residual, layer.mlp_norm)
+                    hidden.residual = kept + layer.mlp(layer.mlp_norm(hidden.residual))
             self.num_stages_run += 1
 
     def select(self, hidden: Activations, rows: Indices) -> Activations:
         return Activations(hidden.residual[torch.from_numpy(rows).long()], heads=torch.empty(0))
 
     def logits(self, hidden: Activations) -> Floats:
+        assert self._head, "only rank 0 has the head"
         return self._head(self._final_norm(hidden.residual)).numpy()
 
     def choose(self, logits: Floats, choices: Sequence[Choice]) -> list[int | None]:
         return [choose(*pair) for pair in zip(logits, choices, strict=True)]
+
+    def _kept(
+        self, residual: torch.Tensor, norm: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
+        """What a block's result is added to."""
+        if not self.spec.keeps_residual:
+            return torch.zeros_like(residual)
+        return norm(residual) if self.spec.is_post_norm else residual
 
     def _rotate(self, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         if (rope := self.spec.rope) is None:
@@ -155,31 +173,46 @@ class ReferenceModel:
         x = layer.attention_norm(residual)
         queries, keys, values = (p(x).view(len(x), -1, self.spec.head_dim) for p in layer.qkv)
         queries, keys = layer.query_norm(queries), layer.key_norm(keys)
-        blocks = torch.cat(
-            [table[positions[rows] // self._block_size] for rows, table in _spans(batch)]
-        )
+        _, ends, is_written = _views(batch, window=0)
         largest = torch.finfo(self._keys.dtype).max
         for cache, new in (self._keys, self._rotate(keys, positions)), (self._values, values):
             stored = new.clamp(-largest, largest).to(cache.dtype)
-            cache[blocks, index, positions % self._block_size] = stored
+            for rows, table in _spans(batch):
+                places = ends[rows][is_written[rows]] - 1
+                blocks, slots = table[places // self._block_size], places % self._block_size
+                cache[blocks, index, slots] = stored[rows][is_written[rows]]
         return self._rotate(queries, positions)
 
-    def _attend(self, batch: Batch, index: int, queries: torch.Tensor) -> torch.Tensor:
-        gathered = []
+    def _attend(
+        self, batch: Batch, index: int, queries: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        begins, ends, _ = _views(batch, self.spec.window(index))
+        grouped = (
+            torch.unflatten(queries, 1, (self.spec.num_kv_heads, -1)) * self.spec.head_dim**-0.5
+        )
+        gathered, log_sums = [], []
         for rows, table in _spans(batch):
-            positions = torch.from_numpy(batch.positions[rows])
-            length = int(positions[-1]) + 1
+            places = torch.arange(int(ends[rows][-1]))
             keys, values = (
-                cache[table, index].flatten(0, 1)[:length].transpose(0, 1).float()
+                cache[table, index].flatten(0, 1)[: len(places)].float()
                 for cache in (self._keys, self._values)
             )
-            ages = positions[:, None] - torch.arange(length)
-            visible = (ages >= 0) & (ages < (self.spec.window(index) or length))
-            heads = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1), keys, values, visible, enable_gqa=True
-            )
-            gathered.append(heads.transpose(0, 1))
-        return torch.cat(gathered)
+            is_hidden = (places < begins[rows, None]) | (places >= ends[rows, None])
+            scores = torch.einsum("rkgd,pkd->rkgp", grouped[rows], keys)
+            scores = scores.masked_fill(is_hidden[:, None, None], -torch.inf)
+            weights = scores.softmax(-1).masked_fill(is_hidden[:, None, None], 0)
+            gathered.append(torch.einsum("rkgp,pkd->rkgd", weights, values).flatten(1, 2))
+            log_sums.append(scores.logsumexp(-1).flatten(1))
+        return torch.cat(gathered), torch.cat(log_sums)
+
+
+def _views(batch: Batch, window: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each row: where its view begins, where it ends, and whether its own place is the last."""
+    if batch.held is not None:
+        begins, ends, is_written = torch.from_numpy(batch.held).long().T
+        return begins * bool(window), ends, is_written.bool()
+    ends = torch.from_numpy(batch.positions).long() + 1
+    return (ends - window).clamp(min=0) * bool(window), ends, ends > 0
 
 
 def _spans(batch: Batch) -> Iterator[tuple[slice, torch.Tensor]]:

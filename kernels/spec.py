@@ -59,6 +59,12 @@ class ModelSpec:
     activation: Activation = "silu"
     is_post_norm: bool = False  # A norm's result also takes the residual's place.
     windows: tuple[int, ...] = ()  # For each layer, the most positions that a query sees. 0: all.
+    keeps_residual: bool = True  # Of ranks whose results are summed, only one does.
+
+    @property
+    def window_size(self) -> int:
+        """The layers that have a window all have this one."""
+        return max(self.windows, default=0)
 
     def window(self, layer: int) -> int:
         return self.windows[layer] if self.windows else 0

@@ -46,7 +46,7 @@ class LayerWeights:
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    embedding: Matrix
+    embedding: Matrix | None  # None only for a rank that is given its inputs by another.
     layers: Sequence[LayerWeights]
     final_norm: Norm | None
     head: Matrix | None = None  # None: the embedding is the head.

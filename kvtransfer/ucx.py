@@ -7,7 +7,6 @@ at zero, so that it spins on most of a core.
 import os
 import queue
 import secrets
-import socket
 import struct
 import threading
 import time
@@ -19,12 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.transport import IDLE_PEER_S
 from baton.runtime.errors import SetupError, TransferError, one_line
-from baton.runtime.network import is_wildcard
+from baton.runtime.network import interface_of, is_wildcard
 
 _PROGRESS_DELAY_US = 100_000
 _PROBE_GAP_S = 1.0
@@ -172,17 +170,9 @@ def _configure(host: str) -> None:
     os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")
     # UCX authenticates nobody, and by default listens on every interface.
     if not is_wildcard(host):
-        os.environ.setdefault("UCX_NET_DEVICES", ",".join([_interface(host), *_rdma_ports()]))
-
-
-def _interface(host: str) -> str:
-    addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
-    if any(address.startswith("127.") for address in addresses):
-        addresses.add("127.0.0.1")  # The whole range is on the interface that lists this one.
-    for name, assigned in psutil.net_if_addrs().items():
-        if addresses & {entry.address.partition("%")[0] for entry in assigned}:
-            return name
-    raise UcxUnavailable(f"no network interface has the address {host}")
+        if (interface := interface_of(host)) is None:
+            raise UcxUnavailable(f"no network interface has the address {host}")
+        os.environ.setdefault("UCX_NET_DEVICES", ",".join([interface, *_rdma_ports()]))
 
 
 def _rdma_ports() -> list[str]:

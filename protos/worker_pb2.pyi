@@ -1041,21 +1041,59 @@ class Offer(_message.Message):
 
     TRANSPORT_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    OTHER_ENDPOINTS_FIELD_NUMBER: _builtins.int
+    SPLIT_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     endpoint: _builtins.bytes
+    """Of rank 0."""
+    @_builtins.property
+    def other_endpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Of the other ranks, in order."""
+
+    @_builtins.property
+    def split(self) -> Global___Split:
+        """Absent: there is one rank."""
+
     def __init__(
         self,
         *,
         transport: _builtins.str = ...,
         endpoint: _builtins.bytes = ...,
+        other_endpoints: _abc.Iterable[_builtins.bytes] | None = ...,
+        split: Global___Split | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "other_endpoints", b"other_endpoints", "split", b"split", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class Split(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENSOR_FIELD_NUMBER: _builtins.int
+    PIPELINE_FIELD_NUMBER: _builtins.int
+    COPIES_FIELD_NUMBER: _builtins.int
+    tensor: _builtins.int
+    pipeline: _builtins.int
+    copies: _builtins.int
+    def __init__(
+        self,
+        *,
+        tensor: _builtins.int = ...,
+        pipeline: _builtins.int = ...,
+        copies: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "pipeline", b"pipeline", "tensor", b"tensor"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Split: _TypeAlias = Split  # noqa: Y015
 
 @_typing.final
 class Chunk(_message.Message):

@@ -55,6 +55,10 @@ class EngineError(BatonError):
     """A worker failed to compute a valid request."""
 
 
+class RankLost(BatonError):
+    """One of a worker's processes has failed, and the worker cannot go on."""
+
+
 class BorrowError(BatonError):
     """Blocks did not arrive from a peer. The borrower computes them itself."""
 

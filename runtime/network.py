@@ -23,7 +23,24 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def listen(host: str, port: int, port_flag: str) -> socket.socket:
+def interface_of(host: str) -> str | None:
+    import psutil  # Few processes need it.
+
+    addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
+    if any(address.startswith("127.") for address in addresses):
+        addresses.add("127.0.0.1")  # The whole range is on the interface that lists this one.
+    for name, assigned in psutil.net_if_addrs().items():
+        if addresses & {entry.address.partition("%")[0] for entry in assigned}:
+            return name
+    return None
+
+
+def describe_address(host: str) -> str:
+    """Of this machine."""
+    return f"{host} on {interface_of(host) or 'no interface'}"
+
+
+def listen(host: str, port: int, port_flag: str, host_flag: str = "--host") -> socket.socket:
     """A listening socket, or a `SetupError` that names the flag to change."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -37,7 +54,7 @@ def listen(host: str, port: int, port_flag: str) -> socket.socket:
         elif error.errno == errno.EACCES:
             problem = f"this user may not listen on {where}; choose a {port_flag} above 1023"
         else:
-            problem = f"cannot listen on {where}; --host must be an address of this machine"
+            problem = f"cannot listen on {where}; {host_flag} must be an address of this machine"
         raise SetupError(problem) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener

@@ -33,6 +33,8 @@ ADMISSION = Section("Admission", ("serve", "frontend", "router", "doctor"))
 EVENTS = Section("KV events", ("serve", "frontend", "router", *_KV_WORKERS, "replay", "doctor"))
 ENGINE = Section("Engine", ("serve", "run", *_KV_WORKERS, "doctor"))
 SIZE = Section("Threads and context", ("serve", "run", *_WORKERS, "doctor"))
+SPLIT = Section("Several ranks", ENGINE.commands)
+NODES = Section("Several hosts", _KV_WORKERS)
 TIERS = Section("KV tiers", ("serve", "run", *_KV_WORKERS, "doctor"))
 RPC = Section("gRPC", ("router", *_WORKERS))
 WORKER = Section("Worker address", _WORKERS)
@@ -357,6 +359,27 @@ class Settings(_Table):
     mock_speedup: Annotated[
         float, Field(gt=0), Doc(ENGINE, "Divides the time that the mock's steps take.")
     ] = 1.0
+
+    tensor_parallel_size: Annotated[Count, Doc(SPLIT, "Ranks that share each layer.")] = 1
+    pipeline_parallel_size: Annotated[Count, Doc(SPLIT, "Stages that share the layers.")] = 1
+    kv_cache_distributed_size: Annotated[
+        Count | None,
+        Doc(
+            SPLIT,
+            "Ranks that share a layer's KV. Unset: the tensor size, of which it is a multiple.",
+        ),
+    ] = None
+    rank_timeout: Annotated[
+        float, Field(gt=0, le=1e6), Doc(SPLIT, "Seconds that ranks wait for each other to come.")
+    ] = 120.0
+    nnodes: Annotated[Count, Doc(NODES, "Hosts that share this worker's ranks evenly.")] = 1
+    node_rank: Annotated[
+        int, Field(ge=0), Doc(NODES, "Which of them this is. The first, 0, does the serving.")
+    ] = 0
+    master_addr: Annotated[Text | None, Doc(NODES, "The address of the first.")] = None
+    master_port: Annotated[
+        int, Field(ge=1, le=65535), Doc(NODES, "The port where the others dial it.")
+    ] = 29501
 
     host_cache_size: Annotated[
         ByteSize, Field(ge=0), Doc(TIERS, "Host memory below each pool, such as 8GB; 0 is none.")

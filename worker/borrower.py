@@ -1,12 +1,14 @@
 """Filling a landing with a peer's blocks, chunk by chunk."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import grpc
 
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import Landing
+from baton.engine.ranks.crew import Crew, Split
 from baton.kvtransfer.plan import plan_copy
 from baton.kvtransfer.transport import Transport
 from baton.protos import worker_pb2 as pb
@@ -88,20 +90,54 @@ class Borrower:
             num_tokens = len(chunk.blocks) * landing.block_size
             self.engine.fit.observe_transfer(num_tokens, now_ms() - began_ms)
             receipt.reads.append((began_ms, now_ms()))
-            receipt.num_bytes += len(chunk.blocks) * self.engine.memory.layout.block_bytes
+            receipt.num_bytes += len(chunk.blocks) * self.engine.crew.layout.block_bytes
 
     async def _copy(self, offer: pb.Offer, chunk: pb.Chunk, landing: Landing) -> None:
-        layout, targets = self.engine.memory.layout, landing.empty_blocks[: len(chunk.blocks)]
+        crew, targets = self.engine.crew, landing.empty_blocks[: len(chunk.blocks)]
         if not 0 < len(chunk.blocks) == len(targets):
             raise BorrowError(f"it sent {len(chunk.blocks)} blocks, which were not asked for")
-        ranges = plan_copy(layout, chunk.blocks, targets)
-        read = self.transports[offer.transport].read(offer.endpoint, ranges)
+        layout, endpoints, reads = crew.layout, [offer.endpoint, *offer.other_endpoints], []
+        plan = plan_copy(layout, chunk.blocks, targets, _split_of(offer, crew), crew.split)
+        for (theirs, ours), ranges in plan.items():
+            if ours == 0:
+                reads.append(self.transports[offer.transport].read(endpoints[theirs], ranges))
+            else:
+                reads.append(crew.read(ours, offer.transport, endpoints[theirs], ranges))
+        read = reads[0] if len(reads) == 1 else _all_of(reads)
         timeout_s = read_timeout_s(layout.block_bytes, len(targets))
         try:
             await landing.written(read, targets, timeout_s)
         except TimeoutError:
             problem = f"the {offer.transport} read stalled for {timeout_s:.1f} s"
             raise TransferError(problem) from None
+
+
+def _split_of(offer: pb.Offer, crew: Crew) -> Split:
+    sizes = offer.split.tensor, offer.split.pipeline, offer.split.copies
+    split = Split(*sizes) if offer.HasField("split") else Split()
+    if split.num_ranks != 1 + len(offer.other_endpoints) or not crew.layout.can_be(split):
+        raise BorrowError(f"its ranks, as {split}, cannot hold this model's blocks")
+    return split
+
+
+def _all_of(reads: Sequence[Future[None]]) -> Future[None]:
+    """It fails only once all have ended, since the others may still write."""
+    whole: Future[None] = Future()
+    whole.set_running_or_notify_cancel()
+
+    def wait_from(index: int) -> None:
+        pending = next((n for n in range(index, len(reads)) if not reads[n].done()), None)
+        if pending is not None:
+            reads[pending].add_done_callback(lambda _: wait_from(pending + 1))
+        elif failed := [each for each in reads if each.cancelled() or each.exception()]:
+            whole.set_exception(
+                TransferError("it stopped" if failed[0].cancelled() else failed[0].exception())
+            )
+        else:
+            whole.set_result(None)
+
+    wait_from(0)
+    return whole
 
 
 def _trace_reads(receipt: Receipt, lender: Peer) -> None:

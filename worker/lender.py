@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import grpc
 
@@ -51,9 +51,14 @@ class LenderService:
 
     async def _lend(self, opening: pb.Open, context: rpc.Context) -> None:
         transport = self._agree(opening)
-        offer = pb.Offer(transport=transport.name, endpoint=transport.endpoint)
+        crew, offer = (
+            self.engine.crew,
+            pb.Offer(transport=transport.name, endpoint=transport.endpoint),
+        )
+        if others := crew.endpoints(transport.name):
+            offer.MergeFrom(pb.Offer(other_endpoints=others, split=pb.Split(**asdict(crew.split))))
         await context.write(pb.LenderMessage(offer=offer))
-        block_bytes, index = self.engine.memory.layout.block_bytes, opening.first_block
+        block_bytes, index = crew.layout.block_bytes, opening.first_block
         async with self._loan(opening) as loan:
             while blocks := await self._next_blocks(context, loan, index):
                 del blocks[most_blocks_per_chunk(block_bytes) :]

@@ -13,7 +13,7 @@ from baton.doctor.finding import Finding, counted, from_refusal, size
 from baton.engine.encoders.loading import examine_encoder
 from baton.engine.encoders.recipe import is_encoder
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.loading import quantization_of
+from baton.engine.kernel_choice import quantization_of
 from baton.engine.models.families import read_architecture
 from baton.engine.models.family import Architecture
 from baton.engine.sizing import plan_capacity, plan_layout

@@ -75,10 +75,11 @@ def opt(values: Mapping[str, Any]) -> Architecture:
 def _adapt(spec: ModelSpec, weights: Weights, parts: Parts) -> Weights:
     if spec.is_post_norm:
         weights = _with_norms_before(weights)
-    if (narrow := weights.embedding.shape[1]) != spec.hidden_size:
+    embedding = weights.embedding
+    if embedding and (narrow := embedding.shape[1]) != spec.hidden_size:
         inward = parts.linear("decoder.project_in", spec.hidden_size, narrow).weight
         outward = parts.linear("decoder.project_out", narrow, spec.hidden_size).weight
-        embedding, head = weights.embedding, weights.head or weights.embedding
+        head = weights.head or embedding
         weights = replace(
             weights,
             embedding=_product(embedding, inward, is_transposed=True),

@@ -92,6 +92,7 @@ class Model(Structure):
         ("norm_kind", c_int32),
         ("activation", c_int32),
         ("is_post_norm", c_int32),
+        ("keeps_residual", c_int32),
     )
 
 
@@ -101,6 +102,7 @@ class Batch(Structure):
         ("row_starts", c_void_p),
         ("blocks", c_void_p),
         ("block_starts", c_void_p),
+        ("held", c_void_p),
         ("num_sequences", c_int32),
     )
 
@@ -131,6 +133,7 @@ def open_library(path: Path) -> CDLL:
         (library.baton_close, None, (c_void_p,)),
         (library.baton_embed, c_bool, (c_void_p, c_void_p, c_void_p, c_int32, rows)),
         (library.baton_run, c_bool, (c_void_p, POINTER(Batch), rows, c_int32, c_int32)),
+        (library.baton_attended, None, (c_void_p, rows, rows)),
         (library.baton_stages_run, c_int64, (c_void_p,)),
         (library.baton_logits, c_bool, (c_void_p, rows, c_int32, rows)),
         (library.baton_choose, c_bool, (c_void_p, rows, c_int32, c_int32, c_void_p, c_void_p)),

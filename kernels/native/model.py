@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Sequence
-from ctypes import CDLL, c_int32
+from ctypes import CDLL, c_float, c_int32
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from baton.kernels.native import abi
 from baton.kernels.native.packing import Packer
 from baton.kernels.sampling import Choice
 from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization
-from baton.kernels.weights import Linear, Weights
+from baton.kernels.weights import Weights
 
 BLOCK_SIZE_UNIT = 16  # The widest vector of keys, which must not span two blocks.
 
@@ -32,21 +32,20 @@ class NativeModel:
             raise ValueError(f"block size {layout.block_size} is no multiple of {BLOCK_SIZE_UNIT}")
         self.spec = spec
         self._library, self._memory = library, memory
-        self._panel_width: int = 2 * library.baton_lanes()
         self._packer = packer = Packer(library, quantization)
 
-        embedding = packer.stacked(Linear(weights.embedding))
+        embedding = packer.table(weights.embedding)
         layers = (packer.layer(each, spec.window(n)) for n, each in enumerate(weights.layers))
         self._layers = (abi.Layer * spec.num_layers)(*layers)
-        positions = weights.positions
+        positions, self._embeds = weights.positions, bool(weights.embedding)
         self._num_positions = positions.shape[0] if positions else 2**31
         record = abi.Model(
             layers=self._layers,
             final_norm=packer.norm(weights.final_norm),
             rope_frequencies=packer.keep(spec.rope.frequencies if spec.rope else None),
             embedding=embedding,
-            positions=packer.stacked(Linear(positions)) if positions else abi.Matrix(),
-            head=packer.stacked(Linear(weights.head)) if weights.head else embedding,
+            positions=packer.table(positions),
+            head=packer.table(weights.head) if weights.head else embedding,
             pool=abi.KvPool(
                 memory.bytes.ctypes.data, layout.block_size, abi.dtype_code(layout.dtype)
             ),
@@ -60,6 +59,7 @@ class NativeModel:
             norm_kind=abi.NORM_CODES[spec.norm],
             activation=abi.ACTIVATION_CODES[spec.activation],
             is_post_norm=spec.is_post_norm,
+            keeps_residual=spec.keeps_residual,
         )
         self._runner = library.baton_open(record, num_threads)
         _require_memory(self._runner is not None)
@@ -73,18 +73,31 @@ class NativeModel:
     def embed(self, batch: Batch) -> Floats:
         _require_below(batch.tokens, self.spec.vocab_size, "token")
         _require_below(batch.positions, self._num_positions, "position")
-        hidden = np.zeros((len(batch.tokens), self._padded(self.spec.hidden_size)), np.float32)
+        hidden = np.zeros((len(batch.tokens), _padded(self.spec.hidden_size)), np.float32)
         ids = batch.tokens.ctypes.data, batch.positions.ctypes.data
-        _require_memory(self._library.baton_embed(self._runner, *ids, len(hidden), _rows(hidden)))
+        count = len(hidden) * self._embeds
+        _require_memory(self._library.baton_embed(self._runner, *ids, count, _rows(hidden)))
         return hidden
+
+    def residual(self, hidden: Floats) -> Floats:
+        return hidden
+
+    def attended(self, hidden: Floats) -> tuple[Floats, Floats]:
+        values, log_sums, spec = abi.Rows(), abi.Rows(), self.spec
+        self._library.baton_attended(self._runner, values, log_sums)
+        heads = _view(values, len(hidden), spec.num_heads * spec.head_dim)
+        by_head = heads.reshape(len(hidden), spec.num_heads, spec.head_dim)
+        return by_head, _view(log_sums, len(hidden), spec.num_heads)
 
     def run(self, batch: Batch, hidden: Floats, stages: range) -> None:
         _require_below(batch.blocks, self._memory.num_blocks, "block")
         capacities = np.diff(batch.block_starts) * self._memory.layout.block_size
-        if (batch.positions[batch.row_starts[1:] - 1] >= capacities).any():
+        ends = batch.positions + 1 if batch.held is None else batch.held[:, 1]
+        if (ends[batch.row_starts[1:] - 1] > capacities).any():
             raise IndexError("a sequence has more tokens than its blocks hold")
         arrays = batch.positions, batch.row_starts, batch.blocks, batch.block_starts
-        record = abi.Batch(*(array.ctypes.data for array in arrays), len(capacities))
+        held = None if batch.held is None else batch.held.ctypes.data
+        record = abi.Batch(*(array.ctypes.data for array in arrays), held, len(capacities))
         _require_memory(
             self._library.baton_run(self._runner, record, _rows(hidden), stages.start, stages.stop)
         )
@@ -93,7 +106,7 @@ class NativeModel:
         return hidden[rows]
 
     def logits(self, hidden: Floats) -> Floats:
-        out = np.empty((len(hidden), self._padded(self.spec.vocab_size)), np.float32)
+        out = np.empty((len(hidden), _padded(self.spec.vocab_size)), np.float32)
         _require_memory(
             self._library.baton_logits(self._runner, _rows(hidden), len(hidden), _rows(out))
         )
@@ -108,9 +121,15 @@ class NativeModel:
         )
         return [None if token < 0 else token for token in tokens]
 
-    def _padded(self, width: int) -> int:
-        """Tiles store whole panels."""
-        return width + -width % self._panel_width
+
+def _padded(width: int) -> int:
+    """Tiles store whole panels. This is the widest, so that unlike processors can exchange rows."""
+    return width + -width % 32
+
+
+def _view(rows: abi.Rows, count: int, width: int) -> Floats:
+    memory = (c_float * (count * rows.stride)).from_address(rows.data)
+    return np.frombuffer(memory, np.float32).reshape(count, rows.stride)[:, :width]
 
 
 def _rows(array: Floats) -> abi.Rows:
@@ -119,7 +138,7 @@ def _rows(array: Floats) -> abi.Rows:
 
 def _require_below(indices: Indices, limit: int, what: str) -> None:
     """The C++ trusts its indices, so a wrong one must stop here."""
-    if indices.view(np.uint32).max() >= limit:
+    if indices.view(np.uint32).max(initial=0) >= limit:
         raise IndexError(f"a {what} id is outside 0 to {limit - 1}")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from baton.kernels.layout import map_zeros
-from baton.kernels.matrices import Codes, Coding
+from baton.kernels.matrices import Codes, Coding, Matrix
 from baton.kernels.native import abi
 from baton.kernels.spec import Indices, Quantization, Tensor
 from baton.kernels.weights import LayerWeights, Linear, Norm
@@ -57,6 +57,9 @@ class Packer:
             record.up = self.stacked(layer.up)
         record.down = self.stacked(layer.down)
         return record
+
+    def table(self, matrix: Matrix | None) -> abi.Matrix:
+        return self.stacked(Linear(matrix)) if matrix else abi.Matrix()
 
     def stacked(self, *parts: Linear) -> abi.Matrix:
         """One matrix whose output columns are those of `parts`, one after another."""

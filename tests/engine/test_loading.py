@@ -5,7 +5,7 @@ import pytest
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from baton.engine import loading
+from baton.engine import kernel_choice
 from baton.engine.loading import load_engine
 from baton.engine.models.families import read_architecture
 from baton.engine.sizing import plan_capacity
@@ -150,7 +150,9 @@ def test_int8_on_torch_is_refused_in_a_line(tiny_model):
 
 
 def test_int8_does_not_fall_back_to_torch(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "choose_kernels", lambda wanted: choose_kernels(wanted, tmp_path))
+    monkeypatch.setattr(
+        kernel_choice, "choose_kernels", lambda wanted: choose_kernels(wanted, tmp_path)
+    )
     with pytest.raises(SettingsError, match=r"int8 needs the native kernels, but .* do not load"):
         load(tiny_model, quantization="int8")
 

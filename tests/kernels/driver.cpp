@@ -86,7 +86,11 @@ Model take_model(const Header& h) {
           h.num_kv_heads,
           h.head_dim,
           h.norm_eps,
-          1};
+          1,
+          NormKind::kRms,
+          Activation::kSilu,
+          false,
+          true};
 }
 
 Rows padded_rows(int num_rows, int width) {
@@ -109,7 +113,7 @@ int main(int num_arguments, char**) {
   for (int cut = 0, start = 0; cut < h.num_cuts; start = cuts[cut++]) {
     const int num_rows = cuts[cut] - start;
     const int32_t row_starts[] = {0, num_rows}, block_starts[] = {0, ceil_div(h.num_tokens, 16)};
-    const Batch batch = {&counting[start], row_starts, counting.data(), block_starts, 1};
+    const Batch batch = {&counting[start], row_starts, counting.data(), block_starts, nullptr, 1};
     const Rows hidden = padded_rows(num_rows, h.hidden_size);
     const Rows last = hidden.from(num_rows - 1), out = logits.from(cut);
     baton_embed(runner, tokens + start, batch.positions, num_rows, &hidden);

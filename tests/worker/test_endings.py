@@ -66,7 +66,8 @@ async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplo
         assert all(tokens == right[: len(tokens)] for tokens in heard.values())
         assert (await ask(worker.card, JOB)).tokens == right
     errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
-    assert set(errors) == {"a step failed, and with it 1 sequences"}
+    assert all(error.endswith("failed, and with it its sequences") for error in errors)
+    assert errors
 
 
 async def test_two_live_requests_with_one_id_are_kept_apart(tiny_model, tmp_path):

@@ -90,6 +90,13 @@ struct Model {
   NormKind norm_kind;
   Activation activation;
   int32_t is_post_norm;
+  int32_t keeps_residual;
+};
+
+// What a row sees, counted through a block table that has only some of its sequence's blocks.
+struct Held {
+  int32_t window_begin, end;
+  int32_t is_written;  // Whether the last place that it sees is its own.
 };
 
 // Rows are tokens. Those of one sequence are adjacent, at consecutive positions.
@@ -98,8 +105,11 @@ struct Batch {
   const int32_t* row_starts;    // [sequence + 1], into the rows
   const int32_t* blocks;        // Every sequence's block table, end to end
   const int32_t* block_starts;  // [sequence + 1], into `blocks`
+  const Held* held;             // [row], or null when the tables are whole
   int32_t num_sequences;
 
+  int end_of_view(int row) const { return held ? held[row].end : positions[row] + 1; }
+  bool is_written(int row) const { return !held || held[row].is_written; }
   int num_rows() const { return row_starts[num_sequences]; }
   const int32_t* block_table(int sequence) const { return blocks + block_starts[sequence]; }
 };

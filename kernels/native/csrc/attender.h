@@ -26,7 +26,7 @@ class Attender {
       for (int kv_head = 0; kv_head < model_.num_kv_heads; ++kv_head) {
         for (int first = begin; first < end; first += kTileRows) {
           const Range queries = {first, std::min(first + kTileRows, end)};
-          const int length = batch.positions[(queries.end - 1) / group_] + 1;
+          const int length = batch.end_of_view((queries.end - 1) / group_);
           tiles_.push_back({sequence, kv_head, queries, ceil_div(length, kSegment)});
         }
       }
@@ -44,9 +44,9 @@ class Attender {
     per_thread_ = thread_memory_.rows(threads_.size() * 3 * kTileRows, width_);
   }
 
-  // A row of `queries` or of `out` is [head][head_dim].
-  void run(const Batch& batch, int layer, Rows queries, Rows out) {
-    const Job job = {batch, layer, queries, out};
+  // A row of `queries` or of `out` is [head][head_dim]. One of `log_sums` is [head].
+  void run(const Batch& batch, int layer, Rows queries, Rows out, Rows log_sums) {
+    const Job job = {batch, layer, queries, out, log_sums};
     if (parts_.empty()) {
       return threads_.run(int(tiles_.size()), [&](int task, int thread) {
         const Rows scratch = per_thread_.from(thread * 3 * kTileRows);
@@ -89,7 +89,7 @@ class Attender {
   struct Job {
     const Batch& batch;
     int layer;
-    Rows queries, out;
+    Rows queries, out, log_sums;
   };
 
   float* head_of(Rows rows, const QueryTile& tile, int q) const {
@@ -98,9 +98,10 @@ class Attender {
   }
 
   Range visible_to(const Job& job, const QueryTile& tile, int q) const {
-    const int end = job.batch.positions[(tile.queries.begin + q) / group_] + 1;
+    const int row = (tile.queries.begin + q) / group_, end = job.batch.end_of_view(row);
     const int window = model_.layers[job.layer].window;
-    return {window ? std::max(end - window, 0) : 0, end};
+    if (!window) return {0, end};
+    return {job.batch.held ? job.batch.held[row].window_begin : std::max(end - window, 0), end};
   }
 
   int first_segment(const Job& job, const QueryTile& tile, int q) const {
@@ -126,7 +127,7 @@ class Attender {
   template <class SumsOf>
   void finish(const Job& job, const QueryTile& tile, SumsOf sums_of) const {
     const int first = first_segment(job, tile, 0);
-    const Rows totals = sums_of(first);
+    const Rows totals = first < tile.num_segments ? sums_of(first) : Rows{};
     for (int segment = first + 1; segment < tile.num_segments; ++segment) {
       const Rows sums = sums_of(segment);
       for (int q = 0; q < tile.queries.size(); ++q) {
@@ -138,9 +139,18 @@ class Attender {
       }
     }
     for (int q = 0; q < tile.queries.size(); ++q) {
+      const int index = tile.queries.begin + q;
       float* result = head_of(job.out, tile, q);
-      const float inverse = 1 / Gathered{totals[q], width_}.total();
-      for (int d = 0; d < model_.head_dim; ++d) result[d] = totals[q][d] * inverse;
+      float& log_sum = job.log_sums[index / group_][tile.kv_head * group_ + index % group_];
+      if (visible_to(job, tile, q).size() == 0) {
+        std::fill_n(result, model_.head_dim, 0.0f);
+        log_sum = -std::numeric_limits<float>::infinity();
+        continue;
+      }
+      const Gathered sums = {totals[q], width_};
+      const float inverse = 1 / sums.total();
+      for (int d = 0; d < model_.head_dim; ++d) result[d] = sums.row[d] * inverse;
+      if (job.batch.held) log_sum = sums.peak() + std::log(sums.total());
     }
   }
 

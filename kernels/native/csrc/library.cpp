@@ -82,6 +82,11 @@ BATON_EXPORT bool baton_run(Runner* runner, const Batch* batch, const Rows* hidd
   return guarded([&] { runner->run(*batch, *hidden, first_stage, end_stage); });
 }
 
+BATON_EXPORT void baton_attended(const Runner* runner, Rows* attended, Rows* log_sums) {
+  *attended = runner->attended();
+  *log_sums = runner->log_sums();
+}
+
 BATON_EXPORT int64_t baton_stages_run(const Runner* runner) { return runner->num_stages_run(); }
 
 BATON_EXPORT bool baton_logits(Runner* runner, const Rows* hidden, int32_t num_rows,

@@ -37,10 +37,10 @@ class Runner {
           project_qkv(batch, layer, hidden);
           break;
         case kAttention:
-          attender_.run(batch, layer, qkv_, attended_);
+          attender_.run(batch, layer, qkv_, attended_, log_sums_);
           break;
         case kOutput:
-          if (model_.is_post_norm) keep_normed(hidden, num_rows, weights.attention_norm);
+          keep_residual(hidden, num_rows, weights.attention_norm);
           add_product(weights.output, attended_, num_rows, hidden);
           break;
         case kMlp:
@@ -50,6 +50,10 @@ class Runner {
       num_stages_run_.fetch_add(1, std::memory_order_relaxed);
     }
   }
+
+  // Of the last attention stage. They may be changed until the next stage runs.
+  Rows attended() const { return attended_; }
+  Rows log_sums() const { return log_sums_; }
 
   // Any thread may ask.
   int64_t num_stages_run() const { return num_stages_run_.load(std::memory_order_relaxed); }
@@ -76,6 +80,7 @@ class Runner {
     const int qkv_size = (model_.num_heads + 2 * model_.num_kv_heads) * model_.head_dim;
     qkv_ = qkv_memory_.rows(num_rows, qkv_size + kPairWidth);  // Tiles store whole panels.
     attended_ = attended_memory_.rows(num_rows, model_.num_heads * model_.head_dim);
+    log_sums_ = log_sum_memory_.rows(num_rows, model_.num_heads);
     turns_ = turn_memory_.rows(num_rows, model_.head_dim);
     each_row(threads_, model_.rope_frequencies ? num_rows : 0, [&](int row) {
       for (int i = 0; i < half; ++i) {
@@ -108,11 +113,12 @@ class Runner {
           if (norm.weight) normalize(model_, norm, values, dim, values);
           if (model_.rope_frequencies) rotate(values, turns_[row], dim / 2);
         }
+        if (!batch.is_written(row)) return;
         const float* keys = qkv_[row] + model_.num_heads * dim;
         const float* values = keys + model_.num_kv_heads * dim;
         for (int head = 0; head < model_.num_kv_heads; ++head) {
           const KvView<T> kv(model_, batch.block_table(sequence_of_row_[row]), layer, head);
-          kv.write(batch.positions[row], keys + head * dim, values + head * dim);
+          kv.write(batch.end_of_view(row) - 1, keys + head * dim, values + head * dim);
         }
       });
     });
@@ -121,7 +127,7 @@ class Runner {
   void feed_forward(const Layer& weights, int num_rows, Rows hidden) {
     const Rows wide = wide_memory_.rows(num_rows, weights.down.depth + kPairWidth);
     widen_rows(weights, normed(hidden, num_rows, weights.mlp_norm), num_rows, wide);
-    if (model_.is_post_norm) keep_normed(hidden, num_rows, weights.mlp_norm);
+    keep_residual(hidden, num_rows, weights.mlp_norm);
     add_product(weights.down, wide, num_rows, hidden);
   }
 
@@ -165,11 +171,15 @@ class Runner {
     return out;
   }
 
-  // Done late, so that the QKV stage changes no row and can be run again.
-  void keep_normed(Rows hidden, int num_rows, Norm norm) {
-    each_row(threads_, norm.weight ? num_rows : 0, [&](int row) {
-      normalize(model_, norm, hidden[row], model_.hidden_size, hidden[row]);
-    });
+  // Leaves what a block's result is added to. Done late, so that the QKV stage can be run again.
+  void keep_residual(Rows hidden, int num_rows, Norm norm) {
+    if (!model_.keeps_residual) {
+      for (int row = 0; row < num_rows; ++row) std::fill_n(hidden[row], model_.hidden_size, 0.0f);
+    } else if (model_.is_post_norm && norm.weight) {
+      each_row(threads_, num_rows, [&](int row) {
+        normalize(model_, norm, hidden[row], model_.hidden_size, hidden[row]);
+      });
+    }
   }
 
   const Model model_;
@@ -177,8 +187,8 @@ class Runner {
   Multiplier multiplier_{threads_};
   Attender attender_{model_, threads_};
   Scratch normed_memory_, qkv_memory_, attended_memory_, wide_memory_, turn_memory_,
-      sampler_memory_;
-  Rows qkv_ = {}, attended_ = {}, turns_ = {};
+      log_sum_memory_, sampler_memory_;
+  Rows qkv_ = {}, attended_ = {}, log_sums_ = {}, turns_ = {};
   std::vector<int> sequence_of_row_;
   std::atomic<int64_t> num_stages_run_ = 0;
 };

@@ -1,0 +1,61 @@
+"""Which kernels a rank computes on."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from baton.kernels.layout import KvMemory
+from baton.kernels.model import Model
+from baton.kernels.native.choice import NativeUnavailable, choose_kernels
+from baton.kernels.native.model import NativeModel
+from baton.kernels.spec import ModelSpec, Quantization
+from baton.kernels.weights import Weights
+from baton.runtime.errors import SettingsError, SetupError, one_line
+from baton.runtime.settings import Settings
+
+Build = Callable[[ModelSpec, Weights, KvMemory, int], Model[Any]]  # The last is the threads.
+
+
+@dataclass(frozen=True, slots=True)
+class Kernels:
+    name: str
+    instruction_set: str | None = None
+    warning: str | None = None  # Why these are slower than this machine could be.
+
+
+def quantization_of(settings: Settings) -> Quantization | None:
+    return None if settings.quantization == "none" else settings.quantization
+
+
+def kernels_for(settings: Settings) -> tuple[Kernels, Build]:
+    quantization = quantization_of(settings)
+    needs_native = f"--quantization {quantization} needs the native kernels"
+    warning = None
+    if settings.kernels != "torch":
+        try:
+            native = choose_kernels(settings.instruction_set)
+        except NativeUnavailable as error:
+            if settings.kernels == "native" or settings.instruction_set != "auto":
+                raise SettingsError(
+                    f"{error}; leave --kernels and --instruction-set on auto"
+                ) from error
+            remedy = "install a C++20 compiler, then install Baton again"
+            if quantization:
+                raise SettingsError(f"{needs_native}, but {error}; {remedy}") from error
+            warning = f"on the slow path (PyTorch), because {error}; {remedy}"
+        else:
+            warning = "; ".join(native.passed_over) or None
+            kernels = Kernels("native", native.instruction_set, warning)
+            return kernels, partial(NativeModel, native.library, quantization=quantization)
+
+    if quantization:
+        raise SettingsError(f"{needs_native}; leave --kernels on auto")
+    try:
+        from baton.kernels.reference import ReferenceModel  # Importing torch takes seconds.
+    except (ImportError, OSError) as error:
+        raise SetupError(
+            f"without the native kernels a worker needs torch, which does not load "
+            f"({one_line(error)}); `baton doctor` says what to do"
+        ) from error
+    return Kernels("torch", warning=warning), ReferenceModel

@@ -1,0 +1,94 @@
+"""The ranks with which one rank exchanges activations, through torch.distributed.
+
+Nothing here touches torch's default group, so a program may have several models, or its own groups.
+"""
+
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+
+from baton.kernels.split import Place, Split
+from baton.runtime.errors import RankLost, one_line
+from baton.runtime.network import describe_address
+
+distributed: Any = torch.distributed  # Its classes come from C++, with few types.
+
+_FOR_EVER = timedelta(days=20)  # A step may be long. A rank that is stuck is noticed elsewhere.
+
+
+def host_store(listener: socket.socket, timeout_s: float) -> Any:
+    """Where ranks learn each other's addresses. Given no socket, it would take every interface."""
+    host, port = listener.getsockname()[:2]
+    options: dict[str, Any] = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
+    return distributed.TCPStore(host, port, None, True, timedelta(seconds=timeout_s), **options)
+
+
+def reach_store(host: str, port: int, timeout_s: float) -> Any:
+    try:
+        return distributed.TCPStore(host, port, timeout=timedelta(seconds=timeout_s))
+    except RuntimeError as error:
+        raise RankLost(f"port {port} of rank 0 at {host} is out of reach; open it") from error
+
+
+class Groups:
+    """Each exchange takes arrays or tensors, and changes them in place."""
+
+    def __init__(self, store: Any, split: Split, place: Place, host: str, timeout_s: float) -> None:
+        """Returns once the others have come. `host` is this rank's own address."""
+        self._place = place
+
+        def join(axis: str, size: int) -> Any:
+            if size == 1:
+                return None
+            name = "/".join(map(str, place._replace(**{axis: -1})))
+            own = distributed.PrefixStore(name, store)
+            return _gloo(own, getattr(place, axis), size, host, timeout_s)
+
+        try:
+            self._parts = join("part", split.tensor)
+            self._copies = join("copy", split.copies)
+            self._stages = join("stage", split.pipeline)
+        except RuntimeError as error:
+            raise RankLost(
+                f"rank {split.rank(place)}, at {describe_address(host)}, could not join the others "
+                f"({one_line(error)}); hosts must reach each other on any port, "
+                "and GLOO_SOCKET_IFNAME chooses another interface"
+            ) from error
+
+    def sum_parts(self, rows: Any) -> None:
+        if self._parts:
+            self._parts.allreduce([torch.as_tensor(rows)]).wait()
+
+    def merge_copies(self, heads: Any, log_sums: Any) -> None:
+        """Attention over all blocks, from each copy's over its own."""
+        heads = torch.as_tensor(heads)
+        own = torch.cat([heads.float(), torch.as_tensor(log_sums)[..., None]], dim=-1)
+        everyone = own.new_empty(self._copies.size(), *own.shape)
+        self._copies.allgather([list(everyone)], [own]).wait()
+        heads.copy_((everyone[..., :-1] * everyone[..., -1:].softmax(0)).sum(0))
+
+    def send_on(self, rows: Any) -> None:
+        self._stages.send([torch.as_tensor(rows)], self._place.stage + 1, 0).wait(_FOR_EVER)
+
+    def receive(self, rows: Any) -> None:
+        self._stages.recv([torch.as_tensor(rows)], self._place.stage - 1, 0).wait(_FOR_EVER)
+
+    def await_stage(self, like: Any) -> None:
+        """Until every rank of this stage has come here. `like` gives the device."""
+        for group in filter(None, (self._copies, self._parts)):
+            group.allreduce([torch.as_tensor(like).new_zeros(1)]).wait()
+
+
+def _gloo(store: Any, rank: int, size: int, host: str, timeout_s: float) -> Any:
+    """Left to itself, Gloo takes the address of the host's name, which is often loopback."""
+    gloo: Any = distributed.ProcessGroupGloo
+    options, named = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME")
+    devices = [gloo.create_device(interface=name) for name in named.split(",")] if named else []
+    options._devices = devices or [gloo.create_device(hostname=host)]
+    options._timeout, options._threads = timedelta(seconds=timeout_s), 1
+    group = gloo(store, rank, size, options)
+    group._set_default_timeout(_FOR_EVER)
+    return group

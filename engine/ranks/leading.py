@@ -1,0 +1,69 @@
+"""Bringing up all ranks of a worker, from rank 0."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from baton.engine.ranks.link import Link, Loaded, Planned, Start
+from baton.engine.ranks.meeting import gather_ranks
+from baton.engine.ranks.model import RankModel
+from baton.engine.ranks.topology import Topology
+from baton.engine.share import Share
+from baton.kernels.layout import KvMemory
+from baton.kernels.model import Model
+from baton.runtime.cards import pairing_differences
+from baton.runtime.errors import SettingsError, SetupError, one_line
+from baton.runtime.network import listen
+from baton.runtime.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Led:
+    model: Model[Any]  # Rank 0's, which acts as the whole.
+    memory: KvMemory
+    digest: str
+    links: Sequence[Link] = ()
+
+
+def load_ranks(
+    stack: ExitStack, settings: Settings, share: Share, check_pool: Callable[[int], object]
+) -> Led:
+    """The other ranks live until `stack` closes. `check_pool` may refuse a number of blocks."""
+    if share.split.num_ranks == 1:
+        check_pool(share.most_blocks)
+        return Led(*share.load(share.most_blocks), share.digest())
+
+    links = gather_ranks(stack, settings, Topology.of(settings))
+    try:
+        from baton.engine.ranks.groups import Groups, host_store
+    except (ImportError, OSError) as error:
+        raise SetupError(
+            f"several ranks need torch, which does not load ({one_line(error)})"
+        ) from error
+    num_blocks = min(share.most_blocks, *(_agree(share, link) for link in links))
+    check_pool(num_blocks * share.split.copies)
+
+    host = settings.master_addr if settings.master_addr and settings.nnodes > 1 else "127.0.0.1"
+    listener = listen(host, 0, "--master-addr", "--master-addr")
+    host, port = listener.getsockname()[:2]
+    store = host_store(listener, settings.rank_timeout)
+    for link in links:
+        link.send(Start(port, num_blocks))
+    groups = Groups(store, share.split, share.place, host, settings.rank_timeout)
+    (model, memory), digest = share.load(num_blocks), share.digest()
+    for link in links:  # Only now is the store no longer needed.
+        if link.expect(Loaded).weights not in (None, digest):
+            raise SettingsError(f"{link.name} has other weights; give every host the same files")
+    whole = RankModel(model, groups, share.split, share.place, settings.block_size)
+    return Led(whole, memory, digest, links)
+
+
+def _agree(share: Share, link: Link) -> int:
+    """Returns the blocks that it has room for."""
+    planned = link.expect(Planned)
+    if differences := pairing_differences(share.agreed, planned.agreed):
+        raise SettingsError(
+            f"between rank 0 and {link.name}, {differences[0]}; give every host the same flags"
+        )
+    return planned.num_blocks

@@ -1,0 +1,73 @@
+"""The split that the settings ask for, and which of its ranks are on this host."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from baton.kernels.layout import KvLayout
+from baton.kernels.spec import ModelSpec
+from baton.kernels.split import Split
+from baton.runtime.errors import SettingsError
+from baton.runtime.settings import Settings
+
+_MOST_RANKS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    split: Split
+    here: range
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        tensor, num_hosts = settings.tensor_parallel_size, settings.nnodes
+        copies, rest = divmod(spread := settings.kv_cache_distributed_size or tensor, tensor)
+        if rest or not copies:
+            raise SettingsError(
+                f"--kv-cache-distributed-size is {spread}; it must be a multiple of "
+                f"--tensor-parallel-size, such as {tensor} or {2 * tensor}"
+            )
+        split = Split(tensor, settings.pipeline_parallel_size, copies)
+        if (num_ranks := split.num_ranks) > _MOST_RANKS:
+            raise SettingsError(
+                f"that makes {num_ranks:,} ranks; a worker has {_MOST_RANKS:,} at most"
+            )
+        if num_ranks % num_hosts:
+            fitting = _listed([n for n in range(1, num_ranks + 1) if num_ranks % n == 0])
+            raise SettingsError(f"--nnodes is {num_hosts}, but {num_ranks} ranks fill {fitting}")
+        if settings.node_rank >= num_hosts:
+            raise SettingsError(f"--node-rank must be below --nnodes, which is {num_hosts}")
+        if num_hosts > 1 and not settings.master_addr:
+            raise SettingsError("--nnodes needs --master-addr, the address of --node-rank 0")
+        if num_ranks > 1:
+            _refuse_what_needs_one_rank(settings)
+        each = num_ranks // num_hosts
+        return cls(split, range(settings.node_rank * each, (settings.node_rank + 1) * each))
+
+    def check(self, spec: ModelSpec, layout: KvLayout) -> None:
+        """Refuses a split that does not divide the model."""
+        if self.split.pipeline > spec.num_layers:
+            raise SettingsError(
+                f"--pipeline-parallel-size is {self.split.pipeline}, but this model has "
+                f"{spec.num_layers} layers; give from 1 to {spec.num_layers}"
+            )
+        sizes = range(1, min(spec.num_heads, spec.mlp_size, _MOST_RANKS) + 1)
+        fitting = [n for n in sizes if spec.num_heads % n == 0 and layout.can_be(Split(n))]
+        if self.split.tensor not in fitting:
+            raise SettingsError(
+                f"--tensor-parallel-size {self.split.tensor} does not divide this model's "
+                f"{spec.num_heads} heads and {spec.num_kv_heads} KV heads; give {_listed(fitting)}"
+            )
+
+
+def _refuse_what_needs_one_rank(settings: Settings) -> None:
+    given = {
+        "--engine mock": settings.engine == "mock",
+        "--host-cache-size": settings.host_cache_size,
+        "--disk-cache-dir": settings.disk_cache_dir,
+    }
+    if flags := [flag for flag, value in given.items() if value]:
+        raise SettingsError(f"{flags[0]} needs a worker of one rank; leave out that or the split")
+
+
+def _listed(sizes: list[int]) -> str:
+    return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), str(sizes[-1])]))
