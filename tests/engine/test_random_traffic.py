@@ -50,9 +50,11 @@ def pick(choices, number):
 
 
 class Traffic(RuleBasedStateMachine):
+    DEPTH = 1
+
     def __init__(self):
         super().__init__()
-        self.workers = CheckedWorker(num_blocks=7), CheckedWorker(num_blocks=8)
+        self.workers = CheckedWorker(num_blocks=7), CheckedWorker(num_blocks=8, depth=self.DEPTH)
         self.sources = {}  # By sequence.
         self.borrows = {}  # By the sequence that borrows.
         self.late_reads = []
@@ -123,10 +125,10 @@ class Traffic(RuleBasedStateMachine):
         for worker, sequence in pick(self._requests(), number):
             self._remove(worker, sequence)
 
-    @precondition(lambda self: any(worker.step for worker in self.workers))
+    @precondition(lambda self: any(worker.steps for worker in self.workers))
     @rule(number=PICKS)
     def fail_a_step(self, number):
-        for worker in pick([worker for worker in self.workers if worker.step], number):
+        for worker in pick([worker for worker in self.workers if worker.steps], number):
             worker.fail_step()
         self._settle()
 
@@ -161,11 +163,11 @@ class Traffic(RuleBasedStateMachine):
             self.go_on(12)
             while self.late_reads:
                 self.land_a_late_read()
-            if not any(worker.live or worker.step for worker in self.workers):
+            if not any(worker.live or worker.steps for worker in self.workers):
                 break
             if before == [worker.scheduler.num_steps for worker in self.workers]:
                 self._pass_deadlines()
-        self.go_on(1)
+        self.go_on(self.DEPTH)
         self.blocks_hold_their_tokens_and_each_hold_has_an_owner()
         assert not self.borrows
         for worker in self.workers:
@@ -258,5 +260,11 @@ class Traffic(RuleBasedStateMachine):
         borrow.landing.close()
 
 
-TestTraffic = Traffic.TestCase
-TestTraffic.settings = settings(max_examples=300, stateful_step_count=30)
+class PipelinedTraffic(Traffic):
+    DEPTH = 3
+
+
+TestTraffic, TestPipelinedTraffic = Traffic.TestCase, PipelinedTraffic.TestCase
+TestTraffic.settings = TestPipelinedTraffic.settings = settings(
+    max_examples=300, stateful_step_count=30
+)

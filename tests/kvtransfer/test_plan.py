@@ -1,25 +1,53 @@
-from hypothesis import given
+from itertools import product
+
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from baton.kernels.layout import KvLayout
+from baton.kernels.split import Split
 from baton.kvtransfer.plan import ByteRange, plan_copy
 
 LAYOUT = KvLayout(num_layers=1, num_kv_heads=1, head_dim=1, block_size=1, dtype="float16")
+SPLITS = st.builds(Split, st.sampled_from([1, 2, 3, 4, 6]), st.integers(1, 4), st.integers(1, 3))
+BLOCKS = st.permutations(range(6))
 
 
 def test_blocks_that_are_neighbours_on_both_sides_become_one_range():
-    assert plan_copy(LAYOUT, [3, 4, 5, 9], [0, 1, 7, 8]) == [
-        ByteRange(12, 0, 8),
-        ByteRange(20, 28, 4),
-        ByteRange(36, 32, 4),
-    ]
+    assert plan_copy(LAYOUT, [3, 4, 5, 9], [0, 1, 7, 8]) == {
+        (0, 0): [ByteRange(12, 0, 8), ByteRange(20, 28, 4), ByteRange(36, 32, 4)]
+    }
 
 
-@given(st.permutations(range(6)), st.permutations(range(6)), st.integers(0, 6))
-def test_each_byte_is_copied_once_to_its_place(sources, targets, count):
-    ranges = plan_copy(LAYOUT, sources[:count], targets[:count])
-    copied = [(r.source + at, r.target + at) for r in ranges for at in range(r.size)]
-    pairs = zip(sources[:count], targets[:count], strict=True)
-    assert copied == [
-        (4 * source + at, 4 * target + at) for source, target in pairs for at in range(4)
+def pools(layout, split):
+    """For each rank, what each byte of its pool is: a block, a layer, a head and a byte of that."""
+
+    def pool(place):
+        blocks = range(place.copy, 6, split.copies)
+        layers = split.layers(place.stage, layout.num_layers)
+        return list(product(blocks, layers, split.heads(place.part, layout.num_kv_heads), range(4)))
+
+    return [pool(split.place(rank)) for rank in range(split.num_ranks)]
+
+
+@given(
+    BLOCKS, BLOCKS, st.integers(0, 6), SPLITS, SPLITS, st.integers(1, 5), st.sampled_from([1, 2, 6])
+)
+def test_each_layer_head_and_position_lands_exactly_once(
+    sources, targets, count, theirs, ours, num_layers, num_heads
+):
+    layout = KvLayout(num_layers, num_heads, head_dim=1, block_size=1, dtype="float16")
+    assume(layout.can_be(theirs) and layout.can_be(ours))
+    held, meant = pools(layout, theirs), pools(layout, ours)
+    assert {byte for pool in meant for byte in pool} == set(pools(layout, Split())[0])
+
+    landed = [[[] for _ in pool] for pool in meant]
+    for (lender, reader), ranges in plan_copy(
+        layout, sources[:count], targets[:count], theirs, ours
+    ).items():
+        for piece, at in ((each, n) for each in ranges for n in range(each.size)):
+            landed[reader][piece.target + at].append(held[lender][piece.source + at])
+    source_of = dict(zip(targets[:count], sources, strict=False))
+    assert landed == [
+        [[(source_of[block], *rest)] if block in source_of else [] for block, *rest in pool]
+        for pool in meant
     ]

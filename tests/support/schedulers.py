@@ -33,11 +33,11 @@ class CheckedWorker:
 
     BUDGET = 6
 
-    def __init__(self, num_blocks):
+    def __init__(self, num_blocks, depth=1):
         self.pool = BlockPool(num_blocks)
-        self.scheduler = Scheduler(self.pool, max_num_seqs=4, max_num_batched_tokens=self.BUDGET)
+        self.scheduler = Scheduler(self.pool, 4, self.BUDGET, depth)
         self.memory = [[None] * BLOCK for _ in range(num_blocks)]
-        self.live, self.step, self._reported = [], None, set()
+        self.live, self.steps, self._reported, self._depth = [], [], set(), depth
 
     def add(self, sequence):
         self.live.append(sequence)
@@ -52,25 +52,22 @@ class CheckedWorker:
 
     def turn(self):
         """Begin a step or end one, so that other events also fall in the middle of steps."""
-        if self.step is None:
-            self._begin_step()
+        if (len(self.steps) < self._depth and self._begin_step()) or not self.steps:
             return
         drawn = []
-        for span in self.step.spans:
+        for span in self.steps.pop(0).spans:
             tokens = self._read(span.blocks, span.start) + list(span.tokens)
             for at in range(span.start, len(tokens)):
                 self.memory[span.blocks[at // BLOCK]][at % BLOCK] = tokens[: at + 1]
             drawn += [next_token(tokens)] * span.wants_logits
         self.scheduler.complete(drawn)
-        self.step = None
 
     def fail_step(self):
         """It may have written anything."""
-        for span in self.step.spans:
+        for span in self.steps.pop(0).spans:
             for at in range(span.start, span.start + len(span.tokens)):
                 self.memory[span.blocks[at // BLOCK]][at % BLOCK] = None
         self.scheduler.fail("broken")
-        self.step = None
 
     def check(self, quarantined):
         for each in self.live:
@@ -94,16 +91,19 @@ class CheckedWorker:
         running = {s: s.blocks for s in self.live if s.request and s.state is State.RUNNING}
         paused = {s for s in self.live if s.state is State.PAUSED}
         lent = {s: s.blocks[: s.num_full_blocks] for s in self.live if s in paused or not s.request}
-        self.step = self.scheduler.schedule()
-        spans = self.step.spans if self.step else []
+        stepping = set(self.scheduler.stepping())
+        step = self.scheduler.schedule()
+        self.steps += [step] * bool(step)
+        spans = step.spans if step else []
         assert sum(len(span.tokens) for span in spans) <= self.BUDGET
         assert not any(self.pool.holds_in_quarantine(span.blocks) for span in spans)
-        assert paused.isdisjoint(self.scheduler.stepping())
+        assert paused.isdisjoint(set(self.scheduler.stepping()) - stepping)
         assert all(sequence.blocks[: len(blocks)] == blocks for sequence, blocks in lent.items())
         # One that was preempted has a new list of blocks, even if it is running again.
         spared = [s.priority for s, blocks in running.items() if s.blocks is blocks]
         preempted = [s.priority for s, blocks in running.items() if s.blocks is not blocks]
         assert not (spared and preempted) or max(spared) <= min(preempted)
+        return step
 
     def _read(self, blocks, length):
         prefixes = [self.memory[blocks[at // BLOCK]][at % BLOCK] for at in range(length)]

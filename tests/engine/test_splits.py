@@ -1,0 +1,129 @@
+"""Each split against one rank. Ranks are threads here, joined by real Gloo groups."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from torch.distributed import HashStore
+
+from baton.engine.ranks.groups import Groups
+from baton.engine.ranks.model import RankModel
+from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.model import Batch, Span, forward
+from baton.kernels.native.choice import choose_kernels
+from baton.kernels.native.model import NativeModel
+from baton.kernels.reference import ReferenceModel
+from baton.kernels.shares import share_of
+from baton.kernels.split import Split
+from baton.runtime.model_files import find_model
+from support import ggufs
+from support.engines import random_prompt
+from support.kernels import weights_of
+from support.models import save_model
+from support.quantized import quantize
+
+NATIVE = partial(NativeModel, choose_kernels().library)
+SPLITS = {
+    "tensor 2": Split(tensor=2),
+    "tensor 4": Split(tensor=4),  # More ranks than KV heads, but for OPT.
+    "pipeline 2": Split(pipeline=2),  # Of three layers.
+    "tensor 2, pipeline 2": Split(tensor=2, pipeline=2),
+    "context 2": Split(copies=2),
+    "context 4": Split(copies=4),
+    "context 4, tensor 2": Split(tensor=2, copies=2),
+    "all three": Split(2, 3, 2),
+}
+SHAPE = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 3}
+LONG, SHORT = random_prompt(75), random_prompt(9, seed=1)
+BLOCKS = [7, 2, 6, 1, 3]  # Of four copies, one has none of them, and none has them in order.
+BATCHES = [
+    Batch.of([Span(LONG[:3], 0, BLOCKS, False)]),
+    Batch.of([Span(LONG[3:40], 3, BLOCKS, False), Span(SHORT[:8], 0, [4], True)]),
+    Batch.of([Span(LONG[40:74], 40, BLOCKS, True, wants_all_logits=True)]),
+    Batch.of([Span(SHORT[8:], 8, [4], True), Span(LONG[74:], 74, BLOCKS, True)]),
+]
+
+
+def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8):
+    (spec, weights), store = model, HashStore()
+
+    def run(rank):
+        place = split.place(rank)
+        layout = KvLayout.of(spec, 16, "float32").held_at(split, place)
+        memory = KvMemory(layout, -(-num_blocks // split.copies))
+        memory.bytes[:] = 0xFF  # NaN: what has not been written must not count.
+        share = build(*share_of(spec, weights, split, place), memory, 2)
+        groups = Groups(store, split, place, "127.0.0.1", timeout_s=60)
+        whole = RankModel(share, groups, split, place, block_size=16)
+        # The groups are kept until every rank has ended.
+        return [whole.follow(b) if rank else forward(whole, b) for b in batches], groups
+
+    with ThreadPoolExecutor(split.num_ranks) as threads:
+        return np.concatenate(list(threads.map(run, range(split.num_ranks)))[0][0])  # noqa: RUF015
+
+
+@pytest.fixture(
+    scope="module", params=["llama", "qwen2, one window", "qwen3", "opt", "opt, as 350m", "gguf"]
+)
+def model(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    if request.param == "gguf":  # With Q and V of different types, and a tied head.
+        oracle = save_model(
+            path, "llama", tie_word_embeddings=True, num_hidden_layers=3, **ggufs.WIDE
+        )
+        path = ggufs.convert(oracle, path / "a.gguf", ["Q6_K", "Q4_K", "Q5_0"])
+    else:
+        save_model(path, request.param, **SHAPE)
+    return weights_of(find_model(str(path), weights=True), "float32")
+
+
+@pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
+def test_logits_are_those_of_one_rank(model, split):
+    np.testing.assert_allclose(logits(model, split), logits(model, Split()), rtol=0, atol=1e-4)
+
+
+def test_the_reference_splits_too(model):
+    actual = logits(model, SPLITS["all three"], ReferenceModel)
+    np.testing.assert_allclose(actual, logits(model, Split()), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 5, 300])
+def test_a_context_of_several_segments_on_each_copy(tmp_path, window):
+    save_model(tmp_path, "mistral", sliding_window=window, hidden_size=24)
+    model, tokens = weights_of(find_model(str(tmp_path), weights=True)), random_prompt(600)
+    blocks, cuts = np.random.default_rng(0).permutation(38).tolist(), [0, 250, 520, 599, 600]
+    spans = (Span(tokens[a:b], a, blocks, True, wants_all_logits=True) for a, b in pairwise(cuts))
+    run = partial(logits, model, batches=[Batch.of([span]) for span in spans], num_blocks=38)
+    np.testing.assert_allclose(run(Split(copies=2)), run(Split()), rtol=0, atol=1e-4)
+
+
+def assert_close_with_rounded_inputs(model, split):
+    whole = logits(model, Split())
+    assert np.linalg.norm(logits(model, split) - whole) < 0.04 * np.linalg.norm(whole)
+
+
+def test_quantized_shares_stay_quantized(tmp_path):
+    oracle = save_model(tmp_path, "llama", **ggufs.WIDE)
+    model = weights_of(
+        find_model(
+            str(ggufs.convert(oracle, tmp_path / "a.gguf", ["Q6_K", "Q4_K", "Q3_K"])), weights=True
+        )
+    )
+    split = Split(tensor=2)
+    assert_close_with_rounded_inputs(model, split)
+    for rank in 0, 1:
+        share = share_of(*model, split, split.place(rank))[1]
+        for whole, half in zip(
+            model[1].layers[1].linears(), share.layers[1].linears(), strict=True
+        ):
+            assert 2 * half.weight.num_bytes(None) == whole.weight.num_bytes(None)
+
+
+@pytest.mark.parametrize("scheme", ["gptq, act-order", "awq", "bitsandbytes"])
+def test_groups_that_are_scattered_or_cut_in_two_are_split_too(tmp_path, scheme):
+    quantize(tmp_path, scheme)  # Half of its heads are 48 columns.
+    assert_close_with_rounded_inputs(
+        weights_of(find_model(str(tmp_path), weights=True)), Split(tensor=2)
+    )
