@@ -51,7 +51,7 @@ x-policy: &policy ./compose/policy:/etc/baton:ro,z
 # container's host name, which Docker resolves for the others.
 x-worker: &worker
   <<: *baton
-  environment:
+  environment: &worker-environment
     <<: *environment
     BATON_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     BATON_THREADS: ${THREADS:-}
@@ -67,6 +67,9 @@ x-worker: &worker
 
 x-gpu-worker: &gpu-worker
   <<: *worker
+  environment:
+    <<: *worker-environment
+    BATON_GPU_MEMORY_UTILIZATION: ${GPU_SHARE:-0.45}  # The two pools share the first card.
   shm_size: 2gb
   ulimits: {memlock: -1}  # Drivers and RDMA pin memory.
 

@@ -27,6 +27,7 @@ from baton.runtime.network import is_wildcard, join_address, listen
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.text_files import load_text_files
+from baton.seating import seat_workers, share_cores
 
 _JOIN_TIMEOUT_S = 60.0
 
@@ -57,8 +58,10 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
         workers = [("embed-worker", shared)]
     else:
         shared = _fetched(settings, weights=settings.engine != "mock")
-        commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
-        workers = [(command, share_memory(shared)) for command in commands]
+        seating = seat_workers(shared)
+        workers = seating.workers
+        if seating.remark:
+            print(seating.remark, flush=True)
     workers += [("embed-worker", _fetched(other, weights=True)) for other in others]
     shares = share_cores(machine.count_cores(), len(workers))
     services = [("frontend", shared)]
@@ -96,17 +99,6 @@ def _fetched(settings: Settings, weights: bool) -> Settings:
     files = find_model(settings.model, settings.revision, weights=weights)
     names = settings.served_model_name or default_names(settings.model)
     return _with(settings, model=str(files.path), served_model_name=names)
-
-
-def share_memory(settings: Settings) -> Settings:
-    """With one worker's part of the memory."""
-    share = settings.cpu_memory_utilization / (settings.prefill + settings.decode)
-    return _with(settings, cpu_memory_utilization=share)
-
-
-def share_cores(num_cores: int, num_workers: int) -> list[int]:
-    each, spare = divmod(num_cores, num_workers)
-    return [max(1, each + (index < spare)) for index in range(num_workers)]
 
 
 @asynccontextmanager

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from typing import get_origin
+from typing import Any, get_origin
 
 from pydantic import BaseModel
 
@@ -41,14 +41,14 @@ def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
         group = parser.add_argument_group(section.title)
         for option in (o for o in options if o.doc.section == section):
             default = shown_default(option)
-            group.add_argument(
-                option.flag,
-                *option.doc.aliases,
-                dest=option.key,
-                action="append" if get_origin(option.field.annotation) is tuple else "store",
-                metavar="|".join(option.choices) or option.flag.rpartition("-")[2].upper(),
-                help=f"{option.doc.text} Default: {default}." if default else option.doc.text,
-            )
+            text = f"{option.doc.text} Default: {default}." if default else option.doc.text
+            how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+            if not option.is_switch:
+                how = {
+                    "action": "append" if get_origin(option.field.annotation) is tuple else "store",
+                    "metavar": "|".join(option.choices) or option.flag.rpartition("-")[2].upper(),
+                }
+            group.add_argument(option.flag, *option.doc.aliases, dest=option.key, help=text, **how)
 
 
 def to_flags(command: str, settings: Settings) -> list[str]:
@@ -62,7 +62,9 @@ def to_flags(command: str, settings: Settings) -> list[str]:
             is_due = option.key in settings.pinned_policy or not option.is_policy
         else:
             is_due = value != option.field.default
-        if is_due and value is not None and not option.doc.is_secret:
+        if is_due and option.is_switch:
+            arguments.append(option.flag if value else f"--no-{option.flag[2:]}")
+        elif is_due and value is not None and not option.doc.is_secret:
             values = value if isinstance(value, tuple) else [value]
             arguments += [f"{option.flag}={_as_text(each)}" for each in values]
     return arguments
@@ -75,7 +77,11 @@ def to_secret_variables(command: str, settings: Settings) -> dict[str, str]:
 
 
 def shown_default(option: Option) -> str:
-    return "" if option.field.default in (None, ()) else _as_text(option.field.default)
+    return (
+        ""
+        if option.field.default in (None, ()) or option.is_switch
+        else _as_text(option.field.default)
+    )
 
 
 def _as_text(value: object) -> str:

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from baton.engine.ranks.link import Failed, Link
 from baton.engine.ranks.meeting import dial_rank_zero
-from baton.kernels.layout import KvMemory
+from baton.kernels.layout import Blocks
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.transport import Transport
 from baton.lifeline import wake_when_orphaned
@@ -50,7 +50,7 @@ def main() -> NoReturn:
 
 
 def _open_transports(
-    stack: ExitStack, settings: Settings, own_host: str, memory: KvMemory
+    stack: ExitStack, settings: Settings, own_host: str, memory: Blocks
 ) -> Mapping[str, Transport]:
     """On several hosts, loopback would leave this rank's blocks out of its peers' reach."""
     host = own_host if settings.nnodes > 1 and is_loopback(settings.host) else settings.host

@@ -15,6 +15,7 @@ import failover
 import footprint
 import overload
 import peaks
+import ranks
 import same_file
 import soak
 import speed
@@ -35,6 +36,7 @@ NEEDS = {
     "gguf": ("llama_cpp", "gguf"),
     "large-gguf": ("llama_cpp", "large_model"),
     "perplexity": ("llama_cpp", "gguf"),
+    "ranks": ("large_model",),
     "worker": (),
     "constrained": (),
     "disaggregation": (),
@@ -68,6 +70,8 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, same_file.speeds(args.llama_cpp, args.large_model, min(args.rounds, 2))
         case "perplexity":
             yield name, same_file.perplexities(args.llama_cpp, args.gguf)
+        case "ranks":
+            yield name, ranks.shares(args.large_model)
         case "quality":
             import quality
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from baton.engine.backend import Backend, Draw, Step
 from baton.engine.loading import load_engine
+from baton.kernels.layout import KvMemory
 from baton.kernels.model import Span
 from baton.runtime.requests import Sampling
 from baton.runtime.settings import Settings
@@ -33,7 +34,7 @@ class Rates:
 
 
 def load_backend(model: str, quantization: str) -> Backend:
-    given = {"model": model, "quantization": quantization, "threads": THREADS}
+    given = {"model": model, "quantization": quantization, "threads": THREADS, "device": "cpu"}
     settings = Settings.model_validate(given | {"kv_cache_tokens": 20_000})
     return load_engine(settings, lambda _: None).backend
 
@@ -41,6 +42,7 @@ def load_backend(model: str, quantization: str) -> Backend:
 def run_baton(backend: Backend, case: Case) -> Rates:
     """Unlike llama.cpp's, these times include choosing the tokens."""
     context, memory = case.context, backend.memory
+    assert isinstance(memory, KvMemory)
     size = (context + case.steps) // memory.layout.block_size + 1
     tables = [range(index * size, (index + 1) * size) for index in range(case.batch)]
     blocks = memory.bytes.reshape(memory.num_blocks, -1)

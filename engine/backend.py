@@ -6,7 +6,7 @@ from typing import Protocol
 
 from baton.engine.guide import Guide
 from baton.engine.ranks.crew import Crew
-from baton.kernels.layout import KvMemory
+from baton.kernels.layout import Blocks
 from baton.kernels.model import Span
 from baton.runtime.requests import Sampling
 from baton.runtime.timing import Work
@@ -38,7 +38,7 @@ class Step:
         return Work(num_tokens, num_attended, num_context)
 
 
-def calibration_steps(memory: KvMemory, max_positions: int = 2**30) -> list[Step]:
+def calibration_steps(memory: Blocks, max_positions: int = 2**30) -> list[Step]:
     """Short and long, early and late in a sequence. A few blocks stand for all of its blocks."""
     steps, many = [], min(48, max_positions)
     late = min(1024, max_positions - many)
@@ -51,8 +51,11 @@ def calibration_steps(memory: KvMemory, max_positions: int = 2**30) -> list[Step
 
 
 class Backend(Protocol):
-    memory: KvMemory  # This process's part of the pool.
     crew: Crew
+
+    @property
+    def memory(self) -> Blocks:
+        """This process's part of the pool."""
 
     @property
     def progress(self) -> int:

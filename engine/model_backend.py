@@ -6,7 +6,7 @@ from typing import Any
 from baton.engine.backend import Step, calibration_steps
 from baton.engine.ranks.crew import Crew
 from baton.engine.sampler import sample
-from baton.kernels.layout import KvMemory
+from baton.kernels.layout import Blocks
 from baton.kernels.model import Batch, Model, forward
 from baton.kernels.spec import Floats
 from baton.runtime.errors import RankLost, one_line
@@ -16,7 +16,7 @@ from baton.runtime.timing import Work, now_ms
 @dataclass
 class ModelBackend:
     model: Model[Any]
-    memory: KvMemory
+    memory: Blocks
     crew: Crew
     num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
     max_positions: int = 2**30

@@ -5,12 +5,13 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
+from baton.engine.devices import gpus_for
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.kernel_choice import kernels_for, quantization_of
 from baton.engine.models.family import Architecture
 from baton.engine.ranks.topology import Topology
-from baton.engine.sizing import count_blocks, plan_layout
-from baton.kernels.layout import KvMemory
+from baton.engine.sizing import count_blocks, count_gpu_blocks, plan_layout
+from baton.kernels.layout import Blocks, KvMemory
 from baton.kernels.model import Model
 from baton.kernels.shares import share_of
 from baton.runtime import machine
@@ -20,7 +21,7 @@ from baton.runtime.settings import Settings
 
 
 class Share:
-    """Making one reads no matrix, and refuses what is wrong or will not fit."""
+    """Making one refuses what is wrong or will not fit. Only for a GPU does it load the weights."""
 
     def __init__(
         self,
@@ -32,24 +33,36 @@ class Share:
     ) -> None:
         topology, self._whole_spec = Topology.of(settings), architecture.spec
         self.split, self.place = topology.split, topology.split.place(rank)
-        self.kernels, self._build = kernels_for(settings)
+        gpus = gpus_for(settings, len(topology.here))
+        self.gpu = gpus[topology.here.index(rank)] if gpus else None
         self._checkpoint = Checkpoint(files, architecture.scheme, settings.dtype, on_progress)
         whole, quantization = architecture.weights(self._checkpoint), quantization_of(settings)
-        self._spec, self._weights = share_of(architecture.spec, whole, self.split, self.place)
+        spec, weights = share_of(architecture.spec, whole, self.split, self.place)
         self._layout = plan_layout(settings, architecture.spec).held_at(self.split, self.place)
-        self._threads = max((settings.threads or machine.count_cores()) // len(topology.here), 1)
 
         forms = {each.form for each in whole.matrices()}
         names = "+".join(sorted({f if isinstance(f, str) else f"{f.bits}-bit" for f in forms}))
         self.held_as = f"{quantization} of {names}" if quantization else names
-        self.most_blocks = count_blocks(
-            settings,
-            self._layout,
-            architecture.max_positions,
-            self._weights.num_bytes(quantization),
-            machine.memory_bytes() // len(topology.here),
-            self.split.copies,
-        )
+
+        layout, max_positions, copies = self._layout, architecture.max_positions, self.split.copies
+        self.load: Callable[[int], tuple[Model[Any], Blocks]]  # Takes the number of blocks.
+        if self.gpu is not None:
+            from baton.engine.on_gpu import OnGpu  # With torch and Triton.
+
+            on_gpu = OnGpu(settings, self.gpu, spec, weights, layout, max_positions)
+            self.kernels, self.load = on_gpu.kernels, on_gpu.load
+            self.most_blocks = count_gpu_blocks(settings, layout, on_gpu.room, copies)
+            return
+        self.kernels, build = kernels_for(settings)
+        threads = max((settings.threads or machine.count_cores()) // len(topology.here), 1)
+        sizes = weights.num_bytes(quantization), machine.memory_bytes() // len(topology.here)
+        self.most_blocks = count_blocks(settings, layout, max_positions, *sizes, copies)
+
+        def load(num_blocks: int) -> tuple[Model[Any], Blocks]:
+            memory = KvMemory(layout, num_blocks)
+            return build(spec, weights, memory, threads), memory
+
+        self.load = load
 
     @property
     def agreed(self) -> dict[str, str]:
@@ -63,10 +76,6 @@ class Share:
             "--block-size": str(self._layout.block_size),
             "--kernels": self.kernels.name,
         }
-
-    def load(self, num_blocks: int) -> tuple[Model[Any], KvMemory]:
-        memory = KvMemory(self._layout, num_blocks)
-        return self._build(self._spec, self._weights, memory, self._threads), memory
 
     def digest(self) -> str:
         """Of the whole model, which it reads. So it is the same however the model is split."""

@@ -19,6 +19,14 @@ class Capacity:
     limited_by: str  # What set `max_model_len`.
 
 
+@dataclass(frozen=True, slots=True)
+class GpuRoom:
+    total_bytes: int
+    free_bytes: int  # Before this worker took any.
+    weight_bytes: int
+    step_bytes: int = 0
+
+
 def plan_layout(settings: Settings, spec: ModelSpec) -> KvLayout:
     kv_dtype = "float16" if settings.dtype == "auto" else settings.dtype
     return KvLayout.of(spec, settings.block_size, kv_dtype)
@@ -39,7 +47,8 @@ def capacity_of(settings: Settings, max_positions: int, num_blocks: int) -> Capa
             f"--max-model-len is {asked}, but this model takes at most {max_positions}; lower it"
         )
     if asked and asked > pool_tokens:
-        flag = "--kv-cache-tokens" if settings.kv_cache_tokens else "--cpu-memory-utilization"
+        shares = "--cpu-memory-utilization or --gpu-memory-utilization"
+        flag = "--kv-cache-tokens" if settings.kv_cache_tokens else shares
         raise SettingsError(
             f"the KV pool holds {pool_tokens} tokens, fewer than --max-model-len {asked}; "
             f"lower that, or raise {flag}"
@@ -80,6 +89,30 @@ def count_blocks(
         )
     wanted = max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS)
     return min(num_affordable, -(-wanted // (layout.block_size * num_copies)))
+
+
+def count_gpu_blocks(
+    settings: Settings, layout: KvLayout, room: GpuRoom, num_copies: int = 1
+) -> int:
+    """Of one rank, which has a block of each `num_copies`."""
+    allowed = min(int(room.total_bytes * settings.gpu_memory_utilization), room.free_bytes)
+    num_affordable = (allowed - room.weight_bytes - room.step_bytes) // layout.block_bytes
+    asked = -(-((settings.kv_cache_tokens or 0) // layout.block_size) // num_copies)
+    if num_affordable < max(asked, 1):
+        raise lack_of_gpu_memory(
+            f"the weights take {_gb(room.weight_bytes)}, a step {_gb(room.step_bytes)} "
+            f"and the pool {_gb(max(asked, 1) * layout.block_bytes)}, but this worker may have "
+            f"{_gb(allowed)} of a GPU of {_gb(room.total_bytes)} with {_gb(room.free_bytes)} free"
+        )
+    return asked or num_affordable
+
+
+def lack_of_gpu_memory(problem: str) -> SettingsError:
+    return SettingsError(
+        f"{problem}; lower --kv-cache-tokens, --max-num-batched-tokens or --max-num-seqs, change "
+        "--gpu-memory-utilization, or give --enforce-eager, --quantization int8 or "
+        "--tensor-parallel-size"
+    )
 
 
 def _gb(num_bytes: int) -> str:

@@ -3,7 +3,7 @@
 import mmap
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,18 +59,21 @@ class KvLayout:
         return f"v{LAYOUT_VERSION}:{self.num_layers}x{self.num_kv_heads}x{self.head_dim}"
 
 
+class Blocks(Protocol):
+    """A rank's blocks, on the host or on a device."""
+
+    layout: KvLayout
+    num_blocks: int
+
+
 class KvMemory:
-    """A rank's blocks. Pages cost nothing until they are first written."""
+    """Blocks on the host. Pages cost nothing until they are first written."""
 
     def __init__(self, layout: KvLayout, num_blocks: int) -> None:
         self.layout = layout
         self.num_blocks = num_blocks
         num_bytes = num_blocks * layout.block_bytes
         self.bytes = map_zeros(num_bytes + _SLACK_BYTES)[:num_bytes]
-
-    def block(self, index: int) -> memoryview:
-        size = self.layout.block_bytes
-        return self.bytes[index * size : (index + 1) * size].data
 
 
 def map_zeros(num_bytes: int) -> NDArray[np.uint8]:

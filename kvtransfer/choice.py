@@ -4,7 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from baton.kernels.layout import KvMemory
+from baton.kernels.layout import Blocks
+from baton.kvtransfer.pool import pool_of
 from baton.kvtransfer.tcp import TcpTransport
 from baton.kvtransfer.transport import Transport
 from baton.kvtransfer.ucx import UcxTransport, UcxUnavailable
@@ -17,10 +18,10 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def open_transports(
-    wanted: str, memory: KvMemory, host: str, advertise_host: str, trust: Trust = ANYONE
+    wanted: str, memory: Blocks, host: str, advertise_host: str, trust: Trust = ANYONE
 ) -> Iterator[dict[str, Transport]]:
     """By name, best first."""
-    pool = memory.bytes.data
+    pool = pool_of(memory)
     transports: list[Transport] = []
     with ExitStack() as stack:
         if wanted != "tcp":

@@ -1,4 +1,4 @@
-"""Reads over sockets, straight from one pool into the other. With trust on, under mutual TLS.
+"""Reads over sockets, from one pool into the other. With trust on, under mutual TLS.
 
 A read is the server's key, a count, and that many (offset, size) pairs. The reply is those bytes.
 """
@@ -16,6 +16,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from baton.kvtransfer.plan import ByteRange
+from baton.kvtransfer.pool import Pool, in_pieces
 from baton.kvtransfer.transport import IDLE_PEER_S
 from baton.runtime.errors import TransferError
 from baton.runtime.network import listen
@@ -32,7 +33,7 @@ MAX_STRANGERS = 128  # Connections that have yet to show the key. Each has a thr
 class TcpTransport:
     name = "tcp"
 
-    def __init__(self, pool: memoryview, host: str, advertise_host: str, trust: Trust) -> None:
+    def __init__(self, pool: Pool, host: str, advertise_host: str, trust: Trust) -> None:
         self._pool, own = pool, trust.identity
         self._tls = own.context(is_server=False) if own else None
         self._peer_name = own.peer_name if own else None
@@ -66,7 +67,9 @@ class TcpTransport:
             wanted = b"".join(_RANGE.pack(piece.source, piece.size) for piece in ranges)
             connection.sendall(_HEADER.pack(bytes.fromhex(key), len(ranges)) + wanted)
             for piece in ranges:
-                _receive(connection, self._pool[piece.target : piece.target + piece.size])
+                for part in in_pieces(piece.target, piece.size):
+                    with self._pool.writing(*part) as into:
+                        _receive(connection, into)
         except (OSError, ValueError, TypeError) as error:
             if connection:
                 connection.close()
@@ -89,7 +92,7 @@ class TcpTransport:
 class _Server:
     """Answers only those who know its key, which reaches a borrower over gRPC."""
 
-    def __init__(self, pool: memoryview, host: str, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, pool: Pool, host: str, tls: ssl.SSLContext | None) -> None:
         self.key = secrets.token_bytes(16)
         self._pool, self._tls = pool, tls
         self._listener = listen(host, 0, "--host")
@@ -152,9 +155,11 @@ class _Server:
         self._note_known(connection)
         wanted = _receive(connection, memoryview(bytearray(count * _RANGE.size)))
         for offset, size in _RANGE.iter_unpack(wanted):
-            if offset + size > len(self._pool):
+            if offset + size > self._pool.num_bytes:
                 return False
-            connection.sendall(self._pool[offset : offset + size])
+            for part in in_pieces(offset, size):
+                with self._pool.reading(*part) as data:
+                    connection.sendall(data)
         return True
 
     def _note_known(self, connection: socket.socket) -> None:

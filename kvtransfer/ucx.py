@@ -15,22 +15,35 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from baton.kvtransfer.plan import ByteRange
+from baton.kvtransfer.pool import Pool
 from baton.kvtransfer.transport import IDLE_PEER_S
 from baton.runtime.errors import SetupError, TransferError, one_line
 from baton.runtime.network import interface_of, is_wildcard
 
 _PROGRESS_DELAY_US = 100_000
 _PROBE_GAP_S = 1.0
-_POOL = struct.Struct("<Q")  # An endpoint is the pool's address, then NIXL's own metadata.
+# An endpoint is the pool's address and its GPU, or -1 for none, and then NIXL's own metadata.
+_POOL = struct.Struct("<Qi")
 
 
 class UcxUnavailable(SetupError):
     pass
+
+
+class _Place(NamedTuple):
+    address: int
+    gpu: int
+
+    def kind(self, nixl: Any) -> Any:
+        return nixl.DRAM_SEG if self.gpu < 0 else nixl.VRAM_SEG
+
+    def describe(self, offset: int, size: int) -> tuple[int, int, int]:
+        return self.address + offset, size, max(self.gpu, 0)
 
 
 @dataclass(slots=True)
@@ -54,10 +67,11 @@ class UcxTransport:
 
     name = "ucx"
 
-    def __init__(self, pool: memoryview, host: str) -> None:
+    def __init__(self, pool: Pool, host: str) -> None:
         self._pool = pool
-        self._address: int = np.frombuffer(pool, np.uint8).ctypes.data
+        self._place = _Place(pool.address, -1 if pool.gpu is None else pool.gpu)
         self._scratch = np.zeros(1, np.uint8)  # Where probes land.
+        self._scratch_place = _Place(self._scratch.ctypes.data, -1)
         _configure(host)
         try:
             from nixl_cu12 import _bindings as nixl
@@ -69,11 +83,12 @@ class UcxTransport:
             # Peers remember an agent's name, so a restarted worker needs a new one.
             self._agent = nixl.nixlAgent(secrets.token_hex(8), config)
             backend = self._agent.createBackend("UCX", {})
-            regions = [(self._address, len(pool), 0, ""), (self._scratch.ctypes.data, 1, 0, "")]
-            self._agent.registerMem(nixl.nixlRegDList(nixl.DRAM_SEG, regions), [backend])
+            for place, size in (self._place, pool.num_bytes), (self._scratch_place, 1):
+                regions = [(*place.describe(0, size), "")]
+                self._agent.registerMem(nixl.nixlRegDList(place.kind(nixl), regions), [backend])
         except Exception as error:  # NIXL's errors have no common base.
             raise UcxUnavailable(f"UCX does not start ({one_line(error)})") from error
-        self.endpoint: bytes = _POOL.pack(self._address) + self._agent.getLocalMD()
+        self.endpoint: bytes = _POOL.pack(*self._place) + self._agent.getLocalMD()
         self._nixl = nixl
         self._peers: dict[bytes, _Peer] = {}
         self._inbox: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
@@ -107,7 +122,7 @@ class UcxTransport:
         """Post or poll a read. Returns whether it is still going."""
         try:
             if read.handle is None:
-                read.handle = self._prepare(read, read.ranges, self._address)
+                read.handle = self._prepare(read, read.ranges, self._place)
                 status = self._agent.postXferReq(read.handle, b"")
             else:
                 status = self._agent.getXferStatus(read.handle)
@@ -139,22 +154,25 @@ class UcxTransport:
             return
         read.probed = now
         with suppress(Exception):  # If the probe fails, UCX fails the read as well.
-            handle = self._prepare(read, [ByteRange(0, 0, 1)], self._scratch.ctypes.data)
+            handle = self._prepare(read, [ByteRange(0, 0, 1)], self._scratch_place)
             try:
                 self._agent.postXferReq(handle, b"")
             finally:
                 self._agent.releaseXferReq(handle)
 
-    def _prepare(self, read: _Read, ranges: Sequence[ByteRange], base: int) -> int:
-        nixl, (address,) = self._nixl, _POOL.unpack_from(read.endpoint)
+    def _prepare(self, read: _Read, ranges: Sequence[ByteRange], here: _Place) -> int:
+        nixl, there = self._nixl, _Place(*_POOL.unpack_from(read.endpoint))
         if read.endpoint not in self._peers:
             agent_name = self._agent.loadRemoteMD(read.endpoint[_POOL.size :])
             self._peers[read.endpoint] = _Peer(agent_name, read.started)
         peer = self._peers[read.endpoint]
         peer.last_used = read.started
-        ours = [(base + piece.target, piece.size, 0) for piece in ranges]
-        theirs = [(address + piece.source, piece.size, 0) for piece in ranges]
-        sides = (nixl.nixlXferDList(nixl.DRAM_SEG, side) for side in (ours, theirs))
+        ours = [here.describe(piece.target, piece.size) for piece in ranges]
+        theirs = [there.describe(piece.source, piece.size) for piece in ranges]
+        sides = (
+            nixl.nixlXferDList(here.kind(nixl), ours),
+            nixl.nixlXferDList(there.kind(nixl), theirs),
+        )
         return int(self._agent.createXferReq(nixl.NIXL_READ, *sides, peer.agent_name, b"", []))
 
     def _forget_idle_peers(self, busy: set[bytes]) -> None:

@@ -41,6 +41,10 @@ class Option:
         return self.path[0] == "router"
 
     @property
+    def is_switch(self) -> bool:
+        return self.field.annotation is bool
+
+    @property
     def choices(self) -> tuple[str, ...]:
         annotation = self.field.annotation
         return get_args(annotation) if get_origin(annotation) is Literal else ()
@@ -123,9 +127,9 @@ def change_policy(policy: RouterSettings, changes: Mapping[str, Any]) -> RouterS
 def _validate(given: Mapping[str, _Given]) -> Settings:
     values: dict[str, Any] = {"router": {}}
     for key, (value, origin) in given.items():
-        if isinstance(value, bool):  # It would pass for a number.
-            raise SettingsError(f"{origin} cannot be true or false")
         option = OPTIONS[key]
+        if isinstance(value, bool) and not option.is_switch:  # It would pass for a number.
+            raise SettingsError(f"{origin} cannot be true or false")
         (values["router"] if option.is_policy else values)[option.path[-1]] = value
     try:
         return Settings.model_validate(values)

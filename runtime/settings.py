@@ -115,6 +115,12 @@ def _trace_link(url: str | None) -> str | None:
     return url
 
 
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
+        raise ValueError("it must be auto, cpu, cuda or like cuda:1")
+    return name
+
+
 def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
 
@@ -303,9 +309,14 @@ class Settings(_Table):
     engine: Annotated[
         Literal["builtin", "mock"], Doc(ENGINE, "The mock needs no weights and writes nonsense.")
     ] = "builtin"
+    device: Annotated[
+        str,
+        AfterValidator(_device),
+        Doc(ENGINE, "auto, cpu, cuda (also for AMD), or cuda:N for the first card to take."),
+    ] = "auto"
     kernels: Annotated[
-        Literal["auto", "native", "torch"],
-        Doc(ENGINE, "auto is native, or torch where the native kernels are missing."),
+        Literal["auto", "native", "triton", "torch"],
+        Doc(ENGINE, "auto is triton on a GPU; else native, or torch where those are missing."),
     ] = "auto"
     instruction_set: Annotated[
         Literal["auto", "avx512vnni", "avx512", "avx2", "neon", "portable"],
@@ -321,7 +332,7 @@ class Settings(_Table):
     ] = "auto"
     quantization: Annotated[
         Literal["none", "int8"],
-        Doc(ENGINE, "int8 halves the weights as they load, and is faster. Needs native kernels."),
+        Doc(ENGINE, "int8 halves the weights as they load, and is faster. Not with torch kernels."),
     ] = "none"
     threads: Annotated[
         Annotated[int, Field(ge=1, le=1024)] | None,
@@ -340,13 +351,23 @@ class Settings(_Table):
     ] = 16
     kv_cache_tokens: Annotated[
         Count | None,
-        Doc(ENGINE, "Each worker's pool. Unset: four contexts, at least 32,768, if memory allows."),
+        Doc(
+            ENGINE,
+            "Each worker's pool. Unset: all that a GPU has left. On a CPU, four contexts, "
+            "at least 32,768, if memory allows.",
+        ),
     ] = None
     cpu_memory_utilization: Annotated[
         float,
         Field(gt=0, le=1),
         Doc(ENGINE, "The share of memory for weights and pool, shared out under `baton serve`."),
     ] = 0.7
+    gpu_memory_utilization: Annotated[
+        float,
+        Field(gt=0, le=1),
+        Doc(ENGINE, "The share of each card that a worker may take. The pool gets what is left."),
+    ] = 0.9
+    enforce_eager: Annotated[bool, Doc(ENGINE, "Capture no CUDA graphs.")] = False
     kv_transport: Annotated[
         Literal["auto", "ucx", "tcp"],
         Doc(ENGINE, "How blocks move. auto is UCX where both workers have it, else TCP."),

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import Landing
+from baton.kvtransfer.pool import pool_of
 from baton.kvtransfer.store import BlockStore
 from baton.runtime.blocks import BlockName, CacheChanges
 from baton.runtime.events import TierReport
@@ -25,7 +26,7 @@ _BACKLOG = 256  # Prefixes waiting to be saved. Past it, a slow store misses som
 
 class Tier:
     def __init__(self, store: BlockStore, cap_bytes: int, engine: BuiltinEngine) -> None:
-        layout = engine.memory.layout
+        layout, self._pool = engine.memory.layout, pool_of(engine.memory)
         self._store, self._cap_bytes, self._engine = store, cap_bytes, engine
         self._block_bytes, self._block_size = layout.block_bytes, layout.block_size
         self._stuck_read: Future[tuple[int, float]] | None = None
@@ -121,7 +122,9 @@ class Tier:
         """On a thread. Returns how many were read before the first that was not, and the time."""
         began_ms, count = now_ms(), 0
         for name, block in zip(names, blocks, strict=False):
-            if not self._store.read(name, self._engine.memory.block(block)):
+            with self._pool.writing(block * self._block_bytes, self._block_bytes) as into:
+                is_whole = self._store.read(name, into)
+            if not is_whole:
                 for lost in names[count:]:
                     self._store.delete(lost)
                 break
@@ -134,7 +137,11 @@ class Tier:
         """On a thread. Returns those that were written."""
         for name in evicted:
             self._store.delete(name)
-        memory = self._engine.memory
-        written = list(takewhile(lambda n: self._store.write(n, memory.block(new[n])), new))
+
+        def write(name: BlockName) -> bool:
+            with self._pool.reading(new[name] * self._block_bytes, self._block_bytes) as data:
+                return self._store.write(name, data)
+
+        written = list(takewhile(write, new))
         self._store.mark_used(used)
         return written

@@ -28,6 +28,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
                 "machine": lambda: judge_host(settings, gather_host()),
                 "kernels": lambda: judge_compute(settings, gather_native(settings), torch.result()),
                 "gpu": lambda: judge_gpus(gather_gpus(), torch.result()),
+                "device": partial(_check_seats, settings),
                 "ucx": partial(_check_transfer, settings),
                 "discovery": partial(check_discovery, settings),
                 "nats": partial(check_nats, settings),
@@ -61,6 +62,20 @@ def _run_check(name: str, check: Check) -> list[Finding]:
 def _check_transfer(settings: Settings) -> Iterator[Finding]:
     ucx = None if settings.kv_transport == "tcp" else gather_ucx()
     return judge_transfer(settings, ucx, gather_fabric())
+
+
+def _check_seats(settings: Settings) -> list[Finding]:
+    findings = run_apart(partial(_examine_seats, settings))
+    if isinstance(findings, Broken):
+        message = f"choosing a device did not finish ({findings.reason})"
+        return [Finding("failure", "device", message, "mend the driver, or give --device cpu")]
+    return findings
+
+
+def _examine_seats(settings: Settings) -> list[Finding]:
+    from baton.doctor.seats import examine_seats
+
+    return examine_seats(settings)
 
 
 def _check_model(settings: Settings) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """NVIDIA and AMD cards, their drivers, and whether torch's build suits them.
 
-Nothing here is a failure, since no worker computes on a card.
+Nothing here is a failure, since workers can do without. `seats.py` says whether they would.
 """
 
 import os
@@ -112,8 +112,6 @@ def judge_gpus(vendors: list[Vendor], torch: Torch | Broken | None) -> Iterator[
             yield Finding("warning", "gpu", *vendor.fault)
         elif isinstance(torch, Torch):
             yield _judge_build(vendor, torch)
-    if vendors:
-        yield Finding("note", "gpu", "Baton computes on CPUs only, so no card would be used")
 
 
 def _judge_build(vendor: Vendor, torch: Torch) -> Finding:
@@ -122,7 +120,7 @@ def _judge_build(vendor: Vendor, torch: Torch) -> Finding:
 
     is_cuda = vendor.platform == "CUDA"
     if not (version := torch.cuda if is_cuda else torch.rocm):
-        remedy = f"install a {vendor.platform} build of torch, if anything else is to use the card"
+        remedy = f"install a {vendor.platform} build of torch, or workers stay on the CPU"
         return warning(f", not {vendor.platform}", remedy)
     # A forward compatibility package lets an older driver serve, so torch has the last word.
     if is_cuda and not torch.sees_gpu:

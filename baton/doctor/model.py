@@ -8,14 +8,15 @@ from importlib.util import find_spec
 
 import psutil
 
-from baton.cluster import share_memory
 from baton.doctor.finding import Finding, counted, from_refusal, size
+from baton.engine.devices import usable_gpus
 from baton.engine.encoders.loading import examine_encoder
 from baton.engine.encoders.recipe import is_encoder
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.kernel_choice import quantization_of
 from baton.engine.models.families import read_architecture
 from baton.engine.models.family import Architecture
+from baton.engine.ranks.topology import Topology
 from baton.engine.sizing import plan_capacity, plan_layout
 from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import INT8
@@ -26,6 +27,7 @@ from baton.runtime.gguf import GgufModel
 from baton.runtime.model_files import ModelFiles, find_model, is_on_disk, measure_on_hub
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.text_files import load_text_files
+from baton.seating import share_memory
 
 _DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS)
 
@@ -51,6 +53,8 @@ def examine_model(settings: Settings, model: str) -> list[Finding]:
         if is_encoder(files):
             return [judge_encoder(settings)]
         architecture = read_architecture(files)
+        layout, topology = plan_layout(settings, architecture.spec), Topology.of(settings)
+        topology.check(architecture.spec, layout)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
         weight_bytes, download_bytes = _weigh(settings, model, files, architecture)
     except SetupError as error:
@@ -62,7 +66,7 @@ def examine_model(settings: Settings, model: str) -> list[Finding]:
     if not text_files.chat_template:
         message = "it has no chat template, so only completions work"
         findings.append(Finding("warning", "model", message, "give one with --chat-template"))
-    layout = plan_layout(settings, architecture.spec)
+    weight_bytes *= topology.split.copies
     needs = Needs(layout, architecture.max_positions, weight_bytes, download_bytes)
     available_bytes = psutil.virtual_memory().available
     room = Room(machine.memory_bytes(), available_bytes, shutil.disk_usage(files.path).free)
@@ -129,6 +133,11 @@ def judge_fit(settings: Settings, needs: Needs, room: Room) -> Iterator[Finding]
 def _judge_memory(settings: Settings, needs: Needs, room: Room) -> Finding:
     layout, weight_bytes = needs.layout, needs.weight_bytes
     try:
+        if usable_gpus(settings):
+            message = (
+                f"each worker has {size(weight_bytes)} of weights, and sizes its pool as it starts"
+            )
+            return Finding("note", "fit", message)
         capacity = plan_capacity(
             share_memory(settings), layout, needs.max_positions, weight_bytes, room.memory_bytes
         )

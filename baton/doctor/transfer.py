@@ -49,6 +49,7 @@ def gather_ucx() -> Ucx | Broken | None:
 
 
 def _start_ucx() -> Ucx:
+    from baton.kvtransfer.pool import HostPool
     from baton.kvtransfer.ucx import UcxTransport, UcxUnavailable
 
     problem = None
@@ -56,7 +57,7 @@ def _start_ucx() -> Ucx:
         # NIXL passes on neither UCX's transports nor its reasons. Only the log has them.
         os.environ.update(UCX_LOG_LEVEL="debug", UCX_LOG_FILE=file.name)
         try:
-            UcxTransport(memoryview(bytearray(1 << 16)), "127.0.0.1").close()
+            UcxTransport(HostPool(memoryview(bytearray(1 << 16))), "127.0.0.1").close()
         except UcxUnavailable as error:
             problem = str(error)
         ctypes.CDLL(None).fflush(None)

@@ -16,7 +16,7 @@ from baton.engine.ranks.link import Link
 from baton.engine.ranks.model import RankModel
 from baton.engine.ranks.topology import Topology
 from baton.engine.share import Share
-from baton.kernels.layout import KvMemory
+from baton.kernels.layout import Blocks
 from baton.kernels.model import Batch
 from baton.runtime.errors import one_line
 from baton.runtime.model_files import find_model
@@ -44,14 +44,16 @@ class Follower:
         leader = (settings.nnodes > 1 and settings.master_addr) or "127.0.0.1"
         self.host: str = link.connection.getsockname()[0] if is_remote else leader
         store = reach_store(leader, start.store_port, settings.rank_timeout)
-        groups = Groups(store, share.split, share.place, self.host, settings.rank_timeout)
+        groups = Groups(
+            store, share.split, share.place, self.host, settings.rank_timeout, share.gpu
+        )
         model, self._memory = share.load(start.num_blocks)
         self._model = RankModel(model, groups, share.split, share.place, settings.block_size)
         speaks_for_host = rank == Topology.of(settings).here.start
         link.send(messages.Loaded(share.digest() if speaks_for_host else None))
         self._link, self._batches = link, queue.SimpleQueue[Batch]()
 
-    def obey(self, open_transports: Callable[[KvMemory], Mapping[str, Reader]]) -> NoReturn:
+    def obey(self, open_transports: Callable[[Blocks], Mapping[str, Reader]]) -> NoReturn:
         """Raises `RankLost` when rank 0 has gone. Steps run apart, so that reads never wait."""
         for job in self._run_steps, self._report_progress:
             threading.Thread(target=job, daemon=True).start()

@@ -6,13 +6,14 @@ Nothing here touches torch's default group, so a program may have several models
 import os
 import socket
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 
 from baton.kernels.split import Place, Split
 from baton.runtime.errors import RankLost, one_line
-from baton.runtime.network import describe_address
+from baton.runtime.network import describe_address, interface_of
 
 distributed: Any = torch.distributed  # Its classes come from C++, with few types.
 
@@ -36,16 +37,24 @@ def reach_store(host: str, port: int, timeout_s: float) -> Any:
 class Groups:
     """Each exchange takes arrays or tensors, and changes them in place."""
 
-    def __init__(self, store: Any, split: Split, place: Place, host: str, timeout_s: float) -> None:
+    def __init__(
+        self,
+        store: Any,
+        split: Split,
+        place: Place,
+        host: str,
+        timeout_s: float,
+        gpu: int | None = None,
+    ) -> None:
         """Returns once the others have come. `host` is this rank's own address."""
-        self._place = place
+        self._place, connect = place, _gloo if gpu is None else partial(_nccl, gpu)
 
         def join(axis: str, size: int) -> Any:
             if size == 1:
                 return None
             name = "/".join(map(str, place._replace(**{axis: -1})))
             own = distributed.PrefixStore(name, store)
-            return _gloo(own, getattr(place, axis), size, host, timeout_s)
+            return connect(own, getattr(place, axis), size, host, timeout_s)
 
         try:
             self._parts = join("part", split.tensor)
@@ -55,7 +64,7 @@ class Groups:
             raise RankLost(
                 f"rank {split.rank(place)}, at {describe_address(host)}, could not join the others "
                 f"({one_line(error)}); hosts must reach each other on any port, "
-                "and GLOO_SOCKET_IFNAME chooses another interface"
+                "and GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME chooses another interface"
             ) from error
 
     def sum_parts(self, rows: Any) -> None:
@@ -90,5 +99,18 @@ def _gloo(store: Any, rank: int, size: int, host: str, timeout_s: float) -> Any:
     options._devices = devices or [gloo.create_device(hostname=host)]
     options._timeout, options._threads = timedelta(seconds=timeout_s), 1
     group = gloo(store, rank, size, options)
+    group._set_default_timeout(_FOR_EVER)
+    return group
+
+
+def _nccl(gpu: int, store: Any, rank: int, size: int, host: str, timeout_s: float) -> Any:
+    if interface := interface_of(host):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # That name exactly.
+    options = distributed.ProcessGroupNCCL.Options()
+    options._timeout = timedelta(seconds=timeout_s)
+    group = distributed.ProcessGroupNCCL(store, rank, size, options)
+    with torch.cuda.device(gpu):  # NCCL connects at its first use, which should not be a step.
+        group.allreduce([torch.zeros(1, device="cuda")]).wait()
+        torch.cuda.synchronize()
     group._set_default_timeout(_FOR_EVER)
     return group

@@ -10,7 +10,7 @@ from baton.engine.ranks.meeting import gather_ranks
 from baton.engine.ranks.model import RankModel
 from baton.engine.ranks.topology import Topology
 from baton.engine.share import Share
-from baton.kernels.layout import KvMemory
+from baton.kernels.layout import Blocks
 from baton.kernels.model import Model
 from baton.runtime.cards import pairing_differences
 from baton.runtime.errors import SettingsError, SetupError, one_line
@@ -21,7 +21,7 @@ from baton.runtime.settings import Settings
 @dataclass(frozen=True, slots=True)
 class Led:
     model: Model[Any]  # Rank 0's, which acts as the whole.
-    memory: KvMemory
+    memory: Blocks
     digest: str
     links: Sequence[Link] = ()
 
@@ -50,7 +50,7 @@ def load_ranks(
     store = host_store(listener, settings.rank_timeout)
     for link in links:
         link.send(Start(port, num_blocks))
-    groups = Groups(store, share.split, share.place, host, settings.rank_timeout)
+    groups = Groups(store, share.split, share.place, host, settings.rank_timeout, share.gpu)
     (model, memory), digest = share.load(num_blocks), share.digest()
     for link in links:  # Only now is the store no longer needed.
         if link.expect(Loaded).weights not in (None, digest):

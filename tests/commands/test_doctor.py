@@ -328,7 +328,6 @@ def test_nvidia_cards_are_listed_and_said_to_go_unused(tmp_path, nvidia_smi):
     text = said(judge_gpus(gather_gpus(tmp_path), None))
     assert "2 x NVIDIA H100 80GB HBM3, 85.52 GB, sm_90, driver 580.82.07" in text
     assert "1 x NVIDIA GB10, sm_121" in text
-    assert "CPUs only" in text
 
 
 @pytest.mark.parametrize(

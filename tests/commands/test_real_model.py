@@ -1,6 +1,7 @@
 """SmolLM2 through real processes and the official client, against transformers in fp32."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pydoc_data.topics import topics
 
 import openai
@@ -108,6 +109,23 @@ def test_a_long_prompt_is_transferred_once_and_then_cached():
         assert replies[0]["choices"] == replies[1]["choices"]
         await_rest(http)
         assert [worker["blocks"]["cached"] for worker in workers(http)] == [31, 31]
+
+
+@pytest.mark.parametrize(
+    "split",
+    ["--tensor-parallel-size=3", "--pipeline-parallel-size=2", "--kv-cache-distributed-size=2"],
+)
+def test_a_split_gives_the_same_greedy_text_alone_and_disaggregated(expected, split):
+    with serving(split, "--device=cpu") as (_, http), client_of(http) as client:
+        for mode, questions in ("never", QUESTIONS[:2]), ("always", QUESTIONS[-2:]):
+            assert http.patch("/admin/router", json={"disaggregation": mode}).is_success
+            with ThreadPoolExecutor() as threads:
+                ids, answers = zip(
+                    *threads.map(partial(stream_chat, client), questions), strict=True
+                )
+            assert list(answers) == [expected[question] for question in questions]
+            record = http.get(f"/admin/requests/{ids[-1]}").json()
+            assert (record["tokens"]["transferred"] > 300) == (mode == "always")
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,11 @@ import ssl
 import sys
 import threading
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kvtransfer import tcp
@@ -27,10 +29,11 @@ SIZE = 64 * LAYOUT.block_bytes
 
 @pytest.fixture
 def open_pool():
-    def opened(name, **settings):
+    def opened(name, is_staged=False, **settings):
         memory = KvMemory(LAYOUT, 64)
+        given = SimpleNamespace(tensor=torch.from_numpy(memory.bytes)) if is_staged else memory
         where = "127.0.0.1", "127.0.0.1", Trust.of(Settings(**settings))
-        transports = stack.enter_context(open_transports(name, memory, *where))
+        transports = stack.enter_context(open_transports(name, given, *where))
         return memory.bytes, next(iter(transports.values()))
 
     with ExitStack() as stack:
@@ -38,8 +41,10 @@ def open_pool():
 
 
 @pytest.mark.parametrize("name", TRANSPORTS)
-def test_reads_at_once_copy_their_ranges_and_nothing_else(open_pool, name):
-    (theirs, lender), (ours, borrower) = open_pool(name), open_pool(name)
+@pytest.mark.parametrize("is_staged", [False, True], ids=["host", "as on a device"])
+def test_reads_at_once_copy_their_ranges_and_nothing_else(open_pool, name, is_staged, monkeypatch):
+    monkeypatch.setattr("baton.kvtransfer.pool.PIECE_BYTES", 50_000)
+    (theirs, lender), (ours, borrower) = open_pool(name, is_staged), open_pool(name, is_staged)
     theirs[:] = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
     plans = [
         [ByteRange(SIZE - 1, 0, 1), ByteRange(7, 101, 70_001)],

@@ -9,6 +9,7 @@ import pytest
 
 from baton.kvtransfer import ucx
 from baton.kvtransfer.plan import ByteRange
+from baton.kvtransfer.pool import HostPool
 from baton.runtime.errors import TransferError
 from support.engines import needs_ucx
 from support.processes import started
@@ -19,8 +20,9 @@ pytestmark = [pytest.mark.slow, needs_ucx]
 SIZE = 9000
 LENDER = f"""
 import signal
+from baton.kvtransfer.pool import HostPool
 from baton.kvtransfer.ucx import UcxTransport
-transport = UcxTransport(memoryview(bytearray([7] * {SIZE})), "127.0.0.1")
+transport = UcxTransport(HostPool(memoryview(bytearray([7] * {SIZE}))), "127.0.0.1")
 print("endpoint", transport.endpoint.hex(), flush=True)
 signal.pause()
 """
@@ -33,7 +35,9 @@ def test_a_first_read_of_a_frozen_peer_stalls_no_other_and_ends_with_the_freeze(
     with ExitStack() as stack:
         peers = [stack.enter_context(started("-Pc", LENDER, program=sys.executable)) for _ in "ab"]
         frozen, healthy = (bytes.fromhex(p.await_log(r"endpoint (\w+)\n")[1]) for p in peers)
-        transport = stack.enter_context(closing(ucx.UcxTransport(memoryview(pool), "127.0.0.1")))
+        transport = stack.enter_context(
+            closing(ucx.UcxTransport(HostPool(memoryview(pool)), "127.0.0.1"))
+        )
         process = psutil.Process(peers[0].pid)
         process.suspend()
         wait_for(lambda: process.status() == psutil.STATUS_STOPPED)

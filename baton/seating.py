@@ -1,0 +1,54 @@
+"""Which workers `baton serve` starts, and each one's part of the machine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from baton.engine.devices import gpus_for, usable_gpus
+from baton.engine.ranks.topology import Topology
+from baton.runtime.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Seating:
+    workers: list[tuple[str, Settings]]  # Each with its command.
+    remark: str | None = None  # Where that is not what the settings say.
+
+
+def seat_workers(settings: Settings) -> Seating:
+    commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
+    each = Topology.of(settings).split.num_ranks
+    if not gpus_for(settings, each):
+        return Seating([(command, share_memory(settings)) for command in commands])
+    gpus, remark = usable_gpus(settings), None
+    seats = gpus[: len(gpus) // each * each : each]  # Each a worker's first card.
+    if len(seats) == 1 and not settings.model_fields_set & {"prefill", "decode"}:
+        commands = commands[:1]
+        remark = (
+            f"Separate pools would take {2 * each} GPUs and there are {len(gpus)}, so one worker "
+            "does both prefill and decode. With --prefill 1, two would share."
+        )
+    taken = [seats[index % len(seats)] for index in range(len(commands))]
+    share = settings.gpu_memory_utilization
+    workers = [
+        (
+            command,
+            _with(settings, device=f"cuda:{n}", gpu_memory_utilization=share / taken.count(n)),
+        )
+        for command, n in zip(commands, taken, strict=True)
+    ]
+    return Seating(workers, remark)
+
+
+def share_memory(settings: Settings) -> Settings:
+    """With one worker's part of the host's memory."""
+    share = settings.cpu_memory_utilization / (settings.prefill + settings.decode)
+    return _with(settings, cpu_memory_utilization=share)
+
+
+def share_cores(num_cores: int, num_workers: int) -> list[int]:
+    each, spare = divmod(num_cores, num_workers)
+    return [max(1, each + (index < spare)) for index in range(num_workers)]
+
+
+def _with(settings: Settings, **changes: Any) -> Settings:
+    return settings.model_copy(update=changes)

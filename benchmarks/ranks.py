@@ -1,0 +1,54 @@
+"""The memory that each rank of a split worker takes for its weights."""
+
+from pathlib import Path
+
+import psutil
+from servers import BATON, running
+from serving import decode_worker
+from turns import table
+
+from baton.engine.formats.checkpoint import Checkpoint
+from baton.engine.models.families import read_architecture
+from baton.kernels.split import Split
+from baton.runtime.model_files import find_model
+
+_SPLITS = Split(tensor=2), Split(pipeline=2), Split(tensor=2, pipeline=2)
+
+
+def shares(folder: Path) -> str:
+    """The table of embeddings, which is also the head, is left out on both sides."""
+    rows = []
+    for path in folder, folder / "Q4_K_M.gguf":
+        files = find_model(str(path), weights=True)
+        weights = read_architecture(files).weights(Checkpoint(files, None, "auto", lambda _: None))
+        table_bytes = weights.embedding.num_bytes(None) if weights.embedding else 0
+        for split in _SPLITS:
+            share = (weights.num_bytes(None) - table_bytes) / split.num_ranks
+            held = [
+                mapped - table_bytes * (rank == 0 or split.place(rank).stage == 0)
+                for rank, mapped in enumerate(_measure(path, split))
+            ]
+            name = path.stem if path.suffix else "bf16"
+            name += f", tensor {split.tensor}, pipeline {split.pipeline}"
+            rows.append(
+                [name, f"{share / 1e6:,.0f}", f"{max(held) / 1e6:,.0f}", f"{max(held) / share:.2f}"]
+            )
+    return table(["MB for layers", "A rank's share", "The most that one has", "Ratio"], rows)
+
+
+def _measure(path: Path, split: Split) -> list[int]:
+    """For each rank, what is resident of the mappings that ask for huge pages: weights and pool."""
+    flags = f"--tensor-parallel-size={split.tensor}", f"--pipeline-parallel-size={split.pipeline}"
+    command = [BATON, "serve", str(path), "--prefill=0", "--device=cpu", "--kv-cache-tokens=64"]
+    with running([*command, *flags]) as server:
+        first = decode_worker(server)
+        others = sorted(first.children(), key=lambda rank: int(rank.cmdline()[-2]))
+        return [_resident_in_huge_mappings(rank) for rank in (first, *others)]
+
+
+def _resident_in_huge_mappings(process: psutil.Process) -> int:
+    total = resident = 0
+    for key, *values in map(str.split, Path(f"/proc/{process.pid}/smaps").read_text().splitlines()):
+        resident = 1024 * int(values[0]) if key == "Rss:" else resident
+        total += resident if key == "VmFlags:" and "hg" in values else 0
+    return total
