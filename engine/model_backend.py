@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from baton.engine.backend import Step, calibration_steps
 from baton.engine.ranks.crew import Crew
 from baton.engine.sampler import sample
@@ -50,7 +52,7 @@ def _read(step: Step, logits: Floats) -> Floats:
     for index, span in enumerate(step.spans):
         end += span.num_logit_rows
         if reader := step.readers.get(index):
-            reader.score_prompt(logits[end - span.num_logit_rows : end], span.start)
+            reader.score_prompt(np.asarray(logits[end - span.num_logit_rows : end]), span.start)
         if span.wants_logits:
             drawn.append(end - 1)
     return logits[drawn]

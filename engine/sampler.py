@@ -9,7 +9,7 @@ import numpy as np
 
 from baton.engine.backend import Draw
 from baton.kernels.model import Model
-from baton.kernels.sampling import Choice
+from baton.kernels.sampling import Choice, DeviceLogits, Penalties
 from baton.kernels.spec import Floats
 
 _GREEDY_BELOW = 1e-5
@@ -17,12 +17,10 @@ _GREEDY_BELOW = 1e-5
 
 def sample(model: Model[Any], logits: Floats, draws: Sequence[Draw]) -> list[int | None]:
     """Penalties and then guides overwrite `logits`. None where they are not finite."""
-    for row, draw in zip(logits, draws, strict=True):
-        if guide := draw.guide:
-            guide.see(row)
-        _penalize(row, draw)
-        if guide:
-            guide.shape(row)
+    if isinstance(logits, np.ndarray):
+        _shape(logits, draws)
+    else:
+        _shape_on_device(logits, draws)
     tokens = model.choose(logits, [_choice(draw) for draw in draws])
     for token, draw in zip(tokens, draws, strict=True):
         if draw.guide and token is not None:
@@ -40,6 +38,47 @@ def _choice(draw: Draw) -> Choice:
     sampling = draw.sampling
     temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0
     return Choice(uniform(draw), temperature, sampling.top_p, sampling.min_p, sampling.top_k)
+
+
+def _shape(logits: Floats, draws: Sequence[Draw]) -> None:
+    for row, draw in zip(logits, draws, strict=True):
+        if guide := draw.guide:
+            guide.see(row)
+        _penalize(row, draw)
+        if guide:
+            guide.shape(row)
+
+
+def _shape_on_device(logits: DeviceLogits, draws: Sequence[Draw]) -> None:
+    """Only the rows that have a guide visit the host."""
+    if guided := [row for row, draw in enumerate(draws) if draw.guide]:
+        fetched = np.asarray(logits[guided])
+        _shape(fetched, [draws[row] for row in guided])
+        logits[guided] = fetched
+    penalties = [
+        _penalties(row, draw, logits.shape[1])
+        for row, draw in enumerate(draws)
+        if not draw.guide and _is_penalized(draw)
+    ]
+    if penalties:
+        logits.penalize(Penalties(*map(np.concatenate, zip(*penalties, strict=True))))
+
+
+def _is_penalized(draw: Draw) -> bool:
+    sampling = draw.sampling
+    is_lowered = sampling.presence_penalty or sampling.frequency_penalty
+    return bool(is_lowered or sampling.repetition_penalty != 1)
+
+
+def _penalties(row: int, draw: Draw, num_tokens: int) -> Penalties:
+    """What `_penalize` would do, as data."""
+    sampling, known = draw.sampling, np.array(draw.tokens, np.int64)
+    generated = known[draw.num_prompt_tokens :]
+    seen = np.unique(known[known < num_tokens] if sampling.repetition_penalty != 1 else generated)
+    counts = np.bincount(seen.searchsorted(generated), minlength=len(seen))
+    terms = sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
+    factors = np.full(len(seen), sampling.repetition_penalty, np.float32)
+    return Penalties(np.full_like(seen, row), seen, factors, terms.astype(np.float32))
 
 
 def _penalize(logits: Floats, draw: Draw) -> None:

@@ -126,7 +126,8 @@ class Model(Protocol[Hidden]):
     def select(self, hidden: Hidden, rows: Indices) -> Hidden:
         """A copy of some rows, between two layers."""
 
-    def logits(self, hidden: Hidden) -> Floats: ...
+    def logits(self, hidden: Hidden) -> Floats:
+        """A model on a device gives `DeviceLogits` in the array's place, and takes them back."""
 
     def choose(self, logits: Floats, choices: Sequence[Choice]) -> list[int | None]:
         """A token for each row, or None where the logits are not finite."""

@@ -19,7 +19,7 @@ from baton.kernels.sampling import Choice, choose
 from baton.kernels.spec import Activation, Floats, Indices, ModelSpec, Stage, Tensor
 from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
-_ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "relu": functional.relu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -73,7 +73,7 @@ class _Layer:
         self.output = _Projection(weights.output)
         self._gate = weights.gate and _Projection(weights.gate)
         self._up, self._down = _Projection(weights.up), _Projection(weights.down)
-        self._activate = _ACTIVATIONS[spec.activation]
+        self._activate = ACTIVATIONS[spec.activation]
 
     def mlp(self, x: torch.Tensor) -> torch.Tensor:
         if self._gate:

@@ -1,12 +1,13 @@
 """Choosing a token from one row of logits, in NumPy: the standard for the other kernels."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton.kernels.spec import Floats
 
-_LEAST_EXPONENT = -60
+LEAST_EXPONENT = -60
 
 
 class Choice(NamedTuple):
@@ -17,6 +18,30 @@ class Choice(NamedTuple):
     top_p: float
     min_p: float
     top_k: int  # 0 keeps all.
+
+
+class Penalties(NamedTuple):
+    """Each names one logit, once. It is divided if positive, else multiplied, and then lowered."""
+
+    rows: NDArray[np.int64]
+    tokens: NDArray[np.int64]
+    factors: Floats
+    terms: Floats
+
+
+class DeviceLogits(Protocol):
+    """Stands for an array of logits, and is indexed like one. `np.asarray` waits and fetches it."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __array__(self) -> Floats: ...
+
+    def __getitem__(self, index: slice | tuple[slice, slice] | list[int]) -> "DeviceLogits": ...
+
+    def __setitem__(self, rows: list[int], values: Floats) -> None: ...
+
+    def penalize(self, penalties: Penalties) -> None: ...
 
 
 def choose(logits: Floats, choice: Choice) -> int | None:
@@ -32,8 +57,8 @@ def choose(logits: Floats, choice: Choice) -> int | None:
     if 0 < choice.top_k < len(weights):
         least = np.partition(weights, -choice.top_k)[-choice.top_k]
     # The floor keeps clear of subnormal numbers, which are slow. No draw could land below it.
-    kept = weights >= max(least, _LEAST_EXPONENT * choice.temperature)
-    weights = np.exp(np.maximum(weights / np.float32(choice.temperature), _LEAST_EXPONENT)) * kept
+    kept = weights >= max(least, LEAST_EXPONENT * choice.temperature)
+    weights = np.exp(np.maximum(weights / np.float32(choice.temperature), LEAST_EXPONENT)) * kept
     if choice.top_p < 1 or choice.min_p > 0:  # The best token weighs 1.
         weights *= weights >= np.float32(max(_nucleus_floor(weights, choice.top_p), choice.min_p))
     ends = weights.cumsum(dtype=np.float64)

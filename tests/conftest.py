@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +20,9 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("BATON_", "OTEL_"))]:
     del os.environ[name]
 os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
+# Triton reads this when it is first imported, which transformers may do.
+_HAS_GPU = any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd"))
+os.environ.setdefault("TRITON_INTERPRET", "0" if _HAS_GPU else "1")
 # In a shell's background job Ctrl-C is ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

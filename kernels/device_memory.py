@@ -1,0 +1,32 @@
+"""A rank's blocks on a device, and copies to it that the host does not wait for."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from baton.kernels.layout import KvLayout, KvMemory
+
+
+class DeviceMemory:
+    """Arranged exactly as `KvMemory` is."""
+
+    def __init__(self, layout: KvLayout, num_blocks: int, device: torch.device) -> None:
+        self.layout = layout
+        self.num_blocks = num_blocks
+        self.tensor = torch.zeros(num_blocks * layout.block_bytes, dtype=torch.uint8, device=device)
+
+
+def pool_of(memory: DeviceMemory | KvMemory) -> torch.Tensor:
+    """The same bytes, as [block, layer, kv head, K or V, head_dim * block_size]."""
+    layout = memory.layout
+    flat = torch.from_numpy(memory.bytes) if isinstance(memory, KvMemory) else memory.tensor
+    shape = memory.num_blocks, layout.num_layers, layout.num_kv_heads, 2, -1
+    return flat.view(getattr(torch, layout.dtype)).view(shape)
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """torch keeps the pinned copy until the device has read it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,0 +1,152 @@
+"""Paged attention. Prefill takes tiles of rows; decode splits each row's view, and merges it."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+
+from baton.kernels.triton.dots import count_processors, dot, tile_size
+from baton.kernels.triton.operands import Attention
+from baton.kernels.triton.plan import Plan
+
+_MOST_SPLITS = 32
+_PROGRAMS_PER_PROCESSOR = 4
+
+
+@triton.jit
+def _attend(
+    queries, pool, block_stride, out, log_sums, tiles, begins, ends, tables, blocks, scale,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, IS_SPLIT: tl.constexpr,
+    LANES: tl.constexpr, PLACES: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    # A lane is one query head of one row. All that share a KV head read it together.
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    lanes, dims = tl.arange(0, LANES), tl.arange(0, DIMS)
+    rows, heads = first + lanes // GROUP, kv_head * GROUP + lanes % GROUP
+    is_lane, is_dim = lanes < count * GROUP, dims < HEAD_DIM
+    is_real = is_lane[:, None] & is_dim[None, :]
+    at = rows.to(tl.int64) * HEADS + heads
+    query = tl.load(queries + at[:, None] * HEAD_DIM + dims[None, :], is_real, 0.0)
+
+    own_end = tl.load(ends + rows, is_lane, 0)
+    step, end = 0, tl.load(ends + first + count - 1)
+    if HAS_WINDOW:
+        own_begin = tl.load(begins + rows, is_lane, 0)
+        step = tl.load(begins + first) // PLACES
+    last_step = tl.cdiv(end, PLACES)
+    if IS_SPLIT:
+        share = tl.cdiv(last_step - step, tl.num_programs(2))
+        step += split * share
+        last_step = tl.minimum(last_step, step + share)
+        at = (tile.to(tl.int64) * HEADS + heads) * tl.num_programs(2) + split
+
+    table = blocks + tl.load(tables + first)
+    head_pool = pool + kv_head * (2 * HEAD_DIM * BLOCK_SIZE)
+    # Keys are read in whole runs of 16, which lie in one block, so that the loads are vectors.
+    whole_end = tl.cdiv(end, 16) * 16
+    best = tl.full([LANES], float("-inf"), tl.float32)
+    total, sums = tl.zeros([LANES], tl.float32), tl.zeros([LANES, DIMS], tl.float32)
+    for index in range(step, last_step):
+        places = index * PLACES + tl.arange(0, PLACES)
+        is_held, slots = places < whole_end, places % BLOCK_SIZE
+        starts = tl.load(table + places // BLOCK_SIZE, is_held, 0).to(tl.int64) * block_stride
+        key_at = (starts + slots)[None, :] + dims[:, None] * BLOCK_SIZE
+        keys = tl.load(head_pool + key_at, is_dim[:, None] & is_held[None, :], 0.0)
+        scores = dot(query, keys, tl.zeros([LANES, PLACES], tl.float32)) * scale
+        is_seen = places[None, :] < own_end[:, None]
+        if HAS_WINDOW:
+            is_seen &= places[None, :] >= own_begin[:, None]
+        scores = tl.where(is_seen, scores, float("-inf"))
+
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        shift = tl.where(new_best == float("-inf"), 0.0, new_best)
+        weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(best - shift)
+        value_at = (starts + (BLOCK_SIZE + slots) * HEAD_DIM)[:, None] + dims[None, :]
+        # What was never written may be NaN, which a weight of 0 would not hide.
+        values = tl.load(head_pool + value_at, (places < end)[:, None] & is_dim[None, :], 0.0)
+        sums = dot(weights.to(values.dtype), values, sums * fade[:, None])
+        best, total = new_best, total * fade + tl.sum(weights, 1)
+
+    total = tl.where(total == 0, 1.0, total)  # With nothing in view, `best` is still -inf.
+    tl.store(out + at[:, None] * HEAD_DIM + dims[None, :], sums / total[:, None], is_real)
+    tl.store(log_sums + at, (best + tl.log2(total)) * 0.6931471805599453, is_lane)
+
+
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge(
+    parts, part_log_sums, out, log_sums, tiles, num_splits,
+    HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, SPLITS: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    tile, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    splits, dims = tl.arange(0, SPLITS), tl.arange(0, DIMS)
+    is_split, is_dim = splits < num_splits, dims < HEAD_DIM
+    part_at = (tile * HEADS + head) * num_splits + splits
+    logs = tl.load(part_log_sums + part_at, is_split, float("-inf"))
+    best = tl.max(logs, 0)
+    weights = tl.exp(logs - tl.where(best == float("-inf"), 0.0, best))
+    total = tl.sum(weights, 0)
+    total = tl.where(total == 0, 1.0, total)
+    is_real = is_split[:, None] & is_dim[None, :]
+    values = tl.load(parts + part_at[:, None] * HEAD_DIM + dims[None, :], is_real, 0.0)
+    at = tl.load(tiles + 2 * tile).to(tl.int64) * HEADS + head
+    tl.store(out + at * HEAD_DIM + dims, tl.sum(values * weights[:, None], 0) / total, is_dim)
+    tl.store(log_sums + at, best + tl.log(total))
+
+
+def _fitting(most: int, head_dim: int, dtype: torch.dtype) -> int:
+    """How many heads a tile takes. Wide ones are fewer, to stay within 64 KiB of shared memory."""
+    return max(min(most, most * 256 // (tile_size(head_dim) * dtype.itemsize)), 16)
+
+
+def _prefill_lanes(group: int, head_dim: int, dtype: torch.dtype) -> int:
+    return max(_fitting(128, head_dim, dtype), tile_size(group))
+
+
+def prefill_tile_rows(group: int, head_dim: int, dtype: torch.dtype) -> int:
+    """For the plan. `group` query heads share each KV head, and `dtype` is the pool's."""
+    return _prefill_lanes(group, head_dim, dtype) // group
+
+
+def prefill(work: Attention, plan: Plan) -> None:
+    _, num_heads, head_dim = work.queries.shape
+    lanes = _prefill_lanes(num_heads // work.pool.shape[1], head_dim, work.pool.dtype)
+    _launch(work, plan, plan.prefill_tiles, lanes, None, work.gathered, work.log_sums)
+
+
+def decode(work: Attention, plan: Plan) -> None:
+    """The number of splits does not depend on the contexts' lengths, so a graph can hold it."""
+    tiles, (_, num_heads, head_dim) = plan.decode_tiles, work.queries.shape
+    num_kv_heads = work.pool.shape[1]
+    wanted = _PROGRAMS_PER_PROCESSOR * count_processors(tiles.device)
+    num_splits = min(triton.cdiv(wanted, len(tiles) * num_kv_heads), _MOST_SPLITS)
+    parts = work.log_sums.new_empty(len(tiles), num_heads, num_splits, head_dim)
+    log_sums = work.log_sums.new_empty(len(tiles), num_heads, num_splits)
+    _launch(work, plan, tiles, tile_size(num_heads // num_kv_heads), num_splits, parts, log_sums)
+    _merge[len(tiles), num_heads](
+        parts, log_sums, work.gathered, work.log_sums, tiles, num_splits,
+        num_heads, head_dim, _MOST_SPLITS, tile_size(head_dim),
+    )  # fmt: skip
+
+
+def _launch(
+    work: Attention,
+    plan: Plan,
+    tiles: torch.Tensor,
+    lanes: int,
+    num_splits: int | None,
+    out: torch.Tensor,
+    log_sums: torch.Tensor,
+) -> None:
+    pool, (_, num_heads, head_dim) = work.pool, work.queries.shape
+    _attend[len(tiles), pool.shape[1], num_splits or 1](
+        work.queries, pool, pool.stride(0), out, log_sums,
+        tiles, plan.begins, plan.ends, plan.tables, plan.blocks,
+        head_dim**-0.5 * math.log2(math.e),
+        num_heads, num_heads // pool.shape[1], head_dim, pool.shape[3] // head_dim,
+        work.has_window, num_splits is not None,
+        lanes, _fitting(64, head_dim, pool.dtype), tile_size(head_dim),
+        num_warps=8 if lanes >= 128 else 4, num_stages=2 if torch.version.hip else 3,
+    )  # fmt: skip

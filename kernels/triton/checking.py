@@ -1,0 +1,161 @@
+"""The check at start-up. A kernel that fails to compile or to match gives way to its twin."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from baton.kernels import matrices
+from baton.kernels.model import Batch, Span
+from baton.kernels.random_weights import random_matrix
+from baton.kernels.spec import Activation, ModelSpec, Rope
+from baton.kernels.triton import attention, products, rowwise, twins
+from baton.kernels.triton.dots import IS_INTERPRETED
+from baton.kernels.triton.loading import Loader, Multiply
+from baton.kernels.triton.operands import Attention, DeviceNorm, HeadOptions
+from baton.kernels.triton.plan import Plan
+from baton.kernels.weights import Norm
+
+# Absolute and relative, for values of about 1.
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+# No width here fills a tile.
+_SPEC = ModelSpec(1, 8, 72, 100, 6, 2, 22, 1e-5, Rope(tuple(0.5**i for i in range(11)), 1.1))
+_SPANS = (
+    Span([0] * 23, 50, [5, 0, 3, 1, 4], False),
+    Span([0], 130, range(6, 15), False),
+    Span([0], 0, [2], False),
+)
+_CODINGS = (
+    matrices.INT8,
+    matrices.INT8_FINE,
+    matrices.INT8_OFFSET,
+    matrices.INT4,
+    matrices.INT4_FINE,
+    matrices.int4_levels(tuple((n / 8 - 1) ** 3 for n in range(16))),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceKernels:
+    normalize: Callable[[torch.Tensor, torch.Tensor | None, DeviceNorm, torch.dtype], torch.Tensor]
+    activate: Callable[[torch.Tensor, Activation, bool], torch.Tensor]
+    place: Callable[[torch.Tensor, HeadOptions, torch.Tensor, Plan], torch.Tensor]
+    prefill: Callable[[Attention, Plan], None]
+    decode: Callable[[Attention, Plan], None]
+    multiply: Multiply
+    warnings: tuple[str, ...] = ()  # One for each kernel that gave way.
+
+    @property
+    def can_be_captured(self) -> bool:
+        """These two twins read the plan on the host, which a graph cannot do."""
+        return self.place is not twins.place and self.decode is not twins.decode
+
+
+def unchecked_kernels() -> DeviceKernels:
+    return DeviceKernels(
+        rowwise.normalize,
+        rowwise.activate,
+        rowwise.place,
+        attention.prefill,
+        attention.decode,
+        products.multiply,
+    )
+
+
+def check_kernels(device: torch.device, dtype: torch.dtype = torch.float16) -> DeviceKernels:
+    """The kernels to use on `device`, tried with inputs and KV of `dtype`."""
+    if device.type == "cpu" and not IS_INTERPRETED:
+        raise RuntimeError("on a CPU, Triton's kernels need TRITON_INTERPRET=1 set at start")
+    kernels = unchecked_kernels()
+    for name, (title, trial) in _TRIALS.items():
+        twin = getattr(twins, name)
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            expected = list(trial(twin, _Inputs(device, dtype)))
+            fault = _fault(trial(getattr(kernels, name), _Inputs(device, dtype)), expected, dtype)
+        if fault:
+            warning = f"Triton's {title} {fault}, so PyTorch computes it, more slowly"
+            kernels = replace(kernels, **{name: twin}, warnings=(*kernels.warnings, warning))
+    return kernels
+
+
+def _fault(
+    results: Iterator[torch.Tensor], expected: list[torch.Tensor], dtype: torch.dtype
+) -> str | None:
+    try:
+        for actual, wanted in zip(results, expected, strict=True):
+            if not torch.allclose(actual, wanted, _TOLERANCES[dtype], _TOLERANCES[dtype]):
+                error = (actual - wanted).nan_to_num(0).abs().max()
+                return f"does not match the reference (off by {error:.2g})"
+    except Exception as error:  # A compiler for an unusual card may raise anything.
+        gist = str(error).strip().rpartition("\n")[2][:200]
+        return f"does not run ({type(error).__name__}: {gist})"
+    return None
+
+
+class _Inputs:
+    """The same every time."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.rng, self.dtype = np.random.default_rng(0), dtype
+        self.loader = Loader(_SPEC, device, dtype)
+        tile_rows = attention.prefill_tile_rows(3, _SPEC.head_dim, dtype)
+        self.plan = Plan.of(Batch.of(_SPANS), 40, tile_rows, device)
+        self.num_rows = len(self.plan.tokens)
+        self.pool = self.normal(15, 2, 2, 2, _SPEC.head_dim * 16)[:, 1]
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        values = torch.from_numpy(self.rng.standard_normal(shape, np.float32))
+        return values.to(self.loader.device, self.dtype)
+
+    def norm(self, width: int, has_bias: bool) -> Norm:
+        weight, bias = self.rng.uniform(0.5, 1.5, (2, width)).astype(np.float32)
+        return Norm(weight, bias if has_bias else None)
+
+
+def _try_norm(normalize: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+    for is_centered in False, True:
+        norm = inputs.loader.norm(inputs.norm(72, is_centered))
+        assert norm
+        residual, update = inputs.normal(9, 72).float() + 1, inputs.normal(9, 72)
+        norm = replace(norm, is_centered=is_centered)
+        yield normalize(residual, None if is_centered else update, norm, inputs.dtype)
+        yield residual
+
+
+def _try_activation(activate: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+    for kind in "silu", "relu", "gelu_tanh":
+        yield activate(inputs.normal(9, 100), kind, kind == "silu")
+
+
+def _try_place(place: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+    options = inputs.loader.head_options(inputs.norm(22, False), inputs.norm(22, False))
+    yield place(inputs.normal(inputs.num_rows, 10 * 22), options, inputs.pool, inputs.plan)
+    yield inputs.pool
+
+
+def _try_attention(attend: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+    for has_window in False, True:
+        queries = inputs.normal(inputs.num_rows, 6, 22)
+        log_sums = queries.new_zeros(inputs.num_rows, 6, dtype=torch.float32)
+        work = Attention(queries, inputs.pool, has_window, torch.zeros_like(queries), log_sums)
+        attend(work, inputs.plan)
+        yield from (work.gathered, work.log_sums)
+
+
+def _try_product(multiply: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+    for coding, num_rows in (*((coding, 3) for coding in _CODINGS), (matrices.INT4, 35)):
+        linear = inputs.loader.table(random_matrix(inputs.rng, (37, 140), coding))
+        assert linear
+        yield multiply(inputs.normal(num_rows, 140), linear.weight, inputs.normal(37))
+
+
+_TRIALS: dict[str, tuple[str, Callable[[Any, _Inputs], Iterator[torch.Tensor]]]] = {
+    "normalize": ("norm", _try_norm),
+    "activate": ("activation", _try_activation),
+    "place": ("RoPE and KV write", _try_place),
+    "prefill": ("prefill attention", _try_attention),
+    "decode": ("decode attention", _try_attention),
+    "multiply": ("quantized product", _try_product),
+}

@@ -1,0 +1,30 @@
+"""The product of two tiles, and what tiles are sized by."""
+
+import torch
+import triton
+import triton.language as tl
+
+IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
+_WIDENS = tl.constexpr(IS_INTERPRETED)
+
+
+@triton.jit
+def dot(a, b, sums):
+    if _WIDENS:  # The interpreter would multiply bfloat16's bits as integers.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    if a.dtype == tl.float32:
+        sums = tl.dot(a, b, sums, input_precision="ieee")  # The default keeps only 11 bits.
+    else:
+        sums = tl.dot(a, b, sums)
+    return sums
+
+
+def tile_size(size: int) -> int:
+    """A power of two, and no less than a product of tiles takes."""
+    return max(1 << (size - 1).bit_length(), 16)
+
+
+def count_processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 2
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)

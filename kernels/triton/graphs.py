@@ -1,0 +1,74 @@
+"""Decode steps as CUDA graphs: one launch for all layers, on buffers that never move."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from baton.kernels.model import Batch
+from baton.kernels.triton.plan import Plan
+
+Replay = Callable[[], object]
+Record = Callable[[Replay], Replay]
+
+
+def cuda_recorder() -> Record:
+    """Its graphs share their working memory, since only one runs at a time."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(step: Replay) -> Replay:
+        step()  # Nothing may be compiled during a capture.
+        graph = torch.cuda.CUDAGraph()
+        # Other threads may be moving KV meanwhile.
+        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+    return record
+
+
+def padded_sizes(max_num_seqs: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, max_num_seqs, 32)]
+    return [*(size for size in sizes if size < max_num_seqs), max_num_seqs]
+
+
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    plan: Plan
+    residual: torch.Tensor
+    replay: Replay
+
+
+class DecodeGraphs:
+    """`layers` takes a plan and a residual through every stage, in place."""
+
+    def __init__(
+        self,
+        layers: Callable[[Plan, torch.Tensor], None],
+        record: Record,
+        residual: torch.Tensor,
+        blocks_per_seq: int,
+    ) -> None:
+        """`residual` is the buffer for the largest batch."""
+        self._graphs: dict[int, _Graph] = {}
+        for size in reversed(padded_sizes(len(residual))):  # Small ones reuse large ones' memory.
+            plan, rows = Plan.blank(size, size * blocks_per_seq, residual.device), residual[:size]
+            self._graphs[size] = _Graph(plan, rows, record(partial(layers, plan, rows)))
+
+    def size_for(self, batch: Batch) -> int:
+        """The rows to pad its plan to, or 0 if no graph takes it."""
+        num_rows = len(batch.tokens)
+        if batch.held is not None or num_rows != len(batch.row_starts) - 1:
+            return 0
+        size = min((size for size in self._graphs if size >= num_rows), default=0)
+        return size if size and len(batch.blocks) <= len(self._graphs[size].plan.blocks) else 0
+
+    def run(self, size: int, plan: Plan, residual: torch.Tensor) -> None:
+        graph, num_rows = self._graphs[size], len(residual)
+        graph.plan.buffer[: len(plan.buffer)] = plan.buffer
+        graph.residual[:num_rows] = residual
+        if num_rows < size:
+            graph.residual[num_rows:].zero_()  # Or they would grow from step to step.
+        graph.replay()
+        residual.copy_(graph.residual[:num_rows])

@@ -1,0 +1,77 @@
+"""Logits that stay on their device, and `kernels/sampling.py` for all of their rows at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from baton.kernels.device_memory import upload
+from baton.kernels.sampling import LEAST_EXPONENT, Choice, Penalties
+from baton.kernels.spec import Floats
+
+
+@dataclass(frozen=True, slots=True)
+class TensorLogits:
+    """A `DeviceLogits`. Only `choose` and `__array__` wait for the device."""
+
+    tensor: torch.Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
+        return np.array(self.tensor.cpu().numpy(), dtype, copy=bool(copy) or None)
+
+    def __getitem__(self, index: slice | tuple[slice, slice] | list[int]) -> "TensorLogits":
+        return TensorLogits(self.tensor[self._rows(index) if isinstance(index, list) else index])
+
+    def __setitem__(self, rows: list[int], values: Floats) -> None:
+        self.tensor[self._rows(rows)] = upload(values, self.tensor.device)
+
+    def penalize(self, penalties: Penalties) -> None:
+        rows, tokens, factors, terms = (upload(each, self.tensor.device) for each in penalties)
+        scores = self.tensor[rows, tokens]
+        scores = torch.where(scores > 0, scores / factors, scores * factors)
+        self.tensor[rows, tokens] = scores - terms
+
+    def choose(self, choices: Sequence[Choice]) -> list[int | None]:
+        best, tokens = self.tensor.max(dim=1)
+        if drawn := [row for row, choice in enumerate(choices) if choice.temperature]:
+            rows = self._rows(drawn)
+            shifted = self.tensor[rows] - best[rows][:, None]
+            tokens[rows] = _draw(shifted, [choices[row] for row in drawn])
+        chosen = torch.where(best.isfinite(), tokens, -1).tolist()
+        return [token if token >= 0 else None for token in chosen]
+
+    def _rows(self, rows: list[int]) -> torch.Tensor:
+        return upload(np.array(rows, np.int64), self.tensor.device)
+
+
+def _draw(shifted: torch.Tensor, choices: list[Choice]) -> torch.Tensor:
+    """From logits whose best is 0. Gives -1 where no token is kept."""
+    width = shifted.shape[1]
+    table = np.array(choices, np.float64)
+    fraction, temperature, top_p, min_p, top_k = upload(table.T, shifted.device)[..., None]
+    least, floor = (LEAST_EXPONENT * temperature).float(), min_p.float()
+
+    def weigh(logits: torch.Tensor) -> torch.Tensor:
+        return (logits / temperature.float()).clamp(min=LEAST_EXPONENT).exp() * (logits >= least)
+
+    if any(choice.top_p < 1 or 0 < choice.top_k < width for choice in choices):
+        ranked = shifted.sort(dim=1, descending=True).values
+        count = torch.where(top_k > 0, top_k, width).clamp(max=width).long()
+        least = least.maximum(ranked.gather(1, count - 1))
+        heaviest = weigh(ranked)
+        sums = heaviest.cumsum(1, dtype=torch.float64)
+        last = (sums < top_p * sums[:, -1:]).sum(1, keepdim=True).clamp(max=width - 1)
+        floor = floor.maximum(heaviest.gather(1, last) * (top_p < 1))
+    weights = weigh(shifted)
+    weights *= weights >= floor
+    # A parallel sum may creep up over tokens of no weight, and they must never be chosen.
+    ends = weights.cumsum(1, dtype=torch.float64) * (weights > 0)
+    is_past = ends > fraction.clamp(max=1 - 2**-52) * ends.amax(1, keepdim=True)
+    is_found, tokens = is_past.to(torch.uint8).max(dim=1)
+    return torch.where(is_found.bool(), tokens, -1)

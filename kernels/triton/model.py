@@ -1,0 +1,250 @@
+"""A model on Triton's kernels. Its calls only queue work, until `choose` waits for it."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from baton.kernels.device_memory import DeviceMemory, pool_of, upload
+from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.model import Batch, Span
+from baton.kernels.sampling import Choice
+from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization, Stage
+from baton.kernels.triton import twins
+from baton.kernels.triton.attention import prefill_tile_rows
+from baton.kernels.triton.checking import DeviceKernels, check_kernels
+from baton.kernels.triton.graphs import DecodeGraphs, Record, cuda_recorder
+from baton.kernels.triton.loading import DeviceLinear, Loader, product_type
+from baton.kernels.triton.logits import TensorLogits
+from baton.kernels.triton.operands import Attention, DeviceNorm
+from baton.kernels.triton.plan import Plan
+from baton.kernels.weights import Weights
+
+_INTERPRETER = threading.RLock()  # It patches Triton's language for as long as a kernel runs.
+
+
+@dataclass(slots=True)
+class Activations:
+    residual: torch.Tensor  # In fp32.
+    update: torch.Tensor | None = None  # Within `run`, a block's result that the next norm adds.
+    heads: torch.Tensor | None = None  # Queries after QKV, and what they gathered after attention.
+    log_sums: torch.Tensor | None = None
+
+
+class TritonModel:
+    """Without `memory`, it runs nothing but `profile` until it is given one by `attach`."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        memory: DeviceMemory | KvMemory | None,
+        *,
+        device: torch.device,
+        quantization: Quantization | None = None,
+        enforce_eager: bool = False,
+        max_num_seqs: int = 64,
+        max_model_len: int = 8192,
+        kernels: DeviceKernels | None = None,
+    ) -> None:
+        self.spec, self.device = spec, device
+        self.num_stages_run = 0
+        self.dtype = product_type(weights, quantization, device)
+        with self._using_device():
+            self.kernels = kernels or check_kernels(device, self.dtype)
+        self._max_num_seqs = max_num_seqs
+        self._max_model_len = max_model_len
+        if weights.positions:
+            self._max_model_len = min(max_model_len, weights.positions.shape[0])
+        self._is_eager = enforce_eager or device.type != "cuda" or not self.kernels.can_be_captured
+
+        loader = Loader(spec, device, self.dtype, quantization)
+        self._embedding = loader.table(weights.embedding)
+        self._positions = loader.table(weights.positions)
+        self._layers = [loader.layer(layer) for layer in weights.layers]
+        self._final_norm = loader.norm(weights.final_norm)
+        self._head = loader.table(weights.head) or self._embedding
+
+        self._pools: Sequence[torch.Tensor] = ()  # One for each layer.
+        self._graphs: DecodeGraphs | None = None
+        self._planned: tuple[Batch, Plan, int] | None = None
+        if memory is not None:
+            self.attach(memory)
+
+    def profile(self, layout: KvLayout, max_num_batched_tokens: int) -> int:
+        """The most bytes that steps take beside the weights and the pool. A CPU counts none.
+
+        Call it before `attach`.
+        """
+        num_rows = max(max_num_batched_tokens, self._max_num_seqs)
+        length = min(num_rows, self._max_model_len)
+        blocks = range(-(-length // layout.block_size))
+        self._use(DeviceMemory(layout, len(blocks), self.device))
+        # Scoring a prompt takes logits for every row.
+        counts = [min(length, num_rows - done) for done in range(0, num_rows, length)]
+        prompts = [Span([0] * count, 0, blocks, True, wants_all_logits=True) for count in counts]
+        replies = [Span([0], 0, blocks, True)] * self._max_num_seqs
+        peak = self._peak_bytes(prompts, is_sampled=True)
+        decode_peak = self._peak_bytes(replies, is_sampled=False)  # Graphs keep theirs apart.
+        self._pools, self._planned = (), None
+        torch.cuda.empty_cache()
+        return peak + (0 if self._is_eager else decode_peak)
+
+    def attach(self, memory: DeviceMemory | KvMemory, record: Record | None = None) -> None:
+        """Take the pool, and capture the graphs, with `record` if given. No block is written."""
+        self._use(memory)
+        if record is None and self._is_eager:
+            return
+        blocks_per_seq = self._max_model_len // memory.layout.block_size + 1
+        residual = torch.zeros(self._max_num_seqs, self.spec.hidden_size, device=self.device)
+
+        def layers(plan: Plan, rows: torch.Tensor) -> None:
+            self._run(plan, Activations(rows), self.spec.all_stages)
+
+        with self._using_device():
+            self._graphs = DecodeGraphs(layers, record or cuda_recorder(), residual, blocks_per_seq)
+
+    def synchronize(self) -> None:
+        """Wait until what has been run is done, and its blocks may be read."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def embed(self, batch: Batch) -> Activations:
+        if not self._embedding:
+            shape = len(batch.tokens), self.spec.hidden_size
+            return Activations(torch.zeros(shape, device=self.device))
+        plan, _ = self._plan(batch)
+        rows = self._embedding.rows(plan.tokens)
+        if self._positions:
+            rows += self._positions.rows(plan.positions)
+        return Activations(rows)
+
+    def residual(self, hidden: Activations) -> torch.Tensor:
+        return hidden.residual
+
+    def attended(self, hidden: Activations) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        return hidden.heads, hidden.log_sums
+
+    def run(self, batch: Batch, hidden: Activations, stages: range) -> None:
+        plan, graph_size = self._plan(batch)
+        with self._using_device():
+            if self._graphs and graph_size and stages == self.spec.all_stages:
+                self._graphs.run(graph_size, plan, hidden.residual)
+                self.num_stages_run += len(stages)
+            else:
+                self._run(plan, hidden, stages)
+
+    def select(self, hidden: Activations, rows: Indices) -> Activations:
+        return Activations(hidden.residual.index_select(0, upload(rows, self.device)))
+
+    def logits(self, hidden: Activations) -> Any:
+        """A `DeviceLogits`."""
+        assert self._head, "only rank 0 has the head"
+        with self._using_device():
+            normed = self._normalize(hidden, self._final_norm, self.dtype)
+            return TensorLogits(self._project([self._head], normed).float())
+
+    def choose(self, logits: Floats | TensorLogits, choices: Sequence[Choice]) -> list[int | None]:
+        """Waits for the step even with nothing to choose, since its blocks may then be lent."""
+        if not choices:
+            self.synchronize()
+            return []
+        if not isinstance(logits, TensorLogits):
+            logits = TensorLogits(upload(logits, self.device))
+        return logits.choose(choices)
+
+    def _using_device(self) -> AbstractContextManager[object]:
+        """Triton launches on the thread's current device, whatever its tensors are on."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else _INTERPRETER
+
+    def _use(self, memory: DeviceMemory | KvMemory) -> None:
+        pool = pool_of(memory)
+        if pool.device.type != self.device.type:
+            raise ValueError(f"the model is on {self.device}, but its KV is on {pool.device}")
+        self._pools, self._graphs, self._planned = pool.unbind(1), None, None
+
+    def _peak_bytes(self, spans: Sequence[Span], is_sampled: bool) -> int:
+        is_counted = self.device.type == "cuda"
+        if is_counted:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_reserved(self.device) if is_counted else 0
+        batch = Batch.of(spans)
+        hidden = self.embed(batch)
+        self.run(batch, hidden, self.spec.all_stages)
+        if is_sampled and self._head:
+            costliest = [Choice(0.5, 1.0, 0.9, 0.0, 0)] * self._max_num_seqs
+            self.choose(self.logits(hidden)[: len(costliest)], costliest)
+        self.synchronize()
+        return torch.cuda.max_memory_reserved(self.device) - before if is_counted else 0
+
+    def _plan(self, batch: Batch) -> tuple[Plan, int]:
+        """With the size of the graph that takes it, or 0. Calls for one batch share an upload."""
+        if self._planned is None or self._planned[0] is not batch:
+            assert self._pools, "the model has no KV memory yet"
+            spec, size = self.spec, self._graphs.size_for(batch) if self._graphs else 0
+            group = spec.num_heads // spec.num_kv_heads
+            tile_rows = prefill_tile_rows(group, spec.head_dim, self._pools[0].dtype)
+            plan = Plan.of(batch, spec.window_size, tile_rows, self.device, size)
+            self._planned = batch, plan, size
+        return self._planned[1:]
+
+    def _run(self, plan: Plan, hidden: Activations, stages: range) -> None:
+        for number in stages:
+            index, stage = divmod(number, len(Stage))
+            layer = self._layers[index]
+            match stage:
+                case Stage.QKV:
+                    normed = self._normalize(hidden, layer.attention_norm, self.dtype)
+                    qkv = self._project(layer.qkv, normed)
+                    hidden.heads = self.kernels.place(qkv, layer.heads, self._pools[index], plan)
+                case Stage.ATTENTION:
+                    self._attend(plan, index, hidden)
+                case Stage.OUTPUT:
+                    assert hidden.heads is not None
+                    update = self._project(layer.output, hidden.heads.flatten(1))
+                    self._end_block(hidden, layer.attention_norm, update)
+                case Stage.MLP:
+                    normed = self._normalize(hidden, layer.mlp_norm, self.dtype)
+                    inner = self._project(layer.up, normed)
+                    inner = self.kernels.activate(inner, self.spec.activation, layer.is_gated)
+                    self._end_block(hidden, layer.mlp_norm, self._project(layer.down, inner))
+            self.num_stages_run += 1
+        self._normalize(hidden, None, torch.float32)
+
+    def _normalize(
+        self, hidden: Activations, norm: DeviceNorm | None, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """Of the residual, once it has taken the last block's result."""
+        update, hidden.update = hidden.update, None
+        if norm is None:
+            return twins.normalize(hidden.residual, update, None, dtype)
+        return self.kernels.normalize(hidden.residual, update, norm, dtype)
+
+    def _end_block(
+        self, hidden: Activations, norm: DeviceNorm | None, update: torch.Tensor
+    ) -> None:
+        if not self.spec.keeps_residual:
+            hidden.residual.copy_(update)
+            return
+        if self.spec.is_post_norm and norm:
+            hidden.residual.copy_(self._normalize(hidden, norm, torch.float32))
+        hidden.update = update
+
+    def _project(self, linears: Sequence[DeviceLinear], x: torch.Tensor) -> torch.Tensor:
+        parts = [linear.apply(x, self.kernels.multiply) for linear in linears]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _attend(self, plan: Plan, index: int, hidden: Activations) -> None:
+        queries, has_window = hidden.heads, self.spec.window(index) > 0
+        assert queries is not None
+        hidden.heads = torch.empty_like(queries, dtype=self.dtype)
+        hidden.log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        work = Attention(queries, self._pools[index], has_window, hidden.heads, hidden.log_sums)
+        if len(plan.prefill_tiles):
+            self.kernels.prefill(work, plan)
+        if len(plan.decode_tiles):
+            self.kernels.decode(work, plan)
