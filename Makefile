@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TREE := $(VENV)/tree
 FOLDERS := $(filter-out baton,$(patsubst %/__init__.py,%,$(wildcard */__init__.py)))
 
-.PHONY: serve setup test quick lint format bench chaos tree protos settings-page clean
+.PHONY: serve setup test quick lint format bench gpu-check chaos tree protos settings-page clean
 
 # Left to itself, the router would see no reason to disaggregate on an idle cluster.
 serve: ARGS ?= --disaggregation always
@@ -24,6 +24,12 @@ quick: setup  ## The tests that need no download and no build.
 
 bench: setup  ## Rewrites docs/performance.md, which says what to give in ARGS.
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+gpu-check: export TRITON_INTERPRET = 0
+gpu-check: setup  ## On a GPU: the kernels' tests, then their speed. Downloads no model.
+	@$(BIN)/python -P benchmarks/gpu.py --find-gpu
+	$(BIN)/pytest tests/gpu -m "not slow"
+	$(BIN)/python -P benchmarks/gpu.py $(ARGS)
 
 chaos: setup  ## Faults under load, for some ten minutes. ARGS takes --seed and --only.
 	PYTHONPATH=tests $(BIN)/python -P -m chaos $(ARGS)

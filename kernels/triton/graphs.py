@@ -15,13 +15,15 @@ Record = Callable[[Replay], Replay]
 
 def cuda_recorder() -> Record:
     """Its graphs share their working memory, since only one runs at a time."""
-    pool = torch.cuda.graph_pool_handle()
+    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def record(step: Replay) -> Replay:
-        step()  # Nothing may be compiled during a capture.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # Compiles the kernels, and gives the stream its matrix library's workspace.
         graph = torch.cuda.CUDAGraph()
         # Other threads may be moving KV meanwhile.
-        with torch.cuda.graph(graph, pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             step()
         return graph.replay
 

@@ -100,7 +100,7 @@ class Loader:
         return DeviceNorm(weight, bias, self.spec.norm_eps, self.spec.norm == "layer")
 
     def table(self, matrix: Matrix | None) -> DeviceLinear | None:
-        return matrix and self._linear([Linear(matrix)])
+        return self._linear([Linear(matrix)]) if matrix else None
 
     def _joined(self, *linears: Linear) -> list[DeviceLinear]:
         def storage(linear: Linear) -> object:

@@ -23,7 +23,7 @@ class TensorLogits:
         return tuple(self.tensor.shape)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Floats:
-        return np.array(self.tensor.cpu().numpy(), dtype, copy=bool(copy) or None)
+        return np.asarray(self.tensor.to("cpu", copy=bool(copy)).numpy(), dtype)
 
     def __getitem__(self, index: slice | tuple[slice, slice] | list[int]) -> "TensorLogits":
         return TensorLogits(self.tensor[self._rows(index) if isinstance(index, list) else index])
@@ -58,7 +58,8 @@ def _draw(shifted: torch.Tensor, choices: list[Choice]) -> torch.Tensor:
     least, floor = (LEAST_EXPONENT * temperature).float(), min_p.float()
 
     def weigh(logits: torch.Tensor) -> torch.Tensor:
-        return (logits / temperature.float()).clamp(min=LEAST_EXPONENT).exp() * (logits >= least)
+        exponents = torch.clamp(logits / temperature.float(), min=LEAST_EXPONENT)
+        return exponents.exp() * (logits >= least)
 
     if any(choice.top_p < 1 or 0 < choice.top_k < width for choice in choices):
         ranked = shifted.sort(dim=1, descending=True).values

@@ -49,9 +49,10 @@ def multiply(inputs: torch.Tensor, matrix: CodedMatrix, bias: torch.Tensor | Non
     out = inputs.new_empty(num_rows, height)
     # Few rows wait on memory, and want many programs. Many rows want to expand each weight seldom.
     rows, outputs, depth = (16, 32, 256) if num_rows <= 32 else (128, 64, 64)
+    stages = 2 if matrix.levels is None else 1  # Levels fetched ahead overflow shared memory.
     _multiply[triton.cdiv(num_rows, rows), triton.cdiv(height, outputs)](
         inputs, matrix.codes, matrix.scales, matrix.offsets, matrix.levels, bias, out,
         num_rows, height, matrix.width, num_groups, matrix.coding.group_size, matrix.coding.bits,
-        rows, outputs, depth * 2 // inputs.element_size(), num_stages=2,
+        rows, outputs, depth * 2 // inputs.element_size(), num_stages=stages,
     )  # fmt: skip
     return out

@@ -1,0 +1,187 @@
+"""The Triton back end on a random Llama 3 8B, against what the same card is measured to do."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from baton.kernels.device_memory import DeviceMemory, pool_of
+from baton.kernels.layout import KvLayout
+from baton.kernels.matrices import Matrix
+from baton.kernels.model import Batch, Span, forward
+from baton.kernels.sampling import Choice
+from baton.kernels.spec import ModelSpec, Rope
+from baton.kernels.triton.dots import IS_INTERPRETED
+from baton.kernels.triton.model import TritonModel
+from baton.kernels.triton.operands import Attention
+from baton.kernels.triton.plan import Plan
+from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
+
+_ROPE = Rope(tuple(500_000 ** (-i / 64) for i in range(64)))
+LLAMA_8B = ModelSpec(32, 128_256, 4096, 14_336, 32, 8, 128, 1e-5, _ROPE)
+_BLOCK_SIZE = 16
+_GREEDY = Choice(0, 0, 1, 0, 0)
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    spec: ModelSpec = LLAMA_8B
+    prompt: int = 2048  # Decode follows it.
+    attention_batch: int = 32
+    attention_context: int = 4096
+    streamed_bytes: int = 1 << 30
+    matrix_side: int = 8192
+    repeats: int = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Figure:
+    name: str
+    ours: float
+    yardstick: float
+    unit: str
+    target: float  # For `ours / yardstick`, on an H100.
+
+    def __str__(self) -> str:
+        share = self.ours / self.yardstick
+        return (
+            f"{self.name}: {self.ours:,.0f} of {self.yardstick:,.0f} {self.unit}, {share:.0%} "
+            f"(target {self.target:.0%}: {'met' if share >= self.target else 'missed'})"
+        )
+
+
+def made_on(device: torch.device, spec: ModelSpec) -> Weights:
+    """Random bf16 weights that never visit the host."""
+
+    def linear(height: int, width: int) -> Linear:
+        def read(rows: slice) -> Any:
+            slab = torch.empty(rows.stop - rows.start, width, dtype=torch.bfloat16, device=device)
+            return slab.normal_(std=width**-0.5)
+
+        return Linear(Matrix((height, width), "bfloat16", read))
+
+    hidden, inner, norm = (
+        spec.hidden_size,
+        spec.mlp_size,
+        Norm(torch.ones(spec.hidden_size).numpy()),
+    )
+    heads, kv = spec.num_heads * spec.head_dim, linear(spec.num_kv_heads * spec.head_dim, hidden)
+    up, table = linear(inner, hidden), linear(spec.vocab_size, hidden).weight
+    attention = norm, linear(heads, hidden), kv, kv, linear(hidden, heads)
+    layer = LayerWeights(*attention, norm, up, up, linear(hidden, inner))
+    return Weights(table, [layer] * spec.num_layers, norm, head=table)
+
+
+class Bench:
+    def __init__(self, device: torch.device, sizes: Sizes) -> None:
+        self._device, self._sizes, spec = device, sizes, sizes.spec
+        self._layout = KvLayout.of(spec, _BLOCK_SIZE, "float16")
+        self._blocks = range(sizes.prompt // _BLOCK_SIZE + 1)
+        memory = DeviceMemory(self._layout, len(self._blocks), device)
+        weights = made_on(device, spec)
+        self.model = TritonModel(
+            spec, weights, memory, device=device, max_num_seqs=1, max_model_len=sizes.prompt + 1
+        )
+        shapes = [linear.weight.shape for linear in weights.layers[0].linears()]
+        self._layer_weights = sum(height * width for height, width in shapes)
+
+    def figures(self) -> list[Figure]:
+        return [self._prefill(), self._decode(), self._attention()]
+
+    def _prefill(self) -> Figure:
+        spec, count, side = self._sizes.spec, self._sizes.prompt, self._sizes.matrix_side
+        tokens = torch.randint(spec.vocab_size, (count,)).tolist()
+        seconds = self._seconds(partial(self._step, Span(tokens, 0, self._blocks, True)))
+        heads, kv_heads = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        # Only what is computed: the causal half, and of the last layer only Q, K and V.
+        terms = (spec.num_layers - 1) * (self._layer_weights + count * heads)
+        terms += (heads + 2 * kv_heads) * spec.hidden_size
+        square = torch.randn(side, side, dtype=torch.bfloat16, device=self._device)
+        peak = 2 * side**3 / self._seconds(partial(functional.linear, square, square))
+        rate = 2 * terms * count / seconds
+        return Figure("prefill, of the bf16 matrix rate", rate / 1e12, peak / 1e12, "TFLOP/s", 0.5)
+
+    def _decode(self) -> Figure:
+        spec, context = self._sizes.spec, self._sizes.prompt
+        seconds = self._seconds(partial(self._step, Span([0], context, self._blocks, True)))
+        num_weights = spec.num_layers * self._layer_weights + spec.vocab_size * spec.hidden_size
+        rate = (2 * num_weights + context * self._layout.token_bytes) / seconds
+        source = torch.randn(self._sizes.streamed_bytes // 4, device=self._device)
+        copy_s = self._seconds(partial(torch.empty_like(source).copy_, source))
+        peak = source.nbytes / min(self._seconds(source.sum), copy_s / 2)
+        return Figure("batch-1 decode, of memory bandwidth", rate / 1e9, peak / 1e9, "GB/s", 0.7)
+
+    def _attention(self) -> Figure:
+        """Ours reads scattered blocks. PyTorch's reads whole tensors, in the faster of two ways."""
+        spec, device = self._sizes.spec, self._device
+        batch, context = self._sizes.attention_batch, self._sizes.attention_context
+        tables = torch.randperm(batch * context // _BLOCK_SIZE).view(batch, -1)
+        layout = KvLayout(1, spec.num_kv_heads, spec.head_dim, _BLOCK_SIZE, "float16")
+        pool = pool_of(DeviceMemory(layout, tables.numel(), device))[:, 0].normal_()
+        spans = [Span([0], context - 1, table, True) for table in tables.tolist()]
+        plan = Plan.of(Batch.of(spans), 0, 1, device)
+        queries = pool.new_empty(batch, spec.num_heads, spec.head_dim).normal_()
+        log_sums = torch.empty(batch, spec.num_heads, device=device)
+        work = Attention(queries, pool, False, torch.empty_like(queries), log_sums)
+        ours_s = self._seconds(partial(self.model.kernels.decode, work, plan))
+
+        keys, values = pool.new_empty(2, batch, spec.num_kv_heads, context, spec.head_dim).normal_()
+        fused = partial(functional.scaled_dot_product_attention, key=keys, value=values)
+        theirs_s = min(
+            self._seconds(partial(fused, queries[:, :, None], enable_gqa=True)),
+            self._seconds(partial(fused, torch.unflatten(queries, 1, (spec.num_kv_heads, -1)))),
+        )
+        size = pool.nbytes / 1e9
+        return Figure("decode attention, of PyTorch's", size / ours_s, size / theirs_s, "GB/s", 1)
+
+    def _step(self, span: Span) -> None:
+        if self.model.choose(forward(self.model, Batch.of([span])), [_GREEDY]) == [None]:
+            raise RuntimeError("the model's logits are not finite")
+
+    def _seconds(self, work: Callable[[], object]) -> float:
+        work()
+        self.model.synchronize()
+        began_s = time.perf_counter()
+        for _ in range(self._sizes.repeats):
+            work()
+        self.model.synchronize()
+        return (time.perf_counter() - began_s) / self._sizes.repeats
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--find-gpu", action="store_true", help="only name the GPU, or fail")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit(
+            f"torch {torch.__version__} finds no GPU; this needs an NVIDIA or AMD card of 24 GB, "
+            "and a CUDA or ROCm build of torch"
+        )
+    if IS_INTERPRETED:
+        sys.exit("TRITON_INTERPRET is set, so no kernel would run on the GPU; unset it")
+    card = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    if arguments.find_gpu:
+        print(card)
+        return
+    torch.manual_seed(0)
+    try:
+        bench = Bench(torch.device("cuda", torch.cuda.current_device()), Sizes())
+        figures, warnings = bench.figures(), bench.model.kernels.warnings
+    except torch.OutOfMemoryError:
+        sys.exit(f"out of memory on {card}: the 8B shape needs about 20 GB free")
+    if arguments.json:
+        print(json.dumps({"card": card, "warnings": warnings, "figures": [*map(asdict, figures)]}))
+    else:
+        print(card, *warnings, *figures, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""These tests run on the GPU if there is one, and otherwise in Triton's interpreter."""
+
+from importlib.util import find_spec
+
+import pytest
+
+collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def device():
+    import torch
+
+    from baton.kernels.triton.dots import IS_INTERPRETED
+
+    if not (IS_INTERPRETED or torch.cuda.is_available()):
+        pytest.skip("this torch cannot use the GPU; TRITON_INTERPRET=1 runs these on the CPU")
+    return torch.device("cpu" if IS_INTERPRETED else "cuda:0")
+
+
+@pytest.fixture(scope="session")
+def build(device):
+    """Makes a model and its memory. It is unchecked, so that no twin can hide a broken kernel."""
+    from baton.kernels.device_memory import DeviceMemory
+    from baton.kernels.layout import KvLayout
+    from baton.kernels.triton.checking import unchecked_kernels
+    from baton.kernels.triton.model import TritonModel
+
+    def build(spec, weights, kv_dtype="float32", block_size=16, num_blocks=12, **options):
+        memory = DeviceMemory(KvLayout.of(spec, block_size, kv_dtype), num_blocks, device)
+        memory.tensor[:] = 0xFF  # NaN in every type: what has not been written must not count.
+        options = {"kernels": unchecked_kernels(), "enforce_eager": True} | options
+        return TritonModel(spec, weights, memory, device=device, **options), memory
+
+    return build

@@ -1,0 +1,61 @@
+"""The check at start-up, and the twins that it falls back on."""
+
+from dataclasses import fields
+
+import numpy as np
+import pytest
+import torch
+
+from baton.kernels.matrices import INT4
+from baton.kernels.random_weights import random_weights
+from baton.kernels.reference import ReferenceModel
+from baton.kernels.triton import attention, products, twins
+from baton.kernels.triton.checking import DeviceKernels, check_kernels, unchecked_kernels
+from support.engines import random_prompt
+from support.kernels import SPEC, logits_at, make
+
+NAMES = [field.name for field in fields(DeviceKernels) if field.name != "warnings"]
+
+
+def fallen(kernels):
+    return [name for name in NAMES if getattr(kernels, name) is getattr(twins, name)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_every_kernel_matches_its_twin(device, dtype):
+    assert check_kernels(device, dtype) == unchecked_kernels()
+
+
+def test_a_kernel_that_does_not_compile_falls_back_alone(device, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("at 3:4\nno such instruction")
+
+    monkeypatch.setattr(products, "multiply", refuse)
+    kernels = check_kernels(device)
+    assert fallen(kernels) == ["multiply"]
+    assert kernels.can_be_captured
+    (warning,) = kernels.warnings
+    assert "quantized product does not run (RuntimeError: no such instruction)" in warning
+
+
+def test_a_kernel_that_is_wrong_falls_back_alone(device, monkeypatch):
+    def skewed(work, plan, decode=attention.decode):
+        decode(work, plan)
+        work.gathered.mul_(1.1)
+
+    monkeypatch.setattr(attention, "decode", skewed)
+    kernels = check_kernels(device)
+    assert fallen(kernels) == ["decode"]
+    assert not kernels.can_be_captured
+    (warning,) = kernels.warnings
+    assert "decode attention does not match" in warning
+
+
+def test_a_model_of_nothing_but_twins_matches_the_reference(build, monkeypatch):
+    monkeypatch.setattr(twins, "_SLAB_WEIGHTS", 500)
+    monkeypatch.setattr(twins, "_SLAB_SCORES", 2000)
+    weights = random_weights(SPEC, "float32", "float32", INT4)
+    model, _ = build(SPEC, weights, kernels=DeviceKernels(*(getattr(twins, n) for n in NAMES)))
+    standard, _ = make(ReferenceModel, kv_dtype="float32", weights=weights)
+    steps = random_prompt(70), [60, 61, 70], [5, 0, 3, 1, 4]
+    np.testing.assert_allclose(logits_at(model, *steps), logits_at(standard, *steps), atol=1e-4)

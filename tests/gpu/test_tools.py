@@ -1,0 +1,44 @@
+"""Compiling for cards that are not here, and the benchmark's own code."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.kernels import SPEC
+
+HERE = Path(__file__).parent
+BENCHMARK = HERE.parents[1] / "benchmarks/gpu.py"
+# For one program. An A100 has 163 KiB, but the smaller cards of its generation have 99.
+SHARED_KIB = {"sm_80": 99, "sm_90": 227, "gfx942": 64}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", SHARED_KIB)
+def test_every_kernel_compiles_and_fits_in_shared_memory(target):
+    command = [sys.executable, "-P", HERE / "ahead_of_time.py", target]
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    kernels = json.loads(printed)
+    names = {"_norm", "_activate", "_place", "_attend", "_merge", "_multiply"}
+    assert {name for name, _, binary_bytes in kernels if binary_bytes} == names
+    assert [each for each in kernels if each[1] > SHARED_KIB[target] * 1024] == []
+
+
+def test_the_benchmark_runs_on_a_tiny_shape(device):
+    module = runpy.run_path(str(BENCHMARK))
+    sizes = module["Sizes"](SPEC, 8, 2, 32, streamed_bytes=4096, matrix_side=32, repeats=1)
+    figures = module["Bench"](device, sizes).figures()
+    assert [figure.target for figure in figures] == [0.5, 0.7, 1]
+    assert all(each.ours > 0 and each.yardstick > 0 and "target" in str(each) for each in figures)
+
+
+def test_the_benchmark_says_when_there_is_no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(sys, "argv", ["gpu.py"])
+    with pytest.raises(SystemExit, match="finds no GPU"):
+        runpy.run_path(str(BENCHMARK), run_name="__main__")
