@@ -1,8 +1,10 @@
 """Which kernels a rank computes on."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from baton.kernels.layout import KvMemory
@@ -29,7 +31,10 @@ def quantization_of(settings: Settings) -> Quantization | None:
 
 
 def kernels_for(settings: Settings) -> tuple[Kernels, Build]:
+    """On the CPU."""
     quantization = quantization_of(settings)
+    if settings.kernels == "triton":
+        return _interpreted(quantization)
     needs_native = f"--quantization {quantization} needs the native kernels"
     warning = None
     if settings.kernels != "torch":
@@ -59,3 +64,15 @@ def kernels_for(settings: Settings) -> tuple[Kernels, Build]:
             f"({one_line(error)}); `baton doctor` says what to do"
         ) from error
     return Kernels("torch", warning=warning), ReferenceModel
+
+
+def _interpreted(quantization: Quantization | None) -> tuple[Kernels, Build]:
+    if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
+        raise SettingsError(
+            "--kernels triton needs a GPU, and none is in use; leave --kernels on auto, "
+            "or install triton and set TRITON_INTERPRET=1 to test them slowly on the CPU"
+        )
+    from baton.engine.on_gpu import interpreted_model  # With torch and Triton.
+
+    kernels = Kernels("triton", warning="in Triton's interpreter, which is only fit for tests")
+    return kernels, partial(interpreted_model, quantization=quantization)

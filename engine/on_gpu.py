@@ -8,10 +8,10 @@ import torch
 
 from baton.engine.kernel_choice import Kernels, quantization_of
 from baton.engine.sizing import GpuRoom, count_gpu_blocks, lack_of_gpu_memory
-from baton.kernels.layout import Blocks, KvLayout
+from baton.kernels.device_memory import DeviceMemory
+from baton.kernels.layout import Blocks, KvLayout, KvMemory
 from baton.kernels.model import Model
-from baton.kernels.spec import ModelSpec
-from baton.kernels.triton.memory import DeviceMemory
+from baton.kernels.spec import ModelSpec, Quantization
 from baton.kernels.triton.model import TritonModel
 from baton.kernels.weights import Weights
 from baton.runtime.settings import Settings
@@ -48,7 +48,7 @@ class OnGpu:
             held_bytes = torch.cuda.memory_allocated(self._device)
             step_bytes = self._model.profile(layout, settings.max_num_batched_tokens)
         self.room = GpuRoom(total_bytes, free_bytes, held_bytes, step_bytes)
-        self.kernels = Kernels("triton", warning="; ".join(self._model.warnings) or None)
+        self.kernels = Kernels("triton", warning="; ".join(self._model.kernels.warnings) or None)
 
     def load(self, num_blocks: int) -> tuple[Model[Any], Blocks]:
         with self._naming_flags("making the pool and the graphs"):
@@ -61,3 +61,14 @@ class OnGpu:
             yield
         except torch.OutOfMemoryError as error:
             raise lack_of_gpu_memory(f"{self._device} ran out of memory while {doing}") from error
+
+
+def interpreted_model(
+    spec: ModelSpec,
+    weights: Weights,
+    memory: KvMemory,
+    _threads: int,
+    quantization: Quantization | None,
+) -> Model[Any]:
+    """The GPU's kernels, on the CPU."""
+    return TritonModel(spec, weights, memory, device=torch.device("cpu"), quantization=quantization)

@@ -196,7 +196,6 @@ def test_tensor_2_by_pipeline_2_serves_across_two_network_namespaces(tiny_model)
         def start(host, *arguments):
             shared = f"--discovery-dir={folder}/workers", f"--host={host.address}"
             variables = {"HOME": folder, "BATON_CLUSTER_SECRET": "0123456789abcdef" * 2}
-            variables |= {"PYTHONPATH": __import__("os").environ.get("PYTHONPATH", "")}  # TEMP
             program, *rest = host.command([str(BATON), *arguments, *shared], "1", variables)
             process = stack.enter_context(started(*rest, program=program))
             stack.callback(end, process.popen)
