@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
 from baton.kernels.spec import DTYPES, Tensor
 from baton.runtime.model_files import find_model
@@ -42,6 +43,10 @@ def main() -> None:
         return ((rng.random((rows, columns), np.float32) - 0.5) * 0.07).astype(ones.dtype)
 
     tensors = {"embed_tokens": matrix(VOCABULARY, HIDDEN), "norm": ones}
+    # llama-server fails a reply that is not UTF-8, so no piece of a character may be the likeliest.
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = tokenizer.decode_batch([[n] for n in range(tokenizer.get_vocab_size())])
+    tensors["embed_tokens"][[n for n, text in enumerate(texts) if "\ufffd" in text]] *= ones[0] / 16
     for layer in range(LAYERS):
         tensors |= {f"layers.{layer}.{name}": matrix(*size) for name, size in MATRICES.items()}
         tensors |= {

@@ -23,6 +23,8 @@ from baton.runtime.text_files import load_text_files
 
 _TYPES = "F16", "Q4_K_M"
 _POOL_TOKENS = 5376  # The load fills all but a twentieth of it.
+# On a large model the last of the load waits for longer than admission would allow.
+_FLAGS = f"--kv-cache-tokens={_POOL_TOKENS}", "--max-wait=3600"
 _CONTEXT, _CHUNKS = 512, 16
 
 
@@ -53,7 +55,7 @@ def _cells(row: Row) -> list[str]:
 def _serve(programs: Path, path: Path, rounds: int) -> tuple[Row, int]:
     """With the most that our worker has had resident, from its start."""
     with (
-        running([*ONE_WORKER, str(path), f"--kv-cache-tokens={_POOL_TOKENS}"]) as ours,
+        running([*ONE_WORKER, str(path), *_FLAGS]) as ours,
         running([str(programs / "llama-server"), "-m", str(path), *SERVER_FLAGS]) as theirs,
     ):
         runs = {

@@ -59,7 +59,7 @@ def _draw(shifted: torch.Tensor, choices: list[Choice]) -> torch.Tensor:
 
     def weigh(logits: torch.Tensor) -> torch.Tensor:
         exponents = torch.clamp(logits / temperature.float(), min=LEAST_EXPONENT)
-        return exponents.exp() * (logits >= least)
+        return torch.where(logits >= least, exponents.exp(), 0)
 
     if any(choice.top_p < 1 or 0 < choice.top_k < width for choice in choices):
         ranked = shifted.sort(dim=1, descending=True).values

@@ -1,0 +1,42 @@
+"""The Triton back end under the real engine, chosen by the settings."""
+
+from dataclasses import replace
+
+import pytest
+
+from baton.runtime.errors import SettingsError
+from support.engines import (
+    ask,
+    generate,
+    random_prompt,
+    request,
+    running_engine,
+    running_worker,
+    undisturbed,
+)
+
+EXACT = {"engine": "builtin", "dtype": "float32", "kv_cache_tokens": 256}
+TRITON, NATIVE = EXACT | {"kernels": "triton"}, EXACT | {"kernels": "native"}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("device")
+async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(tiny_model, tmp_path):
+    sampled = request(random_prompt(40), 4, temperature=0.8, seed=3, repetition_penalty=1.2)
+    biased = replace(request(random_prompt(40, seed=1), 4), logit_bias={7: 1.0}, num_logprobs=2)
+    async with (
+        running_worker(tiny_model, "decode", tmp_path, **TRITON) as decode,
+        running_worker(tiny_model, "prefill", tmp_path, **TRITON) as prefill,
+    ):
+        assert decode.card.kernels == "triton"
+        alone, handed = await generate(decode.engine, sampled), await ask(decode.card, biased, prefill.card)
+    assert alone.tokens == await undisturbed(tiny_model, sampled, **NATIVE)
+    assert handed.tokens == await undisturbed(tiny_model, biased, **NATIVE)
+    assert handed.prompt.transferred_tokens == 32
+
+
+async def test_on_a_cpu_it_is_refused_outside_the_interpreter(tiny_model, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    with pytest.raises(SettingsError, match="--kernels triton needs a GPU"):
+        async with running_engine(tiny_model, device="cpu", **TRITON):
+            pass
