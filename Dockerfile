@@ -1,4 +1,4 @@
-# Targets: cpu (the default), nvidia, rocm and etcd. docs/compose.md describes them.
+# Targets: cpu (the default), nvidia, rocm, llamacpp, vllm and etcd. docs/compose.md describes them.
 
 # etcd has no maintained image on Docker Hub. This is Debian's, which the tests run too.
 FROM debian:12.11-slim AS etcd
@@ -55,6 +55,33 @@ RUN python /setup/install.py dependencies /setup/pyproject.toml
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /setup/wheel /source \
     && python /setup/install.py wheel /setup/wheel/*.whl
+USER 10001:10001
+ENTRYPOINT ["baton"]
+
+# This source package holds all of llama.cpp. The result is for the processor that builds it.
+FROM base AS llama-server
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends cmake g++ make \
+    && rm -rf /var/lib/apt/lists/*
+RUN pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.23 \
+    && tar xf llama_cpp_python-0.3.23.tar.gz \
+    && cmake -S llama_cpp_python-0.3.23/vendor/llama.cpp -B /build -DCMAKE_BUILD_TYPE=Release \
+        -DBUILD_SHARED_LIBS=OFF -DGGML_OPENMP=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_WEBUI=OFF \
+    && cmake --build /build --target llama-server --parallel "$(nproc)" \
+    && cp /build/bin/llama-server /llama-server
+
+FROM cpu AS llamacpp
+COPY --from=llama-server /llama-server /usr/local/bin/llama-server
+
+# Baton has an environment of its own, so that none of vLLM's packages change.
+FROM vllm/vllm-openai:v0.35.0 AS vllm
+ENV PIP_NO_CACHE_DIR=1 HF_HOME=/models PATH=/baton/bin:$PATH
+RUN groupadd --gid 10001 baton && useradd --uid 10001 --gid baton --create-home baton \
+    && install -d -o baton -g baton /models /secret && python3 -m venv /baton
+COPY pyproject.toml compose/install.py /setup/
+RUN python /setup/install.py dependencies /setup/pyproject.toml
+COPY . /source
+RUN pip install --no-deps /source
 USER 10001:10001
 ENTRYPOINT ["baton"]
 

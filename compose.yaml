@@ -128,6 +128,21 @@ services:
   prefill-rocm: {<<: *rocm-worker, command: [prefill-worker]}
   decode-rocm: {<<: *rocm-worker, command: [decode-worker]}
 
+  # Each of these starts and supervises a server in its own container.
+  decode-llamacpp:
+    <<: *worker
+    profiles: [llamacpp]
+    build: {context: ., target: llamacpp}
+    command: [decode-worker, --engine=llamacpp, "--engine-command=llama-server -m {model}"]
+    environment:
+      <<: *worker-environment
+      BATON_MODEL: ${GGUF:-bartowski/SmolLM2-135M-Instruct-GGUF:Q8_0}
+  decode-vllm:
+    <<: *nvidia-worker
+    profiles: [vllm]
+    build: {context: ., target: vllm}
+    command: [decode-worker, --engine=vllm, "--engine-command=vllm serve {model}"]
+
   etcd:
     <<: *service
     build: {context: ., target: etcd}

@@ -27,7 +27,7 @@ from baton.runtime.network import is_wildcard, join_address, listen
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.text_files import load_text_files
-from baton.seating import seat_workers, share_cores
+from baton.seating import seat_adapters, seat_workers, share_cores
 
 _JOIN_TIMEOUT_S = 60.0
 
@@ -53,7 +53,12 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
         settings = _with(settings, tokenizer=str(find_tokenizer(settings.tokenizer).path))
     route = _examine(settings)
 
-    if route in ("embeddings", "rerank"):
+    if settings.adopts_engine:
+        names = settings.served_model_name or default_names(settings.model or "")
+        shared = _with(settings, served_model_name=names)
+        workers = seat_adapters(shared)
+        shared = _with(shared, model=None)  # The frontend has its text files from the workers.
+    elif route in ("embeddings", "rerank"):
         shared = _fetched(settings, weights=True)
         workers = [("embed-worker", shared)]
     else:
@@ -85,11 +90,16 @@ def embedding_settings(settings: Settings, model: str) -> Settings:
 def _examine(settings: Settings) -> ExampleRoute:
     """Raises if the model is not supported."""
     assert settings.model
-    files = find_model(settings.model, settings.revision, weights=False)
-    if is_encoder(files):
-        return "rerank" if examine_encoder(settings)[0].card.task == "rerank" else "embeddings"
-    find_decoder(settings)
-    text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
+    if settings.adopts_engine:
+        from baton.worker.adapters.adoption import expect_model  # With aiohttp and ZeroMQ.
+
+        text_files = expect_model(settings, "decode").text_files
+    else:
+        files = find_model(settings.model, settings.revision, weights=False)
+        if is_encoder(files):
+            return "rerank" if examine_encoder(settings)[0].card.task == "rerank" else "embeddings"
+        find_decoder(settings)
+        text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
     return "chat/completions" if text_files.chat_template else "completions"
 
 

@@ -5,11 +5,12 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
-from baton.connections import advertised_host, open_discovery, open_tracer, publishing, worker_trust
+from baton.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.embed_worker.service import EncoderService
 from baton.engine.encoders.loading import LoadedEncoder, load_encoder
 from baton.lifeline import Lifeline
 from baton.protos import worker_pb2_grpc as stubs
+from baton.registration import registered
 from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
@@ -17,7 +18,6 @@ from baton.runtime.network import join_address
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.trust import Trust
-from baton.worker.reachability import require_reachable
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
 from baton.worker.sessions import Sessions
@@ -58,8 +58,12 @@ async def _serve(
             transports=(),
             num_blocks=0,
             sends_kv_events=False,
+            handoff="none",
+            capabilities=(),
         )
-        common = WorkerService(id_, loaded.text_files, reporter, standing, drain)
+        common = WorkerService(
+            id_, loaded.text_files, reporter, standing, drain, has_fixed_role=True
+        )
         encoder = EncoderService(engine, sessions)
         # The stubs' types do not know of methods that stream through their context.
         stubs.add_WorkerServicer_to_server(common, server)  # type: ignore[arg-type]
@@ -72,10 +76,7 @@ async def _serve(
         watchers = engine.stepper.watch(standing.note_stuck), standing.require_recovery()
         draining = drain.carry_out(finish, settings.drain_timeout)
         await enter(in_background(engine.run(), reporter.run(), *watchers, draining))
-        await enter(rpc.running(server, id_))
-        await require_reachable(card.peer, trust)
-        await enter(publishing(settings, id_, reporter))
-        await enter(discovery.register(card))
+        await enter(registered(settings, trust, discovery, card, server, reporter))
         lifeline.report_role(id_, "embed")
         log.info(
             "%s serves %s at %s, for inputs of up to %d tokens",

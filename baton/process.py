@@ -75,13 +75,17 @@ def _prepare(
         from baton.embed_wiring import prepare_embed_worker
 
         return prepare_embed_worker(settings, drain, lifeline)
+    role: Role = "prefill" if command == "prefill-worker" else "decode"
+    if settings.adopts_engine:
+        from baton.adapter_wiring import prepare_adapter
+
+        return prepare_adapter(settings, role, drain, lifeline)
     if settings.node_rank > 0:
         from baton.node_wiring import prepare_node
 
         return prepare_node(settings, drain)
     from baton.worker_wiring import prepare_worker
 
-    role: Role = "prefill" if command == "prefill-worker" else "decode"
     return prepare_worker(settings, role, drain, lifeline)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from baton.engine.devices import gpus_for, usable_gpus
 from baton.engine.ranks.topology import Topology
+from baton.runtime.errors import SettingsError
 from baton.runtime.settings import Settings
 
 
@@ -37,6 +38,15 @@ def seat_workers(settings: Settings) -> Seating:
         for command, n in zip(commands, taken, strict=True)
     ]
     return Seating(workers, remark)
+
+
+def seat_adapters(settings: Settings) -> list[tuple[str, Settings]]:
+    """There is no prefill worker unless one is asked for, since a server must be set up for it."""
+    num_prefill = settings.prefill if "prefill" in settings.model_fields_set else 0
+    commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * num_prefill
+    if settings.engine_url and len(commands) > 1:
+        raise SettingsError("--engine-url is one worker's server; for more, give --engine-command")
+    return [(command, settings) for command in commands]
 
 
 def share_memory(settings: Settings) -> Settings:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from baton.connections import advertised_host, open_discovery, open_tracer, publishing, worker_trust
+from baton.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.decode_worker.generation import Generator
 from baton.decode_worker.service import DecoderService
 from baton.engine.backend import Backend
@@ -28,6 +28,7 @@ from baton.kvtransfer.transport import Transport
 from baton.lifeline import Lifeline
 from baton.prefill_worker.queue import PrefillQueue
 from baton.protos import worker_pb2_grpc as stubs
+from baton.registration import registered
 from baton.runtime import rpc
 from baton.runtime.cards import Role, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
@@ -40,7 +41,6 @@ from baton.runtime.trust import Trust
 from baton.worker.borrower import Borrower
 from baton.worker.gathering import Gatherer
 from baton.worker.lender import LenderService
-from baton.worker.reachability import require_reachable
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
 from baton.worker.sessions import Sessions
@@ -113,10 +113,7 @@ async def _serve(
             worker.standing.heard_by(lambda now: lifeline.report_role(card.id, now.role))
         )
         await enter(_watched(worker, decoder, settings.drain_timeout))
-        await enter(rpc.running(server, card.id))
-        await require_reachable(card.peer, trust)
-        await enter(publishing(settings, card.id, reporter))
-        await enter(discovery.register(card))
+        await enter(registered(settings, trust, discovery, card, server, reporter))
         _log_start(card, loaded)
         yield worker
 

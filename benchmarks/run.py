@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import adapters
 import constrained
 import disaggregation
 import embeddings
@@ -37,6 +38,7 @@ NEEDS = {
     "large-gguf": ("llama_cpp", "large_model"),
     "perplexity": ("llama_cpp", "gguf"),
     "ranks": ("large_model",),
+    "adapters": ("llama_cpp", "gguf"),
     "worker": (),
     "constrained": (),
     "disaggregation": (),
@@ -72,6 +74,8 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, same_file.perplexities(args.llama_cpp, args.gguf)
         case "ranks":
             yield name, ranks.shares(args.large_model)
+        case "adapters":
+            yield name, adapters.compare(args.llama_cpp, args.gguf, args.rounds)
         case "quality":
             import quality
 

@@ -2,17 +2,23 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
+from typing import Protocol
 
-from baton.decode_worker.generation import Generator
 from baton.protos import worker_pb2 as pb
 from baton.runtime import rpc, wire
-from baton.runtime.requests import Emit
+from baton.runtime.requests import Emit, Request, Route
 from baton.worker.sessions import Sessions
+
+
+class Generates(Protocol):
+    async def generate(self, request: Request, route: Route, emit: Emit) -> None: ...
+
+    def pause(self, request_id: str) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
 class DecoderService:
-    generator: Generator
+    generator: Generates
     sessions: Sessions
 
     async def Generate(self, commands: AsyncIterator[pb.Commands], context: rpc.Context) -> None:

@@ -37,7 +37,7 @@ def usable_gpus(settings: Settings) -> range:
             f"--device {settings.device} needs the triton kernels; "
             "leave --kernels and --instruction-set on auto"
         )
-    if settings.device == "cpu" or settings.engine == "mock" or on_cpu:
+    if settings.device == "cpu" or settings.engine != "builtin" or on_cpu:
         return range(0)
     found, first = find_gpus(), int(settings.device.partition(":")[2] or 0)
     if insists and first >= found.count:

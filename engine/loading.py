@@ -41,6 +41,10 @@ def find_decoder(settings: Settings) -> tuple[str, ModelFiles, Architecture]:
     """The model's name and config, if it is supported and can be split as the settings say."""
     if settings.model is None:
         raise SettingsError("a worker needs a model; give --model a hub id or a path")
+    if settings.adopts_engine:
+        raise SettingsError(f"--engine {settings.engine} is for `baton serve` and for workers")
+    if settings.engine_url or settings.engine_command:
+        raise SettingsError("to adopt a server, say which it is: --engine vllm or llamacpp")
     topology = Topology.of(settings)
     files = find_model(settings.model, settings.revision, weights=False)
     architecture = read_architecture(files)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
 from baton.frontend import attributes
+from baton.frontend.capabilities import capable_workers, require_capable
 from baton.frontend.catalog import Catalog, ServedModel
 from baton.frontend.failover import Failover
 from baton.frontend.history import Record
@@ -37,6 +38,7 @@ class _Attempt:
     route: Route
     worker: Peer
     link: WorkerLink
+    lends_blocks: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +50,8 @@ class Dispatcher:
 
     async def preview(self, model: ServedModel, request: Request) -> Plan:
         """Nothing is booked, and nothing is refused."""
-        return await self.routing.plan(await _prompt(model, request, model.roles()), commit=False)
+        prompt = await _prompt(model, request, _first_choices(model, request))
+        return await self.routing.plan(prompt, commit=False)
 
     async def run(
         self,
@@ -75,7 +78,7 @@ class Dispatcher:
             None  # A worker that keeps the request's blocks, while `held` is open.
         )
         with self.monitor.watching(request, record) as watch, ExitStack() as held:
-            workers = _able(model, request, True) if request.scores_prompt else model.roles()
+            workers = _first_choices(model, request)
             attempt = await self._place(model, request, workers, bool(on_admitted))
             if on_admitted:
                 on_admitted()
@@ -96,7 +99,7 @@ class Dispatcher:
                         break
                     except Moved:
                         watch.interrupted(attempt.worker.id, "moved")
-                        if holder is None:
+                        if holder is None and attempt.lends_blocks:
                             holder = attempt.worker
                             held.enter_context(running.pop_all())
                     except WorkerLost as cause:
@@ -127,7 +130,8 @@ class Dispatcher:
             chosen = plan.chosen.decode
             if (worker := model.workers.get(chosen)) and worker.link.status.decodes:
                 route = plan.route(model.peer, request.priority)
-                return _Attempt(request, plan, route, worker.card.peer, worker.link)
+                lends_blocks = worker.card.handoff == "blocks"
+                return _Attempt(request, plan, route, worker.card.peer, worker.link, lends_blocks)
             others = {id_: role for id_, role in prompt.workers.items() if id_ != chosen}
             prompt = replace(prompt, workers=others)  # That one went while the plan was made.
 
@@ -189,11 +193,16 @@ def _continuation(request: Request, reply: ReplyText, attempt: int) -> Request:
     )
 
 
+def _first_choices(model: ServedModel, request: Request) -> dict[WorkerId, Role]:
+    require_capable(model, request)
+    return _able(model, request, True) if request.scores_prompt else capable_workers(model, request)
+
+
 def _able(model: ServedModel, request: Request, decodes_only: bool) -> dict[WorkerId, Role]:
     """No quiet ones: when a host freezes, its workers are given up one after another."""
     return {
         id_: role
-        for id_, role in model.roles().items()
+        for id_, role in capable_workers(model, request).items()
         if model.workers[id_].card.model.max_model_len >= request.most_tokens
         and not model.workers[id_].link.is_quiet
         and (role == "decode" or not decodes_only)

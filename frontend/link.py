@@ -13,7 +13,7 @@ from baton.protos.worker_pb2_grpc import DecoderStub, EncoderStub, WorkerStub
 from baton.runtime import rpc, tracing, wire
 from baton.runtime.cards import Status, WorkerCard
 from baton.runtime.encoding import Input, inputs_to_wire
-from baton.runtime.errors import EngineError, Unavailable
+from baton.runtime.errors import EngineError, RequestError, Unavailable
 from baton.runtime.requests import Output, Request, Route
 from baton.runtime.tasks import race
 from baton.runtime.timing import now_ms
@@ -67,7 +67,8 @@ class OutputStream(Generic[Part]):
             return
         try:
             if output.error is not None:
-                raise EngineError(f"the worker could not finish this request: {output.error}")
+                kind = RequestError if output.is_refusal else EngineError
+                raise kind(f"the worker could not finish this request: {output.error}")
             part = self._convert(output)
         except Exception as error:  # It is this request's alone, and must not end the link.
             self.fail(error)

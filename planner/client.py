@@ -10,9 +10,10 @@ from itertools import pairwise
 import httpx
 import msgspec
 
-from baton.planner.events import EventReader, error_message
+from baton.planner.events import EventReader
 from baton.planner.exchange import Endpoint, Response
 from baton.runtime.errors import Unavailable
+from baton.runtime.http_errors import error_message
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ import time
 
 import msgspec
 
-_MAX_MESSAGE_LENGTH = 300
+from baton.runtime.http_errors import error_message
+
 _MAX_LINE_BYTES = 1 << 24
 
 
@@ -94,16 +95,3 @@ class EventReader:
 
     def _fail(self, cause: str) -> None:
         self.error = self.error or cause
-
-
-def error_message(body: bytes | bytearray) -> str:
-    """One line, from any of the shapes that servers give an error."""
-    text = body.decode(errors="replace")
-    try:
-        found = msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        found = "" if text.lstrip().startswith("<") else text  # A proxy's page says no more.
-    for key in "error", "message", "detail":
-        if isinstance(found, dict) and found.get(key):
-            found = found[key]
-    return " ".join(str(found).split())[:_MAX_MESSAGE_LENGTH]

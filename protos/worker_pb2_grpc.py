@@ -404,3 +404,76 @@ class Lender:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class PrefillerStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Prefill = channel.unary_stream(
+                '/baton.v1.Prefiller/Prefill',
+                request_serializer=baton_dot_protos_dot_worker__pb2.Start.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_worker__pb2.Prefilled.FromString,
+                _registered_method=True)
+
+
+class PrefillerServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Prefill(self, request, context):
+        """In `Lender`'s place, for an engine that moves KV itself. Heartbeats, then one with `params`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_PrefillerServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Prefill': grpc.unary_stream_rpc_method_handler(
+                    servicer.Prefill,
+                    request_deserializer=baton_dot_protos_dot_worker__pb2.Start.FromString,
+                    response_serializer=baton_dot_protos_dot_worker__pb2.Prefilled.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'baton.v1.Prefiller', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('baton.v1.Prefiller', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Prefiller:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Prefill(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/baton.v1.Prefiller/Prefill',
+            baton_dot_protos_dot_worker__pb2.Start.SerializeToString,
+            baton_dot_protos_dot_worker__pb2.Prefilled.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

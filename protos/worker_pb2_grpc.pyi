@@ -159,3 +159,28 @@ class LenderServicer(metaclass=_abc_1.ABCMeta):
         """
 
 def add_LenderServicer_to_server(servicer: LenderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
+
+class PrefillerStub:
+    @_typing.overload
+    def __new__(cls, channel: _grpc.Channel) -> _Self: ...
+    @_typing.overload
+    def __new__(cls, channel: _aio.Channel) -> PrefillerAsyncStub: ...
+    Prefill: _grpc.UnaryStreamMultiCallable[_worker_pb2.Start, _worker_pb2.Prefilled]
+    """In `Lender`'s place, for an engine that moves KV itself. Heartbeats, then one with `params`."""
+
+@_typing.type_check_only
+class PrefillerAsyncStub(PrefillerStub):
+    def __init__(self, channel: _aio.Channel) -> None: ...
+    Prefill: _aio.UnaryStreamMultiCallable[_worker_pb2.Start, _worker_pb2.Prefilled]  # type: ignore[assignment]
+    """In `Lender`'s place, for an engine that moves KV itself. Heartbeats, then one with `params`."""
+
+class PrefillerServicer(metaclass=_abc_1.ABCMeta):
+    @_abc_1.abstractmethod
+    def Prefill(
+        self,
+        request: _worker_pb2.Start,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.Prefilled], _abc.AsyncIterator[_worker_pb2.Prefilled]]:
+        """In `Lender`'s place, for an engine that moves KV itself. Heartbeats, then one with `params`."""
+
+def add_PrefillerServicer_to_server(servicer: PrefillerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

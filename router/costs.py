@@ -132,7 +132,8 @@ class CostModel:
             )
             if end > start and token_ms * (end - start) < view.timing.prefill_ms(start, end):
                 start, gather_ms = end, gather_ms + token_ms * (end - start)
-        if holder := next(filter(view.partners.__contains__, self._holders), None):
+        holders = self._holders if view.card.handoff == "blocks" else ()
+        if holder := next(filter(view.partners.__contains__, holders), None):
             end = min(self._pools[holder] * self._block_size, self._num_whole)
             if end > start:
                 fetch_ms = view.timing.transfer_ms(end - start)

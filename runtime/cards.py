@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import cache
 from hashlib import blake2b
-from typing import Literal
+from typing import Literal, get_args
 
 PROTOCOL_VERSION = 1
 
@@ -15,6 +15,10 @@ Role = Literal["prefill", "decode", "embed"]
 KvRole = Literal["prefill", "decode"]  # Those that the router plans for, and that can be swapped.
 Task = Literal["generate", "embed", "rerank"]
 WorkerState = Literal["ready", "draining", "stuck"]
+Handoff = Literal["blocks", "vllm-nixl", "none"]  # How KV reaches it. The first is Baton's own.
+ShapeKind = Literal["json_schema", "regex", "choice", "gbnf", "lark"]
+Capability = ShapeKind | Literal["logprobs", "prompt_logprobs", "min_tokens", "cache_salt"]
+ALL_CAPABILITIES: tuple[Capability, ...] = sum(map(get_args, get_args(Capability)), ())
 
 
 def new_worker_id() -> WorkerId:
@@ -122,6 +126,8 @@ class WorkerCard:
     num_blocks: int
     sends_kv_events: bool = True
     max_num_seqs: int = 64
+    handoff: Handoff = "blocks"
+    capabilities: tuple[Capability, ...] = ALL_CAPABILITIES
 
     @property
     def peer(self) -> Peer:
@@ -129,6 +135,10 @@ class WorkerCard:
 
     def obstacles_to_pairing(self, other: "WorkerCard") -> list[str]:
         """Why blocks cannot move between the two. Empty when they can."""
+        if self.handoff != other.handoff:
+            return [f"handoff differs ({self.handoff} and {other.handoff})"]
+        if self.handoff == "none":
+            return ["their engines hand over no KV"]
         obstacles = pairing_differences(self.model.pairing, other.model.pairing)
         if not set(self.transports) & set(other.transports):
             obstacles.append(f"transport differs ({self.transports[0]} and {other.transports[0]})")

@@ -81,6 +81,11 @@ def read_gguf(path: Path) -> GgufModel:
     return GgufModel(first.path, first.metadata, tensors)
 
 
+def read_gguf_metadata(path: Path) -> GgufModel:
+    """With no tensors, and so of a file with any types."""
+    return _read_part(_parts(path)[0], with_tensors=False)
+
+
 def _parts(path: Path) -> list[Path]:
     if not (match := PART.search(path.name)) or not int(match[2]):
         return [path]
@@ -88,11 +93,11 @@ def _parts(path: Path) -> list[Path]:
     return [path.with_name(name) for name in names]
 
 
-def _read_part(path: Path) -> GgufModel:
+def _read_part(path: Path, with_tensors: bool = True) -> GgufModel:
     try:
         refuse_lfs_pointer(path)
         with path.open("rb") as file:
-            return _Header(path, file).parse()
+            return _Header(path, file).parse(with_tensors)
     except OSError as error:
         raise ModelError(f"cannot read {path} ({error.strerror}); fetch it again") from error
 
@@ -104,7 +109,7 @@ class _Header:
         self._bytes_left = min(self._file_bytes, _MAX_HEADER_BYTES)
         self._items_left = _MAX_ITEMS
 
-    def parse(self) -> GgufModel:
+    def parse(self, with_tensors: bool) -> GgufModel:
         if self._take(4) != b"GGUF":
             raise ModelError(f"{self._path} is not a GGUF file; fetch it again")
         if (version := self._number("I")) not in (2, 3):
@@ -113,7 +118,7 @@ class _Header:
             )
         num_tensors, num_keys = self._count(), self._count()
         metadata = {self._text(): self._value(self._number("I")) for _ in range(num_keys)}
-        listed = [self._tensor() for _ in range(num_tensors)]
+        listed = [self._tensor() for _ in range(num_tensors if with_tensors else 0)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise self._damaged("its alignment is no size")

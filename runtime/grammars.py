@@ -1,5 +1,7 @@
 """llguidance, for one tokenizer. Every method blocks."""
 
+import json
+import re
 import threading
 from functools import lru_cache
 
@@ -47,3 +49,15 @@ class Grammars:
         if problems := [matcher.get_error()] * matcher.is_error() or matcher.get_grammar_warnings():
             raise RequestError(" ".join(problems[0].split())[:500])
         return matcher
+
+
+def as_lark(grammar: str) -> str:
+    """One in llguidance's JSON form, as a single text with its parts written into it."""
+    main, *parts = json.loads(grammar)["grammars"]
+    # A part is named by a word that starts with @, outside any string.
+    rules = [re.sub(r'("(?:\\.|[^"\\])*")|@(?=part\d)', r"\1", main["lark_grammar"])]
+    for part in parts:
+        schema, lark = part.get("json_schema"), part.get("lark_grammar")
+        body = f"%json {json.dumps(schema)}" if lark is None else f"%lark {{\n{lark}\n}}"
+        rules.append(f"{part['name']}: {body}")
+    return "\n".join(rules)

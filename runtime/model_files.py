@@ -2,13 +2,13 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from baton.runtime.errors import ModelError
-from baton.runtime.gguf import PART, GgufModel, read_gguf
+from baton.runtime.gguf import PART, GgufModel, read_gguf, read_gguf_metadata
 from baton.runtime.hub import HubFiles, Repo, names_under
 from baton.runtime.model_folder import ModelFolder
 
@@ -44,11 +44,16 @@ def find_model(model: str, revision: str | None = None, *, weights: bool) -> Mod
     return _Wanted(model, weights).find(revision)
 
 
+def find_description(model: str, revision: str | None) -> ModelFiles:
+    """For a model whose weights another engine reads, whatever their format."""
+    return _Wanted(model, weights=False, read=read_gguf_metadata).find(revision)
+
+
 def find_tokenizer(tokenizer: str) -> ModelFiles:
     path = Path(tokenizer).expanduser()
     if path.name == "tokenizer.json" and path.is_file():
         return ModelFolder(path.parent)
-    return _Wanted(tokenizer, weights=False, is_tokenizer=True).find(revision=None)
+    return _Wanted(tokenizer, False, is_tokenizer=True, read=read_gguf_metadata).find(None)
 
 
 def measure_on_hub(model: str, revision: str | None) -> HubFiles:
@@ -64,13 +69,18 @@ class _Wanted:
     name: str
     weights: bool
     is_tokenizer: bool = False
+    read: Callable[[Path], GgufModel] = read_gguf
 
     def find(self, revision: str | None) -> ModelFiles:
         place, quant = _split_quant(self.name)
         if (path := Path(place).expanduser()).is_file():
             if quant:
                 raise ModelError(f"{place} is one file; leave out :{quant}, or give its folder")
-            return _open_file(path)
+            # Other tools keep GGUF files under names of their own, so the content decides.
+            if path.suffix in (".json", ".safetensors", ".bin"):
+                remedy = "give the folder with config.json, or a GGUF file"
+                raise ModelError(f"{path} is a file; {remedy}")
+            return self.read(path)
         if path.is_dir():
             names = names_under(path)
         elif place.startswith((".", "/", "~")) or place.count("/") > 1 or _is_gguf(place):
@@ -79,7 +89,7 @@ class _Wanted:
         else:  # The cache may hold more than was asked for this time.
             path, names = Repo(place, revision).fetch(self._choose)
         if parts := self._gguf_parts(names):
-            return read_gguf(path / parts[0])
+            return self.read(path / parts[0])
         return ModelFolder(path)
 
     def _choose(self, names: Sequence[str]) -> list[str]:
@@ -136,10 +146,3 @@ def _split_quant(model: str) -> tuple[str, str | None]:
 
 def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
-
-
-def _open_file(path: Path) -> GgufModel:
-    """Other tools keep GGUF files under names of their own, so the content decides."""
-    if path.suffix in (".json", ".safetensors", ".bin"):
-        raise ModelError(f"{path} is a file; give the folder with config.json, or a GGUF file")
-    return read_gguf(path)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from baton.runtime.cards import ModelCard, Peer
+from baton.runtime.cards import Capability, ModelCard, Peer, ShapeKind
 from baton.runtime.errors import ContextLengthExceeded, RequestError
 
 FinishReason = Literal["stop", "length"]
@@ -29,6 +29,14 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class PlainShape:
+    """A grammar as its client wrote it, which more engines understand than llguidance's form."""
+
+    kind: ShapeKind
+    text: str  # A schema or a list of choices is JSON.
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: str
     prompt: Sequence[int]
@@ -43,6 +51,7 @@ class Request:
     grammar: str = ""  # In llguidance's JSON form.
     num_logprobs: int | None = None  # The likeliest tokens to report with each. None: no scores.
     scores_prompt: bool = False  # Then nothing cached is used, since a cache holds no logits.
+    shape: PlainShape | None = None  # Where the grammar has nothing else in it.
 
     @property
     def num_known(self) -> int:
@@ -54,6 +63,16 @@ class Request:
 
     def known_tokens(self) -> list[int]:
         return [*self.prompt, *self.output]
+
+    def needs(self) -> list[Capability]:
+        wanted: dict[Capability, object] = {
+            self.shape.kind if self.shape else "lark": self.grammar,
+            "prompt_logprobs": self.scores_prompt,
+            "logprobs": self.num_logprobs is not None,
+            "min_tokens": self.min_tokens,
+            "cache_salt": self.cache_salt,
+        }
+        return [capability for capability, is_wanted in wanted.items() if is_wanted]
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,6 +134,7 @@ class Output:
     prompt: PromptReport | None = None  # Comes with the first token.
     scores: Scores | None = None
     vectors: bytes = b""  # An embed worker's answer, as on the wire.
+    is_refusal: bool = False  # Whether the error is the client's.
 
 
 Emit = Callable[[Output], None]

@@ -32,6 +32,7 @@ ROUTER = Section("Router", ("serve", "frontend", "router", "replay", "doctor"))
 ADMISSION = Section("Admission", ("serve", "frontend", "router", "doctor"))
 EVENTS = Section("KV events", ("serve", "frontend", "router", *_KV_WORKERS, "replay", "doctor"))
 ENGINE = Section("Engine", ("serve", "run", *_KV_WORKERS, "doctor"))
+ADOPTED = Section("vLLM and llama.cpp", ("serve", *_KV_WORKERS, "doctor"))
 SIZE = Section("Threads and context", ("serve", "run", *_WORKERS, "doctor"))
 SPLIT = Section("Several ranks", ENGINE.commands)
 NODES = Section("Several hosts", _KV_WORKERS)
@@ -115,6 +116,14 @@ def _trace_link(url: str | None) -> str | None:
     return url
 
 
+def _server_url(url: str | None) -> str | None:
+    if url and not re.fullmatch(r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~-]*)?", url):
+        raise ValueError(
+            "it must be like http://127.0.0.1:8080; a command goes in --engine-command"
+        )
+    return url and url.rstrip("/").removesuffix("/v1")
+
+
 def _device(name: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
         raise ValueError("it must be auto, cpu, cuda or like cuda:1")
@@ -191,6 +200,11 @@ class RouterSettings(_Table):
 
 class KvEventsConfig(_Table):
     enable_kv_cache_events: bool = True
+    # These are as vLLM was given them.
+    publisher: Literal["zmq"] = "zmq"
+    endpoint: Text | None = None
+    replay_endpoint: Text | None = None
+    topic: str = ""
 
 
 class Settings(_Table):
@@ -307,7 +321,8 @@ class Settings(_Table):
     ] = KvEventsConfig()
 
     engine: Annotated[
-        Literal["builtin", "mock"], Doc(ENGINE, "The mock needs no weights and writes nonsense.")
+        Literal["builtin", "mock", "vllm", "llamacpp"],
+        Doc(ENGINE, "The mock needs no weights and writes nonsense. The last two are servers."),
     ] = "builtin"
     device: Annotated[
         str,
@@ -380,6 +395,20 @@ class Settings(_Table):
     mock_speedup: Annotated[
         float, Field(gt=0), Doc(ENGINE, "Divides the time that the mock's steps take.")
     ] = 1.0
+
+    engine_url: Annotated[
+        Text | None, AfterValidator(_server_url), Doc(ADOPTED, "The server to adopt.")
+    ] = None
+    engine_command: Annotated[
+        Text | None, Doc(ADOPTED, "In its place, a command to start and supervise, with no port.")
+    ] = None
+    engine_api_key: Annotated[
+        Text | None, Doc(ADOPTED, "The server's own --api-key.", is_secret=True)
+    ] = None
+    engine_timeout: Annotated[
+        Seconds,
+        Doc(ADOPTED, "Seconds at start for --engine-url to answer, if only to say it loads."),
+    ] = 5.0
 
     tensor_parallel_size: Annotated[Count, Doc(SPLIT, "Ranks that share each layer.")] = 1
     pipeline_parallel_size: Annotated[Count, Doc(SPLIT, "Stages that share the layers.")] = 1
@@ -470,6 +499,10 @@ class Settings(_Table):
 
     # The keys of the policy that flags and variables set, and so that the file cannot change.
     pinned_policy: frozenset[str] = frozenset()
+
+    @property
+    def adopts_engine(self) -> bool:
+        return self.engine in ("vllm", "llamacpp")
 
     @property
     def uses_etcd(self) -> bool:

@@ -15,6 +15,7 @@ from baton.runtime.events import Job, Load, Report, TierReport
 from baton.runtime.requests import (
     FinishReason,
     Output,
+    PlainShape,
     PromptReport,
     Request,
     Route,
@@ -92,6 +93,7 @@ def start_to_wire(request: Request, route: Route, wants_receipt: bool = False) -
             grammar=request.grammar,
             num_logprobs=request.num_logprobs,
             scores_prompt=request.scores_prompt,
+            shape=pb.PlainShape(**_values(request.shape)) if request.shape else None,
         ),
         route=route_to_wire(route),
         trace=tracing.carrier(),
@@ -113,6 +115,7 @@ def start_from_wire(start: pb.Start) -> tuple[Request, Route]:
         grammar=start.request.grammar,
         num_logprobs=field(start.request, "num_logprobs"),
         scores_prompt=start.request.scores_prompt,
+        shape=record(PlainShape, start.request.shape) if start.request.HasField("shape") else None,
     )
     return request, route_from_wire(start.route)
 
@@ -126,6 +129,7 @@ def output_to_wire(output: Output) -> pb.Output:
         prompt=pb.PromptReport(**_values(output.prompt)) if output.prompt else None,
         scores=_scores_to_wire(output.scores) if output.scores else None,
         vectors=output.vectors,
+        is_refusal=output.is_refusal,
     )
 
 
@@ -138,6 +142,7 @@ def output_from_wire(output: pb.Output) -> Output:
         record(PromptReport, output.prompt) if output.HasField("prompt") else None,
         _scores_from_wire(output.scores) if output.HasField("scores") else None,
         output.vectors,
+        output.is_refusal,
     )
 
 

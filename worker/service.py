@@ -22,6 +22,7 @@ class WorkerService:
     reporter: Reporter
     standing: Standing
     drain: Drain
+    has_fixed_role: bool = False
 
     async def Describe(self, request: pb.DescribeRequest, context: rpc.Context) -> pb.TextFiles:
         await rpc.require_addressee(context, self.worker_id)
@@ -38,8 +39,8 @@ class WorkerService:
         if wish.HasField("drain"):
             self.standing.begin_draining()
             self.drain.begun.set()
-        elif self.standing.status.role == "embed":
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "an embed worker keeps its role")
+        elif self.has_fixed_role:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "this worker keeps its role")
         elif wish.role in get_args(KvRole):
             self.standing.change_role(cast(KvRole, wish.role))
         else:

@@ -9,7 +9,7 @@ from typing import Protocol
 from baton.protos import worker_pb2 as pb
 from baton.runtime import rpc, wire
 from baton.runtime.cards import Status, WorkerId
-from baton.runtime.errors import BatonError, one_line
+from baton.runtime.errors import BatonError, RequestError, one_line
 from baton.runtime.outbox import Outbox
 from baton.runtime.requests import Emit, Output
 from baton.runtime.tasks import race
@@ -108,7 +108,8 @@ class _Session:
                 if not isinstance(error, BatonError):
                     log.exception("the request failed")
                 mark_failed(span, error)
-                self._outbox.put(Output(request.id, error=one_line(error)))
+                is_refusal = isinstance(error, RequestError)
+                self._outbox.put(Output(request.id, error=one_line(error), is_refusal=is_refusal))
             finally:
                 self._requests.pop(request.id, None)
 

@@ -95,6 +95,10 @@ def _check_apart(
 
 
 def _examine_model(settings: Settings, model: str) -> list[Finding]:
+    if settings.adopts_engine:
+        from baton.doctor.adopted import examine_adopted
+
+        return [examine_adopted(settings.model_copy(update={"model": model}))]
     from baton.doctor.model import examine_model
 
     return examine_model(settings, model)

@@ -57,6 +57,8 @@ def worker_routes(health: Health) -> APIRouter:
             member = find(id)
             if member.card.role == "embed":
                 raise Conflict(f"{id} is an embed worker, and its model fits no other role")
+            if member.card.handoff == "none":
+                raise Conflict(f"{id}'s engine hands over no KV, so it can only decode")
             if member.state != "ready":
                 raise Conflict(f"worker {id} is {member.state}, so its role cannot change")
             if change.role != "decode" and _is_last_decoder(health, member):
@@ -93,6 +95,8 @@ def _describe(member: Member) -> Json:
         "kernels": card.kernels,
         "instruction_set": card.instruction_set,
         "transport": next(iter(card.transports), None),
+        "handoff": card.handoff,
+        "capabilities": card.capabilities,
         "max_model_len": card.model.max_model_len,
         "pairing": card.model.pairing,
         "timing": member.timing and asdict(member.timing),

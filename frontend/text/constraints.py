@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 
 from llguidance import grammar_from, regex_to_lark
+from llguidance.gbnf_to_lark import is_lark_syntax
 from pydantic_core import from_json
 
 from baton.frontend.text import canary, reasoning
@@ -13,6 +14,7 @@ from baton.frontend.text.reasoning import Thinking
 from baton.frontend.text.tool_formats import ToolFormat
 from baton.runtime.errors import RequestError, one_line
 from baton.runtime.grammars import Grammars
+from baton.runtime.requests import PlainShape
 
 MAX_CHARACTERS = 256 << 10
 
@@ -133,6 +135,19 @@ class GrammarWriter:
             return f"ANY {mark}"
         self._rules.append(f"{(name := f'until{len(self._rules)}')}[lazy]: ANY {mark}")
         return name
+
+
+def plain_shape(shape: Shape) -> PlainShape:
+    """Of one that a grammar has been written for."""
+    match shape.kind:
+        case "json":
+            return PlainShape("json_schema", json.dumps(_read_schema(shape)))
+        case "choice":
+            return PlainShape("choice", json.dumps(shape.content))
+        case "regex":
+            return PlainShape("regex", shape.content)
+        case "grammar":
+            return PlainShape("lark" if is_lark_syntax(shape.content) else "gbnf", shape.content)
 
 
 def _lists_all_properties(schema: Json) -> bool:

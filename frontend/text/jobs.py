@@ -9,7 +9,7 @@ from typing import Any
 from baton.frontend.text import reasoning
 from baton.frontend.text.ask import Ask, Chat, Prompt, Toolbox
 from baton.frontend.text.codec import Codec
-from baton.frontend.text.constraints import GrammarWriter
+from baton.frontend.text.constraints import GrammarWriter, plain_shape
 from baton.frontend.text.reasoning import ReasoningSplitter, Thinking
 from baton.frontend.text.reply import Refinements, ReplyText
 from baton.frontend.text.scoring import Scorekeeper
@@ -100,6 +100,7 @@ def _request(codec: Codec, model: ModelCard, ask: Ask, prompt: _Encoded, id_: st
         min(ask.soft_max_tokens or room, room) if ask.max_tokens is None else ask.max_tokens
     )
     grammar = _grammar(codec, ask, prompt)
+    is_bare = not prompt.toolbox and prompt.thinking != "begun"
     # A grammar that is at its end allows nothing but the end of the text.
     ends = frozenset[int]() if ask.ignore_eos and not grammar else codec.eos_token_ids
     return Request(
@@ -115,6 +116,7 @@ def _request(codec: Codec, model: ModelCard, ask: Ask, prompt: _Encoded, id_: st
         grammar=grammar,
         num_logprobs=ask.num_logprobs,
         scores_prompt=ask.scores_prompt,
+        shape=plain_shape(ask.shape) if ask.shape and is_bare else None,
     )
 
 

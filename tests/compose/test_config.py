@@ -1,11 +1,14 @@
 """The compose file, as Compose itself reads it."""
 
+import argparse
 import re
 import tomllib
 
 import pytest
 import yaml
 
+from baton.flags import parse_settings
+from baton.worker.adapters.adoption import expect_model
 from baton.lifeline import GRACE_S
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from support.compose import read_config, user_of
@@ -18,6 +21,8 @@ PROFILES = {
     "monitoring": {"prometheus", "grafana"},
     "nvidia": {"prefill-nvidia", "decode-nvidia"},
     "rocm": {"prefill-rocm", "decode-rocm"},
+    "llamacpp": {"decode-llamacpp"},
+    "vllm": {"decode-vllm"},
 }
 
 
@@ -87,6 +92,16 @@ def test_workers_alone_get_the_token_and_share_one_cache_of_models():
     for worker in workers_of(services).values():
         cache = read_stages()[worker["build"]["target"]].environment["HF_HOME"]
         assert ("models", cache) in [(v["source"], v["target"]) for v in worker["volumes"]]
+
+
+@pytest.mark.parametrize("engine", ["llamacpp", "vllm"])
+def test_an_adapter_takes_its_profiles_flags_and_variables(services, tiny_model, monkeypatch, engine):
+    service = services[f"decode-{engine}"]
+    for name, value in service["environment"].items():
+        monkeypatch.setenv(name, value or "")
+    command, *flags = *service["command"], f"--model={tiny_model}"
+    settings = parse_settings(argparse.ArgumentParser(f"baton {command}"), flags)
+    assert (settings.engine, expect_model(settings, "decode").source) == (engine, str(tiny_model))
 
 
 def test_keys_reach_only_the_services_that_use_them():

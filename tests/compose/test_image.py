@@ -41,7 +41,7 @@ def test_each_step_finds_the_files_that_it_names(target):
                 assert path.rstrip("/") in present
         elif instruction == "COPY" and argument.startswith("--from="):
             stage, source, destination = argument.removeprefix("--from=").split()
-            assert f"--wheel-dir {source} " in " ".join(stages[stage].all("RUN"))
+            assert re.search(f"(--wheel-dir|cp \\S+) {source}( |$)", stages[stage].all("RUN")[-1])
             present.add(destination)
         elif instruction == "COPY":
             *sources, destination = argument.split()

@@ -1,0 +1,31 @@
+"""The last steps of every worker's start."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+
+from baton.connections import publishing
+from baton.runtime import rpc
+from baton.runtime.cards import WorkerCard
+from baton.runtime.discovery import Discovery
+from baton.runtime.settings import Settings
+from baton.runtime.trust import Trust
+from baton.worker.reachability import require_reachable
+from baton.worker.reporting import Reporter
+
+
+@asynccontextmanager
+async def registered(
+    settings: Settings,
+    trust: Trust,
+    discovery: Discovery,
+    card: WorkerCard,
+    server: grpc.aio.Server,
+    reporter: Reporter,
+) -> AsyncIterator[None]:
+    """It answers and reports before anyone is told to call it."""
+    async with rpc.running(server, card.id):
+        await require_reachable(card.peer, trust)
+        async with publishing(settings, card.id, reporter), discovery.register(card):
+            yield

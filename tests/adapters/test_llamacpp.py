@@ -1,0 +1,157 @@
+"""Against real llama-server processes, on the real model."""
+
+import asyncio
+import json
+import shlex
+import signal
+
+import httpx
+import psutil
+import pytest
+
+from baton.runtime.errors import SetupError
+from baton.runtime.settings import DEFAULT_MODEL
+from support import ggufs, llamacpp
+from support.adapters import adopting, has_generated, latest, running_adapter
+from support.engines import complete, running_worker, workers_in_state
+from support.llamacpp import llama_server
+from support.mortals import stream
+from support.processes import serving, workers
+from support.waiting import until, wait_for
+
+pytestmark = pytest.mark.slow
+
+# The model repeats it, a byte or two at a time.
+PARTY = "你好🙂世界🎉" * 5
+CHAT = {"messages": [{"role": "user", "content": "Name a fruit."}], "temperature": 0}
+
+
+async def test_greedy_text_and_usage_are_the_servers_own(llama, real_gguf, tmp_path):
+    async with adopting("llamacpp", real_gguf, tmp_path, [llama]) as (http, _):
+        for prompt, limit in ("A relay race is", 12), (PARTY, 18), (PARTY, 19), (PARTY, 20):
+            reply, _ = await complete(http, prompt, max_tokens=limit, ignore_eos=False)
+            tokens = llama.complete(prompt, 30 if prompt == PARTY else limit)["tokens"][:limit]
+            own = await http.post("/detokenize", json={"tokens": tokens})
+            assert reply["choices"][0]["text"] == own.json()["prompt"]
+            assert reply["usage"]["completion_tokens"] == limit
+        assert "🙂世界🎉" in reply["choices"][0]["text"]
+
+
+async def test_shapes_and_logprobs_are_passed_on_and_the_rest_is_refused(llama, tmp_path):
+    async with adopting("llamacpp", DEFAULT_MODEL, tmp_path, [llama]) as (http, adapter):
+
+        async def chat(**fields):
+            return (await http.post("/v1/chat/completions", json=CHAT | fields)).json()
+
+        schema = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "type": "object"}
+        shape = {"json": schema | {"additionalProperties": False}}
+        (choice,) = (await chat(structured_outputs=shape))["choices"]
+        assert json.loads(choice["message"]["content"]) in [{"n": 1}, {"n": 2}]
+        assert choice["finish_reason"] == "stop"
+        for shape in {"choice": ['é"\\🙂']}, {"grammar": 'root ::= "é\\"\\\\🙂"'}:
+            (choice,) = (await chat(structured_outputs=shape))["choices"]
+            assert choice["message"]["content"] == 'é"\\🙂'
+
+        (choice,) = (await chat(logprobs=True, top_logprobs=2, max_tokens=2))["choices"]
+        for entry in choice["logprobs"]["content"]:
+            best, second = entry["top_logprobs"]
+            assert 0 > entry["logprob"] == best["logprob"] > second["logprob"] > -20
+
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        for fields, words in [
+            ({"min_tokens": 2}, "min_tokens"),
+            ({"cache_salt": "mine"}, "cache_salt"),
+            ({"structured_outputs": {"regex": "a+"}}, "regex"),
+            ({"structured_outputs": {"grammar": '%llguidance {}\nstart: "a"'}}, "Lark"),
+            ({"tools": tools, "tool_choice": "required", "stream": True}, "forced"),
+        ]:
+            response = await http.post("/v1/chat/completions", json=CHAT | fields)
+            assert response.status_code == 400
+            assert words in response.json()["error"]["message"]
+        role = await http.put(
+            f"/admin/workers/{adapter.life.card.id}/role", json={"role": "prefill"}
+        )
+        assert "can only decode" in role.json()["error"]["message"]
+
+
+async def test_a_request_goes_to_a_worker_that_can_serve_it(llama, tmp_path):
+    async with (
+        adopting("llamacpp", DEFAULT_MODEL, tmp_path, [llama]) as (http, _),
+        running_worker(DEFAULT_MODEL, "decode", tmp_path) as own,
+    ):
+        await workers_in_state(http, "ready", 2)
+        await http.patch("/admin/router", json={"mode": "round-robin"})
+        records = [
+            (await complete(http, "Hi", max_tokens=2, min_tokens=n))[1] for n in (0, 0, 1, 1)
+        ]
+        ids = [record["decode_worker"] for record in records]
+        assert ids[0] != ids[1]
+        assert ids[2:] == [own.card.id] * 2
+
+
+async def test_a_client_that_leaves_frees_the_servers_slot(llama, real_gguf, tmp_path):
+    async with (
+        adopting("llamacpp", real_gguf, tmp_path, [llama]) as (http, _),
+        httpx.AsyncClient(base_url=llama.url) as direct,
+    ):
+        task = asyncio.create_task(stream(http, "Once", max_tokens=500, temperature=0))
+        await until(lambda: has_generated(http, 2))
+        task.cancel()
+
+        async def slots():
+            found = (await direct.get("/slots")).json()
+            return not any(slot["is_processing"] for slot in found) and found
+
+        last = max(await until(slots), key=lambda slot: slot.get("id_task", -1))
+        assert last["next_token"][0]["n_decoded"] < 100
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_server_lost_inside_a_character_loses_no_text(llama, real_gguf, tmp_path, blow):
+    fields = {"max_tokens": 48, "temperature": 0}
+    with llama_server(real_gguf) as doomed:
+        async with adopting("llamacpp", real_gguf, tmp_path, [doomed]) as (http, adapter):
+            expected = await stream(http, PARTY, **fields)
+            task = asyncio.create_task(stream(http, PARTY, **fields | {"user": "second"}))
+            first_id = (await latest(http))["id"]
+
+            async def is_midway():
+                return (record := await has_generated(http, 7)) and record["id"] != first_id
+
+            await until(is_midway)
+            doomed.popen.send_signal(blow)
+            async with running_adapter("llamacpp", llama, real_gguf, tmp_path):
+                assert (await task).answer[:2] == expected.answer[:2]
+                assert "你好🙂世界🎉你好🙂" in expected.answer[0]
+                assert (await latest(http))["attempts"] == 2
+                assert adapter.life is None
+
+
+async def test_another_model_or_tokenizer_is_refused_by_name(llama, tiny_model, tmp_path):
+    other = ggufs.write(tmp_path / "other.gguf", "new-family", ggufs.tokenizer_keys())
+    for model, words in (tiny_model, "serves smol.gguf, of width 576"), (other, "tokenizer of"):
+        with pytest.raises(SetupError, match=words):
+            async with running_adapter("llamacpp", llama, model, tmp_path):
+                pass
+    with pytest.raises(SetupError, match=r"serves smol\.gguf, and not"):
+        async with running_adapter("vllm", llama, tiny_model, tmp_path):
+            pass
+
+
+def test_serve_starts_a_server_restarts_it_and_leaves_none_behind(real_gguf):
+    command = shlex.join(llamacpp.command("{model}"))
+    with serving(real_gguf, "--engine=llamacpp", "--engine-command", command) as (process, http):
+
+        def servers():
+            children = psutil.Process(process.pid).children(recursive=True)
+            return [child for child in children if child.name() == "llama-server"]
+
+        (before,), (first,) = workers(http), servers()
+        first.kill()
+        wait_for(
+            lambda: [w for w in workers(http) if w["state"] == "ready" and w["id"] != before["id"]]
+        )
+        assert http.post("/v1/chat/completions", json=CHAT | {"max_tokens": 2}).is_success
+        (second,) = servers()
+        psutil.Process(before["pid"]).kill()
+        wait_for(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE)

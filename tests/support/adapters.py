@@ -1,0 +1,38 @@
+"""Workers that adopt servers, on the test's own event loop."""
+
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from baton.adapter_wiring import prepare_adapter
+from baton.runtime.settings import Settings
+from support.engines import running_frontend, workers_in_state
+
+
+def running_adapter(engine, server, model, folder, role="decode", **settings):
+    own = {"engine": engine, "engine_url": server.url, "model": str(model), "discovery_dir": folder}
+    return prepare_adapter(Settings(**own | settings), role)
+
+
+@asynccontextmanager
+async def adopting(engine, model, folder, decode, prefill=(), workers=None, **frontend_settings):
+    """Gives a client of a frontend, and then an adapter for each server."""
+    async with AsyncExitStack() as stack:
+        adapters = [
+            await stack.enter_async_context(
+                running_adapter(engine, server, model, folder, role, **workers or {})
+            )
+            for role, servers in (("decode", decode), ("prefill", prefill))
+            for server in servers
+        ]
+        http = await stack.enter_async_context(running_frontend(folder, **frontend_settings))
+        await workers_in_state(http, "ready", len(adapters))
+        yield http, *adapters
+
+
+async def latest(http):
+    """The frontend's record of its latest request, if there is one."""
+    return next(iter((await http.get("/admin/requests?limit=1")).json()["requests"]), None)
+
+
+async def has_generated(http, num_tokens):
+    record = await latest(http)
+    return record and record["tokens"]["generated"] >= num_tokens and record

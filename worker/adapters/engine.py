@@ -1,0 +1,217 @@
+"""A server of another project, behind the `Engine` seam."""
+
+import asyncio
+import logging
+import random
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+from typing import NoReturn
+
+from baton.runtime import tracing
+from baton.runtime.blocks import BlockName, name_prompt, root_name
+from baton.runtime.cards import ModelCard
+from baton.runtime.errors import EngineError, RequestError, Unavailable
+from baton.runtime.events import Load
+from baton.runtime.requests import (
+    UNPLANNED,
+    Emit,
+    Output,
+    PromptReport,
+    Request,
+    Route,
+    Sampling,
+    Scores,
+    check_fits,
+)
+from baton.runtime.tasks import in_background
+from baton.runtime.timing import Timing, now_ms
+from baton.worker.adapters.dialect import Dialect
+from baton.worker.adapters.kv_events import KvEvents
+from baton.worker.adapters.ledger import Entry, Ledger
+from baton.worker.adapters.mirror import Mirror
+from baton.worker.adapters.resuming import Resumption
+from baton.worker.adapters.server import Server, Silent
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.5
+_TRIAL_PROMPTS = 4, 4, 96  # In tokens. The very first is often slow.
+
+# Has another server compute a prompt. It gives the handoff, or None and why in the report.
+Prefill = Callable[[Request], Awaitable[tuple[str | None, PromptReport]]]
+
+
+class AdoptedEngine:
+    def __init__(self, server: Server, dialect: Dialect, card: ModelCard) -> None:
+        self.card, self.facts = card, dialect.facts
+        self._server, self._dialect = server, dialect
+        self._ledger, self._mirror = Ledger(dialect.facts), Mirror(card.fingerprint)
+        self._arrivals: list[str] = []
+        self._has_news, self._has_ended = asyncio.Event(), asyncio.Event()
+        self._loss = asyncio.Queue[Unavailable]()
+        self._heard_ms = 0.0
+
+    async def run(self) -> NoReturn:
+        """Raises `Unavailable` if the server is lost. Its requests get no error, so they move."""
+        jobs = [self._watch_health(), self._watch_gauges()]
+        if source := self.facts.kv_events:
+            jobs.append(KvEvents(source, self._mirror, self._has_news.set).follow())
+        async with in_background(*jobs):
+            raise await self._loss.get()
+
+    async def calibrate(self, tokens: list[int]) -> None:
+        """Time a few requests, made of these tokens in an order that no cache has."""
+        for length in _TRIAL_PROMPTS:
+            prompt = random.choices(tokens, k=min(length, self.card.max_model_len // 2))
+            await self.generate(Request("trial", prompt, Sampling(0), 3), lambda _: None)
+        self._arrivals.clear()
+
+    async def generate(
+        self, request: Request, emit: Emit, route: Route = UNPLANNED, prefill: Prefill | None = None
+    ) -> None:
+        check_fits(
+            self.card, request.known_tokens(), max(1, request.max_tokens - len(request.output))
+        )
+        if lacking := set(request.needs()).difference(self.facts.capabilities):
+            raise RequestError(f"this engine does not take {min(lacking)}")
+        resumption = Resumption(request)
+        async with self._in_hand(resumption.request, route, is_stream=True) as entry:
+            report = PromptReport()
+            if prefill:
+                entry.is_remote = True
+                with tracing.span("gather"):
+                    handoff, report = await prefill(resumption.request)
+                report = replace(report, gather_ms=now_ms() - entry.since_ms)
+                try:
+                    if handoff:
+                        await self._relay(resumption, entry, handoff, report, emit)
+                        return
+                except EngineError as error:
+                    if entry.is_replying:
+                        raise
+                    report = PromptReport(fallback=str(error), gather_ms=report.gather_ms)
+                log.warning("the request falls back to local prefill: %s", report.fallback)
+                entry.is_remote = entry.is_undisturbed = False
+                entry.cached_tokens = 0
+            await self._relay(resumption, entry, None, report, emit)
+
+    async def prefill(self, request: Request, route: Route) -> tuple[str, int]:
+        """The handoff for another server, and the tokens that were cached."""
+        check_fits(self.card, request.prompt, max_tokens=1)
+        async with self._in_hand(request, route, is_stream=False) as entry:
+            handoff = await self._dialect.prefill(request)
+            self._ledger.note_tokens(entry, 1, now_ms())
+            return handoff, entry.cached_tokens if self.facts.kv_events else 0
+
+    async def emptied(self) -> None:
+        while self._ledger.entries:
+            self._has_ended.clear()
+            await self._has_ended.wait()
+
+    def load(self) -> Load:
+        return self._ledger.load(now_ms(), len(self._mirror))
+
+    def timing(self) -> Timing:
+        return self._ledger.fit.timing()
+
+    def take_arrivals(self) -> list[str]:
+        arrivals, self._arrivals = self._arrivals, []
+        return arrivals
+
+    def cached_names(self) -> list[BlockName]:
+        return self._mirror.names()
+
+    def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
+        return self._mirror.changes.take()
+
+    async def changed(self, pause_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(pause_s):
+                await self._has_ended.wait()
+        await self._has_news.wait()
+        self._has_ended.clear()
+        self._has_news.clear()
+
+    @asynccontextmanager
+    async def _in_hand(
+        self, request: Request, route: Route, is_stream: bool
+    ) -> AsyncIterator[Entry]:
+        """If the server is lost within, this waits to be cancelled."""
+        cached, fingerprint = route.cached_tokens, self.card.fingerprint
+        if self.facts.kv_events:
+            root = root_name(fingerprint, request.cache_salt)
+            names = await name_prompt(root, request.prompt, fingerprint.block_size)
+            cached = self._mirror.expect(request.prompt, names) * (not request.scores_prompt)
+        entry = Entry(request.id, len(request.prompt), cached, is_stream, now_ms())
+        self._arrivals.append(request.id)
+        self._has_news.set()
+        try:
+            with self._ledger.holding(entry):
+                try:
+                    yield entry
+                except EngineError:  # A dying vLLM fails its requests first.
+                    await self._server.check_health()
+                    raise
+        except Unavailable as loss:
+            self._loss.put_nowait(loss)
+            await asyncio.Future()
+        finally:
+            self._has_news.set()
+            self._has_ended.set()
+
+    async def _relay(
+        self,
+        resumption: Resumption,
+        entry: Entry,
+        handoff: str | None,
+        report: PromptReport | None,
+        emit: Emit,
+    ) -> None:
+        request, entry.since_ms = resumption.request, (began_ms := now_ms())
+        is_scored = request.num_logprobs is not None or request.scores_prompt
+        async with aclosing(self._dialect.stream(request, handoff)) as chunks:
+            async for chunk in chunks:
+                self._heard_ms = now_ms()
+                if chunk.tokens:
+                    if not entry.is_replying:
+                        self._has_news.set()
+                        if chunk.cached_tokens is not None:
+                            entry.cached_tokens = chunk.cached_tokens
+                    self._ledger.note_tokens(entry, len(chunk.tokens), self._heard_ms)
+                new = resumption.new_part(chunk)
+                if not (new.tokens or new.finish_reason):
+                    continue
+                if report:
+                    report = replace(report, compute_ms=self._heard_ms - began_ms)
+                    # Without word from the server, the entry's figure is only the router's guess.
+                    if not handoff and (self.facts.kv_events or new.cached_tokens is not None):
+                        report = replace(report, cached_tokens=entry.cached_tokens)
+                    tracing.add_span("prefill", began_ms, self._heard_ms, {})
+                    began_ms = self._heard_ms
+                scores = Scores(new.scores, new.prompt_scores) if is_scored else None
+                emit(Output(request.id, new.tokens, new.finish_reason, None, report, scores))
+                report = None
+        tracing.add_span("decode", began_ms, now_ms(), {})
+
+    async def _watch_health(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_POLL_S)
+            asked_ms = now_ms()
+            try:
+                await self._server.check_health()
+            except EngineError as error:
+                raise Unavailable(str(error)) from error
+            except Silent:
+                if self._heard_ms < asked_ms:  # Otherwise it is only busy.
+                    raise
+
+    async def _watch_gauges(self) -> NoReturn:
+        ledger = self._ledger
+        while True:
+            num_ended = ledger.num_entered - len(ledger.entries)
+            await asyncio.sleep(_POLL_S)  # A request that ends within this may yet be counted.
+            with suppress(EngineError, Unavailable):  # Its health is judged elsewhere.
+                gauges = await self._dialect.gauges()
+                ledger.note_gauges(gauges, num_own=ledger.num_entered - num_ended)
+                self._has_news.set()

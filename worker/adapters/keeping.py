@@ -1,0 +1,158 @@
+"""Waiting for a server to be healthy, and starting it if that falls to the worker."""
+
+import asyncio
+import logging
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, Protocol
+
+from baton.runtime.errors import EngineError, SettingsError, SetupError, Unavailable
+from baton.runtime.gguf import GgufModel
+from baton.worker.adapters.dialect import Expected
+from baton.runtime.settings import KvEventsConfig, Settings
+from baton.worker.adapters.server import Loading, Server
+from baton.worker.standing import GIVE_UP_S
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.1
+_LAST_LINES = 4
+
+
+class Keeper(Protocol):
+    async def await_health(self, server: Server) -> None:
+        """Raises `SetupError` if it does not come. It may be called again."""
+
+
+@contextmanager
+def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[Keeper, Settings]]:
+    """With settings that name the server's URL."""
+    if settings.engine_url:
+        yield _Adopted(settings.engine_timeout), settings
+        return
+    command, port = _parse(settings.engine_command or ""), _free_port()
+    model = str(expected.files.path) if isinstance(expected.files, GgufModel) else expected.source
+    command = [word.replace("{model}", model) for word in command]
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(("BATON_", "_BATON_"))}
+    with tempfile.TemporaryDirectory(prefix="baton-") as folder:
+        events, flags = settings.kv_events_config, {word.partition("=")[0] for word in command}
+        if taken := flags & {"--host", "--port"}:
+            raise SettingsError(f"--engine-command has {min(taken)}; leave that to the worker")
+        command += ["--host", "127.0.0.1", "--port", str(port)]
+        if settings.engine == "llamacpp":
+            command += ["--metrics"] * ("--metrics" not in flags)
+        else:
+            variables.setdefault("VLLM_NIXL_SIDE_CHANNEL_PORT", str(_free_port()))
+            if events.enable_kv_cache_events and "--kv-events-config" not in flags:
+                places = f"ipc://{folder}/events", f"ipc://{folder}/replay"
+                events = KvEventsConfig(endpoint=places[0], replay_endpoint=places[1])
+                command += ["--kv-events-config", events.model_dump_json()]
+        found = {"engine_url": f"http://127.0.0.1:{port}", "kv_events_config": events}
+        with closing(_Supervised(command, variables)) as keeper:
+            yield keeper, settings.model_copy(update=found)
+
+
+class _Adopted:
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+
+    async def await_health(self, server: Server) -> None:
+        deadline, has_told = time.monotonic() + self._timeout_s, False
+        while problem := await _trouble(server):
+            if isinstance(problem, Loading):
+                if not has_told:
+                    log.info("waiting for %s: %s", server.url, problem)
+                has_told = True
+            elif isinstance(problem, EngineError) or time.monotonic() > deadline:
+                raise SettingsError(
+                    f"there is no healthy server at --engine-url {server.url} ({problem}); "
+                    "start it, or raise --engine-timeout"
+                )
+            await asyncio.sleep(_POLL_S)
+
+
+class _Supervised:
+    def __init__(self, command: list[str], variables: dict[str, str]) -> None:
+        self._command, self._variables = command, variables
+        self._process: subprocess.Popen[bytes] | None = None
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
+
+    async def await_health(self, server: Server) -> None:
+        """A model may take any time to load, but one that has served gets a minute to recover."""
+        deadline = time.monotonic() + GIVE_UP_S
+        while self._process and self._process.poll() is None and time.monotonic() < deadline:
+            if not await _trouble(server):
+                return
+            await asyncio.sleep(_POLL_S)
+        await asyncio.to_thread(self.close)
+        process, relay = self._start()
+        while await _trouble(server):
+            if process.poll() is not None:
+                await asyncio.to_thread(relay.join, 1)
+                said = "; ".join(self._last_lines)
+                raise SetupError(f"{self._command[0]} ended before it served: {said}")
+            await asyncio.sleep(_POLL_S)
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process and process.stdin:
+            process.stdin.close()
+            process.wait()
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], threading.Thread]:
+        log.info("starting %s", self._command[0])
+        self._last_lines.clear()
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-I", Path(__file__).with_name("tether.py"), *self._command],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=self._variables,
+            start_new_session=True,
+        )
+        relay = threading.Thread(target=self._relay, args=[process.stdout], daemon=True)
+        relay.start()
+        return process, relay
+
+    def _relay(self, output: IO[bytes]) -> None:
+        with output:
+            for line in filter(None, (each.decode(errors="replace").strip() for each in output)):
+                self._last_lines.append(line[:200])
+                log.debug("engine: %s", line)
+
+
+async def _trouble(server: Server) -> Exception | None:
+    try:
+        await server.check_health()
+    except (Unavailable, EngineError) as error:
+        return error
+    except ValueError as error:  # It answered 400.
+        return EngineError(str(error))
+    return None
+
+
+def _parse(command: str) -> list[str]:
+    """As a shell would split it, but nothing is expanded other than a leading ~."""
+    try:
+        words = [os.path.expanduser(word) for word in shlex.split(command)]  # noqa: PTH111
+    except ValueError as error:
+        raise SettingsError(f"--engine-command cannot be split into words: {error}") from None
+    if not (words and shutil.which(words[0])):
+        raise SettingsError(f"--engine-command starts with {words[:1]}, which is no program here")
+    return words
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])

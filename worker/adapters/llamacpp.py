@@ -1,0 +1,228 @@
+"""llama.cpp's `llama-server`, through its own `/completion` route."""
+
+import asyncio
+import json
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Self
+
+import msgspec
+
+from baton.runtime.errors import EngineError, ModelError
+from baton.runtime.gguf import GgufModel
+from baton.runtime.model_files import ModelFiles
+from baton.runtime.requests import PlainShape, Request, Score
+from baton.runtime.settings import Settings
+from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
+from baton.worker.adapters.lost_tokens import Speller
+from baton.worker.adapters.server import Json, Server
+
+log = logging.getLogger(__name__)
+
+_UNKNOWN = Score(-9999.0, (), ())  # As OpenAI marks a logprob that it does not have.
+_SLACK_TOKENS = 8
+
+
+class _Meta(msgspec.Struct):
+    n_vocab: int
+    n_embd: int
+    n_params: int
+    size: int
+
+
+class _Model(msgspec.Struct):
+    id: str
+    meta: _Meta
+
+
+class _Models(msgspec.Struct):
+    data: tuple[_Model]
+
+
+class _Slot(msgspec.Struct):
+    n_ctx: int
+
+
+class _Props(msgspec.Struct):
+    default_generation_settings: _Slot
+    total_slots: int
+    endpoint_metrics: bool = False
+
+
+class _Logprob(msgspec.Struct):
+    id: int
+    logprob: float
+    top_logprobs: "tuple[_Logprob, ...]" = ()
+
+
+class _Progress(msgspec.Struct):
+    cache: int
+
+
+class _Event(msgspec.Struct):
+    content: str = ""
+    tokens: list[int] = []
+    tokens_predicted: int = 0
+    stop: bool = False
+    stop_type: str = ""
+    prompt_progress: _Progress | None = None
+    completion_probabilities: list[_Logprob] = []
+
+
+@dataclass(frozen=True, slots=True)
+class LlamaCpp:
+    server: Server
+    facts: Facts
+    speller: Speller
+    end_tokens: frozenset[int]
+    has_metrics: bool
+
+    @classmethod
+    async def meet(cls, server: Server, expected: Expected, settings: Settings) -> Self:
+        """It cannot say which weights it has, so two models of one shape pass for each other."""
+        props = await server.call("/props", _Props)
+        (model,) = (await server.call("/v1/models", _Models)).data
+        meta, texts = model.meta, expected.text_files
+        if (width := _width(expected.files)) not in (None, meta.n_embd):
+            raise ModelError(
+                f"{server.url} serves {model.id}, of width {meta.n_embd}, and not "
+                f"{expected.source}, of width {width}; give its model as --model"
+            )
+        if not props.endpoint_metrics:
+            log.warning("%s has no --metrics, so its other clients' load is unknown", server.url)
+        context, slots = props.default_generation_settings.n_ctx, props.total_slots
+        facts = Facts(
+            weights=f"{meta.n_params} weights in {meta.size} bytes",
+            kv_dtype="auto",
+            max_model_len=context,
+            max_num_seqs=slots,
+            vocab_size=meta.n_vocab,
+            block_size=settings.block_size,
+            num_blocks=max(1, (settings.kv_cache_tokens or slots * context) // settings.block_size),
+            handoff="none",
+            capabilities=("json_schema", "choice", "gbnf", "logprobs"),
+        )
+        speller = await asyncio.to_thread(Speller.of, texts)
+        return cls(server, facts, speller, texts.eos_token_ids, props.endpoint_metrics)
+
+    async def tokenize(self, text: str) -> list[int]:
+        return (await self.server.call("/tokenize", _Event, {"content": text})).tokens
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        return (await self.server.call("/detokenize", _Event, {"tokens": tokens})).content
+
+    async def gauges(self) -> Gauges:
+        samples = await self.server.samples("llamacpp:") if self.has_metrics else []
+        values = {each.name.removeprefix("llamacpp:"): int(each.value) for each in samples}
+        running, waiting = (values.get(f"requests_{k}", 0) for k in ("processing", "deferred"))
+        return Gauges(running, waiting, steps=values.get("n_decode_total", 0))
+
+    async def prefill(self, request: Request) -> str:
+        raise EngineError("llama-server hands over no KV")
+
+    async def stream(self, request: Request, handoff: str | None) -> AsyncGenerator[Chunk]:
+        known, num_left = list(request.prompt), request.max_tokens
+        # A reply that its limit cuts inside a character ends with tokens that never come. Those
+        # are asked for again, with room to finish the character. A grammar cannot be taken up so.
+        for slack in (0,) if request.grammar else (0, _SLACK_TOKENS):
+            rest = replace(request, prompt=known, max_tokens=num_left + slack)
+            async with aclosing(self._chunks(rest)) as chunks:
+                async for chunk in chunks:
+                    tokens = chunk.tokens[:num_left]
+                    stops = (n for n, each in enumerate(tokens) if each in request.stop_token_ids)
+                    if (stop := next(stops, None)) is not None:  # It knows only its own.
+                        chunk = chunk._replace(finish_reason="stop")
+                        tokens = tokens[: stop + 1]
+                    elif len(tokens) == num_left:
+                        chunk = chunk._replace(finish_reason="length")
+                    elif chunk.finish_reason == "length":
+                        break
+                    known, num_left = known + list(tokens), num_left - len(tokens)
+                    yield chunk._replace(tokens=tokens, scores=chunk.scores[: len(tokens)])
+                    if chunk.finish_reason:
+                        return
+        yield Chunk((), "length")
+
+    async def _chunks(self, request: Request) -> AsyncGenerator[Chunk]:
+        num_seen, cached = 0, 0
+        async with aclosing(self.server.events("/completion", _Event, self._body(request))) as all_:
+            async for event in all_:
+                if event.stop:
+                    yield Chunk((), "stop" if event.stop_type == "eos" else "length")
+                    return
+                if event.prompt_progress:
+                    cached = event.prompt_progress.cache
+                    yield Chunk(())  # A sign of life.
+                    continue
+                tokens, count = event.tokens, event.tokens_predicted - num_seen
+                if count > len(tokens) == 1:
+                    tokens = self.speller.recover(event.content, tokens[0], count)
+                num_seen = event.tokens_predicted
+                yield Chunk(tokens, None, _scores(event, tokens, request), cached_tokens=cached)
+
+    def _body(self, request: Request) -> Json:
+        sampling, wants_scores = request.sampling, request.num_logprobs is not None
+        return {
+            "prompt": request.prompt,
+            "n_predict": request.max_tokens,
+            "stream": True,
+            "return_tokens": True,
+            "return_progress": True,
+            "response_fields": ["stop", "stop_type"],  # Of the last event.
+            "cache_prompt": True,
+            "stop": [],
+            "ignore_eos": self.end_tokens.isdisjoint(request.stop_token_ids),
+            # In Baton's order, and without any that the server's own flags turn on.
+            "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+            "mirostat": 0,
+            "dynatemp_range": 0,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repeat_last_n": len(request.prompt) + request.max_tokens,
+            "repeat_penalty": sampling.repetition_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "seed": sampling.seed % 2**31,
+            "logit_bias": list(request.logit_bias.items()),
+            "n_probs": max(1, request.num_logprobs or 0) if wants_scores else 0,
+            **_constraint(request.shape),
+        }
+
+
+def _width(files: ModelFiles) -> object:
+    if isinstance(files, GgufModel):
+        return files.metadata.get(f"{files.metadata.get('general.architecture')}.embedding_length")
+    config = files.json("config.json")
+    return config.get("hidden_size", config.get("n_embd"))
+
+
+def _constraint(shape: PlainShape | None) -> Json:
+    """A grammar that begins with %llguidance aborts most builds, but that one is Lark."""
+    match shape:
+        case PlainShape("json_schema", text):
+            return {"json_schema": json.loads(text)}
+        case PlainShape("choice", text):
+            return {"grammar": "root ::= " + " | ".join(map(_literal, json.loads(text)))}
+        case PlainShape("gbnf", text):
+            return {"grammar": text}
+    return {}
+
+
+def _literal(text: str) -> str:
+    return '"' + "".join(f"\\U{ord(character):08x}" for character in text) + '"'
+
+
+def _scores(event: _Event, tokens: list[int], request: Request) -> list[Score]:
+    if request.num_logprobs is None:
+        return []
+    scores = [_UNKNOWN] * len(tokens)
+    for last in event.completion_probabilities[-1:]:
+        if tokens[-1:] == [last.id]:
+            top = last.top_logprobs[: request.num_logprobs]
+            logprob, *others = (max(each.logprob, _UNKNOWN.logprob) for each in (last, *top))
+            scores[-1] = Score(logprob, [each.id for each in top], others)
+    return scores

@@ -1,0 +1,233 @@
+"""vLLM's server, through `/v1/completions`. Written from the source of its release 0.35.0."""
+
+import json
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import msgspec
+
+from baton.runtime.cards import ALL_CAPABILITIES
+from baton.runtime.errors import EngineError, ModelError
+from baton.runtime.grammars import as_lark
+from baton.runtime.model_files import default_names
+from baton.runtime.network import join_address
+from baton.runtime.requests import FinishReason, PlainShape, Request, Score
+from baton.runtime.settings import KvEventsConfig, Settings
+from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
+from baton.worker.adapters.server import Json, Server
+
+log = logging.getLogger(__name__)
+
+_GAUGES = (
+    "vllm:num_requests_running",
+    "vllm:num_requests_waiting",
+    "vllm:kv_cache_usage_perc",
+    "vllm:iteration_tokens_total_count",
+    "vllm:num_preemptions_total",
+)
+_LEAST_TOP_P = 1e-9  # vLLM takes no 0.
+_ENDINGS: dict[str | None, FinishReason | None] = {None: None, "stop": "stop", "length": "length"}
+
+
+class _Model(msgspec.Struct):
+    id: str
+    root: str | None = None
+    parent: str | None = None  # A LoRA adapter's.
+    max_model_len: int | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+class _Source(msgspec.Struct):
+    endpoint: str
+    replay_endpoint: str | None = None
+    topic: str = ""
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class _Text(msgspec.Struct):
+    prompt: str
+
+
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+
+
+class _Choice(msgspec.Struct):
+    token_ids: list[int]
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+class _Completion(msgspec.Struct):
+    choices: list[_Choice]
+    kv_transfer_params: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Vllm:
+    server: Server
+    facts: Facts
+    model: str  # Its own name for it.
+
+    @classmethod
+    async def meet(cls, server: Server, expected: Expected, settings: Settings) -> Self:
+        model = _find_model((await server.call("/v1/models", _Models)).data, expected, server.url)
+        if not model.max_model_len:
+            raise EngineError("its /v1/models gives no max_model_len")
+        samples = await server.samples("vllm:cache_config_info", "vllm:nixl_num_failed_transfers")
+        cache = next((each.labels for each in samples if "cache" in each.name), {})
+        block_size, num_blocks = (cache.get(key, "") for key in ("block_size", "num_gpu_blocks"))
+        if not (block_size.isdigit() and num_blocks.isdigit()):
+            raise EngineError("its /metrics has no cache figures; leave out --disable-log-stats")
+        facts = Facts(
+            weights=default_names(model.root or model.id)[-1].rpartition("/")[2],
+            kv_dtype=cache.get("cache_dtype", "auto"),
+            max_model_len=model.max_model_len,
+            max_num_seqs=settings.max_num_seqs,
+            vocab_size=expected.text_files.num_token_ids,
+            block_size=int(block_size),
+            num_blocks=int(num_blocks),
+            handoff="vllm-nixl" if any("nixl" in each.name for each in samples) else "none",
+            capabilities=ALL_CAPABILITIES,
+            kv_events=await _find_events(server, settings.kv_events_config),
+        )
+        return cls(server, facts, model.id)
+
+    async def tokenize(self, text: str) -> list[int]:
+        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+        return (await self.server.call("/tokenize", _Tokens, body)).tokens
+
+    async def detokenize(self, tokens: list[int]) -> str:
+        body = {"model": self.model, "tokens": tokens}
+        return (await self.server.call("/detokenize", _Text, body)).prompt
+
+    async def gauges(self) -> Gauges:
+        """With data parallelism, each rank has a sample."""
+        samples = await self.server.samples(*_GAUGES)
+        found = [[each.value for each in samples if each.name == name] for name in _GAUGES]
+        running, waiting, _, steps, preemptions = (int(sum(values)) for values in found)
+        return Gauges(running, waiting, max(found[2], default=None), steps, preemptions)
+
+    async def prefill(self, request: Request) -> str:
+        body = self._prompt(request) | {"max_tokens": 1, "stream": False}
+        body["kv_transfer_params"] = {"do_remote_decode": True, "do_remote_prefill": False}
+        completion = await self.server.call("/v1/completions", _Completion, body)
+        if not completion.kv_transfer_params:
+            raise EngineError("the engine gave no kv_transfer_params")
+        return json.dumps(completion.kv_transfer_params)
+
+    async def stream(self, request: Request, handoff: str | None) -> AsyncGenerator[Chunk]:
+        body = self._prompt(request) | _sampling(request) | {"stream": True}
+        if handoff:
+            body["kv_transfer_params"] = json.loads(handoff)
+        async with aclosing(self.server.events("/v1/completions", _Completion, body)) as events:
+            async for event in events:
+                for choice in event.choices:
+                    yield (chunk := _chunk(choice, request.num_logprobs or 0))
+                    if chunk.finish_reason:
+                        return
+
+    def _prompt(self, request: Request) -> Json:
+        body = {"model": self.model, "prompt": request.prompt, "return_token_ids": True}
+        return body | ({"cache_salt": request.cache_salt} if request.cache_salt else {})
+
+
+def _find_model(models: list[_Model], expected: Expected, url: str) -> _Model:
+    """By what it was loaded from. Only where that is some folder do its served names count."""
+    sources, names = (
+        {name.lower() for name in each} for each in (default_names(expected.source), expected.names)
+    )
+    bases = [model for model in models if model.parent is None]
+    for model in bases:
+        root = model.root or model.id
+        if sources & {name.lower() for name in default_names(root)} or (
+            root.startswith(("/", ".")) and model.id.lower() in sources | names
+        ):
+            return model
+    served = ", ".join(dict.fromkeys(n for model in bases for n in (model.id, model.root) if n))
+    raise ModelError(f"{url} serves {served}, and not {expected.source}; give its model as --model")
+
+
+async def _find_events(server: Server, given: KvEventsConfig) -> KvEventsConfig | None:
+    if not given.enable_kv_cache_events:
+        return None
+    if not given.endpoint:
+        sources = {}
+        with suppress(EngineError):  # Older releases do not say.
+            sources = await server.call("/kv_event_sources", dict[str, _Source])
+        if len(sources) != 1:  # With several ranks, it is vLLM that chooses among their caches.
+            log.warning("%s has no single source of KV events, so routers guess", server.url)
+            return None
+        given = KvEventsConfig(**msgspec.structs.asdict(*sources.values()))
+
+    def dialled(endpoint: str) -> str:
+        place, _, port = endpoint.rpartition(":")
+        if place not in ("tcp://*", "tcp://0.0.0.0", "tcp://[::]"):
+            return endpoint
+        return f"tcp://{join_address(urlsplit(server.url).hostname or '', int(port))}"
+
+    endpoints = {"endpoint": given.endpoint, "replay_endpoint": given.replay_endpoint}
+    return given.model_copy(update={k: dialled(v) for k, v in endpoints.items() if v})
+
+
+def _sampling(request: Request) -> Json:
+    """All of it, or the server would put in its model's defaults."""
+    sampling = request.sampling
+    body: Json = {
+        "max_tokens": request.max_tokens,
+        "min_tokens": request.min_tokens,
+        "ignore_eos": True,  # Those that should end the reply are among the stop tokens.
+        "stop_token_ids": sorted(request.stop_token_ids),
+        "temperature": sampling.temperature,
+        "top_p": max(sampling.top_p, _LEAST_TOP_P),
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repetition_penalty": sampling.repetition_penalty,
+        "seed": sampling.seed % 2**63,
+    }
+    if request.logit_bias:
+        body["logit_bias"] = {str(token): bias for token, bias in request.logit_bias.items()}
+    if request.num_logprobs is not None or request.scores_prompt:
+        body |= {"logprobs": request.num_logprobs or 0, "return_tokens_as_token_ids": True}
+        body["echo"] = request.scores_prompt
+    if request.grammar:
+        body["structured_outputs"] = _constraint(request.shape, request.grammar)
+    return body
+
+
+def _constraint(shape: PlainShape | None, grammar: str) -> Json:
+    match shape:
+        case PlainShape("json_schema", text):
+            return {"json": text}
+        case PlainShape("choice", text):
+            return {"choice": json.loads(text)}
+        case PlainShape(kind, text):
+            return {"regex" if kind == "regex" else "grammar": text}
+    return {"grammar": as_lark(grammar)}
+
+
+def _chunk(choice: _Choice, num_top: int) -> Chunk:
+    if choice.finish_reason not in _ENDINGS:
+        raise EngineError(f"the engine ended the reply with {choice.finish_reason!r:.40}")
+    scores = []
+    if logprobs := choice.logprobs:
+        for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
+            if logprob is not None:  # An echoed prompt's first token has none.
+                best = sorted((top or {}).items(), key=lambda pair: -pair[1])[:num_top]
+                ids = [int(name.removeprefix("token_id:")) for name, _ in best]
+                scores.append(Score(logprob, ids, [value for _, value in best]))
+    cut = max(0, len(scores) - len(choice.token_ids))
+    return Chunk(choice.token_ids, _ENDINGS[choice.finish_reason], scores[cut:], scores[:cut])
