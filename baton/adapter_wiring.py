@@ -119,7 +119,7 @@ class Adapter:
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
             await enter(in_background(engine.run()))
-            await engine.calibrate(text_files.tokenizer.encode(PROBE).ids)
+            await engine.calibrate(text_files.tokenizer.encode(PROBE, add_special_tokens=False).ids)
             server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
             card = self._card(engine, port)
             standing, reporter = (

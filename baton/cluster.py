@@ -54,10 +54,9 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
     route = _examine(settings)
 
     if settings.adopts_engine:
-        names = settings.served_model_name or default_names(settings.model or "")
-        shared = _with(settings, served_model_name=names)
-        workers = seat_adapters(shared)
-        shared = _with(shared, model=None)  # The frontend has its text files from the workers.
+        workers = seat_adapters(settings)
+        # The frontend has the model from its workers, since they can read more kinds of files.
+        shared = _with(settings, model=None, served_model_name=(), tokenizer=None, revision=None)
     elif route in ("embeddings", "rerank"):
         shared = _fetched(settings, weights=True)
         workers = [("embed-worker", shared)]
@@ -78,7 +77,8 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
     loopback = "::1" if ":" in settings.host else "127.0.0.1"
     host = loopback if is_wildcard(settings.host) else settings.host
     url = f"{scheme}://{join_address(host, port)}"
-    return ClusterPlan(services, url, shared.served_model_name[0], route)
+    name = (settings.served_model_name or default_names(settings.model or ""))[0]
+    return ClusterPlan(services, url, name, route)
 
 
 def embedding_settings(settings: Settings, model: str) -> Settings:

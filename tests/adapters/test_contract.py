@@ -29,9 +29,11 @@ def running(request, tiny_model, tmp_path):
             async with running_adapter(kind, llama, gguf, tmp_path) as adapter:
                 yield adapter.life.engine
         elif kind == "vllm":
-            async with Vllm(tiny_model) as server:
-                async with running_adapter(kind, server, tiny_model, tmp_path) as adapter:
-                    yield adapter.life.engine
+            async with (
+                Vllm(tiny_model) as server,
+                running_adapter(kind, server, tiny_model, tmp_path) as adapter,
+            ):
+                yield adapter.life.engine
         else:
             async with running_engine(tiny_model, engine=kind) as engine:
                 yield engine

@@ -52,15 +52,14 @@ async def test_the_cache_is_followed_from_before_the_start_and_over_a_gap(old):
 
 
 async def test_after_a_gap_that_no_replay_fills_nothing_old_is_believed():
-    async with Publisher(buffer_steps=1).running() as publisher:
-        async with listening(publisher) as (_, holds):
-            await publisher.store(FIRST)
-            await holds(names(FIRST))
-            publisher.is_deaf = True
-            await publisher.evict(3)
-            publisher.is_deaf = False
-            await publisher.store(SECOND)
-            await holds(names(SECOND))
+    async with Publisher(buffer_steps=1).running() as publisher, listening(publisher) as (_, holds):
+        await publisher.store(FIRST)
+        await holds(names(FIRST))
+        publisher.is_deaf = True
+        await publisher.evict(3)
+        publisher.is_deaf = False
+        await publisher.store(SECOND)
+        await holds(names(SECOND))
 
 
 async def test_blocks_behind_a_prefix_that_was_never_heard_of_are_placed_by_our_own_prompts():

@@ -53,9 +53,12 @@ async def test_a_forced_tool_call_goes_as_one_lark_grammar(vllm, tiny_model, tmp
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
     body = {"messages": [{"role": "user", "content": "Hi"}], "tools": tools}
     body["tool_choice"] = {"type": "function", "function": {"name": "f"}}
-    template = {"chat_template": "{{ messages[0].content }}{{ tools | length }}"}
+    body["max_tokens"] = 100
+    template = {"chat_template": "{{ messages[0].content }}{{ tools[0].function.name if tools }}"}
     async with adopting("vllm", tiny_model, tmp_path, [vllm], workers=template) as (http, _):
-        (choice,) = (await http.post("/v1/chat/completions", json=body)).json()["choices"]
+        reply = await http.post("/v1/chat/completions", json=body)
+    assert reply.is_success, reply.text
+    (choice,) = reply.json()["choices"]
     (call,) = choice["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == {"n": "@part0"}
 
@@ -163,50 +166,53 @@ async def test_workers_pair_only_with_their_own_kind_of_handoff(tiny_model, tmp_
 async def test_a_reply_goes_on_elsewhere_with_the_same_text(
     vllm, tiny_model, tmp_path, end, fields
 ):
-    async with Vllm(tiny_model) as doomed:
-        async with adopting("vllm", tiny_model, tmp_path, [doomed]) as (http, adapter):
-            expected = await stream(http, PROMPT, **fields)
-            doomed.tokens_allowed, first_id = 5, (await latest(http))["id"]
-            task = asyncio.create_task(stream(http, PROMPT, **fields))
+    async with (
+        Vllm(tiny_model) as doomed,
+        adopting("vllm", tiny_model, tmp_path, [doomed]) as (http, adapter),
+    ):
+        expected = await stream(http, PROMPT, **fields)
+        doomed.tokens_allowed, first_id = 5, (await latest(http))["id"]
+        task = asyncio.create_task(stream(http, PROMPT, **fields))
 
-            async def is_midway():
-                return (record := await has_generated(http, 5)) and record["id"] != first_id
+        async def is_midway():
+            return (record := await has_generated(http, 5)) and record["id"] != first_id
 
-            await until(is_midway)
-            async with running_adapter("vllm", vllm, tiny_model, tmp_path):
-                await workers_in_state(http, "ready", 2)
-                if end == "killed":
-                    await doomed.kill()
-                elif end == "drained":
-                    await http.post(f"/admin/workers/{adapter.life.card.id}/drain")
-                else:
-                    doomed.is_dead, doomed.failure = True, "EngineCore encountered an issue"
-                assert (await task).answer[:2] == expected.answer[:2]
-                assert (await latest(http))["attempts"] == 2
+        await until(is_midway)
+        async with running_adapter("vllm", vllm, tiny_model, tmp_path):
+            await workers_in_state(http, "ready", 2)
+            if end == "killed":
+                await doomed.kill()
+            elif end == "drained":
+                await http.post(f"/admin/workers/{adapter.life.card.id}/drain")
+            else:
+                doomed.is_dead, doomed.failure = True, "EngineCore encountered an issue"
+            assert (await task).answer[:2] == expected.answer[:2]
+            assert (await latest(http))["attempts"] == 2
 
 
 async def test_a_server_that_comes_back_is_adopted_under_a_new_id(tiny_model, tmp_path):
     (port,) = free_ports(1)
-    async with Vllm(tiny_model, port=port) as first:
-        async with adopting("vllm", tiny_model, tmp_path, [first]) as (http, adapter):
-            old_id = adapter.life.card.id
-            await first.kill()
-            await workers_in_state(http, "ready", 0)
-            async with Vllm(tiny_model, port=port):
-                await workers_in_state(http, "ready", 1)
-                assert (await complete(http, PROMPT))[1]["decode_worker"] != old_id
+    async with (
+        Vllm(tiny_model, port=port) as first,
+        adopting("vllm", tiny_model, tmp_path, [first]) as (http, adapter),
+    ):
+        old_id = adapter.life.card.id
+        await first.kill()
+        await workers_in_state(http, "ready", 0)
+        async with Vllm(tiny_model, port=port):
+            await workers_in_state(http, "ready", 1)
+            assert (await complete(http, PROMPT))[1]["decode_worker"] != old_id
 
 
 async def test_the_engines_errors_come_in_openais_envelope(vllm, tiny_model, tmp_path):
     async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
-        refused = await http.post(
-            "/v1/completions", json={"prompt": "a", "cache_salt": "x", "temperature": 3}
-        )
+        vllm.max_logprobs = 2
+        refused = await http.post("/v1/completions", json={"prompt": "a", "logprobs": 3})
         vllm.failure = "out of luck"
         failed = await http.post("/v1/completions", json={"prompt": "a"})
         assert "out of luck" in (await stream(http, "a")).error
     assert (refused.status_code, failed.status_code) == (400, 500)
-    assert "the engine refused it: temperature" in refused.json()["error"]["message"]
+    assert "the engine refused it: too many logprobs" in refused.json()["error"]["message"]
     assert "out of luck" in failed.json()["error"]["message"]
 
 
@@ -216,7 +222,7 @@ async def test_the_engines_errors_come_in_openais_envelope(vllm, tiny_model, tmp
         ({"root": "some/other-model"}, {}, "serves served, some/other-model, and not"),
         ({"api_key": "key"}, {}, "--engine-api-key"),
         ({}, {"role": "prefill"}, "has no NixlConnector"),
-        ({}, {"max_model_len": 257}, "takes 256"),
+        ({}, {"max_model_len": 513}, "takes 512"),
         ({}, {"engine": "llamacpp"}, "cannot be adopted as llamacpp"),
         ({}, {"tensor_parallel_size": 2}, "--tensor-parallel-size is for Baton's own engine"),
         ({}, {"engine_command": "vllm serve"}, "either --engine-url or --engine-command"),
@@ -264,9 +270,8 @@ def test_a_wrong_url_or_command_is_one_line(tiny_model, tmp_path):
 
 def test_serve_starts_the_server_with_events_turned_on(tiny_model):
     command = f"{sys.executable} -m support.vllm {tiny_model}"
-    variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path[:1]])
-    }
+    paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     with serving(tiny_model, "--engine=vllm", "--engine-command", command, env=variables) as (
         _,
         http,

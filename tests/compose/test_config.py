@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from baton.flags import parse_settings
-from baton.worker.adapters.adoption import expect_model
 from baton.lifeline import GRACE_S
 from baton.runtime.settings import DEFAULT_MODEL, Settings
+from baton.worker.adapters.adoption import expect_model
 from support.compose import read_config, user_of
 from support.dockerfile import ROOT, read_stages
 
@@ -95,7 +95,9 @@ def test_workers_alone_get_the_token_and_share_one_cache_of_models():
 
 
 @pytest.mark.parametrize("engine", ["llamacpp", "vllm"])
-def test_an_adapter_takes_its_profiles_flags_and_variables(services, tiny_model, monkeypatch, engine):
+def test_an_adapter_takes_its_profiles_flags_and_variables(
+    services, tiny_model, monkeypatch, engine
+):
     service = services[f"decode-{engine}"]
     for name, value in service["environment"].items():
         monkeypatch.setenv(name, value or "")

@@ -60,6 +60,8 @@ def write(path, kind, keys, tensors=(), **options):
     for key, value in keys.items():
         if value is not None:
             type_ = gguf.GGUFValueType.get_type(value)
+            if type_ == gguf.GGUFValueType.INT32 and value >= 0:
+                type_ = gguf.GGUFValueType.UINT32
             writer.add_key_value(key.format(kind), value, type_)
     for name, data, type_ in tensors:
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[type_])

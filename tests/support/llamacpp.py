@@ -25,6 +25,7 @@ def write_default_model(path):
     own = {"bos_token_id": 1, "eos_token_id": 2, "add_bos_token": False}
     keys |= {f"tokenizer.ggml.{key}": value for key, value in own.items()}
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    keys["{}.rope.freq_base"] = float(oracle.config.rope_parameters["rope_theta"])
     return ggufs.convert(oracle, path, ["Q8_0"], keys | {"tokenizer.chat_template": template})
 
 

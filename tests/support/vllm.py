@@ -26,7 +26,7 @@ from baton.runtime.text_files import load_text_files
 from support.engines import running_engine
 from support.servers import free_ports
 
-BLOCK_SIZE, NUM_BLOCKS, MAX_MODEL_LEN = 16, 500, 256
+BLOCK_SIZE, NUM_BLOCKS, MAX_MODEL_LEN = 16, 500, 512
 _LEASES = {}  # What prefill servers hold for decode servers, by request.
 _FORMATS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
@@ -49,7 +49,7 @@ class Completion(BaseModel):
     repetition_penalty: float = Field(1.0, gt=0)
     seed: int = Field(0, ge=-(2**63), lt=2**63)
     logit_bias: dict[str, float] = {}
-    logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: int | None = Field(None, ge=0)
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
     return_token_ids: bool = False
@@ -134,6 +134,7 @@ class Vllm:
     def __init__(self, model, has_nixl=False, old=False, root=None, api_key=None, port=None):
         self.bodies, self.num_running, self.num_foreign, self.num_aborted = [], 0, 0, 0
         self.is_dead, self.failure, self.events = False, None, Publisher(old)
+        self.max_logprobs = 20
         self.tokens_allowed = None  # After that many more, its streams wait.
         self._model, self._root, self._has_nixl = model, root or str(model), has_nixl
         self._api_key, self._port = api_key, port or free_ports(1)[0]
@@ -209,6 +210,8 @@ class Vllm:
         except ValidationError as errors:
             error = errors.errors()[0]
             return web.json_response(_error(400, f"{error['loc'][0]}: {error['msg']}"), status=400)
+        if (body.logprobs or 0) > self.max_logprobs:
+            return web.json_response(_error(400, "too many logprobs"), status=400)
         assert body.model == "served"
         assert body.return_token_ids
         assert body.min_tokens <= body.max_tokens <= MAX_MODEL_LEN - len(body.prompt)

@@ -61,10 +61,14 @@ class AdoptedEngine:
             raise await self._loss.get()
 
     async def calibrate(self, tokens: list[int]) -> None:
-        """Time a few requests, made of these tokens in an order that no cache has."""
+        """Time a few requests, made of these tokens in an order that no cache has.
+
+        The replies repeat the first, which must be whole characters, or llama-server could fail.
+        """
         for length in _TRIAL_PROMPTS:
             prompt = random.choices(tokens, k=min(length, self.card.max_model_len // 2))
-            await self.generate(Request("trial", prompt, Sampling(0), 3), lambda _: None)
+            trial = Request("trial", prompt, Sampling(0), 3, logit_bias={tokens[0]: 100})
+            await self.generate(trial, lambda _: None)
         self._arrivals.clear()
 
     async def generate(

@@ -19,8 +19,8 @@ from typing import IO, Protocol
 
 from baton.runtime.errors import EngineError, SettingsError, SetupError, Unavailable
 from baton.runtime.gguf import GgufModel
-from baton.worker.adapters.dialect import Expected
 from baton.runtime.settings import KvEventsConfig, Settings
+from baton.worker.adapters.dialect import Expected
 from baton.worker.adapters.server import Loading, Server
 from baton.worker.standing import GIVE_UP_S
 
@@ -101,7 +101,7 @@ class _Supervised:
             if process.poll() is not None:
                 await asyncio.to_thread(relay.join, 1)
                 said = "; ".join(self._last_lines)
-                raise SetupError(f"{self._command[0]} ended before it served: {said}")
+                raise SetupError(f"{Path(self._command[0]).name} ended before it served: {said}")
             await asyncio.sleep(_POLL_S)
 
     def close(self) -> None:
