@@ -37,7 +37,7 @@ chaos: setup  ## Faults under load, for some ten minutes. ARGS takes --seed and 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd $(TREE) && $(BIN)/mypy baton benchmarks compose setup.py
+	cd $(TREE) && $(BIN)/mypy baton benchmarks compose deploy setup.py
 	cd $(TREE) && $(BIN)/lint-imports --no-cache --no-logo
 
 format: setup
@@ -49,13 +49,14 @@ protos: setup
 	PATH="$(BIN):$$PATH" $(BIN)/python -P -m grpc_tools.protoc -I $(TREE) $(addprefix baton/,$(wildcard protos/*.proto)) \
 		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(PROTO_OUT))
 
-settings-page: setup
+settings-page: setup  ## What is written from runtime/settings.py: its page, and the chart's schema.
 	$(BIN)/python -P -m baton.settings_page > docs/settings.md
+	$(BIN)/python -P deploy/schema.py > deploy/baton/values.schema.json
 
 tree: | $(VENV)/.torch
 	@rm -rf $(TREE) && mkdir -p $(TREE)/baton
 	@for path in $(FOLDERS) baton/*.py baton/doctor baton/run baton/py.typed; do ln -s "../../../$$path" $(TREE)/baton/; done
-	@ln -s ../../benchmarks ../../compose ../../setup.py ../../pyproject.toml $(TREE)/
+	@ln -s ../../benchmarks ../../compose ../../deploy ../../setup.py ../../pyproject.toml $(TREE)/
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info kernels/native/*.so kernels/native/*.failed

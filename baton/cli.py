@@ -21,8 +21,9 @@ COMMANDS = {
     "status": "Show a running cluster's workers, load and recent requests.",
     "drain": "Move a worker's requests to others, and then end it.",
     "role": "Switch a worker between prefill and decode, keeping its weights and cache.",
+    "autoscale": "Fit the pools to the traffic: switch roles, and say how many workers it takes.",
     "doctor": "Check this machine, and say how to mend what is wrong.",
-    "replay": "Try router policies on recorded traffic, on a virtual clock.",
+    "replay": "Try policies and cluster sizes on recorded traffic, on a virtual clock.",
     "bench": "Put load on any OpenAI-compatible server, and measure it.",
 }
 
@@ -80,6 +81,10 @@ def _run(command: str, arguments: list[str]) -> None:
         from baton.worker_commands import run_drain, run_role
 
         return (run_drain if command == "drain" else run_role)(parser, arguments)
+    if command == "autoscale":
+        from baton.autoscale_command import run_autoscale
+
+        run_autoscale(parser, arguments)
     if command == "run":
         from baton.run.command import run_model
 

@@ -85,6 +85,8 @@ def _channel(address: str) -> "grpc.Channel":
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if os.environ.get("BATON_NODE_RANK", "0") not in ("", "0"):
+        return  # A worker's other hosts serve nothing, and end when its first does.
     match sys.argv[1:]:
         case [target] if target.startswith(("http://", "https://")):
             problem = check_http(target)

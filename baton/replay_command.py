@@ -12,6 +12,8 @@ from rich.progress import track
 from baton.arguments import PLOT_SUFFIXES, check_plot, number
 from baton.flags import parse_command
 from baton.planner import charts
+from baton.planner.autoscaler import Rules
+from baton.planner.capacity import plan_capacity
 from baton.planner.experiment import OBJECTIVES, Run, as_config, vary
 from baton.planner.profile import read_profile
 from baton.planner.replay import Scenario, replay
@@ -19,13 +21,15 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.logs import printable
 from baton.runtime.settings import RouterMode
 from baton.runtime.timing import H100_8B
-from baton.runtime.trace import read_trace
+from baton.runtime.trace import TracedRequest, read_trace
+
+Trace = list[TracedRequest]
 
 
 def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _add_arguments(parser)
     settings, args = parse_command(parser, arguments)
-    policies = vary(settings.router, _axes(args))
+    vary(settings.router, _axes(args))  # What is wrong there is refused before the trace is read.
     _check_outputs(args)
     profile = read_profile(args.profile) if args.profile else H100_8B
     trace = read_trace(args.trace, args.limit)
@@ -39,8 +43,55 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         router=settings.router,
         speedup=args.speedup,
         sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
+        rules=Rules.of(settings),
+        autoscales=args.autoscale,
     )
+    try:
+        (_size if args.find_size else _compare)(args, trace, scenario, profile.description)
+    except OSError as error:
+        if not error.filename:
+            raise
+        raise SettingsError(f"cannot write {error.filename}: {error.strerror}") from error
 
+
+def _size(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: str) -> None:
+    with Console(stderr=True).status("Replaying") as status:
+        capacity = plan_capacity(
+            trace,
+            scenario,
+            args.attainment,
+            args.max_workers,
+            lambda prefill, decode: status.update(f"Replaying on {prefill} + {decode} workers"),
+        )
+    title = printable(f"{len(trace)} requests at {args.speedup:g}x. Timing: {profile}")
+    if args.json:
+        sizes = [
+            {"workers": each.workers, "prefill": each.prefill, "decode": each.decode}
+            | asdict(each.summary)
+            for each in capacity.tried
+        ]
+        fewest = sizes[capacity.tried.index(capacity.fewest)] if capacity.fewest else {}
+        print(
+            json.dumps({"workers": None} | fewest | {"profile": profile, "sizes": sizes}, indent=2)
+        )
+    else:
+        print(title)
+        Console().print(charts.sizes_table(capacity))
+    if args.plot:
+        charts.plot_sizes(capacity, title, args.plot)
+    goal = f"{args.attainment:.0%} of requests within the targets"
+    if not (size := capacity.fewest):
+        best = max((each.summary.attainment for each in capacity.tried), default=0)
+        raise SettingsError(
+            f"no size up to {args.max_workers} workers keeps {goal}, the best only {best:.0%}; "
+            "raise --ttft-ms, --itl-ms or --max-workers"
+        )
+    if not args.json:
+        print(f"The fewest that keep {goal}: --prefill {size.prefill} --decode {size.decode}")
+
+
+def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: str) -> None:
+    policies = vary(scenario.router, _axes(args))
     errors = Console(stderr=True)
     shown = track(
         policies.items(),
@@ -53,17 +104,14 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     best = min(runs, key=lambda run: OBJECTIVES[args.objective](run.summary))
     title = printable(
         f"{len(trace)} requests at {args.speedup:g}x, on {args.prefill} prefill and {args.decode} "
-        f"decode workers. Timing: {profile.description}"
+        f"decode workers{' at first' * args.autoscale}. Timing: {profile}"
     )
-    _print(args, runs, best, title, profile.description)
-    try:
-        if args.plot:
-            charts.plot(runs, title, args.plot)
-        if args.write_config:
-            comment = f"The best by {args.objective} for {title}"
-            args.write_config.write_text(as_config(best.policy, comment), encoding="utf-8")
-    except OSError as error:
-        raise SettingsError(f"cannot write {error.filename}: {error.strerror}") from error
+    _print(args, runs, best, title, profile)
+    if args.plot:
+        charts.plot(runs, title, args.plot)
+    if args.write_config:
+        comment = f"The best by {args.objective} for {title}"
+        args.write_config.write_text(as_config(best.policy, comment), encoding="utf-8")
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,6 +127,12 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-num-seqs", metavar="N", type=count, default=256, help=default)
     add("--max-num-batched-tokens", metavar="N", type=count, help="Default: the profile's.")
     add("--profile", metavar="FILE", type=Path, help=f"Default: {H100_8B.description}.")
+    add("--autoscale", action="store_true", help="Switch roles as `baton autoscale` would.")
+    add = parser.add_argument_group("Capacity planning").add_argument
+    add("--find-size", action="store_true", help="Find the fewest workers, and their best split.")
+    share = f"Of requests, that must meet both targets. {default}"
+    add("--attainment", metavar="SHARE", type=number(float, 0.01, 1), default=0.9, help=share)
+    add("--max-workers", metavar="N", type=number(int, 1, 4096), default=64, help=default)
     add = parser.add_argument_group("Comparing").add_argument
     modes = ",".join(get_args(RouterMode))
     add("--compare", metavar="MODES", nargs="?", const=modes, help="Between commas. Bare: all.")
@@ -102,6 +156,10 @@ def _axes(args: argparse.Namespace) -> dict[str, list[str]]:
 
 def _check_outputs(args: argparse.Namespace) -> None:
     """Before the replays, which may take long."""
+    if args.find_size and (args.compare or args.sweep or args.write_config):
+        raise SettingsError(
+            "--find-size takes one policy; leave out --compare, --sweep and --write-config"
+        )
     if args.plot:
         check_plot(args.plot)
     if path := args.write_config:
@@ -121,5 +179,7 @@ def _print(args: argparse.Namespace, runs: list[Run], best: Run, title: str, pro
         return
     print(title)
     Console().print(charts.table(runs))
+    if args.autoscale:
+        print(f"Roles switched {best.summary.role_switches} times.")
     if len(runs) > 1:
         print(f"Best by {args.objective}: {best.label}")

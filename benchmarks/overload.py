@@ -15,7 +15,7 @@ from turns import table
 
 from baton.planner.goodput import Targets
 from baton.planner.load import Call, Reply, closed_loop, measure, open_loop
-from baton.planner.summary import TARGET_SLACK
+from baton.planner.needs import TARGET_SLACK
 
 # Slow workers, so that ten times their capacity leaves two cores room for the client.
 _CLUSTER = "--engine=mock", "--mock-speedup=0.2", "--prefill=1", "--decode=2"

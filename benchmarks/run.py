@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import adapters
+import autoscaling
 import constrained
 import disaggregation
 import embeddings
@@ -18,6 +19,7 @@ import overload
 import peaks
 import ranks
 import same_file
+import scale
 import soak
 import speed
 import tracing
@@ -49,6 +51,8 @@ NEEDS = {
     "failover": (),
     "overload": (),
     "soak": (),
+    "autoscaling": (),
+    "scale": (),
     "embeddings": (),  # These two are last, since they load torch and its threads.
     "quality": (),
 }
@@ -100,6 +104,10 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, failover.pauses(args.rounds)
         case "overload":
             yield name, overload.sweep()
+        case "autoscaling":
+            yield name, autoscaling.compare()
+        case "scale":
+            yield name, scale.limits()
         case "soak":
             yield name, soak.soak()
 

@@ -7,13 +7,14 @@ from baton.runtime.timing import Timing
 
 
 def measure_load(scheduler: Scheduler, timing: Timing, now_ms: float, step_end_ms: float) -> Load:
-    queue, num_streams, stream_tokens = [], 0, 0
+    queue, num_streams, stream_tokens, num_replies, reply_tokens = [], 0, 0, 0, 0
     for sequence in scheduler.sequences():
         end = len(sequence.tokens)
         if sequence.request:
             num_streams += 1
             stream_tokens += sequence.request.num_known
         if sequence.is_replying and sequence.num_due == 1:  # Otherwise it was preempted.
+            num_replies, reply_tokens = num_replies + 1, reply_tokens + end
             continue
         start = sequence.num_computed
         if sequence.state is not State.RUNNING:
@@ -34,4 +35,7 @@ def measure_load(scheduler: Scheduler, timing: Timing, now_ms: float, step_end_m
         stream_tokens=stream_tokens,
         step_left_ms=max(0.0, step_end_ms - now_ms),
         queue=tuple(queue),
+        replies=num_replies,
+        reply_tokens=reply_tokens,
+        demand=scheduler.demand,
     )

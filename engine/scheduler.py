@@ -17,6 +17,7 @@ from baton.engine.pool import BlockPool
 from baton.engine.sequence import Sequence, State
 from baton.kernels.model import Span
 from baton.runtime.blocks import count_shared, is_worth_awaiting
+from baton.runtime.events import NO_DEMAND
 
 _DUE = attrgetter("due_ms")
 _PRIORITY = attrgetter("priority")
@@ -37,6 +38,7 @@ class Scheduler:
         self.pool = pool
         self.num_steps = 0
         self.num_preemptions = 0
+        self.demand = NO_DEMAND
         self._max_num_seqs = max_num_seqs
         self._max_num_batched_tokens = max_num_batched_tokens
         self._waiting: deque[Sequence] = deque()
@@ -76,6 +78,8 @@ class Scheduler:
                 self._take_blocks(sequence, cached)
                 sequence.state = State.DONE
                 return
+        elif not sequence.request.output:
+            self.demand = self.demand.plus(sequence.num_expected_cached, len(sequence.tokens))
         insort(self._waiting, sequence, key=_DUE)
         self._admit(budget=0)  # A borrow need not wait for the current step to end.
 

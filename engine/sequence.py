@@ -32,6 +32,7 @@ class Sequence:
     guide: Guide | None = None
     priority: int = 0  # Of two that want the same room, the higher number is preempted.
     num_expected: int = 0  # The tokens that its plan expects to need no computing here.
+    num_expected_cached: int = 0  # Those that it expects to need none anywhere.
 
     state: State = State.WAITING
     has_begun: bool = False  # Whether any step has included it.
@@ -79,6 +80,7 @@ class Sequence:
         self.priority = route.priority
         self.due_ms = now_ms + route.priority * PRIORITY_MS
         self.due_ms += 0 if route.prefill else route.yield_ms
+        self.num_expected_cached = route.cached_tokens
         self.num_expected = len(self.tokens) if route.prefill else route.cached_tokens
 
     def append(self, token: int) -> None:

@@ -195,6 +195,13 @@ class WorkerLink:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._has_status.wait(), rpc.SILENCE_S)
 
+    async def claim(self, holder: str, seconds: float) -> str:
+        """Returns who has the worker's lease now."""
+        claim, stub = pb.Lease(holder=holder, seconds=seconds), WorkerStub(self._channel)
+        with rpc.failing_as(Unavailable):
+            lease = await stub.Claim(claim, metadata=rpc.to(self._worker), timeout=rpc.SILENCE_S)
+        return lease.holder
+
     def _command(self) -> pb.Commands:
         self._has_commands.set()
         return self._commands

@@ -44,6 +44,7 @@ class Member:
     problem: str | None = None
     load: Load = field(default_factory=Load)
     timing: Timing | None = None
+    reported_ms: float | None = None
     link: WorkerLink | None = None
 
 
@@ -144,7 +145,7 @@ class Membership:
 
     async def _relay(self, member: Member, report: Report, reports: AsyncIterator[Report]) -> None:
         while True:
-            member.load = report.load
+            member.load, member.reported_ms = report.load, now_ms()
             member.timing = None if member.card.role == "embed" else report.timing
             report = await anext(reports)
             self._router.apply(member.card.id, report, now_ms())

@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from baton.planner.capacity import Capacity
 from baton.planner.experiment import Run
 from baton.planner.summary import Summary
 
@@ -47,4 +48,40 @@ def plot(runs: Sequence[Run], title: str, path: Path) -> None:
         panel.set(title=name, xticks=[], xmargin=0.3)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     panels[0].invert_yaxis()
+    figure.savefig(path)
+
+
+def sizes_table(capacity: Capacity) -> Table:
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    titles = "Workers", "Prefill", "Decode", "Within targets", "Goodput, 1/s", "TTFT p99, ms"
+    for title in titles:
+        result.add_column(title, justify="right")
+    for size in capacity.tried:
+        summary, counts = size.summary, map(str, (size.workers, size.prefill, size.decode))
+        figures = (
+            f"{summary.attainment:.1%}",
+            f"{summary.goodput:.2f}",
+            f"{summary.ttft_ms.p99:.0f}",
+        )
+        result.add_row(*counts, *figures, style="bold" if size is capacity.fewest else None)
+    return result
+
+
+def plot_sizes(capacity: Capacity, title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 5), layout="constrained")
+    figure.suptitle(title, parse_math=False, wrap=True)
+    panel, totals = figure.subplots(), [size.workers for size in capacity.tried]
+    panel.plot(totals, [size.summary.goodput for size in capacity.tried], marker="o")
+    for size in capacity.tried:
+        label = f"{size.prefill} + {size.decode}\n{size.summary.attainment:.0%}"
+        place = size.workers, size.summary.goodput
+        panel.annotate(label, place, (0, 8), textcoords="offset points", ha="center")
+    if fewest := capacity.fewest:
+        panel.axvline(fewest.workers, color="grey", linestyle=":")
+    panel.set(xlabel="Workers (prefill + decode, and the share within targets)", xticks=totals)
+    panel.set(ylabel="Goodput, requests a second", ymargin=0.2)
+    panel.set_ylim(bottom=0)
+    panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from baton.planner.client import Client, Reply, Target
-from baton.planner.summary import TARGET_SLACK
+from baton.planner.needs import TARGET_SLACK
 from baton.planner.workloads import Script, Writer
 from baton.runtime.errors import Unavailable
 

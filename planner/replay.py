@@ -1,15 +1,18 @@
 """A trace through the real router, schedulers and pools, on a virtual clock."""
 
 from collections.abc import Sequence as Many
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from random import Random
 
 from baton.engine.handoff import Landing
 from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
+from baton.planner.autoscaler import LOOKS_PER_WINDOW, Autoscaler, Rules
 from baton.planner.clock import Clock, Process
 from baton.planner.summary import Outcome, Summary, summarize
+from baton.planner.traffic import Seen
 from baton.planner.virtual_worker import VirtualWorker
 from baton.router.plan import Plan, Prompt
 from baton.router.router import Router
@@ -35,6 +38,8 @@ class Scenario:
     router: RouterSettings
     speedup: float = 1.0
     sends_kv_events: bool = True
+    rules: Rules = field(default_factory=Rules)  # Its goals are goodput's too.
+    autoscales: bool = False  # Roles switch, and the total stays.
     jumps: bool = True  # Changes nothing but how long the replay takes.
 
 
@@ -45,10 +50,10 @@ def replay(trace: Many[TracedRequest], scenario: Scenario) -> Summary:
             f"the trace has a request of {longest} tokens, but a worker holds {capacity}; "
             "raise --kv-cache-tokens"
         )
-    return _Replay(scenario).run(trace)
+    return Replay(scenario).run(trace)
 
 
-class _Replay:
+class Replay:
     """Reports reach the router at once, and nothing fails."""
 
     def __init__(self, scenario: Scenario) -> None:
@@ -57,6 +62,8 @@ class _Replay:
         self._workers: dict[str, VirtualWorker] = {}
         self._block_numbers: dict[int | str, int] = {}
         self._outcomes: list[Outcome] = []
+        self._is_arriving, self._next_arrival_ms, self._num_switches = True, 0.0, 0
+        self._prefill_pool = [(0.0, scenario.num_prefill)]  # Each size, with when it began.
         for _ in range(scenario.num_prefill):
             self._add_worker("prefill")
         for _ in range(scenario.num_decode):
@@ -64,10 +71,41 @@ class _Replay:
 
     def run(self, trace: Many[TracedRequest]) -> Summary:
         self._clock.start(self._arrive(trace))
+        if (scenario := self._scenario).autoscales:
+            self._clock.start(self._autoscale())
         self._clock.run()
         assert len(self._outcomes) == len(trace)
-        busy_ms = [w.busy_ms for w in self._workers.values() if w.card.role == "prefill"]
-        return summarize(self._outcomes, busy_ms, self._scenario.timing)
+        summary = summarize(
+            self._outcomes, self._prefill_busy(), scenario.timing, scenario.rules.goals
+        )
+        return replace(summary, role_switches=self._num_switches)
+
+    def _prefill_busy(self) -> float:
+        end_ms = max(outcome.first_token_ms for outcome in self._outcomes)
+        spans = pairwise([*self._prefill_pool, (end_ms, 0)])
+        offered_ms = sum(size * (until_ms - since_ms) for (since_ms, size), (until_ms, _) in spans)
+        return (
+            sum(w.prefill_busy_ms for w in self._workers.values()) / offered_ms if offered_ms else 0
+        )
+
+    def _autoscale(self) -> Process:
+        scenario, clock, workers = self._scenario, self._clock, self._workers
+        autoscaler, room = (
+            Autoscaler(scenario.rules),
+            (scenario.max_num_seqs, scenario.kv_cache_tokens),
+        )
+        disaggregates = scenario.router.disaggregation != "never"
+        while self._is_arriving:
+            seen = [Seen(name, w.role, w.load(), w.timing, *room) for name, w in workers.items()]
+            for name, role in autoscaler.decide(seen, clock.now_ms, disaggregates).switches.items():
+                workers[name].change_role(role)
+                self._num_switches += 1
+                size = sum(worker.role == "prefill" for worker in workers.values())
+                self._prefill_pool.append((clock.now_ms, size))
+            # A long silence in the trace is one look, or it could take years to replay.
+            is_idle = not any(each.load.running or each.load.waiting for each in seen)
+            next_ms = clock.now_ms + scenario.rules.window_ms / LOOKS_PER_WINDOW
+            yield clock.until(max(next_ms, self._next_arrival_ms if is_idle else 0))
 
     def _add_worker(self, role: Role) -> None:
         scenario = self._scenario
@@ -85,10 +123,10 @@ class _Replay:
 
     def _arrive(self, trace: Many[TracedRequest]) -> Process:
         for number, traced in enumerate(trace):
-            yield self._clock.until(
-                (traced.timestamp - trace[0].timestamp) / self._scenario.speedup
-            )
+            self._next_arrival_ms = (traced.timestamp - trace[0].timestamp) / self._scenario.speedup
+            yield self._clock.until(self._next_arrival_ms)
             self._clock.start(self._serve(number, traced))
+        self._is_arriving = False
 
     def _serve(self, number: int, traced: TracedRequest) -> Process:
         arrived_ms, length = self._clock.now_ms, traced.input_length
@@ -103,11 +141,28 @@ class _Replay:
         yield from self._admit(decode, sequence, request.id, route)
         yield from decode.until(sequence, lambda: len(sequence.tokens) > length)
         first_token_ms = self._clock.now_ms
-        yield from decode.until(sequence, lambda: sequence.finish_reason)
+        yield from self._finish(decode, sequence)
         times_ms = arrived_ms, first_token_ms, self._clock.now_ms
         self._outcomes.append(
             Outcome(length, sequence.num_cached or 0, request.max_tokens, plan.chosen, *times_ms)
         )
+
+    def _finish(self, worker: VirtualWorker, sequence: Sequence) -> Process:
+        """If its worker leaves the decode pool, the reply moves with its KV."""
+        yield from worker.until(
+            sequence, lambda: sequence.finish_reason or sequence.state is State.PAUSED
+        )
+        if (request := sequence.request) and not sequence.finish_reason:
+            output = sequence.tokens[len(request.prompt) :]
+            rest = replace(request, id=f"{request.id}.", output=output, priority=-1)
+            target = self._workers[self._plan(rest, sequence.names).chosen.decode]
+            route = Route(prefix_holder=worker.card.peer, priority=rest.priority)
+            moved = Sequence(sequence.tokens[:], TRACE_BLOCK_SIZE, _ROOT, sequence.names[:], rest)
+            if target is worker:
+                worker.remove(sequence)
+            yield from self._admit(target, moved, rest.id, route)
+            worker.remove(sequence)
+            yield from self._finish(target, moved)
 
     def _names(self, traced: TracedRequest) -> list[BlockName]:
         ids, numbers = (
@@ -121,8 +176,12 @@ class _Replay:
             self._router.apply(name, worker.report(), self._clock.now_ms)
         # A reply's length is not known in advance, so the router is not told the trace's.
         limit = self._scenario.kv_cache_tokens
-        workers = {name: worker.card.role for name, worker in self._workers.items()}
-        prompt = Prompt(request.id, len(request.prompt), limit, {_FINGERPRINT: names}, workers)
+        workers: dict[str, Role] = {
+            name: worker.role
+            for name, worker in self._workers.items()
+            if worker.role == "decode" or not request.output
+        }
+        prompt = Prompt(request.id, request.num_known, limit, {_FINGERPRINT: names}, workers)
         return self._router.plan(prompt, self._clock.now_ms)
 
     def _admit(self, worker: VirtualWorker, sequence: Sequence, id_: str, route: Route) -> Process:

@@ -12,7 +12,7 @@ from rich.table import Table
 
 from baton.planner.load import Measurement
 from baton.planner.report import Report
-from baton.planner.summary import TARGET_SLACK
+from baton.planner.needs import TARGET_SLACK
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

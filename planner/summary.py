@@ -5,10 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from baton.planner.needs import Goals
 from baton.router.plan import Candidate
 from baton.runtime.timing import Timing
-
-TARGET_SLACK = 5  # A request is good if neither latency is over this many times its idle figure.
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,31 +44,36 @@ class Summary:
     requests: int
     hit_rate: float
     goodput: float
+    attainment: float  # The share of requests that met both targets.
     prefill_busy: float
     disaggregated: float  # The share of requests.
     ttft_ms: Spread
     itl_ms: Spread
+    role_switches: int = 0
 
 
-def summarize(outcomes: Sequence[Outcome], prefill_busy_ms: list[float], timing: Timing) -> Summary:
-    num_good = sum(_is_good(outcome, timing) for outcome in outcomes)
-    prompts_done_ms = max(outcome.first_token_ms for outcome in outcomes)
+def summarize(
+    outcomes: Sequence[Outcome], prefill_busy: float, timing: Timing, goals: Goals
+) -> Summary:
+    num_good = sum(_is_good(outcome, timing, goals) for outcome in outcomes)
     return Summary(
         requests=len(outcomes),
         hit_rate=sum(o.cached_tokens for o in outcomes) / sum(o.prompt_tokens for o in outcomes),
         goodput=1000 * num_good / max(outcome.finished_ms for outcome in outcomes),
-        prefill_busy=sum(prefill_busy_ms) / max(1, len(prefill_busy_ms)) / prompts_done_ms,
+        attainment=num_good / len(outcomes),
+        prefill_busy=prefill_busy,
         disaggregated=sum(outcome.plan.prefill is not None for outcome in outcomes) / len(outcomes),
         ttft_ms=spread([outcome.ttft_ms for outcome in outcomes]),
         itl_ms=spread([outcome.itl_ms for outcome in outcomes if outcome.output_tokens > 1]),
     )
 
 
-def _is_good(outcome: Outcome, timing: Timing) -> bool:
+def _is_good(outcome: Outcome, timing: Timing, goals: Goals) -> bool:
     context = outcome.prompt_tokens + outcome.output_tokens // 2
     idle_ttft_ms = timing.prefill_ms(0, outcome.prompt_tokens)
     idle_itl_ms = timing.step_ms(1, context, context)
-    return max(outcome.ttft_ms / idle_ttft_ms, outcome.itl_ms / idle_itl_ms) <= TARGET_SLACK
+    is_prompt = outcome.ttft_ms <= goals.for_first_token(idle_ttft_ms)
+    return is_prompt and outcome.itl_ms <= goals.for_gap(idle_itl_ms)
 
 
 def spread(values: Sequence[float]) -> Spread:

@@ -10,8 +10,8 @@ from baton.engine.load import measure_load
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.planner.clock import Clock, Process
-from baton.runtime.cards import WorkerCard
-from baton.runtime.events import Report
+from baton.runtime.cards import KvRole, WorkerCard
+from baton.runtime.events import Load, Report
 from baton.runtime.timing import Timing
 
 
@@ -22,7 +22,8 @@ class VirtualWorker:
         self, card: WorkerCard, scheduler: Scheduler, timing: Timing, clock: Clock, jumps: bool
     ) -> None:
         self.card, self.scheduler, self.timing = card, scheduler, timing
-        self.busy_ms = 0.0
+        self.role: KvRole = "prefill" if card.role == "prefill" else "decode"
+        self.prefill_busy_ms = 0.0
         self.sends_until_ms = self.receives_until_ms = 0.0  # Its link does one read at a time.
         self._clock, self._jumps = clock, jumps
         self._arrived: list[str] = []
@@ -31,12 +32,19 @@ class VirtualWorker:
         self._step_ends_ms: list[float] = []  # Of the run of steps in progress.
         self._finish: Callable[[int], None] = lambda _: None
 
-    def report(self) -> Report:
+    def load(self) -> Load:
         now_ms, ends_ms = self._clock.now_ms, self._step_ends_ms
         step_end_ms = ends_ms[bisect_left(ends_ms, now_ms)] if ends_ms else now_ms
-        load = measure_load(self.scheduler, self.timing, now_ms, step_end_ms)
+        return measure_load(self.scheduler, self.timing, now_ms, step_end_ms)
+
+    def report(self) -> Report:
         arrived, self._arrived = self._arrived, []
-        return Report(0, False, *self.scheduler.pool.take_changes(), load, self.timing, arrived)
+        changes = self.scheduler.pool.take_changes()
+        return Report(0, False, *changes, self.load(), self.timing, arrived)
+
+    def change_role(self, role: KvRole) -> None:
+        self.role = role
+        self.wake()
 
     def add(self, sequence: Sequence) -> None:
         self._arrived.append(sequence.id)
@@ -63,6 +71,10 @@ class VirtualWorker:
                 self._end_at(ends_ms[: current + 1])
 
     def _begin(self) -> None:
+        if self.role == "prefill":  # Its replies must move. It does so only between steps.
+            for sequence in [each for each in self.scheduler.sequences() if each.is_replying]:
+                self.scheduler.pause(sequence)
+                self._resume(sequence)
         step = self.scheduler.schedule()
         self._announce()
         self._is_idle = step is None
@@ -97,7 +109,7 @@ class VirtualWorker:
         self._clock.at(ends_ms[-1], end)
 
     def _complete(self, began_ms: float, num_steps: int) -> None:
-        self.busy_ms += self._clock.now_ms - began_ms
+        self.prefill_busy_ms += (self._clock.now_ms - began_ms) * (self.role == "prefill")
         tokens = []
         for sequence in self.scheduler.stepping():
             if sequence.request and sequence.num_due == self.scheduler.num_in_step(sequence):
@@ -110,5 +122,8 @@ class VirtualWorker:
 
     def _announce(self) -> None:
         for sequence in self.scheduler.take_changed():
-            for resume in self._waiters.pop(sequence, ()):
-                self._clock.at(self._clock.now_ms, resume)
+            self._resume(sequence)
+
+    def _resume(self, sequence: Sequence) -> None:
+        for resume in self._waiters.pop(sequence, ()):
+            self._clock.at(self._clock.now_ms, resume)

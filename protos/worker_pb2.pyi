@@ -164,6 +164,28 @@ class Wish(_message.Message):
 Global___Wish: _TypeAlias = Wish  # noqa: Y015
 
 @_typing.final
+class Lease(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOLDER_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    holder: _builtins.str
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        holder: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
 class Status(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -330,6 +352,9 @@ class Load(_message.Message):
     STREAM_TOKENS_FIELD_NUMBER: _builtins.int
     STEP_LEFT_MS_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
+    REPLIES_FIELD_NUMBER: _builtins.int
+    REPLY_TOKENS_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     free_blocks: _builtins.int
@@ -341,8 +366,12 @@ class Load(_message.Message):
     streams: _builtins.int
     stream_tokens: _builtins.int
     step_left_ms: _builtins.float
+    replies: _builtins.int
+    reply_tokens: _builtins.int
     @_builtins.property
     def queue(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]: ...
+    @_builtins.property
+    def demand(self) -> Global___Demand: ...
     def __init__(
         self,
         *,
@@ -358,14 +387,42 @@ class Load(_message.Message):
         stream_tokens: _builtins.int = ...,
         step_left_ms: _builtins.float = ...,
         queue: _abc.Iterable[Global___Job] | None = ...,
+        replies: _builtins.int = ...,
+        reply_tokens: _builtins.int = ...,
+        demand: Global___Demand | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks", "free_blocks", b"free_blocks", "preemptions", b"preemptions", "quarantined_blocks", b"quarantined_blocks", "queue", b"queue", "running", b"running", "step_left_ms", b"step_left_ms", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "used_blocks", b"used_blocks", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_blocks", b"cached_blocks", "demand", b"demand", "free_blocks", b"free_blocks", "preemptions", b"preemptions", "quarantined_blocks", b"quarantined_blocks", "queue", b"queue", "replies", b"replies", "reply_tokens", b"reply_tokens", "running", b"running", "step_left_ms", b"step_left_ms", "steps", b"steps", "stream_tokens", b"stream_tokens", "streams", b"streams", "used_blocks", b"used_blocks", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class Demand(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    ATTENDED_FIELD_NUMBER: _builtins.int
+    prompts: _builtins.int
+    tokens: _builtins.int
+    attended: _builtins.int
+    def __init__(
+        self,
+        *,
+        prompts: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        attended: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attended", b"attended", "prompts", b"prompts", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Demand: _TypeAlias = Demand  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):

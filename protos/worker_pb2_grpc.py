@@ -49,6 +49,11 @@ class WorkerStub:
                 request_serializer=baton_dot_protos_dot_worker__pb2.Wish.SerializeToString,
                 response_deserializer=baton_dot_protos_dot_worker__pb2.Status.FromString,
                 _registered_method=True)
+        self.Claim = channel.unary_unary(
+                '/baton.v1.Worker/Claim',
+                request_serializer=baton_dot_protos_dot_worker__pb2.Lease.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_worker__pb2.Lease.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -75,6 +80,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Claim(self, request, context):
+        """Take or renew the lease that each worker has for one autoscaler. The answer names who has it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +104,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Change,
                     request_deserializer=baton_dot_protos_dot_worker__pb2.Wish.FromString,
                     response_serializer=baton_dot_protos_dot_worker__pb2.Status.SerializeToString,
+            ),
+            'Claim': grpc.unary_unary_rpc_method_handler(
+                    servicer.Claim,
+                    request_deserializer=baton_dot_protos_dot_worker__pb2.Lease.FromString,
+                    response_serializer=baton_dot_protos_dot_worker__pb2.Lease.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -175,6 +192,33 @@ class Worker:
             '/baton.v1.Worker/Change',
             baton_dot_protos_dot_worker__pb2.Wish.SerializeToString,
             baton_dot_protos_dot_worker__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Claim(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Worker/Claim',
+            baton_dot_protos_dot_worker__pb2.Lease.SerializeToString,
+            baton_dot_protos_dot_worker__pb2.Lease.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class WorkerStub:
     """A snapshot of the cache, then its changes. Each report carries the load."""
     Change: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Wish, _worker_pb2.Status]
     """An operator's wish. It returns at once, and every frontend hears of it on its stream."""
+    Claim: _grpc.UnaryUnaryMultiCallable[_worker_pb2.Lease, _worker_pb2.Lease]
+    """Take or renew the lease that each worker has for one autoscaler. The answer names who has it."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -51,6 +53,8 @@ class WorkerAsyncStub(WorkerStub):
     """A snapshot of the cache, then its changes. Each report carries the load."""
     Change: _aio.UnaryUnaryMultiCallable[_worker_pb2.Wish, _worker_pb2.Status]  # type: ignore[assignment]
     """An operator's wish. It returns at once, and every frontend hears of it on its stream."""
+    Claim: _aio.UnaryUnaryMultiCallable[_worker_pb2.Lease, _worker_pb2.Lease]  # type: ignore[assignment]
+    """Take or renew the lease that each worker has for one autoscaler. The answer names who has it."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -76,6 +80,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Status, _abc.Awaitable[_worker_pb2.Status]]:
         """An operator's wish. It returns at once, and every frontend hears of it on its stream."""
+
+    @_abc_1.abstractmethod
+    def Claim(
+        self,
+        request: _worker_pb2.Lease,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Lease, _abc.Awaitable[_worker_pb2.Lease]]:
+        """Take or renew the lease that each worker has for one autoscaler. The answer names who has it."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

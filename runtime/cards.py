@@ -139,7 +139,9 @@ class WorkerCard:
             return [f"handoff differs ({self.handoff} and {other.handoff})"]
         if self.handoff == "none":
             return ["their engines hand over no KV"]
-        obstacles = pairing_differences(self.model.pairing, other.model.pairing)
+        obstacles = []
+        if self.model != other.model:  # A router asks this of every two workers.
+            obstacles = pairing_differences(self.model.pairing, other.model.pairing)
         if not set(self.transports) & set(other.transports):
             obstacles.append(f"transport differs ({self.transports[0]} and {other.transports[0]})")
         return obstacles

@@ -20,6 +20,23 @@ class Job:
 
 
 @dataclass(frozen=True, slots=True)
+class Demand:
+    """The prompts of all requests that a worker has been given, whoever computed them."""
+
+    prompts: int = 0
+    tokens: int = 0  # Those that no cache was expected to have.
+    attended: int = 0  # Pairs of such a token and a position that it attends to.
+
+    def plus(self, num_cached: int, num_tokens: int) -> "Demand":
+        count = max(1, num_tokens - num_cached)
+        attended = count * (2 * num_tokens - count + 1) // 2
+        return Demand(self.prompts + 1, self.tokens + count, self.attended + attended)
+
+
+NO_DEMAND = Demand()
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     running: int = 0
     waiting: int = 0
@@ -33,6 +50,9 @@ class Load:
     stream_tokens: int = 0  # Their prompts' tokens.
     step_left_ms: float = 0.0
     queue: tuple[Job, ...] = ()
+    replies: int = 0  # The streams that are past their first token.
+    reply_tokens: int = 0  # Their lengths now, with their prompts.
+    demand: Demand = NO_DEMAND
 
 
 @dataclass(frozen=True, slots=True)

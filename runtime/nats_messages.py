@@ -85,6 +85,7 @@ def _is_possible(report: Report) -> bool:
     counts = (
         *(load.free_blocks, load.cached_blocks, load.used_blocks, load.quarantined_blocks),
         *(load.steps, load.preemptions, load.stream_tokens, timing.step_tokens - 1),
+        *(load.replies, load.reply_tokens, load.demand.prompts, load.demand.tokens),
         *(job.num_tokens for job in load.queue),
     )
     times_ms = (

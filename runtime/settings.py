@@ -23,8 +23,8 @@ class Section:
 _KV_WORKERS = ("prefill-worker", "decode-worker")
 _WORKERS = (*_KV_WORKERS, "embed-worker")
 _SERVICES = ("serve", "frontend", "router", *_WORKERS)
-_OPERATING = ("status", "drain", "role")
-FILE = Section("Config file", (*_SERVICES, "replay", "doctor"))
+_OPERATING = ("status", "drain", "role", "autoscale")
+FILE = Section("Config file", (*_SERVICES, "autoscale", "replay", "doctor"))
 MODEL = Section("Model", ("serve", "run", "frontend", *_WORKERS, "doctor"))
 CLUSTER = Section("Local cluster", ("serve", "doctor"))
 HTTP = Section("Frontend", ("serve", "frontend", "doctor"))
@@ -39,13 +39,15 @@ NODES = Section("Several hosts", _KV_WORKERS)
 TIERS = Section("KV tiers", ("serve", "run", *_KV_WORKERS, "doctor"))
 RPC = Section("gRPC", ("router", *_WORKERS))
 WORKER = Section("Worker address", _WORKERS)
-PROCESS = Section("Process", (*_SERVICES, "doctor"))
+PROCESS = Section("Process", (*_SERVICES, "autoscale", "doctor"))
 DISCOVERY = Section("Discovery and event bus", (*_SERVICES, "doctor"))
 TRUST = Section("Trust between services", (*_SERVICES, "doctor"))
 DRAIN = Section("Draining", ("serve", "frontend", *_WORKERS, "doctor"))
 ACCESS = Section("Access to the API", HTTP.commands)
 ADMIN = Section("Admin key", ("serve", "frontend", *_OPERATING, "doctor"))
 API_KEY = Section("API key", (*ADMIN.commands, "run"))
+SIZING = Section("Targets and pool sizes", ("autoscale", "replay"))
+AUTOSCALER = Section("Autoscaler", ("autoscale",))
 CLIENT = Section("Client", _OPERATING)
 
 
@@ -138,6 +140,7 @@ Text = Annotated[str, Field(min_length=1)]
 UserPath = Annotated[Path, AfterValidator(_expanded)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
+Positive = Annotated[float, Field(gt=0, le=1e9)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
 RouterMode = Literal["latency", "kv", "least-loaded", "round-robin", "random"]
@@ -312,6 +315,26 @@ class Settings(_Table):
         ),
     ] = None
     url: Annotated[Text, Doc(CLIENT, "The frontend to ask.")] = "http://127.0.0.1:8000"
+
+    ttft_ms: Annotated[
+        Positive | None, Doc(SIZING, "The target for first tokens. Unset: five times an idle one.")
+    ] = None
+    itl_ms: Annotated[Positive | None, Doc(SIZING, "Likewise, for a reply's mean gap.")] = None
+    min_prefill: Annotated[int, Field(ge=0, le=4096), Doc(SIZING, "Prefill workers to keep.")] = 1
+    min_decode: Annotated[int, Field(ge=1, le=4096), Doc(SIZING, "Decode workers to keep.")] = 1
+    autoscale_window: Annotated[
+        float,
+        Field(ge=0.5, le=3600),
+        Doc(SIZING, "Seconds of traffic that a decision weighs, and between switches of roles."),
+    ] = 10.0
+    autoscale_model: Annotated[
+        Text | None, Doc(AUTOSCALER, "The one model to size, by its listed name. Unset: each.")
+    ] = None
+    pool_label: Annotated[
+        Text | None, Doc(AUTOSCALER, "A `pool` label for its metrics, for a scaler to select by.")
+    ] = None
+    dry_run: Annotated[bool, Doc(AUTOSCALER, "Only log what it would do.")] = False
+    metrics_port: Annotated[Port, Doc(AUTOSCALER, "For its /metrics; 0 takes a free one.")] = 8001
 
     router: RouterSettings = Field(default_factory=RouterSettings)
     kv_events_config: Annotated[

@@ -11,7 +11,7 @@ from baton.protos import worker_pb2 as pb
 from baton.runtime import tracing
 from baton.runtime.blocks import split_names
 from baton.runtime.cards import Peer, Status
-from baton.runtime.events import Job, Load, Report, TierReport
+from baton.runtime.events import Demand, Job, Load, Report, TierReport
 from baton.runtime.requests import (
     FinishReason,
     Output,
@@ -187,7 +187,9 @@ def report_from_wire(report: pb.Report) -> Report:
         stored=split_names(report.stored),
         removed=split_names(report.removed),
         load=replace(
-            record(Load, report.load), queue=tuple(record(Job, job) for job in report.load.queue)
+            record(Load, report.load),
+            queue=tuple(record(Job, job) for job in report.load.queue),
+            demand=record(Demand, report.load.demand),
         ),
         timing=record(Timing, report.timing),
         arrived=list(report.arrived),

@@ -1,7 +1,7 @@
 """The `Worker` gRPC service."""
 
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast, get_args
 
 import grpc
@@ -11,6 +11,8 @@ from baton.runtime import rpc, wire
 from baton.runtime.cards import KvRole, WorkerId
 from baton.runtime.drain import Drain
 from baton.runtime.text_files import TextFiles
+from baton.runtime.timing import now_ms
+from baton.worker.lease import Lease
 from baton.worker.reporting import Reporter
 from baton.worker.standing import Standing
 
@@ -23,6 +25,7 @@ class WorkerService:
     standing: Standing
     drain: Drain
     has_fixed_role: bool = False
+    lease: Lease = field(default_factory=Lease)
 
     async def Describe(self, request: pb.DescribeRequest, context: rpc.Context) -> pb.TextFiles:
         await rpc.require_addressee(context, self.worker_id)
@@ -46,3 +49,7 @@ class WorkerService:
         else:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "there is no such role")
         return wire.status_to_wire(self.standing.status)
+
+    async def Claim(self, claim: pb.Lease, context: rpc.Context) -> pb.Lease:
+        await rpc.require_addressee(context, self.worker_id)
+        return pb.Lease(holder=self.lease.claim(claim.holder, claim.seconds, now_ms()))

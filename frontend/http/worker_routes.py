@@ -4,20 +4,26 @@ import asyncio
 from dataclasses import asdict
 
 from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from baton.frontend.health import Health
 from baton.frontend.http.intake import JsonRoute
 from baton.frontend.http.router_routes import Json
+from baton.frontend.link import WorkerLink
 from baton.frontend.membership import Member
 from baton.protos import worker_pb2 as pb
 from baton.runtime.cards import KvRole
 from baton.runtime.errors import Conflict
-from baton.runtime.timing import Profile
+from baton.runtime.timing import Profile, now_ms
 
 
 class RoleChange(BaseModel):
     role: KvRole
+
+
+class Claim(BaseModel):
+    holder: str = Field(pattern=r"^[\w.-]{1,100}$")
+    seconds: float = Field(ge=0, le=60)
 
 
 def worker_routes(health: Health) -> APIRouter:
@@ -65,6 +71,11 @@ def worker_routes(health: Health) -> APIRouter:
                 raise Conflict(f"{id} is its model's last decode worker; make another one first")
             return await _change(member, pb.Wish(role=change.role))
 
+    @routes.put("/workers/{id}/lease")
+    async def claim_lease(id: str, claim: Claim) -> Json:  # noqa: A002
+        """For autoscalers. It is taken if it is free, and the answer names who has it."""
+        return {"holder": await _link(find(id)).claim(claim.holder, claim.seconds)}
+
     return routes
 
 
@@ -73,10 +84,14 @@ def _is_last_decoder(health: Health, member: Member) -> bool:
     return member.card.role == "decode" and any(model.count_decoders() == 1 for model in models)
 
 
-async def _change(member: Member, wish: pb.Wish) -> Json:
+def _link(member: Member) -> WorkerLink:
     if member.link is None:
         raise Conflict(f"worker {member.card.id} is {member.state}, so it cannot be told anything")
-    await member.link.change(wish)
+    return member.link
+
+
+async def _change(member: Member, wish: pb.Wish) -> Json:
+    await _link(member).change(wish)
     return _describe(member)
 
 
@@ -98,10 +113,17 @@ def _describe(member: Member) -> Json:
         "handoff": card.handoff,
         "capabilities": card.capabilities,
         "max_model_len": card.model.max_model_len,
+        "max_num_seqs": card.max_num_seqs,
+        "kv_cache_tokens": card.num_blocks * card.model.fingerprint.block_size,
         "pairing": card.model.pairing,
         "timing": member.timing and asdict(member.timing),
         "running": load.running,
         "waiting": load.waiting,
+        "streams": load.streams,
+        "replies": load.replies,
+        "reply_tokens": load.reply_tokens,
+        "demand": asdict(load.demand),
+        "report_age_ms": member.reported_ms and round(now_ms() - member.reported_ms),
         "steps": load.steps,
         "preemptions": load.preemptions,
         "blocks": {

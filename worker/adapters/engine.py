@@ -79,6 +79,8 @@ class AdoptedEngine:
         )
         if lacking := set(request.needs()).difference(self.facts.capabilities):
             raise RequestError(f"this engine does not take {min(lacking)}")
+        if not request.output:
+            self._ledger.demand = self._ledger.demand.plus(route.cached_tokens, len(request.prompt))
         resumption = Resumption(request)
         async with self._in_hand(resumption.request, route, is_stream=True) as entry:
             report = PromptReport()

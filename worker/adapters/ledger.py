@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from baton.engine.timing_fit import TimingFit
-from baton.runtime.events import Job, Load
+from baton.runtime.events import NO_DEMAND, Job, Load
 from baton.runtime.timing import Work
 from baton.worker.adapters.dialect import Facts, Gauges
 
@@ -31,7 +31,7 @@ class Ledger:
     def __init__(self, facts: Facts) -> None:
         self.fit = TimingFit([], _STEP_TOKENS, _TOKEN_BYTES)
         self.entries: list[Entry] = []
-        self.num_entered = 0
+        self.num_entered, self.demand = 0, NO_DEMAND
         self._facts, self._gauges, self._num_foreign = facts, Gauges(), 0
         self._prompt_ended_ms = 0.0
 
@@ -80,6 +80,7 @@ class Ledger:
                     Job(entry.id, entry.since_ms - now_ms, work_ms, entry.num_tokens - start)
                 )
         streams = [entry.num_tokens for entry in self.entries if entry.is_stream]
+        replies = [entry.num_tokens for entry in self.entries if entry.is_replying]
         num_requests = len(self.entries) + self._num_foreign
         waiting = min(num_requests, max(gauges.waiting, num_requests - facts.max_num_seqs))
         used = sum(-(-entry.num_tokens // facts.block_size) for entry in self.entries)
@@ -98,6 +99,9 @@ class Ledger:
             streams=len(streams) + self._num_foreign,
             stream_tokens=sum(streams),
             queue=tuple(queue),
+            replies=len(replies),
+            reply_tokens=sum(replies),
+            demand=self.demand,
         )
 
     def _time_prompt(self, entry: Entry, took_ms: float) -> None:

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: baton
+description: Serves large language models with prefill and decode in separate worker pools
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.28.0-0"  # A worker on several hosts reads its pod's index from a label.

@@ -1,0 +1,178 @@
+{{- define "baton.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-baton" .Release.Name) (contains "baton" .Release.Name) -}}
+{{- if gt (len $name) 22 }}{{ fail (printf "the release's name makes %s, which is over 22 characters" $name) }}{{ end -}}
+{{- $name -}}
+{{- end }}
+
+{{/* These take a list: the root, and a part's name. */}}
+{{- define "baton.selector" -}}
+app.kubernetes.io/name: baton
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+{{- with last . }}
+app.kubernetes.io/component: {{ . | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "baton.metadata" -}}
+{{- $root := first . -}}
+name: {{ include "baton.name" $root }}{{ with last . }}-{{ . }}{{ end }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "baton.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- end }}
+
+{{- define "baton.disruptionBudget" -}}
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "baton.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "baton.selector" . | nindent 6 }}
+{{- end }}
+
+{{/* The root, a part's name, and its port. */}}
+{{- define "baton.service" -}}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" (initial .) | nindent 2 }}
+spec:
+  selector:
+    {{- include "baton.selector" (initial .) | nindent 4 }}
+  ports: [{name: tcp, port: {{ last . }}}]
+{{- end }}
+
+{{- define "baton.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* The root, and values that may say where the pod goes. */}}
+{{- define "baton.pod" -}}
+{{- $root := first . -}}
+automountServiceAccountToken: false
+enableServiceLinks: false  # A service's BATON_* variables could pass for settings.
+shareProcessNamespace: true  # So that no service is process 1, which signals pass by.
+terminationGracePeriodSeconds: {{ add $root.Values.drainSeconds 15 }}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ . | quote }}
+  {{- end }}
+{{- end }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" }}
+{{- if $value }}
+{{ $key }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The root, an image, and resources. */}}
+{{- define "baton.container" -}}
+image: {{ index . 1 | default (include "baton.image" (first .)) | quote }}
+imagePullPolicy: {{ (first .).Values.image.pullPolicy }}
+resources: {{ toJson (last .) }}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+{{- end }}
+
+{{/* A value as Kubernetes must be given it, or it would fill in $(NAME). */}}
+{{- define "baton.text" -}}
+{{- kindIs "string" . | ternary (toString .) (toJson .) | replace "$" "$$" -}}
+{{- end }}
+
+{{- define "baton.flags" -}}
+{{- range $key, $value := . }}
+{{- $flag := replace "_" "-" $key }}
+{{- if kindIs "bool" $value }}
+- --{{ ternary "" "no-" $value }}{{ $flag }}
+{{- else if not (kindIs "invalid" $value) }}
+{{- range kindIs "slice" $value | ternary $value (list $value) }}
+- {{ printf "--%s=%s" $flag (include "baton.text" .) | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* The root, a map of plain variables, and the keys of the secret that it reads. */}}
+{{- define "baton.env" -}}
+{{- $root := first . -}}
+{{- $plain := dict "HOME" "/tmp" "BATON_HOST" "0.0.0.0" "BATON_DRAIN_TIMEOUT" $root.Values.drainSeconds -}}
+{{- $name := include "baton.name" $root -}}
+{{- $_ := set $plain "BATON_ETCD_ENDPOINTS" (join "," $root.Values.etcd.endpoints | default (printf "%s-etcd:2379" $name)) -}}
+{{- range $key, $value := mergeOverwrite $plain (deepCopy $root.Values.env) (index . 1) }}
+- {name: {{ $key | quote }}, value: {{ include "baton.text" $value | quote }}}
+{{- end }}
+{{- range last . }}
+- name: {{ eq . "hf-token" | ternary . (printf "baton-%s" .) | replace "-" "_" | upper }}
+  valueFrom:
+    secretKeyRef:
+      name: {{ $root.Values.secrets.existingSecret | default $name | quote }}
+      key: {{ . }}
+      optional: {{ not (has . (list "cluster-secret" "admin-key")) }}
+{{- end }}
+{{- end }}
+
+{{/* As baton.env, for a service that joins the cluster. */}}
+{{- define "baton.clusterEnv" -}}
+{{- $root := first . -}}
+{{- $plain := deepCopy (index . 1) -}}
+{{- $keys := concat (list "cluster-secret" "etcd-username" "etcd-password") (last .) -}}
+{{- if eq (join "," $root.Values.nats.servers) "secret" }}
+{{- $keys = append $keys "nats-server" }}
+{{- else }}
+{{- $own := printf "nats://%s-nats:4222" (include "baton.name" $root) }}
+{{- $_ := set $plain "BATON_NATS_SERVER" (join "," $root.Values.nats.servers | default $own) }}
+{{- end }}
+{{- include "baton.env" (list $root $plain $keys) }}
+{{- end }}
+
+{{/* Kubernetes' own gRPC probe cannot speak TLS. This takes the seconds allowed for starting. */}}
+{{- define "baton.grpcProbes" -}}
+{{- $check := dict "exec" (dict "command" (list "python" "-m" "baton.probe" "127.0.0.1:7000")) "timeoutSeconds" 10 -}}
+startupProbe: {{ merge (dict "periodSeconds" 5 "failureThreshold" (div (add . 4) 5)) $check | toJson }}
+readinessProbe: {{ merge (dict "periodSeconds" 15) $check | toJson }}
+livenessProbe: {{ merge (dict "periodSeconds" 20 "failureThreshold" 4) $check | toJson }}
+{{- end }}
+
+{{- define "baton.scraped" -}}
+{{- if (first .).Values.prometheus.annotations }}
+prometheus.io/scrape: "true"
+prometheus.io/port: {{ last . | quote }}
+{{- end }}
+{{- end }}
+
+{{/* The root and a model. Gives, as JSON, its pools by role and its autoscaling, if it has any. */}}
+{{- define "baton.model" -}}
+{{- $values := (first .).Values -}}
+{{- $model := last . -}}
+{{- $pools := dict -}}
+{{- range hasKey $model "embed" | ternary (list "embed") (list "prefill" "decode") }}
+{{- $pool := mergeOverwrite (deepCopy $values.worker) (deepCopy ($model.worker | default dict)) (deepCopy (get $model . | default dict)) }}
+{{- $_ := set $pools . $pool }}
+{{- end }}
+{{- $scaling := dict -}}
+{{- if and $values.autoscale.enabled $pools.decode }}
+{{- $scaling = mergeOverwrite (deepCopy $values.autoscale) ($model.autoscale | default dict) }}
+{{- if or $scaling.dryRun (gt (int $pools.decode.nodes) 1) }}{{ $_ := set $scaling "scaler" "none" }}{{ end }}
+{{- if ne $scaling.scaler "none" }}
+{{- if $model.prefill }}{{ fail (printf "models: %s has prefill, but with autoscale.scaler all its workers are of the decode pool" $model.name) }}{{ end }}
+{{- $_ := unset $pools "prefill" }}
+{{- end }}
+{{- end }}
+{{- dict "pools" $pools "scaling" $scaling "servedName" ($model.servedName | default $model.model) | toJson }}
+{{- end }}

@@ -1,0 +1,38 @@
+{{- /* What the schema cannot say. */}}
+{{- $names := list }}
+{{- range $model := .Values.models }}
+{{- if has $model.name $names }}{{ fail (printf "models: two have the name %s" $model.name) }}{{ end }}
+{{- $names = append $names $model.name }}
+{{- if and (hasKey $model "embed") (or $model.prefill $model.decode) }}
+{{- fail (printf "models: %s has embed, and so can have no prefill or decode" $model.name) }}
+{{- end }}
+{{- $made := include "baton.model" (list $ $model) | fromJson }}
+{{- range $role, $pool := $made.pools }}
+{{- $where := printf "models: %s: %s" $model.name $role }}
+{{- $settings := $pool.settings }}
+{{- $engine := $settings.engine | default "builtin" }}
+{{- $ranks := mul ($settings.pipeline_parallel_size | default 1) ($settings.kv_cache_distributed_size | default $settings.tensor_parallel_size | default 1) }}
+{{- if mod $ranks $pool.nodes }}
+{{- fail (printf "%s.nodes is %v, which does not divide its %d ranks; set tensor_parallel_size or pipeline_parallel_size" $where $pool.nodes $ranks) }}
+{{- end }}
+{{- if and $pool.gpus (lt (int $pool.gpus) (div $ranks $pool.nodes)) }}
+{{- fail (printf "%s.gpus is %v, but each pod has %d ranks" $where $pool.gpus (div $ranks $pool.nodes)) }}
+{{- end }}
+{{- if and (eq $role "prefill") (eq $engine "llamacpp") $pool.replicas }}
+{{- fail (printf "%s.replicas must be 0, since llamacpp only decodes" $where) }}
+{{- end }}
+{{- end }}
+{{- with $made.scaling }}
+{{- if lt (int .maxWorkers) (add .minPrefill .minDecode) }}
+{{- fail (printf "autoscale.maxWorkers of %s is under minPrefill plus minDecode" $model.name) }}
+{{- end }}
+{{- if and (eq .scaler "keda") (not .prometheusUrl) }}{{ fail "autoscale.prometheusUrl is needed for keda" }}{{ end }}
+{{- end }}
+{{- end }}
+{{- with .Values.secrets }}
+{{- if and .existingSecret (or .apiKey .hfToken) }}{{ fail "secrets.existingSecret must hold api-key and hf-token itself; leave out secrets.apiKey and secrets.hfToken" }}{{ end }}
+{{- if and (has "secret" $.Values.nats.servers) (not .existingSecret) }}{{ fail "nats.servers is [secret], which needs secrets.existingSecret" }}{{ end }}
+{{- end }}
+{{- if and .Values.modelVolume.existingClaim .Values.modelVolume.size }}
+{{- fail "modelVolume takes existingClaim or size, and not both" }}
+{{- end }}

@@ -1,0 +1,70 @@
+{{- $name := include "baton.name" . }}
+{{- $part := list . "frontend" }}
+{{- $own := .Values.frontend }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "baton.metadata" $part | nindent 2 }}
+spec:
+  replicas: {{ $own.replicas }}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" $part | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "baton.selector" $part | nindent 8 }}
+      annotations:
+        baton/api-key: {{ sha256sum (print $name .Values.secrets.apiKey) | trunc 4 | quote }}  # A new one needs new pods.
+        {{- include "baton.scraped" (list . 8000) | indent 8 }}
+    spec:
+      {{- include "baton.pod" (list . $own) | nindent 6 }}
+      containers:
+        - name: frontend
+          {{- include "baton.container" (list . "" $own.resources) | nindent 10 }}
+          args:
+            - frontend
+            - --config=/etc/baton/policy.toml
+            {{- if .Values.router.enabled }}
+            - --router-endpoint={{ $name }}-router:7000
+            {{- end }}
+            {{- include "baton.flags" $own.settings | indent 12 }}
+          env:
+            {{- include "baton.clusterEnv" (list . dict (list "admin-key" "api-key")) | indent 12 }}
+          ports: [{name: http, containerPort: 8000}]
+          startupProbe: {httpGet: {path: /live, port: http}, periodSeconds: 2, failureThreshold: 60}
+          readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /live, port: http}, timeoutSeconds: 10, failureThreshold: 6}
+          lifecycle:
+            preStop: {exec: {command: [sleep, "5"]}}  # Until the Service has stopped sending it requests.
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: policy, mountPath: /etc/baton, readOnly: true}  # With a subPath it would never change.
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - {name: policy, configMap: {name: {{ $name }}-policy}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" (list . "") | nindent 2 }}
+  annotations: {{ toJson $own.service.annotations }}
+spec:
+  type: {{ $own.service.type }}
+  selector:
+    {{- include "baton.selector" $part | nindent 4 }}
+  ports: [{name: http, port: {{ $own.service.port }}, targetPort: http}]
+---
+# For operators and autoscalers, who need a frontend most when it has no workers and is not ready.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" (list . "admin") | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "baton.selector" $part | nindent 4 }}
+  ports: [{name: http, port: 8000}]
+---
+{{ include "baton.disruptionBudget" $part }}

@@ -1,0 +1,145 @@
+"""Autoscalers on a live cluster: reading a frontend's `/admin`, and acting through it."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from baton.planner.autoscaler import Autoscaler, Decision, Rules
+from baton.planner.traffic import Seen
+from baton.runtime.errors import BatonError, Unavailable
+from baton.runtime.events import Demand, Load
+from baton.runtime.timing import Timing
+
+log = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+LEASE_S = 15.0
+_STALE_MS = 5000  # A worker reports each second.
+
+
+class Admin(Protocol):
+    def get(self, path: str) -> Json: ...
+
+    def send(self, method: str, path: str, content: Json) -> Json: ...
+
+
+@dataclass(eq=False)
+class Steering(Collector):
+    admin: Admin
+    rules: Rules
+    name: str  # As other autoscalers are told.
+    only_model: str | None = None
+    dry_run: bool = False
+    pool_label: str = ""
+    decisions: Mapping[str, Decision] = field(default_factory=dict)  # The latest, by model.
+    _autoscalers: dict[str, Autoscaler] = field(default_factory=dict)
+    _told: dict[str, tuple[object, float]] = field(default_factory=dict)
+
+    def look(self, now_ms: float) -> None:
+        """Raises if the frontend cannot be asked. Nothing is then published."""
+        try:
+            workers = self.admin.get("cluster")["workers"]
+            disaggregates = self.admin.get("router")["disaggregation"] != "never"
+        except BatonError:
+            self.decisions, self._autoscalers = {}, {}
+            raise
+        models = defaultdict[str, list[Json]](
+            list, {self.only_model: []} if self.only_model else {}
+        )
+        for worker in workers:
+            if worker["role"] != "embed" and self.only_model in (None, worker["model"]):
+                models[worker["model"]].append(worker)
+        decisions = {}
+        for model, listed in models.items():
+            try:
+                decisions[model] = self._steer(model, listed, now_ms, disaggregates)
+            except BatonError as error:  # What it has watched so far has a hole in it now.
+                self._autoscalers.pop(model, None)
+                decisions[model] = Decision(str(error))
+            self._tell(model, decisions[model], now_ms)
+        self.decisions = decisions
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        """While it holds still a model has no figure, and so nothing scales it."""
+
+        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(
+                f"baton_autoscale_{name}", text, labels=["model", "pool", *labels]
+            )
+
+        total = gauge("wanted_workers", "Prefill and decode workers together.")
+        pools = gauge("wanted_pool_workers", "The same, by role.", "role")
+        missed = gauge("out_of_reach", "1 if no size could meet the targets.")
+        for model, decision in self.decisions.items():
+            labels = [model, self.pool_label]
+            missed.add_metric(labels, decision.is_out_of_reach)
+            if decision.wanted and not self.dry_run:
+                total.add_metric(labels, sum(decision.wanted.values()))
+            for role, count in (decision.wanted or {}).items():
+                pools.add_metric([*labels, role], count)
+        yield from (total, pools, missed)
+
+    def _steer(
+        self, model: str, listed: list[Json], now_ms: float, disaggregates: bool
+    ) -> Decision:
+        for worker in listed:
+            if worker["state"] in ("unreachable", "stuck"):
+                raise Unavailable(f"{worker['id']} is {worker['state']}")
+        linked = [
+            each for each in listed if each["state"] in ("ready", "draining") and each["timing"]
+        ]
+        if stale := [each["id"] for each in linked if each["report_age_ms"] > _STALE_MS]:
+            raise Unavailable(f"the reports of {stale[0]} are stale")
+        if linked and not self.dry_run:
+            keeper, claim = min(each["id"] for each in linked), {"holder": self.name}
+            lease = self.admin.send("PUT", f"workers/{keeper}/lease", claim | {"seconds": LEASE_S})
+            if lease["holder"] != self.name:
+                raise Unavailable(f"the autoscaler {lease['holder']} is in charge")
+        autoscaler = self._autoscalers.setdefault(model, Autoscaler(self.rules))
+        decision = autoscaler.decide(list(map(_seen, linked)), now_ms, disaggregates)
+        for id_, role in () if self.dry_run else decision.switches.items():
+            self.admin.send("PUT", f"workers/{id_}/role", {"role": role})
+        return decision
+
+    def _tell(self, model: str, decision: Decision, now_ms: float) -> None:
+        """Whatever is new. A wanted size may flicker, so that is told once in a window."""
+        wanted, switches = decision.wanted, decision.switches
+        gist = wanted or (decision.is_out_of_reach or decision.reason)
+        told, told_ms = self._told.get(model, (None, -math.inf))
+        is_due = (
+            not isinstance(told, dict) or not wanted or now_ms - told_ms >= self.rules.window_ms
+        )
+        if not (switches or (gist != told and is_due)):
+            return
+        self._told[model] = gist, now_ms
+        verb = "would switch" if self.dry_run else "switched"
+        deeds = [f"{verb} {worker} to {role}" for worker, role in switches.items()]
+        if wanted:
+            deeds.append(f"wants {wanted['prefill']} prefill and {wanted['decode']} decode workers")
+        level = logging.WARNING if decision.is_out_of_reach else logging.INFO
+        log.log(
+            level, "%s: %s, because %s", model, ", ".join(deeds) or "holding still", decision.reason
+        )
+
+
+def _seen(worker: Json) -> Seen:
+    counts = {
+        key: worker[key] for key in ("running", "waiting", "streams", "replies", "reply_tokens")
+    }
+    return Seen(
+        worker["id"],
+        worker["role"],
+        Load(**counts, demand=Demand(**worker["demand"])),
+        Timing(**worker["timing"]),
+        worker["max_num_seqs"],
+        worker["kv_cache_tokens"],
+        is_leaving=worker["state"] == "draining",
+        can_prefill=worker["handoff"] != "none",
+    )

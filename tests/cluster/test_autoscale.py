@@ -1,0 +1,120 @@
+"""`baton autoscale` on live mock workers."""
+
+import asyncio
+import re
+from itertools import count
+
+import httpx
+import pytest
+
+from baton.admin_client import open_admin
+from baton.planner.autoscaler import Rules
+from baton.planner.steering import Steering
+from baton.runtime.errors import Unavailable
+from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
+from support.engines import random_prompt, running_frontend, workers_in_state
+from support.mortals import running_pool, stream
+from support.processes import refusal, started
+from support.waiting import until
+
+# A step takes 64 ms, and a prompt of 200 tokens twice that.
+SLOW = {"mock_speedup": 0.1, "max_num_seqs": 2, "max_num_batched_tokens": 64}
+ALWAYS = {"router": {"disaggregation": "always", "admission": "patient"}}
+
+
+async def roles(http):
+    return sorted(each["role"][0] for each in (await http.get("/admin/cluster")).json()["workers"])
+
+
+@pytest.mark.slow
+async def test_a_shift_in_traffic_moves_roles_and_no_client_sees_it(tiny_model, tmp_path):
+    seeds, answers, shape = count(), [], {}
+    async with running_pool(tiny_model, tmp_path, SLOW, **ALWAYS) as pool:
+        for role in "prefill", "prefill", "decode", "decode":
+            await pool.add(role)
+
+        async def client():
+            while True:
+                length, limit = shape["prompt"], shape["reply"]
+                streamed = await stream(
+                    pool.http, random_prompt(length, next(seeds)), max_tokens=limit
+                )
+                answers.append(
+                    (
+                        streamed.error,
+                        streamed.usage and streamed.usage["completion_tokens"] == limit,
+                    )
+                )
+
+        async def becomes(expected):
+            return "".join(await roles(pool.http)) == expected or await asyncio.sleep(0.1)
+
+        flags = "--url", pool.http.base_url, "--autoscale-window=2", "--metrics-port=0"
+        with started("autoscale", *flags) as process:
+            shape.update(prompt=20, reply=40)
+            async with in_background(*(client() for _ in range(6))):
+                await until(lambda: becomes("dddp"))
+                shape.update(prompt=240, reply=1)
+                await until(lambda: becomes("ddpp"))
+                num_before = len(answers)
+                await until(lambda: len(answers) > num_before + 6)
+                async with httpx.AsyncClient() as http:
+                    metrics = await http.get(
+                        re.search(r"http://\S+/metrics", log := process.log)[0]
+                    )
+    assert set(answers) == {(None, True)}
+    assert re.search(r"switched w-\w+ to prefill.* because .* prompts a second take", log)
+    assert float(re.search(r"(?m)^baton_autoscale_wanted_workers\S+ (.*)", metrics.text)[1]) >= 2
+
+
+def wanted(steering):
+    total, *_ = steering.collect()
+    return [sample.value for sample in total.samples]
+
+
+async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path) as pool, running_frontend(tmp_path) as other:
+        for _ in range(3):
+            await pool.add("decode")
+        await workers_in_state(other, "ready", 3)
+        with (
+            open_admin(Settings(url=str(pool.http.base_url))) as admin,
+            open_admin(Settings(url=str(other.base_url))) as other_admin,
+        ):
+            dry = Steering(admin, Rules(min_prefill=2), "dry", dry_run=True)
+            first = Steering(admin, Rules(min_prefill=1), "first")
+            second = Steering(other_admin, Rules(min_prefill=2), "second")
+            for now_ms in 0, 10_000:
+                for steering in dry, first, second:
+                    await asyncio.to_thread(steering.look, now_ms)
+            assert await roles(pool.http) == ["d", "d", "p"]
+            assert [wanted(each) for each in (dry, first, second)] == [[], [2], []]
+            assert [each.reason for each in second.decisions.values()] == [
+                "the autoscaler first is in charge"
+            ]
+            assert [len(each.switches) for each in dry.decisions.values()] == [1]
+
+            class Stale:
+                send = admin.send
+
+                def get(self, path):
+                    answer = admin.get(path)
+                    for worker in answer.get("workers", [])[:1]:
+                        worker["report_age_ms"] = 60_000
+                    return answer
+
+            first.admin, first.rules = Stale(), Rules(min_prefill=2)
+            await asyncio.to_thread(first.look, 20_000)
+            assert (wanted(first), await roles(pool.http)) == ([], ["d", "d", "p"])
+            assert ["stale" in each.reason for each in first.decisions.values()] == [True]
+    with open_admin(Settings(url=admin.url)) as dry.admin, pytest.raises(Unavailable):
+        dry.look(20_000)
+    assert not dry.decisions
+
+
+async def test_a_wrong_key_or_target_is_one_line(tmp_path):
+    async with running_frontend(tmp_path, admin_key="key") as http:
+        flags = "autoscale", "--url", http.base_url, "--metrics-port=0", "--log-level=error"
+        assert "--admin-key" in await asyncio.to_thread(refusal, *flags)
+        assert "--ttft-ms is '0'" in await asyncio.to_thread(refusal, *flags, "--ttft-ms=0")
