@@ -63,7 +63,9 @@ class Autoscaler:
         reason = "it has not yet watched for a whole window"
         if traffic:
             try:
-                needs = estimate_needs(traffic, _typical(staying), rules.goals, now, len(staying) - now)
+                needs = estimate_needs(
+                    traffic, _typical(staying), rules.goals, now, len(staying) - now
+                )
             except OutOfReach as error:
                 reason, is_out_of_reach = str(error), True
             else:

@@ -65,7 +65,9 @@ class _Search:
         scenario, timing = self.scenario, self.scenario.timing
         machine = Machine(timing, timing, scenario.max_num_seqs, scenario.kv_cache_tokens)
         try:
-            needs = estimate_needs(self._traffic(), machine, scenario.rules.goals, num_prefill=1, num_decode=1)
+            needs = estimate_needs(
+                self._traffic(), machine, scenario.rules.goals, num_prefill=1, num_decode=1
+            )
         except OutOfReach:  # By the means, and with nothing cached. Only a replay can be sure.
             return
         if total := needs.prefill + needs.decode:

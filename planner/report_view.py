@@ -11,8 +11,8 @@ from rich import box
 from rich.table import Table
 
 from baton.planner.load import Measurement
-from baton.planner.report import Report
 from baton.planner.needs import TARGET_SLACK
+from baton.planner.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

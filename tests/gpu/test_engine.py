@@ -21,7 +21,9 @@ TRITON, NATIVE = EXACT | {"kernels": "triton"}, EXACT | {"kernels": "native"}
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("device")
-async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(tiny_model, tmp_path):
+async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(
+    tiny_model, tmp_path
+):
     sampled = request(random_prompt(40), 4, temperature=0.8, seed=3, repetition_penalty=1.2)
     biased = replace(request(random_prompt(40, seed=1), 4), logit_bias={7: 1.0}, num_logprobs=2)
     async with (
@@ -29,7 +31,10 @@ async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(t
         running_worker(tiny_model, "prefill", tmp_path, **TRITON) as prefill,
     ):
         assert decode.card.kernels == "triton"
-        alone, handed = await generate(decode.engine, sampled), await ask(decode.card, biased, prefill.card)
+        alone, handed = (
+            await generate(decode.engine, sampled),
+            await ask(decode.card, biased, prefill.card),
+        )
     assert alone.tokens == await undisturbed(tiny_model, sampled, **NATIVE)
     assert handed.tokens == await undisturbed(tiny_model, biased, **NATIVE)
     assert handed.prompt.transferred_tokens == 32

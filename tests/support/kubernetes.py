@@ -113,9 +113,7 @@ class Pod:
             names += [n for n, s in self._services() if s["spec"]["selector"].items() <= labels]
         self.host = network.add_host(
             names,
-            self._mounts(
-                template["spec"].get("volumes", []), volumes
-            ),
+            self._mounts(template["spec"].get("volumes", []), volumes),
         )
         self._clients = {}
 
