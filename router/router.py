@@ -109,8 +109,8 @@ class Router:
         return estimates["decode"], estimates["prefill"]
 
     def _book(self, prompt: Prompt, plan: Plan, now_ms: float) -> None:
-        chosen = plan.chosen
-        for worker in filter(None, [chosen.decode, chosen.prefill]):
+        chosen, booking = plan.chosen, None
+        for worker in filter(None, [chosen.prefill, chosen.decode]):
             view, computes = self.views[worker], worker == (chosen.prefill or chosen.decode)
             names = prompt.names[view.card.model.fingerprint]
             booking = Booking(
@@ -121,6 +121,7 @@ class Router:
                 num_tokens=(prompt.num_tokens - chosen.cached_tokens) * computes,
                 stream_tokens=prompt.num_tokens * (worker == chosen.decode),
                 lands_ms=None if computes else now_ms + chosen.ttft_ms,
+                at_prefill=booking,
             )
             view.book(prompt.request_id, booking)
             if guess := self._guesses.get(worker):

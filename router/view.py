@@ -6,6 +6,7 @@ that dies leaves nothing behind. But reports lag, and alone would send a burst t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import inf
 
 from baton.runtime.blocks import BlockName, count_shared, is_worth_awaiting
 from baton.runtime.cards import WorkerCard, WorkerId
@@ -26,6 +27,9 @@ class Booking:
     stream_tokens: int  # 0 on a prefill worker.
     lands_ms: float | None = None  # When its blocks are expected, if a prefill worker makes them.
     is_reported: bool = False
+    # A decode worker that lacks room holds a prompt back, so its prefill worker cannot report it.
+    at_prefill: "Booking | None" = None
+    held_back_ms: float = -inf
 
 
 class WorkerView:
@@ -55,10 +59,12 @@ class WorkerView:
         for request_id, booking in list(self.bookings.items()):
             if request_id in queued:
                 booking.is_reported = True
+                if booking.at_prefill:
+                    booking.at_prefill.held_back_ms = now_ms
             elif (
                 booking.is_reported
                 or request_id in arrived
-                or now_ms - booking.booked_ms > _PATIENCE_MS
+                or now_ms - max(booking.booked_ms, booking.held_back_ms) > _PATIENCE_MS
             ):
                 del self.bookings[request_id]
             else:

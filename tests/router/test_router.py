@@ -228,6 +228,16 @@ def test_a_booking_ends_if_its_request_came_and_went_or_was_never_sent():
     assert cluster.plan(1).chosen.requests == 0
 
 
+def test_a_prompt_that_its_decode_worker_holds_back_still_counts_at_its_prefill_worker():
+    cluster = Cluster("d", "p", disaggregation="always")
+    cluster.plan(5, commit=True)
+    for queue, counted in [([Job("0", 0, 0, 1)], 1)] * 3 + [([], 1), ([], 0)]:
+        cluster.now_ms += 1500
+        cluster.report("d", queue=queue)
+        cluster.report("p")
+        assert cluster.plan(1).chosen.requests == counted
+
+
 def test_a_restarted_worker_is_credited_with_nothing_even_by_a_late_event():
     cluster = Cluster("old")
     cluster.report("old", cached=5)
