@@ -37,7 +37,11 @@ USER 10001:10001
 ENTRYPOINT ["baton"]
 
 # PyPI's torch brings its own CUDA libraries. The driver comes from the host.
+# Triton compiles its launchers with gcc, and NCCL loads the verbs for RDMA.
 FROM dependencies AS nvidia
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /setup/
 RUN pip install --constraint /setup/constraints.txt torch
 COPY --from=wheel /wheel /setup/wheel
