@@ -142,6 +142,7 @@ services:
     profiles: [vllm]
     build: {context: ., target: vllm}
     command: [decode-worker, --engine=vllm, "--engine-command=vllm serve {model}"]
+    environment: *worker-environment
 
   etcd:
     <<: *service

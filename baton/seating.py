@@ -46,7 +46,8 @@ def seat_adapters(settings: Settings) -> list[tuple[str, Settings]]:
     commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * num_prefill
     if settings.engine_url and len(commands) > 1:
         raise SettingsError("--engine-url is one worker's server; for more, give --engine-command")
-    return [(command, settings) for command in commands]
+    own = (_numbered(settings, number) for number in range(len(commands)))
+    return list(zip(commands, own, strict=True))
 
 
 def share_memory(settings: Settings) -> Settings:
@@ -58,6 +59,12 @@ def share_memory(settings: Settings) -> Settings:
 def share_cores(num_cores: int, num_workers: int) -> list[int]:
     each, spare = divmod(num_cores, num_workers)
     return [max(1, each + (index < spare)) for index in range(num_workers)]
+
+
+def _numbered(settings: Settings, number: int) -> Settings:
+    """So that a command can give each server a card of its own."""
+    command = settings.engine_command
+    return _with(settings, engine_command=command and command.replace("{worker}", str(number)))
 
 
 def _with(settings: Settings, **changes: Any) -> Settings:

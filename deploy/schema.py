@@ -12,6 +12,7 @@ Json = dict[str, Any]
 _TAKEN = {"config", "model", "served_model_name", "host", "http_port", "rpc_port", "advertise_host"}
 _TAKEN |= {"nnodes", "node_rank", "master_addr", "router_endpoint", "drain_timeout"}
 _TAKEN |= {"etcd_endpoints", "discovery_backend", "discovery_dir", "ssl_certfile", "ssl_keyfile"}
+_TAKEN |= {"cluster_trust", "cluster_ca_file", "cluster_cert_file", "cluster_key_file"}
 
 TEXT, FLAG, MAP, LIST = ({"type": kind} for kind in ("string", "boolean", "object", "array"))
 WORD = TEXT | {"minLength": 1}
@@ -69,12 +70,15 @@ def values_schema() -> Json:
         loadTimeoutSeconds=whole(10),
         sharedMemory=TEXT | {"pattern": f"^{_AMOUNT}$"},
         image=TEXT,
+        groups=LIST | {"items": whole(0, 2**31 - 1)},
         settings=settings_of("decode-worker"),
         env=VARIABLES,
         resources=resources,
         podAnnotations=LABELS,
         **placing,
     )
+    own = {key: each for key, each in pool["properties"].items() if key != "nodes"}
+    embed = table(**own | {"settings": settings_of("embed-worker")})
     sizes: Json = {key: {"type": "number", "minimum": 0} for key in ("ttftMs", "itlMs")}
     sizes |= {"minPrefill": whole(0, 4096), "minDecode": whole(1, 4096), "maxWorkers": whole(1)}
     model = table(
@@ -84,7 +88,8 @@ def values_schema() -> Json:
         model=WORD,
         servedName=WORD,
         autoscale=table(**sizes),
-        **dict.fromkeys(("worker", "prefill", "decode", "embed"), defined("pool")),
+        embed=embed,
+        **dict.fromkeys(("worker", "prefill", "decode"), defined("pool")),
     )
     service = table(
         type=one_of("ClusterIP", "NodePort", "LoadBalancer"),

@@ -17,6 +17,8 @@ LOOKS_PER_WINDOW = 10
 _UTILIZATION = 0.9  # Of the workers that are asked for.
 # Roles switch only to relieve a pool that is this loaded, and only by this much or more.
 _LEAST_PRESSURE, _LEAST_GAIN = 0.7, 0.1
+# An empty pool gets a worker at the first need, in workers, and loses it only under the second.
+_FIRST_PREFILL_NEED, _LAST_PREFILL_NEED = 0.5, 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +123,8 @@ def _balance(needs: Needs, total: int, now: int, allowed: range) -> int:
         return max(needs.prefill / num_prefill, needs.decode / (total - num_prefill))
 
     # No pool at all always looks best, since this leaves out what prompts do to streams.
-    split = [count for count in allowed if count or needs.prefill < 0.5] or [0]
+    is_needless = needs.prefill < (_LAST_PREFILL_NEED if now else _FIRST_PREFILL_NEED)
+    split = [count for count in allowed if count or is_needless] or [0]
     best = min(split, key=lambda count: (pressure(count), abs(count - now)))
     if pressure(now) < _LEAST_PRESSURE:
         return now

@@ -66,8 +66,8 @@ def estimate_needs(
     step_ms = machine.decode.base_ms + seats * _reply_ms(traffic, machine)
     # With seats to spare, replies end sooner and are fewer, so their number says too little.
     decode = max(traffic.tokens_per_ms * step_ms, traffic.replies) / seats
-    if not rate:
-        return Needs(0, decode)
+    if not rate:  # Prompts from before the window may still be keeping workers busy.
+        return Needs(min(num_prefill, traffic.queued), decode)
     alone_ms, shared_ms, slack_ms = _prompt_ms(traffic, machine, goals)
     # A full decode pool holds requests back, and their replies are missing from what it reports.
     begun = max(rate - max(0, traffic.queue_growth_per_ms), rate / _MOST_UNSEEN)

@@ -4,7 +4,8 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from prometheus_client.core import GaugeMetricFamily
@@ -41,15 +42,17 @@ class Steering(Collector):
     decisions: Mapping[str, Decision] = field(default_factory=dict)  # The latest, by model.
     _autoscalers: dict[str, Autoscaler] = field(default_factory=dict)
     _told: dict[str, tuple[object, float]] = field(default_factory=dict)
+    _disaggregates: bool = True
 
     def look(self, now_ms: float) -> None:
         """Raises if the frontend cannot be asked. Nothing is then published."""
         try:
             workers = self.admin.get("cluster")["workers"]
-            disaggregates = self.admin.get("router")["disaggregation"] != "never"
         except BatonError:
             self.decisions, self._autoscalers = {}, {}
             raise
+        with suppress(Unavailable):  # Frontends serve on while a router is away.
+            self._disaggregates = self.admin.get("router")["disaggregation"] != "never"
         models = defaultdict[str, list[Json]](
             list, {self.only_model: []} if self.only_model else {}
         )
@@ -59,7 +62,7 @@ class Steering(Collector):
         decisions = {}
         for model, listed in models.items():
             try:
-                decisions[model] = self._steer(model, listed, now_ms, disaggregates)
+                decisions[model] = self._steer(model, listed, now_ms)
             except BatonError as error:  # What it has watched so far has a hole in it now.
                 self._autoscalers.pop(model, None)
                 decisions[model] = Decision(str(error))
@@ -86,15 +89,17 @@ class Steering(Collector):
                 pools.add_metric([*labels, role], count)
         yield from (total, pools, missed)
 
-    def _steer(
-        self, model: str, listed: list[Json], now_ms: float, disaggregates: bool
-    ) -> Decision:
-        for worker in listed:
-            if worker["state"] in ("unreachable", "stuck"):
-                raise Unavailable(f"{worker['id']} is {worker['state']}")
+    def _steer(self, model: str, listed: list[Json], now_ms: float) -> Decision:
         linked = [
             each for each in listed if each["state"] in ("ready", "draining") and each["timing"]
         ]
+        if lost := [each for each in listed if each["state"] in ("unreachable", "stuck")]:
+            if not linked or any(each["role"] == "decode" for each in linked):
+                raise Unavailable(f"{lost[0]['id']} is {lost[0]['state']}")
+            # Nothing can reply. One that knows no traffic only fills pools to their least sizes.
+            self._autoscalers.pop(model, None)
+        elif any(each["state"] == "connecting" for each in listed):  # Its view is partial.
+            return replace(self.decisions.get(model, Decision("workers are joining")), switches={})
         if stale := [each["id"] for each in linked if each["report_age_ms"] > _STALE_MS]:
             raise Unavailable(f"the reports of {stale[0]} are stale")
         if linked and not self.dry_run:
@@ -103,7 +108,7 @@ class Steering(Collector):
             if lease["holder"] != self.name:
                 raise Unavailable(f"the autoscaler {lease['holder']} is in charge")
         autoscaler = self._autoscalers.setdefault(model, Autoscaler(self.rules))
-        decision = autoscaler.decide(list(map(_seen, linked)), now_ms, disaggregates)
+        decision = autoscaler.decide(list(map(_seen, linked)), now_ms, self._disaggregates)
         for id_, role in () if self.dry_run else decision.switches.items():
             self.admin.send("PUT", f"workers/{id_}/role", {"role": role})
         return decision

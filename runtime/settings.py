@@ -208,6 +208,9 @@ class KvEventsConfig(_Table):
     endpoint: Text | None = None
     replay_endpoint: Text | None = None
     topic: str = ""
+    buffer_steps: Count = 10_000
+    hwm: Count = 100_000
+    max_queue_size: Count = 100_000
 
 
 class Settings(_Table):

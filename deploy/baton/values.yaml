@@ -10,7 +10,8 @@ models:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     # servedName: what clients call it. Unset: `model`.
     # worker, prefill, decode: each takes the keys of `worker` below, and the later wins.
-    # embed: the same, in their place, for an embedding model or a reranker.
+    # embed: the same, in their place, for an embedding model or a reranker. It inherits
+    #   neither settings nor nodes.
     # autoscale: this model's own ttftMs, itlMs, minPrefill, minDecode and maxWorkers.
 
 # The defaults of every pool.
@@ -23,6 +24,7 @@ worker:
   loadTimeoutSeconds: 1800  # To download and load the model.
   sharedMemory: 2Gi
   image: ""  # A whole name, where a pool needs another, as for GPUs.
+  groups: []  # Ids of the host's groups that own the devices, as video and render do for ROCm.
   settings: {}  # Keys of docs/settings.md, such as tensor_parallel_size.
   env: {}
   resources: {requests: {cpu: "1", memory: 2Gi}}

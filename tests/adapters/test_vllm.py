@@ -9,7 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from baton.doctor.adopted import examine_adopted
 from baton.runtime.errors import SetupError
+from baton.runtime.settings import Settings
+from baton.seating import seat_adapters
 from support.adapters import adopting, has_generated, latest, running_adapter
 from support.engines import (
     complete,
@@ -159,7 +162,7 @@ async def test_workers_pair_only_with_their_own_kind_of_handoff(tiny_model, tmp_
         assert (await complete(http, PROMPT))[1]["prefill_worker"] is None
 
 
-@pytest.mark.parametrize("end", ["killed", "core dies", "drained"])
+@pytest.mark.parametrize("end", ["killed", "core dies", "shuts down", "drained"])
 @pytest.mark.parametrize(
     "fields", [{"temperature": 0}, {"structured_outputs": {"regex": "[a-z]{30}"}}]
 )
@@ -182,6 +185,8 @@ async def test_a_reply_goes_on_elsewhere_with_the_same_text(
             await workers_in_state(http, "ready", 2)
             if end == "killed":
                 await doomed.kill()
+            elif end == "shuts down":
+                doomed.failure = "abort"
             elif end == "drained":
                 await http.post(f"/admin/workers/{adapter.life.card.id}/drain")
             else:
@@ -216,6 +221,32 @@ async def test_the_engines_errors_come_in_openais_envelope(vllm, tiny_model, tmp
     assert "out of luck" in failed.json()["error"]["message"]
 
 
+async def test_a_healthy_servers_503_fails_that_request_alone(vllm, tiny_model, tmp_path):
+    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, adapter):
+        worker_id, vllm.is_overloaded = adapter.life.card.id, True
+        assert "too many requests" in (await stream(http, "a")).error
+        vllm.is_overloaded = False
+        assert (await complete(http, PROMPT))[1]["decode_worker"] == worker_id
+
+
+async def test_the_doctor_meets_the_server_and_asks_it_for_nothing(vllm, tiny_model):
+    settings = Settings(engine="vllm", engine_url=vllm.url, model=str(tiny_model))
+    healthy = await asyncio.to_thread(examine_adopted, settings)
+    await vllm.kill()
+    absent = await asyncio.to_thread(examine_adopted, settings)
+    assert f"for up to {MAX_MODEL_LEN} tokens" in healthy.message
+    assert f"no healthy server at {vllm.url}" in absent.message
+    assert not vllm.bodies
+
+
+def test_serve_numbers_its_servers():
+    settings = Settings(engine="vllm", engine_command="env CARD={worker} vllm", decode=2)
+    assert [own.engine_command for _, own in seat_adapters(settings)] == [
+        "env CARD=0 vllm",
+        "env CARD=1 vllm",
+    ]
+
+
 @pytest.mark.parametrize(
     ("server", "settings", "words"),
     [
@@ -225,6 +256,7 @@ async def test_the_engines_errors_come_in_openais_envelope(vllm, tiny_model, tmp
         ({}, {"max_model_len": 513}, "takes 512"),
         ({}, {"engine": "llamacpp"}, "cannot be adopted as llamacpp"),
         ({}, {"tensor_parallel_size": 2}, "--tensor-parallel-size is for Baton's own engine"),
+        ({}, {"enforce_eager": True}, "--enforce-eager is for Baton's own engine"),
         ({}, {"engine_command": "vllm serve"}, "either --engine-url or --engine-command"),
         ({}, {"kv_events_config": {"endpoint": "5557"}}, "5557, which is no ZeroMQ endpoint"),
     ],

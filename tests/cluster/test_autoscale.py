@@ -113,6 +113,50 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
     assert not dry.decisions
 
 
+class Shown:
+    """A frontend's /admin, with some workers in other states, and its router away."""
+
+    def __init__(self, admin, **states):
+        self._admin, self._states, self.send = admin, states, admin.send
+
+    def get(self, path):
+        if path == "router":
+            raise Unavailable("the router is away")
+        answer = self._admin.get(path)
+        for worker in answer["workers"]:
+            worker["state"] = self._states.get(worker["role"], worker["state"])
+        return answer
+
+
+@pytest.mark.parametrize(("state", "expected"), [("connecting", "dpp"), ("stuck", "ddp")])
+async def test_a_lost_decode_pool_is_refilled_and_one_that_joins_is_awaited(
+    tiny_model, tmp_path, state, expected
+):
+    async with running_pool(tiny_model, tmp_path) as pool:
+        for role in "decode", "prefill", "prefill":
+            await pool.add(role)
+        with open_admin(Settings(url=str(pool.http.base_url))) as admin:
+            steering = Steering(Shown(admin, decode=state), Rules(), "only")
+            await asyncio.to_thread(steering.look, 0)
+        assert ("".join(await roles(pool.http)), wanted(steering)) == (expected, [])
+
+
+async def test_another_autoscaler_takes_over_when_the_lease_ends(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("baton.planner.steering.LEASE_S", 1.0)
+    async with running_pool(tiny_model, tmp_path) as pool:
+        for _ in range(2):
+            await pool.add("decode")
+        with open_admin(Settings(url=str(pool.http.base_url))) as admin:
+            await asyncio.to_thread(Steering(admin, Rules(min_prefill=0), "first").look, 0)
+            second = Steering(admin, Rules(min_prefill=1), "second")
+
+            async def has_acted():
+                await asyncio.to_thread(second.look, 0)
+                return await roles(pool.http) == ["d", "p"]
+
+            await until(has_acted)
+
+
 async def test_a_wrong_key_or_target_is_one_line(tmp_path):
     async with running_frontend(tmp_path, admin_key="key") as http:
         flags = "autoscale", "--url", http.base_url, "--metrics-port=0", "--log-level=error"

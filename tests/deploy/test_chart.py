@@ -25,7 +25,11 @@ LARGE = {
                 "gpus": 1,
                 "settings": {"kv_cache_tokens": 2_000_000, "enforce_eager": True},
             },
-            "decode": {"rdmaResource": "rdma/ib", "settings": {"chat_template": TEMPLATE}},
+            "decode": {
+                "rdmaResource": "rdma/ib",
+                "groups": [44],
+                "settings": {"chat_template": TEMPLATE},
+            },
             "autoscale": {"ttftMs": 500, "minPrefill": 0},
         },
         {
@@ -37,6 +41,7 @@ LARGE = {
         },
         {"name": "vectors", "model": "org/vectors", "embed": {}},
     ],
+    "worker": {"settings": {"block_size": 32}},
     "frontend": {"settings": {"allowed_hosts": ["a.example.com", "b.example.com"]}},
     "policy": {"mode": "kv", "max_queued": 1_000_000, "ageing": 0.5},
     "modelVolume": {"size": "500Gi"},
@@ -89,7 +94,7 @@ def test_values_reach_the_pods_as_they_were_written():
     decode = container(objects, "chat-decode")
     settings = settings_of(decode)
     assert (settings.kv_cache_tokens, settings.enforce_eager) == (2_000_000, True)
-    assert settings.chat_template == TEMPLATE
+    assert (settings.chat_template, settings.block_size, settings.device) == (TEMPLATE, 32, "cuda")
     assert not any("$(" in each.replace("$$", "") for each in decode["args"])
     assert decode["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/ib": 1}
     assert settings_of(container(objects, "frontend")).allowed_hosts == (
@@ -154,6 +159,7 @@ def one_model(**keys):
         ({"worker": {"resources": {"limits": {"memory": "2GB"}}}}, "memory"),
         (one_model(name="Llama_3"), "/models/0/name"),
         ({"models": one_model()["models"] * 2}, "two have the name a"),
+        (one_model(embed={"settings": {"block_size": 32}}), "block_size"),
         (one_model(decode={"nodes": 2}), "decode.nodes is 2"),
         (one_model(worker={"gpus": 1, "settings": {"tensor_parallel_size": 2}}), "gpus is 1"),
         (one_model(worker={"settings": {"engine": "llamacpp"}}), "prefill.replicas must be 0"),
@@ -186,10 +192,12 @@ def test_a_real_api_server_takes_it_in_a_restricted_namespace(tmp_path):
                 response.text
             )
 
-        made = []
-        for values in {}, LARGE:
+        made, fixed = [], one_model(name="chat", decode={"replicas": 3})
+        for values in fixed, LARGE:
             arguments = "upgrade", "--install", "baton", CHART, "--namespace=llm"
             result = helm(*arguments, values=values, kubeconfig=kubeconfig)
             assert result.returncode == 0, result.stderr
             made.append(http.get("/api/v1/namespaces/llm/secrets/baton").json()["data"])
         assert made[0].items() < made[1].items()
+        scaled = http.get("/apis/apps/v1/namespaces/llm/deployments/baton-chat-decode").json()
+        assert scaled["spec"]["replicas"] == 3 + 1

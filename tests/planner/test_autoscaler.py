@@ -120,6 +120,17 @@ def test_a_pool_that_has_lost_its_workers_is_refilled_at_the_first_look():
     assert cluster.split == (2, 1)
 
 
+def test_a_need_that_wavers_does_not_open_and_close_the_prefill_pool():
+    cluster = Cluster(0, 2, min_prefill=0)
+    for prompts_per_s in (0.3, 0.6) * 4:
+        cluster.run(30, prompts_per_s, replies=70)
+    assert (cluster.split, len(cluster.switched_ms)) == ((1, 1), 1)
+
+
+def test_prefill_workers_are_wanted_while_old_prompts_queue():
+    assert Cluster(3, 1).run(20, queued=30).wanted["prefill"] >= 3
+
+
 def test_without_disaggregation_every_worker_decodes():
     cluster = Cluster(2, 2)
     assert cluster.run(20, prompts_per_s=2, disaggregates=False).wanted == {

@@ -54,7 +54,7 @@ class Completion(BaseModel):
     ignore_eos: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    cache_salt: str | None = Field(None, min_length=1, max_length=128, pattern=r"^[^@/\\\x00]*$")
     structured_outputs: dict[str, Any] | None = Field(None, min_length=1, max_length=1)
     kv_transfer_params: dict[str, Any] | None = None
 
@@ -134,7 +134,7 @@ class Vllm:
     def __init__(self, model, has_nixl=False, old=False, root=None, api_key=None, port=None):
         self.bodies, self.num_running, self.num_foreign, self.num_aborted = [], 0, 0, 0
         self.is_dead, self.failure, self.events = False, None, Publisher(old)
-        self.max_logprobs = 20
+        self.max_logprobs, self.is_overloaded = 20, False
         self.tokens_allowed = None  # After that many more, its streams wait.
         self._model, self._root, self._has_nixl = model, root or str(model), has_nixl
         self._api_key, self._port = api_key, port or free_ports(1)[0]
@@ -212,6 +212,8 @@ class Vllm:
             return web.json_response(_error(400, f"{error['loc'][0]}: {error['msg']}"), status=400)
         if (body.logprobs or 0) > self.max_logprobs:
             return web.json_response(_error(400, "too many logprobs"), status=400)
+        if self.is_overloaded:
+            return web.json_response(_error(503, "too many requests"), status=503)
         assert body.model == "served"
         assert body.return_token_ids
         assert body.min_tokens <= body.max_tokens <= MAX_MODEL_LEN - len(body.prompt)
@@ -245,6 +247,10 @@ class Vllm:
         await self._engine.generate(_request(body), outputs.append)
         for index, output in enumerate(outputs):
             await self._await_leave()
+            if self.failure == "abort":
+                choice = {"index": 0, "text": "", "token_ids": [], "finish_reason": "abort"}
+                await response.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+                break
             if self.failure and (params or self.failure != "the KV did not load"):
                 await response.write(f"data: {json.dumps(_error(500, self.failure))}\n\n".encode())
                 break

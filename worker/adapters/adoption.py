@@ -25,6 +25,7 @@ _MEETING_TIMEOUT_S = 30.0
 _BUILTIN_ONLY = (
     *("tensor_parallel_size", "pipeline_parallel_size", "kv_cache_distributed_size", "nnodes"),
     *("quantization", "dtype", "kernels", "device", "host_cache_size", "disk_cache_dir"),
+    *("gpu_memory_utilization", "enforce_eager", "max_num_batched_tokens"),
 )
 
 

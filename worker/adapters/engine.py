@@ -31,7 +31,7 @@ from baton.worker.adapters.kv_events import KvEvents
 from baton.worker.adapters.ledger import Entry, Ledger
 from baton.worker.adapters.mirror import Mirror
 from baton.worker.adapters.resuming import Resumption
-from baton.worker.adapters.server import Server, Silent
+from baton.worker.adapters.server import Loading, Server, Silent
 
 log = logging.getLogger(__name__)
 
@@ -159,6 +159,9 @@ class AdoptedEngine:
                 except EngineError:  # A dying vLLM fails its requests first.
                     await self._server.check_health()
                     raise
+                except Loading as refusal:  # If it is healthy, the 503 was for this one alone.
+                    await self._server.check_health()
+                    raise EngineError(f"the engine turned it away: {refusal}") from refusal
         except Unavailable as loss:
             self._loss.put_nowait(loss)
             await asyncio.Future()

@@ -19,7 +19,7 @@ from typing import IO, Protocol
 
 from baton.runtime.errors import EngineError, SettingsError, SetupError, Unavailable
 from baton.runtime.gguf import GgufModel
-from baton.runtime.settings import KvEventsConfig, Settings
+from baton.runtime.settings import Settings
 from baton.worker.adapters.dialect import Expected
 from baton.worker.adapters.server import Loading, Server
 from baton.worker.standing import GIVE_UP_S
@@ -55,8 +55,8 @@ def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[Keeper, Se
         else:
             variables.setdefault("VLLM_NIXL_SIDE_CHANNEL_PORT", str(_free_port()))
             if events.enable_kv_cache_events and "--kv-events-config" not in flags:
-                places = f"ipc://{folder}/events", f"ipc://{folder}/replay"
-                events = KvEventsConfig(endpoint=places[0], replay_endpoint=places[1])
+                places = {key: f"ipc://{folder}/{key}" for key in ("endpoint", "replay_endpoint")}
+                events = events.model_copy(update=places)
                 command += ["--kv-events-config", events.model_dump_json()]
         found = {"engine_url": f"http://127.0.0.1:{port}", "kv_events_config": events}
         with closing(_Supervised(command, variables)) as keeper:

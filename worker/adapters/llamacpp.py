@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _UNKNOWN = Score(-9999.0, (), ())  # As OpenAI marks a logprob that it does not have.
 _SLACK_TOKENS = 8
+_DEFAULT_SLOTS = 4
 
 
 class _Meta(msgspec.Struct):
@@ -93,6 +94,9 @@ class LlamaCpp:
         if not props.endpoint_metrics:
             log.warning("%s has no --metrics, so its other clients' load is unknown", server.url)
         context, slots = props.default_generation_settings.n_ctx, props.total_slots
+        # Left to itself it has one context for all of its slots, and /props does not tell.
+        is_shared = slots == _DEFAULT_SLOTS
+        pool_tokens = settings.kv_cache_tokens or (context if is_shared else slots * context)
         facts = Facts(
             weights=f"{meta.n_params} weights in {meta.size} bytes",
             kv_dtype="auto",
@@ -100,7 +104,7 @@ class LlamaCpp:
             max_num_seqs=slots,
             vocab_size=meta.n_vocab,
             block_size=settings.block_size,
-            num_blocks=max(1, (settings.kv_cache_tokens or slots * context) // settings.block_size),
+            num_blocks=max(1, pool_tokens // settings.block_size),
             handoff="none",
             capabilities=("json_schema", "choice", "gbnf", "logprobs"),
         )
@@ -115,9 +119,10 @@ class LlamaCpp:
 
     async def gauges(self) -> Gauges:
         samples = await self.server.samples("llamacpp:") if self.has_metrics else []
-        values = {each.name.removeprefix("llamacpp:"): int(each.value) for each in samples}
-        running, waiting = (values.get(f"requests_{k}", 0) for k in ("processing", "deferred"))
-        return Gauges(running, waiting, steps=values.get("n_decode_total", 0))
+        values = {each.name.removeprefix("llamacpp:"): each.value for each in samples}
+        names = "requests_processing", "requests_deferred", "n_decode_total"
+        running, waiting, steps = (int(values.get(name, 0)) for name in names)
+        return Gauges(running, waiting, steps=steps)
 
     async def prefill(self, request: Request) -> str:
         raise EngineError("llama-server hands over no KV")

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from baton.runtime.cards import ALL_CAPABILITIES
-from baton.runtime.errors import EngineError, ModelError
+from baton.runtime.errors import EngineError, ModelError, Unavailable
 from baton.runtime.grammars import as_lark
 from baton.runtime.model_files import default_names
 from baton.runtime.network import join_address
@@ -220,6 +220,8 @@ def _constraint(shape: PlainShape | None, grammar: str) -> Json:
 
 
 def _chunk(choice: _Choice, num_top: int) -> Chunk:
+    if choice.finish_reason == "abort":  # As it shuts down, while /health still passes.
+        raise Unavailable("it aborted a reply")
     if choice.finish_reason not in _ENDINGS:
         raise EngineError(f"the engine ended the reply with {choice.finish_reason!r:.40}")
     scores = []

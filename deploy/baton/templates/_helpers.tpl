@@ -66,6 +66,9 @@ securityContext:
   fsGroup: 10001
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
+  {{- with (last .).groups }}
+  supplementalGroups: {{ toJson . }}
+  {{- end }}
 {{- with $root.Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -162,7 +165,9 @@ prometheus.io/port: {{ last . | quote }}
 {{- $model := last . -}}
 {{- $pools := dict -}}
 {{- range hasKey $model "embed" | ternary (list "embed") (list "prefill" "decode") }}
-{{- $pool := mergeOverwrite (deepCopy $values.worker) (deepCopy ($model.worker | default dict)) (deepCopy (get $model . | default dict)) }}
+{{- $defaults := deepCopy $values.worker }}
+{{- if eq . "embed" }}{{ $_ := set $defaults "settings" dict }}{{ $_ := set $defaults "nodes" 1 }}{{ end }}
+{{- $pool := mergeOverwrite $defaults (deepCopy ($model.worker | default dict)) (deepCopy (get $model . | default dict)) }}
 {{- $_ := set $pools . $pool }}
 {{- end }}
 {{- $scaling := dict -}}

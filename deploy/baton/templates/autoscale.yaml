@@ -22,8 +22,7 @@ spec:
     metadata:
       labels:
         {{- include "baton.selector" $part | nindent 8 }}
-      annotations:
-        {{- include "baton.scraped" (list $ 8001) | indent 8 }}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8001"}  # A scaler needs it.
     spec:
       {{- include "baton.pod" (list $ $.Values.frontend) | nindent 6 }}
       containers:

@@ -3,8 +3,8 @@
 {{- range $model := .Values.models }}
 {{- if has $model.name $names }}{{ fail (printf "models: two have the name %s" $model.name) }}{{ end }}
 {{- $names = append $names $model.name }}
-{{- if and (hasKey $model "embed") (or $model.prefill $model.decode) }}
-{{- fail (printf "models: %s has embed, and so can have no prefill or decode" $model.name) }}
+{{- if and (hasKey $model "embed") (or $model.worker $model.prefill $model.decode) }}
+{{- fail (printf "models: %s has embed, and so can have no worker, prefill or decode" $model.name) }}
 {{- end }}
 {{- $made := include "baton.model" (list $ $model) | fromJson }}
 {{- range $role, $pool := $made.pools }}

@@ -7,6 +7,10 @@
 {{- with $pool.rdmaResource }}{{ $_ := set $limits . 1 }}{{ end -}}
 {{- $_ := set $resources "limits" $limits -}}
 {{- $settings := dict "model" .model.model "served_model_name" .servedName "rpc_port" 7000 -}}
+{{- if and $pool.gpus (ne .role "embed") (eq ($pool.settings.engine | default "builtin") "builtin") }}
+{{- /* An image that cannot use the cards would otherwise serve on the CPU. */}}
+{{- $_ := set $settings "device" "cuda" -}}
+{{- end -}}
 {{- with .master }}
 {{- $settings = merge $settings (dict "nnodes" $pool.nodes "master_addr" . "rank_timeout" $pool.loadTimeoutSeconds) -}}
 {{- end -}}
@@ -66,7 +70,19 @@ metadata:
 spec:
   {{- if eq ($made.scaling.scaler | default "none") "none" }}
   replicas: {{ $pool.replicas }}
+  {{- else }}
+  {{- /* An upgrade that turns the scaler on would otherwise leave one pod of both pools. */}}
+  {{- $running := 0 }}
+  {{- range list "prefill" "decode" }}
+  {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s-%s" (include "baton.name" $) $model.name .) }}
+  {{- $running = add $running .spec.replicas }}
   {{- end }}
+  {{- end }}
+  {{- with $running }}
+  replicas: {{ . }}
+  {{- end }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $pool.loadTimeoutSeconds 600 }}
   {{- if $pool.gpus }}
   strategy: {rollingUpdate: {maxUnavailable: 1, maxSurge: 1}}  # There may be no card to spare.
   {{- end }}
@@ -97,6 +113,7 @@ spec:
   replicas: {{ $pool.nodes }}
   serviceName: {{ $service }}
   podManagementPolicy: Parallel
+  updateStrategy: {type: OnDelete}  # A rolling update would take all workers down at once.
   selector:
     matchLabels: {{ toJson $own }}
   template:
