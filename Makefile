@@ -28,7 +28,7 @@ bench: setup  ## Rewrites docs/performance.md, which says what to give in ARGS.
 gpu-check: export TRITON_INTERPRET = 0
 gpu-check: setup  ## On a GPU: the kernels' tests, then their speed. Downloads no model.
 	@$(BIN)/python -P benchmarks/gpu.py --find-gpu
-	$(BIN)/pytest tests/gpu -m "not slow"
+	$(BIN)/pytest tests/gpu -k "not every_kernel_compiles"
 	$(BIN)/python -P benchmarks/gpu.py $(ARGS)
 
 chaos: setup  ## Faults under load, for some ten minutes. ARGS takes --seed and --only.

@@ -58,3 +58,8 @@ def gpus_for(settings: Settings, num_ranks: int) -> range:
             "split the model less, add hosts with --nnodes, or give --device cpu"
         )
     return usable[:num_ranks]
+
+
+def step_tokens(settings: Settings) -> int:
+    """A GPU needs many more than a CPU to be kept busy."""
+    return settings.max_num_batched_tokens or (2048 if usable_gpus(settings) else 256)

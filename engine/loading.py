@@ -7,6 +7,7 @@ from functools import partial
 
 from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
+from baton.engine.devices import step_tokens
 from baton.engine.kernel_choice import Kernels
 from baton.engine.mock import MockBackend
 from baton.engine.model_backend import ModelBackend
@@ -14,6 +15,7 @@ from baton.engine.models.families import read_architecture
 from baton.engine.models.family import Architecture
 from baton.engine.ranks.crew import Crew
 from baton.engine.ranks.leading import load_ranks
+from baton.engine.ranks.meeting import gather_ranks
 from baton.engine.ranks.topology import Topology
 from baton.engine.share import Share, digest
 from baton.engine.sizing import Capacity, capacity_of, plan_capacity, plan_layout
@@ -75,16 +77,18 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
         else:
             if not isinstance(files, GgufModel):
                 files = find_model(name, settings.revision, weights=True)
-            share = Share(settings, files, architecture, rank=0, on_progress=on_progress)
-            ranks, plan = (
-                on_failure.enter_context(ExitStack()),
-                partial(capacity_of, settings, max_positions),
-            )
+            ranks = on_failure.enter_context(ExitStack())
             found = settings.model_copy(update={"model": str(files.path)})
-            led = load_ranks(ranks, found, share, check_pool=plan)
+            # First, since on GPUs a share loads as it is made, and the others would wait.
+            links = gather_ranks(ranks, found, Topology.of(settings))
+            share = Share(settings, files, architecture, rank=0, on_progress=on_progress)
+            plan = partial(capacity_of, settings, max_positions)
+            led = load_ranks(found, share, links, check_pool=plan)
             capacity = plan(led.memory.num_blocks * share.split.copies)
-            crew = Crew(layout, capacity.num_blocks, share.split, led.links, ranks.close)
-            backend = ModelBackend(led.model, led.memory, crew, num_token_ids, max_positions)
+            crew = Crew(layout, capacity.num_blocks, share.split, links, ranks.close)
+            backend = ModelBackend(
+                led.model, led.memory, crew, num_token_ids, max_positions, share.synchronize
+            )
             kernels, weights, held_as = share.kernels, led.digest, share.held_as
             on_progress(1)
 
@@ -99,7 +103,7 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
             tokenizer=text_files.tokenizer_digest,
             layout=layout.signature,
         )
-        limits = settings.max_num_seqs, settings.max_num_batched_tokens
+        limits = settings.max_num_seqs, step_tokens(settings)
         engine = BuiltinEngine(backend, card, Grammars(text_files), *limits)
         on_failure.pop_all()
     return Loaded(engine, backend, text_files, kernels, capacity)

@@ -1,5 +1,6 @@
 """The back end that really computes: a model on some kernels, then the sampler."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ class ModelBackend:
     crew: Crew
     num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
     max_positions: int = 2**30
+    synchronize: Callable[[], None] | None = None  # With a GPU.
 
     @property
     def progress(self) -> int:
@@ -37,6 +39,23 @@ class ModelBackend:
         return timed[1:]
 
     def run(self, step: Step) -> list[int | None]:
+        try:
+            return self._run(step)
+        except RankLost:
+            raise
+        except Exception:
+            self._check_device()
+            raise
+
+    def _check_device(self) -> None:
+        """After an illegal access or a memory fault, a GPU fails every call of this process."""
+        try:
+            if self.synchronize:
+                self.synchronize()
+        except RuntimeError as error:
+            raise RankLost(f"the GPU has failed: {one_line(error)}") from error
+
+    def _run(self, step: Step) -> list[int | None]:
         try:
             logits = forward(self.model, Batch.of(step.spans))[:, : self.num_token_ids]
         except Exception as error:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from baton.engine.devices import step_tokens
 from baton.engine.kernel_choice import Kernels, quantization_of
+from baton.engine.ranks.topology import Topology
 from baton.engine.sizing import GpuRoom, count_gpu_blocks, lack_of_gpu_memory
 from baton.kernels.device_memory import DeviceMemory
 from baton.kernels.layout import Blocks, KvLayout, KvMemory
@@ -34,6 +36,8 @@ class OnGpu:
         free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
         self.room = GpuRoom(total_bytes, free_bytes, weights.num_bytes(quantization))
         count_gpu_blocks(settings, layout, self.room)  # Refuses weights that cannot fit.
+        # A graph holds all layers, and these splits stop within each.
+        exchanges = (split := Topology.of(settings).split).num_ranks > split.pipeline
         with self._naming_flags("loading the weights and profiling a step"):
             self._model = TritonModel(
                 spec,
@@ -41,12 +45,12 @@ class OnGpu:
                 None,
                 device=self._device,
                 quantization=quantization,
-                enforce_eager=settings.enforce_eager,
+                enforce_eager=settings.enforce_eager or exchanges,
                 max_num_seqs=settings.max_num_seqs,
                 max_model_len=settings.max_model_len or max_positions,
             )
             held_bytes = torch.cuda.memory_allocated(self._device)
-            step_bytes = self._model.profile(layout, settings.max_num_batched_tokens)
+            step_bytes = self._model.profile(layout, step_tokens(settings))
         self.room = GpuRoom(total_bytes, free_bytes, held_bytes, step_bytes)
         self.kernels = Kernels("triton", warning="; ".join(self._model.kernels.warnings) or None)
 
@@ -54,6 +58,9 @@ class OnGpu:
         with self._naming_flags("making the pool and the graphs"):
             self._model.attach(memory := DeviceMemory(self._layout, num_blocks, self._device))
         return self._model, memory
+
+    def synchronize(self) -> None:
+        self._model.synchronize()
 
     @contextmanager
     def _naming_flags(self, doing: str) -> Iterator[None]:

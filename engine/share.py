@@ -46,11 +46,13 @@ class Share:
 
         layout, max_positions, copies = self._layout, architecture.max_positions, self.split.copies
         self.load: Callable[[int], tuple[Model[Any], Blocks]]  # Takes the number of blocks.
+        self.synchronize: Callable[[], None] | None = None
         if self.gpu is not None:
             from baton.engine.on_gpu import OnGpu  # With torch and Triton.
 
             on_gpu = OnGpu(settings, self.gpu, spec, weights, layout, max_positions)
             self.kernels, self.load = on_gpu.kernels, on_gpu.load
+            self.synchronize = on_gpu.synchronize
             self.most_blocks = count_gpu_blocks(settings, layout, on_gpu.room, copies)
             return
         self.kernels, build = kernels_for(settings)

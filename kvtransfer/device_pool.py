@@ -29,5 +29,7 @@ class DevicePool:
 
     def _copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
         """It has ended on return."""
+        if self._stream:  # Left to its default device, a thread would take memory on card 0.
+            torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             target.copy_(source)

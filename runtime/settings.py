@@ -385,8 +385,11 @@ class Settings(_Table):
     ] = None
     max_num_seqs: Annotated[Count, Doc(ENGINE, "Requests that a worker runs at once.")] = 64
     max_num_batched_tokens: Annotated[
-        Count, Doc(ENGINE, "Tokens in one step. Fewer keep streams smoother beside long prompts.")
-    ] = 256
+        Count | None,
+        Doc(
+            ENGINE, "Tokens in one step. Fewer keep streams smoother. Unset: 256, or 2,048 on GPUs."
+        ),
+    ] = None
     block_size: Annotated[
         int, Field(ge=16, le=4096, multiple_of=16), Doc(ENGINE, "Tokens in a KV block.")
     ] = 16

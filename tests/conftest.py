@@ -1,6 +1,5 @@
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,9 +19,10 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("BATON_", "OTEL_"))]:
     del os.environ[name]
 os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
-# Triton reads this when it is first imported, which transformers may do.
-_HAS_GPU = any(Path("/dev", name).exists() for name in ("nvidiactl", "kfd"))
-os.environ.setdefault("TRITON_INTERPRET", "0" if _HAS_GPU else "1")
+# Triton reads this when it is first imported, which transformers may do. Only `make gpu-check`
+# turns it off. Otherwise cards are hidden, so that the suite is the same on every machine.
+if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
 # In a shell's background job Ctrl-C is ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

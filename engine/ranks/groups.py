@@ -48,6 +48,8 @@ class Groups:
     ) -> None:
         """Returns once the others have come. `host` is this rank's own address."""
         self._place, connect = place, _gloo if gpu is None else partial(_nccl, gpu)
+        # Gloo's sends and receives ignore the default. Given one, NCCL's would stall the host.
+        self._patience = (_FOR_EVER,) if gpu is None else ()
 
         def join(axis: str, size: int) -> Any:
             if size == 1:
@@ -80,10 +82,10 @@ class Groups:
         heads.copy_((everyone[..., :-1] * everyone[..., -1:].softmax(0)).sum(0))
 
     def send_on(self, rows: Any) -> None:
-        self._stages.send([torch.as_tensor(rows)], self._place.stage + 1, 0).wait(_FOR_EVER)
+        self._stages.send([torch.as_tensor(rows)], self._place.stage + 1, 0).wait(*self._patience)
 
     def receive(self, rows: Any) -> None:
-        self._stages.recv([torch.as_tensor(rows)], self._place.stage - 1, 0).wait(_FOR_EVER)
+        self._stages.recv([torch.as_tensor(rows)], self._place.stage - 1, 0).wait(*self._patience)
 
     def await_stage(self, like: Any) -> None:
         """Until every rank of this stage has come here. `like` gives the device."""

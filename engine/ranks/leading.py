@@ -1,14 +1,11 @@
 """Bringing up all ranks of a worker, from rank 0."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from baton.engine.ranks.link import Link, Loaded, Planned, Start
-from baton.engine.ranks.meeting import gather_ranks
 from baton.engine.ranks.model import RankModel
-from baton.engine.ranks.topology import Topology
 from baton.engine.share import Share
 from baton.kernels.layout import Blocks
 from baton.kernels.model import Model
@@ -23,18 +20,16 @@ class Led:
     model: Model[Any]  # Rank 0's, which acts as the whole.
     memory: Blocks
     digest: str
-    links: Sequence[Link] = ()
 
 
 def load_ranks(
-    stack: ExitStack, settings: Settings, share: Share, check_pool: Callable[[int], object]
+    settings: Settings, share: Share, links: Sequence[Link], check_pool: Callable[[int], object]
 ) -> Led:
-    """The other ranks live until `stack` closes. `check_pool` may refuse a number of blocks."""
+    """`check_pool` may refuse a number of blocks."""
     if share.split.num_ranks == 1:
         check_pool(share.most_blocks)
         return Led(*share.load(share.most_blocks), share.digest())
 
-    links = gather_ranks(stack, settings, Topology.of(settings))
     try:
         from baton.engine.ranks.groups import Groups, host_store
     except (ImportError, OSError) as error:
@@ -56,7 +51,7 @@ def load_ranks(
         if link.expect(Loaded).weights not in (None, digest):
             raise SettingsError(f"{link.name} has other weights; give every host the same files")
     whole = RankModel(model, groups, share.split, share.place, settings.block_size)
-    return Led(whole, memory, digest, links)
+    return Led(whole, memory, digest)
 
 
 def _agree(share: Share, link: Link) -> int:

@@ -42,6 +42,8 @@ def start_rank(
 
 def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> list[Link]:
     """On rank 0. Gives a link to each of the others, in order."""
+    if topology.split.num_ranks == 1:
+        return []
     links = {}
     with ExitStack() as waiting:
         listener = waiting.enter_context(_listen(settings)) if settings.nnodes > 1 else None

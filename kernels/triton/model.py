@@ -171,7 +171,8 @@ class TritonModel:
         if is_counted:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self.device)
-        before = torch.cuda.memory_reserved(self.device) if is_counted else 0
+        reserved = torch.cuda.memory_reserved(self.device) if is_counted else 0
+        allocated = torch.cuda.memory_allocated(self.device) if is_counted else 0
         batch = Batch.of(spans)
         hidden = self.embed(batch)
         self.run(batch, hidden, self.spec.all_stages)
@@ -179,7 +180,12 @@ class TritonModel:
             costliest = [Choice(0.5, 1.0, 0.9, 0.0, 0)] * self._max_num_seqs
             self.choose(self.logits(hidden)[: len(costliest)], costliest)
         self.synchronize()
-        return torch.cuda.max_memory_reserved(self.device) - before if is_counted else 0
+        if not is_counted:
+            return 0
+        return max(  # A small step fits in what the weights have reserved.
+            torch.cuda.max_memory_reserved(self.device) - reserved,
+            torch.cuda.max_memory_allocated(self.device) - allocated,
+        )
 
     def _plan(self, batch: Batch) -> tuple[Plan, int]:
         """With the size of the graph that takes it, or 0. Calls for one batch share an upload."""

@@ -3,10 +3,19 @@ from dataclasses import replace
 
 import pytest
 
+from baton.engine.backend import calibration_steps
+from baton.engine.loading import load_engine
 from baton.engine.mock import MockBackend
-from baton.runtime.errors import ContextLengthExceeded, EngineError, RequestError
+from baton.runtime.errors import ContextLengthExceeded, EngineError, RankLost, RequestError
 from support import models
-from support.engines import generate, random_prompt, request, running_engine, undisturbed
+from support.engines import (
+    generate,
+    random_prompt,
+    request,
+    running_engine,
+    settings_for,
+    undisturbed,
+)
 from support.waiting import until
 
 KINDS = [{"engine": "mock"}, {"engine": "builtin"}, {"engine": "builtin", "kernels": "torch"}]
@@ -58,6 +67,20 @@ async def test_a_failed_step_fails_its_requests_and_the_engine_goes_on(tiny_mode
                 await generate(engine, request(random_prompt(40)))
         assert len((await generate(engine, request(random_prompt(40)))).tokens) == 8
         assert engine.load().used_blocks == 0
+
+
+def test_a_step_that_leaves_the_gpu_unusable_ends_the_worker(tiny_model, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("an illegal memory access")
+
+    backend = load_engine(settings_for(tiny_model, engine="builtin"), lambda _: None).backend
+    (step, *_), backend.synchronize = calibration_steps(backend.memory, 64), lambda: None
+    monkeypatch.setattr("baton.engine.model_backend.sample", fail)
+    with pytest.raises(RuntimeError):
+        backend.run(step)
+    backend.synchronize = fail
+    with pytest.raises(RankLost, match="the GPU has failed: an illegal"):
+        backend.run(step)
 
 
 @pytest.mark.parametrize("offset", [0, -1], ids=["first byte", "last byte"])

@@ -1,4 +1,4 @@
-"""These tests run on the GPU if there is one, and otherwise in Triton's interpreter."""
+"""These tests run on the GPU under `make gpu-check`, and otherwise in Triton's interpreter."""
 
 from importlib.util import find_spec
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from baton.runtime.errors import SettingsError
 from support.engines import (
@@ -21,14 +22,17 @@ TRITON, NATIVE = EXACT | {"kernels": "triton"}, EXACT | {"kernels": "native"}
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("transport", ["tcp", "auto"] if torch.cuda.is_available() else ["tcp"])
 async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(
-    tiny_model, tmp_path
+    tiny_model, tmp_path, transport
 ):
     sampled = request(random_prompt(40), 4, temperature=0.8, seed=3, repetition_penalty=1.2)
     biased = replace(request(random_prompt(40, seed=1), 4), logit_bias={7: 1.0}, num_logprobs=2)
     async with (
-        running_worker(tiny_model, "decode", tmp_path, **TRITON) as decode,
-        running_worker(tiny_model, "prefill", tmp_path, **TRITON) as prefill,
+        running_worker(tiny_model, "decode", tmp_path, kv_transport=transport, **TRITON) as decode,
+        running_worker(
+            tiny_model, "prefill", tmp_path, kv_transport=transport, **TRITON
+        ) as prefill,
     ):
         assert decode.card.kernels == "triton"
         alone, handed = (
@@ -38,6 +42,15 @@ async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(
     assert alone.tokens == await undisturbed(tiny_model, sampled, **NATIVE)
     assert handed.tokens == await undisturbed(tiny_model, biased, **NATIVE)
     assert handed.prompt.transferred_tokens == 32
+
+
+@pytest.mark.slow
+async def test_two_ranks_generate_what_one_does(tiny_model, device):
+    if device.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("this needs two cards")
+    job = request(random_prompt(20), 3)
+    split = await undisturbed(tiny_model, job, pipeline_parallel_size=2, **TRITON)
+    assert split == await undisturbed(tiny_model, job, **NATIVE)
 
 
 async def test_on_a_cpu_it_is_refused_outside_the_interpreter(tiny_model, monkeypatch):

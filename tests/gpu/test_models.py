@@ -135,6 +135,14 @@ def test_long_contexts_and_odd_shapes_match_the_reference(build, changes):
     assert_close(*(np.concatenate([forward(m, Batch.of([s])) for s in spans]) for m in models))
 
 
+def test_the_heads_of_real_models_match_the_reference(build):
+    """Their size and KV type compile to another kernel than any above."""
+    spec = replace(ONE_LAYER, head_dim=128, rope=rope(128), num_heads=8, num_kv_heads=2)
+    weights, cuts = random_weights(spec, "float16"), [90, 139, 140]
+    models = build(spec, weights, "float16")[0], reference(spec, weights, "float16")[0]
+    assert_close(*(logits_at(each, TOKENS, cuts, BLOCKS) for each in models), 0.02)
+
+
 @pytest.mark.parametrize("copy", [0, 1])
 def test_a_ranks_share_matches_the_reference_after_every_stage(build, copy):
     """Copy 1 holds nothing of the short sequence, and copy 0 nothing of the long one's start."""
