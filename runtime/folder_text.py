@@ -106,7 +106,10 @@ class FolderText:
             "additional_special_tokens", ()
         )
         markers |= {text: True for text in (*named.values(), *map(_content, listed)) if text in ids}
-        lines = [line for line in merges.split("\n") if line and not line.startswith("#version")]
+        lines = [line.strip(" \t") for line in merges.split("\n")]
+        if not any(lines):
+            raise ModelError(f"merges.txt in {self.path} is empty; fetch it again")
+        lines = [line for line in lines if line and not line.startswith("#version")]
         tokenizer = byte_level_bpe(ids, lines, SPLITTINGS[kind])
         if self._config.get("add_prefix_space"):
             raise ModelError(f"{self.path} sets add_prefix_space, which needs a tokenizer.json")

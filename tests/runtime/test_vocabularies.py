@@ -206,7 +206,7 @@ def test_vocab_and_merges_give_the_ids_of_transformers(tmp_path, kind, adds_bos)
     config |= {"bos_token": {"content": "<s>"}, "eos_token": "</s>"}
     files = {
         "vocab.json": json.dumps(MODEL["vocab"], ensure_ascii=False, indent=1),
-        "merges.txt": "\n".join(["#version: 0.2", *map(" ".join, MODEL["merges"]), ""]),
+        "merges.txt": " \n".join(["#version: 0.2", *map(" ".join, MODEL["merges"]), "", ""]),
         "tokenizer_config.json": json.dumps(config),
         "special_tokens_map.json": json.dumps({"additional_special_tokens": ["<|end|>"]}),
     }
@@ -215,3 +215,6 @@ def test_vocab_and_merges_give_the_ids_of_transformers(tmp_path, kind, adds_bos)
     ours, original = load_text_files(ModelFolder(tmp_path)), theirs(kind)
     assert_alike(ours.tokenizer, lambda text: [BOS] * adds_bos + original.encode(text))
     assert ours.eos_token_ids == {EOS}
+    (tmp_path / "merges.txt").write_text("")
+    with pytest.raises(ModelError, match="is empty"):
+        load_text_files(ModelFolder(tmp_path))
