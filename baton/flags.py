@@ -26,7 +26,10 @@ def parse_command(
     """The settings, and the values of the arguments that `parser` already has."""
     command = parser.prog.split()[-1]
     add_flags(parser, command)
-    args = parser.parse_args(arguments)
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        hint = "see --help, or docs/moving.md for the flags of vLLM and Dynamo"
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}; {hint}")
     if (model := getattr(args, "MODEL", None)) is not None:
         if args.model not in (None, model):
             parser.error(f"two models were given, {model} and {args.model}")

@@ -87,7 +87,8 @@ def _size(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: s
             "raise --ttft-ms, --itl-ms or --max-workers"
         )
     if not args.json:
-        print(f"The fewest that keep {goal}: --prefill {size.prefill} --decode {size.decode}")
+        split = f"--prefill {size.prefill} --decode {size.decode}{' --autoscale' * args.autoscale}"
+        print(f"The fewest that keep {goal}: {split}")
 
 
 def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: str) -> None:

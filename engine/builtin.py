@@ -21,7 +21,7 @@ from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
 from baton.engine.stepper import Stepper
-from baton.engine.timing_fit import TimingFit
+from baton.engine.timing_fit import TimingFit, without_freeze
 from baton.runtime import tracing
 from baton.runtime.blocks import BlockName, name_prompt, root_name
 from baton.runtime.cards import ModelCard
@@ -35,7 +35,6 @@ from baton.runtime.timing import Timing, Work, now_ms
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.02
-_MOST_SURPRISE, _NO_FREEZE_MS = 4, 100.0
 
 
 class _Begun(NamedTuple):
@@ -212,9 +211,7 @@ class BuiltinEngine:
             self._scheduler.fail(one_line(error))
         else:
             self._scheduler.complete(tokens)
-            # A freeze or a hang within one step must not pass for this worker's speed.
-            took_ms = min(now_ms() - began_ms, max(_MOST_SURPRISE * predicted_ms, _NO_FREEZE_MS))
-            self.fit.observe_step(work, took_ms)
+            self.fit.observe_step(work, without_freeze(now_ms() - began_ms, predicted_ms))
 
     async def _guide(self, request: Request) -> Guide:
         if not request.grammar:

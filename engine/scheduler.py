@@ -79,7 +79,8 @@ class Scheduler:
                 sequence.state = State.DONE
                 return
         elif not sequence.request.output:
-            self.demand = self.demand.plus(sequence.num_expected_cached, len(sequence.tokens))
+            counts = sequence.num_expected_cached, len(sequence.tokens), sequence.block_size
+            self.demand = self.demand.plus(*counts)
         insort(self._waiting, sequence, key=_DUE)
         self._admit(budget=0)  # A borrow need not wait for the current step to end.
 

@@ -9,6 +9,12 @@ from baton.runtime.timing import Timing, Work
 _MEMORY = 16  # Each kind of sample is averaged over about this many of the latest.
 _REFIT_AFTER_MS = 250.0
 _FIRST_BYTES_PER_MS = 2e6  # Until a transfer has been timed.
+_MOST_SURPRISE, _NO_FREEZE_MS = 4, 100.0
+
+
+def without_freeze(took_ms: float, predicted_ms: float) -> float:
+    """A freeze or a hang within one step must not pass for a worker's speed."""
+    return min(took_ms, max(_MOST_SURPRISE * predicted_ms, _NO_FREEZE_MS))
 
 
 class LinearFit:

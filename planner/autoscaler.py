@@ -84,7 +84,9 @@ class Autoscaler:
                 if now_ms - self._switched_ms >= rules.window_ms:
                     best = _balance(needs, len(staying), best, allowed)
         if now not in allowed:
-            reason = f"a pool is under its least size, or prefill workers have no use; {reason}"
+            sizes = f"{rules.min_prefill} prefill and, first, {rules.min_decode} decode workers"
+            cause = f"the least sizes are {sizes}" if num_able else "prefill workers have no use"
+            reason = f"{cause}; {reason}"
         if best != now:
             self._switched_ms = now_ms
         return Decision(reason, _switches(staying, best - now), wanted, is_out_of_reach)

@@ -32,6 +32,7 @@ class Traffic:
     prompts_per_ms: float
     prompt_tokens: float  # Of a mean prompt, and only those that need computing.
     prompt_attended: float
+    prompt_tail: float  # Of those tokens, the ones that its decode worker computes.
     replies: float  # In progress.
     reply_context: float  # Of a mean reply.
     tokens_per_ms: float  # That replies are growing by.
@@ -74,7 +75,9 @@ def estimate_needs(
     is_prefill_full = num_prefill and begun * shared_ms >= _FULL * num_prefill
     if traffic.replies >= _FULL * seats * num_decode and not is_prefill_full:
         decode *= rate / begun
-    if num_prefill:  # A decode worker's link takes one prompt's KV at a time.
+    if num_prefill:
+        decode += rate * _tail_ms(traffic, machine, goals)
+        # A decode worker's link takes one prompt's KV at a time.
         decode = max(decode, rate * machine.decode.transfer_ms(round(traffic.prompt_tokens)))
     # In heavy traffic, P(wait > t) is about exp(-2 t (workers - busy) / service time).
     busy = rate * shared_ms
@@ -86,6 +89,14 @@ def estimate_needs(
 
 def _reply_ms(traffic: Traffic, machine: Machine) -> float:
     return machine.decode.streams_ms(1, round(traffic.reply_context))
+
+
+def _tail_ms(traffic: Traffic, machine: Machine, goals: Goals) -> float:
+    """A tail's part of a decode worker, which has only what each step's base leaves of the gap."""
+    timing, context = machine.decode, 2 * traffic.prompt_attended / traffic.prompt_tokens
+    work_ms = traffic.prompt_tail * (timing.token_ms + timing.attention_ms * context)
+    gap_ms = goals.for_gap(timing.base_ms + _reply_ms(traffic, machine))
+    return work_ms * gap_ms / (gap_ms - timing.base_ms) if gap_ms > timing.base_ms else work_ms
 
 
 def _seats(traffic: Traffic, machine: Machine, goals: Goals) -> float:

@@ -59,9 +59,11 @@ class Steering(Collector):
         for worker in workers:
             if worker["role"] != "embed" and self.only_model in (None, worker["model"]):
                 models[worker["model"]].append(worker)
-        decisions = {}
+        decisions, served = {}, sorted({worker["model"] for worker in workers})
         for model, listed in models.items():
             try:
+                if not listed:
+                    raise Unavailable(f"it has no worker; the models are {served}")
                 decisions[model] = self._steer(model, listed, now_ms)
             except BatonError as error:  # What it has watched so far has a hole in it now.
                 self._autoscalers.pop(model, None)
@@ -116,12 +118,14 @@ class Steering(Collector):
     def _tell(self, model: str, decision: Decision, now_ms: float) -> None:
         """Whatever is new. A wanted size may flicker, so that is told once in a window."""
         wanted, switches = decision.wanted, decision.switches
-        gist = wanted or (decision.is_out_of_reach or decision.reason)
+        gist: object = wanted or (decision.is_out_of_reach or decision.reason)
         told, told_ms = self._told.get(model, (None, -math.inf))
         is_due = (
             not isinstance(told, dict) or not wanted or now_ms - told_ms >= self.rules.window_ms
         )
-        if not (switches or (gist != told and is_due)):
+        if self.dry_run and switches:  # They come again at every look.
+            gist, is_due = sorted(switches.values()), True
+        if not ((switches and not self.dry_run) or (gist != told and is_due)):
             return
         self._told[model] = gist, now_ms
         verb = "would switch" if self.dry_run else "switched"

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 from statistics import fmean
 from typing import NamedTuple
 
@@ -28,9 +28,10 @@ class Seen:
 
 class _Look(NamedTuple):
     since_ms: float
-    prompts: int  # These three came between then and the look.
+    prompts: int  # These four came between then and the look.
     tokens: int
     attended: int
+    tail_tokens: int
     replies: int
     reply_tokens: int
     tokens_per_ms: float
@@ -53,15 +54,13 @@ class TrafficMeter:
             return None
         # What a worker had counted when it was first seen may be of any age.
         pairs = [(astuple(d), astuple(before.get(id_, d))) for id_, d in self._demands.items()]
-        prompts, tokens, attended = (sum(new[n] - old[n] for new, old in pairs) for n in range(3))
+        arrived = [sum(new[n] - old[n] for new, old in pairs) for n in range(len(fields(Demand)))]
         loads, looks = [each.load for each in workers], self._looks
         replies = sum(load.replies for load in loads)
         reply_tokens = sum(load.reply_tokens for load in loads)
         queued, rate = sum(load.streams for load in loads) - replies, sum(map(_rate, workers))
         growth = queued - looks[-1].queued if looks else 0
-        looks.append(
-            _Look(since_ms, prompts, tokens, attended, replies, reply_tokens, rate, queued, growth)
-        )
+        looks.append(_Look._make([since_ms, *arrived, replies, reply_tokens, rate, queued, growth]))
         while len(looks) > 1 and now_ms - looks[1].since_ms >= self._window_ms:
             looks.popleft()
         if (span_ms := now_ms - looks[0].since_ms) < self._window_ms:
@@ -71,6 +70,7 @@ class TrafficMeter:
             prompts_per_ms=mean.prompts * len(looks) / span_ms,
             prompt_tokens=mean.tokens / mean.prompts if mean.prompts else 0,
             prompt_attended=mean.attended / mean.prompts if mean.prompts else 0,
+            prompt_tail=mean.tail_tokens / mean.prompts if mean.prompts else 0,
             replies=mean.replies,
             reply_context=mean.reply_tokens / mean.replies if mean.replies else 0,
             tokens_per_ms=mean.tokens_per_ms,

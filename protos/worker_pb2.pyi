@@ -406,19 +406,22 @@ class Demand(_message.Message):
     PROMPTS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     ATTENDED_FIELD_NUMBER: _builtins.int
+    TAIL_TOKENS_FIELD_NUMBER: _builtins.int
     prompts: _builtins.int
     tokens: _builtins.int
     attended: _builtins.int
+    tail_tokens: _builtins.int
     def __init__(
         self,
         *,
         prompts: _builtins.int = ...,
         tokens: _builtins.int = ...,
         attended: _builtins.int = ...,
+        tail_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attended", b"attended", "prompts", b"prompts", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attended", b"attended", "prompts", b"prompts", "tail_tokens", b"tail_tokens", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

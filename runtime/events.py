@@ -26,11 +26,16 @@ class Demand:
     prompts: int = 0
     tokens: int = 0  # Those that no cache was expected to have.
     attended: int = 0  # Pairs of such a token and a position that it attends to.
+    tail_tokens: int = 0  # Those past a prompt's last whole block, which no handoff brings.
 
-    def plus(self, num_cached: int, num_tokens: int) -> "Demand":
+    def plus(self, num_cached: int, num_tokens: int, block_size: int) -> "Demand":
         count = max(1, num_tokens - num_cached)
-        attended = count * (2 * num_tokens - count + 1) // 2
-        return Demand(self.prompts + 1, self.tokens + count, self.attended + attended)
+        return Demand(
+            self.prompts + 1,
+            self.tokens + count,
+            self.attended + count * (2 * num_tokens - count + 1) // 2,
+            self.tail_tokens + min(count, (num_tokens - 1) % block_size + 1),
+        )
 
 
 NO_DEMAND = Demand()

@@ -86,6 +86,7 @@ def _is_possible(report: Report) -> bool:
         *(load.free_blocks, load.cached_blocks, load.used_blocks, load.quarantined_blocks),
         *(load.steps, load.preemptions, load.stream_tokens, timing.step_tokens - 1),
         *(load.replies, load.reply_tokens, load.demand.prompts, load.demand.tokens),
+        *(load.demand.attended, load.demand.tail_tokens),
         *(job.num_tokens for job in load.queue),
     )
     times_ms = (

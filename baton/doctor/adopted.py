@@ -6,6 +6,7 @@ from baton.doctor.finding import Finding, from_refusal
 from baton.runtime.errors import SettingsError, SetupError, Unavailable
 from baton.runtime.settings import Settings
 from baton.worker.adapters.adoption import adopt, expect_model
+from baton.worker.adapters.keeping import parse_command
 from baton.worker.adapters.server import Server
 
 
@@ -19,6 +20,7 @@ def examine_adopted(settings: Settings) -> Finding:
 async def _examine(settings: Settings) -> Finding:
     expected = expect_model(settings, "decode")
     if not (url := settings.engine_url):
+        parse_command(settings.engine_command or "")
         return Finding("note", "model", f"{expected.source} has a tokenizer; no server was started")
     async with Server(url, settings.engine_api_key) as server:
         try:

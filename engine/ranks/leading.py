@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from baton.engine.ranks.link import Link, Loaded, Planned, Start
+from baton.engine.ranks.link import Failed, Link, Loaded, Planned, Start
 from baton.engine.ranks.model import RankModel
 from baton.engine.share import Share
 from baton.kernels.layout import Blocks
@@ -49,7 +49,7 @@ def load_ranks(
     (model, memory), digest = share.load(num_blocks), share.digest()
     for link in links:  # Only now is the store no longer needed.
         if link.expect(Loaded).weights not in (None, digest):
-            raise SettingsError(f"{link.name} has other weights; give every host the same files")
+            raise _refusal(link, f"{link.name} has other weights; give every host the same files")
     whole = RankModel(model, groups, share.split, share.place, settings.block_size)
     return Led(whole, memory, digest)
 
@@ -58,7 +58,12 @@ def _agree(share: Share, link: Link) -> int:
     """Returns the blocks that it has room for."""
     planned = link.expect(Planned)
     if differences := pairing_differences(share.agreed, planned.agreed):
-        raise SettingsError(
-            f"between rank 0 and {link.name}, {differences[0]}; give every host the same flags"
-        )
+        problem = f"between rank 0 and {link.name}, {differences[0]}"
+        raise _refusal(link, f"{problem}; give every host the same flags")
     return planned.num_blocks
+
+
+def _refusal(link: Link, problem: str) -> SettingsError:
+    """Whoever watches the other host must hear the reason too."""
+    link.send(Failed(problem))
+    return SettingsError(problem)

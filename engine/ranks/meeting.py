@@ -1,5 +1,6 @@
 """How ranks come together: those of this host are started, and those of others dial in."""
 
+import logging
 import socket
 import ssl
 import subprocess
@@ -14,6 +15,8 @@ from baton.runtime.errors import RankLost, SetupError, one_line
 from baton.runtime.network import describe_address, join_address, listen
 from baton.runtime.settings import Settings
 from baton.runtime.trust import Trust
+
+log = logging.getLogger(__name__)
 
 _GREETING_S = 3.0
 _REDIAL_S = 0.2
@@ -53,6 +56,8 @@ def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> li
             with theirs:
                 start_rank(stack, settings, rank, theirs)
         deadline, trust = time.monotonic() + settings.rank_timeout, Trust.of(settings)
+        if listener:
+            log.info("waiting for the other hosts on port %d", settings.master_port)
         while listener and (missing := set(range(1, topology.split.num_ranks)) - links.keys()):
             if (left_s := deadline - time.monotonic()) <= 0:
                 raise _absent(settings, topology, sorted(missing), listener)

@@ -33,7 +33,10 @@ class Topology:
             )
         if num_ranks % num_hosts:
             fitting = _listed([n for n in range(1, num_ranks + 1) if num_ranks % n == 0])
-            raise SettingsError(f"--nnodes is {num_hosts}, but {num_ranks} ranks fill {fitting}")
+            raise SettingsError(
+                f"--nnodes is {num_hosts}, which does not divide the worker's ranks ({num_ranks}); "
+                f"give {fitting}, or change the parallel sizes"
+            )
         if settings.node_rank >= num_hosts:
             raise SettingsError(f"--node-rank must be below --nnodes, which is {num_hosts}")
         if num_hosts > 1 and not settings.master_addr:

@@ -60,6 +60,7 @@ async def test_shapes_and_logprobs_are_passed_on_and_the_rest_is_refused(llama, 
         tools = [{"type": "function", "function": {"name": "f"}}]
         for fields, words in [
             ({"min_tokens": 2}, "min_tokens"),
+            ({"structured_outputs": {"json": {"multipleOf": 2}}, "stream": True}, "multipleOf"),
             ({"cache_salt": "mine"}, "cache_salt"),
             ({"structured_outputs": {"regex": "a+"}}, "regex"),
             ({"structured_outputs": {"grammar": '%llguidance {}\nstart: "a"'}}, "Lark"),
@@ -87,6 +88,15 @@ async def test_a_request_goes_to_a_worker_that_can_serve_it(llama, tmp_path):
         ids = [record["decode_worker"] for record in records]
         assert ids[0] != ids[1]
         assert ids[2:] == [own.card.id] * 2
+
+
+async def test_requests_that_would_overflow_a_shared_context_take_turns(real_gguf, tmp_path):
+    with llama_server(real_gguf, sizes=["-c", "256"]) as small:
+        async with adopting("llamacpp", real_gguf, tmp_path, [small]) as (http, adapter):
+            assert adapter.life.card.max_num_seqs == 4
+            prompts = [[500 + n] * 100 for n in range(4)]
+            replies = await asyncio.gather(*(complete(http, p, max_tokens=8) for p in prompts))
+            assert [reply["usage"]["completion_tokens"] for reply, _ in replies] == [8] * 4
 
 
 async def test_a_client_that_leaves_frees_the_servers_slot(llama, real_gguf, tmp_path):

@@ -135,7 +135,7 @@ async def test_a_dead_or_frozen_rank_takes_its_worker_out_and_no_token_is_lost(
         ({"tensor_parallel_size": 2, "kv_cache_distributed_size": 3}, "multiple.*such as 2 or 4"),
         ({"tensor_parallel_size": 2, "kv_cache_distributed_size": 1}, "multiple"),
         ({"kv_cache_distributed_size": 10**6}, "1,024 at most"),
-        ({"tensor_parallel_size": 6, "nnodes": 4}, "6 ranks fill 1, 2, 3 or 6"),
+        ({"tensor_parallel_size": 6, "nnodes": 4}, "give 1, 2, 3 or 6"),
         ({"tensor_parallel_size": 2, "nnodes": 2}, "needs --master-addr"),
         ({"node_rank": 1}, "below --nnodes"),
         ({"tensor_parallel_size": 2, "host_cache_size": 10**6}, "--host-cache-size needs"),

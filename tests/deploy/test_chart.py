@@ -157,6 +157,12 @@ def one_model(**keys):
         ({"worker": {"settings": {"max_num_seq": 2}}}, "max_num_seq"),
         ({"worker": {"settings": {"block_size": 10}}}, "block_size"),
         ({"worker": {"resources": {"limits": {"memory": "2GB"}}}}, "memory"),
+        ({"image": {"repository": "registry:5000/baton:0.1.0"}}, "image.tag"),
+        ({"worker": {"resources": {"limits": {"nvidia.com/gpu": 1}}}}, "give gpus"),
+        (
+            {"models": [{"name": n, "model": "m"} for n in "ab"], "autoscale": {"enabled": True}},
+            "two are served as m",
+        ),
         (one_model(name="Llama_3"), "/models/0/name"),
         ({"models": one_model()["models"] * 2}, "two have the name a"),
         (one_model(embed={"settings": {"block_size": 32}}), "block_size"),

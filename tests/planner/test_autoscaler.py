@@ -31,7 +31,7 @@ class Cluster:
         roles = [each.role for each in self.workers.values()]
         return roles.count("prefill"), roles.count("decode")
 
-    def run(self, seconds, prompts_per_s=0.0, replies=0, queued=0, **options):
+    def run(self, seconds, prompts_per_s=0.0, replies=0, queued=0, tail=0, **options):
         for _ in range(seconds):
             self.now_ms, self.prompts = self.now_ms + 1000, self.prompts + prompts_per_s
             count, each = int(self.prompts), replies // max(1, self.split[1])
@@ -40,7 +40,9 @@ class Cluster:
                 for w in self.workers.values()
             ]
             loads[0] = replace(
-                loads[0], demand=Demand(count, 990 * count), streams=loads[0].streams + queued
+                loads[0],
+                demand=Demand(count, 990 * count, 0, tail * count),
+                streams=loads[0].streams + queued,
             )
             seen = [
                 replace(w, load=load) for w, load in zip(self.workers.values(), loads, strict=True)
@@ -84,6 +86,16 @@ def test_a_full_decode_pool_is_sized_for_the_requests_that_it_holds_back():
     for second in range(12):
         decision = cluster.run(1, prompts_per_s=1, replies=90, queued=second // 2)
     assert decision.wanted["decode"] == 5
+
+
+def test_the_tails_of_prompts_count_against_decode_workers():
+    assert Cluster(4, 4).run(20, prompts_per_s=4, tail=14).wanted["decode"] == 1
+    assert Cluster(4, 4).run(20, prompts_per_s=4, tail=478).wanted["decode"] == 3  # 1.9 s a second.
+
+
+@pytest.mark.parametrize(("cached", "length", "tail"), [(0, 33, 1), (0, 32, 16), (32, 32, 1)])
+def test_a_tail_is_what_follows_the_last_block_that_can_be_handed_over(cached, length, tail):
+    assert Demand().plus(cached, length, block_size=16).tail_tokens == tail
 
 
 def test_a_slow_link_takes_decode_workers_too():

@@ -15,6 +15,8 @@ from support.processes import started
 from support.servers import find_conda_program, free_ports
 from support.waiting import wait_for
 
+TWO_SLOTS = "-np", "2", "-c", "1024"
+
 
 def write_default_model(path):
     from transformers import AutoModelForCausalLM
@@ -29,9 +31,9 @@ def write_default_model(path):
     return ggufs.convert(oracle, path, ["Q8_0"], keys | {"tokenizer.chat_template": template})
 
 
-def command(gguf):
+def command(gguf, sizes=TWO_SLOTS):
     program = find_conda_program("llama-server", "llama.cpp=9222=cpu*")
-    return [program, "-m", str(gguf), "-t", "1", "-np", "2", "-c", "1024", "--cache-ram", "0"]
+    return [program, "-m", str(gguf), "-t", "1", *sizes, "--cache-ram", "0"]
 
 
 @dataclass
@@ -46,8 +48,8 @@ class LlamaServer:
 
 
 @contextmanager
-def llama_server(gguf, port=None):
-    (program, *flags), port = command(gguf), port or free_ports(1)[0]
+def llama_server(gguf, port=None, sizes=TWO_SLOTS):
+    (program, *flags), port = command(gguf, sizes), port or free_ports(1)[0]
     with started(*flags, "--metrics", "--port", port, program=program) as process:
         url = f"http://127.0.0.1:{port}"
 

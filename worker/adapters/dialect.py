@@ -35,6 +35,7 @@ class Facts:
     handoff: Handoff
     capabilities: tuple[Capability, ...]
     kv_events: KvEventsConfig | None = None
+    shared_tokens: int | None = None  # If its requests hold more than this in all, it fails them.
 
 
 class Gauges(NamedTuple):

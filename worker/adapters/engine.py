@@ -70,6 +70,7 @@ class AdoptedEngine:
             trial = Request("trial", prompt, Sampling(0), 3, logit_bias={tokens[0]: 100})
             await self.generate(trial, lambda _: None)
         self._arrivals.clear()
+        self._ledger.is_calibrated = True
 
     async def generate(
         self, request: Request, emit: Emit, route: Route = UNPLANNED, prefill: Prefill | None = None
@@ -80,7 +81,8 @@ class AdoptedEngine:
         if lacking := set(request.needs()).difference(self.facts.capabilities):
             raise RequestError(f"this engine does not take {min(lacking)}")
         if not request.output:
-            self._ledger.demand = self._ledger.demand.plus(route.cached_tokens, len(request.prompt))
+            counts = route.cached_tokens, len(request.prompt), self.facts.block_size
+            self._ledger.demand = self._ledger.demand.plus(*counts)
         resumption = Resumption(request)
         async with self._in_hand(resumption.request, route, is_stream=True) as entry:
             report = PromptReport()
@@ -149,11 +151,17 @@ class AdoptedEngine:
             root = root_name(fingerprint, request.cache_salt)
             names = await name_prompt(root, request.prompt, fingerprint.block_size)
             cached = self._mirror.expect(request.prompt, names) * (not request.scores_prompt)
-        entry = Entry(request.id, len(request.prompt), cached, is_stream, now_ms())
+        entry = Entry(
+            request.id, len(request.prompt), cached, is_stream, now_ms(), request.max_tokens
+        )
         self._arrivals.append(request.id)
         self._has_news.set()
         try:
             with self._ledger.holding(entry):
+                while not self._ledger.has_room_for(entry):
+                    entry.is_undisturbed = False
+                    self._has_ended.clear()
+                    await self._has_ended.wait()
                 try:
                     yield entry
                 except EngineError:  # A dying vLLM fails its requests first.

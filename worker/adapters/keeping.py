@@ -41,14 +41,12 @@ def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[Keeper, Se
     if settings.engine_url:
         yield _Adopted(settings.engine_timeout), settings
         return
-    command, port = _parse(settings.engine_command or ""), _free_port()
+    command, port = parse_command(settings.engine_command or ""), _free_port()
     model = str(expected.files.path) if isinstance(expected.files, GgufModel) else expected.source
-    command = [word.replace("{model}", model) for word in command]
+    command = [word.replace("{model}", model).replace("{worker}", "0") for word in command]
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("BATON_", "_BATON_"))}
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
         events, flags = settings.kv_events_config, {word.partition("=")[0] for word in command}
-        if taken := flags & {"--host", "--port"}:
-            raise SettingsError(f"--engine-command has {min(taken)}; leave that to the worker")
         command += ["--host", "127.0.0.1", "--port", str(port)]
         if settings.engine == "llamacpp":
             command += ["--metrics"] * ("--metrics" not in flags)
@@ -142,14 +140,19 @@ async def _trouble(server: Server) -> Exception | None:
     return None
 
 
-def _parse(command: str) -> list[str]:
+def parse_command(command: str) -> list[str]:
     """As a shell would split it, but nothing is expanded other than a leading ~."""
     try:
         words = [os.path.expanduser(word) for word in shlex.split(command)]  # noqa: PTH111
     except ValueError as error:
         raise SettingsError(f"--engine-command cannot be split into words: {error}") from None
-    if not (words and shutil.which(words[0])):
-        raise SettingsError(f"--engine-command starts with {words[:1]}, which is no program here")
+    if not shutil.which(program := words[0] if words else ""):
+        advice = "put env before it" if "=" in program else "give its path"
+        raise SettingsError(
+            f"--engine-command starts with {program!r}, which is no program here; {advice}"
+        )
+    if taken := {word.partition("=")[0] for word in words} & {"--host", "--port"}:
+        raise SettingsError(f"--engine-command has {min(taken)}; leave that to the worker")
     return words
 
 

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from baton.engine.timing_fit import TimingFit
+from baton.engine.timing_fit import TimingFit, without_freeze
 from baton.runtime.events import NO_DEMAND, Job, Load
 from baton.runtime.timing import Work
 from baton.worker.adapters.dialect import Facts, Gauges
 
 # A server tells neither. These are both engines' default, and an 8B model's.
 _STEP_TOKENS, _TOKEN_BYTES = 2048, 128 << 10
+_RESERVED_TOKENS = 256  # Most replies are given the whole context, and use little of it.
 
 
 @dataclass(slots=True, eq=False)
@@ -20,9 +21,14 @@ class Entry:
     cached_tokens: int
     is_stream: bool  # Or it is another worker's prompt.
     since_ms: float  # Of its start, or of its latest token.
+    max_tokens: int = 0
     is_remote: bool = False  # Another server computes its prompt.
     is_replying: bool = False
     is_undisturbed: bool = False  # Whether no other prompt has been in hand since then.
+    claim: int = field(init=False)  # The room that it is taken to need.
+
+    def __post_init__(self) -> None:
+        self.claim = self.num_tokens + min(self.max_tokens, _RESERVED_TOKENS)
 
 
 class Ledger:
@@ -31,7 +37,7 @@ class Ledger:
     def __init__(self, facts: Facts) -> None:
         self.fit = TimingFit([], _STEP_TOKENS, _TOKEN_BYTES)
         self.entries: list[Entry] = []
-        self.num_entered, self.demand = 0, NO_DEMAND
+        self.num_entered, self.demand, self.is_calibrated = 0, NO_DEMAND, False
         self._facts, self._gauges, self._num_foreign = facts, Gauges(), 0
         self._prompt_ended_ms = 0.0
 
@@ -48,6 +54,14 @@ class Ledger:
         finally:
             self.entries.remove(entry)
 
+    def has_room_for(self, entry: Entry) -> bool:
+        """Beside all that came before it."""
+        if self._facts.shared_tokens is None:
+            return True
+        held = self.entries[: self.entries.index(entry) + 1]
+        claimed = sum(max(each.claim, each.num_tokens) for each in held)
+        return len(held) == 1 or claimed <= self._facts.shared_tokens
+
     def note_gauges(self, gauges: Gauges, num_own: int) -> None:
         """`num_own` is the most of our requests that they may have counted."""
         self._gauges, self._num_foreign = gauges, max(0, gauges.running + gauges.waiting - num_own)
@@ -62,7 +76,7 @@ class Ledger:
                 self._time_prompt(entry, took_ms)
         elif entry is self.entries[0] and can_time:  # One reply's gaps stand for all.
             context = sum(each.num_tokens for each in self.entries)
-            self.fit.observe_step(Work(len(self.entries), context, context), took_ms / count)
+            self._time_step(Work(len(self.entries), context, context), took_ms / count)
         entry.since_ms, entry.is_replying = now_ms, True
         entry.num_tokens += count
         entry.is_undisturbed = entry is self.entries[0] and all(e.is_replying for e in self.entries)
@@ -111,4 +125,9 @@ class Ledger:
         count = (end - start) // num_steps
         others = [each.num_tokens for each in self.entries if each is not entry]
         work = Work(count + len(others), count * middle + sum(others), middle + sum(others))
-        self.fit.observe_step(work, took_ms / num_steps)
+        self._time_step(work, took_ms / num_steps)
+
+    def _time_step(self, work: Work, took_ms: float) -> None:
+        if self.is_calibrated:
+            took_ms = without_freeze(took_ms, self.fit.timing().step_ms(*work))
+        self.fit.observe_step(work, took_ms)

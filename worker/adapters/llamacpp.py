@@ -16,6 +16,7 @@ from baton.runtime.model_files import ModelFiles
 from baton.runtime.requests import PlainShape, Request, Score
 from baton.runtime.settings import Settings
 from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
+from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
 from baton.worker.adapters.lost_tokens import Speller
 from baton.worker.adapters.server import Json, Server
 
@@ -107,6 +108,7 @@ class LlamaCpp:
             num_blocks=max(1, pool_tokens // settings.block_size),
             handoff="none",
             capabilities=("json_schema", "choice", "gbnf", "logprobs"),
+            shared_tokens=pool_tokens if pool_tokens < slots * context else None,
         )
         speller = await asyncio.to_thread(Speller.of, texts)
         return cls(server, facts, speller, texts.eos_token_ids, props.endpoint_metrics)
@@ -209,7 +211,8 @@ def _constraint(shape: PlainShape | None) -> Json:
     """A grammar that begins with %llguidance aborts most builds, but that one is Lark."""
     match shape:
         case PlainShape("json_schema", text):
-            return {"json_schema": json.loads(text)}
+            refuse_unheeded(schema := json.loads(text))
+            return {"json_schema": schema}
         case PlainShape("choice", text):
             return {"grammar": "root ::= " + " | ".join(map(_literal, json.loads(text)))}
         case PlainShape("gbnf", text):

@@ -175,7 +175,7 @@ prometheus.io/port: {{ last . | quote }}
 {{- $scaling = mergeOverwrite (deepCopy $values.autoscale) ($model.autoscale | default dict) }}
 {{- if or $scaling.dryRun (gt (int $pools.decode.nodes) 1) }}{{ $_ := set $scaling "scaler" "none" }}{{ end }}
 {{- if ne $scaling.scaler "none" }}
-{{- if $model.prefill }}{{ fail (printf "models: %s has prefill, but with autoscale.scaler all its workers are of the decode pool" $model.name) }}{{ end }}
+{{- if $model.prefill }}{{ fail (printf "models: %s has prefill, but with autoscale.scaler all its workers are of the decode pool; take prefill out" $model.name) }}{{ end }}
 {{- $_ := unset $pools "prefill" }}
 {{- end }}
 {{- end }}

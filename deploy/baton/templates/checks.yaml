@@ -1,5 +1,7 @@
 {{- /* What the schema cannot say. */}}
+{{- if regexMatch ":[^/]*$" .Values.image.repository }}{{ fail "image.repository has a tag; give that as image.tag" }}{{ end }}
 {{- $names := list }}
+{{- $served := list }}
 {{- range $model := .Values.models }}
 {{- if has $model.name $names }}{{ fail (printf "models: two have the name %s" $model.name) }}{{ end }}
 {{- $names = append $names $model.name }}
@@ -12,6 +14,9 @@
 {{- $settings := $pool.settings }}
 {{- $engine := $settings.engine | default "builtin" }}
 {{- $ranks := mul ($settings.pipeline_parallel_size | default 1) ($settings.kv_cache_distributed_size | default $settings.tensor_parallel_size | default 1) }}
+{{- if hasKey ($pool.resources.limits | default dict) $pool.gpuResource }}
+{{- fail (printf "%s.resources asks for %s; give gpus in its place" $where $pool.gpuResource) }}
+{{- end }}
 {{- if mod $ranks $pool.nodes }}
 {{- fail (printf "%s.nodes is %v, which does not divide its %d ranks; set tensor_parallel_size or pipeline_parallel_size" $where $pool.nodes $ranks) }}
 {{- end }}
@@ -23,6 +28,8 @@
 {{- end }}
 {{- end }}
 {{- with $made.scaling }}
+{{- if has $made.servedName $served }}{{ fail (printf "models: two are served as %s, and only one could be autoscaled; set servedName" $made.servedName) }}{{ end }}
+{{- $served = append $served $made.servedName }}
 {{- if lt (int .maxWorkers) (add .minPrefill .minDecode) }}
 {{- fail (printf "autoscale.maxWorkers of %s is under minPrefill plus minDecode" $model.name) }}
 {{- end }}

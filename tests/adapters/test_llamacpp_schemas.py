@@ -1,0 +1,31 @@
+import pytest
+
+from baton.runtime.errors import RequestError
+from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
+
+
+@pytest.mark.parametrize(
+    ("part", "keyword"),
+    [
+        ({"type": "number", "minimum": 0}, "minimum"),
+        ({"type": "array", "items": {}, "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "maxItems": 2}, "maxItems"),
+        ({"type": "string", "format": "email"}, "format"),
+        ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "maxLength"),
+        ({"properties": {"a": {}}, "oneOf": [{"required": ["a"]}]}, "oneOf"),
+    ],
+)
+def test_a_keyword_that_would_be_skipped_is_named_wherever_it_stands(part, keyword):
+    for schema in part, {"$defs": {"a": {"anyOf": [True, {"properties": {"b": {"items": part}}}]}}}:
+        with pytest.raises(RequestError, match=keyword):
+            refuse_unheeded(schema)
+
+
+def test_known_keywords_pass_and_so_do_names_and_values_that_look_like_others():
+    properties = {
+        "not": {"type": ["integer", "null"], "minimum": 0},
+        "if": {"type": "string", "format": "date"},
+        "contains": {"type": "array", "items": {"const": {"not": 1}}, "maxItems": 2},
+        "list": {"type": "array", "uniqueItems": False},
+    }
+    assert refuse_unheeded({"properties": properties, "additionalProperties": False}) is None

@@ -1,0 +1,47 @@
+"""llama.cpp skips the JSON Schema keywords that it does not know, so a reply could break them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from baton.runtime.errors import RequestError
+
+_UNKNOWN = (
+    *("multipleOf", "uniqueItems", "contains", "not", "if", "patternProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas"),
+)
+_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
+_FORMATS = "date", "time", "date-time", "uuid"
+_NAMED_PARTS = "properties", "$defs", "definitions"
+_PARTS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
+
+
+def refuse_unheeded(schema: object) -> None:
+    parts = [schema]
+    while parts:
+        match parts.pop():
+            case list(several):
+                parts += several
+            case dict(part):
+                if keyword := next(_unheeded(part), None):
+                    raise RequestError(f"llama.cpp cannot keep to the schema's {keyword}")
+                parts += [part.get(key) for key in _PARTS]
+                for named in map(part.get, _NAMED_PARTS):
+                    parts += named.values() if isinstance(named, dict) else ()
+
+
+def _unheeded(part: dict[str, Any]) -> Iterator[str]:
+    def given(*keywords: str) -> list[str]:
+        return [each for each in keywords if part.get(each, False) is not False]
+
+    types = part["type"] if isinstance(part.get("type"), list) else [part.get("type")]
+    yield from given(*_UNKNOWN)
+    if "integer" not in types or "number" in types:
+        yield from (f"{each}, except on an integer" for each in given(*_BOUNDS))
+    if "string" in types and part.get("format", "date") not in _FORMATS:
+        yield f"format, except {', '.join(_FORMATS)}"
+    if "string" not in types or given("pattern", "format"):
+        yield from (f"{each}, except on a plain string" for each in given("minLength", "maxLength"))
+    if not given("items", "prefixItems"):
+        yield from (f"{each} without items" for each in given("minItems", "maxItems"))
+    if given("properties"):
+        yield from (f"properties beside {each}" for each in given("anyOf", "oneOf"))
