@@ -32,7 +32,7 @@ async def _serve(settings: Settings, drain: Drain) -> AsyncIterator[None]:
     here = Topology.of(settings).here
     with ExitStack() as stack:
         ranks = [start_rank(stack, settings, rank, connection=None) for rank in here]
-        log.info("ranks %d to %d follow rank 0 at %s", here[0], here[-1], settings.master_addr)
+        log.info("following rank 0 at %s, with ranks %s", settings.master_addr, list(here))
 
         async def watch() -> None:
             problem = await _first_to_end(ranks)

@@ -208,5 +208,7 @@ def _suggest_key(key: str) -> str:
 def _nearest(word: str, valid: Iterable[str]) -> str:
     """A key in the wrong table is found by its last part."""
     spellings = {each.rpartition(".")[2]: each for each in valid}
-    nearest = difflib.get_close_matches(word[:100].lower().rpartition(".")[2], spellings, 1, 0.7)
+    word = word[:100].lower().rpartition(".")[2]
+    likeness = 0.7 if len(word) > 2 else 0.5  # One slip in two letters leaves only half.
+    nearest = difflib.get_close_matches(word, spellings, 1, likeness)
     return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""

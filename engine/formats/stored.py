@@ -1,12 +1,12 @@
 """The tensors in a model's files, whatever the container. Listing them reads no weights."""
 
 import math
-import pickle
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ def _list(path: Path) -> list[Stored]:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
         raise ModelError(f"cannot read {path} ({reason}); fetch it again") from error
-    return _in_pickle(path) if path.suffix == ".bin" else _in_safetensors(path)
+    return _in_torch_file(path) if path.suffix == ".bin" else _in_safetensors(path)
 
 
 def _in_safetensors(path: Path) -> list[Stored]:
@@ -82,7 +82,7 @@ def _in_safetensors(path: Path) -> list[Stored]:
         raise _damaged(path, error) from error
 
 
-def _in_pickle(path: Path) -> list[Stored]:
+def _in_torch_file(path: Path) -> list[Stored]:
     try:
         import torch  # That takes seconds, so only such a model waits for it.
     except (ImportError, OSError) as error:
@@ -107,7 +107,7 @@ def _in_pickle(path: Path) -> list[Stored]:
     try:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return [describe(str(name), tensor) for name, tensor in tensors.items()]
-    except pickle.UnpicklingError as error:
+    except UnpicklingError as error:
         raise ModelError(
             f"{path} is damaged, or holds more than tensors and could run code; "
             "use the model in safetensors format"

@@ -75,6 +75,11 @@ def test_the_source_has_no_way_to_load_code_from_data():
     for file in files:
         for node in ast.walk(ast.parse(file.read_text())):
             match node:
+                # A `pytorch_model.bin` is read for its tensors alone, and may be refused.
+                case ast.ImportFrom(module="pickle", names=[ast.alias(name="UnpicklingError")]):
+                    pass
+                case ast.Call(func=func, keywords=keywords) if ast.unparse(func) == "torch.load":
+                    assert "weights_only=True" in map(ast.unparse, keywords), file
                 case ast.alias(name=name) | ast.ImportFrom(module=name) | ast.keyword(arg=name):
                     assert not banned.search(name or ""), file
                 case ast.Call(func=ast.Name() | ast.Attribute(value=ast.Name() | ast.Attribute())):

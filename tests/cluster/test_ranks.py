@@ -176,7 +176,7 @@ def test_a_missing_rank_times_out_naming_the_address_and_interface(two_nodes, no
 @pytest.mark.slow
 def test_hosts_with_unlike_flags_are_refused_by_name(two_nodes):
     with started(*two_nodes, "--node-rank=1", "--block-size=32") as other:
-        assert "--block-size differs (16 and 32)" in refusal(*two_nodes)
+        assert "--block-size differs (16 and 32)" in refusal(*two_nodes, "--log-level=error")
         assert other.popen.wait(30) == 1
 
 

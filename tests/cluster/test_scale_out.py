@@ -274,6 +274,9 @@ async def test_frontends_share_a_standalone_router_and_outlive_it(
     async def is_disaggregated():
         return (await complete(http, random_prompt(100, next(seeds))))[1]["prefill_worker"]
 
+    async def second_has_connected():
+        return (await second.get("/admin/router")).is_success
+
     async with (
         cluster("decode", "prefill", **remote) as (http, *_),
         running_frontend(tmp_path, **shared, **remote) as second,
@@ -282,6 +285,7 @@ async def test_frontends_share_a_standalone_router_and_outlive_it(
             await until(is_disaggregated)
             await complete(http, prompt)
             await http.patch("/admin/router", json={"ageing": 9})
+            await until(second_has_connected)
             assert (await second.get("/admin/router")).json()["ageing"] == 9
             refused = await http.patch("/admin/router", json={"mode": "kw"})
             assert (refused.status_code, "did you mean kv" in refused.text) == (400, True)

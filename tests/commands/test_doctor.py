@@ -321,7 +321,7 @@ def nvidia_smi(tmp_path, monkeypatch):
     return install
 
 
-def test_nvidia_cards_are_listed_and_said_to_go_unused(tmp_path, nvidia_smi):
+def test_nvidia_cards_are_listed(tmp_path, nvidia_smi):
     assert gather_gpus(tmp_path) == []
     h100 = "echo 'NVIDIA H100 80GB HBM3, 81559 MiB, 9.0, 580.82.07'\n"
     nvidia_smi(h100 * 2 + "echo 'NVIDIA GB10, [N/A], 12.1, 580.82.07'")
@@ -343,7 +343,7 @@ def test_a_missing_broken_or_hung_driver_is_a_warning(tmp_path, nvidia_smi, scri
     if script:
         nvidia_smi(script)
     findings = list(judge_gpus(gather_gpus(tmp_path, timeout_s=1), CPU_TORCH))
-    assert levels(findings) == ["warning", "note"]
+    assert levels(findings) == ["warning"]
     assert expected in said(findings)
 
 

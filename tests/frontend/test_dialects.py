@@ -273,7 +273,7 @@ async def test_a_stream_that_cannot_go_on_makes_the_client_raise(stage, dialect)
         _ = [event async for event in events]
 
 
-async def test_replies_are_as_the_api_description_says_and_its_examples_run(stage):
+async def test_replies_are_as_the_api_description_says(stage):
     stage.says(SCRIPT)
     for route, schema, body in [
         (
@@ -288,11 +288,3 @@ async def test_replies_are_as_the_api_description_says_and_its_examples_run(stag
         schema.model_validate(
             (await stage.http.post(f"/v1/{route}", json=body)).json(), strict=True
         )
-
-    described = (await stage.http.get("/openapi.json")).json()
-    for path, operations in described["paths"].items():
-        if "post" in operations and not path.startswith("/admin"):
-            body = operations["post"]["requestBody"]["content"]["application/json"]["schema"]
-            name = body.get("oneOf", [body])[0]["$ref"].rpartition("/")[2]
-            (example,) = described["components"]["schemas"][name]["examples"]
-            assert (path, (await stage.http.post(path, json=example)).status_code) == (path, 200)

@@ -125,6 +125,18 @@ def test_a_bad_request_is_a_400_that_names_the_field(http, route, body, param, w
     assert words in error["message"]
 
 
+def test_every_example_in_the_api_description_runs(http):
+    described, statuses = http.get("/openapi.json").json(), {}
+    for path, operations in described["paths"].items():
+        if "post" in operations and not path.startswith("/admin"):
+            body = operations["post"]["requestBody"]["content"]["application/json"]["schema"]
+            name = body.get("oneOf", [body])[0]["$ref"].rpartition("/")[2]
+            (example,) = described["components"]["schemas"][name]["examples"]
+            statuses[path] = http.post(path, json=example).status_code
+    assert {"/v1/chat/completions", "/v1/rerank"} < statuses.keys()
+    assert statuses == dict.fromkeys(statuses, 200)
+
+
 def test_the_key_is_required(http):
     assert httpx.post(f"{http.base_url}/v1/rerank", json=RERANK).status_code == 401
 
