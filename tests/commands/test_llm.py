@@ -124,8 +124,8 @@ def test_mistakes_are_named_before_anything_runs(llm, tiny_model):
             attempt()
     with pytest.raises(SettingsError, match="max_model_len"):
         LLM(tiny_model, max_model_length=5)
-    with pytest.raises(SettingsError, match="tensor_parallel_size; see docs"):
-        LLM(tiny_model, tensor_parallel_size=1)
+    with pytest.raises(SettingsError, match="lora_extra_vocab_size; see docs"):
+        LLM(tiny_model, lora_extra_vocab_size=1)
 
 
 def test_an_interrupted_call_frees_the_engine(tiny_model):

@@ -148,7 +148,8 @@ def test_each_example_policy_loads(example):
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         parse("--help", command=command)
-    assert "--discovery-dir" in capsys.readouterr().out
+    way_in = "--url" if command == "autoscale" else "--discovery-dir"
+    assert way_in in capsys.readouterr().out
 
 
 def test_the_settings_page_is_current():
