@@ -68,7 +68,9 @@ class Codec:
 
         def spell(token: int) -> bytes:
             text = self._spelling.within_text([token])
-            return decode_bytes([token]) if "\ufffd" in text and decode_bytes else text.encode()
+            if "\ufffd" not in text or not decode_bytes:
+                return text.encode()
+            return decode_bytes([token]) or b"\xff"  # llguidance drops that byte, as its own mark.
 
         return spell
 

@@ -62,7 +62,7 @@ async def test_rows_past_the_tokenizer_are_never_sampled_and_fail_nothing(tmp_pa
     async with cluster(path, tmp_path) as (http, *_):
         await assert_like(oracle, http)
         spare = [5, 2 * VOCAB_SIZE, 6]
-        reply, _ = await complete(http, spare, temperature=2, max_tokens=40, logprobs=2)
+        reply, _ = await complete(http, spare, temperature=2, max_tokens=40, logprobs=2, seed=0)
         assert all(reply["choices"][0]["logprobs"]["tokens"])
         await complete(http, spare, repetition_penalty=1.2, logit_bias={2 * VOCAB_SIZE: 100})
         await complete(http, spare, echo=True, logprobs=1)

@@ -157,3 +157,9 @@ def test_templates_that_are_broken_or_reach_outside_are_refused(tiny_model):
     codec = Codec(load_text_files(ModelFolder(tiny_model), "{{ messages.__class__.__mro__ }}"))
     with pytest.raises(RequestError, match="unsafe"):
         codec.render(Chat(MESSAGES))
+
+
+def test_each_of_the_256_bytes_is_the_spelling_of_a_token(tiny_model):
+    files = load_text_files(ModelFolder(tiny_model))
+    spellings = set(map(Codec(files).speller(), range(files.num_token_ids)))
+    assert {bytes([byte]) for byte in range(256)} <= spellings
