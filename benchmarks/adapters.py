@@ -34,7 +34,7 @@ def compare(programs: Path, folder: Path, rounds: int) -> str:
         with _adopted(model, first) as ours:
             ways = {"through": ours, "direct": first}
             waits = take_turns({k: partial(_first_token_ms, v) for k, v in ways.items()}, 100)
-            rates = take_turns({k: partial(_rate, v) for k, v in ways.items()}, 6 * rounds)
+            rates = take_turns({k: partial(_rate, v) for k, v in ways.items()}, 24 * rounds)
     added_ms = median(a - b for a, b in zip(waits["through"], waits["direct"], strict=True))
     rows = [
         [
