@@ -7,7 +7,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TREE := $(VENV)/tree
 FOLDERS := $(filter-out baton,$(patsubst %/__init__.py,%,$(wildcard */__init__.py)))
 
-.PHONY: serve setup test quick lint format bench gpu-check chaos tree protos settings-page clean
+.PHONY: serve setup test quick lint format bench gpu-check chaos tree protos settings-page surface clean
 
 # Left to itself, the router would see no reason to disaggregate on an idle cluster.
 serve: ARGS ?= --disaggregation always
@@ -53,9 +53,12 @@ settings-page: setup  ## What is written from runtime/settings.py: its page, and
 	$(BIN)/python -P -m baton.settings_page > docs/settings.md
 	$(BIN)/python -P deploy/schema.py > deploy/baton/values.schema.json
 
+surface: setup  ## Adds what is new to the list of what may never be removed.
+	PYTHONPATH=tests $(BIN)/python -P -m support.surface
+
 tree: | $(VENV)/.torch
 	@rm -rf $(TREE) && mkdir -p $(TREE)/baton
-	@for path in $(FOLDERS) baton/*.py baton/doctor baton/run baton/py.typed; do ln -s "../../../$$path" $(TREE)/baton/; done
+	@for path in $(FOLDERS) baton/*.py $(dir $(wildcard baton/*/__init__.py)) baton/py.typed; do ln -s "../../../$$path" $(TREE)/baton/; done
 	@ln -s ../../benchmarks ../../compose ../../deploy ../../setup.py ../../pyproject.toml $(TREE)/
 
 clean:

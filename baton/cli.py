@@ -5,26 +5,55 @@ import io
 import os
 import signal
 import sys
-from typing import NoReturn
+from pkgutil import resolve_name
+from typing import NamedTuple, NoReturn
 
 from baton import __version__
 from baton.runtime.errors import BatonError, SettingsError
 
+
+class Command(NamedTuple):
+    summary: str
+    function: str = "baton.process:run_service"  # It takes an empty parser, and the arguments.
+
+
 COMMANDS = {
-    "serve": "Run a whole cluster on this machine.",
-    "run": "Chat with a model in the terminal, or run a batch of requests.",
-    "frontend": "Run the HTTP API and its router.",
-    "router": "Run a router of its own, for several frontends to share.",
-    "prefill-worker": "Run a worker that computes prompts for decode workers.",
-    "decode-worker": "Run a worker that generates replies.",
-    "embed-worker": "Run a worker that embeds or reranks texts.",
-    "status": "Show a running cluster's workers, load and recent requests.",
-    "drain": "Move a worker's requests to others, and then end it.",
-    "role": "Switch a worker between prefill and decode, keeping its weights and cache.",
-    "autoscale": "Fit the pools to the traffic: switch roles, and say how many workers it takes.",
-    "doctor": "Check this machine, and say how to mend what is wrong.",
-    "replay": "Try policies and cluster sizes on recorded traffic, on a virtual clock.",
-    "bench": "Put load on any OpenAI-compatible server, and measure it.",
+    "serve": Command("Run a whole cluster on this machine."),
+    "run": Command(
+        "Chat with a model in the terminal, or run a batch of requests.",
+        "baton.run.command:run_model",
+    ),
+    "frontend": Command("Run the HTTP API and its router."),
+    "router": Command("Run a router of its own, for several frontends to share."),
+    "prefill-worker": Command("Run a worker that computes prompts for decode workers."),
+    "decode-worker": Command("Run a worker that generates replies."),
+    "embed-worker": Command("Run a worker that embeds or reranks texts."),
+    "status": Command(
+        "Show a running cluster's workers, load and recent requests.",
+        "baton.commands.status:run_status",
+    ),
+    "drain": Command(
+        "Move a worker's requests to others, and then end it.", "baton.commands.workers:run_drain"
+    ),
+    "role": Command(
+        "Switch a worker between prefill and decode, keeping its weights and cache.",
+        "baton.commands.workers:run_role",
+    ),
+    "autoscale": Command(
+        "Fit the pools to the traffic: switch roles, and say how many workers it takes.",
+        "baton.commands.autoscale:run_autoscale",
+    ),
+    "doctor": Command(
+        "Check this machine, and say how to mend what is wrong.", "baton.doctor.command:run_doctor"
+    ),
+    "replay": Command(
+        "Try policies and cluster sizes on recorded traffic, on a virtual clock.",
+        "baton.commands.replay:run_replay",
+    ),
+    "bench": Command(
+        "Put load on any OpenAI-compatible server, and measure it.",
+        "baton.commands.bench:run_bench",
+    ),
 }
 
 
@@ -61,52 +90,16 @@ def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
     )
     parser.add_argument("--version", action="version", version=f"baton {__version__}")
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    for name, (summary, _) in COMMANDS.items():
         commands.add_parser(name, help=summary)
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     return command, arguments[1:]
 
 
 def _run(command: str, arguments: list[str]) -> None:
-    parser = Parser(f"baton {command}", description=COMMANDS[command])
+    parser = Parser(f"baton {command}", description=COMMANDS[command].summary)
     # Libraries read these as they load. Idle BLAS threads would only take cores from the kernels.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    if command == "status":
-        from baton.status_command import run_status
-
-        return run_status(parser, arguments)
-    if command in ("drain", "role"):
-        from baton.worker_commands import run_drain, run_role
-
-        return (run_drain if command == "drain" else run_role)(parser, arguments)
-    if command == "autoscale":
-        from baton.autoscale_command import run_autoscale
-
-        run_autoscale(parser, arguments)
-    if command == "run":
-        from baton.run.command import run_model
-
-        return run_model(parser, arguments)
-    if command == "doctor":
-        from baton.doctor.command import run_doctor
-
-        return run_doctor(parser, arguments)
-    if command == "replay":
-        from baton.replay_command import run_replay
-
-        return run_replay(parser, arguments)
-    if command == "bench":
-        from baton.bench_command import run_bench
-
-        return run_bench(parser, arguments)
-    from baton.flags import parse_settings
-    from baton.runtime.logs import configure_logging
-
-    settings = parse_settings(parser, arguments)
-    configure_logging(command, settings.log_level, settings.log_format)
-
-    from baton.process import run_command
-
-    return run_command(command, settings)
+    resolve_name(COMMANDS[command].function)(parser, arguments)

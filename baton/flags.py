@@ -10,9 +10,13 @@ from baton.runtime.config import Option, load_settings, options_of
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 
 
+def command_of(parser: argparse.ArgumentParser) -> str:
+    return parser.prog.split()[-1]
+
+
 def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Settings:
-    """For a service. `parser` is empty, and its `prog` ends with the command's name."""
-    command = parser.prog.split()[-1]
+    """For a service. `parser` is empty."""
+    command = command_of(parser)
     parser.usage = f"%(prog)s{' [MODEL]' * (command == 'serve')} [options]"
     parser.epilog = "Each flag is also a BATON_* variable and a --config key: see docs/settings.md."
     if command == "serve":
@@ -24,7 +28,7 @@ def parse_command(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[Settings, argparse.Namespace]:
     """The settings, and the values of the arguments that `parser` already has."""
-    command = parser.prog.split()[-1]
+    command = command_of(parser)
     add_flags(parser, command)
     args, unknown = parser.parse_known_args(arguments)
     if unknown:
@@ -59,9 +63,7 @@ def to_flags(command: str, settings: Settings) -> list[str]:
     arguments: list[str] = []
     for option in options_of(command):
         value = option.value(settings)
-        if (
-            settings.config
-        ):  # Then the file may say otherwise, but must keep its hold on the policy.
+        if settings.config:  # The file may say otherwise, but must keep its hold on the policy.
             is_due = option.key in settings.pinned_policy or not option.is_policy
         else:
             is_due = value != option.field.default

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from baton.background import Background
 from baton.engine.loading import load_engine
+from baton.engine.protocol import Engine
 from baton.frontend.dialects import errors
 from baton.frontend.dialects.openai_bodies import ChatFields
 from baton.frontend.text.ask import Json, Prompt
@@ -42,7 +43,7 @@ class _Stopped(Exception):
 
 
 class LLM:
-    """`settings` are a decode worker's, such as `max_model_len` or `quantization`.
+    """`settings` are the engine's, such as `max_model_len` or `quantization`.
 
     With a `seed`, a program repeats its texts even where its `SamplingParams` have none.
     """
@@ -50,14 +51,13 @@ class LLM:
     def __init__(
         self, model: str | PathLike[str], *, seed: int | None = None, **settings: Any
     ) -> None:
-        self._settings = settings_from_keywords(
-            "decode-worker", settings | {"model": fspath(model)}
-        )
+        self._settings = settings_from_keywords(settings | {"model": fspath(model)})
         with tqdm(desc="Loading", total=1, leave=False, disable=None, bar_format=_BARE) as bar:
             loaded = load_engine(self._settings, lambda done: bar.update(done - bar.n))
         if loaded.kernels.warning:
             log.warning("%s", loaded.kernels.warning)
-        self._engine, self._codec = loaded.engine, Codec(loaded.text_files)
+        self._engine: Engine = loaded.engine
+        self._codec = Codec(loaded.text_files)
         self._seed, self._numbers = seed, count()
         self._background = Background(in_background(self._engine.run()))
         self._finalizer = weakref.finalize(self, self._background.close)

@@ -1,5 +1,6 @@
-"""A command as a process: its event loop, its signals, and how it starts up."""
+"""A service as a process: its event loop, its signals, and how it starts up."""
 
+import argparse
 import asyncio
 import gc
 import os
@@ -12,16 +13,20 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 import uvloop
 
+from baton.flags import command_of, parse_settings
 from baton.lifeline import GRACE_S, STOP_SIGNAL, Lifeline
 from baton.runtime.cards import Role
 from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
+from baton.runtime.logs import configure_logging
 from baton.runtime.settings import Settings
 
 _YOUNG_OBJECTS = 20_000  # More than a step's messages to a thousand streams hold.
 
 
-def run_command(command: str, settings: Settings) -> None:
+def run_service(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    command, settings = command_of(parser), parse_settings(parser, arguments)
+    configure_logging(command, settings.log_level, settings.log_format)
     lifeline, drain = Lifeline.inherit(), Drain()
     _allow_many_connections()
     try:
@@ -59,32 +64,32 @@ def _prepare(
     """The slow, blocking part of starting: before the loop, while any signal still ends it."""
     # Each command imports its own code only, since each import costs every such process memory.
     if command == "serve":
-        from baton.cluster import open_cluster, plan_cluster
+        from baton.serve.cluster import open_cluster, plan_cluster
 
         return open_cluster(plan_cluster(settings), drain)
     if command == "frontend":
-        from baton.frontend_wiring import prepare_frontend
+        from baton.wiring.frontend import prepare_frontend
 
         return prepare_frontend(settings, drain)
     if command == "router":
-        from baton.router_wiring import serve_router
+        from baton.wiring.router import serve_router
 
         drain.ended = drain.begun  # It has nothing to finish: frontends plan in its place.
         return serve_router(settings)
     if command == "embed-worker":
-        from baton.embed_wiring import prepare_embed_worker
+        from baton.wiring.embed import prepare_embed_worker
 
         return prepare_embed_worker(settings, drain, lifeline)
     role: Role = "prefill" if command == "prefill-worker" else "decode"
     if settings.adopts_engine:
-        from baton.adapter_wiring import prepare_adapter
+        from baton.wiring.adapter import prepare_adapter
 
         return prepare_adapter(settings, role, drain, lifeline)
     if settings.node_rank > 0:
-        from baton.node_wiring import prepare_node
+        from baton.wiring.node import prepare_node
 
         return prepare_node(settings, drain)
-    from baton.worker_wiring import prepare_worker
+    from baton.wiring.worker import prepare_worker
 
     return prepare_worker(settings, role, drain, lifeline)
 

@@ -28,7 +28,7 @@ from servers import processor
 
 import frontend
 import worker
-from baton.arguments import number
+from baton.commands.arguments import number
 from baton.kernels.native.choice import choose_kernels
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import dataclass, replace
 from functools import partial
 
+from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import PrefillerStub
 from baton.runtime import rpc, wire
 from baton.runtime.errors import BatonError, BorrowError
@@ -18,7 +19,8 @@ class AdoptedGenerator:
     channels: rpc.Channels
     prefill_timeout_s: float
 
-    async def generate(self, request: Request, route: Route, emit: Emit) -> None:
+    async def start(self, start: pb.Start, emit: Emit) -> None:
+        request, route = wire.start_from_wire(start)
         prefill = partial(self._prefill, route) if route.prefill else None
         await self.engine.generate(request, emit, route, prefill)
 

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from baton.engine.builtin import BuiltinEngine
-from baton.runtime.requests import Emit, Request, Route
+from baton.protos import worker_pb2 as pb
+from baton.runtime import wire
+from baton.runtime.requests import Emit
 from baton.worker.gathering import Gatherer
 
 
@@ -12,7 +14,8 @@ class Generator:
     engine: BuiltinEngine
     gatherer: Gatherer
 
-    async def generate(self, request: Request, route: Route, emit: Emit) -> None:
+    async def start(self, start: pb.Start, emit: Emit) -> None:
+        request, route = wire.start_from_wire(start)
         await self.engine.generate(request, emit, route, self.gatherer.along(route))
 
     def pause(self, request_id: str) -> None:

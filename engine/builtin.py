@@ -9,7 +9,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -17,6 +17,7 @@ from baton.engine.backend import Backend, Step
 from baton.engine.guide import Guide, needs_guide
 from baton.engine.handoff import Landing, Loan, Ticket
 from baton.engine.load import measure_load
+from baton.engine.news import News
 from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
@@ -62,7 +63,7 @@ class BuiltinEngine:
         max_num_seqs: int,
         max_num_batched_tokens: int,
     ) -> None:
-        self.card = card
+        self.card, self.news = card, News()
         self.memory, self.crew = backend.memory, backend.crew
         token_bytes = self.crew.layout.token_bytes
         self.fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
@@ -76,9 +77,6 @@ class BuiltinEngine:
         )
         self._tickets: dict[Sequence, Ticket] = {}
         self._has_work = asyncio.Event()
-        self._has_news = asyncio.Event()
-        self._has_ended = asyncio.Event()
-        self._arrivals: list[str] = []
 
     async def run(self) -> NoReturn:
         """Raises `RankLost` if one is. The requests then get no error, so that they can move."""
@@ -164,23 +162,11 @@ class BuiltinEngine:
     def timing(self) -> Timing:
         return self.fit.timing()
 
-    def take_arrivals(self) -> list[str]:
-        arrivals, self._arrivals = self._arrivals, []
-        return arrivals
-
     def cached_names(self) -> list[BlockName]:
         return self._pool.names()
 
     def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
         return self._pool.take_changes()
-
-    async def changed(self, pause_s: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(pause_s):
-                await self._has_ended.wait()
-        await self._has_news.wait()
-        self._has_ended.clear()
-        self._has_news.clear()
 
     async def _run_steps(self) -> NoReturn:
         begun: deque[_Begun] = deque()  # A pipeline has a step in each of its stages.
@@ -233,7 +219,7 @@ class BuiltinEngine:
             missing = sequence.reusable_names[len(self._pool.match(sequence.names)) :]
             sequence.borrows = bool(missing) and gather.may_have(missing[0])
         sequence.follow(route, now_ms())
-        self._arrivals.append(sequence.id)
+        self.news.note_arrival(sequence.id)
         self._scheduler.add(sequence)
         self._wake()
         try:
@@ -242,7 +228,7 @@ class BuiltinEngine:
             del self._tickets[sequence]
             self._scheduler.remove(sequence)
             self._wake()
-            self._has_ended.set()
+            self.news.note_end()
             for listener in self.on_ended:
                 listener(sequence.names)
 
@@ -276,7 +262,7 @@ class BuiltinEngine:
         self._announce()
 
     def _announce(self) -> None:
-        self._has_news.set()
+        self.news.note_change()
         for sequence in self._scheduler.take_changed():
             if ticket := self._tickets.get(sequence):
                 ticket.changed.set()

@@ -2,7 +2,9 @@
 
 from typing import NoReturn, Protocol
 
+from baton.engine.news import News
 from baton.runtime.blocks import BlockName
+from baton.runtime.cards import ModelCard
 from baton.runtime.events import Load
 from baton.runtime.requests import Emit, Request
 from baton.runtime.timing import Timing
@@ -11,27 +13,22 @@ from baton.runtime.timing import Timing
 class Reported(Protocol):
     """What a worker's reports are made from."""
 
+    news: News
+
     def load(self) -> Load: ...
 
     def timing(self) -> Timing: ...
-
-    def take_arrivals(self) -> list[str]:
-        """The ids of the requests that have come since the last call."""
 
     def cached_names(self) -> list[BlockName]: ...
 
     def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
         """The names stored and removed since the last call."""
 
-    async def changed(self, pause_s: float) -> None:
-        """Return once load or cache may differ from when this last returned. For one caller.
-
-        It waits at least `pause_s`, unless a request ends: that client's next one may come at once.
-        """
-
 
 class Engine(Reported, Protocol):
     """Used from one event loop."""
+
+    card: ModelCard
 
     async def run(self) -> NoReturn:
         """Do the work. Nothing advances unless this is running."""

@@ -74,9 +74,7 @@ class Dispatcher:
             return piece
 
         failover = Failover(self.settings.max_attempts, model.count_decoders())
-        holder: Peer | None = (
-            None  # A worker that keeps the request's blocks, while `held` is open.
-        )
+        holder: Peer | None = None  # It keeps the request's blocks while `held` is open.
         with self.monitor.watching(request, record) as watch, ExitStack() as held:
             workers = _first_choices(model, request)
             attempt = await self._place(model, request, workers, bool(on_admitted))

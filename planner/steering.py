@@ -42,6 +42,7 @@ class Steering(Collector):
     decisions: Mapping[str, Decision] = field(default_factory=dict)  # The latest, by model.
     _autoscalers: dict[str, Autoscaler] = field(default_factory=dict)
     _told: dict[str, tuple[object, float]] = field(default_factory=dict)
+    _keepers: dict[str, str] = field(default_factory=dict)  # The worker with each model's lease.
     _disaggregates: bool = True
 
     def look(self, now_ms: float) -> None:
@@ -70,6 +71,12 @@ class Steering(Collector):
                 decisions[model] = Decision(str(error))
             self._tell(model, decisions[model], now_ms)
         self.decisions = decisions
+
+    def close(self) -> None:
+        """Give up the leases, so that a successor need not wait them out."""
+        with suppress(BatonError):
+            for keeper in self._keepers.values():
+                self._claim(keeper, seconds=0)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """While it holds still a model has no figure, and so nothing scales it."""
@@ -105,15 +112,19 @@ class Steering(Collector):
         if stale := [each["id"] for each in linked if each["report_age_ms"] > _STALE_MS]:
             raise Unavailable(f"the reports of {stale[0]} are stale")
         if linked and not self.dry_run:
-            keeper, claim = min(each["id"] for each in linked), {"holder": self.name}
-            lease = self.admin.send("PUT", f"workers/{keeper}/lease", claim | {"seconds": LEASE_S})
-            if lease["holder"] != self.name:
-                raise Unavailable(f"the autoscaler {lease['holder']} is in charge")
+            self._keepers[model] = keeper = min(each["id"] for each in linked)
+            if (holder := self._claim(keeper, LEASE_S)) != self.name:
+                raise Unavailable(f"the autoscaler {holder} is in charge")
         autoscaler = self._autoscalers.setdefault(model, Autoscaler(self.rules))
         decision = autoscaler.decide(list(map(_seen, linked)), now_ms, self._disaggregates)
         for id_, role in () if self.dry_run else decision.switches.items():
             self.admin.send("PUT", f"workers/{id_}/role", {"role": role})
         return decision
+
+    def _claim(self, keeper: str, seconds: float) -> str:
+        """Returns who has the lease."""
+        claim = {"holder": self.name, "seconds": seconds}
+        return str(self.admin.send("PUT", f"workers/{keeper}/lease", claim)["holder"])
 
     def _tell(self, model: str, decision: Decision, now_ms: float) -> None:
         """Whatever is new. A wanted size may flicker, so that is told once in a window."""

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from baton.runtime.errors import RequestError, SettingsError
-from baton.runtime.settings import Doc, RouterSettings, Settings
+from baton.runtime.setting_sections import Doc
+from baton.runtime.settings import RouterSettings, Settings
 from baton.runtime.text_encoding import read_text
 
 
@@ -91,10 +92,12 @@ def load_settings(command: str, flags: Mapping[str, Any], environ: Mapping[str, 
     return _validate(given).model_copy(update={"pinned_policy": pinned})
 
 
-def settings_from_keywords(command: str, keywords: Mapping[str, Any]) -> Settings:
-    """For Python callers. Variables and files have no say."""
-    known = [option.key for option in options_of(command)]
+def settings_from_keywords(keywords: Mapping[str, Any]) -> Settings:
+    """For `LLM`. Variables and files have no say."""
+    known = [option.key for option in options_of("LLM")]
     for key in keywords.keys() - known:
+        if key in OPTIONS:
+            raise SettingsError(f"{key} is for Baton's services, and would do nothing in an LLM")
         hint = _nearest(key, known) or "; see docs/settings.md"
         raise SettingsError(f"there is no setting {key}{hint}")
     return _validate({k: _Given(value, k) for k, value in keywords.items() if value is not None})

@@ -1,148 +1,69 @@
 """Every setting, once. Flags, variables, config keys and the reference page come from here."""
 
-import json
 import os
-import re
-from contextlib import suppress
-from dataclasses import dataclass
-from ipaddress import ip_network
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import BaseModel, ByteSize, ConfigDict, Field
+
+from baton.runtime.setting_sections import (
+    ACCESS,
+    ADMIN,
+    ADMISSION,
+    ADOPTED,
+    API_KEY,
+    AUTOSCALER,
+    CLIENT,
+    CLUSTER,
+    DISCOVERY,
+    DRAIN,
+    ENGINE,
+    EVENTS,
+    FILE,
+    HTTP,
+    MODEL,
+    NODES,
+    PROCESS,
+    ROUTER,
+    RPC,
+    SIZE,
+    SIZING,
+    SPLIT,
+    TIERS,
+    TRANSFER,
+    TRUST,
+    WORKER,
+    Doc,
+)
+from baton.runtime.setting_values import (
+    FROM_JSON,
+    CommaList,
+    Count,
+    Device,
+    HostNames,
+    Keys,
+    Names,
+    Networks,
+    Origins,
+    Port,
+    Positive,
+    Seconds,
+    ServerUrl,
+    Share,
+    Text,
+    Timeout,
+    TraceLink,
+    UserPath,
+    Weight,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@dataclass(frozen=True, slots=True)
-class Section:
-    title: str
-    commands: tuple[str, ...]
-
-
-_KV_WORKERS = ("prefill-worker", "decode-worker")
-_WORKERS = (*_KV_WORKERS, "embed-worker")
-_SERVICES = ("serve", "frontend", "router", *_WORKERS)
-_OPERATING = ("status", "drain", "role", "autoscale")
-FILE = Section("Config file", (*_SERVICES, "autoscale", "replay", "doctor"))
-MODEL = Section("Model", ("serve", "run", "frontend", *_WORKERS, "doctor"))
-CLUSTER = Section("Local cluster", ("serve", "doctor"))
-HTTP = Section("Frontend", ("serve", "frontend", "doctor"))
-ROUTER = Section("Router", ("serve", "frontend", "router", "replay", "doctor"))
-ADMISSION = Section("Admission", ("serve", "frontend", "router", "doctor"))
-EVENTS = Section("KV events", ("serve", "frontend", "router", *_KV_WORKERS, "replay", "doctor"))
-ENGINE = Section("Engine", ("serve", "run", *_KV_WORKERS, "doctor"))
-ADOPTED = Section("vLLM and llama.cpp", ("serve", *_KV_WORKERS, "doctor"))
-SIZE = Section("Threads and context", ("serve", "run", *_WORKERS, "doctor"))
-SPLIT = Section("Several ranks", ENGINE.commands)
-NODES = Section("Several hosts", _KV_WORKERS)
-TIERS = Section("KV tiers", ("serve", "run", *_KV_WORKERS, "doctor"))
-RPC = Section("gRPC", ("router", *_WORKERS))
-WORKER = Section("Worker address", _WORKERS)
-PROCESS = Section("Process", (*_SERVICES, "autoscale", "doctor"))
-DISCOVERY = Section("Discovery and event bus", (*_SERVICES, "doctor"))
-TRUST = Section("Trust between services", (*_SERVICES, "doctor"))
-DRAIN = Section("Draining", ("serve", "frontend", *_WORKERS, "doctor"))
-ACCESS = Section("Access to the API", HTTP.commands)
-ADMIN = Section("Admin key", ("serve", "frontend", *_OPERATING, "doctor"))
-API_KEY = Section("API key", (*ADMIN.commands, "run"))
-SIZING = Section("Targets and pool sizes", ("autoscale", "replay"))
-AUTOSCALER = Section("Autoscaler", ("autoscale",))
-CLIENT = Section("Client", _OPERATING)
-
-
-@dataclass(frozen=True, slots=True)
-class Doc:
-    section: Section
-    text: str
-    flag: str | None = None  # When it is not the field's name.
-    aliases: tuple[str, ...] = ()  # Flags only: Kubernetes sets BATON_PORT by itself.
-    is_secret: bool = False
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-def _comma_separated(value: Any) -> Any:
-    if not (isinstance(value := _listed(value), list) and all(isinstance(v, str) for v in value)):
-        return value
-    return [item.strip() for item in ",".join(value).split(",") if item.strip()]
-
-
-def _expanded(path: Path) -> Path:
-    with suppress(RuntimeError):  # No such user: then the tilde is part of a name.
-        return path.expanduser()
-    return path
-
-
-def _from_json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
-
-
-def _networks(ranges: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(str(ip_network(each, strict=False)) for each in ranges)
-
-
-def _keys(value: Any) -> Any:
-    keys = _comma_separated(value)
-    if value not in ((), []) and keys == []:  # As from `--api-key "$UNSET"`: that must not open it.
-        raise ValueError("a key must not be empty")
-    return keys
-
-
-def _origin_list(value: Any) -> Any:
-    match _listed(value):
-        case [str(text)] if text.startswith("["):  # vLLM takes JSON.
-            return json.loads(text)
-    return _comma_separated(value)
-
-
-def _origins(origins: tuple[str, ...]) -> tuple[str, ...]:
-    """As a browser writes them."""
-    plain = [each.lower().removesuffix("/") for each in origins]
-    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", each) for each in plain):
-        raise ValueError("each must be * or like https://chat.example.com, with no path")
-    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in plain)
-
-
-def _host_names(names: tuple[str, ...]) -> tuple[str, ...]:
-    if not all(re.fullmatch(r"\*|(\*\.)?[\w.-]+", each) for each in names):
-        raise ValueError("each must be *, or like llm.example.com or *.example.com, with no port")
-    return tuple(each.lower().removesuffix(".") for each in names)
-
-
-def _trace_link(url: str | None) -> str | None:
-    if url and not (url.startswith(("http://", "https://")) and "{trace_id}" in url):
-        raise ValueError("it must be an http or https URL with {trace_id} in it")
-    return url
-
-
-def _server_url(url: str | None) -> str | None:
-    if url and not re.fullmatch(r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~-]*)?", url):
-        raise ValueError(
-            "it must be like http://127.0.0.1:8080; a command goes in --engine-command"
-        )
-    return url and url.rstrip("/").removesuffix("/v1")
-
-
-def _device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
-        raise ValueError("it must be auto, cpu, cuda or like cuda:1")
-    return name
 
 
 def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
 
 
-Text = Annotated[str, Field(min_length=1)]
-UserPath = Annotated[Path, AfterValidator(_expanded)]
-Count = Annotated[int, Field(ge=1, lt=2**31)]
-Weight = Annotated[float, Field(ge=0, le=1e6)]
-Positive = Annotated[float, Field(gt=0, le=1e9)]
-Port = Annotated[int, Field(ge=0, le=65535)]
-Seconds = Annotated[float, Field(ge=0, le=1e6)]
 RouterMode = Literal["latency", "kv", "least-loaded", "round-robin", "random"]
 Disaggregation = Literal["auto", "always", "never"]
 
@@ -157,8 +78,7 @@ class RouterSettings(_Table):
         Disaggregation, Doc(ROUTER, "When a prefill worker computes the prompt.")
     ] = "auto"
     kv_overlap_score_weight: Annotated[
-        Weight,
-        Doc(ROUTER, "In kv mode, what a block to compute costs against a block in use."),
+        Weight, Doc(ROUTER, "In kv mode, what a block to compute costs against a block in use.")
     ] = 1.0
     queue_order: Annotated[
         Literal["auto", "shortest", "arrival"],
@@ -195,10 +115,8 @@ class RouterSettings(_Table):
 
     @property
     def sorts_queues(self) -> bool:
-        return self.queue_order == "shortest" or (self.queue_order, self.mode) == (
-            "auto",
-            "latency",
-        )
+        order = self.queue_order
+        return order == "shortest" or (order == "auto" and self.mode == "latency")
 
 
 class KvEventsConfig(_Table):
@@ -229,8 +147,7 @@ class Settings(_Table):
         Text | None, Doc(MODEL, "A hub id or a folder whose tokenizer replaces the model's own.")
     ] = None
     served_model_name: Annotated[
-        tuple[Text, ...],
-        BeforeValidator(_listed),
+        Names,
         Doc(MODEL, "A name for the model; repeatable. Unset: the id or path, and its last part."),
     ] = ()
     chat_template: Annotated[
@@ -240,23 +157,18 @@ class Settings(_Table):
     prefill: Annotated[int, Field(ge=0, le=256), Doc(CLUSTER, "Prefill workers to start.")] = 1
     decode: Annotated[int, Field(ge=1, le=256), Doc(CLUSTER, "Decode workers to start.")] = 1
     embedding_model: Annotated[
-        tuple[Text, ...],
-        BeforeValidator(_listed),
-        Doc(CLUSTER, "An embedding model or a reranker to serve as well; repeatable."),
+        Names, Doc(CLUSTER, "An embedding model or a reranker to serve as well; repeatable.")
     ] = ()
 
     http_port: Annotated[
         Port, Doc(HTTP, "The API's port; 0 takes a free one.", aliases=("--port",))
     ] = 8000
     admin_networks: Annotated[
-        tuple[Text, ...],
-        BeforeValidator(_comma_separated),
-        AfterValidator(_networks),
+        Networks,
         Doc(HTTP, "Ranges such as 10.0.0.0/8, between commas, that /admin trusts like loopback."),
     ] = ()
     trace_url: Annotated[
-        Text | None,
-        AfterValidator(_trace_link),
+        TraceLink,
         Doc(HTTP, "The console's link to a trace, as in http://localhost:16686/trace/{trace_id}."),
     ] = None
     router_endpoint: Annotated[
@@ -270,8 +182,7 @@ class Settings(_Table):
         Count, Doc(HTTP, "Connections served at once. A request on one more gets a 429.")
     ] = 4096
     client_timeout: Annotated[
-        float,
-        Field(gt=0, le=1e6),
+        Timeout,
         Doc(HTTP, "Seconds that a client may take to send a request, or leave a reply unread."),
     ] = 30.0
 
@@ -286,20 +197,15 @@ class Settings(_Table):
     ] = 30.0
 
     api_key: Annotated[
-        tuple[Text, ...],
-        BeforeValidator(_keys),
+        Keys,
         Doc(API_KEY, "The bearer token for the API; several go between commas.", is_secret=True),
     ] = ()
     allowed_origins: Annotated[
-        tuple[Text, ...],
-        BeforeValidator(_origin_list),
-        AfterValidator(_origins),
+        Origins,
         Doc(ACCESS, "Web origins whose pages may call the API, between commas, or *. Unset: none."),
     ] = ()
     allowed_hosts: Annotated[
-        tuple[Text, ...],
-        BeforeValidator(_comma_separated),
-        AfterValidator(_host_names),
+        HostNames,
         Doc(ACCESS, "Public DNS names of this frontend, between commas, as in *.example.com."),
     ] = ()
     ssl_certfile: Annotated[
@@ -342,7 +248,7 @@ class Settings(_Table):
     router: RouterSettings = Field(default_factory=RouterSettings)
     kv_events_config: Annotated[
         KvEventsConfig,
-        BeforeValidator(_from_json),
+        FROM_JSON,
         Doc(EVENTS, "JSON. With events off, routers guess caches from their own decisions."),
     ] = KvEventsConfig()
 
@@ -351,9 +257,7 @@ class Settings(_Table):
         Doc(ENGINE, "The mock needs no weights and writes nonsense. The last two are servers."),
     ] = "builtin"
     device: Annotated[
-        str,
-        AfterValidator(_device),
-        Doc(ENGINE, "auto, cpu, cuda (also for AMD), or cuda:N for the first card to take."),
+        Device, Doc(ENGINE, "auto, cpu, cuda (also for AMD), or cuda:N for the first card to take.")
     ] = "auto"
     kernels: Annotated[
         Literal["auto", "native", "triton", "torch"],
@@ -402,32 +306,29 @@ class Settings(_Table):
         ),
     ] = None
     cpu_memory_utilization: Annotated[
-        float,
-        Field(gt=0, le=1),
+        Share,
         Doc(ENGINE, "The share of memory for weights and pool, shared out under `baton serve`."),
     ] = 0.7
     gpu_memory_utilization: Annotated[
-        float,
-        Field(gt=0, le=1),
+        Share,
         Doc(ENGINE, "The share of each card that a worker may take. The pool gets what is left."),
     ] = 0.9
     enforce_eager: Annotated[bool, Doc(ENGINE, "Capture no CUDA graphs.")] = False
-    kv_transport: Annotated[
-        Literal["auto", "ucx", "tcp"],
-        Doc(ENGINE, "How blocks move. auto is UCX where both workers have it, else TCP."),
-    ] = "auto"
-    prefill_queue_timeout: Annotated[
-        float,
-        Field(gt=0),
-        Doc(ENGINE, "Seconds in a prefill worker's queue before the decode worker takes over."),
-    ] = 30.0
     mock_speedup: Annotated[
         float, Field(gt=0), Doc(ENGINE, "Divides the time that the mock's steps take.")
     ] = 1.0
 
-    engine_url: Annotated[
-        Text | None, AfterValidator(_server_url), Doc(ADOPTED, "The server to adopt.")
-    ] = None
+    kv_transport: Annotated[
+        Literal["auto", "ucx", "tcp"],
+        Doc(TRANSFER, "How blocks move. auto is UCX where both workers have it, else TCP."),
+    ] = "auto"
+    prefill_queue_timeout: Annotated[
+        float,
+        Field(gt=0),
+        Doc(TRANSFER, "Seconds in a prefill worker's queue before the decode worker takes over."),
+    ] = 30.0
+
+    engine_url: Annotated[ServerUrl, Doc(ADOPTED, "The server to adopt.")] = None
     engine_command: Annotated[
         Text | None, Doc(ADOPTED, "In its place, a command to start and supervise, with no port.")
     ] = None
@@ -449,7 +350,7 @@ class Settings(_Table):
         ),
     ] = None
     rank_timeout: Annotated[
-        float, Field(gt=0, le=1e6), Doc(SPLIT, "Seconds that ranks wait for each other to come.")
+        Timeout, Doc(SPLIT, "Seconds that ranks wait for each other to come.")
     ] = 120.0
     nnodes: Annotated[Count, Doc(NODES, "Hosts that share this worker's ranks evenly.")] = 1
     node_rank: Annotated[
@@ -511,9 +412,7 @@ class Settings(_Table):
         ),
     ] = None
     etcd_endpoints: Annotated[
-        tuple[Text, ...],
-        BeforeValidator(_comma_separated),
-        Doc(DISCOVERY, "host:port or a URL; several go between commas."),
+        CommaList, Doc(DISCOVERY, "host:port or a URL; several go between commas.")
     ] = ()
     etcd_username: Annotated[Text | None, Doc(DISCOVERY, "For etcd's authentication.")] = None
     etcd_password: Annotated[Text | None, Doc(DISCOVERY, "Its password.", is_secret=True)] = None
@@ -521,8 +420,7 @@ class Settings(_Table):
     etcd_cert_file: Annotated[UserPath | None, Doc(DISCOVERY, "Our own, for mutual TLS.")] = None
     etcd_key_file: Annotated[UserPath | None, Doc(DISCOVERY, "Its private key.")] = None
     nats_server: Annotated[
-        tuple[Text, ...],
-        BeforeValidator(_comma_separated),
+        CommaList,
         Doc(DISCOVERY, "URLs, between commas. Unset: routers ask each worker.", is_secret=True),
     ] = ()
 

@@ -31,8 +31,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def tiny_model(tmp_path_factory):
     """A random Llama with a byte-level tokenizer and a chat template. Read it, never change it."""
     folder = tmp_path_factory.mktemp("models") / "tiny"
-    models.save_tokenizer(folder)
-    models.save_llama(folder)
+    models.save_tiny(folder)
     return folder
 
 

@@ -11,7 +11,6 @@ from baton.runtime.events import Load, Report
 from baton.runtime.timing import now_ms
 from baton.worker.tier import Tier
 
-_USUAL_GAP_S = 0.01
 _STEADY_GAP_S = 0.25  # While no request comes or goes, and no prompt is in hand.
 _GAP_PER_JOB_S = 0.0002  # A long queue takes long to report, and changes little from step to step.
 _LONGEST_GAP_S = 1.0  # So that a listener notices even the loss of the last real report.
@@ -30,7 +29,7 @@ class Reporter:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LONGEST_GAP_S - self._silence_s()):
-                    await self._engine.changed(_USUAL_GAP_S)
+                    await self._engine.news.wait()
             if self._is_news(self._engine.load()):
                 num_jobs = len(self._publish().load.queue)
                 await asyncio.sleep(min(_GAP_PER_JOB_S * num_jobs, _LONGEST_GAP_S / 4))
@@ -55,7 +54,7 @@ class Reporter:
 
     def _is_news(self, load: Load) -> bool:
         """Replies that merely grow change no plan, and a report costs a frontend a dozen tokens."""
-        self._arrivals += self._engine.take_arrivals()
+        self._arrivals += self._engine.news.take_arrivals()
         last = self._last_load
         is_steady = load.streams == load.running == last.streams == last.running > 0 and not (
             load.waiting or load.queue or last.waiting or last.queue or self._arrivals
@@ -70,7 +69,7 @@ class Reporter:
         engine = self._engine
         stored, removed = engine.take_cache_changes()
         tiers = [tier.report(whole=False) for tier in self._tiers]
-        arrivals, self._arrivals = self._arrivals + engine.take_arrivals(), []
+        arrivals, self._arrivals = self._arrivals + engine.news.take_arrivals(), []
         self._last_load, self._last_ms = engine.load(), now_ms()
         state = self._last_load, engine.timing(), arrivals
         report = self._screen(Report(self._number, False, stored, removed, *state, tiers))

@@ -105,7 +105,7 @@ def _examine_model(settings: Settings, model: str) -> list[Finding]:
 
 
 def _examine_embedding_model(settings: Settings, model: str) -> list[Finding]:
-    from baton.cluster import embedding_settings
     from baton.doctor.model import judge_encoder
+    from baton.serve.cluster import embedding_settings
 
     return [judge_encoder(embedding_settings(settings, model))]

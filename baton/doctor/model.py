@@ -27,7 +27,7 @@ from baton.runtime.gguf import GgufModel
 from baton.runtime.model_files import ModelFiles, find_model, is_on_disk, measure_on_hub
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.text_files import load_text_files
-from baton.seating import share_memory
+from baton.serve.seating import share_memory
 
 _DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS)
 

@@ -9,7 +9,7 @@ from baton.doctor.probe import ROOT, read
 from baton.engine.ranks.topology import Topology
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import Settings
-from baton.seating import seat_workers
+from baton.serve.seating import seat_workers
 
 
 def examine_seats(settings: Settings) -> list[Finding]:

@@ -67,7 +67,7 @@ def _try_addresses(check: str, settings: Settings, key: str) -> list[Finding]:
 
 
 async def _dial_etcd(settings: Settings) -> str:
-    from baton.connections import open_discovery
+    from baton.wiring.connections import open_discovery
 
     async with open_discovery(settings) as discovery, aclosing(discovery.watch()) as listings:
         workers = counted(len(await anext(listings)), "worker")

@@ -25,7 +25,7 @@ def check_tracing() -> Iterator[Finding]:
 
 
 def _try_tracer() -> Finding:
-    from baton.connections import open_tracer
+    from baton.wiring.connections import open_tracer
 
     try:
         with (opening := open_tracer("doctor")):

@@ -18,6 +18,7 @@ Json = dict[str, Any]
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 _PREFIX = "batch_req_"
+_VERSION = 1  # Of results, and of how their ids are made.
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,12 +91,17 @@ def _is_finite(body: Json) -> bool:
 
 def result(line: Line, status: int, request_id: str | None, body: Any) -> Json:
     response = {"status_code": status, "request_id": request_id, "body": body}
-    return {"id": line.id, "custom_id": line.custom_id, "response": response, "error": None}
+    return _record(line, response, None)
 
 
 def failure(line: Line, code: str, message: str) -> Json:
     error = {"code": code, "message": f"line {line.number}: {message}"}
-    return {"id": line.id, "custom_id": line.custom_id, "response": None, "error": error}
+    return _record(line, None, error)
+
+
+def _record(line: Line, response: Json | None, error: Json | None) -> Json:
+    outcome = {"response": response, "error": error, "version": _VERSION}
+    return {"id": line.id, "custom_id": line.custom_id} | outcome
 
 
 def to_line(record: Json) -> str:
@@ -143,4 +149,6 @@ def _earlier_records(output: Path) -> Iterator[Json]:
             raise SettingsError(
                 f"{output} holds something other than results; give another --output"
             )
+        if record.get("version") != _VERSION:
+            raise SettingsError(f"{output} is not from this release; give another --output")
         yield record

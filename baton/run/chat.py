@@ -75,7 +75,7 @@ class Conversation:
 def converse(conversation: Conversation) -> None:
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
-    session = PromptSession[str](history=_history(), key_bindings=keys)
+    session = PromptSession[str](history=open_history(), key_bindings=keys)
     conversation.note(_HELP)
     while True:
         try:
@@ -109,11 +109,11 @@ def _speed(usage: Json, wait_s: float, writing_s: float, ending: str | None) -> 
     return f"{count} tokens{rate}{cut}; {wait}"
 
 
-def _history() -> History:
+def open_history() -> History:
     """In a file that only this user can read, if there can be one."""
     with suppress(OSError, RuntimeError):
         (folder := state_folder().expanduser()).mkdir(parents=True, exist_ok=True)
-        (file := folder / "chat-history").touch(0o600)
+        (file := folder / "chat-history.v1").touch(0o600)
         file.open("ab").close()
         return FileHistory(file)
     return InMemoryHistory()

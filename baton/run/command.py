@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from baton.arguments import number, parse_url
+from baton.commands.arguments import number, parse_url
 from baton.flags import parse_command
 from baton.run.batch import open_batch, run_batch
 from baton.run.chat import Conversation, converse

@@ -11,10 +11,10 @@ import httpx
 from rich.console import Console
 
 from baton.background import Background
-from baton.frontend_wiring import prepare_frontend
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import RouterSettings, Settings
-from baton.worker_wiring import Worker, prepare_worker
+from baton.wiring.frontend import prepare_frontend
+from baton.wiring.worker import Worker, prepare_worker
 
 _JOIN_TIMEOUT_S = 60.0
 

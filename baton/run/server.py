@@ -8,8 +8,8 @@ from typing import Any
 
 import httpx
 
-from baton.admin_client import authorities
-from baton.arguments import parse_url
+from baton.commands.admin_client import authorities
+from baton.commands.arguments import parse_url
 from baton.runtime.errors import RequestError, SettingsError, Unavailable, one_line
 from baton.runtime.network import is_loopback
 

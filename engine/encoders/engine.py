@@ -10,6 +10,7 @@ import numpy as np
 
 from baton.engine.encoders.batcher import Batcher, Ticket
 from baton.engine.encoders.recipe import Recipe
+from baton.engine.news import News
 from baton.engine.stepper import Stepper, Steps
 from baton.runtime.blocks import BlockName
 from baton.runtime.encoding import Input, Vectors
@@ -20,6 +21,7 @@ from baton.runtime.timing import Timing
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = 1024  # Enough for efficient products, and few enough to stay in the cache.
+_REPORT_GAP_S = 0.1  # No router plans by this load. It is only shown.
 _SLOWEST_PRODUCTS_PER_MS = 2e6  # A layer is taken for stuck only well below this rate.
 
 
@@ -37,7 +39,7 @@ class EncoderEngine:
         self._results: dict[Ticket, _Result] = {}
         self._running: set[Ticket] = set()
         self._num_steps = 0
-        self._has_work, self._changed = asyncio.Event(), asyncio.Event()
+        self._has_work, self.news = asyncio.Event(), News(_REPORT_GAP_S)
 
     async def encode(self, inputs: Sequence[Input]) -> Vectors:
         """A row for each input. Cancelling this drops those that have not begun."""
@@ -47,13 +49,13 @@ class EncoderEngine:
         self._results[ticket] = _Result(vectors, done)
         self._batcher.add(ticket)
         self._has_work.set()
-        self._changed.set()
+        self.news.note_change()
         try:
             await done
         finally:
             self._batcher.remove(ticket)
             del self._results[ticket]
-            self._changed.set()
+            self.news.note_change()
         if not np.isfinite(vectors).all():
             raise EngineError("the model's output is not finite; check its weights")
         return vectors
@@ -78,7 +80,7 @@ class EncoderEngine:
             log.exception("a step failed")
             problem = one_line(error)
         self._running, self._num_steps = set(), self._num_steps + 1
-        self._changed.set()
+        self.news.note_change()
         for place, (ticket, index) in enumerate(taken):
             if not (result := self._results.get(ticket)) or result.done.done():
                 continue
@@ -107,18 +109,10 @@ class EncoderEngine:
         running = len(self._running & self._results.keys())
         return Load(running, len(self._results) - running, steps=self._num_steps)
 
-    async def changed(self, pause_s: float) -> None:
-        await asyncio.sleep(10 * pause_s)  # No router plans by this load. It is only shown.
-        await self._changed.wait()
-        self._changed.clear()
-
     # What a router would plan by. An encoder keeps no KV.
 
     def timing(self) -> Timing:
         return Timing(0, 0, 0, 0, 0, 0, STEP_TOKENS)
-
-    def take_arrivals(self) -> list[str]:
-        return []
 
     def cached_names(self) -> list[BlockName]:
         return []

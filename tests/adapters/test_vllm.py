@@ -12,7 +12,7 @@ import pytest
 from baton.doctor.adopted import examine_adopted
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import Settings
-from baton.seating import seat_adapters
+from baton.serve.seating import seat_adapters
 from support.adapters import adopting, has_generated, latest, running_adapter
 from support.engines import (
     complete,

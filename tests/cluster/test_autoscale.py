@@ -7,7 +7,7 @@ from itertools import count
 import httpx
 import pytest
 
-from baton.admin_client import open_admin
+from baton.commands.admin_client import open_admin
 from baton.planner.autoscaler import Rules
 from baton.planner.steering import Steering
 from baton.runtime.errors import Unavailable
@@ -141,20 +141,26 @@ async def test_a_lost_decode_pool_is_refilled_and_one_that_joins_is_awaited(
         assert ("".join(await roles(pool.http)), wanted(steering)) == (expected, [])
 
 
-async def test_another_autoscaler_takes_over_when_the_lease_ends(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr("baton.planner.steering.LEASE_S", 1.0)
+@pytest.mark.parametrize("is_given_up", [False, True])
+async def test_another_autoscaler_takes_over_when_the_lease_ends(
+    tiny_model, tmp_path, monkeypatch, is_given_up
+):
+    monkeypatch.setattr("baton.planner.steering.LEASE_S", 60.0 if is_given_up else 1.0)
     async with running_pool(tiny_model, tmp_path) as pool:
         for _ in range(2):
             await pool.add("decode")
         with open_admin(Settings(url=str(pool.http.base_url))) as admin:
-            await asyncio.to_thread(Steering(admin, Rules(min_prefill=0), "first").look, 0)
+            first = Steering(admin, Rules(min_prefill=0), "first")
+            await asyncio.to_thread(first.look, 0)
+            if is_given_up:
+                await asyncio.to_thread(first.close)
             second = Steering(admin, Rules(min_prefill=1), "second")
 
             async def has_acted():
                 await asyncio.to_thread(second.look, 0)
                 return await roles(pool.http) == ["d", "p"]
 
-            await until(has_acted)
+            await until(has_acted, patience_s=30)
 
 
 async def test_a_wrong_key_or_target_is_one_line(tmp_path):

@@ -9,11 +9,11 @@ import numpy as np
 import psutil
 import pytest
 
-from baton.embed_wiring import prepare_embed_worker
 from baton.engine.encoders.bert import Bert
-from baton.frontend_wiring import prepare_frontend
 from baton.runtime.drain import Drain
 from baton.runtime.settings import RouterSettings, Settings
+from baton.wiring.embed import prepare_embed_worker
+from baton.wiring.frontend import prepare_frontend
 from support.collector import collecting
 from support.encoders import TEXTS, save_encoder
 from support.processes import started

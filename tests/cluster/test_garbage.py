@@ -14,7 +14,6 @@ import pytest
 
 from baton.protos import router_pb2
 from baton.protos import worker_pb2 as pb
-from baton.router_wiring import serve_router
 from baton.runtime import rpc, wire
 from baton.runtime.events import Job, Report, TierReport
 from baton.runtime.nats_messages import ReportJoiner, split_report
@@ -22,7 +21,8 @@ from baton.runtime.requests import Route
 from baton.runtime.settings import RouterSettings, Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing
-from baton.worker_wiring import Worker
+from baton.wiring.router import serve_router
+from baton.wiring.worker import Worker
 from support.certificates import SECRET
 from support.engines import at_rest, is_idle, random_prompt, request, running_cluster
 from support.garbage import FLOATS, noise, spoil

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from baton.router_wiring import serve_router
 from baton.runtime.settings import RouterSettings, Settings
+from baton.wiring.router import serve_router
 from support.engines import random_prompt
 from support.mortals import running_pool, stream
 from support.servers import free_ports

@@ -13,9 +13,9 @@ import nats as nats_client
 import pytest
 
 from baton.protos import worker_pb2 as pb
-from baton.router_wiring import serve_router
 from baton.runtime.settings import RouterSettings, Settings
 from baton.runtime.tasks import in_background
+from baton.wiring.router import serve_router
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
     complete,

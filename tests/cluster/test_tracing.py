@@ -10,8 +10,8 @@ import httpx
 import pytest
 from opentelemetry.sdk.trace import ReadableSpan
 
-from baton.connections import open_tracer
 from baton.frontend import attributes
+from baton.wiring.connections import open_tracer
 from support.collector import collecting
 from support.engines import complete, random_prompt, running_cluster, running_frontend
 from support.processes import refusal, started

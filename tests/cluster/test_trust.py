@@ -15,13 +15,13 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from grpc_health.v1 import health_pb2
 
 from baton.protos import router_pb2, worker_pb2
-from baton.router_wiring import serve_router
 from baton.runtime import rpc
 from baton.runtime.errors import SettingsError
 from baton.runtime.file_discovery import FileDiscovery
 from baton.runtime.settings import RouterSettings, Settings
 from baton.runtime.trust import Trust, Untrusted
-from baton.worker_wiring import prepare_worker
+from baton.wiring.router import serve_router
+from baton.wiring.worker import prepare_worker
 from support.cards import worker_card
 from support.certificates import OTHER_SECRET, SECRET, Authority
 from support.engines import (

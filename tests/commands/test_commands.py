@@ -17,7 +17,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from baton.runtime.network import listen
-from baton.seating import share_cores
+from baton.serve.seating import share_cores
 from support.engines import random_prompt
 from support.models import edit_json
 from support.processes import refusal, serving, started, workers

@@ -12,7 +12,7 @@ from baton.flags import parse_settings, to_flags
 from baton.kernels.layout import KvLayout
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings import Settings
-from baton.seating import seat_workers
+from baton.serve.seating import seat_workers
 
 GB = 10**9
 

@@ -4,7 +4,7 @@ from dataclasses import asdict
 import pytest
 
 from baton.cli import Parser
-from baton.replay_command import run_replay
+from baton.commands.replay import run_replay
 from baton.runtime.errors import BatonError
 from baton.runtime.timing import H100_8B
 from support.processes import refusal

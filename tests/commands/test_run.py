@@ -113,7 +113,7 @@ async def test_a_conversation_in_a_terminal(tiny_model, tmp_path):
             assert await asyncio.to_thread(terminal.popen.wait, 60) == 0
         finally:
             terminal.close()
-    history = tmp_path / "baton/chat-history"
+    history = tmp_path / "baton/chat-history.v1"
     assert ("again" in history.read_text(), history.stat().st_mode & 0o777) == (True, 0o600)
 
 

@@ -68,3 +68,4 @@ def test_the_command_prints_and_plots_sizes_and_says_when_none_would_do(tmp_path
     assert (tmp_path / "sizes.png").read_bytes().startswith(b"\x89PNG")
     assert "no size up to 64 workers keeps 90%" in refusal(*command[1:], "--itl-ms=1")
     assert "leave out --compare" in refusal(*command[1:], "--compare")
+    assert "leave out --prefill" in refusal(*command[1:], "--prefill=0")

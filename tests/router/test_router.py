@@ -70,6 +70,12 @@ def test_the_prediction_is_the_wait_for_earlier_prompts_plus_the_compute():
     assert plan.chosen.delay_ms == 3 * compute_ms + 0.25 * 100 * 11
 
 
+@pytest.mark.parametrize(("reply_tokens", "num_steps"), [(40, 40), (400, 100)])
+def test_a_reply_costs_its_weight_for_each_step_up_to_its_limit(reply_tokens, num_steps):
+    cluster = Cluster("d", interference_weight=0, stream_weight=2, reply_tokens=reply_tokens)
+    assert cluster.plan(1).chosen.delay_ms == 2 * num_steps * 11
+
+
 def test_a_faster_worker_wins_over_a_slightly_warmer_one():
     cluster = Cluster("fast", "warm")
     cluster.report("warm", cached=3)

@@ -10,8 +10,10 @@ import pytest
 from aetcd import rpc as pb
 
 from baton.runtime import rpc
-from baton.runtime.errors import SetupError
+from baton.runtime.errors import BatonError, SetupError
 from baton.runtime.etcd_discovery import open_etcd
+from baton.runtime.settings import Settings
+from baton.wiring.connections import open_discovery
 from support.cards import worker_card
 from support.servers import Etcd, free_ports
 from support.waiting import until
@@ -101,6 +103,17 @@ async def test_unusable_certificate_files_are_named(pems):
     ]:
         assert advice in await refusal("127.0.0.1:1", **files)
     assert "write https://" in await refusal("http://127.0.0.1:1", ca_file=cert)
+
+
+async def test_the_flags_name_the_backend_and_its_files(pems):
+    files = {"etcd_cert_file": pems / "client.crt", "etcd_key_file": pems / "stranger.key"}
+    for own, advice in [
+        ({"discovery_backend": "etcd"}, "--discovery-backend etcd needs --etcd-endpoints"),
+        (files | {"etcd_endpoints": "127.0.0.1:1"}, "its unencrypted key"),
+    ]:
+        with pytest.raises(BatonError, match=advice):
+            async with open_discovery(Settings(**own)):
+                pass
 
 
 async def test_a_wrong_password_or_a_missing_permission_is_refused():

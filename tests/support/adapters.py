@@ -2,8 +2,8 @@
 
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from baton.adapter_wiring import prepare_adapter
 from baton.runtime.settings import Settings
+from baton.wiring.adapter import prepare_adapter
 from support.engines import running_frontend, workers_in_state
 
 

@@ -11,12 +11,12 @@ import pytest
 
 from baton.engine.loading import load_engine
 from baton.frontend.link import WorkerLink
-from baton.frontend_wiring import prepare_frontend
 from baton.runtime import rpc
 from baton.runtime.requests import PromptReport, Request, Route, Sampling
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
-from baton.worker_wiring import prepare_worker
+from baton.wiring.frontend import prepare_frontend
+from baton.wiring.worker import prepare_worker
 from support.models import VOCAB_SIZE
 from support.waiting import until
 

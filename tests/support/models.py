@@ -98,6 +98,11 @@ def save_llama(folder, **changes):
     return save_model(folder, "llama", **changes)
 
 
+def save_tiny(folder):
+    save_tokenizer(folder)
+    save_llama(folder)
+
+
 def logits_from(oracle, tokens, cuts):
     """Those of the last token before each cut."""
     import torch

@@ -8,6 +8,7 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn
 
+from baton.engine.news import News
 from baton.runtime import tracing
 from baton.runtime.blocks import BlockName, name_prompt, root_name
 from baton.runtime.cards import ModelCard
@@ -44,11 +45,10 @@ Prefill = Callable[[Request], Awaitable[tuple[str | None, PromptReport]]]
 
 class AdoptedEngine:
     def __init__(self, server: Server, dialect: Dialect, card: ModelCard) -> None:
-        self.card, self.facts = card, dialect.facts
+        self.card, self.facts, self.news = card, dialect.facts, News()
         self._server, self._dialect = server, dialect
         self._ledger, self._mirror = Ledger(dialect.facts), Mirror(card.fingerprint)
-        self._arrivals: list[str] = []
-        self._has_news, self._has_ended = asyncio.Event(), asyncio.Event()
+        self._has_ended = asyncio.Event()
         self._loss = asyncio.Queue[Unavailable]()
         self._heard_ms = 0.0
 
@@ -56,7 +56,7 @@ class AdoptedEngine:
         """Raises `Unavailable` if the server is lost. Its requests get no error, so they move."""
         jobs = [self._watch_health(), self._watch_gauges()]
         if source := self.facts.kv_events:
-            jobs.append(KvEvents(source, self._mirror, self._has_news.set).follow())
+            jobs.append(KvEvents(source, self._mirror, self.news.note_change).follow())
         async with in_background(*jobs):
             raise await self._loss.get()
 
@@ -69,7 +69,7 @@ class AdoptedEngine:
             prompt = random.choices(tokens, k=min(length, self.card.max_model_len // 2))
             trial = Request("trial", prompt, Sampling(0), 3, logit_bias={tokens[0]: 100})
             await self.generate(trial, lambda _: None)
-        self._arrivals.clear()
+        self.news.take_arrivals()
         self._ledger.is_calibrated = True
 
     async def generate(
@@ -123,23 +123,11 @@ class AdoptedEngine:
     def timing(self) -> Timing:
         return self._ledger.fit.timing()
 
-    def take_arrivals(self) -> list[str]:
-        arrivals, self._arrivals = self._arrivals, []
-        return arrivals
-
     def cached_names(self) -> list[BlockName]:
         return self._mirror.names()
 
     def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
         return self._mirror.changes.take()
-
-    async def changed(self, pause_s: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(pause_s):
-                await self._has_ended.wait()
-        await self._has_news.wait()
-        self._has_ended.clear()
-        self._has_news.clear()
 
     @asynccontextmanager
     async def _in_hand(
@@ -154,8 +142,7 @@ class AdoptedEngine:
         entry = Entry(
             request.id, len(request.prompt), cached, is_stream, now_ms(), request.max_tokens
         )
-        self._arrivals.append(request.id)
-        self._has_news.set()
+        self.news.note_arrival(request.id)
         try:
             with self._ledger.holding(entry):
                 while not self._ledger.has_room_for(entry):
@@ -174,7 +161,7 @@ class AdoptedEngine:
             self._loss.put_nowait(loss)
             await asyncio.Future()
         finally:
-            self._has_news.set()
+            self.news.note_end()
             self._has_ended.set()
 
     async def _relay(
@@ -192,7 +179,7 @@ class AdoptedEngine:
                 self._heard_ms = now_ms()
                 if chunk.tokens:
                     if not entry.is_replying:
-                        self._has_news.set()
+                        self.news.note_change()
                         if chunk.cached_tokens is not None:
                             entry.cached_tokens = chunk.cached_tokens
                     self._ledger.note_tokens(entry, len(chunk.tokens), self._heard_ms)
@@ -231,4 +218,4 @@ class AdoptedEngine:
             with suppress(EngineError, Unavailable):  # Its health is judged elsewhere.
                 gauges = await self._dialect.gauges()
                 ledger.note_gauges(gauges, num_own=ledger.num_entered - num_ended)
-                self._has_news.set()
+                self.news.note_change()

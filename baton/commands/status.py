@@ -10,10 +10,10 @@ from contextlib import suppress
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from baton.admin_client import AdminClient, Json, open_admin
+from baton.commands.admin_client import AdminClient, Json, open_admin
+from baton.commands.status_view import draw, draw_outage
 from baton.flags import parse_command
 from baton.runtime.errors import Unavailable
-from baton.status_view import draw, draw_outage
 
 _REFRESH_S = 1.0
 _WINDOW_S = 60

@@ -4,7 +4,6 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from baton.connections import open_bus, open_discovery, open_tracer
 from baton.protos.router_pb2_grpc import add_RouterServicer_to_server
 from baton.router.feed import feed
 from baton.router.reloading import reload_on_change
@@ -16,6 +15,7 @@ from baton.runtime.network import join_address
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.trust import Trust
+from baton.wiring.connections import open_bus, open_discovery, open_tracer
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,12 @@ import secrets
 import signal
 import sys
 import time
+from contextlib import closing
 from typing import NoReturn
 
 from prometheus_client import CollectorRegistry, start_http_server
 
-from baton.admin_client import open_admin
+from baton.commands.admin_client import open_admin
 from baton.flags import parse_settings
 from baton.planner.autoscaler import LOOKS_PER_WINDOW, Rules
 from baton.planner.steering import LEASE_S, Steering
@@ -35,7 +36,8 @@ def run_autoscale(parser: argparse.ArgumentParser, arguments: list[str]) -> NoRe
         server, _ = start_http_server(settings.metrics_port, settings.host, registry)
         address = join_address(settings.host, server.server_port)
         log.info("%s watches %s; its metrics are at http://%s/metrics", name, admin.url, address)
-        _steer(steering, min(settings.autoscale_window / LOOKS_PER_WINDOW, LEASE_S / 3))
+        with closing(steering):
+            _steer(steering, min(settings.autoscale_window / LOOKS_PER_WINDOW, LEASE_S / 3))
 
 
 def _steer(steering: Steering, pause_s: float) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from baton.arguments import parse_url
+from baton.commands.arguments import parse_url
 from baton.runtime.errors import SettingsError, Unavailable, one_line
 from baton.runtime.network import is_loopback
 from baton.runtime.settings import Settings

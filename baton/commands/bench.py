@@ -12,8 +12,8 @@ import uvloop
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from baton.arguments import parse_url
-from baton.bench_flags import parse_bench
+from baton.commands.arguments import parse_url
+from baton.commands.bench_flags import parse_bench
 from baton.planner import preflight, report_view
 from baton.planner.goodput import Targets, measure_idle
 from baton.planner.lexicon import COMMON_WORDS, TOKEN_IDS, Lexicon, words_of

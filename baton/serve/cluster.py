@@ -13,11 +13,9 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
-from baton.child import Child
 from baton.engine.encoders.loading import examine_encoder
 from baton.engine.encoders.recipe import is_encoder
 from baton.engine.loading import find_decoder
-from baton.example_call import ExampleRoute, curl_line
 from baton.frontend.http.tls import load_tls
 from baton.runtime import machine
 from baton.runtime.drain import Drain
@@ -27,7 +25,9 @@ from baton.runtime.network import is_wildcard, join_address, listen
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.text_files import load_text_files
-from baton.seating import seat_adapters, seat_workers, share_cores
+from baton.serve.child import Child
+from baton.serve.example_call import ExampleRoute, curl_line
+from baton.serve.seating import seat_adapters, seat_workers, share_cores
 
 _JOIN_TIMEOUT_S = 60.0
 

@@ -9,7 +9,7 @@ from typing import get_args
 from rich.console import Console
 from rich.progress import track
 
-from baton.arguments import PLOT_SUFFIXES, check_plot, number
+from baton.commands.arguments import PLOT_SUFFIXES, check_plot, number
 from baton.flags import parse_command
 from baton.planner import charts
 from baton.planner.autoscaler import Rules
@@ -25,6 +25,8 @@ from baton.runtime.trace import TracedRequest, read_trace
 
 Trace = list[TracedRequest]
 
+_POOL_SIZE = 4
+
 
 def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _add_arguments(parser)
@@ -35,8 +37,8 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     trace = read_trace(args.trace, args.limit)
     step_tokens = args.max_num_batched_tokens or profile.timing.step_tokens
     scenario = Scenario(
-        num_prefill=args.prefill,
-        num_decode=args.decode,
+        num_prefill=_POOL_SIZE if args.prefill is None else args.prefill,
+        num_decode=args.decode or _POOL_SIZE,
         kv_cache_tokens=args.kv_cache_tokens,
         max_num_seqs=args.max_num_seqs,
         timing=replace(profile.timing, step_tokens=step_tokens),
@@ -104,8 +106,8 @@ def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile
     runs = [Run(label, p, replay(trace, replace(scenario, router=p))) for label, p in shown]
     best = min(runs, key=lambda run: OBJECTIVES[args.objective](run.summary))
     title = printable(
-        f"{len(trace)} requests at {args.speedup:g}x, on {args.prefill} prefill and {args.decode} "
-        f"decode workers{' at first' * args.autoscale}. Timing: {profile}"
+        f"{len(trace)} requests at {args.speedup:g}x, on {scenario.num_prefill} prefill and "
+        f"{scenario.num_decode} decode workers{' at first' * args.autoscale}. Timing: {profile}"
     )
     _print(args, runs, best, title, profile)
     if args.plot:
@@ -120,10 +122,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("trace", metavar="TRACE", type=Path, help="JSON Lines: see docs/replay.md.")
     add = parser.add_argument_group("Replay").add_argument
     count, default = number(int, 1, 2**31), "Default: %(default)s."
+    pool = f"Default: {_POOL_SIZE}."
     add("--limit", metavar="N", type=count, help="Only the first N requests.")
     add("--speedup", metavar="X", type=number(float, 1e-6, 1e6), default=1.0, help=default)
-    add("--prefill", metavar="N", type=number(int, 0, 4096), default=4, help=default)
-    add("--decode", metavar="N", type=number(int, 1, 4096), default=4, help=default)
+    add("--prefill", metavar="N", type=number(int, 0, 4096), help=pool)
+    add("--decode", metavar="N", type=number(int, 1, 4096), help=pool)
     add("--kv-cache-tokens", metavar="N", type=count, default=1 << 20, help=default)
     add("--max-num-seqs", metavar="N", type=count, default=256, help=default)
     add("--max-num-batched-tokens", metavar="N", type=count, help="Default: the profile's.")
@@ -161,6 +164,8 @@ def _check_outputs(args: argparse.Namespace) -> None:
         raise SettingsError(
             "--find-size takes one policy; leave out --compare, --sweep and --write-config"
         )
+    if args.find_size and (args.prefill, args.decode) != (None, None):
+        raise SettingsError("--find-size chooses the pools; leave out --prefill and --decode")
     if args.plot:
         check_plot(args.plot)
     if path := args.write_config:

@@ -5,7 +5,7 @@ import json
 import time
 from typing import get_args
 
-from baton.admin_client import AdminClient, Json, open_admin
+from baton.commands.admin_client import AdminClient, Json, open_admin
 from baton.flags import parse_command
 from baton.runtime.cards import KvRole
 from baton.runtime.errors import SettingsError, Unavailable

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from baton.admin_client import Json
+from baton.commands.admin_client import Json
 from baton.runtime.logs import printable
 
 _LEVELS = " ▁▂▃▄▅▆▇█"

@@ -12,13 +12,11 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, as
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from baton.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.decode_worker.adopted import AdoptedGenerator
 from baton.decode_worker.service import DecoderService
 from baton.lifeline import Lifeline
 from baton.prefill_worker.adopted import PrefillerService
 from baton.protos import worker_pb2_grpc as stubs
-from baton.registration import registered
 from baton.runtime import rpc
 from baton.runtime.cards import Role, Status, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
@@ -28,6 +26,8 @@ from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.tracing import Tracer
 from baton.runtime.trust import Trust
+from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
+from baton.wiring.registration import registered
 from baton.worker.adapters.adoption import PROBE, adopt, expect_model
 from baton.worker.adapters.dialect import Expected
 from baton.worker.adapters.engine import AdoptedEngine

@@ -5,12 +5,10 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
-from baton.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.embed_worker.service import EncoderService
 from baton.engine.encoders.loading import LoadedEncoder, load_encoder
 from baton.lifeline import Lifeline
 from baton.protos import worker_pb2_grpc as stubs
-from baton.registration import registered
 from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
@@ -18,6 +16,8 @@ from baton.runtime.network import join_address
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.trust import Trust
+from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
+from baton.wiring.registration import registered
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
 from baton.worker.sessions import Sessions

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 
 import grpc
 
-from baton.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.decode_worker.generation import Generator
 from baton.decode_worker.service import DecoderService
 from baton.engine.backend import Backend
@@ -28,7 +27,6 @@ from baton.kvtransfer.transport import Transport
 from baton.lifeline import Lifeline
 from baton.prefill_worker.queue import PrefillQueue
 from baton.protos import worker_pb2_grpc as stubs
-from baton.registration import registered
 from baton.runtime import rpc
 from baton.runtime.cards import Role, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
@@ -38,6 +36,8 @@ from baton.runtime.tasks import in_background
 from baton.runtime.text_files import TextFiles
 from baton.runtime.tracing import Tracer
 from baton.runtime.trust import Trust
+from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
+from baton.wiring.registration import registered
 from baton.worker.borrower import Borrower
 from baton.worker.gathering import Gatherer
 from baton.worker.lender import LenderService

@@ -5,12 +5,12 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from baton.connections import publishing
 from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard
 from baton.runtime.discovery import Discovery
 from baton.runtime.settings import Settings
 from baton.runtime.trust import Trust
+from baton.wiring.connections import publishing
 from baton.worker.reachability import require_reachable
 from baton.worker.reporting import Reporter
 

@@ -5,7 +5,6 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
-from baton.connections import open_bus, open_discovery, open_tracer
 from baton.frontend.catalog import Catalog
 from baton.frontend.dispatch import Dispatcher
 from baton.frontend.health import Dependency, Health
@@ -27,6 +26,7 @@ from baton.runtime.network import is_loopback, join_address, listen
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.trust import Trust
+from baton.wiring.connections import open_bus, open_discovery, open_tracer
 
 log = logging.getLogger(__name__)
 

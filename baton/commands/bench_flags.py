@@ -6,7 +6,7 @@ import os
 import secrets
 from pathlib import Path
 
-from baton.arguments import PLOT_SUFFIXES, check_plot, number
+from baton.commands.arguments import PLOT_SUFFIXES, check_plot, number
 from baton.runtime.errors import SettingsError
 
 _DEFAULT_URL = "http://127.0.0.1:8000"

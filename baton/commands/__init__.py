@@ -1,0 +1,1 @@
+"""The commands that operate and measure a cluster."""

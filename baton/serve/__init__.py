@@ -1,0 +1,1 @@
+"""`baton serve`: planning a cluster on this machine, and supervising it."""

@@ -1,0 +1,103 @@
+"""The kinds of value that settings have, read as people write them."""
+
+import json
+import re
+from contextlib import suppress
+from ipaddress import ip_network
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _comma_separated(value: Any) -> Any:
+    if not (isinstance(value := _listed(value), list) and all(isinstance(v, str) for v in value)):
+        return value
+    return [item.strip() for item in ",".join(value).split(",") if item.strip()]
+
+
+def _expanded(path: Path) -> Path:
+    with suppress(RuntimeError):  # No such user: then the tilde is part of a name.
+        return path.expanduser()
+    return path
+
+
+def _from_json(value: Any) -> Any:
+    return json.loads(value) if isinstance(value, str) else value
+
+
+def _networks(ranges: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(str(ip_network(each, strict=False)) for each in ranges)
+
+
+def _keys(value: Any) -> Any:
+    keys = _comma_separated(value)
+    if value not in ((), []) and keys == []:  # As from `--api-key "$UNSET"`: that must not open it.
+        raise ValueError("a key must not be empty")
+    return keys
+
+
+def _origin_list(value: Any) -> Any:
+    match _listed(value):
+        case [str(text)] if text.startswith("["):  # vLLM takes JSON.
+            return json.loads(text)
+    return _comma_separated(value)
+
+
+def _origins(origins: tuple[str, ...]) -> tuple[str, ...]:
+    """As a browser writes them."""
+    plain = [each.lower().removesuffix("/") for each in origins]
+    if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", each) for each in plain):
+        raise ValueError("each must be * or like https://chat.example.com, with no path")
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", each) for each in plain)
+
+
+def _host_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"\*|(\*\.)?[\w.-]+", each) for each in names):
+        raise ValueError("each must be *, or like llm.example.com or *.example.com, with no port")
+    return tuple(each.lower().removesuffix(".") for each in names)
+
+
+def _trace_link(url: str | None) -> str | None:
+    if url and not (url.startswith(("http://", "https://")) and "{trace_id}" in url):
+        raise ValueError("it must be an http or https URL with {trace_id} in it")
+    return url
+
+
+def _server_url(url: str | None) -> str | None:
+    if url and not re.fullmatch(r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~-]*)?", url):
+        raise ValueError(
+            "it must be like http://127.0.0.1:8080; a command goes in --engine-command"
+        )
+    return url and url.rstrip("/").removesuffix("/v1")
+
+
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
+        raise ValueError("it must be auto, cpu, cuda or like cuda:1")
+    return name
+
+
+Text = Annotated[str, Field(min_length=1)]
+UserPath = Annotated[Path, AfterValidator(_expanded)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Weight = Annotated[float, Field(ge=0, le=1e6)]
+Positive = Annotated[float, Field(gt=0, le=1e9)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Seconds = Annotated[float, Field(ge=0, le=1e6)]
+Timeout = Annotated[float, Field(gt=0, le=1e6)]
+Names = Annotated[tuple[Text, ...], BeforeValidator(_listed)]  # They may hold commas.
+CommaList = Annotated[tuple[Text, ...], BeforeValidator(_comma_separated)]
+Keys = Annotated[tuple[Text, ...], BeforeValidator(_keys)]
+Networks = Annotated[CommaList, AfterValidator(_networks)]
+Origins = Annotated[tuple[Text, ...], BeforeValidator(_origin_list), AfterValidator(_origins)]
+HostNames = Annotated[CommaList, AfterValidator(_host_names)]
+TraceLink = Annotated[Text | None, AfterValidator(_trace_link)]
+ServerUrl = Annotated[Text | None, AfterValidator(_server_url)]
+Device = Annotated[str, AfterValidator(_device)]
+FROM_JSON = BeforeValidator(_from_json)

@@ -1,0 +1,178 @@
+"""Every two features, together: a seeded set of clusters in which each pair of values occurs."""
+
+import asyncio
+import json
+import random
+from contextlib import AsyncExitStack
+from itertools import combinations
+
+import jsonschema
+import numpy as np
+import pytest
+import torch
+
+from support import ggufs
+from support.engines import complete, needs_ucx, random_prompt
+from support.models import VOCAB_SIZE, save_model, save_tokenizer
+from support.mortals import running_pool
+from support.processes import refusal
+from support.quantized import quantize
+from support.servers import Etcd, Nats
+
+pytestmark = pytest.mark.slow
+
+SPLITS = {
+    "whole": {},
+    "tensor": {"tensor_parallel_size": 2},
+    "pipeline": {"pipeline_parallel_size": 2},
+    "context": {"kv_cache_distributed_size": 2},
+}
+FEATURES = {
+    "format": ["safetensors", "int8", "gguf", "gptq", "awq", "bitsandbytes"],
+    "kernels": ["native", "torch", "triton"],
+    "transport": ["tcp", "ucx"],
+    "discovery": ["file", "etcd"],
+    "split": list(SPLITS),
+    "dialect": ["chat/completions", "completions", "responses", "messages"],
+    "output": ["text", "schema"],
+    "failover": ["calm", "kill", "drain"],
+}
+REFUSED = {("int8", "torch"): "--quantization int8 needs the native kernels"}
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"enum": [1, 2, 3, 4]}},
+    "required": ["a"],
+    "additionalProperties": False,
+}
+QUESTION = "Who has the baton?"  # Over a block, and no more: Triton's interpreter is slow.
+
+
+def pairs_of(case):
+    return set(combinations(case, 2))
+
+
+def covering_cases(seed=0):
+    """Greedily: each is the best of some random ones, of which the later are small changes."""
+    rng, columns = random.Random(seed), list(FEATURES.values())
+    left = {(a, b) for x, y in combinations(columns, 2) for a in x for b in y} - REFUSED.keys()
+    while left:
+        best = None
+        for _ in range(400):
+            case = tuple(
+                best[n] if best and rng.random() < 0.7 else rng.choice(values)
+                for n, values in enumerate(columns)
+            )
+            is_better = not best or len(pairs_of(case) & left) > len(pairs_of(best) & left)
+            if is_better and not pairs_of(case) & REFUSED.keys():
+                best = case
+        if pairs_of(best) & left:
+            left -= pairs_of(best)
+            yield pytest.param(*best, marks=[needs_ucx] * ("ucx" in best))
+
+
+def save(folder, form):
+    """Returns the model's path, and its twin in transformers."""
+    save_tokenizer(folder)
+    if form == "gguf":
+        oracle = save_model(folder, "llama", hidden_size=96, intermediate_size=128)
+        return ggufs.convert(oracle, folder / "a.gguf", ["Q4_0", "Q8_0"]), oracle
+    if form in ("safetensors", "int8"):
+        return folder, save_model(folder, "llama", hidden_size=96)
+    return folder, quantize(folder, form)
+
+
+def body_of(dialect, output):
+    messages, shape = [{"role": "user", "content": QUESTION}], {"name": "a", "schema": SCHEMA}
+    limit = 16 if output == "schema" else 5
+    openai = {"response_format": {"type": "json_schema", "json_schema": shape}}
+    plain, shaped = {
+        "chat/completions": ({"messages": messages, "max_tokens": limit}, openai),
+        "completions": ({"prompt": 2 * QUESTION, "max_tokens": limit}, openai),
+        "responses": (
+            {"input": messages, "max_output_tokens": limit},
+            {"text": {"format": {"type": "json_schema", **shape}}},
+        ),
+        "messages": (
+            {"messages": messages, "max_tokens": limit},
+            {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},
+        ),
+    }[dialect]
+    return plain | (shaped if output == "schema" else {"ignore_eos": True}) | {"temperature": 0}
+
+
+async def answer(http, dialect, body):
+    """Its text, and the frontend's record."""
+    response = await http.post(f"/v1/{dialect}", json=body)
+    assert response.status_code == 200, response.text
+    record = (await http.get(f"/admin/requests/{response.headers['x-request-id']}")).json()
+    match response.json():
+        case (
+            {"choices": [{"message": {"content": text}} | {"text": text}]}
+            | {"output": [{"content": [{"text": text}]}]}
+            | {"content": [{"text": text}]}
+        ):
+            return text, record
+    raise AssertionError(response.text)
+
+
+async def assert_like(oracle, http):
+    """Loosely, since quantized products round their inputs. A wrong block is off by far more."""
+    prompt = random_prompt(17)
+    reply, _ = await complete(http, prompt, max_tokens=1, logprobs=1)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([prompt])).logits[0, -1, :VOCAB_SIZE].log_softmax(-1)
+    (best,) = reply["choices"][0]["logprobs"]["token_logprobs"]
+    np.testing.assert_allclose(best, expected.max(), atol=0.1)
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with Etcd() as etcd, Nats() as nats:
+        yield {"etcd_endpoints": [etcd.endpoint], "nats_server": [nats.url]}
+
+
+@pytest.mark.parametrize(
+    ("form", "kernels", "transport", "discovery", "split", "dialect", "output", "failover"),
+    list(covering_cases()),
+)
+async def test_a_cluster_with_all_of_these_answers_alike_whatever_befalls_it(
+    tmp_path, servers, form, kernels, transport, discovery, split, dialect, output, failover
+):
+    model, oracle = save(tmp_path / "model", form)
+    shared = {"discovery_backend": discovery} | servers
+    shared |= {"nats_server": []} if discovery == "file" else {}
+    own = {"engine": "builtin", "kernels": kernels, "kv_transport": transport}
+    own |= {"quantization": "int8" if form == "int8" else "none", "kv_cache_tokens": 256}
+    body, router = body_of(dialect, output), {"disaggregation": "always"}
+    async with AsyncExitStack() as stack:
+        pool = await stack.enter_async_context(
+            running_pool(model, tmp_path, shared | own, router=router, **shared)
+        )
+        await pool.add("prefill")
+        first = await pool.add(**SPLITS[split])
+        await assert_like(oracle, pool.http)
+        text, record = await answer(pool.http, dialect, body)
+        assert (record["transport"], record["fallback"]) == (transport, None)
+        if output == "schema":
+            jsonschema.validate(json.loads(text), SCHEMA)
+        if failover != "calm":
+            first.allow(2)
+            again = asyncio.create_task(answer(pool.http, dialect, body))
+            await pool.latest(lambda r: r["id"] != record["id"] and r["tokens"]["generated"] == 2)
+            await pool.add(**SPLITS[split])
+            if failover == "kill":
+                await first.kill()
+            else:
+                await pool.http.post(f"/admin/workers/{first.id}/drain")
+            same, moved = await again
+            first.allow(None)
+            assert (same, moved["tokens"]["generated"]) == (text, record["tokens"]["generated"])
+            cause = {"kill": "lost", "drain": "moved"}[failover]
+            assert [(h["cause"], h["at_token"]) for h in moved["handovers"]] == [(cause, 2)]
+        await pool.at_rest()
+
+
+@pytest.mark.parametrize(("pair", "message"), REFUSED.items())
+def test_a_pair_that_cannot_work_is_refused_at_the_start(tiny_model, pair, message):
+    flags = f"--quantization={pair[0]}", f"--kernels={pair[1]}", "--port=0"
+    assert message in refusal("serve", tiny_model, *flags)

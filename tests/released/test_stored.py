@@ -1,0 +1,90 @@
+"""What a release has stored still opens. The samples are never written again: add new ones."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from baton.cli import Parser
+from baton.flags import parse_settings
+from baton.planner.profile import read_profile
+from baton.run.batch_files import read_lines, resume
+from baton.run.chat import open_history
+from baton.runtime.cards import Fingerprint
+from baton.runtime.discovery import card_from_record
+from baton.runtime.nats_messages import ReportJoiner
+from baton.runtime.timing import Timing
+from baton.runtime.trace import read_trace
+from support.engines import ask, request, running_worker, undisturbed
+
+STORED = Path(__file__).with_name("stored")
+TIMING = Timing(
+    2.0, 0.5, 0.001, 0.002, transfer_base_ms=1.0, transfer_token_ms=0.25, step_tokens=64
+)
+PROMPT = list(range(3, 36))
+REAL = {"engine": "builtin", "mock_speedup": 1}
+
+
+def with_fixed_weights(folder):
+    """By integer arithmetic, since no library promises to keep its random numbers."""
+    file, tensors = folder / "model.safetensors", {}
+    for number, (name, old) in enumerate(sorted(load_file(file).items())):
+        steps = (np.arange(old.size) + 31 * number) ** 2 % 257 - 128
+        tensors[name] = np.float32(steps / 512 + (old.ndim == 1)).reshape(old.shape)
+    save_file(tensors, file)
+    return folder
+
+
+def test_a_config_file():
+    settings = parse_settings(Parser("baton serve"), ["--config", str(STORED / "config.toml")])
+    assert (settings.model, settings.decode, settings.disk_cache_size) == ("./llama", 2, 5 * 10**9)
+    assert (settings.router.mode, settings.router.stream_weight) == ("kv", 0.5)
+
+
+def test_a_discovery_record():
+    card = card_from_record((STORED / "worker.v1.json").read_bytes())
+    assert (card.id, card.role, card.address) == ("w-0123456789", "decode", "127.0.0.1:1")
+    assert card.model.fingerprint == Fingerprint("weights", "bfloat16", "rope", "float16", 16)
+    assert (card.transports, card.handoff, card.model.protocol) == (("tcp",), "blocks", 1)
+
+
+def test_a_report_on_nats():
+    report = ReportJoiner().add((STORED / "report.v1.msgpack").read_bytes())
+    assert (report.number, report.is_snapshot, report.timing) == (7, True, TIMING)
+    assert (list(report.stored), list(report.arrived)) == ([b"0123456789abcdef"], ["request"])
+    assert (report.load.running, report.load.queue[0].num_tokens) == (3, 100)
+
+
+def test_a_trace():
+    requests = read_trace(STORED / "trace.v1.jsonl")
+    assert [(each.input_length, each.output_length) for each in requests] == [(600, 8), (530, 4)]
+    assert requests[0].hash_ids[0] == requests[1].hash_ids[0]
+
+
+def test_a_timing_profile():
+    assert read_profile(STORED / "profile.v1.json").timing == TIMING
+
+
+def test_the_results_of_a_batch_are_resumed(tmp_path):
+    results = Path(shutil.copy(STORED / "results.v1.jsonl", tmp_path))
+    lines = read_lines((STORED / "requests.jsonl").read_bytes(), "requests", {"model": "tiny"})
+    assert resume(results, lines) == {lines[0].id}
+    assert json.loads(results.read_text())["response"]["body"]["object"] == "text_completion"
+
+
+def test_a_chats_history(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (tmp_path / "baton").mkdir()
+    shutil.copy(STORED / "chat-history.v1", tmp_path / "baton")
+    assert list(open_history().load_history_strings()) == ["Two\nlines: é", "Hello"]
+
+
+async def test_blocks_on_disk_keep_their_names_and_their_layout(model_copy, tmp_path):
+    model, job = with_fixed_weights(model_copy), request(PROMPT)
+    cache = shutil.copytree(STORED / "blocks", tmp_path / "blocks")
+    async with running_worker(model, "decode", tmp_path, disk_cache_dir=cache, **REAL) as worker:
+        answer = await ask(worker.card, job)
+    assert answer.prompt.restored_tokens == 32
+    assert answer.tokens == await undisturbed(model, job, **REAL)
