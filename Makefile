@@ -7,6 +7,15 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TREE := $(VENV)/tree
 FOLDERS := $(filter-out baton,$(patsubst %/__init__.py,%,$(wildcard */__init__.py)))
 
+QUICK := tests/router tests/docs tests/released tests/kvtransfer/test_plan.py \
+	$(patsubst %,tests/engine/test_%.py,engine pool sampler scheduler) \
+	$(patsubst %,tests/frontend/test_%.py,parsers text turns) \
+	$(patsubst %,tests/kernels/test_%.py,native sampling) \
+	$(patsubst %,tests/runtime/test_%.py,blocks config tasks)
+
+# The tests start hundreds of processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve setup test quick lint format bench gpu-check chaos tree protos settings-page surface clean
 
 # Left to itself, the router would see no reason to disaggregate on an idle cluster.
@@ -17,10 +26,10 @@ serve: $(VENV)/.installed  ## Start a cluster. Other flags go in ARGS="...".
 setup: $(VENV)/.dev tree  ## Install everything, the development tools too.
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto $(ARGS)
 
-quick: setup  ## The tests that need no download and no build.
-	$(BIN)/pytest -m "not slow" $(ARGS)
+quick: setup  ## The cores, the text layer, the manual and the surface.
+	$(BIN)/pytest -m "not slow" $(QUICK) $(ARGS)
 
 bench: setup  ## Rewrites docs/performance.md, which says what to give in ARGS.
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -37,7 +46,7 @@ chaos: setup  ## Faults under load, for some ten minutes. ARGS takes --seed and 
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd $(TREE) && $(BIN)/mypy baton benchmarks compose deploy setup.py
+	cd $(TREE) && $(BIN)/mypy --cache-dir ../mypy baton benchmarks compose deploy setup.py
 	cd $(TREE) && $(BIN)/lint-imports --no-cache --no-logo
 
 format: setup

@@ -1,6 +1,7 @@
 """The `baton` command. Imports wait until a command is chosen, so that help comes at once."""
 
 import argparse
+import gc
 import io
 import os
 import signal
@@ -10,6 +11,10 @@ from typing import NamedTuple, NoReturn
 
 from baton import __version__
 from baton.runtime.errors import BatonError, SettingsError
+
+# Between collections. Imports make no garbage, and a step's messages to a thousand streams are
+# fewer, and gone without one.
+_YOUNG_OBJECTS = 20_000
 
 
 class Command(NamedTuple):
@@ -68,6 +73,7 @@ def main() -> None:
     # Ctrl-C must end a download or a load at once. A running service sets its own handler.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.set_threshold(_YOUNG_OBJECTS)
     try:
         command, arguments = _choose_command(sys.argv[1:])
         _run(command, arguments)

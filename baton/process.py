@@ -21,8 +21,6 @@ from baton.runtime.errors import BatonError
 from baton.runtime.logs import configure_logging
 from baton.runtime.settings import Settings
 
-_YOUNG_OBJECTS = 20_000  # More than a step's messages to a thousand streams hold.
-
 
 def run_service(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     command, settings = command_of(parser), parse_settings(parser, arguments)
@@ -50,12 +48,6 @@ def _allow_many_connections() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS refuses its own "unlimited".
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-def _spare_the_collector() -> None:
-    """What start-up made lives for ever, and what a step makes is gone without a collection."""
-    gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def _prepare(
@@ -117,7 +109,7 @@ async def _until_signalled(
             loop.add_signal_handler(number, on_signal, number)
     with suppress(asyncio.CancelledError):
         async with service:
-            _spare_the_collector()
+            gc.freeze()  # What start-up made lives for ever.
             lifeline.report_ready()
             phase = "serving"
             await drain.ended.wait()

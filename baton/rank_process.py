@@ -4,6 +4,7 @@ Its arguments are its rank and perhaps a socket's descriptor, and the settings c
 on standard input. When that closes, whatever started it is gone, and it follows.
 """
 
+import gc
 import os
 import socket
 import sys
@@ -26,6 +27,7 @@ from baton.runtime.trust import Trust
 
 
 def main() -> NoReturn:
+    gc.disable()  # Collections would take a sixth of the time to import torch.
     rank, *descriptors = map(int, sys.argv[1:])
     settings, link = Settings.model_validate_json(sys.stdin.buffer.readline()), None
     wake_when_orphaned()
@@ -37,6 +39,8 @@ def main() -> NoReturn:
             link = dial_rank_zero(settings, rank)
         from baton.engine.ranks.following import Follower  # With torch, which takes seconds.
 
+        gc.freeze()
+        gc.enable()
         follower = Follower(settings, rank, link)
         follower.obey(partial(_open_transports, ExitStack(), settings, follower.host))
     except Exception as error:

@@ -1,9 +1,11 @@
+import gc
 import os
 import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from baton.runtime import machine
 from support import models
 
 settings.register_profile(
@@ -23,8 +25,32 @@ os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127
 # turns it off. Otherwise cards are hidden, so that the suite is the same on every machine.
 if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
+# Tests run side by side, and torch's idle threads would spin on the others' cores.
+os.environ["OMP_NUM_THREADS"] = "1"
 # In a shell's background job Ctrl-C is ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_xdist_auto_num_workers():
+    """Tests also wait, so there are more processes than cores. Each may take 3 GB."""
+    return min(machine.count_cores() + 1, 8, max(1, machine.memory_bytes() // (3 << 30)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries that tests import are a million objects, which no collection need visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that no process is left alone with one at the end."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
 
 
 @pytest.fixture(scope="session")

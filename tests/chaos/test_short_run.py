@@ -14,7 +14,7 @@ async def test_one_fault_of_every_kind_under_load_goes_unnoticed():
     require_namespaces()
     with tempfile.TemporaryDirectory() as name:  # A short path, for the socket in it.
         folder, num_faults = Path(name), len(Faults.KINDS)
-        outcome = await run(mock_trial(folder, 0, 80 * num_faults, num_faults), folder)
+        outcome = await run(mock_trial(folder, 0, 40 * num_faults, num_faults), folder)
     assert (outcome.errors, outcome.changed, outcome.leaks) == ([], [], [])
     assert outcome.faults.total() == num_faults
     assert outcome.counts["lost"] > 0

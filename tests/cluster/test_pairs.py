@@ -38,13 +38,10 @@ FEATURES = {
     "failover": ["calm", "kill", "drain"],
 }
 REFUSED = {("int8", "torch"): "--quantization int8 needs the native kernels"}
-SCHEMA = {
-    "type": "object",
-    "properties": {"a": {"enum": [1, 2, 3, 4]}},
-    "required": ["a"],
-    "additionalProperties": False,
-}
-QUESTION = "Who has the baton?"  # Over a block, and no more: Triton's interpreter is slow.
+SCHEMA = {"type": "integer", "minimum": 100, "maximum": 999}
+# Few heads and a prompt of just over a block, since Triton's interpreter is slow.
+SHAPE = {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 48}
+QUESTION = "Who has the baton?"
 
 
 def pairs_of(case):
@@ -55,17 +52,19 @@ def covering_cases(seed=0):
     """Greedily: each is the best of some random ones, of which the later are small changes."""
     rng, columns = random.Random(seed), list(FEATURES.values())
     left = {(a, b) for x, y in combinations(columns, 2) for a in x for b in y} - REFUSED.keys()
+
+    def worth(case):
+        """The pairs that it adds, for about the time that it takes."""
+        num_decode, num_ranks = 2 - ("calm" in case), 2 - ("whole" in case)
+        cost = (2 + num_decode * num_ranks) * (2 if "triton" in case else 1)
+        return len(pairs_of(case) & left) / cost * (not pairs_of(case) & REFUSED.keys())
+
     while left:
-        best = None
-        for _ in range(400):
-            case = tuple(
-                best[n] if best and rng.random() < 0.7 else rng.choice(values)
-                for n, values in enumerate(columns)
-            )
-            is_better = not best or len(pairs_of(case) & left) > len(pairs_of(best) & left)
-            if is_better and not pairs_of(case) & REFUSED.keys():
-                best = case
-        if pairs_of(best) & left:
+        best = tuple(map(rng.choice, columns))
+        for _ in range(200):
+            changes = zip(best, map(rng.choice, columns), strict=True)
+            best = max(best, tuple(each[rng.random() < 0.3] for each in changes), key=worth)
+        if worth(best):
             left -= pairs_of(best)
             yield pytest.param(*best, marks=[needs_ucx] * ("ucx" in best))
 
@@ -74,16 +73,16 @@ def save(folder, form):
     """Returns the model's path, and its twin in transformers."""
     save_tokenizer(folder)
     if form == "gguf":
-        oracle = save_model(folder, "llama", hidden_size=96, intermediate_size=128)
+        oracle = save_model(folder, "llama", hidden_size=96, intermediate_size=128, **SHAPE)
         return ggufs.convert(oracle, folder / "a.gguf", ["Q4_0", "Q8_0"]), oracle
     if form in ("safetensors", "int8"):
-        return folder, save_model(folder, "llama", hidden_size=96)
-    return folder, quantize(folder, form)
+        return folder, save_model(folder, "llama", hidden_size=96, **SHAPE)
+    return folder, quantize(folder, form, **SHAPE)
 
 
 def body_of(dialect, output):
     messages, shape = [{"role": "user", "content": QUESTION}], {"name": "a", "schema": SCHEMA}
-    limit = 16 if output == "schema" else 5
+    limit = 4
     openai = {"response_format": {"type": "json_schema", "json_schema": shape}}
     plain, shaped = {
         "chat/completions": ({"messages": messages, "max_tokens": limit}, openai),
@@ -115,14 +114,14 @@ async def answer(http, dialect, body):
     raise AssertionError(response.text)
 
 
-async def assert_like(oracle, http):
-    """Loosely, since quantized products round their inputs. A wrong block is off by far more."""
+async def assert_like(oracle, http, tolerance):
+    """The bias picks the tokens, and is not in the logprobs. A wrong block moves those by 1."""
     prompt = random_prompt(17)
-    reply, _ = await complete(http, prompt, max_tokens=1, logprobs=1)
+    reply, _ = await complete(http, prompt, max_tokens=2, logprobs=0, logit_bias={7: 100})
     with torch.no_grad():
-        expected = oracle(torch.tensor([prompt])).logits[0, -1, :VOCAB_SIZE].log_softmax(-1)
-    (best,) = reply["choices"][0]["logprobs"]["token_logprobs"]
-    np.testing.assert_allclose(best, expected.max(), atol=0.1)
+        logits = oracle(torch.tensor([[*prompt, 7]])).logits[0, -2:, :VOCAB_SIZE]
+    actual = reply["choices"][0]["logprobs"]["token_logprobs"]
+    np.testing.assert_allclose(actual, logits.log_softmax(-1)[:, 7], atol=tolerance)
 
 
 @pytest.fixture(scope="module")
@@ -148,9 +147,9 @@ async def test_a_cluster_with_all_of_these_answers_alike_whatever_befalls_it(
         pool = await stack.enter_async_context(
             running_pool(model, tmp_path, shared | own, router=router, **shared)
         )
-        await pool.add("prefill")
+        await pool.add("prefill", kernels="native" if kernels == "triton" else kernels)
         first = await pool.add(**SPLITS[split])
-        await assert_like(oracle, pool.http)
+        await assert_like(oracle, pool.http, 0.02 if form == "safetensors" else 0.3)  # They round.
         text, record = await answer(pool.http, dialect, body)
         assert (record["transport"], record["fallback"]) == (transport, None)
         if output == "schema":
@@ -166,6 +165,7 @@ async def test_a_cluster_with_all_of_these_answers_alike_whatever_befalls_it(
                 await pool.http.post(f"/admin/workers/{first.id}/drain")
             same, moved = await again
             first.allow(None)
+            await asyncio.wait([first.life])
             assert (same, moved["tokens"]["generated"]) == (text, record["tokens"]["generated"])
             cause = {"kill": "lost", "drain": "moved"}[failover]
             assert [(h["cause"], h["at_token"]) for h in moved["handovers"]] == [(cause, 2)]

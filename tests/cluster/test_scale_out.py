@@ -83,7 +83,7 @@ async def steady_traffic(http):
             reply, record = await complete(http, random_prompt(100, seed))
             assert texts.setdefault(seed, reply["choices"]) == reply["choices"]
             records.append(record)
-            await asyncio.sleep(0.02)
+            await asyncio.sleep(0.1)
 
     async with in_background(*map(client, range(3))):
         yield records
@@ -326,5 +326,9 @@ def test_serve_and_the_router_command_run_on_etcd_and_nats(tiny_model, shared):
 @pytest.mark.parametrize("command", ["serve", "router"])
 def test_an_unreachable_server_is_named_at_start_up(tiny_model, tmp_path, command, flag):
     address = f"127.0.0.1:{free_ports(1)[0]}"
-    rest = [tiny_model, "--port", 0] if command == "serve" else ["--discovery-dir", tmp_path]
+    rest = (
+        [tiny_model, "--port=0", "--prefill=0"]
+        if command == "serve"
+        else ["--discovery-dir", tmp_path]
+    )
     assert address in refusal(command, *rest, flag, address)

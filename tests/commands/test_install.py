@@ -1,6 +1,7 @@
 """The package as users get it, away from the checkout."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+from support import compile_once
+from support.kernels import COMPILER
 from support.processes import refusal, serving, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -20,8 +23,10 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = sorted(file.parent.name for file in ROOT.glob("*/__init__.py"))
 
 
-def run(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, **options)
+def run(*command, cwd=None, **variables):
+    compiler = shlex.join([*compile_once.COMMAND, *COMPILER])
+    env = os.environ | {"CC": compiler, "CXX": compiler} | variables
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=env)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -52,14 +57,14 @@ def install(requirement, folder, **variables):
     """Into a fresh environment that sees our dependencies, but not our editable install."""
     venv.create(folder)
     pip = sys.executable, "-m", "pip", "--python", folder / "bin/python"
-    run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, env=os.environ | variables)
+    run(*pip, "install", "--no-deps", "--no-cache-dir", requirement, **variables)
     (packages,) = folder.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     return {"program": folder / "bin/baton", "cwd": folder}
 
 
 def kernels_that_answer(model, **options):
-    with serving(model, **options) as (process, http):
+    with serving(model, "--prefill=0", **options) as (process, http):
         reply = http.post("/v1/completions", json={"prompt": [7] * 40, "ignore_eos": True}).json()
         assert reply["usage"]["completion_tokens"] == 16
         return {worker["kernels"] for worker in workers(http)}, process.log
@@ -100,6 +105,6 @@ def test_the_generated_stubs_are_current(tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     contracts = (f"baton/protos/{file.name}" for file in ROOT.glob("protos/*.proto"))
     outputs = (f"--{kind}_out={tmp_path}" for kind in kinds)
-    run(*protoc, *outputs, *contracts, env=os.environ | {"PATH": path})
+    run(*protoc, *outputs, *contracts, PATH=path)
     fresh = {file.name: file.read_text() for file in tmp_path.glob("baton/protos/*")}
     assert fresh == {file.name: file.read_text() for file in ROOT.glob("protos/*_pb2*")}

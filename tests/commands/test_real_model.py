@@ -1,9 +1,13 @@
-"""SmolLM2 through real processes and the official client, against transformers in fp32."""
+"""Real models: against transformers in fp32, and under the manual's examples."""
 
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import asyncio
+import json
+import re
+import subprocess
 from pydoc_data.topics import topics
 
+import httpx
+import numpy as np
 import openai
 import pytest
 import torch
@@ -15,8 +19,9 @@ from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.runtime.model_files import find_model
 from baton.runtime.settings import DEFAULT_MODEL
-from support.engines import needs_ucx
+from support.engines import complete, needs_ucx, running_cluster
 from support.kernels import weights_of
+from support.pages import PAGES, blocks, command_lines
 from support.processes import await_rest, serving, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -38,6 +43,16 @@ QUESTIONS = [
     "What is the largest planet in the solar system?",
     f"{STORY * 20}\nWhat did the runner pass?",
 ]
+ENCODERS = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+# Those two libraries would double the size of the tests' environment. The last is Baton's source.
+NOT_RUN = "langchain", "litellm", "def qwen3"
+PROGRAMS = [
+    pytest.param(code, id=page)
+    for page in PAGES
+    for code in blocks(page, "python")
+    if not any(word in code for word in NOT_RUN)
+]
+CALLS = [pytest.param(each, id=page) for page in PAGES for each in command_lines(page, "curl")]
 
 
 def as_chat(question):
@@ -48,12 +63,15 @@ def as_chat(question):
 def expected():
     """For each question: its token count, the reply's, and the reply."""
     folder = find_model(DEFAULT_MODEL, weights=True).path
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    answers = {}
-    for question in QUESTIONS:
+    answers, end = {}, tokenizer.eos_token_id
+    for questions in QUESTIONS[:-1], QUESTIONS[-1:]:  # The long one would be most of a batch.
         inputs = tokenizer.apply_chat_template(
-            as_chat(question), add_generation_prompt=True, return_tensors="pt", return_dict=True
+            list(map(as_chat, questions)),
+            add_generation_prompt=True,
+            return_tensors="pt",
+            padding=True,
         )
         output = model.generate(
             **inputs,
@@ -62,70 +80,128 @@ def expected():
             output_logits=True,
             return_dict_in_generate=True,
         )
-        best, second = torch.cat(output.logits).topk(2).values.T
-        prompt, reply = output.sequences[0].tensor_split([inputs["input_ids"].shape[1]])
-        assert (best - second).min() > NEAR_TIE, question
-        answers[question] = len(prompt), len(reply), tokenizer.decode(reply, True)
+        best, second = torch.stack(output.logits, 1).topk(2).values.unbind(-1)
+        replies = output.sequences[:, inputs["input_ids"].shape[1] :].tolist()
+        for row, (question, reply) in enumerate(zip(questions, replies, strict=True)):
+            length = reply.index(end) + 1 if end in reply else len(reply)
+            assert (best - second)[row, :length].min() > NEAR_TIE, question
+            num_prompt_tokens = int(inputs["attention_mask"][row].sum())
+            answers[question] = num_prompt_tokens, length, tokenizer.decode(reply, True)
     return answers
 
 
-def client_of(http):
-    return openai.OpenAI(base_url=f"{http.base_url}/v1", api_key="none", max_retries=0)
+@pytest.fixture(scope="module")
+def http():
+    """The cluster of `make serve`, with the manual's two encoders."""
+    with serving("--disaggregation=always", *(f"--embedding-model={n}" for n in ENCODERS)) as (
+        _,
+        http,
+    ):
+        yield http
 
 
-def stream_chat(client, question):
-    *chunks, last = client.chat.completions.create(
-        model="SmolLM2-135M-Instruct",
-        messages=as_chat(question),
-        temperature=0,
-        max_tokens=MAX_TOKENS,
-        stream=True,
-        stream_options={"include_usage": True},
-    )
+async def stream_chat(url, question, cache_salt):
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+        stream = await client.chat.completions.create(
+            model="SmolLM2-135M-Instruct",
+            messages=as_chat(question),
+            temperature=0,
+            max_tokens=MAX_TOKENS,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"cache_salt": cache_salt},
+        )
+        *chunks, last = [chunk async for chunk in stream]
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     return last.id, (last.usage.prompt_tokens, last.usage.completion_tokens, text)
 
 
-@pytest.mark.parametrize("transport", [None, "tcp", pytest.param("ucx", marks=needs_ucx)])
-def test_greedy_text_is_that_of_transformers(expected, transport):
-    disaggregated = "--disaggregation", "always", "--kv-transport", transport
-    with serving(*(disaggregated if transport else ("--prefill", 0))) as (_, http):
-        with client_of(http) as client, ThreadPoolExecutor(4) as threads:
-            ids, answers = zip(
-                *threads.map(lambda q: stream_chat(client, q), expected), strict=True
-            )
-        assert list(answers) == list(expected.values())
-        records = [http.get(f"/admin/requests/{id_}").json() for id_ in ids]
-        assert {(r["transport"], r["fallback"]) for r in records} == {(transport, None)}
+async def records_of_right_answers(url, mode, expected, questions=QUESTIONS):
+    """All are asked at once, with nothing cached."""
+    async with httpx.AsyncClient(base_url=url) as http:
+        assert (await http.patch("/admin/router", json={"disaggregation": mode})).is_success
+        asked = await asyncio.gather(*(stream_chat(url, each, mode) for each in questions))
+        assert [answer for _, answer in asked] == [expected[each] for each in questions]
+        return [(await http.get(f"/admin/requests/{id_}")).json() for id_, _ in asked]
 
 
-def test_a_long_prompt_is_transferred_once_and_then_cached():
-    body = {"prompt": list(range(1000, 1500)), "max_tokens": 8, "temperature": 0}
-    with serving("--disaggregation", "always") as (_, http):
-        replies = [http.post("/v1/completions", json=body).json() for _ in range(2)]
-        first, second = (http.get(f"/admin/requests/{r['id']}").json()["tokens"] for r in replies)
-        assert (first["prompt"], first["transferred"], first["cached"]) == (500, 496, 0)
-        assert (second["transferred"], second["cached"]) == (0, 496)
-        assert replies[0]["choices"] == replies[1]["choices"]
+def in_process(folder, model=DEFAULT_MODEL, **decode):
+    """A prefill worker, and a decode worker with these settings, which speak TCP."""
+    real, always = {"engine": "builtin", "device": "cpu"}, {"disaggregation": "always"}
+    return running_cluster(
+        model, folder, ("prefill", real), ("decode", real | decode), router=always
+    )
+
+
+def routes(records):
+    return {(record["transport"], record["fallback"]) for record in records}
+
+
+@needs_ucx
+async def test_greedy_text_is_that_of_transformers_alone_and_over_ucx(http, expected):
+    for mode, transport in ("never", None), ("always", "ucx"):
+        records = await records_of_right_answers(http.base_url, mode, expected)
+        assert routes(records) == {(transport, None)}
+
+
+async def test_greedy_text_is_that_of_transformers_over_tcp(expected, tmp_path):
+    async with in_process(tmp_path) as (http, *_):
+        records = await records_of_right_answers(http.base_url, "always", expected)
+        assert routes(records) == {("tcp", None)}
+
+
+def test_a_long_prompt_is_transferred_once_and_then_cached(http):
+    def count_cached():
         await_rest(http)
-        assert [worker["blocks"]["cached"] for worker in workers(http)] == [31, 31]
+        return np.array(
+            [each["blocks"]["cached"] for each in workers(http) if each["role"] != "embed"]
+        )
+
+    body, before = (
+        {"prompt": list(range(1000, 1500)), "max_tokens": 8, "temperature": 0},
+        count_cached(),
+    )
+    http.patch("/admin/router", json={"disaggregation": "always"})
+    replies = [http.post("/v1/completions", json=body).json() for _ in range(2)]
+    first, second = (http.get(f"/admin/requests/{r['id']}").json()["tokens"] for r in replies)
+    assert (first["prompt"], first["transferred"], first["cached"]) == (500, 496, 0)
+    assert (second["transferred"], second["cached"]) == (0, 496)
+    assert replies[0]["choices"] == replies[1]["choices"]
+    assert list(count_cached() - before) == [31, 31]
+
+
+def for_cluster(example, http):
+    decode = next(each["id"] for each in workers(http) if each["role"] == "decode")
+    return example.replace("127.0.0.1:8000", http.base_url.netloc.decode()).replace(
+        "WORKER_ID", decode
+    )
+
+
+@pytest.mark.parametrize("code", PROGRAMS)
+def test_a_program_in_the_manual_prints_an_answer(http, code, capsys):
+    exec(for_cluster(code, http), {"__name__": "example"})
+    assert re.search(r"\w", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("arguments", CALLS)
+def test_a_call_in_the_manual_succeeds(http, arguments, tmp_path):
+    command = ["curl", "-sSf", *(for_cluster(each, http) for each in arguments)]
+    output = subprocess.check_output(command, cwd=tmp_path)
+    assert json.loads(output or next(tmp_path.iterdir()).read_bytes())
+    http.patch("/admin/router", json={"mode": "latency"})
 
 
 @pytest.mark.parametrize(
-    "split",
-    ["--tensor-parallel-size=3", "--pipeline-parallel-size=2", "--kv-cache-distributed-size=2"],
+    ("split", "size"),
+    [("tensor_parallel_size", 3), ("pipeline_parallel_size", 2), ("kv_cache_distributed_size", 2)],
 )
-def test_a_split_gives_the_same_greedy_text_alone_and_disaggregated(expected, split):
-    with serving(split, "--device=cpu") as (_, http), client_of(http) as client:
+async def test_a_split_gives_the_same_greedy_text_alone_and_disaggregated(
+    expected, tmp_path, split, size
+):
+    async with in_process(tmp_path, **{split: size}) as (http, *_):
         for mode, questions in ("never", QUESTIONS[:2]), ("always", QUESTIONS[-2:]):
-            assert http.patch("/admin/router", json={"disaggregation": mode}).is_success
-            with ThreadPoolExecutor() as threads:
-                ids, answers = zip(
-                    *threads.map(partial(stream_chat, client), questions), strict=True
-                )
-            assert list(answers) == [expected[question] for question in questions]
-            record = http.get(f"/admin/requests/{ids[-1]}").json()
-            assert (record["tokens"]["transferred"] > 300) == (mode == "always")
+            records = await records_of_right_answers(http.base_url, mode, expected, questions)
+            assert (records[-1]["tokens"]["transferred"] > 300) == (mode == "always")
 
 
 @pytest.fixture(scope="module")
@@ -157,16 +233,14 @@ def test_the_mean_kl_from_fp32_is_small(passages, quantization, bound):
     assert divergence < bound
 
 
-def test_gpt2_gives_the_greedy_text_of_transformers():
+async def test_gpt2_gives_the_greedy_text_of_transformers(tmp_path):
     name, prompts = "openai-community/gpt2", ["The capital of France is", "def main():", STORY * 3]
     folder = find_model(name, weights=True).path
     tokenizer, oracle = (k.from_pretrained(folder) for k in (AutoTokenizer, AutoModelForCausalLM))
-    with serving(name, "--disaggregation", "always") as (_, http):
+    async with in_process(tmp_path, name) as (http, *_):
         for prompt in prompts:
             inputs = tokenizer(prompt, return_tensors="pt")
             output = oracle.generate(**inputs, max_new_tokens=MAX_TOKENS, do_sample=False)
-            reply = client_of(http).completions.create(
-                model=name, prompt=prompt, max_tokens=MAX_TOKENS, temperature=0
-            )
-            assert prompt + reply.choices[0].text == tokenizer.decode(output[0], True)
-        assert all(worker["blocks"]["cached"] for worker in workers(http))
+            reply, record = await complete(http, prompt, max_tokens=MAX_TOKENS, ignore_eos=False)
+            assert prompt + reply["choices"][0]["text"] == tokenizer.decode(output[0], True)
+        assert record["tokens"]["transferred"] == 48

@@ -95,7 +95,8 @@ async def at_rest(*workers):
 async def running_frontend(folder, **settings):
     async with (
         prepare_frontend(Settings(discovery_dir=folder, http_port=0, **settings)) as url,
-        httpx.AsyncClient(base_url=url, timeout=60) as http,
+        # Loading the authorities takes longer than most tests.
+        httpx.AsyncClient(base_url=url, timeout=60, verify=url.startswith("https")) as http,
     ):
         yield http
 

@@ -21,6 +21,7 @@ from baton.kernels.native.model import NativeModel
 from baton.kernels.random_weights import random_weights
 from baton.kernels.spec import ModelSpec, Rope
 from baton.runtime.model_files import find_model
+from support import compile_once
 
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 SOURCES = INSTALLED / "csrc"
@@ -52,7 +53,18 @@ def supported_sets():
 def compile_each(flags_by_output, source=SOURCES / "library.cpp", compiler=COMPILER):
     """Side by side and unoptimized, since every tile is compiled for every height and type."""
     commands = [
-        [*compiler, *build.FLAGS, "-O0", "-I", SOURCES, *flags, source, "-o", output]
+        [
+            *compile_once.COMMAND,
+            *compiler,
+            *build.FLAGS,
+            "-O0",
+            "-I",
+            SOURCES,
+            *flags,
+            source,
+            "-o",
+            output,
+        ]
         for output, flags in flags_by_output.items()
     ]
     with ThreadPoolExecutor() as threads:

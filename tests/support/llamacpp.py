@@ -33,7 +33,7 @@ def write_default_model(path):
 
 def command(gguf, sizes=TWO_SLOTS):
     program = find_conda_program("llama-server", "llama.cpp=9222=cpu*")
-    return [program, "-m", str(gguf), "-t", "1", *sizes, "--cache-ram", "0"]
+    return [program, "-m", str(gguf), "-t", "1", "--poll", "0", *sizes, "--cache-ram", "0"]
 
 
 @dataclass
@@ -56,7 +56,7 @@ def llama_server(gguf, port=None, sizes=TWO_SLOTS):
         def is_healthy():
             assert process.popen.poll() is None, process.log
             with suppress(httpx.TransportError):
-                return httpx.get(f"{url}/health").is_success
+                return httpx.get(f"{url}/health", verify=False).is_success
 
         wait_for(is_healthy)
         yield LlamaServer(process.popen, url, port)

@@ -78,11 +78,11 @@ SCHEMES = {
 }
 
 
-def quantize(folder, scheme, family="qwen2"):
+def quantize(folder, scheme, family="qwen2", **changes):
     """Returns its twin in floats."""
     (pack, values), rng = SCHEMES[scheme], np.random.default_rng(0)
     sizes = {"hidden_size": 96, "n_inner" if family == "gpt2" else "intermediate_size": 160}
-    oracle = save_model(folder, family, **sizes)
+    oracle = save_model(folder, family, **sizes | changes)
     tensors = load_file(folder / "model.safetensors")
     for name, weight in oracle.named_parameters():
         if weight.dim() == 2 and (".layers." in name or ".h." in name):

@@ -84,8 +84,12 @@ class Stage:
         self._tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
         self._script = []
         options = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
-        self.openai = openai.AsyncOpenAI(base_url=f"{pool.http.base_url}/v1", **options)
-        self.anthropic = anthropic.AsyncAnthropic(base_url=str(pool.http.base_url), **options)
+        self.openai = openai.AsyncOpenAI(
+            base_url=f"{pool.http.base_url}/v1", http_client=_plain(openai), **options
+        )
+        self.anthropic = anthropic.AsyncAnthropic(
+            base_url=str(pool.http.base_url), http_client=_plain(anthropic), **options
+        )
 
     def says(self, *texts):
         """Each text is tokenized by itself."""
@@ -115,6 +119,11 @@ class Stage:
             state.handle_chunk(chunk)
         assert gist(state.current_completion_snapshot.choices[0]) == gist(plain)
         return plain
+
+
+def _plain(sdk):
+    """Its own client, without the time to load authorities that HTTP has no use for."""
+    return sdk.DefaultAsyncHttpxClient(verify=False)
 
 
 def gist(choice):
