@@ -16,6 +16,8 @@ from mock_cluster import (
     STREAMS,
     Frontend,
     Run,
+    model_folder,
+    prose_texts,
     random_texts,
     running_baton,
 )
@@ -32,18 +34,19 @@ _seeds = count()
 
 
 def tables(dynamo_python: Path | None, rounds: int) -> dict[str, str]:
+    model_folder()
     return isolated(_tables, dynamo_python and str(dynamo_python.absolute()), rounds)
 
 
 def _tables(dynamo_python: str | None, rounds: int) -> dict[str, str]:
-    rows = [*_paced_rows(dynamo_python, rounds), _first_token_row(dynamo_python, rounds)]
+    rows = [*_paced_rows(dynamo_python, rounds), *_first_token_rows(dynamo_python, rounds)]
     names = ["Baton", "Dynamo", "Ratio"] if dynamo_python else ["Baton"]
     return {"frontend": _table(names, rows), "streams": _streams_table(rounds)}
 
 
 def _paced_rows(dynamo_python: str | None, rounds: int) -> list[str]:
     def load(frontends: Sequence[Frontend], rounds: int) -> list[list[Run]]:
-        return _alternate(frontends, rounds, 2 * STREAMS, PROMPT_TOKENS, OUTPUT_TOKENS, STREAMS)
+        return _alternate(frontends, _new_texts(rounds, 2 * STREAMS), OUTPUT_TOKENS, STREAMS)
 
     with ExitStack() as stack:
         sides = [stack.enter_context(running_baton(speedup=1))]
@@ -65,17 +68,24 @@ def _paced_rows(dynamo_python: str | None, rounds: int) -> list[str]:
         ]
 
 
-def _first_token_row(dynamo_python: str | None, rounds: int) -> str:
+def _first_token_rows(dynamo_python: str | None, rounds: int) -> list[str]:
     with ExitStack() as stack:
         budget = "--max-num-batched-tokens=8192"  # As Dynamo's, so that a prompt is one step.
         sides = [stack.enter_context(running_baton(_INSTANT, budget))]
         if dynamo_python:
             sides.append(stack.enter_context(running_dynamo(dynamo_python, _INSTANT)))
         # Our mock has a real pool, and the kernel takes 30 ms to map a prompt's part of it.
-        _alternate(sides, 1, _POOL_FILLING_REQUESTS, PROMPT_TOKENS, 2, streams=8)
-        runs = _alternate(sides, rounds, _FIRST_TOKENS, PROMPT_TOKENS, 2, streams=1)
-    times_ms = _medians(runs, lambda run: run.first_token_ms)
-    return _row("Time to first token with instant workers, ms", times_ms)
+        _alternate(sides, _new_texts(1, _POOL_FILLING_REQUESTS), 2, streams=8)
+
+        def row(name: str, texts: Sequence[Sequence[str]]) -> str:
+            runs = _alternate(sides, texts, 2, streams=1)
+            return _row(name, _medians(runs, lambda run: run.first_token_ms))
+
+        prose = prose_texts(PROMPT_TOKENS)
+        return [
+            row("Time to first token with instant workers, ms", _new_texts(rounds, _FIRST_TOKENS)),
+            row("The same on prose, ms", [prose[first::rounds] for first in range(rounds)]),
+        ]
 
 
 def _streams_table(rounds: int) -> str:
@@ -100,18 +110,16 @@ def _streams_table(rounds: int) -> str:
     return _table([f"{_MANY:,} streams", f"{_FEW} streams", "Ratio"], rows)
 
 
+def _new_texts(rounds: int, num_texts: int) -> list[list[str]]:
+    return [random_texts(num_texts, PROMPT_TOKENS, next(_seeds)) for _ in range(rounds)]
+
+
 def _alternate(
-    sides: Sequence[Frontend],
-    rounds: int,
-    num_requests: int,
-    prompt_tokens: int,
-    output_tokens: int,
-    streams: int,
+    sides: Sequence[Frontend], rounds: Sequence[Sequence[str]], output_tokens: int, streams: int
 ) -> list[list[Run]]:
-    """Each side's runs. A round gives all the same new prompts, and they take turns to go first."""
+    """Each side's runs. A round gives all the same prompts, and they take turns to go first."""
     runs: dict[Frontend, list[Run]] = {side: [] for side in sides}
-    for number in range(rounds):
-        texts = random_texts(num_requests, prompt_tokens, next(_seeds))
+    for number, texts in enumerate(rounds):
         for side in sides[:: -1 if number % 2 else 1]:
             runs[side].append(uvloop.run(side.run(texts, output_tokens, streams)))
     return list(runs.values())

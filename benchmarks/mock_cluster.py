@@ -8,14 +8,15 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import mean, median
 
 import psutil
-from huggingface_hub import hf_hub_download
 from servers import BATON, running
 from tokenizers import Tokenizer
 
 from baton.planner.load import Call, Reply, Target, closed_loop, measure
+from baton.runtime.model_files import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_WORKERS = 4
@@ -84,7 +85,8 @@ def running_baton(speedup: float, *flags: str, **variables: str) -> Iterator[Fro
 
 
 def model_folder() -> Path:
-    return Path(hf_hub_download(MODEL, "tokenizer.json")).parent
+    """Call it before going into isolation too, since the hub is out of reach from there."""
+    return find_model(MODEL, weights=False).path
 
 
 def random_texts(count: int, num_tokens: int, seed: int) -> list[str]:
@@ -92,10 +94,23 @@ def random_texts(count: int, num_tokens: int, seed: int) -> list[str]:
     return ["".join(rng.choices(_words(), k=num_tokens)) for _ in range(count)]
 
 
+def prose_texts(num_tokens: int) -> list[str]:
+    """The help that comes with Python, in pieces. Unlike random texts, each has new words."""
+    tokenizer = _tokenizer()
+    tokens = tokenizer.encode("".join(topics.values())).ids
+    starts = range(0, len(tokens) - num_tokens, num_tokens)
+    return list(tokenizer.decode_batch([tokens[start : start + num_tokens] for start in starts]))
+
+
+def _tokenizer() -> Tokenizer:
+    tokenizer: Tokenizer = Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+    return tokenizer
+
+
 @cache
 def _words() -> list[str]:
     """The commonest that are one token each, with the space before them."""
-    tokenizer = Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+    tokenizer = _tokenizer()
     texts = tokenizer.decode_batch([[token] for token in range(4 * _NUM_WORDS)])
     words = [text for text in texts if text.isascii() and text[:1] == " " and text[1:].isalpha()]
     return [word for word in words if len(tokenizer.encode(word)) == 1][:_NUM_WORDS]

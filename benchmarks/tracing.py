@@ -17,6 +17,7 @@ from mock_cluster import (
     PROMPT_TOKENS,
     STREAMS,
     Frontend,
+    model_folder,
     random_texts,
     running_baton,
 )
@@ -44,6 +45,7 @@ def _collector() -> Iterator[str]:
 
 
 def tables(pairs: int) -> dict[str, str]:
+    model_folder()
     return isolated(_tables, pairs)
 
 

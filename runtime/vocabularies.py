@@ -32,7 +32,8 @@ _LLAMA3 = Splitting(_words(r"\p{N}{1,3}"), takes_whole_words=True, adds_bos=True
 _QWEN2 = Splitting(_words(r"\p{N}"), composes=True)
 _TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"
 
-# Under the names that GGUF files use.
+# Under the names that GGUF files use. The frontend relies on this: no pattern matches a space
+# together with a word before it.
 SPLITTINGS = {
     "gpt-2": Splitting(),
     "smollm": Splitting(splits_digits=True),

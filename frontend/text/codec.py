@@ -7,6 +7,7 @@ from baton.frontend.text.ask import Chat
 from baton.frontend.text.detokenizer import Detokenizer, Spelling
 from baton.frontend.text.template import ChatTemplate
 from baton.frontend.text.tool_formats import HERMES
+from baton.frontend.text.words import Words
 from baton.runtime.errors import ContextLengthExceeded, RequestError
 from baton.runtime.grammars import Grammars
 from baton.runtime.text_files import TextFiles
@@ -26,7 +27,7 @@ class Codec:
         source = files.chat_template
         self._template = ChatTemplate(source, files.special_tokens) if source else None
         self._longest_token = max(map(len, tokenizer.get_vocab()))
-        self._spelling = Spelling(tokenizer)
+        self._spelling, self._words = Spelling(tokenizer), Words(tokenizer)
         self.sampling_defaults, self.grammars = files.sampling_defaults, Grammars(files)
         self.tool_format = (self._template and self._template.tool_format) or HERMES
         self.can_reason = tokenizer.token_to_id(reasoning.CLOSE) is not None or bool(
@@ -45,7 +46,7 @@ class Codec:
     def encode(self, text: str, limit: int, param: str, add_special_tokens: bool) -> list[int]:
         """A template writes its own BOS, so a rendered chat wants no special tokens added."""
         self._refuse_hopeless(text, limit, param)
-        return self._ids(text, add_special_tokens)
+        return self._words.encode(text, add_special_tokens)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._spelling.at_start(list(tokens))
@@ -98,14 +99,7 @@ class Codec:
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = text[start : start + _PIECE_CHARACTERS]
-            count += len(self._ids(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            count += len(self._words.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
             if count > limit:
                 break
         return count
-
-    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this lets go of the GIL.
-        (encoding,) = self.tokenizer.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )
-        return list(encoding.ids)
