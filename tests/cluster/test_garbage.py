@@ -128,6 +128,7 @@ async def test_bytes_at_the_grpc_and_transfer_ports(unharmed, shared):
         )
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Nonsense penalties overflow the logits.
 async def test_nonsense_calls_to_workers(unharmed):
     random, jobs = Random(0), []
     async with unharmed() as cluster:

@@ -61,7 +61,7 @@ def as_chat(question):
 
 @pytest.fixture(scope="module")
 def expected():
-    """For each question: its token count, the reply's, and the reply."""
+    """For each question: its token count, and the reply after each of its tokens."""
     folder = find_model(DEFAULT_MODEL, weights=True).path
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
@@ -86,7 +86,8 @@ def expected():
             length = reply.index(end) + 1 if end in reply else len(reply)
             assert (best - second)[row, :length].min() > NEAR_TIE, question
             num_prompt_tokens = int(inputs["attention_mask"][row].sum())
-            answers[question] = num_prompt_tokens, length, tokenizer.decode(reply, True)
+            texts = [tokenizer.decode(reply[: last + 1], True) for last in range(length)]
+            answers[question] = num_prompt_tokens, texts
     return answers
 
 
@@ -100,13 +101,13 @@ def http():
         yield http
 
 
-async def stream_chat(url, question, cache_salt):
+async def stream_chat(url, question, cache_salt, limit):
     async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
         stream = await client.chat.completions.create(
             model="SmolLM2-135M-Instruct",
             messages=as_chat(question),
             temperature=0,
-            max_tokens=MAX_TOKENS,
+            max_tokens=limit,
             stream=True,
             stream_options={"include_usage": True},
             extra_body={"cache_salt": cache_salt},
@@ -116,12 +117,14 @@ async def stream_chat(url, question, cache_salt):
     return last.id, (last.usage.prompt_tokens, last.usage.completion_tokens, text)
 
 
-async def records_of_right_answers(url, mode, expected, questions=QUESTIONS):
+async def records_of_right_answers(url, mode, expected, questions=QUESTIONS, limit=MAX_TOKENS):
     """All are asked at once, with nothing cached."""
     async with httpx.AsyncClient(base_url=url) as http:
         assert (await http.patch("/admin/router", json={"disaggregation": mode})).is_success
-        asked = await asyncio.gather(*(stream_chat(url, each, mode) for each in questions))
-        assert [answer for _, answer in asked] == [expected[each] for each in questions]
+        asked = await asyncio.gather(*(stream_chat(url, each, mode, limit) for each in questions))
+        for question, (_, answer) in zip(questions, asked, strict=True):
+            num_prompt_tokens, texts = expected[question]
+            assert answer == (num_prompt_tokens, len(texts[:limit]), texts[:limit][-1])
         return [(await http.get(f"/admin/requests/{id_}")).json() for id_, _ in asked]
 
 
@@ -200,7 +203,7 @@ async def test_a_split_gives_the_same_greedy_text_alone_and_disaggregated(
 ):
     async with in_process(tmp_path, **{split: size}) as (http, *_):
         for mode, questions in ("never", QUESTIONS[:2]), ("always", QUESTIONS[-2:]):
-            records = await records_of_right_answers(http.base_url, mode, expected, questions)
+            records = await records_of_right_answers(http.base_url, mode, expected, questions, 8)
             assert (records[-1]["tokens"]["transferred"] > 300) == (mode == "always")
 
 

@@ -157,10 +157,8 @@ def test_int8_does_not_fall_back_to_torch(tiny_model, tmp_path, monkeypatch):
         load(tiny_model, quantization="int8")
 
 
-@pytest.mark.parametrize("name", ["neon", "avx512vnni"])
+@pytest.mark.parametrize("name", sorted({"neon", "avx512vnni"}.difference(supported_sets())))
 def test_a_set_that_the_processor_lacks_is_refused_in_a_line(tiny_model, name):
-    if name in supported_sets():
-        pytest.skip(f"this processor has {name}")
     line = refusal("decode-worker", "--model", tiny_model, "--instruction-set", name)
     assert f"this processor lacks {name}; it runs portable" in line
 
