@@ -9,7 +9,7 @@ FOLDERS := $(filter-out baton,$(patsubst %/__init__.py,%,$(wildcard */__init__.p
 
 QUICK := tests/router tests/docs tests/released tests/kvtransfer/test_plan.py \
 	$(patsubst %,tests/engine/test_%.py,engine pool sampler scheduler) \
-	$(patsubst %,tests/frontend/test_%.py,parsers text turns) \
+	$(patsubst %,tests/frontend/test_%.py,parsers text turns words) \
 	$(patsubst %,tests/kernels/test_%.py,native sampling) \
 	$(patsubst %,tests/runtime/test_%.py,blocks config tasks)
 

@@ -6,13 +6,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from baton.llm import LLM
     from baton.llm_outputs import CompletionOutput, RequestOutput
+    from baton.runtime.errors import BatonError
     from baton.sampling_params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams", "StructuredOutputsParams"]
+__all__ = [
+    "LLM",
+    "BatonError",
+    "CompletionOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 _MODULES = {
     "LLM": "llm",
+    "BatonError": "runtime.errors",
     "CompletionOutput": "llm_outputs",
     "RequestOutput": "llm_outputs",
     "SamplingParams": "sampling_params",

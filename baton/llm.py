@@ -28,7 +28,7 @@ from baton.runtime.config import settings_from_keywords
 from baton.runtime.errors import RequestError, Unavailable
 from baton.runtime.requests import Output
 from baton.runtime.tasks import in_background
-from baton.sampling_params import SamplingParams, model_defaults
+from baton.sampling_params import SamplingParams, model_defaults, to_ask
 
 log = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ class LLM:
         return [to_output(list(islice(finished, each.n)), each) for each in params]
 
     def _jobs(self, index: int, prompt: Prompt, params: SamplingParams, param: str) -> list[Job]:
-        number, ask = next(self._numbers), replace(params.to_ask(), prompts=[prompt], param=param)
+        number, ask = next(self._numbers), replace(to_ask(params), prompts=[prompt], param=param)
         if ask.seed is None and self._seed is not None:
             ask = replace(ask, seed=hash((self._seed, number)))
         try:

@@ -11,9 +11,7 @@ from baton.sampling_params import SamplingParams
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    rank: (
-        int | None
-    )  # From 1. None for a token that is not among the likeliest that were asked for.
+    rank: int | None  # From 1. None: it is not among the likeliest that were asked for.
     decoded_token: str
 
 

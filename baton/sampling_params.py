@@ -48,34 +48,35 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        self.to_ask()  # A mistake is raised where it is made.
+        to_ask(self)  # A mistake is raised where it is made.
 
-    def to_ask(self) -> Ask:
-        """With an empty prompt. Raises `RequestError`."""
-        fields = asdict(self) | {"prompt": "", "prompt_logprobs": None}
-        fields["logit_bias"] = {str(token): bias for token, bias in (self.logit_bias or {}).items()}
-        fields["stop_token_ids"] = list(self.stop_token_ids or ())
-        if not isinstance(self.stop, str):
-            fields["stop"] = list(self.stop or ())
-        try:
-            ask = CompletionBody.model_validate(fields).to_ask()
-        except ValidationError as error:
-            raise errors.explain(error) from None
-        if self.max_tokens == 0:
-            raise RequestError("max_tokens must be at least 1", "max_tokens")
-        if self.max_tokens is not None and ask.min_tokens > self.max_tokens:
-            problem = f"min_tokens is {self.min_tokens}, above max_tokens of {self.max_tokens}"
-            raise RequestError(problem, "min_tokens")
-        if self.prompt_logprobs not in (None, *range(MAX_LOGPROBS + 1)):
-            raise RequestError(f"prompt_logprobs must be 0 to {MAX_LOGPROBS}", "prompt_logprobs")
-        counts = [count for count in (self.logprobs, self.prompt_logprobs) if count is not None]
-        return replace(
-            ask,
-            max_tokens=None,
-            soft_max_tokens=self.max_tokens,
-            num_logprobs=max(counts, default=None),
-            scores_prompt=self.prompt_logprobs is not None,
-        )
+
+def to_ask(params: SamplingParams) -> Ask:
+    """With an empty prompt. Raises `RequestError`."""
+    fields = asdict(params) | {"prompt": "", "prompt_logprobs": None}
+    fields["logit_bias"] = {str(token): bias for token, bias in (params.logit_bias or {}).items()}
+    fields["stop_token_ids"] = list(params.stop_token_ids or ())
+    if not isinstance(params.stop, str):
+        fields["stop"] = list(params.stop or ())
+    try:
+        ask = CompletionBody.model_validate(fields).to_ask()
+    except ValidationError as error:
+        raise errors.explain(error) from None
+    if params.max_tokens == 0:
+        raise RequestError("max_tokens must be at least 1", "max_tokens")
+    if params.max_tokens is not None and ask.min_tokens > params.max_tokens:
+        problem = f"min_tokens is {params.min_tokens}, above max_tokens of {params.max_tokens}"
+        raise RequestError(problem, "min_tokens")
+    if params.prompt_logprobs not in (None, *range(MAX_LOGPROBS + 1)):
+        raise RequestError(f"prompt_logprobs must be 0 to {MAX_LOGPROBS}", "prompt_logprobs")
+    counts = [count for count in (params.logprobs, params.prompt_logprobs) if count is not None]
+    return replace(
+        ask,
+        max_tokens=None,
+        soft_max_tokens=params.max_tokens,
+        num_logprobs=max(counts, default=None),
+        scores_prompt=params.prompt_logprobs is not None,
+    )
 
 
 def model_defaults() -> SamplingParams:

@@ -149,6 +149,9 @@ def _earlier_records(output: Path) -> Iterator[Json]:
             raise SettingsError(
                 f"{output} holds something other than results; give another --output"
             )
-        if record.get("version") != _VERSION:
-            raise SettingsError(f"{output} is not from this release; give another --output")
+        if (version := record.get("version")) != _VERSION:
+            raise SettingsError(
+                f"{output} has format version {version!r:.20}, and this release reads {_VERSION}; "
+                "upgrade Baton, or give another --output"
+            )
         yield record

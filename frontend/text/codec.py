@@ -43,10 +43,12 @@ class Codec:
             )
         return self._template.render(chat)
 
-    def encode(self, text: str, limit: int, param: str, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, text: str, limit: int, param: str, add_special_tokens: bool, is_private: bool = False
+    ) -> list[int]:
         """A template writes its own BOS, so a rendered chat wants no special tokens added."""
         self._refuse_hopeless(text, limit, param)
-        return self._words.encode(text, add_special_tokens)
+        return self._words.encode(text, add_special_tokens, is_private)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._spelling.at_start(list(tokens))
@@ -99,7 +101,7 @@ class Codec:
         count = 0
         for start in range(0, len(text), _PIECE_CHARACTERS):
             piece = text[start : start + _PIECE_CHARACTERS]
-            count += len(self._words.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            count += len(self._words.encode(piece, False, is_private=True)) - _TOKENS_PER_CUT
             if count > limit:
                 break
         return count

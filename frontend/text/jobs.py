@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -44,7 +45,7 @@ def make_jobs(codec: Codec, model: ModelCard, ask: Ask, id_: str) -> list[Job]:
     _check(model, ask)
     jobs, num_scores = list[Job](), 0
     for prompt in ask.prompts:
-        encoded = _encode(codec, prompt, model.max_model_len, ask.param)
+        encoded = _encode(codec, prompt, model.max_model_len, ask)
         request = _request(codec, model, ask, encoded, id_)
         for choice, reply in enumerate(_replies(codec, ask, encoded)):
             if jobs:
@@ -77,9 +78,10 @@ def _check(model: ModelCard, ask: Ask) -> None:
         raise RequestError(problem, "min_tokens")
 
 
-def _encode(codec: Codec, prompt: Prompt, limit: int, param: str) -> _Encoded:
+def _encode(codec: Codec, prompt: Prompt, limit: int, ask: Ask) -> _Encoded:
+    encode = partial(codec.encode, limit=limit, param=ask.param, is_private=bool(ask.cache_salt))
     if isinstance(prompt, str):
-        return _Encoded(codec.encode(prompt, limit, param, add_special_tokens=True), prompt)
+        return _Encoded(encode(prompt, add_special_tokens=True), prompt)
     if not isinstance(prompt, Chat):
         return _Encoded(prompt)
     if (box := prompt.toolbox) and box.only and all(t.name != box.only for t in box.tools):
@@ -89,7 +91,7 @@ def _encode(codec: Codec, prompt: Prompt, limit: int, param: str) -> _Encoded:
     if continues and codec.can_reason:
         last = prompt.messages[-1]["content"]
         thinking = "begun" if last.rfind(reasoning.OPEN) > last.rfind(reasoning.CLOSE) else None
-    tokens = codec.encode(text, limit, param, add_special_tokens=False)
+    tokens = encode(text, add_special_tokens=False)
     return _Encoded(tokens, text, continues, thinking, prompt.toolbox)
 
 

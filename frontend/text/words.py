@@ -17,12 +17,13 @@ from baton.runtime.vocabularies import SPLITTINGS
 
 # Behind ASCII only: Python and the tokenizer need not agree on what else is a space.
 _SPACE_AFTER_WORD = re.compile(" (?<=[!-~] )")
-_MOST_WORDS, _LONGEST_WORD = 30_000, 24  # Some 6 MB.
+_MOST_WORDS = 30_000  # Some 6 MB of English.
+_LONGEST_WORD, _MOST_WORD_TOKENS = 32, 6  # Longer ones seldom come again.
 _LONGEST_TEXT = 1 << 17  # Cutting a text holds the GIL.
 
 
 class Words:
-    """Threads may share it."""
+    """Threads may share it. Its tokenizer must neither truncate nor pad."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._has_words = tokenizer, keeps_words_apart(tokenizer)
@@ -32,9 +33,12 @@ class Words:
         num_own = len(tokenizer.encode("a", add_special_tokens=False))
         self._before, self._after = marked.ids[:num_before], marked.ids[num_before + num_own :]
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Both of the tokenizer's calls here let go of the GIL, unlike its `encode`."""
-        can_cut = self._has_words and len(text) <= _LONGEST_TEXT
+    def encode(self, text: str, add_special_tokens: bool, is_private: bool = False) -> list[int]:
+        """A private text is kept apart, or its time could tell which words others have sent.
+
+        Both of the tokenizer's calls here let go of the GIL, unlike its `encode`.
+        """
+        can_cut = self._has_words and not is_private and len(text) <= _LONGEST_TEXT
         if not can_cut or len(parts := _SPACE_AFTER_WORD.split(text)) < 3:
             encode = self._tokenizer.encode_batch_fast
             return list(encode([text], add_special_tokens=add_special_tokens)[0].ids)
@@ -49,7 +53,9 @@ class Words:
         tokens += tail
         if len(self._known) + len(new) > _MOST_WORDS:
             self._known = {}
-        self._known.update({word: ids for word, ids in new.items() if len(word) <= _LONGEST_WORD})
+        for word, ids in new.items():
+            if len(word) <= _LONGEST_WORD and len(ids) <= _MOST_WORD_TOKENS:
+                self._known[word] = ids
         return [*self._before, *tokens, *self._after] if add_special_tokens else tokens
 
     def _encode_each(self, words: Sequence[str]) -> list[tuple[int, ...]]:
@@ -62,9 +68,10 @@ class Words:
 
 def keeps_words_apart(tokenizer: Tokenizer) -> bool:
     """True only of the byte-level kinds whose patterns are known to."""
-    markers = tokenizer.get_added_tokens_decoder().values()
-    if any(each.rstrip or _SPACE_AFTER_WORD.search(each.content) for each in markers):
-        return False
+    for marker in tokenizer.get_added_tokens_decoder().values():
+        looks_back = marker.single_word and marker.content.startswith(" ")
+        if looks_back or marker.rstrip or _SPACE_AFTER_WORD.search(marker.content):
+            return False
     if any(step["type"] != "NFC" for step in _steps(tokenizer.normalizer, "normalizers")):
         return False
     steps = _steps(tokenizer.pre_tokenizer, "pretokenizers")

@@ -192,6 +192,10 @@ def test_bad_lines_get_error_records_and_a_second_run_does_only_what_is_left(tin
 
     before = output.read_text()
     assert "other flags" in refusal("run", *command, "--temperature=0")
+    (newer := output.with_name("newer.jsonl")).write_text(
+        json.dumps(json.loads(before.splitlines()[0]) | {"version": 2}) + "\n"
+    )
+    assert "version 2, and this release reads 1" in refusal("run", *command, f"--output={newer}")
     source.write_text(line("a", "changed"))
     assert "has changed or gone" in refusal("run", *command)
     assert "something other than results" in refusal(

@@ -69,6 +69,7 @@ def splitting(pattern, adds_space=False):
         splitting(SPLITTINGS["qwen2"].pattern, adds_space=True),
         lambda tokenizer: setattr(tokenizer, "normalizer", normalizers.Strip()),
         lambda tokenizer: tokenizer.add_tokens(["a s"]),
+        lambda tokenizer: tokenizer.add_tokens([AddedToken(" s", single_word=True)]),
         lambda tokenizer: tokenizer.add_tokens([AddedToken("<r>", rstrip=True)]),
     ],
 )

@@ -9,8 +9,11 @@ import dataclasses
 import inspect
 import io
 import json
+import re
+import subprocess
 import tempfile
 from contextlib import redirect_stdout, suppress
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -26,12 +29,20 @@ from baton.planner.autoscaler import Decision, Rules
 from baton.planner.steering import Steering
 from baton.protos import router_pb2, worker_pb2
 from baton.runtime.config import OPTIONS, options_of
+from baton.runtime.settings import KvEventsConfig
 from support import models
 from support.engines import complete, random_prompt, running_cluster
+from support.processes import BATON
 
 ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests/released/surface.txt"
 TRACE = ROOT / "tests/released/stored/trace.v1.jsonl"
+PROGRAMS = "baton", "baton.probe", "baton.with_secret"
+# Other defaults are tuning, and may change.
+FIXED_DEFAULTS = "host", "port", "model", "prefill", "decode", "router.mode", "discovery_backend"
+NAMED_LABELS = "state", "kind", "outcome", "cause", "role"
+# Whether these are null or have keys depends on timing.
+UNSTEADY = re.compile(r"json .*(activity.*_ms|bench .*itl_ms)\.")
 
 
 def parser_of(command):
@@ -43,9 +54,13 @@ def parser_of(command):
 
 
 def commands():
+    yield from (f"program {name}" for name in PROGRAMS if find_spec(name))
     for command in COMMANDS:
         yield f"command {command}"
-        for action in parser_of(command)._actions:
+        actions = parser_of(command)._actions
+        positional = [action.dest.upper() for action in actions if not action.option_strings]
+        yield from (f"command {command} {name} at {n}" for n, name in enumerate(positional))
+        for action in actions:
             for name in action.option_strings or [action.dest.upper()]:
                 if not isinstance(action, argparse._HelpAction):
                     yield f"command {command} {name}"
@@ -53,10 +68,14 @@ def commands():
 
 
 def settings():
+    yield from (f"key kv_events_config {name}" for name in KvEventsConfig.model_fields)
     for key, option in OPTIONS.items():
         yield f"variable {option.variable}"
-        yield f"key {key}"
-        yield from (f"key {key} {choice}" for choice in option.choices)
+        if key != "config":  # A file cannot name another.
+            yield f"key {key}"
+            yield from (f"key {key} {choice}" for choice in option.choices)
+        if key in FIXED_DEFAULTS:
+            yield f"key {key} = {option.field.default!r}"
 
 
 def python():
@@ -65,8 +84,10 @@ def python():
         yield f"python {cls.__name__}"
         if dataclasses.is_dataclass(cls):
             yield from (f"python {cls.__name__}.{f.name}" for f in dataclasses.fields(cls))
+        if cls.__name__.endswith("Output") or cls in (Logprob, Call):  # Users only read these.
+            own.pop("__init__", None)
         for name, method in own.items():
-            if name in ("__init__", "__enter__") or not name.startswith("_"):
+            if name in ("__init__", "__enter__", "__exit__") or not name.startswith("_"):
                 yield from _signature(f"python {cls.__name__}.{name}", method)
     yield from (f"python LLM.__init__ {option.key}" for option in options_of("LLM"))
 
@@ -106,10 +127,9 @@ def chart():
     yield from (f"chart {key}" for key in _keys(values))
 
 
-def replay():
-    with redirect_stdout(io.StringIO()) as output:
-        resolve_name(COMMANDS["replay"].function)(Parser("baton replay"), [str(TRACE), "--json"])
-    yield from (f"json replay {key}" for key in _keys(json.loads(output.getvalue())))
+def report(command, *arguments):
+    output = subprocess.check_output([BATON, command, *arguments, "--json"])
+    return [f"json {command} {key}" for key in _keys(json.loads(output))]
 
 
 async def live(model, folder):
@@ -118,12 +138,24 @@ async def live(model, folder):
     async with running_cluster(model, folder, "prefill", "decode", router=always) as (http, *_):
         answers = {"/admin/requests/{id}": (await complete(http, random_prompt(50)))[1]}
         answers["/admin/route"] = (await http.post("/admin/route", json={"prompt": "a"})).json()
-        for path in "/admin/cluster", "/admin/router", "/health":
+        for path in (
+            "/admin/cluster",
+            "/admin/router",
+            "/admin/requests",
+            "/admin/activity",
+            "/health",
+        ):
             answers[path] = (await http.get(path)).json()
         families = list(text_string_to_metric_families((await http.get("/metrics")).text))
         lines = list(_routes((await http.get("/openapi.json")).json()))
         for path in "/", "/docs", "/openapi.json":
             lines += [f"route GET {path}"] * (await http.get(path)).is_success
+        url, worker = f"--url={http.base_url}", answers["/admin/requests/{id}"]["prefill_worker"]
+        lease = await http.put(f"/admin/workers/{worker}/lease", json={"holder": "a", "seconds": 0})
+        answers["/admin/workers/{id}/lease"] = lease.json()
+        load = "--requests=1", "--input-length=8", "--output-length=2"
+        for command in ("status",), ("bench", *load), ("role", worker, "decode"):
+            lines += await asyncio.to_thread(report, *command, url)
     wanted = {"model": Decision("", wanted={"decode": 1})}
     families += Steering(None, Rules(), "name", decisions=wanted).collect()
     lines += (f"json {path} {key}" for path, answer in answers.items() for key in _keys(answer))
@@ -134,10 +166,13 @@ def _routes(schema):
     def fields(node, seen=()):
         if (name := node.get("$ref", "").rpartition("/")[2]) and name not in seen:
             yield from fields(schema["components"]["schemas"][name], (*seen, name))
-        for each in *node.get("anyOf", ()), *node.get("oneOf", ()):
+        for each in filter(
+            None, [*node.get("anyOf", ()), *node.get("oneOf", ()), node.get("items")]
+        ):
             yield from fields(each, seen)
-        for name in node.get("properties", ()):
+        for name, each in node.get("properties", {}).items():
             yield name
+            yield from (f"{name}.{inner}" for inner in fields(each, seen))
 
     def body(part):
         return fields(part.get("content", {}).get("application/json", {}).get("schema", {}))
@@ -158,6 +193,9 @@ def _metrics(families):
             yield f"metric {name} is a {family.type}"
             labels = {label for sample in family.samples for label in sample.labels} - {"le"}
             yield from (f"metric {name} by {label}" for label in labels)
+            for label, value in (pair for each in family.samples for pair in each.labels.items()):
+                if label in NAMED_LABELS:
+                    yield f"metric {name} by {label} {value}"
 
 
 def _keys(value, prefix=""):
@@ -171,8 +209,16 @@ def _keys(value, prefix=""):
 
 
 async def surface(model, folder):
-    parts = commands(), settings(), python(), protos(), chart(), replay(), await live(model, folder)
-    return {line for part in parts for line in part}
+    parts = (
+        commands(),
+        settings(),
+        python(),
+        protos(),
+        chart(),
+        report("replay", TRACE),
+        await live(model, folder),
+    )
+    return {line for part in parts for line in part if not UNSTEADY.match(line)}
 
 
 def released():
