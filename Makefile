@@ -77,7 +77,7 @@ clean:
 $(VENV)/.torch: constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"Baton needs Python 3.11 or later; run make with PYTHON=python3.11")'
-	@echo "Installing torch into $(VENV). This happens once, and can take a few minutes."
+	@echo "Installing torch into $(VENV). This happens once, and can take a few minutes and 5 GB."
 	@$(PYTHON) -m venv $(VENV)
 	@$(PIP) torch
 	@touch $@
@@ -85,6 +85,7 @@ $(VENV)/.torch: constraints.txt
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml setup.py kernels/native/build.py $(wildcard kernels/native/csrc/*)
 	@echo "Installing Baton and compiling its kernels."
 	@$(PIP) --editable .
+	@$(claim-name)
 	@$(call extra,ucx) | $(PIP) --only-binary :all: --requirement /dev/stdin || \
 		echo "UCX did not install here, so KV blocks will move over TCP."
 	@touch $@
@@ -97,3 +98,8 @@ $(VENV)/.dev: $(VENV)/.installed
 # An extra's requirements. Asking pip for `.[extra]` would compile the kernels again.
 extra = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$1"], sep="\n")'
+
+# In the folder above a clone named baton, Python would take that for an empty package, and never
+# ask the editable install. A real package on its path comes first.
+claim-name = mkdir -p $(VENV)/link && ln -sfn ../../baton $(VENV)/link/baton && \
+	echo "$(CURDIR)/$(VENV)/link" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/baton.pth"

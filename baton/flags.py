@@ -32,8 +32,12 @@ def parse_command(
     add_flags(parser, command)
     args, unknown = parser.parse_known_args(arguments)
     if unknown:
-        hint = "see --help, or docs/moving.md for the flags of vLLM and Dynamo"
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}; {hint}")
+        problem = f"unrecognized arguments: {' '.join(unknown)}"
+        if not unknown[0].startswith("-") and "model" in args and args.model is None:
+            problem += "; a model is given with --model" * ("MODEL" not in args)
+        elif "engine" in args or "http_port" in args:
+            problem += " (docs/moving.md has the flags of vLLM and Dynamo)"
+        parser.error(problem)
     if (model := getattr(args, "MODEL", None)) is not None:
         if args.model not in (None, model):
             parser.error(f"two models were given, {model} and {args.model}")

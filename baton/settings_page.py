@@ -16,8 +16,8 @@ Each setting has three names. A flag wins over a variable, and a variable over t
 | Variable | `BATON_MAX_NUM_SEQS=32` | The flag's first name in capitals. Empty is unset. |
 | TOML file | `max_num_seqs = 32` | Named by `--config`. `[router]` reloads. |
 
-One file can serve a whole cluster: each command takes its own keys and skips the others.
-An unknown key is an error. Paths are relative to the working directory.
+One file can serve a whole cluster: each command with `--config` takes its own keys and
+skips the others. An unknown key is an error. Paths are relative to the working directory.
 
 ```toml
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,13 +14,14 @@ from baton.runtime.settings import RouterSettings
 MAX_RUNS = 1000
 
 # Less is better.
-OBJECTIVES: dict[str, Callable[[Summary], tuple[float, ...]]] = {
-    "goodput": lambda summary: (-summary.goodput, summary.ttft_ms.mean),
-    "ttft": lambda summary: (summary.ttft_ms.mean,),
-    "ttft-p99": lambda summary: (summary.ttft_ms.p99,),
-    "itl": lambda summary: (summary.itl_ms.mean,),
-    "hit-rate": lambda summary: (-summary.hit_rate,),
+OBJECTIVES: dict[str, Callable[[Summary], float]] = {  # Lower is better.
+    "goodput": lambda summary: -summary.goodput,
+    "ttft": lambda summary: summary.ttft_ms.mean,
+    "ttft-p99": lambda summary: summary.ttft_ms.p99,
+    "itl": lambda summary: summary.itl_ms.mean,
+    "hit-rate": lambda summary: -summary.hit_rate,
 }
+_TIE = 0.001  # Under light load, goodputs differ only by when the last reply ends.
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,14 @@ class Run:
     label: str
     policy: RouterSettings
     summary: Summary
+
+
+def best_run(runs: Sequence[Run], objective: str) -> Run:
+    """Of those that tie, the one with the quickest first tokens."""
+    score = OBJECTIVES[objective]
+    lowest = min(score(run.summary) for run in runs)
+    tied = (run for run in runs if score(run.summary) <= lowest + _TIE * abs(lowest))
+    return min(tied, key=lambda run: run.summary.ttft_ms.mean)
 
 
 def vary(base: RouterSettings, axes: Mapping[str, Sequence[str]]) -> dict[str, RouterSettings]:

@@ -18,6 +18,7 @@ _NUM_ATTEMPTS = 4
 
 class _Model(msgspec.Struct):
     id: str
+    task: object = None  # Baton names those that do not generate.
 
 
 class _Listing(msgspec.Struct):
@@ -29,7 +30,7 @@ def shown_url(target: Target) -> str:
 
 
 async def list_models(target: Target) -> list[str]:
-    """Empty if the server keeps no list."""
+    """Those that generate. Empty if the server keeps no list."""
     response, timeout_s = Response(), min(target.timeout_s, _LISTING_TIMEOUT_S)
     try:
         async with asyncio.timeout(timeout_s):
@@ -40,9 +41,10 @@ async def list_models(target: Target) -> list[str]:
             f"no server answers at {shown_url(target)} ({problem}); start one, or give --url"
         ) from error
     try:
-        return [model.id for model in msgspec.json.decode(response.body, type=_Listing).data]
+        models = msgspec.json.decode(response.body, type=_Listing).data
     except (ValueError, RecursionError):
         return []
+    return [model.id for model in models if model.task not in ("embed", "rerank")]
 
 
 def choose_model(target: Target, models: list[str]) -> Target:
@@ -65,7 +67,7 @@ async def warm_up(target: Target, writer: Writer, models: list[str]) -> None:
             break
     url, status = shown_url(target), error.partition(":")[0]
     if status in ("HTTP 401", "HTTP 403"):
-        hint = "give its key as --api-key, or in OPENAI_API_KEY"
+        hint = "give its key as --api-key, or in BATON_API_KEY or OPENAI_API_KEY"
     elif models and target.model not in models and status in ("HTTP 400", "HTTP 404"):
         raise SettingsError(f"{url} has no model {target.model}; it serves {listed(models)}")
     elif status in ("HTTP 404", "HTTP 405"):

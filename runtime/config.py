@@ -143,7 +143,7 @@ def _validate(given: Mapping[str, _Given]) -> Settings:
         shown = "wrong" if option.doc.is_secret else repr(value)[:200]
         within = "".join(f"{part}: " for part in error["loc"][len(option.path) :][:1])
         problem = within + error["msg"].replace("Input should", "it must")
-        problem = problem.replace("Value error, ", "")
+        problem = problem.replace("Value error, ", "").partition(", unable to parse")[0]
         hint = _nearest(str(value), option.choices)
         raise SettingsError(f"{origin} is {shown}; {problem}{hint}") from None
 

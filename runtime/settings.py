@@ -179,7 +179,8 @@ class Settings(_Table):
     ] = None
 
     max_connections: Annotated[
-        Count, Doc(HTTP, "Connections served at once. A request on one more gets a 429.")
+        Count,
+        Doc(HTTP, "Requests answered at once. One more gets a 429. Idle connections do not count."),
     ] = 4096
     client_timeout: Annotated[
         Timeout,

@@ -37,7 +37,8 @@ def parse_bench(parser: argparse.ArgumentParser, arguments: list[str]) -> argpar
     if args.seed is None:  # A repeated seed would find its prompts in the server's cache.
         args.seed = secrets.randbelow(1_000_000)
     args.url = args.url or os.environ.get("BATON_URL") or _DEFAULT_URL
-    key = os.environ.get("OPENAI_API_KEY", "") if args.api_key is None else args.api_key
+    from_variable = os.environ.get("BATON_API_KEY") or os.environ.get("OPENAI_API_KEY", "")
+    key = from_variable if args.api_key is None else args.api_key
     args.api_key = key.strip() or None
     if not key.strip().isprintable():
         raise SettingsError("the API key holds a line break or another control character")
@@ -75,7 +76,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Server").add_argument
     add("--url", help=f"Default: BATON_URL, or {_DEFAULT_URL}.")
     add("--model", metavar="NAME", help="Default: the one that /v1/models lists.")
-    add("--api-key", metavar="KEY", help="Default: OPENAI_API_KEY.")
+    add("--api-key", metavar="KEY", help="Default: BATON_API_KEY, or OPENAI_API_KEY.")
     add("--chat", action="store_true", help="Chat completions, in place of completions.")
     add("--extra-body", metavar="JSON", type=_fields, default={}, help="Null removes a field.")
     add("--timeout", metavar="S", type=positive, default=600, help="A request's. Default: 600.")

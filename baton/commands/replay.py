@@ -14,7 +14,7 @@ from baton.flags import parse_command
 from baton.planner import charts
 from baton.planner.autoscaler import Rules
 from baton.planner.capacity import plan_capacity
-from baton.planner.experiment import OBJECTIVES, Run, as_config, vary
+from baton.planner.experiment import OBJECTIVES, Run, as_config, best_run, vary
 from baton.planner.profile import read_profile
 from baton.planner.replay import Scenario, replay
 from baton.runtime.errors import SettingsError
@@ -104,7 +104,7 @@ def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile
         disable=not errors.is_terminal,
     )
     runs = [Run(label, p, replay(trace, replace(scenario, router=p))) for label, p in shown]
-    best = min(runs, key=lambda run: OBJECTIVES[args.objective](run.summary))
+    best = best_run(runs, args.objective)
     title = printable(
         f"{len(trace)} requests at {args.speedup:g}x, on {scenario.num_prefill} prefill and "
         f"{scenario.num_decode} decode workers{' at first' * args.autoscale}. Timing: {profile}"

@@ -70,9 +70,9 @@ def _pools(workers: list[Json]) -> Iterator[RenderableType]:
     if not workers:
         yield from (_text("No worker has registered yet.", "yellow"), "")
     in_order = sorted(workers, key=lambda w: (w["model"], w["role"] != "prefill", w["id"]))
-    for model, members in groupby(in_order, itemgetter("model")):
+    for model, group in groupby(in_order, itemgetter("model")):
         table = _table("Role", "Worker", "State", ">Running", ">Waiting", "KV in use, cached")
-        problems = []
+        problems, members = [], list(group)
         for worker in members:
             cells = [_text(worker["role"]), _text(worker["id"]), _state(worker["state"])]
             if worker["state"] in ("ready", "draining", "stuck"):  # The others do not report.
@@ -80,7 +80,19 @@ def _pools(workers: list[Json]) -> Iterator[RenderableType]:
             table.add_row(*cells)
             if worker["problem"]:
                 problems.append(_text(f"{worker['id']}: {worker['problem']}", "red"))
-        yield Group(_text(model, "bold"), table, *problems, "")
+        yield Group(_text(model, "bold"), table, *problems, *_unpaired(members), "")
+
+
+def _unpaired(workers: list[Json]) -> Iterator[Text]:
+    """Prefill workers that look well, but that no decode worker can take blocks from."""
+    ready = [worker for worker in workers if worker["state"] == "ready"]
+    wanted = [worker["pairing"] for worker in ready if worker["role"] == "decode"]
+    for worker in ready:
+        if worker["role"] == "prefill" and wanted and (own := worker["pairing"]) not in wanted:
+            unlike = ", ".join(key for key in own if own[key] != wanted[0].get(key))
+            yield _text(
+                f"{worker['id']} pairs with no decode worker: it differs in {unlike}", "red"
+            )
 
 
 def _kv(blocks: Json) -> Text:

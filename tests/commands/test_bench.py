@@ -25,6 +25,12 @@ def bench(http, *arguments):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def test_batons_own_key_goes_before_openais(monkeypatch):
+    for variable in "OPENAI_API_KEY", "BATON_API_KEY":
+        monkeypatch.setenv(variable, variable.lower())
+        assert parse_bench(Parser("baton bench"), []).api_key == variable.lower()
+
+
 def test_shared_prefixes_are_exact_and_found_in_the_cache(http):
     flags = "--workload=shared-prefix --prefixes=2 --input-length=128 --prefix-length=64 --seed=1"
     pace = "--requests=8 --concurrency=1 --output-length=5 --json"

@@ -218,6 +218,7 @@ def test_advertising_a_closed_port_is_one_line(tiny_model):
 def test_other_mistakes_are_one_line(tiny_model):
     assert "invalid choice" in refusal("serf")
     assert "give --model" in refusal("decode-worker")
+    assert "is given with --model" in refusal("decode-worker", tiny_model)
     assert "--router-mode is 'best'" in refusal("frontend", "--router-mode", "best")
     broken = "--chat-template", "{% if %}"
     assert "chat template is wrong" in refusal("serve", tiny_model, "--port", 0, *broken)

@@ -99,6 +99,12 @@ def test_without_a_compiler_it_serves_and_says_why_it_is_slow(repository, tiny_m
     assert "did not compile" in refusal(*forced, **installed)
 
 
+def test_the_clones_own_folder_does_not_hide_what_make_installed(tmp_path):
+    (tmp_path / "baton").mkdir()
+    command = [sys.executable, "-m", "baton", "--version"]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True).startswith("baton ")
+
+
 def test_the_generated_stubs_are_current(tmp_path):
     kinds = "python", "grpc_python", "mypy", "mypy_grpc"
     protoc = sys.executable, "-P", "-m", "grpc_tools.protoc", f"-Ibaton/protos={ROOT / 'protos'}"

@@ -22,7 +22,7 @@ from baton.runtime.settings import DEFAULT_MODEL
 from support.engines import complete, needs_ucx, running_cluster
 from support.kernels import weights_of
 from support.pages import PAGES, blocks, command_lines
-from support.processes import await_rest, serving, workers
+from support.processes import BATON, await_rest, serving, workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -171,6 +171,12 @@ def test_a_long_prompt_is_transferred_once_and_then_cached(http):
     assert (second["transferred"], second["cached"]) == (0, 496)
     assert replies[0]["choices"] == replies[1]["choices"]
     assert list(count_cached() - before) == [31, 31]
+
+
+def test_the_load_goes_to_the_one_model_that_generates(http):
+    flags = "--requests=1 --input-length=4 --output-length=1 --ttft-ms=1e6 --itl-ms=1e6 --json"
+    output = subprocess.check_output([BATON, "bench", f"--url={http.base_url}", *flags.split()])
+    assert json.loads(output)["model"] == DEFAULT_MODEL
 
 
 def for_cluster(example, http):

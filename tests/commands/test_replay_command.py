@@ -1,10 +1,12 @@
 import json
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
 from baton.cli import Parser
 from baton.commands.replay import run_replay
+from baton.planner.experiment import Run, best_run
 from baton.runtime.errors import BatonError
 from baton.runtime.timing import H100_8B
 from support.processes import refusal
@@ -75,6 +77,15 @@ def test_a_bad_line_is_named_by_number(run, trace, line, message):
     trace.write_text(f"{LINES}\n{line}\n")
     with pytest.raises(BatonError, match=f"trace.jsonl, line 42: {message}"):
         run()
+
+
+@pytest.mark.parametrize(("goodput", "winner"), [(7.6839, "quick"), (7.7, "slow")])
+def test_a_near_tie_in_goodput_goes_to_the_quicker_first_token(goodput, winner):
+    runs = [
+        Run(label, None, SimpleNamespace(goodput=rate, ttft_ms=SimpleNamespace(mean=ttft_ms)))
+        for label, rate, ttft_ms in [("slow", goodput, 90), ("quick", 7.6837, 40)]
+    ]
+    assert best_run(runs, "goodput").label == winner
 
 
 def test_modes_are_compared_in_a_table_and_a_plot(run, tmp_path):

@@ -7,7 +7,9 @@ import subprocess
 
 import httpx
 import pytest
+from rich.console import Console
 
+from baton.commands.status_view import draw
 from support.collector import collecting
 from support.processes import BATON, refusal, serving, started, workers
 from support.servers import free_ports
@@ -45,6 +47,15 @@ def test_json_has_the_same(cluster):
     assert [worker["model"] for worker in shown["workers"]] == [NAME] * 2
     assert shown["requests"][0]["tokens"]["transferred"] == 48
     assert (shown["router"]["mode"], len(shown["activity"]["samples"])) == ("latency", 60)
+
+
+def test_a_prefill_worker_that_pairs_with_none_is_pointed_out(cluster, capsys):
+    shown = json.loads(status("--json", "--url", str(cluster.base_url)))
+    prefill = next(worker for worker in shown["workers"] if worker["role"] == "prefill")
+    for is_odd in False, True:
+        prefill["pairing"]["block_size"] *= 1 + is_odd
+        Console(width=200).print(draw(shown))
+        assert ("no decode worker: it differs in block_size\n" in capsys.readouterr().out) == is_odd
 
 
 def test_each_mistake_is_one_line(cluster):
