@@ -20,10 +20,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Left to itself, the router would see no reason to disaggregate on an idle cluster.
 serve: ARGS ?= --disaggregation always
-serve: $(VENV)/.installed  ## Start a cluster. Other flags go in ARGS="...".
+serve: $(VENV)/.installed $(VENV)/link  ## Start a cluster. Other flags go in ARGS="...".
 	@exec $(BIN)/baton serve $(ARGS)
 
-setup: $(VENV)/.dev tree  ## Install everything, the development tools too.
+setup: $(VENV)/.dev $(VENV)/link tree  ## Install everything, the development tools too.
 
 test: setup
 	$(BIN)/pytest --numprocesses auto $(ARGS)
@@ -85,10 +85,15 @@ $(VENV)/.torch: constraints.txt
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml setup.py kernels/native/build.py $(wildcard kernels/native/csrc/*)
 	@echo "Installing Baton and compiling its kernels."
 	@$(PIP) --editable .
-	@$(claim-name)
 	@$(call extra,ucx) | $(PIP) --only-binary :all: --requirement /dev/stdin || \
 		echo "UCX did not install here, so KV blocks will move over TCP."
 	@touch $@
+
+# In the folder above a clone named baton, Python would take that for an empty package, and never
+# ask the editable install. A real package on its path comes first.
+$(VENV)/link: | $(VENV)/.installed
+	@$(BIN)/python -c 'import site, sys; print(sys.argv[1], file=open(site.getsitepackages()[0] + "/baton.pth", "w"))' "$(CURDIR)/$@"
+	@mkdir $@ && ln -s ../../baton $@/baton
 
 $(VENV)/.dev: $(VENV)/.installed
 	@echo "Installing the development tools."
@@ -98,8 +103,3 @@ $(VENV)/.dev: $(VENV)/.installed
 # An extra's requirements. Asking pip for `.[extra]` would compile the kernels again.
 extra = $(BIN)/python -c 'import tomllib; \
 	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$1"], sep="\n")'
-
-# In the folder above a clone named baton, Python would take that for an empty package, and never
-# ask the editable install. A real package on its path comes first.
-claim-name = mkdir -p $(VENV)/link && ln -sfn ../../baton $(VENV)/link/baton && \
-	echo "$(CURDIR)/$(VENV)/link" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/baton.pth"

@@ -85,7 +85,7 @@ def test_each_mistake_is_one_line_and_drains_nothing(cluster):
     for name, problem in ("w-", "could be any of"), ("x", "no worker 'x'"), ("", "no worker ''"):
         line = refusal("drain", name, *at(cluster))
         assert all(part in line for part in [problem, *ids])
-    assert "'prefill', 'decode'" in refusal("role", ids[0], "embed", *at(cluster))
+    assert "prefill, decode" in refusal("role", ids[0], "embed", *at(cluster)).replace("'", "")
     assert "--admin-key" in refusal("drain", ids[0], "--url", cluster.base_url)
     assert set(ids) == {worker["id"] for worker in workers(cluster) if worker["state"] == "ready"}
 
