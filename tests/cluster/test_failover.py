@@ -88,7 +88,9 @@ async def test_with_no_worker_to_go_to_the_official_client_raises(tiny_model, tm
         only = await pool.add(steps=5)
         url = f"{pool.http.base_url}/v1"
         async with openai.AsyncOpenAI(base_url=url, api_key="none") as client:
-            chunks = await client.completions.create(model="tiny", prompt=PROMPT, stream=True)
+            chunks = await client.completions.create(
+                model="tiny", prompt=PROMPT, stream=True, extra_body={"ignore_eos": True}
+            )
             await only.kill()
             with pytest.raises(openai.APIError, match="--failover-timeout"):
                 _ = [chunk async for chunk in chunks]
