@@ -95,7 +95,7 @@ def test_under_tls_tcp_moves_blocks_only_between_members(open_pool, tmp_path):
             for reader, source in (stranger, member), (member, stranger):
                 with pytest.raises(TransferError):
                     reader.read(source.endpoint, whole).result(timeout=30)
-            assert not stolen.any()
+            assert 7 not in stolen  # A plain reader may get the few bytes of a TLS alert.
     _, misnamed = open_pool("tcp", **authority.issue("elsewhere", "127.0.0.9"))
     with pytest.raises(TransferError, match="mismatch"):
         member.read(misnamed.endpoint, whole).result(timeout=30)
