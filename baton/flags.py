@@ -33,8 +33,9 @@ def parse_command(
     args, unknown = parser.parse_known_args(arguments)
     if unknown:
         problem = f"unrecognized arguments: {' '.join(unknown)}"
-        if not unknown[0].startswith("-") and "model" in args and args.model is None:
-            problem += "; a model is given with --model" * ("MODEL" not in args)
+        takes_model_as_flag = "model" in args and "MODEL" not in args
+        if takes_model_as_flag and args.model is None and not unknown[0].startswith("-"):
+            problem += "; a model is given with --model"
         elif "engine" in args or "http_port" in args:
             problem += " (docs/moving.md has the flags of vLLM and Dynamo)"
         parser.error(problem)
