@@ -20,9 +20,9 @@ REAL = {"engine": "builtin"}
 
 @pytest.fixture
 async def pool(tiny_model, tmp_path):
-    async with running_pool(
-        tiny_model, tmp_path, REAL, router=RouterSettings(disaggregation="always")
-    ) as pool:
+    # On a busy machine, the wait that is foreseen for two hundred replies can pass the default.
+    router = RouterSettings(disaggregation="always", max_wait=3600)
+    async with running_pool(tiny_model, tmp_path, REAL, router=router) as pool:
         await asyncio.gather(pool.add(), pool.add("prefill"))
         yield pool
         await pool.at_rest()
@@ -36,7 +36,9 @@ def as_format(schema):
 
 async def sample(pool, n=10, **fields):
     body = {"messages": HELLO, "n": n, "seed": 0, "temperature": 1.5} | fields
-    reply = (await pool.http.post("/v1/chat/completions", json=body)).json()
+    response = await pool.http.post("/v1/chat/completions", json=body)
+    assert response.is_success, response.text
+    reply = response.json()
     assert [choice["finish_reason"] for choice in reply["choices"]] == ["stop"] * n
     return [choice["message"]["content"] for choice in reply["choices"]]
 
