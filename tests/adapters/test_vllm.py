@@ -292,6 +292,7 @@ def test_a_wrong_url_or_command_is_one_line(tiny_model, tmp_path):
         (["--engine=vllm", "--engine-url=vllm serve"], "a command goes in --engine-command"),
         ([f"--engine-url={url}"], "--engine vllm or llamacpp"),
         (["--engine=vllm", "--engine-command=no-such-vllm serve"], "no program here"),
+        (["--engine=llamacpp", "--engine-command=true -m {model}"], "reads only GGUF"),
         (
             ["--engine=vllm", "--engine-command=sh -c 'echo no memory; exit 3'"],
             "no memory; it exited with status 3",

@@ -66,7 +66,7 @@ async def adopt(
         raise SettingsError(f"{server.url} has no NixlConnector; give it --kv-transfer-config")
     if (asked := settings.max_model_len or 0) > facts.max_model_len:
         problem = f"--max-model-len is {asked}, but {server.url} takes {facts.max_model_len}"
-        raise SettingsError(f"{problem}; lower it")
+        raise SettingsError(f"{problem}; lower it, or give the server a longer context")
     card = ModelCard(
         names=expected.names,
         source=expected.source,

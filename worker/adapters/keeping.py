@@ -14,6 +14,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -42,7 +43,7 @@ def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[Keeper, Se
         yield _Adopted(settings.engine_timeout), settings
         return
     command, port = parse_command(settings.engine_command or ""), _free_port()
-    model = str(expected.files.path) if isinstance(expected.files, GgufModel) else expected.source
+    model = _model_for(settings.engine, command, expected)
     command = [word.replace("{model}", model).replace("{worker}", "0") for word in command]
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("BATON_", "_BATON_"))}
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
@@ -59,6 +60,17 @@ def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[Keeper, Se
         found = {"engine_url": f"http://127.0.0.1:{port}", "kv_events_config": events}
         with closing(_Supervised(command, variables)) as keeper:
             yield keeper, settings.model_copy(update=found)
+
+
+def _model_for(engine: str, command: list[str], expected: Expected) -> str:
+    if isinstance(expected.files, GgufModel):
+        return str(expected.files.path)
+    if engine == "llamacpp" and {("-m", "{model}"), ("--model", "{model}")} & {*pairwise(command)}:
+        raise SettingsError(
+            f"llama-server reads only GGUF, and {expected.source} is not that; "
+            "give a .gguf file or a repo:quant as the model"
+        )
+    return expected.source
 
 
 class _Adopted:
