@@ -57,6 +57,7 @@ class Membership:
         self._roster, self._trust = Roster(discovery), trust
         # The models that had a prefill worker taken from them against the operator's will.
         self._bereft: set[str] = set()
+        self._making_codec = asyncio.Lock()
 
     async def run(self) -> None:
         async with in_background(self._roster.run(self._follow)):
@@ -157,8 +158,13 @@ class Membership:
             files = await WorkerStub(channel).Describe(
                 pb.DescribeRequest(), metadata=rpc.to(card.peer), timeout=_DESCRIBE_TIMEOUT_S
             )
-        codec = await asyncio.to_thread(self._catalog.make_codec, wire.text_files_from_wire(files))
-        return self._catalog.add(card.model, codec)
+        # A codec takes a second to make, and a frontend that starts meets all workers at once.
+        async with self._making_codec:
+            if model := self._catalog.match(card.model):
+                return model
+            text_files = wire.text_files_from_wire(files)
+            codec = await asyncio.to_thread(self._catalog.make_codec, text_files)
+            return self._catalog.add(card.model, codec)
 
 
 def _log_problem(member: Member, was_reached: bool) -> None:

@@ -58,6 +58,15 @@ async def test_a_frontend_is_healthy_only_while_a_decode_worker_is_there(tiny_mo
         assert await statuses(http) == [200, 503, 503]
 
 
+async def test_a_frontend_that_meets_many_workers_at_once_reads_their_tokenizer_once(
+    tiny_model, tmp_path, monkeypatch
+):
+    made, make = [], Catalog.make_codec
+    monkeypatch.setattr(Catalog, "make_codec", lambda *given: made.append(1) or make(*given))
+    async with running_cluster(tiny_model, tmp_path, *["decode"] * 6):
+        assert len(made) == 1
+
+
 async def test_a_frontend_needs_none_of_the_models_files(model_copy, tmp_path):
     async with running_worker(model_copy, "decode", tmp_path, served_model_name=["mine"]):
         model_copy.rename(tmp_path / "gone")
