@@ -6,6 +6,7 @@ import threading
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
 
 from baton.runtime.errors import RequestError, one_line
 from baton.runtime.text_files import TextFiles
@@ -18,11 +19,8 @@ class Grammars:
         """Reading the vocabulary holds the GIL for long, so it cannot wait for a request."""
         self._lock, self._compiled = threading.Lock(), lru_cache(_NUM_KEPT)(self._compile)
         self._vocabulary: LLTokenizer | str
-        ends = sorted(id_ for id_ in files.eos_token_ids if id_ < files.num_token_ids)
         try:
-            self._vocabulary = LLTokenizer(
-                files.tokenizer.to_str(), files.num_token_ids, ends or None
-            )
+            self._vocabulary = _read(files.tokenizer, files.num_token_ids, files.eos_token_ids)
         except ValueError as error:
             self._vocabulary = f"this model's tokenizer cannot be constrained: {one_line(error)}"
 
@@ -49,6 +47,12 @@ class Grammars:
         if problems := [matcher.get_error()] * matcher.is_error() or matcher.get_grammar_warnings():
             raise RequestError(" ".join(problems[0].split())[:500])
         return matcher
+
+
+@lru_cache(2)  # In one process, the engine and the text layer share it.
+def _read(tokenizer: Tokenizer, num_token_ids: int, eos_token_ids: frozenset[int]) -> LLTokenizer:
+    ends = sorted(id_ for id_ in eos_token_ids if id_ < num_token_ids)
+    return LLTokenizer(tokenizer.to_str(), num_token_ids, ends or None)
 
 
 def as_lark(grammar: str) -> str:

@@ -1,10 +1,9 @@
 """The part of a model that concerns text: its tokenizer, chat template and special tokens."""
 
-import json
 import os.path
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Protocol
@@ -43,8 +42,7 @@ class TextFiles:
     @cached_property
     def tokenizer_digest(self) -> str:
         """The same however the file was indented or its keys ordered."""
-        canonical = json.dumps(json.loads(self.tokenizer.to_str()), sort_keys=True)
-        return blake2b(canonical.encode(), digest_size=8).hexdigest()
+        return blake2b(self.tokenizer.to_str().encode(), digest_size=8).hexdigest()
 
     @cached_property
     def num_token_ids(self) -> int:
@@ -103,6 +101,7 @@ def read_chat_template(setting: str) -> str:
     raise SettingsError(f"--chat-template {setting} is neither a file nor a Jinja template")
 
 
+@lru_cache(2)  # A process asks for the same several times as it starts. Nobody may change it.
 def _parse_tokenizer(tokenizer_json: str) -> Tokenizer:
     tokenizer: Tokenizer = Tokenizer.from_str(tokenizer_json)
     # Left over from training in some files, these would cut or pad prompts without a word.

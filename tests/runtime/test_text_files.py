@@ -1,12 +1,14 @@
 import json
+import random
 
 import pytest
+from tokenizers import processors
 
 from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.model_files import default_names, find_model
 from baton.runtime.model_folder import ModelFolder
-from baton.runtime.text_files import load_text_files
-from support.models import END_OF_TURN, EOS, TEMPLATE, edit_json
+from baton.runtime.text_files import TextFiles, load_text_files
+from support.models import END_OF_TURN, EOS, TEMPLATE, byte_level_tokenizer, edit_json
 
 
 def test_eos_ids_are_the_union_of_config_generation_config_and_tokenizer(model_copy):
@@ -75,3 +77,25 @@ def test_a_model_answers_to_what_was_given_and_to_its_last_part(tmp_path, monkey
     assert default_names("/hub/models--owner--a--b/snapshots/f00/")[-1] == "owner/a--b"
     assert default_names("name") == ("name",)
     assert default_names(".") == (".", tmp_path.name)
+
+
+@pytest.mark.parametrize("kind", ["BPE", "WordPiece", "WordLevel"])
+def test_a_tokenizers_digest_follows_its_content_and_not_the_order_of_its_keys(kind):
+    tokenizer, marks = byte_level_tokenizer(), [("<s>", 0), ("</s>", 1), ("<|end|>", 2)]
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s> <|end|>", None, marks)
+    content, rng = json.loads(tokenizer.to_str()), random.Random(0)
+    if kind != "BPE":
+        pieces = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 9}
+        content["model"] |= {"type": kind, "unk_token": "<s>"} | pieces
+
+    def digest():
+        def shuffled(pairs):
+            return dict(rng.sample(pairs, len(pairs)))
+
+        mixed = json.loads(json.dumps(content), object_pairs_hook=shuffled)
+        text = json.dumps(mixed, indent=rng.choice([None, 2]), ensure_ascii=rng.random() < 0.5)
+        return TextFiles(text, None, {}, frozenset()).tokenizer_digest
+
+    (same,) = {digest() for _ in range(20)}
+    content["pre_tokenizer"]["add_prefix_space"] = True
+    assert digest() != same
