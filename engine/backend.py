@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Protocol
 
 from baton.engine.guide import Guide
@@ -42,7 +43,7 @@ def calibration_steps(memory: Blocks, max_positions: int = 2**30) -> list[Step]:
     """Short and long, early and late in a sequence. A few blocks stand for all of its blocks."""
     steps, many = [], min(48, max_positions)
     late = min(1024, max_positions - many)
-    for start, count in (0, 1), (late, 1), (0, many), (late, many):
+    for count, start in product((1, many), sorted({0, late})):
         num_blocks = (start + count) // memory.layout.block_size + 1
         blocks = [index % min(memory.num_blocks, 8) for index in range(num_blocks)]
         draw = Draw(Sampling(temperature=0), [0], 1)
