@@ -59,7 +59,7 @@ class Pool(AsyncExitStack):
     def __init__(self, model, folder, settings):
         super().__init__()
         self._model, self._folder, self._settings = model, folder, settings
-        self.workers, self.http = {}, None
+        self.workers, self.http, self._asking = {}, None, asyncio.Lock()
 
     async def add(self, role="decode", steps=None, **settings):
         """Returns once the frontend has it."""
@@ -75,7 +75,8 @@ class Pool(AsyncExitStack):
             workers = (await self.http.get("/admin/cluster")).json()["workers"]
             return (mortal.id, state) in [(each["id"], each["state"]) for each in workers]
 
-        await until(has_it)
+        async with self._asking:  # Dozens that ask at once would starve the workers.
+            await until(has_it)
 
     async def latest(self, condition=lambda record: True):
         """The frontend's record of its latest request, once that meets the condition."""
