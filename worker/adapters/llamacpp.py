@@ -186,7 +186,8 @@ class LlamaCpp:
             "mirostat": 0,
             "dynatemp_range": 0,
             "temperature": sampling.temperature,
-            "top_k": sampling.top_k,
+            # Even at temperature 0, it would take a softmax over all that top-k leaves.
+            "top_k": sampling.top_k if sampling.temperature else 1,
             "top_p": sampling.top_p,
             "min_p": sampling.min_p,
             "repeat_last_n": len(request.prompt) + request.max_tokens,
