@@ -101,7 +101,8 @@ struct CodePanels {
       for (int step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 16
         for (int panel = 0; panel < NumPanels; ++panel) {
-          ahead.fetch(group * kSteps + step, panel * count * sizeof(Weights));
+          ahead.fetch<sizeof *weights->codes>(group * kSteps + step,
+                                              panel * count * sizeof(Weights));
           const auto [low, high] = load_codes(weights[panel * count].codes[step][0], levels);
 #pragma GCC unroll 16
           for (int row = 0; row < NumRows; ++row) {

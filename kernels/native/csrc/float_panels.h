@@ -56,7 +56,7 @@ struct FloatPanels {
     const ptrdiff_t stride = panel_bytes(matrix.depth);
     Tile<NumRows, NumPanels> tile;
     tile.accumulate(x, matrix.depth, [&](ptrdiff_t k, int panel) {
-      ahead.fetch(k, panel * stride);
+      ahead.fetch<kPairWidth * sizeof(T)>(k, panel * stride);
       return load_pair(reinterpret_cast<const T*>(panels + panel * stride) + k * kPairWidth);
     });
     tile.for_each([&](int row, int panel, Pair sums) { out[row * NumPanels + panel] = sums; });

@@ -33,8 +33,12 @@ struct Lookahead {
   const char* at;
   ptrdiff_t stride;
 
-  void fetch(ptrdiff_t step, ptrdiff_t offset = 0) const {
-    __builtin_prefetch(at + step * stride + offset);
+  // With the widest vectors, a step reads two cache lines.
+  template <size_t StepBytes>
+  void fetch(ptrdiff_t step, ptrdiff_t offset) const {
+    for (size_t line = 0; line < StepBytes; line += 64) {
+      __builtin_prefetch(at + step * stride + offset + line);
+    }
   }
 };
 
