@@ -122,20 +122,22 @@ def _inflated(report: Report, before: Sequence[bytes] = ()) -> Report:
     return replace(report, stored=stored, removed=before or stored)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Sender:
     sample: Sequence[Report]
+    number: int = 0  # Of its latest report.
 
     def snapshot(self) -> Report:
-        return replace(self.sample[0], is_snapshot=True)
+        return replace(self.sample[0], number=self.number, is_snapshot=True)
 
     async def reports(self) -> AsyncGenerator[Report]:
         await asyncio.sleep(2 + random.random() * _GAP_S)
         held: Sequence[bytes] = ()
-        for number, each in enumerate(cycle(random.sample(self.sample, len(self.sample))), start=1):
+        for each in cycle(random.sample(self.sample, len(self.sample))):
             report = _inflated(each, held) if each.stored else each
             held = report.stored or held
-            yield replace(report, number=number)
+            self.number += 1
+            yield replace(report, number=self.number)
             await asyncio.sleep(_GAP_S)
 
 
