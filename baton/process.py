@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import gc
+import logging
 import os
 import resource
 import signal
@@ -16,15 +17,20 @@ import uvloop
 from baton.flags import command_of, parse_settings
 from baton.lifeline import GRACE_S, STOP_SIGNAL, Lifeline
 from baton.runtime.cards import Role
+from baton.runtime.config import misspelt_variables
 from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
 from baton.runtime.logs import configure_logging
 from baton.runtime.settings import Settings
 
+log = logging.getLogger(__name__)
+
 
 def run_service(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     command, settings = command_of(parser), parse_settings(parser, arguments)
     configure_logging(command, settings.log_level, settings.log_format)
+    for name, meant in misspelt_variables(os.environ):
+        log.warning("%s is not a setting, and is ignored; did you mean %s?", name, meant)
     lifeline, drain = Lifeline.inherit(), Drain()
     _allow_many_connections()
     try:

@@ -17,7 +17,8 @@ Each setting has three names. A flag wins over a variable, and a variable over t
 | TOML file | `max_num_seqs = 32` | Named by `--config`. `[router]` reloads. |
 
 One file can serve a whole cluster: each command with `--config` takes its own keys and
-skips the others. An unknown key is an error. Paths are relative to the working directory.
+skips the others. An unknown key is an error, and a service warns of a misspelt variable.
+Paths are relative to the working directory.
 
 ```toml
 model = "HuggingFaceTB/SmolLM2-135M-Instruct"

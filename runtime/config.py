@@ -92,6 +92,16 @@ def load_settings(command: str, flags: Mapping[str, Any], environ: Mapping[str, 
     return _validate(given).model_copy(update={"pinned_policy": pinned})
 
 
+def misspelt_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each with the one that was meant. Kubernetes sets BATON_* too, so only near misses count."""
+    known = {option.variable.removeprefix("BATON_"): option.variable for option in OPTIONS.values()}
+    for name in environ:
+        prefix, _, rest = name.upper().partition("_")
+        if prefix == "BATON" and name not in known.values():
+            for nearest in difflib.get_close_matches(rest, known, 1, 0.85):
+                yield name, known[nearest]
+
+
 def settings_from_keywords(keywords: Mapping[str, Any]) -> Settings:
     """For `LLM`. Variables and files have no say."""
     known = [option.key for option in options_of("LLM")]

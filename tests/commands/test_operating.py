@@ -111,6 +111,13 @@ def test_a_worker_that_dies_while_it_drains_is_not_said_to_have_gone(tiny_model,
             assert "check that its process" in drain.log
 
 
+def test_a_misspelt_variable_is_named_and_its_value_is_not(tmp_path):
+    environ = os.environ | {"BATON_CLUSTERSECRET": "hunter2"}
+    with started("router", "--discovery-dir", tmp_path, env=environ) as router:
+        router.await_log("BATON_CLUSTERSECRET is not a setting.* mean BATON_CLUSTER_SECRET")
+        assert "hunter2" not in router.log
+
+
 def test_a_private_authority_is_trusted_through_ssl_cert_file(tmp_path):
     def drain(**variables):
         return refusal("drain", "w", "--url", url, env=os.environ | variables)

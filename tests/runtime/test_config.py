@@ -4,6 +4,7 @@ import pytest
 
 from baton.cli import COMMANDS, Parser
 from baton.flags import parse_settings, to_flags, to_secret_variables
+from baton.runtime.config import OPTIONS, misspelt_variables
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings import RouterSettings, Settings
 from baton.settings_page import render
@@ -30,6 +31,19 @@ def test_a_flag_beats_a_variable_which_beats_the_file(config, monkeypatch):
     settings = parse("--config", config, "--prefill", 0)
     assert (settings.prefill, settings.threads, settings.max_num_seqs) == (0, 2, 3)
     assert settings.router == RouterSettings(mode="random", disaggregation="never")
+
+
+@pytest.mark.parametrize("name", ["BATON_APIKEY", "BATON_API_KEYS", "baton_api_key"])
+def test_a_misspelt_variable_is_found(name):
+    assert list(misspelt_variables({name: "a"})) == [(name, "BATON_API_KEY")]
+
+
+def test_no_variable_of_ours_or_of_kubernetes_is_taken_for_a_misspelt_one():
+    names = [option.variable for option in OPTIONS.values()]
+    names += ["BATON_URL", "BATON_LIFELINE", "API_KEY", "OPENAI_API_KEY"]
+    for service in "BATON", "BATON_FRONTEND", "BATON_ETCD", "BATON_NATS":
+        names += [f"{service}_{end}" for end in ("PORT", "SERVICE_HOST", "SERVICE_PORT")]
+    assert not list(misspelt_variables(dict.fromkeys(names, "a")))
 
 
 def test_an_alias_is_a_flag_and_no_variable(monkeypatch):
