@@ -62,7 +62,7 @@ def latencies(trace: Sequence[TracedRequest]) -> None:
     best = min((runs[name] for name in weights), key=lambda run: run.ttft_ms.mean)
 
     def figures(run: Summary) -> tuple[float, ...]:
-        return run.ttft_ms.mean, run.ttft_ms.p99, run.itl_ms.mean, run.itl_ms.p99
+        return run.ttft_ms.mean, run.ttft_ms.p99, run.mean_itl_ms.mean, run.mean_itl_ms.p99
 
     print(f"At {scenario.speedup}x. In brackets, against `kv` at its best weight.\n")
     print("| Policy | TTFT mean | TTFT p99 | ITL mean | ITL p99 |\n|---|---|---|---|---|")

@@ -15,8 +15,8 @@ _COLUMNS: dict[str, tuple[Callable[[Summary], float], str]] = {
     "Hit rate": (lambda summary: summary.hit_rate, "{:.1%}"),
     "TTFT mean, ms": (lambda summary: summary.ttft_ms.mean, "{:.0f}"),
     "TTFT p99, ms": (lambda summary: summary.ttft_ms.p99, "{:.0f}"),
-    "ITL mean, ms": (lambda summary: summary.itl_ms.mean, "{:.1f}"),
-    "ITL p99, ms": (lambda summary: summary.itl_ms.p99, "{:.1f}"),
+    "ITL mean, ms": (lambda summary: summary.mean_itl_ms.mean, "{:.1f}"),
+    "ITL p99, ms": (lambda summary: summary.mean_itl_ms.p99, "{:.1f}"),
     "Goodput, 1/s": (lambda summary: summary.goodput, "{:.2f}"),
     "Prefill busy": (lambda summary: summary.prefill_busy, "{:.0%}"),
 }

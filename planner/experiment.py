@@ -18,7 +18,7 @@ OBJECTIVES: dict[str, Callable[[Summary], float]] = {  # Lower is better.
     "goodput": lambda summary: -summary.goodput,
     "ttft": lambda summary: summary.ttft_ms.mean,
     "ttft-p99": lambda summary: summary.ttft_ms.p99,
-    "itl": lambda summary: summary.itl_ms.mean,
+    "itl": lambda summary: summary.mean_itl_ms.mean,
     "hit-rate": lambda summary: -summary.hit_rate,
 }
 _TIE = 0.001  # Under light load, goodputs differ only by when the last reply ends.

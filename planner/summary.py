@@ -48,7 +48,7 @@ class Summary:
     prefill_busy: float
     disaggregated: float  # The share of requests.
     ttft_ms: Spread
-    itl_ms: Spread
+    mean_itl_ms: Spread
     role_switches: int = 0
 
 
@@ -64,7 +64,7 @@ def summarize(
         prefill_busy=prefill_busy,
         disaggregated=sum(outcome.plan.prefill is not None for outcome in outcomes) / len(outcomes),
         ttft_ms=spread([outcome.ttft_ms for outcome in outcomes]),
-        itl_ms=spread([outcome.itl_ms for outcome in outcomes if outcome.output_tokens > 1]),
+        mean_itl_ms=spread([outcome.itl_ms for outcome in outcomes if outcome.output_tokens > 1]),
     )
 
 

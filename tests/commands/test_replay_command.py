@@ -35,7 +35,8 @@ def test_json_has_the_documented_figures_and_says_that_the_profile_is_an_estimat
     result = run("--json", "--limit", 25, "--speedup", 2, "--router-mode", "kv")
     assert (result["requests"], result["router"]["mode"]) == (25, "kv")
     assert {"hit_rate", "goodput", "prefill_busy"} < result.keys()
-    assert list(result["ttft_ms"]) == list(result["itl_ms"]) == ["mean", "p50", "p90", "p99", "max"]
+    for key in "ttft_ms", "mean_itl_ms":
+        assert list(result[key]) == ["mean", "p50", "p90", "p99", "max"]
     assert "estimated" in result["profile"]
 
 
@@ -110,7 +111,7 @@ def test_a_profile_sets_the_timing(run, tmp_path):
     profile, file = asdict(H100_8B), tmp_path / "profile.json"
     profile["timing"]["base_ms"] = 100
     file.write_text(json.dumps(profile), encoding="utf-8-sig")
-    assert run("--json", "--profile", file)["itl_ms"]["p50"] > 100
+    assert run("--json", "--profile", file)["mean_itl_ms"]["p50"] > 100
     for damage, message in ({"version": 2}, "version"), ({"timing": {}}, "timing.base_ms"):
         file.write_text(json.dumps(profile | damage))
         with pytest.raises(BatonError, match=f"not a profile .{message}"):

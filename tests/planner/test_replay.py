@@ -21,7 +21,7 @@ def test_one_worker_takes_the_sum_of_its_steps_and_finds_a_repeat_cached():
     summary = replay(trace, replace(scenario(0, 1, PLAIN), speedup=2))
     cold_ms, warm_ms = 2 * 10 + 110, 10 + 7.6
     assert summary.ttft_ms.mean == pytest.approx((cold_ms + warm_ms) / 2)
-    assert summary.itl_ms.p99 == pytest.approx(10.1)
+    assert summary.mean_itl_ms.p99 == pytest.approx(10.1)
     assert summary.hit_rate == 1024 / 2200
     assert summary.goodput == pytest.approx(2000 / (1000 + warm_ms + 101))
 
