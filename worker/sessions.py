@@ -49,6 +49,8 @@ class Sessions:
         self._farewells.add(session.farewell)
         try:
             with rpc.until_hangup(), self.standing.heard_by(session.tell):
+                # Were a first write cancelled, gRPC would repeat its headers and send no status.
+                await context.send_initial_metadata(())
                 await race(session.obey(commands), session.send(context))
         finally:
             self._farewells.remove(session.farewell)

@@ -160,6 +160,27 @@ async def test_nonsense_calls_to_workers(unharmed):
         await in_batches(jobs)
 
 
+@pytest.mark.parametrize(
+    ("messages", "status"),
+    [([b"\xff"], grpc.StatusCode.UNKNOWN), ([], grpc.StatusCode.OK)],
+    ids=["garbled", "empty"],
+)
+async def test_a_session_that_ends_during_its_first_write_gets_a_status(unharmed, messages, status):
+    async with unharmed() as cluster:
+        card = cluster.workers[0].card
+        async with rpc.open_channel(card.address) as channel:
+            generate = channel.stream_stream("/baton.v1.Decoder/Generate")
+
+            async def outcome():
+                opened = generate(iter(messages), metadata=rpc.to(card.peer), timeout=10)
+                with suppress(grpc.aio.AioRpcError):
+                    async for _ in opened:
+                        pass
+                return await opened.code()
+
+            assert set(await asyncio.gather(*(outcome() for _ in range(100)))) == {status}
+
+
 async def test_nonsense_calls_to_the_router(unharmed):
     random, jobs = Random(0), []
     async with unharmed() as cluster:
