@@ -53,8 +53,13 @@ class Listener:
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket.fileno())
             self._socket.close()
-        for task in self._opening:
-            task.cancel()
+        # A plain one opens within two turns. Cancelled, it would never hear that it was closed.
+        if self._tls:
+            for task in self._opening:
+                task.cancel()
+
+    def is_opening(self) -> bool:
+        return bool(self._opening)
 
     def _listen(self) -> None:
         if self._socket.fileno() >= 0:
