@@ -91,7 +91,7 @@ class UcxTransport:
         self.endpoint: bytes = _POOL.pack(*self._place) + self._agent.getLocalMD()
         self._nixl = nixl
         self._peers: dict[bytes, _Peer] = {}
-        self._inbox: queue.SimpleQueue[_Read | None] = queue.SimpleQueue()
+        self._inbox: queue.Queue[_Read | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="ucx", daemon=True)
         self._thread.start()
 

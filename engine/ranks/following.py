@@ -51,7 +51,7 @@ class Follower:
         self._model = RankModel(model, groups, share.split, share.place, settings.block_size)
         speaks_for_host = rank == Topology.of(settings).here.start
         link.send(messages.Loaded(share.digest() if speaks_for_host else None))
-        self._link, self._batches = link, queue.SimpleQueue[Batch]()
+        self._link, self._batches = link, queue.Queue[Batch]()
 
     def obey(self, open_transports: Callable[[Blocks], Mapping[str, Reader]]) -> NoReturn:
         """Raises `RankLost` when rank 0 has gone. Steps run apart, so that reads never wait."""

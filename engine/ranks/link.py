@@ -101,7 +101,7 @@ class Link:
     def __init__(self, connection: socket.socket, name: str) -> None:
         self.name, self.connection = name, connection  # The name is of the other end.
         self._incoming = connection.makefile("rb")
-        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._outgoing: queue.Queue[bytes | None] = queue.Queue()
         self._sender = threading.Thread(target=self._send_all, name="rank-send", daemon=True)
         self._sender.start()
 
