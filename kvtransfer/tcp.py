@@ -17,7 +17,6 @@ from contextlib import suppress
 
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool, in_pieces
-from baton.kvtransfer.transport import IDLE_PEER_S
 from baton.runtime.errors import TransferError
 from baton.runtime.network import listen
 from baton.runtime.rpc import SILENCE_S
@@ -27,6 +26,7 @@ _HEADER = struct.Struct("<16sI")
 _RANGE = struct.Struct("<QQ")
 _MAX_RANGES = 1 << 16
 _MAX_READS = 16  # At once.
+IDLE_PEER_S = 60.0  # A connection is closed after this long without a read.
 MAX_STRANGERS = 128  # Connections that have yet to show the key. Each has a thread.
 
 

@@ -6,8 +6,6 @@ from typing import Protocol
 
 from baton.kvtransfer.plan import ByteRange
 
-IDLE_PEER_S = 60.0  # What is kept for a peer is dropped after this long without a read.
-
 
 class Transport(Protocol):
     """Serves this worker's pool to peers, and reads theirs. Neither runs on the event loop."""

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +22,12 @@ import numpy as np
 
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool
-from baton.kvtransfer.transport import IDLE_PEER_S
 from baton.runtime.errors import SetupError, TransferError, one_line
 from baton.runtime.network import interface_of, is_wildcard
 
 _PROGRESS_DELAY_US = 100_000
 _PROBE_GAP_S = 1.0
+_MOST_PEERS = 2048
 # An endpoint is the pool's address and its GPU, or -1 for none, and then NIXL's own metadata.
 _POOL = struct.Struct("<Qi")
 
@@ -44,12 +45,6 @@ class _Place(NamedTuple):
 
     def describe(self, offset: int, size: int) -> tuple[int, int, int]:
         return self.address + offset, size, max(self.gpu, 0)
-
-
-@dataclass(slots=True)
-class _Peer:
-    agent_name: Any
-    last_used: float
 
 
 @dataclass(slots=True)
@@ -90,7 +85,8 @@ class UcxTransport:
             raise UcxUnavailable(f"UCX does not start ({one_line(error)})") from error
         self.endpoint: bytes = _POOL.pack(*self._place) + self._agent.getLocalMD()
         self._nixl = nixl
-        self._peers: dict[bytes, _Peer] = {}
+        self._peers: dict[bytes, Any] = {}  # NIXL's name for each endpoint, the latest used last.
+        self._failed: set[bytes] = set()  # Their connections may be broken.
         self._inbox: queue.Queue[_Read | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="ucx", daemon=True)
         self._thread.start()
@@ -116,7 +112,7 @@ class UcxTransport:
                     return
                 reads.append(read)
             reads = [read for read in reads if self._advance(read)]
-            self._forget_idle_peers(busy={read.endpoint for read in reads})
+            self._forget_peers(busy={read.endpoint for read in reads})
 
     def _advance(self, read: _Read) -> bool:
         """Post or poll a read. Returns whether it is still going."""
@@ -138,8 +134,7 @@ class UcxTransport:
         if problem is None:
             read.outcome.set_result(None)
         else:
-            if peer := self._peers.get(read.endpoint):
-                peer.last_used = -IDLE_PEER_S  # Its connection may be broken: make a new one.
+            self._failed.add(read.endpoint)
             read.outcome.set_exception(TransferError(f"the UCX read failed: {problem}"))
         return False
 
@@ -162,24 +157,28 @@ class UcxTransport:
 
     def _prepare(self, read: _Read, ranges: Sequence[ByteRange], here: _Place) -> int:
         nixl, there = self._nixl, _Place(*_POOL.unpack_from(read.endpoint))
-        if read.endpoint not in self._peers:
-            agent_name = self._agent.loadRemoteMD(read.endpoint[_POOL.size :])
-            self._peers[read.endpoint] = _Peer(agent_name, read.started)
-        peer = self._peers[read.endpoint]
-        peer.last_used = read.started
+        if (name := self._peers.pop(read.endpoint, None)) is None:
+            name = self._agent.loadRemoteMD(read.endpoint[_POOL.size :])
+        self._peers[read.endpoint] = name
         ours = [here.describe(piece.target, piece.size) for piece in ranges]
         theirs = [there.describe(piece.source, piece.size) for piece in ranges]
         sides = (
             nixl.nixlXferDList(here.kind(nixl), ours),
             nixl.nixlXferDList(there.kind(nixl), theirs),
         )
-        return int(self._agent.createXferReq(nixl.NIXL_READ, *sides, peer.agent_name, b"", []))
+        return int(self._agent.createXferReq(nixl.NIXL_READ, *sides, name, b"", []))
 
-    def _forget_idle_peers(self, busy: set[bytes]) -> None:
-        for endpoint in self._peers.keys() - busy:
-            if time.monotonic() - self._peers[endpoint].last_used > IDLE_PEER_S:
+    def _forget_peers(self, busy: set[bytes]) -> None:
+        """Idle peers are kept, since UCX frees a connection when its peer dies and not before.
+
+        Connecting to one again would cost both ends another socket or more shared memory.
+        """
+        oldest = islice(self._peers, max(len(self._peers) - _MOST_PEERS, 0))
+        for endpoint in self._failed.union(oldest) - busy:
+            self._failed.discard(endpoint)
+            if (name := self._peers.pop(endpoint, None)) is not None:
                 with suppress(Exception):  # NIXL drops a disconnected peer by itself.
-                    self._agent.invalidateRemoteMD(self._peers.pop(endpoint).agent_name)
+                    self._agent.invalidateRemoteMD(name)
 
 
 def _configure(host: str) -> None:

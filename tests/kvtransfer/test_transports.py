@@ -5,22 +5,24 @@ import socket
 import ssl
 import sys
 import threading
+import time
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kvtransfer import tcp
+from baton.kvtransfer import tcp, ucx
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.plan import ByteRange
 from baton.runtime.errors import SettingsError, TransferError
 from baton.runtime.settings import Settings
 from baton.runtime.trust import Trust
 from support.certificates import OTHER_SECRET, SECRET, Authority
-from support.engines import TRANSPORTS
+from support.engines import TRANSPORTS, needs_ucx
 from support.waiting import wait_for
 
 LAYOUT = KvLayout(num_layers=4, num_kv_heads=4, head_dim=64, block_size=16, dtype="float16")
@@ -69,6 +71,34 @@ def test_a_bad_read_fails_alone(open_pool, name):
     assert not ours.any()
     borrower.read(lender.endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
     assert ours[:9].tolist() == [7] * 8 + [0]
+
+
+@needs_ucx
+def test_ucx_reads_far_apart_leave_no_connections_behind(open_pool, monkeypatch):
+    def num_held():
+        maps = (process := psutil.Process()).memory_maps(grouped=False)
+        return process.num_fds() + sum("s" in mapping.perms for mapping in maps)
+
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * hour)
+    monkeypatch.setattr(ucx, "time", clock)
+    (_, borrower), *lenders = (open_pool("ucx") for _ in range(3))
+    for hour in range(24):
+        borrower.read(lenders[hour % 2][1].endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
+        if hour == 3:
+            at_first = num_held()
+    assert num_held() <= at_first
+
+
+@needs_ucx
+def test_ucx_remembers_only_its_latest_peers_and_finds_the_others_again(open_pool, monkeypatch):
+    monkeypatch.setattr(ucx, "_MOST_PEERS", 2)
+    (ours, borrower), *lenders = (open_pool("ucx") for _ in range(4))
+    for value, number in enumerate([0, 1, 2, 0, 2, 1], start=1):
+        theirs, lender = lenders[number]
+        theirs[0] = value
+        borrower.read(lender.endpoint, [ByteRange(0, 0, 1)]).result(timeout=30)
+        assert ours[0] == value
+    wait_for(lambda: list(borrower._peers) == [lenders[n][1].endpoint for n in (2, 1)])
 
 
 def test_tcp_gives_nothing_to_a_reader_without_the_key(open_pool):

@@ -6,7 +6,7 @@ import threading
 import psutil
 import pytest
 
-from baton.kvtransfer import tcp, ucx
+from baton.kvtransfer import tcp
 from baton.runtime import rpc
 from baton.runtime.settings import RouterSettings
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
@@ -38,8 +38,7 @@ async def test_transfers_resume_each_time_and_nothing_piles_up(
 ):
     # What is kept for a peer goes once it has been idle. That must not take a minute here.
     monkeypatch.setattr(rpc, "_IDLE_CHANNEL_S", 0)
-    for module in tcp, ucx:
-        monkeypatch.setattr(module, "IDLE_PEER_S", 0.1)
+    monkeypatch.setattr(tcp, "IDLE_PEER_S", 0.1)
     prompts = [random_prompt(100, seed) for seed in range(NUM_RESTARTS + 1)]
     texts, (port,) = await undisturbed_texts(tiny_model, prompts), free_ports(1)
     settings, always = {"kv_transport": transport}, RouterSettings(disaggregation="always")
