@@ -1,8 +1,10 @@
-"""UCX reads from peers that freeze, thaw and die."""
+"""UCX reads from peers that freeze, thaw, die and lose their connection."""
 
+import os
+import socket
 import sys
 from concurrent.futures import wait
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import psutil
 import pytest
@@ -50,3 +52,26 @@ def test_a_first_read_of_a_frozen_peer_stalls_no_other_and_ends_with_the_freeze(
         transport.read(healthy, [ByteRange(0, 2 * SIZE, SIZE)]).result(timeout=30)
     assert pool[:SIZE] == bytes(SIZE)
     assert set(pool[SIZE if fate == "resume" else 2 * SIZE :]) == {7}
+
+
+def test_a_broken_connection_to_a_live_peer_costs_one_read_at_most(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    pool, whole = bytearray(SIZE), [ByteRange(0, 0, SIZE)]
+    with (
+        started("-Pc", LENDER, program=sys.executable) as peer,
+        closing(ucx.UcxTransport(HostPool(memoryview(pool)), "127.0.0.1")) as transport,
+    ):
+        endpoint = bytes.fromhex(peer.await_log(r"endpoint (\w+)\n")[1])
+        transport.read(endpoint, whole).result(timeout=30)
+        theirs = {end.laddr for end in psutil.Process(peer.pid).net_connections()}
+        ours = [end.fd for end in psutil.Process().net_connections() if end.raddr in theirs]
+        assert ours
+        # All are copied first, since UCX closes the others when it sees one break.
+        for connection in [socket.socket(fileno=os.dup(fd)) for fd in ours]:
+            with connection, suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+        transport.read(endpoint, whole).exception(timeout=30)
+        pool[:] = bytes(SIZE)
+        transport.read(endpoint, whole).result(timeout=30)
+    assert set(pool) == {7}
