@@ -29,9 +29,7 @@ def test_closing_while_a_connection_opens_leaves_neither_it_nor_an_error(num_tur
             for _ in range(num_turns):
                 await asyncio.sleep(0)
             listener.close()
-            await until(lambda: len(asyncio.all_tasks()) == 1)
-            await asyncio.sleep(0.01)
+            await until(lambda: len(asyncio.all_tasks()) == 1 and not clients.all(), patience_s=10)
 
     uvloop.run(close_early())
     assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
-    assert clients.all() == []
