@@ -20,7 +20,11 @@ from support.waiting import until, wait_for
 
 TRACE_ID, CALLER_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 TRACEPARENT = f"00-{TRACE_ID}-{CALLER_ID}-01"
-CHAT = {"messages": [{"role": "user", "content": "a secret plan " * 9}], "max_tokens": 4}
+CHAT = {
+    "messages": [{"role": "user", "content": "a secret plan " * 9}],
+    "max_tokens": 4,
+    "ignore_eos": True,
+}
 ALWAYS = {"router": {"disaggregation": "always"}}
 
 # Each span as its service and the names from the root down to it.

@@ -1,6 +1,5 @@
 """The console in headless Chromium, against real processes on the mock engine."""
 
-import json
 import os
 import re
 import socket
@@ -14,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support import models
-from support.browser import chromium, opened
+from support.browser import chromium, fix_reply_length, opened
 from support.processes import started, workers
 from support.waiting import PATIENCE_S, wait_for
 
@@ -75,19 +74,6 @@ def tab(browser, cluster):
     with opened(browser, cluster.url) as tab:
         tab.page.get_by_label("Model").select_option(PAIRED)
         yield tab
-
-
-def fix_reply_length(page, num_tokens):
-    """The mock could end a reply at any token. Returns the bodies that the page sends."""
-    bodies = []
-
-    def amend(route):
-        bodies.append(route.request.post_data_json)
-        amended = bodies[-1] | {"ignore_eos": True, "max_tokens": num_tokens}
-        route.continue_(post_data=json.dumps(amended))
-
-    page.route("**/v1/chat/completions", amend)
-    return bodies
 
 
 def amend_answers(page, pattern, change):

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import chromium, opened
+from support.browser import chromium, fix_reply_length, opened
 from support.processes import serving
 
 pytestmark = pytest.mark.slow
@@ -18,6 +18,7 @@ def test_the_api_key_unlocks_the_console_and_its_chat(tiny_model):
         opened(browser, str(http.base_url)) as tab,
     ):
         page = tab.page
+        fix_reply_length(page, 30)
 
         def enter(label, text):
             page.get_by_label(label, exact=True).fill(text)

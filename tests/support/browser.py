@@ -1,5 +1,6 @@
 """Headless Chromium, driven by Playwright."""
 
+import json
 import shutil
 from contextlib import contextmanager
 
@@ -52,3 +53,16 @@ def opened(browser, url, **options):
         tab.page.goto(url)
         yield tab
         assert not tab.exceptions
+
+
+def fix_reply_length(page, num_tokens):
+    """The mock could end a reply at any token. Returns the bodies that the page sends."""
+    bodies = []
+
+    def amend(route):
+        bodies.append(route.request.post_data_json)
+        amended = bodies[-1] | {"ignore_eos": True, "max_tokens": num_tokens}
+        route.continue_(post_data=json.dumps(amended))
+
+    page.route("**/v1/chat/completions", amend)
+    return bodies
