@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from baton.frontend.link import WorkerLink
 from baton.frontend.text.codec import Codec
@@ -180,7 +180,7 @@ class Catalog:
 
     def make_codec(self, files: TextFiles) -> Codec:
         """Blocks."""
-        return Codec(replace(files, chat_template=self._template or files.chat_template))
+        return Codec(files.with_template(self._template) if self._template else files)
 
     def add(self, card: ModelCard, codec: Codec) -> ServedModel:
         """Or find it, if another of its workers has come since `match`."""

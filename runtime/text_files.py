@@ -1,12 +1,13 @@
 """The part of a model that concerns text: its tokenizer, chat template and special tokens."""
 
+import json
 import os.path
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from hashlib import blake2b
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 from tokenizers import Tokenizer
 
@@ -34,6 +35,24 @@ class TextFiles:
     special_tokens: Mapping[str, str]  # As templates name them: "bos_token" and so on.
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
+    tool_use_template: str | None = None  # If the model has another one for chats with tools.
+
+    def with_template(self, chat_template: str) -> Self:
+        """With one template in place of all of its own."""
+        return replace(self, chat_template=chat_template, tool_use_template=None)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides a request's tokens and its default sampling."""
+        parts = (
+            self.tokenizer_digest,
+            self.chat_template,
+            self.tool_use_template,
+            dict(self.special_tokens),
+            sorted(self.eos_token_ids),
+            {name: float(value) for name, value in self.sampling_defaults.items()},
+        )
+        return blake2b(json.dumps(parts, sort_keys=True).encode(), digest_size=8).hexdigest()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -209,6 +209,7 @@ def text_files_to_wire(files: TextFiles) -> pb.TextFiles:
         special_tokens=files.special_tokens,
         eos_token_ids=files.eos_token_ids,
         sampling_defaults=files.sampling_defaults,
+        tool_use_template=files.tool_use_template,
     )
 
 
@@ -219,4 +220,5 @@ def text_files_from_wire(files: pb.TextFiles) -> TextFiles:
         special_tokens=dict(files.special_tokens),
         eos_token_ids=frozenset(files.eos_token_ids),
         sampling_defaults=dict(files.sampling_defaults),
+        tool_use_template=field(files, "tool_use_template"),
     )

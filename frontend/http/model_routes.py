@@ -88,7 +88,7 @@ def model_routes(catalog: Catalog, lanes: Lanes) -> APIRouter:
         def work() -> list[int]:
             if isinstance(prompt, str):
                 return codec.encode(prompt, limit, "prompt", adds_special)
-            return codec.encode(codec.render(prompt), limit, "messages", adds_special)
+            return codec.encode_chat(prompt, limit, "messages", adds_special)
 
         return await lanes.run(size_of(prompt), work)
 

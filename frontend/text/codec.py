@@ -50,6 +50,11 @@ class Codec:
         self._refuse_hopeless(text, limit, param)
         return self._words.encode(text, add_special_tokens, is_private)
 
+    def encode_chat(
+        self, chat: Chat, limit: int, param: str, add_special_tokens: bool = False
+    ) -> list[int]:
+        return self.encode(self.render(chat), limit, param, add_special_tokens)
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._spelling.at_start(list(tokens))
 
