@@ -3,13 +3,13 @@
 That client is imported late, since a model on disk should not wait for it.
 """
 
-import glob
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from baton.runtime.errors import ModelError, one_line
 
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 Choose = Callable[[Sequence[str]], list[str]]
 
 _TIMEOUT_S = 10
+_PARALLEL_DOWNLOADS = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,7 @@ class Repo:
         cached = self._cached(choose)
         try:
             names = choose(self._list())
-            return self._download(names, is_quiet=bool(cached)), names
+            return self._download(names), names
         except ModelError:
             raise
         except Exception as error:  # The client raises its own, its transport's and the disk's.
@@ -47,13 +48,13 @@ class Repo:
             raise self._failure(error) from error
 
     def measure(self, choose: Choose) -> HubFiles:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
         try:
-            names = [glob.escape(name) for name in choose(self._list())]
-            files = snapshot_download(
-                self.id, revision=self.revision, allow_patterns=names, dry_run=True
-            )
+            files = [
+                hf_hub_download(self.id, name, revision=self.revision, dry_run=True)
+                for name in choose(self._list())
+            ]
         except ModelError:
             raise
         except Exception as error:
@@ -84,26 +85,17 @@ class Repo:
             return Path(folder), choose(names_under(Path(folder)))
         return None
 
-    def _download(self, names: Sequence[str], is_quiet: bool) -> Path:
-        from huggingface_hub import snapshot_download
-        from tqdm.auto import tqdm
+    def _download(self, names: Sequence[str]) -> Path:
+        """File by file, since a mirror's listing may name a commit that it cannot serve whole."""
+        from huggingface_hub import hf_hub_download
 
-        class Bar(tqdm):  # type: ignore[type-arg]
-            """The hub leaves its bars open, and they would be redrawn over later output."""
-
-            def __init__(self, *args: Any, **options: Any) -> None:
-                options.pop("name", None)
-                options.update(disable=is_quiet, leave=False)
-                super().__init__(*args, **options)
-                bars.callback(self.close)
-
-        with ExitStack() as bars:
-            patterns = [glob.escape(name) for name in names]
-            return Path(
-                snapshot_download(
-                    self.id, revision=self.revision, allow_patterns=patterns, tqdm_class=Bar
-                )
-            )
+        first, *others = names
+        file = hf_hub_download(self.id, first, revision=self.revision)
+        folder = Path(file).parents[first.count("/")]
+        # The folder is named for its commit, so a push meanwhile cannot mix two versions.
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(partial(hf_hub_download, self.id, revision=folder.name), others))
+        return folder
 
     def _failure(self, error: Exception) -> ModelError:
         from huggingface_hub import errors

@@ -48,7 +48,7 @@ class Hub(BaseHTTPRequestHandler):
         tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in files]
         info = {
             "id": f"{owner}/{name}",
-            "sha": commit,
+            "sha": "c" * 40 if name == "mirrored" else commit,
             "siblings": [{"rfilename": n} for n in files],
         }
         return self.answer(200, json.dumps(tree if verb == "tree" else info).encode())
@@ -82,6 +82,7 @@ def hub(tmp_path):
             "quants": {f"{n}.gguf": part if "-of-" in n else whole for n in quants}
             | {"config.json": b"{}"},
             "older": dict.fromkeys(older, b"{}"),
+            "mirrored": dict.fromkeys(older, b"{}"),
             "both": dict.fromkeys(("config.json", "model.safetensors", "pytorch_model.bin"), b"{}")
             | {"m-Q4_0.gguf": whole},
         }
@@ -125,3 +126,9 @@ def test_a_revision_is_fetched_and_a_wrong_one_or_a_missing_token_is_named(hub):
     assert wrong == "o/both has no revision v9; check --revision"
     assert hub(("o/both", "v1"), HF_HUB_OFFLINE="1")[0] == [old]
     assert "set HF_TOKEN" in hub("o/older", HF_TOKEN="")[0][0]
+
+
+def test_a_mirror_whose_listing_names_a_commit_that_it_lacks_still_gives_the_model(hub):
+    (folder,), fetched = hub("o/mirrored")
+    assert folder.endswith(MAIN)
+    assert "pytorch_model.bin" in fetched
