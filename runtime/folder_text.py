@@ -5,7 +5,7 @@ from typing import Any
 from tokenizers import Tokenizer, normalizers
 
 from baton.runtime.errors import ModelError, one_line
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.model_folder import TEMPLATE_FOLDER, ModelFolder
 from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe, mark_spaces
 from baton.runtime.wordpiece import bert_normalizer, wordpiece_json
 
@@ -19,16 +19,12 @@ class FolderText:
         self.path, self._folder = folder.path, folder
         self._config = folder.json("tokenizer_config.json")
 
-    def chat_template(self) -> object:
-        template = (
-            self._folder.text("chat_template.jinja")
-            or self._folder.json("chat_template.json").get("chat_template")
-            or self._config.get("chat_template")
-        )
-        if isinstance(template, list):  # Several, by name.
-            named = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-            return named.get("default")
-        return template
+    def chat_templates(self) -> list[dict[str, object]]:
+        files = {"default": self._folder.text("chat_template.jinja")}
+        for name in ("default", "tool_use"):
+            files[name] = self._folder.text(f"{TEMPLATE_FOLDER}/{name}.jinja") or files.get(name)
+        configs = self._folder.json("chat_template.json"), self._config
+        return [dict(files), *(_by_name(config.get("chat_template")) for config in configs)]
 
     def sampling_defaults(self) -> dict[str, object]:
         return self._folder.json("generation_config.json")
@@ -123,6 +119,12 @@ class FolderText:
         if not all(type(token) is int and token < 2**32 for token in ids):
             raise ModelError(f"{self.path / name}: eos_token_id must be ids, not {value!r}")
         return [token for token in ids if token >= 0]  # Some write -1 for none.
+
+
+def _by_name(templates: object) -> dict[str, object]:
+    if isinstance(templates, list) and all(isinstance(each, dict) for each in templates):
+        return {str(each.get("name")): each.get("template") for each in templates}
+    return templates if isinstance(templates, dict) else {"default": templates}
 
 
 def _content(token: Any) -> Any:

@@ -56,8 +56,9 @@ class GgufText:
             tokens.pop()
         self._kinds = dict(zip(tokens, vocabulary.token_type, strict=False))
 
-    def chat_template(self) -> object:
-        return self._metadata.get("tokenizer.chat_template")
+    def chat_templates(self) -> list[dict[str, object]]:
+        named = with_prefix(self._metadata, "tokenizer.chat_template.")
+        return [{"default": self._metadata.get("tokenizer.chat_template")} | named]
 
     def sampling_defaults(self) -> dict[str, object]:
         values = with_prefix(self._metadata, "general.sampling.")

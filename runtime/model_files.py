@@ -10,7 +10,7 @@ from pathlib import Path
 from baton.runtime.errors import ModelError
 from baton.runtime.gguf import PART, GgufModel, read_gguf, read_gguf_metadata
 from baton.runtime.hub import HubFiles, Repo, names_under
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.model_folder import TEMPLATE_FOLDER, ModelFolder
 
 ModelFiles = ModelFolder | GgufModel
 
@@ -18,6 +18,7 @@ _TEXT_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *(f"{TEMPLATE_FOLDER}/default.jinja", f"{TEMPLATE_FOLDER}/tool_use.jinja"),
 )
 _OLDER_TOKENIZER_FILES = "vocab.json", "merges.txt", "vocab.txt"
 # The first that a model has is taken. Each names one file, or an index and its shards.

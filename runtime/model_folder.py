@@ -8,6 +8,8 @@ from typing import Any
 from baton.runtime.errors import ModelError
 from baton.runtime.text_encoding import read_text
 
+TEMPLATE_FOLDER = "additional_chat_templates"  # NAME.jinja for each named chat template.
+
 _LFS_POINTER = b"version https://git-lfs"
 
 

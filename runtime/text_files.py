@@ -77,7 +77,8 @@ class _Source(Protocol):
 
     def fits(self, tokenizer: Tokenizer) -> bool: ...
 
-    def chat_template(self) -> object: ...
+    def chat_templates(self) -> list[dict[str, object]]:
+        """By name, for each place that can hold some. The place that overrules comes first."""
 
     def special_tokens(self) -> dict[str, str]: ...
 
@@ -106,9 +107,12 @@ def load_text_files(
     eos_token_ids = {id_ for source in sources for id_ in source.eos_ids()}
     if (eos := parsed.token_to_id(special_tokens.get("eos_token", ""))) is not None:
         eos_token_ids.add(eos)
-    template = read_chat_template(chat_template) if chat_template else _own_template(sources)
+    template, tool_use = (
+        (read_chat_template(chat_template), None) if chat_template else _own_templates(sources)
+    )
     defaults = _sampling_defaults(sources[0]) | _sampling_defaults(own)
-    return TextFiles(tokenizer_json, template, special_tokens, frozenset(eos_token_ids), defaults)
+    ends = frozenset(eos_token_ids)
+    return TextFiles(tokenizer_json, template, special_tokens, ends, defaults, tool_use)
 
 
 def read_chat_template(setting: str) -> str:
@@ -150,12 +154,20 @@ def _sampling_defaults(source: _Source) -> dict[str, float]:
     return defaults
 
 
-def _own_template(sources: Sequence[_Source]) -> str | None:
+def _own_templates(sources: Sequence[_Source]) -> tuple[str | None, str | None]:
+    """The default one and the one for tools. A default overrules both of every later place."""
+    tool_use = None
     for source in sources:
-        if template := source.chat_template():
-            if isinstance(template, str):
-                return template
-            raise ModelError(
-                f"the chat_template in {source.path} is not text; give --chat-template"
-            )
-    return None
+        for named in source.chat_templates():
+            tool_use = tool_use or _as_template(named.get("tool_use"), source)
+            if default := _as_template(named.get("default"), source):
+                return default, tool_use
+    return None, tool_use
+
+
+def _as_template(value: object, source: _Source) -> str | None:
+    if not value:
+        return None
+    if isinstance(value, str):
+        return value
+    raise ModelError(f"the chat_template in {source.path} is not text; give --chat-template")

@@ -82,6 +82,7 @@ def hub(tmp_path):
             "quants": {f"{n}.gguf": part if "-of-" in n else whole for n in quants}
             | {"config.json": b"{}"},
             "older": dict.fromkeys(older, b"{}"),
+            "tools": dict.fromkeys((*older, "additional_chat_templates/tool_use.jinja"), b"{}"),
             "mirrored": dict.fromkeys(older, b"{}"),
             "both": dict.fromkeys(("config.json", "model.safetensors", "pytorch_model.bin"), b"{}")
             | {"m-Q4_0.gguf": whole},
@@ -118,6 +119,10 @@ def test_one_format_of_weights_is_fetched(hub):
     (_, plain), fetched = hub("o/both:Q4_0", "o/both")
     assert fetched == {"m-Q4_0.gguf", "config.json", "model.safetensors"}
     assert plain.endswith(MAIN)
+
+
+def test_the_template_for_tools_is_fetched(hub):
+    assert "additional_chat_templates/tool_use.jinja" in hub("o/tools")[1]
 
 
 def test_a_revision_is_fetched_and_a_wrong_one_or_a_missing_token_is_named(hub):

@@ -3,11 +3,14 @@ import random
 
 import pytest
 from tokenizers import processors
+from transformers import AutoTokenizer
 
 from baton.runtime.errors import ModelError, SettingsError
+from baton.runtime.gguf import read_gguf
 from baton.runtime.model_files import default_names, find_model
 from baton.runtime.model_folder import ModelFolder
 from baton.runtime.text_files import TextFiles, load_text_files
+from support import ggufs
 from support.models import END_OF_TURN, EOS, TEMPLATE, byte_level_tokenizer, edit_json
 
 
@@ -38,6 +41,40 @@ def test_the_template_comes_from_the_flag_then_its_file_then_the_tokenizer(model
     assert template("{{ inline }}" * 1000) == "{{ inline }}" * 1000
     with pytest.raises(SettingsError, match="neither a file nor a Jinja template"):
         template("mine.jinj")
+
+
+NAMED = {"default": "plain", "tool_use": "with tools", "rag": "with documents"}
+TOOL_FILE = "additional_chat_templates/tool_use.jinja"
+
+
+@pytest.mark.parametrize(
+    ("in_config", "files"),
+    [
+        ([{"name": name, "template": text} for name, text in NAMED.items()], {}),
+        (NAMED, {}),
+        ("old", {"chat_template.jinja": "plain", TOOL_FILE: "with tools"}),
+        (NAMED, {"chat_template.jinja": "for both"}),
+        (None, {"additional_chat_templates/default.jinja": "plain", TOOL_FILE: "with tools"}),
+    ],
+)
+def test_named_templates_are_those_that_transformers_picks(model_copy, in_config, files):
+    edit_json(model_copy / "tokenizer_config.json", chat_template=in_config)
+    (model_copy / "additional_chat_templates").mkdir()
+    for name, text in files.items():
+        (model_copy / name).write_text(text)
+    ours, theirs = (
+        load_text_files(ModelFolder(model_copy)),
+        AutoTokenizer.from_pretrained(model_copy),
+    )
+    assert ours.chat_template == theirs.get_chat_template()
+    assert (ours.tool_use_template or ours.chat_template) == theirs.get_chat_template(tools=[{}])
+    assert load_text_files(ModelFolder(model_copy), "{{ flag }}").tool_use_template is None
+
+
+def test_a_gguf_file_has_named_templates_too(tmp_path):
+    keys = ggufs.tokenizer_keys() | {"tokenizer.chat_template.tool_use": "with tools"}
+    files = load_text_files(read_gguf(ggufs.write(tmp_path / "a.gguf", "llama", keys)))
+    assert (files.chat_template, files.tool_use_template) == (TEMPLATE, "with tools")
 
 
 @pytest.mark.parametrize(
