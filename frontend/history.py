@@ -2,6 +2,8 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
@@ -24,8 +26,13 @@ class Handover:
     source: WorkerId
     cause: Cause
     at_token: int  # The length of the reply by then.
+    # Since the request was received: when the source last gave a token, or was sent the request
+    # if no worker had given one, and when the frontend gave the source up.
+    idle_from_ms: float
+    left_ms: float
     target: WorkerId | None = None
-    # Both are known with the target's first token.
+    # Both are known with the target's first token, and only if the reply had begun. Before that
+    # there is no stream to pause, and nobody knows how much of the prompt the source computed.
     pause_ms: float | None = None
     recomputed_tokens: int | None = None
 
@@ -40,7 +47,7 @@ class Record:
     outcome: Outcome = "running"
     error: str | None = None
     attempts: int = 0
-    plan: Plan | None = None  # That of the first token.
+    plan: Plan | None = None  # That of the first token, as are `prompt` and `routed_ms`.
     embed_worker: WorkerId | None = None  # The latest. Such a request has no plan.
     handovers: list[Handover] = field(default_factory=list)
     prompt: PromptReport = field(default_factory=PromptReport)
@@ -51,6 +58,17 @@ class Record:
     routed_ms: float | None = None
     first_token_ms: float | None = None
     total_ms: float | None = None
+    pending_ms: tuple[tuple[float, float | None], ...] = ()  # Each wait for a first worker.
+
+    @contextmanager
+    def awaiting_worker(self) -> Iterator[None]:
+        """Keeps a new request's wait for a worker out of its time for tokenizing and routing."""
+        earlier, start_ms = self.pending_ms, self.elapsed_ms()
+        self.pending_ms = *earlier, (start_ms, None)
+        try:
+            yield
+        finally:
+            self.pending_ms = *earlier, (start_ms, self.elapsed_ms())
 
     @property
     def decode_worker(self) -> WorkerId | None:

@@ -88,7 +88,7 @@ class Watch:
     def sent_to_encoder(self, worker: WorkerId) -> None:
         record = self._record
         record.attempts += 1
-        record.embed_worker, record.routed_ms = worker, record.routed_ms or record.elapsed_ms()
+        record.embed_worker, record.routed_ms = worker, record.elapsed_ms()
         if record.handovers:
             record.handovers[-1].target = worker
 
@@ -99,7 +99,12 @@ class Watch:
 
     def interrupted(self, worker: WorkerId, cause: Cause) -> None:
         record = self._record
-        record.handovers.append(Handover(worker, cause, record.generated_tokens))
+        assert record.routed_ms is not None
+        has_begun = record.first_token_ms is not None
+        idle_from_ms = self._heard_ms - record.received_ms if has_begun else record.routed_ms
+        record.handovers.append(
+            Handover(worker, cause, record.generated_tokens, idle_from_ms, record.elapsed_ms())
+        )
         self._metrics.observe_handover(record.model, cause)
         log.log(
             logging.WARNING if cause == "lost" else logging.INFO,
@@ -113,7 +118,7 @@ class Watch:
         tally, num_new = self._activity.at(heard_ms), num_tokens - record.generated_tokens
         record.generated_tokens = num_tokens
         tally.generated_tokens += num_new
-        if output.prompt and record.handovers:
+        if output.prompt and record.handovers and record.first_token_ms is not None:
             self._resumed(output.prompt, heard_ms)
         if output.prompt and record.first_token_ms is None:
             record.prompt = self._as_first_attempt(output.prompt)
@@ -163,13 +168,12 @@ def _log_end(record: Record) -> None:
     level = logging.WARNING if record.outcome == "error" else logging.INFO
     if not log.isEnabledFor(level):
         return
-    decode, first_ms = record.decode_worker, record.first_token_ms
-    prefill = None if record.prompt.fallback else record.prefill_worker
+    first_ms = record.first_token_ms
     fields = {
         "model": record.model,
         "outcome": record.outcome,
         "prefill_worker": record.prefill_worker,
-        "decode_worker": decode,
+        "decode_worker": record.decode_worker,
         "attempts": record.attempts,
         "fallback": record.prompt.fallback,
         "tokens": record.tokens,
@@ -183,6 +187,15 @@ def _log_end(record: Record) -> None:
         *(record.prompt_tokens, record.prompt.cached_tokens, record.generated_tokens),
         record.total_ms,
         f" (the first in {first_ms:.0f})" if first_ms else "",
-        f"{decode or 'no worker'}{f', prefilled by {prefill}' if prefill else ''}",
+        _name_workers(record),
         extra={"fields": fields},
     )
+
+
+def _name_workers(record: Record) -> str:
+    """The prefill worker goes with the decode worker that it served, which may not be the last."""
+    last = record.decode_worker
+    first = record.plan.chosen.decode if record.plan else last
+    prefill = None if record.prompt.fallback else record.prefill_worker
+    helper = f", prefilled by {prefill}" if prefill else ""
+    return f"{first or 'no worker'}{helper}{f', then on {last}' if last != first else ''}"

@@ -5,29 +5,79 @@ from typing import Literal, NamedTuple
 
 from baton.frontend.history import Record
 
+Place = Literal["frontend", "prefill", "decode", "embed"]
+
+_SUMMED_AS = {name: name for name in ("tokenize", "route", "pending")}
+_SUMMED_AS |= dict.fromkeys(("lost", "moved", "reroute"), "failover")
+
 
 class Stage(NamedTuple):
-    name: str  # As its span is called.
-    where: Literal["frontend", "prefill", "decode", "embed"]
+    name: str  # As its span is called, if it has one.
+    where: Place
     start_ms: float  # Since the request was received.
     duration_ms: float
 
 
 def stages(record: Record) -> Iterator[Stage]:
     end_ms = record.elapsed_ms() if record.total_ms is None else record.total_ms
-    tokenized_ms, routed_ms = record.tokenized_ms, record.routed_ms
-    yield Stage("tokenize", "frontend", 0.0, tokenized_ms)
-    yield Stage("route", "frontend", tokenized_ms, (routed_ms or end_ms) - tokenized_ms)
+    # The attempts that ended before any token, and when each attempt began.
+    failed = [handover for handover in record.handovers if not handover.at_token]
+    routed_ms = None if failed and not failed[-1].target else record.routed_ms
+    starts_ms = [*(each.idle_from_ms for each in failed), routed_ms or end_ms]
+
+    yield from _at_frontend(record, "tokenize", 0.0, record.tokenized_ms)
+    yield from _at_frontend(record, "route", record.tokenized_ms, starts_ms[0])
+    where: Place = "embed" if record.embed_worker else "decode"
+    for handover, next_ms in zip(failed, starts_ms[1:], strict=True):
+        yield _between(handover.cause, where, handover.idle_from_ms, handover.left_ms)
+        yield _between("reroute", "frontend", handover.left_ms, next_ms)
     if routed_ms is None:
         return
     if record.embed_worker:
-        yield Stage("encode", "embed", routed_ms, end_ms - routed_ms)
-        return
-    if record.first_token_ms is None:  # The workers' account comes with the first token.
-        yield Stage("wait", "frontend", routed_ms, end_ms - routed_ms)
-        return
-    yield from sorted(_at_workers(record, routed_ms), key=lambda stage: stage.start_ms)
-    yield Stage("decode", "decode", record.first_token_ms, end_ms - record.first_token_ms)
+        yield _between("encode", "embed", routed_ms, end_ms)
+    elif record.first_token_ms is None:  # The workers' account comes with the first token.
+        yield _between("wait", "frontend", routed_ms, end_ms)
+    else:
+        yield from sorted(_at_workers(record, routed_ms), key=lambda stage: stage.start_ms)
+        yield from _replying(record, record.first_token_ms, end_ms)
+
+
+def frontend_ms(record: Record) -> dict[str, float]:
+    """The time before the last attempt at a first token, summed by what it was spent on."""
+    sums_ms = dict[str, float]()
+    for stage in stages(record):
+        if key := _SUMMED_AS.get(stage.name):
+            sums_ms[key] = sums_ms.get(key, 0.0) + stage.duration_ms
+    if record.routed_ms is None:
+        del sums_ms["route"]  # It has not been routed, or never was.
+    return sums_ms
+
+
+def _between(name: str, where: Place, start_ms: float, end_ms: float) -> Stage:
+    return Stage(name, where, start_ms, end_ms - start_ms)
+
+
+def _at_frontend(record: Record, name: str, start_ms: float, end_ms: float) -> Iterator[Stage]:
+    """One stage, split around any waits for a first worker."""
+    for began_ms, ended_ms in record.pending_ms:
+        if start_ms <= began_ms < end_ms:
+            yield _between(name, "frontend", start_ms, began_ms)
+            start_ms = min(ended_ms or end_ms, end_ms)
+            yield _between("pending", "frontend", began_ms, start_ms)
+    yield _between(name, "frontend", start_ms, end_ms)
+
+
+def _replying(record: Record, start_ms: float, end_ms: float) -> Iterator[Stage]:
+    # Handovers with no token between them share one pause, whose length the last of them has.
+    pauses_ms = {each.idle_from_ms: each.pause_ms for each in record.handovers if each.at_token}
+    for began_ms, pause_ms in pauses_ms.items():
+        yield _between("decode", "decode", start_ms, began_ms)
+        if pause_ms is None:
+            yield _between("pause", "decode", began_ms, end_ms)
+            return
+        yield Stage("pause", "decode", began_ms, pause_ms)
+        start_ms = began_ms + pause_ms
+    yield _between("decode", "decode", start_ms, end_ms)
 
 
 def _at_workers(record: Record, start_ms: float) -> Iterator[Stage]:

@@ -2,16 +2,15 @@
 
 import re
 import time
-from dataclasses import asdict
 from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 
 from baton.frontend.activity import ACTIVITY_S, Durations, Tally
-from baton.frontend.history import HISTORY_LENGTH, Record
+from baton.frontend.history import HISTORY_LENGTH, Handover, Record
 from baton.frontend.http.router_routes import Json, describe_plan
 from baton.frontend.monitor import Monitor
-from baton.frontend.stages import stages
+from baton.frontend.stages import frontend_ms, stages
 from baton.runtime.timing import now_ms
 
 
@@ -48,8 +47,7 @@ def traffic_routes(monitor: Monitor, trace_url: str | None) -> APIRouter:
 def _request(record: Record, trace_url: str | None) -> Json:
     prompt, trace_id = record.prompt, record.trace_id
     ms = {
-        "tokenize": record.tokenized_ms,
-        "route": record.routed_ms and record.routed_ms - record.tokenized_ms,
+        **frontend_ms(record),
         "queue": prompt.queue_ms,
         "gather": prompt.gather_ms,
         "transfer": prompt.transfer_ms,
@@ -70,12 +68,17 @@ def _request(record: Record, trace_url: str | None) -> Json:
         "restored_tokens": prompt.restored_tokens,
         "fallback": prompt.fallback,
         "attempts": record.attempts,
-        "handovers": [_rounded(asdict(each)) for each in record.handovers],
+        "handovers": [_handover(each) for each in record.handovers],
         "ms": _rounded({name: value for name, value in ms.items() if value is not None}),
         "tokens": record.tokens,
         "trace_id": trace_id,
         "trace_url": trace_id and trace_url and trace_url.replace("{trace_id}", trace_id),
     }
+
+
+def _handover(handover: Handover) -> Json:
+    keys = "source", "cause", "at_token", "target", "pause_ms", "recomputed_tokens"
+    return _rounded({key: getattr(handover, key) for key in keys})
 
 
 def _sample(tally: Tally, epoch_s: int) -> Json:
