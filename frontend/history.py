@@ -42,6 +42,7 @@ class Record:
     id: str
     model: str = ""  # Empty until it has been found.
     received_at: float = field(default_factory=time.time)
+    version: str | None = None  # Of the model, once the request has been rendered for one.
     received_ms: float = field(default_factory=now_ms)
     trace_id: str | None = None  # Of a trace that is being recorded.
     outcome: Outcome = "running"

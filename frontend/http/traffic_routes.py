@@ -58,6 +58,7 @@ def _request(record: Record, trace_url: str | None) -> Json:
     return {
         "id": record.id,
         "model": record.model,
+        "version": record.version,
         "received_at": round(record.received_at, 3),
         "outcome": record.outcome,
         "error": record.error,
