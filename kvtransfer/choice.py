@@ -8,9 +8,9 @@ from baton.kernels.layout import Blocks
 from baton.kvtransfer.pool import pool_of
 from baton.kvtransfer.tcp import TcpTransport
 from baton.kvtransfer.transport import Transport
-from baton.kvtransfer.ucx import UcxTransport, UcxUnavailable
+from baton.kvtransfer.ucx import UcxTransport
+from baton.kvtransfer.ucx_setup import UcxUnavailable
 from baton.runtime.errors import SettingsError
-from baton.runtime.network import is_loopback
 from baton.runtime.trust import ANYONE, Trust
 
 log = logging.getLogger(__name__)
@@ -26,19 +26,20 @@ def open_transports(
     with ExitStack() as stack:
         if wanted != "tcp":
             try:
-                transports.append(stack.enter_context(closing(UcxTransport(pool, host))))
+                ucx = UcxTransport(pool, host, allows_tcp=wanted == "ucx")
+                transports.append(stack.enter_context(closing(ucx)))
             except UcxUnavailable as error:
                 if wanted == "ucx":
                     raise SettingsError(
                         f"{error}; install the `ucx` extra, or use --kv-transport tcp"
                     ) from error
                 log.info("blocks will move over TCP, because %s", error)
-        if transports and trust.identity and not is_loopback(host):
+        if wanted == "ucx":
             log.warning(
-                "mutual TLS does not cover UCX, which needs a private network; "
-                "--kv-transport tcp is covered"
+                "--kv-transport ucx lets UCX open TCP ports, which authenticate nobody; "
+                "--kv-transport auto opens none"
             )
-        if wanted != "ucx":
+        else:
             tcp = TcpTransport(pool, host, advertise_host, trust)
             transports.append(stack.enter_context(closing(tcp)))
         yield {transport.name: transport for transport in transports}

@@ -4,7 +4,6 @@ This uses NIXL's bindings rather than its Python wrapper, which fixes the progre
 at zero, so that it spins on most of a core.
 """
 
-import os
 import queue
 import secrets
 import struct
@@ -15,25 +14,21 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool
-from baton.runtime.errors import SetupError, TransferError, one_line
-from baton.runtime.network import interface_of, is_wildcard
+from baton.kvtransfer.ucx_setup import UcxUnavailable, configured, has_rdma, memory_domain
+from baton.runtime.errors import TransferError, one_line
 
 _PROGRESS_DELAY_US = 100_000
 _PROBE_GAP_S = 1.0
 _MOST_PEERS = 2048
-# An endpoint is the pool's address and its GPU, or -1 for none, and then NIXL's own metadata.
-_POOL = struct.Struct("<Qi")
-
-
-class UcxUnavailable(SetupError):
-    pass
+# An endpoint has the pool's address, its GPU or -1, the process's memory domain, and whether UCX
+# has a network there. NIXL's own metadata follows.
+_HEAD = struct.Struct("<Qi16s?")
 
 
 class _Place(NamedTuple):
@@ -62,12 +57,24 @@ class UcxTransport:
 
     name = "ucx"
 
-    def __init__(self, pool: Pool, host: str) -> None:
+    def __init__(self, pool: Pool, host: str, allows_tcp: bool = False) -> None:
+        """Without TCP it opens no port, and reaches only peers by shared memory or RDMA."""
         self._pool = pool
+        self._domain, self._has_network = memory_domain(), allows_tcp or has_rdma()
         self._place = _Place(pool.address, -1 if pool.gpu is None else pool.gpu)
         self._scratch = np.zeros(1, np.uint8)  # Where probes land.
         self._scratch_place = _Place(self._scratch.ctypes.data, -1)
-        _configure(host)
+        with configured(host, allows_tcp):
+            self._start_agent()
+        head = _HEAD.pack(*self._place, self._domain, self._has_network)
+        self.endpoint: bytes = head + self._agent.getLocalMD()
+        self._peers: dict[bytes, Any] = {}  # NIXL's name for each endpoint, the latest used last.
+        self._failed: set[bytes] = set()  # Their connections may be broken.
+        self._inbox: queue.Queue[_Read | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._run, name="ucx", daemon=True)
+        self._thread.start()
+
+    def _start_agent(self) -> None:
         try:
             from nixl_cu12 import _bindings as nixl
         except ImportError as error:
@@ -78,18 +85,12 @@ class UcxTransport:
             # Peers remember an agent's name, so a restarted worker needs a new one.
             self._agent = nixl.nixlAgent(secrets.token_hex(8), config)
             backend = self._agent.createBackend("UCX", {})
-            for place, size in (self._place, pool.num_bytes), (self._scratch_place, 1):
+            for place, size in (self._place, self._pool.num_bytes), (self._scratch_place, 1):
                 regions = [(*place.describe(0, size), "")]
                 self._agent.registerMem(nixl.nixlRegDList(place.kind(nixl), regions), [backend])
         except Exception as error:  # NIXL's errors have no common base.
             raise UcxUnavailable(f"UCX does not start ({one_line(error)})") from error
-        self.endpoint: bytes = _POOL.pack(*self._place) + self._agent.getLocalMD()
         self._nixl = nixl
-        self._peers: dict[bytes, Any] = {}  # NIXL's name for each endpoint, the latest used last.
-        self._failed: set[bytes] = set()  # Their connections may be broken.
-        self._inbox: queue.Queue[_Read | None] = queue.Queue()
-        self._thread = threading.Thread(target=self._run, name="ucx", daemon=True)
-        self._thread.start()
 
     def read(self, endpoint: bytes, ranges: Sequence[ByteRange]) -> Future[None]:
         outcome: Future[None] = Future()
@@ -156,9 +157,13 @@ class UcxTransport:
                 self._agent.releaseXferReq(handle)
 
     def _prepare(self, read: _Read, ranges: Sequence[ByteRange], here: _Place) -> int:
-        nixl, there = self._nixl, _Place(*_POOL.unpack_from(read.endpoint))
+        address, gpu, domain, has_network = _HEAD.unpack_from(read.endpoint)
+        # UCX would find this out too, but would log it as an error.
+        if domain != self._domain and not (has_network and self._has_network):
+            raise TransferError("the workers share neither memory nor a network that UCX may use")
+        nixl, there = self._nixl, _Place(address, gpu)
         if (name := self._peers.pop(read.endpoint, None)) is None:
-            name = self._agent.loadRemoteMD(read.endpoint[_POOL.size :])
+            name = self._agent.loadRemoteMD(read.endpoint[_HEAD.size :])
         self._peers[read.endpoint] = name
         ours = [here.describe(piece.target, piece.size) for piece in ranges]
         theirs = [there.describe(piece.source, piece.size) for piece in ranges]
@@ -179,19 +184,3 @@ class UcxTransport:
             if (name := self._peers.pop(endpoint, None)) is not None:
                 with suppress(Exception):  # NIXL drops a disconnected peer by itself.
                     self._agent.invalidateRemoteMD(name)
-
-
-def _configure(host: str) -> None:
-    """UCX is set up through the environment. What the user set there wins."""
-    # Without this, reads within a host go over TCP rather than by cross-memory attach.
-    os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")
-    # UCX authenticates nobody, and by default listens on every interface.
-    if not is_wildcard(host):
-        if (interface := interface_of(host)) is None:
-            raise UcxUnavailable(f"no network interface has the address {host}")
-        os.environ.setdefault("UCX_NET_DEVICES", ",".join([interface, *_rdma_ports()]))
-
-
-def _rdma_ports() -> list[str]:
-    ports = sorted(Path("/sys/class/infiniband").glob("*/ports/*"))
-    return [f"{port.parent.parent.name}:{port.name}" for port in ports]

@@ -1166,6 +1166,7 @@ class Offer(_message.Message):
     ENDPOINT_FIELD_NUMBER: _builtins.int
     OTHER_ENDPOINTS_FIELD_NUMBER: _builtins.int
     SPLIT_FIELD_NUMBER: _builtins.int
+    FALLBACK_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     endpoint: _builtins.bytes
     """Of rank 0."""
@@ -1177,6 +1178,10 @@ class Offer(_message.Message):
     def split(self) -> Global___Split:
         """Absent: there is one rank."""
 
+    @_builtins.property
+    def fallback(self) -> Global___Offer:
+        """The next transport, in case this one does not connect."""
+
     def __init__(
         self,
         *,
@@ -1184,10 +1189,11 @@ class Offer(_message.Message):
         endpoint: _builtins.bytes = ...,
         other_endpoints: _abc.Iterable[_builtins.bytes] | None = ...,
         split: Global___Split | None = ...,
+        fallback: Global___Offer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["split", b"split"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fallback", b"fallback", "split", b"split"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "other_endpoints", b"other_endpoints", "split", b"split", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "fallback", b"fallback", "other_endpoints", b"other_endpoints", "split", b"split", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

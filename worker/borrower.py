@@ -1,5 +1,6 @@
 """Filling a landing with a peer's blocks, chunk by chunk."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -14,12 +15,16 @@ from baton.kvtransfer.transport import Transport
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import LenderStub
 from baton.runtime import rpc, tracing, wire
-from baton.runtime.cards import Peer
+from baton.runtime.cards import Peer, WorkerId
 from baton.runtime.errors import BorrowError, TransferError
 from baton.runtime.requests import Route
 from baton.runtime.timing import now_ms
 from baton.runtime.trust import Untrusted
 from baton.worker.chunks import read_timeout_s
+
+log = logging.getLogger(__name__)
+
+_AVOID_MS = 600_000  # After this long, a transport that failed with a lender is tried again.
 
 _Call = grpc.aio.StreamStreamCall[pb.BorrowerMessage, pb.LenderMessage]
 
@@ -46,6 +51,7 @@ class Borrower:
     transports: Mapping[str, Transport]
     channels: rpc.Channels
     queue_timeout_s: float
+    _avoided: dict[WorkerId, tuple[str, float]] = field(default_factory=dict)  # Which, until when.
 
     async def borrow(self, lender: Peer, landing: Landing, route: Route | None) -> Receipt:
         """With a route, the lender makes what it lacks. Without, it lends what it has."""
@@ -57,7 +63,7 @@ class Borrower:
             compute=wire.route_to_wire(route) if route else None,
             queue_timeout_s=self.queue_timeout_s,
             pairing=self.engine.card.pairing,
-            transports=self.transports,
+            transports=self._transports_for(lender),
             trace=tracing.carrier(),
         )
         receipt = Receipt()
@@ -66,7 +72,7 @@ class Borrower:
                 call = LenderStub(channel).Borrow(metadata=rpc.to(lender))
                 try:
                     await _say(call, pb.BorrowerMessage(open=opening))
-                    await self._take_chunks(call, landing, receipt)
+                    await self._take_chunks(call, lender, landing, receipt)
                 finally:
                     call.cancel()  # This is what releases the lender's pins.
                     _trace_reads(receipt, lender)
@@ -75,14 +81,27 @@ class Borrower:
             tracing.mark_failed(tracing.current().span, error)
         return receipt
 
-    async def _take_chunks(self, call: _Call, landing: Landing, receipt: Receipt) -> None:
+    def _transports_for(self, lender: Peer) -> list[str]:
+        """Best first."""
+        avoided, until_ms = self._avoided.get(lender.id, ("", 0.0))
+        return sorted(self.transports, key=lambda name: name == avoided and now_ms() < until_ms)
+
+    def _avoid(self, lender: Peer, transport: str, error: TransferError) -> None:
+        for expired in [id_ for id_, (_, until_ms) in self._avoided.items() if until_ms < now_ms()]:
+            del self._avoided[expired]
+        if lender.id not in self._avoided:
+            log.info("not using %s with %s for now: %s", transport, lender.id, error)
+        self._avoided[lender.id] = transport, now_ms() + _AVOID_MS
+
+    async def _take_chunks(
+        self, call: _Call, lender: Peer, landing: Landing, receipt: Receipt
+    ) -> None:
         offer = _expect(await _hear(call, receipt), "offer").offer
-        if offer.transport not in self.transports:
-            raise BorrowError(f"it offered {offer.transport}, which this worker lacks")
         receipt.transport = offer.transport
         while landing.empty_blocks and (message := await _hear(call, receipt)):
             chunk, began_ms = _expect(message, "chunk").chunk, now_ms()
-            await self._copy(offer, chunk, landing)
+            offer = await self._copy_or_fall_back(lender, offer, chunk, landing)
+            receipt.transport = offer.transport
             # A lender that gave up on us may have reused the blocks while we read them.
             await _say(call, pb.BorrowerMessage(read=pb.Signal()))
             _expect(await _hear(call, receipt), "held")
@@ -92,7 +111,24 @@ class Borrower:
             receipt.reads.append((began_ms, now_ms()))
             receipt.num_bytes += len(chunk.blocks) * self.engine.crew.layout.block_bytes
 
+    async def _copy_or_fall_back(
+        self, lender: Peer, offer: pb.Offer, chunk: pb.Chunk, landing: Landing
+    ) -> pb.Offer:
+        """Returns the offer that worked."""
+        try:
+            await self._copy(offer, chunk, landing)
+        except TransferError as error:
+            if not offer.HasField("fallback"):
+                raise
+            self._avoid(lender, offer.transport, error)
+            if not landing.empty_blocks:  # The read has stalled, and may still write to them.
+                raise
+            return await self._copy_or_fall_back(lender, offer.fallback, chunk, landing)
+        return offer
+
     async def _copy(self, offer: pb.Offer, chunk: pb.Chunk, landing: Landing) -> None:
+        if offer.transport not in self.transports:
+            raise BorrowError(f"it offered {offer.transport}, which this worker lacks")
         crew, targets = self.engine.crew, landing.empty_blocks[: len(chunk.blocks)]
         if not 0 < len(chunk.blocks) == len(targets):
             raise BorrowError(f"it sent {len(chunk.blocks)} blocks, which were not asked for")

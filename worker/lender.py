@@ -50,15 +50,8 @@ class LenderService:
                 raise
 
     async def _lend(self, opening: pb.Open, context: rpc.Context) -> None:
-        transport = self._agree(opening)
-        crew, offer = (
-            self.engine.crew,
-            pb.Offer(transport=transport.name, endpoint=transport.endpoint),
-        )
-        if others := crew.endpoints(transport.name):
-            offer.MergeFrom(pb.Offer(other_endpoints=others, split=pb.Split(**asdict(crew.split))))
-        await context.write(pb.LenderMessage(offer=offer))
-        block_bytes, index = crew.layout.block_bytes, opening.first_block
+        await context.write(pb.LenderMessage(offer=self._offer(*self._agree(opening))))
+        block_bytes, index = self.engine.crew.layout.block_bytes, opening.first_block
         async with self._loan(opening) as loan:
             while blocks := await self._next_blocks(context, loan, index):
                 del blocks[most_blocks_per_chunk(block_bytes) :]
@@ -69,14 +62,25 @@ class LenderService:
                 await context.write(pb.LenderMessage(held=pb.Signal()))
                 index += len(blocks)
 
-    def _agree(self, opening: pb.Open) -> Transport:
+    def _offer(self, transport: Transport, *fallbacks: Transport) -> pb.Offer:
+        crew = self.engine.crew
+        offer = pb.Offer(
+            transport=transport.name,
+            endpoint=transport.endpoint,
+            fallback=self._offer(*fallbacks) if fallbacks else None,
+        )
+        if others := crew.endpoints(transport.name):
+            offer.MergeFrom(pb.Offer(other_endpoints=others, split=pb.Split(**asdict(crew.split))))
+        return offer
+
+    def _agree(self, opening: pb.Open) -> list[Transport]:
+        """Gives the transports that both have, in the borrower's order."""
         if differences := pairing_differences(opening.pairing, self.engine.card.pairing):
             raise BorrowError(f"the workers cannot be paired: {'; '.join(differences)}")
         if not opening.queue_timeout_s >= 0:  # A timer of NaN would disorder the loop's others.
             raise BorrowError(f"a queue timeout of {opening.queue_timeout_s} s makes no sense")
-        for name in opening.transports:
-            if name in self.transports:
-                return self.transports[name]
+        if names := [name for name in dict.fromkeys(opening.transports) if name in self.transports]:
+            return [self.transports[name] for name in names]
         raise BorrowError("the workers have no transport in common (--kv-transport)")
 
     def _loan(self, opening: pb.Open) -> AbstractAsyncContextManager[Loan]:

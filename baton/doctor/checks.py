@@ -60,7 +60,7 @@ def _run_check(name: str, check: Check) -> list[Finding]:
 
 
 def _check_transfer(settings: Settings) -> Iterator[Finding]:
-    ucx = None if settings.kv_transport == "tcp" else gather_ucx()
+    ucx = None if settings.kv_transport == "tcp" else gather_ucx(settings.kv_transport == "ucx")
     return judge_transfer(settings, ucx, gather_fabric())
 
 

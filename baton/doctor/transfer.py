@@ -8,6 +8,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -43,21 +44,22 @@ class Fabric:
     lockable_bytes: int | None  # None: no limit.
 
 
-def gather_ucx() -> Ucx | Broken | None:
+def gather_ucx(allows_tcp: bool) -> Ucx | Broken | None:
     """None when it is not installed."""
-    return run_apart(_start_ucx) if find_spec("nixl_cu12") else None
+    return run_apart(partial(_start_ucx, allows_tcp)) if find_spec("nixl_cu12") else None
 
 
-def _start_ucx() -> Ucx:
+def _start_ucx(allows_tcp: bool) -> Ucx:
     from baton.kvtransfer.pool import HostPool
-    from baton.kvtransfer.ucx import UcxTransport, UcxUnavailable
+    from baton.kvtransfer.ucx import UcxTransport
+    from baton.kvtransfer.ucx_setup import UcxUnavailable
 
     problem = None
     with tempfile.NamedTemporaryFile() as file:
         # NIXL passes on neither UCX's transports nor its reasons. Only the log has them.
         os.environ.update(UCX_LOG_LEVEL="debug", UCX_LOG_FILE=file.name)
         try:
-            UcxTransport(HostPool(memoryview(bytearray(1 << 16))), "127.0.0.1").close()
+            UcxTransport(HostPool(memoryview(bytearray(1 << 16))), "127.0.0.1", allows_tcp).close()
         except UcxUnavailable as error:
             problem = str(error)
         ctypes.CDLL(None).fflush(None)

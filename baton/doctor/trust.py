@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from baton.doctor.finding import Finding, from_refusal
 from baton.frontend.http.tls import load_tls
 from baton.runtime.errors import SetupError
-from baton.runtime.network import is_loopback
 from baton.runtime.settings import Settings
 from baton.runtime.trust import Trust, Untrusted
 
@@ -21,15 +20,15 @@ def check_trust(settings: Settings) -> Iterator[Finding]:
     if trust.identity:
         source = "--cluster-secret" if settings.cluster_secret else "--cluster-ca-file"
         yield Finding("ok", "trust", f"services use mutual TLS, under {source}")
-        if settings.kv_transport != "tcp" and not is_loopback(settings.host):
-            message = "that does not cover UCX: use a private network, or --kv-transport tcp"
-            yield Finding("note", "trust", message)
     elif trust.is_waived:
         message = "anyone who can reach a worker or router may use it, and traffic is in clear"
         yield Finding("warning", "trust", message, "replace --cluster-trust with --cluster-secret")
     else:
         message = "workers and routers stay on loopback; --cluster-secret lets them leave it"
         yield Finding("note", "trust", message)
+    if settings.kv_transport == "ucx":
+        message = "UCX may open TCP ports, which authenticate nobody"
+        yield Finding("warning", "trust", message, "use --kv-transport auto, which opens none")
 
 
 def check_https(settings: Settings) -> Iterator[Finding]:

@@ -217,7 +217,7 @@ def test_a_probe_that_hangs_is_ended(tmp_path, monkeypatch):
     [
         ({}, "note: workers and routers stay on loopback"),
         ({"cluster_secret": "s" * 32}, "ok: services use mutual TLS"),
-        ({"cluster_secret": "s" * 32, "host": "0.0.0.0"}, "note: that does not cover UCX"),
+        ({"kv_transport": "ucx"}, "warning: UCX may open TCP ports"),
         ({"cluster_secret": "short"}, "failure: --cluster-secret needs at least 32"),
         ({"cluster_trust": "insecure"}, "warning: anyone who can reach"),
         ({"router_endpoint": "router.invalid:7000"}, "failure: router.invalid:7000 is off"),
@@ -391,10 +391,11 @@ def test_an_amd_card_needs_its_devices_and_a_build_for_it(tmp_path, nvidia_smi, 
 
 @needs_ucx
 def test_ucx_is_really_started_and_its_own_reason_is_given(monkeypatch):
-    monkeypatch.setenv("UCX_TLS", "tcp")
-    assert gather_ucx().transports == ("tcp/lo",)
+    monkeypatch.setenv("UCX_TLS", "tcp,posix")
+    assert set(gather_ucx(allows_tcp=True).transports) == {"tcp/lo", "posix/memory"}
+    assert gather_ucx(allows_tcp=False).transports == ("posix/memory",)
     monkeypatch.setenv("UCX_TLS", "nonesuch")
-    assert "asked nonesuch" in gather_ucx().problem
+    assert "asked nonesuch" in gather_ucx(allows_tcp=False).problem
 
 
 UCX = Ucx("1.23.0", ("tcp/lo", "cma/memory", "rc_mlx5/mlx5_0:1"))

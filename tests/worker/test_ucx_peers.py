@@ -21,10 +21,11 @@ pytestmark = [pytest.mark.slow, needs_ucx]
 
 SIZE = 9000
 LENDER = f"""
-import signal
+import signal, sys
 from baton.kvtransfer.pool import HostPool
 from baton.kvtransfer.ucx import UcxTransport
-transport = UcxTransport(HostPool(memoryview(bytearray([7] * {SIZE}))), "127.0.0.1")
+pool = HostPool(memoryview(bytearray([7] * {SIZE})))
+transport = UcxTransport(pool, "127.0.0.1", allows_tcp="tcp" in sys.argv)
 print("endpoint", transport.endpoint.hex(), flush=True)
 signal.pause()
 """
@@ -58,8 +59,8 @@ def test_a_broken_connection_to_a_live_peer_costs_one_read_at_most(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     pool, whole = bytearray(SIZE), [ByteRange(0, 0, SIZE)]
     with (
-        started("-Pc", LENDER, program=sys.executable) as peer,
-        closing(ucx.UcxTransport(HostPool(memoryview(pool)), "127.0.0.1")) as transport,
+        started("-Pc", LENDER, "tcp", program=sys.executable) as peer,
+        closing(ucx.UcxTransport(HostPool(memoryview(pool)), "127.0.0.1", True)) as transport,
     ):
         endpoint = bytes.fromhex(peer.await_log(r"endpoint (\w+)\n")[1])
         transport.read(endpoint, whole).result(timeout=30)
