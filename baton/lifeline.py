@@ -1,9 +1,10 @@
 """A child's end of the socket to `baton serve`.
 
-News of its start and its role goes up it, a JSON object a line. When it closes, the supervisor is
-gone, however it died, and the child follows.
+News of its start and its status goes up it, a JSON object a line, and an empty one is a heartbeat.
+When it closes, the supervisor is gone, however it died, and the child follows.
 """
 
+import asyncio
 import ctypes
 import json
 import os
@@ -15,10 +16,13 @@ import time
 from contextlib import suppress
 from typing import Self
 
+from baton.runtime.cards import Status
+
 VARIABLE = "_BATON_LIFELINE"
 # SIGTERM would begin a drain, and SIGINT may be ignored. This also ends one that is still loading.
 STOP_SIGNAL = signal.SIGUSR1
 GRACE_S = 3.0  # From that to SIGKILL.
+_HEARTBEAT_S = 0.4  # More often than the supervisor looks.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -43,8 +47,18 @@ class Lifeline:
     def report_ready(self) -> None:
         self._send(ready=True)
 
-    def report_role(self, worker_id: str, role: str) -> None:
-        self._send(id=worker_id, role=role)
+    def report_status(self, worker_id: str, status: Status) -> None:
+        self._send(id=worker_id, role=status.role, state=status.state)
+
+    def report_draining(self) -> None:
+        self._send(draining=True)
+
+    async def send_heartbeats(self) -> None:
+        """From the event loop, since a thread's would go on while the loop hangs."""
+        while self._connection:
+            with suppress(OSError):  # The socket fills up while the supervisor is suspended.
+                self._connection.send(b"{}\n", socket.MSG_DONTWAIT)
+            await asyncio.sleep(_HEARTBEAT_S)
 
     def report_failure(self, message: str) -> bool:
         """True if a supervisor has taken the message, and will print it."""

@@ -22,6 +22,7 @@ from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
 from baton.runtime.logs import configure_logging
 from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
 
 log = logging.getLogger(__name__)
 
@@ -113,8 +114,13 @@ async def _until_signalled(
         is_ignored = signal.getsignal(number) == signal.SIG_IGN  # As under nohup.
         if number in (signal.SIGTERM, STOP_SIGNAL) or not is_ignored:
             loop.add_signal_handler(number, on_signal, number)
+
+    async def report_drain() -> None:
+        await drain.begun.wait()
+        lifeline.report_draining()
+
     with suppress(asyncio.CancelledError):
-        async with service:
+        async with in_background(lifeline.send_heartbeats(), report_drain()), service:
             gc.freeze()  # What start-up made lives for ever.
             lifeline.report_ready()
             phase = "serving"

@@ -1,4 +1,4 @@
-"""One supervised service: starting it, restarting it, and making sure that it ends."""
+"""One supervised service: starting it, replacing it, and making sure that it ends."""
 
 import asyncio
 import codecs
@@ -11,15 +11,35 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
 
 from baton import lifeline
 from baton.flags import to_flags, to_secret_variables
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import Settings
+from baton.runtime.tasks import in_background
+from baton.serve.process_tree import ProcessTree
+from baton.serve.watchdog import HUNG_S, LOOK_S, Watchdog
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+
+
+@dataclass(slots=True)
+class _Run:
+    """One process of a child. While it drains, the next may be running already."""
+
+    watchdog: Watchdog
+    needs_successor: asyncio.Event = field(default_factory=asyncio.Event)
+    process: asyncio.subprocess.Process | None = None
+    name: str = ""
+    has_changed: bool = False  # Since the last look, so that it may have other processes.
+    is_draining: bool = False
+    failure: str | None = None  # In its own words.
+    hang: str | None = None  # Why the watchdog killed it.
+    ending: str | None = None
 
 
 class Child:
@@ -29,7 +49,7 @@ class Child:
         self.ready = asyncio.Event()
         self._settings = settings
         self._held_output: list[str] | None = []
-        self._running: asyncio.subprocess.Process | None = None
+        self._latest: _Run | None = None
         self._is_retired = False
 
     def release_output(self) -> None:
@@ -40,51 +60,81 @@ class Child:
     async def retire(self) -> None:
         """Let it drain, and never start it again."""
         self._is_retired = True
-        if process := self._running:
-            with suppress(ProcessLookupError):
-                process.terminate()
-            await process.wait()
+        if (run := self._latest) and run.process:
+            if not run.is_draining:  # A second SIGTERM would cut the drain short.
+                with suppress(ProcessLookupError):
+                    run.process.terminate()
+            await run.process.wait()
 
     async def supervise(self) -> None:
         """Raises `SetupError` if the first start fails. After that it restarts, with back-off."""
+        async with asyncio.TaskGroup() as group:
+            problem = await self._keep_running(group)
+        if problem:
+            raise SetupError(problem)
+
+    async def _keep_running(self, group: asyncio.TaskGroup) -> str | None:
+        """Returns why the first start failed, if it did."""
         pause_s = _FIRST_PAUSE_S
         while not self._is_retired:
             started = time.monotonic()
-            problem = await self._run_once()
+            # At the start, a worker may wait for the ranks of other hosts.
+            run = self._latest = _Run(Watchdog(self._settings.rank_timeout + HUNG_S))
+            group.create_task(self._run(run))
+            await run.needs_successor.wait()
             if self._is_retired:
-                return
-            if not self.ready.is_set():
-                raise SetupError(problem)
-            has_drained = self._running is not None and self._running.returncode == 0
-            if has_drained or time.monotonic() - started > 2 * _LONGEST_PAUSE_S:
+                break
+            if run.is_draining or time.monotonic() - started > 2 * _LONGEST_PAUSE_S:
                 pause_s = _FIRST_PAUSE_S
-            level = logging.INFO if has_drained else logging.WARNING
-            log.log(level, "%s; starting it again in %g s", problem, pause_s)
-            await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            if run.hang:  # It has cost time enough, and streams are waiting.
+                log.warning("%s is killed and replaced: %s", run.name, run.hang)
+            elif run.ending is None:
+                log.info("%s is draining; starting its replacement", run.name)
+            elif not self.ready.is_set():
+                return run.ending
+            elif run.is_draining:
+                log.info("%s; starting it again", run.ending)
+            else:
+                log.warning("%s; starting it again in %g s", run.ending, pause_s)
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        return None
 
-    async def _run_once(self) -> str:
-        """Returns why it ended."""
-        failure, name = None, ""
+    async def _run(self, run: _Run) -> None:
         ours, theirs = socket.socketpair()
         lines, writer = await asyncio.open_unix_connection(sock=ours)
         with closing(writer):
-            async with self._process(theirs) as process:
-                self._running = process
+            async with self._process(theirs) as process, in_background(_watch(run, process.pid)):
+                run.process, run.name = process, f"the {self.command} with pid {process.pid}"
                 async for line in lines:
-                    news = json.loads(line)
-                    self.progress = news.get("progress", 1.0)
-                    failure = news.get("failure")
-                    if role := news.get("role"):  # Its successor must fill the same place.
-                        self.command = f"{role}-worker"
-                        name = f" {news['id']}"
-                    if news.get("ready"):
-                        self.ready.set()
+                    run.watchdog.note_heartbeat()
+                    if news := json.loads(line):
+                        self._hear(run, process.pid, news)
                 status = await process.wait()
-        if failure is None:
+        if run.failure is None:
             self.release_output()  # It crashed, and its log is all there is to go on.
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return failure or f"the {self.command}{name} with pid {process.pid} {how}"
+        run.ending = run.failure or f"{run.name} {how}"
+        if status and (run.needs_successor.is_set() or (self._is_retired and run.hang)):
+            log.warning("%s while it drained%s", run.ending, f": {run.hang}" if run.hang else "")
+        run.needs_successor.set()
+
+    def _hear(self, run: _Run, pid: int, news: dict[str, Any]) -> None:
+        run.has_changed, run.failure = True, news.get("failure", run.failure)
+        if run is self._latest:
+            self.progress = news.get("progress", 1.0)
+        if role := news.get("role"):
+            run.name = f"the {role}-worker {news['id']} with pid {pid}"
+            run.watchdog.is_stuck = news["state"] == "stuck"
+            if run is self._latest:  # Its successor must fill the same place.
+                self.command = f"{role}-worker"
+        if news.get("ready"):
+            run.watchdog.note_ready()
+            self.ready.set()
+        if news.get("draining"):
+            run.is_draining = True
+            if can_run_twice(self.command, self._settings):
+                run.needs_successor.set()
 
     @asynccontextmanager
     async def _process(self, its_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
@@ -121,6 +171,28 @@ class Child:
         else:
             with suppress(OSError):  # A closed terminal must not take the cluster with it.
                 print(text, end="", file=sys.stderr, flush=True)
+
+
+def can_run_twice(command: str, settings: Settings) -> bool:
+    """Not if it holds what its replacement needs: a port, a GPU's memory or a slot on disk."""
+    has_port = command == "frontend" or settings.rpc_port or settings.nnodes > 1
+    has_gpu = settings.device.startswith("cuda") or (
+        settings.engine == "vllm" and settings.engine_command
+    )
+    return not (has_port or has_gpu or settings.disk_cache_dir)
+
+
+async def _watch(run: _Run, pid: int) -> None:
+    tree, watchdog = ProcessTree(pid), run.watchdog
+    while not run.hang:
+        began_s = time.monotonic()
+        await asyncio.sleep(LOOK_S)
+        if watchdog.is_loading or run.has_changed:
+            run.has_changed = False
+            tree.find_descendants()
+        usages = tree.usages(with_threads=watchdog.is_suspicious)
+        run.hang = watchdog.look(usages, time.monotonic() - began_s)
+    tree.kill()
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

@@ -141,7 +141,7 @@ class Adapter:
 
             def note_role(status: Status) -> None:
                 self.role = status.role
-                self.lifeline.report_role(card.id, status.role)
+                self.lifeline.report_status(card.id, status)
 
             stack.enter_context(standing.heard_by(note_role))
             await enter(aclosing(channels))

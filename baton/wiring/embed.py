@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from baton.embed_worker.service import EncoderService
 from baton.engine.encoders.loading import LoadedEncoder, load_encoder
@@ -77,7 +78,7 @@ async def _serve(
         draining = drain.carry_out(finish, settings.drain_timeout)
         await enter(in_background(engine.run(), reporter.run(), *watchers, draining))
         await enter(registered(settings, trust, discovery, card, server, reporter))
-        lifeline.report_role(id_, "embed")
+        stack.enter_context(standing.heard_by(partial(lifeline.report_status, id_)))
         log.info(
             "%s serves %s at %s, for inputs of up to %d tokens",
             *(id_, card.model.names[0], card.address, card.model.max_model_len),

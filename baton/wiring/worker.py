@@ -12,6 +12,7 @@ from contextlib import (
     contextmanager,
 )
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
@@ -109,9 +110,7 @@ async def _serve(
         worker = Worker(card, engine, loaded.backend, transports, Standing(card.id, role), drain)
         gatherer = Gatherer(borrower, tiers)
         decoder = _add_services(server, worker, loaded.text_files, reporter, gatherer, tracer)
-        stack.enter_context(
-            worker.standing.heard_by(lambda now: lifeline.report_role(card.id, now.role))
-        )
+        stack.enter_context(worker.standing.heard_by(partial(lifeline.report_status, card.id)))
         await enter(_watched(worker, decoder, settings.drain_timeout))
         await enter(registered(settings, trust, discovery, card, server, reporter))
         _log_start(card, loaded)

@@ -23,11 +23,11 @@ from baton.runtime.gguf import GgufModel
 from baton.runtime.settings import Settings
 from baton.worker.adapters.dialect import Expected
 from baton.worker.adapters.server import Loading, Server
-from baton.worker.standing import GIVE_UP_S
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
+_RECOVERY_S = 10.0  # Its streams wait for --failover-timeout, and its replacement must load.
 _LAST_LINES = 4
 
 
@@ -99,11 +99,15 @@ class _Supervised:
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
     async def await_health(self, server: Server) -> None:
-        """A model may take any time to load, but one that has served gets a minute to recover."""
-        deadline = time.monotonic() + GIVE_UP_S
-        while self._process and self._process.poll() is None and time.monotonic() < deadline:
-            if not await _trouble(server):
+        """A model may take any time to load, but a server that has served must soon recover."""
+        deadline = time.monotonic() + _RECOVERY_S
+        while self._process and self._process.poll() is None:
+            if not (problem := await _trouble(server)):
                 return
+            if time.monotonic() > deadline:
+                group = self._process.pid
+                log.warning("the server in process group %d is replaced: %s", group, problem)
+                break
             await asyncio.sleep(_POLL_S)
         await asyncio.to_thread(self.close)
         process, relay = self._start()
