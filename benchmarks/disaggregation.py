@@ -17,12 +17,12 @@ from turns import ratio_text, table, take_turns
 
 from baton.planner.load import Call, Measurement, Reply, Target, closed_loop, measure, open_loop
 
-_STREAMS, _LONG_TOKENS, _PROMPTS_PER_ROUND, _LOAD = 8, 2000, 2, 0.8
-_SEPARATE = "Separate pools, a thread each"
+_STREAMS, _LONG_TOKENS, _PROMPTS_PER_ROUND, _LOAD, _CORES = 8, 2000, 2, 0.8, 2
+_SEPARATE = "Separate pools"
 _SERVERS = {
-    _SEPARATE: [BATON, "serve", "--disaggregation=always", "--threads=1"],
+    _SEPARATE: [BATON, "serve", "--disaggregation=always"],
     **{
-        f"One worker, two threads, budget {budget}": [
+        f"One worker, budget {budget}": [
             *ONE_WORKER,
             f"--max-num-batched-tokens={budget}",
         ]
@@ -37,9 +37,10 @@ def compare(rounds: int) -> str:
     with ExitStack() as stack:
         servers = {name: stack.enter_context(running(c, "curl")) for name, c in _SERVERS.items()}
         prefill_s, handoff = _measure_alone(servers[_SEPARATE])
+        period_s = _CORES * prefill_s / _LOAD  # Beside the streams, a prompt has one core.
         for server in servers.values():
             uvloop.run(measure(Target(server.url), closed_loop(streams, _STREAMS))).checked()
-        runs = {n: partial(_run, s, streams, prefill_s / _LOAD) for n, s in servers.items()}
+        runs = {n: partial(_run, s, streams, period_s) for n, s in servers.items()}
         results = take_turns(runs, min(rounds, 3))
     tails = {name: [figures[1] for figures in each] for name, each in results.items()}
     rows = (
@@ -56,7 +57,7 @@ def compare(rounds: int) -> str:
 
 
 def _measure_alone(server: Server) -> tuple[float, str]:
-    """One core's time over a long prompt, and the handoff, on the idle cluster."""
+    """The time that a long prompt takes, and the handoff, on the idle cluster."""
     prefills_ms, handoffs_ms, totals_ms = [], [], []
     for _ in range(3):
         load = closed_loop([Call(random_prompt(_LONG_TOKENS), 1)], 1)

@@ -11,6 +11,7 @@ from pathlib import Path
 import adapters
 import autoscaling
 import constrained
+import defaults
 import disaggregation
 import embeddings
 import failover
@@ -43,6 +44,7 @@ NEEDS = {
     "adapters": ("llama_cpp", "gguf"),
     "worker": (),
     "constrained": (),
+    "defaults": (),
     "disaggregation": (),
     "transfer": (),
     "frontend": ("dynamo_python",),
@@ -90,6 +92,8 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, constrained.compare(args.rounds)
         case "embeddings":
             yield name, embeddings.compare(args.rounds)
+        case "defaults":
+            yield name, defaults.compare(args.rounds)
         case "disaggregation":
             yield name, disaggregation.compare(args.rounds)
         case "transfer":

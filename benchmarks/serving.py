@@ -12,7 +12,7 @@ from servers import BATON, Server
 from baton.planner.load import Call, Target, closed_loop, measure
 
 STREAMS = 16
-ONE_WORKER = [BATON, "serve", "--prefill=0", "--threads=2"]
+ONE_WORKER = [BATON, "serve", "--prefill=0"]
 _seeds = count()
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from baton.kernels.cores import CoreShare
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Model
 from baton.kernels.native.choice import NativeUnavailable, choose_kernels
@@ -16,7 +17,7 @@ from baton.kernels.weights import Weights
 from baton.runtime.errors import SettingsError, SetupError, one_line
 from baton.runtime.settings import Settings
 
-Build = Callable[[ModelSpec, Weights, KvMemory, int], Model[Any]]  # The last is the threads.
+Build = Callable[[ModelSpec, Weights, KvMemory, CoreShare], Model[Any]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,13 +18,13 @@ from baton.engine.ranks.leading import load_ranks
 from baton.engine.ranks.meeting import gather_ranks
 from baton.engine.ranks.topology import Topology
 from baton.engine.share import Share, digest
-from baton.engine.sizing import Capacity, capacity_of, plan_capacity, plan_layout
+from baton.engine.sizing import Capacity, capacity_of, plan_layout, reserve_blocks
 from baton.kernels.layout import KvMemory
-from baton.runtime import machine
 from baton.runtime.cards import Fingerprint, ModelCard
 from baton.runtime.errors import SettingsError
 from baton.runtime.gguf import GgufModel
 from baton.runtime.grammars import Grammars
+from baton.runtime.host_registry import HostSlot
 from baton.runtime.model_files import ModelFiles, default_names, find_model
 from baton.runtime.settings import Settings
 from baton.runtime.text_files import TextFiles, load_text_files
@@ -70,8 +70,11 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
     backend: Backend
     with ExitStack() as on_failure:
         if settings.engine == "mock":
-            capacity = plan_capacity(settings, layout, max_positions, 0, machine.memory_bytes())
-            memory = KvMemory(layout, capacity.num_blocks)
+            slot = HostSlot()
+            num_blocks = reserve_blocks(slot, settings, layout, max_positions, weight_bytes=0)
+            capacity = capacity_of(settings, max_positions, num_blocks)
+            memory = KvMemory(layout, num_blocks)
+            slot.keep_for(memory)
             backend = MockBackend(memory, num_token_ids, settings.mock_speedup)
             kernels, weights, held_as = Kernels("mock"), "mock", "none"
         else:

@@ -10,6 +10,7 @@ from baton.engine.devices import step_tokens
 from baton.engine.kernel_choice import Kernels, quantization_of
 from baton.engine.ranks.topology import Topology
 from baton.engine.sizing import GpuRoom, count_gpu_blocks, lack_of_gpu_memory
+from baton.kernels.cores import CoreShare
 from baton.kernels.device_memory import DeviceMemory
 from baton.kernels.layout import Blocks, KvLayout, KvMemory
 from baton.kernels.model import Model
@@ -74,7 +75,7 @@ def interpreted_model(
     spec: ModelSpec,
     weights: Weights,
     memory: KvMemory,
-    _threads: int,
+    _cores: CoreShare,
     quantization: Quantization | None,
 ) -> Model[Any]:
     """The GPU's kernels, on the CPU."""

@@ -5,17 +5,19 @@ from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
+from baton.engine.cores import share_cores
 from baton.engine.devices import gpus_for
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.kernel_choice import kernels_for, quantization_of
 from baton.engine.models.family import Architecture
 from baton.engine.ranks.topology import Topology
-from baton.engine.sizing import count_blocks, count_gpu_blocks, plan_layout
+from baton.engine.sizing import count_gpu_blocks, plan_layout, reserve_blocks
+from baton.kernels.cores import CoreShare
 from baton.kernels.layout import Blocks, KvMemory
 from baton.kernels.model import Model
 from baton.kernels.shares import share_of
-from baton.runtime import machine
 from baton.runtime.cards import PROTOCOL_VERSION
+from baton.runtime.host_registry import HostSlot
 from baton.runtime.model_files import ModelFiles
 from baton.runtime.settings import Settings
 
@@ -47,6 +49,7 @@ class Share:
         layout, max_positions, copies = self._layout, architecture.max_positions, self.split.copies
         self.load: Callable[[int], tuple[Model[Any], Blocks]]  # Takes the number of blocks.
         self.synchronize: Callable[[], None] | None = None
+        self.cores: CoreShare | None = None
         if self.gpu is not None:
             from baton.engine.on_gpu import OnGpu  # With torch and Triton.
 
@@ -56,13 +59,16 @@ class Share:
             self.most_blocks = count_gpu_blocks(settings, layout, on_gpu.room, copies)
             return
         self.kernels, build = kernels_for(settings)
-        threads = max((settings.threads or machine.count_cores()) // len(topology.here), 1)
-        sizes = weights.num_bytes(quantization), machine.memory_bytes() // len(topology.here)
-        self.most_blocks = count_blocks(settings, layout, max_positions, *sizes, copies)
+        slot, weight_bytes = HostSlot(), weights.num_bytes(quantization)
+        self.cores = cores = share_cores(slot, settings.threads, len(topology.here))
+        self.most_blocks = reserve_blocks(
+            slot, settings, layout, max_positions, weight_bytes, len(topology.here), copies
+        )
 
         def load(num_blocks: int) -> tuple[Model[Any], Blocks]:
             memory = KvMemory(layout, num_blocks)
-            return build(spec, weights, memory, threads), memory
+            slot.keep_for(memory)
+            return build(spec, weights, memory, cores), memory
 
         self.load = load
 

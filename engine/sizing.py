@@ -5,11 +5,16 @@ from dataclasses import dataclass
 from baton.kernels.layout import KvLayout
 from baton.kernels.spec import ModelSpec
 from baton.runtime.errors import SettingsError
+from baton.runtime.host_registry import HostSlot, MemoryBudget
 from baton.runtime.settings import Settings
 
 # Left to itself, the pool of a small model would take gigabytes that it has no use for.
 _DEFAULT_CONTEXTS = 4
 _LEAST_DEFAULT_TOKENS = 32_768
+# The prefix cache fills the whole pool in time, and the machine may be somebody's laptop.
+_HOST_SHARE = 1 / 8
+_LEAST_CONTEXT = 8192  # A pool grows past that share to hold this many tokens.
+_HEADROOM = 0.1  # Default pools leave this share of memory to everything else.
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +38,14 @@ def plan_layout(settings: Settings, spec: ModelSpec) -> KvLayout:
 
 
 def plan_capacity(
-    settings: Settings, layout: KvLayout, max_positions: int, weight_bytes: int, machine_bytes: int
+    settings: Settings,
+    layout: KvLayout,
+    max_positions: int,
+    weight_bytes: int,
+    budget: MemoryBudget,
 ) -> Capacity:
     """For a worker of one rank."""
-    num_blocks = count_blocks(settings, layout, max_positions, weight_bytes, machine_bytes)
+    num_blocks = count_blocks(settings, layout, max_positions, weight_bytes, budget)
     return capacity_of(settings, max_positions, num_blocks)
 
 
@@ -60,26 +69,50 @@ def capacity_of(settings: Settings, max_positions: int, num_blocks: int) -> Capa
     return Capacity(num_blocks, max_positions, "the model's limit")
 
 
+def reserve_blocks(
+    slot: HostSlot,
+    settings: Settings,
+    layout: KvLayout,
+    max_positions: int,
+    weight_bytes: int,
+    num_ranks_here: int = 1,
+    num_copies: int = 1,
+) -> int:
+    """Sizes a rank's pool beside the host's other workers, and tells them what it takes."""
+    with slot.planning_memory() as budget:
+        num_blocks = count_blocks(
+            settings, layout, max_positions, weight_bytes, budget, num_ranks_here, num_copies
+        )
+        slot.reserve(weight_bytes + num_blocks * layout.block_bytes)
+    return num_blocks
+
+
 def count_blocks(
     settings: Settings,
     layout: KvLayout,
     max_positions: int,
     weight_bytes: int,
-    machine_bytes: int,
+    budget: MemoryBudget,
+    num_ranks_here: int = 1,
     num_copies: int = 1,
 ) -> int:
-    """Of one rank, which has `machine_bytes` to itself and a block of each `num_copies`."""
+    """Of one rank, which has a block of each `num_copies`."""
+
+    def blocks_for(num_tokens: int) -> int:
+        return -(-num_tokens // (layout.block_size * num_copies))
+
+    limit_bytes = budget.limit_bytes // num_ranks_here
     if tokens := settings.kv_cache_tokens:
         if tokens < layout.block_size:
             raise SettingsError(f"--kv-cache-tokens must be at least a block: {layout.block_size}")
-        num_blocks = -(-(tokens // layout.block_size) // num_copies)
-        if (needed := weight_bytes + num_blocks * layout.block_bytes) > machine_bytes:
+        num_blocks = blocks_for(tokens - tokens % layout.block_size)
+        if (needed := weight_bytes + num_blocks * layout.block_bytes) > limit_bytes:
             raise SettingsError(
                 f"the weights and a pool of {tokens} tokens take {_gb(needed)}, but there is "
-                f"{_gb(machine_bytes)} of memory; lower --kv-cache-tokens"
+                f"{_gb(limit_bytes)} of memory; lower --kv-cache-tokens"
             )
         return num_blocks
-    share = int(machine_bytes * settings.cpu_memory_utilization)
+    share = int(limit_bytes * settings.cpu_memory_utilization)
     num_affordable = (share - weight_bytes) // layout.block_bytes
     if num_affordable < 1:
         raise SettingsError(
@@ -87,8 +120,22 @@ def count_blocks(
             "KV pool; raise --cpu-memory-utilization, run fewer workers (--prefill 0), "
             "or make the weights smaller (--quantization int8, or a quantized model)"
         )
-    wanted = max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS)
-    return min(num_affordable, -(-wanted // (layout.block_size * num_copies)))
+    headroom_bytes = int(budget.limit_bytes * min(_HEADROOM, 1 - settings.cpu_memory_utilization))
+    num_left = (budget.unreserved_bytes - headroom_bytes - weight_bytes) // layout.block_bytes
+    if num_left < 1:
+        raise SettingsError(
+            f"the weights take {_gb(weight_bytes)}, and other workers here have left "
+            f"{_gb(max(budget.unreserved_bytes - headroom_bytes, 0))}, so no KV pool fits; "
+            "stop one of them, or give them a smaller --kv-cache-tokens"
+        )
+    num_modest = int(budget.host_bytes * _HOST_SHARE) // num_ranks_here // layout.block_bytes
+    num_least = max(
+        min(blocks_for(min(max_positions, _LEAST_CONTEXT)), num_left),
+        blocks_for(settings.max_model_len or 0),
+    )
+    num_wanted = blocks_for(max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS))
+    # Half of what is left stays for workers that start later.
+    return min(num_wanted, num_affordable, max(min(num_modest, num_left // 2), num_least))
 
 
 def count_gpu_blocks(

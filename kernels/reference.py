@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from baton.kernels.cores import CoreShare
 from baton.kernels.layout import KvMemory
 from baton.kernels.matrices import Codes, Matrix
 from baton.kernels.model import Batch
@@ -90,9 +91,10 @@ class Activations:
 
 class ReferenceModel:
     def __init__(
-        self, spec: ModelSpec, weights: Weights, memory: KvMemory, num_threads: int
+        self, spec: ModelSpec, weights: Weights, memory: KvMemory, threads: CoreShare | int
     ) -> None:
-        torch.set_num_threads(num_threads)
+        self._cores = CoreShare.of(threads)
+        torch.set_num_threads(self._cores.most_threads)
         self.spec = spec
         self.num_stages_run = 0
         self._embedding = weights.embedding and _Projection(Linear(weights.embedding))
@@ -127,6 +129,7 @@ class ReferenceModel:
 
     def run(self, batch: Batch, hidden: Activations, stages: range) -> None:
         for number in stages:
+            torch.set_num_threads(self._cores.claim())
             index, stage = divmod(number, len(Stage))
             layer = self._layers[index]
             match stage:
@@ -141,6 +144,7 @@ class ReferenceModel:
                     kept = self._kept(hidden.residual, layer.mlp_norm)
                     hidden.residual = kept + layer.mlp(layer.mlp_norm(hidden.residual))
             self.num_stages_run += 1
+        self._cores.release()
 
     def select(self, hidden: Activations, rows: Indices) -> Activations:
         return Activations(hidden.residual[torch.from_numpy(rows).long()], heads=torch.empty(0))

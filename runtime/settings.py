@@ -282,7 +282,7 @@ class Settings(_Table):
     ] = "none"
     threads: Annotated[
         Annotated[int, Field(ge=1, le=1024)] | None,
-        Doc(SIZE, "Per worker. Unset: every core, shared out under `baton serve`."),
+        Doc(SIZE, "Per worker. Unset: the cores that the host's other workers are not using."),
     ] = None
     max_model_len: Annotated[
         Count | None,
@@ -302,13 +302,14 @@ class Settings(_Table):
         Count | None,
         Doc(
             ENGINE,
-            "Each worker's pool. Unset: all that a GPU has left. On a CPU, four contexts, "
-            "at least 32,768, if memory allows.",
+            "Each worker's pool. Unset: all that a GPU has left. On a CPU, four contexts "
+            "and at least 32,768, within an eighth of the host's memory and what other workers "
+            "leave. It grows to hold --max-model-len.",
         ),
     ] = None
     cpu_memory_utilization: Annotated[
         Share,
-        Doc(ENGINE, "The share of memory for weights and pool, shared out under `baton serve`."),
+        Doc(ENGINE, "The most memory for weights and pool, shared out under `baton serve`."),
     ] = 0.7
     gpu_memory_utilization: Annotated[
         Share,

@@ -24,6 +24,7 @@ from baton.kernels.spec import DTYPES
 from baton.runtime import machine
 from baton.runtime.errors import ModelError, SetupError
 from baton.runtime.gguf import GgufModel
+from baton.runtime.host_registry import MemoryBudget
 from baton.runtime.model_files import ModelFiles, find_model, is_on_disk, measure_on_hub
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.text_files import load_text_files
@@ -138,8 +139,10 @@ def _judge_memory(settings: Settings, needs: Needs, room: Room) -> Finding:
                 f"each worker has {size(weight_bytes)} of weights, and sizes its pool as it starts"
             )
             return Finding("note", "fit", message)
+        host_bytes = max(machine.host_memory_bytes(), room.memory_bytes)
+        budget = MemoryBudget(room.memory_bytes, host_bytes, unreserved_bytes=room.memory_bytes)
         capacity = plan_capacity(
-            share_memory(settings), layout, needs.max_positions, weight_bytes, room.memory_bytes
+            share_memory(settings), layout, needs.max_positions, weight_bytes, budget
         )
     except SetupError as error:
         return from_refusal("fit", error, otherwise="raise it, or leave it unset")

@@ -17,7 +17,6 @@ from baton.engine.encoders.loading import examine_encoder
 from baton.engine.encoders.recipe import is_encoder
 from baton.engine.loading import find_decoder
 from baton.frontend.http.tls import load_tls
-from baton.runtime import machine
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SetupError
 from baton.runtime.model_files import default_names, find_model, find_tokenizer
@@ -27,7 +26,7 @@ from baton.runtime.tasks import in_background
 from baton.runtime.text_files import load_text_files
 from baton.serve.child import Child
 from baton.serve.example_call import ExampleRoute, curl_line
-from baton.serve.seating import seat_adapters, seat_workers, share_cores
+from baton.serve.seating import seat_adapters, seat_workers
 
 _JOIN_TIMEOUT_S = 60.0
 
@@ -67,13 +66,11 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
         if seating.remark:
             print(seating.remark, flush=True)
     workers += [("embed-worker", _fetched(other, weights=True)) for other in others]
-    shares = share_cores(machine.count_cores(), len(workers))
     services = [("frontend", shared)]
-    for (command, own), share in zip(workers, shares, strict=True):
+    for command, own in workers:
         # The config file is read already, and only the router's part can change.
         # Only the API is for other machines, whatever --host says.
-        own = _with(own, config=None, host="127.0.0.1", threads=settings.threads or share)
-        services.append((command, own))
+        services.append((command, _with(own, config=None, host="127.0.0.1")))
     loopback = "::1" if ":" in settings.host else "127.0.0.1"
     host = loopback if is_wildcard(settings.host) else settings.host
     url = f"{scheme}://{join_address(host, port)}"

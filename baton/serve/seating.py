@@ -56,11 +56,6 @@ def share_memory(settings: Settings) -> Settings:
     return _with(settings, cpu_memory_utilization=share)
 
 
-def share_cores(num_cores: int, num_workers: int) -> list[int]:
-    each, spare = divmod(num_cores, num_workers)
-    return [max(1, each + (index < spare)) for index in range(num_workers)]
-
-
 def _numbered(settings: Settings, number: int) -> Settings:
     """So that a command can give each server a card of its own."""
     command = settings.engine_command

@@ -107,6 +107,16 @@ class Batch(Structure):
     )
 
 
+class CoreTable(Structure):
+    _fields_ = (
+        ("busy_until_ns", c_void_p),
+        ("num_slots", c_int32),
+        ("slot", c_int32),
+        ("num_cores", c_int32),
+        ("least_threads", c_int32),
+    )
+
+
 class Choice(Structure):
     _fields_ = (
         ("fraction", c_double),
@@ -130,6 +140,7 @@ def open_library(path: Path) -> CDLL:
         (library.baton_pack, None, (c_void_p, c_int32, c_void_p, c_int32, POINTER(Matrix))),
         (library.baton_pack_codes, None, (POINTER(Codes), c_void_p, c_int32, POINTER(Matrix))),
         (library.baton_open, c_void_p, (POINTER(Model), c_int32)),
+        (library.baton_share_cores, None, (c_void_p, POINTER(CoreTable))),
         (library.baton_close, None, (c_void_p,)),
         (library.baton_embed, c_bool, (c_void_p, c_void_p, c_void_p, c_int32, rows)),
         (library.baton_run, c_bool, (c_void_p, POINTER(Batch), rows, c_int32, c_int32)),

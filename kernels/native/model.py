@@ -6,6 +6,7 @@ from ctypes import CDLL, c_float, c_int32
 
 import numpy as np
 
+from baton.kernels.cores import CoreShare
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Batch
 from baton.kernels.native import abi
@@ -24,7 +25,7 @@ class NativeModel:
         spec: ModelSpec,
         weights: Weights,
         memory: KvMemory,
-        num_threads: int,
+        threads: CoreShare | int,
         quantization: Quantization | None = None,
     ) -> None:
         layout = memory.layout
@@ -61,8 +62,13 @@ class NativeModel:
             is_post_norm=spec.is_post_norm,
             keeps_residual=spec.keeps_residual,
         )
-        self._runner = library.baton_open(record, num_threads)
+        self._cores = cores = CoreShare.of(threads)
+        self._runner = library.baton_open(record, cores.most_threads)
         _require_memory(self._runner is not None)
+        table = cores.busy_until_ns.ctypes.data, len(cores.busy_until_ns), cores.slot
+        library.baton_share_cores(
+            self._runner, abi.CoreTable(*table, cores.num_cores, cores.least_threads)
+        )
         # Not at exit, when another thread may still be inside a step.
         weakref.finalize(self, library.baton_close, self._runner).atexit = False
 

@@ -17,7 +17,6 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from baton.runtime.network import listen
-from baton.serve.seating import share_cores
 from support.engines import random_prompt
 from support.models import edit_json
 from support.processes import refusal, serving, started, workers
@@ -40,10 +39,6 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
     assert not imported & {"pydantic", "numpy", "grpc", "torch", "rich"}
-
-
-def test_cores_are_shared_out_with_at_least_one_each():
-    assert [share_cores(*case) for case in [(2, 1), (7, 3), (2, 3)]] == [[2], [3, 2, 2], [1, 1, 1]]
 
 
 def test_serve_prints_a_curl_line_that_works_and_listens_on_loopback_only(tiny_model):

@@ -13,6 +13,7 @@ from baton.kernels.layout import KvLayout
 from baton.kernels.native.choice import choose_kernels
 from baton.runtime.cards import pairing_differences
 from baton.runtime.errors import ModelError, SettingsError
+from baton.runtime.host_registry import MemoryBudget
 from baton.runtime.model_folder import ModelFolder
 from baton.runtime.settings import Settings
 from support import models
@@ -173,7 +174,8 @@ def test_progress_rises_to_one(tiny_model):
 def capacity(weight_bytes=0, machine_bytes=10**9, **settings):
     layout = KvLayout(num_layers=5, num_kv_heads=1, head_dim=50, block_size=16, dtype="float16")
     assert layout.token_bytes == 1000
-    planned = plan_capacity(Settings(**settings), layout, 16_000, weight_bytes, machine_bytes)
+    budget = MemoryBudget(machine_bytes, machine_bytes, machine_bytes)
+    planned = plan_capacity(Settings(**settings), layout, 16_000, weight_bytes, budget)
     return planned.num_blocks * 16, planned.max_model_len
 
 

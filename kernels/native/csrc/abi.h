@@ -114,6 +114,13 @@ struct Batch {
   const int32_t* block_table(int sequence) const { return blocks + block_starts[sequence]; }
 };
 
+// The table through which the workers of a host share its cores. `kernels/cores.py` describes it.
+struct CoreTable {
+  int64_t* busy_until_ns;  // [slot], in memory that the workers share
+  int32_t num_slots, slot;
+  int32_t num_cores, least_threads;
+};
+
 // How to choose a token from one row of logits.
 struct Choice {
   double fraction;    // In [0, 1): where in the kept tokens' total weight the choice falls.

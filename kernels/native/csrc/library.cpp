@@ -26,6 +26,17 @@ bool guarded(Body body) {
   }
 }
 
+// A worker keeps its cores over the gaps between the calls of one step. After it has chosen
+// tokens, it keeps them until the next step is likely to begin.
+constexpr int64_t kCallGapNs = 1'000'000, kStepGapNs = 3'000'000;
+
+template <class Body>
+bool compute(Runner* runner, int64_t linger_ns, Body body) {
+  const bool succeeded = guarded(body);
+  runner->cores().release(linger_ns);
+  return succeeded;
+}
+
 }  // namespace
 
 // The widest set that this processor runs, as a place in `INSTRUCTION_SETS` of `build.py`.
@@ -70,16 +81,20 @@ BATON_EXPORT Runner* baton_open(const Model* model, int32_t num_threads) {
   return runner;
 }
 
+BATON_EXPORT void baton_share_cores(Runner* runner, const CoreTable* table) {
+  runner->cores().join(*table);
+}
+
 BATON_EXPORT void baton_close(Runner* runner) { delete runner; }
 
 BATON_EXPORT bool baton_embed(Runner* runner, const int32_t* tokens, const int32_t* positions,
                               int32_t num_rows, const Rows* hidden) {
-  return guarded([&] { runner->embed(tokens, positions, num_rows, *hidden); });
+  return compute(runner, kCallGapNs, [&] { runner->embed(tokens, positions, num_rows, *hidden); });
 }
 
 BATON_EXPORT bool baton_run(Runner* runner, const Batch* batch, const Rows* hidden,
                             int32_t first_stage, int32_t end_stage) {
-  return guarded([&] { runner->run(*batch, *hidden, first_stage, end_stage); });
+  return compute(runner, kCallGapNs, [&] { runner->run(*batch, *hidden, first_stage, end_stage); });
 }
 
 BATON_EXPORT void baton_attended(const Runner* runner, Rows* attended, Rows* log_sums) {
@@ -91,10 +106,11 @@ BATON_EXPORT int64_t baton_stages_run(const Runner* runner) { return runner->num
 
 BATON_EXPORT bool baton_logits(Runner* runner, const Rows* hidden, int32_t num_rows,
                                const Rows* out) {
-  return guarded([&] { runner->logits(*hidden, num_rows, *out); });
+  return compute(runner, kCallGapNs, [&] { runner->logits(*hidden, num_rows, *out); });
 }
 
 BATON_EXPORT bool baton_choose(Runner* runner, const Rows* logits, int32_t num_rows,
                                int32_t num_tokens, const Choice* choices, int32_t* tokens) {
-  return guarded([&] { runner->choose_tokens(*logits, num_rows, num_tokens, choices, tokens); });
+  return compute(runner, kStepGapNs,
+                 [&] { runner->choose_tokens(*logits, num_rows, num_tokens, choices, tokens); });
 }

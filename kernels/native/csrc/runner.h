@@ -17,6 +17,8 @@ class Runner {
  public:
   Runner(const Model& model, int num_threads) : model_(model), threads_(num_threads) {}
 
+  CoreShare& cores() { return threads_.cores(); }
+
   void embed(const int32_t* tokens, const int32_t* positions, int num_rows, Rows hidden) {
     const Rows learned = normed_memory_.rows(num_rows, model_.hidden_size);
     each_row(threads_, num_rows, [&](int row) {

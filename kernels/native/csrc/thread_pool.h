@@ -4,6 +4,9 @@
 // rows in its own cache. Workers share cores with other processes, so there is no barrier: a thread
 // that is done claims others' tasks, and the caller waits only for tasks that were claimed. A
 // thread that has lost its core costs at most the task that it holds.
+//
+// Only as many threads are active as the worker's share of the cores allows. The caller checks
+// that after each of its tasks, so a borrowed core goes back within a task or two.
 #pragma once
 
 #include <atomic>
@@ -13,6 +16,7 @@
 #include <thread>
 #include <vector>
 
+#include "core_share.h"
 #include "numbers.h"
 
 namespace baton {
@@ -26,6 +30,11 @@ class Signal {
     while (std::chrono::steady_clock::now() < give_up) {
       if (holds()) return;
     }
+    sleep_until(holds);
+  }
+
+  template <class Condition>
+  void sleep_until(Condition holds) {
     std::unique_lock lock(mutex_);
     ++sleepers_;
     changed_.wait(lock, holds);
@@ -48,7 +57,7 @@ class Signal {
 
 class ThreadPool {
  public:
-  explicit ThreadPool(int num_threads) : stretches_(num_threads) {
+  explicit ThreadPool(int num_threads) : cores_(num_threads), stretches_(num_threads) {
     helpers_.reserve(num_threads);  // Growing could throw with threads already running.
     try {
       for (int thread = 1; thread < num_threads; ++thread) {
@@ -62,16 +71,19 @@ class ThreadPool {
   ~ThreadPool() {
     stopping_ = true;
     work_.notify();
+    activated_.notify();
     for (std::thread& helper : helpers_) helper.join();
   }
 
   int size() const { return int(stretches_.size()); }
+  CoreShare& cores() { return cores_; }
 
   // Calls `body(task, thread)` for each task below `num_tasks`. `body` must not throw.
   template <class Body>
   void run(int num_tasks, const Body& body) {
-    if (num_tasks <= 1 || helpers_.empty()) {
-      for (int task = 0; task < num_tasks; ++task) body(task, 0);
+    const int num_active = update_active();
+    if (num_tasks <= 1) {
+      if (num_tasks) body(0, 0);
       return;
     }
     body_ = &body;
@@ -79,8 +91,8 @@ class ThreadPool {
       (*static_cast<const Body*>(erased))(task, thread);
     };
     unfinished_ = num_tasks;
-    for (int thread = 0; thread < size(); ++thread) {
-      const Range tasks = Range{0, num_tasks}.share(thread, size());
+    for (int thread = 0; thread < num_active; ++thread) {
+      const Range tasks = Range{0, num_tasks}.share(thread, num_active);
       stretches_[thread].end = tasks.end;
       stretches_[thread].unclaimed.store(tasks.size(), std::memory_order_release);
     }
@@ -96,8 +108,19 @@ class ThreadPool {
     int end = 0;
   };
 
+  int update_active() {
+    const int count = cores_.claim();
+    if (count != num_active_.load(std::memory_order_relaxed)) {
+      num_active_ = count;
+      activated_.notify();
+    }
+    return count;
+  }
+
   void help(int thread) {
     for (uint64_t seen = 0; !stopping_;) {
+      const auto is_active = [&] { return thread < num_active_ || stopping_; };
+      if (!is_active()) activated_.sleep_until(is_active);
       work_.wait([&] { return num_jobs_ != seen || stopping_; });
       seen = num_jobs_;
       claim_tasks(thread);
@@ -109,23 +132,26 @@ class ThreadPool {
     for (int turn = 0; turn < size(); ++turn) {
       Stretch& stretch = stretches_[(thread + turn) % size()];
       int num_done = 0;
-      for (int left = stretch.unclaimed; left > 0;) {
+      for (int left = stretch.unclaimed; left > 0 && thread < num_active_;) {
         if (!stretch.unclaimed.compare_exchange_weak(left, left - 1)) continue;
         call_(body_, stretch.end - left, thread);
         ++num_done;
+        if (thread == 0) update_active();
         left = stretch.unclaimed;
       }
       if (num_done && (unfinished_ -= num_done) == 0) done_.notify();
     }
   }
 
-  const void* body_ = nullptr;
+  CoreShare cores_;
+  alignas(64) const void* body_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
   std::vector<Stretch> stretches_;
   std::atomic<uint64_t> num_jobs_ = 0;
   std::atomic<bool> stopping_ = false;
+  alignas(64) std::atomic<int> num_active_ = 1;
   alignas(64) std::atomic<int> unfinished_ = 0;
-  Signal work_, done_;
+  Signal work_, done_, activated_;
   std::vector<std::thread> helpers_;
 };
 

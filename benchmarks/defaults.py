@@ -1,0 +1,68 @@
+"""What a lone user pays for separate pools, which share the machine's cores."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+
+import uvloop
+from servers import BATON, Server, running
+from serving import ONE_WORKER, output_rate, random_prompt
+from turns import ratio_text, table, take_turns
+
+from baton.planner.load import Call, Target, closed_loop, measure
+
+_ALONE = "`--prefill 0`"
+_SERVERS = {
+    "`baton serve`": [BATON, "serve"],
+    _ALONE: ONE_WORKER,
+    "`make serve`": [BATON, "serve", "--disaggregation=always"],
+}
+
+
+def _one_at_a_time(prompt_tokens: int, output_tokens: int, count: int, server: Server) -> float:
+    """Tokens per second, of the prompt or of the reply, whichever is the longer."""
+    calls = [Call(random_prompt(prompt_tokens), output_tokens) for _ in range(count)]
+    measured = uvloop.run(measure(Target(server.url), closed_loop(calls, 1))).checked()
+    return count * max(prompt_tokens, output_tokens) / measured.duration_s
+
+
+_LOADS: dict[str, Callable[[Server], float]] = {
+    "One prompt of 512": partial(_one_at_a_time, 512, 1, 2),
+    "One stream, 16 in and 128 out": partial(_one_at_a_time, 16, 128, 1),
+    "16 streams, 32 in and 64 out": partial(output_rate, prompt_tokens=32),
+    "16 streams, 256 in and 64 out": output_rate,
+}
+
+
+def compare(rounds: int) -> str:
+    others, rows = [name for name in _SERVERS if name != _ALONE], []
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(running(c, "curl")) for name, c in _SERVERS.items()}
+        for server in servers.values():
+            output_rate(server, prompt_tokens=32, output_tokens=4)
+        for load, run in _LOADS.items():
+            rates = take_turns({name: partial(run, s) for name, s in servers.items()}, 2 * rounds)
+            medians = [f"{median(rates[name]):.0f}" for name in (_ALONE, *others)]
+            rows.append([load, *medians, *(ratio_text(rates[n], rates[_ALONE]) for n in others)])
+    headers = ["Tokens per second", _ALONE, *others, *(f"{name} / alone" for name in others)]
+    return f"{table(headers, rows)}\n\n{_beside_a_busy_program(rounds)}"
+
+
+def _beside_a_busy_program(rounds: int) -> str:
+    """With one of two cores taken, the threads should do no worse than a single one."""
+    commands = {"default": [BATON, "serve"], "one": [*ONE_WORKER, "--threads=1"]}
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(running(c, "curl")) for name, c in commands.items()}
+        busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+        stack.callback(busy.kill)
+        ratios = []
+        for run in list(_LOADS.values())[:2]:
+            rates = take_turns({name: partial(run, s) for name, s in servers.items()}, 2 * rounds)
+            ratios.append(ratio_text(rates["default"], rates["one"]))
+    return (
+        f"While another program keeps one core busy, `baton serve` has {ratios[0]} of the speed of "
+        f"one worker with one thread for the prompt, and {ratios[1]} for the stream."
+    )

@@ -1,0 +1,17 @@
+"""From `--threads` and the host's registry to a rank's share of the cores."""
+
+import numpy as np
+
+from baton.kernels.cores import CoreShare
+from baton.runtime import machine
+from baton.runtime.host_registry import HostSlot
+
+
+def share_cores(slot: HostSlot, threads: int | None, num_ranks_here: int = 1) -> CoreShare:
+    """With `threads`, a worker always uses that many, and its neighbours still make room for it.
+
+    The ranks of one worker compute in step, so they never borrow from each other.
+    """
+    table, num_cores = np.frombuffer(slot.map_core_table(), np.int64), machine.count_cores()
+    most = max((threads or num_cores) // num_ranks_here, 1)
+    return CoreShare(table, slot.number % len(table), num_cores, most if threads else 1, most)

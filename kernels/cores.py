@@ -1,0 +1,55 @@
+"""How the workers of a host share its cores.
+
+They map one table, in which each writes the time until which it counts as busy. The cores are
+divided evenly among the busy ones, so a worker whose neighbours are idle has them all. The native
+kernels apply this rule after every task, in `csrc/core_share.h`.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+_LEASE_NS = 1_000_000_000  # A model on PyTorch renews it only once in each layer.
+_STALE_NS = 2_000_000_000  # A later time is from before a reboot.
+
+
+@dataclass(frozen=True, slots=True)
+class CoreShare:
+    busy_until_ns: NDArray[np.int64]  # For each slot, on CLOCK_MONOTONIC.
+    slot: int
+    num_cores: int
+    least_threads: int
+    most_threads: int
+
+    @classmethod
+    def of(cls, threads: Self | int) -> Self:
+        """A number stands for that many threads, with no neighbours."""
+        if isinstance(threads, int):
+            return cls(np.zeros(1, np.int64), 0, threads, threads, threads)
+        return threads
+
+    def claim(self) -> int:
+        """Marks this worker as busy, and returns the number of threads that it may use now."""
+        self.busy_until_ns[self.slot] = _now_ns() + _LEASE_NS
+        is_busy = self._busy_neighbours()
+        place, num_busy = int(is_busy[: self.slot].sum()), int(is_busy.sum()) + 1
+        share = self.num_cores * (place + 1) // num_busy - self.num_cores * place // num_busy
+        return min(max(share, self.least_threads), self.most_threads)
+
+    def release(self) -> None:
+        self.busy_until_ns[self.slot] = 0
+
+    def has_busy_neighbour(self) -> bool:
+        return bool(self._busy_neighbours().any())
+
+    def _busy_neighbours(self) -> NDArray[np.bool_]:
+        left_ns = self.busy_until_ns - _now_ns()
+        left_ns[self.slot] = 0
+        return (left_ns > 0) & (left_ns <= _STALE_NS)
+
+
+def _now_ns() -> int:
+    return time.clock_gettime_ns(time.CLOCK_MONOTONIC)

@@ -1,0 +1,108 @@
+"""How one user's workers on a host learn of each other, to share its cores and memory.
+
+Each worker locks a numbered slot file in a private folder, and writes there how much memory it has
+reserved. The lock ends with the process, so a dead worker reserves nothing.
+"""
+
+import fcntl
+import logging
+import mmap
+import os
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import count
+from pathlib import Path
+
+from baton.runtime import machine
+
+log = logging.getLogger(__name__)
+
+_SHARED_MEMORY = Path("/dev/shm")
+_CORE_TABLE_BYTES = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryBudget:
+    limit_bytes: int  # The host's memory, or the container's limit if that is less.
+    host_bytes: int
+    unreserved_bytes: int  # What other workers have left of both.
+
+
+class HostSlot:
+    """A worker's entry in the registry. It is given up when this object is collected."""
+
+    def __init__(self) -> None:
+        self._folder = self._open_folder()
+        with self._locked():
+            for number in count():
+                if (file := _try_lock(self._folder / f"slot-{number}")) is not None:
+                    break
+            os.ftruncate(file, 0)
+        self.number, self._file = number, file
+        weakref.finalize(self, os.close, file)
+
+    @contextmanager
+    def planning_memory(self) -> Iterator[MemoryBudget]:
+        """Call `reserve` inside. Workers that start together plan one after another."""
+        limit, host_bytes = machine.memory_limit(), machine.host_memory_bytes()
+        with self._locked():
+            reserved = list(self._reservations())
+            on_host = sum(num_bytes for num_bytes, _ in reserved)
+            in_cgroup = sum(num_bytes for num_bytes, cgroup in reserved if cgroup == limit.cgroup)
+            unreserved_bytes = min(host_bytes - on_host, limit.amount - in_cgroup)
+            yield MemoryBudget(limit.amount, host_bytes, unreserved_bytes)
+
+    def reserve(self, num_bytes: int) -> None:
+        os.write(self._file, f"{num_bytes} {machine.memory_limit().cgroup or 0}".encode())
+
+    def keep_for(self, owner: object) -> None:
+        """Keeps the entry until `owner`, which holds the reserved memory, is collected."""
+        weakref.finalize(owner, lambda: self)
+
+    def map_core_table(self) -> mmap.mmap:
+        """Workers share a table if they have the same CPUs, and the same quota of them if any."""
+        cores = repr((machine.allowed_cpus(), machine.core_limit())).encode()
+        path = self._folder / f"cores-{blake2b(cores, digest_size=8).hexdigest()}"
+        with path.open("a+b") as file:
+            file.truncate(_CORE_TABLE_BYTES)
+            return mmap.mmap(file.fileno(), _CORE_TABLE_BYTES)
+
+    def _reservations(self) -> Iterator[tuple[int, int | None]]:
+        for path in self._folder.glob("slot-*"):
+            if (unowned := _try_lock(path)) is not None:
+                os.close(unowned)
+            elif words := path.read_text().split():
+                yield int(words[0]), int(words[1]) or None
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self._folder / "lock").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def _open_folder(self) -> Path:
+        parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else tempfile.gettempdir()
+        folder = Path(parent, f"baton-workers-v1-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+        if found.st_uid == os.getuid() and stat.S_ISDIR(found.st_mode):
+            return folder
+        log.warning("%s is not this user's folder, so this worker ignores its neighbours", folder)
+        self._own_folder = tempfile.TemporaryDirectory(dir=parent)
+        return Path(self._own_folder.name)
+
+
+def _try_lock(path: Path) -> int | None:
+    """The open and locked file, or None if a living worker has locked it."""
+    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(file)
+        return None
+    return file

@@ -1,0 +1,165 @@
+"""Default KV pools fit together, and workers find their neighbours without being told."""
+
+import gc
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton.engine.cores import share_cores
+from baton.engine.sizing import capacity_of, count_blocks, reserve_blocks
+from baton.kernels.layout import KvLayout
+from baton.runtime import host_registry, machine
+from baton.runtime.errors import SettingsError
+from baton.runtime.host_registry import HostSlot, MemoryBudget
+from baton.runtime.settings import Settings
+from baton.serve.cluster import plan_cluster
+from support.models import edit_json
+from support.processes import started
+
+GIB = 2**30
+# Qwen3-0.6B's shape, context and weights.
+LAYOUT, CONTEXT, WEIGHT_BYTES = KvLayout(28, 8, 128, 16, "float16"), 40_960, 1_200_000_000
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """Makes a machine of 16 GiB with no other workers, and control group files on it."""
+    monkeypatch.setattr(host_registry, "_SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+
+    def make(memory_gib=16, own="0::/", **files):
+        monkeypatch.setattr(machine, "host_memory_bytes", lambda: memory_gib * GIB)
+        (tmp_path / "own").write_text(own)
+        for name, text in files.items():
+            (file := tmp_path / "cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(f"{text}\n")
+
+    make()
+    return make
+
+
+def start_worker(weight_bytes=WEIGHT_BYTES, **settings):
+    slot = HostSlot()
+    num_blocks = reserve_blocks(slot, Settings(**settings), LAYOUT, CONTEXT, weight_bytes)
+    return slot, weight_bytes + num_blocks * LAYOUT.block_bytes
+
+
+def test_two_workers_started_apart_take_under_half_of_a_laptop(host):
+    (_first, first_bytes), (_second, second_bytes) = start_worker(), start_worker()
+    assert first_bytes == second_bytes == pytest.approx(WEIGHT_BYTES + 2 * GIB, rel=0.001)
+
+
+def test_workers_fit_the_limit_of_a_container_that_they_share_until_one_is_refused(host):
+    host(512, "0::/pod/box", **{"pod/memory.max": 16 * GIB, "pod/box/memory.max": "max"})
+    workers = [start_worker() for _ in range(3)]
+    with pytest.raises(SettingsError, match=r"take 1.20 GB, and other workers here have left"):
+        workers += [start_worker() for _ in range(2)]
+    assert sum(num_bytes for _, num_bytes in workers) <= 0.9 * 16 * GIB
+
+
+def test_workers_in_containers_of_their_own_do_not_count_against_each_others_limit(host):
+    limits = {"a/memory.max": 8 * GIB, "b/memory.max": 8 * GIB}
+    host(512, "0::/a", **limits)
+    _first, first_bytes = start_worker()
+    host(512, "0::/b")
+    assert start_worker()[1] == first_bytes < 8 * GIB
+
+
+def test_a_worker_that_has_gone_reserves_nothing(host):
+    large = start_worker(weight_bytes=10 * GIB)
+    with pytest.raises(SettingsError, match="other workers"):
+        start_worker(weight_bytes=10 * GIB)
+    expected = large[1]
+    del large
+    gc.collect()
+    assert start_worker(weight_bytes=10 * GIB)[1] == expected
+
+
+def test_a_pool_grows_to_the_context_that_is_asked_for():
+    settings, budget = Settings(max_model_len=CONTEXT), MemoryBudget(*[16 * GIB] * 3)
+    num_blocks = count_blocks(settings, LAYOUT, CONTEXT, WEIGHT_BYTES, budget)
+    assert capacity_of(settings, CONTEXT, num_blocks).max_model_len == CONTEXT
+
+
+@given(st.integers(2, 512), st.integers(2, 512), st.lists(st.floats(0, 0.7), max_size=8))
+def test_default_pools_never_pass_the_limit_together(host_gib, limit_gib, weight_shares):
+    limit_bytes = left_bytes = min(host_gib, limit_gib) * GIB
+    for weight_bytes in (int(share * limit_bytes) for share in weight_shares):
+        budget = MemoryBudget(limit_bytes, host_gib * GIB, left_bytes)
+        try:
+            num_blocks = count_blocks(Settings(), LAYOUT, CONTEXT, weight_bytes, budget)
+        except SettingsError:
+            continue
+        left_bytes -= weight_bytes + num_blocks * LAYOUT.block_bytes
+        assert num_blocks > 0
+        assert left_bytes >= int(0.1 * limit_bytes)
+
+
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [
+        ("0::/", {"memory.max": 3 * GIB, "cpu.max": "50000 100000"}),
+        ("0::/a/b", {"a/memory.high": 3 * GIB, "a/b/cpu.max": "100000 100000"}),
+        (
+            "4:memory:/a/b\n2:cpu,cpuacct:/unmounted\n0::/",
+            {
+                "memory/a/memory.limit_in_bytes": 3 * GIB,
+                "memory/a/b/memory.limit_in_bytes": 2**63 - 4096,
+                "cpu/cpu.cfs_quota_us": 100_000,
+                "cpu/cpu.cfs_period_us": 100_000,
+            },
+        ),
+    ],
+    ids=["a container", "a systemd slice", "version 1"],
+)
+def test_the_tightest_control_group_sets_the_limits(host, own, files):
+    host(16, own, **files)
+    assert (machine.memory_bytes(), machine.count_cores()) == (3 * GIB, 1)
+
+
+def test_workers_share_cores_only_with_those_that_have_the_same_ones(host, monkeypatch):
+    def start(cpus, **options):
+        monkeypatch.setattr(machine, "allowed_cpus", lambda: cpus)
+        monkeypatch.setattr(machine, "core_limit", lambda: machine.Limit(len(cpus)))
+        slots.append(HostSlot())
+        return share_cores(slots[-1], **{"threads": None} | options)
+
+    slots = []
+    first, pinned_elsewhere = start([0, 1, 2, 3]), start([4, 5, 6, 7])
+    fixed, rank = start([0, 1, 2, 3], threads=3), start([0, 1, 2, 3], num_ranks_here=2)
+    assert (pinned_elsewhere.claim(), first.claim()) == (4, 4)
+    assert (fixed.claim(), first.claim()) == (3, 2)
+    fixed.release()
+    first.release()
+    assert rank.claim() == 2
+
+
+def test_a_registry_folder_that_is_not_the_users_own_is_left_alone(host, tmp_path, caplog):
+    (planted := tmp_path / "planted").mkdir()
+    (tmp_path / f"baton-workers-v1-{os.getuid()}").symlink_to(planted)
+    start_worker()
+    assert not list(planted.iterdir())
+    assert "ignores its neighbours" in caplog.text
+
+
+def test_baton_serve_fixes_no_workers_threads(tiny_model):
+    plan = plan_cluster(Settings(model=str(tiny_model), http_port=0))
+    assert [settings.threads for _, settings in plan.services] == [None] * 3
+
+
+def test_real_workers_started_apart_plan_modest_pools(model_copy, tmp_path):
+    shape = {"num_hidden_layers": 28, "num_key_value_heads": 8, "head_dim": 128}
+    shape |= {"num_attention_heads": 16, "hidden_size": 1024, "max_position_embeddings": 2**20}
+    edit_json(model_copy / "config.json", **shape)
+    flags = "--model", model_copy, "--engine", "mock", "--discovery-dir", tmp_path / "discovery"
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(started(f"{role}-worker", *flags)) for role in ("decode", "prefill")
+        ]
+        tokens = [int(each.await_log(r"pool holds (\d+)")[1]) for each in workers]
+    most_bytes = max(machine.host_memory_bytes() / 4, 2 * 8192 * LAYOUT.token_bytes)
+    assert 0 < sum(tokens) * LAYOUT.token_bytes <= min(most_bytes, machine.memory_bytes())
