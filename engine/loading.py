@@ -105,6 +105,7 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
             ),
             tokenizer=text_files.tokenizer_digest,
             layout=layout.signature,
+            text=text_files.digest,
         )
         limits = settings.max_num_seqs, step_tokens(settings)
         engine = BuiltinEngine(backend, card, Grammars(text_files), *limits)

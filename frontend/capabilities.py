@@ -1,6 +1,6 @@
-"""Which of a model's workers can serve a request, by what their cards say."""
+"""Which of a version's workers can serve a request, by what their cards say."""
 
-from baton.frontend.catalog import ServedModel
+from baton.frontend.versions import Version
 from baton.runtime.cards import Capability, Role, WorkerId
 from baton.runtime.errors import RequestError
 from baton.runtime.requests import Request
@@ -19,25 +19,25 @@ _FEATURES: dict[Capability, tuple[str, str | None]] = {
 }
 
 
-def capable_workers(model: ServedModel, request: Request) -> dict[WorkerId, Role]:
+def capable_workers(version: Version, request: Request) -> dict[WorkerId, Role]:
     """Of those that take new work. Prefill workers sample nothing, and so need nothing."""
-    roles = model.roles()
+    roles = version.roles()
     for need in request.needs():
-        for id_, worker in model.workers.items():
+        for id_, worker in version.workers.items():
             if roles.get(id_) == "decode" and need not in worker.card.capabilities:
                 del roles[id_]
     return roles
 
 
-def require_capable(model: ServedModel, request: Request) -> None:
+def require_capable(version: Version, request: Request) -> None:
     """Raises `RequestError` if no decode worker could serve it, ready or not."""
-    cards = [each.card for each in model.workers.values() if each.link.status.role == "decode"]
+    cards = [each.card for each in version.workers.values() if each.link.status.role == "decode"]
     for need in request.needs() if cards else ():
         engines = " or ".join(sorted({card.engine for card in cards}))
         if not (cards := [card for card in cards if need in card.capabilities]):
             feature, param = _FEATURES[need]
             raise RequestError(
-                f"{model.names[0]} is served by {engines}, which does not take {feature}; "
+                f"{version.card.names[0]} is served by {engines}, which does not take {feature}; "
                 "leave that out, or add a worker with another --engine",
                 param,
             )

@@ -1,44 +1,67 @@
 """Seeing one request through: plan it, start it, and carry it on when its worker goes.
 
-The tokens that have reached the frontend are the truth. Any decode worker can continue from them.
+The tokens that have reached the frontend are the truth. Any decode worker of the same version can
+continue from them.
 """
 
-import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from baton.frontend import attributes
 from baton.frontend.capabilities import capable_workers, require_capable
-from baton.frontend.catalog import Catalog, ServedModel
+from baton.frontend.catalog import Catalog
 from baton.frontend.failover import Failover
 from baton.frontend.history import Record
-from baton.frontend.link import Moved, WorkerLink, WorkerLost
+from baton.frontend.link import Moved, WorkerLost
 from baton.frontend.monitor import Monitor
+from baton.frontend.rendering import Rendering
+from baton.frontend.text.jobs import Job
 from baton.frontend.text.pieces import Piece
-from baton.frontend.text.reply import ReplyText
+from baton.frontend.versions import LinkedWorker, Version
+from baton.frontend.waiting import STOPPING, await_worker
 from baton.router.plan import Plan, Prompt
 from baton.router.routing import Routing
 from baton.runtime import tracing
 from baton.runtime.blocks import name_prompt, root_name
-from baton.runtime.cards import Peer, Role, WorkerId
+from baton.runtime.cards import Role, Status, WorkerId
 from baton.runtime.errors import Unavailable
 from baton.runtime.requests import Output, Request, Route
 from baton.runtime.settings import Settings
-from baton.runtime.timing import now_ms
-
-_POLL_S = 0.02  # While a request waits for a worker to come.
-_STOPPING = "the frontend is stopping; send the request again"
 
 
 @dataclass(frozen=True, slots=True)
 class _Attempt:
+    version: Version
     request: Request
     plan: Plan
     route: Route
-    worker: Peer
-    link: WorkerLink
-    lends_blocks: bool
+    worker: LinkedWorker
+
+    @property
+    def lends_blocks(self) -> bool:
+        return self.worker.card.handoff == "blocks"
+
+    def can_borrow_from(self, earlier: "_Attempt") -> bool:
+        is_elsewhere = earlier.worker.card.id != self.worker.card.id
+        return is_elsewhere and earlier.lends_blocks and earlier.version is self.version
+
+
+@dataclass(slots=True)
+class _Sequence:
+    """One choice for one prompt, between its attempts."""
+
+    rendering: Rendering[list[Job]]
+    index: int
+    record: Record
+    failover: Failover
+    may_be_refused: bool
+    held: _Attempt | None = None  # It was moved from there, and that worker keeps its blocks.
+
+    @property
+    def job(self) -> Job:
+        return self.rendering.rendered[self.index]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,122 +71,133 @@ class Dispatcher:
     monitor: Monitor
     settings: Settings
 
-    async def preview(self, model: ServedModel, request: Request) -> Plan:
+    async def preview(self, version: Version, request: Request) -> Plan:
         """Nothing is booked, and nothing is refused."""
-        prompt = await _prompt(model, request, _first_choices(model, request))
+        prompt = await _prompt(version, request, _first_choices(version, request))
         return await self.routing.plan(prompt, commit=False)
 
     async def run(
         self,
-        model: ServedModel,
-        request: Request,
-        reply: ReplyText,
+        rendering: Rendering[list[Job]],
+        index: int,
         record: Record,
         on_admitted: Callable[[], None] | None,
         shortcut: Callable[[Piece], bool] | None = None,
     ) -> AsyncGenerator[Piece]:
-        """A piece for each output, the last with a finish reason. Closing this cancels.
+        """A piece for each output of a job, the last with a finish reason. Closing this cancels.
 
         Without `on_admitted`, the request goes with another that was admitted, and is not refused.
         While the reader waits, later pieces are offered to `shortcut`, and yielded if it declines.
         """
 
         def to_piece(output: Output) -> Piece:
+            if rendering.version is not attempt.version:
+                raise Moved("another of its choices has taken the request to another version")
+            rendering.finalize()
             piece = reply.push(output)
             watch.heard(output, piece, len(reply.tokens))
             return piece
 
-        failover = Failover(self.settings.max_attempts, model.count_decoders())
-        holder: Peer | None = None  # It keeps the request's blocks while `held` is open.
-        with self.monitor.watching(request, record) as watch, ExitStack() as held:
-            workers = _first_choices(model, request)
-            attempt = await self._place(model, request, workers, bool(on_admitted))
+        failover = Failover(self.settings.max_attempts, len(rendering.version.answering()))
+        sequence = _Sequence(rendering, index, record, failover, bool(on_admitted))
+        place = partial(self._place, sequence)
+        # The stream of `sequence.held` stays open as long as `held` does.
+        with self.monitor.watching(sequence.job.request, record) as watch, ExitStack() as held:
+            attempt = await await_worker(self.catalog, rendering, record, failover, place)
+            sequence.may_be_refused = False
             if on_admitted:
                 on_admitted()
             while True:
+                sent, reply, is_retry = attempt.request, sequence.job.reply, failover.num_losses > 0
+                record.version, record.prompt_tokens = attempt.version.id, len(sent.prompt)
                 watch.routed(attempt.plan)
-                sent, is_retry = attempt.request, failover.num_losses > 0
                 with ExitStack() as running:
                     stream = running.enter_context(
-                        attempt.link.start(sent, attempt.route, to_piece, wants_receipt=is_retry)
+                        attempt.worker.link.start(sent, attempt.route, to_piece, is_retry)
                     )
+                    # After the start, or a draining worker that it returns to would be let go.
+                    if sequence.held and not attempt.can_borrow_from(sequence.held):
+                        held.close()
+                        sequence.held = None
                     try:
                         piece = await stream.next()
                         held.close()
-                        holder, stream.shortcut = None, shortcut
+                        sequence.held, stream.shortcut = None, shortcut
                         while not piece.finish_reason:
                             yield piece
                             piece = await stream.next()
                         break
                     except Moved:
-                        watch.interrupted(attempt.worker.id, "moved")
-                        if holder is None and attempt.lends_blocks:
-                            holder = attempt.worker
+                        watch.interrupted(attempt.worker.card.id, "moved")
+                        if sequence.held is None and rendering.version is attempt.version:
+                            sequence.held = attempt
                             held.enter_context(running.pop_all())
                     except WorkerLost as cause:
                         if self.catalog.is_closed:
-                            raise Unavailable(_STOPPING) from None
-                        watch.interrupted(attempt.worker.id, "lost")
+                            raise Unavailable(STOPPING) from None
+                        watch.interrupted(attempt.worker.card.id, "lost")
                         has_advanced = len(reply.tokens) > len(sent.output)
                         failover.note_loss(cause, stream.has_receipt, has_advanced)
-                rest = _continuation(request, reply, record.attempts + 1)
-                model, attempt = await self._place_again(model, rest, failover, holder)
-                if attempt.worker == holder:  # It may need the very room that it holds.
-                    held.close()
-                    holder = None
+                attempt = await await_worker(self.catalog, rendering, record, failover, place)
         yield piece  # Only now: a slow client must not keep a stopped request running.
 
-    async def _place(
+    async def _place(self, sequence: _Sequence) -> _Attempt | None:
+        """On the version that it has now, if a worker of that can take it."""
+        version = sequence.rendering.version
+        for request, workers in _options(version, sequence):
+            with suppress(Unavailable):
+                attempt = await self._plan(version, request, workers, sequence.may_be_refused)
+                return _fetching(attempt, sequence.held)
+        return None
+
+    async def _plan(
         self,
-        model: ServedModel,
+        version: Version,
         request: Request,
         workers: Mapping[WorkerId, Role],
-        may_be_refused: bool = False,
+        may_be_refused: bool,
     ) -> _Attempt:
-        prompt = await _prompt(model, request, workers, may_be_refused)
+        statuses = {id_: version.workers[id_].link.status for id_ in workers}
+        prompt = await _prompt(version, request, workers, may_be_refused)
         while True:
             with tracing.span("route") as span:
                 plan = await self.routing.plan(prompt, commit=True)
                 tracing.annotate(span, attributes.of_plan(plan))
             chosen = plan.chosen.decode
-            if (worker := model.workers.get(chosen)) and worker.link.status.decodes:
-                route = plan.route(model.peer, request.priority)
-                lends_blocks = worker.card.handoff == "blocks"
-                return _Attempt(request, plan, route, worker.card.peer, worker.link, lends_blocks)
+            worker = version.workers.get(chosen)
+            if worker and worker.link.status == statuses[chosen] and not worker.link.has_parted:
+                route = plan.route(version.peer, request.priority)
+                return _Attempt(version, request, plan, route, worker)
             others = {id_: role for id_, role in prompt.workers.items() if id_ != chosen}
             prompt = replace(prompt, workers=others)  # That one went while the plan was made.
 
-    async def _place_again(
-        self, model: ServedModel, request: Request, failover: Failover, holder: Peer | None
-    ) -> tuple[ServedModel, _Attempt]:
-        """Waits for a worker if there is none, as while the only one restarts."""
-        timeout_s = self.settings.failover_timeout
-        deadline_ms = now_ms() + 1000 * timeout_s
+
+def _options(
+    version: Version, sequence: _Sequence
+) -> Iterator[tuple[Request, Mapping[WorkerId, Role]]]:
+    """What to send and who may take it, best first."""
+    job, failover, num_attempts = sequence.job, sequence.failover, sequence.record.attempts
+    fits_all = version.card.max_model_len >= job.request.most_tokens
+    if version.is_ready and fits_all and not num_attempts:
+        yield job.request, _first_choices(version, job.request)
+    elif len(version.answering()) >= failover.workers_needed:
+        request, longest = _continuation(job, num_attempts + 1), version.longest_context()
         # With its blocks at hand, a prefill worker has nothing to add. A suspect might kill one.
-        decodes_only = (
-            failover.is_suspect or request.scores_prompt or bool(holder and request.output)
-        )
-        while not self.catalog.is_closed:
-            model = self.catalog.successor(model)
-            longest = model.longest_context()
-            if model.count_decoders() >= failover.workers_needed and longest > request.num_known:
-                # If only workers with a shorter context are left, the reply ends with theirs.
-                max_tokens = min(request.max_tokens, longest - len(request.prompt))
-                fitted = replace(request, max_tokens=max_tokens)
-                with suppress(Unavailable):
-                    workers = _able(model, fitted, decodes_only)
-                    return model, _fetching(await self._place(model, fitted, workers), holder)
-            if now_ms() >= deadline_ms:
-                raise Unavailable(
-                    f"the request's worker was lost, and no other could take it "
-                    f"within {timeout_s:g} s (--failover-timeout)"
-                )
-            await asyncio.sleep(_POLL_S)
-        raise Unavailable(_STOPPING)
+        has_blocks = bool(sequence.held and sequence.held.lends_blocks and request.output)
+        decodes_only = failover.is_suspect or request.scores_prompt or has_blocks
+        if longest > request.num_known:
+            # If only workers with a shorter context are left, the reply ends with theirs.
+            max_tokens = min(request.max_tokens, longest - len(request.prompt))
+            fitted = replace(request, max_tokens=max_tokens)
+            yield fitted, _able(version, fitted, decodes_only)
+    # When a version's last workers drain together, a reply may leave one and find the next gone.
+    has_begun = num_attempts or sequence.rendering.is_final
+    if has_begun and not failover.is_suspect and (workers := _draining(version, job.request)):
+        yield _continuation(job, num_attempts + 1), workers
 
 
 async def _prompt(
-    model: ServedModel,
+    version: Version,
     request: Request,
     workers: Mapping[WorkerId, Role],
     may_be_refused: bool = False,
@@ -171,7 +205,7 @@ async def _prompt(
     tokens = request.known_tokens() if request.output else request.prompt
     names = {
         key: await name_prompt(root_name(key, request.cache_salt), tokens, key.block_size)
-        for key in {worker.card.model.fingerprint for worker in model.workers.values()}
+        for key in {worker.card.model.fingerprint for worker in version.workers.values()}
     }
     num_left = request.max_tokens - len(request.output)
     return Prompt(
@@ -179,36 +213,53 @@ async def _prompt(
     )
 
 
-def _continuation(request: Request, reply: ReplyText, attempt: int) -> Request:
+def _continuation(job: Job, attempt: int) -> Request:
     """It has waited once already, so it goes before its equals.
 
     Its id is new, or a late token of an earlier attempt on the same worker could pass for its own.
     """
+    request, tokens = job.request, list(job.reply.tokens)
     id_, priority = f"{request.id}.{attempt}", request.priority - 1
-    scores_prompt = request.scores_prompt and not reply.tokens
-    return replace(
-        request, id=id_, priority=priority, output=list(reply.tokens), scores_prompt=scores_prompt
-    )
+    scores_prompt = request.scores_prompt and not tokens
+    return replace(request, id=id_, priority=priority, output=tokens, scores_prompt=scores_prompt)
 
 
-def _first_choices(model: ServedModel, request: Request) -> dict[WorkerId, Role]:
-    require_capable(model, request)
-    return _able(model, request, True) if request.scores_prompt else capable_workers(model, request)
+def _first_choices(version: Version, request: Request) -> dict[WorkerId, Role]:
+    require_capable(version, request)
+    if request.scores_prompt:
+        return _able(version, request, decodes_only=True)
+    return capable_workers(version, request)
 
 
-def _able(model: ServedModel, request: Request, decodes_only: bool) -> dict[WorkerId, Role]:
-    """No quiet ones: when a host freezes, its workers are given up one after another."""
+def _able(version: Version, request: Request, decodes_only: bool) -> dict[WorkerId, Role]:
     return {
         id_: role
-        for id_, role in capable_workers(model, request).items()
-        if model.workers[id_].card.model.max_model_len >= request.most_tokens
-        and not model.workers[id_].link.is_quiet
-        and (role == "decode" or not decodes_only)
+        for id_, role in capable_workers(version, request).items()
+        if _has_room(version.workers[id_], request) and (role == "decode" or not decodes_only)
     }
 
 
-def _fetching(attempt: _Attempt, holder: Peer | None) -> _Attempt:
+def _draining(version: Version, request: Request) -> dict[WorkerId, Role]:
+    """The draining decode workers that this frontend has not let go yet."""
+    return {
+        id_: "decode"
+        for id_, worker in version.workers.items()
+        if worker.link.status == Status("decode", "draining")
+        and not worker.link.has_parted
+        and _has_room(worker, request)
+        and set(request.needs()) <= set(worker.card.capabilities)
+    }
+
+
+def _has_room(worker: LinkedWorker, request: Request) -> bool:
+    """No quiet one has: when a host freezes, its workers are given up one after another."""
+    return worker.card.model.max_model_len >= request.most_tokens and not worker.link.is_quiet
+
+
+def _fetching(attempt: _Attempt, held: _Attempt | None) -> _Attempt:
     """The router leaves out workers that take no new work, and so knows nothing of the holder."""
-    if holder in (None, attempt.worker, attempt.route.prefill):
+    if not (held and attempt.can_borrow_from(held)):
+        return attempt
+    if (holder := held.worker.card.peer) == attempt.route.prefill:
         return attempt
     return replace(attempt, route=replace(attempt.route, prefix_holder=holder))

@@ -1,24 +1,25 @@
 """Seeing a batch through an embed worker: choose one, and choose another if that one goes."""
 
-import asyncio
 import random
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
-from baton.frontend.catalog import Catalog, LinkedWorker, ServedModel
+from baton.frontend.catalog import Catalog
 from baton.frontend.failover import Failover
 from baton.frontend.history import Record
 from baton.frontend.link import WorkerLost
 from baton.frontend.monitor import Monitor
+from baton.frontend.rendering import Rendering
 from baton.frontend.text.inputs import MAX_TOKENS
-from baton.runtime.cards import ModelCard, WorkerId
+from baton.frontend.versions import LinkedWorker
+from baton.frontend.waiting import await_worker
+from baton.runtime.cards import WorkerId
 from baton.runtime.encoding import Input, Vectors, vectors_from_wire
-from baton.runtime.errors import Overloaded, Unavailable
+from baton.runtime.errors import Overloaded
 from baton.runtime.settings import Settings
-from baton.runtime.timing import now_ms
 
-_POLL_S = 0.02
 _MOST_TOKENS = 2 * MAX_TOKENS  # In one worker's hands.
 _SMALL_TOKENS = 4096  # Such a request is not refused for the tokens of large ones.
 
@@ -31,18 +32,17 @@ class EncodingDispatcher:
         self._requests: Counter[WorkerId] = Counter()
         self._tokens: Counter[WorkerId] = Counter()
 
-    async def run(
-        self, model: ServedModel, card: ModelCard, inputs: Sequence[Input], record: Record
-    ) -> Vectors:
-        """`card` is the one that the inputs were written for. Cancelling this cancels the work."""
-        lengths = [len(each.tokens) for each in inputs]
-        record.prompt_tokens = num_tokens = sum(lengths)
-        failover = Failover(self._settings.max_attempts, len(model.answering()))
+    async def run(self, rendering: Rendering[list[Input]], record: Record) -> Vectors:
+        """Cancelling this cancels the work."""
+        failover = Failover(self._settings.max_attempts, len(rendering.version.answering()))
+        able = partial(self._able, rendering, failover)
+        record.prompt_tokens = _count_tokens(rendering.rendered)
         with self.monitor.watching(None, record) as watch:
             while True:
-                workers = await self._able(model, card, max(lengths), failover)
-                if not (is_retry := failover.num_losses > 0):
-                    workers = self._with_room(workers, num_tokens)
+                workers = await await_worker(self.catalog, rendering, record, failover, able)
+                inputs, record.version = rendering.rendered, rendering.version.id
+                record.prompt_tokens = num_tokens = _count_tokens(inputs)
+                is_retry = failover.num_losses > 0
                 random.shuffle(workers)  # Or every frontend would favour the same idle one.
                 worker = min(workers, key=lambda each: self._tokens[each.card.id])
                 watch.sent_to_encoder(worker.card.id)
@@ -62,29 +62,18 @@ class EncodingDispatcher:
                         return vectors_from_wire(output.vectors, len(inputs))
 
     async def _able(
-        self, model: ServedModel, card: ModelCard, longest: int, failover: Failover
-    ) -> list[LinkedWorker]:
-        """Waits if there is none, as while the only one restarts."""
-        timeout_s = self._settings.failover_timeout
-        deadline_ms = now_ms() + 1000 * timeout_s
-        while not self.catalog.is_closed:
-            model = self.catalog.successor(model)
-            able = [
-                worker
-                for worker in model.answering()
-                if worker.card.model.encodes_like(card)
-                and worker.card.model.max_model_len >= longest
-                and not worker.link.is_quiet
-            ]
-            if len(able) >= failover.workers_needed:
-                return able
-            if now_ms() >= deadline_ms:
-                raise Unavailable(
-                    f"no embed worker could take the request within {timeout_s:g} s "
-                    "(--failover-timeout)"
-                )
-            await asyncio.sleep(_POLL_S)
-        raise Unavailable("the frontend is stopping; send the request again")
+        self, rendering: Rendering[list[Input]], failover: Failover
+    ) -> list[LinkedWorker] | None:
+        longest = max(len(each.tokens) for each in rendering.rendered)
+        able = [
+            worker
+            for worker in rendering.version.answering()
+            if worker.card.model.max_model_len >= longest and not worker.link.is_quiet
+        ]
+        if len(able) < failover.workers_needed:
+            return None
+        is_retry = failover.num_losses > 0
+        return able if is_retry else self._with_room(able, _count_tokens(rendering.rendered))
 
     def _with_room(self, workers: list[LinkedWorker], num_tokens: int) -> list[LinkedWorker]:
         most_queued = self._settings.router.max_queued
@@ -108,3 +97,7 @@ class EncodingDispatcher:
             self._tokens[worker] -= num_tokens
             if not self._requests[worker]:
                 del self._requests[worker], self._tokens[worker]
+
+
+def _count_tokens(inputs: Sequence[Input]) -> int:
+    return sum(len(each.tokens) for each in inputs)

@@ -10,7 +10,7 @@ class Failover:
     """A request may itself be what kills its workers, and nothing tells it from a bystander."""
 
     max_attempts: int
-    pool_size: int  # The decode workers that its model had when it began.
+    pool_size: int  # The decode workers that its version had when it began.
     num_losses: int = 0
     is_suspect: bool = False
 

@@ -6,11 +6,31 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import NamedTuple
 
-from baton.frontend.catalog import ServedModel
+from baton.frontend.capabilities import require_capable
+from baton.frontend.catalog import Catalog
 from baton.frontend.dispatch import Dispatcher
 from baton.frontend.history import Record
+from baton.frontend.rendering import Rendering, find_target, render_for
+from baton.frontend.text.ask import Ask, Chat
 from baton.frontend.text.jobs import Job
+from baton.frontend.text.lanes import Lanes
 from baton.frontend.text.pieces import Piece
+from baton.frontend.versions import Version
+from baton.runtime import tracing
+
+
+async def render_jobs(
+    catalog: Catalog, lanes: Lanes, name: str | None, ask: Ask, record: Record
+) -> Rendering[list[Job]]:
+    async def render(version: Version) -> list[Job]:
+        with tracing.span("tokenize"):
+            jobs = await lanes.make_jobs(version.codec, version.card, ask, record.id)
+        require_capable(version, jobs[0].request)
+        return jobs
+
+    has_ids = any(not isinstance(prompt, Chat | str) for prompt in ask.prompts)
+    has_ids = has_ids or bool(ask.logit_bias or ask.stop_token_ids)
+    return await render_for(await find_target(catalog, name, "generate", record, has_ids), render)
 
 
 class Usage(NamedTuple):
@@ -23,18 +43,26 @@ class Generation:
     """Nothing runs until `pieces` is read, and closing that cancels the rest."""
 
     def __init__(
-        self, dispatcher: Dispatcher, model: ServedModel, jobs: Sequence[Job], record: Record
+        self, dispatcher: Dispatcher, rendering: Rendering[list[Job]], record: Record
     ) -> None:
-        self.id, self.model, self.jobs = record.id, record.model, jobs
-        self._dispatcher, self._model = dispatcher, model
+        self.id, self.model, jobs = record.id, record.model, rendering.rendered
+        self._dispatcher, self._rendering = dispatcher, rendering
         self._records = [record]
         self._records += (replace(record, id=j.request.id, handovers=[]) for j in jobs[1:])
         self.shortcut: Callable[[Piece], bool] | None = None  # As `Dispatcher.run` takes it.
         if len(jobs) == 1:
-            request, reply = jobs[0].request, jobs[0].reply
-            self.pieces = dispatcher.run(model, request, reply, record, lambda: None, self._offer)
+            self.pieces = dispatcher.run(rendering, 0, record, lambda: None, self._offer)
         else:
             self.pieces = self._merge()
+
+    @property
+    def version(self) -> str:
+        """It can change until the first piece, and `jobs` with it."""
+        return self._rendering.version.id
+
+    @property
+    def jobs(self) -> Sequence[Job]:
+        return self._rendering.rendered
 
     def usage(self) -> Usage:
         """A prompt counts once. What one of its choices computed is no cache hit for the others."""
@@ -54,11 +82,11 @@ class Generation:
         """It is its tasks' parent. A task group cannot be, since it may not span a `yield`."""
         queue, admitted = asyncio.Queue[Piece | Exception](), asyncio.Event()
 
-        async def relay(index: int, job: Job, record: Record) -> None:
+        async def relay(index: int, record: Record) -> None:
             if index:  # The first is admitted or refused for all of them.
                 await admitted.wait()
             on_admitted = None if index else admitted.set
-            pieces = self._dispatcher.run(self._model, job.request, job.reply, record, on_admitted)
+            pieces = self._dispatcher.run(self._rendering, index, record, on_admitted)
             try:
                 async with aclosing(pieces):
                     async for piece in pieces:
@@ -67,8 +95,7 @@ class Generation:
             except Exception as error:
                 queue.put_nowait(error)
 
-        pairs = enumerate(zip(self.jobs, self._records, strict=True))
-        tasks = [asyncio.create_task(relay(index, *pair)) for index, pair in pairs]
+        tasks = [asyncio.create_task(relay(*pair)) for pair in enumerate(self._records)]
         try:
             num_left = len(tasks)
             while num_left:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from baton.frontend.catalog import Catalog
 from baton.frontend.membership import Membership
@@ -30,6 +30,21 @@ class Health:
 
     def missing(self) -> list[str]:
         return [name for name, is_up in self.parts().items() if not is_up]
+
+    def describe(self) -> dict[str, Any]:
+        """What `/health` and `/admin/cluster` both begin with."""
+        versions = [
+            {
+                "model": model.names[0],
+                "version": version.id,
+                "weights": version.card.fingerprint.weights,
+                "workers": len(version.workers),
+                "ready": version.is_ready,
+            }
+            for model in self.catalog.models
+            for version in model.versions
+        ]
+        return {"status": self.verdict(), "missing": self.missing(), "versions": versions}
 
     def verdict(self) -> Verdict:
         if self.drain.begun.is_set():

@@ -122,6 +122,10 @@ class WorkerLink:
         return self.status.state == "draining" and not self._streams
 
     @property
+    def num_requests(self) -> int:
+        return len(self._streams)
+
+    @property
     def is_quiet(self) -> bool:
         """Whether it has missed two heartbeats, and so may soon be taken for frozen."""
         return now_ms() - self._heard_ms > 2500 * rpc.HEARTBEAT_S

@@ -14,8 +14,9 @@ from typing import Literal
 
 import grpc
 
-from baton.frontend.catalog import Catalog, ServedModel
+from baton.frontend.catalog import Catalog
 from baton.frontend.link import WorkerLink
+from baton.frontend.versions import TextLayer, Version
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import WorkerStub
 from baton.router.router import Router
@@ -46,6 +47,7 @@ class Member:
     timing: Timing | None = None
     reported_ms: float | None = None
     link: WorkerLink | None = None
+    version: str | None = None  # Known once it has been reached.
 
 
 class Membership:
@@ -67,21 +69,27 @@ class Membership:
                 self._catalog.is_closed = True  # First, so that no stream takes it for a loss.
 
     def has_lost_prefill(self) -> bool:
-        """Whether some model's prefill pool has failed as a whole."""
-        served = (model for model in self._catalog.models if model.is_ready)
-        lacking = (model for model in served if "prefill" not in model.roles().values())
-        return any(self._bereft.intersection(model.names) for model in lacking)
+        """Whether some model's prefill pool has failed as a whole, or has only other versions."""
+        for model in filter(lambda model: model.is_ready, self._catalog.models):
+            prefilling = [each for each in model.versions if "prefill" in each.roles().values()]
+            should_have = prefilling or self._bereft.intersection(model.names)
+            if should_have and not any(version.is_ready for version in prefilling):
+                return True
+        return False
 
     async def _follow(self, card: WorkerCard) -> None:
         member = self.members[card.id] = Member(card)
+        self._catalog.connecting[card.id] = card
         while self._roster.lists(card.id):
             try:
                 await self._connect(member)
             except BatonError as error:
+                self._catalog.connecting.pop(card.id, None)
                 if member.state != "drained":
                     await self._note_failure(member, error)
                 while member.state == "drained" and self._roster.lists(card.id):  # noqa: ASYNC110
                     await asyncio.sleep(_DEPARTURE_POLL_S)
+        self._catalog.connecting.pop(card.id, None)
         del self.members[card.id]
 
     async def _note_failure(self, member: Member, error: BatonError) -> None:
@@ -105,31 +113,33 @@ class Membership:
                 await link.greet()  # Reports that come over NATS do not show that we can reach it.
                 async with rpc.answered_in_time(Unavailable):
                     snapshot = await anext(reports)
-                model = await self._model_of(card, channel)
-                with self._joined(member, model, link, snapshot):
+                text = await self._text_layer(card, channel)
+                with self._joined(member, text, link, snapshot):
                     await race(link.run(), self._relay(member, snapshot, reports))
 
     @contextmanager
     def _joined(
-        self, member: Member, model: ServedModel, link: WorkerLink, snapshot: Report
+        self, member: Member, text: TextLayer, link: WorkerLink, snapshot: Report
     ) -> Iterator[None]:
         card = member.card
-        with model.joined_by(card, link):
+        member.version = card.model.version(text.digest)
+        with self._catalog.model_for(card.model).joined_by(card, link, text) as version:
+            self._catalog.connecting.pop(card.id, None)
             if is_routed := card.role != "embed":
                 self._router.add(card, snapshot, now_ms())
             member.link, member.problem = link, None
-            link.on_status = partial(self._note_status, member, model, link)
+            link.on_status = partial(self._note_status, member, version, link)
             try:
                 link.on_status()
                 yield
             finally:
-                member.link = None
+                member.link, link.on_status = None, lambda: None  # A cycle would keep the version.
                 if link.has_parted:
                     member.state = "drained"
                 if is_routed:
                     self._router.remove(card.id)
 
-    def _note_status(self, member: Member, model: ServedModel, link: WorkerLink) -> None:
+    def _note_status(self, member: Member, version: Version, link: WorkerLink) -> None:
         card, status = member.card, link.status
         if "prefill" in (card.role, status.role):
             self._bereft.discard(card.model.names[0])
@@ -138,7 +148,8 @@ class Membership:
             self._note_loss(member.card)
         level = logging.WARNING if is_stuck else logging.INFO
         log.log(level, "%s worker %s is %s at %s", status.role, card.id, status.state, card.address)
-        model.rebalance()
+        version.note_change()
+        version.rebalance()
 
     def _note_loss(self, card: WorkerCard) -> None:
         if card.role == "prefill":
@@ -151,20 +162,23 @@ class Membership:
             report = await anext(reports)
             self._router.apply(member.card.id, report, now_ms())
 
-    async def _model_of(self, card: WorkerCard, channel: grpc.aio.Channel) -> ServedModel:
-        if model := self._catalog.match(card.model):
-            return model
+    async def _text_layer(self, card: WorkerCard, channel: grpc.aio.Channel) -> TextLayer:
+        """Made from the worker's own files, unless another worker has brought the same."""
+        known = self._catalog.text_layers
+        if text := known.get(card.model.text):
+            return text
         with rpc.failing_as(Unavailable):
             files = await WorkerStub(channel).Describe(
                 pb.DescribeRequest(), metadata=rpc.to(card.peer), timeout=_DESCRIBE_TIMEOUT_S
             )
         # A codec takes a second to make, and a frontend that starts meets all workers at once.
         async with self._making_codec:
-            if model := self._catalog.match(card.model):
-                return model
             text_files = wire.text_files_from_wire(files)
-            codec = await asyncio.to_thread(self._catalog.make_codec, text_files)
-            return self._catalog.add(card.model, codec)
+            digest = card.model.text or await asyncio.to_thread(lambda: text_files.digest)
+            if (text := known.get(digest)) is None:
+                make, task = self._catalog.make_text_layer, card.model.task
+                text = known[digest] = await asyncio.to_thread(make, text_files, task)
+            return text
 
 
 def _log_problem(member: Member, was_reached: bool) -> None:

@@ -63,14 +63,37 @@ class ModelCard:
     layout: str
     protocol: int = PROTOCOL_VERSION
     encoder: EncoderCard | None = None
+    text: str = ""  # A digest of the tokenizer, templates and sampling defaults, if it is known.
 
     @property
     def task(self) -> Task:
         return self.encoder.task if self.encoder else "generate"
 
-    def encodes_like(self, other: "ModelCard") -> bool:
-        """Vectors can be compared only if one model made them all."""
-        return (self.encoder, self.fingerprint) == (other.encoder, other.fingerprint)
+    def version(self, text: str) -> str:
+        """Names all that decides a reply, given the digest of the text files that are in use.
+
+        How a worker keeps its KV, and how much of it, is no part of that.
+        """
+        parts = json.dumps(self._version_fields() | {"text": text}, sort_keys=True)
+        return blake2b(parts.encode(), digest_size=6).hexdigest()
+
+    def differences_in_version(self, other: "ModelCard") -> list[str]:
+        return pairing_differences(self._version_fields(), other._version_fields())
+
+    def is_copy_of(self, other: "ModelCard") -> bool:
+        """Mock workers all have the same weights, so the tokenizer counts too."""
+        has_same_weights = self.fingerprint.weights == other.fingerprint.weights
+        return has_same_weights and self.tokenizer == other.tokenizer
+
+    def _version_fields(self) -> dict[str, str]:
+        return {
+            "weights": self.fingerprint.weights,
+            "quantization": self.fingerprint.quantization,
+            "rope": self.fingerprint.rope,
+            "vocab_size": str(self.vocab_size),
+            "encoder": json.dumps(self.encoder and asdict(self.encoder), sort_keys=True),
+            "text": self.text,
+        }
 
     @property
     def pairing(self) -> dict[str, str]:

@@ -131,6 +131,7 @@ class _Reply(BaseModel):
 
     id: str
     model: str
+    system_fingerprint: str
     usage: InputUsage
 
 

@@ -39,6 +39,7 @@ class Refusal(HTTPException):
         self.code = code
 
 
+RETRY_SOON = {"Retry-After": "2"}  # With a 503. A worker takes some seconds to restart.
 _STATUSES: dict[type[RequestError], int] = {ModelNotFound: 404, Conflict: 409}
 
 _WRONG_BASE = re.compile(
@@ -106,6 +107,8 @@ def to_response(error: Exception, path: str) -> JSONResponse:
     headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, Overloaded):
         headers = {"Retry-After": str(error.retry_after_s)}
+    elif status == 503:
+        headers = RETRY_SOON
     is_anthropic = path.startswith("/v1/messages")
     return JSONResponse(
         as_anthropic(status, body) if is_anthropic else body.model_dump(), status, headers

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from json.encoder import encode_basestring_ascii
 from typing import ClassVar
 
@@ -25,15 +26,22 @@ class _ChoicesReply(Reply):
         super().__init__(generation, body)
         self._streams_usage = body.stream and body.stream_options.include_usage
         self._has_logprobs = generation.jobs[0].request.num_logprobs is not None
-        self._head: Json = {
-            "id": f"{self.ID_PREFIX}-{generation.id}",
-            "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
-            "created": int(time.time()),
+        self._created = int(time.time())
+        self._frames: dict[int, tuple[str, str, str]] = {}
+
+    @cached_property
+    def _head(self) -> Json:
+        """Not to be read before the first piece, which settles the version."""
+        head: Json = {
+            "id": f"{self.ID_PREFIX}-{self._generation.id}",
+            "object": self.CHUNK_OBJECT if self._streams else self.OBJECT,
+            "created": self._created,
             "model": self._model,
+            "system_fingerprint": self._generation.version,
         }
         if self._streams_usage:
-            self._head["usage"] = None  # In every chunk but the last.
-        self._frames: dict[int, tuple[str, str, str]] = {}
+            head["usage"] = None  # In every chunk but the last.
+        return head
 
     def message(self, whole: Whole, index: int) -> Json:
         """The part of a choice that holds a plain reply's content."""

@@ -1,5 +1,7 @@
 """`/v1/embeddings` and `/v1/rerank`."""
 
+from functools import partial
+
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
@@ -13,8 +15,10 @@ from baton.frontend.dialects.embeddings import (
 from baton.frontend.encoding import EncodingDispatcher
 from baton.frontend.history import Record
 from baton.frontend.http.intake import JsonRoute
+from baton.frontend.rendering import find_target, render_for
 from baton.frontend.text.inputs import InputWriter
 from baton.frontend.text.lanes import Lanes
+from baton.frontend.versions import Version
 from baton.runtime import tracing
 from baton.runtime.cards import Task
 from baton.runtime.encoding import Input
@@ -25,28 +29,31 @@ def encoding_routes(dispatcher: EncodingDispatcher, lanes: Lanes) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
     async def answer(task: Task, operation: str, body: EncoderBody, record: Record) -> bytes:
-        def tokenize() -> list[Input]:
-            assert encoder
-            writer = InputWriter(model.codec.tokenizer, card, body.truncate_prompt_tokens)
-            return body.to_inputs(writer, encoder)
+        def tokenize(version: Version) -> list[Input]:
+            assert version.card.encoder
+            writer = InputWriter(version.codec.tokenizer, version.card, body.truncate_prompt_tokens)
+            return body.to_inputs(writer, version.card.encoder)
+
+        async def render(version: Version) -> list[Input]:
+            with tracing.span("tokenize"):
+                return await lanes.run(body.size(), partial(tokenize, version))
 
         def write() -> bytes:
+            encoder = rendering.version.card.encoder
             assert encoder
             usage = dict.fromkeys(("prompt_tokens", "total_tokens"), record.prompt_tokens)
             head = {"id": f"{task}-{record.id}", "model": body.model or record.model}
+            head["system_fingerprint"] = rendering.version.id
             return to_json(head | body.results(vectors, encoder) | {"usage": usage})
 
         span = tracing.current().span
         with dispatcher.monitor.receiving(record):
-            model = dispatcher.catalog.find(body.model, task)
-            record.model, card = model.names[0], model.limits()
-            encoder = card.encoder
+            target = await find_target(dispatcher.catalog, body.model, task, record)
             span.update_name(f"{operation} {record.model}")
-            with tracing.span("tokenize"):
-                inputs = await lanes.run(body.size(), tokenize)
+            rendering = await render_for(target, render)
         described = {"gen_ai.operation.name": operation, "gen_ai.request.model": record.model}
         tracing.annotate(span, described)
-        vectors = await dispatcher.run(model, card, inputs, record)
+        vectors = await dispatcher.run(rendering, record)
         span.set_attribute("gen_ai.usage.input_tokens", record.prompt_tokens)
         return await lanes.run(vectors.size, write)
 

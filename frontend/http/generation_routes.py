@@ -16,7 +16,7 @@ from baton.frontend.dialects.reply import Reply
 from baton.frontend.dialects.responses_bodies import ResponsesBody
 from baton.frontend.dialects.responses_replies import ResponsesReply
 from baton.frontend.dispatch import Dispatcher
-from baton.frontend.generation import Generation
+from baton.frontend.generation import Generation, render_jobs
 from baton.frontend.history import Record
 from baton.frontend.http.intake import JsonRoute
 from baton.frontend.text.ask import Ask, Chat
@@ -30,12 +30,13 @@ def generation_routes(dispatcher: Dispatcher, lanes: Lanes) -> APIRouter:
     async def reply(kind: type[Reply], body: Body, http: Request) -> Reply:
         record = Record(http.scope["request_id"])
         with dispatcher.monitor.receiving(record):
-            ask, model = body.to_ask(), dispatcher.catalog.find(body.model)
-            record.model = model.names[0]
-            _describe_in_trace(ask, record)
-            with tracing.span("tokenize"):
-                jobs = await lanes.make_jobs(model.codec, model.limits(), ask, record.id)
-        return kind(Generation(dispatcher, model, jobs, record), body)
+            ask = body.to_ask()
+            try:
+                rendering = await render_jobs(dispatcher.catalog, lanes, body.model, ask, record)
+            finally:
+                if record.model:
+                    _describe_in_trace(ask, record)
+        return kind(Generation(dispatcher, rendering, record), body)
 
     @routes.post("/chat/completions", **_described("OpenAI", schemas.ChatCompletion))
     async def create_chat_completion(body: ChatBody, http: Request) -> Response:

@@ -14,6 +14,7 @@ from baton.frontend.dialects.openai_bodies import ChatFields
 from baton.frontend.http.intake import JsonRoute
 from baton.frontend.text.ask import Chat
 from baton.frontend.text.lanes import Lanes, size_of
+from baton.frontend.versions import Version
 from baton.runtime.cards import Task
 from baton.runtime.errors import RequestError
 
@@ -28,6 +29,7 @@ class ModelEntry(BaseModel):
     owned_by: str = "baton"
     max_model_len: int | None
     task: Task | None
+    versions: list[str] = Field(description="Those that can answer now, oldest first.")
 
 
 class ModelList(BaseModel):
@@ -82,8 +84,12 @@ class TokenCount(BaseModel):
 def model_routes(catalog: Catalog, lanes: Lanes) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
-    async def encode(model: ServedModel, prompt: Chat | str, adds_special: bool) -> Sequence[int]:
-        codec, limit = model.codec, max(model.limits().max_model_len, _MOST_TOKENS)
+    def find(name: str | None, task: Task | None = None) -> Version:
+        """The oldest, so that token ids keep their meaning until its last worker has gone."""
+        return catalog.find(name, task).serving(name)[0]
+
+    async def encode(version: Version, prompt: Chat | str, adds_special: bool) -> Sequence[int]:
+        codec, limit = version.codec, max(version.card.max_model_len, _MOST_TOKENS)
 
         def work() -> list[int]:
             if isinstance(prompt, str):
@@ -105,32 +111,36 @@ def model_routes(catalog: Catalog, lanes: Lanes) -> APIRouter:
 
     @routes.post("/v1/messages/count_tokens", tags=["Anthropic"])
     async def count_tokens(body: CountBody) -> TokenCount:
-        tokens = await encode(catalog.find(body.model), body.to_chat(), adds_special=False)
+        tokens = await encode(find(body.model, "generate"), body.to_chat(), adds_special=False)
         return TokenCount(input_tokens=len(tokens))
 
     @routes.post("/tokenize", tags=["Tokens"])
     async def tokenize(body: TokenizeBody) -> Tokens:
         """A text, or a conversation as its template writes it."""
-        model = catalog.find(body.model, task=None)
-        limit = model.limits().max_model_len
+        version = find(body.model)
+        limit = version.card.max_model_len
         prompt = body.to_chat() if isinstance(body, ChatToTokenize) else body.prompt
-        tokens = list(await encode(model, prompt, body.add_special_tokens))
+        tokens = list(await encode(version, prompt, body.add_special_tokens))
         return Tokens(tokens=tokens, count=len(tokens), max_model_len=limit)
 
     @routes.post("/detokenize", tags=["Tokens"])
     async def detokenize(body: DetokenizeBody) -> Detokenized:
         """Special tokens are written out."""
-        model, tokens = catalog.find(body.model, task=None), body.tokens
-        size = model.limits().vocab_size
+        version, tokens = find(body.model), body.tokens
+        size, decode = version.card.vocab_size, version.codec.decode
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise RequestError(f"this model's token ids are 0 to {size - 1}", "tokens")
-        return Detokenized(prompt=await lanes.run(len(tokens), partial(model.codec.decode, tokens)))
+        return Detokenized(prompt=await lanes.run(len(tokens), partial(decode, tokens)))
 
     return routes
 
 
 def _entry(model: ServedModel) -> ModelEntry:
-    limit = model.limits().max_model_len if model.is_ready else None
+    ready = [version for version in model.versions if version.is_ready]
     return ModelEntry(
-        id=model.names[0], created=model.created, max_model_len=limit, task=model.task
+        id=model.names[0],
+        created=model.created,
+        max_model_len=min((version.card.max_model_len for version in ready), default=None),
+        task=model.task,
+        versions=[version.id for version in ready],
     )

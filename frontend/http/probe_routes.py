@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from baton.frontend.dialects.errors import RETRY_SOON
 from baton.frontend.health import Health
 from baton.frontend.metrics import Metrics
 
@@ -15,12 +16,19 @@ def probe_routes(health: Health, metrics: Metrics) -> APIRouter:
     async def get_health() -> Response:
         """200 while some model can be served, even if `degraded`, and 503 otherwise."""
         instances = [
-            {"id": m.card.id, "role": m.card.role, "model": m.card.model.names[0], "state": m.state}
-            for m in health.membership.members.values()
+            {
+                "id": member.card.id,
+                "role": member.card.role,
+                "model": member.card.model.names[0],
+                "version": member.version,
+                "state": member.state,
+            }
+            for member in health.membership.members.values()
         ]
-        verdict = health.verdict()
-        body = {"status": verdict, "missing": health.missing(), "instances": instances}
-        return JSONResponse(body, 200 if verdict in ("healthy", "degraded") else 503)
+        body = health.describe() | {"instances": instances}
+        if body["status"] in ("healthy", "degraded"):
+            return JSONResponse(body)
+        return JSONResponse(body, 503, RETRY_SOON)
 
     @routes.get("/live")
     async def live() -> dict[str, str]:

@@ -8,6 +8,8 @@ from pydantic import Discriminator, Tag
 from baton.frontend.catalog import Catalog
 from baton.frontend.dialects.openai_bodies import ChatBody, CompletionBody
 from baton.frontend.dispatch import Dispatcher
+from baton.frontend.generation import render_jobs
+from baton.frontend.history import Record
 from baton.frontend.http.intake import JsonRoute
 from baton.frontend.http.model_routes import chat_or_text
 from baton.frontend.text.lanes import Lanes
@@ -41,11 +43,11 @@ def router_routes(catalog: Catalog, dispatcher: Dispatcher, lanes: Lanes) -> API
     @routes.post("/route")
     async def plan_request(body: EitherBody, http: Request) -> Json:
         """The plan that a chat or completion would get now. Nothing runs."""
-        model = catalog.find(body.model)
-        ask, id_ = body.to_ask(), http.scope["request_id"]
-        request = (await lanes.make_jobs(model.codec, model.limits(), ask, id_))[0].request
-        plan = await dispatcher.preview(model, request)
-        return describe_plan(plan) | {"tokens": {"prompt": len(request.prompt)}}
+        record = Record(http.scope["request_id"])
+        rendering = await render_jobs(catalog, lanes, body.model, body.to_ask(), record)
+        version, request = rendering.version, rendering.rendered[0].request
+        plan = describe_plan(await dispatcher.preview(version, request))
+        return plan | {"version": version.id, "tokens": {"prompt": len(request.prompt)}}
 
     return routes
 

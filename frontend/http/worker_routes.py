@@ -39,7 +39,7 @@ def worker_routes(health: Health) -> APIRouter:
     async def describe_cluster() -> Json:
         """Every worker, with its load as last reported, and what the cluster is doing without."""
         workers = [_describe(member) for member in members.values()]
-        return {"status": health.verdict(), "missing": health.missing(), "workers": workers}
+        return health.describe() | {"workers": workers}
 
     @routes.get("/workers/{id}/profile")
     async def get_profile(id: str) -> Profile:  # noqa: A002
@@ -68,7 +68,7 @@ def worker_routes(health: Health) -> APIRouter:
             if member.state != "ready":
                 raise Conflict(f"worker {id} is {member.state}, so its role cannot change")
             if change.role != "decode" and _is_last_decoder(health, member):
-                raise Conflict(f"{id} is its model's last decode worker; make another one first")
+                raise Conflict(f"{id} is the last decode worker of its version; make another first")
             return await _change(member, pb.Wish(role=change.role))
 
     @routes.put("/workers/{id}/lease")
@@ -80,8 +80,8 @@ def worker_routes(health: Health) -> APIRouter:
 
 
 def _is_last_decoder(health: Health, member: Member) -> bool:
-    models = (model for model in health.catalog.models if member.card.id in model.workers)
-    return member.card.role == "decode" and any(model.count_decoders() == 1 for model in models)
+    versions = (version for model in health.catalog.models for version in model.versions)
+    return any([w.card.id for w in each.answering()] == [member.card.id] for each in versions)
 
 
 def _link(member: Member) -> WorkerLink:
@@ -101,6 +101,8 @@ def _describe(member: Member) -> Json:
         "id": card.id,
         "role": card.role,
         "model": card.model.names[0],
+        "version": member.version,
+        "weights": card.model.fingerprint.weights,
         "host": card.host,
         "address": card.address,
         "pid": card.pid,

@@ -48,7 +48,7 @@ async def test_a_drain_moves_a_reply_with_its_kv(tiny_model, tmp_path, transport
 
 async def test_the_last_decode_worker_finishes_its_replies_before_it_goes(tiny_model, tmp_path):
     right = await alone(tiny_model, tmp_path, PROMPT)
-    async with running_pool(tiny_model, tmp_path) as pool:
+    async with running_pool(tiny_model, tmp_path, failover_timeout=0.1) as pool:
         only = await pool.add(steps=10)
         asked = asyncio.create_task(stream(pool.http, PROMPT))
         await pool.serving_at(5)

@@ -114,7 +114,7 @@ async def test_a_client_that_leaves_cancels_its_inputs(model, tmp_path, gate):
 
 
 async def test_a_draining_worker_finishes_what_it_has_and_then_ends(model, tmp_path, gate):
-    async with open_cluster(tmp_path) as cluster:
+    async with open_cluster(tmp_path, failover_timeout=0.1) as cluster:
         worker, sent = await cluster.add(model, drain := Drain()), cluster.send()
         await until(lambda: gate.num_inputs)
         assert (await cluster.http.post(f"/admin/workers/{worker}/drain")).status_code == 202

@@ -75,6 +75,7 @@ async def adopt(
         fingerprint=Fingerprint(facts.weights, "", "", facts.kv_dtype, facts.block_size),
         tokenizer=expected.text_files.tokenizer_digest,
         layout=settings.engine,
+        text=expected.text_files.digest,
     )
     return AdoptedEngine(server, dialect, card)
 
