@@ -4,7 +4,6 @@ import errno
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import psutil
 
@@ -79,8 +78,6 @@ def judge_encoder(settings: Settings) -> Finding:
         recipe, _ = examine_encoder(settings)
     except SetupError as error:
         return from_refusal("model", error, otherwise="mend that file, or fetch it again")
-    if not find_spec("torch"):
-        return Finding("failure", "model", f"{settings.model} needs torch", "pip install torch")
     kind = "a reranker" if recipe.card.task == "rerank" else "an embedding model"
     message = (
         f"{settings.model} is supported, as {kind} for up to {recipe.max_tokens:,} tokens, "

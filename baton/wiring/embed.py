@@ -54,7 +54,7 @@ async def _serve(
             pid=os.getpid(),
             model=loaded.card,
             engine="builtin",
-            kernels="torch",
+            kernels=loaded.kernels,
             instruction_set=None,
             transports=(),
             num_blocks=0,

@@ -1,15 +1,22 @@
 """From settings to an encoder that is ready to run."""
 
+import logging
 from dataclasses import dataclass
 
+from baton.engine.encoders.bert import Bert
 from baton.engine.encoders.engine import EncoderEngine
+from baton.engine.encoders.numpy_ops import NumpyOps
+from baton.engine.encoders.ops import Ops
 from baton.engine.encoders.recipe import Recipe, read_recipe
+from baton.engine.encoders.weights import Weights
 from baton.runtime import machine
 from baton.runtime.cards import Fingerprint, ModelCard
-from baton.runtime.errors import ModelError, SettingsError, SetupError, one_line
+from baton.runtime.errors import ModelError, SettingsError, one_line
 from baton.runtime.model_files import default_names, find_model
 from baton.runtime.settings import Settings
 from baton.runtime.text_files import TextFiles, load_text_files
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +24,7 @@ class LoadedEncoder:
     engine: EncoderEngine
     card: ModelCard
     text_files: TextFiles
+    kernels: str
 
 
 def examine_encoder(settings: Settings) -> tuple[Recipe, TextFiles]:
@@ -38,16 +46,9 @@ def load_encoder(settings: Settings) -> LoadedEncoder:
     """Blocks until the weights are in memory."""
     recipe, text_files = examine_encoder(settings)
     assert settings.model
-    try:  # Importing torch takes seconds.
-        from baton.engine.encoders.bert import Bert
-        from baton.engine.encoders.weights import Weights
-    except (ImportError, OSError) as error:
-        raise SetupError(
-            f"an embed worker needs torch, which does not load ({one_line(error)}); "
-            "run `pip install torch`"
-        ) from error
-    weights = Weights(find_model(settings.model, settings.revision, weights=True).path)
-    model = Bert(recipe, weights, settings.threads or machine.count_cores())
+    weights = Weights(find_model(settings.model, settings.revision, weights=True))
+    ops = _choose_ops(settings.threads or machine.count_cores())
+    model = Bert(recipe, weights, ops)
     # Workers that share a name must give the same vectors, and the pooling decides those too.
     digest = "/".join([weights.digest(), *recipe.pooling, recipe.activation])
     card = ModelCard(
@@ -60,4 +61,14 @@ def load_encoder(settings: Settings) -> LoadedEncoder:
         layout="none",
         encoder=recipe.card,
     )
-    return LoadedEncoder(EncoderEngine(model, recipe), card, text_files)
+    return LoadedEncoder(EncoderEngine(model, recipe), card, text_files, ops.name)
+
+
+def _choose_ops(num_threads: int) -> Ops:
+    """torch is faster, but the `cpu` image does without it."""
+    try:  # Importing it takes seconds.
+        from baton.engine.encoders.torch_ops import TorchOps
+    except (ImportError, OSError) as error:
+        log.info("computing with NumPy, since torch does not load (%s)", one_line(error))
+        return NumpyOps(num_threads)
+    return TorchOps(num_threads)

@@ -2,11 +2,12 @@
 
 import asyncio
 import json
+import sys
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from baton.engine.encoders.batcher import Batcher, Ticket
@@ -35,6 +36,13 @@ RECIPES = {
 }
 
 
+@pytest.fixture(params=["torch", "numpy"])
+def kernels(request, monkeypatch):
+    if request.param == "numpy":  # The oracle needs torch, so it is hidden from Baton alone.
+        monkeypatch.setitem(sys.modules, "baton.engine.encoders.torch_ops", None)
+    return request.param
+
+
 def load(folder, **settings):
     return load_encoder(Settings(model=str(folder), threads=1, **settings))
 
@@ -55,8 +63,30 @@ async def assert_embeds_alike(folder):
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "roberta"])
 @pytest.mark.parametrize("recipe", RECIPES)
-async def test_embeddings_follow_the_models_files(tmp_path, family, recipe):
+async def test_embeddings_follow_the_models_files(tmp_path, family, recipe, kernels):
     await assert_embeds_alike(save_encoder(tmp_path, family, files=RECIPES[recipe]))
+    assert load(tmp_path).kernels == kernels
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "relu"])
+async def test_a_large_step_is_divided_among_threads(tmp_path, activation, kernels):
+    folder, texts = save_encoder(tmp_path, hidden_act=activation), [LONG] * 30 + TEXTS
+    loaded = load_encoder(Settings(model=str(folder), threads=3))
+    step = InputWriter(loaded.text_files.tokenizer, loaded.card, truncate_to=-1).texts(texts)
+    async with in_background(loaded.engine.run()):
+        actual = await loaded.engine.encode(step)
+    expected = SentenceTransformer(str(folder), device="cpu").encode(texts)
+    np.testing.assert_allclose(actual, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+async def test_weights_of_any_float_type_are_read(tmp_path, dtype):
+    file, results = save_encoder(tmp_path) / "model.safetensors", []
+    rounded = {name: value.to(dtype, copy=True) for name, value in load_file(file).items()}
+    for tensors in rounded, {name: value.float() for name, value in rounded.items()}:
+        save_file(tensors, file)
+        results.append(await encode(tmp_path, lambda writer: writer.texts(TEXTS)))
+    np.testing.assert_allclose(*results, atol=1e-6)
 
 
 async def test_a_model_that_sentence_transformers_saved_itself_is_read(tmp_path):
@@ -92,7 +122,9 @@ async def test_a_tokenizer_saved_as_vocab_txt_is_read(tmp_path, lowercases):
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
 @pytest.mark.parametrize("source", ["none", "older", "newer", "saved"])
-async def test_scores_follow_the_models_activation_and_cut_pairs_alike(tmp_path, family, source):
+async def test_scores_follow_the_models_activation_and_cut_pairs_alike(
+    tmp_path, family, source, kernels
+):
     changes = {
         "older": {"sbert_ce_default_activation_function": "torch.nn.modules.linear.Identity"},
         "newer": {"sentence_transformers": {"activation_fn": "torch.nn.modules.activation.Tanh"}},
