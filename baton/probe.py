@@ -2,7 +2,8 @@
 
 TARGET is a frontend's URL, or the gRPC host:port of a worker or router. This runs every few
 seconds, so it imports only what its target needs. It never goes through a proxy. It takes
-TLS settings from the BATON_* variables, which a container shares with its service.
+TLS settings from the BATON_* variables, which a container shares with its service, and with
+none it uses this user's local secret.
 """
 
 import os
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from http.client import HTTPConnection
 
     import grpc
+
+    from baton.runtime.certificates import Identity
+    from baton.runtime.trust import Trust
 
 TIMEOUT_S = 3.0
 _USAGE = "give one target: http://HOST:PORT/health for a frontend, or HOST:PORT for gRPC"
@@ -49,38 +53,56 @@ def _connection(address: str, is_tls: bool) -> "HTTPConnection":
 
 def check_grpc(address: str) -> str | None:
     """What is wrong, if anything."""
+    from baton.runtime.errors import SetupError
+
+    try:
+        trust = _trust()
+    except SetupError as error:
+        return str(error)
+    problem = _ask(address, trust.identity)
+    if trust.is_local and "WRONG_VERSION_NUMBER" in (problem or ""):
+        return _ask(address, None)  # It was given --cluster-trust insecure as a flag.
+    return problem
+
+
+def _trust() -> "Trust":
+    """That of the service, if it has the same variables and user."""
+    from baton.runtime.config import load_settings
+    from baton.runtime.local_secret import existing_local_secret
+    from baton.runtime.trust import Trust
+
+    if any(name.startswith(("BATON_CLUSTER_", "BATON_CONFIG")) for name in os.environ) and (
+        given := Trust.given_in(load_settings("router", {}, os.environ))
+    ):
+        return given
+    return Trust.local(secret) if (secret := existing_local_secret()) else Trust()
+
+
+def _ask(address: str, own: "Identity | None") -> str | None:
     import grpc
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
-    from baton.runtime.errors import SetupError
-
     try:
-        with _channel(address) as channel:
+        with _channel(address, own) as channel:
             stub = HealthStub(channel)
             reply = stub.Check(HealthCheckRequest(), timeout=TIMEOUT_S)  # type: ignore[attr-defined]
     except grpc.RpcError as error:
         return error.details() or error.code().name
-    except SetupError as error:
-        return str(error)
     status = HealthCheckResponse.ServingStatus.Name(reply.status)
     return None if status == "SERVING" else f"it answers {status}"
 
 
-def _channel(address: str) -> "grpc.Channel":
+def _channel(address: str, own: "Identity | None") -> "grpc.Channel":
     import grpc
 
     options: list[tuple[str, int | str]] = [("grpc.enable_http_proxy", 0)]
-    if any(name.startswith(("BATON_CLUSTER_", "BATON_CONFIG")) for name in os.environ):
-        from baton.runtime.config import load_settings
-        from baton.runtime.trust import Trust
-
-        if own := Trust.of(load_settings("router", {}, os.environ)).identity:
-            if name := own.own_name():  # The service has this same name, whatever the address.
-                options.append(("grpc.ssl_target_name_override", name))
-            credentials = grpc.ssl_channel_credentials(own.authority, own.key, own.chain)
-            return grpc.secure_channel(address, credentials, options)
-    return grpc.insecure_channel(address, options)
+    if not own:
+        return grpc.insecure_channel(address, options)
+    if name := own.own_name():  # The service has this same name, whatever the address.
+        options.append(("grpc.ssl_target_name_override", name))
+    credentials = grpc.ssl_channel_credentials(own.authority, own.key, own.chain)
+    return grpc.secure_channel(address, credentials, options)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Reads over sockets, from one pool into the other. With trust on, under mutual TLS.
+"""Reads over sockets, from one pool into the other. With a given secret, under mutual TLS.
 
 A read is the server's key, a count, and that many (offset, size) pairs. The reply is those bytes.
 """
@@ -34,7 +34,8 @@ class TcpTransport:
     name = "tcp"
 
     def __init__(self, pool: Pool, host: str, advertise_host: str, trust: Trust) -> None:
-        self._pool, own = pool, trust.identity
+        # Other users cannot listen in on loopback, so there the key is enough, and TLS is slow.
+        self._pool, own = pool, None if trust.is_local else trust.identity
         self._tls = own.context(is_server=False) if own else None
         self._peer_name = own.peer_name if own else None
         self._server = _Server(pool, host, own.context(is_server=True) if own else None)

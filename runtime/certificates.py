@@ -7,6 +7,7 @@ import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from cryptography import x509
@@ -57,6 +58,7 @@ class Identity:
         return context
 
 
+@lru_cache(maxsize=1)  # Several parts of a process ask, and scrypt is slow by design.
 def derive_identity(secret: str) -> Identity:
     """The authority's key follows from the secret, so each service can certify itself."""
     if len(secret := secret.strip()) < _SHORTEST_SECRET:

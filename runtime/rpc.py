@@ -34,7 +34,10 @@ _PING_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
-_ALIKE = "every service needs the same --cluster-secret, or the same --cluster-ca-file"
+_ALIKE = (
+    "every service needs the same --cluster-secret or --cluster-ca-file, "
+    "or with neither, the same user and state folder"
+)
 _HUNG_UP = f"it hung up at once, so it is stopping or does not trust this service; {_ALIKE}"
 # What gRPC says of a connection that failed, and what that means. The first to match counts.
 _MISMATCHES = {

@@ -1,9 +1,10 @@
-"""How services know each other: by mutual TLS, by sharing a machine, or not at all."""
+"""How services know each other: by mutual TLS, under a secret that is given or made for them."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
 from baton.runtime.errors import SettingsError, Unavailable
+from baton.runtime.local_secret import local_secret
 from baton.runtime.network import is_loopback
 from baton.runtime.settings import Settings
 
@@ -23,19 +24,32 @@ class Untrusted(Unavailable):
 @dataclass(frozen=True, slots=True)
 class Trust:
     identity: "Identity | None" = None  # With one, every connection is mutual TLS.
-    is_waived: bool = False  # Whether services without one may talk off loopback.
+    is_local: bool = True  # Whether it is good on loopback only.
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        return cls(_identity(settings), settings.cluster_trust == "insecure")
+        return cls.given_in(settings) or cls.local(local_secret())
+
+    @classmethod
+    def given_in(cls, settings: Settings) -> Self | None:
+        identity = _identity(settings)
+        is_given = identity or settings.cluster_trust == "insecure"
+        return cls(identity, is_local=False) if is_given else None
+
+    @classmethod
+    def local(cls, secret: str) -> Self:
+        """Under a secret that was made on this machine, and that no other has."""
+        from baton.runtime.certificates import derive_identity
+
+        return cls(derive_identity(secret))
 
     def allows(self, host: str) -> bool:
-        return bool(self.identity) or self.is_waived or is_loopback(host)
+        return not self.is_local or is_loopback(host)
 
     def check_own(self, host: str, flag: str) -> None:
         """For an address at which this service is to be reached."""
         if not self.allows(host):
-            raise SettingsError(f"{flag} {host} would let in anyone who can reach it; {REMEDY}")
+            raise SettingsError(f"{flag} {host} is for other hosts, which need a secret; {REMEDY}")
 
     def check_peer(self, address: str) -> None:
         if not self.allows(address.rpartition(":")[0].strip("[]")):

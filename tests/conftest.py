@@ -1,6 +1,8 @@
+import atexit
 import gc
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,6 +22,10 @@ settings.load_profile("seeded")
 # A developer's own settings must not reach the servers under test.
 for name in [name for name in os.environ if name.startswith(("BATON_", "OTEL_"))]:
     del os.environ[name]
+# Nor may the secret that they make for themselves land in the developer's home.
+_state = tempfile.TemporaryDirectory(prefix="baton-state-")
+os.environ["XDG_STATE_HOME"] = _state.name
+atexit.register(_state.cleanup)
 os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
 # Triton reads this when it is first imported, which transformers may do. Only `make gpu-check`
 # turns it off. Otherwise cards are hidden, so that the suite is the same on every machine.

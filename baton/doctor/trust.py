@@ -11,7 +11,7 @@ from baton.runtime.trust import Trust, Untrusted
 
 def check_trust(settings: Settings) -> Iterator[Finding]:
     try:
-        trust = Trust.of(settings)
+        trust = Trust.given_in(settings) or Trust()  # The doctor makes no secret.
         if settings.router_endpoint:
             trust.check_peer(settings.router_endpoint)
     except (SetupError, Untrusted) as error:
@@ -20,11 +20,14 @@ def check_trust(settings: Settings) -> Iterator[Finding]:
     if trust.identity:
         source = "--cluster-secret" if settings.cluster_secret else "--cluster-ca-file"
         yield Finding("ok", "trust", f"services use mutual TLS, under {source}")
-    elif trust.is_waived:
+    elif not trust.is_local:
         message = "anyone who can reach a worker or router may use it, and traffic is in clear"
         yield Finding("warning", "trust", message, "replace --cluster-trust with --cluster-secret")
     else:
-        message = "workers and routers stay on loopback; --cluster-secret lets them leave it"
+        message = (
+            "workers and routers stay on loopback, under mutual TLS with a secret made for "
+            "this user; --cluster-secret lets them leave it"
+        )
         yield Finding("note", "trust", message)
     if settings.kv_transport == "ucx":
         message = "UCX may open TCP ports, which authenticate nobody"

@@ -55,7 +55,7 @@ def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> li
             links[rank] = stack.enter_context(closing(Link(ours, f"rank {rank}")))
             with theirs:
                 start_rank(stack, settings, rank, theirs)
-        deadline, trust = time.monotonic() + settings.rank_timeout, Trust.of(settings)
+        deadline = time.monotonic() + settings.rank_timeout
         if listener:
             log.info("waiting for the other hosts on port %d", settings.master_port)
         while listener and (missing := set(range(1, topology.split.num_ranks)) - links.keys()):
@@ -63,7 +63,7 @@ def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> li
                 raise _absent(settings, topology, sorted(missing), listener)
             listener.settimeout(left_s)
             with suppress(OSError, RankLost):  # A stranger must not end the wait.
-                rank, link = _admit(listener, trust, missing)
+                rank, link = _admit(listener, Trust.of(settings), missing)
                 links[rank] = stack.enter_context(closing(link))
     return [links[rank] for rank in sorted(links)]
 

@@ -24,7 +24,14 @@ from baton.runtime.timing import Timing
 from baton.wiring.router import serve_router
 from baton.wiring.worker import Worker
 from support.certificates import SECRET
-from support.engines import at_rest, is_idle, random_prompt, request, running_cluster
+from support.engines import (
+    at_rest,
+    is_idle,
+    member_channel,
+    random_prompt,
+    request,
+    running_cluster,
+)
 from support.garbage import FLOATS, noise, spoil
 from support.servers import Nats
 from support.waiting import until
@@ -98,7 +105,7 @@ async def send_bytes(port, data):
 
 async def call(address, method, messages, metadata=(), replies=1):
     """Send these, and hang up once the service has had its say."""
-    async with rpc.open_channel(address) as channel:
+    async with member_channel(address) as channel:
         opened = channel.stream_stream(f"/baton.v1.{method}")(metadata=metadata, timeout=0.5)
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
             for message in messages:
@@ -114,7 +121,9 @@ async def in_batches(jobs):
         await asyncio.gather(*jobs[start : start + 25])
 
 
-@pytest.mark.parametrize("shared", [{}, {"cluster_secret": SECRET}], ids=["plain", "tls"])
+@pytest.mark.parametrize(
+    "shared", [{"cluster_trust": "insecure"}, {"cluster_secret": SECRET}], ids=["plain", "tls"]
+)
 async def test_bytes_at_the_grpc_and_transfer_ports(unharmed, shared):
     random = Random(0)
     async with unharmed(**shared) as cluster:
@@ -168,7 +177,7 @@ async def test_nonsense_calls_to_workers(unharmed):
 async def test_a_session_that_ends_during_its_first_write_gets_a_status(unharmed, messages, status):
     async with unharmed() as cluster:
         card = cluster.workers[0].card
-        async with rpc.open_channel(card.address) as channel:
+        async with member_channel(card.address) as channel:
             generate = channel.stream_stream("/baton.v1.Decoder/Generate")
 
             async def outcome():

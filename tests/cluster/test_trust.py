@@ -38,6 +38,7 @@ from support.processes import BATON, refusal, serving, started
 from support.waiting import until
 
 RIGHT, WRONG = {"cluster_secret": SECRET}, {"cluster_secret": OTHER_SECRET}
+INSECURE = {"cluster_trust": "insecure"}
 
 
 def trust_of(settings):
@@ -95,7 +96,7 @@ async def status_of(address, trust, method, metadata):
 
 async def test_no_stranger_can_call_any_method(tiny_model, tmp_path, member, foreign):
     own = trust_of(member("caller"))
-    strangers = [trust_of(each) for each in ({}, WRONG, foreign)]
+    strangers = [trust_of(each) for each in (INSECURE, {}, WRONG, foreign)]
     # These accept the server, so that it is the server that must refuse.
     for key, chain in [(None, None), *((s.identity.key, s.identity.chain) for s in strangers[1:])]:
         strangers.append(Trust(replace(own.identity, key=key, chain=chain)))
@@ -118,8 +119,11 @@ async def test_no_stranger_can_call_any_method(tiny_model, tmp_path, member, for
     [
         (WRONG, RIGHT, "its certificate is not trusted"),
         ("foreign", RIGHT, "its certificate is not trusted"),
-        ({}, RIGHT, "it does not use TLS"),
-        (RIGHT, {}, "does not trust this service"),
+        ({}, RIGHT, "its certificate is not trusted"),
+        (INSECURE, RIGHT, "it does not use TLS"),
+        (INSECURE, {}, "it does not use TLS"),
+        (RIGHT, INSECURE, "does not trust this service"),
+        ({}, INSECURE, "does not trust this service"),
     ],
 )
 async def test_a_mismatched_worker_gets_no_requests_and_the_flag_is_named(
@@ -160,7 +164,7 @@ def test_each_mistake_in_the_settings_is_one_clear_line(authority, foreign, tmp_
     mistakes = {
         "at least 32 characters; make one with `openssl": {"cluster_secret": "x" * 31 + "\n"},
         "--cluster-secret and --cluster-ca-file exclude": good | RIGHT,
-        "and --cluster-trust insecure exclude": RIGHT | {"cluster_trust": "insecure"},
+        "and --cluster-trust insecure exclude": RIGHT | INSECURE,
         "add --cluster-key-file": good | {"cluster_key_file": None},
         "No such file.*--cluster-ca-file": good | {"cluster_ca_file": tmp_path / "absent"},
         "--cluster-ca-file takes PEM": good | {"cluster_ca_file": junk},
@@ -191,14 +195,14 @@ def test_only_loopback_is_trusted_by_default():
     for address in "0.0.0.0:1", "[::]:1", "192.0.2.1:1", "localhost.invalid:1", "localhost":
         with pytest.raises(Untrusted):
             trust_of({}).check_peer(address)
-        for settings in RIGHT, {"cluster_trust": "insecure"}:
+        for settings in RIGHT, INSECURE:
             trust_of(settings).check_peer(address)
 
 
 async def test_nothing_is_dialled_off_loopback_without_trust(tmp_path, monkeypatch):
     line = refusal("frontend", "--port=0", f"--discovery-dir={tmp_path}", "--router-endpoint=:1")
     assert "--cluster-secret" in line
-    monkeypatch.delattr(grpc.aio, "insecure_channel")
+    monkeypatch.delattr(grpc.aio, "secure_channel")
     async with (
         FileDiscovery(tmp_path).register(worker_card("far", address="worker.invalid:1")),
         running_frontend(tmp_path) as http,
@@ -219,7 +223,7 @@ def test_a_cluster_listens_only_on_its_host_and_shows_its_secret_nowhere(tiny_mo
         family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
         sockets = [each for member in family for each in member.net_connections("inet")]
         bound = [s.laddr.ip for s in sockets if s.status in (psutil.CONN_LISTEN, psutil.CONN_NONE)]
-        assert len(bound) >= 5  # HTTP, and each worker's gRPC and TCP. UCX adds its own.
+        assert len(bound) >= 5  # HTTP, and each worker's gRPC and TCP.
         assert {ip.removeprefix("::ffff:") for ip in bound} == {"127.0.0.1"}
         pages = [http.get(path).text for path in ("/admin/cluster", "/health", "/metrics")]
         arguments = [str(member.cmdline()) for member in family]

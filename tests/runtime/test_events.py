@@ -7,7 +7,9 @@ from baton.runtime.errors import Unavailable
 from baton.runtime.fallback_events import FallbackBus
 from baton.runtime.grpc_events import GrpcEventBus
 from baton.runtime.nats_events import open_nats
+from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
+from baton.runtime.trust import Trust
 from baton.worker.reporting import Reporter
 from support.engines import generate, random_prompt, request, running_worker
 from support.servers import Nats
@@ -30,13 +32,14 @@ def worker_on_bus(request, tiny_model, tmp_path, monkeypatch):
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
             worker = await enter(running_worker(tiny_model, "decode", tmp_path, **settings))
+            direct = GrpcEventBus(Trust.of(Settings()))
             if request.param == "grpc":
-                yield worker, GrpcEventBus()
+                yield worker, direct
                 return
             bus = await enter(open_nats([stack.enter_context(Nats()).url]))
             (reporter,) = await until(lambda: reporters)
             await enter(in_background(bus.publish(worker.card.id, reporter)))
-            yield worker, bus if request.param == "nats" else FallbackBus(bus, GrpcEventBus())
+            yield worker, bus if request.param == "nats" else FallbackBus(bus, direct)
 
     return start
 

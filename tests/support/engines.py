@@ -15,6 +15,7 @@ from baton.runtime import rpc
 from baton.runtime.requests import PromptReport, Request, Route, Sampling
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
+from baton.runtime.trust import Trust
 from baton.wiring.frontend import prepare_frontend
 from baton.wiring.worker import prepare_worker
 from support.models import VOCAB_SIZE
@@ -71,10 +72,15 @@ def running_worker(model, role, folder, **settings):
     return prepare_worker(settings_for(model, discovery_dir=folder, **settings), role)
 
 
+def member_channel(address):
+    """As a service with default settings would open it."""
+    return rpc.open_channel(address, Trust.of(Settings()))
+
+
 async def ask(decode, request, prefill=None, holder=None, yield_ms=0):
     """Send one request to a worker as a frontend does. Workers are given by their cards."""
     route = Route(prefill and prefill.peer, holder and holder.peer, yield_ms=yield_ms)
-    async with rpc.open_channel(decode.address) as channel:
+    async with member_channel(decode.address) as channel:
         with closing(WorkerLink(channel, decode)) as link:
             async with in_background(link.run()):
                 with link.start(request, route, lambda output: output) as stream:

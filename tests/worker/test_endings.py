@@ -15,6 +15,7 @@ from support.engines import (
     ask,
     at_rest,
     complete,
+    member_channel,
     random_prompt,
     request,
     running_cluster,
@@ -50,7 +51,7 @@ async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplo
     async with (
         running_worker(tiny_model, "decode", tmp_path, mock_speedup=10) as worker,
         clean_afterwards(None, worker),
-        rpc.open_channel(worker.card.address) as channel,
+        member_channel(worker.card.address) as channel,
     ):
         call, heard = DecoderStub(channel).Generate(metadata=rpc.to(worker.card.peer)), {}
         for number, order in enumerate(permutations([cancel, expire, finish, fail])):
