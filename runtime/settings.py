@@ -322,7 +322,11 @@ class Settings(_Table):
 
     kv_transport: Annotated[
         Literal["auto", "ucx", "tcp"],
-        Doc(TRANSFER, "How blocks move. auto is UCX where both workers have it, else TCP."),
+        Doc(
+            TRANSFER,
+            "How blocks move. auto is UCX over shared memory or RDMA, else authenticated TCP. "
+            "ucx also allows UCX's own TCP, which authenticates nobody.",
+        ),
     ] = "auto"
     prefill_queue_timeout: Annotated[
         float,
@@ -389,7 +393,12 @@ class Settings(_Table):
 
     cluster_secret: Annotated[
         Text | None,
-        Doc(TRUST, "The same on every service. It turns on mutual TLS.", is_secret=True),
+        Doc(
+            TRUST,
+            "For mutual TLS, the same on every service. Unset: one is made for this user, "
+            "and serves on loopback only.",
+            is_secret=True,
+        ),
     ] = None
     cluster_ca_file: Annotated[
         UserPath | None, Doc(TRUST, "For mutual TLS with your own certificates: their CA.")
@@ -398,7 +407,7 @@ class Settings(_Table):
     cluster_key_file: Annotated[UserPath | None, Doc(TRUST, "Its private key.")] = None
     cluster_trust: Annotated[
         Literal["auto", "insecure"],
-        Doc(TRUST, "insecure lets services talk off loopback with no secret and no TLS."),
+        Doc(TRUST, "insecure lets services talk with no secret and no TLS, off loopback too."),
     ] = "auto"
 
     discovery_backend: Annotated[

@@ -106,8 +106,10 @@ async def send_bytes(port, data):
 async def call(address, method, messages, metadata=(), replies=1):
     """Send these, and hang up once the service has had its say."""
     async with member_channel(address) as channel:
+        await channel.channel_ready()  # The handshake must not use up the call's time.
         opened = channel.stream_stream(f"/baton.v1.{method}")(metadata=metadata, timeout=0.5)
-        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        # Writing to a call that the service has ended raises one of the last two.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError, grpc.aio.InternalError):
             for message in messages:
                 await opened.write(message)
             if replies == 1:

@@ -9,12 +9,10 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from os import environ
 
-import grpc
 import httpx
 import openai
 import psutil
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from baton.runtime.network import listen
 from support.engines import random_prompt
@@ -160,9 +158,8 @@ def test_eight_workers_need_no_port_flags_and_any_order_works(tiny_model, tmp_pa
             assert record["tokens"]["transferred"] == 48
             used |= {record["decode_worker"], record["prefill_worker"]}
         assert used == {card.id for card in cards}
-        with grpc.insecure_channel(cards[0].address) as channel:
-            health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-            assert health.status == health_pb2.HealthCheckResponse.SERVING
+        probe = [sys.executable, "-P", "-m", "baton.probe", cards[0].address]
+        assert subprocess.run(probe, env=environment).returncode == 0
 
 
 @pytest.fixture(autouse=True)
