@@ -9,6 +9,7 @@ import numpy as np
 from baton.engine.encoders.ops import Array, Ops, Pair
 from baton.engine.encoders.recipe import Pooling, Recipe
 from baton.engine.encoders.weights import Weights
+from baton.kernels.cores import CoreShare
 from baton.runtime.encoding import Input, Vectors
 
 _SMALLEST_NORM = 1e-12  # As in sentence-transformers.
@@ -25,9 +26,9 @@ class _Layer:
 
 
 class Bert:
-    def __init__(self, recipe: Recipe, weights: Weights, ops: Ops) -> None:
+    def __init__(self, recipe: Recipe, weights: Weights, ops: Ops, cores: CoreShare) -> None:
         self.progress = 0  # Layers computed.
-        self._recipe, self._shape, self._ops = recipe, recipe.shape, ops
+        self._recipe, self._shape, self._ops, self._cores = recipe, recipe.shape, ops, cores
         shape, size = recipe.shape, recipe.shape.hidden_size
         self._words, self._positions, self._types = (
             weights.take(f"embeddings.{kind}_embeddings.weight", count, size)
@@ -69,9 +70,11 @@ class Bert:
         reads_first_only = recipe.pooling == ("cls",)
         states = self._embed(step)
         for layer in self._layers:
+            self._ops.num_threads = self._cores.claim()
             is_last = layer is self._layers[-1]
             states = self._advance(layer, states, lengths, reads_first_only and is_last)
             self.progress += 1
+        self._cores.release()
         if not reads_first_only:
             texts = np.split(states, np.cumsum(lengths[:-1], dtype=np.int64))
             states = np.hstack([[_pool(text, mode) for text in texts] for mode in recipe.pooling])

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 
+from baton.engine.cores import share_cores
 from baton.engine.encoders.bert import Bert
 from baton.engine.encoders.engine import EncoderEngine
 from baton.engine.encoders.numpy_ops import NumpyOps
@@ -12,6 +13,7 @@ from baton.engine.encoders.weights import Weights
 from baton.runtime import machine
 from baton.runtime.cards import Fingerprint, ModelCard
 from baton.runtime.errors import ModelError, SettingsError, one_line
+from baton.runtime.host_registry import HostSlot
 from baton.runtime.model_files import default_names, find_model
 from baton.runtime.settings import Settings
 from baton.runtime.text_files import TextFiles, load_text_files
@@ -47,8 +49,13 @@ def load_encoder(settings: Settings) -> LoadedEncoder:
     recipe, text_files = examine_encoder(settings)
     assert settings.model
     weights = Weights(find_model(settings.model, settings.revision, weights=True))
-    ops = _choose_ops(settings.threads or machine.count_cores())
-    model = Bert(recipe, weights, ops)
+    slot = HostSlot()
+    with slot.planning_memory():
+        slot.reserve(4 * recipe.shape.num_weights)
+    cores = share_cores(slot, settings.threads)
+    ops = _choose_ops(cores.most_threads)
+    model = Bert(recipe, weights, ops, cores)
+    slot.keep_for(model)
     # Workers that share a name must give the same vectors, and the pooling decides those too.
     digest = "/".join([weights.digest(), *recipe.pooling, recipe.activation])
     card = ModelCard(

@@ -49,7 +49,7 @@ class NumpyOps:
     name = "numpy"
 
     def __init__(self, num_threads: int) -> None:
-        self._num_threads = num_threads
+        self.num_threads = num_threads
         self._threads = ThreadPoolExecutor(num_threads, "encoder")
 
     def linear(self, rows: Array, layer: Pair, activation: str = "Identity") -> Array:
@@ -62,7 +62,7 @@ class NumpyOps:
         def finish(part: slice) -> None:
             result[part] = _ACTIVATIONS[activation](result[part] + bias)
 
-        self._in_parts(multiply, len(rows), max(-(-len(rows) // self._num_threads), _FEWEST_ROWS))
+        self._in_parts(multiply, len(rows), max(-(-len(rows) // self.num_threads), _FEWEST_ROWS))
         self._in_parts(finish, len(rows), _PART_ITEMS // len(weight))
         return result
 
@@ -93,5 +93,6 @@ class NumpyOps:
     def _in_parts(self, compute: Callable[[slice], None], count: int, part_size: int) -> None:
         part_size = max(part_size, 1)
         parts = [slice(start, start + part_size) for start in range(0, count, part_size)]
-        each = self._threads.map if min(len(parts), self._num_threads) > 1 else map
-        list(each(compute, parts))
+        num_used = min(len(parts), self.num_threads)
+        each = self._threads.map if num_used > 1 else map
+        list(each(lambda first: list(map(compute, parts[first::num_used])), range(num_used)))

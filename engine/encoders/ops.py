@@ -12,6 +12,7 @@ class Ops(Protocol):
     """An activation is named as in the model's files."""
 
     name: str
+    num_threads: int  # It may be changed between calls, up to its first value.
 
     def linear(self, rows: Array, layer: Pair, activation: str = "Identity") -> Array: ...
 

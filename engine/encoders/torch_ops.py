@@ -24,7 +24,7 @@ class TorchOps:
     name = "torch"
 
     def __init__(self, num_threads: int) -> None:
-        self._num_threads = num_threads
+        self.num_threads = num_threads
 
     def linear(self, rows: Array, layer: Pair, activation: str = "Identity") -> Array:
         return _ACTIVATIONS[activation](functional.linear(*self._tensors(rows, *layer))).numpy()
@@ -39,6 +39,6 @@ class TorchOps:
         return attended.transpose(1, 2).flatten(2).flatten(0, 1).numpy()
 
     def _tensors(self, *arrays: Array) -> list[Tensor]:
-        if torch.get_num_threads() != self._num_threads:  # Each calling thread has its own count.
-            torch.set_num_threads(self._num_threads)
+        if torch.get_num_threads() != self.num_threads:  # Each calling thread has its own count.
+            torch.set_num_threads(self.num_threads)
         return [from_numpy(array) for array in arrays]
