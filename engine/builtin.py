@@ -9,7 +9,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple, NoReturn, Protocol
 
@@ -18,11 +18,13 @@ from baton.engine.guide import Guide, needs_guide
 from baton.engine.handoff import Landing, Loan, Ticket
 from baton.engine.load import measure_load
 from baton.engine.news import News
+from baton.engine.pacing import BurstPacer
 from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
 from baton.engine.stepper import Stepper
 from baton.engine.timing_fit import TimingFit, without_freeze
+from baton.kernels.cores import CoreShare
 from baton.runtime import tracing
 from baton.runtime.blocks import BlockName, name_prompt, root_name
 from baton.runtime.cards import ModelCard
@@ -62,6 +64,7 @@ class BuiltinEngine:
         grammars: Grammars,
         max_num_seqs: int,
         max_num_batched_tokens: int,
+        cores: CoreShare | None = None,
     ) -> None:
         self.card, self.news = card, News()
         self.memory, self.crew = backend.memory, backend.crew
@@ -77,6 +80,7 @@ class BuiltinEngine:
         )
         self._tickets: dict[Sequence, Ticket] = {}
         self._has_work = asyncio.Event()
+        self._cores, self._pacer, self._last_step_ms = cores, BurstPacer(self.timing), 0.0
 
     async def run(self) -> NoReturn:
         """Raises `RankLost` if one is. The requests then get no error, so that they can move."""
@@ -171,6 +175,8 @@ class BuiltinEngine:
     async def _run_steps(self) -> NoReturn:
         begun: deque[_Begun] = deque()  # A pipeline has a step in each of its stages.
         while True:
+            if not begun:
+                await self._let_batch_fill()
             step = self._scheduler.schedule()
             self._announce()
             if step:
@@ -181,7 +187,20 @@ class BuiltinEngine:
                 self._has_work.clear()
                 await self._has_work.wait()
 
+    async def _let_batch_fill(self) -> None:
+        while self._cores and (period_ms := self._pacer.step_period_ms(self._scheduler)):
+            pause_ms = self._last_step_ms + period_ms - now_ms()
+            if pause_ms <= 0 or not self._cores.has_prefilling_neighbour():
+                return
+            self._announce()
+            self._has_work.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_work.wait(), pause_ms / 1000)
+
     def _begin(self, step: Step) -> _Begun:
+        self._last_step_ms = now_ms()
+        if self._cores:
+            self._cores.note_step(is_prefill=not step.draws)
         predicted_ms = self.timing().step_ms(*(work := step.work()))
         self.crew.announce(step.spans)
         return _Begun(work, now_ms(), predicted_ms, self.stepper.run(step, predicted_ms))

@@ -12,6 +12,7 @@ def share_cores(slot: HostSlot, threads: int | None, num_ranks_here: int = 1) ->
 
     The ranks of one worker compute in step, so they never borrow from each other.
     """
-    table, num_cores = np.frombuffer(slot.map_core_table(), np.int64), machine.count_cores()
+    busy_until_ns, is_prefilling = np.frombuffer(slot.map_core_table(), np.int64).reshape(2, -1)
+    number, num_cores = slot.number % len(busy_until_ns), machine.count_cores()
     most = max((threads or num_cores) // num_ranks_here, 1)
-    return CoreShare(table, slot.number % len(table), num_cores, most if threads else 1, most)
+    return CoreShare(busy_until_ns, is_prefilling, number, num_cores, most if threads else 1, most)

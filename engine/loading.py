@@ -76,7 +76,7 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
             memory = KvMemory(layout, num_blocks)
             slot.keep_for(memory)
             backend = MockBackend(memory, num_token_ids, settings.mock_speedup)
-            kernels, weights, held_as = Kernels("mock"), "mock", "none"
+            kernels, weights, held_as, cores = Kernels("mock"), "mock", "none", None
         else:
             if not isinstance(files, GgufModel):
                 files = find_model(name, settings.revision, weights=True)
@@ -92,7 +92,7 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
             backend = ModelBackend(
                 led.model, led.memory, crew, num_token_ids, max_positions, share.synchronize
             )
-            kernels, weights, held_as = share.kernels, led.digest, share.held_as
+            kernels, weights, held_as, cores = share.kernels, led.digest, share.held_as, share.cores
             on_progress(1)
 
         card = ModelCard(
@@ -108,6 +108,6 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
             text=text_files.digest,
         )
         limits = settings.max_num_seqs, step_tokens(settings)
-        engine = BuiltinEngine(backend, card, Grammars(text_files), *limits)
+        engine = BuiltinEngine(backend, card, Grammars(text_files), *limits, cores)
         on_failure.pop_all()
     return Loaded(engine, backend, text_files, kernels, capacity)

@@ -53,6 +53,10 @@ class Scheduler:
         return len(self._waiting)
 
     @property
+    def num_borrowing(self) -> int:
+        return len(self._borrowing)
+
+    @property
     def num_admitted(self) -> int:
         return len(self._running) + len(self._borrowing)
 

@@ -19,6 +19,7 @@ _STALE_NS = 2_000_000_000  # A later time is from before a reboot.
 @dataclass(frozen=True, slots=True)
 class CoreShare:
     busy_until_ns: NDArray[np.int64]  # For each slot, on CLOCK_MONOTONIC.
+    is_prefilling: NDArray[np.int64]  # For each slot: whether its last step sampled no token.
     slot: int
     num_cores: int
     least_threads: int
@@ -28,7 +29,7 @@ class CoreShare:
     def of(cls, threads: Self | int) -> Self:
         """A number stands for that many threads, with no neighbours."""
         if isinstance(threads, int):
-            return cls(np.zeros(1, np.int64), 0, threads, threads, threads)
+            return cls(np.zeros(1, np.int64), np.zeros(1, np.int64), 0, threads, threads, threads)
         return threads
 
     def claim(self) -> int:
@@ -42,8 +43,11 @@ class CoreShare:
     def release(self) -> None:
         self.busy_until_ns[self.slot] = 0
 
-    def has_busy_neighbour(self) -> bool:
-        return bool(self._busy_neighbours().any())
+    def note_step(self, is_prefill: bool) -> None:
+        self.is_prefilling[self.slot] = is_prefill
+
+    def has_prefilling_neighbour(self) -> bool:
+        return bool(self.is_prefilling[self._busy_neighbours()].any())
 
     def _busy_neighbours(self) -> NDArray[np.bool_]:
         left_ns = self.busy_until_ns - _now_ns()

@@ -23,7 +23,7 @@ from baton.runtime import machine
 log = logging.getLogger(__name__)
 
 _SHARED_MEMORY = Path("/dev/shm")
-_CORE_TABLE_BYTES = 2048
+_CORE_TABLE_BYTES = 4096
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,8 +23,8 @@ TASKS = Path("/proc/self/task")
 
 
 def neighbours(count, num_cores):
-    table = np.zeros(count, np.int64)
-    return [CoreShare(table, slot, num_cores, 1, num_cores) for slot in range(count)]
+    table = np.zeros((2, count), np.int64)
+    return [CoreShare(*table, slot, num_cores, 1, num_cores) for slot in range(count)]
 
 
 def mark_busy(share, for_s):
@@ -121,3 +121,13 @@ def test_logits_are_the_same_bits_while_neighbours_come_and_go():
     finally:
         done.set()
         thread.join()
+
+
+def test_only_a_neighbour_that_is_busy_with_prompts_counts_as_prefilling():
+    own, other = neighbours(2, 2)
+    seen = []
+    for is_prefill, for_s in (True, 1.9), (False, 1.9), (True, -1):
+        other.note_step(is_prefill)
+        mark_busy(other, for_s)
+        seen.append(own.has_prefilling_neighbour())
+    assert seen == [True, False, False]

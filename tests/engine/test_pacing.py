@@ -1,0 +1,79 @@
+"""Only a burst's own streams wait for their batch to fill."""
+
+from itertools import count
+
+import pytest
+
+from baton.engine.pacing import BurstPacer
+from baton.engine.pool import BlockPool
+from baton.engine.scheduler import Scheduler
+from baton.runtime.timing import Timing
+from support.engines import request
+from support.schedulers import sequence_of
+
+# A full step of 90 prompt tokens takes 300 ms.
+TIMING = Timing(30, 3, 0, 0, 0, 0, step_tokens=90)
+
+
+class DecodeWorker:
+    def __init__(self):
+        self.scheduler, self._pacer = Scheduler(BlockPool(200), 16, 90), BurstPacer(lambda: TIMING)
+        self._numbers = count()
+
+    def arrive(self, borrows=True):
+        prompt = [next(self._numbers)] * 9
+        sequence = sequence_of(prompt, request(prompt, max_tokens=50), borrows)
+        self.scheduler.add(sequence)
+        self.period_ms()
+        return sequence
+
+    def land(self, sequence):
+        self.scheduler.receive(sequence, 2)
+        self.scheduler.end_borrow(sequence)
+
+    def step(self):
+        self.scheduler.complete([1] * len(self.scheduler.schedule().draws))
+
+    def period_ms(self):
+        return self._pacer.step_period_ms(self.scheduler)
+
+
+@pytest.fixture
+def worker():
+    return DecodeWorker()
+
+
+def test_a_bursts_streams_step_three_times_in_a_prefill_step_until_its_queue_is_empty(worker):
+    periods_ms = []
+    for sequence in [worker.arrive() for _ in range(4)]:
+        worker.land(sequence)
+        assert worker.period_ms() == 0, "a first token never waits"
+        worker.step()
+        periods_ms.append(worker.period_ms())
+    assert periods_ms == [100, 100, 100, 0]
+
+
+def test_a_few_prompts_are_no_burst(worker):
+    first, _, _ = (worker.arrive() for _ in range(3))
+    worker.land(first)
+    worker.step()
+    assert worker.period_ms() == 0
+
+
+def test_a_stream_from_before_the_burst_is_never_held_back(worker):
+    earlier = worker.arrive(borrows=False)
+    worker.step()
+    first, *_ = (worker.arrive() for _ in range(8))
+    worker.land(first)
+    worker.step()
+    assert worker.period_ms() == 0
+    worker.scheduler.remove(earlier)
+    assert worker.period_ms() == 100
+
+
+def test_a_prompt_that_this_worker_computes_does_not_wait_for_the_burst(worker):
+    first, *_ = (worker.arrive() for _ in range(8))
+    worker.land(first)
+    worker.step()
+    worker.arrive(borrows=False)
+    assert worker.period_ms() == 0
