@@ -1,10 +1,12 @@
 """One model's way between text and tokens. Encoding takes time: keep it off the event loop."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 from baton.frontend.text import reasoning
 from baton.frontend.text.ask import Chat
 from baton.frontend.text.detokenizer import Detokenizer, Spelling
+from baton.frontend.text.markers import Markers
 from baton.frontend.text.template import ChatTemplate
 from baton.frontend.text.tool_formats import HERMES
 from baton.frontend.text.words import Words
@@ -24,36 +26,52 @@ class Codec:
         self.eos_token_ids = files.eos_token_ids
         self.tokenizer_digest = files.tokenizer_digest
         self.tokenizer = tokenizer = files.tokenizer
-        source = files.chat_template
-        self._template = ChatTemplate(source, files.special_tokens) if source else None
+        self._markers = markers = Markers(tokenizer)
+        make = partial(
+            ChatTemplate, special_tokens=files.special_tokens, markers=markers.contents()
+        )
+        self._template = for_tools = make(files.chat_template) if files.chat_template else None
+        if files.tool_use_template:
+            for_tools = make(files.tool_use_template, is_for_tools=True)
+        self._tool_template = for_tools
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         self._spelling, self._words = Spelling(tokenizer), Words(tokenizer)
         self.sampling_defaults, self.grammars = files.sampling_defaults, Grammars(files)
-        self.tool_format = (self._template and self._template.tool_format) or HERMES
-        self.can_reason = tokenizer.token_to_id(reasoning.CLOSE) is not None or bool(
-            self._template and self._template.mentions_reasoning
+        self.tool_format = (for_tools and for_tools.tool_format) or HERMES
+        self.can_reason = tokenizer.token_to_id(reasoning.CLOSE) is not None or any(
+            each and each.mentions_reasoning for each in (self._template, for_tools)
         )
 
     def render(self, chat: Chat) -> str:
-        if self._template is None:
+        """For `encode_rendered`. The text knows which of its characters the template wrote."""
+        if (template := self._tool_template if chat.toolbox else self._template) is None:
             raise RequestError(
                 "this model has no chat template; give one with --chat-template, "
                 "or use /v1/completions",
                 "messages",
             )
-        return self._template.render(chat)
+        return template.render(chat)
 
     def encode(
         self, text: str, limit: int, param: str, add_special_tokens: bool, is_private: bool = False
     ) -> list[int]:
-        """A template writes its own BOS, so a rendered chat wants no special tokens added."""
+        """A raw prompt, in which any marker that is written out becomes its token."""
         self._refuse_hopeless(text, limit, param)
         return self._words.encode(text, add_special_tokens, is_private)
 
     def encode_chat(
         self, chat: Chat, limit: int, param: str, add_special_tokens: bool = False
     ) -> list[int]:
-        return self.encode(self.render(chat), limit, param, add_special_tokens)
+        """A template writes its own BOS, so a chat usually wants no special tokens added."""
+        tokens = self.encode_rendered(self.render(chat), limit, param)
+        return self._words.with_special_tokens(tokens) if add_special_tokens else tokens
+
+    def encode_rendered(
+        self, text: str, limit: int, param: str, is_private: bool = False
+    ) -> list[int]:
+        """What a client wrote stays text, even where it spells a marker."""
+        tokens = self.encode(text, limit, param, False, is_private)
+        return tokens if self._markers.are_own(text, tokens) else self._markers.encode(text)
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._spelling.at_start(list(tokens))

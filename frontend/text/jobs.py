@@ -3,11 +3,10 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from baton.frontend.text import reasoning
+from baton.frontend.text import reasoning, traced
 from baton.frontend.text.ask import Ask, Chat, Prompt, Toolbox
 from baton.frontend.text.codec import Codec
 from baton.frontend.text.constraints import GrammarWriter, plain_shape
@@ -79,9 +78,9 @@ def _check(model: ModelCard, ask: Ask) -> None:
 
 
 def _encode(codec: Codec, prompt: Prompt, limit: int, ask: Ask) -> _Encoded:
-    encode = partial(codec.encode, limit=limit, param=ask.param, is_private=bool(ask.cache_salt))
+    is_private = bool(ask.cache_salt)
     if isinstance(prompt, str):
-        return _Encoded(encode(prompt, add_special_tokens=True), prompt)
+        return _Encoded(codec.encode(prompt, limit, ask.param, True, is_private), prompt)
     if not isinstance(prompt, Chat):
         return _Encoded(prompt)
     if (box := prompt.toolbox) and box.only and all(t.name != box.only for t in box.tools):
@@ -91,8 +90,8 @@ def _encode(codec: Codec, prompt: Prompt, limit: int, ask: Ask) -> _Encoded:
     if continues and codec.can_reason:
         last = prompt.messages[-1]["content"]
         thinking = "begun" if last.rfind(reasoning.OPEN) > last.rfind(reasoning.CLOSE) else None
-    tokens = encode(text, add_special_tokens=False)
-    return _Encoded(tokens, text, continues, thinking, prompt.toolbox)
+    tokens = codec.encode_rendered(text, limit, ask.param, is_private)
+    return _Encoded(tokens, traced.plain(text), continues, thinking, prompt.toolbox)
 
 
 def _request(codec: Codec, model: ModelCard, ask: Ask, prompt: _Encoded, id_: str) -> Request:

@@ -1,15 +1,17 @@
 """Jinja's sandbox, with limits on time and memory.
 
 A thread cannot be interrupted, so the template checks itself: each loop, call, filter and operator
-first pays, from an allowance, for about as many characters as it is going to make.
+first pays, from an allowance, for about as many characters as it is going to make. The same hooks
+keep track of which characters the template wrote itself (see `traced.py`).
 """
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MappingView, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
+from functools import partial, reduce, wraps
+from operator import add
 from typing import Any
 
 from jinja2 import Template, TemplateError, nodes
@@ -18,8 +20,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
+from baton.frontend.text import traced
+from baton.frontend.text.traced import Traced
+
 MAX_CHARACTERS = 128 << 20  # Of all the text that one rendering makes, kept or not.
 _ITEM_SIZE = 16  # What a list's item or a loop's turn counts as.
+_TRACED_SIZE = 200  # What a traced string takes, besides its characters.
+_TEXT_TYPES = frozenset({str, Traced})
 _MAX_INTEGER_BITS = 1 << 16
 
 # Filters that pass items along, and never turn a list into text.
@@ -61,6 +68,7 @@ class _Allowance:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._characters = seconds, MAX_CHARACTERS
         self._deadline, self._began = time.monotonic() + seconds, time.thread_time()
+        self.num_traced = 0  # Of the strings that have been paid for.
 
     def spend(self, num_characters: int) -> None:
         self._characters -= num_characters
@@ -75,15 +83,16 @@ class _Allowance:
 
     def spend_on_text_of(self, value: Any) -> int:
         """A list may hold one long string a million times over, at no cost until it is printed."""
-        if isinstance(value, str | bytes):
+        if isinstance(value, (str, bytes)):
             self.spend(len(value))
+            self.num_traced += type(value) is not str and traced.is_traced(value)
             return len(value)
         self.spend(_ITEM_SIZE)
         if isinstance(value, Namespace):
             value = value._Namespace__attrs
         if isinstance(value, dict):
             value = value.items()
-        parts = value if isinstance(value, list | tuple | MappingView) else ()
+        parts = value if isinstance(value, (list, tuple, MappingView)) else ()
         return _ITEM_SIZE + sum(map(self.spend_on_text_of, parts))  # type: ignore[arg-type]
 
 
@@ -102,15 +111,14 @@ def allowing(seconds: float) -> Iterator[None]:
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"+", "*", "**", "%"})
+    intercepted_binops = frozenset({"*", "**", "%"})
 
     def compile_metered(self, source: str) -> Template:
         """Call it once, after adding filters."""
         self.filters = {name: _metered(name, each) for name, each in self.filters.items()}
-        self.filters["_counted"] = _counted
-        self.finalize = _printed
+        self.filters |= {"_counted": _counted, "_added": _added, "_printed": _printed}
         del self.globals["lipsum"]
-        tree = _Meters().visit(self.parse(source))
+        tree = _Meters(self).visit(self.parse(source))
         return self.from_string(tree.set_environment(self))
 
     @staticmethod
@@ -119,12 +127,15 @@ class Sandbox(ImmutableSandboxedEnvironment):
         for piece in pieces:
             spend(len(piece))
             kept.append(piece)
-        return "".join(kept)
+        return traced.concat(kept)
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Jinja finds a message's field only after an exception, which takes most of its time."""
+        if type(obj) is dict and attribute in obj and not hasattr(obj, attribute):
+            return obj[attribute]
+        return super().getattr(obj, attribute)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        if operator == "+" and type(left) is type(right) is str:  # Most of what templates do.
-            _allowance.get().spend(len(left) + len(right))
-            return left + right
         size = _size(left) + _size(right)
         if isinstance(left, int) and isinstance(right, int):
             if left.bit_length() * (right if operator == "**" else 1) > _MAX_INTEGER_BITS:
@@ -134,21 +145,63 @@ class Sandbox(ImmutableSandboxedEnvironment):
         elif operator == "%" and isinstance(left, str):
             _pay_for(operator, left, [right])
         _allowance.get().spend(size)
-        return self.binop_table[operator](left, right)
+        result = (run := self.binop_table[operator])(left, right)
+        return (
+            _followed(operator, result, [left, right], run) if isinstance(result, str) else result
+        )
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # As the sandbox wraps `str.format`.
         name, owner = getattr(method, "__name__", ""), getattr(method, "__self__", None)
-        if isinstance(owner, str | bytes | int) or name in _OUR_FUNCTIONS:
-            args = tuple(map(_unwound, args))
-            given = [value for key, value in kwargs.items() if not key.startswith("_")]
-            _pay_for(name, owner, [*args, *given])
         _allowance.get().spend(_ITEM_SIZE)
-        return super().call(context, function, *args, **kwargs)
+        call = partial(super().call, context)
+        if not (isinstance(owner, (str, bytes, int)) or name in _OUR_FUNCTIONS):
+            return call(function, *args, **kwargs)
+        args = tuple(map(_unwound, args))
+        named = {key: value for key, value in kwargs.items() if not key.startswith("_")}
+        has_own = _pay_for(name, owner, [*args, *named.values()])
+        result = call(function, *args, **kwargs)
+        if not (has_own and isinstance(owner, str)):
+            return result
+
+        def run(subject: str, *given: Any) -> Any:
+            return _apply(partial(call, self.getattr(subject, name)), named, *given)
+
+        return _followed(name, result, [owner, *args, *named.values()], run)
 
 
 class _Meters(NodeTransformer):
-    """Puts a filter where Jinja has no hook: in loops, around `~` and around slices."""
+    """Puts a filter where Jinja has no hook: in loops, for `+`, `~` and output, and around slices.
+
+    Jinja would compile a text of the template's into a plain string, so the environment keeps it.
+    """
+
+    def __init__(self, environment: Sandbox) -> None:
+        self._environment = environment
+
+    def visit_Const(self, node: nodes.Const) -> nodes.Node:
+        return self._own(node.value) if isinstance(node.value, str) else node
+
+    def visit_TemplateData(self, node: nodes.TemplateData) -> nodes.Node:
+        return self._own(node.data)
+
+    def _own(self, text: str) -> nodes.Node:
+        name = f"_text_{len(vars(self._environment))}"
+        setattr(self._environment, name, traced.own(text))
+        return nodes.EnvironmentAttribute(name, lineno=1)
+
+    def visit_Output(self, node: nodes.Output) -> nodes.Node:
+        self.generic_visit(node)
+        node.nodes = node.nodes and [_through("_printed", *node.nodes)]  # type: ignore[list-item]
+        return node
+
+    def visit_Add(self, node: nodes.Expr) -> nodes.Node:
+        """`a + b + c` is one call."""
+        terms = []
+        while isinstance(node, nodes.Add):
+            terms.append(node.right)
+            node = node.left
+        return _through("_added", *map(self.visit, [node, *reversed(terms)]))
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
@@ -160,27 +213,53 @@ class _Meters(NodeTransformer):
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = [_through("string", each) for each in node.nodes]
-        return node
+        return _through("_printed", *node.nodes)
 
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        if isinstance(node.arg, nodes.Const):  # A key is only looked up.
+            node.node = self.visit(node.node)
+            return node
         self.generic_visit(node)
         return _through("_counted", node) if isinstance(node.arg, nodes.Slice) else node
 
 
-def _through(name: str, node: nodes.Node) -> nodes.Filter:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno or 1)
+def _through(name: str, node: nodes.Node, *more: nodes.Node) -> nodes.Filter:
+    return nodes.Filter(node, name, list(more), [], None, None, lineno=node.lineno or 1)
 
 
 def _counted(value: Any) -> Any:
-    _allowance.get().spend(_ITEM_SIZE + (len(value) if isinstance(value, str | list) else 0))
+    size = len(value) if isinstance(value, (str, list)) else 0
+    _allowance.get().spend(_ITEM_SIZE + size * (2 if type(value) is Traced else 1))
     return value
 
 
-def _printed(value: Any) -> Any:
-    if not isinstance(value, str):
-        _allowance.get().spend_on_text_of(value)
-    return value
+def _added(*terms: Any) -> Any:
+    if _TEXT_TYPES.issuperset(map(type, terms)):  # Most of what templates do.
+        _allowance.get().spend(sum(map(len, terms)))
+        return traced.concat(terms)
+    return reduce(_add, terms)
+
+
+def _add(left: Any, right: Any) -> Any:
+    _allowance.get().spend(_size(left) + _size(right))
+    result = left + right
+    return _followed("+", result, [left, right], add) if isinstance(result, str) else result
+
+
+def _printed(*values: Any) -> str:
+    if len(values) == 1 and type(values[0]) in _TEXT_TYPES:
+        return values[0]  # type: ignore[no-any-return]
+    texts = [each if isinstance(each, str) else _string(each) for each in values]
+    _allowance.get().spend(sum(map(len, texts)))
+    return traced.concat(texts)
+
+
+def _string(value: Any) -> str:
+    """A number counts as the template's own, as in `<|image_{{ loop.index }}|>`."""
+    if type(value) is int:
+        return traced.own(str(value))
+    has_own = _pay_for("string", value, [])
+    return str(_followed("string", str(value), [value], str) if has_own else value)
 
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -191,17 +270,44 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if name in _SHALLOW:
             is_copied = name in _LISTING and isinstance(args[first], Sized)
             _allowance.get().spend(_ITEM_SIZE * (len(args[first]) if is_copied else 1))
-        else:
-            args = tuple(map(_unwound, args))
-            _pay_for(name, args[first], [*args[first + 1 :], *kwargs.values()])
-        return function(*args, **kwargs)
+            return function(*args, **kwargs)
+        args = tuple(map(_unwound, args))
+        inputs = [*args[first:], *kwargs.values()]
+        has_own = _pay_for(name, inputs[0], inputs[1:]) or type(inputs[0]) is int
+        result = function(*args, **kwargs)
+        if not has_own or result is inputs[0]:
+            return result
+        run = partial(_apply, partial(function, *args[:first]), kwargs)
+        return _followed(name, result, inputs, run)
 
     return metered
 
 
-def _pay_for(name: str, subject: Any, arguments: list[Any]) -> None:
-    """For a filter or a method: all that it is given, and what it may make of that."""
+def _apply(function: Callable[..., Any], names: Collection[str], *given: Any) -> Any:
+    """The last arguments go by these names."""
+    cut = len(given) - len(names)
+    return function(*given[:cut], **dict(zip(names, given[cut:], strict=True)))
+
+
+def _followed(name: str, result: Any, inputs: list[Any], run: Callable[..., Any]) -> Any:
+    if not isinstance(result, (str, list, tuple)):
+        return result
+    subject, num_pieces = inputs[0], 0
+    if isinstance(subject, str) and traced.is_traced(subject):
+        num_pieces = len(result) if isinstance(result, list) else 0
+        if name == "replace" and isinstance(inputs[1], str):
+            num_pieces = subject.count(inputs[1])
+    _allowance.get().spend(len(result) + _TRACED_SIZE * num_pieces)
+    return traced.follow(name, result, inputs, run)
+
+
+def _pay_for(name: str, subject: Any, arguments: list[Any]) -> bool:
+    """For a filter or a method: all that it is given, and what it may make of that.
+
+    Returns whether the template wrote any of it.
+    """
     allowance = _allowance.get()
+    num_traced = allowance.num_traced
     size = allowance.spend_on_text_of(subject)
     sizes = [allowance.spend_on_text_of(each) for each in arguments]
     number = max([0, *(each for each in arguments if isinstance(each, int))])
@@ -225,6 +331,7 @@ def _pay_for(name: str, subject: Any, arguments: list[Any]) -> None:
         is_width_given = re.search(r"%[^a-z]*\*|:[^}]*{", pattern)
         fields = pattern.count("%") + pattern.count("{")
         allowance.spend(sum(numbers) + fields * (sum(sizes) + (number if is_width_given else 0)))
+    return allowance.num_traced > num_traced
 
 
 def _size(value: Any) -> int:

@@ -1,8 +1,11 @@
 """Chat templates, rendered as transformers renders them. They come with models: hence a sandbox."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -10,30 +13,37 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Name, Node, Scope
 from jinja2.parser import Parser
 
-from baton.frontend.text import reasoning, turns
-from baton.frontend.text.ask import Chat
+from baton.frontend.text import omissions, reasoning, tool_formats, traced, turns
+from baton.frontend.text.ask import Chat, Message, Tool
+from baton.frontend.text.habits import Habits
+from baton.frontend.text.markers import AllowedMarkers
 from baton.frontend.text.sandbox import Sandbox, allowing
-from baton.frontend.text.tool_formats import (
-    LLAMA,
-    MISTRAL,
-    MISTRAL_NAMED,
-    as_plain_text,
-    format_of,
-    with_short_ids,
-)
+from baton.frontend.text.tool_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
 from baton.runtime.errors import ModelError, RequestError, one_line
 
 _TIME_S, _TIME_PER_MESSAGE_S = 1.0, 0.00025
-_CUT = "BATON_CONTINUES_HERE "
+_CUT = f"{omissions.tag(5_000_000)} "
+# Templates make markers of roles, as in `<|user|>`, and a client cannot invent one.
+_ROLES = {role: traced.own(role) for role in ("system", "user", "assistant", "tool")}
+# How other families name the markers that a model writes around its reasoning and its calls.
+_REPLY_MARKER = re.compile(r"(?i)think|thought|(tool|function).?call|arg.(key|value)|tool.sep")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        markers: Collection[str] = (),
+        is_for_tools: bool = False,
+    ) -> None:
+        """`markers` are the added tokens. If it `is_for_tools`, it gets them in any format."""
         environment = Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **special_tokens}
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _now}
+        environment.globals |= {name: traced.own(text) for name, text in special_tokens.items()}
         try:
             self._template = environment.compile_metered(source)
         except jinja2.TemplateSyntaxError as error:
@@ -43,34 +53,89 @@ class ChatTemplate:
             ) from error
 
         names = {node.name for node in environment.parse(source).find_all(Name)}
-        self.tool_format = format_of(source) if "tools" in names else None
+        self.tool_format = tool_formats.format_of(source) if "tools" in names else None
+        if is_for_tools and self.tool_format is None:
+            self.tool_format = HERMES
         self._drops_system = self.tool_format == MISTRAL and "[SYSTEM_PROMPT]" not in source
         self.mentions_reasoning = reasoning.CLOSE in source or reasoning.OPEN in source
+        form = self.tool_format or HERMES
+        others = (each for each in markers if _REPLY_MARKER.search(each) and each in source)
+        self._reply_markers = AllowedMarkers(
+            {reasoning.OPEN, reasoning.CLOSE, form.opener, form.closer, form.name_end, *others}
+        )
+        # Without tools and with them: the template's own, and those with calls rearranged for it.
+        trial = Chat((), add_generation_prompt=False)
+        self._own_habits = [Habits(partial(self._run, trial), has) for has in (False, True)]
+        self._habits = [Habits(partial(self._write, trial), has) for has in (False, True)]
 
     def render(self, chat: Chat) -> str:
-        messages = turns.with_one_system(chat.messages)
+        """The text is traced. Raises `RequestError` rather than leave out a message or a tool."""
         tools = chat.toolbox.tools if chat.toolbox else ()
-        if self.tool_format is None and (tools or any(m.get("tool_calls") for m in messages)):
-            messages, tools = as_plain_text(messages, tools), ()
-        elif self.tool_format in (MISTRAL, MISTRAL_NAMED):
-            messages = turns.alternating(with_short_ids(messages))
-            messages = turns.with_system_in_user(messages) if self._drops_system else messages
-        elif self.tool_format == LLAMA:
-            messages = turns.with_single_calls(messages)
+        messages: Sequence[Message] = list(map(self._with_reply_markers, chat.messages))
+        messages = turns.with_system_placed(
+            turns.with_one_system(messages), self._habits[bool(tools)]
+        )
         if chat.continue_final_message:
-            messages = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + _CUT}]
+            content = traced.concat([messages[-1]["content"], _CUT])
+            text = self._write(chat, [*messages[:-1], {**messages[-1], "content": content}], tools)
+        else:
+            text = self._write(chat, messages, tools)
+        prompt = _cut_open(text) if chat.continue_final_message else text
+        if not omissions.seems_whole(text, messages, tools):
+            omitted = None
+            with suppress(RequestError):  # It reads the text that the tags have changed.
+                omitted = omissions.first_omitted(partial(self._write, chat), messages, tools)
+            if omitted:
+                raise RequestError(
+                    f"the chat template would leave out {omitted}; "
+                    "take that out, or give another template with --chat-template",
+                    "messages",
+                )
+        return prompt
+
+    def _with_reply_markers(self, message: Message) -> Message:
+        """A model's own reply keeps the tokens that it wrote. It may have quoted any others."""
+        if message["role"] != "assistant":
+            return message
+        keys = message.keys() & {"content", "reasoning_content"}
+        return {**message, **{key: self._reply_markers.in_(message[key]) for key in keys}}
+
+    def _write(self, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        """With tools, calls and results in a form that the template shows."""
+        form, habits = self.tool_format, self._own_habits[bool(tools)]
+        has_calls = any(message.get("tool_calls") for message in messages)
+        has_results = any(message["role"] == "tool" for message in messages)
+        if form in (None, HERMES):
+            is_foreign = form is None and (bool(tools) or has_calls)
+            if is_foreign or (has_results and habits.drops_results):
+                messages = tool_formats.with_calls_as_text(messages)
+                messages, has_calls = tool_formats.with_results_as_text(messages), False
+            elif has_calls and habits.drops_calls:
+                messages, has_calls = tool_formats.with_calls_as_text(messages), False
+            if tools and (is_foreign or habits.drops_tools):
+                messages, tools = tool_formats.with_tools_as_text(messages, tools), ()
+        elif form == LLAMA:
+            messages, has_calls = turns.with_single_calls(messages), False
+        elif form in (MISTRAL, MISTRAL_NAMED):
+            messages = turns.alternating(tool_formats.with_short_ids(messages))
+            messages = turns.with_system_in_user(messages) if self._drops_system else messages
+        run = partial(self._run, chat)
+        if form and has_calls and habits.drops_text_beside_calls:
+            return omissions.write_with_text_before_calls(run, form, messages, tools)
+        return run(messages, tools)
+
+    def _run(self, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
         given = {
-            "messages": messages,
+            "messages": [{**m, "role": _ROLES.get(m["role"], m["role"])} for m in messages],
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
             "tools": [tool.for_template() for tool in tools] or None,
         }
         try:
             with allowing(_TIME_S + _TIME_PER_MESSAGE_S * (len(messages) + len(tools))):
-                text = self._template.render({"documents": None, **chat.variables, **given})
+                return self._template.render({"documents": None, **chat.variables, **given})
         except Exception as error:  # A template can raise whatever Python can.
             problem = f"the chat template refused these messages: {one_line(error)[:1000]}"
             raise RequestError(problem, "messages") from error
-        return _cut_open(text) if chat.continue_final_message else text
 
 
 def _cut_open(text: str) -> str:
@@ -79,7 +144,7 @@ def _cut_open(text: str) -> str:
     if not mark:
         problem = "the chat template leaves out the last message, so it cannot be continued"
         raise RequestError(problem, "continue_final_message")
-    return before if after.startswith(" ") else before.rstrip()
+    return text[: len(before if after.startswith(" ") else before.rstrip())]
 
 
 class _GenerationTag(Extension):

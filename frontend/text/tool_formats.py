@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
+from baton.frontend.text import traced
 from baton.frontend.text.ask import Message, Tool
 
 
@@ -23,15 +24,14 @@ LLAMA = ToolFormat("<|python_tag|>", arguments_key="parameters", is_bare=True)
 MISTRAL = ToolFormat("[TOOL_CALLS]", is_listed=True)
 MISTRAL_NAMED = ToolFormat("[TOOL_CALLS]", name_end="[ARGS]")
 
-_INSTRUCTIONS = """You can call these functions:
-
-{tools}
+_BEFORE_TOOLS = traced.own("You can call these functions:\n\n")
+_AFTER_TOOLS = traced.own("""
 
 To call one, write its name and arguments in exactly this form:
 <tool_call>
-{{"name": "function_name", "arguments": {{"key": "value"}}}}
+{"name": "function_name", "arguments": {"key": "value"}}
 </tool_call>
-The result will come back between <tool_response> tags. If no function helps, just answer."""
+The result will come back between <tool_response> tags. If no function helps, just answer.""")
 
 
 def format_of(template: str) -> ToolFormat | None:
@@ -59,28 +59,51 @@ def with_short_ids(messages: Sequence[Message]) -> list[Message]:
     return list(map(shorten, messages))
 
 
-def as_plain_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """Tools, calls and results in Hermes's form, for a template that would drop or refuse them."""
+def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
+    """In Hermes's form, for a template that would drop or refuse them. So are the next two."""
+
+    def rewritten(message: Message) -> Message:
+        calls = [
+            _enclosed(
+                "tool_call", _to_json({k: call["function"][k] for k in ("name", "arguments")})
+            )
+            for call in message["tool_calls"]
+        ]
+        return {"role": message["role"], "content": _lines(message["content"], *calls)}
+
+    return [rewritten(each) if each.get("tool_calls") else each for each in messages]
+
+
+def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
     turns: list[tuple[str, list[str]]] = []
     was_result = False
     for message in messages:
-        role, texts = message["role"], [message["content"]]
-        for call in message.get("tool_calls") or ():
-            written = {key: call["function"][key] for key in ("name", "arguments")}
-            texts.append(f"{HERMES.opener}\n{_to_json(written)}\n{HERMES.closer}")
+        role, text = message["role"], message["content"]
         if is_result := role == "tool":
-            role, texts = "user", [f"<tool_response>\n{texts[0]}\n</tool_response>"]
+            role, text = "user", _enclosed("tool_response", text)
         if was_result and role == "user":  # Some templates insist that roles alternate.
-            turns[-1][1].extend(texts)
+            turns[-1][1].append(text)
         else:
-            turns.append((role, texts))
+            turns.append((role, [text]))
         was_result = is_result
-    if tools:
-        listed = "\n".join(_to_json(tool.for_template()["function"]) for tool in tools)
-        # Not in a system message of our own, since some templates refuse those.
-        first = turns[0][1]
-        first.insert(len(first) * (turns[0][0] == "system"), _INSTRUCTIONS.format(tools=listed))
-    return [{"role": role, "content": "\n".join(filter(None, texts))} for role, texts in turns]
+    return [{"role": role, "content": _lines(*texts)} for role, texts in turns]
+
+
+def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """Not in a system message of our own, since some templates refuse those."""
+    listed = "\n".join(_to_json(tool.for_template()["function"]) for tool in tools)
+    first, *others = messages
+    texts = [first["content"]]
+    texts.insert(first["role"] == "system", traced.concat([_BEFORE_TOOLS, listed, _AFTER_TOOLS]))
+    return [{**first, "content": _lines(*texts)}, *others]
+
+
+def _enclosed(name: str, text: str) -> str:
+    return traced.concat([traced.own(f"<{name}>\n"), text, traced.own(f"\n</{name}>")])
+
+
+def _lines(*texts: str) -> str:
+    return traced.join("\n", filter(None, texts))
 
 
 def _to_json(value: object) -> str:

@@ -56,7 +56,10 @@ class Words:
         for word, ids in new.items():
             if len(word) <= _LONGEST_WORD and len(ids) <= _MOST_WORD_TOKENS:
                 self._known[word] = ids
-        return [*self._before, *tokens, *self._after] if add_special_tokens else tokens
+        return self.with_special_tokens(tokens) if add_special_tokens else tokens
+
+    def with_special_tokens(self, tokens: Sequence[int]) -> list[int]:
+        return [*self._before, *tokens, *self._after]
 
     def _encode_each(self, words: Sequence[str]) -> list[tuple[int, ...]]:
         """As one text, which is three times as quick as one by one."""

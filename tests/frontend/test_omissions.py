@@ -1,0 +1,122 @@
+"""Every message and tool reaches the prompt, or the request is refused."""
+
+import pytest
+
+from baton.frontend.text.ask import Chat, Tool, Toolbox
+from baton.frontend.text.codec import Codec
+from baton.frontend.text.template import ChatTemplate
+from baton.frontend.text.tool_formats import MISTRAL
+from baton.runtime.errors import RequestError
+from baton.runtime.text_files import TextFiles
+from support.models import byte_level_tokenizer
+
+TURN = "{{ m.role[0] }}:{{ m.content }}|"
+REFUSE = "{{ raise_exception('no') }}"
+
+
+def each(body, condition="true"):
+    return "{% for m in messages if " + condition + " %}" + body + "{% endfor %}"
+
+
+def when(condition, body):
+    return "{% if " + condition + " %}" + body + "{% endif %}"
+
+
+OTHERS = each(TURN, "m.role != 'system'")
+SYSTEMS = "{% set all = messages | selectattr('role', 'eq', 'system') | list %}"
+LATER_SYSTEMS = {
+    "keeps the last": SYSTEMS + when("all", "s:{{ all[-1].content }}|") + OTHERS,
+    "keeps the first": each(when("m.role != 'system' or loop.first", TURN)),
+    "gathers them": each(TURN, "m.role == 'system'") + OTHERS,
+    "refuses": each(when("m.role == 'system' and not loop.first", REFUSE) + TURN),
+}
+ALTERNATING = each(when("(m.role == 'user') != (loop.index0 is even)", REFUSE) + TURN)
+BOX = Toolbox([Tool("weather")])
+
+
+def says(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+RULES, HI, NOTE = says("system", "RULES"), says("user", "Hi"), says("system", "Note")
+ANSWER, MORE = says("assistant", "Yes"), says("user", "More")
+CALL = {"id": "123456789", "function": {"name": "weather", "arguments": {}}}
+CALLER = says("assistant", "Wait", tool_calls=[CALL])
+RESULT = says("tool", "Rain", tool_call_id="123456789")
+
+
+def render(template, *messages, toolbox=None):
+    return ChatTemplate(template, {}).render(Chat(messages, toolbox))
+
+
+@pytest.mark.parametrize("habit", LATER_SYSTEMS)
+def test_a_later_system_message_comes_in_its_place_and_changes_nothing_before(habit):
+    template = LATER_SYSTEMS[habit]
+    assert render(template, RULES, HI, NOTE) == "s:RULES|u:Hi|u:Note|"
+    assert render(template, HI, ANSWER, NOTE, NOTE, MORE) == "u:Hi|a:Yes|u:Note\n\nNote|u:More|"
+    before = render(template, RULES, HI, toolbox=BOX)
+    assert "RULES" in before
+    assert "weather" in before
+    assert render(template, RULES, HI, NOTE, toolbox=BOX) == before + "u:Note|"
+
+
+def test_a_template_that_shows_a_later_system_message_keeps_it_as_one():
+    assert render(each(TURN), RULES, HI, NOTE, ANSWER) == "s:RULES|u:Hi|s:Note|a:Yes|"
+
+
+def test_where_roles_must_alternate_system_messages_join_the_users():
+    text = render(ALTERNATING, RULES, HI, NOTE, ANSWER, NOTE, MORE)
+    assert text == "u:RULES\n\nHi\n\nNote|a:Yes|u:Note\n\nMore|"
+    assert render(OTHERS, RULES, HI) == "u:RULES\n\nHi|"
+
+
+def test_a_system_message_neither_parts_a_call_from_its_result_nor_moves_the_tools():
+    last = "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+    calls = "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}{% endfor %}"
+    turn = when("tools and m == last", "{{ tools[0].function.name }};") + calls + TURN
+    template = last + each(when("m.role == 'system'", REFUSE) + turn)
+    text = render(template, HI, CALLER, NOTE, RESULT, toolbox=BOX)
+    assert text == "weather;u:Hi|[TOOL_CALLS]weathera:Wait|t:Rain\n\nNote|"
+
+
+def test_text_beside_calls_goes_before_them_where_a_template_shows_only_the_calls():
+    calls = "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}|{% else %}"
+    template = when("tools", "") + each(calls + TURN + "{% endfor %}")
+    assert render(template, HI, CALLER, RESULT) == "u:Hi|Wait[TOOL_CALLS]weather|t:Rain|"
+
+
+@pytest.mark.parametrize("shown", ["true", "m.role != 'tool'"])
+def test_tools_calls_and_results_that_a_template_ignores_are_written_as_text(shown):
+    template = when("tools", "Use <tool_call>.") + each(TURN, shown)
+    text = render(template, HI, CALLER, RESULT, toolbox=Toolbox([Tool("clock")]))
+    assert '{"name": "clock"}' in text
+    assert 'a:Wait\n<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>|' in text
+    assert "Rain" in text
+
+
+@pytest.mark.parametrize(
+    ("template", "words"),
+    [
+        (each(when("loop.revindex < 3", TURN)), "the user message 'Hi'"),
+        ("Hi Yes Hi" + each(TURN, "m.role == 'user'"), "the assistant message 'Yes'"),
+        (each(when("loop.index < 3", TURN)), "the user message 'Hi'"),
+    ],
+)
+def test_a_message_that_would_still_be_lost_is_named_in_an_error(template, words):
+    with pytest.raises(RequestError, match=f"would leave out {words}"):
+        render(template, HI, ANSWER, HI)
+
+
+def test_a_message_that_is_only_moved_or_changed_is_not_refused():
+    template = "{% for m in messages | reverse %}{{ m.content | upper }}{% endfor %}"
+    assert render(template, HI, ANSWER) == "YESHI"
+
+
+@pytest.mark.parametrize("mark", ["", "[TOOL_CALLS]"])
+def test_a_chat_with_tools_takes_the_models_template_for_them(mark):
+    for_tools = mark + "{{ tools[0].function.name }};" + each(TURN)
+    tokenizer = byte_level_tokenizer().to_str()
+    codec = Codec(TextFiles(tokenizer, each(TURN), {}, frozenset(), tool_use_template=for_tools))
+    assert codec.render(Chat([HI])) == "u:Hi|"
+    assert codec.render(Chat([HI], BOX)) == f"{mark}weather;u:Hi|"
+    assert (codec.tool_format == MISTRAL) == bool(mark)
