@@ -19,6 +19,7 @@ import xxhash
 from baton.kernels.layout import LAYOUT_VERSION
 from baton.runtime.blocks import BlockName
 from baton.runtime.errors import SettingsError
+from baton.runtime.private_files import make_private, make_private_folder
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +43,16 @@ class DiskStore:
         for path in self._folder.iterdir():
             if match := _FILE_NAME.fullmatch(path.name):
                 with suppress(OSError):
+                    make_private(path)
                     status = path.stat()
                     found.append((status.st_mtime_ns, bytes.fromhex(match[1]), status.st_size))
         return {name: size for _, name, size in sorted(found)}
 
     def write(self, name: BlockName, block: memoryview) -> bool:
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It may have been cleared.
+            make_private_folder(self._folder)  # It may have been cleared.
             with self._path(name).open("wb") as file:
+                make_private(file.name, file.fileno())
                 file.writelines([_header(name, block), block])
         except OSError as error:
             if not self._is_failing:
@@ -87,7 +90,8 @@ def open_disk_store(folder: Path, role: str) -> Iterator[DiskStore]:
     for number in count():
         slot = folder / f"v{FORMAT_VERSION}" / f"{role}-{number}"
         try:
-            slot.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives its prompt away.
+            for each in slot.parent, slot:  # KV gives its prompt away.
+                make_private_folder(each)
             lock = os.open(slot, os.O_RDONLY)
         except OSError as error:
             raise SettingsError(

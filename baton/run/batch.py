@@ -16,6 +16,7 @@ from baton.run import batch_files
 from baton.run.batch_files import Json, Line
 from baton.run.server import Server, refusal
 from baton.runtime.errors import SettingsError
+from baton.runtime.private_files import private_opener
 
 _MOST_TRIES, _LONGEST_PAUSE_S = 8, 30
 
@@ -60,7 +61,7 @@ def open_batch(source: Path, output: Path | None, flags: Json) -> Iterator[Batch
 
 @contextmanager
 def _claim(output: Path) -> Iterator[TextIO]:
-    with output.open("a") as file:
+    with open(output, "a", opener=private_opener) as file:
         if output.is_file():  # Any number of runs may share /dev/null.
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield file

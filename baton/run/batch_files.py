@@ -12,6 +12,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from baton.runtime.errors import SettingsError
+from baton.runtime.private_files import private_opener
 from baton.runtime.text_encoding import decode_text, is_utf16
 
 Json = dict[str, Any]
@@ -125,8 +126,7 @@ def resume(output: Path, lines: list[Line]) -> set[str]:
             kept[record["id"]] = record
     target = output.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
-    draft.touch(target.stat().st_mode & 0o777)
-    with draft.open("w") as file:
+    with open(draft, "w", opener=private_opener) as file:
         file.writelines(map(to_line, kept.values()))
         file.flush()
         os.fsync(file.fileno())

@@ -13,6 +13,7 @@ from rich.console import Console
 
 from baton.run.server import Json, Server
 from baton.runtime.errors import RequestError, Unavailable
+from baton.runtime.private_files import make_private_folder, private_opener
 from baton.runtime.settings import state_folder
 
 _HELP = "/clear forgets the conversation, and /exit or Ctrl-D leaves. Alt-Enter adds a line."
@@ -112,8 +113,7 @@ def _speed(usage: Json, wait_s: float, writing_s: float, ending: str | None) -> 
 def open_history() -> History:
     """In a file that only this user can read, if there can be one."""
     with suppress(OSError, RuntimeError):
-        (folder := state_folder().expanduser()).mkdir(parents=True, exist_ok=True)
-        (file := folder / "chat-history.v1").touch(0o600)
-        file.open("ab").close()
+        make_private_folder(folder := state_folder().expanduser())
+        open(file := folder / "chat-history.v1", "ab", opener=private_opener).close()
         return FileHistory(file)
     return InMemoryHistory()

@@ -1,0 +1,48 @@
+"""Files and folders that tell of prompts. They are their owner's alone, whatever the umask."""
+
+import errno
+import logging
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+_FILE_MODE, _FOLDER_MODE = 0o600, 0o700
+
+
+def private_opener(path: str | Path, flags: int) -> int:
+    """For `open`. Pipes and devices are left as they are."""
+    descriptor = os.open(path, flags, _FILE_MODE)
+    try:
+        make_private(path, descriptor)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def make_private_folder(folder: Path) -> None:
+    """Parents that are missing are made private too, and those that exist are left as they are."""
+    if not folder.parent.exists():
+        make_private_folder(folder.parent)
+    folder.mkdir(_FOLDER_MODE, exist_ok=True)
+    make_private(folder)
+
+
+def make_private(path: str | Path, descriptor: int | None = None) -> None:
+    """Raises `OSError` if that cannot be done, because it is another user's."""
+    target = path if descriptor is None else descriptor
+    found = os.stat(target)  # noqa: PTH116
+    mode = {stat.S_IFREG: _FILE_MODE, stat.S_IFDIR: _FOLDER_MODE}.get(stat.S_IFMT(found.st_mode))
+    if mode is None or mode == stat.S_IMODE(found.st_mode):
+        return
+    with suppress(OSError):
+        os.chmod(target, mode)  # noqa: PTH101
+        return
+    if found.st_uid != os.geteuid():
+        raise PermissionError(
+            errno.EPERM, "it is another user's, and cannot be made private", str(path)
+        )
+    log.warning("other users may be able to read %s, whose mode cannot be changed", path)
