@@ -13,7 +13,6 @@ from baton.runtime.settings import RouterSettings
 
 MAX_RUNS = 1000
 
-# Less is better.
 OBJECTIVES: dict[str, Callable[[Summary], float]] = {  # Lower is better.
     "goodput": lambda summary: -summary.goodput,
     "ttft": lambda summary: summary.ttft_ms.mean,
@@ -39,6 +38,42 @@ def best_run(runs: Sequence[Run], objective: str) -> Run:
     return min(tied, key=lambda run: run.summary.ttft_ms.mean)
 
 
+def keep_defaults_on_ties(
+    runs: Sequence[Run],
+    objective: str,
+    defaults: RouterSettings,
+    summarize: Callable[[RouterSettings], Summary],
+) -> tuple[Run, list[str]]:
+    """The best run, but with the default of each key whose values tie. It also gives those keys.
+
+    A default that was not among the values is replayed, and kept unless it does worse.
+    """
+    best = chosen = best_run(runs, objective)
+    scores = OBJECTIVES[objective], OBJECTIVES["ttft"]
+
+    def is_no_worse(summary: Summary) -> bool:
+        for score in scores:
+            lowest = score(best.summary)
+            if abs(score(summary) - lowest) > _TIE * abs(lowest):
+                return score(summary) < lowest
+        return True
+
+    tied, kept = [run.policy for run in runs if is_no_worse(run.summary)], []
+    for key, default in defaults:
+        if len({getattr(policy, key) for policy in tied}) > 1:
+            policy = chosen.policy.model_copy(update={key: default})
+            run = next((run for run in runs if run.policy == policy), None)
+            run = run or Run("", policy, summarize(policy))
+            if is_no_worse(run.summary):
+                chosen = run
+                kept.append(key)
+    return chosen, kept
+
+
+def label_of(changes: Mapping[str, object]) -> str:
+    return " ".join(f"{v}" if key == "mode" else f"{key}={v}" for key, v in changes.items())
+
+
 def vary(base: RouterSettings, axes: Mapping[str, Sequence[str]]) -> dict[str, RouterSettings]:
     """Every combination of the axes' values, by label. All are checked before any is run."""
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
@@ -46,11 +81,11 @@ def vary(base: RouterSettings, axes: Mapping[str, Sequence[str]]) -> dict[str, R
     policies = {}
     for values in product(*axes.values()):
         changes = dict(zip(axes, values, strict=True))
-        label = " ".join(v if key == "mode" else f"{key}={v}" for key, v in changes.items())
-        policies[label or base.mode] = change_policy(base, changes)
+        policies[label_of(changes) or base.mode] = change_policy(base, changes)
     return policies
 
 
-def as_config(policy: RouterSettings, comment: str) -> str:
-    lines = [f"# {comment}", "[router]", *(f"{key} = {json.dumps(value)}" for key, value in policy)]
+def as_config(policy: RouterSettings, *comments: str) -> str:
+    lines = [*(f"# {comment}" for comment in comments if comment), "[router]"]
+    lines += (f"{key} = {json.dumps(value)}" for key, value in policy)
     return "\n".join(lines) + "\n"

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import get_args
@@ -14,12 +15,20 @@ from baton.flags import parse_command
 from baton.planner import charts
 from baton.planner.autoscaler import Rules
 from baton.planner.capacity import plan_capacity
-from baton.planner.experiment import OBJECTIVES, Run, as_config, best_run, vary
+from baton.planner.experiment import (
+    OBJECTIVES,
+    Run,
+    as_config,
+    keep_defaults_on_ties,
+    label_of,
+    vary,
+)
 from baton.planner.profile import read_profile
 from baton.planner.replay import Scenario, replay
+from baton.planner.summary import Summary
 from baton.runtime.errors import SettingsError
 from baton.runtime.logs import printable
-from baton.runtime.settings import RouterMode
+from baton.runtime.settings import RouterMode, RouterSettings
 from baton.runtime.timing import H100_8B
 from baton.runtime.trace import TracedRequest, read_trace
 
@@ -103,18 +112,34 @@ def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile
         transient=True,
         disable=not errors.is_terminal,
     )
-    runs = [Run(label, p, replay(trace, replace(scenario, router=p))) for label, p in shown]
-    best = best_run(runs, args.objective)
+
+    def summarize(policy: RouterSettings) -> Summary:
+        return replay(trace, replace(scenario, router=policy))
+
+    runs = [Run(label, policy, summarize(policy)) for label, policy in shown]
+    best, tied = keep_defaults_on_ties(runs, args.objective, scenario.router, summarize)
+    verdict = _verdict(args, best, tied)
     title = printable(
         f"{len(trace)} requests at {args.speedup:g}x, on {scenario.num_prefill} prefill and "
         f"{scenario.num_decode} decode workers{' at first' * args.autoscale}. Timing: {profile}"
     )
     _print(args, runs, best, title, profile)
+    if len(runs) > 1 and (tied or not args.json):
+        print(verdict, file=sys.stderr if args.json else sys.stdout)
     if args.plot:
         charts.plot(runs, title, args.plot)
     if args.write_config:
-        comment = f"The best by {args.objective} for {title}"
-        args.write_config.write_text(as_config(best.policy, comment), encoding="utf-8")
+        config = as_config(best.policy, f"For {title}", verdict if len(runs) > 1 else "")
+        args.write_config.write_text(config, encoding="utf-8")
+
+
+def _verdict(args: argparse.Namespace, best: Run, tied: list[str]) -> str:
+    if not tied:
+        return f"Best by {args.objective}: {best.label}"
+    values = {key: getattr(best.policy, key) for key in _axes(args)}
+    kept = label_of({key: values.pop(key) for key in tied})
+    tie = f"Runs tie by {args.objective} on {' and '.join(tied)}, so the defaults are kept: {kept}"
+    return f"Best by {args.objective}: {label_of(values)}. {tie}" if values else tie
 
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -187,5 +212,3 @@ def _print(args: argparse.Namespace, runs: list[Run], best: Run, title: str, pro
     Console().print(charts.table(runs))
     if args.autoscale:
         print(f"Roles switched {best.summary.role_switches} times.")
-    if len(runs) > 1:
-        print(f"Best by {args.objective}: {best.label}")
