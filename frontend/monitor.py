@@ -66,12 +66,13 @@ class Monitor:
             if watch.texts is not None:
                 tracing.annotate(scope.span, attributes.of_output("".join(watch.texts), record))
             if request and self.recorder:
-                self.recorder.record(request, record)
+                self.recorder.record(request, record, watch.tokens or ())
 
 
 class Watch:
     def __init__(self, monitor: Monitor, record: Record) -> None:
         self.texts: list[str] | None = None  # Kept only for a trace that is to hold them.
+        self.tokens: list[int] | None = [] if monitor.recorder else None  # Of the reply.
         self._metrics, self._activity, self._record = monitor.metrics, monitor.activity, record
         self._heard_ms = record.received_ms
         self._first_plan: Plan | None = None
@@ -136,6 +137,8 @@ class Watch:
             record.outcome = "length" if piece.finish_reason == "length" else "stop"
         if self.texts is not None:
             self.texts.append(piece.text)
+        if self.tokens is not None:
+            self.tokens += output.tokens
 
     def ended(self) -> None:
         record, tally = self._record, self._activity.at(now_ms())

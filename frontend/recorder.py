@@ -3,45 +3,65 @@
 import json
 import logging
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from hashlib import blake2b
+from hashlib import blake2b, scrypt
 from io import SEEK_END, FileIO
 from pathlib import Path
 
 from baton.frontend.history import Record
+from baton.frontend.membership import Member
 from baton.runtime.blocks import block_names
+from baton.runtime.cards import WorkerId
 from baton.runtime.errors import SettingsError
+from baton.runtime.private_files import private_opener
 from baton.runtime.requests import Request
+from baton.runtime.settings import Settings
 from baton.runtime.trace import TRACE_BLOCK_SIZE, TracedRequest
 
 log = logging.getLogger(__name__)
 
 _ID_BITS = 53  # So that every JSON reader keeps them whole.
+_DEFAULT_BLOCK_SIZE: int = Settings.model_fields["block_size"].default
+
+Members = Mapping[WorkerId, Member]
 
 
 class Recorder:
-    def __init__(self, file: FileIO, thread: ThreadPoolExecutor) -> None:
-        self._file, self._thread = file, thread
+    def __init__(
+        self, file: FileIO, thread: ThreadPoolExecutor, secret: str, members: Members
+    ) -> None:
+        self._file, self._thread, self._members = file, thread, members
+        # Without a key, a prompt could be guessed from its ids, one small block after another.
+        # The ids also let guesses at the secret be tested, so each is costly.
+        given = secret.encode(errors="surrogateescape")
+        self._key = scrypt(given, salt=b"baton trace ids 2", n=1 << 14, r=8, p=1, dklen=32)
+        self._block_sizes: dict[str, int] = {}  # By model, for requests that had no worker.
         self._is_failing = False
 
-    def record(self, request: Request, record: Record) -> None:
+    def record(self, request: Request, record: Record, reply: Sequence[int]) -> None:
         """Call when the request has ended."""
-        arrived_ms = round(1000 * record.received_at)
-        self._thread.submit(self._write, request, record, arrived_ms)
+        if member := self._members.get(record.decode_worker or ""):
+            self._block_sizes[record.model] = member.card.model.fingerprint.block_size
+        size = self._block_sizes.get(record.model, _DEFAULT_BLOCK_SIZE)
+        self._thread.submit(self._write, request, record, reply, size)
 
-    def _write(self, request: Request, record: Record, arrived_ms: int) -> None:
-        root = blake2b(json.dumps([record.model, request.cache_salt]).encode()).digest()
-        names = block_names(root, request.prompt, TRACE_BLOCK_SIZE)
-        ids = [int.from_bytes(name) % 2**_ID_BITS for name in names]
-        if len(request.prompt) % TRACE_BLOCK_SIZE:  # A few tokens could be guessed from their name.
-            ids.append(secrets.randbits(_ID_BITS))
+    def _write(self, request: Request, record: Record, reply: Sequence[int], size: int) -> None:
+        scope = json.dumps([record.model, record.version, request.cache_salt]).encode()
+        root, arrived_ms = blake2b(scope, key=self._key).digest(), round(1000 * record.received_at)
+        hash_ids = _ids(root, request.prompt, TRACE_BLOCK_SIZE)
+        if len(request.prompt) % TRACE_BLOCK_SIZE:  # Mooncake's traces name the partial block too.
+            hash_ids.append(secrets.randbits(_ID_BITS))
         traced = TracedRequest(
+            version=2,
             timestamp=arrived_ms,
             input_length=len(request.prompt),
             output_length=record.generated_tokens,
-            hash_ids=ids,
+            hash_ids=hash_ids,
+            block_size=size,
+            block_ids=_ids(root, [*request.prompt, *reply[: record.generated_tokens]], size),
+            scores_prompt=request.scores_prompt,
         )
         self._append(json.dumps(traced.model_dump() | {"timestamp": arrived_ms}).encode() + b"\n")
 
@@ -57,6 +77,11 @@ class Recorder:
             self._is_failing = True
 
 
+def _ids(root: bytes, tokens: Sequence[int], block_size: int) -> list[int]:
+    """Each keeps too little of its block's name for the next name to be worked out from it."""
+    return [int.from_bytes(name) % 2**_ID_BITS for name in block_names(root, tokens, block_size)]
+
+
 def _end_last_line(file: FileIO) -> None:
     """A crash may have cut it short. It is for the user to delete, but must spoil no other."""
     if file.seekable() and file.seek(0, SEEK_END):
@@ -66,11 +91,12 @@ def _end_last_line(file: FileIO) -> None:
 
 
 @contextmanager
-def open_recorder(path: Path) -> Iterator[Recorder]:
+def open_recorder(path: Path, secret: str, members: Members) -> Iterator[Recorder]:
+    """Frontends with the same `secret` give a block the same id."""
     try:
-        file = FileIO(path, "a+")
+        file = FileIO(path, "a+", opener=private_opener)
         _end_last_line(file)
     except OSError as error:
         raise SettingsError(f"cannot write --record-trace {path}: {error.strerror}") from error
     with file, ThreadPoolExecutor(1, "recorder") as thread:
-        yield Recorder(file, thread)
+        yield Recorder(file, thread, secret, members)

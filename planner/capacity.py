@@ -8,7 +8,7 @@ from statistics import fmean
 from baton.planner.needs import Machine, OutOfReach, Traffic, estimate_needs
 from baton.planner.replay import Scenario, replay
 from baton.planner.summary import Summary
-from baton.runtime.trace import TRACE_BLOCK_SIZE, TracedRequest
+from baton.runtime.trace import TracedRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +114,7 @@ class _Search:
             prompts_per_ms=len(trace) / span_ms,
             prompt_tokens=sum(each.input_length for each in trace) / len(trace),
             prompt_attended=sum(each.input_length**2 for each in trace) / 2 / len(trace),
-            prompt_tail=fmean((each.input_length - 1) % TRACE_BLOCK_SIZE + 1 for each in trace),
+            prompt_tail=fmean((each.input_length - 1) % each.block_size + 1 for each in trace),
             replies=0,  # Their number follows from the size.
             reply_context=context / generated,
             tokens_per_ms=generated / span_ms,

@@ -1,5 +1,6 @@
 """A trace through the real router, schedulers and pools, on a virtual clock."""
 
+from collections.abc import Callable, Hashable
 from collections.abc import Sequence as Many
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -22,9 +23,8 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.requests import UNPLANNED, Request, Route, Sampling
 from baton.runtime.settings import RouterSettings
 from baton.runtime.timing import Timing
-from baton.runtime.trace import TRACE_BLOCK_SIZE, TracedRequest
+from baton.runtime.trace import TRACE_BLOCK_SIZE, TracedRequest, common_block_size
 
-_FINGERPRINT = Fingerprint("replay", "", "", "", TRACE_BLOCK_SIZE)
 _ROOT = b"replay"
 
 
@@ -43,24 +43,46 @@ class Scenario:
     jumps: bool = True  # Changes nothing but how long the replay takes.
 
 
+@dataclass(eq=False)
+class _TracedSequence(Sequence):
+    """Its reply's blocks take the names that the trace has for them, so a next turn finds them."""
+
+    traced_names: Many[BlockName] = ()
+    scores_prompt: bool = False
+
+    @property
+    def reusable_names(self) -> list[BlockName]:
+        return [] if self.scores_prompt else super().reusable_names
+
+    def append(self, token: int) -> None:
+        super().append(token)
+        if len(self.tokens) % self.block_size == 0 and len(self.names) <= len(self.traced_names):
+            self.names[-1] = self.traced_names[len(self.names) - 1]
+
+
 def replay(trace: Many[TracedRequest], scenario: Scenario) -> Summary:
-    capacity = scenario.kv_cache_tokens // TRACE_BLOCK_SIZE * TRACE_BLOCK_SIZE
+    block_size = common_block_size(trace)
+    capacity = scenario.kv_cache_tokens // block_size * block_size
     if (longest := max(r.input_length + max(r.output_length, 1) for r in trace)) > capacity:
         raise SettingsError(
             f"the trace has a request of {longest} tokens, but a worker holds {capacity}; "
             "raise --kv-cache-tokens"
         )
-    return Replay(scenario).run(trace)
+    return Replay(scenario, block_size).run(trace)
 
 
 class Replay:
     """Reports reach the router at once, and nothing fails."""
 
-    def __init__(self, scenario: Scenario) -> None:
-        self._scenario, self._clock = scenario, Clock()
+    def __init__(self, scenario: Scenario, block_size: int = TRACE_BLOCK_SIZE) -> None:
+        self._scenario, self._clock, self._block_size = scenario, Clock(), block_size
+        self._fingerprint = Fingerprint("replay", "", "", "", block_size)
         self._router = Router(scenario.router, Random(0))
         self._workers: dict[str, VirtualWorker] = {}
-        self._block_numbers: dict[int | str, int] = {}
+        self._block_numbers: dict[Hashable, int] = {}
+        # By the first block of each reply that is being written: the next turns that wait for it.
+        self._next_turns: dict[BlockName, list[Callable[[], None]]] = {}
+        self._replies: set[BlockName] = set()  # Nobody waits for a reply that repeats one of these.
         self._outcomes: list[Outcome] = []
         self._is_arriving, self._next_arrival_ms, self._num_switches = True, 0.0, 0
         self._prefill_pool = [(0.0, scenario.num_prefill)]  # Each size, with when it began.
@@ -109,8 +131,8 @@ class Replay:
 
     def _add_worker(self, role: Role) -> None:
         scenario = self._scenario
-        num_blocks = scenario.kv_cache_tokens // TRACE_BLOCK_SIZE
-        model = ModelCard(("replay",), "", scenario.kv_cache_tokens, 0, _FINGERPRINT, "", "")
+        num_blocks = scenario.kv_cache_tokens // self._block_size
+        model = ModelCard(("replay",), "", scenario.kv_cache_tokens, 0, self._fingerprint, "", "")
         name = f"{role}-{len(self._workers)}"
         card = WorkerCard(name, role, "", "", 0, model, "", "", None, ("virtual",), num_blocks)
         card = replace(card, sends_kv_events=scenario.sends_kv_events)
@@ -129,15 +151,33 @@ class Replay:
         self._is_arriving = False
 
     def _serve(self, number: int, traced: TracedRequest) -> Process:
+        """A prompt that quotes a reply cannot come before that has ended, however late it does."""
+        names = self._names(traced)
+        num_in_prompt = traced.input_length // self._block_size
+        for name in names[:num_in_prompt] if self._next_turns else ():
+            if name in self._next_turns:
+                yield self._next_turns[name].append
+        first = names[num_in_prompt] if len(names) > num_in_prompt else None
+        if first is None or first in self._replies:
+            yield from self._generate(number, traced, names)
+            return
+        self._replies.add(first)
+        self._next_turns[first] = []
+        yield from self._generate(number, traced, names)
+        for resume in self._next_turns.pop(first):
+            self._clock.at(self._clock.now_ms, resume)
+
+    def _generate(self, number: int, traced: TracedRequest, known: list[BlockName]) -> Process:
         arrived_ms, length = self._clock.now_ms, traced.input_length
         request = Request(
             str(number), [0] * length, Sampling(seed=number + 1), max(traced.output_length, 1)
         )
-        names = self._names(traced)
-        plan = self._plan(request, names)
+        names = known[: length // self._block_size]
+        plan = self._plan(request, names, decodes_only=traced.scores_prompt)
         decode = self._workers[plan.chosen.decode]
         route = plan.route(lambda name: self._workers[name].card.peer)
-        sequence = Sequence([0] * length, TRACE_BLOCK_SIZE, _ROOT, list(names), request)
+        sequence = _TracedSequence([0] * length, self._block_size, _ROOT, list(names), request)
+        sequence.traced_names, sequence.scores_prompt = known, traced.scores_prompt
         yield from self._admit(decode, sequence, request.id, route)
         yield from decode.until(sequence, lambda: len(sequence.tokens) > length)
         first_token_ms = self._clock.now_ms
@@ -147,7 +187,7 @@ class Replay:
             Outcome(length, sequence.num_cached or 0, request.max_tokens, plan.chosen, *times_ms)
         )
 
-    def _finish(self, worker: VirtualWorker, sequence: Sequence) -> Process:
+    def _finish(self, worker: VirtualWorker, sequence: _TracedSequence) -> Process:
         """If its worker leaves the decode pool, the reply moves with its KV."""
         yield from worker.until(
             sequence, lambda: sequence.finish_reason or sequence.state is State.PAUSED
@@ -155,9 +195,11 @@ class Replay:
         if (request := sequence.request) and not sequence.finish_reason:
             output = sequence.tokens[len(request.prompt) :]
             rest = replace(request, id=f"{request.id}.", output=output, priority=-1)
-            target = self._workers[self._plan(rest, sequence.names).chosen.decode]
+            target = self._workers[self._plan(rest, sequence.names, True).chosen.decode]
             route = Route(prefix_holder=worker.card.peer, priority=rest.priority)
-            moved = Sequence(sequence.tokens[:], TRACE_BLOCK_SIZE, _ROOT, sequence.names[:], rest)
+            tokens, names = sequence.tokens[:], sequence.names[:]
+            moved = _TracedSequence(tokens, self._block_size, _ROOT, names, rest)
+            moved.traced_names = sequence.traced_names
             if target is worker:
                 worker.remove(sequence)
             yield from self._admit(target, moved, rest.id, route)
@@ -165,13 +207,13 @@ class Replay:
             yield from self._finish(target, moved)
 
     def _names(self, traced: TracedRequest) -> list[BlockName]:
-        ids, numbers = (
-            traced.hash_ids[: traced.input_length // TRACE_BLOCK_SIZE],
-            self._block_numbers,
-        )
-        return block_names(_ROOT, [numbers.setdefault(id_, len(numbers)) for id_ in ids], 1)
+        ids, numbers = traced.whole_blocks(self._block_size), self._block_numbers
+        # The tail of a line with larger blocks has no ids, and so is shared with none.
+        tail = (object() for _ in range(len(ids), traced.input_length // self._block_size))
+        tokens = [numbers.setdefault(id_, len(numbers)) for id_ in (*ids, *tail)]
+        return block_names(_ROOT, tokens, 1)
 
-    def _plan(self, request: Request, names: list[BlockName]) -> Plan:
+    def _plan(self, request: Request, names: list[BlockName], decodes_only: bool) -> Plan:
         for name, worker in self._workers.items():
             self._router.apply(name, worker.report(), self._clock.now_ms)
         # A reply's length is not known in advance, so the router is not told the trace's.
@@ -179,9 +221,9 @@ class Replay:
         workers: dict[str, Role] = {
             name: worker.role
             for name, worker in self._workers.items()
-            if worker.role == "decode" or not request.output
+            if worker.role == "decode" or not decodes_only
         }
-        prompt = Prompt(request.id, request.num_known, limit, {_FINGERPRINT: names}, workers)
+        prompt = Prompt(request.id, request.num_known, limit, {self._fingerprint: names}, workers)
         return self._router.plan(prompt, self._clock.now_ms)
 
     def _admit(self, worker: VirtualWorker, sequence: Sequence, id_: str, route: Route) -> Process:
@@ -200,7 +242,7 @@ class Replay:
         names = sequence.reusable_names
         if not route.prefill:
             names = names[: len(lender.scheduler.pool.match(names))]
-        loan = Sequence([0] * len(names) * TRACE_BLOCK_SIZE, TRACE_BLOCK_SIZE, _ROOT, list(names))
+        loan = Sequence([0] * len(names) * self._block_size, self._block_size, _ROOT, list(names))
         onward = (sequence.id, replace(route, prefill=None)) if route.prefill else ("", UNPLANNED)
         self._clock.start(self._admit(lender, loan, *onward))
 
@@ -209,7 +251,7 @@ class Replay:
             yield from lender.until(loan, lambda: loan.num_full_blocks > sequence.num_full_blocks)
             num_blocks, cached = loan.num_full_blocks - sequence.num_full_blocks, loan.num_cached
             start_ms = max(self._clock.now_ms, lender.sends_until_ms, worker.receives_until_ms)
-            end_ms = start_ms + worker.timing.transfer_ms(num_blocks * TRACE_BLOCK_SIZE)
+            end_ms = start_ms + worker.timing.transfer_ms(num_blocks * self._block_size)
             lender.sends_until_ms = worker.receives_until_ms = end_ms
             yield self._clock.until(end_ms)
             landing.accept(num_blocks, cached or 0)

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from baton.planner.lexicon import Lexicon
 from baton.planner.load import Call, Conversation
-from baton.runtime.trace import TRACE_BLOCK_SIZE, TracedRequest
+from baton.runtime.trace import TracedRequest
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +54,10 @@ class Writer:
 
     def _traced(self, number: int, request: TracedRequest) -> Call:
         rest, blocks = request.input_length, []
-        for hash_id in request.hash_ids:
-            blocks.append(self._draw(("block", hash_id), min(rest, TRACE_BLOCK_SIZE)))
-            rest = max(0, rest - TRACE_BLOCK_SIZE)
+        for id_ in request.hash_ids if request.block_ids is None else request.block_ids:
+            if size := min(rest, request.block_size):
+                blocks.append(self._draw(("block", id_), size))
+                rest -= size
         return self.call(number, rest, max(1, request.output_length), "".join(blocks))
 
     def _draw(self, key: object, num_tokens: int) -> str:

@@ -1,7 +1,11 @@
-"""Recorded traffic: a JSON object a line, in the format of Mooncake's traces. It holds no text."""
+"""Recorded traffic: a JSON object a line, in the format of Mooncake's traces. It holds no text.
+
+Version 2 adds the blocks as the worker cached them: at their own size, and with the reply's.
+"""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -23,11 +27,28 @@ class TraceError(SetupError):
 class TracedRequest(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
     timestamp: float = Field(ge=0, lt=1e15)  # In milliseconds.
     input_length: Length = Field(ge=1)
     output_length: Length
     hash_ids: Sequence[int | str]  # One for each block. The last, partial one may be left out.
+    block_size: int = Field(TRACE_BLOCK_SIZE, ge=1, le=_MAX_LENGTH)
+    block_ids: Sequence[int] | None = None  # For the whole blocks of the prompt and the reply.
+    scores_prompt: bool = False  # Then no cached block was of use to it.
+
+    def whole_blocks(self, block_size: int) -> Sequence[Hashable]:
+        """Their ids, also the reply's where known. `block_size` must divide the request's own."""
+        ids: Sequence[Hashable] | None = self.block_ids
+        if ids is None:
+            ids = self.hash_ids[: self.input_length // TRACE_BLOCK_SIZE]
+        if (num_parts := self.block_size // block_size) == 1:
+            return ids
+        return [(id_, part) for id_ in ids for part in range(num_parts)]
+
+
+def common_block_size(trace: Iterable[TracedRequest]) -> int:
+    """A file may join several recordings."""
+    return math.gcd(*{request.block_size for request in trace})
 
 
 def read_trace(path: Path, limit: int | None = None) -> list[TracedRequest]:
@@ -55,5 +76,15 @@ def _parse(line: str, where: str) -> TracedRequest:
         raise TraceError(
             f"{where}: {len(request.hash_ids)} hash_ids for {request.input_length} tokens; "
             f"each must stand for a block of {TRACE_BLOCK_SIZE}"
+        )
+    if request.block_ids is None:
+        if request.block_size != TRACE_BLOCK_SIZE:
+            raise TraceError(f"{where}: a block_size of {request.block_size} needs block_ids")
+        return request
+    size, length = request.block_size, request.input_length + request.output_length
+    if not request.input_length // size <= len(request.block_ids) <= length // size:
+        raise TraceError(
+            f"{where}: {len(request.block_ids)} block_ids for {length} tokens; "
+            f"each must stand for a whole block of {size}"
         )
     return request

@@ -1,6 +1,7 @@
 """The parts of a frontend process, put together."""
 
 import logging
+import secrets
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -22,6 +23,7 @@ from baton.router.routing import EmbeddedRouting, Routing
 from baton.runtime import rpc
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SettingsError
+from baton.runtime.local_secret import existing_local_secret
 from baton.runtime.network import is_loopback, join_address, listen
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
@@ -53,10 +55,11 @@ async def _serve(
         discovery = await stack.enter_async_context(open_discovery(settings))
         bus = await stack.enter_async_context(open_bus(settings, trust))
         routing = await stack.enter_async_context(_routing(settings, router, trust))
-        trace = settings.record_trace
-        recorder = stack.enter_context(open_recorder(trace)) if trace else None
 
-        membership = Membership(catalog, router, discovery, bus, trust)
+        membership, recorder = Membership(catalog, router, discovery, bus, trust), None
+        if trace := settings.record_trace:
+            secret = settings.cluster_secret or existing_local_secret() or secrets.token_hex()
+            recorder = stack.enter_context(open_recorder(trace, secret, membership.members))
         dependencies: dict[str, Dependency] = {"discovery": discovery}
         if settings.nats_server:
             dependencies["nats"] = bus

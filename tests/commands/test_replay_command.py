@@ -1,4 +1,5 @@
 import json
+import tomllib
 from dataclasses import asdict
 from types import SimpleNamespace
 
@@ -8,11 +9,13 @@ from baton.cli import Parser
 from baton.commands.replay import run_replay
 from baton.planner.experiment import Run, best_run
 from baton.runtime.errors import BatonError
+from baton.runtime.settings import RouterSettings
 from baton.runtime.timing import H100_8B
 from support.processes import refusal
 from support.traces import as_lines, conversations
 
 LINES = as_lines(conversations(40))
+SHORT = '"timestamp": 1, "input_length": 64, "output_length": 1, "hash_ids": []'
 
 
 @pytest.fixture
@@ -71,7 +74,9 @@ def test_a_trace_gives_the_same_result_however_it_was_saved(run, trace, saved):
             '{"timestamp": 1, "input_length": 64, "output_length": 1, "hash_ids": [1, 2]}',
             "2 hash_ids for 64",
         ),
-        ('{"version": 2}', "version"),
+        ('{"version": 3}', "version"),
+        (f'{{{SHORT}, "block_size": 16}}', "a block_size of 16 needs block_ids"),
+        (f'{{{SHORT}, "block_size": 16, "block_ids": [1]}}', "1 block_ids for 65"),
     ],
 )
 def test_a_bad_line_is_named_by_number(run, trace, line, message):
@@ -105,6 +110,26 @@ def test_a_sweep_writes_its_best_as_a_config_that_gives_the_same_figures(run, tm
     assert run("--json", "--config", best) == result
     with pytest.raises(BatonError, match="exists"):
         run("--write-config", best)
+
+
+@pytest.mark.parametrize("values", ["0,8", "0,2,8"], ids=["without the default", "with it"])
+def test_a_sweep_whose_runs_tie_keeps_the_defaults_and_says_so(run, tmp_path, values):
+    best = tmp_path / "best.toml"
+    sweeps = "--sweep", f"ageing={values}", "--sweep", "stream_weight=0.1,1"
+    shown = run("--limit", 1, *sweeps, "--write-config", best)
+    assert tomllib.loads(best.read_text())["router"] == RouterSettings().model_dump()
+    for text in shown, best.read_text():
+        assert "Runs tie" in text
+        assert "Best" not in text
+
+
+def test_a_key_that_changes_nothing_keeps_its_default_beside_one_that_wins(run, tmp_path):
+    best = tmp_path / "best.toml"
+    sweeps = "--compare", "round-robin,kv", "--sweep", "max_queued=7,9", "--objective", "hit-rate"
+    shown = run(*sweeps, "--write-config", best)
+    policy = tomllib.loads(best.read_text())["router"]
+    assert (policy["mode"], policy["max_queued"]) == ("kv", 512)
+    assert "Best by hit-rate: kv. Runs tie by hit-rate on max_queued" in shown
 
 
 def test_a_profile_sets_the_timing(run, tmp_path):
