@@ -1,6 +1,7 @@
 """The models that this frontend serves, and the versions of each."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -91,8 +92,11 @@ class ServedModel:
         finally:
             del version.workers[card.id]
             version.note_change()
-            if not version.workers:  # The timer keeps it for the requests that come meanwhile.
-                asyncio.get_running_loop().call_later(self._failover_timeout_s, lambda: version)
+            if not version.workers:
+                # Requests may come for one timeout, and each of them may wait for another.
+                asyncio.get_running_loop().call_later(
+                    2 * self._failover_timeout_s, _free, [version]
+                )
 
     def _named(self, name: str | None) -> list[Version]:
         """A second name that only one version's workers were given stands for that version."""
@@ -212,6 +216,12 @@ class Catalog:
                 return model
         self.models.append(ServedModel(card.names, self.failover_timeout_s))
         return self.models[-1]
+
+
+def _free(last_reference: list[Version]) -> None:
+    """A tokenizer takes up to hundreds of megabytes, and full collections are otherwise rare."""
+    last_reference.clear()
+    gc.collect()
 
 
 def _wrong_kind(models: list[ServedModel], task: Task) -> RequestError:

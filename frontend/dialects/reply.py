@@ -59,6 +59,10 @@ class Reply(Response):
             reply = self._stream if self._streams else self._join
             await race(reply(scope, receive, send), client_left())
 
+    def _version_header(self) -> tuple[bytes, bytes]:
+        """Responses and Messages have no field for it."""
+        return b"x-baton-version", self._generation.version.encode()
+
     async def _join(self, scope: Scope, receive: Receive, send: Send) -> None:
         def write() -> bytes:
             return to_json(self.whole(pieces))
@@ -67,13 +71,16 @@ class Reply(Response):
         extras = (piece.extras for piece in pieces if piece.extras)
         num_entries = sum(len(each.entries) + len(each.prompt_entries) for each in extras)
         body = await asyncio.to_thread(write) if num_entries > _MOST_ENTRIES_ON_LOOP else write()
-        await Response(body, media_type="application/json")(scope, receive, send)
+        response = Response(body, media_type="application/json")
+        response.raw_headers.append(self._version_header())
+        await response(scope, receive, send)
 
     async def _stream(self, scope: Scope, _: Receive, send: Send) -> None:
         send_body: Send = scope["send_body"]
         pieces, num_left = self._generation.pieces, len(self._generation.jobs)
         piece = await anext(pieces)  # Until the first token, a failure can have its proper status.
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [*_STREAM_HEADERS, self._version_header()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         text = self.opening() + self.events(piece)
         if write_at_once := scope.get("write_at_once"):
             self._generation.shortcut = partial(write_at_once, self.events)

@@ -28,7 +28,7 @@ from baton.runtime.tasks import race
 def encoding_routes(dispatcher: EncodingDispatcher, lanes: Lanes) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
-    async def answer(task: Task, operation: str, body: EncoderBody, record: Record) -> bytes:
+    async def answer(task: Task, operation: str, body: EncoderBody, record: Record) -> Response:
         def tokenize(version: Version) -> list[Input]:
             assert version.card.encoder
             writer = InputWriter(version.codec.tokenizer, version.card, body.truncate_prompt_tokens)
@@ -55,7 +55,9 @@ def encoding_routes(dispatcher: EncodingDispatcher, lanes: Lanes) -> APIRouter:
         tracing.annotate(span, described)
         vectors = await dispatcher.run(rendering, record)
         span.set_attribute("gen_ai.usage.input_tokens", record.prompt_tokens)
-        return await lanes.run(vectors.size, write)
+        content = await lanes.run(vectors.size, write)
+        headers = {"x-baton-version": rendering.version.id}
+        return Response(content, media_type="application/json", headers=headers)
 
     async def reply(task: Task, operation: str, body: EncoderBody, http: Request) -> Response:
         """Stops as soon as the client leaves. Until then, the body keeps its room."""
@@ -63,8 +65,7 @@ def encoding_routes(dispatcher: EncodingDispatcher, lanes: Lanes) -> APIRouter:
 
         async def work() -> None:
             nonlocal response
-            content = await answer(task, operation, body, Record(http.scope["request_id"]))
-            response = Response(content, media_type="application/json")
+            response = await answer(task, operation, body, Record(http.scope["request_id"]))
 
         async def client_left() -> None:
             while (await http.receive())["type"] != "http.disconnect":

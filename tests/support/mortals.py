@@ -61,9 +61,9 @@ class Pool(AsyncExitStack):
         self._model, self._folder, self._settings = model, folder, settings
         self.workers, self.http, self._asking = {}, None, asyncio.Lock()
 
-    async def add(self, role="decode", steps=None, **settings):
+    async def add(self, role="decode", steps=None, model=None, **settings):
         """Returns once the frontend has it."""
-        mortal = Mortal(self._model, role, self._folder, self._settings | settings)
+        mortal = Mortal(model or self._model, role, self._folder, self._settings | settings)
         await self.enter_async_context(mortal)
         mortal.allow(steps)
         self.workers[mortal.id] = mortal
@@ -111,6 +111,7 @@ class Streamed:
     finish_reason: str | None
     usage: dict | None
     error: str | None
+    version: str | None = None
 
     @property
     def answer(self):
@@ -130,6 +131,7 @@ async def stream(http, prompt, **fields):
         choices[-1]["finish_reason"] if choices else None,
         events[-1].get("usage"),
         events[-1].get("error", {}).get("message"),
+        events[0].get("system_fingerprint"),
     )
 
 
