@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.frontend.dialects.errors import Refusal, to_response
+from baton.frontend.http.forwarding import is_forwarded
 from baton.frontend.http.origins import Headers, Hosts, is_same_origin
 from baton.runtime.network import is_loopback
 from baton.runtime.settings import Settings
@@ -70,6 +71,9 @@ class Gate:
         # A rebinding page has no key. The console's files come first, to ask for one.
         if not (is_user or (is_page and self._has_keys) or scope["scheme"] == "https"):
             self._check_host(headers, path)
+        if is_admin(path) and is_forwarded(scope):  # The address that passed is only the proxy's.
+            problem = "through a proxy, /admin needs a frontend with --admin-key"
+            raise Refusal(403, problem, "admin_key_required")
 
     def _check_operator(self, scope: Scope, is_user: bool) -> None:
         """For a client without the admin key."""

@@ -78,6 +78,41 @@ async def test_admin_is_never_easier_to_reach_than_the_api(flags, client, key, s
 
 
 @pytest.mark.parametrize(
+    "header",
+    [
+        *("Forwarded", "Via", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarded-Proto"),
+        *("X-Forwarded", "Forwarded-For", "X-Original-Forwarded-For", "X_Forwarded_For"),
+        *("X-Real-IP", "X-Client-IP", "Client-IP", "True-Client-IP", "X-Cluster-Client-IP"),
+        *("CF-Connecting-IP", "Fastly-Client-IP", "Fly-Client-IP", "X-Azure-ClientIP"),
+        *("X-Envoy-External-Address", "CloudFront-Viewer-Address", "Tailscale-User-Login"),
+    ],
+)
+@pytest.mark.parametrize("flags", [{}, {"api_key": "user"}, COMPOSE])
+async def test_a_forwarded_request_is_not_local_whatever_it_claims(flags, header):
+    for claim in FAR, LOCAL, "":
+        headers = {header: claim} | bearer("user")
+        refused = await ask(flags, "PATCH /admin/router", headers)
+        assert (refused.status_code, "--admin-key" in refused.text) == (403, True)
+        assert (await ask(flags, "GET /v1/models", headers)).status_code == 200
+    headers = {header: FAR} | bearer("root")
+    assert (await ask(flags | {"admin_key": "root"}, "PATCH /admin/router", headers)).is_success
+
+
+async def test_every_admin_route_of_a_live_frontend_is_closed_to_a_proxy(tmp_path):
+    async with running_frontend(tmp_path) as http:
+        paths = (await http.get("/openapi.json")).json()["paths"]
+        routes = [(m, path) for path in paths if path.startswith("/admin") for m in paths[path]]
+        assert ("patch", "/admin/router") in routes
+        for method, path in routes:
+            assert (await http.request(method, path, headers=PROXIED)).status_code == 403
+        for version, status in ("1.0", b"403"), ("1.1", b"200"):  # nginx may show in no other way.
+            reader, writer = await asyncio.open_connection(LOCAL, http.base_url.port)
+            writer.write(f"GET /admin/router HTTP/{version}\r\nHost: localhost\r\n\r\n".encode())
+            assert (await reader.readline()).split()[1] == status
+            writer.close()
+
+
+@pytest.mark.parametrize(
     ("key", "value"),
     [
         ("api_key", [""]),
