@@ -5,6 +5,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from baton.runtime.errors import RequestError, SettingsError
+from baton.runtime.peer_variables import TLS_VARIABLES, api_keys_in
 from baton.runtime.setting_sections import Doc
 from baton.runtime.settings import RouterSettings, Settings
 from baton.runtime.text_encoding import read_text
@@ -89,7 +91,20 @@ def load_settings(command: str, flags: Mapping[str, Any], environ: Mapping[str, 
     if file := given.get("config"):
         in_file = _read_file(Path(file.value).expanduser())
         given = {o.key: in_file[o.key] for o in options if o.key in in_file} | given
+    given |= _from_peer_variables(command, {o.key for o in options} - given.keys(), environ)
     return _validate(given).model_copy(update={"pinned_policy": pinned})
+
+
+def _from_peer_variables(
+    command: str, unset: set[str], environ: Mapping[str, str]
+) -> dict[str, _Given]:
+    found = {}
+    # `baton run` may be pointed at anybody's server, which must not be sent these keys.
+    if "api_key" in unset and command != "run" and (keys := api_keys_in(environ)):
+        found["api_key"] = _Given([*chain(*keys.values())], " and ".join(keys))
+    if unset.issuperset(TLS_VARIABLES):  # A certificate and its key come from one place.
+        found |= {k: _Given(environ[v], v) for k, v in TLS_VARIABLES.items() if environ.get(v)}
+    return found
 
 
 def misspelt_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:

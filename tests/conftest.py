@@ -8,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from baton.runtime import machine
+from baton.runtime.peer_variables import LOCKING_VARIABLES
 from support import models
 
 settings.register_profile(
@@ -22,6 +23,8 @@ settings.load_profile("seeded")
 # A developer's own settings must not reach the servers under test.
 for name in [name for name in os.environ if name.startswith(("BATON_", "OTEL_"))]:
     del os.environ[name]
+for name in LOCKING_VARIABLES:
+    os.environ.pop(name, None)
 # Nor may the secret that they make for themselves land in the developer's home.
 _state = tempfile.TemporaryDirectory(prefix="baton-state-")
 os.environ["XDG_STATE_HOME"] = _state.name

@@ -1,6 +1,7 @@
 """The parts of a frontend process, put together."""
 
 import logging
+import os
 import secrets
 import ssl
 from collections.abc import AsyncIterator
@@ -25,6 +26,7 @@ from baton.runtime.drain import Drain
 from baton.runtime.errors import SettingsError
 from baton.runtime.local_secret import existing_local_secret
 from baton.runtime.network import is_loopback, join_address, listen
+from baton.runtime.peer_variables import holders_of
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.trust import Trust
@@ -75,6 +77,8 @@ async def _serve(
         url = f"{'https' if tls else 'http'}://{address}"
         where = "etcd" if settings.uses_etcd else settings.discovery_folder
         log.info("listening on %s, for workers in %s", url, where)
+        for name in holders_of(settings.api_key, os.environ):
+            log.info("the API needs the key that %s holds", name)
         if not (settings.api_key or is_loopback(settings.host)):
             log.warning(
                 "there is no --api-key, so anyone who can reach this port may use the model"
