@@ -4,6 +4,7 @@ import asyncio
 import json
 import shlex
 import signal
+from pathlib import Path
 
 import httpx
 import psutil
@@ -14,6 +15,7 @@ from baton.runtime.settings import DEFAULT_MODEL
 from support import ggufs, llamacpp
 from support.adapters import adopting, has_generated, latest, running_adapter
 from support.engines import complete, running_worker, workers_in_state
+from support.listeners import ports_of
 from support.llamacpp import llama_server
 from support.mortals import stream
 from support.processes import serving, workers
@@ -157,6 +159,9 @@ def test_serve_starts_a_server_restarts_it_and_leaves_none_behind(real_gguf):
             return [child for child in children if child.name() == "llama-server"]
 
         (before,), (first,) = workers(http), servers()
+        assert ports_of(first) == set()
+        (socket_file,) = {end.laddr for end in first.net_connections("unix") if end.laddr}
+        assert Path(socket_file).parent.stat().st_mode & 0o077 == 0
         first.kill()
         wait_for(
             lambda: [w for w in workers(http) if w["state"] == "ready" and w["id"] != before["id"]]

@@ -21,6 +21,7 @@ from support.engines import (
     running_worker,
     workers_in_state,
 )
+from support.listeners import family_of
 from support.mortals import stream
 from support.processes import refusal, serving
 from support.servers import free_ports
@@ -301,12 +302,16 @@ def test_a_wrong_url_or_command_is_one_line(tiny_model, tmp_path):
         assert words in refusal(*worker, *flags)
 
 
-def test_serve_starts_the_server_with_events_turned_on(tiny_model):
+def test_serve_starts_the_server_on_a_private_socket_with_events_turned_on(tiny_model):
     command = f"{sys.executable} -m support.vllm {tiny_model}"
     paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-    with serving(tiny_model, "--engine=vllm", "--engine-command", command, env=variables) as (
-        _,
-        http,
-    ):
-        assert http.post("/v1/completions", json={"prompt": "a", "max_tokens": 3}).is_success
+    variables["VLLM_API_KEY"] = "key"  # It is for the API, and the server needs none.
+    with serving(tiny_model, "--engine=vllm", "--engine-command", command, env=variables) as up:
+        process, http = up
+        body, key = {"prompt": "a", "max_tokens": 3}, {"authorization": "Bearer key"}
+        assert http.post("/v1/completions", json=body).status_code == 401
+        assert http.post("/v1/completions", json=body, headers=key).is_success
+        *_, server = (p for p in family_of(process.pid) if "support.vllm" in p.cmdline())
+        (socket_file,) = {end.laddr for end in server.net_connections("unix") if end.laddr}
+        assert Path(socket_file).parent.stat().st_mode & 0o077 == 0

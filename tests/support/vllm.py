@@ -5,6 +5,7 @@ It takes only the fields that vLLM has, within vLLM's ranges. Baton's own engine
 
 import asyncio
 import json
+import os
 import secrets
 import sys
 import time
@@ -131,7 +132,10 @@ class Publisher:
 
 
 class Vllm:
-    def __init__(self, model, has_nixl=False, old=False, root=None, api_key=None, port=None):
+    def __init__(
+        self, model, has_nixl=False, old=False, root=None, api_key=None, port=None, uds=None
+    ):
+        self._uds = uds
         self.bodies, self.num_running, self.num_foreign, self.num_aborted = [], 0, 0, 0
         self.is_dead, self.failure, self.events = False, None, Publisher(old)
         self.max_logprobs, self.is_overloaded = 20, False
@@ -160,7 +164,10 @@ class Vllm:
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.001)
         await runner.setup()
         self._stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, "127.0.0.1", self._port).start()
+        if self._uds:
+            await web.UnixSite(runner, self._uds).start()
+        else:
+            await web.TCPSite(runner, "127.0.0.1", self._port).start()
         return self
 
     async def __aexit__(self, *_):
@@ -308,10 +315,10 @@ def _logprobs(body, output):
 
 
 async def _serve(model, *flags):
-    """As `vllm serve MODEL --host H --port P --kv-events-config JSON`, but for its events."""
+    """As `vllm serve MODEL --uds FILE --kv-events-config JSON`, but for its events."""
     given = dict(zip(flags[::2], flags[1::2], strict=True))
     assert json.loads(given["--kv-events-config"])["endpoint"].startswith("ipc://")
-    async with Vllm(model, port=int(given["--port"])):
+    async with Vllm(model, uds=given["--uds"], api_key=os.environ.get("VLLM_API_KEY")):
         await asyncio.Future()
 
 

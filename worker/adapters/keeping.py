@@ -20,9 +20,10 @@ from typing import IO, Protocol
 
 from baton.runtime.errors import EngineError, SettingsError, SetupError, Unavailable
 from baton.runtime.gguf import GgufModel
+from baton.runtime.peer_variables import LOCKING_VARIABLES
 from baton.runtime.settings import Settings
 from baton.worker.adapters.dialect import Expected
-from baton.worker.adapters.server import Loading, Server
+from baton.worker.adapters.server import UNIX_URL, Loading, Server
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +43,16 @@ def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[Keeper, Se
     if settings.engine_url:
         yield _Adopted(settings.engine_timeout), settings
         return
-    command, port = parse_command(settings.engine_command or ""), _free_port()
+    command = parse_command(settings.engine_command or "")
     model = _model_for(settings.engine, command, expected)
     command = [word.replace("{model}", model).replace("{worker}", "0") for word in command]
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("BATON_", "_BATON_"))}
+    variables = {k: v for k, v in variables.items() if k not in LOCKING_VARIABLES}  # The API's.
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
         events, flags = settings.kv_events_config, {word.partition("=")[0] for word in command}
-        command += ["--host", "127.0.0.1", "--port", str(port)]
+        # Every user could reach a port, and vLLM's key leaves several of its routes open.
+        socket_file = Path(folder, "server.sock")  # llama-server knows one by this ending.
+        command += ["--host" if settings.engine == "llamacpp" else "--uds", str(socket_file)]
         if settings.engine == "llamacpp":
             command += ["--metrics"] * ("--metrics" not in flags)
         else:
@@ -57,8 +61,8 @@ def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[Keeper, Se
                 places = {key: f"ipc://{folder}/{key}" for key in ("endpoint", "replay_endpoint")}
                 events = events.model_copy(update=places)
                 command += ["--kv-events-config", events.model_dump_json()]
-        found = {"engine_url": f"http://127.0.0.1:{port}", "kv_events_config": events}
-        with closing(_Supervised(command, variables)) as keeper:
+        found = {"engine_url": f"{UNIX_URL}{socket_file}", "kv_events_config": events}
+        with closing(_Supervised(command, variables, socket_file)) as keeper:
             yield keeper, settings.model_copy(update=found)
 
 
@@ -93,8 +97,8 @@ class _Adopted:
 
 
 class _Supervised:
-    def __init__(self, command: list[str], variables: dict[str, str]) -> None:
-        self._command, self._variables = command, variables
+    def __init__(self, command: list[str], variables: dict[str, str], socket_file: Path) -> None:
+        self._command, self._variables, self._socket_file = command, variables, socket_file
         self._process: subprocess.Popen[bytes] | None = None
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
@@ -127,6 +131,7 @@ class _Supervised:
     def _start(self) -> tuple[subprocess.Popen[bytes], threading.Thread]:
         log.info("starting %s", self._command[0])
         self._last_lines.clear()
+        self._socket_file.unlink(missing_ok=True)  # Neither server binds over an old one.
         self._process = process = subprocess.Popen(
             [sys.executable, "-I", Path(__file__).with_name("tether.py"), *self._command],
             stdin=subprocess.PIPE,
@@ -167,7 +172,7 @@ def parse_command(command: str) -> list[str]:
         raise SettingsError(
             f"--engine-command starts with {program!r}, which is no program here; {advice}"
         )
-    if taken := {word.partition("=")[0] for word in words} & {"--host", "--port"}:
+    if taken := {word.partition("=")[0] for word in words} & {"--host", "--port", "--uds"}:
         raise SettingsError(f"--engine-command has {min(taken)}; leave that to the worker")
     return words
 

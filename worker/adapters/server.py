@@ -16,6 +16,8 @@ from baton.runtime.http_errors import error_message
 Json = dict[str, Any]
 Reply = TypeVar("Reply")
 
+UNIX_URL = "unix://localhost"  # The path of a Unix socket follows.
+
 _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
@@ -32,11 +34,17 @@ class Server:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = url
+        self._socket_file = url.removeprefix(UNIX_URL) if url.startswith(UNIX_URL) else None
+        self._base_url = "http://localhost" if self._socket_file else url
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     async def __aenter__(self) -> Self:
         # An idle connection would hold one of llama-server's threads, and closing one cancels.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        connector = (
+            aiohttp.UnixConnector(self._socket_file, limit=0, force_close=True)
+            if self._socket_file
+            else aiohttp.TCPConnector(limit=0, force_close=True)
+        )
         timeout = aiohttp.ClientTimeout(sock_connect=5)
         self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
         return self
@@ -85,7 +93,7 @@ class Server:
         if body is not None:
             headers = {**headers, **tracing.carrier(), "content-type": "application/json"}
             options["data"] = msgspec.json.encode(body)
-        method, url = "GET" if body is None else "POST", self.url + path
+        method, url = "GET" if body is None else "POST", self._base_url + path
         try:
             async with self._session.request(
                 method, url, headers=headers, allow_redirects=False, **options
