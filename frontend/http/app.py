@@ -1,7 +1,6 @@
 """The routes, put together."""
 
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import FastAPI
 from fastapi.exceptions import RequestValidationError
@@ -15,10 +14,11 @@ from baton.frontend.encoding import EncodingDispatcher
 from baton.frontend.health import Health
 from baton.frontend.http.admin_routes import admin_routes
 from baton.frontend.http.encoding_routes import encoding_routes
-from baton.frontend.http.gate import PROBES, Gate
+from baton.frontend.http.gate import Gate
 from baton.frontend.http.generation_routes import generation_routes
 from baton.frontend.http.intake import RequestScopes
 from baton.frontend.http.model_routes import model_routes
+from baton.frontend.http.openapi import complete_openapi
 from baton.frontend.http.probe_routes import probe_routes
 from baton.frontend.text.lanes import Lanes
 from baton.runtime.errors import BatonError
@@ -42,24 +42,8 @@ def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer:
     app.include_router(probe_routes(health, dispatcher.monitor.metrics))
     app.include_router(admin_routes(health, dispatcher, lanes, settings))
     add_console(app)
-    if settings.api_key or settings.admin_key:
-        _describe_keys(app)
+    complete_openapi(app, has_keys=bool(settings.api_key or settings.admin_key))
     # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
     for kind in BatonError, HTTPException, RequestValidationError, Exception:
         app.add_exception_handler(kind, errors.respond)
     return RequestScopes(Gate(app, settings), tracer)  # Outermost, so that even a 500 has its id.
-
-
-def _describe_keys(app: FastAPI) -> None:
-    """So that /docs offers to send one. The framework knows nothing of the gate."""
-    describe = app.openapi
-
-    def describe_with_keys() -> dict[str, Any]:
-        schema = describe()
-        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        for path in schema["paths"].keys() - PROBES:
-            for operation in schema["paths"][path].values():
-                operation["security"] = [{"key": []}]
-        return schema
-
-    app.openapi = describe_with_keys  # type: ignore[method-assign]

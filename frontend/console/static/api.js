@@ -8,10 +8,11 @@ export class Lost extends Error {}
 
 /** The frontend answered with an error. */
 export class Refused extends Error {
-  constructor(message, status, code) {
+  constructor(message, status, code, key) {
     super(message);
     this.status = status;
     this.code = code;
+    this.key = key; // The one that was sent, which the user may have replaced since.
   }
 }
 
@@ -23,6 +24,8 @@ try {
 }
 
 export const hasKey = () => key !== null;
+
+export const isCurrentKey = (sent) => sent === key;
 
 export function setKey(entered) {
   key = entered;
@@ -42,7 +45,7 @@ export async function get(path) {
 
 export const getRequest = (id) => get(`admin/requests/${encodeURIComponent(id)}`);
 
-/** Start a chat completion. Gives its request's id, and its text as an async iterable. */
+/** Start a chat completion. Gives its request's id, and its chunks' choices as they come. */
 export async function startChat(body, signal) {
   const response = await send("v1/chat/completions", {
     method: "POST",
@@ -50,10 +53,10 @@ export async function startChat(body, signal) {
     body: JSON.stringify({ ...body, stream: true }),
     signal,
   });
-  return { id: response.headers.get("x-request-id"), pieces: readPieces(response) };
+  return { id: response.headers.get("x-request-id"), choices: readChoices(response) };
 }
 
-async function* readPieces(response) {
+async function* readChoices(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
@@ -66,21 +69,22 @@ async function* readPieces(response) {
       if (data === "[DONE]") return;
       const { error, choices } = JSON.parse(data);
       if (error) throw new Refused(error.message, response.status);
-      yield choices[0]?.delta.content ?? "";
+      yield* choices;
     }
   }
 }
 
 async function send(path, options) {
   const headers = { ...options.headers };
+  const sentKey = key;
   if (hasKey()) {
     // A header holds bytes, and the frontend compares them with the key's UTF-8.
     headers.authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
   }
   const response = await fetch(path, { ...options, headers }).catch(lose);
   if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  if (body?.error?.message) throw new Refused(body.error.message, response.status, body.error.code);
+  const error = (await response.json().catch(() => null))?.error;
+  if (error?.message) throw new Refused(error.message, response.status, error.code, sentKey);
   throw new Lost(`something else answered in its place, with status ${response.status}`);
 }
 

@@ -2,7 +2,10 @@
 
 import { html } from "./dom.js";
 import { count, duration } from "./format.js";
-import { head, path } from "./parts.js";
+import { path, table } from "./parts.js";
+
+const FIGURES = ["Cached", "Queued", "First token", "Delays others", "Cost"];
+const COLUMNS = [["Plan", ".lead"], ...FIGURES.map((title) => [title, ".number"])];
 
 export function candidates({ plan, candidates: all, ms }) {
   if (!plan) return null;
@@ -11,21 +14,13 @@ export function candidates({ plan, candidates: all, ms }) {
   // A record does not name its mode. Only in latency mode is the cost this sum, and so a time.
   const isTime = all.every((each) => Math.abs(each.ttft_ms + each.delay_ms - each.cost) < 0.2);
   const cost = isTime ? duration : (score) => score.toFixed(1);
-  const columns = head(
-    ["Plan"],
-    ["Cached", "th.number"],
-    ["Queued", "th.number"],
-    ["First token", "th.number"],
-    ["Delays others", "th.number"],
-    ["Cost", "th.number"],
-  );
   return html(
     "div.candidates",
     html("div.spread", html("h3", "Router's candidates"), html("p.muted", verdict(plan, ms))),
     html(
       "div.scroller",
       { tabindex: 0, role: "group", "aria-label": "Router's candidates" },
-      html("table", columns, html("tbody", all.map((each) => row(each, isChosen(each), cost)))),
+      table(COLUMNS, all.map((each) => row(each, isChosen(each), cost))),
     ),
   );
 }
@@ -33,8 +28,9 @@ export function candidates({ plan, candidates: all, ms }) {
 function verdict(plan, ms) {
   const predicted = ["First token predicted ", html("b", duration(plan.ttft_ms)), " after routing"];
   if (ms.first_token == null) return predicted;
-  // The prediction starts at routing, and the measurement at arrival.
-  const actualMs = ms.first_token - (ms.tokenize ?? 0) - (ms.route ?? 0);
+  // The prediction starts when this plan was made, and the measurement at arrival.
+  const earlier = [ms.tokenize, ms.pending, ms.route, ms.failover];
+  const actualMs = earlier.reduce((left, spentMs) => left - (spentMs ?? 0), ms.first_token);
   return [predicted, "; it took ", html("b", duration(actualMs))];
 }
 
@@ -47,15 +43,10 @@ function row(candidate, isChosen, cost) {
     duration(candidate.delay_ms),
     cost(candidate.cost),
   ];
-  return html(
-    "tr",
-    { "aria-current": isChosen || null },
-    html(
-      "td",
-      path(prefill, decode),
-      isChosen && [" ", html("b.chosen", "chosen")],
-      holder && html("div.muted", "prefix from ", html("span.id", holder)),
-    ),
-    figures.map((figure) => html("td.number", figure)),
-  );
+  const plan = [
+    path(prefill, decode),
+    isChosen && [" ", html("b.chosen", "chosen")],
+    holder && html("div.muted", "prefix from ", html("span.id", holder)),
+  ];
+  return { attributes: { "aria-current": isChosen || null }, cells: [plan, ...figures] };
 }

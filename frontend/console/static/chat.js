@@ -1,17 +1,20 @@
-// A conversation with the served model.
+// The chat panel.
 
-import { Lost, getRequest, startChat } from "./api.js";
+import { Lost, getRequest, hasKey } from "./api.js";
+import { ask } from "./conversation.js";
 import { byId, html, render } from "./dom.js";
+import { plural } from "./format.js";
+import { notice } from "./parts.js";
 import { receipt } from "./receipt.js";
+import { Reply } from "./reply.js";
 
 const MAX_TURNS = 20;
-const MAX_REPLY_TOKENS = 512;
-const TEMPERATURE = 0.3; // At the API's default of 1, a small model rambles.
 
 export class Chat {
   #transcript = byId("transcript");
+  #box = byId("message");
   #models = [];
-  #turns = []; // Each has its `element`, and the `messages` that later turns send again.
+  #turns = []; // Each has its `element`, and `messages` while later turns send it again.
   #stopper = null; // Set while a reply streams.
   #heightPx = 0; // Of the transcript's box, before its latest change of size.
   #onReply;
@@ -24,20 +27,25 @@ export class Chat {
     }).observe(this.#transcript);
     byId("composer").addEventListener("submit", (event) => {
       event.preventDefault();
-      if (this.#stopper) this.#stopper.abort();
-      else this.#send();
+      this.#send();
     });
-    byId("message").addEventListener("keydown", (event) => {
-      if (event.isComposing) return;
-      if (event.key === "Escape") this.#stopper?.abort();
-      if (event.key !== "Enter" || event.shiftKey) return;
+    byId("send").addEventListener("click", (event) => {
+      // A message that failed at once is back in the box by a double click's second half.
+      if (event.detail > 1) event.preventDefault();
+    });
+    byId("stop").addEventListener("click", () => this.#stopper?.abort());
+    byId("composer").addEventListener("keydown", ({ key, isComposing }) => {
+      if (key === "Escape" && !isComposing) this.#stopper?.abort();
+    });
+    this.#box.addEventListener("keydown", (event) => {
+      if (event.isComposing || event.key !== "Enter" || event.shiftKey) return;
       event.preventDefault();
-      if (!this.#stopper) this.#send();
+      if (!event.repeat) this.#send();
     });
     byId("new-chat").addEventListener("click", () => {
       this.#stopper?.abort();
       this.#keepLast(0);
-      byId("message").focus();
+      this.#box.focus();
     });
   }
 
@@ -52,57 +60,70 @@ export class Chat {
   }
 
   async #send() {
-    const content = byId("message").value.trim();
-    if (!content) return;
-    byId("message").value = "";
-    const question = { role: "user", content };
-    const messages = [...this.#turns.flatMap((turn) => turn.messages), question];
+    const typed = this.#box.value;
+    const question = { role: "user", content: typed.trim() };
+    if (!question.content || this.#stopper) return;
+    this.#box.value = "";
 
-    const text = new Text();
-    const reply = html("div.reply", { "aria-busy": true }, html("p.text", text));
-    const turn = { element: html("div.turn", html("p.question", content), reply), messages: [] };
+    const reply = new Reply();
+    const turn = { element: html("div.turn", html("p.question", question.content), reply.element) };
     this.#turns.push(turn);
     this.#keepLast(MAX_TURNS);
     this.#transcript.append(turn.element);
     this.#transcript.scrollTop = this.#transcript.scrollHeight;
 
-    const { id, remark, hasFailed } = await this.#stream(messages, text);
+    const { id, remark, hasFailed } = await this.#stream(question, reply);
+    if (!this.#turns.includes(turn)) return; // A new chat has begun.
     // A question without an answer is not sent again: many templates demand that roles alternate.
-    if (text.data) turn.messages = [question, { role: "assistant", content: text.data }];
-    reply.removeAttribute("aria-busy");
-    if (remark) this.#following(() => reply.append(remark));
+    if (reply.answer && !hasFailed) {
+      turn.messages = [question, { role: "assistant", content: reply.answer }];
+    } else if (remark) {
+      this.#box.value = [typed, this.#box.value].filter(Boolean).join("\n\n");
+    }
+    this.#following(() => reply.end(remark));
     if (hasFailed) this.#transcript.scrollTop = this.#transcript.scrollHeight;
     if (!id) return;
     const request = await getRequest(id).catch(() => null); // Without the admin key, none.
     if (!request) return;
-    this.#following(() => reply.append(receipt(request)));
+    this.#following(() => reply.element.append(receipt(request)));
     this.#onReply(id);
   }
 
-  /** Write the reply into `text`. Gives the request's id, and a remark if it ended early. */
-  async #stream(messages, text) {
-    const { signal } = (this.#stopper = new AbortController());
-    render(byId("send"), "Stop");
-    let reply = null;
+  /** Write the answer into `reply`. Gives the request's id, and a remark if it ended early. */
+  async #stream(question, reply) {
+    const { signal } = this.#setStopper(new AbortController());
+    const model = this.#models.find(({ id }) => id === byId("model").value);
+    const earlier = this.#turns.filter((turn) => turn.messages);
+    let started = null;
     try {
-      reply = await startChat({ ...this.#parameters(), messages }, signal);
-      for await (const piece of reply.pieces) this.#following(() => text.appendData(piece));
-      return { id: reply.id };
+      started = await ask(model, earlier, question, signal);
+      this.#forget(earlier.slice(0, started.numLeftOut), reply);
+      for await (const choice of started.choices) this.#following(() => reply.add(choice));
+      return { id: started.id };
     } catch (error) {
       const remark = signal.aborted ? html("p.muted", "Stopped") : explain(error);
-      return { id: reply?.id, remark, hasFailed: !signal.aborted };
+      return { id: started?.id, remark, hasFailed: !signal.aborted };
     } finally {
-      this.#stopper = null;
-      render(byId("send"), "Send");
+      this.#setStopper(null);
     }
   }
 
-  #parameters() {
-    const model = this.#models.find(({ id }) => id === byId("model").value);
-    // The limit counts against the context, so a small model gets a small one.
-    const roomTokens = Math.ceil((model?.max_model_len ?? Infinity) / 4);
-    const maxTokens = Math.min(MAX_REPLY_TOKENS, roomTokens);
-    return { model: model?.id, max_tokens: maxTokens, temperature: TEMPERATURE };
+  /** Stop is a button of its own, so that no second click on Send can land on it. */
+  #setStopper(stopper) {
+    if (document.activeElement === byId("stop")) byId("send").focus();
+    byId("stop").hidden = !stopper;
+    byId("send").setAttribute("aria-disabled", Boolean(stopper));
+    return (this.#stopper = stopper);
+  }
+
+  #forget(turns, reply) {
+    if (!turns.length) return;
+    for (const turn of turns) {
+      turn.messages = null;
+      turn.element.classList.add("forgotten");
+    }
+    const text = `The context is full, so the model has forgotten ${plural(turns.length, "turn")}.`;
+    this.#following(() => reply.element.prepend(html("p.remark", text)));
   }
 
   #keepLast(count) {
@@ -121,7 +142,7 @@ export class Chat {
 }
 
 function explain(error) {
+  const advice = `${hasKey() ? "the key was refused; " : ""}enter this frontend's key above`;
   const headline = error instanceof Lost ? "Lost the frontend" : "Failed";
-  const reason = error.status === 401 ? "enter this frontend's key above" : error.message;
-  return html("p.notice.bad", html("strong", headline), ": ", reason);
+  return notice("bad", headline, error.status === 401 ? advice : error.message);
 }

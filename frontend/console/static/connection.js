@@ -1,8 +1,9 @@
 // Whether the console can see the cluster, and what to do when it cannot.
 
-import { Lost, hasKey, setKey } from "./api.js";
+import { Lost, hasKey, isCurrentKey, setKey } from "./api.js";
 import { byId, html, render } from "./dom.js";
 import { clock } from "./format.js";
+import { notice } from "./parts.js";
 
 const LABELS = { live: "Live", lost: "Reconnecting", locked: "Locked", refused: "Refused" };
 
@@ -13,13 +14,10 @@ export class Connection {
     byId("unlock").addEventListener("submit", (event) => {
       event.preventDefault();
       setKey(byId("admin-key").value.trim());
-      event.target.reset();
+      byId("admin-key").select(); // If it is wrong, typing replaces it.
+      showHint(html("p.muted", "Checking the key…"));
       onKey();
     });
-  }
-
-  get isLive() {
-    return document.body.dataset.connection === "live";
   }
 
   succeeded() {
@@ -33,9 +31,10 @@ export class Connection {
     if (error instanceof Lost) {
       this.#show("lost", "Lost the frontend", `${error.message}. Trying again.${age}`);
     } else if (error.status === 401) {
+      if (!isCurrentKey(error.key)) return; // The new one has yet to be tried.
       const wantsApiKey = error.code === "invalid_api_key";
       render(byId("admin-key").labels[0], wantsApiKey ? "API key" : "Admin key");
-      render(byId("unlock-hint"), hint(error.code, wantsApiKey ? "--api-key" : "--admin-key"));
+      showHint(hint(error.code, wantsApiKey ? "--api-key" : "--admin-key"));
       this.#show("locked");
     } else {
       this.#show("refused", "The frontend refused the console", error.message);
@@ -43,18 +42,25 @@ export class Connection {
   }
 
   #show(state, headline, explanation) {
-    const notice = headline && html("p.notice.bad", html("strong", headline), ": ", explanation);
-    render(byId("banner"), notice);
+    render(byId("banner"), headline && notice("bad", headline, explanation));
     if (document.body.dataset.connection === state) return;
     document.body.dataset.connection = state;
     render(byId("connection"), LABELS[state]);
     byId("unlock").hidden = state !== "locked";
+    if (state === "live") byId("unlock").reset();
     if (state === "locked" && document.activeElement === document.body) byId("admin-key").focus();
   }
 }
 
+function showHint(element) {
+  byId("admin-key").setAttribute("aria-invalid", element.matches(".bad"));
+  render(byId("unlock-hint"), element);
+}
+
 function hint(code, flag) {
-  if (code === "admin_key_required") return "That key opens the chat. The rest needs --admin-key.";
-  if (hasKey()) return "The frontend refused that key.";
-  return `This frontend was started with ${flag}. The key stays in this tab.`;
+  if (code === "admin_key_required") {
+    return notice("warning", "Not the admin key", "it opens the chat. The rest needs --admin-key.");
+  }
+  if (hasKey()) return notice("bad", "Wrong key", `the frontend refused that key. Use its ${flag}.`);
+  return html("p.muted", `This frontend was started with ${flag}. The key stays in this tab.`);
 }

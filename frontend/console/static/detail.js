@@ -1,44 +1,75 @@
 // The selected request: where it ran, where its time went, and why it was sent there.
 
-import { Refused, getRequest } from "./api.js";
+import { getRequest } from "./api.js";
 import { candidates } from "./candidates.js";
 import { byId, html, render } from "./dom.js";
-import { bytes, count, dotted, duration, plural } from "./format.js";
+import { UNKNOWN, bytes, count, dotted, duration, plural } from "./format.js";
 import { handovers } from "./handovers.js";
 import { empty, fact, notice, outcomeTag } from "./parts.js";
 import { waterfall } from "./waterfall.js";
+
+const ID = /^[\w+-]+$/; // Anything else, such as "..", might not even reach the right route.
 
 export class Detail {
   #element = byId("detail");
   #id = null;
   #isFinal = true;
+  #reveal = null; // How to bring the request into view, until that has been done.
 
-  constructor() {
-    const advice = "Pick one to see where its time went, and what else the router considered.";
-    render(this.#element, empty("No request selected", advice));
+  constructor({ onClose }) {
+    this.#element.addEventListener("click", ({ target }) => {
+      if (!target.closest(".close")) return;
+      onClose();
+      this.#element.focus({ preventScroll: true }); // The button is gone.
+    });
+    this.select(null);
   }
 
-  select(id) {
+  select(id, { reveal = false, focus = false } = {}) {
     this.#id = id;
-    this.#isFinal = false;
+    this.#isFinal = id === null || !ID.test(id);
+    this.#reveal = reveal ? { focus } : null;
+    if (id === null) {
+      const advice = "Pick one to see where its time went, and what else the router considered.";
+      render(this.#element, empty("No request selected", advice));
+    } else if (this.#isFinal) {
+      render(this.#element, missing(id, "The id in the address is damaged."));
+    }
     this.refresh();
   }
 
   /** Fetch the request again, if it can still change. */
   async refresh() {
-    if (this.#isFinal) return;
     const id = this.#id;
-    const answer = await getRequest(id).catch((error) => error);
-    if (id !== this.#id || this.#isFinal) return; // A later answer has overtaken this one.
-    if (answer instanceof Error) {
-      this.#isFinal = answer instanceof Refused && answer.status === 404;
-      render(this.#element, empty("This request cannot be shown", answer.message));
-    } else {
-      this.#isFinal = answer.outcome !== "running";
-      render(this.#element, describe(answer));
+    if (!this.#isFinal) {
+      const answer = await getRequest(id).catch((error) => error);
+      if (id !== this.#id || this.#isFinal) return; // A later answer has overtaken this one.
+      const hasFailed = answer instanceof Error;
+      this.#isFinal = hasFailed ? answer.status === 404 : answer.ms.total != null;
+      render(this.#element, hasFailed ? missing(id, answer.message) : describe(answer));
     }
+    this.#bringIntoView();
+  }
+
+  /** Only once the panels have been drawn, since they decide where this one is. */
+  #bringIntoView() {
+    const { top, height } = this.#element.getBoundingClientRect();
+    if (!this.#reveal || !height) return;
+    if (this.#reveal.focus) this.#element.focus({ preventScroll: true });
+    this.#element.scrollIntoView({ block: top < 0 || height > innerHeight ? "start" : "nearest" });
+    this.#reveal = null;
   }
 }
+
+const header = (id, ...more) =>
+  html(
+    "header",
+    html("h2", "Request ", html("span.id", id)),
+    more,
+    html("button.close", { type: "button" }, "Close"),
+  );
+
+const missing = (id, reason) => [header(id), empty("This request cannot be shown", reason)];
 
 function describe(request) {
   const { attempts, error, fallback } = request;
@@ -49,12 +80,7 @@ function describe(request) {
     attempts > 1 && plural(attempts, "attempt"),
   );
   return [
-    html(
-      "header",
-      html("h2", "Request ", html("span.id", request.id)),
-      outcomeTag(request.outcome),
-      trace(request),
-    ),
+    header(request.id, outcomeTag(request.outcome), trace(request)),
     html("p.muted", summary),
     error && (isRefused ? notice("warning", "Refused", error) : notice("bad", "Failed", error)),
     fallback && notice("warning", "The decode worker computed the prompt itself", blame(request)),
@@ -73,23 +99,26 @@ function blame({ fallback, prefill_worker: prefill, plan }) {
 
 function facts(request) {
   const { ms, tokens, transport, restored_tokens: restored } = request;
+  const isReported = ms.first_token != null; // The workers' account comes with the first token.
+  const reused = dotted(`${count(tokens.cached)} cached`, restored && `${count(restored)} restored`);
   const moved = dotted(bytes(request.transferred_bytes), transport);
   return html(
     "dl.facts",
     fact("First token", duration(ms.first_token), `${duration(ms.total)} in all`),
-    fact(
-      "Prompt tokens",
-      count(tokens.prompt),
-      dotted(`${count(tokens.cached)} cached`, restored && `${count(restored)} restored`),
-    ),
-    fact("Moved as KV", count(tokens.transferred), tokens.transferred ? moved : "nothing moved"),
-    fact("Generated", count(tokens.generated), pace(ms, tokens.generated)),
+    fact("Prompt tokens", count(tokens.prompt), isReported && reused),
+    isReported
+      ? fact("Moved as KV", count(tokens.transferred), tokens.transferred ? moved : "nothing moved")
+      : fact("Moved as KV", UNKNOWN),
+    fact("Generated", count(tokens.generated), pace(request)),
   );
 }
 
-function pace({ first_token: firstMs, total: totalMs }, generated) {
-  const gapMs = (totalMs - firstMs) / (generated - 1);
-  return generated > 1 && gapMs > 0 && `${duration(gapMs)} apart`;
+/** Of the workers' decoding, without the pauses of handovers. */
+function pace({ stages, tokens }) {
+  const spells = stages.filter(({ name }) => name === "decode");
+  const numGaps = tokens.generated - spells.length;
+  const gapMs = spells.reduce((sum, spell) => sum + spell.duration_ms, 0) / numGaps;
+  return numGaps > 0 && gapMs > 0 && `${duration(gapMs)} apart`;
 }
 
 function trace({ trace_id: id, trace_url: url }) {

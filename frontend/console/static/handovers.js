@@ -2,32 +2,39 @@
 
 import { html } from "./dom.js";
 import { count, duration } from "./format.js";
-import { head, path } from "./parts.js";
+import { path, table } from "./parts.js";
 
 const CAUSES = { lost: "Worker lost", moved: "Drain or new role" };
+const COLUMNS = [
+  ["Why", ".lead"],
+  ["From"],
+  ["To"],
+  ["At token", ".number"],
+  ["Pause", ".number"],
+  ["Recomputed", ".number"],
+];
 
-export function handovers({ handovers: all }) {
+export function handovers({ handovers: all, ms }) {
   if (!all.length) return null;
-  const columns = head(
-    ["Why"],
-    ["From"],
-    ["To"],
-    ["At token", "th.number"],
-    ["Pause", "th.number"],
-    ["Recomputed", "th.number"],
+  const early = ms.failover != null && [
+    "Before any token there is no reply to pause. ",
+    html("b", duration(ms.failover)),
+    " were lost there.",
+  ];
+  return html(
+    "div.handovers",
+    html("div.spread", html("h3", "Handovers"), html("p.muted", early)),
+    html("div.scroller", table(COLUMNS, all.map(row))),
   );
-  const table = html("table", columns, html("tbody", all.map(row)));
-  return html("div.handovers", html("h3", "Handovers"), html("div.scroller", table));
 }
 
-function row(handover) {
-  return html(
-    "tr",
-    html("td", CAUSES[handover.cause] ?? handover.cause),
-    html("td", path(null, handover.source)),
-    html("td", path(null, handover.target)),
-    html("td.number", count(handover.at_token)),
-    html("td.number", duration(handover.pause_ms)),
-    html("td.number", count(handover.recomputed_tokens)),
-  );
-}
+const row = (handover) => ({
+  cells: [
+    CAUSES[handover.cause] ?? handover.cause,
+    path(null, handover.source),
+    path(null, handover.target),
+    count(handover.at_token),
+    duration(handover.pause_ms),
+    count(handover.recomputed_tokens),
+  ],
+});

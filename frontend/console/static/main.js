@@ -6,9 +6,10 @@ import { Chat } from "./chat.js";
 import { Connection } from "./connection.js";
 import { Departures } from "./departures.js";
 import { Detail } from "./detail.js";
-import { byId, html, render } from "./dom.js";
+import { byId } from "./dom.js";
 import { showFigures } from "./figures.js";
 import { showHealth } from "./health.js";
+import { refreshPolicy, withdrawRouterWarning } from "./policy.js";
 import { poll } from "./poll.js";
 import { showPools } from "./pools.js";
 import { RequestList } from "./requests.js";
@@ -18,11 +19,17 @@ const INTERVAL_MS = 1000;
 const LISTED_REQUESTS = 50;
 
 const departures = new Departures();
-const detail = new Detail();
-const list = new RequestList();
-const selection = new Selection((id) => {
+const detail = new Detail({ onClose: () => selection.clear() });
+const list = new RequestList({
+  onPick: (id) => selection.pick(id),
+  onTap: (id) => {
+    if (id === selection.picked) selection.clear();
+    else selection.pick(id, { reveal: true });
+  },
+});
+const selection = new Selection((id, how) => {
   list.select(id);
-  detail.select(id);
+  detail.select(id, how);
 });
 const chat = new Chat({ onReply: (id) => selection.suggest(id) });
 const connection = new Connection({ onKey: () => refreshNow() });
@@ -40,34 +47,26 @@ async function refresh() {
     showFigures(workers, activity.summary);
     showPools([...workers, ...departures.note(workers)]);
     showCharts(activity.samples);
-    list.show(requests);
-    if (!selection.id && requests.length) selection.suggest(requests[0].id);
+    await list.show(requests);
+    if (selection.isVacant && requests.length) selection.suggest(requests[0].id);
     else await detail.refresh();
   } catch (error) {
     if (!(error instanceof Lost || error instanceof Refused)) throw error;
     connection.failed(error);
+    withdrawRouterWarning();
   }
 }
 
-// Apart from the rest: a standalone router can be down while the frontend is well.
-async function refreshPolicy() {
-  const fact = (name, value) => html("span", `${name} `, html("b", value));
-  try {
-    const { mode, disaggregation } = await get("admin/router");
-    render(byId("policy"), fact("routing", mode), fact("disaggregation", disaggregation));
-  } catch (error) {
-    const isRouterDown = error.status === 503 || (error instanceof Lost && connection.isLive);
-    render(byId("policy"), isRouterDown && html("span.bad", "router unavailable"));
-  }
-}
-
-// Apart too: chatting needs no admin key.
+// Apart from the rest: chatting needs no admin key.
 async function refreshModels() {
   const models = await get("v1/models").catch(() => null);
   if (models) chat.offer(models.data.filter(({ task }) => !task || task === "generate"));
 }
 
 const refreshNow = poll(INTERVAL_MS, refresh);
-poll(2 * INTERVAL_MS, refreshPolicy);
+poll(2 * INTERVAL_MS, refreshPolicy); // A standalone router can be slow while the frontend is well.
 poll(2 * INTERVAL_MS, refreshModels);
 byId("window").addEventListener("change", refreshNow);
+for (const panel of [byId("recent"), byId("detail")]) {
+  panel.addEventListener("keydown", ({ key }) => key === "Escape" && selection.clear());
+}

@@ -10,6 +10,7 @@ const OUTCOMES = {
   cancelled: "Cancelled",
   refused: "Refused",
   error: "Failed",
+  unknown: "Unknown",
 };
 
 export const empty = (headline, advice) =>
@@ -35,19 +36,39 @@ export function path(prefill, decode) {
   return html("span.path", handoff, workerTag(decode, "decode"));
 }
 
-/** The path that a request took. After a fallback, its prefill worker is struck out. */
-export function pathTaken({ prefill_worker: prefill, decode_worker: decode, fallback, handovers }) {
-  const mark = (text, title) => html("span.warning", { title }, text);
+const mark = (title, ...content) => html("span.warning", { title }, content);
+
+/** The workers behind the first token. After a fallback, the prefill worker is struck out. */
+export function firstPath(request, ...more) {
+  const { prefill_worker: prefill, fallback, handovers } = request;
+  const decode = handovers.find((each) => each.at_token > 0)?.source ?? request.decode_worker;
   return html(
     fallback ? "span.taken.fell-back" : "span.taken",
     path(prefill, decode),
-    fallback && mark("fallback", "The decode worker computed the prompt itself"),
-    handovers.length > 0 && mark("handover", `It began on ${handovers[0].source}`),
+    fallback && mark("The decode worker computed the prompt itself", "fallback"),
+    more,
   );
 }
 
-/** A table's head. A column is its title, and perhaps the selector for its cell. */
-export function head(...columns) {
-  const cell = ([title, selector = "th"]) => html(selector, { scope: "col" }, title);
-  return html("thead", html("tr", columns.map(cell)));
+/** As `firstPath`, with any worker that has the request since. */
+export function pathTaken(request) {
+  const { decode_worker: last, handovers } = request;
+  if (!handovers.length) return firstPath(request);
+  const hasMovedOn = handovers.some((each) => each.at_token > 0 && each.target);
+  const sequel = hasMovedOn && [" to ", workerTag(last, "decode")];
+  return firstPath(request, mark(`It began on ${handovers[0].source}`, "handover", sequel));
+}
+
+/**
+ * A column is its title, and perhaps its cells' classes. A row has `cells`, and perhaps
+ * `attributes`. Each cell carries its title, to show where the table is too narrow for a head.
+ */
+export function table(columns, rows) {
+  const title = ([text, classes = ""]) => html(`th${classes}`, { scope: "col" }, text);
+  const cell = (content, place) => {
+    const [text, classes = ""] = columns[place];
+    return html(`td${classes}`, { "data-title": text }, content);
+  };
+  const row = ({ attributes = {}, cells }) => html("tr", attributes, cells.map(cell));
+  return html("table", html("thead", html("tr", columns.map(title))), html("tbody", rows.map(row)));
 }

@@ -1,9 +1,18 @@
 // The list of recent requests.
 
+import { getRequest } from "./api.js";
 import { byId, html, render } from "./dom.js";
 import { UNKNOWN, clock, count, duration } from "./format.js";
-import { empty, head, outcomeTag, pathTaken } from "./parts.js";
-import { addressOf } from "./selection.js";
+import { empty, outcomeTag, pathTaken, table } from "./parts.js";
+import { addressOf, opensElsewhere } from "./selection.js";
+
+const COLUMNS = [
+  ["Time"],
+  ["Workers"],
+  ["Tokens in / out", ".number"],
+  ["First token", ".number"],
+  ["Outcome"],
+];
 
 const canHover = matchMedia("(hover: hover)");
 
@@ -11,25 +20,33 @@ export class RequestList {
   #element = byId("requests");
   #requests = null;
   #selectedId = null;
+  #onPick;
 
-  constructor() {
+  /** `onPick` takes the id of a row that the arrows reach, and `onTap` that of a clicked one. */
+  constructor({ onPick, onTap }) {
+    this.#onPick = onPick;
     this.#element.addEventListener("keydown", (event) => this.#move(event));
-    this.#element.addEventListener("click", ({ target }) => {
-      if (!target.closest("a")) target.closest("tr")?.querySelector("a")?.click();
+    this.#element.addEventListener("click", (event) => {
+      const id = event.target.closest("tbody tr")?.dataset.key;
+      // A click that counts no presses is the keyboard's, which follows the row's link.
+      if (!id || !event.detail || opensElsewhere(event)) return;
+      event.preventDefault();
+      if (event.detail === 1) onTap(id);
     });
   }
 
-  show(latest) {
+  async show(latest) {
     const isHeld = this.#requests?.length > 0 && this.#isInUse();
     const isBehind = isHeld && latest[0]?.id !== this.#requests[0].id;
-    const updated = (request) => latest.find(({ id }) => id === request.id) ?? request;
-    this.#requests = isHeld ? this.#requests.map(updated) : latest;
+    const updated = (request) => latest.find(({ id }) => id === request.id) ?? lookUp(request);
+    this.#requests = isHeld ? await Promise.all(this.#requests.map(updated)) : latest;
     render(byId("held"), isBehind && "New ones wait until you leave the list");
     this.#draw();
   }
 
+  /** A reply's id, such as `chatcmpl-…`, names its request too. */
   select(id) {
-    this.#selectedId = id;
+    this.#selectedId = id?.replace(/^[a-z]+[-_]/, "");
     if (this.#requests) this.#draw();
   }
 
@@ -45,8 +62,9 @@ export class RequestList {
     const places = { ArrowUp: place - 1, ArrowDown: place + 1, Home: 0, End: links.length - 1 };
     if (!(event.key in places)) return;
     event.preventDefault();
-    links[places[event.key]]?.focus();
-    links[places[event.key]]?.click();
+    const link = links[places[event.key]];
+    link?.focus();
+    if (link) this.#onPick(link.closest("tr").dataset.key);
   }
 
   #draw() {
@@ -59,34 +77,34 @@ export class RequestList {
     const selected = requests.find(({ id }) => id === this.#selectedId);
     const stop = selected ?? requests[0];
     const rows = requests.map((each) => row(each, each === selected, each === stop));
-    const columns = head(
-      ["Time"],
-      ["Workers"],
-      ["Tokens in / out", "th.number.optional"],
-      ["First token", "th.number"],
-      ["Outcome"],
-    );
-    render(this.#element, html("table", columns, html("tbody", rows)));
+    render(this.#element, table(COLUMNS, rows));
   }
+}
+
+/** A held row that newer requests have pushed out of the latest may have ended since. */
+async function lookUp(request) {
+  if (request.outcome !== "running") return request;
+  const unknown = { ...request, outcome: "unknown" }; // The frontend has forgotten it.
+  return getRequest(request.id).catch((error) => (error.status === 404 ? unknown : request));
 }
 
 function row(request, isSelected, isTabStop) {
   const { id, tokens } = request;
   const time = clock(request.received_at);
   const wasTurnedAway = Boolean(request.error) && !request.decode_worker;
-  const inAndOut = `${count(tokens.prompt)} / ${count(tokens.generated)}`;
   const link = {
     href: addressOf(id),
     tabindex: isTabStop ? 0 : -1,
     "aria-label": `${time}, request ${id.slice(0, 8)}`,
   };
-  return html(
-    "tr",
-    { "data-key": id, "aria-current": isSelected || null },
-    html("td", html("a", link, time)),
-    html("td", wasTurnedAway ? html("span.muted", "no worker") : pathTaken(request)),
-    html("td.number.optional", tokens.prompt ? inAndOut : UNKNOWN),
-    html("td.number", duration(request.ms.first_token)),
-    html("td", outcomeTag(request.outcome)),
-  );
+  return {
+    attributes: { "data-key": id, "aria-current": isSelected || null },
+    cells: [
+      html("a", link, time),
+      wasTurnedAway ? html("span.muted", "no worker") : pathTaken(request),
+      tokens.prompt ? `${count(tokens.prompt)} / ${count(tokens.generated)}` : UNKNOWN,
+      duration(request.ms.first_token),
+      outcomeTag(request.outcome),
+    ],
+  };
 }

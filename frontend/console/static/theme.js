@@ -15,7 +15,9 @@
 
   const apply = () => {
     root.dataset.theme = chosen ?? systemTheme();
-    document.getElementById("theme")?.setAttribute("aria-pressed", root.dataset.theme === "dark");
+    const isDark = root.dataset.theme === "dark";
+    root.classList.toggle("dark-mode", isDark); // Swagger UI's styles go by this.
+    document.getElementById("theme")?.setAttribute("aria-pressed", isDark);
   };
 
   const toggle = () => {

@@ -4,15 +4,17 @@ import { html } from "./dom.js";
 import { duration, plural } from "./format.js";
 import { ticks } from "./scale.js";
 
-// The most of the line that may come after the first token. Decoding often takes a hundred times
-// longer than all that precedes it, which would be left no room.
+// The most of the line that may come after the first token, or the last pause. Decoding often takes
+// a hundred times longer than all that precedes it, which would be left no room.
 const TAIL_SHARE = 0.2;
 const PLACES = ["frontend", "prefill", "decode"]; // Lanes come in this order, and then any others.
 
 export function waterfall({ stages, ms, tokens }) {
   if (!stages.length) return null;
   const endMs = Math.max(...stages.map(endOf), ms.first_token ?? 0) || 1;
-  const spanMs = Math.min(endMs, (ms.first_token || endMs) / (1 - TAIL_SHARE));
+  const pauses = stages.filter(({ name }) => name === "pause");
+  const lastEventMs = Math.max(ms.first_token || endMs, ...pauses.map(endOf));
+  const spanMs = Math.min(endMs, lastEventMs / (1 - TAIL_SHARE));
   const percentAt = (atMs) => 100 * Math.min(1, Math.max(0, atMs / spanMs));
   const at = (atMs) => ({ style: `left: ${percentAt(atMs)}%` });
   const firstToken = () => ms.first_token != null && html("span.first-token", at(ms.first_token));

@@ -2,99 +2,21 @@
 
 import os
 import re
-import socket
 import time
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 
 import httpx
 import psutil
 import pytest
 from playwright.sync_api import expect
 
-from support import models
-from support.browser import chromium, fix_reply_length, opened
+from support.browser import fix_reply_length, opened
+from support.console import ALONE, MARKUP, PAIRED, amend_answers, complete, frontend, refuse, say
 from support.processes import started, workers
 from support.waiting import PATIENCE_S, wait_for
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=30_000)
 
-MARKUP = "<img src=x onerror=alert(1)><em>hi</em>"
-PAIRED, ALONE = "paired", MARKUP  # The models' names. The first has a prefill worker.
 UNKNOWN, REFUSALS = "\N{EN DASH}", {"refusals": 7}
-# As some real templates do, this one quotes what it refuses.
-REFUSING = (
-    "{% if messages[-1].content[0] == '!' %}{{ raise_exception(messages[-1].content) }}{% endif %}"
-)
-
-
-@contextmanager
-def frontend(folder, *flags, port=0, **options):
-    with started("frontend", "--discovery-dir", folder, "--port", port, *flags, **options) as it:
-        yield it, it.await_log(r"listening on (http://[^,\s]+)")[1]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
-def cluster(browser, tiny_model, tmp_path_factory):  # No browser, no need to start it.
-    folder = tmp_path_factory.mktemp("discovery")
-    template = tmp_path_factory.mktemp("template") / "chat.jinja"
-    template.write_text(REFUSING + models.TEMPLATE)
-    with ExitStack() as stack:
-        collector = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        traces = f"http://127.0.0.1:{collector.getsockname()[1]}"
-
-        def worker(role, name, *more):
-            flags = "--model", tiny_model, "--served-model-name", name, "--discovery-dir", folder
-            mock = "--engine", "mock", "--kv-transport", "tcp", "--kv-cache-tokens", 4096
-            return stack.enter_context(started(f"{role}-worker", *flags, *mock, *more))
-
-        pair = worker("prefill", PAIRED), worker("decode", PAIRED)
-        worker("decode", ALONE, "--mock-speedup", 0.2)  # Slow enough to be interrupted.
-        flags = "--disaggregation", "always", "--chat-template", template
-        linked = "--trace-url", traces + "/trace/{trace_id}"
-        traced = os.environ | {"OTEL_EXPORTER_OTLP_ENDPOINT": traces}
-        process, url = stack.enter_context(frontend(folder, *flags, *linked, env=traced))
-        http = stack.enter_context(httpx.Client(base_url=url, timeout=PATIENCE_S))
-        wait_for(lambda: [each["state"] for each in workers(http)] == ["ready"] * 3)
-        prefill, decode = (each.card(folder).id for each in pair)
-        yield SimpleNamespace(
-            url=url, http=http, pid=process.pid, traces=traces, prefill=prefill, decode=decode
-        )
-
-
-@pytest.fixture
-def tab(browser, cluster):
-    with opened(browser, cluster.url) as tab:
-        tab.page.get_by_label("Model").select_option(PAIRED)
-        yield tab
-
-
-def amend_answers(page, pattern, change):
-    """For states that a healthy cluster does not reach."""
-    page.route(pattern, lambda route: route.fulfill(json=change(route.fetch().json())))
-
-
-def refuse(page, pattern, status, message):
-    body = {"error": {"message": message}}
-    page.route(pattern, lambda route: route.fulfill(status=status, json=body))
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def complete(cluster):
-    """A request from some other client. Its prompt is new, so it is disaggregated."""
-    body = {"model": PAIRED, "prompt": os.urandom(40).hex(), "max_tokens": 4, "ignore_eos": True}
-    return cluster.http.post("/v1/completions", json=body).headers["x-request-id"]
 
 
 def tab_to(page, selector):

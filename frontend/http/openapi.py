@@ -1,0 +1,77 @@
+"""What `/openapi.json` must say that the framework cannot know: keys, and each error's status."""
+
+from typing import Any
+
+from fastapi import FastAPI
+
+from baton.frontend.http.gate import PROBES, is_admin
+
+Json = dict[str, Any]
+
+# Swagger UI matches no range such as 4XX, and calls a status without an entry undocumented.
+_MEANINGS = {
+    400: "The request is wrong. The message says how.",
+    401: "The frontend has a key, and the request has none or a wrong one.",
+    403: "The client's address, origin or Host header is not allowed.",
+    404: "There is no such model, worker or request.",
+    409: "The worker's state does not allow it.",
+    413: "The body is too large.",
+    429: "The cluster is too busy. Retry-After says when to try again.",
+    500: "A worker or the frontend failed.",
+    503: "No worker, or no router, can serve it now.",
+}
+_ANTHROPIC_ERROR = {
+    "type": "object",
+    "required": ["type", "error"],
+    "properties": {
+        "type": {"const": "error"},
+        "error": {
+            "type": "object",
+            "required": ["type", "message"],
+            "properties": {"type": {"type": "string"}, "message": {"type": "string"}},
+        },
+    },
+}
+
+
+def complete_openapi(app: FastAPI, has_keys: bool) -> None:
+    """Every route must already have the error body as its response to 4XX."""
+    describe = app.openapi
+
+    def describe_completely() -> Json:
+        if app.openapi_schema:
+            return app.openapi_schema
+        schema = describe()
+        if has_keys:
+            schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        for path, operations in schema["paths"].items():
+            for operation in operations.values():
+                _describe_errors(path, operation)
+                if has_keys and path not in PROBES:
+                    operation["security"] = [{"key": []}]
+        return schema
+
+    app.openapi = describe_completely  # type: ignore[method-assign]
+
+
+def _describe_errors(path: str, operation: Json) -> None:
+    responses = operation["responses"]
+    if path.startswith("/v1/messages"):
+        for others in responses["4XX"], responses["5XX"]:
+            others["content"] = {"application/json": {"schema": _ANTHROPIC_ERROR}}
+    for status in _statuses(path, operation):
+        responses.setdefault(str(status), responses["4XX"] | {"description": _MEANINGS[status]})
+    if path == "/health":
+        responses["503"] = responses["200"] | {"description": "Nothing can be served."}
+    operation["responses"] = dict(sorted(responses.items()))
+
+
+def _statuses(path: str, operation: Json) -> set[int]:
+    statuses = {403, 500} if path in PROBES else {401, 403, 500, 503}
+    if "parameters" in operation:
+        statuses |= {400, 404} if "{" in path else {400}
+    if "requestBody" in operation:
+        statuses |= {400, 404, 413, 429}
+    if is_admin(path) and "/workers/" in path:
+        statuses.add(409)
+    return statuses

@@ -1,0 +1,51 @@
+"""Driving the console."""
+
+import os
+from contextlib import contextmanager
+
+from support.processes import started
+
+MARKUP = "<img src=x onerror=alert(1)><em>hi</em>"
+PAIRED, ALONE = "paired", MARKUP  # The models' names. The first has a prefill worker.
+
+# Texts that are cut by the page's edge or by a box around them, sideways, or are not drawn at all.
+_CUT_TEXTS = """root => [...root.querySelectorAll("td, dd, span.number, .tag, .id")].filter(each => {
+    const range = new Range();
+    range.selectNodeContents(each);
+    const { left, right, width } = range.getBoundingClientRect();
+    for (let box = each.parentElement; box; box = box.parentElement) {
+        const edges = box.getBoundingClientRect();
+        if (!width || left < edges.left - 1 || right > edges.right + 1) return true;
+    }
+}).map(each => each.textContent)"""
+
+
+@contextmanager
+def frontend(folder, *flags, port=0, **options):
+    with started("frontend", "--discovery-dir", folder, "--port", port, *flags, **options) as it:
+        yield it, it.await_log(r"listening on (http://[^,\s]+)")[1]
+
+
+def amend_answers(page, pattern, change):
+    """For states that a healthy cluster does not reach."""
+    page.route(pattern, lambda route: route.fulfill(json=change(route.fetch().json())))
+
+
+def refuse(page, pattern, status, message):
+    body = {"error": {"message": message}}
+    page.route(pattern, lambda route: route.fulfill(status=status, json=body))
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def complete(cluster):
+    """A request from some other client. Its prompt is new, so it is disaggregated."""
+    body = {"model": PAIRED, "prompt": os.urandom(40).hex(), "max_tokens": 4, "ignore_eos": True}
+    return cluster.http.post("/v1/completions", json=body).headers["x-request-id"]
+
+
+def cut_texts(page, selector):
+    return page.locator(selector).evaluate(_CUT_TEXTS)
