@@ -1,18 +1,23 @@
 # Targets: cpu (the default), nvidia, rocm, llamacpp, vllm and etcd. docs/compose.md describes them.
 
 # etcd has no maintained image on Docker Hub. This is Debian's, which the tests run too.
-FROM debian:12.11-slim AS etcd
+FROM debian:12.11-slim AS etcd-programs
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends etcd-server etcd-client \
-    && rm -rf /var/lib/apt/lists/*
-# Without this, etcd 3.4 refuses to start on Arm.
-ARG TARGETARCH
-ENV ETCD_UNSUPPORTED_ARCH=$TARGETARCH
-USER 65534:65534
-ENTRYPOINT ["etcd"]
+    && mkdir /programs && cp /usr/bin/etcd* /programs
 
 FROM python:3.11.13-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore HF_HOME=/models
+
+# Compose makes credentials with the openssl of this base, which the other images share.
+FROM base AS etcd
+COPY --from=etcd-programs /programs /usr/bin
+RUN install -d -o 10001 -g 10001 /credentials
+# Without this, etcd 3.4 refuses to start on Arm.
+ARG TARGETARCH
+ENV ETCD_UNSUPPORTED_ARCH=$TARGETARCH
+USER 10001:10001
+ENTRYPOINT ["etcd"]
 
 # The compiler stays in this stage.
 FROM base AS wheel
@@ -39,6 +44,9 @@ ENTRYPOINT ["baton"]
 # PyPI's torch brings its own CUDA libraries. The driver comes from the host.
 # Triton compiles its launchers with gcc, and NCCL loads the verbs for RDMA.
 FROM dependencies AS nvidia
+# GKE mounts the driver here, and does not tell the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib PATH=$PATH:/usr/local/nvidia/bin
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*

@@ -1,5 +1,7 @@
 # A whole cluster on this machine: `docker compose up`, then http://localhost:8000.
 # docs/compose.md has the variables, the profiles and scaling.
+# On Linux, every user of the machine can reach a container's address, published or not. So a port
+# either asks for credentials or listens on the container's loopback. The pages are the exceptions.
 name: baton
 
 x-service: &service
@@ -17,7 +19,10 @@ x-check: &check
 x-environment: &environment
   BATON_HOST: 0.0.0.0
   BATON_ETCD_ENDPOINTS: etcd:2379
-  BATON_NATS_SERVER: nats://nats:4222
+  BATON_ETCD_CA_FILE: &etcd-cert /credentials/etcd-cert.pem
+  BATON_ETCD_CERT_FILE: *etcd-cert
+  BATON_ETCD_KEY_FILE: &etcd-key /credentials/etcd-key.pem
+  NATS_URL_FILE: /credentials/nats-url  # The entry point reads it into BATON_NATS_SERVER.
   BATON_CLUSTER_SECRET:  # Unset, it is made at the first start and kept in the `secret` volume.
   BATON_LOG_FORMAT: ${LOG_FORMAT:-text}
   OTEL_TRACES_EXPORTER: ${OTEL_TRACES_EXPORTER:-otlp}
@@ -38,6 +43,7 @@ x-baton: &baton
   stop_grace_period: 45s  # Draining may take 30 s (--drain-timeout), and leaving a few more.
 
 x-secret: &secret secret:/secret
+x-credentials: &credentials credentials:/credentials:ro
 
 x-grpc-check: &grpc-check
   <<: *check
@@ -51,6 +57,8 @@ x-policy: &policy ./compose/policy:/etc/baton:ro,z
 # container's host name, which Docker resolves for the others.
 x-worker: &worker
   <<: *baton
+  pid: service:pod
+  ipc: service:pod  # This includes /dev/shm.
   environment: &worker-environment
     <<: *environment
     BATON_MODEL: ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -60,7 +68,7 @@ x-worker: &worker
     HF_TOKEN:
     HF_ENDPOINT:
   # The hub's client locks each file, so only one worker downloads it.
-  volumes: ["models:/models", *secret]
+  volumes: ["models:/models", *secret, *credentials]
   healthcheck:
     <<: *grpc-check
     start_period: 30m  # The first start downloads the model.
@@ -70,7 +78,6 @@ x-gpu-worker: &gpu-worker
   environment:
     <<: *worker-environment
     BATON_GPU_MEMORY_UTILIZATION: ${GPU_SHARE:-0.45}  # The two pools share the first card.
-  shm_size: 2gb
   ulimits: {memlock: -1}  # Drivers and RDMA pin memory.
 
 x-nvidia-worker: &nvidia-worker
@@ -106,7 +113,7 @@ services:
       BATON_API_KEY:
       BATON_ADMIN_KEY:
     ports: ["127.0.0.1:${FRONTEND_PORT:-8000}:8000"]
-    volumes: [*policy, *secret]
+    volumes: [*policy, *secret, *credentials]
     depends_on:
       <<: *needs
       router: {condition: service_healthy}
@@ -118,7 +125,7 @@ services:
   router:
     <<: *baton
     command: [router, --config=/etc/baton/policy.toml, --rpc-port=7000]
-    volumes: [*policy, *secret]
+    volumes: [*policy, *secret, *credentials]
     healthcheck: *grpc-check
 
   prefill: {<<: *worker, command: [prefill-worker]}
@@ -142,19 +149,68 @@ services:
     profiles: [vllm]
     build: {context: ., target: vllm}
     command: [decode-worker, --engine=vllm, "--engine-command=vllm serve {model}"]
-    environment: *worker-environment
+    environment:
+      <<: *worker-environment
+      VLLM_HOST_IP: 127.0.0.1  # Its processes would meet on the container's address.
 
+  # It holds the namespaces that all workers share, as a Kubernetes pod does: UCX reads another
+  # process's memory by its id, and workers share out cores and memory through /dev/shm. No worker
+  # could hold them, since the others would end whenever it did.
+  pod:
+    <<: *service
+    image: debian:12.11-slim
+    user: "10001:10001"
+    command: [sleep, infinity]
+    network_mode: none
+    ipc: shareable
+    shm_size: 2gb
+    healthcheck:
+      <<: *check
+      test: [CMD, test, -w, /dev/shm]
+
+  # It starts first, so it makes the credentials for itself and for NATS. A password would not do
+  # for etcd: it starts without one, and even with one lets anybody compact it or raise an alarm.
   etcd:
     <<: *service
     build: {context: ., target: etcd}
+    entrypoint:
+      - sh
+      - -ec
+      - |
+        umask 077
+        cd /credentials
+        if [ ! -e complete ]; then
+          openssl ecparam -genkey -name prime256v1 -noout -out etcd-key.pem
+          openssl req -x509 -key etcd-key.pem -out etcd-cert.pem -days 36500 -subj /CN=etcd \
+            -addext subjectAltName=DNS:etcd,IP:127.0.0.1
+          token=$$(openssl rand -hex 32)
+          printf 'authorization {token: "%s"}\nhttp: "127.0.0.1:8222"\n' "$$token" > nats.conf
+          echo "nats://$$token@nats:4222" > nats-url
+          sync ./*
+          touch complete
+        fi
+        exec etcd "$$@"
+      - etcd
     command:
       - --data-dir=/data/etcd
-      - --listen-client-urls=http://0.0.0.0:2379
-      - --advertise-client-urls=http://etcd:2379
+      - --listen-client-urls=https://0.0.0.0:2379
+      - --advertise-client-urls=https://etcd:2379
+      - --cert-file=/credentials/etcd-cert.pem
+      - --key-file=/credentials/etcd-key.pem
+      - --trusted-ca-file=/credentials/etcd-cert.pem
+      - --client-cert-auth
       - --auto-compaction-retention=1h
       - --logger=zap
       - --log-level=error
-    tmpfs: ["/data:mode=1777"]  # It holds only leases, and workers register again by themselves.
+    environment:
+      ETCDCTL_ENDPOINTS: https://127.0.0.1:2379
+      ETCDCTL_CACERT: *etcd-cert
+      ETCDCTL_CERT: *etcd-cert
+      ETCDCTL_KEY: *etcd-key
+    volumes: ["credentials:/credentials"]
+    # It holds only leases, and workers register again by themselves. It is given an owner,
+    # because runc 1.1 drops a mode when the container restarts.
+    tmpfs: ["/data:uid=10001,gid=10001"]
     healthcheck:
       <<: *check
       test: [CMD, etcdctl, --command-timeout=2s, endpoint, health]
@@ -162,8 +218,12 @@ services:
   nats:
     <<: *service
     image: nats:2.11.8-alpine
-    user: "65534:65534"
-    command: [nats-server, --http_port=8222]
+    user: "10001:10001"
+    # The token is in a file, since every user of the machine can read a command line.
+    command: [nats-server, --config=/credentials/nats.conf]
+    volumes: [*credentials]
+    depends_on:
+      etcd: {condition: service_healthy}
     healthcheck:
       <<: *check
       test: [CMD, wget, -qO, /dev/null, "http://127.0.0.1:8222/healthz"]
@@ -175,6 +235,12 @@ services:
     environment:
       COLLECTOR_OTLP_HTTP_HOST_PORT: 0.0.0.0:4318
       COLLECTOR_ZIPKIN_HOST_PORT: 0.0.0.0:9411
+      # It would otherwise open each of these to the network.
+      ADMIN_HTTP_HOST_PORT: 127.0.0.1:14269
+      COLLECTOR_GRPC_SERVER_HOST_PORT: 127.0.0.1:14250
+      COLLECTOR_HTTP_SERVER_HOST_PORT: 127.0.0.1:14268
+      COLLECTOR_OTLP_GRPC_HOST_PORT: 127.0.0.1:4317
+      QUERY_GRPC_SERVER_HOST_PORT: 127.0.0.1:16685
       MEMORY_MAX_TRACES: 10000
       LOG_LEVEL: warn
     mem_limit: 1g
@@ -225,6 +291,7 @@ services:
       test: [CMD, wget, -qO, /dev/null, "http://127.0.0.1:3000/api/health"]
 
 volumes:
+  credentials:
   models:
   metrics:
   secret:

@@ -1,7 +1,9 @@
 """A secret for containers that share a volume: `python -m baton.with_secret FILE COMMAND...`.
 
 It runs COMMAND with BATON_CLUSTER_SECRET read from FILE, which the first to start makes. If the
-variables already say how services are to trust each other, it changes nothing.
+variables already say how services are to trust each other, it leaves that as it is.
+
+Unless BATON_NATS_SERVER is set, it also reads that from the file named by NATS_URL_FILE, if any.
 """
 
 import os
@@ -33,6 +35,14 @@ def main() -> None:
             os.environ["BATON_CLUSTER_SECRET"] = read_or_make(Path(file))
     except OSError as error:
         sys.exit(f"cannot keep a secret in {file} ({error.strerror}); set BATON_CLUSTER_SECRET")
+    if (url_file := given("NATS_URL_FILE")) and "BATON_NATS_SERVER" not in os.environ:
+        try:
+            os.environ["BATON_NATS_SERVER"] = Path(url_file).read_text().strip()
+        except OSError as error:
+            sys.exit(
+                f"cannot read {url_file} ({error.strerror}); "
+                "start Compose's etcd, which makes it, or set BATON_NATS_SERVER"
+            )
     os.execvp(command[0], command)
 
 

@@ -16,7 +16,7 @@ from support.dockerfile import ROOT, read_stages
 
 pytestmark = pytest.mark.slow
 
-ALWAYS = {"etcd", "nats", "jaeger", "frontend", "router", "prefill", "decode"}
+ALWAYS = {"etcd", "nats", "jaeger", "frontend", "router", "pod", "prefill", "decode"}
 PROFILES = {
     "monitoring": {"prometheus", "grafana"},
     "nvidia": {"prefill-nvidia", "decode-nvidia"},
@@ -85,6 +85,24 @@ def test_nothing_keeps_a_pool_from_being_scaled_up_or_to_zero(services):
         assert not any(name in service.get("depends_on", {}) for service in services.values())
 
 
+def test_all_workers_share_the_namespaces_of_a_service_that_does_nothing_else(services):
+    pod = services["pod"]
+    assert (pod["ipc"], pod["network_mode"]) == ("shareable", "none")
+    assert "build" not in pod  # A new image would replace it, and end every worker undrained.
+    for name, worker in workers_of(services).items():
+        assert (worker["pid"], worker["ipc"]) == ("service:pod", "service:pod"), name
+        assert worker["depends_on"]["pod"]["restart"], name
+        assert not worker["environment"]["BATON_THREADS"], name
+
+
+def test_a_tmpfs_belongs_to_its_services_user_since_a_restart_can_lose_its_mode(services):
+    mounts = [(service, each) for service in services.values() for each in service.get("tmpfs", [])]
+    assert mounts
+    for service, mount in mounts:
+        uid, gid = user_of(service).split(":")
+        assert {f"uid={uid}", f"gid={gid}"} <= set(mount.partition(":")[2].split(","))
+
+
 def test_workers_alone_get_the_token_and_share_one_cache_of_models():
     services = read_config("*", HF_TOKEN="secret")
     holders = {name for name, s in services.items() if s.get("environment", {}).get("HF_TOKEN")}
@@ -119,6 +137,7 @@ def test_keys_reach_only_the_services_that_use_them():
     for name, service in unset.items():
         sources = [volume["source"] for volume in service.get("volumes", [])]
         assert ("secret" in sources) == (name in own), name
+        assert ("credentials" in sources) == (name in {*own, "etcd", "nats"}), name
 
 
 def test_a_service_has_time_to_drain_before_it_is_killed(services):

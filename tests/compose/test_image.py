@@ -56,6 +56,11 @@ def test_the_default_target_is_the_cpu_image():
     assert stages[None] == stages["cpu"]
 
 
+def test_the_nvidia_image_finds_a_driver_where_gke_mounts_it():
+    folders = read_stages()["nvidia"].environment["LD_LIBRARY_PATH"].split(":")
+    assert "/usr/local/nvidia/lib64" in folders
+
+
 def test_every_dependency_is_installed_but_torch(monkeypatch):
     calls = []
     monkeypatch.setattr(subprocess, "call", lambda command: calls.append(command[4:]))

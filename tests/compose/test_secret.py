@@ -7,8 +7,8 @@ import sys
 import pytest
 
 
-def start(file, **variables):
-    show = "sh", "-c", 'printf %s "$BATON_CLUSTER_SECRET"'
+def start(file, shown="BATON_CLUSTER_SECRET", **variables):
+    show = "sh", "-c", f'printf %s "${shown}"'
     command = [sys.executable, "-P", "-m", "baton.with_secret", file, *show]
     return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables)
 
@@ -30,3 +30,17 @@ def test_the_operators_own_choice_wins(tmp_path, name, value, secret):
     process = start(tmp_path / "cluster", **{f"BATON_CLUSTER_{name}": value})
     assert (process.communicate()[0], process.returncode) == (secret, 0)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_url_of_nats_comes_from_its_file_unless_one_is_given(tmp_path, capfd):
+    def outcome(**variables):
+        variables["NATS_URL_FILE"] = str(tmp_path / "url")
+        process = start(tmp_path / "cluster", "BATON_NATS_SERVER", **variables)
+        return process.communicate()[0], process.returncode
+
+    assert outcome() == ("", 1)
+    assert f"cannot read {tmp_path}/url" in capfd.readouterr().err
+    (tmp_path / "url").write_text("nats://token@nats:4222\n")
+    assert outcome() == ("nats://token@nats:4222", 0)
+    assert outcome(BATON_NATS_SERVER="nats://mine") == ("nats://mine", 0)
+    assert outcome(BATON_NATS_SERVER="") == ("", 0)

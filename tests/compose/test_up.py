@@ -3,18 +3,23 @@
 import itertools
 import json
 import math
+import os
 import re
 import secrets
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from support import models
 from support.compose import read_config, up
 from support.dockerfile import ROOT
 from support.processes import workers
+from support.servers import find_program
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -30,14 +35,17 @@ def checkout(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def project(checkout, tiny_model, tmp_path_factory):
-    volumes = tmp_path_factory.mktemp("volumes")
+def volumes(tmp_path_factory):
+    return tmp_path_factory.mktemp("volumes")
+
+
+@pytest.fixture(scope="module")
+def project(checkout, tiny_model, volumes):
     models.copy(tiny_model, volumes / "models/tiny")
     services = read_config(
         "monitoring",
         folder=checkout,
         MODEL="/models/tiny",
-        THREADS="1",
         FRONTEND_PORT=str(FRONTEND),
         JAEGER_PORT=str(JAEGER),
         OTEL_TRACES_EXPORTER="zipkin",  # The Jaeger at hand is older than OTLP.
@@ -75,7 +83,7 @@ def test_a_prompt_is_computed_on_one_host_and_decoded_on_each_of_the_others(proj
     ids = {
         role: {w["id"] for w in workers(http) if w["role"] == role} for role in project.containers
     }
-    (best_transport,) = {worker["transport"] for worker in workers(http)}
+    best_transport = "ucx" if find_spec("nixl_cu12") else "tcp"
     http.patch("/admin/router", json={"mode": "round-robin"}).raise_for_status()
     records = [chat(http), chat(http)]
     http.patch("/admin/router", json={"mode": "latency"}).raise_for_status()
@@ -159,8 +167,66 @@ def test_a_neighbour_without_the_secret_is_refused(project):
         assert container.is_healthy()
 
 
+def beside(project, *command):
+    """Run a command on the network, as a user who has none of the project's files."""
+    host, variables = project.containers["jaeger"][0].host, {"PATH": os.environ["PATH"]}
+    return subprocess.run(host.command(command, "1000", variables), capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_etcd_refuses_a_client_without_its_certificate(project, scheme):
+    etcdctl = find_program("etcdctl", "etcd-client"), f"--endpoints={scheme}://etcd:2379"
+    flags = "--command-timeout=2s", "--insecure-skip-tls-verify", "--insecure-transport=false"
+    result = beside(project, *etcdctl, *flags, "get", "--prefix", "/baton")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "deadline exceeded" in result.stderr
+    assert project.containers["etcd"][0].is_healthy()
+
+
+def test_nats_refuses_a_client_without_its_token(project):
+    connect = "nats.connect('nats://nats:4222', allow_reconnect=False, max_reconnect_attempts=1)"
+    result = beside(project, sys.executable, "-c", f"import asyncio, nats; asyncio.run({connect})")
+    assert result.returncode == 1
+    assert "Authorization Violation" in result.stderr
+
+
+def test_no_other_port_is_open_to_the_network(project):
+    expected = {"pod": set(), "etcd": {2379}, "nats": {4222}, "router": {7000}, "frontend": {8000}}
+    for name, ports in expected.items():
+        assert project.containers[name][0].host.open_ports() == ports, name
+    # The Jaeger at hand still has an agent, on 5778, and no OTLP.
+    assert project.containers["jaeger"][0].host.open_ports() - {5778, 4318} == {9411, 16686}
+    for worker in *project.containers["prefill"], *project.containers["decode"]:
+        assert len(worker.host.open_ports() - {7000}) == 1  # That of the TCP transport.
+
+
+def test_credentials_are_private_and_on_no_command_line(project, volumes):
+    files = list((volumes / "credentials").iterdir())
+    assert {file.stat().st_mode & 0o777 for file in files} == {0o600}
+    token = urlsplit((volumes / "credentials/nats-url").read_text()).username
+    assert len(token) == 64
+    for process in psutil.process_iter(["cmdline"]):
+        assert token not in " ".join(process.info["cmdline"] or ())
+
+
+@pytest.mark.parametrize("name", ["etcd", "nats", "prefill"])
+def test_kv_moves_again_after_a_restart_with_the_same_credentials(project, http, volumes, name):
+    def credentials():
+        return {file: file.read_bytes() for file in (volumes / "credentials").iterdir()}
+
+    before, (container,) = credentials(), project.containers[name]
+    container.stop()
+    container.start()
+    project.await_health(name)
+    wait_for(lambda: [worker["state"] for worker in workers(http)] == ["ready"] * 3)
+    wait_for(lambda: chat(http)["tokens"]["transferred"])
+    assert credentials() == before
+
+
 def test_no_health_check_passes_without_its_service(project):
     """Last, since it ends them."""
     for name, (container, *_) in project.containers.items():
+        if name == "pod":  # It runs nothing that could fail while the container lives.
+            continue
         container.stop()
         assert container.check_health().returncode != 0, name

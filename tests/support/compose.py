@@ -19,6 +19,7 @@ from support.waiting import wait_for
 
 _RETRY_S = 0.5  # Checks without a pause would take a core from the services that are starting.
 _ENTRYPOINTS = {
+    "debian": [],
     "nats": [],
     "jaegertracing/all-in-one": ["jaeger-all-in-one"],
     "prom/prometheus": ["prometheus"],
@@ -35,7 +36,7 @@ def read_config(*profiles, folder=ROOT, **variables):
     ]
     result = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert (result.returncode, result.stderr) == (0, "")
-    return json.loads(result.stdout)["services"]
+    return json.loads(result.stdout.replace("$$", "$"))["services"]  # It escapes them again.
 
 
 def user_of(service):
@@ -52,6 +53,7 @@ def _search_path():
         find_program("nats-server", "nats-server"),
         find_program("prometheus", "prometheus"),
         find_program("wget", "wget"),
+        find_program("openssl", "openssl"),
         find_jaeger(),
     ]
     return os.pathsep.join(str(Path(program).parent) for program in programs)
@@ -74,15 +76,19 @@ class Container:
 
     @contextmanager
     def running(self, log_file):
-        command = self._command([*self._entrypoint, *(self._service["command"] or [])])
-        with log_file.open("w") as log:
-            popen = subprocess.Popen(command, stdout=log, stderr=log)
-        self.process = Process(popen, log_file)
+        self._log_file = log_file
+        self.start()
         try:
             yield
         finally:
             self.stop()
             print(f"{log_file.stem}:\n{self.process.log}")
+
+    def start(self):
+        command = self._command([*self._entrypoint, *(self._service["command"] or [])])
+        with self._log_file.open("a") as log:
+            popen = subprocess.Popen(command, stdout=log, stderr=log)
+        self.process = Process(popen, self._log_file)
 
     def stop(self):
         end(self.process.popen)
@@ -126,7 +132,9 @@ def up(services, volumes, scale):
                 # Docker names a host by its container's id, and resolves that and the service.
                 # Only one gets the latter, as gRPC merges lines of /etc/hosts that share a name.
                 names = [secrets.token_hex(6), *([] if number else [name])]
-                host = network.add_host(names, _mounts(service, volumes))
+                host = network.add_host(names, _mounts(service, volumes), _holder(project, service))
+                if service.get("ipc") == "shareable":
+                    network.share_user(host, user_of(service))
                 container = Container(host, service)
                 network.enter_context(container.running(Path(folder, f"{name}-{number + 1}.log")))
                 project.containers[name].append(container)
@@ -137,11 +145,17 @@ def up(services, volumes, scale):
         yield project
 
 
+def _holder(project, service):
+    """The host whose process and IPC namespaces it joins, if any."""
+    if "pid" not in service:
+        return None
+    assert service["pid"] == service["ipc"]
+    return project.containers[service["pid"].removeprefix("service:")][0].host
+
+
 def _mounts(service, volumes):
-    mounts = {}
-    for entry in service.get("tmpfs", []):
-        target, _, options = entry.partition(":")
-        mounts[target] = ["-t", "tmpfs", "-o", options or "rw", "tmpfs"]
+    # Only one user is mapped here, so a tmpfs cannot be given to another.
+    mounts = {each.partition(":")[0]: ["-t", "tmpfs", "tmpfs"] for each in service.get("tmpfs", [])}
     for volume in service.get("volumes", []):
         source = volume["source"]
         if volume["type"] == "volume":

@@ -21,6 +21,7 @@ from support.waiting import wait_for
 _TOOLS_PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"])
 _SUBNET = "172.30.0"
 _ALL = "--net", "--uts", "--ipc", "--mount", "--pid"
+_LOOPBACKS = "0100007F", f"{'0' * 24}01000000"  # As /proc/net writes them.
 # Programs come from this machine, with the interpreter and the checkout wherever they are.
 _SHARED = {"bin", "dev", "lib", "lib64", "sbin", "tmp", "usr"} | {
     Path(path).resolve().parts[1] for path in (sys.prefix, sys.executable, __file__)
@@ -56,10 +57,10 @@ def enter(pid, *kinds):
 
 
 @contextmanager
-def _holding(unshare, steps):
+def _holding(unshare, steps, has_own_pids=True):
     """Run `steps` in new namespaces, and keep those. Gives the id of a process within."""
     script = "\n".join([*(shlex.join(map(str, step)) for step in steps), "echo", "exec cat"])
-    command = [*unshare, "--pid", "--fork", "sh", "-ec", script]
+    command = [*unshare, *["--pid", "--fork"] * has_own_pids, "sh", "-ec", script]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     # Leaving closes the pipe. That ends `cat`, the first process, and the kernel ends the rest.
     with subprocess.Popen(command, env={"PATH": _TOOLS_PATH}, **pipes) as popen:
@@ -71,16 +72,31 @@ def _holding(unshare, steps):
 class Host:
     """One container's namespaces."""
 
-    def __init__(self, pid, name, address, root):
-        self.pid, self.name, self.address, self._root = pid, name, address, root
+    def __init__(self, pid, name, address, root, user_pid=None):
+        self.pid, self.name, self.address, self.root = pid, name, address, root
+        self.user_pid = user_pid  # Of a process whose user namespace every command joins.
 
     def command(self, arguments, user, environment):
         """What runs `arguments` here, as `user` (uid[:gid]) and without capabilities."""
-        uid, _, gid = user.partition(":")
-        unshare = shutil.which("unshare", path=_TOOLS_PATH)
-        become = unshare, f"--map-user={uid}", f"--map-group={gid or 0}", f"--root={self._root}"
+        if self.user_pid:
+            become = [*enter(self.user_pid), f"--root={self.root}", f"--wd={self.root}"]
+        else:
+            become = [*_becoming(user), f"--root={self.root}"]
         variables = (f"{name}={value}" for name, value in environment.items())
         return [*enter(self.pid, *_ALL), *become, "/usr/bin/env", "-i", *variables, *arguments]
+
+    def open_ports(self):
+        """The TCP ports on which it listens beyond its own loopback."""
+        tables = (Path(f"/proc/{self.pid}/net", name) for name in ("tcp", "tcp6"))
+        rows = (row.split() for t in tables if t.exists() for row in t.read_text().splitlines())
+        listening = (row[1].split(":") for row in rows if row[3] == "0A")
+        return {int(port, 16) for address, port in listening if address not in _LOOPBACKS}
+
+
+def _becoming(user):
+    uid, _, gid = user.partition(":")
+    unshare = shutil.which("unshare", path=_TOOLS_PATH)
+    return [unshare, f"--map-user={uid}", f"--map-group={gid or 0}"]
 
 
 class Network(ExitStack):
@@ -100,15 +116,22 @@ class Network(ExitStack):
         self._pid = self.enter_context(_holding(["unshare", "--map-root-user", "--net"], steps))
         return self
 
-    def add_host(self, names, mounts):
-        """The first name is its own. `mounts` has, by path, the arguments of `mount` to fill it."""
+    def add_host(self, names, mounts, beside=None):
+        """The first name is its own. `mounts` has, by path, the arguments of `mount` to fill it.
+
+        It shares the processes, IPC, /dev/shm and user of the host `beside`, if there is one.
+        """
         name, self._num_hosts = names[0], self._num_hosts + 1
         address, root = f"{_SUBNET}.{self._num_hosts + 1}", self._folder / name
         with self._hosts_file.open("a") as hosts:
             hosts.write(f"{address} {' '.join(names)}\n")
         outside = enter(self._pid, "--net")
-        steps = [["hostname", name], *self._make_root(root, mounts)]
-        pid = self.enter_context(_holding([*outside, "unshare", *_ALL], steps))
+        steps = [["hostname", name], *self._make_root(root, mounts, beside)]
+        if beside:
+            unshare = [*enter(beside.pid, *_ALL), "unshare", "--net", "--uts", "--mount"]
+        else:
+            unshare = [*outside, "unshare", *_ALL]
+        pid = self.enter_context(_holding(unshare, steps, has_own_pids=not beside))
         link = "name", f"veth{self._num_hosts}", "master", "bridge0", "up"
         check(
             *outside, "ip", "link", "add", *link, "type", "veth", "peer", "eth0", "netns", f"{pid}"
@@ -120,9 +143,13 @@ class Network(ExitStack):
             f"route add default via {_SUBNET}.1",
         ):
             check(*enter(pid, "--net"), "ip", *step.split())
-        return Host(pid, name, address, root)
+        return Host(pid, name, address, root, beside and beside.user_pid)
 
-    def _make_root(self, root, mounts):
+    def share_user(self, host, user):
+        """Docker's containers have one user namespace, and may read each other's memory only so."""
+        host.user_pid = self.enter_context(_holding([*enter(self._pid), *_becoming(user)], []))
+
+    def _make_root(self, root, mounts, beside):
         """The steps. The root is in memory, so that removing `folder` can follow no mount."""
         root.mkdir()
         yield "mount", "-t", "tmpfs", "tmpfs", root
@@ -133,6 +160,8 @@ class Network(ExitStack):
             "/sys": ["-t", "sysfs", "sysfs"],
             "/dev/shm": ["-t", "tmpfs", "-o", "size=64m", "shm"],  # Docker's default.
         }
+        if beside:
+            own["/dev/shm"] = ["--bind", beside.root / "dev/shm"]
         for target, source in (shared | own | mounts).items():
             yield "mkdir", "-p", f"{root}{target}"
             yield "mount", *source, f"{root}{target}"
