@@ -70,6 +70,7 @@ def values_schema() -> Json:
         loadTimeoutSeconds=whole(10),
         sharedMemory=TEXT | {"pattern": f"^{_AMOUNT}$"},
         image=TEXT,
+        runtimeClassName=TEXT,
         groups=LIST | {"items": whole(0, 2**31 - 1)},
         settings=settings_of("decode-worker"),
         env=VARIABLES,

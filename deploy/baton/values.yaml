@@ -24,6 +24,7 @@ worker:
   loadTimeoutSeconds: 1800  # To download and load the model.
   sharedMemory: 2Gi
   image: ""  # A whole name, where a pool needs another, as for GPUs.
+  runtimeClassName: ""  # Such as nvidia, where that is not the default runtime of the nodes.
   groups: []  # Ids of the host's groups that own the devices, as video and render do for ROCm.
   settings: {}  # Keys of docs/settings.md, such as tensor_parallel_size.
   env: {}

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import runpy
 import tomllib
 
@@ -10,8 +11,8 @@ import yaml
 
 from baton import __version__
 from baton.flags import parse_settings
-from support.dockerfile import ROOT
-from support.kubernetes import CHART, api_server, helm, render
+from support.dockerfile import ROOT, read_stages
+from support.kubernetes import CHART, api_server, documented_values, has_torch, helm, render
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +29,7 @@ LARGE = {
             "decode": {
                 "rdmaResource": "rdma/ib",
                 "groups": [44],
+                "runtimeClassName": "nvidia",
                 "settings": {"chat_template": TEMPLATE},
             },
             "autoscale": {"ttftMs": 500, "minPrefill": 0},
@@ -97,6 +99,8 @@ def test_values_reach_the_pods_as_they_were_written():
     assert (settings.chat_template, settings.block_size, settings.device) == (TEMPLATE, 32, "cuda")
     assert not any("$(" in each.replace("$$", "") for each in decode["args"])
     assert decode["resources"]["limits"] == {"nvidia.com/gpu": 1, "rdma/ib": 1}
+    pod = objects["Deployment", "baton-chat-decode"]["spec"]["template"]["spec"]
+    assert pod["runtimeClassName"] == "nvidia"
     assert settings_of(container(objects, "frontend")).allowed_hosts == (
         "a.example.com",
         "b.example.com",
@@ -109,6 +113,20 @@ def test_values_reach_the_pods_as_they_were_written():
         "baton-huge-decode-1",
     ]
     assert container(objects, "vectors-embed")["args"][0] == "embed-worker"
+
+
+@pytest.mark.parametrize("values", documented_values())
+def test_a_documented_example_names_images_that_the_page_builds_and_that_can_run_it(values):
+    page = (ROOT / "docs/kubernetes.md").read_text()
+    built = dict(re.findall(r"docker build --tag (\S+)(?: --target (\w+))?", page))
+    given = {"image": {"repository": "REGISTRY/baton"}} | values
+    for (kind, name), each in render(given).items():
+        if kind in ("Deployment", "StatefulSet") and name not in ("baton-etcd", "baton-nats"):
+            (own,) = each["spec"]["template"]["spec"]["containers"]
+            assert (built[own["image"]] or "cpu") in read_stages()
+            settings = settings_of(own)
+            needs_torch = settings.device == "cuda" or settings.tensor_parallel_size > 1
+            assert has_torch(own["image"]) == (built[own["image"]] == "nvidia") == needs_torch, name
 
 
 def test_a_scaler_owns_one_pool_and_reads_its_own_autoscaler():

@@ -1,14 +1,19 @@
 """The rendered containers' own commands, variables and probes, each on a host of its own."""
 
 import base64
+import subprocess
+import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 from support import models
-from support.kubernetes import Pod, render, write_config_map
+from support.encoders import save_encoder
+from support.kubernetes import Pod, documented_values, render, write_config_map
 from support.namespaces import Network, require_namespaces
+from support.servers import find_program
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -19,7 +24,11 @@ VALUES = {
             "name": "tiny",
             "model": "/models/tiny",
             "worker": {"settings": {"threads": 1}},
-            "prefill": {"nodes": 2, "settings": {"pipeline_parallel_size": 2}},
+            "prefill": {
+                "nodes": 2,
+                "image": "baton-nvidia:0.1.0",
+                "settings": {"pipeline_parallel_size": 2},
+            },
         }
     ],
     "frontend": {"replicas": 1},
@@ -30,14 +39,13 @@ VALUES = {
 }
 
 
-def test_the_pods_serve_a_chat_and_take_up_a_new_policy(tiny_model, tmp_path):
+@contextmanager
+def running(objects, volumes):
     require_namespaces()
-    objects = render(VALUES)
-    models.copy(tiny_model, tmp_path / "models/tiny")
     owners = [each for (kind, _), each in objects.items() if kind in ("Deployment", "StatefulSet")]
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, Network(Path(folder)) as network:
         made = (
-            Pod(network, objects, o, n, tmp_path)
+            Pod(network, objects, o, n, volumes)
             for o in owners
             for n in range(o["spec"]["replicas"])
         )
@@ -46,10 +54,16 @@ def test_the_pods_serve_a_chat_and_take_up_a_new_policy(tiny_model, tmp_path):
         first = [pods["etcd-0"], pods["nats-0"]]
         for wave in first, [pod for pod in pods.values() if pod not in first]:
             for pod in wave:
-                pod.start(tmp_path / f"{pod.name}.log")
+                pod.start(volumes / f"{pod.name}.log")
             for pod in wave:
                 pod.await_probes()
+        yield pods
 
+
+def test_the_pods_serve_a_chat_and_take_up_a_new_policy(tiny_model, tmp_path):
+    objects = render(VALUES)
+    models.copy(tiny_model, tmp_path / "models/tiny")
+    with running(objects, tmp_path) as pods:
         http, secret = pods["frontend-0"].client(8000), objects["Secret", "baton"]["data"]
         admin = {"authorization": f"Bearer {base64.b64decode(secret['admin-key']).decode()}"}
         body = {"messages": [{"role": "user", "content": "the baton " * 30}], "max_tokens": 4}
@@ -76,3 +90,39 @@ def test_the_pods_serve_a_chat_and_take_up_a_new_policy(tiny_model, tmp_path):
         changed = render(VALUES | {"policy": {"mode": "kv"}})["ConfigMap", "baton-policy"]
         write_config_map(tmp_path / "baton-policy", changed["data"])
         wait_for(lambda: http.get("/admin/router", headers=admin).json().get("mode") == "kv")
+
+
+def test_the_documented_embedding_model_is_served_by_the_image_that_it_gets(tmp_path):
+    values = documented_values()[0]
+    (model,) = (each for each in values["models"] if "embed" in each)
+    values["models"] = [model | {"model": "/models/encoder"}]
+    values["frontend"] = {"replicas": 1}
+    save_encoder(tmp_path / "baton-models/encoder")
+    with running(render(values), tmp_path) as pods:
+        key = {"authorization": f"Bearer {values['secrets']['apiKey']}"}
+        http = pods["frontend-0"].client(8000)
+        reply = http.post("/v1/embeddings", json={"input": "the baton"}, headers=key)
+        assert len(reply.json()["data"][0]["embedding"]) == 24
+
+
+def test_etcd_and_nats_refuse_a_client_without_credentials(tmp_path):
+    objects = render()
+    servers = {
+        key: each
+        for key, each in objects.items()
+        if key[0] != "Deployment" or key[1] in ("baton-etcd", "baton-nats")
+    }
+    with running(servers, tmp_path) as pods:
+
+        def run(*command):
+            command = pods["nats-0"].host.command(command, "1000", {})
+            return subprocess.run(command, capture_output=True, text=True)
+
+        etcdctl = find_program("etcdctl", "etcd-client"), "--insecure-skip-tls-verify"
+        for scheme in "http", "https":
+            result = run(*etcdctl, f"--endpoints={scheme}://baton-etcd:2379", "get", "/baton")
+            assert "deadline exceeded" in result.stderr
+        connect = "nats.connect('nats://baton-nats:4222', allow_reconnect=False)"
+        result = run(sys.executable, "-c", f"import asyncio, nats; asyncio.run({connect})")
+        assert "Authorization Violation" in result.stderr
+        assert pods["nats-0"].host.open_ports() == {4222}

@@ -98,6 +98,17 @@ def write_config_map(folder, data):
     (folder / "..new").rename(folder / "..data")
 
 
+def has_torch(image):
+    """Tests name an image for its target in the Dockerfile, as the docs do."""
+    return bool(re.search("baton-(nvidia|rocm):", image))
+
+
+def documented_values():
+    """The examples of the Kubernetes page."""
+    page = (ROOT / "docs/kubernetes.md").read_text()
+    return [yaml.safe_load(text) for text in re.findall(r"(?s)```yaml\n(.*?)```", page)]
+
+
 class Pod:
     """One of a Deployment's or a StatefulSet's, in namespaces of its own."""
 
@@ -166,9 +177,21 @@ class Pod:
             source = sources[mount["name"]]
             if name := source.get("configMap", {}).get("name"):
                 write_config_map(volumes / name, self._objects["ConfigMap", name]["data"])
+            if secret := source.get("secret"):
+                name, data = (
+                    f"{self.name}-secret",
+                    self._objects["Secret", secret["secretName"]]["data"],
+                )
+                files = {
+                    i["path"]: base64.b64decode(data[i["key"]]).decode() for i in secret["items"]
+                }
+                write_config_map(volumes / name, files)
             if name := name or source.get("persistentVolumeClaim", {}).get("claimName"):
                 mounts[mount["mountPath"]] = ["-o", "bind,ro", volumes / name]
         self._scratch = tempfile.mkdtemp(dir=volumes)
+        Path(self._scratch, "sitecustomize.py").write_text(
+            "import sys; sys.modules['torch'] = None"
+        )
         return mounts
 
     def _command(self, arguments):
@@ -176,6 +199,7 @@ class Pod:
             sys.executable,
             find_program("etcd", "etcd-server"),
             find_program("nats-server", "nats-server"),
+            find_program("wget", "wget"),
         )
         variables = {"PATH": os.pathsep.join(str(Path(each).parent) for each in programs)}
         variables |= {"HOSTNAME": self.name, "KUBERNETES_PORT": "tcp://10.0.0.1:443"}
@@ -194,6 +218,8 @@ class Pod:
             if (value := self._value(variable)) is not None:
                 variables[variable["name"]] = value
         variables["HOME"] = self._scratch
+        if not has_torch(self._container["image"]):
+            variables["PYTHONPATH"] = self._scratch
         arguments = [
             re.sub(r"=/tmp/", f"={self._scratch}/", each.replace("$$", "$")) for each in arguments
         ]

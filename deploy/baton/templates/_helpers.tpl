@@ -75,7 +75,7 @@ imagePullSecrets:
   - name: {{ . | quote }}
   {{- end }}
 {{- end }}
-{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" }}
+{{- range $key, $value := pick (last .) "nodeSelector" "tolerations" "affinity" "runtimeClassName" }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}
@@ -130,12 +130,47 @@ securityContext:
 {{- end }}
 {{- end }}
 
+{{/* Which of etcd and nats the chart both runs and makes credentials for, as JSON. */}}
+{{- define "baton.guarded" -}}
+{{- $names := list -}}
+{{- if not .Values.secrets.existingSecret }}
+{{- if not .Values.etcd.endpoints }}{{ $names = append $names "etcd" }}{{ end }}
+{{- if not .Values.nats.servers }}{{ $names = append $names "nats" }}{{ end }}
+{{- end }}
+{{- toJson $names -}}
+{{- end }}
+
+{{/* The root, and etcd or nats. These give list items: the files that it takes, if any. */}}
+{{- define "baton.credentialsMount" -}}
+{{- if has (last .) (include "baton.guarded" (first .) | fromJsonArray) -}}
+- {name: credentials, mountPath: /credentials, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "baton.credentialsVolume" -}}
+{{- if include "baton.credentialsMount" . -}}
+- name: credentials
+  secret:
+    secretName: {{ include "baton.name" (first .) }}
+    items:
+      {{- range eq (last .) "etcd" | ternary (list "etcd-ca" "etcd-cert" "etcd-key") (list "nats.conf") }}
+      - {key: {{ . }}, path: {{ . }}}
+      {{- end }}
+{{- end }}
+{{- end }}
+
 {{/* As baton.env, for a service that joins the cluster. */}}
 {{- define "baton.clusterEnv" -}}
 {{- $root := first . -}}
 {{- $plain := deepCopy (index . 1) -}}
 {{- $keys := concat (list "cluster-secret" "etcd-username" "etcd-password") (last .) -}}
-{{- if eq (join "," $root.Values.nats.servers) "secret" }}
+{{- $guarded := include "baton.guarded" $root | fromJsonArray -}}
+{{- if has "etcd" $guarded }}
+{{- range list "ca" "cert" "key" }}
+{{- $_ := set $plain (printf "BATON_ETCD_%s_FILE" (upper .)) (printf "/credentials/etcd-%s" .) }}
+{{- end }}
+{{- end }}
+{{- if or (has "nats" $guarded) (eq (join "," $root.Values.nats.servers) "secret") }}
 {{- $keys = append $keys "nats-server" }}
 {{- else }}
 {{- $own := printf "nats://%s-nats:4222" (include "baton.name" $root) }}

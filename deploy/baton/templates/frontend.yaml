@@ -39,9 +39,11 @@ spec:
             preStop: {exec: {command: [sleep, "5"]}}  # Until the Service has stopped sending it requests.
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- include "baton.credentialsMount" (list . "etcd") | nindent 12 }}
             - {name: policy, mountPath: /etc/baton, readOnly: true}  # With a subPath it would never change.
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- include "baton.credentialsVolume" (list . "etcd") | nindent 8 }}
         - {name: policy, configMap: {name: {{ $name }}-policy}}
 ---
 apiVersion: v1

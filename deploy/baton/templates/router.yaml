@@ -25,9 +25,11 @@ spec:
           {{- include "baton.grpcProbes" 120 | nindent 10 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- include "baton.credentialsMount" (list . "etcd") | nindent 12 }}
             - {name: policy, mountPath: /etc/baton, readOnly: true}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- include "baton.credentialsVolume" (list . "etcd") | nindent 8 }}
         - {name: policy, configMap: {name: {{ include "baton.name" . }}-policy}}
 ---
 {{ include "baton.service" (append $part 7000) }}

@@ -1,11 +1,19 @@
 {{- /* One small etcd and one NATS. Neither holds anything that workers do not bring again. */}}
 {{- $servers := dict }}
+{{- $guarded := include "baton.guarded" . | fromJsonArray }}
 {{- if not .Values.etcd.endpoints }}
-{{- $args := list "--data-dir=/tmp/etcd" "--listen-client-urls=http://0.0.0.0:2379" (printf "--advertise-client-urls=http://%s-etcd:2379" (include "baton.name" .)) "--auto-compaction-retention=1h" "--logger=zap" "--log-level=error" }}
-{{- $_ := set $servers "etcd" (dict "command" (prepend $args "etcd") "port" 2379 "check" (dict "path" "/health" "port" 2379)) }}
+{{- $scheme := has "etcd" $guarded | ternary "https" "http" }}
+{{- $command := list "etcd" "--data-dir=/tmp/etcd" (printf "--listen-client-urls=%s://0.0.0.0:2379" $scheme) (printf "--advertise-client-urls=%s://%s-etcd:2379" $scheme (include "baton.name" .)) "--auto-compaction-retention=1h" "--logger=zap" "--log-level=error" }}
+{{- /* The kubelet has no certificate, so it gets a port with only health and metrics. */}}
+{{- $command = append $command "--listen-metrics-urls=http://0.0.0.0:2381" }}
+{{- if has "etcd" $guarded }}
+{{- $command = concat $command (list "--client-cert-auth" "--trusted-ca-file=/credentials/etcd-ca" "--cert-file=/credentials/etcd-cert" "--key-file=/credentials/etcd-key") }}
+{{- end }}
+{{- $_ := set $servers "etcd" (dict "command" $command "port" 2379 "check" (dict "httpGet" (dict "path" "/health" "port" 2381))) }}
 {{- end }}
 {{- if not .Values.nats.servers }}
-{{- $_ := set $servers "nats" (dict "command" (list "nats-server" "--http_port=8222") "port" 4222 "check" (dict "path" "/healthz" "port" 8222)) }}
+{{- $command := list "nats-server" (has "nats" $guarded | ternary "--config=/credentials/nats.conf" "--http_port=8222") }}
+{{- $_ := set $servers "nats" (dict "command" $command "port" 4222 "check" (dict "exec" (dict "command" (list "wget" "-qO" "/dev/null" "http://127.0.0.1:8222/healthz")))) }}
 {{- end }}
 {{- range $name, $server := $servers }}
 {{- $part := list $ $name }}
@@ -32,10 +40,14 @@ spec:
           {{- include "baton.container" (list $ $own.image $own.resources) | nindent 10 }}
           command: {{ toJson $server.command }}
           ports: [{name: client, containerPort: {{ $server.port }}}]
-          readinessProbe: {httpGet: {{ toJson $server.check }}, periodSeconds: 2, timeoutSeconds: 5}
-          livenessProbe: {httpGet: {{ toJson $server.check }}, timeoutSeconds: 5, failureThreshold: 6}
-          volumeMounts: [{name: tmp, mountPath: /tmp}]
-      volumes: [{name: tmp, emptyDir: {}}]
+          readinessProbe: {{ merge (dict "periodSeconds" 2 "timeoutSeconds" 5) $server.check | toJson }}
+          livenessProbe: {{ merge (dict "timeoutSeconds" 5 "failureThreshold" 6) $server.check | toJson }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- include "baton.credentialsMount" $part | nindent 12 }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- include "baton.credentialsVolume" $part | nindent 8 }}
 ---
 {{ include "baton.service" (append $part $server.port) }}
 {{- end }}

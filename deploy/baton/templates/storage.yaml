@@ -8,6 +8,23 @@ data:
   {{- range list "cluster-secret" "admin-key" }}
   {{ . }}: {{ get $before . | default (randAlphaNum 48 | b64enc) }}
   {{- end }}
+  {{- $guarded := include "baton.guarded" . | fromJsonArray }}
+  {{- if has "etcd" $guarded }}
+  {{- $files := $before }}
+  {{- if not (hasKey $before "etcd-key") }}
+  {{- $host := printf "%s-etcd" (include "baton.name" .) }}
+  {{- $authority := genCA "etcd" 36500 }}
+  {{- $made := genSignedCert $host nil (list $host) 36500 $authority }}
+  {{- $files = dict "etcd-ca" (b64enc $authority.Cert) "etcd-cert" (b64enc $made.Cert) "etcd-key" (b64enc $made.Key) }}
+  {{- end }}
+  {{- pick $files "etcd-ca" "etcd-cert" "etcd-key" | toYaml | nindent 2 }}
+  {{- end }}
+  {{- if has "nats" $guarded }}
+  {{- $token := get $before "nats-token" | b64dec | default (randAlphaNum 48) }}
+  nats-token: {{ b64enc $token }}
+  nats-server: {{ printf "nats://%s@%s-nats:4222" $token (include "baton.name" .) | b64enc }}
+  nats.conf: {{ printf "authorization {token: %q}\nhttp: \"127.0.0.1:8222\"\n" $token | b64enc }}
+  {{- end }}
   {{- with .Values.secrets.apiKey }}
   api-key: {{ b64enc . }}
   {{- end }}

@@ -40,8 +40,10 @@ spec:
         - {name: tmp, mountPath: /tmp}
         - {name: shm, mountPath: /dev/shm}
         - {name: models, mountPath: /models}
+        {{- include "baton.credentialsMount" (list .root "etcd") | nindent 8 }}
   volumes:
     - {name: tmp, emptyDir: {}}
+    {{- include "baton.credentialsVolume" (list .root "etcd") | nindent 4 }}
     - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory | quote }}}}
     - name: models
       {{- if or $volume.existingClaim $volume.size }}
