@@ -16,6 +16,7 @@ from baton.runtime.vocabularies import (
     byte_level_bpe,
     implied_merges,
     sentencepiece_bpe,
+    surround,
 )
 
 # A file names one end where the original may have had several. llama.cpp stops at these too.
@@ -43,6 +44,7 @@ class _Vocabulary(BaseModel):
     unknown_token_id: NonNegativeInt | None = None
     padding_token_id: NonNegativeInt | None = None
     add_bos_token: bool | None = None
+    add_eos_token: bool = False
     add_space_prefix: bool = True
 
 
@@ -64,14 +66,14 @@ class GgufText:
         values = with_prefix(self._metadata, "general.sampling.")
         return {_SAMPLING_NAMES.get(name, name): value for name, value in values.items()}
 
-    def special_tokens(self) -> dict[str, str]:
+    def _special_tokens(self) -> dict[str, str]:
         own = self._vocabulary
         ids = {"bos": own.bos_token_id, "eos": own.eos_token_id}
         ids |= {"unk": own.unknown_token_id, "pad": own.padding_token_id}
         known = {name: id_ for name, id_ in ids.items() if id_ in range(len(self._tokens))}
         return {f"{name}_token": self._tokens[id_ or 0] for name, id_ in known.items()}
 
-    def eos_ids(self) -> list[int]:
+    def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
         own = self._vocabulary
         named = own.eos_token_id, own.eot_token_id, own.eom_token_id
         ends = {text for text in _ENDS if self._kinds.get(text) == _Kind.CONTROL}
@@ -82,16 +84,18 @@ class GgufText:
         alike = sum(tokenizer.id_to_token(id_) == text for id_, text in enumerate(self._tokens))
         return alike >= 0.9 * len(self._tokens)
 
-    def tokenizer_json(self) -> str:
+    def tokenizer(self) -> tuple[str, dict[str, str]]:
         try:
             tokenizer, adds_bos = self._bare_tokenizer()
             kinds = _Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED
             markers = {t: k != _Kind.USER_DEFINED for t, k in self._kinds.items() if k in kinds}
             if self._vocabulary.add_bos_token is not None:
                 adds_bos = self._vocabulary.add_bos_token
-            bos = self.special_tokens().get("bos_token") if adds_bos else None
-            add_markers(tokenizer, markers, bos)
-            return str(tokenizer.to_str())
+            add_markers(tokenizer, markers)
+            named = self._special_tokens()
+            eos = named.get("eos_token") if self._vocabulary.add_eos_token else None
+            surround(tokenizer, named.get("bos_token") if adds_bos else None, eos)
+            return str(tokenizer.to_str()), named
         except ModelError:
             raise
         except Exception as error:  # `tokenizers` raises nothing narrower.
@@ -108,7 +112,7 @@ class GgufText:
             scores = {t: s for t, s in scored if self._kinds.get(t, _Kind.NORMAL) == _Kind.NORMAL}
             if len(set(scores.values())) < 2:  # Its converter had no SentencePiece file to read.
                 raise ModelError(f"the tokenizer in {self.path} has no scores; {_OFFER}")
-            unknown = self.special_tokens().get("unk_token")
+            unknown = self._special_tokens().get("unk_token")
             return sentencepiece_bpe(
                 ids, implied_merges(scores), unknown, own.add_space_prefix
             ), True

@@ -4,19 +4,20 @@ import json
 import os.path
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
 from typing import Protocol, Self
 
 from tokenizers import Tokenizer
 
-from baton.runtime.errors import ModelError, SettingsError, one_line
+from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.folder_text import FolderText
 from baton.runtime.gguf import GgufModel
 from baton.runtime.gguf_text import GgufText
 from baton.runtime.model_files import ModelFiles, find_tokenizer
 from baton.runtime.text_encoding import read_text
+from baton.runtime.vocabularies import parse_tokenizer
 
 # What a model may set, each with its range.
 _SAMPLING_RANGES = {
@@ -56,7 +57,7 @@ class TextFiles:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return _parse_tokenizer(self.tokenizer_json)
+        return parse_tokenizer(self.tokenizer_json)
 
     @cached_property
     def tokenizer_digest(self) -> str:
@@ -73,16 +74,15 @@ class _Source(Protocol):
 
     path: Path
 
-    def tokenizer_json(self) -> str: ...
+    def tokenizer(self) -> tuple[str, dict[str, str]]:
+        """As tokenizer.json would have it, and its special tokens by name."""
 
     def fits(self, tokenizer: Tokenizer) -> bool: ...
 
     def chat_templates(self) -> list[dict[str, object]]:
         """By name, for each place that can hold some. The place that overrules comes first."""
 
-    def special_tokens(self) -> dict[str, str]: ...
-
-    def eos_ids(self) -> list[int]: ...
+    def eos_ids(self, tokenizer: Tokenizer) -> list[int]: ...
 
     def sampling_defaults(self) -> dict[str, object]: ...
 
@@ -93,18 +93,14 @@ def load_text_files(
     """The last two are the settings of those names. What they give comes before the model's own."""
     own = _source(model)
     sources = [_source(find_tokenizer(tokenizer)), own] if tokenizer else [own]
-    tokenizer_json, special_tokens = sources[0].tokenizer_json(), sources[0].special_tokens()
-    try:
-        parsed = _parse_tokenizer(tokenizer_json)
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        problem = f"{sources[0].path}/tokenizer.json is damaged: {one_line(error)}"
-        raise ModelError(problem) from error
+    tokenizer_json, special_tokens = sources[0].tokenizer()
+    parsed = parse_tokenizer(tokenizer_json)
     if tokenizer and not own.fits(parsed):
         raise SettingsError(
             f"--tokenizer {tokenizer} has other tokens than {model.path}; give the model's original"
         )
 
-    eos_token_ids = {id_ for source in sources for id_ in source.eos_ids()}
+    eos_token_ids = {id_ for source in sources for id_ in source.eos_ids(parsed)}
     if (eos := parsed.token_to_id(special_tokens.get("eos_token", ""))) is not None:
         eos_token_ids.add(eos)
     template, tool_use = (
@@ -122,15 +118,6 @@ def read_chat_template(setting: str) -> str:
     if "{{" in setting or "{%" in setting:
         return setting
     raise SettingsError(f"--chat-template {setting} is neither a file nor a Jinja template")
-
-
-@lru_cache(2)  # A process asks for the same several times as it starts. Nobody may change it.
-def _parse_tokenizer(tokenizer_json: str) -> Tokenizer:
-    tokenizer: Tokenizer = Tokenizer.from_str(tokenizer_json)
-    # Left over from training in some files, these would cut or pad prompts without a word.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 def _source(files: ModelFiles) -> _Source:

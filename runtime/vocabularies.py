@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
@@ -71,11 +72,15 @@ def implied_merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
     ]
 
 
-def mark_spaces(tokenizer: Tokenizer, adds_space: bool, is_legacy: bool = False) -> None:
-    """As transformers does for SentencePiece. The legacy way adds a space after each marker too."""
+def sentencepiece_steps(adds_space: bool, is_legacy: bool = False) -> dict[str, object]:
+    """As transformers has them. The legacy way adds a space after each marker too."""
     scheme = ("always" if is_legacy else "first") if adds_space else "never"
-    tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = splitters.Metaspace("▁", scheme, split=False)
+    spelling = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    return {
+        "normalizer": None,
+        "pre_tokenizer": splitters.Metaspace("▁", scheme, split=False),
+        "decoder": decoders.Sequence(spelling + [decoders.Strip(" ", left=1)] * adds_space),
+    }
 
 
 def sentencepiece_bpe(
@@ -84,19 +89,34 @@ def sentencepiece_bpe(
     tokenizer = Tokenizer(
         models.BPE(dict(ids), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    mark_spaces(tokenizer, adds_space)
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        + [decoders.Strip(" ", left=1)] * adds_space
-    )
+    for name, step in sentencepiece_steps(adds_space).items():
+        setattr(tokenizer, name, step)
     return tokenizer
 
 
-def add_markers(tokenizer: Tokenizer, is_special: Mapping[str, bool], bos: str | None) -> None:
-    """Markers are never split, and special ones not shown. With `bos`, a text begins with it."""
+def add_markers(tokenizer: Tokenizer, is_special: Mapping[str, bool]) -> None:
+    """Markers are never split, and special ones not shown."""
     markers = is_special.items()
     tokenizer.add_tokens([AddedToken(text, special=s, normalized=False) for text, s in markers])
-    if bos is not None:
-        # Under a name of its own, since a template cannot hold every text.
-        first = {"id": "bos", "ids": [tokenizer.token_to_id(bos)], "tokens": [bos]}
-        tokenizer.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[first])
+
+
+def surround(tokenizer: Tokenizer, bos: str | None, eos: str | None) -> None:
+    """Makes a text begin with `bos` and end with `eos`, where they are given."""
+    # Under names of their own, since a template cannot hold every text.
+    ends = [
+        {"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]}
+        for name, text in (("bos", bos), ("eos", eos))
+        if text
+    ]
+    if ends:
+        template = ["bos"] * bool(bos) + ["$A"] + ["eos"] * bool(eos)
+        tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=ends)
+
+
+@lru_cache(2)  # A process asks for the same several times as it starts. Nobody may change it.
+def parse_tokenizer(tokenizer_json: str) -> Tokenizer:
+    tokenizer: Tokenizer = Tokenizer.from_str(tokenizer_json)
+    # Left over from training in some files, these would cut or pad prompts without a word.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processor
 
 from baton.frontend.text import words
 from baton.frontend.text.words import Words, keeps_words_apart
-from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe
+from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe, surround
 
 PARTS = *"aAs1 .'/\n\r\t\x1c\xa0\u0301é日", " ", "  ", "'s", "<m>", "<left>", "<alone>"
 WORDS = st.lists(st.sampled_from(PARTS), max_size=5).map("".join)
@@ -23,7 +23,8 @@ def merging_all(splitting=SPLITTINGS["gpt-2"]):
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, pairs)]
     ids = {piece: id_ for id_, piece in enumerate(pieces)}
     tokenizer = byte_level_bpe(ids, [" ".join(pair) for pair in pairs], splitting)
-    add_markers(tokenizer, {"<m>": True}, bos="<m>")
+    add_markers(tokenizer, {"<m>": True})
+    surround(tokenizer, "<m>", None)
     tokenizer.add_tokens(
         [AddedToken("<left>", lstrip=True), AddedToken("<alone>", single_word=True)]
     )
