@@ -36,7 +36,7 @@ class Recorder:
         # Without a key, a prompt could be guessed from its ids, one small block after another.
         # The ids also let guesses at the secret be tested, so each is costly.
         given = secret.encode(errors="surrogateescape")
-        self._key = scrypt(given, salt=b"baton trace ids 2", n=1 << 14, r=8, p=1, dklen=32)
+        self._key = scrypt(given, salt=b"baton trace ids", n=1 << 14, r=8, p=1, dklen=32)
         self._block_sizes: dict[str, int] = {}  # By model, for requests that had no worker.
         self._is_failing = False
 
@@ -54,7 +54,6 @@ class Recorder:
         if len(request.prompt) % TRACE_BLOCK_SIZE:  # Mooncake's traces name the partial block too.
             hash_ids.append(secrets.randbits(_ID_BITS))
         traced = TracedRequest(
-            version=2,
             timestamp=arrived_ms,
             input_length=len(request.prompt),
             output_length=record.generated_tokens,

@@ -1,6 +1,6 @@
 """Recorded traffic: a JSON object a line, in the format of Mooncake's traces. It holds no text.
 
-Version 2 adds the blocks as the worker cached them: at their own size, and with the reply's.
+Baton's recordings add the blocks as the worker cached them: at their size, and with the reply's.
 """
 
 import json
@@ -27,7 +27,7 @@ class TraceError(SetupError):
 class TracedRequest(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
-    version: Literal[1, 2] = 1
+    version: Literal[1] = 1
     timestamp: float = Field(ge=0, lt=1e15)  # In milliseconds.
     input_length: Length = Field(ge=1)
     output_length: Length

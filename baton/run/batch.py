@@ -2,10 +2,12 @@
 
 import asyncio
 import fcntl
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -13,12 +15,11 @@ import httpx
 from tqdm import tqdm
 
 from baton.run import batch_files
-from baton.run.batch_files import Json, Line
-from baton.run.server import Server, refusal
+from baton.run.batch_client import BatchClient
+from baton.run.batch_files import Json, Line, ModelName, Origin
+from baton.run.server import Server
 from baton.runtime.errors import SettingsError
-from baton.runtime.private_files import private_opener
-
-_MOST_TRIES, _LONGEST_PAUSE_S = 8, 30
+from baton.runtime.private_files import make_private
 
 
 @dataclass(slots=True)
@@ -26,6 +27,9 @@ class Batch:
     lines: list[Line]  # Those that earlier runs left to do.
     num_earlier: int
     output: TextIO
+    origins: set[tuple[ModelName, Origin]] = field(default_factory=set)  # Of earlier results.
+    num_unattributed: int = 0  # Earlier results that state no origin.
+    resume: Callable[[], None] = lambda: None  # Takes earlier failures out of the output.
     num_succeeded: int = 0  # In this run.
     problems: list[str] = field(default_factory=list)
 
@@ -47,21 +51,42 @@ def open_batch(source: Path, output: Path | None, flags: Json) -> Iterator[Batch
         yield Batch(lines, 0, sys.stdout)
         return
     with ExitStack() as stack:
-        try:
-            file, done = stack.enter_context(_claim(output)), set[str]()
-            if output.is_file() and output.stat().st_size:
-                done = batch_files.resume(output, lines)
-                file = stack.enter_context(_claim(output))  # A new file has taken its place.
-        except BlockingIOError:
-            raise SettingsError(f"another run is writing {output}; let it end first") from None
-        except OSError as error:
-            raise SettingsError(f"cannot write {output}: {error.strerror}") from error
-        yield Batch([line for line in lines if line.id not in done], len(done), file)
+
+        def resume() -> None:
+            with _writing(output):
+                batch_files.resume(output, lines)
+                batch.output = stack.enter_context(_claim(output))  # A new file is in its place.
+
+        with _writing(output):
+            file = stack.enter_context(_claim(output))
+            has_earlier = output.is_file() and output.stat().st_size > 0
+            done = batch_files.read_successes(output, lines) if has_earlier else {}
+            make_private(output, file.fileno())  # Only now is it known to be a file of results.
+        batch = Batch([line for line in lines if line.id not in done], len(done), file)
+        for line in (line for line in lines if line.id in done):
+            if origin := Origin.of(done[line.id]):
+                batch.origins.add((batch_files.model_name(line.body), origin))
+            else:
+                batch.num_unattributed += 1
+        if has_earlier:
+            batch.resume = resume
+        del done  # It may be large.
+        yield batch
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError:
+        raise SettingsError(f"another run is writing {output}; let it end first") from None
+    except OSError as error:
+        raise SettingsError(f"cannot write {output}: {error.strerror}") from error
 
 
 @contextmanager
 def _claim(output: Path) -> Iterator[TextIO]:
-    with open(output, "a", opener=private_opener) as file:
+    with open(output, "a", opener=partial(os.open, mode=0o600)) as file:
         if output.is_file():  # Any number of runs may share /dev/null.
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield file
@@ -73,7 +98,7 @@ async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int
 
     async def work() -> None:
         for line in waiting:
-            record = await _run_line(http, server, fields, line)
+            record = await _run_line(client, server.model, fields, line)
             try:
                 batch.output.write(batch_files.to_line(record))
                 batch.output.flush()
@@ -87,8 +112,13 @@ async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int
                 batch.num_succeeded += 1
             bar.update()
 
-    with tqdm(total=batch.total, initial=batch.num_earlier, unit="request", disable=None) as bar:
-        async with httpx.AsyncClient(**server.client_options()) as http:
+    async with httpx.AsyncClient(**server.client_options()) as http:
+        client = BatchClient(http, server)
+        for model, origin in batch.origins:
+            await client.keep_to(server.model or model, origin)
+        batch.resume()
+        progress = tqdm(total=batch.total, initial=batch.num_earlier, unit="request", disable=None)
+        with progress as bar:
             tasks = [asyncio.create_task(work()) for _ in range(concurrency)]
             try:
                 await asyncio.gather(*tasks)
@@ -98,29 +128,13 @@ async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int
                 await asyncio.wait(tasks)
 
 
-async def _run_line(http: httpx.AsyncClient, server: Server, fields: Json, line: Line) -> Json:
+async def _run_line(client: BatchClient, model: str | None, fields: Json, line: Line) -> Json:
     if line.problem or line.body is None:
         return batch_files.failure(line, "invalid_request", line.problem or "")
     body = fields | {"stream": False}
     if line.route == "/v1/responses" and "max_tokens" in body:
         body["max_output_tokens"] = body.pop("max_tokens")
     body |= {k: value for k, value in line.body.items() if value is not None and k != "stream"}
-    if server.model:  # A file that was made for another service names that one's model.
-        body["model"] = server.model
-    for _ in range(_MOST_TRIES):
-        with server.reaching():
-            response = await http.post(line.route, json=body)
-        if response.status_code not in (429, 503):
-            break
-        pause = response.headers.get("retry-after", "")
-        await asyncio.sleep(min(int(pause) if pause.isdecimal() else 2, _LONGEST_PAUSE_S))
-    if response.status_code in (401, 403) or "json" not in response.headers.get("content-type", ""):
-        raise refusal(response)  # Every line would fail alike.
-    id_ = response.headers.get("x-request-id")
-    record = batch_files.result(line, response.status_code, id_, response.json())
-    if not response.is_success:
-        problem = str(refusal(response))
-        record["error"] = batch_files.failure(line, f"http_{response.status_code}", problem)[
-            "error"
-        ]
-    return record
+    if model:  # A file that was made for another service names that one's model.
+        body["model"] = model
+    return await client.run(line, body)

@@ -4,10 +4,10 @@ import codecs
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic_core import from_json
 
@@ -16,6 +16,7 @@ from baton.runtime.private_files import private_opener
 from baton.runtime.text_encoding import decode_text, is_utf16
 
 Json = dict[str, Any]
+ModelName = str | None  # None: the only one that the server has.
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 _PREFIX = "batch_req_"
@@ -30,6 +31,28 @@ class Line:
     route: str = ""
     body: Json | None = None
     problem: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What gave a result. In a file, all of one model's results have the same."""
+
+    url: str | None  # None: a model that `baton run` loaded.
+    model_version: str | None  # None: the server does not say.
+
+    def __str__(self) -> str:
+        model = f"version {self.model_version}" if self.model_version else "a model"
+        return f"{model} at {self.url}" if self.url else f"{model} loaded here"
+
+    def to_fields(self) -> Json:
+        return {"origin": asdict(self)}
+
+    @classmethod
+    def of(cls, record: Json) -> Self | None:
+        if not isinstance(fields := record.get("origin"), dict):
+            return None
+        url, version = fields.get("url"), fields.get("model_version")
+        return cls(str(url) if url else None, str(version) if version else None)
 
 
 def read_lines(content: bytes, name: str, flags: Json) -> list[Line]:
@@ -90,6 +113,10 @@ def _is_finite(body: Json) -> bool:
     return True
 
 
+def model_name(body: Json | None) -> ModelName:
+    return name if body and isinstance(name := body.get("model"), str) else None
+
+
 def result(line: Line, status: int, request_id: str | None, body: Any) -> Json:
     response = {"status_code": status, "request_id": request_id, "body": body}
     return _record(line, response, None)
@@ -109,8 +136,8 @@ def to_line(record: Json) -> str:
     return json.dumps(record) + "\n"  # In ASCII, since some readers split lines at U+2028 too.
 
 
-def resume(output: Path, lines: list[Line]) -> set[str]:
-    """The ids of the lines that have succeeded. Other records of an earlier run are taken out.
+def read_successes(output: Path, lines: list[Line]) -> dict[str, Json]:
+    """The records of the lines that have succeeded, by id.
 
     Raises `SettingsError` rather than drop a success that is not this input's, or another's file.
     """
@@ -124,6 +151,12 @@ def resume(output: Path, lines: list[Line]) -> set[str]:
                     "give another --output, or remove that result"
                 )
             kept[record["id"]] = record
+    return kept
+
+
+def resume(output: Path, lines: list[Line]) -> set[str]:
+    """The ids of the lines that have succeeded. Other records of an earlier run are taken out."""
+    kept = read_successes(output, lines)
     target = output.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     with open(draft, "w", opener=private_opener) as file:

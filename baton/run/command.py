@@ -12,10 +12,10 @@ import httpx
 
 from baton.commands.arguments import number, parse_url
 from baton.flags import parse_command
-from baton.run.batch import open_batch, run_batch
+from baton.run.batch import Batch, open_batch, run_batch
 from baton.run.chat import Conversation, converse
 from baton.run.server import Json, Server
-from baton.runtime.errors import SettingsError
+from baton.runtime.errors import SettingsError, Unavailable
 from baton.runtime.logs import configure_logging, printable
 from baton.runtime.settings import DEFAULT_MODEL, Settings
 from baton.runtime.text_encoding import decode_text
@@ -75,19 +75,28 @@ def _run_batch(settings: Settings, args: argparse.Namespace, fields: Json) -> No
     output = None if str(args.output) == "-" else args.output
     with open_batch(args.batch, output, fields | {"model": settings.model}) as batch:
         try:
-            if batch.lines:
+            if batch.lines or batch.origins:  # Even finished results may be another model's.
                 with _server(settings, args.url) as server:
                     asyncio.run(run_batch(batch, server, fields, args.concurrency))
+            else:
+                batch.resume()
+        except Unavailable as error:
+            raise Unavailable(f"{error}; {_stopped(batch, output)}") from error
         except (KeyboardInterrupt, SystemExit):
-            done = f"{batch.num_earlier + batch.num_succeeded} of {batch.total} done"
-            advice = "run it again to resume" if output else "only a run with --output can resume"
-            print(f"stopped with {done}; {advice}", file=sys.stderr)
+            print(_stopped(batch, output), file=sys.stderr)
             raise
+    if count := batch.num_unattributed:
+        print(f"earlier results that do not say which model gave them: {count}", file=sys.stderr)
     num_good, problems = batch.num_earlier + batch.num_succeeded, batch.problems
     earlier = f" ({batch.num_earlier} of them in an earlier run)" if batch.num_earlier else ""
     print(f"{num_good} succeeded{earlier}, and {len(problems)} failed", file=sys.stderr)
     if problems:
         sys.exit(f"the first failure was on {printable(problems[0])}")
+
+
+def _stopped(batch: Batch, output: Path | None) -> str:
+    advice = "run it again to resume" if output else "only a run with --output can resume"
+    return f"stopped with {batch.num_earlier + batch.num_succeeded} of {batch.total} done; {advice}"
 
 
 @contextmanager
@@ -101,7 +110,7 @@ def _server(settings: Settings, url: str | None) -> Iterator[Server]:
 
             own = settings.model_copy(update={"model": settings.model or DEFAULT_MODEL})
             name = next(iter(own.served_model_name), own.model)
-            server = Server(*stack.enter_context(serving_locally(own)), name)
+            server = Server(*stack.enter_context(serving_locally(own)), name, is_own=True)
         if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # Until now, it ended the process.
             signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))

@@ -21,6 +21,12 @@ class Server:
     url: str
     key: str | None
     model: str | None  # None: the only one that it has.
+    is_own: bool = False  # Whether it runs in this process.
+
+    @property
+    def public_url(self) -> str | None:
+        """Without a password. None if it is this process's own, whose port means nothing."""
+        return None if self.is_own else str(parse_url(self.url).copy_with(userinfo=b""))
 
     def client_options(self) -> Json:
         url = parse_url(self.url)

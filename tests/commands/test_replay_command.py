@@ -74,7 +74,7 @@ def test_a_trace_gives_the_same_result_however_it_was_saved(run, trace, saved):
             '{"timestamp": 1, "input_length": 64, "output_length": 1, "hash_ids": [1, 2]}',
             "2 hash_ids for 64",
         ),
-        ('{"version": 3}', "version"),
+        ('{"version": 2}', "version"),
         (f'{{{SHORT}, "block_size": 16}}', "a block_size of 16 needs block_ids"),
         (f'{{{SHORT}, "block_size": 16, "block_ids": [1]}}', "1 block_ids for 65"),
     ],

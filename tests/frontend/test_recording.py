@@ -49,7 +49,7 @@ async def test_short_chats_replay_with_their_hits(tiny_model, tmp_path, capsys, 
         assert replayed(tmp_path / "trace.jsonl", capsys, *flags) == pytest.approx(live, abs=0.02)
 
 
-async def test_a_trace_may_join_lines_of_both_versions(tiny_model, tmp_path, capsys):
+async def test_a_trace_may_join_lines_with_and_without_block_ids(tiny_model, tmp_path, capsys):
     old = {"timestamp": 0, "input_length": 600, "output_length": 1, "hash_ids": [1]}
     lines = json.dumps(old), json.dumps(old | {"timestamp": 9000})
     (trace := tmp_path / "trace.jsonl").write_text("\n".join(lines))
