@@ -9,6 +9,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
+from support import models
 from support.browser import fix_reply_length, opened
 from support.console import ALONE, MARKUP, PAIRED, amend_answers, complete, frontend, refuse, say
 from support.processes import started, workers
@@ -381,3 +382,29 @@ def test_files_are_guarded_revalidated_and_out_of_the_schema(cluster, path):
 def test_an_unknown_path_has_the_usual_error(cluster, path):
     response = cluster.http.get(path)
     assert (response.status_code, response.json()["error"]["message"]) == (404, "Not Found")
+
+
+def test_two_versions_of_one_name_are_told_apart_until_one_is_left(browser, tiny_model, tmp_path):
+    other = models.copy(tiny_model, tmp_path / "other")
+    models.edit_json(other / "tokenizer_config.json", chat_template="Hello. " + models.TEMPLATE)
+    flags = "--engine=mock", "--kv-transport=tcp", "--served-model-name=one"
+    flags += "--discovery-dir", (folder := tmp_path / "discovery")
+    with (
+        started("decode-worker", "--model", tiny_model, *flags) as old,
+        started("decode-worker", "--model", other, *flags),
+        frontend(folder) as (_, url),
+        opened(browser, url) as tab,
+    ):
+        page, notice = tab.page, tab.page.locator(".versions")
+        expect(notice).to_contain_text("2 versions serve this name")
+        for worker in httpx.get(f"{url}/admin/cluster").json()["workers"]:
+            identity = f"version {worker['version']} weights mock"
+            expect(page.locator(f".worker[data-key={worker['id']}]")).to_contain_text(identity)
+            expect(notice).to_contain_text(f"{identity} 1 worker")
+        colours = "tags => new Set(tags.map(each => getComputedStyle(each).color)).size"
+        assert page.locator(".worker .version").evaluate_all(colours) == 2
+
+        reply = httpx.post(f"{url}/v1/completions", json={"prompt": "a"}, timeout=PATIENCE_S).json()
+        expect(page.locator("#detail")).to_contain_text(f"version {reply['system_fingerprint']}")
+        old.popen.terminate()
+        expect(notice).to_have_count(0)

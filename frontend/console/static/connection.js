@@ -61,6 +61,6 @@ function hint(code, flag) {
   if (code === "admin_key_required") {
     return notice("warning", "Not the admin key", "it opens the chat. The rest needs --admin-key.");
   }
-  if (hasKey()) return notice("bad", "Wrong key", `the frontend refused that key. Use its ${flag}.`);
+  if (hasKey()) return notice("bad", "Wrong key", "the frontend refused that key.");
   return html("p.muted", `This frontend was started with ${flag}. The key stays in this tab.`);
 }

@@ -76,6 +76,7 @@ function describe(request) {
   const isRefused = request.outcome === "refused";
   const summary = dotted(
     request.model,
+    request.version && `version ${request.version}`,
     error && !request.decode_worker && "Reached no worker",
     attempts > 1 && plural(attempts, "attempt"),
   );

@@ -17,9 +17,8 @@ const COLUMNS = [
 export function handovers({ handovers: all, ms }) {
   if (!all.length) return null;
   const early = ms.failover != null && [
-    "Before any token there is no reply to pause. ",
     html("b", duration(ms.failover)),
-    " were lost there.",
+    " lost before the first token, with no reply yet to pause",
   ];
   return html(
     "div.handovers",

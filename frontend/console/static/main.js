@@ -37,7 +37,7 @@ const connection = new Connection({ onKey: () => refreshNow() });
 async function refresh() {
   try {
     // Alone, so that a frontend that is gone or locked is asked only one question.
-    const { workers, ...health } = await get("admin/cluster");
+    const { workers, versions, ...health } = await get("admin/cluster");
     const [activity, { requests }] = await Promise.all([
       get(`admin/activity?seconds=${byId("window").value}`),
       get(`admin/requests?limit=${LISTED_REQUESTS}`),
@@ -45,7 +45,7 @@ async function refresh() {
     connection.succeeded();
     showHealth(health);
     showFigures(workers, activity.summary);
-    showPools([...workers, ...departures.note(workers)]);
+    showPools([...workers, ...departures.note(workers)], versions);
     showCharts(activity.samples);
     await list.show(requests);
     if (selection.isVacant && requests.length) selection.suggest(requests[0].id);

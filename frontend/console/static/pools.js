@@ -3,6 +3,7 @@
 import { byId, html, render } from "./dom.js";
 import { clock, count, dotted, plural } from "./format.js";
 import { empty } from "./parts.js";
+import { identity, versionsNotice } from "./versions.js";
 
 // These are drawn even when they have no workers, with what that means.
 const VACANT = {
@@ -19,46 +20,44 @@ const REMARKS = {
 /** The last report of a worker that is out of reach says nothing about now. */
 export const reports = (worker) => ["ready", "draining", "stuck"].includes(worker.state);
 
-export function showPools(workers) {
+export function showPools(workers, versions) {
   const models = [...new Set(workers.map((worker) => worker.model))].sort();
-  const serving = (name) => workers.filter((worker) => worker.model === name);
+  const of = (name, entries) => entries.filter((entry) => entry.model === name);
   render(
     byId("pools"),
-    models.map((name) => model(name, serving(name))),
+    models.map((name) => model(name, of(name, workers), of(name, versions))),
     !models.length && empty("No workers yet", "Each appears here once it has loaded its model."),
   );
 }
 
-function model(name, workers) {
+function model(name, workers, versions) {
+  const title = [html("h3", name), versionsNotice(versions)];
   if (workers.every((worker) => worker.role === "embed")) {
-    const only = html("div.relay", pool("embed", workers));
-    return html("div.model", { "data-key": name }, html("h3", name), only);
+    const only = html("div.relay", pool("embed", workers, versions));
+    return html("div.model", { "data-key": name }, title, only);
   }
   const roles = new Set([...Object.keys(VACANT), ...workers.map((worker) => worker.role)]);
   const inRole = (role) => workers.filter((worker) => worker.role === role);
-  const [prefill, ...others] = [...roles].map((role) => pool(role, inRole(role)));
+  const [prefill, ...others] = [...roles].map((role) => pool(role, inRole(role), versions));
   const handoff = html("div.handoff", { "aria-hidden": true }, "KV");
-  return html(
-    "div.model",
-    { "data-key": name },
-    html("h3", name),
-    html("div.relay", prefill, handoff, others),
-  );
+  const relay = html("div.relay", prefill, handoff, others);
+  return html("div.model", { "data-key": name }, title, relay);
 }
 
-function pool(role, workers) {
-  workers.sort((a, b) => a.id.localeCompare(b.id));
-  const numListed = workers.filter((worker) => worker.state !== "gone").length;
+function pool(role, workers, versions) {
+  const isGone = (worker) => worker.state === "gone";
+  workers.sort((a, b) => isGone(a) - isGone(b) || a.id.localeCompare(b.id));
+  const numListed = workers.filter((worker) => !isGone(worker)).length;
   return html(
     "div.pool",
     { "data-role": role },
     html("h4", role, html("span.muted", plural(numListed, "worker"))),
-    workers.length > 0 && html("ul", workers.map(card)),
+    workers.length > 0 && html("ul", workers.map((worker) => card(worker, versions))),
     !numListed && html("p.vacant", VACANT[role] ?? VACANT.decode),
   );
 }
 
-function card(worker) {
+function card(worker, versions) {
   const isBusy = reports(worker) && worker.running > 0;
   const load = [figure(worker.running, "running"), figure(worker.waiting, "waiting")];
   return html(
@@ -66,6 +65,7 @@ function card(worker) {
     { "data-key": worker.id, "data-state": worker.state, "data-busy": isBusy },
     html("div.spread", html("span.id", worker.id), html("span.state", worker.state)),
     html("p.build", dotted(worker.address, worker.kernels, worker.transport)),
+    html("p.identity", identity(worker, versions)),
     REMARKS[worker.state]?.(worker),
     worker.problem && html("p.bad", worker.problem),
     reports(worker) && [html("p.load", load), worker.blocks.total > 0 && blocks(worker.blocks)],
