@@ -1,6 +1,8 @@
 """A cluster's status, drawn for a terminal. What the frontend sent is never read as markup."""
 
+import re
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from math import ceil
@@ -15,6 +17,7 @@ from baton.runtime.logs import printable
 
 _LEVELS = " ▁▂▃▄▅▆▇█"
 _BAR_WIDTH = 12
+_LONG_DIGEST = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{8,}\b")
 _STYLES = {
     "ready": "green",
     "running": "cyan",
@@ -30,7 +33,7 @@ _STYLES = {
 }
 _VERDICTS = {
     "draining": "This frontend is draining: it finishes its replies and takes no new requests.",
-    "unavailable": "Unavailable: no decode worker is ready, so requests fail.",
+    "unavailable": "Unavailable: no decode worker is ready, so requests wait or fail.",
 }
 _WITHOUT = {
     "discovery": "discovery: known workers go on, but new ones cannot join",
@@ -71,25 +74,34 @@ def _pools(workers: list[Json]) -> Iterator[RenderableType]:
         yield from (_text("No worker has registered yet.", "yellow"), "")
     in_order = sorted(workers, key=lambda w: (w["model"], w["role"] != "prefill", w["id"]))
     for model, group in groupby(in_order, itemgetter("model")):
-        table = _table("Role", "Worker", "State", ">Running", ">Waiting", "KV in use, cached")
-        problems, members = [], list(group)
+        members, by_version = list(group), defaultdict(list)
         for worker in members:
-            cells = [_text(worker["role"]), _text(worker["id"]), _state(worker["state"])]
-            if worker["state"] in ("ready", "draining", "stuck"):  # The others do not report.
-                cells += [_text(worker["running"]), _text(worker["waiting"]), _kv(worker["blocks"])]
-            table.add_row(*cells)
-            if worker["problem"]:
-                problems.append(_text(f"{worker['id']}: {worker['problem']}", "red"))
-        yield Group(_text(model, "bold"), table, *problems, *_unpaired(members), "")
+            by_version[worker["version"], worker["weights"]].append(worker)
+        tables = (_version(*key, alike) for key, alike in by_version.items())
+        yield Group(_text(model, "bold"), *tables, *_unpaired(members), "")
+
+
+def _version(version: str | None, weights: str, workers: list[Json]) -> RenderableType:
+    table = _table("Role", "Worker", "State", ">Running", ">Waiting", "KV in use, cached")
+    for worker in workers:
+        cells = [_text(worker["role"]), _text(worker["id"]), _state(worker["state"])]
+        if worker["state"] in ("ready", "draining", "stuck"):  # The others do not report.
+            cells += [_text(worker["running"]), _text(worker["waiting"]), _kv(worker["blocks"])]
+        table.add_row(*cells)
+    shortened = _LONG_DIGEST.sub(r"\1", weights)
+    problems = (_text(f"{w['id']}: {w['problem']}", "red") for w in workers if w["problem"])
+    return Group(_text(f"Version {version or 'unknown'}, weights {shortened}"), table, *problems)
 
 
 def _unpaired(workers: list[Json]) -> Iterator[Text]:
     """Prefill workers that look well, but that no decode worker can take blocks from."""
     ready = [worker for worker in workers if worker["state"] == "ready"]
-    wanted = [worker["pairing"] for worker in ready if worker["role"] == "decode"]
-    for worker in ready:
-        if worker["role"] == "prefill" and wanted and (own := worker["pairing"]) not in wanted:
-            unlike = ", ".join(key for key in own if own[key] != wanted[0].get(key))
+    decoders = [worker for worker in ready if worker["role"] == "decode"]
+    for worker in ready if decoders else ():
+        wanted = [each["pairing"] for each in decoders if each["version"] == worker["version"]]
+        if worker["role"] == "prefill" and (own := worker["pairing"]) not in wanted:
+            keys = [key for key in own if own[key] != wanted[0].get(key)] if wanted else ["version"]
+            unlike = ", ".join(keys)
             yield _text(
                 f"{worker['id']} pairs with no decode worker: it differs in {unlike}", "red"
             )
@@ -159,9 +171,11 @@ def _requests(requests: list[Json]) -> Iterator[RenderableType]:
 def _handover(handover: Json) -> str:
     verb = "lost" if handover["cause"] == "lost" else "moved off"
     story = f"{verb} {handover['source']} at token {handover['at_token']}"
-    if handover["pause_ms"] is None:
-        return story
-    return f"{story}, and went on at {handover['target']} after {_duration(handover['pause_ms'])}"
+    if handover["target"]:
+        story += f", and went on at {handover['target']}"
+    if handover["pause_ms"] is not None:
+        story += f" after {_duration(handover['pause_ms'])}"
+    return story
 
 
 def _table(*headers: str) -> Table:

@@ -17,6 +17,7 @@ from baton.engine.encoders.loading import examine_encoder
 from baton.engine.encoders.recipe import is_encoder
 from baton.engine.loading import find_decoder
 from baton.frontend.http.tls import load_tls
+from baton.frontend.text.codec import Codec
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SetupError
 from baton.runtime.model_files import default_names, find_model, find_tokenizer
@@ -54,8 +55,7 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
 
     if settings.adopts_engine:
         workers = seat_adapters(settings)
-        # The frontend has the model from its workers, since they can read more kinds of files.
-        shared = _with(settings, model=None, served_model_name=(), tokenizer=None, revision=None)
+        shared = settings
     elif route in ("embeddings", "rerank"):
         shared = _fetched(settings, weights=True)
         workers = [("embed-worker", shared)]
@@ -66,6 +66,11 @@ def plan_cluster(settings: Settings) -> ClusterPlan:
         if seating.remark:
             print(seating.remark, flush=True)
     workers += [("embed-worker", _fetched(other, weights=True)) for other in others]
+    if settings.adopts_engine or settings.chat_template:
+        # The frontend has the model from its workers. They can read more kinds of files, and each
+        # reads the template when it starts, so that a restarted one brings an edit with it.
+        unset = dict.fromkeys(("model", "tokenizer", "revision", "chat_template"))
+        shared = _with(shared, served_model_name=(), **unset)
     services = [("frontend", shared)]
     for command, own in workers:
         # The config file is read already, and only the router's part can change.
@@ -97,6 +102,8 @@ def _examine(settings: Settings) -> ExampleRoute:
             return "rerank" if examine_encoder(settings)[0].card.task == "rerank" else "embeddings"
         find_decoder(settings)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
+    if settings.chat_template:
+        Codec(text_files)  # It raises if the template is wrong.
     return "chat/completions" if text_files.chat_template else "completions"
 
 

@@ -66,6 +66,7 @@ def load_encoder(settings: Settings) -> LoadedEncoder:
         fingerprint=Fingerprint(digest, "float32", rope="none", kv_dtype="none", block_size=1),
         tokenizer=text_files.tokenizer_digest,
         layout="none",
+        text=text_files.digest,
         encoder=recipe.card,
     )
     return LoadedEncoder(EncoderEngine(model, recipe), card, text_files, ops.name)

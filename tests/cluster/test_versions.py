@@ -18,10 +18,11 @@ from support import models
 from support.engines import (
     complete,
     random_prompt,
+    running_frontend,
     settings_for,
 )
 from support.models import edit_json
-from support.mortals import alone, running_pool, stream
+from support.mortals import Pool, alone, running_pool, stream
 from support.rolling import Load, replace_workers
 from support.waiting import until
 
@@ -83,7 +84,8 @@ async def test_a_chat_has_the_template_of_the_worker_that_serves_it(
     tiny_model, tmp_path, has_model_path
 ):
     own = {"model": str(tiny_model), **NAMED} if has_model_path else {}
-    async with running_pool(tiny_model, tmp_path, NAMED, **own) as pool:
+    async with Pool(tiny_model, tmp_path, NAMED) as pool:
+        pool.http = await pool.enter_async_context(running_frontend(tmp_path, **own))
         old = await pool.add(chat_template="{{ 'Q' * 3 }}")
         new = await pool.add(chat_template="{{ 'Q' * 7 }}")
         lengths = {}

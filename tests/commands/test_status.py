@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 
@@ -56,6 +57,21 @@ def test_a_prefill_worker_that_pairs_with_none_is_pointed_out(cluster, capsys):
         prefill["pairing"]["block_size"] *= 1 + is_odd
         Console(width=200).print(draw(shown))
         assert ("no decode worker: it differs in block_size\n" in capsys.readouterr().out) == is_odd
+
+
+def test_each_worker_stands_under_its_version_and_weights(cluster, capsys):
+    shown = json.loads(status("--json", "--url", str(cluster.base_url)))
+    prefill, decode = sorted(shown["workers"], key=lambda worker: worker["role"] == "decode")
+    prefill |= {"version": "0123456789ab", "weights": "fedcba9876543210" * 2}
+    Console(width=80).print(draw(shown))
+    in_order = [
+        "Version 0123456789ab, weights fedcba98\n",
+        prefill["id"],
+        f"Version {decode['version']}, weights mock\n",
+        decode["id"],
+        f"{prefill['id']} pairs with no decode worker: it differs in version",
+    ]
+    assert re.search(".*".join(in_order), capsys.readouterr().out, re.DOTALL)
 
 
 def test_each_mistake_is_one_line(cluster):
