@@ -86,8 +86,8 @@ async def test_a_chat_has_the_template_of_the_worker_that_serves_it(
     own = {"model": str(tiny_model), **NAMED} if has_model_path else {}
     async with Pool(tiny_model, tmp_path, NAMED) as pool:
         pool.http = await pool.enter_async_context(running_frontend(tmp_path, **own))
-        old = await pool.add(chat_template="{{ 'Q' * 3 }}")
-        new = await pool.add(chat_template="{{ 'Q' * 7 }}")
+        old = await pool.add(chat_template="{{ messages[0].content }}QQ")
+        new = await pool.add(chat_template="{{ messages[0].content }}QQQQQQ")
         lengths = {}
 
         async def both_have_served():
