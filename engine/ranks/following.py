@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from baton.engine.models.families import read_architecture
@@ -43,9 +44,12 @@ class Follower:
         is_remote = link.connection.family != socket.AF_UNIX
         leader = (settings.nnodes > 1 and settings.master_addr) or "127.0.0.1"
         self.host: str = link.connection.getsockname()[0] if is_remote else leader
-        store = reach_store(leader, start.store_port, settings.rank_timeout)
+        if isinstance(start.rendezvous, str):
+            rendezvous = Path(start.rendezvous)
+        else:
+            rendezvous = reach_store(leader, start.rendezvous, settings.rank_timeout)
         groups = Groups(
-            store, share.split, share.place, self.host, settings.rank_timeout, share.gpu
+            rendezvous, share.split, share.place, self.host, settings.rank_timeout, share.gpu
         )
         model, self._memory = share.load(start.num_blocks)
         self._model = RankModel(model, groups, share.split, share.place, settings.block_size)

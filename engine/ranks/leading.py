@@ -1,7 +1,11 @@
 """Bringing up all ranks of a worker, from rank 0."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from baton.engine.ranks.link import Failed, Link, Loaded, Planned, Start
@@ -39,17 +43,25 @@ def load_ranks(
     num_blocks = min(share.most_blocks, *(_agree(share, link) for link in links))
     check_pool(num_blocks * share.split.copies)
 
-    host = settings.master_addr if settings.master_addr and settings.nnodes > 1 else "127.0.0.1"
-    listener = listen(host, 0, "--master-addr", "--master-addr")
-    host, port = listener.getsockname()[:2]
-    store = host_store(listener, settings.rank_timeout)
-    for link in links:
-        link.send(Start(port, num_blocks))
-    groups = Groups(store, share.split, share.place, host, settings.rank_timeout, share.gpu)
-    (model, memory), digest = share.load(num_blocks), share.digest()
-    for link in links:  # Only now is the store no longer needed.
-        if link.expect(Loaded).weights not in (None, digest):
-            raise _refusal(link, f"{link.name} has other weights; give every host the same files")
+    with ExitStack() as stack:
+        if settings.master_addr and settings.nnodes > 1:
+            listener = listen(settings.master_addr, 0, "--master-addr", "--master-addr")
+            host, where = listener.getsockname()[:2]
+            rendezvous = host_store(listener, settings.rank_timeout)
+        else:  # A store's port would be open to every user of the machine.
+            host, where = "127.0.0.1", stack.enter_context(TemporaryDirectory(prefix="baton-"))
+            rendezvous = Path(where)
+        for link in links:
+            link.send(Start(where, num_blocks))
+        timeout_s = settings.rank_timeout
+        groups = Groups(rendezvous, share.split, share.place, host, timeout_s, share.gpu)
+        (model, memory), digest = share.load(num_blocks), share.digest()
+        for link in links:  # Only now have all of them met.
+            if link.expect(Loaded).weights not in (None, digest):
+                problem = f"{link.name} has other weights; give every host the same files"
+                raise _refusal(link, problem)
+        if share.gpu is not None:  # NCCL goes back to its store at a pair's first send.
+            weakref.finalize(groups, stack.pop_all().close)
     whole = RankModel(model, groups, share.split, share.place, settings.block_size)
     return Led(whole, memory, digest)
 

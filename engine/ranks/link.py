@@ -39,7 +39,7 @@ class Planned(_Message):
 
 
 class Start(_Message):
-    store_port: int
+    rendezvous: str | int  # A folder if all ranks share a host, or else the port of rank 0's store.
     num_blocks: int  # On each rank.
 
 

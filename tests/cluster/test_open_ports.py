@@ -70,8 +70,8 @@ def transport_of_a_prompt(http):
 @needs_ucx
 @pytest.mark.parametrize(
     ("flags", "num_ports"),
-    [(["--engine=mock"], 4)],
-    ids=["one rank"],
+    [(["--engine=mock"], 4), (["--tensor-parallel-size=2"], 6)],
+    ids=["one rank", "two ranks"],
 )
 def test_every_other_port_of_baton_serve_refuses_strangers(tiny_model, tmp_path, flags, num_ports):
     variables = os.environ | {"XDG_STATE_HOME": str(tmp_path)}

@@ -1,8 +1,10 @@
-"""Each split against one rank. Ranks are threads here, joined by real Gloo groups."""
+"""Each split against one rank. Ranks are threads here, joined by real sockets."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -46,8 +48,8 @@ BATCHES = [
 ]
 
 
-def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8):
-    (spec, weights), store = model, HashStore()
+def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8, store=None):
+    spec, weights = model
 
     def run(rank):
         place = split.place(rank)
@@ -55,12 +57,12 @@ def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8):
         memory = KvMemory(layout, -(-num_blocks // split.copies))
         memory.bytes[:] = 0xFF  # NaN: what has not been written must not count.
         share = build(*share_of(spec, weights, split, place), memory, 2)
-        groups = Groups(store, split, place, "127.0.0.1", timeout_s=60)
+        groups = Groups(store or Path(folder), split, place, "127.0.0.1", timeout_s=60)
         whole = RankModel(share, groups, split, place, block_size=16)
         # The groups are kept until every rank has ended.
         return [whole.follow(b) if rank else forward(whole, b) for b in batches], groups
 
-    with ThreadPoolExecutor(split.num_ranks) as threads:
+    with TemporaryDirectory() as folder, ThreadPoolExecutor(split.num_ranks) as threads:
         return np.concatenate(list(threads.map(run, range(split.num_ranks)))[0][0])  # noqa: RUF015
 
 
@@ -82,6 +84,11 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
 def test_logits_are_those_of_one_rank(model, split):
     np.testing.assert_allclose(logits(model, split), logits(model, Split()), rtol=0, atol=1e-4)
+
+
+def test_they_are_the_same_over_gloo_as_between_hosts(model):
+    actual = logits(model, SPLITS["all three"], store=HashStore())
+    np.testing.assert_allclose(actual, logits(model, Split()), rtol=0, atol=1e-4)
 
 
 def test_the_reference_splits_too(model):

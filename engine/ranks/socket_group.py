@@ -1,0 +1,99 @@
+"""Exchanges between CPU ranks on one host, over Unix sockets in a private folder.
+
+Gloo would do, but it always listens on a TCP port, which any user of the machine can reach.
+"""
+
+import socket
+import struct
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_RANK = struct.Struct("<I")
+_REDIAL_S = 0.01
+
+
+class SocketGroup:
+    """Each exchange takes arrays or CPU tensors, and raises `OSError` if a member has gone."""
+
+    def __init__(self, stem: Path, rank: int, size: int, timeout_s: float) -> None:
+        """Returns once the others have come. Each member's socket is named `stem` and its rank."""
+        self.size, self._rank = size, rank
+        self._peers: dict[int, socket.socket] = {}
+        deadline = time.monotonic() + timeout_s
+        with socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(f"{stem}.{rank}")
+            listener.listen(size)
+            listener.settimeout(timeout_s)
+            for lower in range(rank):
+                self._peers[lower] = _dial(f"{stem}.{lower}", deadline)
+                self._peers[lower].sendall(_RANK.pack(rank))
+            for _ in range(rank + 1, size):
+                connection, greeting = listener.accept()[0], bytearray(_RANK.size)
+                _fill(connection, memoryview(greeting))
+                self._peers[_RANK.unpack(greeting)[0]] = connection
+
+    def __del__(self) -> None:
+        for connection in self._peers.values():
+            connection.close()
+
+    def all_reduce(self, rows: Any) -> None:
+        """The first member adds them up, so that every member has the very same sum."""
+        if self._rank > 0:
+            self.send(rows, 0)
+            self.receive(rows, 0)
+            return
+        total = np.asarray(rows)
+        term = np.empty(total.shape, total.dtype)
+        for other in range(1, self.size):
+            self.receive(term, other)
+            total += term
+        for other in range(1, self.size):
+            self.send(total, other)
+
+    def all_gather(self, everyone: Any, own: Any) -> None:
+        """Fills `everyone`, which has a row for each member."""
+        if self._rank > 0:
+            self.send(own, 0)
+            self.receive(everyone, 0)
+            return
+        everyone[0] = own
+        for other in range(1, self.size):
+            self.receive(everyone[other], other)
+        for other in range(1, self.size):
+            self.send(everyone, other)
+
+    def send(self, rows: Any, to: int) -> None:
+        self._peers[to].sendall(_bytes_of(rows))
+
+    def receive(self, rows: Any, source: int) -> None:
+        _fill(self._peers[source], _bytes_of(rows))
+
+
+def _bytes_of(rows: Any) -> memoryview:
+    array = np.asarray(rows)
+    assert array.flags.c_contiguous  # Or this would be a copy, and what is received would be lost.
+    return array.reshape(-1).view(np.uint8).data
+
+
+def _dial(path: str, deadline: float) -> socket.socket:
+    while True:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(path)
+        except (FileNotFoundError, ConnectionRefusedError):
+            connection.close()
+            if time.monotonic() > deadline:
+                raise TimeoutError("timed out") from None
+            time.sleep(_REDIAL_S)
+        else:
+            return connection
+
+
+def _fill(connection: socket.socket, into: memoryview) -> None:
+    while into:
+        if not (count := connection.recv_into(into)):
+            raise ConnectionError("another rank closed its connection")
+        into = into[count:]
