@@ -10,7 +10,7 @@ import psutil
 from baton.doctor.finding import Finding, counted, from_refusal, size
 from baton.engine.devices import usable_gpus
 from baton.engine.encoders.loading import examine_encoder
-from baton.engine.encoders.recipe import is_encoder
+from baton.engine.encoders.recipe import is_encoder, require_stated_task
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.kernel_choice import quantization_of
 from baton.engine.models.families import read_architecture
@@ -51,6 +51,7 @@ def examine_model(settings: Settings, model: str) -> list[Finding]:
     try:
         files = find_model(model, settings.revision, weights=False)
         if is_encoder(files):
+            require_stated_task(files)
             return [judge_encoder(settings)]
         architecture = read_architecture(files)
         layout, topology = plan_layout(settings, architecture.spec), Topology.of(settings)

@@ -14,7 +14,7 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from baton.engine.encoders.loading import examine_encoder
-from baton.engine.encoders.recipe import is_encoder
+from baton.engine.encoders.recipe import is_encoder, require_stated_task
 from baton.engine.loading import find_decoder
 from baton.frontend.http.tls import load_tls
 from baton.frontend.text.codec import Codec
@@ -99,6 +99,7 @@ def _examine(settings: Settings) -> ExampleRoute:
     else:
         files = find_model(settings.model, settings.revision, weights=False)
         if is_encoder(files):
+            require_stated_task(files)
             return "rerank" if examine_encoder(settings)[0].card.task == "rerank" else "embeddings"
         find_decoder(settings)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)

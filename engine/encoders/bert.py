@@ -29,6 +29,8 @@ class Bert:
     def __init__(self, recipe: Recipe, weights: Weights, ops: Ops, cores: CoreShare) -> None:
         self.progress = 0  # Layers computed.
         self._recipe, self._shape, self._ops, self._cores = recipe, recipe.shape, ops, cores
+        if recipe.has_default_pooling:
+            weights.refuse_head()
         shape, size = recipe.shape, recipe.shape.hidden_size
         self._words, self._positions, self._types = (
             weights.take(f"embeddings.{kind}_embeddings.weight", count, size)

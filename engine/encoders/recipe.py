@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from baton.engine.models.tasks import head_task
 from baton.runtime.cards import EncoderCard
 from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.model_config import NumLayers, Size, parse_config
@@ -24,6 +25,7 @@ _OLDER_POOLING = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_BARE_MODELS = "BertModel", "RobertaModel", "XLMRobertaModel"
 _MODULES = "Transformer", "Pooling", "Normalize"
 _ACTIVATIONS = "Identity", "Sigmoid", "Tanh"
 
@@ -84,6 +86,7 @@ class _TokenizerConfig(BaseModel):
 
 
 class _ModelConfig(BaseModel):
+    model_type: Literal["SentenceTransformer", "CrossEncoder"] | None = None
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     activation_fn: str | None = None
@@ -97,6 +100,7 @@ class Recipe:
     max_tokens: int
     pooling: tuple[Pooling, ...] = ("cls",)
     activation: str = "Identity"  # Of a reranker's score.
+    has_default_pooling: bool = False  # Its files name none.
 
 
 def is_encoder(files: ModelFiles) -> bool:
@@ -105,9 +109,22 @@ def is_encoder(files: ModelFiles) -> bool:
 
 def refuse_encoder(files: ModelFiles) -> None:
     if is_encoder(files):
+        read_recipe(files)  # If it does neither, that is the thing to say.
         raise ModelError(
             "this model is an encoder, which embeds or reranks and cannot generate; "
             "run it with `baton serve MODEL` or `baton embed-worker --model MODEL`"
+        )
+
+
+def require_stated_task(files: ModelFiles) -> None:
+    """For an encoder whose task the user has not named. A masked LM can embed, if asked to."""
+    recipe = read_recipe(files)
+    others = [name for name in recipe.shape.architectures if name not in _BARE_MODELS]
+    if recipe.has_default_pooling and others:
+        raise ModelError(
+            f"{files.path} is a {others[0]:.80}, and its files do not say that it embeds or "
+            "reranks; to take the mean of its states as an embedding all the same, "
+            "give it as --embedding-model, or to `baton embed-worker`"
         )
 
 
@@ -129,11 +146,30 @@ def read_recipe(files: ModelFiles, max_model_len: int | None = None) -> Recipe:
     if is_classifier and "Pooling" not in modules:
         card = EncoderCard("rerank", 1, False, text.do_lower_case, prompt)
         return Recipe(shape, card, max_tokens, activation=_activation(shape, model))
+    if "Pooling" not in modules:
+        _refuse_other_task(folder, shape, model, has_modules=bool(modules))
     pooling = _pooling(folder, modules["Pooling"], prompt) if "Pooling" in modules else ("mean",)
     size = len(pooling) * shape.hidden_size
     size = min(size, model.truncate_dim or size)
     card = EncoderCard("embed", size, "Normalize" in modules, text.do_lower_case, prompt)
-    return Recipe(shape, card, max_tokens, pooling)
+    return Recipe(shape, card, max_tokens, pooling, has_default_pooling=not modules)
+
+
+def _refuse_other_task(
+    folder: ModelFolder, shape: Shape, model: _ModelConfig, has_modules: bool
+) -> None:
+    """Without its head, such a model would give vectors that were never trained to be compared."""
+    for name in shape.architectures:
+        task = "generates text" if name.endswith(("CausalLM", "LMHeadModel")) else head_task(name)
+        if task:
+            raise ModelError(
+                f"{folder.path} {task} (it is a {name:.80}), which is not supported; "
+                "choose an embedding model or a reranker"
+            )
+    if model.model_type == "CrossEncoder":
+        raise ModelError(f"{folder.path} is a CrossEncoder, but no ForSequenceClassification model")
+    if has_modules:
+        raise ModelError("modules.json has no Pooling, so it gives no single vector for a text")
 
 
 def _kind(files: ModelFiles) -> str:

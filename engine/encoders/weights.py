@@ -11,6 +11,7 @@ from baton.runtime.errors import ModelError
 from baton.runtime.model_files import ModelFiles
 
 _FLOATS = "float32", "float16", "bfloat16", "float64", "F64"
+_HEADS = "classifier.", "qa_outputs."
 
 
 class Weights:
@@ -33,6 +34,15 @@ class Weights:
 
     def pair(self, name: str, *shape: int) -> Pair:
         return self.take(f"{name}.weight", *shape), self.take(f"{name}.bias", shape[0])
+
+    def refuse_head(self) -> None:
+        """For a model that is taken to embed only because its config names no other task."""
+        for name in self._tensors:
+            if name.startswith(_HEADS):
+                raise ModelError(
+                    f"the weights in {self._folder} have the head {name:.80}, so they are no "
+                    "embedding model's; for a reranker, name its `architectures` in config.json"
+                )
 
     def digest(self) -> str:
         """Of what has been taken."""

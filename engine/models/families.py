@@ -11,6 +11,7 @@ from baton.engine.models.gguf import gguf_architecture
 from baton.engine.models.gpt2 import gpt2
 from baton.engine.models.llama import llama, mistral, qwen2, qwen3
 from baton.engine.models.opt import opt
+from baton.engine.models.tasks import require_generator
 from baton.runtime.errors import ModelError
 from baton.runtime.gguf import GgufModel
 from baton.runtime.model_files import ModelFiles
@@ -29,6 +30,7 @@ FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
 
 def read_architecture(model: ModelFiles) -> Architecture:
     refuse_encoder(model)
+    require_generator(model)
     architecture = gguf_architecture(model) if isinstance(model, GgufModel) else _of_folder(model)
     spec, source = architecture.spec, model.path
     if spec.num_heads % spec.num_kv_heads:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
+from baton.engine.models.tasks import require_generator
 from baton.runtime.cards import Fingerprint, ModelCard, Role
 from baton.runtime.errors import EngineError, ModelError, RequestError, SettingsError
 from baton.runtime.model_files import default_names, find_description
@@ -43,6 +44,7 @@ def expect_model(settings: Settings, role: Role) -> Expected:
             flag = f"--{name.replace('_', '-')}"
             raise SettingsError(f"{flag} is for Baton's own engine; with {engine}, tell the server")
     files = find_description(settings.model, settings.revision)
+    require_generator(files)
     text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
     names = settings.served_model_name or default_names(settings.model)
     return Expected(settings.model, names, files, text_files)
