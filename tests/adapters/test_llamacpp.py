@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
@@ -17,6 +18,7 @@ from support.adapters import adopting, has_generated, latest, running_adapter
 from support.engines import complete, running_worker, workers_in_state
 from support.listeners import ports_of
 from support.llamacpp import llama_server
+from support.models import logits_from
 from support.mortals import stream
 from support.processes import serving, workers
 from support.waiting import until, wait_for
@@ -37,6 +39,31 @@ async def test_greedy_text_and_usage_are_the_servers_own(llama, real_gguf, tmp_p
             assert reply["choices"][0]["text"] == own.json()["prompt"]
             assert reply["usage"]["completion_tokens"] == limit
         assert "🙂世界🎉" in reply["choices"][0]["text"]
+
+
+async def test_tokens_that_end_inside_characters_have_their_logprobs(llama, real_gguf, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    oracle = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="float32")
+    async with adopting("llamacpp", real_gguf, tmp_path, [llama]) as (http, _):
+        # The second is forced, so that its tokens are far down the list of candidates.
+        for prompt, text, fields in [
+            (PARTY, PARTY[:3], {"ignore_eos": False}),
+            ("One, two,", "ꙮ", {"structured_outputs": {"choice": ["ꙮ"]}}),
+        ]:
+            known, tokens = [
+                (await http.post("/tokenize", json={"prompt": each})).json()["tokens"]
+                for each in (prompt, text)
+            ]
+            reply, _ = await complete(http, known, max_tokens=len(tokens), logprobs=2, **fields)
+            (choice,) = reply["choices"]
+            logits = logits_from(oracle, known + tokens, range(len(known), len(known + tokens)))
+            expected = logits[range(len(tokens)), tokens] - np.logaddexp.reduce(logits, axis=1)
+            assert choice["text"] == text
+            assert len(tokens) > len(text)
+            # The server's weights are quantized.
+            assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=0.5)
+            assert all(len(top) >= 2 for top in choice["logprobs"]["top_logprobs"])
 
 
 async def test_shapes_and_logprobs_are_passed_on_and_the_rest_is_refused(llama, tmp_path):

@@ -52,6 +52,31 @@ async def test_a_reply_is_what_our_own_engine_gives(vllm, tiny_model, tmp_path, 
     assert (reply["choices"], reply["usage"]) == (expected["choices"], expected["usage"])
 
 
+async def test_every_token_of_an_echoed_prompt_has_its_logprob(vllm, tiny_model, tmp_path):
+    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
+        for length, limit in (9, 1), (9, 0), (1, 2):
+            reply, _ = await complete(
+                http, PROMPT[:length], max_tokens=limit, echo=True, logprobs=1
+            )
+            first, *others = reply["choices"][0]["logprobs"]["token_logprobs"]
+            assert (first, [each < 0 for each in others]) == (None, [True] * (length + limit - 1))
+
+
+@pytest.mark.parametrize("echo", [False, True])
+async def test_a_wrong_count_of_logprobs_is_an_error(vllm, tiny_model, tmp_path, echo):
+    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
+        for spoil in (
+            lambda _: None,
+            lambda given: {key: values[1:] for key, values in given.items()},
+            lambda given: given | {"token_logprobs": [None] * len(given["tokens"])},
+        ):
+            vllm.spoil_logprobs = spoil
+            body = {"prompt": PROMPT[:9], "echo": echo, "logprobs": 1, "max_tokens": 2}
+            reply = await http.post("/v1/completions", json=body)
+            assert reply.status_code == 500
+            assert "logprobs for" in reply.json()["error"]["message"]
+
+
 async def test_a_forced_tool_call_goes_as_one_lark_grammar(vllm, tiny_model, tmp_path):
     parameters = {"properties": {"n": {"enum": ["@part0"]}}, "required": ["n"]}
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]

@@ -1,4 +1,4 @@
-"""A stand-in for vLLM's server, after the source of its release 0.35.0.
+"""A stand-in for vLLM's server, after the source of its release 0.36.0.
 
 It takes only the fields that vLLM has, within vLLM's ranges. Baton's own engine does its sums.
 """
@@ -139,6 +139,7 @@ class Vllm:
         self.bodies, self.num_running, self.num_foreign, self.num_aborted = [], 0, 0, 0
         self.is_dead, self.failure, self.events = False, None, Publisher(old)
         self.max_logprobs, self.is_overloaded = 20, False
+        self.spoil_logprobs = lambda logprobs: logprobs
         self.tokens_allowed = None  # After that many more, its streams wait.
         self._model, self._root, self._has_nixl = model, root or str(model), has_nixl
         self._api_key, self._port = api_key, port or free_ports(1)[0]
@@ -222,7 +223,6 @@ class Vllm:
         if self.is_overloaded:
             return web.json_response(_error(503, "too many requests"), status=503)
         assert body.model == "served"
-        assert body.return_token_ids
         assert body.min_tokens <= body.max_tokens <= MAX_MODEL_LEN - len(body.prompt)
         self.num_running += 1
         try:
@@ -262,8 +262,10 @@ class Vllm:
                 await response.write(f"data: {json.dumps(_error(500, self.failure))}\n\n".encode())
                 break
             choice = {"index": 0, "text": "", "finish_reason": output.finish_reason}
-            choice |= {"token_ids": output.tokens, "logprobs": _logprobs(body, output)}
-            choice["prompt_token_ids"] = None if index else body.prompt
+            choice["logprobs"] = self.spoil_logprobs(_logprobs(body, output))
+            choice["token_ids"] = output.tokens if body.return_token_ids else None
+            has_prompt = not index and (body.echo or body.return_token_ids)
+            choice["prompt_token_ids"] = body.prompt if has_prompt else None
             await response.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
         await response.write(b"data: [DONE]\n\n")
         return response
@@ -299,7 +301,7 @@ def _logprobs(body, output):
         return None
     assert body.return_tokens_as_token_ids
     pairs = [*zip(output.tokens, output.scores.tokens, strict=True)]
-    if output.scores.prompt:
+    if body.echo and output.prompt and not body.return_token_ids:
         pairs = [*zip(body.prompt, [None, *output.scores.prompt], strict=True), *pairs]
 
     def candidates(token, score):
@@ -309,6 +311,7 @@ def _logprobs(body, output):
         return {f"token_id:{each}": float(logprob) for each, logprob in found.items()}
 
     return {
+        "tokens": [f"token_id:{token}" for token, _ in pairs],
         "token_logprobs": [score and float(score.logprob) for _, score in pairs],
         "top_logprobs": [score and candidates(token, score) for token, score in pairs],
     }

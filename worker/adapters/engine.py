@@ -27,7 +27,7 @@ from baton.runtime.requests import (
 )
 from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing, now_ms
-from baton.worker.adapters.dialect import Dialect
+from baton.worker.adapters.dialect import Chunk, Dialect
 from baton.worker.adapters.kv_events import KvEvents
 from baton.worker.adapters.ledger import Entry, Ledger
 from baton.worker.adapters.mirror import Mirror
@@ -186,6 +186,10 @@ class AdoptedEngine:
                 new = resumption.new_part(chunk)
                 if not (new.tokens or new.finish_reason):
                     continue
+                if is_scored:
+                    _check_scores(
+                        new, (len(request.prompt) - 1) * bool(report and request.scores_prompt)
+                    )
                 if report:
                     report = replace(report, compute_ms=self._heard_ms - began_ms)
                     # Without word from the server, the entry's figure is only the router's guess.
@@ -219,3 +223,12 @@ class AdoptedEngine:
                 gauges = await self._dialect.gauges()
                 ledger.note_gauges(gauges, num_own=ledger.num_entered - num_ended)
                 self.news.note_change()
+
+
+def _check_scores(chunk: Chunk, num_of_prompt: int) -> None:
+    """Logprobs are matched to tokens by their places, and clients add them up."""
+    given, needed = len(chunk.prompt_scores), num_of_prompt
+    if given == needed:
+        given, needed = len(chunk.scores), len(chunk.tokens)
+    if given != needed:
+        raise EngineError(f"the engine gave {given} logprobs for {needed} tokens")

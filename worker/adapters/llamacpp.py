@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,7 +13,7 @@ import msgspec
 from baton.runtime.errors import EngineError, ModelError
 from baton.runtime.gguf import GgufModel
 from baton.runtime.model_files import ModelFiles
-from baton.runtime.requests import PlainShape, Request, Score
+from baton.runtime.requests import PlainShape, Request, Sampling, Score
 from baton.runtime.settings import Settings
 from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
 from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
@@ -22,7 +22,9 @@ from baton.worker.adapters.server import Json, Server
 
 log = logging.getLogger(__name__)
 
-_UNKNOWN = Score(-9999.0, (), ())  # As OpenAI marks a logprob that it does not have.
+_LEAST_LOGPROB = -9999.0
+_UNKNOWN = Score(_LEAST_LOGPROB, (), ())  # Stands for a logprob until it has been asked for again.
+_LIKELY_RANK = 256  # Most tokens that are drawn are among so many candidates.
 _SLACK_TOKENS = 8
 _DEFAULT_SLOTS = 4
 
@@ -135,7 +137,7 @@ class LlamaCpp:
         # are asked for again, with room to finish the character. A grammar cannot be taken up so.
         for slack in (0,) if request.grammar else (0, _SLACK_TOKENS):
             rest = replace(request, prompt=known, max_tokens=num_left + slack)
-            async with aclosing(self._chunks(rest)) as chunks:
+            async with aclosing(self._scored_chunks(rest)) as chunks:
                 async for chunk in chunks:
                     tokens = chunk.tokens[:num_left]
                     stops = (n for n, each in enumerate(tokens) if each in request.stop_token_ids)
@@ -151,6 +153,41 @@ class LlamaCpp:
                     if chunk.finish_reason:
                         return
         yield Chunk((), "length")
+
+    async def _scored_chunks(self, request: Request) -> AsyncGenerator[Chunk]:
+        """It gives no logprob for a token that ends inside a character, nor always for a draft's.
+
+        Those are asked for once the reply has ended, when its slot is free and has it cached. A
+        request beside it would need the prompt's KV again, which could fill a shared context.
+        """
+        known, held = list(request.prompt), list[Chunk]()
+        async with aclosing(self._chunks(request)) as chunks:
+            async for chunk in chunks:
+                if held or _UNKNOWN in chunk.scores:
+                    held.append(chunk)
+                    yield Chunk(())  # A sign of life.
+                else:
+                    known += chunk.tokens
+                    yield chunk
+        for chunk in held:
+            scores = []
+            for token, score in zip(chunk.tokens, chunk.scores, strict=True):
+                is_known = score is not _UNKNOWN
+                scores.append(score if is_known else await self._score(request, known, token))
+                known.append(token)
+            yield chunk._replace(scores=scores)
+
+    async def _score(self, request: Request, prompt: list[int], token: int) -> Score:
+        """Its candidates are the model's own, whichever token it is then made to write."""
+        body = self._body(Request(request.id, prompt, Sampling(0), 1))
+        body |= {"stream": False, "response_fields": ["completion_probabilities"]}
+        body["grammar"] = 'root ::= "a"'  # A whole character, or it would list no candidates.
+        for count in _LIKELY_RANK, self.facts.vocab_size:
+            event = await self.server.call("/completion", _Event, body | {"n_probs": count})
+            for place in event.completion_probabilities[:1]:
+                if own := next((each for each in place.top_logprobs if each.id == token), None):
+                    return _as_score(own, place.top_logprobs[: request.num_logprobs])
+        raise EngineError(f"the engine gave no logprob for token {token}")
 
     async def _chunks(self, request: Request) -> AsyncGenerator[Chunk]:
         num_seen, cached = 0, 0
@@ -230,8 +267,12 @@ def _scores(event: _Event, tokens: list[int], request: Request) -> list[Score]:
         return []
     scores = [_UNKNOWN] * len(tokens)
     for last in event.completion_probabilities[-1:]:
-        if tokens[-1:] == [last.id]:
-            top = last.top_logprobs[: request.num_logprobs]
-            logprob, *others = (max(each.logprob, _UNKNOWN.logprob) for each in (last, *top))
-            scores[-1] = Score(logprob, [each.id for each in top], others)
+        # Some builds give a draft's tokens no candidates, and a logprob of 0.
+        if tokens[-1:] == [last.id] and last.top_logprobs:
+            scores[-1] = _as_score(last, last.top_logprobs[: request.num_logprobs])
     return scores
+
+
+def _as_score(own: _Logprob, top: Sequence[_Logprob]) -> Score:
+    logprob, *others = (max(each.logprob, _LEAST_LOGPROB) for each in (own, *top))
+    return Score(logprob, [each.id for each in top], others)

@@ -1,4 +1,4 @@
-"""vLLM's server, through `/v1/completions`. Written from the source of its release 0.35.0."""
+"""vLLM's server, through `/v1/completions`. Written from the source of its release 0.36.0."""
 
 import json
 import logging
@@ -59,12 +59,13 @@ class _Text(msgspec.Struct):
 
 
 class _Logprobs(msgspec.Struct):
+    tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
 
 
 class _Choice(msgspec.Struct):
-    token_ids: list[int]
+    token_ids: list[int] | None = None
     finish_reason: str | None = None
     logprobs: _Logprobs | None = None
 
@@ -131,10 +132,12 @@ class Vllm:
         body = self._prompt(request) | _sampling(request) | {"stream": True}
         if handoff:
             body["kv_transfer_params"] = json.loads(handoff)
+        num_echoed = len(request.prompt) * request.scores_prompt
         async with aclosing(self.server.events("/v1/completions", _Completion, body)) as events:
             async for event in events:
                 for choice in event.choices:
-                    yield (chunk := _chunk(choice, request.num_logprobs or 0))
+                    yield (chunk := _chunk(choice, request, num_echoed))
+                    num_echoed = 0
                     if chunk.finish_reason:
                         return
 
@@ -202,7 +205,9 @@ def _sampling(request: Request) -> Json:
         body["logit_bias"] = {str(token): bias for token, bias in request.logit_bias.items()}
     if request.num_logprobs is not None or request.scores_prompt:
         body |= {"logprobs": request.num_logprobs or 0, "return_tokens_as_token_ids": True}
-        body["echo"] = request.scores_prompt
+    if request.scores_prompt:
+        # With `return_token_ids` it would leave the prompt out. The logprobs name each id too.
+        body |= {"echo": True, "return_token_ids": False}
     if request.grammar:
         body["structured_outputs"] = _constraint(request.shape, request.grammar)
     return body
@@ -219,17 +224,37 @@ def _constraint(shape: PlainShape | None, grammar: str) -> Json:
     return {"grammar": as_lark(grammar)}
 
 
-def _chunk(choice: _Choice, num_top: int) -> Chunk:
+def _chunk(choice: _Choice, request: Request, num_echoed: int) -> Chunk:
+    """Its logprobs begin with those of `num_echoed` tokens of the prompt."""
     if choice.finish_reason == "abort":  # As it shuts down, while /health still passes.
         raise Unavailable("it aborted a reply")
     if choice.finish_reason not in _ENDINGS:
         raise EngineError(f"the engine ended the reply with {choice.finish_reason!r:.40}")
-    scores = []
-    if logprobs := choice.logprobs:
-        for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=True):
-            if logprob is not None:  # An echoed prompt's first token has none.
-                best = sorted((top or {}).items(), key=lambda pair: -pair[1])[:num_top]
-                ids = [int(name.removeprefix("token_id:")) for name, _ in best]
-                scores.append(Score(logprob, ids, [value for _, value in best]))
-    cut = max(0, len(scores) - len(choice.token_ids))
-    return Chunk(choice.token_ids, _ENDINGS[choice.finish_reason], scores[cut:], scores[:cut])
+    logprobs = choice.logprobs or _Logprobs([], [], [])
+    named = [_token_id(name) for name in logprobs.tokens[num_echoed:]]
+    if (tokens := named if request.scores_prompt else choice.token_ids) is None:
+        raise EngineError("the engine gave no token_ids; it must take return_token_ids")
+    scores = _scores(logprobs, request.num_logprobs or 0)
+    of_prompt, of_reply = (
+        [score for score in part if score]  # The prompt's first token has none.
+        for part in (scores[:num_echoed], scores[num_echoed:])
+    )
+    if num_echoed and [*map(_token_id, logprobs.tokens[1:num_echoed])] != [*request.prompt[1:]]:
+        raise EngineError(f"the engine gave no logprobs for the prompt's {num_echoed} tokens")
+    return Chunk(tokens, _ENDINGS[choice.finish_reason], of_reply, of_prompt)
+
+
+def _scores(logprobs: _Logprobs, num_top: int) -> list[Score | None]:
+    scores: list[Score | None] = []
+    for logprob, top in zip(logprobs.token_logprobs, logprobs.top_logprobs, strict=False):
+        best = sorted((top or {}).items(), key=lambda pair: -pair[1])[:num_top]
+        ids, values = [_token_id(name) for name, _ in best], [value for _, value in best]
+        scores.append(None if logprob is None else Score(logprob, ids, values))
+    return scores
+
+
+def _token_id(name: str) -> int:
+    prefix, _, number = name.partition(":")
+    if prefix != "token_id" or not number.isdecimal():
+        raise EngineError("the engine names no ids; it must take return_tokens_as_token_ids")
+    return int(number)
