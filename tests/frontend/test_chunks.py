@@ -24,7 +24,7 @@ async def streamed(kind, model, texts):
         sent.append(message.get("body", b""))
 
     job = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
-    generation = SimpleNamespace(id="id", jobs=[job], pieces=pieces())
+    generation = SimpleNamespace(version="v", id="id", jobs=[job], pieces=pieces())
     sent, reply = [], kind(generation, GenerationBody(model=model, stream=True))
     await reply({"send_body": send}, asyncio.Event().wait, send)
     *events, _done, _ = b"".join(sent).decode("ascii").split("\n\n")
@@ -48,7 +48,9 @@ def test_each_text_comes_back_from_its_chunk(kind, model, texts):
 @example(model="?", texts=["?", '"?"', "\u2028🙂\\"])
 def test_each_thought_comes_back_from_its_chunk(model, texts):
     job = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
-    reply = ChatReply(SimpleNamespace(id="id", jobs=[job]), GenerationBody(model=model))
+    reply = ChatReply(
+        SimpleNamespace(version="v", id="id", jobs=[job]), GenerationBody(model=model)
+    )
     for n, text in enumerate(texts):
         chunk = json.loads(reply.events(Piece("", None, Extras(text), n % 2))[len("data: ") :])
         (choice,), delta = chunk["choices"], {"reasoning_content": text, "reasoning": text}
@@ -75,7 +77,7 @@ async def test_the_loop_runs_while_many_logprobs_are_written():
     usage = SimpleNamespace(prompt=1, generated=1000, cached=0)
     sent, generation = (
         [],
-        SimpleNamespace(id="id", jobs=[job], pieces=pieces(), usage=lambda: usage),
+        SimpleNamespace(version="v", id="id", jobs=[job], pieces=pieces(), usage=lambda: usage),
     )
     await ChatReply(generation, GenerationBody(model="m"))(
         {"type": "http"}, asyncio.Event().wait, send

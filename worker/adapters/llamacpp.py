@@ -19,6 +19,7 @@ from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
 from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
 from baton.worker.adapters.lost_tokens import Speller
 from baton.worker.adapters.server import Json, Server
+from baton.worker.adapters.weights import identify_weights
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ class _Props(msgspec.Struct):
     default_generation_settings: _Slot
     total_slots: int
     endpoint_metrics: bool = False
+    model_path: str = ""
 
 
 class _Logprob(msgspec.Struct):
@@ -85,7 +87,6 @@ class LlamaCpp:
 
     @classmethod
     async def meet(cls, server: Server, expected: Expected, settings: Settings) -> Self:
-        """It cannot say which weights it has, so two models of one shape pass for each other."""
         props = await server.call("/props", _Props)
         (model,) = (await server.call("/v1/models", _Models)).data
         meta, texts = model.meta, expected.text_files
@@ -100,8 +101,9 @@ class LlamaCpp:
         # Left to itself it has one context for all of its slots, and /props does not tell.
         is_shared = slots == _DEFAULT_SLOTS
         pool_tokens = settings.kv_cache_tokens or (context if is_shared else slots * context)
+        weights = await asyncio.to_thread(identify_weights, props.model_path or model.id)
         facts = Facts(
-            weights=f"{meta.n_params} weights in {meta.size} bytes",
+            weights=f"{weights} ({meta.n_params} in {meta.size} bytes)",
             kv_dtype="auto",
             max_model_len=context,
             max_num_seqs=slots,

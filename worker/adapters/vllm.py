@@ -1,5 +1,6 @@
 """vLLM's server, through `/v1/completions`. Written from the source of its release 0.36.0."""
 
+import asyncio
 import json
 import logging
 from collections.abc import AsyncGenerator
@@ -19,6 +20,7 @@ from baton.runtime.requests import FinishReason, PlainShape, Request, Score
 from baton.runtime.settings import KvEventsConfig, Settings
 from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
 from baton.worker.adapters.server import Json, Server
+from baton.worker.adapters.weights import identify_weights
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +94,7 @@ class Vllm:
         if not (block_size.isdigit() and num_blocks.isdigit()):
             raise EngineError("its /metrics has no cache figures; leave out --disable-log-stats")
         facts = Facts(
-            weights=default_names(model.root or model.id)[-1].rpartition("/")[2],
+            weights=await asyncio.to_thread(identify_weights, model.root or model.id),
             kv_dtype=cache.get("cache_dtype", "auto"),
             max_model_len=model.max_model_len,
             max_num_seqs=settings.max_num_seqs,
