@@ -1,8 +1,13 @@
-"""llguidance, for one tokenizer. Every method blocks."""
+"""llguidance, for one tokenizer. Every method blocks.
+
+A grammar is in llguidance's JSON form. Under `prefix`, it may list the texts and special tokens
+that the prompt ends in, and that the reply goes on from.
+"""
 
 import json
 import re
 import threading
+import time
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -12,6 +17,7 @@ from baton.runtime.errors import RequestError, one_line
 from baton.runtime.text_files import TextFiles
 
 _NUM_KEPT = 16
+_PREFIX_TIME_S = 10  # An ambiguous grammar takes ever longer for each token.
 
 
 class Grammars:
@@ -42,11 +48,28 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=limits)
+        parts = json.loads(grammar)
+        prefix = parts.pop("prefix", [])
+        matcher = LLMatcher(self.vocabulary(), json.dumps(parts), log_level=0, limits=limits)
         matcher.compute_bitmask()  # Much of the work, and some errors, wait for the first mask.
         if problems := [matcher.get_error()] * matcher.is_error() or matcher.get_grammar_warnings():
             raise RequestError(" ".join(problems[0].split())[:500])
+        self._advance(matcher, prefix)
         return matcher
+
+    def _advance(self, matcher: LLMatcher, prefix: list[str | int]) -> None:
+        vocabulary, deadline_s = self.vocabulary(), time.thread_time() + _PREFIX_TIME_S
+        tokens = [t for part in prefix for t in self._tokens_of(part)]
+        for count, token in enumerate(tokens):
+            if not matcher.consume_token(token):
+                text = vocabulary.decode_str(tokens[: count + 1])
+                raise RequestError(f"the message to continue breaks it, at {text[-40:]!r}")
+            if time.thread_time() > deadline_s:
+                raise RequestError(f"the message to continue takes over {_PREFIX_TIME_S} s to read")
+
+    def _tokens_of(self, part: str | int) -> list[int]:
+        """Greedily, since a tokenizer may normalize a text, or put a space before it."""
+        return [part] if isinstance(part, int) else self.vocabulary().greedy_tokenize(part)
 
 
 @lru_cache(2)  # In one process, the engine and the text layer share it.
@@ -57,7 +80,12 @@ def _read(tokenizer: Tokenizer, num_token_ids: int, eos_token_ids: frozenset[int
 
 def as_lark(grammar: str) -> str:
     """One in llguidance's JSON form, as a single text with its parts written into it."""
-    main, *parts = json.loads(grammar)["grammars"]
+    if "prefix" in (whole := json.loads(grammar)):
+        raise RequestError(
+            "this engine cannot begin a grammar in the middle of a message; "
+            "leave out the assistant's last message, or the constraint"
+        )
+    main, *parts = whole["grammars"]
     # A part is named by a word that starts with @, outside any string.
     rules = [re.sub(r'("(?:\\.|[^"\\])*")|@(?=part\d)', r"\1", main["lark_grammar"])]
     for part in parts:

@@ -3,12 +3,13 @@
 import json
 import re
 from contextlib import suppress
+from typing import Any
 
 from llguidance import grammar_from, regex_to_lark
 from llguidance.gbnf_to_lark import is_lark_syntax
 from pydantic_core import from_json
 
-from baton.frontend.text import canary, reasoning
+from baton.frontend.text import canary, json_schemas, reasoning
 from baton.frontend.text.ask import Json, Shape, Tool, Toolbox
 from baton.frontend.text.reasoning import Thinking
 from baton.frontend.text.tool_formats import ToolFormat
@@ -42,8 +43,9 @@ class GrammarWriter:
         toolbox: Toolbox | None,
         form: ToolFormat,
         thinking: Thinking | None,
+        prefix: str = "",
     ) -> str:
-        """Without a shape, there must be a toolbox."""
+        """Without a shape, there must be a toolbox. The reply goes on from `prefix`."""
         ways = []
         if toolbox:
             ways.append(self._calls(toolbox, form, may_talk=not (toolbox.must_call or shape)))
@@ -51,7 +53,7 @@ class GrammarWriter:
             ways.append(self._part(_shape_grammar(shape), shape.param))
         self._rules += [f"answer: {' | '.join(ways)}", f"start: {self._thought(thinking)} answer"]
         main = {"name": "main", "lark_grammar": "\n".join(self._rules)}
-        grammar = json.dumps({"grammars": [main, *(part for part, _ in self._parts)]})
+        grammar = json.dumps(whole := {"grammars": [main, *(part for part, _ in self._parts)]})
         param = shape.param if shape else "tools"
         if len(grammar) > MAX_CHARACTERS:
             size = f"{len(grammar):,} characters; the limit is {MAX_CHARACTERS:,}"
@@ -60,6 +62,8 @@ class GrammarWriter:
         if not canary.survives([part for part, _ in parts]):
             problem = f"nests too deeply, or takes over {canary.TIMEOUT_S} s to compile"
             raise RequestError(f"{param} {problem}", param)
+        if prefix:
+            grammar = json.dumps(whole | {"prefix": self._split(prefix, form if toolbox else None)})
         try:
             self._grammars.check(grammar)
         except RequestError:
@@ -113,7 +117,7 @@ class GrammarWriter:
             schema |= tool.parameters or {"properties": {}}
             if _lists_all_properties(schema):
                 schema.setdefault("additionalProperties", False)  # No function wants any.
-        arguments = self._part(_json_grammar(schema), param)
+        arguments = self._part(_json_grammar(schema, param), param)
         if form.name_end:
             return f"{json.dumps(tool.name)} {self._mark(form.name_end)} {arguments}"
         head = f'{{"name": {json.dumps(tool.name)}, "{form.arguments_key}": '
@@ -125,10 +129,22 @@ class GrammarWriter:
 
     def _mark(self, text: str) -> str:
         """As a special token where it is one, since no text matches those."""
+        token = self._special_token(text)
+        return json.dumps(text) if token is None else f"<[{token}]>"
+
+    def _special_token(self, text: str) -> int | None:
         vocabulary = self._grammars.vocabulary()
         tokens = vocabulary.tokenize_str(text, parse_special=True)
-        is_special = len(tokens) == 1 and vocabulary.is_special_token(tokens[0])
-        return f"<[{tokens[0]}]>" if is_special else json.dumps(text)
+        return tokens[0] if len(tokens) == 1 and vocabulary.is_special_token(tokens[0]) else None
+
+    def _split(self, prefix: str, form: ToolFormat | None) -> list[str | int]:
+        """Into texts, and those marks of a call that are special tokens."""
+        if form is None:
+            return [prefix]
+        marks = "|".join(map(re.escape, filter(None, (form.opener, form.name_end))))
+        parts: list[Any] = re.split(f"({marks})", prefix)
+        parts[1::2] = [m if (t := self._special_token(m)) is None else t for m in parts[1::2]]
+        return parts
 
     def _text_up_to(self, text: str) -> str:
         if not (mark := self._mark(text)).startswith('"'):
@@ -137,13 +153,17 @@ class GrammarWriter:
         return name
 
 
-def plain_shape(shape: Shape) -> PlainShape:
-    """Of one that a grammar has been written for."""
+def plain_shape(shape: Shape, prefix: str) -> PlainShape | None:
+    """Of one that a grammar has been written for. Only a choice can be cut to follow a prefix."""
     match shape.kind:
-        case "json":
-            return PlainShape("json_schema", json.dumps(_read_schema(shape)))
         case "choice":
-            return PlainShape("choice", json.dumps(shape.content))
+            rests = [text[len(prefix) :] for text in shape.content if text.startswith(prefix)]
+            return PlainShape("choice", json.dumps(rests))
+        case _ if prefix:
+            return None
+        case "json":
+            schema = json_schemas.with_real_dates(_read_schema(shape))
+            return PlainShape("json_schema", json.dumps(schema))
         case "regex":
             return PlainShape("regex", shape.content)
         case "grammar":
@@ -162,7 +182,7 @@ def _lists_all_properties(schema: Json) -> bool:
 
 def _shape_grammar(shape: Shape) -> Json:
     if shape.kind == "json":
-        return _json_grammar(_read_schema(shape))
+        return _json_grammar(_read_schema(shape), shape.param)
     if len(str(shape.content)) > MAX_CHARACTERS:
         problem = f"{shape.param} is over the limit of {MAX_CHARACTERS:,} characters"
         raise RequestError(problem, shape.param)
@@ -187,5 +207,9 @@ def _read_schema(shape: Shape) -> Json:
     return schema
 
 
-def _json_grammar(schema: Json) -> Json:
-    return {"json_schema": schema | {"x-guidance": _JSON_OPTIONS}}
+def _json_grammar(schema: Json, param: str) -> Json:
+    try:
+        narrowed, options = json_schemas.for_llguidance(schema)
+    except ValueError as error:
+        raise RequestError(f"{param} cannot be enforced: {error}", param) from error
+    return {"json_schema": narrowed | {"x-guidance": _JSON_OPTIONS | options}}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from baton.frontend.text import reasoning, traced
+from baton.frontend.text import continuation, reasoning, traced
 from baton.frontend.text.ask import Ask, Chat, Prompt, Toolbox
 from baton.frontend.text.codec import Codec
 from baton.frontend.text.constraints import GrammarWriter, plain_shape
@@ -37,6 +37,9 @@ class _Encoded:
     continues: bool = True  # Whether the reply goes on from text of the client's.
     thinking: Thinking | None = None
     toolbox: Toolbox | None = None
+    # What a continued message holds already: of an answer with a shape, or of a bound call.
+    begun_answer: str = ""
+    begun_call: str = ""
 
 
 def make_jobs(codec: Codec, model: ModelCard, ask: Ask, id_: str) -> list[Job]:
@@ -91,7 +94,20 @@ def _encode(codec: Codec, prompt: Prompt, limit: int, ask: Ask) -> _Encoded:
         last = prompt.messages[-1]["content"]
         thinking = "begun" if last.rfind(reasoning.OPEN) > last.rfind(reasoning.CLOSE) else None
     tokens = codec.encode_rendered(text, limit, ask.param, is_private)
-    return _Encoded(tokens, traced.plain(text), continues, thinking, prompt.toolbox)
+    encoded = _Encoded(tokens, traced.plain(text), continues, thinking, prompt.toolbox)
+    return _continued(codec, ask, encoded, prompt) if continues and not thinking else encoded
+
+
+def _continued(codec: Codec, ask: Ask, encoded: _Encoded, chat: Chat) -> _Encoded:
+    """A grammar binds the whole answer, and not just the part that the model writes."""
+    answer = continuation.answer_in(chat.messages[-1]["content"], codec.can_reason)
+    box, form = chat.toolbox, codec.tool_format
+    if ask.shape and not (box and box.must_call):
+        begun = continuation.as_written_by_grammar(answer, ask.shape)
+        return replace(encoded, begun_answer=begun, toolbox=None if begun else box)
+    if box and box.needs_grammar:
+        return replace(encoded, begun_call=continuation.open_call_in(answer, form))
+    return encoded
 
 
 def _request(codec: Codec, model: ModelCard, ask: Ask, prompt: _Encoded, id_: str) -> Request:
@@ -117,7 +133,7 @@ def _request(codec: Codec, model: ModelCard, ask: Ask, prompt: _Encoded, id_: st
         grammar=grammar,
         num_logprobs=ask.num_logprobs,
         scores_prompt=ask.scores_prompt,
-        shape=plain_shape(ask.shape) if ask.shape and is_bare else None,
+        shape=plain_shape(ask.shape, prompt.begun_answer) if ask.shape and is_bare else None,
     )
 
 
@@ -136,7 +152,8 @@ def _grammar(codec: Codec, ask: Ask, prompt: _Encoded) -> str:
     if not codec.eos_token_ids:
         problem = "this model has no end-of-text token, so its output cannot be constrained"
         raise RequestError(problem, ask.shape.param if ask.shape else "tools")
-    return GrammarWriter(codec.grammars).write(ask.shape, box, codec.tool_format, prompt.thinking)
+    writer, prefix = GrammarWriter(codec.grammars), prompt.begun_answer or prompt.begun_call
+    return writer.write(ask.shape, box, codec.tool_format, prompt.thinking, prefix)
 
 
 def _replies(codec: Codec, ask: Ask, prompt: _Encoded) -> Iterator[ReplyText]:
@@ -154,6 +171,7 @@ def _replies(codec: Codec, ask: Ask, prompt: _Encoded) -> Iterator[ReplyText]:
             more = Refinements(echo if ask.echoes else "", is_mute, ask.min_tokens)
             more.splitter = ReasoningSplitter(thinking) if thinking else None
             more.parser = CallParser(form, box) if box else None
+            more.begun_call = prompt.begun_call
             if scores:
                 more.scorekeeper = Scorekeeper(codec.speller(), places, len(more.echo))
         shown = marks if ask.skips_special_tokens else None

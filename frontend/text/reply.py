@@ -22,6 +22,7 @@ class Refinements:
     scorekeeper: Scorekeeper | None = None
     splitter: ReasoningSplitter | None = None
     parser: CallParser | None = None
+    begun_call: str = ""  # The start of a call, which the prompt ends in. It is returned whole.
 
 
 class ReplyText:
@@ -58,7 +59,8 @@ class ReplyText:
                 reasoning, text = splitter.flush()
                 extras.reasoning, piece.text = extras.reasoning + reasoning, piece.text + text
         if parser := more.parser:
-            piece.text, extras.calls = parser.push(piece.text, is_last)
+            piece.text, extras.calls = parser.push(more.begun_call + piece.text, is_last)
+            more.begun_call = ""
             piece.finish_reason = _ending(parser, piece.finish_reason)
         piece.text, more.echo = more.echo + piece.text, ""
         return piece

@@ -1,5 +1,6 @@
 import pytest
 
+from baton.frontend.text.json_schemas import with_real_dates
 from baton.runtime.errors import RequestError
 from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
 
@@ -12,6 +13,11 @@ from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
         ({"type": "array", "maxItems": 2}, "maxItems"),
         ({"type": "string", "format": "email"}, "format"),
         ({"type": "string", "pattern": "^a+$", "maxLength": 3}, "maxLength"),
+        ({"type": "string", "pattern": "a+"}, "pattern"),
+        ({"type": "string", "pattern": r"^\d$"}, "pattern"),
+        ({"type": "string", "pattern": r"^[\w-]$"}, "pattern"),
+        ({"type": "string", "pattern": "^(?i)a$"}, "pattern"),
+        ({"type": "string", "pattern": "^2.*$", "format": "date"}, "format beside"),
         ({"properties": {"a": {}}, "oneOf": [{"required": ["a"]}]}, "oneOf"),
     ],
 )
@@ -26,6 +32,8 @@ def test_known_keywords_pass_and_so_do_names_and_values_that_look_like_others():
         "not": {"type": ["integer", "null"], "minimum": 0},
         "if": {"type": "string", "format": "date"},
         "contains": {"type": "array", "items": {"const": {"not": 1}}, "maxItems": 2},
+        "code": {"type": "string", "pattern": r"^(?:[a-z$\-]|\.)+\x41$"},
+        "when": with_real_dates({"type": "string", "format": "date-time"}),
         "list": {"type": "array", "uniqueItems": False},
     }
     assert refuse_unheeded({"properties": properties, "additionalProperties": False}) is None

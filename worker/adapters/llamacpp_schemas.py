@@ -1,5 +1,6 @@
 """llama.cpp skips the JSON Schema keywords that it does not know, so a reply could break them."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,12 @@ _UNKNOWN = (
 )
 _BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _FORMATS = "date", "time", "date-time", "uuid"
+# It takes any string for a pattern that lacks an anchor at either end, or has one within, a group
+# with flags, or an escape for a class such as `\d`.
+_ESCAPE = r'\\[xuUtrn\\"\[\]-]'
+_PATTERN = re.compile(
+    rf"\^(?:{_ESCAPE}|\\[$^.()|{{}}*+?]|\[(?:{_ESCAPE}|[^\\\]])*+\]|(?!\(\?[^:])[^\\\[^$])*+\$"
+)
 _NAMED_PARTS = "properties", "$defs", "definitions"
 _PARTS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
 
@@ -39,6 +46,10 @@ def _unheeded(part: dict[str, Any]) -> Iterator[str]:
         yield from (f"{each}, except on an integer" for each in given(*_BOUNDS))
     if "string" in types and part.get("format", "date") not in _FORMATS:
         yield f"format, except {', '.join(_FORMATS)}"
+    if given("pattern") and not _PATTERN.fullmatch(str(part["pattern"])):
+        yield "pattern, except between ^ and $, and with classes written out, as [0-9] for \\d"
+    if given("pattern") and given("format"):
+        yield "format beside pattern"
     if "string" not in types or given("pattern", "format"):
         yield from (f"{each}, except on a plain string" for each in given("minLength", "maxLength"))
     if not given("items", "prefixItems"):
