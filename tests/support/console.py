@@ -9,15 +9,15 @@ MARKUP = "<img src=x onerror=alert(1)><em>hi</em>"
 PAIRED, ALONE = "paired", MARKUP  # The models' names. The first has a prefill worker.
 
 # Texts that are cut by the page's edge or by a box around them, sideways, or are not drawn at all.
-_CUT_TEXTS = """root => [...root.querySelectorAll("td, dd, span.number, .tag, .id")].filter(each => {
+_CUT_TEXTS = """root => [...root.querySelectorAll("td, dd, span.number, .tag, .id")].filter(e => {
     const range = new Range();
-    range.selectNodeContents(each);
+    range.selectNodeContents(e);
     const { left, right, width } = range.getBoundingClientRect();
-    for (let box = each.parentElement; box; box = box.parentElement) {
+    for (let box = e.parentElement; box; box = box.parentElement) {
         const edges = box.getBoundingClientRect();
         if (!width || left < edges.left - 1 || right > edges.right + 1) return true;
     }
-}).map(each => each.textContent)"""
+}).map(e => e.textContent)"""
 
 
 @contextmanager
