@@ -19,6 +19,7 @@ from typing import Self
 from baton.runtime.cards import Status
 
 VARIABLE = "_BATON_LIFELINE"
+LISTENER_VARIABLE = "_BATON_LISTENER"
 # SIGTERM would begin a drain, and SIGINT may be ignored. This also ends one that is still loading.
 STOP_SIGNAL = signal.SIGUSR1
 GRACE_S = 3.0  # From that to SIGKILL.
@@ -70,6 +71,15 @@ class Lifeline:
                 self._connection.sendall(json.dumps(news).encode() + b"\n")
                 return True
         return False
+
+
+def inherit_listener() -> socket.socket | None:
+    """The API's port. The supervisor keeps it open, so clients queue while a frontend restarts."""
+    if (descriptor := os.environ.pop(LISTENER_VARIABLE, None)) is None:
+        return None
+    listener = socket.socket(fileno=int(descriptor))
+    listener.set_inheritable(False)
+    return listener
 
 
 def wake_when_orphaned() -> None:

@@ -15,7 +15,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 import uvloop
 
 from baton.flags import command_of, parse_settings
-from baton.lifeline import GRACE_S, STOP_SIGNAL, Lifeline
+from baton.lifeline import GRACE_S, STOP_SIGNAL, Lifeline, inherit_listener
 from baton.runtime.cards import Role
 from baton.runtime.config import misspelt_variables
 from baton.runtime.drain import Drain
@@ -69,7 +69,7 @@ def _prepare(
     if command == "frontend":
         from baton.wiring.frontend import prepare_frontend
 
-        return prepare_frontend(settings, drain)
+        return prepare_frontend(settings, drain, inherit_listener())
     if command == "router":
         from baton.wiring.router import serve_router
 

@@ -165,6 +165,7 @@ class Catalog:
         self.failover_timeout_s = settings.failover_timeout
         self.models: list[ServedModel] = []
         self.is_closed = False  # No worker will come any more.
+        self.awaits_discovery = False  # Until its first listing, any worker may be there.
         self.connecting: dict[WorkerId, WorkerCard] = {}  # Those being called for the first time.
         self.text_layers = WeakValueDictionary[str, TextLayer]()  # By `ModelCard.text`.
         if settings.model:
@@ -201,7 +202,8 @@ class Catalog:
         cards = (card.model for card in self.connecting.values() if card.role != "prefill")
         own = (model.names for model in self.models if isinstance(model, LocalModel))
         is_any = name is None or any(name in names for names in own)
-        return not self.is_closed and any(is_any or name in card.names for card in cards)
+        is_coming = self.awaits_discovery or any(is_any or name in card.names for card in cards)
+        return is_coming and not self.is_closed
 
     def make_text_layer(self, files: TextFiles, task: Task = "generate") -> TextLayer:
         """Blocks."""

@@ -62,7 +62,11 @@ class Membership:
         self._making_codec = asyncio.Lock()
 
     async def run(self) -> None:
-        async with in_background(self._roster.run(self._follow)):
+        def note_listing() -> None:
+            self._catalog.awaits_discovery = False
+
+        self._catalog.awaits_discovery = True
+        async with in_background(self._roster.run(self._follow, note_listing)):
             try:
                 await asyncio.Future()
             finally:

@@ -24,8 +24,15 @@ class Roster:
     def lists(self, worker: WorkerId) -> bool:
         return worker in self._listed
 
-    async def run(self, follow: Callable[[WorkerCard], Awaitable[None]]) -> None:
-        """Start `follow` for each new worker. It should return once that one is not listed."""
+    async def run(
+        self,
+        follow: Callable[[WorkerCard], Awaitable[None]],
+        on_listed: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Start `follow` for each new worker. It should return once that one is not listed.
+
+        `on_listed` is called after each listing, once its new workers' tasks have begun.
+        """
 
         async def track(card: WorkerCard) -> None:
             await follow(card)
@@ -39,3 +46,4 @@ class Roster:
                     if worker not in self._followed:
                         self._followed.add(worker)
                         group.create_task(track(card))
+                asyncio.get_running_loop().call_soon(on_listed)

@@ -43,13 +43,16 @@ class _Run:
 
 
 class Child:
-    def __init__(self, command: str, settings: Settings) -> None:
-        self.command = command
+    def __init__(
+        self, command: str, settings: Settings, listener: socket.socket | None = None
+    ) -> None:
+        """Each of its processes inherits `listener`."""
+        self.command, self._listener = command, listener
         self.progress = 0.0  # Of its start-up, from 0 to 1.
         self.ready = asyncio.Event()
         self._settings = settings
         self._held_output: list[str] | None = []
-        self._latest: _Run | None = None
+        self._runs: list[_Run] = []  # The last is current, and any others are draining.
         self._is_retired = False
 
     def release_output(self) -> None:
@@ -60,11 +63,15 @@ class Child:
     async def retire(self) -> None:
         """Let it drain, and never start it again."""
         self._is_retired = True
-        if (run := self._latest) and run.process:
+        if self._listener:  # Nobody would answer a client that came after the last process.
+            self._listener.close()
+        running = [(run, run.process) for run in self._runs if run.process]
+        for run, process in running:
             if not run.is_draining:  # A second SIGTERM would cut the drain short.
                 with suppress(ProcessLookupError):
-                    run.process.terminate()
-            await run.process.wait()
+                    process.terminate()
+        for _, process in running:
+            await process.wait()
 
     async def supervise(self) -> None:
         """Raises `SetupError` if the first start fails. After that it restarts, with back-off."""
@@ -79,7 +86,8 @@ class Child:
         while not self._is_retired:
             started = time.monotonic()
             # At the start, a worker may wait for the ranks of other hosts.
-            run = self._latest = _Run(Watchdog(self._settings.rank_timeout + HUNG_S))
+            run = _Run(Watchdog(self._settings.rank_timeout + HUNG_S))
+            self._runs = [*(each for each in self._runs if each.ending is None), run]
             group.create_task(self._run(run))
             await run.needs_successor.wait()
             if self._is_retired:
@@ -121,12 +129,12 @@ class Child:
 
     def _hear(self, run: _Run, pid: int, news: dict[str, Any]) -> None:
         run.has_changed, run.failure = True, news.get("failure", run.failure)
-        if run is self._latest:
+        if run is self._runs[-1]:
             self.progress = news.get("progress", 1.0)
         if role := news.get("role"):
             run.name = f"the {role}-worker {news['id']} with pid {pid}"
             run.watchdog.is_stuck = news["state"] == "stuck"
-            if run is self._latest:  # Its successor must fill the same place.
+            if run is self._runs[-1]:  # Its successor must fill the same place.
                 self.command = f"{role}-worker"
         if news.get("ready"):
             run.watchdog.note_ready()
@@ -140,13 +148,15 @@ class Child:
     async def _process(self, its_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
         secrets = to_secret_variables(self.command, self._settings)
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
+        sockets = {lifeline.VARIABLE: its_end, lifeline.LISTENER_VARIABLE: self._listener}
+        passed = {name: s.fileno() for name, s in sockets.items() if s and s.fileno() >= 0}
         with its_end:
             process = await asyncio.create_subprocess_exec(
                 # With -P, a folder in the working directory cannot pass for a package.
                 *(sys.executable, "-P", "-m", "baton", self.command),
                 *to_flags(self.command, self._settings),
-                env=inherited | secrets | {lifeline.VARIABLE: str(its_end.fileno())},
-                pass_fds=[its_end.fileno()],
+                env=inherited | secrets | {name: str(fd) for name, fd in passed.items()},
+                pass_fds=list(passed.values()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -175,7 +185,9 @@ class Child:
 
 def can_run_twice(command: str, settings: Settings) -> bool:
     """Not if it holds what its replacement needs: a port, a GPU's memory or a slot on disk."""
-    has_port = command == "frontend" or settings.rpc_port or settings.nnodes > 1
+    if command == "frontend":
+        return True
+    has_port = settings.rpc_port or settings.nnodes > 1
     has_gpu = settings.device.startswith("cuda") or (
         settings.engine == "vllm" and settings.engine_command
     )

@@ -118,10 +118,18 @@ def _fetched(settings: Settings, weights: bool) -> Settings:
 
 @asynccontextmanager
 async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
+    settings = plan.services[0][1]
     # A folder of its own, so that two clusters on one machine do not take each other's workers.
-    with tempfile.TemporaryDirectory(prefix="baton-") as private:
+    with (
+        tempfile.TemporaryDirectory(prefix="baton-") as private,
+        listen(settings.host, settings.http_port, "--http-port") as listener,
+    ):
         frontend, *workers = (
-            Child(command, _with(own, discovery_dir=own.discovery_dir or Path(private)))
+            Child(
+                command,
+                _with(own, discovery_dir=own.discovery_dir or Path(private)),
+                listener if command == "frontend" else None,
+            )
             for command, own in plan.services
         )
         async with (
@@ -133,13 +141,11 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
             for child in *workers, frontend:
                 child.release_output()
             await _await_workers(plan.url, count=len(workers))
-            settings = plan.services[0][1]
             curl = curl_line(plan.url, plan.model_name, plan.example_route, settings, Path(private))
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
             print(f"  {curl}\n")
             print(f"The console is at {plan.url}/\n", flush=True)
-            timeout_s = plan.services[0][1].drain_timeout
-            async with in_background(drain.carry_out(frontend.retire, timeout_s)):
+            async with in_background(drain.carry_out(frontend.retire, settings.drain_timeout)):
                 yield
 
 

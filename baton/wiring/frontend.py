@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
@@ -36,23 +37,37 @@ log = logging.getLogger(__name__)
 
 
 def prepare_frontend(
-    settings: Settings, drain: Drain | None = None
+    settings: Settings, drain: Drain | None = None, listener: socket.socket | None = None
 ) -> AbstractAsyncContextManager[str]:
-    """Blocks while it reads the model's text files. The result serves, and gives its URL."""
+    """Blocks while it reads the model's text files. The result serves, and gives its URL.
+
+    It opens its own port unless it is given a `listener`.
+    """
     if settings.served_model_name and not settings.model:
         raise SettingsError("give --served-model-name to the workers, or add --model-path here")
     return _serve(
-        settings, Trust.of(settings), load_tls(settings), Catalog(settings), drain or Drain()
+        settings,
+        Trust.of(settings),
+        load_tls(settings),
+        Catalog(settings),
+        drain or Drain(),
+        listener,
     )
 
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings, trust: Trust, tls: ssl.SSLContext | None, catalog: Catalog, drain: Drain
+    settings: Settings,
+    trust: Trust,
+    tls: ssl.SSLContext | None,
+    catalog: Catalog,
+    drain: Drain,
+    listener: socket.socket | None,
 ) -> AsyncIterator[str]:
     router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(listen(settings.host, settings.http_port, "--http-port"))
+        listener = listener or listen(settings.host, settings.http_port, "--http-port")
+        stack.enter_context(listener)
         tracer = stack.enter_context(open_tracer("frontend"))
         discovery = await stack.enter_async_context(open_discovery(settings))
         bus = await stack.enter_async_context(open_bus(settings, trust))

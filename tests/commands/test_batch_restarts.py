@@ -2,21 +2,21 @@
 
 import json
 import shutil
+import signal
 import socket
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import psutil
 import pytest
 
 from baton.run import batch_client
 from baton.run.batch import open_batch, run_batch
 from baton.run.server import Server
 from baton.runtime.errors import SettingsError, Unavailable
-from support.processes import BATON, refusal, serving, started
+from support.processes import BATON, refusal, started
 from support.waiting import wait_for
 
 STORED = Path(__file__).parents[1] / "released/stored"
@@ -50,20 +50,20 @@ def run(*arguments, **options):
 
 @pytest.mark.slow
 def test_a_batch_goes_on_when_the_frontend_is_killed_and_when_it_is_drained(tiny_model, tmp_path):
-    flags = "--engine=mock", "--kv-transport=tcp", "--prefill=0", "--mock-speedup=0.5"
-    output = tmp_path / "out.jsonl"
-    with (
-        serving(tiny_model, *flags) as (cluster, http),
-        started(
-            "run", "--url", http.base_url, *requests_in(tmp_path, 120), "--concurrency=3"
-        ) as batch,
-    ):
-        for blow, count in ("kill", 5), ("terminate", 40):
+    folder, output = ("--discovery-dir", tmp_path / "pool"), tmp_path / "out.jsonl"
+    mock = "--model", tiny_model, "--engine=mock", "--kv-transport=tcp", "--mock-speedup=0.5"
+    with ExitStack() as stack:
+        stack.enter_context(started("decode-worker", *mock, *folder)).await_log(" serves ")
+        frontend = stack.enter_context(started("frontend", "--port=0", *folder))
+        url, port = frontend.await_log(r"listening on (\S+:(\d+)),").groups()
+        command = "run", "--url", url, *requests_in(tmp_path, 120), "--concurrency=3"
+        batch = stack.enter_context(started(*command))
+        for blow, count in (signal.SIGKILL, 5), (signal.SIGTERM, 40):
             wait_for(lambda count=count: output.exists() and output.read_text().count("\n") > count)
-            children = psutil.Process(cluster.pid).children()
-            (frontend,) = (child for child in children if "frontend" in child.cmdline())
-            getattr(frontend, blow)()
+            frontend.popen.send_signal(blow)
+            frontend.popen.wait(30)
             assert output.read_text().count("\n") < 120
+            frontend = stack.enter_context(started("frontend", "--port", port, *folder))
         assert batch.popen.wait(100) == 0
     assert (succeeded(tmp_path), len(results_in(tmp_path))) == (list(range(120)), 120)
 

@@ -71,8 +71,8 @@ def test_a_frozen_worker_and_a_frozen_frontend_are_replaced_and_named(tiny_model
             text = text_of(response)
         assert text == undisturbed(http)
         frontend.suspend()
-        wait_for(lambda: is_healthy(http))
-        assert text == undisturbed(http)
+        with httpx.Client(base_url=http.base_url, timeout=60) as newcomer:
+            assert text == undisturbed(newcomer)
         for child in worker, frontend:
             assert f"with pid {child.pid} is killed and replaced" in process.log
             assert not child.is_running()
@@ -136,3 +136,15 @@ def test_a_draining_workers_replacement_starts_first_and_takes_its_reply(tiny_mo
         assert handover["cause"] == "moved"
         wait_for(lambda: not psutil.pid_exists(old["pid"]))
         assert len(psutil.Process(process.pid).children()) == 2
+
+
+def test_a_draining_frontends_replacement_starts_first_and_no_client_is_refused(tiny_model):
+    with serving(tiny_model, *MOCK) as (process, http):
+        old, url = child_of(process, "frontend"), f"{http.base_url}/v1/completions"
+        with streaming(http) as response:
+            old.terminate()
+            process.await_log(f"pid {old.pid} is draining; starting its replacement", 10)
+            text = text_of(response)
+        while old.is_running():
+            assert httpx.post(url, json=BODY | {"max_tokens": 1}, timeout=60).is_success
+        assert httpx.post(url, json=BODY, timeout=60).json()["choices"][0]["text"] == text
