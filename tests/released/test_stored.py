@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from baton.cli import Parser
 from baton.flags import parse_settings
 from baton.planner.profile import read_profile
-from baton.run.batch_files import read_lines, resume
+from baton.run.batch_files import Origin, read_lines, read_successes, resume
 from baton.run.chat import open_history
 from baton.runtime.cards import Fingerprint
 from baton.runtime.discovery import card_from_record
@@ -63,6 +63,12 @@ def test_a_trace():
     assert requests[0].hash_ids[0] == requests[1].hash_ids[0]
 
 
+def test_a_trace_with_the_workers_own_blocks():
+    first, second = read_trace(STORED / "trace-blocks.v1.jsonl")
+    assert (first.block_size, len(first.block_ids), len(second.block_ids)) == (16, 2, 3)
+    assert first.block_ids[0] == second.block_ids[0]
+
+
 def test_a_timing_profile():
     assert read_profile(STORED / "profile.v1.json").timing == TIMING
 
@@ -72,6 +78,13 @@ def test_the_results_of_a_batch_are_resumed(tmp_path):
     lines = read_lines((STORED / "requests.jsonl").read_bytes(), "requests", {"model": "tiny"})
     assert resume(results, lines) == {lines[0].id}
     assert json.loads(results.read_text())["response"]["body"]["object"] == "text_completion"
+
+
+def test_the_results_of_a_batch_tell_their_origin():
+    lines = read_lines((STORED / "requests.jsonl").read_bytes(), "requests", {"model": "tiny"})
+    (record,) = read_successes(STORED / "results-origin.v1.jsonl", lines).values()
+    origin = Origin.of(record)
+    assert (origin.url, len(origin.model_version)) == ("http://127.0.0.1:8000", 12)
 
 
 def test_a_chats_history(tmp_path, monkeypatch):
