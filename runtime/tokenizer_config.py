@@ -46,6 +46,10 @@ class _Lists(BaseModel):
     extra_special_tokens: list[_SpecialToken] | None = None
 
 
+class _AddedIds(BaseModel):
+    ids: dict[str, NonNegativeInt]
+
+
 class TokenizerConfig:
     def __init__(self, folder: ModelFolder) -> None:
         values = folder.json(_CONFIG, keeps_nulls=True)  # A null token undoes its class's default.
@@ -98,8 +102,8 @@ class TokenizerConfig:
 
     def _older_added_tokens(self, special_tokens: list[_Token | None]) -> dict[int, _Token]:
         special = {token.content for token in special_tokens if token}
-        values, source = self._folder.json(_ADDED), self._folder.path / _ADDED
-        ids = parse_config(RootModel[dict[str, NonNegativeInt]], values, source).root
+        values = {"ids": self._folder.json(_ADDED, keeps_nulls=True)}
+        ids = parse_config(_AddedIds, values, self._folder.path / _ADDED).ids
         return {
             id_: _Token(content=text, special=text in special, normalized=text not in special)
             for text, id_ in ids.items()

@@ -209,6 +209,7 @@ def test_a_gguf_file_can_ask_for_an_end_token(tmp_path):
         ("tokenizer_config.json", {"add_prefix_space": "maybe"}, "has add_prefix_space ="),
         ("special_tokens_map.json", {"eos_token": 2}, "has eos_token = 2"),
         ("added_tokens.json", {"<|turn|>": "next"}, "= 'next'"),
+        ("added_tokens.json", {"<|turn|>": None}, "= None"),
     ],
 )
 def test_a_wrong_value_is_named_with_its_file(model_copy, name, content, message):
