@@ -14,6 +14,7 @@ MAX_TOKENS = 1 << 20  # Of a request's inputs together.
 
 _CHARACTERS_PER_TOKEN = 64  # Prose has about 4. A text is read no further than this allows.
 _TEXTS_AT_ONCE = 32
+_SEND_TEXT = "send text (in LangChain, set check_embedding_ctx_length=False)"
 _ADVICE = "shorten it, or set truncate_prompt_tokens to -1"
 
 
@@ -62,11 +63,17 @@ class InputWriter:
         if ids and not 0 <= min(ids) <= max(ids) < self._model.vocab_size:
             raise RequestError(
                 f"{param} has a token id outside this model's 0 to {self._model.vocab_size - 1}; "
-                "send text (in LangChain, set check_embedding_ctx_length=False)",
+                f"{_SEND_TEXT}",
                 param,
             )
         if len(ids) > self._limit and not self._truncates:
             raise self._too_long(param, len(ids))
+        # Another tokenizer's ids would be embedded as other words, and nobody could tell.
+        if ids and (start := self._marks[0]) and list(ids[: len(start)]) != start:
+            raise RequestError(
+                f"{param} does not begin with {start}, as this model's token ids do; {_SEND_TEXT}",
+                param,
+            )
         return _input(ids[: self._limit], self._limit, param)
 
     def _tokenize(self, texts: Sequence[str], param: str, prompt: str = "") -> Iterator[list[int]]:

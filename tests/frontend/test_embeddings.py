@@ -99,6 +99,7 @@ def test_without_a_name_each_route_takes_the_model_of_its_kind(http):
         ("embeddings", {"input": ["a", 3]}, "input[1]", "string"),
         ("embeddings", {"input": [[]]}, "input[0]", "no tokens"),
         ("embeddings", {"input": [[0], [10**30]]}, "input[1]", "0 to 18"),
+        ("embeddings", {"input": [[0, 5], [9, 5]]}, "input[1]", "check_embedding_ctx_length"),
         ("embeddings", {"input": [-1]}, "input[0]", "0 to 18"),
         ("embeddings", {"input": [5] * 41}, "input[0]", "41 tokens"),
         ("embeddings", {"input": ["a"] * 2049}, "input", "2048"),
