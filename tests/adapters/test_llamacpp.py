@@ -13,6 +13,7 @@ import pytest
 
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import DEFAULT_MODEL
+from baton.worker.adapters import ledger
 from support import ggufs, llamacpp
 from support.adapters import adopting, has_generated, latest, running_adapter
 from support.engines import complete, running_worker, workers_in_state
@@ -126,6 +127,18 @@ async def test_requests_that_would_overflow_a_shared_context_take_turns(real_ggu
             prompts = [[500 + n] * 100 for n in range(4)]
             replies = await asyncio.gather(*(complete(http, p, max_tokens=8) for p in prompts))
             assert [reply["usage"]["completion_tokens"] for reply, _ in replies] == [8] * 4
+
+
+async def test_replies_that_outgrow_a_shared_context_go_on_in_turn(
+    real_gguf, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(ledger, "_RESERVED_TOKENS", 4)  # Or the replies would have to be long.
+    prompt = "1, 2, 3, " * 12
+    with llama_server(real_gguf, sizes=["-c", "256"]) as small:
+        async with adopting("llamacpp", real_gguf, tmp_path, [small]) as (http, _):
+            prompts = [f"{start}{prompt}1" for start in ("Go: ", "Up: ")]
+            replies = await asyncio.gather(*(complete(http, p, max_tokens=36) for p in prompts))
+    assert [reply["choices"][0]["text"] for reply, _ in replies] == [", 2, 3, 1" * 4] * 2
 
 
 async def test_a_client_that_leaves_frees_the_servers_slot(llama, real_gguf, tmp_path):

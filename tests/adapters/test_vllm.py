@@ -13,6 +13,7 @@ from baton.doctor.adopted import examine_adopted
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import Settings
 from baton.serve.seating import seat_adapters
+from baton.worker.adapters import engine
 from support.adapters import adopting, has_generated, latest, running_adapter
 from support.engines import (
     complete,
@@ -233,6 +234,22 @@ async def test_a_server_that_comes_back_is_adopted_under_a_new_id(tiny_model, tm
         async with Vllm(tiny_model, port=port):
             await workers_in_state(http, "ready", 1)
             assert (await complete(http, PROMPT))[1]["decode_worker"] != old_id
+
+
+async def test_a_stream_leaves_a_server_that_hangs_while_healthy(
+    vllm, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(engine, "_STALL_S", 2.0)
+    fields = {"max_tokens": 8, "temperature": 0}
+    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, adapter):
+        expected, _ = await complete(http, PROMPT, **fields)
+        vllm.tokens_allowed = 3
+        task = asyncio.create_task(complete(http, PROMPT, **fields))
+        await until(lambda: adapter.life is None)
+        vllm.tokens_allowed = None
+        reply, record = await task
+    assert reply["choices"] == expected["choices"]
+    assert [handover["at_token"] for handover in record["handovers"]] == [3]
 
 
 async def test_the_engines_errors_come_in_openais_envelope(vllm, tiny_model, tmp_path):

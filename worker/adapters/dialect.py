@@ -5,10 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from baton.runtime.cards import Capability, Handoff
+from baton.runtime.errors import EngineError
 from baton.runtime.model_files import ModelFiles
 from baton.runtime.requests import FinishReason, Request, Score
 from baton.runtime.settings import KvEventsConfig
 from baton.runtime.text_files import TextFiles
+
+
+class ContextFull(EngineError):
+    """The server has ended all of its requests, since they outgrew the context that they share."""
 
 
 @dataclass(frozen=True, slots=True)

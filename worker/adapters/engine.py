@@ -27,7 +27,7 @@ from baton.runtime.requests import (
 )
 from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing, now_ms
-from baton.worker.adapters.dialect import Chunk, Dialect
+from baton.worker.adapters.dialect import Chunk, ContextFull, Dialect
 from baton.worker.adapters.kv_events import KvEvents
 from baton.worker.adapters.ledger import Entry, Ledger
 from baton.worker.adapters.mirror import Mirror
@@ -37,6 +37,8 @@ from baton.worker.adapters.server import Loading, Server, Silent
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.5
+_STALL_S = 120.0  # With no step, while a reply is due. A long prompt on a CPU makes slow steps.
+_MOST_OVERFLOWS = 4  # For one request. The server's other clients could cause any number.
 _TRIAL_PROMPTS = 4, 4, 96  # In tokens. The very first is often slow.
 
 # Has another server compute a prompt. It gives the handoff, or None and why in the report.
@@ -54,7 +56,7 @@ class AdoptedEngine:
 
     async def run(self) -> NoReturn:
         """Raises `Unavailable` if the server is lost. Its requests get no error, so they move."""
-        jobs = [self._watch_health(), self._watch_gauges()]
+        jobs = [self._watch_health(), self._watch_gauges(), self._watch_progress()]
         if source := self.facts.kv_events:
             jobs.append(KvEvents(source, self._mirror, self.news.note_change).follow())
         async with in_background(*jobs):
@@ -102,7 +104,7 @@ class AdoptedEngine:
                 log.warning("the request falls back to local prefill: %s", report.fallback)
                 entry.is_remote = entry.is_undisturbed = False
                 entry.cached_tokens = 0
-            await self._relay(resumption, entry, None, report, emit)
+            await self._relay_in_turn(request, entry, report, emit)
 
     async def prefill(self, request: Request, route: Route) -> tuple[str, int]:
         """The handoff for another server, and the tokens that were cached."""
@@ -145,10 +147,7 @@ class AdoptedEngine:
         self.news.note_arrival(request.id)
         try:
             with self._ledger.holding(entry):
-                while not self._ledger.has_room_for(entry):
-                    entry.is_undisturbed = False
-                    self._has_ended.clear()
-                    await self._has_ended.wait()
+                await self._await_room(entry)
                 try:
                     yield entry
                 except EngineError:  # A dying vLLM fails its requests first.
@@ -163,6 +162,35 @@ class AdoptedEngine:
         finally:
             self.news.note_end()
             self._has_ended.set()
+
+    async def _await_room(self, entry: Entry) -> None:
+        while not self._ledger.has_room_for(entry):
+            entry.is_undisturbed = False
+            self._has_ended.clear()
+            await self._has_ended.wait()
+
+    async def _relay_in_turn(
+        self, request: Request, entry: Entry, report: PromptReport, emit: Emit
+    ) -> None:
+        """If replies overflow a shared context, each goes on once all that it may need fits."""
+        output = list(request.output)
+
+        def note(new: Output) -> None:
+            output.extend(new.tokens)
+            emit(new)
+
+        for num_overflows in range(_MOST_OVERFLOWS + 1):
+            resumption = Resumption(replace(request, output=list(output)))
+            if num_overflows:
+                entry.claim_all(len(resumption.request.prompt), resumption.request.max_tokens)
+                await self._await_room(entry)
+            unsent = report if len(output) == len(request.output) else None
+            try:
+                await self._relay(resumption, entry, None, unsent, note)
+                break
+            except ContextFull:
+                if num_overflows == _MOST_OVERFLOWS:
+                    raise
 
     async def _relay(
         self,
@@ -213,6 +241,16 @@ class AdoptedEngine:
             except Silent:
                 if self._heard_ms < asked_ms:  # Otherwise it is only busy.
                     raise
+
+    async def _watch_progress(self) -> NoReturn:
+        """Time is counted in polls, so that a pause of this process is not the server's."""
+        seen, still_s = (0.0, 0), 0.0
+        while still_s < _STALL_S:
+            await asyncio.sleep(_POLL_S)
+            is_due = any(entry.is_replying for entry in self._ledger.entries)
+            latest = self._heard_ms, self._ledger.num_steps
+            seen, still_s = latest, (still_s + _POLL_S if is_due and latest == seen else 0.0)
+        raise Unavailable(f"its replies have had no token for {_STALL_S:.0f} s")
 
     async def _watch_gauges(self) -> NoReturn:
         ledger = self._ledger

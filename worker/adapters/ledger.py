@@ -30,6 +30,10 @@ class Entry:
     def __post_init__(self) -> None:
         self.claim = self.num_tokens + min(self.max_tokens, _RESERVED_TOKENS)
 
+    def claim_all(self, num_tokens: int, max_tokens: int) -> None:
+        """For a reply that starts again, having proved longer than was guessed."""
+        self.num_tokens, self.claim = num_tokens, num_tokens + max_tokens
+
 
 class Ledger:
     """It has no timing until a request has had a token."""
@@ -40,6 +44,10 @@ class Ledger:
         self.num_entered, self.demand, self.is_calibrated = 0, NO_DEMAND, False
         self._facts, self._gauges, self._num_foreign = facts, Gauges(), 0
         self._prompt_ended_ms = 0.0
+
+    @property
+    def num_steps(self) -> int:
+        return self._gauges.steps
 
     @contextmanager
     def holding(self, entry: Entry) -> Iterator[None]:

@@ -15,7 +15,7 @@ from baton.runtime.gguf import GgufModel
 from baton.runtime.model_files import ModelFiles
 from baton.runtime.requests import PlainShape, Request, Sampling, Score
 from baton.runtime.settings import Settings
-from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
+from baton.worker.adapters.dialect import Chunk, ContextFull, Expected, Facts, Gauges
 from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
 from baton.worker.adapters.lost_tokens import Speller
 from baton.worker.adapters.server import Json, Server
@@ -28,6 +28,7 @@ _UNKNOWN = Score(_LEAST_LOGPROB, (), ())  # Stands for a logprob until it has be
 _LIKELY_RANK = 256  # Most tokens that are drawn are among so many candidates.
 _SLACK_TOKENS = 8
 _DEFAULT_SLOTS = 4
+_CONTEXT_FULL = "Context size has been exceeded"  # It has no code of its own.
 
 
 class _Meta(msgspec.Struct):
@@ -134,6 +135,16 @@ class LlamaCpp:
         raise EngineError("llama-server hands over no KV")
 
     async def stream(self, request: Request, handoff: str | None) -> AsyncGenerator[Chunk]:
+        try:
+            async with aclosing(self._reply(request)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except EngineError as error:
+            if _CONTEXT_FULL in str(error):
+                raise ContextFull(str(error)) from error
+            raise
+
+    async def _reply(self, request: Request) -> AsyncGenerator[Chunk]:
         known, num_left = list(request.prompt), request.max_tokens
         # A reply that its limit cuts inside a character ends with tokens that never come. Those
         # are asked for again, with room to finish the character. A grammar cannot be taken up so.
