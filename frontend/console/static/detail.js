@@ -101,7 +101,8 @@ function blame({ fallback, prefill_worker: prefill, plan }) {
 function facts(request) {
   const { ms, tokens, transport, restored_tokens: restored } = request;
   const isReported = ms.first_token != null; // The workers' account comes with the first token.
-  const reused = dotted(`${count(tokens.cached)} cached`, restored && `${count(restored)} restored`);
+  const cached = `${count(tokens.cached)} cached`;
+  const reused = dotted(cached, restored && `${count(restored)} restored`);
   const moved = dotted(bytes(request.transferred_bytes), transport);
   return html(
     "dl.facts",
