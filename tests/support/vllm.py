@@ -289,10 +289,17 @@ def _request(body):
         frozenset(body.stop_token_ids),
         min_tokens=body.min_tokens,
         logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
-        grammar=grammar_from(_FORMATS[kind], text) if kind else "",
+        grammar=_grammar(kind, text) if kind else "",
         num_logprobs=body.logprobs,
         scores_prompt=body.echo,
     )
+
+
+def _grammar(kind, text):
+    """In llguidance's JSON form, which is the one that Baton's engine takes."""
+    grammar = grammar_from(_FORMATS[kind], text)
+    is_json = grammar.startswith("{")
+    return grammar if is_json else json.dumps({"grammars": [{"lark_grammar": grammar}]})
 
 
 def _logprobs(body, output):
