@@ -90,8 +90,7 @@ class ServedModel:
         try:
             yield version
         finally:
-            del version.workers[card.id]
-            version.note_change()
+            version.remove(card.id)
             if not version.workers:
                 # Requests may come for one timeout, and each of them may wait for another.
                 asyncio.get_running_loop().call_later(

@@ -32,7 +32,7 @@ class Version:
         # It outlasts them, for the requests that wait for the next one.
         self.card = card
         self.is_ready = False  # Whether it has a ready decode or embed worker.
-        self.lost_ms = -inf  # When it last ceased to be ready.
+        self.lost_ms = -inf  # When it last ceased to be ready, or lost an answering worker.
 
     @property
     def codec(self) -> Codec:
@@ -64,8 +64,14 @@ class Version:
     def peer(self, worker: WorkerId) -> Peer | None:
         return self.workers[worker].card.peer if worker in self.workers else None
 
+    def remove(self, worker: WorkerId) -> None:
+        role = self.workers.pop(worker).link.status.role
+        self.note_change()
+        if role != "prefill":  # After a long drain, most supervisors start its successor only now.
+            self.lost_ms = now_ms()
+
     def note_change(self) -> None:
-        """Call it when a worker has come, gone, or changed its status."""
+        """Call it when a worker has come, or has changed its status."""
         cards = [worker.card.model for worker in self.answering()]
         if self.is_ready and not cards:
             self.lost_ms = now_ms()

@@ -138,10 +138,33 @@ async def test_a_trace_reaches_the_worker(model, tmp_path, monkeypatch):
     assert root.attributes["gen_ai.usage.input_tokens"] == 3
 
 
-async def test_other_weights_cannot_join_under_the_same_name(model, tmp_path):
+async def test_other_weights_take_over_a_name_at_once_and_with_no_error(model, tmp_path):
     async with open_cluster(tmp_path / "discovery") as cluster:
-        await cluster.add(model)
-        await cluster.add(save_encoder(tmp_path / "other", seed=1), state="incompatible")
+        old = await cluster.add(model, Drain())
+        new = await cluster.add(save_encoder(tmp_path / "other", seed=1), state="incompatible")
+        before = await cluster.send()
+        await cluster.http.post(f"/admin/workers/{old}/drain")
+        after = await cluster.send()
+        assert [(await cluster.record(r))["decode_worker"] for r in (before, after)] == [old, new]
+        assert vectors(before) != vectors(after)
+        assert before.json()["system_fingerprint"] != after.json()["system_fingerprint"]
+
+
+async def test_two_versions_of_a_reranker_serve_side_by_side(tmp_path):
+    async def both_have_ranked():
+        body = {"query": TEXTS[0], "documents": TEXTS}
+        ranking = (await cluster.http.post("/v1/rerank", json=body)).raise_for_status().json()
+        assert (
+            results.setdefault(ranking["system_fingerprint"], ranking["results"])
+            == (ranking["results"])
+        )
+        return len(results) == 2
+
+    results = {}
+    async with open_cluster(tmp_path / "discovery") as cluster:
+        for seed in 0, 1:
+            await cluster.add(save_encoder(tmp_path / str(seed), reranks=True, seed=seed))
+        await until(both_have_ranked)
 
 
 @pytest.mark.parametrize("dies", [True, False], ids=["dies", "freezes"])

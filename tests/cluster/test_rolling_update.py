@@ -16,8 +16,11 @@ MODELS = (
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     "openai-community/gpt2",
 )
-STORY = "The runner passed the baton at the bend, and the crowd rose to its feet. "
-PROMPTS = ["The capital of France is", "def fibonacci(n):", f"{STORY * 2}Then", f"{STORY * 3}But"]
+STORY = (
+    "The runner passed the baton at the bend, and the crowd rose to its feet. Nobody had expected "
+    "the team from the harbour town to reach the final, least of all their coach. "
+)
+PROMPTS = ["My favourite city is", "The best way to learn", f"{STORY}Then", f"{STORY}Years later,"]
 FIELDS = {"max_tokens": 16, "temperature": 0}
 SMALL = {"kv_cache_tokens": 2048, "max_model_len": 512}
 
@@ -29,7 +32,7 @@ async def test_three_real_models_replace_each_other_with_no_error(tmp_path):
         async with running_cluster(model, tmp_path / "alone", alone) as (http, _):
             replies = [(await complete(http, prompt, **FIELDS))[0] for prompt in PROMPTS]
         right.append({p: r["choices"][0]["text"] for p, r in zip(PROMPTS, replies, strict=True)})
-    assert all(len({texts[prompt] for texts in right}) == len(MODELS) for prompt in PROMPTS[2:])
+    assert all(len({texts[prompt] for texts in right}) == len(MODELS) for prompt in PROMPTS)
 
     async def start(model, role):
         flags = "--served-model-name=m", "--kv-cache-tokens=2048", "--kv-transport=tcp"

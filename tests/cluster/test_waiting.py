@@ -7,6 +7,7 @@ import pytest
 from baton.frontend.catalog import Catalog
 from support.engines import random_prompt, running_frontend, running_worker, workers_in_state
 from support.mortals import alone, running_pool, stream
+from support.waiting import until
 
 PROMPT = random_prompt(70)
 BODY = {"model": "tiny", "prompt": "a", "messages": [{"role": "user", "content": "Q"}]}
@@ -25,6 +26,22 @@ async def test_it_waits_for_the_only_workers_successor(tiny_model, tmp_path, blo
         await pool.add(**successor)
         assert (await asked).answer == right.answer
         assert (await pool.latest())["attempts"] == 1
+
+
+async def test_a_long_drain_does_not_use_up_its_time(tiny_model, tmp_path):
+    async def is_refused_at_once():
+        return "no decode worker now" in (await stream(pool.http, PROMPT)).error
+
+    async with running_pool(tiny_model, tmp_path, failover_timeout=1) as pool:
+        only = await pool.add(steps=1)
+        asked = asyncio.create_task(stream(pool.http, PROMPT))
+        await pool.serving_at(1)
+        await pool.http.post(f"/admin/workers/{only.id}/drain")
+        await until(is_refused_at_once)
+        only.allow(None)
+        await asked
+        await workers_in_state(pool.http, "draining", 0)
+        assert "none came" in (await stream(pool.http, PROMPT)).error
 
 
 async def test_its_client_may_leave_meanwhile(tiny_model, tmp_path):
