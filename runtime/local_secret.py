@@ -11,6 +11,8 @@ from pathlib import Path
 from baton.runtime.errors import SetupError
 from baton.runtime.settings import state_folder
 
+RUN_VARIABLE = "_BATON_RUN_SECRET"  # From `baton serve`, for a cluster that no other service joins.
+
 _NAME = "cluster-secret"
 _NUM_BYTES = 32
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
@@ -20,8 +22,14 @@ class _Unusable(Exception):
     pass
 
 
+def new_secret() -> str:
+    return secrets.token_hex(_NUM_BYTES)
+
+
 def local_secret() -> str:
     """The first service to start makes it."""
+    if secret := os.environ.get(RUN_VARIABLE):
+        return secret
     problems = []
     for folder in _folders():
         try:
@@ -65,7 +73,7 @@ def _require_own(folder: Path) -> None:
 
 def _make(file: Path) -> None:
     with tempfile.NamedTemporaryFile(dir=file.parent, buffering=0) as draft:
-        draft.write(secrets.token_hex(_NUM_BYTES).encode())
+        draft.write(new_secret().encode())
         os.fsync(draft.fileno())
         with suppress(FileExistsError):  # Of several services that start at once, one wins.
             os.link(draft.name, file)

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,10 +44,14 @@ class _Run:
 
 class Child:
     def __init__(
-        self, command: str, settings: Settings, listener: socket.socket | None = None
+        self,
+        command: str,
+        settings: Settings,
+        listener: socket.socket | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
-        """Each of its processes inherits `listener`."""
-        self.command, self._listener = command, listener
+        """Each of its processes inherits `listener` and `variables`."""
+        self.command, self._listener, self._variables = command, listener, dict(variables or {})
         self.progress = 0.0  # Of its start-up, from 0 to 1.
         self.ready = asyncio.Event()
         self._settings = settings
@@ -146,7 +150,7 @@ class Child:
 
     @asynccontextmanager
     async def _process(self, its_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
-        secrets = to_secret_variables(self.command, self._settings)
+        secrets = to_secret_variables(self.command, self._settings) | self._variables
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
         sockets = {lifeline.VARIABLE: its_end, lifeline.LISTENER_VARIABLE: self._listener}
         passed = {name: s.fileno() for name, s in sockets.items() if s and s.fileno() >= 0}

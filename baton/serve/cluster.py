@@ -20,6 +20,7 @@ from baton.frontend.http.tls import load_tls
 from baton.frontend.text.codec import Codec
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SetupError
+from baton.runtime.local_secret import RUN_VARIABLE, new_secret
 from baton.runtime.model_files import default_names, find_model, find_tokenizer
 from baton.runtime.network import is_wildcard, join_address, listen
 from baton.runtime.settings import DEFAULT_MODEL, Settings
@@ -119,6 +120,9 @@ def _fetched(settings: Settings, weights: bool) -> Settings:
 @asynccontextmanager
 async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
     settings = plan.services[0][1]
+    # Services that are started by hand know only the user's own secret.
+    is_shared = settings.discovery_dir or settings.uses_etcd or settings.router_endpoint
+    variables = {} if is_shared else {RUN_VARIABLE: new_secret()}
     # A folder of its own, so that two clusters on one machine do not take each other's workers.
     with (
         tempfile.TemporaryDirectory(prefix="baton-") as private,
@@ -129,6 +133,7 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
                 command,
                 _with(own, discovery_dir=own.discovery_dir or Path(private)),
                 listener if command == "frontend" else None,
+                variables,
             )
             for command, own in plan.services
         )

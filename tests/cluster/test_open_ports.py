@@ -46,11 +46,11 @@ def keyless_read(host, port):
     return b""
 
 
-def assert_closed_to_strangers(ports, state_home):
+def assert_closed_to_strangers(ports, secret):
     for host, port in ports:
         assert grpc_status(f"{host}:{port}") == grpc.StatusCode.UNAVAILABLE
     # These accept the server's certificate, so that it is the server that must refuse.
-    ours = derive_identity((state_home / "baton/cluster-secret").read_text())
+    ours = derive_identity(secret)
     theirs = derive_identity(OTHER_SECRET)
     for host, port in ports:
         for identity in (None, None), (theirs.key, theirs.chain):
@@ -79,8 +79,21 @@ def test_every_other_port_of_baton_serve_refuses_strangers(tiny_model, tmp_path,
         assert transport_of_a_prompt(http) == "ucx"
         ports = ports_of(*family_of(process.pid)) - {("127.0.0.1", http.base_url.port)}
         assert len(ports) == num_ports  # Each worker's gRPC, and each rank's TCP transport.
-        assert_closed_to_strangers(ports, tmp_path)
-        assert (tmp_path / "baton/cluster-secret").read_text() not in process.log
+        children = family_of(process.pid)[1:]
+        (secret,) = {child.environ()["_BATON_RUN_SECRET"] for child in children}
+        assert_closed_to_strangers(ports, secret)
+        assert secret not in process.log + str([child.cmdline() for child in children])
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_worker_started_by_hand_can_join_baton_serve_through_its_folder(tiny_model, tmp_path):
+    flags = "--engine=mock", f"--discovery-dir={tmp_path}"
+    with (
+        serving(tiny_model, "--prefill=0", *flags) as (_, http),
+        started("decode-worker", f"--model={tiny_model}", *flags) as worker,
+    ):
+        worker.await_log("serves")
+        wait_for(lambda: [worker["state"] for worker in workers(http)] == ["ready"] * 2)
 
 
 def test_services_started_apart_share_a_secret_and_refuse_strangers(tiny_model, tmp_path):
@@ -106,7 +119,7 @@ def test_services_started_apart_share_a_secret_and_refuse_strangers(tiny_model, 
         assert transport_of_a_prompt(http)
         ports = ports_of(*(each for service in services for each in family_of(service.pid)))
         assert len(ports) == 5
-        assert_closed_to_strangers(ports, tmp_path)
+        assert_closed_to_strangers(ports, (tmp_path / "baton/cluster-secret").read_text())
         assert ports_of(*family_of(frontend.pid)) == {("127.0.0.1", http.base_url.port)}
 
         probe = [sys.executable, "-P", "-m", "baton.probe", router]
