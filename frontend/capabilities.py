@@ -11,7 +11,11 @@ _FEATURES: dict[Capability, tuple[str, str | None]] = {
     "regex": ("output by a regex", "structured_outputs"),
     "choice": ("a choice of outputs", "structured_outputs"),
     "gbnf": ("a GBNF grammar", "structured_outputs"),
-    "lark": ("a Lark grammar, a forced or strict tool, or a shape after tools or reasoning", None),
+    "lark": (
+        "a Lark grammar, a forced or strict tool, or a shape after tools, reasoning "
+        "or the start of an answer",
+        None,
+    ),
     "logprobs": ("logprobs", "logprobs"),
     "prompt_logprobs": ("the prompt's logprobs", "echo"),
     "min_tokens": ("min_tokens", "min_tokens"),

@@ -1,7 +1,7 @@
 """llguidance, for one tokenizer. Every method blocks.
 
-A grammar is in llguidance's JSON form. Under `prefix`, it may list the texts and special tokens
-that the prompt ends in, and that the reply goes on from.
+A grammar is Lark, or in llguidance's JSON form. Under `prefix`, the latter may list the texts and
+special tokens that the prompt ends in, and that the reply goes on from.
 """
 
 import json
@@ -48,9 +48,11 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)
-        parts = json.loads(grammar)
-        prefix = parts.pop("prefix", [])
-        matcher = LLMatcher(self.vocabulary(), json.dumps(parts), log_level=0, limits=limits)
+        prefix = []
+        if grammar.startswith("{") and "prefix" in (whole := json.loads(grammar)):
+            prefix = whole.pop("prefix")
+            grammar = json.dumps(whole)
+        matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Much of the work, and some errors, wait for the first mask.
         if problems := [matcher.get_error()] * matcher.is_error() or matcher.get_grammar_warnings():
             raise RequestError(" ".join(problems[0].split())[:500])

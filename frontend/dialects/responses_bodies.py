@@ -176,7 +176,8 @@ class ResponsesBody(Body):
                     result = {"content": _joined(item.output), "tool_call_id": item.call_id}
                     messages.append({"role": "tool", **result})
                 case ReasoningItem():
-                    assistant()["reasoning_content"] = _joined(item.content)
+                    thoughts = assistant().get("reasoning_content"), _joined(item.content)
+                    assistant()["reasoning_content"] = "\n".join(filter(None, thoughts))
         return messages
 
 

@@ -95,7 +95,8 @@ def _encode(codec: Codec, prompt: Prompt, limit: int, ask: Ask) -> _Encoded:
         thinking = "begun" if last.rfind(reasoning.OPEN) > last.rfind(reasoning.CLOSE) else None
     tokens = codec.encode_rendered(text, limit, ask.param, is_private)
     encoded = _Encoded(tokens, traced.plain(text), continues, thinking, prompt.toolbox)
-    return _continued(codec, ask, encoded, prompt) if continues and not thinking else encoded
+    is_answering = continues and not thinking and prompt.messages[-1]["role"] == "assistant"
+    return _continued(codec, ask, encoded, prompt) if is_answering else encoded
 
 
 def _continued(codec: Codec, ask: Ask, encoded: _Encoded, chat: Chat) -> _Encoded:

@@ -33,8 +33,10 @@ def seems_whole(text: str, messages: Sequence[Message], tools: Sequence[Tool]) -
     for message in messages:
         role, content = message["role"], message["content"]
         content = content.rpartition(reasoning.CLOSE)[2] if role == "assistant" else content
-        names = [call["function"]["name"] for call in message.get("tool_calls") or ()]
-        for part in filter(None, (content.strip(), *names)):
+        parts = [content.strip()]
+        if calls := message.get("tool_calls"):
+            parts += (call["function"]["name"] for call in calls)
+        for part in filter(None, parts):
             if role in escaped_roles or (end := end_of(part)) < 0:
                 escaped_roles.add(role)
                 if (end := end_of(json.dumps(part, ensure_ascii=False)[1:-1])) < 0:

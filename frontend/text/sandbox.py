@@ -26,6 +26,7 @@ from baton.frontend.text.traced import Traced
 MAX_CHARACTERS = 128 << 20  # Of all the text that one rendering makes, kept or not.
 _ITEM_SIZE = 16  # What a list's item or a loop's turn counts as.
 _TRACED_SIZE = 200  # What a traced string takes, besides its characters.
+_LOOP_FIELDS = frozenset({"first", "last", "index", "index0"})
 _TEXT_TYPES = frozenset({str, Traced})
 _MAX_INTEGER_BITS = 1 << 16
 
@@ -130,9 +131,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
         return traced.concat(kept)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Jinja finds a message's field only after an exception, which takes most of its time."""
+        """Jinja's checks take most of a rendering's time, and these two cases need none."""
         if type(obj) is dict and attribute in obj and not hasattr(obj, attribute):
             return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_FIELDS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

@@ -97,8 +97,10 @@ class ChatTemplate:
         """A model's own reply keeps the tokens that it wrote. It may have quoted any others."""
         if message["role"] != "assistant":
             return message
-        keys = message.keys() & {"content", "reasoning_content"}
-        return {**message, **{key: self._reply_markers.in_(message[key]) for key in keys}}
+        for key in "content", "reasoning_content":
+            if (text := message.get(key)) and (marked := self._reply_markers.in_(text)) is not text:
+                message = {**message, key: marked}
+        return message
 
     def _write(self, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
         """With tools, calls and results in a form that the template shows."""

@@ -94,9 +94,10 @@ async def test_without_a_template_chat_is_a_400_and_completions_work(model_copy,
         refused = await http.post("/v1/chat/completions", json=CHAT)
         assert (refused.status_code, "--chat-template" in refused.text) == (400, True)
         await complete(http, "the race")
-        async with running_frontend(tmp_path, chat_template="{{ 'QQQ' }}") as other:
+        async with running_frontend(tmp_path, chat_template="{{ messages[0].content }}") as other:
             await workers_in_state(other, "ready", 1)
-            reply = await other.post("/v1/chat/completions", json=CHAT)
+            messages = [{"role": "user", "content": "QQQ"}]
+            reply = await other.post("/v1/chat/completions", json=CHAT | {"messages": messages})
             assert reply.json()["usage"]["prompt_tokens"] == 3
 
 
