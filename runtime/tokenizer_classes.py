@@ -44,7 +44,7 @@ class TokenizerClass:
 
 
 def _byte_level_steps(splitter: Any) -> list[splitters.ByteLevel]:
-    steps = splitter if isinstance(splitter, splitters.Sequence) else [splitter]
+    steps: Any = splitter if isinstance(splitter, splitters.Sequence) else [splitter]
     return [step for step in steps if isinstance(step, splitters.ByteLevel)]
 
 
