@@ -87,7 +87,7 @@ class Markers:
     def _find(self, encoding: Encoding, text: str, shadow: str) -> Iterator[_Found]:
         for place, id_ in enumerate(encoding.ids):
             if id_ in self._markers:
-                start, end = encoding.token_to_chars(place)
+                start, end = _span(encoding, place)
                 written = text[start:end]  # With any blank space that the marker strips.
                 core = written.strip() or written
                 is_own = HIDDEN not in core and shadow.startswith(core, start + written.find(core))
@@ -102,7 +102,7 @@ class Markers:
             if id_ in self._true_ids:
                 tokens.append(self._true_ids[id_])
             elif id_ in self._markers:
-                tokens += self._spelled(id_, text[slice(*encoding.token_to_chars(place))])
+                tokens += self._spelled(id_, text[slice(*_span(encoding, place))])
             else:
                 tokens.append(id_)
         return tokens
@@ -144,9 +144,13 @@ def _encode(tokenizer: Tokenizer, text: str) -> Encoding:
     return tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
 
+def _span(encoding: Encoding, place: int) -> tuple[int, int]:
+    return encoding.token_to_chars(place) or (0, 0)
+
+
 def _without_halves(text: str, shadow: str, found: Sequence[_Found]) -> str:
     """With the client's part hidden, of each marker that the template wrote a part of."""
-    pieces, at = [], 0
+    pieces, at = list[str](), 0
     for each in found:
         part = shadow[each.start : each.end]
         if not each.is_own and each.start >= at and part.replace(HIDDEN, "").strip():

@@ -195,7 +195,7 @@ class _Meters(NodeTransformer):
 
     def visit_Output(self, node: nodes.Output) -> nodes.Node:
         self.generic_visit(node)
-        node.nodes = node.nodes and [_through("_printed", *node.nodes)]  # type: ignore[list-item]
+        node.nodes = node.nodes and [_through("_printed", *node.nodes)]
         return node
 
     def visit_Add(self, node: nodes.Expr) -> nodes.Node:
