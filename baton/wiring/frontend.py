@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import socket
 import ssl
 from collections.abc import AsyncIterator
@@ -25,7 +24,7 @@ from baton.router.routing import EmbeddedRouting, Routing
 from baton.runtime import rpc
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SettingsError
-from baton.runtime.local_secret import existing_local_secret
+from baton.runtime.local_secret import local_secret, new_secret
 from baton.runtime.network import is_loopback, join_address, listen
 from baton.runtime.peer_variables import holders_of
 from baton.runtime.settings import Settings
@@ -75,7 +74,8 @@ async def _serve(
 
         membership, recorder = Membership(catalog, router, discovery, bus, trust), None
         if trace := settings.record_trace:
-            secret = settings.cluster_secret or existing_local_secret() or secrets.token_hex()
+            # With certificates or no trust at all, the cluster has no secret.
+            secret = settings.cluster_secret or (local_secret() if trust.is_local else new_secret())
             recorder = stack.enter_context(open_recorder(trace, secret, membership.members))
         dependencies: dict[str, Dependency] = {"discovery": discovery}
         if settings.nats_server:

@@ -148,3 +148,16 @@ def test_a_draining_frontends_replacement_starts_first_and_no_client_is_refused(
         while old.is_running():
             assert httpx.post(url, json=BODY | {"max_tokens": 1}, timeout=60).is_success
         assert httpx.post(url, json=BODY, timeout=60).json()["choices"][0]["text"] == text
+
+
+def test_a_new_frontend_records_a_block_under_the_same_id(tiny_model, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    with serving(tiny_model, *MOCK, "--record-trace", trace) as (process, http):
+        for count in 1, 2:
+            body = {"prompt": list(range(3, 23)), "max_tokens": 1}
+            httpx.post(f"{http.base_url}/v1/completions", json=body, timeout=60)
+            wait_for(lambda count=count: trace.read_text().count("\n") == count)
+            (frontend := child_of(process, "frontend")).kill()
+            frontend.wait(30)
+    first, second = (json.loads(line)["block_ids"] for line in trace.read_text().splitlines())
+    assert first == second != []
