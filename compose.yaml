@@ -45,8 +45,12 @@ x-baton: &baton
 x-secret: &secret secret:/secret
 x-credentials: &credentials credentials:/credentials:ro
 
+# Starting the probe takes half a second of a core, and far longer while all cores are busy. It
+# gives the service itself 3 s to answer.
 x-grpc-check: &grpc-check
   <<: *check
+  interval: 10s
+  timeout: 30s
   test: [CMD, python, -m, baton.with_secret, /secret/cluster,
          python, -m, baton.probe, "127.0.0.1:7000"]
 
@@ -112,6 +116,8 @@ services:
       <<: *environment
       BATON_API_KEY:
       BATON_ADMIN_KEY:
+      VLLM_API_KEY:
+      LLAMA_API_KEY:
     ports: ["127.0.0.1:${FRONTEND_PORT:-8000}:8000"]
     volumes: [*policy, *secret, *credentials]
     depends_on:

@@ -125,14 +125,15 @@ def test_an_adapter_takes_its_profiles_flags_and_variables(
 
 
 def test_keys_reach_only_the_services_that_use_them():
-    names = "BATON_API_KEY", "BATON_ADMIN_KEY", "BATON_CLUSTER_SECRET"
+    keys = "BATON_API_KEY", "BATON_ADMIN_KEY", "VLLM_API_KEY", "LLAMA_API_KEY"
+    names = *keys, "BATON_CLUSTER_SECRET"
 
     def holders(services, name):
         return {key for key, s in services.items() if s.get("environment", {}).get(name)}
 
     given, unset = read_config("*", **dict.fromkeys(names, "secret")), read_config("*")
     own = {"frontend", "router", *workers_of(given)}
-    assert [holders(given, name) for name in names] == [{"frontend"}, {"frontend"}, own]
+    assert [holders(given, name) for name in names] == [*[{"frontend"}] * len(keys), own]
     assert not any(holders(unset, name) for name in names)
     for name, service in unset.items():
         sources = [volume["source"] for volume in service.get("volumes", [])]
