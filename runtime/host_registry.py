@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import count
 from pathlib import Path
 
 from baton.runtime import machine
@@ -39,9 +38,9 @@ class HostSlot:
     def __init__(self) -> None:
         self._folder = self._open_folder()
         with self._locked():
-            for number in count():
-                if (file := _try_lock(self._folder / f"slot-{number}")) is not None:
-                    break
+            number = 0
+            while (file := _try_lock(self._folder / f"slot-{number}")) is None:
+                number += 1
             os.ftruncate(file, 0)
         self.number, self._file = number, file
         weakref.finalize(self, os.close, file)
