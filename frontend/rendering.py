@@ -1,7 +1,6 @@
 """A request in the tokens of one version. Until it has an output, it can change to another."""
 
 import asyncio
-import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -34,8 +33,7 @@ class Target:
         if self.has_token_ids:  # They mean what `/tokenize` makes them mean.
             tokenizer = versions[0].card.tokenizer
             versions = [version for version in versions if version.card.tokenizer == tokenizer]
-        # Each comes first with a chance in proportion to its capacity.
-        return sorted(versions, key=lambda version: random.expovariate(version.spare_capacity()))
+        return sorted(versions, key=lambda version: version.next_turn)
 
 
 async def find_target(
@@ -114,6 +112,8 @@ async def render_for(
 ) -> Rendering[Rendered]:
     """It is refused only if every version refuses it, in the words of the longest context."""
     versions, refusals = target.versions(), dict[Version, RequestError]()
+    if len(versions) > 1:
+        _take_turn(versions)
     try:
         for version in versions:
             try:
@@ -123,3 +123,11 @@ async def render_for(
         raise refusals[max(versions, key=lambda each: (each.card.max_model_len, each.id))]
     finally:
         refusals.clear()  # Their tracebacks refer to this frame, and collections are rare.
+
+
+def _take_turn(versions: list[Version]) -> None:
+    """Weighted round robin: the first goes back by less, the more room it has."""
+    first, elapsed = versions[0], versions[0].next_turn
+    for version in versions:
+        version.next_turn -= elapsed
+    first.next_turn = 1 / first.spare_capacity()

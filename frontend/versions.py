@@ -33,6 +33,7 @@ class Version:
         self.card = card
         self.is_ready = False  # Whether it has a ready decode or embed worker.
         self.lost_ms = -inf  # When it last ceased to be ready, or lost an answering worker.
+        self.next_turn = 0.0  # Of a model's ready versions, the lowest gets the next request.
 
     @property
     def codec(self) -> Codec:

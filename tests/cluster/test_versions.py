@@ -239,6 +239,15 @@ async def test_prefill_and_borrowing_stay_within_a_version(tiny_model, tmp_path,
         await until(both_have_prefilled)
 
 
+async def test_idle_versions_share_requests_as_they_share_workers(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path, NAMED) as pool:
+        few = await pool.add(chat_template="{{ 'a' }}")
+        await pool.add()
+        await pool.add()
+        served_by = [(await complete(pool.http, TEXT))[1]["decode_worker"] for _ in range(12)]
+        assert served_by.count(few.id) == 4
+
+
 async def test_a_request_goes_to_the_version_that_can_take_it(tiny_model, stranger, tmp_path):
     async with running_pool(tiny_model, tmp_path, NAMED) as pool:
         await pool.add(model=stranger)
