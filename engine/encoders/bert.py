@@ -126,7 +126,6 @@ class Bert:
 
 
 def _pool(rows: Array, mode: Pooling) -> Array:
-    pooled: Array
     match mode:
         case "cls":
             pooled = rows[0]
@@ -141,4 +140,4 @@ def _pool(rows: Array, mode: Pooling) -> Array:
         case "weightedmean":
             weights = np.arange(1, len(rows) + 1, dtype=np.float32)
             pooled = weights @ rows / weights.sum()
-    return pooled
+    return np.asarray(pooled, np.float32)

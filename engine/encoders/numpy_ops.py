@@ -27,11 +27,12 @@ def _gelu(rows: Array) -> Array:
         tail += term / 2
         tail *= step
     tail *= np.exp(size * size * -0.5)
-    return np.maximum(rows, 0) - size * tail
+    return np.asarray(np.maximum(rows, 0) - size * tail, np.float32)
 
 
 def _gelu_tanh(rows: Array) -> Array:
-    return rows / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * rows * (1 + 0.044715 * rows * rows)))
+    inner = math.sqrt(2 / math.pi) * rows * (1 + 0.044715 * rows * rows)
+    return np.asarray(rows / 2 * (1 + np.tanh(inner)), np.float32)
 
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
