@@ -5,7 +5,7 @@ import logging
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from itertools import count, islice
 from os import PathLike, fspath
@@ -60,7 +60,11 @@ class LLM:
         self._codec = Codec(loaded.text_files)
         self._seed, self._numbers = seed, count()
         self._background = Background(in_background(self._engine.run()))
-        self._finalizer = weakref.finalize(self, self._background.close)
+        on_close = ExitStack()
+        if loaded.slot:
+            on_close.callback(loaded.slot.release)
+        on_close.callback(self._background.close)
+        self._finalizer = weakref.finalize(self, on_close.close)
 
     def generate(
         self,

@@ -37,6 +37,7 @@ class Loaded:
     text_files: TextFiles
     kernels: Kernels
     capacity: Capacity
+    slot: HostSlot | None  # None on a GPU.
 
 
 def find_decoder(settings: Settings) -> tuple[str, ModelFiles, Architecture]:
@@ -68,9 +69,11 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
     num_token_ids = min(text_files.num_token_ids, spec.vocab_size)
 
     backend: Backend
+    slot: HostSlot | None
     with ExitStack() as on_failure:
         if settings.engine == "mock":
             slot = HostSlot()
+            on_failure.callback(slot.release)
             num_blocks = reserve_blocks(slot, settings, layout, max_positions, weight_bytes=0)
             capacity = capacity_of(settings, max_positions, num_blocks)
             memory = KvMemory(layout, num_blocks)
@@ -85,6 +88,8 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
             # First, since on GPUs a share loads as it is made, and the others would wait.
             links = gather_ranks(ranks, found, Topology.of(settings))
             share = Share(settings, files, architecture, rank=0, on_progress=on_progress)
+            if slot := share.slot:
+                on_failure.callback(slot.release)
             plan = partial(capacity_of, settings, max_positions)
             led = load_ranks(found, share, links, check_pool=plan)
             capacity = plan(led.memory.num_blocks * share.split.copies)
@@ -110,4 +115,4 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
         limits = settings.max_num_seqs, step_tokens(settings)
         engine = BuiltinEngine(backend, card, Grammars(text_files), *limits, cores)
         on_failure.pop_all()
-    return Loaded(engine, backend, text_files, kernels, capacity)
+    return Loaded(engine, backend, text_files, kernels, capacity, slot)

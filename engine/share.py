@@ -49,6 +49,7 @@ class Share:
         layout, max_positions, copies = self._layout, architecture.max_positions, self.split.copies
         self.load: Callable[[int], tuple[Model[Any], Blocks]]  # Takes the number of blocks.
         self.synchronize: Callable[[], None] | None = None
+        self.slot: HostSlot | None = None
         self.cores: CoreShare | None = None
         if self.gpu is not None:
             from baton.engine.on_gpu import OnGpu  # With torch and Triton.
@@ -59,7 +60,8 @@ class Share:
             self.most_blocks = count_gpu_blocks(settings, layout, on_gpu.room, copies)
             return
         self.kernels, build = kernels_for(settings)
-        slot, weight_bytes = HostSlot(), weights.num_bytes(quantization)
+        self.slot = slot = HostSlot()
+        weight_bytes = weights.num_bytes(quantization)
         self.cores = cores = share_cores(slot, settings.threads, len(topology.here))
         self.most_blocks = reserve_blocks(
             slot, settings, layout, max_positions, weight_bytes, len(topology.here), copies

@@ -128,6 +128,8 @@ def count_blocks(
             f"{_gb(max(budget.unreserved_bytes - headroom_bytes, 0))}, so no KV pool fits; "
             "stop one of them, or give them a smaller --kv-cache-tokens"
         )
+    # A pool's pages cost nothing until they are written, which takes longer than a drain.
+    num_left += budget.draining_bytes // layout.block_bytes
     num_modest = int(budget.host_bytes * _HOST_SHARE) // num_ranks_here // layout.block_bytes
     num_least = max(
         min(blocks_for(min(max_positions, _LEAST_CONTEXT)), num_left),

@@ -30,6 +30,14 @@ class MemoryBudget:
     limit_bytes: int  # The host's memory, or the container's limit if that is less.
     host_bytes: int
     unreserved_bytes: int  # What other workers have left of both.
+    draining_bytes: int = 0  # How much more is left once the draining ones have ended.
+
+
+@dataclass(frozen=True, slots=True)
+class _Reservation:
+    num_bytes: int
+    cgroup: int | None
+    is_draining: bool
 
 
 class HostSlot:
@@ -49,15 +57,27 @@ class HostSlot:
     def planning_memory(self) -> Iterator[MemoryBudget]:
         """Call `reserve` inside. Workers that start together plan one after another."""
         limit, host_bytes = machine.memory_limit(), machine.host_memory_bytes()
+
+        def bytes_left_by(reserved: list[_Reservation]) -> int:
+            on_host = sum(each.num_bytes for each in reserved)
+            in_cgroup = sum(each.num_bytes for each in reserved if each.cgroup == limit.cgroup)
+            return min(host_bytes - on_host, limit.amount - in_cgroup)
+
         with self._locked():
             reserved = list(self._reservations())
-            on_host = sum(num_bytes for num_bytes, _ in reserved)
-            in_cgroup = sum(num_bytes for num_bytes, cgroup in reserved if cgroup == limit.cgroup)
-            unreserved_bytes = min(host_bytes - on_host, limit.amount - in_cgroup)
-            yield MemoryBudget(limit.amount, host_bytes, unreserved_bytes)
+            now_bytes = bytes_left_by(reserved)
+            later_bytes = bytes_left_by([each for each in reserved if not each.is_draining])
+            yield MemoryBudget(limit.amount, host_bytes, now_bytes, later_bytes - now_bytes)
 
     def reserve(self, num_bytes: int) -> None:
         os.write(self._file, f"{num_bytes} {machine.memory_limit().cgroup or 0}".encode())
+
+    def note_draining(self) -> None:
+        os.write(self._file, b" draining")
+
+    def release(self) -> None:
+        """Ends the reservation now, since a notebook or a traceback may keep its owner for long."""
+        os.ftruncate(self._file, 0)
 
     def keep_for(self, owner: object) -> None:
         """Keeps the entry until `owner`, which holds the reserved memory, is collected."""
@@ -71,12 +91,12 @@ class HostSlot:
             file.truncate(_CORE_TABLE_BYTES)
             return mmap.mmap(file.fileno(), _CORE_TABLE_BYTES)
 
-    def _reservations(self) -> Iterator[tuple[int, int | None]]:
+    def _reservations(self) -> Iterator[_Reservation]:
         for path in self._folder.glob("slot-*"):
             if (unowned := _try_lock(path)) is not None:
                 os.close(unowned)
             elif words := path.read_text().split():
-                yield int(words[0]), int(words[1]) or None
+                yield _Reservation(int(words[0]), int(words[1]) or None, "draining" in words)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

@@ -31,6 +31,7 @@ from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime import rpc
 from baton.runtime.cards import Role, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
+from baton.runtime.host_registry import HostSlot
 from baton.runtime.network import join_address
 from baton.runtime.settings import Settings
 from baton.runtime.tasks import in_background
@@ -111,18 +112,20 @@ async def _serve(
         gatherer = Gatherer(borrower, tiers)
         decoder = _add_services(server, worker, loaded.text_files, reporter, gatherer, tracer)
         stack.enter_context(worker.standing.heard_by(partial(lifeline.report_status, card.id)))
-        await enter(_watched(worker, decoder, settings.drain_timeout))
+        await enter(_watched(worker, decoder, loaded.slot, settings.drain_timeout))
         await enter(registered(settings, trust, discovery, card, server, reporter))
         _log_start(card, loaded)
         yield worker
 
 
 def _watched(
-    worker: Worker, decoder: DecoderService, drain_timeout_s: float
+    worker: Worker, decoder: DecoderService, slot: HostSlot | None, drain_timeout_s: float
 ) -> AbstractAsyncContextManager[None]:
     standing = worker.standing
 
     async def finish() -> None:
+        if slot:
+            slot.note_draining()
         standing.begin_draining()
         await decoder.sessions.dismissed()
         await worker.engine.emptied()

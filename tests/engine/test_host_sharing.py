@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from baton import LLM
 from baton.engine.cores import share_cores
 from baton.engine.sizing import capacity_of, count_blocks, reserve_blocks
 from baton.kernels.layout import KvLayout
@@ -16,8 +17,10 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.host_registry import HostSlot, MemoryBudget
 from baton.runtime.settings import Settings
 from baton.serve.cluster import plan_cluster
+from support.engines import running_worker
 from support.models import edit_json
 from support.processes import started
+from support.waiting import until
 
 GIB = 2**30
 # Qwen3-0.6B's shape, context and weights.
@@ -77,6 +80,49 @@ def test_a_worker_that_has_gone_reserves_nothing(host):
     del large
     gc.collect()
     assert start_worker(weight_bytes=10 * GIB)[1] == expected
+
+
+def reserved_bytes():
+    with HostSlot().planning_memory() as budget:
+        return budget.limit_bytes - budget.unreserved_bytes
+
+
+def draining_bytes():
+    with HostSlot().planning_memory() as budget:
+        return budget.draining_bytes
+
+
+@pytest.mark.parametrize("engine", ["mock", "builtin"])
+def test_an_llm_that_is_closed_or_refused_reserves_nothing(host, tiny_model, engine):
+    with LLM(tiny_model, engine=engine) as llm:
+        assert reserved_bytes() > 0
+    assert reserved_bytes() == 0
+    # A notebook keeps both the closed object and the last traceback.
+    with pytest.raises(SettingsError, match="--max-model-len") as refusal:
+        LLM(tiny_model, engine=engine, max_model_len=2**20)
+    assert reserved_bytes() == 0
+    del llm, refusal
+
+
+def test_a_draining_workers_replacement_gets_as_large_a_pool(host):
+    seat = {"weight_bytes": 3_400_000_000, "cpu_memory_utilization": 0.35}
+    (draining, expected), _neighbour = start_worker(**seat), start_worker(**seat)
+    draining.note_draining()
+    assert start_worker(**seat)[1] == expected
+
+
+def test_a_replacement_whose_weights_do_not_fit_beside_a_draining_worker_is_refused(host):
+    draining, _ = start_worker(weight_bytes=10 * GIB)
+    draining.note_draining()
+    with pytest.raises(SettingsError, match="other workers"):
+        start_worker(weight_bytes=10 * GIB)
+
+
+async def test_a_worker_tells_its_neighbours_when_it_drains(host, tiny_model, tmp_path):
+    async with running_worker(tiny_model, "decode", tmp_path / "discovery") as worker:
+        assert draining_bytes() == 0
+        worker.drain.begun.set()
+        assert await until(draining_bytes) == reserved_bytes()
 
 
 def test_a_pool_grows_to_the_context_that_is_asked_for():
