@@ -8,6 +8,7 @@ import fcntl
 import logging
 import mmap
 import os
+import shutil
 import stat
 import tempfile
 import weakref
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _SHARED_MEMORY = Path("/dev/shm")
 _CORE_TABLE_BYTES = 4096
+_LEAST_FREE_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +107,7 @@ class HostSlot:
             yield
 
     def _open_folder(self) -> Path:
-        parent = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else tempfile.gettempdir()
+        parent = _SHARED_MEMORY if _has_room(_SHARED_MEMORY) else tempfile.gettempdir()
         folder = Path(parent, f"baton-workers-v1-{os.getuid()}")
         folder.mkdir(mode=0o700, exist_ok=True)
         found = folder.lstat()
@@ -114,6 +116,14 @@ class HostSlot:
         log.warning("%s is not this user's folder, so this worker ignores its neighbours", folder)
         self._own_folder = tempfile.TemporaryDirectory(dir=parent)
         return Path(self._own_folder.name)
+
+
+def _has_room(folder: Path) -> bool:
+    """Writing to a mapped file on a full file system kills the process, with SIGBUS."""
+    if not os.access(folder, os.W_OK):
+        return False
+    usage = shutil.disk_usage(folder)
+    return usage.free >= _LEAST_FREE_BYTES or usage.total == 0  # A tmpfs with no limit says 0.
 
 
 def _try_lock(path: Path) -> int | None:

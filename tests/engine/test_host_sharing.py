@@ -2,6 +2,8 @@
 
 import gc
 import os
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -19,6 +21,7 @@ from baton.runtime.settings import Settings
 from baton.serve.cluster import plan_cluster
 from support.engines import running_worker
 from support.models import edit_json
+from support.namespaces import require_namespaces
 from support.processes import started
 from support.waiting import until
 
@@ -190,6 +193,15 @@ def test_a_registry_folder_that_is_not_the_users_own_is_left_alone(host, tmp_pat
     start_worker()
     assert not list(planted.iterdir())
     assert "ignores its neighbours" in caplog.text
+
+
+def test_a_worker_starts_when_shared_memory_is_full(tiny_model, tmp_path):
+    require_namespaces()
+    fill = 'mount -t tmpfs -o size=4k none /dev/shm; echo > /dev/shm/full; exec "$@"'
+    unshare = "unshare", "--map-root-user", "--mount", "sh", "-ec", fill, "sh"
+    program = "import sys; from baton import LLM; LLM(sys.argv[1]).generate('a')"
+    command = *unshare, sys.executable, "-c", program, tiny_model
+    subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, check=True)
 
 
 def test_baton_serve_fixes_no_workers_threads(tiny_model):
