@@ -195,7 +195,8 @@ class BuiltinEngine:
             self._announce()
             self._has_work.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_work.wait(), pause_ms / 1000)
+                async with asyncio.timeout(pause_ms / 1000):
+                    await self._has_work.wait()
 
     def _begin(self, step: Step) -> _Begun:
         self._last_step_ms = now_ms()

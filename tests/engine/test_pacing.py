@@ -1,14 +1,17 @@
 """Only a burst's own streams wait for their batch to fill."""
 
+import asyncio
 from itertools import count
 
 import pytest
 
+from baton.engine.loading import load_engine
 from baton.engine.pacing import BurstPacer
 from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
+from baton.kernels.cores import CoreShare
 from baton.runtime.timing import Timing
-from support.engines import request
+from support.engines import request, settings_for
 from support.schedulers import sequence_of
 
 # A full step of 90 prompt tokens takes 300 ms.
@@ -77,3 +80,18 @@ def test_a_prompt_that_this_worker_computes_does_not_wait_for_the_burst(worker):
     worker.step()
     worker.arrive(borrows=False)
     assert worker.period_ms() == 0
+
+
+async def test_an_engine_that_is_woken_from_its_pause_as_it_is_stopped_still_stops(
+    tiny_model, monkeypatch
+):
+    is_pausing = asyncio.Event()
+    monkeypatch.setattr(BurstPacer, "step_period_ms", lambda *_: 1e15)
+    monkeypatch.setattr(CoreShare, "has_prefilling_neighbour", lambda _: is_pausing.set() or True)
+    engine = load_engine(settings_for(tiny_model, engine="builtin"), lambda _: None).engine
+    running = asyncio.create_task(engine.run())
+    await is_pausing.wait()
+    engine.pause("a request that has ended")
+    running.cancel()
+    await asyncio.wait([running], timeout=10)
+    assert running.cancelled()
