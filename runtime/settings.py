@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field
 
+from baton.runtime.errors import SettingsError
 from baton.runtime.setting_sections import (
     ACCESS,
     ADMIN,
@@ -449,4 +450,10 @@ class Settings(_Table):
 
     @property
     def discovery_folder(self) -> Path:
-        return self.discovery_dir or (state_folder() / "discovery").expanduser()
+        try:
+            return self.discovery_dir or (state_folder() / "discovery").expanduser()
+        except RuntimeError:  # No HOME, and no entry in /etc/passwd.
+            raise SettingsError(
+                "this user has no home folder to keep discovery in; "
+                "give a --discovery-dir that this user can write"
+            ) from None

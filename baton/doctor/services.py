@@ -25,16 +25,19 @@ def check_nats(settings: Settings) -> Iterator[Finding]:
 
 
 def _check_folder(settings: Settings) -> Finding:
-    folder = settings.discovery_folder.absolute()
     try:
+        folder = settings.discovery_folder.absolute()
         tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+    except SetupError:
+        problem = "this user has no home folder to keep discovery in"
     except OSError as error:
         problem = f"cannot use {folder} for discovery ({error.strerror})"
-        remedy = "give a --discovery-dir that this user can write"
-        if settings.discovery_dir:
-            return Finding("failure", "discovery", problem, remedy)
-        return Finding("warning", "discovery", f"{problem}; only `baton serve` can start", remedy)
-    return Finding("ok", "discovery", f"workers can register in {folder}")
+    else:
+        return Finding("ok", "discovery", f"workers can register in {folder}")
+    remedy = "give a --discovery-dir that this user can write"
+    if settings.discovery_dir:
+        return Finding("failure", "discovery", problem, remedy)
+    return Finding("warning", "discovery", f"{problem}; only `baton serve` can start", remedy)
 
 
 def _check_service(check: str, settings: Settings, key: str) -> list[Finding]:

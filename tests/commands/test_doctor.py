@@ -444,6 +444,16 @@ def test_a_locked_down_host_is_told_what_to_loosen(tmp_path):
     assert levels(judge_transfer(Settings(decode=20), UCX, FABRIC), "shm") == ["warning"]
 
 
+def test_a_user_with_no_home_is_asked_for_a_discovery_folder(monkeypatch):
+    for variable in "HOME", "XDG_STATE_HOME":
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    (finding,) = check_discovery(Settings())
+    assert (finding.level, "no home folder" in finding.message) == ("warning", True)
+    with pytest.raises(SetupError, match=r"no home folder.*--discovery-dir"):
+        _ = Settings().discovery_folder
+
+
 def test_a_dead_etcd_fails_and_a_dead_spare_is_a_warning():
     with Etcd() as etcd:
         dead = f"127.0.0.1:{free_ports(1)[0]}"
