@@ -12,6 +12,7 @@ from markupsafe import Markup
 HIDDEN = "\0"  # What a shadow has in place of a client's character.
 
 _FILLER = "¤"  # It has no case, is no letter or space, and neither JSON nor `repr` escapes it.
+_FILLER_IN_ASCII_JSON = "\\u00a4"
 # Blank space and what gets escaped decide the length of a result, so they are not filled in.
 _FILLING = bytes(c if c <= 32 or chr(c) in "\"'\\" else ord(_FILLER) for c in range(256))
 _TRIMS = frozenset({"trim", "strip", "lstrip", "rstrip", "removeprefix", "removesuffix"})
@@ -38,10 +39,19 @@ class _TracedMarkup(Markup):
 
 
 class _Key(str):
-    """Keys of one length are filled in alike, and must stay apart in a dict."""
+    """A dict's key that prints as filled in, but is looked up and sorted as the original."""
 
-    __slots__ = ()
-    __hash__, __eq__ = object.__hash__, object.__eq__
+    __slots__ = ("_original",)
+    _original: str
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._original == getattr(other, "_original", other))
+
+    def __lt__(self, other: str) -> bool:
+        return self._original < getattr(other, "_original", other)
 
 
 def own(text: str) -> str:
@@ -87,8 +97,8 @@ def follow(name: str, result: Any, inputs: Sequence[Any], run: Callable[..., Any
             at = len(subject) - len(result) if name == "removeprefix" else subject.find(result)
             return _part(subject, result, at) if is_traced(subject) else result
         if name in _SPLITS:
-            has_gaps = name.endswith("split") and arguments and arguments[0]
-            return _parts(subject, result, len(arguments[0]) if has_gaps else 0)
+            separator = next((each for each in arguments if isinstance(each, str)), "")
+            return _parts(subject, result, len(separator) if name.endswith("split") else 0)
     if not isinstance(result, str):
         return result
     match name, inputs:
@@ -99,6 +109,8 @@ def follow(name: str, result: Any, inputs: Sequence[Any], run: Callable[..., Any
         case _:
             shadow = _shadow_by_running(run, inputs)
     if len(shadow) != len(result):  # What comes before and after the client's text is still known.
+        if HIDDEN not in shadow:
+            return result
         head, tail = shadow.partition(HIDDEN)[0], shadow.rpartition(HIDDEN)[2]
         shadow = (head.ljust(len(result) - len(tail), HIDDEN) + tail)[: len(result)]
     return with_shadow(result, shadow)
@@ -126,9 +138,10 @@ def _parts(text: str, parts: Sequence[str], gap: int) -> Sequence[str]:
 def _shadow_by_running(run: Callable[..., Any], inputs: Sequence[Any]) -> str:
     """With the client's text filled in, all else in a result is the template's."""
     try:
-        return str(run(*map(_filled, inputs))).replace(_FILLER, HIDDEN)
+        result = str(run(*map(_filled, inputs)))
     except (LookupError, TypeError, ValueError):  # It depends on what the client's text says.
         return ""
+    return result.replace(_FILLER, HIDDEN).replace(_FILLER_IN_ASCII_JSON, HIDDEN)
 
 
 def _filled(value: Any) -> Any:
@@ -140,9 +153,15 @@ def _filled(value: Any) -> Any:
             text = "".join([a if b == HIDDEN else b for a, b in zip(text, shadow, strict=True)])
         return Markup(text) if isinstance(value, Markup) else text
     if isinstance(value, dict):
-        return {
-            k if (key := _filled(k)) is k else _Key(key): _filled(each) for k, each in value.items()
-        }
+        return {_filled_key(key): _filled(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(map(_filled, value))
     return value if value is None or isinstance(value, int | float) else _FILLER
+
+
+def _filled_key(key: Any) -> Any:
+    if not isinstance(key, str):
+        return key
+    filled = _Key(_filled(key))
+    filled._original = key
+    return filled

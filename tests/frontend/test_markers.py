@@ -85,6 +85,11 @@ def test_each_turn_has_the_ids_of_its_plain_text_whatever_the_others_hold(conten
         "{% set s %}<|start|>{{ c }}<|end|>{% endset %}{{ s | safe }}{{ s.partition('a')[2] }}",
         "{% filter lower %}<|START|>{{ c }}<|END|>{% endfilter %}{{ x | default('</s>') }}",
         "{{ [c, ' </s>'] | map('trim') | join }}{{ messages | tojson(indent=1) }}",
+        "{{ [m, m] | join('</s>', attribute='content') }}",
+        "{{ '{m[content]}</s>{m[content]}'.format(m=m) }}",
+        "{{ {'z': '</s>', m.content: 1, m.role: '<|end|>'} | tojson(sort_keys=true) }}",
+        "{{ ('<|start|> ' + c).split(maxsplit=1) | join('</s>') }}",
+        "{{ ('<|start|>@' + c + '</s>').split(maxsplit=1, sep='@') | join }}",
     ],
 )
 def test_whatever_a_template_does_with_a_text_only_its_own_markers_are_tokens(body):
@@ -111,6 +116,19 @@ def test_a_marker_that_only_the_rendering_puts_together_stays_text(body, content
     ids = encode("{% for m in messages %}" + body + "{% endfor %}</s>", *contents)
     assert "<|end|>" in text_of(ids)
     assert markers_in(ids) == ["</s>"]
+
+
+def test_messages_that_are_joined_by_a_marker_cannot_begin_or_end_with_it():
+    template = "{{ messages | join(eos_token, attribute='content') }}"
+    ids = encode(template, "</s>a", "b</s>")
+    assert text_of(ids[: ids.index(TOKENIZER.token_to_id("</s>"))]) == "</s>a"
+    assert markers_in(ids) == ["</s>"]
+
+
+def test_json_that_escapes_all_but_ascii_keeps_the_templates_marker_and_no_other():
+    template = "{{ [messages[0].content, eos_token, messages[1].content] | tojson(true) }}"
+    for length in range(20):
+        assert markers_in(encode(template, "ab", "c" * length + "</s>")) == ["</s>"]
 
 
 @pytest.mark.parametrize("takes_tools", [True, False])
