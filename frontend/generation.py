@@ -20,8 +20,10 @@ from baton.runtime import tracing
 
 
 async def render_jobs(
-    catalog: Catalog, lanes: Lanes, name: str | None, ask: Ask, record: Record
+    catalog: Catalog, lanes: Lanes, name: str | None, ask: Ask, record: Record, commit: bool = True
 ) -> Rendering[list[Job]]:
+    """Without `commit`, it has no effect on which version later requests get."""
+
     async def render(version: Version) -> list[Job]:
         with tracing.span("tokenize"):
             jobs = await lanes.make_jobs(version.codec, version.card, ask, record.id)
@@ -30,7 +32,8 @@ async def render_jobs(
 
     has_ids = any(not isinstance(prompt, Chat | str) for prompt in ask.prompts)
     has_ids = has_ids or bool(ask.logit_bias or ask.stop_token_ids)
-    return await render_for(await find_target(catalog, name, "generate", record, has_ids), render)
+    target = await find_target(catalog, name, "generate", record, has_ids)
+    return await render_for(target, render, ask, commit)
 
 
 class Usage(NamedTuple):

@@ -8,6 +8,8 @@ from typing import Generic, TypeVar
 
 from baton.frontend.catalog import Catalog, ServedModel
 from baton.frontend.history import Record
+from baton.frontend.text.ask import Ask
+from baton.frontend.version_choice import choose_version
 from baton.frontend.versions import Version
 from baton.runtime.cards import Task
 from baton.runtime.errors import ModelNotFound, RequestError, Unavailable
@@ -108,12 +110,16 @@ class Rendering(Generic[Rendered]):
 
 
 async def render_for(
-    target: Target, render: Callable[[Version], Awaitable[Rendered]]
+    target: Target,
+    render: Callable[[Version], Awaitable[Rendered]],
+    ask: Ask | None = None,
+    commit: bool = True,
 ) -> Rendering[Rendered]:
     """It is refused only if every version refuses it, in the words of the longest context."""
     versions, refusals = target.versions(), dict[Version, RequestError]()
     if len(versions) > 1:
-        _take_turn(versions)
+        first = choose_version(versions, ask, commit)
+        versions.sort(key=lambda version: version is not first)
     try:
         for version in versions:
             try:
@@ -123,11 +129,3 @@ async def render_for(
         raise refusals[max(versions, key=lambda each: (each.card.max_model_len, each.id))]
     finally:
         refusals.clear()  # Their tracebacks refer to this frame, and collections are rare.
-
-
-def _take_turn(versions: list[Version]) -> None:
-    """Weighted round robin: the first goes back by less, the more room it has."""
-    first, elapsed = versions[0], versions[0].next_turn
-    for version in versions:
-        version.next_turn -= elapsed
-    first.next_turn = 1 / first.spare_capacity()

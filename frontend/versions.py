@@ -1,5 +1,6 @@
 """One version of a model, and the workers that have it. A reply never leaves its version."""
 
+from collections import OrderedDict
 from dataclasses import dataclass
 from math import inf
 
@@ -34,6 +35,7 @@ class Version:
         self.is_ready = False  # Whether it has a ready decode or embed worker.
         self.lost_ms = -inf  # When it last ceased to be ready, or lost an answering worker.
         self.next_turn = 0.0  # Of a model's ready versions, the lowest gets the next request.
+        self.chats = OrderedDict[int, None]()  # Hashes of those that it was chosen for lately.
 
     @property
     def codec(self) -> Codec:
@@ -56,11 +58,10 @@ class Version:
         """Of any answering worker, or 0."""
         return max((worker.card.model.max_model_len for worker in self.answering()), default=0)
 
-    def spare_capacity(self) -> float:
-        """Its share of new requests: more with more workers, and less as they fill up."""
+    def requests_per_worker(self) -> float:
+        """Of a version that is ready."""
         workers = self.answering()
-        num_requests = sum(worker.link.num_requests for worker in workers)
-        return len(workers) / (1 + num_requests / len(workers))
+        return sum(worker.link.num_requests for worker in workers) / len(workers)
 
     def peer(self, worker: WorkerId) -> Peer | None:
         return self.workers[worker].card.peer if worker in self.workers else None

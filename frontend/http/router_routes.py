@@ -44,7 +44,9 @@ def router_routes(catalog: Catalog, dispatcher: Dispatcher, lanes: Lanes) -> API
     async def plan_request(body: EitherBody, http: Request) -> Json:
         """The plan that a chat or completion would get now. Nothing runs."""
         record = Record(http.scope["request_id"])
-        rendering = await render_jobs(catalog, lanes, body.model, body.to_ask(), record)
+        rendering = await render_jobs(
+            catalog, lanes, body.model, body.to_ask(), record, commit=False
+        )
         version, request = rendering.version, rendering.rendered[0].request
         plan = describe_plan(await dispatcher.preview(version, request))
         return plan | {"version": version.id, "tokens": {"prompt": len(request.prompt)}}

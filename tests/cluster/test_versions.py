@@ -31,6 +31,7 @@ REAL = NAMED | {"engine": "builtin"}
 ALWAYS = RouterSettings(disaggregation="always")
 TEXT = "The Runner hands the baton to the next runner, and the race goes on. " * 3
 CHAT = {"model": "m", "messages": [{"role": "user", "content": "Q"}], "max_tokens": 1}
+NEXT_TURN = [{"role": "assistant", "content": "A"}, {"role": "user", "content": "Q"}]
 
 
 @pytest.fixture(scope="module")
@@ -246,6 +247,50 @@ async def test_idle_versions_share_requests_as_they_share_workers(tiny_model, tm
         await pool.add()
         served_by = [(await complete(pool.http, TEXT))[1]["decode_worker"] for _ in range(12)]
         assert served_by.count(few.id) == 4
+
+
+async def test_a_preview_names_the_version_that_the_next_request_gets(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path, NAMED) as pool:
+        await pool.add()
+        await pool.add(chat_template="{{ messages }}")
+        for _ in range(3):
+            plan = (await pool.http.post("/admin/route", json=CHAT)).json()
+            assert (await chat(pool.http))["system_fingerprint"] == plan["version"]
+
+
+async def test_each_chat_stays_on_the_version_that_has_its_cache(tiny_model, retrained, tmp_path):
+    async with running_pool(tiny_model, tmp_path, REAL) as pool:
+        await pool.add()
+        await pool.add(model=retrained)
+        served_by = []
+        for opening in "AB":
+            messages, replies = [{"role": "user", "content": opening + TEXT}], []
+            for _ in range(3):
+                replies.append(await chat(pool.http, messages=messages))
+                messages += NEXT_TURN
+            assert all(r["usage"]["prompt_tokens_details"]["cached_tokens"] for r in replies[1:])
+            served_by += {reply["system_fingerprint"] for reply in replies}
+        assert sorted(served_by) == sorted((await versions(pool.http)).values())
+
+
+async def test_a_chat_leaves_a_version_that_is_far_busier_than_another(tiny_model, tmp_path):
+    async with running_pool(tiny_model, tmp_path, NAMED) as pool:
+        busy = await pool.add(served_model_name=["m", "busy"])
+        idle = await pool.add(chat_template="{{ messages }}")
+        ids = await versions(pool.http)
+        assert (await chat(pool.http))["system_fingerprint"] == ids[busy.id]
+
+        async def next_turn_goes_to():
+            body = CHAT | {"messages": CHAT["messages"] + NEXT_TURN}
+            return (await pool.http.post("/admin/route", json=body)).json()["version"]
+
+        assert await next_turn_goes_to() == ids[busy.id]
+        busy.allow(0)
+        asked = asyncio.create_task(stream(pool.http, TEXT, model="busy", n=8))
+        await pool.latest(lambda record: record["id"].endswith("+7") and record["decode_worker"])
+        assert await next_turn_goes_to() == ids[idle.id]
+        busy.allow(None)
+        await asked
 
 
 async def test_a_request_goes_to_the_version_that_can_take_it(tiny_model, stranger, tmp_path):
