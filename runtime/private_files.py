@@ -4,12 +4,14 @@ import errno
 import logging
 import os
 import stat
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 log = logging.getLogger(__name__)
 
 _FILE_MODE, _FOLDER_MODE = 0o600, 0o700
+_LONGEST_SOCKET_PARENT = 64  # A socket's whole path has at most 107 bytes.
 
 
 def private_opener(path: str | Path, flags: int) -> int:
@@ -29,6 +31,14 @@ def make_private_folder(folder: Path) -> None:
         make_private_folder(folder.parent)
     folder.mkdir(_FOLDER_MODE, exist_ok=True)
     make_private(folder)
+
+
+def socket_folder() -> tempfile.TemporaryDirectory[str]:
+    """A private temporary folder, whose path leaves room for the names of Unix sockets."""
+    is_short = len(tempfile.gettempdirb()) <= _LONGEST_SOCKET_PARENT
+    can_move = os.access("/tmp", os.W_OK)
+    parent = "/tmp" if can_move and not is_short else None
+    return tempfile.TemporaryDirectory(prefix="baton-", dir=parent)
 
 
 def make_private(path: str | Path, descriptor: int | None = None) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from baton.engine.ranks.link import Failed, Link, Loaded, Planned, Start
@@ -16,6 +15,7 @@ from baton.kernels.model import Model
 from baton.runtime.cards import pairing_differences
 from baton.runtime.errors import SettingsError, SetupError, one_line
 from baton.runtime.network import listen
+from baton.runtime.private_files import socket_folder
 from baton.runtime.settings import Settings
 
 
@@ -49,7 +49,7 @@ def load_ranks(
             host, where = listener.getsockname()[:2]
             rendezvous = host_store(listener, settings.rank_timeout)
         else:  # A store's port would be open to every user of the machine.
-            host, where = "127.0.0.1", stack.enter_context(TemporaryDirectory(prefix="baton-"))
+            host, where = "127.0.0.1", stack.enter_context(socket_folder())
             rendezvous = Path(where)
         for link in links:
             link.send(Start(where, num_blocks))

@@ -69,6 +69,18 @@ async def test_blocks_cross_between_unlike_splits_both_ways(tiny_model, tmp_path
 
 
 @pytest.mark.slow
+async def test_ranks_meet_although_the_temporary_folder_is_too_long_for_a_socket(
+    tiny_model, tmp_path, monkeypatch
+):
+    (folder := tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    asked, split = request(PROMPT), {"tensor_parallel_size": 2}
+    async with running_worker(tiny_model, "decode", tmp_path, **REAL, **split) as worker:
+        answer = await ask(worker.card, asked)
+    assert answer.tokens == await undisturbed(tiny_model, asked, **REAL)
+
+
+@pytest.mark.slow
 async def test_a_pipeline_has_a_step_in_each_stage_and_survives_preemption(tiny_model):
     requests = [request(random_prompt(20, seed), max_tokens=40) for seed in range(4)]
     async with running_engine(

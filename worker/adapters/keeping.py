@@ -8,7 +8,6 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import deque
@@ -21,6 +20,7 @@ from typing import IO, Protocol
 from baton.runtime.errors import EngineError, SettingsError, SetupError, Unavailable
 from baton.runtime.gguf import GgufModel
 from baton.runtime.peer_variables import LOCKING_VARIABLES
+from baton.runtime.private_files import socket_folder
 from baton.runtime.settings import Settings
 from baton.worker.adapters.dialect import Expected
 from baton.worker.adapters.server import UNIX_URL, Loading, Server
@@ -48,7 +48,7 @@ def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[Keeper, Se
     command = [word.replace("{model}", model).replace("{worker}", "0") for word in command]
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("BATON_", "_BATON_"))}
     variables = {k: v for k, v in variables.items() if k not in LOCKING_VARIABLES}  # The API's.
-    with tempfile.TemporaryDirectory(prefix="baton-") as folder:
+    with socket_folder() as folder:
         events, flags = settings.kv_events_config, {word.partition("=")[0] for word in command}
         # Every user could reach a port, and vLLM's key leaves several of its routes open.
         socket_file = Path(folder, "server.sock")  # llama-server knows one by this ending.
