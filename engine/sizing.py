@@ -14,6 +14,8 @@ _LEAST_DEFAULT_TOKENS = 32_768
 # The prefix cache fills the whole pool in time, and the machine may be somebody's laptop.
 _HOST_SHARE = 1 / 8
 _LEAST_CONTEXT = 8192  # A pool grows past that share to hold this many tokens.
+# A model's limit is that of its smallest pool, so a worker that others leave less is refused.
+_LEAST_CONTEXT_LEFT = 2048
 _HEADROOM = 0.1  # Default pools leave this share of memory to everything else.
 
 
@@ -121,15 +123,16 @@ def count_blocks(
             "or make the weights smaller (--quantization int8, or a quantized model)"
         )
     headroom_bytes = int(budget.limit_bytes * min(_HEADROOM, 1 - settings.cpu_memory_utilization))
-    num_left = (budget.unreserved_bytes - headroom_bytes - weight_bytes) // layout.block_bytes
-    if num_left < 1:
+    spare_bytes = budget.unreserved_bytes - headroom_bytes - weight_bytes
+    # A pool's pages cost nothing until they are written, which takes longer than a drain.
+    num_left = (spare_bytes + budget.draining_bytes) // layout.block_bytes
+    num_needed = blocks_for(min(settings.max_model_len or max_positions, _LEAST_CONTEXT_LEFT))
+    if spare_bytes < 0 or num_left < min(num_needed, num_affordable):
         raise SettingsError(
             f"the weights take {_gb(weight_bytes)}, and other workers here have left "
-            f"{_gb(max(budget.unreserved_bytes - headroom_bytes, 0))}, so no KV pool fits; "
-            "stop one of them, or give them a smaller --kv-cache-tokens"
+            f"{_gb(max(budget.unreserved_bytes - headroom_bytes, 0))}, so no useful KV pool "
+            "fits; stop one of them, or give them a smaller --kv-cache-tokens"
         )
-    # A pool's pages cost nothing until they are written, which takes longer than a drain.
-    num_left += budget.draining_bytes // layout.block_bytes
     num_modest = int(budget.host_bytes * _HOST_SHARE) // num_ranks_here // layout.block_bytes
     num_least = max(
         min(blocks_for(min(max_positions, _LEAST_CONTEXT)), num_left),

@@ -128,6 +128,14 @@ async def test_a_worker_tells_its_neighbours_when_it_drains(host, tiny_model, tm
         assert await until(draining_bytes) == reserved_bytes()
 
 
+def test_a_worker_that_is_left_a_few_blocks_is_refused_since_its_limit_would_be_the_models():
+    left_bytes = int(1.6 * GIB) + WEIGHT_BYTES + 160 * LAYOUT.token_bytes
+    budget = MemoryBudget(16 * GIB, 16 * GIB, left_bytes)
+    with pytest.raises(SettingsError, match="other workers"):
+        count_blocks(Settings(), LAYOUT, CONTEXT, WEIGHT_BYTES, budget)
+    assert count_blocks(Settings(max_model_len=160), LAYOUT, CONTEXT, WEIGHT_BYTES, budget) == 10
+
+
 def test_a_pool_grows_to_the_context_that_is_asked_for():
     settings, budget = Settings(max_model_len=CONTEXT), MemoryBudget(*[16 * GIB] * 3)
     num_blocks = count_blocks(settings, LAYOUT, CONTEXT, WEIGHT_BYTES, budget)
