@@ -122,7 +122,7 @@ def count_blocks(
             "KV pool; raise --cpu-memory-utilization, run fewer workers (--prefill 0), "
             "or make the weights smaller (--quantization int8, or a quantized model)"
         )
-    headroom_bytes = int(budget.limit_bytes * min(_HEADROOM, 1 - settings.cpu_memory_utilization))
+    headroom_bytes = int(budget.limit_bytes * _headroom(settings))
     spare_bytes = budget.unreserved_bytes - headroom_bytes - weight_bytes
     # A pool's pages cost nothing until they are written, which takes longer than a drain.
     num_left = (spare_bytes + budget.draining_bytes) // layout.block_bytes
@@ -141,6 +141,13 @@ def count_blocks(
     num_wanted = blocks_for(max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS))
     # Half of what is left stays for workers that start later.
     return min(num_wanted, num_affordable, max(min(num_modest, num_left // 2), num_least))
+
+
+def _headroom(settings: Settings) -> float:
+    """Less than the default where `--cpu-memory-utilization` asks for nearly all memory."""
+    own = settings.cpu_memory_utilization
+    of_all = round(own * (settings.prefill + settings.decode), 6)  # `baton serve` has divided it.
+    return min(_HEADROOM, 1 - (of_all if of_all <= 1 else own))
 
 
 def count_gpu_blocks(

@@ -136,6 +136,12 @@ def test_a_worker_that_is_left_a_few_blocks_is_refused_since_its_limit_would_be_
     assert count_blocks(Settings(max_model_len=160), LAYOUT, CONTEXT, WEIGHT_BYTES, budget) == 10
 
 
+def test_baton_serve_can_be_told_to_use_nearly_all_memory(host):
+    each = {"weight_bytes": int(0.42 * 16 * GIB), "cpu_memory_utilization": 0.95 / 2}
+    workers = [start_worker(**each) for _ in range(2)]
+    assert sum(num_bytes for _, num_bytes in workers) == pytest.approx(0.95 * 16 * GIB, rel=0.001)
+
+
 def test_a_pool_grows_to_the_context_that_is_asked_for():
     settings, budget = Settings(max_model_len=CONTEXT), MemoryBudget(*[16 * GIB] * 3)
     num_blocks = count_blocks(settings, LAYOUT, CONTEXT, WEIGHT_BYTES, budget)
