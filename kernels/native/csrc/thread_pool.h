@@ -21,14 +21,17 @@
 
 namespace baton {
 
+enum class Spin { kBusy, kYielding };
+
 // Waits by spinning for about the gap between two stages, and then by sleeping.
 class Signal {
  public:
   template <class Condition>
-  void wait(Condition holds) {
+  void wait(Condition holds, Spin spin) {
     const auto give_up = std::chrono::steady_clock::now() + kSpin;
     while (std::chrono::steady_clock::now() < give_up) {
       if (holds()) return;
+      if (spin == Spin::kYielding) std::this_thread::yield();
     }
     sleep_until(holds);
   }
@@ -99,7 +102,7 @@ class ThreadPool {
     ++num_jobs_;
     work_.notify();
     claim_tasks(0);
-    done_.wait([this] { return unfinished_ == 0; });
+    done_.wait([this] { return unfinished_ == 0; }, Spin::kBusy);
   }
 
  private:
@@ -121,7 +124,8 @@ class ThreadPool {
     for (uint64_t seen = 0; !stopping_;) {
       const auto is_active = [&] { return thread < num_active_ || stopping_; };
       if (!is_active()) activated_.sleep_until(is_active);
-      work_.wait([&] { return num_jobs_ != seen || stopping_; });
+      // When another program takes a core, a helper may land on the caller's, and must not hold it.
+      work_.wait([&] { return num_jobs_ != seen || stopping_; }, Spin::kYielding);
       seen = num_jobs_;
       claim_tasks(thread);
     }
