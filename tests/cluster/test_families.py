@@ -7,7 +7,7 @@ import torch
 from support import ggufs
 from support.encoders import save_encoder
 from support.engines import complete, random_prompt, running_cluster
-from support.models import FAMILIES, TEMPLATE, VOCAB_SIZE, save_model, save_tokenizer
+from support.models import FAMILIES, TEMPLATE, VOCAB_SIZE, edit_json, save_model, save_tokenizer
 from support.processes import started
 
 PROMPT = random_prompt(50)
@@ -54,6 +54,8 @@ async def test_a_quantized_gguf_file_serves_alone(tmp_path):
 @pytest.mark.parametrize("is_gguf", [False, True])
 async def test_rows_past_the_tokenizer_are_never_sampled_and_fail_nothing(tmp_path, is_gguf):
     save_tokenizer(tmp_path)
+    # Qwen2's defaults for these would add a token, as they do in transformers.
+    edit_json(tmp_path / "tokenizer_config.json", unk_token="</s>", pad_token="</s>")
     oracle, path = save_model(tmp_path, "qwen2", vocab_size=3 * VOCAB_SIZE), tmp_path
     if is_gguf:
         tokens = ggufs.tokenizer_keys()["tokenizer.ggml.tokens"]

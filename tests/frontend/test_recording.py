@@ -45,7 +45,9 @@ def replayed(trace, capsys, *flags):
 async def test_short_chats_replay_with_their_hits(tiny_model, tmp_path, capsys, block_size):
     live = await record(tiny_model, tmp_path, block_size)
     assert live > 0.4
-    for flags in [], ["--prefill=0", "--decode=1"], ["--prefill=0", "--decode=1", "--speedup=1000"]:
+    one_worker = ["--prefill=0", "--decode=1"]
+    # Larger pools spread requests that overlap, and so miss more. Slowed down, none overlap.
+    for flags in one_worker, [*one_worker, "--speedup=1000"], ["--speedup=0.001"]:
         assert replayed(tmp_path / "trace.jsonl", capsys, *flags) == pytest.approx(live, abs=0.02)
 
 
