@@ -58,8 +58,8 @@ protos: setup
 	PATH="$(BIN):$$PATH" $(BIN)/python -P -m grpc_tools.protoc -I $(TREE) $(addprefix baton/,$(wildcard protos/*.proto)) \
 		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(PROTO_OUT))
 
-settings-page: setup  ## What is written from runtime/settings.py: its page, and the chart's schema.
-	$(BIN)/python -P -m baton.settings_page > docs/settings.md
+settings-page: setup  ## What is written from runtime/settings/schema.py: its page, and the chart's schema.
+	$(BIN)/python -P -m baton.cli.settings_page > docs/settings.md
 	$(BIN)/python -P deploy/schema.py > deploy/baton/values.schema.json
 
 surface: setup  ## Adds what is new to the list of what may never be removed.

@@ -12,7 +12,7 @@ SERVICES = [
     "frontend",
     "router",
     "decode_worker",
-    "embed_worker",
+    "task_worker",
     "prefill_worker",
     "worker",
     "engine",

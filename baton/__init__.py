@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from baton.llm import LLM
-    from baton.llm_outputs import CompletionOutput, RequestOutput
+    from baton.outputs import CompletionOutput, RequestOutput
     from baton.runtime.errors import BatonError
     from baton.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -22,8 +22,8 @@ __all__ = [
 _MODULES = {
     "LLM": "llm",
     "BatonError": "runtime.errors",
-    "CompletionOutput": "llm_outputs",
-    "RequestOutput": "llm_outputs",
+    "CompletionOutput": "outputs",
+    "RequestOutput": "outputs",
     "SamplingParams": "sampling_params",
     "StructuredOutputsParams": "sampling_params",
 }

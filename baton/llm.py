@@ -15,18 +15,18 @@ from pydantic import ValidationError
 from tqdm import tqdm
 
 from baton.background import Background
-from baton.engine.loading import load_engine
+from baton.engine.loading.loader import load_engine
 from baton.engine.protocol import Engine
-from baton.frontend.dialects import errors
-from baton.frontend.dialects.openai_bodies import ChatFields
-from baton.frontend.text.ask import Json, Prompt
-from baton.frontend.text.codec import Codec
-from baton.frontend.text.jobs import Job, make_jobs
-from baton.frontend.text.pieces import Piece
-from baton.llm_outputs import Finished, RequestOutput, to_output
-from baton.runtime.config import settings_from_keywords
+from baton.frontend.api import errors
+from baton.frontend.api.openai_bodies import ChatFields
+from baton.frontend.text.output.deltas import OutputDelta
+from baton.frontend.text.preprocess import PreparedChoice, prepare_choices
+from baton.frontend.text.request import Json, Prompt
+from baton.frontend.text.tokenizer import ModelTokenizer
+from baton.outputs import Finished, RequestOutput, to_output
 from baton.runtime.errors import RequestError, Unavailable
 from baton.runtime.requests import Output
+from baton.runtime.settings.sources import settings_from_keywords
 from baton.runtime.tasks import in_background
 from baton.sampling_params import SamplingParams, model_defaults, to_ask
 
@@ -57,7 +57,7 @@ class LLM:
         if loaded.kernels.warning:
             log.warning("%s", loaded.kernels.warning)
         self._engine: Engine = loaded.engine
-        self._codec = Codec(loaded.text_files)
+        self._codec = ModelTokenizer(loaded.text_files)
         self._seed, self._numbers = seed, count()
         self._background = Background(in_background(self._engine.run()))
         on_close = ExitStack()
@@ -135,17 +135,19 @@ class LLM:
                 running.cancel()  # After Ctrl-C, the engine is free for the next call.
         return [to_output(list(islice(finished, each.n)), each) for each in params]
 
-    def _jobs(self, index: int, prompt: Prompt, params: SamplingParams, param: str) -> list[Job]:
+    def _jobs(
+        self, index: int, prompt: Prompt, params: SamplingParams, param: str
+    ) -> list[PreparedChoice]:
         number, ask = next(self._numbers), replace(to_ask(params), prompts=[prompt], param=param)
         if ask.seed is None and self._seed is not None:
             ask = replace(ask, seed=hash((self._seed, number)))
         try:
-            return make_jobs(self._codec, self._engine.card, ask, str(number))
+            return prepare_choices(self._codec, self._engine.card, ask, str(number))
         except RequestError as error:
             raise type(error)(f"at index {index}, {error}", error.param) from None
 
     async def _finish_all(
-        self, jobs: Sequence[Job], on_each: Callable[[], object]
+        self, jobs: Sequence[PreparedChoice], on_each: Callable[[], object]
     ) -> list[Finished]:
         """Only a few batches' worth are handed over at once, for a long queue slows every step."""
         finished: dict[int, Finished] = {}
@@ -164,8 +166,8 @@ class LLM:
                 task.cancel()
         return [finished[index] for index in range(len(jobs))]
 
-    async def _finish(self, job: Job) -> Finished:
-        pieces: list[Piece] = []
+    async def _finish(self, job: PreparedChoice) -> Finished:
+        pieces: list[OutputDelta] = []
         num_cached = 0
 
         def take(output: Output) -> None:

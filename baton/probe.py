@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 
     import grpc
 
-    from baton.runtime.certificates import Identity
-    from baton.runtime.trust import Trust
+    from baton.runtime.rpc.certificates import Identity
+    from baton.runtime.rpc.trust import Trust
 
 TIMEOUT_S = 3.0
 _USAGE = "give one target: http://HOST:PORT/health for a frontend, or HOST:PORT for gRPC"
@@ -67,9 +67,9 @@ def check_grpc(address: str) -> str | None:
 
 def _trust() -> "Trust":
     """That of the service, if it has the same variables and user."""
-    from baton.runtime.config import load_settings
-    from baton.runtime.local_secret import existing_local_secret
-    from baton.runtime.trust import Trust
+    from baton.runtime.host.local_secret import existing_local_secret
+    from baton.runtime.rpc.trust import Trust
+    from baton.runtime.settings.sources import load_settings
 
     if any(name.startswith(("BATON_CLUSTER_", "BATON_CONFIG")) for name in os.environ) and (
         given := Trust.given_in(load_settings("router", {}, os.environ))

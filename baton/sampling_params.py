@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from baton.frontend.dialects import errors
-from baton.frontend.dialects.openai_bodies import CompletionBody
-from baton.frontend.text.ask import MAX_LOGPROBS, Ask
+from baton.frontend.api import errors
+from baton.frontend.api.openai_bodies import CompletionBody
+from baton.frontend.text.request import MAX_LOGPROBS, GenerationRequest
 from baton.runtime.errors import RequestError
 
 
@@ -51,7 +51,7 @@ class SamplingParams:
         to_ask(self)  # A mistake is raised where it is made.
 
 
-def to_ask(params: SamplingParams) -> Ask:
+def to_ask(params: SamplingParams) -> GenerationRequest:
     """With an empty prompt. Raises `RequestError`."""
     fields = asdict(params) | {"prompt": "", "prompt_logprobs": None}
     fields["logit_bias"] = {str(token): bias for token, bias in (params.logit_bias or {}).items()}

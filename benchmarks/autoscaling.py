@@ -8,11 +8,11 @@ from itertools import count
 
 from turns import table
 
-from baton.planner.replay import Scenario, replay
-from baton.planner.summary import Summary
-from baton.runtime.settings import Disaggregation, RouterSettings
+from baton.planner.replay.simulation import Scenario, replay
+from baton.planner.replay.summary import Summary
+from baton.runtime.settings.schema import Disaggregation, RouterSettings
 from baton.runtime.timing import H100_8B
-from baton.runtime.trace import TRACE_BLOCK_SIZE, TracedRequest
+from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, TracedRequest
 
 WORKERS, LOAD, PHASE_MS = 8, 0.85, 300_000
 # At the profile's own 100 Gb/s, one decode worker cannot take in what seven prefill workers make.

@@ -10,7 +10,7 @@ from mock_cluster import MODEL, random_texts
 from operating import running_cluster
 from turns import ratio_text, table, take_turns
 
-from baton.planner.load import Call, Target, closed_loop, measure
+from baton.planner.bench.load import Call, Target, closed_loop, measure
 
 _STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 16, 16, 64
 _PERSON = {

@@ -13,10 +13,10 @@ from servers import processor
 from baton.router.plan import Prompt
 from baton.router.router import Router
 from baton.router.view import Booking
-from baton.runtime.blocks import NAME_BYTES, BlockName, split_names
+from baton.runtime.blocks import NAME_BYTES, BlockHash, split_hashes
 from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
-from baton.runtime.events import Job, Load, Report
-from baton.runtime.settings import RouterSettings
+from baton.runtime.events.reports import Load, PendingPrefill, Report
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
 
 NUM_WORKERS, PROMPT_BLOCKS, SYSTEM_BLOCKS = 100, 512, 64
@@ -25,8 +25,8 @@ FINGERPRINT = Fingerprint("", "", "", "", block_size=16)
 MODEL = ModelCard(("model",), "", 1 << 17, 1, FINGERPRINT, "", "")
 
 
-def fresh_names(rng: Random, count: int) -> list[BlockName]:
-    return split_names(rng.randbytes(count * NAME_BYTES))
+def fresh_names(rng: Random, count: int) -> list[BlockHash]:
+    return split_hashes(rng.randbytes(count * NAME_BYTES))
 
 
 class Cluster:
@@ -51,8 +51,8 @@ class Cluster:
     def decide(self) -> float:
         """Milliseconds to plan and book an 8k prompt, most of which one worker holds."""
         rng, workers = self._rng, {id_: v.card.role for id_, v in self.router.views.items()}
-        known = self._system + split_names(rng.choice(self._chats))[: rng.randrange(300, 440)]
-        names = split_names(b"".join(known + fresh_names(rng, PROMPT_BLOCKS - len(known))))
+        known = self._system + split_hashes(rng.choice(self._chats))[: rng.randrange(300, 440)]
+        names = split_hashes(b"".join(known + fresh_names(rng, PROMPT_BLOCKS - len(known))))
         prompt = Prompt("request", 16 * PROMPT_BLOCKS + 1, 1000, {FINGERPRINT: names}, workers)
         started = time.perf_counter()
         chosen = self.router.plan(prompt, 0).chosen
@@ -64,7 +64,9 @@ class Cluster:
 
     def _report(self, role: Role) -> Report:
         rng, streams = self._rng, self._rng.randrange(10, 40) * (role == "decode")
-        queue = tuple(Job(id_, rng.uniform(0, 900), rng.uniform(9, 400), 4000) for id_ in QUEUED)
+        queue = tuple(
+            PendingPrefill(id_, rng.uniform(0, 900), rng.uniform(9, 400), 4000) for id_ in QUEUED
+        )
         load = Load(streams, streams=streams, stream_tokens=8000 * streams, queue=queue)
         return Report(0, False, (), (), load, H100_8B.timing)
 

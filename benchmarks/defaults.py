@@ -12,7 +12,7 @@ from servers import BATON, Server, running
 from serving import ONE_WORKER, output_rate, random_prompt
 from turns import ratio_text, table, take_turns
 
-from baton.planner.load import Call, Target, closed_loop, measure
+from baton.planner.bench.load import Call, Target, closed_loop, measure
 
 _ALONE = "`--prefill 0`"
 _SERVERS = {

@@ -15,7 +15,15 @@ from servers import BATON, Server, running
 from serving import ONE_WORKER, random_prompt
 from turns import ratio_text, table, take_turns
 
-from baton.planner.load import Call, Measurement, Reply, Target, closed_loop, measure, open_loop
+from baton.planner.bench.load import (
+    Call,
+    Measurement,
+    Reply,
+    Target,
+    closed_loop,
+    measure,
+    open_loop,
+)
 
 _STREAMS, _LONG_TOKENS, _PROMPTS_PER_ROUND, _LOAD, _CORES = 8, 2000, 2, 0.8, 2
 _SEPARATE = "Separate pools"

@@ -12,7 +12,7 @@ import numpy as np
 from servers import BATON, running
 from turns import ratio_text, table, take_turns
 
-from baton.runtime import machine
+from baton.runtime.host import resources
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -47,7 +47,7 @@ def _in_process(model: str) -> Run:
     import torch
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
-    torch.set_num_threads(machine.count_cores())
+    torch.set_num_threads(resources.count_cores())
     if model == EMBEDDER:
         embedder = SentenceTransformer(model, device="cpu")
         return lambda texts: np.asarray(embedder.encode(texts))

@@ -9,7 +9,7 @@ from mock_cluster import random_texts
 from operating import Operator, operating, running_cluster
 from turns import ratio_text, table
 
-from baton.planner.load import Call, closed_loop, measure
+from baton.planner.bench.load import Call, closed_loop, measure
 
 _POOL = "--prefill=0", "--decode=2"
 _BLOWS = {"Kill": "SIGKILL", "Drain": "drain", "Freeze": "SIGSTOP"}

@@ -15,13 +15,13 @@ from torch.nn import functional
 from baton.kernels.device_memory import DeviceMemory, pool_of
 from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import Matrix
-from baton.kernels.model import Batch, Span, forward
+from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.sampling import Choice
 from baton.kernels.spec import ModelSpec, Rope
+from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED
 from baton.kernels.triton.model import TritonModel
 from baton.kernels.triton.operands import Attention
-from baton.kernels.triton.plan import Plan
 from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
 _ROPE = Rope(tuple(500_000 ** (-i / 64) for i in range(64)))
@@ -98,7 +98,7 @@ class Bench:
     def _prefill(self) -> Figure:
         spec, count, side = self._sizes.spec, self._sizes.prompt, self._sizes.matrix_side
         tokens = torch.randint(spec.vocab_size, (count,)).tolist()
-        seconds = self._seconds(partial(self._step, Span(tokens, 0, self._blocks, True)))
+        seconds = self._seconds(partial(self._step, ScheduledChunk(tokens, 0, self._blocks, True)))
         heads, kv_heads = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
         # Only what is computed: the causal half, and of the last layer only Q, K and V.
         terms = (spec.num_layers - 1) * (self._layer_weights + count * heads)
@@ -110,7 +110,9 @@ class Bench:
 
     def _decode(self) -> Figure:
         spec, context = self._sizes.spec, self._sizes.prompt
-        seconds = self._seconds(partial(self._step, Span([0], context, self._blocks, True)))
+        seconds = self._seconds(
+            partial(self._step, ScheduledChunk([0], context, self._blocks, True))
+        )
         num_weights = spec.num_layers * self._layer_weights + spec.vocab_size * spec.hidden_size
         rate = (2 * num_weights + context * self._layout.token_bytes) / seconds
         source = torch.randn(self._sizes.streamed_bytes // 4, device=self._device)
@@ -125,8 +127,8 @@ class Bench:
         tables = torch.randperm(batch * context // _BLOCK_SIZE).view(batch, -1)
         layout = KvLayout(1, spec.num_kv_heads, spec.head_dim, _BLOCK_SIZE, "float16")
         pool = pool_of(DeviceMemory(layout, tables.numel(), device))[:, 0].normal_()
-        spans = [Span([0], context - 1, table, True) for table in tables.tolist()]
-        plan = Plan.of(Batch.of(spans), 0, 1, device)
+        spans = [ScheduledChunk([0], context - 1, table, True) for table in tables.tolist()]
+        plan = BatchMetadata.of(Batch.of(spans), 0, 1, device)
         queries = pool.new_empty(batch, spec.num_heads, spec.head_dim).normal_()
         log_sums = torch.empty(batch, spec.num_heads, device=device)
         work = Attention(queries, pool, False, torch.empty_like(queries), log_sums)
@@ -141,7 +143,7 @@ class Bench:
         size = pool.nbytes / 1e9
         return Figure("decode attention, of PyTorch's", size / ours_s, size / theirs_s, "GB/s", 1)
 
-    def _step(self, span: Span) -> None:
+    def _step(self, span: ScheduledChunk) -> None:
         if self.model.choose(forward(self.model, Batch.of([span])), [_GREEDY]) == [None]:
             raise RuntimeError("the model's logits are not finite")
 

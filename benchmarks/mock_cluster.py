@@ -15,8 +15,8 @@ import psutil
 from servers import BATON, running
 from tokenizers import Tokenizer
 
-from baton.planner.load import Call, Reply, Target, closed_loop, measure
-from baton.runtime.model_files import find_model
+from baton.planner.bench.load import Call, Reply, Target, closed_loop, measure
+from baton.runtime.model_files.locate import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_WORKERS = 4

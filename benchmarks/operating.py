@@ -12,7 +12,7 @@ import httpx
 from mock_cluster import MODEL
 from servers import BATON, Server, running
 
-from baton.planner.load import Target
+from baton.planner.bench.load import Target
 
 Json = dict[str, Any]
 

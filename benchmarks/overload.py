@@ -13,9 +13,9 @@ from mock_cluster import random_texts
 from operating import Operator, operating, running_cluster
 from turns import table
 
-from baton.planner.goodput import Targets
-from baton.planner.load import Call, Reply, closed_loop, measure, open_loop
-from baton.planner.needs import TARGET_SLACK
+from baton.planner.autoscale.needs import TARGET_SLACK
+from baton.planner.bench.goodput import Targets
+from baton.planner.bench.load import Call, Reply, closed_loop, measure, open_loop
 
 # Slow workers, so that ten times their capacity leaves two cores room for the client.
 _CLUSTER = "--engine=mock", "--mock-speedup=0.2", "--prefill=1", "--decode=2"

@@ -14,8 +14,8 @@ from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import INT8
 from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
-from baton.runtime.model_files import find_model
-from baton.runtime.settings import DEFAULT_MODEL
+from baton.runtime.model_files.locate import find_model
+from baton.runtime.settings.schema import DEFAULT_MODEL
 
 _CONTEXT = 512
 

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from turns import table
 
 from baton.engine.model_backend import ModelBackend
-from baton.kernels.model import Batch, Span
-from baton.runtime.settings import DEFAULT_MODEL
+from baton.kernels.model import Batch, ScheduledChunk
+from baton.runtime.settings.schema import DEFAULT_MODEL
 
 _TOKENS, _TEXTS = 512, 8
 
@@ -28,7 +28,10 @@ def divergence() -> str:
         backend, logits = load_backend(DEFAULT_MODEL, quantization), []
         assert isinstance(backend, ModelBackend)
         for ids in prompts:
-            batch, model = Batch.of([Span(ids, 0, range(_TOKENS // 16), True)]), backend.model
+            batch, model = (
+                Batch.of([ScheduledChunk(ids, 0, range(_TOKENS // 16), True)]),
+                backend.model,
+            )
             model.run(batch, hidden := model.embed(batch), model.spec.all_stages)
             logits.append(torch.tensor(model.logits(hidden)))
         ours = torch.cat(logits).log_softmax(-1)

@@ -10,7 +10,7 @@ from turns import table
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.models.families import read_architecture
 from baton.kernels.split import Split
-from baton.runtime.model_files import find_model
+from baton.runtime.model_files.locate import find_model
 
 _SPLITS = Split(tensor=2), Split(pipeline=2), Split(tensor=2, pipeline=2)
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from servers import processor
 
-from baton.planner.replay import Scenario, replay
-from baton.planner.summary import Summary
-from baton.runtime.settings import RouterSettings
+from baton.planner.replay.simulation import Scenario, replay
+from baton.planner.replay.summary import Summary
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
-from baton.runtime.trace import TracedRequest, read_trace
+from baton.runtime.traffic_trace import TracedRequest, read_trace
 
 SPLIT = Scenario(4, 4, 1 << 20, 256, H100_8B.timing, RouterSettings())
 AGGREGATED = replace(SPLIT, num_prefill=0, num_decode=8)

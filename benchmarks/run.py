@@ -29,7 +29,7 @@ from servers import processor
 
 import frontend
 import worker
-from baton.commands.arguments import number
+from baton.cli.arguments import number
 from baton.kernels.native.choice import choose_kernels
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -17,9 +17,9 @@ from steps import THREADS, Case, load_backend, run_baton, run_llama
 from turns import ratio_text, table, take_turns
 
 from baton.engine.model_backend import ModelBackend
-from baton.kernels.model import Batch, Span, forward
-from baton.runtime.gguf import read_gguf
-from baton.runtime.text_files import load_text_files
+from baton.kernels.model import Batch, ScheduledChunk, forward
+from baton.runtime.model_files.gguf import read_gguf
+from baton.runtime.model_files.text_files import load_text_files
 
 _TYPES = "F16", "Q4_K_M"
 _POOL_TOKENS = 5376  # The load fills all but a twentieth of it.
@@ -87,7 +87,9 @@ def _our_perplexity(path: Path, text: str) -> float:
 
     def losses() -> Iterator[float]:
         for chunk in np.reshape(tokens[: _CONTEXT * _CHUNKS], (_CHUNKS, _CONTEXT)):
-            span = Span(chunk.tolist(), 0, range(_CONTEXT // 16), True, wants_all_logits=True)
+            span = ScheduledChunk(
+                chunk.tolist(), 0, range(_CONTEXT // 16), True, wants_all_logits=True
+            )
             logits = forward(backend.model, Batch.of([span]))[_CONTEXT // 2 : -1]
             for row, token in zip(logits, chunk[_CONTEXT // 2 + 1 :], strict=True):
                 yield np.log(np.exp(row - row.max()).sum()) + row.max() - row[token]

@@ -25,19 +25,19 @@ import psutil
 import uvloop
 from turns import table
 
-from baton.planner.replay import Scenario, replay
-from baton.planner.virtual_worker import VirtualWorker
+from baton.planner.replay.simulation import Scenario, replay
+from baton.planner.replay.virtual_worker import VirtualWorker
 from baton.router.index import KvIndex
 from baton.router.plan import Plan, Prompt
 from baton.router.router import Router
 from baton.router.view import WorkerView
 from baton.runtime.cards import Peer, WorkerCard
-from baton.runtime.events import Report
-from baton.runtime.nats_events import open_nats
-from baton.runtime.nats_messages import split_report
-from baton.runtime.settings import RouterSettings
+from baton.runtime.events.nats_bus import open_nats
+from baton.runtime.events.nats_messages import split_report
+from baton.runtime.events.reports import Report
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
-from baton.runtime.trace import TRACE_BLOCK_SIZE, TracedRequest
+from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, TracedRequest
 
 _RATE_PER_WORKER, _PROMPT_TOKENS, _REPLY_TOKENS, _SECONDS = 0.5, 12_000, 200, 4
 _NAMES_PER_BLOCK = TRACE_BLOCK_SIZE // 16

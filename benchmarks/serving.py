@@ -9,7 +9,7 @@ import psutil
 import uvloop
 from servers import BATON, Server
 
-from baton.planner.load import Call, Target, closed_loop, measure
+from baton.planner.bench.load import Call, Target, closed_loop, measure
 
 STREAMS = 16
 ONE_WORKER = [BATON, "serve", "--prefill=0"]

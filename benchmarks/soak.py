@@ -15,7 +15,7 @@ from mock_cluster import random_texts
 from operating import Json, Operator, operating, running_cluster
 from turns import table
 
-from baton.planner.load import Call, closed_loop, measure
+from baton.planner.bench.load import Call, closed_loop, measure
 
 _CLUSTER = "--engine=mock", "--prefill=1", "--decode=3", "--max-queued=16", "--max-num-seqs=32"
 _NUM_WORKERS = 4

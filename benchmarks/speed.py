@@ -13,7 +13,7 @@ from serving import ONE_WORKER, output_rate
 from steps import THREADS, Case, Rates, load_backend, run_baton, run_llama
 from turns import ratio_text, ratios, table, take_turns
 
-from baton.runtime.settings import DEFAULT_MODEL
+from baton.runtime.settings.schema import DEFAULT_MODEL
 
 OURS = {"Baton": "none", "Baton int8": "int8"}
 THEIRS = "F16", "Q8_0", "Q4_0"

@@ -6,16 +6,16 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.engine.backend import Backend, Draw, Step
-from baton.engine.loading import load_engine
+from baton.engine.backend import Backend, SamplingInput, Step
+from baton.engine.loading.loader import load_engine
 from baton.kernels.layout import KvMemory
-from baton.kernels.model import Span
+from baton.kernels.model import ScheduledChunk
 from baton.runtime.requests import Sampling
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 
 THREADS = 2
 _CHUNK_TOKENS = 256  # The servers' budget for a step, on both sides.
-_GREEDY = Draw(Sampling(temperature=0), [0], 1)
+_GREEDY = SamplingInput(Sampling(temperature=0), [0], 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,9 @@ def run_baton(backend: Backend, case: Case) -> Rates:
     started = time.perf_counter()
     for start in range(0, context, _CHUNK_TOKENS):
         end = min(start + _CHUNK_TOKENS, context)
-        span = Span(range(100 + start, 100 + end), start, tables[0], wants_logits=end == context)
+        span = ScheduledChunk(
+            range(100 + start, 100 + end), start, tables[0], wants_logits=end == context
+        )
         backend.run(Step([span], [_GREEDY] * span.wants_logits))
     prefill_s = time.perf_counter() - started
 
@@ -59,7 +61,7 @@ def run_baton(backend: Backend, case: Case) -> Rates:
         blocks[table.start : table.stop] = blocks[:size]
     started = time.perf_counter()
     for position in range(context, context + case.steps):
-        spans = [Span([100 + n], position, table, True) for n, table in enumerate(tables)]
+        spans = [ScheduledChunk([100 + n], position, table, True) for n, table in enumerate(tables)]
         backend.run(Step(spans, [_GREEDY] * case.batch))
     return Rates(context / prefill_s, case.batch * case.steps / (time.perf_counter() - started))
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from baton.engine.builtin import BuiltinEngine
 from baton.protos import worker_pb2 as pb
-from baton.runtime import wire
 from baton.runtime.requests import Emit
+from baton.runtime.rpc import wire
 from baton.worker.gathering import Gatherer
 
 

@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from baton.runtime.config import options_of
-from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.sources import options_of
 
 Json = dict[str, Any]
 

@@ -5,29 +5,31 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Protocol
 
-from baton.engine.guide import Guide
-from baton.engine.ranks.crew import Crew
+from baton.engine.ranks.rank_group import RankGroup
+from baton.engine.sampling.logits_processor import LogitsProcessor
 from baton.kernels.layout import Blocks
-from baton.kernels.model import Span
+from baton.kernels.model import ScheduledChunk
 from baton.runtime.requests import Sampling
 from baton.runtime.timing import Work
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
+class SamplingInput:
     """All that the choice of a sequence's next token depends on, apart from the logits."""
 
     sampling: Sampling
     tokens: Sequence[int]
     num_prompt_tokens: int
-    guide: Guide | None = None
+    guide: LogitsProcessor | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    spans: Sequence[Span]
-    draws: Sequence[Draw]  # One for each span that wants logits, in order.
-    readers: Mapping[int, Guide] = field(default_factory=dict)  # By span, if it wants all logits.
+    spans: Sequence[ScheduledChunk]
+    draws: Sequence[SamplingInput]  # One for each span that wants logits, in order.
+    readers: Mapping[int, LogitsProcessor] = field(
+        default_factory=dict
+    )  # By span, if it wants all logits.
 
     def work(self) -> Work:
         num_tokens = num_attended = num_context = 0
@@ -46,13 +48,13 @@ def calibration_steps(memory: Blocks, max_positions: int = 2**30) -> list[Step]:
     for count, start in product((1, many), sorted({0, late})):
         num_blocks = (start + count) // memory.layout.block_size + 1
         blocks = [index % min(memory.num_blocks, 8) for index in range(num_blocks)]
-        draw = Draw(Sampling(temperature=0), [0], 1)
-        steps.append(Step([Span([0] * count, start, blocks, wants_logits=True)], [draw]))
+        draw = SamplingInput(Sampling(temperature=0), [0], 1)
+        steps.append(Step([ScheduledChunk([0] * count, start, blocks, wants_logits=True)], [draw]))
     return steps
 
 
 class Backend(Protocol):
-    crew: Crew
+    crew: RankGroup
 
     @property
     def memory(self) -> Blocks:

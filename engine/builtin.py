@@ -14,25 +14,25 @@ from dataclasses import replace
 from typing import NamedTuple, NoReturn, Protocol
 
 from baton.engine.backend import Backend, Step
-from baton.engine.guide import Guide, needs_guide
-from baton.engine.handoff import Landing, Loan, Ticket
-from baton.engine.load import measure_load
-from baton.engine.news import News
+from baton.engine.block_pool import BlockPool
+from baton.engine.change_notifier import ChangeNotifier
+from baton.engine.handoff import KvLease, ReceiveBuffer, SequenceHandle
+from baton.engine.load_report import measure_load
 from baton.engine.pacing import BurstPacer
-from baton.engine.pool import BlockPool
+from baton.engine.sampling.logits_processor import LogitsProcessor, needs_logits_processor
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
-from baton.engine.stepper import Stepper
+from baton.engine.step_thread import StepThread
 from baton.engine.timing_fit import TimingFit, without_freeze
 from baton.kernels.cores import CoreShare
-from baton.runtime import tracing
-from baton.runtime.blocks import BlockName, name_prompt, root_name
+from baton.runtime.blocks import BlockHash, hash_prompt, root_hash
 from baton.runtime.cards import ModelCard
 from baton.runtime.errors import RankLost, one_line
-from baton.runtime.events import Load
+from baton.runtime.events.reports import Load
 from baton.runtime.grammars import Grammars
 from baton.runtime.requests import UNPLANNED, Emit, Output, PromptReport, Request, Route, check_fits
 from baton.runtime.tasks import in_background
+from baton.runtime.telemetry import tracing
 from baton.runtime.timing import Timing, Work, now_ms
 
 log = logging.getLogger(__name__)
@@ -50,9 +50,9 @@ class _Begun(NamedTuple):
 class Gather(Protocol):
     """Somewhere to get a prompt's blocks without computing them."""
 
-    def may_have(self, name: BlockName) -> bool: ...
+    def may_have(self, name: BlockHash) -> bool: ...
 
-    async def fill(self, landing: Landing) -> PromptReport:
+    async def fill(self, landing: ReceiveBuffer) -> PromptReport:
         """As much of it as can be had. The engine computes the rest."""
 
 
@@ -66,19 +66,19 @@ class BuiltinEngine:
         max_num_batched_tokens: int,
         cores: CoreShare | None = None,
     ) -> None:
-        self.card, self.news = card, News()
+        self.card, self.news = card, ChangeNotifier()
         self.memory, self.crew = backend.memory, backend.crew
         token_bytes = self.crew.layout.token_bytes
         self.fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
-        self.on_ended: list[Callable[[list[BlockName]], None]] = []  # Given a sequence's names.
+        self.on_ended: list[Callable[[list[BlockHash]], None]] = []  # Given a sequence's names.
         self._grammars = grammars
         self._compilers = ThreadPoolExecutor(2, "grammar")  # Or they could take every thread.
-        self.stepper = Stepper(backend)
+        self.stepper = StepThread(backend)
         self._pool = BlockPool(self.crew.num_blocks)
         self._scheduler = Scheduler(
             self._pool, max_num_seqs, max_num_batched_tokens, depth=self.crew.split.pipeline
         )
-        self._tickets: dict[Sequence, Ticket] = {}
+        self._tickets: dict[Sequence, SequenceHandle] = {}
         self._has_work = asyncio.Event()
         self._cores, self._pacer, self._last_step_ms = cores, BurstPacer(self.timing), 0.0
 
@@ -96,7 +96,9 @@ class BuiltinEngine:
         check_fits(self.card, known, max(1, request.max_tokens - len(request.output)))
         sequence = await self._sequence(known, request.cache_salt)
         sequence.id, sequence.request = request.id, request
-        sequence.guide = guide = await self._guide(request) if needs_guide(request) else None
+        sequence.guide = guide = (
+            await self._guide(request) if needs_logits_processor(request) else None
+        )
         with self._scheduled(sequence, route, gather) as ticket:
             report: PromptReport | None = await self._prefill(ticket, gather)
             num_sent = request.num_known
@@ -123,13 +125,13 @@ class BuiltinEngine:
             await asyncio.sleep(_POLL_S)
 
     @asynccontextmanager
-    async def lend_cached(self, tokens: list[int], cache_salt: str) -> AsyncIterator[Loan]:
+    async def lend_cached(self, tokens: list[int], cache_salt: str) -> AsyncIterator[KvLease]:
         """Those of a prefix's blocks that exist now. It never waits."""
         sequence = await self._sequence(tokens, cache_salt)
         del sequence.names[len(self._pool.match(sequence.names)) :]
         del sequence.tokens[len(sequence.names) * sequence.block_size :]
         with self._scheduled(sequence, UNPLANNED, None) as ticket:
-            yield Loan(ticket)
+            yield KvLease(ticket)
 
     @asynccontextmanager
     async def lend_computed(
@@ -139,7 +141,7 @@ class BuiltinEngine:
         cache_salt: str,
         route: Route = UNPLANNED,
         gather: Gather | None = None,
-    ) -> AsyncIterator[Loan]:
+    ) -> AsyncIterator[KvLease]:
         """All of a prefix's whole blocks, as they are gathered and computed."""
         check_fits(self.card, tokens, max_tokens=0)
         sequence = await self._sequence(tokens, cache_salt)
@@ -147,10 +149,10 @@ class BuiltinEngine:
         sequence.id = request_id
         with self._scheduled(sequence, route, gather) as ticket:
             async with in_background(self._prefill(ticket, gather)):
-                yield Loan(ticket)
+                yield KvLease(ticket)
 
     @contextmanager
-    def pinned(self, names: Iterable[BlockName]) -> Iterator[list[int]]:
+    def pinned(self, names: Iterable[BlockHash]) -> Iterator[list[int]]:
         """The blocks with these names, up to the first that is not here."""
         blocks = self._pool.match(names)
         self._pool.pin(blocks)
@@ -166,10 +168,10 @@ class BuiltinEngine:
     def timing(self) -> Timing:
         return self.fit.timing()
 
-    def cached_names(self) -> list[BlockName]:
+    def cached_hashes(self) -> list[BlockHash]:
         return self._pool.names()
 
-    def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
+    def take_cache_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         return self._pool.take_changes()
 
     async def _run_steps(self) -> NoReturn:
@@ -219,22 +221,24 @@ class BuiltinEngine:
             self._scheduler.complete(tokens)
             self.fit.observe_step(work, without_freeze(now_ms() - began_ms, predicted_ms))
 
-    async def _guide(self, request: Request) -> Guide:
+    async def _guide(self, request: Request) -> LogitsProcessor:
         if not request.grammar:
-            return Guide(request, None)
-        return await asyncio.wrap_future(self._compilers.submit(Guide.of, request, self._grammars))
+            return LogitsProcessor(request, None)
+        return await asyncio.wrap_future(
+            self._compilers.submit(LogitsProcessor.of, request, self._grammars)
+        )
 
     async def _sequence(self, tokens: list[int], cache_salt: str) -> Sequence:
         fingerprint = self.card.fingerprint
-        root = root_name(fingerprint, cache_salt)
-        names = await name_prompt(root, tokens, fingerprint.block_size)
+        root = root_hash(fingerprint, cache_salt)
+        names = await hash_prompt(root, tokens, fingerprint.block_size)
         return Sequence(tokens, fingerprint.block_size, root, names, cache_salt=cache_salt)
 
     @contextmanager
     def _scheduled(
         self, sequence: Sequence, route: Route, gather: Gather | None
-    ) -> Iterator[Ticket]:
-        ticket = self._tickets[sequence] = Ticket(sequence)
+    ) -> Iterator[SequenceHandle]:
+        ticket = self._tickets[sequence] = SequenceHandle(sequence)
         if gather:
             missing = sequence.reusable_names[len(self._pool.match(sequence.names)) :]
             sequence.borrows = bool(missing) and gather.may_have(missing[0])
@@ -252,7 +256,7 @@ class BuiltinEngine:
             for listener in self.on_ended:
                 listener(sequence.names)
 
-    async def _prefill(self, ticket: Ticket, gather: Gather | None) -> PromptReport:
+    async def _prefill(self, ticket: SequenceHandle, gather: Gather | None) -> PromptReport:
         """Everything up to a request's first token, or to a loan's last block."""
         sequence, report = ticket.sequence, PromptReport()
         num_prompt_tokens = len(sequence.tokens)
@@ -260,7 +264,7 @@ class BuiltinEngine:
             await ticket.admitted()
         num_here = sequence.num_cached or 0
         if gather and sequence.state is State.BORROWING:
-            landing = Landing(sequence, self._scheduler, self._wake)
+            landing = ReceiveBuffer(sequence, self._scheduler, self._wake)
             with tracing.span("gather"):
                 report = await gather.fill(landing)
             num_here = sequence.num_computed

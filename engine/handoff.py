@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
-from baton.runtime.blocks import BlockName
+from baton.runtime.blocks import BlockHash
 from baton.runtime.errors import EngineError
 from baton.runtime.timing import now_ms
 
@@ -16,7 +16,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(slots=True)
-class Ticket:
+class SequenceHandle:
     """A scheduled sequence, as the coroutine that owns it sees it."""
 
     sequence: Sequence
@@ -49,10 +49,10 @@ class Ticket:
         await self.until(lambda: len(self.sequence.tokens) > num_tokens)
 
 
-class Loan:
+class KvLease:
     """The blocks of a prefix, each pinned from when it is handed out until the loan ends."""
 
-    def __init__(self, ticket: Ticket) -> None:
+    def __init__(self, ticket: SequenceHandle) -> None:
         self._ticket, self._sequence = ticket, ticket.sequence
 
     @property
@@ -83,7 +83,7 @@ class Loan:
         return sequence.blocks[index : sequence.num_full_blocks]
 
 
-class Landing:
+class ReceiveBuffer:
     """Blocks set aside for the part of a prompt that a peer or a tier is to supply."""
 
     def __init__(self, sequence: Sequence, scheduler: Scheduler, wake: Callable[[], None]) -> None:
@@ -103,7 +103,7 @@ class Landing:
         return self._sequence.num_full_blocks
 
     @property
-    def missing_names(self) -> list[BlockName]:
+    def missing_hashes(self) -> list[BlockHash]:
         return self._sequence.names[self.num_filled : self._end_block]
 
     @property

@@ -9,11 +9,11 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.engine.backend import Draw, Step, calibration_steps
-from baton.engine.ranks.crew import Crew
-from baton.engine.sampler import uniform
+from baton.engine.backend import SamplingInput, Step, calibration_steps
+from baton.engine.ranks.rank_group import RankGroup
+from baton.engine.sampling.sampler import uniform
 from baton.kernels.layout import KvMemory
-from baton.kernels.model import Span
+from baton.kernels.model import ScheduledChunk
 from baton.kernels.spec import Floats
 from baton.runtime.timing import H100_8B, Work
 
@@ -22,7 +22,7 @@ Words = NDArray[np.uint32]
 
 class MockBackend:
     def __init__(self, memory: KvMemory, num_token_ids: int, speedup: float = 1.0) -> None:
-        self.memory, self.crew = memory, Crew(memory.layout, memory.num_blocks)
+        self.memory, self.crew = memory, RankGroup(memory.layout, memory.num_blocks)
         self.progress = 0  # Steps alone: its predictions are right, so none passes for a hang.
         self._num_token_ids, self._speedup = num_token_ids, speedup
         self._block_size = memory.layout.block_size
@@ -53,7 +53,7 @@ class MockBackend:
     def _step_ms(self, step: Step) -> float:
         return H100_8B.timing.step_ms(*step.work()) / self._speedup
 
-    def _write(self, span: Span) -> None:
+    def _write(self, span: ScheduledChunk) -> None:
         size, start, end = self._block_size, span.start, span.start + len(span.tokens)
         terms = np.array(span.tokens, np.uint32) * self._of_tokens[start:end] + np.uint32(1)
         digests = terms.cumsum(dtype=np.uint32)
@@ -64,7 +64,7 @@ class MockBackend:
             place = span.blocks[first // size], slice(low - first, high - first)
             self._fronts[place] = self._backs[place] = digests[low - start : high - start]
 
-    def _next_token(self, span: Span, draw: Draw) -> int:
+    def _next_token(self, span: ScheduledChunk, draw: SamplingInput) -> int:
         token = self._favourite(span, draw)
         if guide := draw.guide:
             guide.see(logits := self._logits(len(draw.tokens), token))
@@ -72,7 +72,7 @@ class MockBackend:
             guide.take(token := int(logits.argmax()))
         return token
 
-    def _favourite(self, span: Span, draw: Draw) -> int:
+    def _favourite(self, span: ScheduledChunk, draw: SamplingInput) -> int:
         length, blocks = span.start + len(span.tokens), np.array(span.blocks)
         token = int(self._fronts[blocks].ravel()[:length] @ self._of_fronts[:length])
         token += int(self._backs[blocks].ravel()[:length] @ self._of_backs[:length])

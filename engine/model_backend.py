@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from baton.engine.backend import Step, calibration_steps
-from baton.engine.ranks.crew import Crew
-from baton.engine.sampler import sample
+from baton.engine.ranks.rank_group import RankGroup
+from baton.engine.sampling.sampler import sample
 from baton.kernels.layout import Blocks
 from baton.kernels.model import Batch, Model, forward
 from baton.kernels.spec import Floats
@@ -20,7 +20,7 @@ from baton.runtime.timing import Work, now_ms
 class ModelBackend:
     model: Model[Any]
     memory: Blocks
-    crew: Crew
+    crew: RankGroup
     num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
     max_positions: int = 2**30
     synchronize: Callable[[], None] | None = None  # With a GPU.

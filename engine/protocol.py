@@ -2,10 +2,10 @@
 
 from typing import NoReturn, Protocol
 
-from baton.engine.news import News
-from baton.runtime.blocks import BlockName
+from baton.engine.change_notifier import ChangeNotifier
+from baton.runtime.blocks import BlockHash
 from baton.runtime.cards import ModelCard
-from baton.runtime.events import Load
+from baton.runtime.events.reports import Load
 from baton.runtime.requests import Emit, Request
 from baton.runtime.timing import Timing
 
@@ -13,15 +13,15 @@ from baton.runtime.timing import Timing
 class Reported(Protocol):
     """What a worker's reports are made from."""
 
-    news: News
+    news: ChangeNotifier
 
     def load(self) -> Load: ...
 
     def timing(self) -> Timing: ...
 
-    def cached_names(self) -> list[BlockName]: ...
+    def cached_hashes(self) -> list[BlockHash]: ...
 
-    def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
+    def take_cache_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         """The names stored and removed since the last call."""
 
 

@@ -12,12 +12,12 @@ from itertools import chain, islice
 from math import inf
 from operator import attrgetter
 
-from baton.engine.backend import Draw, Step
-from baton.engine.pool import BlockPool
+from baton.engine.backend import SamplingInput, Step
+from baton.engine.block_pool import BlockPool
 from baton.engine.sequence import Sequence, State
-from baton.kernels.model import Span
+from baton.kernels.model import ScheduledChunk
 from baton.runtime.blocks import count_shared, is_worth_awaiting
-from baton.runtime.events import NO_DEMAND
+from baton.runtime.events.reports import NO_DEMAND
 
 _DUE = attrgetter("due_ms")
 _PRIORITY = attrgetter("priority")
@@ -265,7 +265,7 @@ class Scheduler:
         return num_tokens
 
     def _step(self, first: int) -> Step:
-        spans, draws, readers = list[Span](), [], {}
+        spans, draws, readers = list[ScheduledChunk](), [], {}
         self._step_sizes.append(len(self._in_step) - first)
         for sequence, num_tokens in islice(self._in_step.items(), first, None):
             start = sequence.num_computed
@@ -273,9 +273,13 @@ class Scheduler:
             tokens = sequence.tokens[start : start + num_tokens]
             if (guide := sequence.guide) and guide.scores_prompt:
                 readers[len(spans)] = guide
-            spans.append(Span(tokens, start, sequence.blocks, bool(request), len(spans) in readers))
+            spans.append(
+                ScheduledChunk(tokens, start, sequence.blocks, bool(request), len(spans) in readers)
+            )
             if request:
-                draws.append(Draw(request.sampling, sequence.tokens, len(request.prompt), guide))
+                draws.append(
+                    SamplingInput(request.sampling, sequence.tokens, len(request.prompt), guide)
+                )
         return Step(spans, draws, readers)
 
     def _leave_step(self) -> Iterable[tuple[Sequence, int]]:

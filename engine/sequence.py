@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from baton.engine.guide import Guide
-from baton.runtime.blocks import BlockName, block_names
+from baton.engine.sampling.logits_processor import LogitsProcessor
+from baton.runtime.blocks import BlockHash, block_hashes
 from baton.runtime.requests import PRIORITY_MS, FinishReason, Request, Route
 
 
@@ -22,14 +22,14 @@ class Sequence:
 
     tokens: list[int]
     block_size: int
-    root: BlockName
-    names: list[BlockName]  # One for each whole block of `tokens`.
+    root: BlockHash
+    names: list[BlockHash]  # One for each whole block of `tokens`.
     request: Request | None = None
     borrows: bool = False  # Whether a peer is to supply the whole blocks that are not here.
     id: str = ""  # Of the request that it is for.
     cache_salt: str = ""
     due_ms: float = 0.0  # Prompts are computed in this order.
-    guide: Guide | None = None
+    guide: LogitsProcessor | None = None
     priority: int = 0  # Of two that want the same room, the higher number is preempted.
     num_expected: int = 0  # The tokens that its plan expects to need no computing here.
     num_expected_cached: int = 0  # Those that it expects to need none anywhere.
@@ -67,7 +67,7 @@ class Sequence:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 
     @property
-    def reusable_names(self) -> list[BlockName]:
+    def reusable_names(self) -> list[BlockHash]:
         """A request must compute its last token itself, to get the logits."""
         if self.request is None:
             return self.names
@@ -88,7 +88,7 @@ class Sequence:
         self.tokens.append(token)
         if len(self.tokens) % self.block_size == 0:
             parent = self.names[-1] if self.names else self.root
-            self.names += block_names(parent, self.tokens[-self.block_size :], self.block_size)
+            self.names += block_hashes(parent, self.tokens[-self.block_size :], self.block_size)
         if token in self.request.stop_token_ids:
             self.finish_reason = "stop"
         elif self.num_tokens_left <= 0:

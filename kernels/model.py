@@ -14,7 +14,7 @@ Hidden = TypeVar("Hidden")
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
+class ScheduledChunk:
     """Consecutive tokens of one sequence, whose earlier tokens are already in its blocks."""
 
     tokens: Sequence[int]
@@ -44,7 +44,7 @@ class Batch:
     held: Indices | None = None
 
     @classmethod
-    def of(cls, spans: Sequence[Span]) -> Self:
+    def of(cls, spans: Sequence[ScheduledChunk]) -> Self:
         row_starts = [0, *accumulate(len(span.tokens) for span in spans)]
         ends = zip(spans, row_starts[1:], strict=True)
         arrays = (
@@ -92,7 +92,9 @@ class Batch:
             self.row_starts.searchsorted(self.logit_rows, "right"), self.logit_rows, strict=True
         ):
             blocks = self.blocks[self.block_starts[index - 1] : self.block_starts[index]]
-            spans.append(Span([self.tokens[row]], self.positions[row], blocks.tolist(), True))
+            spans.append(
+                ScheduledChunk([self.tokens[row]], self.positions[row], blocks.tolist(), True)
+            )
         return Batch.of(spans)
 
 

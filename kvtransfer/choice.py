@@ -11,7 +11,7 @@ from baton.kvtransfer.transport import Transport
 from baton.kvtransfer.ucx import UcxTransport
 from baton.kvtransfer.ucx_setup import UcxUnavailable
 from baton.runtime.errors import SettingsError
-from baton.runtime.trust import ANYONE, Trust
+from baton.runtime.rpc.trust import ANYONE, Trust
 
 log = logging.getLogger(__name__)
 

@@ -17,9 +17,9 @@ from pathlib import Path
 import xxhash
 
 from baton.kernels.layout import LAYOUT_VERSION
-from baton.runtime.blocks import BlockName
+from baton.runtime.blocks import BlockHash
 from baton.runtime.errors import SettingsError
-from baton.runtime.private_files import make_private, make_private_folder
+from baton.runtime.host.private_files import make_private, make_private_folder
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class DiskStore:
         self._folder = folder
         self._is_failing = False
 
-    def inventory(self) -> dict[BlockName, int]:
+    def inventory(self) -> dict[BlockHash, int]:
         found = []
         for path in self._folder.iterdir():
             if match := _FILE_NAME.fullmatch(path.name):
@@ -48,7 +48,7 @@ class DiskStore:
                     found.append((status.st_mtime_ns, bytes.fromhex(match[1]), status.st_size))
         return {name: size for _, name, size in sorted(found)}
 
-    def write(self, name: BlockName, block: memoryview) -> bool:
+    def write(self, name: BlockHash, block: memoryview) -> bool:
         try:
             make_private_folder(self._folder)  # It may have been cleared.
             with self._path(name).open("wb") as file:
@@ -63,7 +63,7 @@ class DiskStore:
         self._is_failing = False
         return True
 
-    def read(self, name: BlockName, into: memoryview) -> bool:
+    def read(self, name: BlockHash, into: memoryview) -> bool:
         with suppress(OSError), self._path(name).open("rb") as file:
             header = file.read(_HEADER.size)
             if file.readinto(into) == len(into) and header == _header(name, into):
@@ -71,16 +71,16 @@ class DiskStore:
         log.warning("%s is missing or damaged, so its block will be computed", self._path(name))
         return False
 
-    def mark_used(self, names: Sequence[BlockName]) -> None:
+    def mark_used(self, names: Sequence[BlockHash]) -> None:
         for when_ns, name in enumerate(names, start=time.time_ns()):
             with suppress(OSError):
                 os.utime(self._path(name), ns=(when_ns, when_ns))
 
-    def delete(self, name: BlockName) -> None:
+    def delete(self, name: BlockHash) -> None:
         with suppress(OSError):
             self._path(name).unlink()
 
-    def _path(self, name: BlockName) -> Path:
+    def _path(self, name: BlockHash) -> Path:
         return self._folder / f"{name.hex()}.kv"
 
 
@@ -116,6 +116,6 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _header(name: BlockName, block: memoryview) -> bytes:
+def _header(name: BlockHash, block: memoryview) -> bytes:
     checksum = xxhash.xxh3_64_intdigest(block)
     return _HEADER.pack(b"BATON KV", FORMAT_VERSION, LAYOUT_VERSION, name, checksum)

@@ -18,9 +18,9 @@ from contextlib import suppress
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool, in_pieces
 from baton.runtime.errors import TransferError
-from baton.runtime.network import listen
+from baton.runtime.host.network import listen
 from baton.runtime.rpc import SILENCE_S
-from baton.runtime.trust import Trust
+from baton.runtime.rpc.trust import Trust
 
 _HEADER = struct.Struct("<16sI")
 _RANGE = struct.Struct("<QQ")

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from baton.runtime.errors import SetupError
-from baton.runtime.network import interface_of, is_wildcard
+from baton.runtime.host.network import interface_of, is_wildcard
 
 # UCX's names for sets of transports, where they have System V's in them.
 _SHARED_MEMORY = ["posix", "cma", "knem", "xpmem"]

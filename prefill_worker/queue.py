@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from baton.engine.builtin import BuiltinEngine
-from baton.engine.handoff import Loan
+from baton.engine.handoff import KvLease
 from baton.protos import worker_pb2 as pb
-from baton.runtime import wire
 from baton.runtime.errors import BorrowError
+from baton.runtime.rpc import wire
 from baton.runtime.tasks import in_background
 from baton.worker.gathering import Gatherer
 
@@ -20,7 +20,7 @@ class PrefillQueue:
     gatherer: Gatherer
 
     @asynccontextmanager
-    async def compute(self, opening: pb.Open) -> AsyncIterator[Loan]:
+    async def compute(self, opening: pb.Open) -> AsyncIterator[KvLease]:
         """The block is ended with a `BorrowError` if the loan is still queued at its deadline."""
         # It may fetch from a third worker, but never has one compute: that could form a cycle.
         route = replace(wire.route_from_wire(opening.compute), prefill=None)
@@ -32,7 +32,7 @@ class PrefillQueue:
             yield loan
 
 
-async def _require_start(loan: Loan, timeout_s: float) -> None:
+async def _require_start(loan: KvLease, timeout_s: float) -> None:
     await asyncio.sleep(timeout_s)
     if loan.is_queued:
         raise BorrowError(

@@ -6,10 +6,10 @@ from operator import attrgetter
 
 from baton.router.plan import Candidate, Prompt
 from baton.router.view import WorkerView
-from baton.runtime.blocks import BlockName
+from baton.runtime.blocks import BlockHash
 from baton.runtime.cards import WorkerId
 from baton.runtime.requests import PRIORITY_MS
-from baton.runtime.settings import RouterSettings
+from baton.runtime.settings.schema import RouterSettings
 
 Depths = Mapping[WorkerId, int]  # How many of the prompt's leading blocks each worker has.
 
@@ -40,7 +40,7 @@ class CostModel:
         self,
         settings: RouterSettings,
         prompt: Prompt,
-        names: Sequence[BlockName],
+        names: Sequence[BlockHash],
         block_size: int,
         pools: Depths,
         tiers: Mapping[str, Depths],

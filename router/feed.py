@@ -7,17 +7,17 @@ from contextlib import aclosing
 from baton.router.router import Router
 from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard
-from baton.runtime.discovery import Discovery
+from baton.runtime.discovery.protocol import Discovery
+from baton.runtime.discovery.worker_tasks import RETRY_S, WorkerTasks
 from baton.runtime.errors import Unavailable
-from baton.runtime.events import EventBus
-from baton.runtime.roster import RETRY_S, Roster
+from baton.runtime.events.reports import EventBus
 from baton.runtime.timing import now_ms
 
 log = logging.getLogger(__name__)
 
 
 async def feed(router: Router, discovery: Discovery, bus: EventBus) -> None:
-    roster = Roster(discovery)
+    roster = WorkerTasks(discovery)
 
     async def follow(card: WorkerCard) -> None:
         told = None

@@ -3,15 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from baton.runtime.blocks import BlockName
+from baton.runtime.blocks import BlockHash
 
 
 class GuessedCache:
     def __init__(self, num_blocks: int) -> None:
         self._num_blocks = num_blocks
-        self._names: OrderedDict[BlockName, None] = OrderedDict()  # Next to be evicted first.
+        self._names: OrderedDict[BlockHash, None] = OrderedDict()  # Next to be evicted first.
 
-    def add(self, names: Sequence[BlockName]) -> list[BlockName]:
+    def add(self, names: Sequence[BlockHash]) -> list[BlockHash]:
         """Returns those that a pool of this size would evict for them."""
         for name in reversed(names):
             self._names[name] = None

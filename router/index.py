@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import compress
 
-from baton.runtime.blocks import BlockName
+from baton.runtime.blocks import BlockHash
 from baton.runtime.cards import WorkerId
 
 
@@ -11,13 +11,13 @@ class KvIndex:
     """A name stands for its whole prefix, so a flat map does the work of a radix tree."""
 
     def __init__(self) -> None:
-        self._holders: dict[BlockName, int] = {}  # A bit for each worker.
+        self._holders: dict[BlockHash, int] = {}  # A bit for each worker.
         self._bits: dict[WorkerId, int] = {}
         self._slots: list[WorkerId] = []  # The worker of each bit, or "" where one has left.
-        self._held: dict[WorkerId, set[BlockName]] = {}
+        self._held: dict[WorkerId, set[BlockHash]] = {}
 
     def update(
-        self, worker: WorkerId, stored: Sequence[BlockName], removed: Iterable[BlockName]
+        self, worker: WorkerId, stored: Sequence[BlockHash], removed: Iterable[BlockHash]
     ) -> None:
         """A name that is both stored and removed ends up removed."""
         if worker not in self._bits:
@@ -36,7 +36,7 @@ class KvIndex:
             self._slots[self._slots.index(worker)] = ""
             del self._bits[worker], self._held[worker]
 
-    def overlaps(self, names: Sequence[BlockName]) -> dict[WorkerId, int]:
+    def overlaps(self, names: Sequence[BlockHash]) -> dict[WorkerId, int]:
         """How many of a prompt's leading blocks each worker holds. Those with none are left out.
 
         Caches evict a prefix from its tail, so a worker that holds a block holds those before it,
@@ -60,7 +60,7 @@ class KvIndex:
             remaining = staying
         return depths
 
-    def _remove(self, worker: WorkerId, names: Iterable[BlockName]) -> None:
+    def _remove(self, worker: WorkerId, names: Iterable[BlockHash]) -> None:
         held, bit = self._held[worker], self._bits[worker]
         for name in names:
             if name in held:

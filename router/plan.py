@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.runtime.blocks import BlockName
+from baton.runtime.blocks import BlockHash
 from baton.runtime.cards import Fingerprint, Peer, Role, WorkerId
 from baton.runtime.requests import Route
 
@@ -15,7 +15,7 @@ class Prompt:
     num_tokens: int
     max_tokens: int
     # Names are rooted in a fingerprint, and a model's workers differ in theirs during an upgrade.
-    names: Mapping[Fingerprint, Sequence[BlockName]]
+    names: Mapping[Fingerprint, Sequence[BlockHash]]
     workers: Mapping[WorkerId, Role]  # Those of its model that its frontend finds ready.
     priority: int = 0
     may_be_refused: bool = False

@@ -9,7 +9,7 @@ from typing import Protocol
 from baton.router.costs import Estimate, aggregated, disaggregated, handoff
 from baton.router.plan import Candidate
 from baton.runtime.cards import WorkerId
-from baton.runtime.settings import Disaggregation, RouterSettings
+from baton.runtime.settings.schema import Disaggregation, RouterSettings
 
 
 @dataclass(frozen=True, slots=True)

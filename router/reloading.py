@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from baton.runtime.config import reload_policy
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.sources import reload_policy
 
 log = logging.getLogger(__name__)
 

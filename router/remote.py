@@ -14,11 +14,13 @@ from baton.protos import router_pb2 as pb
 from baton.protos.router_pb2_grpc import RouterStub
 from baton.router.plan import Candidate, Plan, Prompt
 from baton.router.routing import Routing
-from baton.runtime import rpc, tracing, wire
-from baton.runtime.blocks import NAME_BYTES, split_names
+from baton.runtime import rpc
+from baton.runtime.blocks import NAME_BYTES, split_hashes
 from baton.runtime.cards import Fingerprint, KvRole, Role
 from baton.runtime.errors import Overloaded, RequestError, Unavailable
-from baton.runtime.settings import RouterSettings
+from baton.runtime.rpc import wire
+from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.telemetry import tracing
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ class RouterService:
         if not _makes_sense(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the prompt makes no sense")
         names = {
-            wire.record(Fingerprint, each.fingerprint): split_names(each.names)
+            wire.record(Fingerprint, each.fingerprint): split_hashes(each.names)
             for each in request.names
         }
         prompt = Prompt(

@@ -12,9 +12,9 @@ from baton.router.policies import Pools, make_policy
 from baton.router.view import Booking, WorkerView
 from baton.runtime.cards import Role, WorkerCard, WorkerId
 from baton.runtime.errors import Unavailable
-from baton.runtime.events import Report
+from baton.runtime.events.reports import Report
 from baton.runtime.requests import PRIORITY_MS
-from baton.runtime.settings import RouterSettings
+from baton.runtime.settings.schema import RouterSettings
 
 
 class Router:

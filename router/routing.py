@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from baton.router.plan import Plan, Prompt
 from baton.router.router import Router
-from baton.runtime.config import change_policy
-from baton.runtime.settings import RouterSettings
+from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.sources import change_policy
 from baton.runtime.timing import now_ms
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 
-from baton.runtime.blocks import BlockName, count_shared, is_worth_awaiting
+from baton.runtime.blocks import BlockHash, count_shared, is_worth_awaiting
 from baton.runtime.cards import WorkerCard, WorkerId
-from baton.runtime.events import Report
+from baton.runtime.events.reports import Report
 
 _PATIENCE_MS = 2000  # A request that a worker has not reported by then was never sent.
 
@@ -19,7 +19,7 @@ _PATIENCE_MS = 2000  # A request that a worker has not reported by then was neve
 class Booking:
     """A prompt sent to a worker, until the worker has all of its blocks."""
 
-    names: Sequence[BlockName]
+    names: Sequence[BlockHash]
     booked_ms: float
     due_ms: float
     work_ms: float
@@ -74,7 +74,7 @@ class WorkerView:
         self.bookings[request_id] = booking
         self._count(booking)
 
-    def coming(self, names: Sequence[BlockName], depth: int) -> tuple[int, Booking | None]:
+    def coming(self, names: Sequence[BlockHash], depth: int) -> tuple[int, Booking | None]:
         """How far past `depth` the prompts in hand will take these names, and which one will."""
         supplier = None
         for booking in self.bookings.values():

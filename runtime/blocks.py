@@ -8,7 +8,7 @@ from hashlib import blake2b
 
 from baton.runtime.cards import Fingerprint
 
-BlockName = bytes
+BlockHash = bytes
 NAME_BYTES = 16
 
 _LONG_PROMPT_TOKENS = 2048  # Shorter ones are hashed in less time than a hop to a thread takes.
@@ -18,25 +18,25 @@ class CacheChanges:
     """What a cache has gained and lost since it was last reported."""
 
     def __init__(self) -> None:
-        self._is_stored: dict[BlockName, bool] = {}
+        self._is_stored: dict[BlockHash, bool] = {}
 
-    def note(self, name: BlockName, stored: bool) -> None:
+    def note(self, name: BlockHash, stored: bool) -> None:
         if self._is_stored.pop(name, None) is None:  # Otherwise this undoes an unreported change.
             self._is_stored[name] = stored
 
-    def take(self) -> tuple[list[BlockName], list[BlockName]]:
+    def take(self) -> tuple[list[BlockHash], list[BlockHash]]:
         """The names stored and removed. No name is in both."""
         changes, self._is_stored = self._is_stored.items(), {}
         return [n for n, stored in changes if stored], [n for n, stored in changes if not stored]
 
 
-def root_name(fingerprint: Fingerprint, cache_salt: str) -> BlockName:
+def root_hash(fingerprint: Fingerprint, cache_salt: str) -> BlockHash:
     """The parent of a sequence's first block."""
     seed = fingerprint.digest() + cache_salt.encode()
     return blake2b(seed, digest_size=NAME_BYTES, person=b"baton root").digest()
 
 
-def block_names(parent: BlockName, tokens: Sequence[int], block_size: int) -> list[BlockName]:
+def block_hashes(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
     """Names for the whole blocks in `tokens`, which follow the block called `parent`."""
     packed = struct.pack(f"<{len(tokens)}I", *tokens)
     step = 4 * block_size
@@ -47,14 +47,14 @@ def block_names(parent: BlockName, tokens: Sequence[int], block_size: int) -> li
     return names
 
 
-async def name_prompt(root: BlockName, tokens: Sequence[int], block_size: int) -> list[BlockName]:
-    """`block_names`, for callers on the event loop."""
+async def hash_prompt(root: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
+    """`block_hashes`, for callers on the event loop."""
     if len(tokens) < _LONG_PROMPT_TOKENS:
-        return block_names(root, tokens, block_size)
-    return await asyncio.to_thread(block_names, root, tokens, block_size)
+        return block_hashes(root, tokens, block_size)
+    return await asyncio.to_thread(block_hashes, root, tokens, block_size)
 
 
-def count_shared(ours: Sequence[BlockName], theirs: Sequence[BlockName]) -> int:
+def count_shared(ours: Sequence[BlockHash], theirs: Sequence[BlockHash]) -> int:
     """The blocks of two prompts' common prefix. Once names differ, they never agree again."""
     return bisect_left(range(min(len(ours), len(theirs))), True, key=lambda i: ours[i] != theirs[i])
 
@@ -67,5 +67,5 @@ def is_worth_awaiting(num_held: int, num_shared: int, num_theirs: int) -> bool:
     return 2 * (num_shared - num_held) >= num_theirs - num_held
 
 
-def split_names(joined: bytes) -> list[BlockName]:
+def split_hashes(joined: bytes) -> list[BlockHash]:
     return [joined[at : at + NAME_BYTES] for at in range(0, len(joined), NAME_BYTES)]

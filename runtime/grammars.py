@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
 from baton.runtime.errors import RequestError, one_line
-from baton.runtime.text_files import TextFiles
+from baton.runtime.model_files.text_files import TextFiles
 
 _NUM_KEPT = 16
 _PREFIX_TIME_S = 10  # An ambiguous grammar takes ever longer for each token.

@@ -29,7 +29,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
-class PlainShape:
+class PlainGrammar:
     """A grammar as its client wrote it, which more engines understand than llguidance's form."""
 
     kind: ShapeKind
@@ -51,7 +51,7 @@ class Request:
     grammar: str = ""  # In llguidance's JSON form.
     num_logprobs: int | None = None  # The likeliest tokens to report with each. None: no scores.
     scores_prompt: bool = False  # Then nothing cached is used, since a cache holds no logits.
-    shape: PlainShape | None = None  # Where the grammar has nothing else in it.
+    shape: PlainGrammar | None = None  # Where the grammar has nothing else in it.
 
     @property
     def num_known(self) -> int:

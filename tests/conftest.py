@@ -7,8 +7,8 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from baton.runtime import machine
-from baton.runtime.peer_variables import LOCKING_VARIABLES
+from baton.runtime.host import resources
+from baton.runtime.settings.key_variables import LOCKING_VARIABLES
 from support import models
 
 settings.register_profile(
@@ -42,7 +42,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 def pytest_xdist_auto_num_workers():
     """Tests also wait, so there are more processes than cores. Each may take 3 GB."""
-    return min(machine.count_cores() + 1, 8, max(1, machine.memory_bytes() // (3 << 30)))
+    return min(resources.count_cores() + 1, 8, max(1, resources.memory_bytes() // (3 << 30)))
 
 
 @pytest.hookimpl(wrapper=True)

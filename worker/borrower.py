@@ -8,18 +8,20 @@ from dataclasses import dataclass, field
 import grpc
 
 from baton.engine.builtin import BuiltinEngine
-from baton.engine.handoff import Landing
-from baton.engine.ranks.crew import Crew, Split
+from baton.engine.handoff import ReceiveBuffer
+from baton.engine.ranks.rank_group import RankGroup, Split
 from baton.kvtransfer.plan import plan_copy
 from baton.kvtransfer.transport import Transport
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import LenderStub
-from baton.runtime import rpc, tracing, wire
+from baton.runtime import rpc
 from baton.runtime.cards import Peer, WorkerId
 from baton.runtime.errors import BorrowError, TransferError
 from baton.runtime.requests import Route
+from baton.runtime.rpc import wire
+from baton.runtime.rpc.trust import Untrusted
+from baton.runtime.telemetry import tracing
 from baton.runtime.timing import now_ms
-from baton.runtime.trust import Untrusted
 from baton.worker.chunks import read_timeout_s
 
 log = logging.getLogger(__name__)
@@ -53,7 +55,7 @@ class Borrower:
     queue_timeout_s: float
     _avoided: dict[WorkerId, tuple[str, float]] = field(default_factory=dict)  # Which, until when.
 
-    async def borrow(self, lender: Peer, landing: Landing, route: Route | None) -> Receipt:
+    async def borrow(self, lender: Peer, landing: ReceiveBuffer, route: Route | None) -> Receipt:
         """With a route, the lender makes what it lacks. Without, it lends what it has."""
         opening = pb.Open(
             request_id=landing.request_id,
@@ -94,7 +96,7 @@ class Borrower:
         self._avoided[lender.id] = transport, now_ms() + _AVOID_MS
 
     async def _take_chunks(
-        self, call: _Call, lender: Peer, landing: Landing, receipt: Receipt
+        self, call: _Call, lender: Peer, landing: ReceiveBuffer, receipt: Receipt
     ) -> None:
         offer = _expect(await _hear(call, receipt), "offer").offer
         receipt.transport = offer.transport
@@ -112,7 +114,7 @@ class Borrower:
             receipt.num_bytes += len(chunk.blocks) * self.engine.crew.layout.block_bytes
 
     async def _copy_or_fall_back(
-        self, lender: Peer, offer: pb.Offer, chunk: pb.Chunk, landing: Landing
+        self, lender: Peer, offer: pb.Offer, chunk: pb.Chunk, landing: ReceiveBuffer
     ) -> pb.Offer:
         """Returns the offer that worked."""
         try:
@@ -126,7 +128,7 @@ class Borrower:
             return await self._copy_or_fall_back(lender, offer.fallback, chunk, landing)
         return offer
 
-    async def _copy(self, offer: pb.Offer, chunk: pb.Chunk, landing: Landing) -> None:
+    async def _copy(self, offer: pb.Offer, chunk: pb.Chunk, landing: ReceiveBuffer) -> None:
         if offer.transport not in self.transports:
             raise BorrowError(f"it offered {offer.transport}, which this worker lacks")
         crew, targets = self.engine.crew, landing.empty_blocks[: len(chunk.blocks)]
@@ -148,7 +150,7 @@ class Borrower:
             raise TransferError(problem) from None
 
 
-def _split_of(offer: pb.Offer, crew: Crew) -> Split:
+def _split_of(offer: pb.Offer, crew: RankGroup) -> Split:
     sizes = offer.split.tensor, offer.split.pipeline, offer.split.copies
     split = Split(*sizes) if offer.HasField("split") else Split()
     if split.num_ranks != 1 + len(offer.other_endpoints) or not crew.layout.can_be(split):

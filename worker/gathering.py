@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton.engine.builtin import Gather
-from baton.engine.handoff import Landing
-from baton.runtime.blocks import BlockName
+from baton.engine.handoff import ReceiveBuffer
+from baton.runtime.blocks import BlockHash
 from baton.runtime.requests import PromptReport, Route
 from baton.worker.borrower import Borrower, Receipt
 from baton.worker.tier import Tier
@@ -31,11 +31,11 @@ class _Gathering:
     tiers: Sequence[Tier]
     route: Route
 
-    def may_have(self, name: BlockName) -> bool:
+    def may_have(self, name: BlockHash) -> bool:
         has_peer = self.route.prefill or self.route.prefix_holder
         return bool(has_peer) or any(name in tier for tier in self.tiers)
 
-    async def fill(self, landing: Landing) -> PromptReport:
+    async def fill(self, landing: ReceiveBuffer) -> PromptReport:
         route = self.route
         at_first = landing.num_filled
         for tier in self.tiers:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Lease:
+class AutoscalerLease:
     _holder: str = ""
     _ends_ms: float = 0.0
 

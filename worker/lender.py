@@ -9,18 +9,19 @@ from dataclasses import asdict, dataclass
 import grpc
 
 from baton.engine.builtin import BuiltinEngine
-from baton.engine.handoff import Loan
+from baton.engine.handoff import KvLease
 from baton.kvtransfer.transport import Transport
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc, tracing
+from baton.runtime import rpc
 from baton.runtime.cards import WorkerId, pairing_differences
 from baton.runtime.errors import BatonError, BorrowError
+from baton.runtime.telemetry import tracing
 from baton.worker.chunks import most_blocks_per_chunk, read_timeout_s
 
 log = logging.getLogger(__name__)
 
 # Gives a loan whose missing blocks are being computed.
-Compute = Callable[[pb.Open], AbstractAsyncContextManager[Loan]]
+Compute = Callable[[pb.Open], AbstractAsyncContextManager[KvLease]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,12 +84,12 @@ class LenderService:
             return [self.transports[name] for name in names]
         raise BorrowError("the workers have no transport in common (--kv-transport)")
 
-    def _loan(self, opening: pb.Open) -> AbstractAsyncContextManager[Loan]:
+    def _loan(self, opening: pb.Open) -> AbstractAsyncContextManager[KvLease]:
         if opening.HasField("compute"):
             return self.compute(opening)
         return self.engine.lend_cached(list(opening.tokens), opening.cache_salt)
 
-    async def _next_blocks(self, context: rpc.Context, loan: Loan, index: int) -> list[int]:
+    async def _next_blocks(self, context: rpc.Context, loan: KvLease, index: int) -> list[int]:
         while True:
             try:
                 async with asyncio.timeout(rpc.HEARTBEAT_S):
@@ -99,7 +100,7 @@ class LenderService:
                 await _tell(context, loan, pb.LenderMessage(heartbeat=pb.Signal()))
 
 
-async def _tell(context: rpc.Context, loan: Loan, message: pb.LenderMessage) -> None:
+async def _tell(context: rpc.Context, loan: KvLease, message: pb.LenderMessage) -> None:
     message.queue_ms, message.compute_ms = loan.queue_ms, loan.compute_ms
     await context.write(message)
 

@@ -6,7 +6,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from baton.runtime import rpc
 from baton.runtime.cards import Peer
 from baton.runtime.errors import SettingsError
-from baton.runtime.trust import Trust
+from baton.runtime.rpc.trust import Trust
 
 _TIMEOUT_S = 10.0
 

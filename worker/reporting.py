@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from baton.engine.protocol import Reported
-from baton.runtime.events import Load, Report
+from baton.runtime.events.reports import Load, Report
 from baton.runtime.timing import now_ms
 from baton.worker.tier import Tier
 
@@ -37,7 +37,7 @@ class Reporter:
     def snapshot(self) -> Report:
         latest = self._publish()  # The snapshot must follow every change that has a number.
         tiers = [tier.report(whole=True) for tier in self._tiers]
-        whole = replace(latest, stored=self._engine.cached_names(), removed=(), tiers=tiers)
+        whole = replace(latest, stored=self._engine.cached_hashes(), removed=(), tiers=tiers)
         return self._screen(replace(whole, is_snapshot=True))
 
     async def reports(self) -> AsyncGenerator[Report]:

@@ -7,14 +7,15 @@ from typing import cast, get_args
 import grpc
 
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc, wire
+from baton.runtime import rpc
 from baton.runtime.cards import KvRole, WorkerId
 from baton.runtime.drain import Drain
-from baton.runtime.text_files import TextFiles
+from baton.runtime.model_files.text_files import TextFiles
+from baton.runtime.rpc import wire
 from baton.runtime.timing import now_ms
-from baton.worker.lease import Lease
+from baton.worker.lease import AutoscalerLease
 from baton.worker.reporting import Reporter
-from baton.worker.standing import Standing
+from baton.worker.status import WorkerStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +23,10 @@ class WorkerService:
     worker_id: WorkerId
     text_files: TextFiles
     reporter: Reporter
-    standing: Standing
+    standing: WorkerStatus
     drain: Drain
     has_fixed_role: bool = False
-    lease: Lease = field(default_factory=Lease)
+    lease: AutoscalerLease = field(default_factory=AutoscalerLease)
 
     async def Describe(self, request: pb.DescribeRequest, context: rpc.Context) -> pb.TextFiles:
         await rpc.require_addressee(context, self.worker_id)

@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc, wire
+from baton.runtime import rpc
 from baton.runtime.cards import Status, WorkerId
 from baton.runtime.errors import BatonError, RequestError, one_line
-from baton.runtime.outbox import Outbox
 from baton.runtime.requests import Emit, Output
+from baton.runtime.rpc import wire
+from baton.runtime.rpc.outbox import Outbox
 from baton.runtime.tasks import race
-from baton.runtime.tracing import Tracer, mark_failed
-from baton.worker.standing import Standing
+from baton.runtime.telemetry.tracing import Tracer, mark_failed
+from baton.worker.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Handler(Protocol):
 @dataclass(frozen=True, slots=True)
 class Sessions:
     worker_id: WorkerId
-    standing: Standing
+    standing: WorkerStatus
     tracer: Tracer
     _farewells: set[asyncio.Event] = field(default_factory=set)  # One for each frontend.
 

@@ -13,11 +13,11 @@ from itertools import takewhile
 from typing import NoReturn
 
 from baton.engine.builtin import BuiltinEngine
-from baton.engine.handoff import Landing
+from baton.engine.handoff import ReceiveBuffer
 from baton.kvtransfer.pool import pool_of
 from baton.kvtransfer.store import BlockStore
-from baton.runtime.blocks import BlockName, CacheChanges
-from baton.runtime.events import TierReport
+from baton.runtime.blocks import BlockHash, CacheChanges
+from baton.runtime.events.reports import TierReport
 from baton.runtime.timing import now_ms
 from baton.worker.chunks import most_blocks_per_chunk, read_timeout_s
 
@@ -34,10 +34,10 @@ class Tier:
         self._sizes = OrderedDict(store.inventory())  # Next to be evicted first.
         self._used_bytes = sum(self._sizes.values())
         self._changes = CacheChanges()
-        self._to_save: asyncio.Queue[Sequence[BlockName]] = asyncio.Queue(_BACKLOG)
+        self._to_save: asyncio.Queue[Sequence[BlockHash]] = asyncio.Queue(_BACKLOG)
         self._reader, self._writer = (ThreadPoolExecutor(1, store.name) for _ in range(2))
 
-    def __contains__(self, name: BlockName) -> bool:
+    def __contains__(self, name: BlockHash) -> bool:
         """A store that hangs holds nothing, or each request would lose blocks to quarantine."""
         return name in self._sizes and (self._stuck_read is None or self._stuck_read.done())
 
@@ -45,7 +45,7 @@ class Tier:
         changes = (list(self._sizes), []) if whole else self._changes.take()
         return TierReport(self._store.name, self._token_ms, *changes)
 
-    def save_later(self, names: Sequence[BlockName]) -> None:
+    def save_later(self, names: Sequence[BlockHash]) -> None:
         with suppress(asyncio.QueueFull):
             self._to_save.put_nowait(names)
 
@@ -63,9 +63,9 @@ class Tier:
             for thread in self._reader, self._writer:
                 thread.shutdown(wait=False, cancel_futures=True)
 
-    async def restore(self, landing: Landing) -> None:
+    async def restore(self, landing: ReceiveBuffer) -> None:
         """Fill as much of the landing as is here, if that is quicker than computing it."""
-        names = list(takewhile(self.__contains__, landing.missing_names))
+        names = list(takewhile(self.__contains__, landing.missing_hashes))
         start, num_tokens = landing.num_filled * self._block_size, len(names) * self._block_size
         compute_ms = self._engine.timing().prefill_ms(start, start + num_tokens)
         if self._token_ms * num_tokens >= compute_ms:
@@ -91,7 +91,7 @@ class Tier:
                     self._forget(name)
                 return
 
-    async def _save(self, names: Sequence[BlockName]) -> None:
+    async def _save(self, names: Sequence[BlockHash]) -> None:
         size = self._block_bytes + self._store.overhead_bytes
         with self._engine.pinned(names) as blocks:
             new = {
@@ -109,16 +109,16 @@ class Tier:
                 self._changes.note(name, stored=True)
         self._use(names)
 
-    def _use(self, names: Sequence[BlockName]) -> None:
+    def _use(self, names: Sequence[BlockHash]) -> None:
         for name in filter(self._sizes.__contains__, reversed(names)):
             self._sizes.move_to_end(name)
 
-    def _forget(self, name: BlockName) -> None:
+    def _forget(self, name: BlockHash) -> None:
         if name in self._sizes:
             self._used_bytes -= self._sizes.pop(name)
             self._changes.note(name, stored=False)
 
-    def _read(self, names: list[BlockName], blocks: list[int]) -> tuple[int, float]:
+    def _read(self, names: list[BlockHash], blocks: list[int]) -> tuple[int, float]:
         """On a thread. Returns how many were read before the first that was not, and the time."""
         began_ms, count = now_ms(), 0
         for name, block in zip(names, blocks, strict=False):
@@ -132,13 +132,13 @@ class Tier:
         return count, now_ms() - began_ms
 
     def _write(
-        self, new: dict[BlockName, int], evicted: list[BlockName], used: Sequence[BlockName]
-    ) -> list[BlockName]:
+        self, new: dict[BlockHash, int], evicted: list[BlockHash], used: Sequence[BlockHash]
+    ) -> list[BlockHash]:
         """On a thread. Returns those that were written."""
         for name in evicted:
             self._store.delete(name)
 
-        def write(name: BlockName) -> bool:
+        def write(name: BlockHash) -> bool:
             with self._pool.reading(new[name] * self._block_bytes, self._block_bytes) as data:
                 return self._store.write(name, data)
 

@@ -12,31 +12,31 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, as
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from baton.decode_worker.adopted import AdoptedGenerator
 from baton.decode_worker.service import DecoderService
-from baton.lifeline import Lifeline
-from baton.prefill_worker.adopted import PrefillerService
 from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime import rpc
 from baton.runtime.cards import Role, Status, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
-from baton.runtime.network import join_address
-from baton.runtime.settings import Settings
+from baton.runtime.host.network import join_address
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
-from baton.runtime.tracing import Tracer
-from baton.runtime.trust import Trust
+from baton.runtime.telemetry.tracing import Tracer
+from baton.supervisor.channel import SupervisorChannel
 from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.wiring.registration import registered
-from baton.worker.adapters.adoption import PROBE, adopt, expect_model
+from baton.worker.adapters.connect import PROBE, adopt, expect_model
+from baton.worker.adapters.decode import ExternalGenerator
 from baton.worker.adapters.dialect import Expected
-from baton.worker.adapters.engine import AdoptedEngine
-from baton.worker.adapters.keeping import Keeper, keeping
+from baton.worker.adapters.engine import ExternalEngine
+from baton.worker.adapters.engine_supervisor import EngineSupervisor, keeping
+from baton.worker.adapters.prefill import PrefillerService
 from baton.worker.adapters.server import Server
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
 from baton.worker.sessions import Sessions
-from baton.worker.standing import Standing
+from baton.worker.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +44,26 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 10.0
 
 
 def prepare_adapter(
-    settings: Settings, role: Role, drain: Drain | None = None, lifeline: Lifeline | None = None
+    settings: Settings,
+    role: Role,
+    drain: Drain | None = None,
+    lifeline: SupervisorChannel | None = None,
 ) -> AbstractAsyncContextManager["Adapter"]:
     """Blocks while it fetches the tokenizer. The result serves."""
     trust, expected = worker_trust(settings), expect_model(settings, role)
-    return _serve(settings, role, trust, expected, drain or Drain(), lifeline or Lifeline(None))
+    return _serve(
+        settings, role, trust, expected, drain or Drain(), lifeline or SupervisorChannel(None)
+    )
 
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings, role: Role, trust: Trust, expected: Expected, drain: Drain, line: Lifeline
+    settings: Settings,
+    role: Role,
+    trust: Trust,
+    expected: Expected,
+    drain: Drain,
+    line: SupervisorChannel,
 ) -> AsyncIterator["Adapter"]:
     with keeping(settings, expected) as (keeper, settings), open_tracer(f"{role}-worker") as tracer:
         async with Server(settings.engine_url or "", settings.engine_api_key) as server:
@@ -67,8 +77,8 @@ async def _serve(
 @dataclass(frozen=True, slots=True)
 class Life:
     card: WorkerCard
-    engine: AdoptedEngine
-    standing: Standing
+    engine: ExternalEngine
+    standing: WorkerStatus
     sessions: Sessions
 
 
@@ -78,10 +88,10 @@ class Adapter:
     role: Role
     trust: Trust
     expected: Expected
-    keeper: Keeper
+    keeper: EngineSupervisor
     server: Server
     tracer: Tracer
-    lifeline: Lifeline
+    lifeline: SupervisorChannel
     life: Life | None = None
     has_served: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -123,11 +133,11 @@ class Adapter:
             server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
             card = self._card(engine, port)
             standing, reporter = (
-                Standing(card.id, self.role),
+                WorkerStatus(card.id, self.role),
                 Reporter(engine, (), card.sends_kv_events),
             )
             sessions, channels = Sessions(card.id, standing, self.tracer), rpc.Channels(trust)
-            generator = AdoptedGenerator(engine, channels, settings.prefill_queue_timeout)
+            generator = ExternalGenerator(engine, channels, settings.prefill_queue_timeout)
             is_fixed = card.handoff == "none"
             common = WorkerService(card.id, text_files, reporter, standing, drain, is_fixed)
             decoder, prefiller = (
@@ -155,7 +165,7 @@ class Adapter:
             )
             yield Life(card, engine, standing, sessions)
 
-    def _card(self, engine: AdoptedEngine, port: int) -> WorkerCard:
+    def _card(self, engine: ExternalEngine, port: int) -> WorkerCard:
         facts, host = engine.facts, advertised_host(self.settings)
         return WorkerCard(
             id=new_worker_id(),

@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 from baton.runtime.cards import WorkerId
-from baton.runtime.discovery import Discovery
+from baton.runtime.discovery.folder import FileDiscovery
+from baton.runtime.discovery.protocol import Discovery
 from baton.runtime.errors import SettingsError
-from baton.runtime.events import EventBus, ReportSource
-from baton.runtime.file_discovery import FileDiscovery
-from baton.runtime.grpc_events import GrpcEventBus
-from baton.runtime.network import is_wildcard, listen
-from baton.runtime.settings import Settings
+from baton.runtime.events.grpc_bus import GrpcEventBus
+from baton.runtime.events.reports import EventBus, ReportSource
+from baton.runtime.host.network import is_wildcard, listen
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
-from baton.runtime.tracing import Tracer
-from baton.runtime.trust import Trust
+from baton.runtime.telemetry.tracing import Tracer
 
 
 def worker_trust(settings: Settings) -> Trust:
@@ -39,7 +39,7 @@ async def open_discovery(settings: Settings) -> AsyncIterator[Discovery]:
         return
     if not settings.etcd_endpoints:
         raise SettingsError("--discovery-backend etcd needs --etcd-endpoints")
-    from baton.runtime.etcd_discovery import open_etcd
+    from baton.runtime.discovery.etcd import open_etcd
 
     async with open_etcd(
         settings.etcd_endpoints,
@@ -57,8 +57,8 @@ async def open_bus(settings: Settings, trust: Trust) -> AsyncIterator[EventBus]:
     if not settings.nats_server:
         yield GrpcEventBus(trust)
         return
-    from baton.runtime.fallback_events import FallbackBus
-    from baton.runtime.nats_events import open_nats
+    from baton.runtime.events.fallback_bus import FallbackBus
+    from baton.runtime.events.nats_bus import open_nats
 
     async with open_nats(settings.nats_server) as nats:
         yield FallbackBus(nats, GrpcEventBus(trust))
@@ -72,7 +72,7 @@ async def publishing(
     if not settings.nats_server:
         yield
         return
-    from baton.runtime.nats_events import open_nats
+    from baton.runtime.events.nats_bus import open_nats
 
     async with open_nats(settings.nats_server) as nats, in_background(nats.publish(worker, source)):
         yield
@@ -90,6 +90,6 @@ def open_tracer(command: str) -> AbstractContextManager[Tracer]:
         return nullcontext(Tracer())
     if kind not in ("otlp", "zipkin"):
         raise SettingsError(f"OTEL_TRACES_EXPORTER is {kind!r}; it must be otlp, zipkin or none")
-    from baton.runtime.trace_export import exporting
+    from baton.runtime.telemetry.exporters import exporting
 
     return exporting(kind, f"baton-{command}")

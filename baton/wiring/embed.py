@@ -6,41 +6,45 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from baton.embed_worker.service import EncoderService
-from baton.engine.encoders.loading import LoadedEncoder, load_encoder
-from baton.lifeline import Lifeline
 from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
-from baton.runtime.network import join_address
-from baton.runtime.settings import Settings
+from baton.runtime.host.network import join_address
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
-from baton.runtime.trust import Trust
+from baton.supervisor.channel import SupervisorChannel
+from baton.task_worker.encoders.loading import LoadedEncoder, load_encoder
+from baton.task_worker.service import EncoderService
 from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.wiring.registration import registered
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
 from baton.worker.sessions import Sessions
-from baton.worker.standing import Standing
+from baton.worker.status import WorkerStatus
 
 log = logging.getLogger(__name__)
 
 
 def prepare_embed_worker(
-    settings: Settings, drain: Drain | None = None, lifeline: Lifeline | None = None
+    settings: Settings, drain: Drain | None = None, lifeline: SupervisorChannel | None = None
 ) -> AbstractAsyncContextManager[WorkerCard]:
     """Blocks while it loads the model. The result serves."""
     trust, loaded = worker_trust(settings), load_encoder(settings)
-    return _serve(settings, trust, loaded, drain or Drain(), lifeline or Lifeline(None))
+    return _serve(settings, trust, loaded, drain or Drain(), lifeline or SupervisorChannel(None))
 
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings, trust: Trust, loaded: LoadedEncoder, drain: Drain, lifeline: Lifeline
+    settings: Settings,
+    trust: Trust,
+    loaded: LoadedEncoder,
+    drain: Drain,
+    lifeline: SupervisorChannel,
 ) -> AsyncIterator[WorkerCard]:
     engine, host, id_ = loaded.engine, advertised_host(settings), new_worker_id()
-    standing, reporter = Standing(id_, "embed"), Reporter(engine, (), sends_kv_events=False)
+    standing, reporter = WorkerStatus(id_, "embed"), Reporter(engine, (), sends_kv_events=False)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         sessions = Sessions(id_, standing, stack.enter_context(open_tracer("embed-worker")))

@@ -7,16 +7,16 @@ import ssl
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
-from baton.frontend.catalog import Catalog
-from baton.frontend.dispatch import Dispatcher
-from baton.frontend.health import Dependency, Health
+from baton.frontend.cluster.catalog import Catalog
+from baton.frontend.cluster.health import Dependency, Health
+from baton.frontend.cluster.membership import Membership
+from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.http.app import make_app
 from baton.frontend.http.server import serving
 from baton.frontend.http.tls import load_tls
-from baton.frontend.membership import Membership
-from baton.frontend.metrics import Metrics
-from baton.frontend.monitor import Monitor
-from baton.frontend.recorder import open_recorder
+from baton.frontend.telemetry.metrics import Metrics
+from baton.frontend.telemetry.monitor import Monitor
+from baton.frontend.telemetry.recorder import open_recorder
 from baton.router.reloading import reload_on_change
 from baton.router.remote import RemoteRouting
 from baton.router.router import Router
@@ -24,12 +24,12 @@ from baton.router.routing import EmbeddedRouting, Routing
 from baton.runtime import rpc
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SettingsError
-from baton.runtime.local_secret import local_secret, new_secret
-from baton.runtime.network import is_loopback, join_address, listen
-from baton.runtime.peer_variables import holders_of
-from baton.runtime.settings import Settings
+from baton.runtime.host.local_secret import local_secret, new_secret
+from baton.runtime.host.network import is_loopback, join_address, listen
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.key_variables import holders_of
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
-from baton.runtime.trust import Trust
 from baton.wiring.connections import open_bus, open_discovery, open_tracer
 
 log = logging.getLogger(__name__)

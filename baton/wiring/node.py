@@ -6,13 +6,13 @@ import subprocess
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 
-from baton.engine.loading import find_decoder
-from baton.engine.ranks.meeting import start_rank
+from baton.engine.loading.loader import find_decoder
+from baton.engine.ranks.rendezvous import start_rank
 from baton.engine.ranks.topology import Topology
 from baton.runtime.drain import Drain
 from baton.runtime.errors import RankLost
-from baton.runtime.model_files import find_model
-from baton.runtime.settings import Settings
+from baton.runtime.model_files.locate import find_model
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import grpc
 
 from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard
-from baton.runtime.discovery import Discovery
-from baton.runtime.settings import Settings
-from baton.runtime.trust import Trust
+from baton.runtime.discovery.protocol import Discovery
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from baton.wiring.connections import publishing
 from baton.worker.reachability import require_reachable
 from baton.worker.reporting import Reporter

@@ -11,10 +11,10 @@ from baton.router.remote import RouterService
 from baton.router.router import Router
 from baton.router.routing import EmbeddedRouting
 from baton.runtime import rpc
-from baton.runtime.network import join_address
-from baton.runtime.settings import Settings
+from baton.runtime.host.network import join_address
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
-from baton.runtime.trust import Trust
 from baton.wiring.connections import open_bus, open_discovery, open_tracer
 
 log = logging.getLogger(__name__)

@@ -20,24 +20,24 @@ from baton.decode_worker.generation import Generator
 from baton.decode_worker.service import DecoderService
 from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
-from baton.engine.loading import Loaded, load_engine
+from baton.engine.loading.loader import Loaded, load_engine
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.disk_store import open_disk_store
 from baton.kvtransfer.store import HostStore
 from baton.kvtransfer.transport import Transport
-from baton.lifeline import Lifeline
 from baton.prefill_worker.queue import PrefillQueue
 from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime import rpc
 from baton.runtime.cards import Role, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
-from baton.runtime.host_registry import HostSlot
-from baton.runtime.network import join_address
-from baton.runtime.settings import Settings
+from baton.runtime.host.network import join_address
+from baton.runtime.host.registry import HostSlot
+from baton.runtime.model_files.text_files import TextFiles
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
-from baton.runtime.text_files import TextFiles
-from baton.runtime.tracing import Tracer
-from baton.runtime.trust import Trust
+from baton.runtime.telemetry.tracing import Tracer
+from baton.supervisor.channel import SupervisorChannel
 from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.wiring.registration import registered
 from baton.worker.borrower import Borrower
@@ -46,7 +46,7 @@ from baton.worker.lender import LenderService
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
 from baton.worker.sessions import Sessions
-from baton.worker.standing import Standing
+from baton.worker.status import WorkerStatus
 from baton.worker.tier import Tier
 
 log = logging.getLogger(__name__)
@@ -58,15 +58,18 @@ class Worker:
     engine: BuiltinEngine
     backend: Backend
     transports: Mapping[str, Transport]
-    standing: Standing
+    standing: WorkerStatus
     drain: Drain
 
 
 def prepare_worker(
-    settings: Settings, role: Role, drain: Drain | None = None, lifeline: Lifeline | None = None
+    settings: Settings,
+    role: Role,
+    drain: Drain | None = None,
+    lifeline: SupervisorChannel | None = None,
 ) -> AbstractAsyncContextManager[Worker]:
     """Blocks while it loads the model. The result serves."""
-    trust, lifeline = worker_trust(settings), lifeline or Lifeline(None)
+    trust, lifeline = worker_trust(settings), lifeline or SupervisorChannel(None)
     loaded = load_engine(settings, lifeline.report_progress)
     loaded.engine.crew.open_transports()
     return _serve(settings, role, trust, loaded, drain or Drain(), lifeline)
@@ -74,7 +77,12 @@ def prepare_worker(
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings, role: Role, trust: Trust, loaded: Loaded, drain: Drain, lifeline: Lifeline
+    settings: Settings,
+    role: Role,
+    trust: Trust,
+    loaded: Loaded,
+    drain: Drain,
+    lifeline: SupervisorChannel,
 ) -> AsyncIterator[Worker]:
     engine, sends_kv_events = loaded.engine, settings.kv_events_config.enable_kv_cache_events
     host = advertised_host(settings)
@@ -108,7 +116,9 @@ async def _serve(
         )
         channels = await enter(aclosing(rpc.Channels(trust)))
         borrower = Borrower(engine, transports, channels, settings.prefill_queue_timeout)
-        worker = Worker(card, engine, loaded.backend, transports, Standing(card.id, role), drain)
+        worker = Worker(
+            card, engine, loaded.backend, transports, WorkerStatus(card.id, role), drain
+        )
         gatherer = Gatherer(borrower, tiers)
         decoder = _add_services(server, worker, loaded.text_files, reporter, gatherer, tracer)
         stack.enter_context(worker.standing.heard_by(partial(lifeline.report_status, card.id)))

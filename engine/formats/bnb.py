@@ -10,7 +10,7 @@ from baton.engine.formats.tensors import Tensors
 from baton.kernels.matrices import Codes, Matrix, int4_levels
 from baton.kernels.spec import DTYPES, Floats, Tensor
 from baton.runtime.errors import ModelError
-from baton.runtime.model_config import Size, parse_config
+from baton.runtime.model_files.config import Size, parse_config
 
 
 class _State(BaseModel):

@@ -15,8 +15,8 @@ from baton.engine.formats.tensors import Tensors
 from baton.kernels.matrices import Codes, Matrix
 from baton.kernels.spec import DTYPES, Tensor
 from baton.runtime.errors import ModelError
-from baton.runtime.model_config import parse_config
-from baton.runtime.model_files import ModelFiles
+from baton.runtime.model_files.config import parse_config
+from baton.runtime.model_files.locate import ModelFiles
 
 # A way to store a matrix as several tensors. Its `matrix` is None for one left unquantized.
 Scheme = Awq | Gptq | BitsAndBytes

@@ -14,9 +14,9 @@ from safetensors import SafetensorError, safe_open
 
 from baton.kernels.spec import DTYPES, Tensor
 from baton.runtime.errors import ModelError, one_line
-from baton.runtime.gguf import GgufModel, GgufTensor
-from baton.runtime.model_files import WEIGHT_FORMATS, ModelFiles
-from baton.runtime.model_folder import ModelFolder, refuse_lfs_pointer
+from baton.runtime.model_files.folder import ModelFolder, refuse_lfs_pointer
+from baton.runtime.model_files.gguf import GgufModel, GgufTensor
+from baton.runtime.model_files.locate import WEIGHT_FORMATS, ModelFiles
 
 _DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _DTYPE_NAMES |= {"I32": "int32", "U8": "uint8"}

@@ -8,8 +8,8 @@ import xxhash
 from baton.engine.formats.stored import Stored, list_tensors
 from baton.kernels.spec import DTYPES
 from baton.runtime.errors import ModelError
-from baton.runtime.gguf import GgufModel
-from baton.runtime.model_files import ModelFiles
+from baton.runtime.model_files.gguf import GgufModel
+from baton.runtime.model_files.locate import ModelFiles
 
 
 class Tensors:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from baton.engine.encoders.recipe import refuse_encoder
 from baton.engine.formats.checkpoint import read_scheme
 from baton.engine.models.family import Architecture
 from baton.engine.models.gguf import gguf_architecture
@@ -13,9 +12,10 @@ from baton.engine.models.llama import llama, mistral, qwen2, qwen3
 from baton.engine.models.opt import opt
 from baton.engine.models.tasks import require_generator
 from baton.runtime.errors import ModelError
-from baton.runtime.gguf import GgufModel
-from baton.runtime.model_files import ModelFiles
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.gguf import GgufModel
+from baton.runtime.model_files.locate import ModelFiles
+from baton.task_worker.encoders.recipe import refuse_encoder
 
 # By the name in `architectures`. Each function has the name in `model_type`.
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {

@@ -13,8 +13,8 @@ from baton.engine.models.rope import read_rope
 from baton.kernels.spec import DTYPES, ModelSpec, Rope
 from baton.kernels.weights import Linear, Weights
 from baton.runtime.errors import ModelError
-from baton.runtime.gguf import GgufModel
-from baton.runtime.model_config import NumLayers, Size, parse_config, with_prefix
+from baton.runtime.model_files.config import NumLayers, Size, parse_config, with_prefix
+from baton.runtime.model_files.gguf import GgufModel
 
 _ROPE_FACTORS = "rope_freqs.weight"
 _LLAMA = Names(

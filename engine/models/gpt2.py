@@ -7,7 +7,7 @@ from pydantic import BaseModel, PositiveFloat
 
 from baton.engine.models.family import Architecture, Names
 from baton.kernels.spec import ModelSpec
-from baton.runtime.model_config import NumLayers, Size, parse_config
+from baton.runtime.model_files.config import NumLayers, Size, parse_config
 
 _NAMES = Names(
     base="transformer.",

@@ -10,7 +10,7 @@ from baton.engine.models.family import Architecture, Names
 from baton.engine.models.rope import read_rope
 from baton.kernels.spec import ModelSpec
 from baton.runtime.errors import ModelError
-from baton.runtime.model_config import NumLayers, Size, parse_config
+from baton.runtime.model_files.config import NumLayers, Size, parse_config
 
 _NAMES = Names(
     base="model.",

@@ -11,7 +11,7 @@ from baton.engine.models.family import Architecture, Names, Parts
 from baton.kernels.matrices import Matrix
 from baton.kernels.spec import ModelSpec
 from baton.kernels.weights import Weights
-from baton.runtime.model_config import NumLayers, Size, parse_config
+from baton.runtime.model_files.config import NumLayers, Size, parse_config
 
 _NAMES = Names(
     base="model.",

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 
 from baton.kernels.spec import Rope
 from baton.runtime.errors import ModelError
-from baton.runtime.model_config import Size, parse_config
+from baton.runtime.model_files.config import Size, parse_config
 
 Table = NDArray[np.float64]
 Factor = Annotated[float, Field(ge=1e-6, le=1e9)]

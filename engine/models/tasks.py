@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from baton.runtime.errors import ModelError
-from baton.runtime.gguf import GgufModel
-from baton.runtime.model_config import with_prefix
-from baton.runtime.model_files import ModelFiles
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.model_files.config import with_prefix
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.gguf import GgufModel
+from baton.runtime.model_files.locate import ModelFiles
 
 # By how the name in `architectures` ends.
 _HEADS = {

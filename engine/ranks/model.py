@@ -11,14 +11,19 @@ from baton.kernels.spec import Floats, Indices, Stage
 from baton.kernels.split import Place, Split
 
 if TYPE_CHECKING:
-    from baton.engine.ranks.groups import Groups
+    from baton.engine.ranks.collectives import Communicators
 
 
 class RankModel(Generic[Hidden]):
     """Every rank must be given the same batches, in the same order."""
 
     def __init__(
-        self, share: Model[Hidden], groups: "Groups", split: Split, place: Place, block_size: int
+        self,
+        share: Model[Hidden],
+        groups: "Communicators",
+        split: Split,
+        place: Place,
+        block_size: int,
     ) -> None:
         self.spec, self._share, self._groups = share.spec, share, groups
         self._split, self._place, self._block_size = split, place, block_size

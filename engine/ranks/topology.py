@@ -7,7 +7,7 @@ from baton.kernels.layout import KvLayout
 from baton.kernels.spec import ModelSpec
 from baton.kernels.split import Split
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 
 _MOST_RANKS = 1024
 

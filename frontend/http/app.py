@@ -7,23 +7,23 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
+from baton.frontend.api import errors
+from baton.frontend.cluster.health import Health
 from baton.frontend.console.routes import add_console
-from baton.frontend.dialects import errors
-from baton.frontend.dispatch import Dispatcher
-from baton.frontend.encoding import EncodingDispatcher
-from baton.frontend.health import Health
-from baton.frontend.http.admin_routes import admin_routes
-from baton.frontend.http.encoding_routes import encoding_routes
-from baton.frontend.http.gate import Gate
-from baton.frontend.http.generation_routes import generation_routes
+from baton.frontend.dispatch.dispatcher import Dispatcher
+from baton.frontend.dispatch.embeddings import EncodingDispatcher
+from baton.frontend.http.auth import Gate
 from baton.frontend.http.intake import RequestScopes
-from baton.frontend.http.model_routes import model_routes
 from baton.frontend.http.openapi import complete_openapi
-from baton.frontend.http.probe_routes import probe_routes
-from baton.frontend.text.lanes import Lanes
+from baton.frontend.http.routes.admin import admin_routes
+from baton.frontend.http.routes.embeddings import encoding_routes
+from baton.frontend.http.routes.generation import generation_routes
+from baton.frontend.http.routes.models import model_routes
+from baton.frontend.http.routes.probes import probe_routes
+from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.runtime.errors import BatonError
-from baton.runtime.settings import Settings
-from baton.runtime.tracing import Tracer
+from baton.runtime.settings.schema import Settings
+from baton.runtime.telemetry.tracing import Tracer
 
 
 def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer: Tracer) -> ASGIApp:
@@ -34,7 +34,7 @@ def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer:
         redoc_url=None,
         responses=errors.DOCUMENTED,
     )
-    lanes = Lanes()
+    lanes = TokenizerPool()
     app.include_router(generation_routes(dispatcher, lanes))
     encoding = EncodingDispatcher(dispatcher.catalog, dispatcher.monitor, settings)
     app.include_router(encoding_routes(encoding, lanes))

@@ -18,8 +18,8 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
-from baton.frontend.dialects.errors import to_response
-from baton.frontend.http.gate import PROBES, is_admin
+from baton.frontend.api.errors import to_response
+from baton.frontend.http.auth import PROBES, is_admin
 from baton.runtime.errors import Overloaded
 
 Part = TypeVar("Part")

@@ -13,7 +13,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.frontend.http.bodies import BodyRoom, JsonRequest
-from baton.runtime.tracing import Carrier, Tracer
+from baton.runtime.telemetry.tracing import Carrier, Tracer
 
 log = logging.getLogger(__name__)
 

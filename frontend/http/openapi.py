@@ -4,7 +4,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from baton.frontend.http.gate import PROBES, is_admin
+from baton.frontend.http.auth import PROBES, is_admin
 
 Json = dict[str, Any]
 

@@ -8,8 +8,8 @@ import re
 import socket
 from collections.abc import Mapping
 
-from baton.runtime.network import is_loopback
-from baton.runtime.settings import Settings
+from baton.runtime.host.network import is_loopback
+from baton.runtime.settings.schema import Settings
 
 Headers = Mapping[bytes, bytes]
 

@@ -15,7 +15,7 @@ from uvicorn.server import ServerState
 from baton.frontend.http.connection import KEEP_ALIVE_S, Clients, Connection
 from baton.frontend.http.listener import Listener, affordable
 from baton.runtime.drain import Drain
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import Job, in_background
 
 _GRACE_S = 1.5  # For replies in progress, at a stop.

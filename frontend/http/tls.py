@@ -4,7 +4,7 @@ import ssl
 from typing import NoReturn
 
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 
 
 def load_tls(settings: Settings) -> ssl.SSLContext | None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from baton.frontend.text import traced
-from baton.frontend.text.ask import Message, Tool
+from baton.frontend.text.request import Message, Tool
+from baton.frontend.text.templates import provenance
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +24,8 @@ LLAMA = ToolFormat("<|python_tag|>", arguments_key="parameters", is_bare=True)
 MISTRAL = ToolFormat("[TOOL_CALLS]", is_listed=True)
 MISTRAL_NAMED = ToolFormat("[TOOL_CALLS]", name_end="[ARGS]")
 
-_BEFORE_TOOLS = traced.own("You can call these functions:\n\n")
-_AFTER_TOOLS = traced.own("""
+_BEFORE_TOOLS = provenance.own("You can call these functions:\n\n")
+_AFTER_TOOLS = provenance.own("""
 
 To call one, write its name and arguments in exactly this form:
 <tool_call>
@@ -94,16 +94,18 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
     listed = "\n".join(_to_json(tool.for_template()["function"]) for tool in tools)
     first, *others = messages
     texts = [first["content"]]
-    texts.insert(first["role"] == "system", traced.concat([_BEFORE_TOOLS, listed, _AFTER_TOOLS]))
+    texts.insert(
+        first["role"] == "system", provenance.concat([_BEFORE_TOOLS, listed, _AFTER_TOOLS])
+    )
     return [{**first, "content": _lines(*texts)}, *others]
 
 
 def _enclosed(name: str, text: str) -> str:
-    return traced.concat([traced.own(f"<{name}>\n"), text, traced.own(f"\n</{name}>")])
+    return provenance.concat([provenance.own(f"<{name}>\n"), text, provenance.own(f"\n</{name}>")])
 
 
 def _lines(*texts: str) -> str:
-    return traced.join("\n", filter(None, texts))
+    return provenance.join("\n", filter(None, texts))
 
 
 def _to_json(value: object) -> str:

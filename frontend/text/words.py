@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from baton.runtime.vocabularies import SPLITTINGS
+from baton.runtime.model_files.vocabularies import SPLITTINGS
 
 # Behind ASCII only: Python and the tokenizer need not agree on what else is a space.
 _SPACE_AFTER_WORD = re.compile(" (?<=[!-~] )")

@@ -10,7 +10,7 @@ import numpy as np
 from baton.kernels import matrices
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.matrices import Coding
-from baton.kernels.model import Batch, Span, forward
+from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.native.abi import open_library
 from baton.kernels.native.build import INSTRUCTION_SETS, failure_name, library_name
 from baton.kernels.native.model import NativeModel
@@ -96,5 +96,8 @@ def _probe(library: CDLL, kv_dtype: str, forms: Sequence[str | Coding]) -> Float
     memory = KvMemory(KvLayout.of(_PROBE, 16, kv_dtype), num_blocks=3)
     quantization: Quantization | None = "int8" if len(forms) > 1 else None
     model = NativeModel(library, _PROBE, random_weights(_PROBE, *forms), memory, 1, quantization)
-    spans = Span(range(40), 0, [2, 0, 1], True), Span([100], 40, [2, 0, 1], True)
+    spans = (
+        ScheduledChunk(range(40), 0, [2, 0, 1], True),
+        ScheduledChunk([100], 40, [2, 0, 1], True),
+    )
     return np.concatenate([forward(model, Batch.of([span])) for span in spans])

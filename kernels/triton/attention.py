@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
+from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import count_processors, dot, tile_size
 from baton.kernels.triton.operands import Attention
-from baton.kernels.triton.plan import Plan
 
 _MOST_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 4
@@ -110,13 +110,13 @@ def prefill_tile_rows(group: int, head_dim: int, dtype: torch.dtype) -> int:
     return _prefill_lanes(group, head_dim, dtype) // group
 
 
-def prefill(work: Attention, plan: Plan) -> None:
+def prefill(work: Attention, plan: BatchMetadata) -> None:
     _, num_heads, head_dim = work.queries.shape
     lanes = _prefill_lanes(num_heads // work.pool.shape[1], head_dim, work.pool.dtype)
     _launch(work, plan, plan.prefill_tiles, lanes, None, work.gathered, work.log_sums)
 
 
-def decode(work: Attention, plan: Plan) -> None:
+def decode(work: Attention, plan: BatchMetadata) -> None:
     """The number of splits does not depend on the contexts' lengths, so a graph can hold it."""
     tiles, (_, num_heads, head_dim) = plan.decode_tiles, work.queries.shape
     num_kv_heads = work.pool.shape[1]
@@ -133,7 +133,7 @@ def decode(work: Attention, plan: Plan) -> None:
 
 def _launch(
     work: Attention,
-    plan: Plan,
+    plan: BatchMetadata,
     tiles: torch.Tensor,
     lanes: int,
     num_splits: int | None,

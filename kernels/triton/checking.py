@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from baton.kernels import matrices
-from baton.kernels.model import Batch, Span
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.random_weights import random_matrix
 from baton.kernels.spec import Activation, ModelSpec, Rope
-from baton.kernels.triton import attention, products, rowwise, twins
+from baton.kernels.triton import attention, products, rowwise, torch_fallbacks
+from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED
 from baton.kernels.triton.loading import Loader, Multiply
 from baton.kernels.triton.operands import Attention, DeviceNorm, HeadOptions
-from baton.kernels.triton.plan import Plan
 from baton.kernels.weights import Norm
 
 # Absolute and relative, for values of about 1.
@@ -23,9 +23,9 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # No width here fills a tile.
 _SPEC = ModelSpec(1, 8, 72, 100, 6, 2, 22, 1e-5, Rope(tuple(0.5**i for i in range(11)), 1.1))
 _SPANS = (
-    Span([0] * 23, 50, [5, 0, 3, 1, 4], False),
-    Span([0], 130, range(6, 15), False),
-    Span([0], 0, [2], False),
+    ScheduledChunk([0] * 23, 50, [5, 0, 3, 1, 4], False),
+    ScheduledChunk([0], 130, range(6, 15), False),
+    ScheduledChunk([0], 0, [2], False),
 )
 _CODINGS = (
     matrices.INT8,
@@ -41,16 +41,16 @@ _CODINGS = (
 class DeviceKernels:
     normalize: Callable[[torch.Tensor, torch.Tensor | None, DeviceNorm, torch.dtype], torch.Tensor]
     activate: Callable[[torch.Tensor, Activation, bool], torch.Tensor]
-    place: Callable[[torch.Tensor, HeadOptions, torch.Tensor, Plan], torch.Tensor]
-    prefill: Callable[[Attention, Plan], None]
-    decode: Callable[[Attention, Plan], None]
+    place: Callable[[torch.Tensor, HeadOptions, torch.Tensor, BatchMetadata], torch.Tensor]
+    prefill: Callable[[Attention, BatchMetadata], None]
+    decode: Callable[[Attention, BatchMetadata], None]
     multiply: Multiply
     warnings: tuple[str, ...] = ()  # One for each kernel that gave way.
 
     @property
     def can_be_captured(self) -> bool:
         """These two twins read the plan on the host, which a graph cannot do."""
-        return self.place is not twins.place and self.decode is not twins.decode
+        return self.place is not torch_fallbacks.place and self.decode is not torch_fallbacks.decode
 
 
 def unchecked_kernels() -> DeviceKernels:
@@ -70,7 +70,7 @@ def check_kernels(device: torch.device, dtype: torch.dtype = torch.float16) -> D
         raise RuntimeError("on a CPU, Triton's kernels need TRITON_INTERPRET=1 set at start")
     kernels = unchecked_kernels()
     for name, (title, trial) in _TRIALS.items():
-        twin = getattr(twins, name)
+        twin = getattr(torch_fallbacks, name)
         with torch.cuda.device(device if device.type == "cuda" else -1):
             expected = list(trial(twin, _Inputs(device, dtype)))
             fault = _fault(trial(getattr(kernels, name), _Inputs(device, dtype)), expected, dtype)
@@ -101,7 +101,7 @@ class _Inputs:
         self.rng, self.dtype = np.random.default_rng(0), dtype
         self.loader = Loader(_SPEC, device, dtype)
         tile_rows = attention.prefill_tile_rows(3, _SPEC.head_dim, dtype)
-        self.plan = Plan.of(Batch.of(_SPANS), 40, tile_rows, device)
+        self.plan = BatchMetadata.of(Batch.of(_SPANS), 40, tile_rows, device)
         self.num_rows = len(self.plan.tokens)
         self.pool = self.normal(15, 2, 2, 2, _SPEC.head_dim * 16)[:, 1]
 

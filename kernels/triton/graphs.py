@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from baton.kernels.model import Batch
-from baton.kernels.triton.plan import Plan
+from baton.kernels.triton.batch_metadata import BatchMetadata
 
 Replay = Callable[[], object]
 Record = Callable[[Replay], Replay]
@@ -37,7 +37,7 @@ def padded_sizes(max_num_seqs: int) -> list[int]:
 
 @dataclass(frozen=True, slots=True)
 class _Graph:
-    plan: Plan
+    plan: BatchMetadata
     residual: torch.Tensor
     replay: Replay
 
@@ -47,7 +47,7 @@ class DecodeGraphs:
 
     def __init__(
         self,
-        layers: Callable[[Plan, torch.Tensor], None],
+        layers: Callable[[BatchMetadata, torch.Tensor], None],
         record: Record,
         residual: torch.Tensor,
         blocks_per_seq: int,
@@ -55,7 +55,10 @@ class DecodeGraphs:
         """`residual` is the buffer for the largest batch."""
         self._graphs: dict[int, _Graph] = {}
         for size in reversed(padded_sizes(len(residual))):  # Small ones reuse large ones' memory.
-            plan, rows = Plan.blank(size, size * blocks_per_seq, residual.device), residual[:size]
+            plan, rows = (
+                BatchMetadata.blank(size, size * blocks_per_seq, residual.device),
+                residual[:size],
+            )
             self._graphs[size] = _Graph(plan, rows, record(partial(layers, plan, rows)))
 
     def size_for(self, batch: Batch) -> int:
@@ -66,7 +69,7 @@ class DecodeGraphs:
         size = min((size for size in self._graphs if size >= num_rows), default=0)
         return size if size and len(batch.blocks) <= len(self._graphs[size].plan.blocks) else 0
 
-    def run(self, size: int, plan: Plan, residual: torch.Tensor) -> None:
+    def run(self, size: int, plan: BatchMetadata, residual: torch.Tensor) -> None:
         graph, num_rows = self._graphs[size], len(residual)
         graph.plan.buffer[: len(plan.buffer)] = plan.buffer
         graph.residual[:num_rows] = residual

@@ -10,17 +10,17 @@ import torch
 
 from baton.kernels.device_memory import DeviceMemory, pool_of, upload
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.model import Batch, Span
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.sampling import Choice
 from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization, Stage
-from baton.kernels.triton import twins
+from baton.kernels.triton import torch_fallbacks
 from baton.kernels.triton.attention import prefill_tile_rows
+from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.checking import DeviceKernels, check_kernels
 from baton.kernels.triton.graphs import DecodeGraphs, Record, cuda_recorder
 from baton.kernels.triton.loading import DeviceLinear, Loader, product_type
 from baton.kernels.triton.logits import TensorLogits
 from baton.kernels.triton.operands import Attention, DeviceNorm
-from baton.kernels.triton.plan import Plan
 from baton.kernels.weights import Weights
 
 _INTERPRETER = threading.RLock()  # It patches Triton's language for as long as a kernel runs.
@@ -70,7 +70,7 @@ class TritonModel:
 
         self._pools: Sequence[torch.Tensor] = ()  # One for each layer.
         self._graphs: DecodeGraphs | None = None
-        self._planned: tuple[Batch, Plan, int] | None = None
+        self._planned: tuple[Batch, BatchMetadata, int] | None = None
         if memory is not None:
             self.attach(memory)
 
@@ -85,8 +85,10 @@ class TritonModel:
         self._use(DeviceMemory(layout, len(blocks), self.device))
         # Scoring a prompt takes logits for every row.
         counts = [min(length, num_rows - done) for done in range(0, num_rows, length)]
-        prompts = [Span([0] * count, 0, blocks, True, wants_all_logits=True) for count in counts]
-        replies = [Span([0], 0, blocks, True)] * self._max_num_seqs
+        prompts = [
+            ScheduledChunk([0] * count, 0, blocks, True, wants_all_logits=True) for count in counts
+        ]
+        replies = [ScheduledChunk([0], 0, blocks, True)] * self._max_num_seqs
         peak = self._peak_bytes(prompts, is_sampled=True)
         decode_peak = self._peak_bytes(replies, is_sampled=False)  # Graphs keep theirs apart.
         self._pools, self._planned = (), None
@@ -101,7 +103,7 @@ class TritonModel:
         blocks_per_seq = self._max_model_len // memory.layout.block_size + 1
         residual = torch.zeros(self._max_num_seqs, self.spec.hidden_size, device=self.device)
 
-        def layers(plan: Plan, rows: torch.Tensor) -> None:
+        def layers(plan: BatchMetadata, rows: torch.Tensor) -> None:
             self._run(plan, Activations(rows), self.spec.all_stages)
 
         with self._using_device():
@@ -166,7 +168,7 @@ class TritonModel:
             raise ValueError(f"the model is on {self.device}, but its KV is on {pool.device}")
         self._pools, self._graphs, self._planned = pool.unbind(1), None, None
 
-    def _peak_bytes(self, spans: Sequence[Span], is_sampled: bool) -> int:
+    def _peak_bytes(self, spans: Sequence[ScheduledChunk], is_sampled: bool) -> int:
         is_counted = self.device.type == "cuda"
         if is_counted:
             torch.cuda.empty_cache()
@@ -187,18 +189,18 @@ class TritonModel:
             torch.cuda.max_memory_allocated(self.device) - allocated,
         )
 
-    def _plan(self, batch: Batch) -> tuple[Plan, int]:
+    def _plan(self, batch: Batch) -> tuple[BatchMetadata, int]:
         """With the size of the graph that takes it, or 0. Calls for one batch share an upload."""
         if self._planned is None or self._planned[0] is not batch:
             assert self._pools, "the model has no KV memory yet"
             spec, size = self.spec, self._graphs.size_for(batch) if self._graphs else 0
             group = spec.num_heads // spec.num_kv_heads
             tile_rows = prefill_tile_rows(group, spec.head_dim, self._pools[0].dtype)
-            plan = Plan.of(batch, spec.window_size, tile_rows, self.device, size)
+            plan = BatchMetadata.of(batch, spec.window_size, tile_rows, self.device, size)
             self._planned = batch, plan, size
         return self._planned[1:]
 
-    def _run(self, plan: Plan, hidden: Activations, stages: range) -> None:
+    def _run(self, plan: BatchMetadata, hidden: Activations, stages: range) -> None:
         for number in stages:
             index, stage = divmod(number, len(Stage))
             layer = self._layers[index]
@@ -227,7 +229,7 @@ class TritonModel:
         """Of the residual, once it has taken the last block's result."""
         update, hidden.update = hidden.update, None
         if norm is None:
-            return twins.normalize(hidden.residual, update, None, dtype)
+            return torch_fallbacks.normalize(hidden.residual, update, None, dtype)
         return self.kernels.normalize(hidden.residual, update, norm, dtype)
 
     def _end_block(
@@ -244,7 +246,7 @@ class TritonModel:
         parts = [linear.apply(x, self.kernels.multiply) for linear in linears]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
-    def _attend(self, plan: Plan, index: int, hidden: Activations) -> None:
+    def _attend(self, plan: BatchMetadata, index: int, hidden: Activations) -> None:
         queries, has_window = hidden.heads, self.spec.window(index) > 0
         assert queries is not None
         hidden.heads = torch.empty_like(queries, dtype=self.dtype)

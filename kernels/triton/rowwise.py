@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from baton.kernels.spec import Activation
+from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import tile_size
 from baton.kernels.triton.operands import DeviceNorm, HeadOptions
-from baton.kernels.triton.plan import Plan
 
 _TILE_ELEMENTS = 1024
 
@@ -141,7 +141,9 @@ def _place(
     tl.store(pool + start + inside, x, is_kept & is_dim)
 
 
-def place(qkv: torch.Tensor, options: HeadOptions, pool: torch.Tensor, plan: Plan) -> torch.Tensor:
+def place(
+    qkv: torch.Tensor, options: HeadOptions, pool: torch.Tensor, plan: BatchMetadata
+) -> torch.Tensor:
     """Norm and rotate the heads, write keys and values to one layer's pool, and return queries."""
     num_rows, num_kv_heads, head_dim = len(qkv), pool.shape[1], options.head_dim
     all_heads, dims = qkv.shape[1] // head_dim, tile_size(head_dim)

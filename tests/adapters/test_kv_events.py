@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.runtime.blocks import block_names, root_name
-from baton.runtime.settings import KvEventsConfig
+from baton.runtime.blocks import block_hashes, root_hash
+from baton.runtime.settings.schema import KvEventsConfig
 from baton.runtime.tasks import in_background
+from baton.worker.adapters.cache_mirror import CacheMirror
 from baton.worker.adapters.kv_events import KvEvents
-from baton.worker.adapters.mirror import Mirror
 from support.cards import FINGERPRINT
 from support.engines import random_prompt
 from support.vllm import Publisher
@@ -21,12 +21,12 @@ FIRST, SECOND, THIRD = (random_prompt(48, seed) for seed in range(3))
 
 
 def names(*prompts, salt=""):
-    return [n for each in prompts for n in block_names(root_name(FINGERPRINT, salt), each, 16)]
+    return [n for each in prompts for n in block_hashes(root_hash(FINGERPRINT, salt), each, 16)]
 
 
 @asynccontextmanager
 async def listening(publisher):
-    mirror, source = Mirror(FINGERPRINT), KvEventsConfig(**publisher.config("127.0.0.1"))
+    mirror, source = CacheMirror(FINGERPRINT), KvEventsConfig(**publisher.config("127.0.0.1"))
     async with in_background(KvEvents(source, mirror, lambda: None).follow()):
         await publisher.await_subscriber()
         yield mirror, lambda expected: until(lambda: set(mirror.names()) == set(expected))
@@ -91,7 +91,7 @@ STORED |= {"token_ids": FIRST[:16], "block_size": 16}
     ],
 )
 def test_only_blocks_that_our_requests_could_reuse_are_kept(change, is_kept):
-    mirror = Mirror(FINGERPRINT)
+    mirror = CacheMirror(FINGERPRINT)
     mirror.apply(msgspec.msgpack.encode([0.0, [STORED | change]]))
     assert mirror.names() == names(FIRST[:16]) * is_kept
 
@@ -106,7 +106,7 @@ VALUES = st.recursive(
 def test_garbage_raises_nothing_but_value_errors(change, value, data):
     for batch in [0, [STORED | change]], [0, [value]], value:
         for payload in msgspec.msgpack.encode(batch), data:
-            mirror = Mirror(FINGERPRINT)
+            mirror = CacheMirror(FINGERPRINT)
             with suppress(ValueError):
                 mirror.apply(payload)
             assert len(mirror) <= 1

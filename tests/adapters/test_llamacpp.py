@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from baton.runtime.errors import SetupError
-from baton.runtime.settings import DEFAULT_MODEL
-from baton.worker.adapters import ledger
+from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.worker.adapters import load_tracker
 from support import ggufs, llamacpp
 from support.adapters import adopting, has_generated, latest, running_adapter
 from support.engines import complete, running_worker, workers_in_state
@@ -132,7 +132,9 @@ async def test_requests_that_would_overflow_a_shared_context_take_turns(real_ggu
 async def test_replies_that_outgrow_a_shared_context_go_on_in_turn(
     real_gguf, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(ledger, "_RESERVED_TOKENS", 4)  # Or the replies would have to be long.
+    monkeypatch.setattr(
+        load_tracker, "_RESERVED_TOKENS", 4
+    )  # Or the replies would have to be long.
     prompt = "1, 2, 3, " * 12
     with llama_server(real_gguf, sizes=["-c", "256"]) as small:
         async with adopting("llamacpp", real_gguf, tmp_path, [small]) as (http, _):

@@ -1,6 +1,6 @@
 import pytest
 
-from baton.frontend.text.json_schemas import with_real_dates
+from baton.frontend.text.grammar.json_schemas import with_real_dates
 from baton.runtime.errors import RequestError
 from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
 

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.runtime.model_folder import ModelFolder
-from baton.runtime.text_files import load_text_files
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.text_files import load_text_files
 from baton.worker.adapters.lost_tokens import Speller
 from support.models import EOS
 

@@ -7,11 +7,11 @@ from itertools import count
 import httpx
 import pytest
 
-from baton.commands.admin_client import open_admin
-from baton.planner.autoscaler import Rules
-from baton.planner.steering import Steering
+from baton.cli.admin_client import open_admin
+from baton.planner.autoscale.autoscaler import Rules
+from baton.planner.autoscale.controller import AutoscaleController
 from baton.runtime.errors import Unavailable
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
 from support.engines import random_prompt, running_frontend, workers_in_state
 from support.mortals import running_pool, stream
@@ -82,9 +82,9 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
             open_admin(Settings(url=str(pool.http.base_url))) as admin,
             open_admin(Settings(url=str(other.base_url))) as other_admin,
         ):
-            dry = Steering(admin, Rules(min_prefill=2), "dry", dry_run=True)
-            first = Steering(admin, Rules(min_prefill=1), "first")
-            second = Steering(other_admin, Rules(min_prefill=2), "second")
+            dry = AutoscaleController(admin, Rules(min_prefill=2), "dry", dry_run=True)
+            first = AutoscaleController(admin, Rules(min_prefill=1), "first")
+            second = AutoscaleController(other_admin, Rules(min_prefill=2), "second")
             for now_ms in 0, 10_000:
                 for steering in dry, first, second:
                     await asyncio.to_thread(steering.look, now_ms)
@@ -136,7 +136,7 @@ async def test_a_lost_decode_pool_is_refilled_and_one_that_joins_is_awaited(
         for role in "decode", "prefill", "prefill":
             await pool.add(role)
         with open_admin(Settings(url=str(pool.http.base_url))) as admin:
-            steering = Steering(Shown(admin, decode=state), Rules(), "only")
+            steering = AutoscaleController(Shown(admin, decode=state), Rules(), "only")
             await asyncio.to_thread(steering.look, 0)
         assert ("".join(await roles(pool.http)), wanted(steering)) == (expected, [])
 
@@ -145,16 +145,16 @@ async def test_a_lost_decode_pool_is_refilled_and_one_that_joins_is_awaited(
 async def test_another_autoscaler_takes_over_when_the_lease_ends(
     tiny_model, tmp_path, monkeypatch, is_given_up
 ):
-    monkeypatch.setattr("baton.planner.steering.LEASE_S", 60.0 if is_given_up else 1.0)
+    monkeypatch.setattr("baton.planner.autoscale.controller.LEASE_S", 60.0 if is_given_up else 1.0)
     async with running_pool(tiny_model, tmp_path) as pool:
         for _ in range(2):
             await pool.add("decode")
         with open_admin(Settings(url=str(pool.http.base_url))) as admin:
-            first = Steering(admin, Rules(min_prefill=0), "first")
+            first = AutoscaleController(admin, Rules(min_prefill=0), "first")
             await asyncio.to_thread(first.look, 0)
             if is_given_up:
                 await asyncio.to_thread(first.close)
-            second = Steering(admin, Rules(min_prefill=1), "second")
+            second = AutoscaleController(admin, Rules(min_prefill=1), "second")
 
             async def has_acted():
                 await asyncio.to_thread(second.look, 0)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from baton.runtime.settings import RouterSettings
+from baton.runtime.settings.schema import RouterSettings
 from support.engines import TRANSPORTS, random_prompt, running_frontend, workers_in_state
 from support.gates import GatedTransport
 from support.mortals import alone, running_pool, stream
@@ -82,7 +82,7 @@ async def test_blocks_stay_pinned_until_they_have_been_fetched(tiny_model, tmp_p
         await pool.serving_at(1)
         new = await pool.add(steps=0)
         await drain(pool, old)
-        await until(lambda: len(new.engine.cached_names()) >= 18)
+        await until(lambda: len(new.engine.cached_hashes()) >= 18)
         load = old.engine.load()
         assert (load.running, load.used_blocks >= 19, old.life.done()) == (0, True, False)
         new.allow(None)
@@ -131,7 +131,7 @@ async def test_a_draining_prefill_worker_finishes_its_loans(tiny_model, tmp_path
     async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
         decode, prefill = await pool.add(), await pool.add("prefill", steps=1)
         asked = asyncio.create_task(stream(pool.http, PROMPT))
-        await until(lambda: decode.engine.cached_names())
+        await until(lambda: decode.engine.cached_hashes())
         await drain(pool, prefill)
         prefill.allow(None)
         assert (await asked).answer == right.answer
@@ -169,7 +169,7 @@ async def test_two_workers_swap_roles_under_a_reply_and_keep_their_caches(tiny_m
         assert (record["decode_worker"], record["prefill_worker"]) == (two.id, two.id)
         await pool.at_rest()
 
-        assert len(one.engine.cached_names()) >= 18
+        assert len(one.engine.cached_hashes()) >= 18
         await stream(pool.http, PROMPT + random_prompt(100, seed=1), max_tokens=1)
         record = await pool.latest()
         assert (record["decode_worker"], record["prefill_worker"]) == (two.id, one.id)

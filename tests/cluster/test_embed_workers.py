@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 import pytest
 
-from baton.engine.encoders.bert import Bert
 from baton.runtime.drain import Drain
-from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.task_worker.encoders.bert import Bert
 from baton.wiring.embed import prepare_embed_worker
 from baton.wiring.frontend import prepare_frontend
 from support.collector import collecting

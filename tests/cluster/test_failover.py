@@ -9,10 +9,10 @@ import httpx
 import openai
 import pytest
 
-from baton.engine import stepper
+from baton.engine import step_thread
 from baton.runtime.errors import EngineError
-from baton.runtime.settings import RouterSettings
-from baton.worker import standing
+from baton.runtime.settings.schema import RouterSettings
+from baton.worker import status
 from support.engines import random_prompt, workers_in_state
 from support.mortals import alone, running_pool, stream
 from support.processes import started
@@ -25,8 +25,8 @@ ALWAYS = RouterSettings(disaggregation="always")
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(stepper, "_LOOK_MS", 50)
-    monkeypatch.setattr(stepper, "_LEAST_PATIENCE_MS", 600)
+    monkeypatch.setattr(step_thread, "_LOOK_MS", 50)
+    monkeypatch.setattr(step_thread, "_LEAST_PATIENCE_MS", 600)
 
 
 async def test_a_death_after_every_token_changes_neither_text_nor_usage(tiny_model, tmp_path):
@@ -75,7 +75,7 @@ async def test_blocks_computed_for_a_lost_attempt_are_no_cache_hit(tiny_model, t
     async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
         prefill, first = await pool.add("prefill"), await pool.add(steps=0)
         asked = asyncio.create_task(stream(pool.http, PROMPT))
-        await until(lambda: len(first.engine.cached_names()) == 4)
+        await until(lambda: len(first.engine.cached_hashes()) == 4)
         await first.kill()
         await pool.add()
         assert (await asked).answer == right.answer
@@ -178,7 +178,7 @@ async def test_a_stuck_lender_is_done_without(tiny_model, tmp_path, impatient):
 async def test_an_engine_that_stays_stuck_ends_its_worker(
     tiny_model, tmp_path, impatient, monkeypatch
 ):
-    monkeypatch.setattr(standing, "GIVE_UP_S", 0.1)
+    monkeypatch.setattr(status, "GIVE_UP_S", 0.1)
     async with running_pool(tiny_model, tmp_path, failover_timeout=0) as pool:
         only = await pool.add(steps=0)
         await stream(pool.http, PROMPT)

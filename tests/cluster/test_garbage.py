@@ -14,11 +14,12 @@ import pytest
 
 from baton.protos import router_pb2
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc, wire
-from baton.runtime.events import Job, Report, TierReport
-from baton.runtime.nats_messages import ReportJoiner, split_report
+from baton.runtime import rpc
+from baton.runtime.events.nats_messages import ReportJoiner, split_report
+from baton.runtime.events.reports import PendingPrefill, Report, TierReport
 from baton.runtime.requests import Route
-from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.rpc import wire
+from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing
 from baton.wiring.router import serve_router
@@ -230,7 +231,9 @@ def impossible_reports(engine):
     yield replace(true, stored=[b"odd"])
     yield replace(true, timing=Timing(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, step_tokens=1))
     for value in FLOATS[:3]:
-        yield replace(true, load=replace(true.load, queue=(Job("twin", value, value, 1),) * 2))
+        yield replace(
+            true, load=replace(true.load, queue=(PendingPrefill("twin", value, value, 1),) * 2)
+        )
         yield replace(true, tiers=[TierReport("disk", value, [], [])])
 
 

@@ -7,9 +7,9 @@ from contextlib import aclosing
 import pytest
 
 from baton.engine.mock import MockBackend
-from baton.frontend.text.codec import Codec
+from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime import blocks
-from baton.runtime.file_discovery import FileDiscovery
+from baton.runtime.discovery.folder import FileDiscovery
 from baton.runtime.tasks import in_background
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import complete, random_prompt, running_cluster
@@ -56,7 +56,7 @@ async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
             async for members in changes:
                 listings.append(list(members))
 
-    hold(Codec, "encode")
+    hold(ModelTokenizer, "encode")
     hold(blocks, "block_names")
     monkeypatch.setattr(MockBackend, "run", run)
     async with (

@@ -11,7 +11,7 @@ import grpc
 import httpx
 import pytest
 
-from baton.runtime.certificates import derive_identity
+from baton.runtime.rpc.certificates import derive_identity
 from support.certificates import OTHER_SECRET
 from support.engines import needs_ucx, random_prompt
 from support.listeners import family_of, ports_of

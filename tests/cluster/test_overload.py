@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.wiring.router import serve_router
 from support.engines import random_prompt
 from support.mortals import running_pool, stream

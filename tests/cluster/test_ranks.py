@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from baton import LLM, SamplingParams
-from baton.engine.loading import load_engine
+from baton.engine.loading.loader import load_engine
 from baton.runtime.errors import SettingsError
 from support.engines import (
     TRANSPORTS,
@@ -38,7 +38,7 @@ def ranks_of(pid=None):
     return [
         c
         for c in children
-        if c.status() != psutil.STATUS_ZOMBIE and "baton.rank_process" in c.cmdline()
+        if c.status() != psutil.STATUS_ZOMBIE and "baton.wiring.rank_process" in c.cmdline()
     ]
 
 

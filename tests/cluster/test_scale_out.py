@@ -13,7 +13,7 @@ import nats as nats_client
 import pytest
 
 from baton.protos import worker_pb2 as pb
-from baton.runtime.settings import RouterSettings, Settings
+from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.runtime.tasks import in_background
 from baton.wiring.router import serve_router
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
@@ -124,7 +124,7 @@ async def test_neither_the_longest_prompt_nor_its_kv_rides_the_bus(cluster, nats
         async with cluster("decode", "prefill", router=always) as (http, decode, prefill):
             async with clean_afterwards(http, decode, prefill):
                 assert (await complete(http, prompt))[1]["tokens"]["transferred"] == 1008
-            names = decode.engine.cached_names()
+            names = decode.engine.cached_hashes()
             await until(lambda: sum(name in b"".join(carried) for name in names) > len(names) / 2)
             with decode.engine.pinned(names[:1]) as (block,):
                 kv = decode.engine.memory.bytes[block * decode.engine.memory.layout.block_bytes :]

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from opentelemetry.sdk.trace import ReadableSpan
 
-from baton.frontend import attributes
+from baton.frontend.telemetry import attributes
 from baton.wiring.connections import open_tracer
 from support.collector import collecting
 from support.engines import complete, random_prompt, running_cluster, running_frontend

@@ -16,10 +16,10 @@ from grpc_health.v1 import health_pb2
 
 from baton.protos import router_pb2, worker_pb2
 from baton.runtime import rpc
+from baton.runtime.discovery.folder import FileDiscovery
 from baton.runtime.errors import SettingsError
-from baton.runtime.file_discovery import FileDiscovery
-from baton.runtime.settings import RouterSettings, Settings
-from baton.runtime.trust import Trust, Untrusted
+from baton.runtime.rpc.trust import Trust, Untrusted
+from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.wiring.router import serve_router
 from baton.wiring.worker import prepare_worker
 from support.cards import worker_card

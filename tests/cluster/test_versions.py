@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 from tokenizers import Tokenizer
 
-from baton.engine.loading import load_engine
-from baton.frontend.text.codec import Codec
-from baton.runtime.file_discovery import FileDiscovery
-from baton.runtime.settings import RouterSettings, Settings
+from baton.engine.loading.loader import load_engine
+from baton.frontend.text.tokenizer import ModelTokenizer
+from baton.runtime.discovery.folder import FileDiscovery
+from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.wiring.router import serve_router
 from support import models
 from support.engines import (
@@ -157,7 +157,7 @@ async def test_the_last_workers_of_a_version_finish_its_replies_as_they_drain(
             await planned.wait()
             return []
 
-        monkeypatch.setattr("baton.frontend.dispatch.name_prompt", name_slowly)
+        monkeypatch.setattr("baton.frontend.dispatch.dispatcher.name_prompt", name_slowly)
         for old in sorted(olds, key=lambda each: each is not first):
             await drain(pool, old)
         planned.set()
@@ -199,7 +199,7 @@ async def test_a_choice_that_has_begun_follows_the_others_to_another_version(
             await has_drained.wait()
         return []
 
-    monkeypatch.setattr("baton.frontend.dispatch.name_prompt", name_slowly)
+    monkeypatch.setattr("baton.frontend.dispatch.dispatcher.name_prompt", name_slowly)
     async with running_pool(tiny_model, tmp_path, REAL) as pool:
         old = await pool.add(steps=0)
         asked = asyncio.create_task(complete(pool.http, TEXT, n=2))
@@ -398,9 +398,9 @@ async def test_a_card_with_no_digest_of_its_text_files_has_the_same_version(
 
 
 async def test_a_version_that_has_gone_is_freed(tiny_model, tmp_path, monkeypatch):
-    codecs, make = [], Codec.__init__
+    codecs, make = [], ModelTokenizer.__init__
     monkeypatch.setattr(
-        Codec,
+        ModelTokenizer,
         "__init__",
         lambda self, *given: codecs.append(weakref.ref(self)) or make(self, *given),
     )

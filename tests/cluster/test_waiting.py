@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from baton.frontend.catalog import Catalog
+from baton.frontend.cluster.catalog import Catalog
 from support.engines import random_prompt, running_frontend, running_worker, workers_in_state
 from support.mortals import alone, running_pool, stream
 from support.waiting import until

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from baton.run import batch_client
-from baton.run.batch import open_batch, run_batch
-from baton.run.server import Server
+from baton.cli.run import batch_client
+from baton.cli.run.batch import open_batch, run_batch
+from baton.cli.run.server import Server
 from baton.runtime.errors import SettingsError, Unavailable
 from support.processes import BATON, refusal, started
 from support.waiting import wait_for

@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from baton.cli import Parser
-from baton.commands.bench_flags import parse_bench
+from baton.cli.bench_flags import parse_bench
+from baton.cli.main import Parser
 from baton.runtime.errors import SettingsError
 from support.processes import BATON, refusal, serving, started
 from support.servers import free_ports

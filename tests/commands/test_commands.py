@@ -14,7 +14,7 @@ import openai
 import psutil
 import pytest
 
-from baton.runtime.network import listen
+from baton.runtime.host.network import listen
 from support.engines import random_prompt
 from support.models import edit_json
 from support.processes import refusal, serving, started, workers

@@ -4,15 +4,15 @@ import argparse
 
 import pytest
 
-from baton.doctor.seats import judge_seats, socket_of
-from baton.engine import devices
-from baton.engine.devices import Gpus, gpus_for
-from baton.engine.sizing import GpuRoom, count_gpu_blocks
-from baton.flags import parse_settings, to_flags
+from baton.cli.doctor.placement import judge_seats, socket_of
+from baton.cli.flags import parse_settings, to_flags
+from baton.engine.loading import devices
+from baton.engine.loading.devices import Gpus, gpus_for
+from baton.engine.loading.sizing import GpuRoom, count_gpu_blocks
 from baton.kernels.layout import KvLayout
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings import Settings
-from baton.serve.seating import seat_workers
+from baton.runtime.settings.schema import Settings
+from baton.supervisor.placement import place_workers
 
 GB = 10**9
 
@@ -44,7 +44,7 @@ def parsed(*flags, command="serve"):
 )
 def test_serve_deals_out_the_cards(pretend, count, flags, expected):
     pretend(count)
-    seating = seat_workers(parsed(*flags))
+    seating = place_workers(parsed(*flags))
     seen = [
         (c.removesuffix("-worker"), s.device, s.gpu_memory_utilization) for c, s in seating.workers
     ]

@@ -12,26 +12,26 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from baton.doctor import model as doctor_model
-from baton.doctor.checks import run_checks
-from baton.doctor.compute import Native, Torch, judge_compute
-from baton.doctor.finding import Finding, from_refusal, size
-from baton.doctor.gpus import Card, Vendor, gather_gpus, judge_gpus
-from baton.doctor.host import gather_host, judge_host
-from baton.doctor.model import Needs, Room, examine_model, judge_fit
-from baton.doctor.outlets import check_disk_tier, check_port, check_recording
-from baton.doctor.probe import Broken, read, run_apart
-from baton.doctor.services import check_discovery, check_nats
-from baton.doctor.tracing import check_tracing, collector_address
-from baton.doctor.transfer import Fabric, Ucx, gather_fabric, gather_ucx, judge_transfer
-from baton.doctor.trust import check_https, check_trust
-from baton.engine.loading import load_engine
+from baton.cli.doctor import model as doctor_model
+from baton.cli.doctor.checks import run_checks
+from baton.cli.doctor.compute import Native, Torch, judge_compute
+from baton.cli.doctor.finding import Finding, from_refusal, size
+from baton.cli.doctor.gpus import Card, Vendor, gather_gpus, judge_gpus
+from baton.cli.doctor.host import gather_host, judge_host
+from baton.cli.doctor.model import Needs, Room, examine_model, judge_fit
+from baton.cli.doctor.probe import Broken, read, run_apart
+from baton.cli.doctor.services import check_discovery, check_nats
+from baton.cli.doctor.tracing import check_tracing, collector_address
+from baton.cli.doctor.transfer import Fabric, Ucx, gather_fabric, gather_ucx, judge_transfer
+from baton.cli.doctor.trust import check_https, check_trust
+from baton.cli.doctor.write_checks import check_disk_tier, check_port, check_recording
+from baton.engine.loading.loader import load_engine
 from baton.kernels.layout import KvLayout
-from baton.runtime.config import options_of
 from baton.runtime.errors import SetupError
-from baton.runtime.hub import HubFiles
-from baton.runtime.model_folder import ModelFolder
-from baton.runtime.settings import DEFAULT_MODEL, Settings
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.hub import HubFiles
+from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+from baton.runtime.settings.sources import options_of
 from support.engines import needs_ucx
 from support.models import edit_json
 from support.processes import BATON, refusal

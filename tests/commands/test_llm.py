@@ -134,7 +134,7 @@ def test_an_interrupted_call_frees_the_engine(tiny_model):
     with LLM(tiny_model, engine="mock", mock_speedup=0.1, seed=1) as llm:
 
         def interrupt():
-            wait_for(lambda: llm._engine.cached_names())
+            wait_for(lambda: llm._engine.cached_hashes())
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
         threading.Thread(target=interrupt).start()

@@ -14,11 +14,11 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.model import Batch, Span
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
-from baton.runtime.model_files import find_model
-from baton.runtime.settings import DEFAULT_MODEL
+from baton.runtime.model_files.locate import find_model
+from baton.runtime.settings.schema import DEFAULT_MODEL
 from support.engines import complete, needs_ucx, running_cluster
 from support.kernels import weights_of
 from support.pages import PAGES, blocks, command_lines
@@ -231,7 +231,7 @@ def test_the_mean_kl_from_fp32_is_small(passages, quantization, bound):
     spec, weights = weights_of(find_model(DEFAULT_MODEL, weights=True))
     memory = KvMemory(KvLayout.of(spec, 320, "float16"), len(tokens))
     model = NativeModel(choose_kernels().library, spec, weights, memory, 2, quantization)
-    batch = Batch.of([Span(row, 0, [block], True) for block, row in enumerate(tokens)])
+    batch = Batch.of([ScheduledChunk(row, 0, [block], True) for block, row in enumerate(tokens)])
     hidden = model.embed(batch)
     model.run(batch, hidden, spec.all_stages)
     actual = torch.from_numpy(model.logits(hidden)).log_softmax(-1)

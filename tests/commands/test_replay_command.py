@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.cli import Parser
-from baton.commands.replay import run_replay
-from baton.planner.experiment import Run, best_run
+from baton.cli.main import Parser
+from baton.cli.replay import run_replay
+from baton.planner.replay.experiment import Run, best_run
 from baton.runtime.errors import BatonError
-from baton.runtime.settings import RouterSettings
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
 from support.processes import refusal
 from support.traces import as_lines, conversations

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from rich.console import Console
 
-from baton.commands.status_view import draw
+from baton.cli.status_view import draw
 from support.collector import collecting
 from support.processes import BATON, refusal, serving, started, workers
 from support.servers import free_ports

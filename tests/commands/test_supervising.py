@@ -27,7 +27,7 @@ def hang_if(way):
 
 if "decode-worker" in sys.orig_argv:
     from baton.engine.mock import MockBackend
-    from baton.engine.stepper import Stepper
+    from baton.engine.step_thread import Stepper
 
     step, submit = MockBackend.run, Stepper.run
     MockBackend.run = lambda *given: hang_if("engine") or step(*given)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.serve.watchdog import LOOK_S, Usage, Watchdog
+from baton.supervisor.watchdog import LOOK_S, Usage, Watchdog
 
 
 def verdict(usages_at, heartbeats=False, is_stuck=False, is_loading=False, passed_s=LOOK_S):

@@ -7,10 +7,10 @@ import tomllib
 import pytest
 import yaml
 
-from baton.flags import parse_settings
-from baton.lifeline import GRACE_S
-from baton.runtime.settings import DEFAULT_MODEL, Settings
-from baton.worker.adapters.adoption import expect_model
+from baton.cli.flags import parse_settings
+from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+from baton.supervisor.channel import GRACE_S
+from baton.worker.adapters.connect import expect_model
 from support.compose import read_config, user_of
 from support.dockerfile import ROOT, read_stages
 

@@ -17,8 +17,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from baton import probe
 from baton.runtime import rpc
-from baton.runtime.settings import Settings
-from baton.runtime.trust import Trust
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from support.certificates import OTHER_SECRET, SECRET, Authority
 from support.servers import free_ports
 

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from baton import __version__
-from baton.flags import parse_settings
+from baton.cli.flags import parse_settings
 from support.dockerfile import ROOT, read_stages
 from support.kubernetes import CHART, api_server, documented_values, has_torch, helm, render
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from baton.run.batch_files import read_lines
-from baton.runtime.config import load_settings
-from baton.runtime.trace import read_trace
+from baton.cli.run.batch_files import read_lines
+from baton.runtime.settings.sources import load_settings
+from baton.runtime.traffic_trace import read_trace
 from support.pages import PAGES, ROOT, blocks, command_lines, prose
 from support.surface import parser_of, released
 

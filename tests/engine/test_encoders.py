@@ -10,14 +10,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from baton.engine.encoders.batcher import Batcher, Ticket
-from baton.engine.encoders.loading import load_encoder
-from baton.engine.loading import load_engine
-from baton.frontend.text.inputs import InputWriter
-from baton.runtime.encoding import Input
+from baton.engine.loading.loader import load_engine
+from baton.frontend.text.encoder_inputs import InputWriter
+from baton.runtime.embeddings import Input
 from baton.runtime.errors import ModelError, SettingsError
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
+from baton.task_worker.encoders.batcher import Batcher, PendingInputs
+from baton.task_worker.encoders.loading import load_encoder
 from support.encoders import TEXTS, modules, save_encoder, write_files
 from support.waiting import until
 
@@ -39,7 +39,7 @@ RECIPES = {
 @pytest.fixture(params=["torch", "numpy"])
 def kernels(request, monkeypatch):
     if request.param == "numpy":  # The oracle needs torch, so it is hidden from Baton alone.
-        monkeypatch.setitem(sys.modules, "baton.engine.encoders.torch_ops", None)
+        monkeypatch.setitem(sys.modules, "baton.task_worker.encoders.torch_ops", None)
     return request.param
 
 
@@ -177,8 +177,8 @@ def inputs(*lengths):
 def test_requests_share_steps_within_the_budget_and_a_small_one_goes_at_once():
     batcher, large, small = (
         Batcher(step_tokens=30),
-        Ticket(inputs(*[10] * 9, 99)),
-        Ticket(inputs(5)),
+        PendingInputs(inputs(*[10] * 9, 99)),
+        PendingInputs(inputs(5)),
     )
     batcher.add(large)
     steps = [batcher.take()]

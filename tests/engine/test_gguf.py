@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.loading import load_engine
+from baton.engine.loading.loader import load_engine
 from baton.kernels.reference import ReferenceModel
 from baton.runtime.errors import ModelError, SetupError
-from baton.runtime.gguf import read_gguf
-from baton.runtime.model_files import find_model
+from baton.runtime.model_files.gguf import read_gguf
+from baton.runtime.model_files.locate import find_model
 from support import ggufs
 from support.engines import random_prompt, settings_for
 from support.kernels import logits_of, weights_of

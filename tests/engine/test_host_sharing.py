@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton import LLM
-from baton.engine.cores import share_cores
-from baton.engine.sizing import capacity_of, count_blocks, reserve_blocks
+from baton.engine.loading.cores import share_cores
+from baton.engine.loading.sizing import capacity_of, count_blocks, reserve_blocks
 from baton.kernels.layout import KvLayout
-from baton.runtime import host_registry, machine
 from baton.runtime.errors import SettingsError
-from baton.runtime.host_registry import HostSlot, MemoryBudget
-from baton.runtime.settings import Settings
-from baton.serve.cluster import plan_cluster
+from baton.runtime.host import registry, resources
+from baton.runtime.host.registry import HostSlot, MemoryBudget
+from baton.runtime.settings.schema import Settings
+from baton.supervisor.cluster import plan_cluster
 from support.engines import running_worker
 from support.models import edit_json
 from support.namespaces import require_namespaces
@@ -33,12 +33,12 @@ LAYOUT, CONTEXT, WEIGHT_BYTES = KvLayout(28, 8, 128, 16, "float16"), 40_960, 1_2
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Makes a machine of 16 GiB with no other workers, and control group files on it."""
-    monkeypatch.setattr(host_registry, "_SHARED_MEMORY", tmp_path)
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path / "cgroup")
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(registry, "_SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(resources, "_CGROUP", tmp_path / "cgroup")
+    monkeypatch.setattr(resources, "_OWN_CGROUPS", tmp_path / "own")
 
     def make(memory_gib=16, own="0::/", **files):
-        monkeypatch.setattr(machine, "host_memory_bytes", lambda: memory_gib * GIB)
+        monkeypatch.setattr(resources, "host_memory_bytes", lambda: memory_gib * GIB)
         (tmp_path / "own").write_text(own)
         for name, text in files.items():
             (file := tmp_path / "cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -181,13 +181,13 @@ def test_default_pools_never_pass_the_limit_together(host_gib, limit_gib, weight
 )
 def test_the_tightest_control_group_sets_the_limits(host, own, files):
     host(16, own, **files)
-    assert (machine.memory_bytes(), machine.count_cores()) == (3 * GIB, 1)
+    assert (resources.memory_bytes(), resources.count_cores()) == (3 * GIB, 1)
 
 
 def test_workers_share_cores_only_with_those_that_have_the_same_ones(host, monkeypatch):
     def start(cpus, **options):
-        monkeypatch.setattr(machine, "allowed_cpus", lambda: cpus)
-        monkeypatch.setattr(machine, "core_limit", lambda: machine.Limit(len(cpus)))
+        monkeypatch.setattr(resources, "allowed_cpus", lambda: cpus)
+        monkeypatch.setattr(resources, "core_limit", lambda: resources.Limit(len(cpus)))
         slots.append(HostSlot())
         return share_cores(slots[-1], **{"threads": None} | options)
 
@@ -233,5 +233,5 @@ def test_real_workers_started_apart_plan_modest_pools(model_copy, tmp_path):
             stack.enter_context(started(f"{role}-worker", *flags)) for role in ("decode", "prefill")
         ]
         tokens = [int(each.await_log(r"pool holds (\d+)")[1]) for each in workers]
-    most_bytes = max(machine.host_memory_bytes() / 4, 2 * 8192 * LAYOUT.token_bytes)
-    assert 0 < sum(tokens) * LAYOUT.token_bytes <= min(most_bytes, machine.memory_bytes())
+    most_bytes = max(resources.host_memory_bytes() / 4, 2 * 8192 * LAYOUT.token_bytes)
+    assert 0 < sum(tokens) * LAYOUT.token_bytes <= min(most_bytes, resources.memory_bytes())

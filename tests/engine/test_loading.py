@@ -5,17 +5,17 @@ import pytest
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from baton.engine import kernel_choice
-from baton.engine.loading import load_engine
+from baton.engine.loading import kernel_choice
+from baton.engine.loading.loader import load_engine
+from baton.engine.loading.sizing import plan_capacity
 from baton.engine.models.families import read_architecture
-from baton.engine.sizing import plan_capacity
 from baton.kernels.layout import KvLayout
 from baton.kernels.native.choice import choose_kernels
 from baton.runtime.cards import pairing_differences
 from baton.runtime.errors import ModelError, SettingsError
-from baton.runtime.host_registry import MemoryBudget
-from baton.runtime.model_folder import ModelFolder
-from baton.runtime.settings import Settings
+from baton.runtime.host.registry import MemoryBudget
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.settings.schema import Settings
 from support import models
 from support.engines import settings_for
 from support.kernels import supported_sets

@@ -5,9 +5,9 @@ from itertools import count
 
 import pytest
 
-from baton.engine.loading import load_engine
+from baton.engine.block_pool import BlockPool
+from baton.engine.loading.loader import load_engine
 from baton.engine.pacing import BurstPacer
-from baton.engine.pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.kernels.cores import CoreShare
 from baton.runtime.timing import Timing

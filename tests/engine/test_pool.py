@@ -1,6 +1,6 @@
 import pytest
 
-from baton.engine.pool import BlockPool
+from baton.engine.block_pool import BlockPool
 
 
 def store(pool, *names):

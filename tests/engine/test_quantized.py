@@ -6,7 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from baton.kernels.reference import ReferenceModel
 from baton.runtime.errors import ModelError
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.model_files.folder import ModelFolder
 from support.engines import random_prompt
 from support.kernels import logits_of, weights_of
 from support.models import logits_from

@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from baton.engine.handoff import Landing
+from baton.engine.handoff import ReceiveBuffer
 from baton.engine.sequence import Sequence, State
 from baton.runtime.requests import Request, Route, Sampling
 from support.schedulers import BLOCK, CheckedWorker, sequence_of, undisturbed
@@ -31,7 +31,7 @@ class Borrow:
     lender: CheckedWorker
     sequence: Sequence
     loan: Sequence
-    landing: Landing
+    landing: ReceiveBuffer
     chunk: list = field(default_factory=list)  # Each a source and a target, once announced.
     has_landed: bool = False
 
@@ -221,7 +221,7 @@ class Traffic(RuleBasedStateMachine):
                     self._remove(worker, sequence)
 
     def _open(self, worker, sequence):
-        landing = Landing(sequence, worker.scheduler, wake=lambda: None)
+        landing = ReceiveBuffer(sequence, worker.scheduler, wake=lambda: None)
         lender, source, tokens = self._peer(worker), self.sources[sequence], landing.tokens
         if source == "fetch":
             tokens = tokens[: BLOCK * len(lender.pool.match(sequence.reusable_names))]

@@ -8,8 +8,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.engine.backend import Draw
-from baton.engine.sampler import sample, uniform
+from baton.engine.backend import SamplingInput
+from baton.engine.sampling.sampler import sample, uniform
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.reference import ReferenceModel
@@ -26,7 +26,7 @@ def pick(request):
     model, _ = make(partial(NativeModel, choose_kernels().library) if is_native else ReferenceModel)
 
     def pick(logits, tokens=(0,), num_prompt_tokens=1, **sampling):
-        draw = Draw(Sampling(**sampling), tokens, num_prompt_tokens)
+        draw = SamplingInput(Sampling(**sampling), tokens, num_prompt_tokens)
         return sample(model, np.array([logits], np.float32), [draw])[0]
 
     return pick
@@ -82,7 +82,7 @@ def test_presence_and_frequency_count_the_reply_and_not_the_prompt(pick, penalti
 
 def test_randomness_depends_on_seed_choice_and_position_and_nothing_else():
     def number(tokens, **sampling):
-        return uniform(Draw(Sampling(**sampling), tokens, 1))
+        return uniform(SamplingInput(Sampling(**sampling), tokens, 1))
 
     assert number([1, 2], seed=7) == number([5, 6], seed=7, temperature=0.3)
     others = number([1, 2], seed=8), number([1, 2], seed=7, choice=1), number([1, 2, 3], seed=7)
@@ -110,5 +110,5 @@ def test_a_large_vocabulary_is_drawn_from_by_its_running_sum(pick):
     logits = np.random.default_rng(1).normal(0, 1, 1000)
     ends = np.exp(logits).cumsum() / np.exp(logits).sum()
     for seed in range(200):
-        fraction = uniform(Draw(Sampling(seed=seed), [0], 1))
+        fraction = uniform(SamplingInput(Sampling(seed=seed), [0], 1))
         assert pick(logits, seed=seed) == ends.searchsorted(fraction)

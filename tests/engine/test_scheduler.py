@@ -1,4 +1,4 @@
-from baton.engine.pool import BlockPool
+from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import State
 from baton.runtime.requests import PRIORITY_MS, Route

@@ -10,16 +10,16 @@ import numpy as np
 import pytest
 from torch.distributed import HashStore
 
-from baton.engine.ranks.groups import Groups
+from baton.engine.ranks.collectives import Communicators
 from baton.engine.ranks.model import RankModel
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.model import Batch, Span, forward
+from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.reference import ReferenceModel
-from baton.kernels.shares import share_of
+from baton.kernels.sharding import shard_of
 from baton.kernels.split import Split
-from baton.runtime.model_files import find_model
+from baton.runtime.model_files.locate import find_model
 from support import ggufs
 from support.engines import random_prompt
 from support.kernels import weights_of
@@ -41,10 +41,14 @@ SHAPE = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 3}
 LONG, SHORT = random_prompt(75), random_prompt(9, seed=1)
 BLOCKS = [7, 2, 6, 1, 3]  # Of four copies, one has none of them, and none has them in order.
 BATCHES = [
-    Batch.of([Span(LONG[:3], 0, BLOCKS, False)]),
-    Batch.of([Span(LONG[3:40], 3, BLOCKS, False), Span(SHORT[:8], 0, [4], True)]),
-    Batch.of([Span(LONG[40:74], 40, BLOCKS, True, wants_all_logits=True)]),
-    Batch.of([Span(SHORT[8:], 8, [4], True), Span(LONG[74:], 74, BLOCKS, True)]),
+    Batch.of([ScheduledChunk(LONG[:3], 0, BLOCKS, False)]),
+    Batch.of(
+        [ScheduledChunk(LONG[3:40], 3, BLOCKS, False), ScheduledChunk(SHORT[:8], 0, [4], True)]
+    ),
+    Batch.of([ScheduledChunk(LONG[40:74], 40, BLOCKS, True, wants_all_logits=True)]),
+    Batch.of(
+        [ScheduledChunk(SHORT[8:], 8, [4], True), ScheduledChunk(LONG[74:], 74, BLOCKS, True)]
+    ),
 ]
 
 
@@ -56,8 +60,8 @@ def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8, store=None
         layout = KvLayout.of(spec, 16, "float32").held_at(split, place)
         memory = KvMemory(layout, -(-num_blocks // split.copies))
         memory.bytes[:] = 0xFF  # NaN: what has not been written must not count.
-        share = build(*share_of(spec, weights, split, place), memory, 2)
-        groups = Groups(store or Path(folder), split, place, "127.0.0.1", timeout_s=60)
+        share = build(*shard_of(spec, weights, split, place), memory, 2)
+        groups = Communicators(store or Path(folder), split, place, "127.0.0.1", timeout_s=60)
         whole = RankModel(share, groups, split, place, block_size=16)
         # The groups are kept until every rank has ended.
         return [whole.follow(b) if rank else forward(whole, b) for b in batches], groups
@@ -101,7 +105,10 @@ def test_a_context_of_several_segments_on_each_copy(tmp_path, window):
     save_model(tmp_path, "mistral", sliding_window=window, hidden_size=24)
     model, tokens = weights_of(find_model(str(tmp_path), weights=True)), random_prompt(600)
     blocks, cuts = np.random.default_rng(0).permutation(38).tolist(), [0, 250, 520, 599, 600]
-    spans = (Span(tokens[a:b], a, blocks, True, wants_all_logits=True) for a, b in pairwise(cuts))
+    spans = (
+        ScheduledChunk(tokens[a:b], a, blocks, True, wants_all_logits=True)
+        for a, b in pairwise(cuts)
+    )
     run = partial(logits, model, batches=[Batch.of([span]) for span in spans], num_blocks=38)
     np.testing.assert_allclose(run(Split(copies=2)), run(Split()), rtol=0, atol=1e-4)
 
@@ -121,7 +128,7 @@ def test_quantized_shares_stay_quantized(tmp_path):
     split = Split(tensor=2)
     assert_close_with_rounded_inputs(model, split)
     for rank in 0, 1:
-        share = share_of(*model, split, split.place(rank))[1]
+        share = shard_of(*model, split, split.place(rank))[1]
         for whole, half in zip(
             model[1].layers[1].linears(), share.layers[1].linears(), strict=True
         ):

@@ -3,13 +3,13 @@
 import pytest
 import transformers
 
-from baton.doctor.model import examine_model
-from baton.engine.encoders.loading import load_encoder
-from baton.engine.loading import find_decoder
+from baton.cli.doctor.model import examine_model
+from baton.engine.loading.loader import find_decoder
 from baton.runtime.errors import ModelError
-from baton.runtime.settings import Settings
-from baton.serve.cluster import plan_cluster
-from baton.worker.adapters.adoption import expect_model
+from baton.runtime.settings.schema import Settings
+from baton.supervisor.cluster import plan_cluster
+from baton.task_worker.encoders.loading import load_encoder
+from baton.worker.adapters.connect import expect_model
 from support import ggufs
 from support.encoders import modules, save_encoder, write_files
 from support.models import edit_json, save_model

@@ -6,9 +6,9 @@ import httpx
 import pytest
 from starlette.responses import PlainTextResponse
 
-from baton.frontend.http.gate import Gate
-from baton.runtime.config import load_settings
+from baton.frontend.http.auth import Gate
 from baton.runtime.errors import SettingsError
+from baton.runtime.settings.sources import load_settings
 from support.engines import running_cluster, running_frontend
 
 LOCAL, FAR = "127.0.0.1", "203.0.113.9"

@@ -5,17 +5,17 @@ from dataclasses import replace
 import httpx
 import pytest
 
-from baton.frontend.catalog import Catalog
-from baton.frontend.dispatch import Dispatcher
-from baton.frontend.health import Health
+from baton.frontend.cluster.catalog import Catalog
+from baton.frontend.cluster.health import Health
+from baton.frontend.cluster.membership import Membership
+from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.http.app import make_app
-from baton.frontend.membership import Membership
-from baton.frontend.monitor import Monitor
+from baton.frontend.telemetry.monitor import Monitor
+from baton.runtime.discovery.folder import FileDiscovery
 from baton.runtime.drain import Drain
-from baton.runtime.file_discovery import FileDiscovery
-from baton.runtime.network import listen
-from baton.runtime.settings import RouterSettings, Settings
-from baton.runtime.tracing import Tracer
+from baton.runtime.host.network import listen
+from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.telemetry.tracing import Tracer
 from support import models
 from support.cards import MODEL, worker_card
 from support.engines import (

@@ -9,16 +9,16 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from baton.frontend.dialects.openai_bodies import GenerationBody
-from baton.frontend.dialects.openai_replies import ChatReply, CompletionReply
-from baton.frontend.text.pieces import Candidate, Entry, Extras, Piece
+from baton.frontend.api.openai_bodies import GenerationBody
+from baton.frontend.api.openai_replies import ChatReply, CompletionReply
+from baton.frontend.text.output.deltas import Extras, OutputDelta, PositionLogprobs, TokenLogprob
 
 
 async def streamed(kind, model, texts):
     async def pieces():
         for text in texts:
-            yield Piece(text)
-        yield Piece("", "length")
+            yield OutputDelta(text)
+        yield OutputDelta("", "length")
 
     async def send(message):
         sent.append(message.get("body", b""))
@@ -52,7 +52,9 @@ def test_each_thought_comes_back_from_its_chunk(model, texts):
         SimpleNamespace(version="v", id="id", jobs=[job]), GenerationBody(model=model)
     )
     for n, text in enumerate(texts):
-        chunk = json.loads(reply.events(Piece("", None, Extras(text), n % 2))[len("data: ") :])
+        chunk = json.loads(
+            reply.events(OutputDelta("", None, Extras(text), n % 2))[len("data: ") :]
+        )
         (choice,), delta = chunk["choices"], {"reasoning_content": text, "reasoning": text}
         assert (chunk["model"], choice["index"], choice["delta"]) == (model, n % 2, delta)
 
@@ -67,8 +69,12 @@ async def test_the_loop_runs_while_many_logprobs_are_written():
             return super().__iter__()
 
     async def pieces():
-        token = Candidate(1, b"a", -1.0)
-        yield Piece("a", "length", Extras(entries=[Entry(token, Alternatives([token]), 0)] * 1000))
+        token = TokenLogprob(1, b"a", -1.0)
+        yield OutputDelta(
+            "a",
+            "length",
+            Extras(entries=[PositionLogprobs(token, Alternatives([token]), 0)] * 1000),
+        )
 
     async def send(message):
         sent.append(message.get("body"))

@@ -6,25 +6,27 @@ from dataclasses import replace
 
 import pytest
 
-from baton.frontend.text.ask import Ask, Chat, Shape
-from baton.frontend.text.codec import Codec
-from baton.frontend.text.jobs import make_jobs
+from baton.frontend.text.preprocess import prepare_choices
+from baton.frontend.text.request import Chat, GenerationRequest, StructuredOutput
+from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime.errors import RequestError
 from baton.runtime.grammars import as_lark
-from baton.runtime.text_files import TextFiles
+from baton.runtime.model_files.text_files import TextFiles
 from support.cards import MODEL
 from support.models import EOS, TEMPLATE, byte_level_tokenizer
 from support.scripts import HELLO, TOOLS, gist, staged
 
 TOKENIZER = byte_level_tokenizer()
-CODEC = Codec(TextFiles(TOKENIZER.to_str(), TEMPLATE + "{# <think> #}", {}, frozenset([EOS])))
+CODEC = ModelTokenizer(
+    TextFiles(TOKENIZER.to_str(), TEMPLATE + "{# <think> #}", {}, frozenset([EOS]))
+)
 CARD = replace(MODEL, vocab_size=TOKENIZER.get_vocab_size(), max_model_len=1024)
 
 
 def request_for(kind, content, begun=""):
     chat = Chat([*HELLO, {"role": "assistant", "content": begun}], continue_final_message=True)
-    ask = Ask([chat], "messages", shape=Shape(kind, content, "shape"))
-    return make_jobs(CODEC, CARD, ask, "id")[0].request
+    ask = GenerationRequest([chat], "messages", shape=StructuredOutput(kind, content, "shape"))
+    return prepare_choices(CODEC, CARD, ask, "id")[0].request
 
 
 def allows(request, text):

@@ -8,7 +8,7 @@ import openai
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from baton.frontend.dialects.embeddings import EmbeddingList, Ranking
+from baton.frontend.api.embeddings import EmbeddingList, Ranking
 from support.browser import chromium, opened
 from support.encoders import TEXTS, modules, save_encoder
 from support.processes import BATON, await_rest, refusal, serving, workers

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from baton.engine import guide
-from baton.frontend.text import canary, jobs
-from baton.frontend.text.ask import Ask, Chat, Tool, Toolbox
-from baton.frontend.text.lanes import Lanes
+from baton.engine.sampling import logits_processor
+from baton.frontend.text import preprocess
+from baton.frontend.text.grammar import precheck
+from baton.frontend.text.request import Chat, GenerationRequest, Tool, ToolOptions
+from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.runtime.requests import Request, Sampling
 from support.scripts import HELLO
 
@@ -20,7 +21,7 @@ from support.scripts import HELLO
 def error_after(grammar, text):
     vocabulary = LLTokenizer("byte")
     request = Request(id="r", prompt=[1], sampling=Sampling(seed=0), max_tokens=len(text))
-    guided = guide.Guide(request, LLMatcher(vocabulary, grammar, log_level=0))
+    guided = logits_processor.LogitsProcessor(request, LLMatcher(vocabulary, grammar, log_level=0))
     for token in text.encode():
         guided.shape(logits := np.zeros(vocabulary.vocab_size, np.float32))
         if guided.error:
@@ -36,7 +37,7 @@ def error_after(grammar, text):
 def test_a_grammar_fails_only_if_its_masks_stay_slow(monkeypatch, costs_ms, fails):
     steps_s = (step for cost in itertools.cycle(costs_ms) for step in (0, cost / 1000))
     clock = SimpleNamespace(thread_time=itertools.accumulate(steps_s).__next__)
-    monkeypatch.setattr(guide, "time", clock)
+    monkeypatch.setattr(logits_processor, "time", clock)
     assert ("too costly" in (error_after("start: /a*/", "a" * 100) or "")) == fails
 
 
@@ -48,20 +49,22 @@ def test_a_large_enum_is_not_too_costly():
 @pytest.mark.parametrize(
     ("toolbox", "lane"),
     [
-        (Toolbox([Tool("f")]), "short"),
-        (Toolbox([Tool("f", "long " * 10_000)]), "long"),
-        (Toolbox([Tool("f", is_strict=True)]), "long"),
-        (Toolbox([Tool("f")], must_call=True), "long"),
+        (ToolOptions([Tool("f")]), "short"),
+        (ToolOptions([Tool("f", "long " * 10_000)]), "long"),
+        (ToolOptions([Tool("f", is_strict=True)]), "long"),
+        (ToolOptions([Tool("f")], must_call=True), "long"),
     ],
 )
 async def test_tools_wait_with_long_prompts_only_if_long_or_bound(monkeypatch, toolbox, lane):
-    monkeypatch.setattr(jobs, "make_jobs", lambda *_: threading.current_thread().name)
-    assert lane in await Lanes().make_jobs(None, None, Ask([Chat(HELLO, toolbox)], "messages"), "r")
+    monkeypatch.setattr(preprocess, "make_jobs", lambda *_: threading.current_thread().name)
+    assert lane in await TokenizerPool().make_jobs(
+        None, None, GenerationRequest([Chat(HELLO, toolbox)], "messages"), "r"
+    )
 
 
 def test_a_grammar_that_ran_out_of_time_is_tried_again(monkeypatch):
     grammars = [f'start: "{"a" * 5000}"']
     with monkeypatch.context() as busy:
-        busy.setattr(canary, "TIMEOUT_S", 0)
-        assert not canary.survives(grammars)
-    assert canary.survives(grammars)
+        busy.setattr(precheck, "TIMEOUT_S", 0)
+        assert not precheck.survives(grammars)
+    assert precheck.survives(grammars)

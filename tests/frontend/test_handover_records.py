@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
-from baton.frontend.history import Handover, Record
-from baton.frontend.stages import frontend_ms, stages
-from baton.runtime.settings import RouterSettings
+from baton.frontend.telemetry.history import Handover, Record
+from baton.frontend.telemetry.waterfall import frontend_ms, stages
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import now_ms
 from support.engines import random_prompt
 from support.mortals import running_pool, stream
@@ -84,7 +84,7 @@ async def test_a_death_before_the_first_token_is_not_routing_a_pause_or_recomput
 async def test_a_death_in_a_reply_is_a_pause_between_two_workers_decoding(
     tiny_model, tmp_path, caplog
 ):
-    caplog.set_level(logging.INFO, "baton.frontend.monitor")
+    caplog.set_level(logging.INFO, "baton.frontend.telemetry.monitor")
     always = RouterSettings(disaggregation="always")
     async with running_pool(tiny_model, tmp_path, router=always) as pool:
         prefill, old = await pool.add("prefill"), await pool.add(steps=20)

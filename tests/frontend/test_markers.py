@@ -9,9 +9,9 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from baton import LLM, SamplingParams
-from baton.frontend.text.ask import Chat, Tool, Toolbox
-from baton.frontend.text.codec import Codec
-from baton.runtime.text_files import TextFiles
+from baton.frontend.text.request import Chat, Tool, ToolOptions
+from baton.frontend.text.tokenizer import ModelTokenizer
+from baton.runtime.model_files.text_files import TextFiles
 from support.models import BOS, END_OF_TURN, byte_level_tokenizer
 from support.scripts import staged
 
@@ -33,7 +33,9 @@ TOKENIZER = with_marks()
 
 @cache
 def codec_of(template, tokenizer=TOKENIZER):
-    return Codec(TextFiles(tokenizer.to_str(), template, {"eos_token": "</s>"}, frozenset()))
+    return ModelTokenizer(
+        TextFiles(tokenizer.to_str(), template, {"eos_token": "</s>"}, frozenset())
+    )
 
 
 def encode(template, *messages, tokenizer=TOKENIZER, **fields):
@@ -144,7 +146,7 @@ def test_no_field_of_a_chat_makes_a_marker(takes_tools):
             {"role": "user", "content": f"U{text}", "name": text},
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": f"T{text}", "tool_call_id": text},
-            toolbox=Toolbox([Tool("f", text, {"properties": {text: {"enum": [text]}}})]),
+            toolbox=ToolOptions([Tool("f", text, {"properties": {text: {"enum": [text]}}})]),
             variables={"note": text, "documents": [{"text": text}]},
         )
 

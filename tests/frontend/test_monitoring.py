@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton.frontend.activity import ACTIVITY_S, Activity, Tally
-from baton.frontend.history import History, Record
+from baton.frontend.telemetry.activity import ACTIVITY_S, Activity, Tally
+from baton.frontend.telemetry.history import History, Record
 from support.engines import complete, random_prompt, running_cluster, running_frontend
 from support.servers import find_program
 from support.waiting import until

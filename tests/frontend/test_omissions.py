@@ -2,12 +2,12 @@
 
 import pytest
 
-from baton.frontend.text.ask import Chat, Tool, Toolbox
-from baton.frontend.text.codec import Codec
-from baton.frontend.text.template import ChatTemplate
+from baton.frontend.text.request import Chat, Tool, ToolOptions
+from baton.frontend.text.templates.chat_template import ChatTemplate
+from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.frontend.text.tool_formats import MISTRAL
 from baton.runtime.errors import RequestError
-from baton.runtime.text_files import TextFiles
+from baton.runtime.model_files.text_files import TextFiles
 from support.models import byte_level_tokenizer
 
 TURN = "{{ m.role[0] }}:{{ m.content }}|"
@@ -31,7 +31,7 @@ LATER_SYSTEMS = {
     "refuses": each(when("m.role == 'system' and not loop.first", REFUSE) + TURN),
 }
 ALTERNATING = each(when("(m.role == 'user') != (loop.index0 is even)", REFUSE) + TURN)
-BOX = Toolbox([Tool("weather")])
+BOX = ToolOptions([Tool("weather")])
 
 
 def says(role, content, **more):
@@ -88,7 +88,7 @@ def test_text_beside_calls_goes_before_them_where_a_template_shows_only_the_call
 @pytest.mark.parametrize("shown", ["true", "m.role != 'tool'"])
 def test_tools_calls_and_results_that_a_template_ignores_are_written_as_text(shown):
     template = when("tools", "Use <tool_call>.") + each(TURN, shown)
-    text = render(template, HI, CALLER, RESULT, toolbox=Toolbox([Tool("clock")]))
+    text = render(template, HI, CALLER, RESULT, toolbox=ToolOptions([Tool("clock")]))
     assert '{"name": "clock"}' in text
     assert 'a:Wait\n<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>|' in text
     assert "Rain" in text
@@ -116,7 +116,9 @@ def test_a_message_that_is_only_moved_or_changed_is_not_refused():
 def test_a_chat_with_tools_takes_the_models_template_for_them(mark):
     for_tools = mark + "{{ tools[0].function.name }};" + each(TURN)
     tokenizer = byte_level_tokenizer().to_str()
-    codec = Codec(TextFiles(tokenizer, each(TURN), {}, frozenset(), tool_use_template=for_tools))
+    codec = ModelTokenizer(
+        TextFiles(tokenizer, each(TURN), {}, frozenset(), tool_use_template=for_tools)
+    )
     assert codec.render(Chat([HI])) == "u:Hi|"
     assert codec.render(Chat([HI], BOX)) == f"{mark}weather;u:Hi|"
     assert (codec.tool_format == MISTRAL) == bool(mark)

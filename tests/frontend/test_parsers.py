@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.frontend.text.ask import Tool, Toolbox
-from baton.frontend.text.pieces import Extras, Piece, join
-from baton.frontend.text.reasoning import ReasoningSplitter
-from baton.frontend.text.tool_calls import CallParser
+from baton.frontend.text.output.deltas import Extras, OutputDelta, join
+from baton.frontend.text.output.reasoning import ReasoningSplitter
+from baton.frontend.text.output.tool_calls import CallParser
+from baton.frontend.text.request import Tool, ToolOptions
 from baton.frontend.text.tool_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
 
 FORMATS = [HERMES, LLAMA, MISTRAL, MISTRAL_NAMED]
@@ -23,9 +23,9 @@ def cut(text, offsets):
 
 
 def parse(form, pieces, is_parallel=True):
-    parser = CallParser(form, Toolbox(TOOLS, is_parallel=is_parallel))
+    parser = CallParser(form, ToolOptions(TOOLS, is_parallel=is_parallel))
     results = [*map(parser.push, pieces), parser.push("", is_last=True)]
-    whole = join([Piece(text, None, Extras(calls=calls)) for text, calls in results])
+    whole = join([OutputDelta(text, None, Extras(calls=calls)) for text, calls in results])
     return whole.text, [(call.name, call.arguments) for call in whole.calls], parser.num_ended
 
 
@@ -92,7 +92,9 @@ def test_a_closer_ends_arguments_that_were_left_open():
 def test_a_forced_call_is_no_text_wherever_it_is_cut_short(form):
     output = write(form, [("f", "{}"), ("g", "{}")])
     for end in range(len(output)):
-        assert CallParser(form, Toolbox(TOOLS, must_call=True)).push(output[:end], True)[0] == ""
+        assert (
+            CallParser(form, ToolOptions(TOOLS, must_call=True)).push(output[:end], True)[0] == ""
+        )
 
 
 @pytest.mark.parametrize("form", FORMATS)

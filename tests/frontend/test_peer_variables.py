@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from baton.runtime.config import load_settings
 from baton.runtime.errors import SettingsError
+from baton.runtime.settings.sources import load_settings
 from support.processes import serving
 
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from baton.planner.profile import read_profile
-from baton.runtime.config import load_settings
-from baton.runtime.trace import read_trace
+from baton.planner.replay.profile import read_profile
+from baton.runtime.settings.sources import load_settings
+from baton.runtime.traffic_trace import read_trace
 from support.engines import complete, random_prompt, running_cluster, running_frontend
 from support.processes import serving
 from support.waiting import until, wait_for

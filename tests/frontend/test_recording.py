@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from baton.cli import Parser
-from baton.commands.replay import run_replay
-from baton.runtime.trace import read_trace
+from baton.cli.main import Parser
+from baton.cli.replay import run_replay
+from baton.runtime.traffic_trace import read_trace
 from support.engines import random_prompt
 from support.mortals import running_pool
 

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from baton.frontend.http.tls import load_tls
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 from support.processes import BATON, refusal, serving, started
 from support.waiting import PATIENCE_S, wait_for
 

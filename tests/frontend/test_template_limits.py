@@ -7,10 +7,10 @@ import tracemalloc
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from baton.frontend.text import template
-from baton.frontend.text.ask import Chat
-from baton.frontend.text.lanes import Lanes
-from baton.frontend.text.template import ChatTemplate
+from baton.frontend.text.request import Chat
+from baton.frontend.text.templates import chat_template
+from baton.frontend.text.templates.chat_template import ChatTemplate
+from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.runtime.errors import RequestError
 
 MESSAGES = [{"role": "user", "content": " a\nb "}, {"role": "assistant", "content": "<t>c</t>d"}]
@@ -26,7 +26,7 @@ BIG = "{% set big = 'x' * 10**6 %}{% set many = [big] * 400 %}{% set ns = namesp
     ],
 )
 def test_a_template_that_runs_on_is_stopped(source, monkeypatch):
-    monkeypatch.setattr(template, "_TIME_S", 0.05)
+    monkeypatch.setattr(chat_template, "_TIME_S", 0.05)
     with pytest.raises(RequestError, match="past the limit of"):
         ChatTemplate(source, {}).render(Chat(MESSAGES))
 
@@ -85,7 +85,7 @@ def test_the_limits_change_no_text():
 
 
 async def test_long_prompts_hold_up_neither_short_ones_nor_the_loops_threads():
-    lanes, release = Lanes(), threading.Event()
+    lanes, release = TokenizerPool(), threading.Event()
     long = [asyncio.create_task(lanes.run(10**5, lambda: release.wait(60))) for _ in range(100)]
     await asyncio.sleep(0)
     try:

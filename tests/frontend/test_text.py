@@ -4,15 +4,15 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
-from baton.frontend.text.ask import Chat
-from baton.frontend.text.codec import Codec
-from baton.frontend.text.pieces import Piece
-from baton.frontend.text.reply import ReplyText
-from baton.frontend.text.stops import StopMatcher
+from baton.frontend.text.output.deltas import OutputDelta
+from baton.frontend.text.output.processor import OutputProcessor
+from baton.frontend.text.output.stops import StopMatcher
+from baton.frontend.text.request import Chat
+from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime.errors import ContextLengthExceeded, ModelError, RequestError
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.text_files import TextFiles, load_text_files
 from baton.runtime.requests import Output
-from baton.runtime.text_files import TextFiles, load_text_files
 from support.models import BOS, EOS, VOCAB_SIZE, byte_level_tokenizer, edit_json
 
 
@@ -30,7 +30,7 @@ def sentencepiece_tokenizer():
 
 
 def codec_of(tokenizer):
-    return Codec(TextFiles(tokenizer.to_str(), None, {}, frozenset()))
+    return ModelTokenizer(TextFiles(tokenizer.to_str(), None, {}, frozenset()))
 
 
 BYTES, PIECES = byte_level_tokenizer(), sentencepiece_tokenizer()
@@ -92,26 +92,26 @@ def test_a_stop_falls_in_the_same_place_however_the_text_is_cut(pieces, stops):
 
 
 def reply_to(*texts, stops, finish_reason=None):
-    reply = ReplyText(CODECS[BYTES].detokenizer(continues_prompt=False), stops)
+    reply = OutputProcessor(CODECS[BYTES].detokenizer(continues_prompt=False), stops)
     finishes = [None] * (len(texts) - 1) + [finish_reason]
     return [reply.push(Output("", ids(t), f)) for t, f in zip(texts, finishes, strict=True)], reply
 
 
 def test_a_stop_string_over_three_steps_is_never_sent():
     pieces, reply = reply_to("ok E", "ND", "!x", stops=["END!"])
-    assert pieces == [Piece("ok "), Piece(""), Piece("", "stop")]
+    assert pieces == [OutputDelta("ok "), OutputDelta(""), OutputDelta("", "stop")]
     assert reply.tokens == ids("ok E") + ids("ND") + ids("!")
 
 
 def test_held_text_is_released_when_the_match_fails_or_the_reply_ends():
-    assert reply_to("ok E", "ND", "?", stops=["END!"])[0][-1] == Piece("END?")
+    assert reply_to("ok E", "ND", "?", stops=["END!"])[0][-1] == OutputDelta("END?")
     ended, _ = reply_to("ok E", "ND", stops=["END!"], finish_reason="length")
-    assert ended[-1] == Piece("END", "length")
+    assert ended[-1] == OutputDelta("END", "length")
 
 
 def test_the_token_that_ends_a_reply_is_counted_and_not_shown():
     pieces, reply = reply_to("x", "Q", stops=[], finish_reason="stop")
-    assert (pieces, len(reply.tokens)) == ([Piece("x"), Piece("", "stop")], 2)
+    assert (pieces, len(reply.tokens)) == ([OutputDelta("x"), OutputDelta("", "stop")], 2)
 
 
 MESSAGES = [{"role": "system", "content": "<b>é</b> {{ 1 }}"}, {"role": "user", "content": "日本"}]
@@ -126,7 +126,7 @@ FANCY = """{{ bos_token }}
 
 @pytest.mark.parametrize("template", [None, FANCY])
 def test_prompts_have_one_bos_and_the_ids_of_transformers(tiny_model, template):
-    codec = Codec(load_text_files(ModelFolder(tiny_model), template))
+    codec = ModelTokenizer(load_text_files(ModelFolder(tiny_model), template))
     oracle = AutoTokenizer.from_pretrained(tiny_model)
     chat = codec.encode(codec.render(Chat(MESSAGES)), 1000, "messages", add_special_tokens=False)
     assert chat == oracle.apply_chat_template(
@@ -141,7 +141,11 @@ def test_truncation_left_in_a_tokenizer_cuts_no_prompt(model_copy):
     cut = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     edit_json(model_copy / "tokenizer.json", truncation=cut)
     assert (
-        len(Codec(load_text_files(ModelFolder(model_copy))).encode("Q" * 9, 100, "prompt", True))
+        len(
+            ModelTokenizer(load_text_files(ModelFolder(model_copy))).encode(
+                "Q" * 9, 100, "prompt", True
+            )
+        )
         == 10
     )
 
@@ -153,13 +157,15 @@ def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenized():
 
 def test_templates_that_are_broken_or_reach_outside_are_refused(tiny_model):
     with pytest.raises(ModelError, match="wrong on line 2"):
-        Codec(load_text_files(ModelFolder(tiny_model), "{{ a }}\n{% if %}"))
-    codec = Codec(load_text_files(ModelFolder(tiny_model), "{{ messages.__class__.__mro__ }}"))
+        ModelTokenizer(load_text_files(ModelFolder(tiny_model), "{{ a }}\n{% if %}"))
+    codec = ModelTokenizer(
+        load_text_files(ModelFolder(tiny_model), "{{ messages.__class__.__mro__ }}")
+    )
     with pytest.raises(RequestError, match="unsafe"):
         codec.render(Chat(MESSAGES))
 
 
 def test_each_of_the_256_bytes_is_the_spelling_of_a_token(tiny_model):
     files = load_text_files(ModelFolder(tiny_model))
-    spellings = set(map(Codec(files).speller(), range(files.num_token_ids)))
+    spellings = set(map(ModelTokenizer(files).speller(), range(files.num_token_ids)))
     assert {bytes([byte]) for byte in range(256)} <= spellings

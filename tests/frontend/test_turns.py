@@ -2,8 +2,8 @@
 
 import pytest
 
-from baton.frontend.text.ask import Chat
-from baton.frontend.text.template import ChatTemplate
+from baton.frontend.text.request import Chat
+from baton.frontend.text.templates.chat_template import ChatTemplate
 
 TURNS = (
     "{% if tools %}{% endif %}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers, processor
 
 from baton.frontend.text import words
 from baton.frontend.text.words import Words, keeps_words_apart
-from baton.runtime.vocabularies import SPLITTINGS, add_markers, byte_level_bpe, surround
+from baton.runtime.model_files.vocabularies import SPLITTINGS, add_markers, byte_level_bpe, surround
 
 PARTS = *"aAs1 .'/\n\r\t\x1c\xa0\u0301é日", " ", "  ", "'s", "<m>", "<left>", "<alone>"
 WORDS = st.lists(st.sampled_from(PARTS), max_size=5).map("".join)

@@ -13,12 +13,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.kernels import matrices
-from baton.kernels.model import Batch, Span
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.spec import ModelSpec
 from baton.kernels.triton import attention, products, rowwise
+from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.loading import Loader
 from baton.kernels.triton.operands import Attention, DeviceNorm, HeadOptions
-from baton.kernels.triton.plan import Plan
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -33,8 +33,10 @@ def blank(*shape, dtype=torch.float32):
 
 
 def launch_attention(head_dim, kv_dtype, is_plain):
-    batch = Batch.of([Span([0] * 255, 0, range(16), True), Span([0], 0, [16], True)])
-    plan = Plan.of(batch, 0, attention.prefill_tile_rows(4, head_dim, kv_dtype), META)
+    batch = Batch.of(
+        [ScheduledChunk([0] * 255, 0, range(16), True), ScheduledChunk([0], 0, [16], True)]
+    )
+    plan = BatchMetadata.of(batch, 0, attention.prefill_tile_rows(4, head_dim, kv_dtype), META)
     pool = blank(20_000, 32, 8, 2, head_dim * 16, dtype=kv_dtype)[:, 1]
     norm = None if is_plain else DeviceNorm(blank(head_dim), None, 1e-6, False)
     options = HeadOptions(head_dim, blank(head_dim // 2), 1.0, norm, norm)

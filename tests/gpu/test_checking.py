@@ -9,7 +9,7 @@ import torch
 from baton.kernels.matrices import INT4
 from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
-from baton.kernels.triton import attention, products, twins
+from baton.kernels.triton import attention, products, torch_fallbacks
 from baton.kernels.triton.checking import DeviceKernels, check_kernels, unchecked_kernels
 from support.engines import random_prompt
 from support.kernels import SPEC, logits_at, make
@@ -18,7 +18,7 @@ NAMES = [field.name for field in fields(DeviceKernels) if field.name != "warning
 
 
 def fallen(kernels):
-    return [name for name in NAMES if getattr(kernels, name) is getattr(twins, name)]
+    return [name for name in NAMES if getattr(kernels, name) is getattr(torch_fallbacks, name)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
@@ -52,10 +52,12 @@ def test_a_kernel_that_is_wrong_falls_back_alone(device, monkeypatch):
 
 
 def test_a_model_of_nothing_but_twins_matches_the_reference(build, monkeypatch):
-    monkeypatch.setattr(twins, "_SLAB_WEIGHTS", 500)
-    monkeypatch.setattr(twins, "_SLAB_SCORES", 2000)
+    monkeypatch.setattr(torch_fallbacks, "_SLAB_WEIGHTS", 500)
+    monkeypatch.setattr(torch_fallbacks, "_SLAB_SCORES", 2000)
     weights = random_weights(SPEC, "float32", "float32", INT4)
-    model, _ = build(SPEC, weights, kernels=DeviceKernels(*(getattr(twins, n) for n in NAMES)))
+    model, _ = build(
+        SPEC, weights, kernels=DeviceKernels(*(getattr(torch_fallbacks, n) for n in NAMES))
+    )
     standard, _ = make(ReferenceModel, kv_dtype="float32", weights=weights)
     steps = random_prompt(70), [60, 61, 70], [5, 0, 3, 1, 4]
     np.testing.assert_allclose(logits_at(model, *steps), logits_at(standard, *steps), atol=1e-4)

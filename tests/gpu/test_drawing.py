@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 import torch
 
-from baton.engine.backend import Draw, Step
-from baton.engine.guide import Guide
+from baton.engine.backend import SamplingInput, Step
 from baton.engine.model_backend import ModelBackend
-from baton.engine.ranks.crew import Crew
-from baton.kernels.model import Span
+from baton.engine.ranks.rank_group import RankGroup
+from baton.engine.sampling.logits_processor import LogitsProcessor
+from baton.kernels.model import ScheduledChunk
 from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.sampling import Choice, choose
 from baton.kernels.triton.logits import TensorLogits
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.requests import Sampling
 from support.engines import random_prompt, request
 from support.kernels import SPEC, make, weights_of
@@ -48,7 +48,7 @@ def test_a_row_that_is_not_finite_has_no_token(device, temperature):
 
 
 def backend_of(model, memory):
-    return ModelBackend(model, memory, Crew(memory.layout, memory.num_blocks), 320)
+    return ModelBackend(model, memory, RankGroup(memory.layout, memory.num_blocks), 320)
 
 
 def generate(backend, requests, guides, count):
@@ -58,8 +58,10 @@ def generate(backend, requests, guides, count):
         spans, draws = [], []
         for row, (tokens, each) in enumerate(zip(known, requests, strict=True)):
             start = 0 if len(tokens) == len(each.prompt) else len(tokens) - 1
-            spans.append(Span(tokens[start:], start, [2 * row, 2 * row + 1], True, row in readers))
-            draws.append(Draw(each.sampling, tokens, len(each.prompt), guides[row]))
+            spans.append(
+                ScheduledChunk(tokens[start:], start, [2 * row, 2 * row + 1], True, row in readers)
+            )
+            draws.append(SamplingInput(each.sampling, tokens, len(each.prompt), guides[row]))
         for tokens, token in zip(known, backend.run(Step(spans, draws, readers)), strict=True):
             tokens.append(token)
         readers = {}
@@ -88,7 +90,7 @@ def test_penalties_biases_and_logprobs_are_those_of_the_host(build):
     ]
 
     def outcome(backend):
-        guide = Guide(requests[2], None)
+        guide = LogitsProcessor(requests[2], None)
         tokens = generate(backend, requests, [None, None, guide, None], 5)
         scores = guide.take_scores(5, with_prompt=True)
         return tokens, [score.logprob for score in (*scores.prompt, *scores.tokens)]
@@ -126,8 +128,11 @@ def counted_waits(device, monkeypatch):
 def test_a_step_waits_for_the_device_once(build, device, monkeypatch):
     backend = backend_of(*build(SPEC, random_weights(SPEC, "float32")))
     sampling = Sampling(temperature=1, top_k=5, top_p=0.9, repetition_penalty=1.2)
-    spans = [Span([4, 5, 6], 0, [0], True), Span([4], 0, [1], True)]
-    step = Step(spans, [Draw(sampling, [4, 5, 6], 3), Draw(Sampling(temperature=0), [4], 1)])
+    spans = [ScheduledChunk([4, 5, 6], 0, [0], True), ScheduledChunk([4], 0, [1], True)]
+    step = Step(
+        spans,
+        [SamplingInput(sampling, [4, 5, 6], 3), SamplingInput(Sampling(temperature=0), [4], 1)],
+    )
     backend.run(step)
     with counted_waits(device, monkeypatch) as waits:
         backend.run(step)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from baton.kernels.device_memory import pool_of
-from baton.kernels.model import Batch, Span, forward
+from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.triton.graphs import cuda_recorder, padded_sizes
@@ -38,7 +38,7 @@ def test_padding_writes_no_kv_and_changes_no_logits(graphed):
     standard_memory.bytes[:] = 0xFF
     # The second step leaves a row of the first in the buffers, and the order changes.
     for position, blocks in enumerate([[3, 0, 7, 5], [7, 3, 5], [5]]):
-        batch = Batch.of([Span([9 * position + b], position, [b], True) for b in blocks])
+        batch = Batch.of([ScheduledChunk([9 * position + b], position, [b], True) for b in blocks])
         np.testing.assert_allclose(forward(model, batch), forward(standard, batch), atol=1e-4)
         np.testing.assert_allclose(pool_of(memory).cpu(), pool_of(standard_memory), atol=1e-4)
     assert len(replays) == 3
@@ -46,11 +46,11 @@ def test_padding_writes_no_kv_and_changes_no_logits(graphed):
 
 def test_other_steps_run_eagerly(graphed):
     model, _, replays = graphed
-    one = Batch.of([Span([1], 0, [0], True)])
+    one = Batch.of([ScheduledChunk([1], 0, [0], True)])
     for batch, stages in [
-        (Batch.of([Span([1, 2], 0, [0], True)]), SMALL.all_stages),
-        (Batch.of([Span([1], 0, [block], True) for block in range(5)]), SMALL.all_stages),
-        (Batch.of([Span([1], 0, range(9), True)]), SMALL.all_stages),
+        (Batch.of([ScheduledChunk([1, 2], 0, [0], True)]), SMALL.all_stages),
+        (Batch.of([ScheduledChunk([1], 0, [block], True) for block in range(5)]), SMALL.all_stages),
+        (Batch.of([ScheduledChunk([1], 0, range(9), True)]), SMALL.all_stages),
         (one.held_by(0, 2, 16, 0), SMALL.all_stages),
         (one, range(3)),
     ]:

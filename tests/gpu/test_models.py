@@ -9,14 +9,14 @@ import torch
 from baton.kernels.device_memory import DeviceMemory, pool_of
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.matrices import INT4, INT8
-from baton.kernels.model import Batch, Span, forward
+from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.spec import Rope
 from baton.kernels.triton.checking import unchecked_kernels
 from baton.kernels.triton.model import TritonModel
 from baton.kernels.weights import Linear, Norm
-from baton.runtime.model_folder import ModelFolder
+from baton.runtime.model_files.folder import ModelFolder
 from support.engines import random_prompt
 from support.kernels import CODINGS, SPEC, logits_at, weights_of
 from support.models import FAMILIES, logits_from, save_model
@@ -25,12 +25,14 @@ TOKENS = random_prompt(140)
 BLOCKS = [5, 0, 3, 1, 4, 9, 7, 8, 6]
 ONE_LAYER = replace(SPEC, num_layers=1)
 MIXED = [
-    Batch.of([Span(TOKENS[:19], 0, [5, 0], False), Span(TOKENS[:3], 0, [2], False)]),
+    Batch.of(
+        [ScheduledChunk(TOKENS[:19], 0, [5, 0], False), ScheduledChunk(TOKENS[:3], 0, [2], False)]
+    ),
     Batch.of(
         [
-            Span(TOKENS[3:4], 3, [2], True),
-            Span(TOKENS[19:35], 19, [5, 0, 3], True, wants_all_logits=True),
-            Span(TOKENS[:2], 0, [7], False),
+            ScheduledChunk(TOKENS[3:4], 3, [2], True),
+            ScheduledChunk(TOKENS[19:35], 19, [5, 0, 3], True, wants_all_logits=True),
+            ScheduledChunk(TOKENS[:2], 0, [7], False),
         ]
     ),
 ]
@@ -127,9 +129,9 @@ def test_long_contexts_and_odd_shapes_match_the_reference(build, changes):
     layer = replace(weights.layers[0], query_norm=first, key_norm=second)
     weights = replace(weights, layers=[layer])
     spans = [
-        Span(TOKENS[:90], 0, BLOCKS, False),
-        Span(TOKENS[90:139], 90, BLOCKS, True, wants_all_logits=True),
-        Span(TOKENS[139:], 139, BLOCKS, True),
+        ScheduledChunk(TOKENS[:90], 0, BLOCKS, False),
+        ScheduledChunk(TOKENS[90:139], 90, BLOCKS, True, wants_all_logits=True),
+        ScheduledChunk(TOKENS[139:], 139, BLOCKS, True),
     ]
     models = build(spec, weights)[0], reference(spec, weights)[0]
     assert_close(*(np.concatenate([forward(m, Batch.of([s])) for s in spans]) for m in models))
@@ -169,7 +171,7 @@ def test_keys_and_values_too_large_for_fp16_are_clamped(build):
     weights = random_weights(ONE_LAYER, "float32")
     loud = replace(weights.layers[0], attention_norm=Norm(np.full(40, 1e6, np.float32)))
     model, memory = build(ONE_LAYER, replace(weights, layers=[loud]), "float16")
-    forward(model, Batch.of([Span(TOKENS[:16], 0, [0], False)]))
+    forward(model, Batch.of([ScheduledChunk(TOKENS[:16], 0, [0], False)]))
     assert pool_of(memory)[0].abs().max() == 65504
 
 
@@ -203,6 +205,6 @@ def test_blocks_past_32_bits_of_offset_are_reached(device):
     options = {"kernels": unchecked_kernels(), "enforce_eager": True}
     model = TritonModel(spec, weights, memory, device=device, **options)
     expected = logits_at(reference(spec, weights, "float16")[0], TOKENS, [9], [0])
-    batch = Batch.of([Span(TOKENS[:9], 0, [far], True, wants_all_logits=True)])
+    batch = Batch.of([ScheduledChunk(TOKENS[:9], 0, [far], True, wants_all_logits=True)])
     assert_close(np.asarray(forward(model, batch))[-1:], expected, 0.02)
     assert pool_of(memory)[far].any()

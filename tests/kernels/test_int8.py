@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from baton.kernels.matrices import INT4, Codes, Matrix
-from baton.kernels.model import Batch, Span
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.random_weights import random_matrix, random_weights
 from support.kernels import CODINGS, SPEC, make
 
@@ -22,7 +22,7 @@ def model_of(native, table):
 
 
 def embed(model, tokens):
-    return model.embed(Batch.of([Span(tokens, 0, [0], False)]))
+    return model.embed(Batch.of([ScheduledChunk(tokens, 0, [0], False)]))
 
 
 def product(native, inputs, weights):

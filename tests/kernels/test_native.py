@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.kernels.matrices import Matrix
-from baton.kernels.model import Batch, Span, forward
+from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.native import choice
 from baton.kernels.native.choice import INSTALLED, NativeUnavailable, choose_kernels
 from baton.kernels.random_weights import random_weights
@@ -34,13 +34,13 @@ def test_a_row_is_the_same_bits_whatever_the_batch_chunks_and_threads(
 ):
     weights = random_weights(SPEC, *forms)
     model, memory = make(native, weights=weights)
-    alone = forward(model, Batch.of([Span(TOKENS, 0, [0, 1, 2, 3], True)]))
+    alone = forward(model, Batch.of([ScheduledChunk(TOKENS, 0, [0, 1, 2, 3], True)]))
 
     model, other_memory = make(native, threads, weights=weights)
-    before = Span(random_prompt(neighbours[0], seed=1), 0, [4, 5, 6], False)
-    after = Span(random_prompt(neighbours[1], seed=2), 0, [7, 8, 9], False)
+    before = ScheduledChunk(random_prompt(neighbours[0], seed=1), 0, [4, 5, 6], False)
+    after = ScheduledChunk(random_prompt(neighbours[1], seed=2), 0, [7, 8, 9], False)
     for start, end in pairwise([0, *sorted(cuts), 60]):
-        span = Span(TOKENS[start:end], start, [0, 1, 2, 3], wants_logits=end == 60)
+        span = ScheduledChunk(TOKENS[start:end], start, [0, 1, 2, 3], wants_logits=end == 60)
         among_others = forward(model, Batch.of([before, span, after]))
 
     assert among_others.tobytes() == alone.tobytes()
@@ -69,7 +69,7 @@ def test_parts_that_are_stored_unalike_give_what_their_floats_do(native):
 
 
 def test_stages_can_run_one_call_at_a_time(native):
-    batch = Batch.of([Span(TOKENS, 0, [3, 2, 1, 0], True)])
+    batch = Batch.of([ScheduledChunk(TOKENS, 0, [3, 2, 1, 0], True)])
     expected = forward(make(native)[0], batch)
     model, _ = make(native)
     hidden = model.embed(batch)
@@ -85,7 +85,7 @@ def test_blocks_have_the_same_layout_as_the_references(native, kv_dtype):
     stored = []
     for build in native, ReferenceModel:
         model, memory = make(build, kv_dtype=kv_dtype)
-        forward(model, Batch.of([Span(TOKENS, 0, [7, 2, 11, 0], False)]))
+        forward(model, Batch.of([ScheduledChunk(TOKENS, 0, [7, 2, 11, 0], False)]))
         stored.append(memory.bytes.view(DTYPES[kv_dtype]).astype(np.float32))
     np.testing.assert_allclose(*stored, atol=0.04)
 
@@ -100,14 +100,17 @@ def test_values_round_to_nearest_even_and_saturate(native, kv_dtype):
     value = Linear(Matrix.of(np.zeros((24, 40), np.float32)), np.tile(wanted, 2))
     weights = replace(weights, layers=[replace(layer, value=value) for layer in weights.layers])
     model, memory = make(native, kv_dtype=kv_dtype, weights=weights)
-    forward(model, Batch.of([Span([5], 0, [0], False)]))
+    forward(model, Batch.of([ScheduledChunk([5], 0, [0], False)]))
     first_value = memory.bytes.view(DTYPES[kv_dtype])[16 * 12 :][:12]
     expected = wanted.clip(-65504, 65504) if kv_dtype == "float16" else wanted
     assert first_value.tobytes() == expected.astype(DTYPES[kv_dtype]).tobytes()
 
 
 def next_tokens(model):
-    logits = forward(model, Batch.of([Span(TOKENS[:3], 0, [0], True), Span([0], 0, [1], True)]))
+    logits = forward(
+        model,
+        Batch.of([ScheduledChunk(TOKENS[:3], 0, [0], True), ScheduledChunk([0], 0, [1], True)]),
+    )
     return model.choose(logits, [Choice(0.5, 1, 1, 0, 0)] * 2)
 
 
@@ -147,10 +150,10 @@ def test_an_activation_that_is_not_finite_costs_only_its_own_sequence(native, qu
 @pytest.mark.parametrize(
     "span",
     [
-        Span([331], 0, [0], True),
-        Span([-1], 0, [0], True),
-        Span([1], 0, [12], True),
-        Span([1], 16, [0], True),
+        ScheduledChunk([331], 0, [0], True),
+        ScheduledChunk([-1], 0, [0], True),
+        ScheduledChunk([1], 0, [12], True),
+        ScheduledChunk([1], 16, [0], True),
     ],
 )
 def test_a_wrong_index_never_reaches_the_cpp(native, span):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton.kernels.model import Batch, Span, forward
+from baton.kernels.model import Batch, ScheduledChunk, forward
 from support.engines import random_prompt
 from support.kernels import SPEC, logits_at, make
 
@@ -29,7 +29,7 @@ def filled(native, request):
 
 
 def span(start, end):
-    return Span(TOKENS[start:end], start, BLOCKS, True)
+    return ScheduledChunk(TOKENS[start:end], start, BLOCKS, True)
 
 
 def residuals(model, start, end):

@@ -19,8 +19,8 @@ from baton.kvtransfer import tcp, ucx
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.plan import ByteRange
 from baton.runtime.errors import SettingsError, TransferError
-from baton.runtime.settings import Settings
-from baton.runtime.trust import Trust
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from support.certificates import OTHER_SECRET, SECRET, Authority
 from support.engines import TRANSPORTS, needs_ucx
 from support.waiting import wait_for

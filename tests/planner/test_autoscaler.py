@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.planner.autoscaler import Autoscaler, Rules
-from baton.planner.needs import Goals
-from baton.planner.traffic import Seen
-from baton.runtime.events import Demand, Load
+from baton.planner.autoscale.autoscaler import Autoscaler, Rules
+from baton.planner.autoscale.needs import Goals
+from baton.planner.autoscale.traffic import Seen
+from baton.runtime.events.reports import Demand, Load
 from baton.runtime.timing import Timing
 
 # A prompt of 990 tokens takes a second. At the default target, 55 ms, a worker writes 45 replies.

@@ -8,15 +8,23 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from baton.planner import exchange, preflight
-from baton.planner.events import EventReader
-from baton.planner.goodput import IdleFigures, Targets
-from baton.planner.lexicon import TOKEN_IDS
-from baton.planner.load import Call, Measurement, Reply, Target, closed_loop, measure, open_loop
-from baton.planner.report import Failure, report
-from baton.planner.workloads import Writer, poisson_arrivals, traced_arrivals
+from baton.planner.bench import exchange, preflight
+from baton.planner.bench.goodput import IdleFigures, Targets
+from baton.planner.bench.lexicon import TOKEN_IDS
+from baton.planner.bench.load import (
+    Call,
+    Measurement,
+    Reply,
+    Target,
+    closed_loop,
+    measure,
+    open_loop,
+)
+from baton.planner.bench.report import Failure, report
+from baton.planner.bench.sse import EventReader
+from baton.planner.bench.workloads import Writer, poisson_arrivals, traced_arrivals
 from baton.runtime.errors import SettingsError, Unavailable
-from baton.runtime.trace import TracedRequest
+from baton.runtime.traffic_trace import TracedRequest
 
 OK = b"HTTP/1.1 200 OK\r\n\r\n"
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'

@@ -2,9 +2,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from baton.planner.replay import Scenario, replay
+from baton.planner.replay.simulation import Scenario, replay
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings import RouterSettings
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B, Timing
 from support.traces import conversations, traced
 

@@ -8,9 +8,9 @@ from itertools import count
 
 import pytest
 
-from baton.planner.capacity import plan_capacity
-from baton.planner.replay import Scenario, replay
-from baton.runtime.settings import RouterSettings
+from baton.planner.replay.capacity import plan_capacity
+from baton.planner.replay.simulation import Scenario, replay
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
 from support.processes import BATON, refusal
 from support.traces import as_lines, traced

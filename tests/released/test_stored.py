@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from baton.cli import Parser
-from baton.flags import parse_settings
-from baton.planner.profile import read_profile
-from baton.run.batch_files import Origin, read_lines, read_successes, resume
-from baton.run.chat import open_history
+from baton.cli.flags import parse_settings
+from baton.cli.main import Parser
+from baton.cli.run.batch_files import Origin, read_lines, read_successes, resume
+from baton.cli.run.chat import open_history
+from baton.planner.replay.profile import read_profile
 from baton.runtime.cards import Fingerprint
-from baton.runtime.discovery import card_from_record
-from baton.runtime.nats_messages import ReportJoiner
+from baton.runtime.discovery.protocol import card_from_record
+from baton.runtime.events.nats_messages import ReportJoiner
 from baton.runtime.timing import Timing
-from baton.runtime.trace import read_trace
+from baton.runtime.traffic_trace import read_trace
 from support.engines import ask, request, running_worker, undisturbed
 
 STORED = Path(__file__).with_name("stored")

@@ -5,8 +5,8 @@ import pytest
 from baton.router.plan import Prompt
 from baton.router.router import Router
 from baton.runtime.errors import Overloaded
-from baton.runtime.events import Job, Load, Report
-from baton.runtime.settings import RouterSettings
+from baton.runtime.events.reports import Load, PendingPrefill, Report
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import Timing
 from support.cards import FINGERPRINT, worker_card
 
@@ -23,7 +23,7 @@ class Door:
             self.router.add(card, Report(0, True, (), (), Load(), TIMING), 0)
 
     def load(self, streams, queued_ms=0, worker="d"):
-        queue = (Job("other", 0, queued_ms, 1),)
+        queue = (PendingPrefill("other", 0, queued_ms, 1),)
         load = Load(running=streams, streams=streams, stream_tokens=17 * streams, queue=queue)
         self.router.apply(worker, Report(1, False, (), (), load, TIMING), self.now_ms)
 

@@ -8,8 +8,8 @@ import pytest
 from baton.router.plan import Prompt
 from baton.router.router import Router
 from baton.runtime.errors import Unavailable
-from baton.runtime.events import Job, Load, Report, TierReport
-from baton.runtime.settings import RouterSettings
+from baton.runtime.events.reports import Load, PendingPrefill, Report, TierReport
+from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import Timing
 from support.cards import FINGERPRINT, MODEL, worker_card
 
@@ -59,7 +59,7 @@ def streams(number, tokens=0):
 
 def test_the_prediction_is_the_wait_for_earlier_prompts_plus_the_compute():
     cluster = Cluster("d", ageing=2)
-    queue = Job("before", 100, 300, 290), Job("after", 500, 900, 890)
+    queue = PendingPrefill("before", 100, 300, 290), PendingPrefill("after", 500, 900, 890)
     cluster.report("d", cached=2, step_left_ms=50, queue=queue)
     cluster.now_ms = 20
     plan = cluster.plan(10)  # The prompt that it passes fits in the same step.
@@ -214,7 +214,7 @@ def test_a_request_counts_once_from_its_plan_until_its_worker_is_done_with_it():
     seen = [cluster.plan(1).chosen.requests]
     for report in (
         {},
-        {"arrived": ["0"], "queue": (Job("0", 0, 9, 9),), **streams(1)},
+        {"arrived": ["0"], "queue": (PendingPrefill("0", 0, 9, 9),), **streams(1)},
         streams(1),
         {},
     ):
@@ -237,7 +237,7 @@ def test_a_booking_ends_if_its_request_came_and_went_or_was_never_sent():
 def test_a_prompt_that_its_decode_worker_holds_back_still_counts_at_its_prefill_worker():
     cluster = Cluster("d", "p", disaggregation="always")
     cluster.plan(5, commit=True)
-    for queue, counted in [([Job("0", 0, 0, 1)], 1)] * 3 + [([], 1), ([], 0)]:
+    for queue, counted in [([PendingPrefill("0", 0, 0, 1)], 1)] * 3 + [([], 1), ([], 0)]:
         cluster.now_ms += 1500
         cluster.report("d", queue=queue)
         cluster.report("p")

@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from baton.cli import COMMANDS, Parser
-from baton.flags import parse_settings, to_flags, to_secret_variables
-from baton.runtime.config import OPTIONS, misspelt_variables
+from baton.cli.flags import parse_settings, to_flags, to_secret_variables
+from baton.cli.main import COMMANDS, Parser
+from baton.cli.settings_page import render
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings import RouterSettings, Settings
-from baton.settings_page import render
+from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.sources import OPTIONS, misspelt_variables
 
 ROOT = Path(__file__).parents[2]
 CONFIG = '# réglages\nmax_num_seqs = 3\nthreads = 3\nprefill = 3\n\n[router]\nmode = "random"\n'

@@ -7,9 +7,9 @@ from contextlib import aclosing
 
 import pytest
 
+from baton.runtime.discovery.etcd import open_etcd
+from baton.runtime.discovery.folder import FileDiscovery
 from baton.runtime.errors import SetupError
-from baton.runtime.etcd_discovery import open_etcd
-from baton.runtime.file_discovery import FileDiscovery
 from support.cards import worker_card
 from support.servers import Etcd
 from support.waiting import until

@@ -10,9 +10,9 @@ import pytest
 from aetcd import rpc as pb
 
 from baton.runtime import rpc
+from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.errors import BatonError, SetupError
-from baton.runtime.etcd_discovery import open_etcd
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 from baton.wiring.connections import open_discovery
 from support.cards import worker_card
 from support.servers import Etcd, free_ports

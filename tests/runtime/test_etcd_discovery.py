@@ -9,9 +9,9 @@ import pytest
 from aetcd import rpc as pb
 
 from baton.runtime import rpc
-from baton.runtime.discovery import card_to_record
-from baton.runtime.etcd_client import EtcdClient
-from baton.runtime.etcd_discovery import open_etcd
+from baton.runtime.discovery.etcd import open_etcd
+from baton.runtime.discovery.etcd_client import EtcdClient
+from baton.runtime.discovery.protocol import card_to_record
 from baton.runtime.tasks import in_background
 from support.cards import worker_card
 from support.servers import Etcd, free_ports

@@ -4,12 +4,12 @@ from dataclasses import replace
 import pytest
 
 from baton.runtime.errors import Unavailable
-from baton.runtime.fallback_events import FallbackBus
-from baton.runtime.grpc_events import GrpcEventBus
-from baton.runtime.nats_events import open_nats
-from baton.runtime.settings import Settings
+from baton.runtime.events.fallback_bus import FallbackBus
+from baton.runtime.events.grpc_bus import GrpcEventBus
+from baton.runtime.events.nats_bus import open_nats
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
-from baton.runtime.trust import Trust
 from baton.worker.reporting import Reporter
 from support.engines import generate, random_prompt, request, running_worker
 from support.servers import Nats
@@ -53,7 +53,7 @@ async def follow_until_current(reports, names, engine):
             names.clear()
         names -= set(report.removed)
         names |= set(report.stored)
-        if (names, report.load) == (set(engine.cached_names()), engine.load()):
+        if (names, report.load) == (set(engine.cached_hashes()), engine.load()):
             return snapshots
     raise AssertionError("the reports ended")
 

@@ -4,10 +4,10 @@ from contextlib import aclosing
 
 import pytest
 
-from baton.runtime import fallback_events
 from baton.runtime.errors import Unavailable
-from baton.runtime.fallback_events import FallbackBus
-from baton.runtime.nats_events import open_nats
+from baton.runtime.events import fallback_bus
+from baton.runtime.events.fallback_bus import FallbackBus
+from baton.runtime.events.nats_bus import open_nats
 from baton.runtime.tasks import in_background
 from support.reports import PEER, Mirror, Source
 from support.servers import Nats
@@ -37,7 +37,7 @@ class Bus:
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch, caplog):
-    monkeypatch.setattr(fallback_events, "_RETRY_S", 0.01)
+    monkeypatch.setattr(fallback_bus, "_RETRY_S", 0.01)
     caplog.set_level(logging.INFO, "baton")
 
 

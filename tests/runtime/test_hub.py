@@ -17,7 +17,7 @@ MAIN, OLD = "a" * 40, "b" * 40
 FIND = """
 import json, sys
 from baton.runtime.errors import ModelError
-from baton.runtime.model_files import find_model
+from baton.runtime.model_files.locate import find_model
 
 for model, revision in json.loads(sys.argv[1]):
     try:

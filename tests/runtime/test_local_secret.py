@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from baton.runtime.errors import SetupError
-from baton.runtime.local_secret import existing_local_secret, local_secret
+from baton.runtime.host.local_secret import existing_local_secret, local_secret
 
 
 @pytest.fixture

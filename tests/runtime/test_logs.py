@@ -4,8 +4,8 @@ import sys
 
 SCRIPT = r"""
 import logging, sys
-from baton.runtime.logs import configure_logging
-from baton.runtime.tracing import Tracer
+from baton.runtime.telemetry.logs import configure_logging
+from baton.runtime.telemetry.tracing import Tracer
 configure_logging("test", "info", sys.argv[1])
 log = logging.getLogger("baton")
 log.info("got %s", "é\nERROR \x1b[2J")

@@ -9,11 +9,11 @@ import msgspec
 import nats
 import pytest
 
-from baton.runtime import nats_connection
 from baton.runtime.errors import SetupError, Unavailable
-from baton.runtime.nats_connection import NatsConnection
-from baton.runtime.nats_events import open_nats
-from baton.runtime.nats_messages import ReportJoiner, split_report
+from baton.runtime.events import nats_connection
+from baton.runtime.events.nats_bus import open_nats
+from baton.runtime.events.nats_connection import NatsConnection
+from baton.runtime.events.nats_messages import ReportJoiner, split_report
 from baton.runtime.tasks import in_background
 from support.reports import PEER, Mirror, Source, report
 from support.servers import Nats, free_ports

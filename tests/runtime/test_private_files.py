@@ -4,9 +4,9 @@ import os
 
 import pytest
 
+from baton.cli.run.batch import open_batch
+from baton.cli.run.chat import open_history
 from baton.kvtransfer.disk_store import open_disk_store
-from baton.run.batch import open_batch
-from baton.run.chat import open_history
 from baton.runtime.errors import SettingsError
 from support.engines import running_frontend
 

@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processor
 from transformers import AutoTokenizer
 
 from baton.runtime.errors import ModelError
-from baton.runtime.gguf import read_gguf
-from baton.runtime.model_folder import ModelFolder
-from baton.runtime.text_files import load_text_files
-from baton.runtime.vocabularies import SPLITTINGS, byte_level_bpe, sentencepiece_bpe
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.gguf import read_gguf
+from baton.runtime.model_files.text_files import load_text_files
+from baton.runtime.model_files.vocabularies import SPLITTINGS, byte_level_bpe, sentencepiece_bpe
 from support import ggufs
 from support.encoders import write_files
 from support.models import BOS, END_OF_TURN, EOS, VOCAB_SIZE, byte_level_tokenizer, edit_json

@@ -9,9 +9,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
-from baton.runtime import tracing
 from baton.runtime.errors import Unavailable
-from baton.runtime.spans import SpanRecorder
+from baton.runtime.telemetry import tracing
+from baton.runtime.telemetry.spans import SpanRecorder
 
 PARENT = f"00-{'1' * 32}-{'2' * 16}"
 CALLERS = [

@@ -6,10 +6,10 @@ from tokenizers import processors
 from transformers import AutoTokenizer
 
 from baton.runtime.errors import ModelError, SettingsError
-from baton.runtime.gguf import read_gguf
-from baton.runtime.model_files import default_names, find_model
-from baton.runtime.model_folder import ModelFolder
-from baton.runtime.text_files import TextFiles, load_text_files
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.gguf import read_gguf
+from baton.runtime.model_files.locate import default_names, find_model
+from baton.runtime.model_files.text_files import TextFiles, load_text_files
 from support import ggufs
 from support.models import END_OF_TURN, EOS, TEMPLATE, byte_level_tokenizer, edit_json
 

@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer, BertTokenizer, GPT2Tokenizer, Qwen2Tokenizer
 
 from baton.runtime.errors import ModelError, SettingsError
-from baton.runtime.gguf import read_gguf
-from baton.runtime.model_folder import ModelFolder
-from baton.runtime.text_files import load_text_files
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.gguf import read_gguf
+from baton.runtime.model_files.text_files import load_text_files
 from support import ggufs
 from support.models import (
     BOS,

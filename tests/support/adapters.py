@@ -2,7 +2,7 @@
 
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from baton.runtime.settings import Settings
+from baton.runtime.settings.schema import Settings
 from baton.wiring.adapter import prepare_adapter
 from support.engines import running_frontend, workers_in_state
 

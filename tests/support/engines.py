@@ -9,13 +9,13 @@ from importlib.util import find_spec
 import httpx
 import pytest
 
-from baton.engine.loading import load_engine
-from baton.frontend.link import WorkerLink
+from baton.engine.loading.loader import load_engine
+from baton.frontend.cluster.link import WorkerLink
 from baton.runtime import rpc
 from baton.runtime.requests import PromptReport, Request, Route, Sampling
-from baton.runtime.settings import Settings
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
-from baton.runtime.trust import Trust
 from baton.wiring.frontend import prepare_frontend
 from baton.wiring.worker import prepare_worker
 from support.models import VOCAB_SIZE

@@ -14,13 +14,13 @@ from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.matrices import INT4, INT4_FINE, INT8, INT8_FINE, INT8_OFFSET, int4_levels
-from baton.kernels.model import Batch, Span, forward
+from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.random_weights import random_weights
 from baton.kernels.spec import ModelSpec, Rope
-from baton.runtime.model_files import find_model
+from baton.runtime.model_files.locate import find_model
 from support import compile_once
 
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
@@ -94,5 +94,8 @@ def logits_of(path, tokens, cuts, build=None, dtype="auto"):
 
 def logits_at(model, tokens, cuts, blocks):
     """Those of the last token before each cut, computing the tokens cut by cut."""
-    spans = (Span(tokens[start:end], start, blocks, True) for start, end in pairwise([0, *cuts]))
+    spans = (
+        ScheduledChunk(tokens[start:end], start, blocks, True)
+        for start, end in pairwise([0, *cuts])
+    )
     return np.concatenate([forward(model, Batch.of([span])) for span in spans])

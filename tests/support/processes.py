@@ -12,8 +12,8 @@ import httpx
 import psutil
 from pydantic import TypeAdapter
 
-from baton.lifeline import STOP_SIGNAL
 from baton.runtime.cards import WorkerCard
+from baton.supervisor.channel import STOP_SIGNAL
 from support.waiting import wait_for
 
 BATON = Path(sys.executable).with_name("baton")

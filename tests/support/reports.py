@@ -5,7 +5,7 @@ import random
 from contextlib import aclosing
 
 from baton.runtime.cards import Peer
-from baton.runtime.events import Load, Report
+from baton.runtime.events.reports import Load, Report
 from baton.runtime.timing import H100_8B
 
 PEER = Peer("w-one", "127.0.0.1:1")

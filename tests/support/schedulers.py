@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from baton.engine.pool import BlockPool
+from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
-from baton.runtime.blocks import block_names
+from baton.runtime.blocks import block_hashes
 
 BLOCK = 4
 ROOT = b"root"
@@ -14,7 +14,7 @@ ROOT = b"root"
 def sequence_of(tokens, request=None, borrows=False):
     """Without a request it is a loan."""
     tokens = list(tokens)
-    return Sequence(tokens, BLOCK, ROOT, block_names(ROOT, tokens, BLOCK), request, borrows)
+    return Sequence(tokens, BLOCK, ROOT, block_hashes(ROOT, tokens, BLOCK), request, borrows)
 
 
 def next_token(tokens):
@@ -76,7 +76,7 @@ class CheckedWorker:
                 assert each.tokens == undisturbed(each.request)[: len(each.tokens)]
         for name in self.pool.names():
             (block,) = self.pool.match([name])
-            assert block_names(ROOT, self.memory[block][-1], BLOCK)[-1] == name
+            assert block_hashes(ROOT, self.memory[block][-1], BLOCK)[-1] == name
 
         owners = {*self.live, *self.scheduler.stepping()}
         held = Counter(block for owner in owners for block in owner.blocks) + Counter(quarantined)

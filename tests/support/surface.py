@@ -22,14 +22,14 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from prometheus_client.parser import text_string_to_metric_families
 
 import baton
-from baton.cli import COMMANDS, Parser
-from baton.frontend.text.pieces import Call
-from baton.llm_outputs import Logprob
-from baton.planner.autoscaler import Decision, Rules
-from baton.planner.steering import Steering
+from baton.cli.main import COMMANDS, Parser
+from baton.frontend.text.output.deltas import Call
+from baton.outputs import Logprob
+from baton.planner.autoscale.autoscaler import Decision, Rules
+from baton.planner.autoscale.controller import AutoscaleController
 from baton.protos import router_pb2, worker_pb2
-from baton.runtime.config import OPTIONS, options_of
-from baton.runtime.settings import KvEventsConfig
+from baton.runtime.settings.schema import KvEventsConfig
+from baton.runtime.settings.sources import OPTIONS, options_of
 from support import models
 from support.engines import complete, random_prompt, running_cluster
 from support.processes import BATON
@@ -157,7 +157,7 @@ async def live(model, folder):
         for command in ("status",), ("bench", *load), ("role", worker, "decode"):
             lines += await asyncio.to_thread(report, *command, url)
     wanted = {"model": Decision("", wanted={"decode": 1})}
-    families += Steering(None, Rules(), "name", decisions=wanted).collect()
+    families += AutoscaleController(None, Rules(), "name", decisions=wanted).collect()
     lines += (f"json {path} {key}" for path, answer in answers.items() for key in _keys(answer))
     return [*lines, *_metrics(families)]
 

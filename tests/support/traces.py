@@ -2,7 +2,7 @@ import json
 import random
 from itertools import count
 
-from baton.runtime.trace import TracedRequest
+from baton.runtime.traffic_trace import TracedRequest
 
 
 def conversations(num_requests, seed=0, gap_ms=120):

@@ -20,10 +20,10 @@ from aiohttp import web
 from llguidance import grammar_from
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from baton.runtime.model_files import find_model
+from baton.runtime.model_files.locate import find_model
+from baton.runtime.model_files.text_files import load_text_files
 from baton.runtime.requests import Request, Sampling
 from baton.runtime.tasks import in_background
-from baton.runtime.text_files import load_text_files
 from support.engines import running_engine
 from support.servers import free_ports
 

@@ -7,8 +7,9 @@ from itertools import permutations
 from baton.engine.mock import MockBackend
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import DecoderStub
-from baton.runtime import rpc, wire
+from baton.runtime import rpc
 from baton.runtime.requests import UNPLANNED
+from baton.runtime.rpc import wire
 from baton.worker import sessions
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from baton.runtime import tracing
 from baton.runtime.errors import Unavailable
-from baton.runtime.settings import RouterSettings
+from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.telemetry import tracing
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
     TRANSPORTS,
@@ -64,7 +64,7 @@ async def test_the_lender_at_each_stage(tiny_model, tmp_path, transport, blow, c
         others = [request(random_prompt(1000, seed=1))] * (stage == "queued")
         answers = asyncio.gather(*(ask(decode.card, job, card) for job in [*others, JOB]))
         if stage in ("queued", "computing"):
-            await until(lambda: decode.engine.cached_names())
+            await until(lambda: decode.engine.cached_hashes())
             strike(lender, blow)
         answer = (await answers)[-1]
         # A read of a frozen peer may hold its blocks until that peer dies or thaws.

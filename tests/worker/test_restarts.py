@@ -8,7 +8,7 @@ import pytest
 
 from baton.kvtransfer import tcp
 from baton.runtime import rpc
-from baton.runtime.settings import RouterSettings
+from baton.runtime.settings.schema import RouterSettings
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
     TRANSPORTS,

@@ -6,10 +6,10 @@ from typing import NamedTuple, Protocol
 
 from baton.runtime.cards import Capability, Handoff
 from baton.runtime.errors import EngineError
-from baton.runtime.model_files import ModelFiles
+from baton.runtime.model_files.locate import ModelFiles
+from baton.runtime.model_files.text_files import TextFiles
 from baton.runtime.requests import FinishReason, Request, Score
-from baton.runtime.settings import KvEventsConfig
-from baton.runtime.text_files import TextFiles
+from baton.runtime.settings.schema import KvEventsConfig
 
 
 class ContextFull(EngineError):

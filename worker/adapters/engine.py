@@ -8,12 +8,11 @@ from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import NoReturn
 
-from baton.engine.news import News
-from baton.runtime import tracing
-from baton.runtime.blocks import BlockName, name_prompt, root_name
+from baton.engine.change_notifier import ChangeNotifier
+from baton.runtime.blocks import BlockHash, hash_prompt, root_hash
 from baton.runtime.cards import ModelCard
 from baton.runtime.errors import EngineError, RequestError, Unavailable
-from baton.runtime.events import Load
+from baton.runtime.events.reports import Load
 from baton.runtime.requests import (
     UNPLANNED,
     Emit,
@@ -26,11 +25,12 @@ from baton.runtime.requests import (
     check_fits,
 )
 from baton.runtime.tasks import in_background
+from baton.runtime.telemetry import tracing
 from baton.runtime.timing import Timing, now_ms
+from baton.worker.adapters.cache_mirror import CacheMirror
 from baton.worker.adapters.dialect import Chunk, ContextFull, Dialect
 from baton.worker.adapters.kv_events import KvEvents
-from baton.worker.adapters.ledger import Entry, Ledger
-from baton.worker.adapters.mirror import Mirror
+from baton.worker.adapters.load_tracker import Entry, LoadTracker
 from baton.worker.adapters.resuming import Resumption
 from baton.worker.adapters.server import Loading, Server, Silent
 
@@ -45,11 +45,11 @@ _TRIAL_PROMPTS = 4, 4, 96  # In tokens. The very first is often slow.
 Prefill = Callable[[Request], Awaitable[tuple[str | None, PromptReport]]]
 
 
-class AdoptedEngine:
+class ExternalEngine:
     def __init__(self, server: Server, dialect: Dialect, card: ModelCard) -> None:
-        self.card, self.facts, self.news = card, dialect.facts, News()
+        self.card, self.facts, self.news = card, dialect.facts, ChangeNotifier()
         self._server, self._dialect = server, dialect
-        self._ledger, self._mirror = Ledger(dialect.facts), Mirror(card.fingerprint)
+        self._ledger, self._mirror = LoadTracker(dialect.facts), CacheMirror(card.fingerprint)
         self._has_ended = asyncio.Event()
         self._loss = asyncio.Queue[Unavailable]()
         self._heard_ms = 0.0
@@ -125,10 +125,10 @@ class AdoptedEngine:
     def timing(self) -> Timing:
         return self._ledger.fit.timing()
 
-    def cached_names(self) -> list[BlockName]:
+    def cached_hashes(self) -> list[BlockHash]:
         return self._mirror.names()
 
-    def take_cache_changes(self) -> tuple[list[BlockName], list[BlockName]]:
+    def take_cache_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         return self._mirror.changes.take()
 
     @asynccontextmanager
@@ -138,8 +138,8 @@ class AdoptedEngine:
         """If the server is lost within, this waits to be cancelled."""
         cached, fingerprint = route.cached_tokens, self.card.fingerprint
         if self.facts.kv_events:
-            root = root_name(fingerprint, request.cache_salt)
-            names = await name_prompt(root, request.prompt, fingerprint.block_size)
+            root = root_hash(fingerprint, request.cache_salt)
+            names = await hash_prompt(root, request.prompt, fingerprint.block_size)
             cached = self._mirror.expect(request.prompt, names) * (not request.scores_prompt)
         entry = Entry(
             request.id, len(request.prompt), cached, is_stream, now_ms(), request.max_tokens

@@ -10,8 +10,8 @@ import zmq
 import zmq.asyncio
 
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings import KvEventsConfig
-from baton.worker.adapters.mirror import Mirror
+from baton.runtime.settings.schema import KvEventsConfig
+from baton.worker.adapters.cache_mirror import CacheMirror
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _REPLAY_TIMEOUT_S = 5.0
 
 class KvEvents:
     def __init__(
-        self, source: KvEventsConfig, mirror: Mirror, on_change: Callable[[], None]
+        self, source: KvEventsConfig, mirror: CacheMirror, on_change: Callable[[], None]
     ) -> None:
         self._source, self._mirror, self._on_change = source, mirror, on_change
         self._next = 0

@@ -11,10 +11,10 @@ from typing import Self
 import msgspec
 
 from baton.runtime.errors import EngineError, ModelError
-from baton.runtime.gguf import GgufModel
-from baton.runtime.model_files import ModelFiles
-from baton.runtime.requests import PlainShape, Request, Sampling, Score
-from baton.runtime.settings import Settings
+from baton.runtime.model_files.gguf import GgufModel
+from baton.runtime.model_files.locate import ModelFiles
+from baton.runtime.requests import PlainGrammar, Request, Sampling, Score
+from baton.runtime.settings.schema import Settings
 from baton.worker.adapters.dialect import Chunk, ContextFull, Expected, Facts, Gauges
 from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
 from baton.worker.adapters.lost_tokens import Speller
@@ -258,15 +258,15 @@ def _width(files: ModelFiles) -> object:
     return config.get("hidden_size", config.get("n_embd"))
 
 
-def _constraint(shape: PlainShape | None) -> Json:
+def _constraint(shape: PlainGrammar | None) -> Json:
     """A grammar that begins with %llguidance aborts most builds, but that one is Lark."""
     match shape:
-        case PlainShape("json_schema", text):
+        case PlainGrammar("json_schema", text):
             refuse_unheeded(schema := json.loads(text))
             return {"json_schema": schema}
-        case PlainShape("choice", text):
+        case PlainGrammar("choice", text):
             return {"grammar": "root ::= " + " | ".join(map(_literal, json.loads(text)))}
-        case PlainShape("gbnf", text):
+        case PlainGrammar("gbnf", text):
             return {"grammar": text}
     return {}
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Self
 
 from baton.runtime.grammars import Grammars
-from baton.runtime.text_files import TextFiles
+from baton.runtime.model_files.text_files import TextFiles
 
 _MOST_TOKEN_BYTES = 64
 

@@ -9,9 +9,9 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from baton.runtime import tracing
 from baton.runtime.errors import EngineError, RequestError, Unavailable, one_line
 from baton.runtime.http_errors import error_message
+from baton.runtime.telemetry import tracing
 
 Json = dict[str, Any]
 Reply = TypeVar("Reply")

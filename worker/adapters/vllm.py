@@ -14,10 +14,10 @@ import msgspec
 from baton.runtime.cards import ALL_CAPABILITIES
 from baton.runtime.errors import EngineError, ModelError, Unavailable
 from baton.runtime.grammars import as_lark
-from baton.runtime.model_files import default_names
-from baton.runtime.network import join_address
-from baton.runtime.requests import FinishReason, PlainShape, Request, Score
-from baton.runtime.settings import KvEventsConfig, Settings
+from baton.runtime.host.network import join_address
+from baton.runtime.model_files.locate import default_names
+from baton.runtime.requests import FinishReason, PlainGrammar, Request, Score
+from baton.runtime.settings.schema import KvEventsConfig, Settings
 from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
 from baton.worker.adapters.server import Json, Server
 from baton.worker.adapters.weights import identify_weights
@@ -215,13 +215,13 @@ def _sampling(request: Request) -> Json:
     return body
 
 
-def _constraint(shape: PlainShape | None, grammar: str) -> Json:
+def _constraint(shape: PlainGrammar | None, grammar: str) -> Json:
     match shape:
-        case PlainShape("json_schema", text):
+        case PlainGrammar("json_schema", text):
             return {"json": text}
-        case PlainShape("choice", text):
+        case PlainGrammar("choice", text):
             return {"choice": json.loads(text)}
-        case PlainShape(kind, text):
+        case PlainGrammar(kind, text):
             return {"regex" if kind == "regex" else "grammar": text}
     return {"grammar": as_lark(grammar)}
 

@@ -1,0 +1,111 @@
+"""Every check, run side by side and reported in order."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from baton.cli.doctor.compute import gather_native, gather_torch, judge_compute
+from baton.cli.doctor.finding import Finding
+from baton.cli.doctor.gpus import gather_gpus, judge_gpus
+from baton.cli.doctor.host import check_python, gather_host, judge_host
+from baton.cli.doctor.probe import Broken, describe, run_apart
+from baton.cli.doctor.services import check_discovery, check_nats
+from baton.cli.doctor.tracing import check_tracing
+from baton.cli.doctor.transfer import gather_fabric, gather_ucx, judge_transfer
+from baton.cli.doctor.trust import check_https, check_trust
+from baton.cli.doctor.write_checks import check_disk_tier, check_port, check_recording
+from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+
+Check = Callable[[], Iterable[Finding]]
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    with ThreadPoolExecutor(1) as pool:
+        torch = pool.submit(gather_torch)  # The slowest probe, and two checks need it.
+        yield from run_checks(
+            {
+                "python": check_python,
+                "machine": lambda: judge_host(settings, gather_host()),
+                "kernels": lambda: judge_compute(settings, gather_native(settings), torch.result()),
+                "gpu": lambda: judge_gpus(gather_gpus(), torch.result()),
+                "device": partial(_check_seats, settings),
+                "ucx": partial(_check_transfer, settings),
+                "discovery": partial(check_discovery, settings),
+                "nats": partial(check_nats, settings),
+                "trust": partial(check_trust, settings),
+                "https": partial(check_https, settings),
+                "port": partial(check_port, settings),
+                "tier": partial(check_disk_tier, settings),
+                "record": partial(check_recording, settings),
+                "tracing": check_tracing,
+                "model": partial(_check_model, settings),
+            }
+        )
+
+
+def run_checks(checks: Mapping[str, Check]) -> Iterator[Finding]:
+    with ThreadPoolExecutor(len(checks)) as pool:
+        for findings in pool.map(_run_check, checks, checks.values()):
+            yield from findings
+
+
+def _run_check(name: str, check: Check) -> list[Finding]:
+    findings: list[Finding] = []
+    try:
+        findings.extend(check())
+    except Exception as error:  # A fault of the doctor's says nothing against the machine.
+        message = f"this check could not finish ({describe(error)})"
+        findings.append(Finding("warning", name, message, "report this as a bug in Baton"))
+    return findings
+
+
+def _check_transfer(settings: Settings) -> Iterator[Finding]:
+    ucx = None if settings.kv_transport == "tcp" else gather_ucx(settings.kv_transport == "ucx")
+    return judge_transfer(settings, ucx, gather_fabric())
+
+
+def _check_seats(settings: Settings) -> list[Finding]:
+    findings = run_apart(partial(_examine_seats, settings))
+    if isinstance(findings, Broken):
+        message = f"choosing a device did not finish ({findings.reason})"
+        return [Finding("failure", "device", message, "mend the driver, or give --device cpu")]
+    return findings
+
+
+def _examine_seats(settings: Settings) -> list[Finding]:
+    from baton.cli.doctor.placement import examine_seats
+
+    return examine_seats(settings)
+
+
+def _check_model(settings: Settings) -> Iterator[Finding]:
+    yield from _check_apart(_examine_model, settings, settings.model or DEFAULT_MODEL)
+    for model in settings.embedding_model:
+        yield from _check_apart(_examine_embedding_model, settings, model)
+
+
+def _check_apart(
+    check: Callable[[Settings, str], list[Finding]], settings: Settings, model: str
+) -> list[Finding]:
+    findings = run_apart(partial(check, settings, model))
+    if isinstance(findings, Broken):
+        message = f"cannot examine {model} ({findings.reason})"
+        return [Finding("failure", "model", message, "check its path and files, and the network")]
+    return findings
+
+
+def _examine_model(settings: Settings, model: str) -> list[Finding]:
+    if settings.adopts_engine:
+        from baton.cli.doctor.external_engine import examine_external_engine
+
+        return [examine_external_engine(settings.model_copy(update={"model": model}))]
+    from baton.cli.doctor.model import examine_model
+
+    return examine_model(settings, model)
+
+
+def _examine_embedding_model(settings: Settings, model: str) -> list[Finding]:
+    from baton.cli.doctor.model import judge_encoder
+    from baton.supervisor.cluster import embedding_settings
+
+    return [judge_encoder(embedding_settings(settings, model))]

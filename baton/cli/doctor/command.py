@@ -1,0 +1,70 @@
+"""`baton doctor`."""
+
+import argparse
+import json
+import sys
+import textwrap
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict
+
+from rich.console import Console
+from rich.text import Text
+
+from baton.cli.doctor.checks import examine
+from baton.cli.doctor.finding import Finding, counted
+from baton.cli.flags import parse_command
+from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.telemetry.logs import printable
+
+_STYLES = {"ok": "green", "note": "dim", "warning": "bold yellow", "failure": "bold red"}
+_LEVEL_WIDTH, _CHECK_WIDTH = 8, 10
+_LEAST_TEXT_WIDTH = 20
+
+
+def run_doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    parser.usage = "%(prog)s [MODEL] [options]"
+    parser.epilog = "Give it the settings that you would serve with: see docs/doctor.md."
+    parser.add_argument("MODEL", nargs="?", help=f"As --model. Default: {DEFAULT_MODEL}.")
+    parser.add_argument("--json", action="store_true", help="The same findings, as JSON.")
+    settings, args = parse_command(parser, arguments)
+    findings = examine(settings)
+    if not (_print_json if args.json else _print_text)(findings):
+        sys.exit(1)
+
+
+def _print_json(findings: Iterable[Finding]) -> bool:
+    """Returns whether there was no failure."""
+    listed = list(findings)
+    is_ok = all(finding.level != "failure" for finding in listed)
+    print(json.dumps({"ok": is_ok, "findings": [asdict(each) for each in listed]}, indent=2))
+    return is_ok
+
+
+def _print_text(findings: Iterable[Finding]) -> bool:
+    """Each as it comes. Returns whether there was no failure."""
+    console, levels = Console(soft_wrap=True), Counter[str]()
+    for finding in findings:
+        console.print(_render(finding, console.width))
+        levels[finding.level] += 1
+    totals = ", ".join(counted(levels[level], level) for level in ("failure", "warning"))
+    console.print(Text(f"\n{totals}."))
+    return not levels["failure"]
+
+
+def _render(finding: Finding, width: int) -> Text:
+    margin = _LEVEL_WIDTH + _CHECK_WIDTH
+    newline = "\n" + " " * margin
+    # A flag or a path is never split, so that it can be copied.
+    wrapper = textwrap.TextWrapper(
+        max(width - margin, _LEAST_TEXT_WIDTH), break_long_words=False, break_on_hyphens=False
+    )
+    text = Text.assemble(
+        (finding.level.ljust(_LEVEL_WIDTH), _STYLES[finding.level]),
+        finding.check.ljust(_CHECK_WIDTH),
+        newline.join(wrapper.wrap(printable(finding.message))),
+    )
+    if finding.remedy:
+        lines = wrapper.wrap(f"Remedy: {printable(finding.remedy)}")
+        text.append(newline + newline.join(lines), "cyan")
+    return text

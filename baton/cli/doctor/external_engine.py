@@ -1,0 +1,33 @@
+"""Whether another project's server could be adopted. It is asked to generate nothing."""
+
+import asyncio
+
+from baton.cli.doctor.finding import Finding, from_refusal
+from baton.runtime.errors import SettingsError, SetupError, Unavailable
+from baton.runtime.settings.schema import Settings
+from baton.worker.adapters.connect import adopt, expect_model
+from baton.worker.adapters.engine_supervisor import parse_command
+from baton.worker.adapters.server import Server
+
+
+def examine_external_engine(settings: Settings) -> Finding:
+    try:
+        return asyncio.run(_examine(settings))
+    except SetupError as error:
+        return from_refusal("model", error, otherwise="check --model and --engine-url")
+
+
+async def _examine(settings: Settings) -> Finding:
+    expected = expect_model(settings, "decode")
+    if not (url := settings.engine_url):
+        parse_command(settings.engine_command or "")
+        return Finding("note", "model", f"{expected.source} has a tokenizer; no server was started")
+    async with Server(url, settings.engine_api_key) as server:
+        try:
+            facts = (await adopt(server, expected, settings, "decode")).facts
+        except Unavailable as error:
+            raise SettingsError(
+                f"there is no healthy server at {url} ({error}); start it"
+            ) from None
+    message = f"{url} serves {expected.source}, for up to {facts.max_model_len:,} tokens"
+    return Finding("ok", "model", message)

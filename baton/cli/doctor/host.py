@@ -1,0 +1,92 @@
+"""Python and its libraries, the processor, cores and memory."""
+
+import importlib
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton import __version__
+from baton.cli.doctor.finding import Finding, counted, size
+from baton.cli.doctor.probe import ROOT, Broken, read, run_apart
+from baton.runtime.host import resources
+from baton.runtime.settings.schema import Settings
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = {"avx512f", "avx512bw", *_AVX2}
+# The flags in /proc/cpuinfo that each set of kernels needs. Widest first.
+_SETS = {
+    "x86_64": {"AVX-512 VNNI": {"avx512_vnni", *_AVX512}, "AVX-512": _AVX512, "AVX2": _AVX2},
+    "aarch64": {"NEON and its dot product": {"asimddp"}},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    architecture: str
+    processor: str
+    flags: frozenset[str]  # Empty where the system does not list them.
+    num_cores: int
+    memory_bytes: int
+
+
+def check_python() -> Iterator[Finding]:
+    python = f"Python {platform.python_version()} at {sys.executable}"
+    if isinstance(outcome := run_apart(_import_services), Broken):
+        yield Finding(
+            "failure",
+            "python",
+            f"{python} cannot load Baton's libraries ({outcome.reason})",
+            "run `pip check`, or install Baton again in a new virtual environment",
+        )
+    else:
+        yield Finding("ok", "python", f"{python} loads Baton {__version__} and its libraries")
+
+
+def _import_services() -> None:
+    for name in "baton.wiring.worker", "baton.wiring.frontend":
+        importlib.import_module(name)
+
+
+def gather_host(root: Path = ROOT) -> Host:
+    fields = dict(re.findall(r"^(\w[\w ]*?)\s*: (.*)", read(root / "proc/cpuinfo"), re.M))
+    return Host(
+        architecture=platform.machine(),
+        processor=fields.get("model name", platform.machine()),
+        flags=frozenset(fields.get("flags", fields.get("Features", "")).split()),  # x86, or Arm
+        num_cores=resources.count_cores(),
+        memory_bytes=resources.memory_bytes(),
+    )
+
+
+def judge_host(settings: Settings, host: Host) -> Iterator[Finding]:
+    sets = _SETS.get(host.architecture, {})
+    if widest := next((name for name, flags in sets.items() if flags <= host.flags), None):
+        yield Finding("ok", "processor", f"{host.processor}, with {widest}")
+    elif sets and host.flags:
+        *_, narrowest = sets.values()
+        yield Finding(
+            "warning",
+            "processor",
+            f"{host.processor} lacks {', '.join(sorted(narrowest - host.flags))}, "
+            "so only the slow portable kernels run",
+            "in a virtual machine, pass the host's CPU type through; else use a newer processor",
+        )
+    else:
+        yield Finding("note", "processor", f"{host.processor}, not known to have AVX2 or NEON")
+
+    num_workers = settings.prefill + settings.decode
+    num_threads = num_workers * (settings.threads or 1)
+    room = f"{counted(host.num_cores, 'core')} and {size(host.memory_bytes)} of memory"
+    room += f" for {counted(num_workers, 'worker')}"
+    if num_threads > host.num_cores and settings.engine != "mock":
+        yield Finding(
+            "warning",
+            "machine",
+            f"{room}, whose {num_threads} threads would wait for each other",
+            "lower --threads, --prefill or --decode, or give the container more cores",
+        )
+    else:
+        yield Finding("ok", "machine", room)

@@ -1,0 +1,89 @@
+"""Discovery and the event bus: etcd and NATS where they are configured, else the folder."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+from contextlib import aclosing
+from functools import partial
+
+from baton.cli.doctor.finding import Finding, counted, from_refusal
+from baton.cli.doctor.probe import Broken, nearest_existing, run_apart
+from baton.runtime.errors import SetupError
+from baton.runtime.settings.schema import Settings
+
+
+def check_discovery(settings: Settings) -> Iterator[Finding]:
+    if settings.uses_etcd:
+        yield from _check_service("etcd", settings, "etcd_endpoints")
+    else:
+        yield _check_folder(settings)
+
+
+def check_nats(settings: Settings) -> Iterator[Finding]:
+    if settings.nats_server:
+        yield from _check_service("nats", settings, "nats_server")
+
+
+def _check_folder(settings: Settings) -> Finding:
+    try:
+        folder = settings.discovery_folder.absolute()
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+    except SetupError:
+        problem = "this user has no home folder to keep discovery in"
+    except OSError as error:
+        problem = f"cannot use {folder} for discovery ({error.strerror})"
+    else:
+        return Finding("ok", "discovery", f"workers can register in {folder}")
+    remedy = "give a --discovery-dir that this user can write"
+    if settings.discovery_dir:
+        return Finding("failure", "discovery", problem, remedy)
+    return Finding("warning", "discovery", f"{problem}; only `baton serve` can start", remedy)
+
+
+def _check_service(check: str, settings: Settings, key: str) -> list[Finding]:
+    """`key` is the setting that lists its addresses."""
+    findings = run_apart(partial(_try_addresses, check, settings, key))
+    if isinstance(findings, Broken):
+        remedy = f"check {_flag(key)}, and that Baton's libraries load"
+        return [Finding("failure", check, f"the client failed ({findings.reason})", remedy)]
+    return findings
+
+
+def _try_addresses(check: str, settings: Settings, key: str) -> list[Finding]:
+    dial = {"etcd": _dial_etcd, "nats": _dial_nats}[check]
+
+    async def attempt(*addresses: str) -> Finding:
+        try:
+            return Finding("ok", check, await dial(settings.model_copy(update={key: addresses})))
+        except SetupError as error:
+            return from_refusal(check, error, otherwise=f"correct {_flag(key)} and its options")
+
+    async def attempt_all(addresses: tuple[str, ...]) -> list[Finding]:
+        together = await attempt(*addresses)
+        if together.level != "ok" or len(addresses) == 1:
+            return [together]
+        # One live address is enough for a worker, so a dead spare would go unnoticed.
+        each = await asyncio.gather(*map(attempt, addresses))
+        return [Finding("warning", check, f.message, f.remedy) if f.remedy else f for f in each]
+
+    return asyncio.run(attempt_all(getattr(settings, key)))
+
+
+async def _dial_etcd(settings: Settings) -> str:
+    from baton.wiring.connections import open_discovery
+
+    async with open_discovery(settings) as discovery, aclosing(discovery.watch()) as listings:
+        workers = counted(len(await anext(listings)), "worker")
+    return f"etcd at {', '.join(settings.etcd_endpoints)} answers, and lists {workers}"
+
+
+async def _dial_nats(settings: Settings) -> str:
+    from baton.runtime.events.nats_connection import NatsConnection
+
+    connection = NatsConnection(settings.nats_server)
+    async with connection.opened():
+        return f"{connection.name} lets us in"  # The name leaves out the URL's credentials.
+
+
+def _flag(key: str) -> str:
+    return f"--{key.replace('_', '-')}"

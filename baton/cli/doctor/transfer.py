@@ -1,0 +1,189 @@
+"""How blocks would move: UCX, RDMA ports, shared memory and the locked-memory limit."""
+
+import ctypes
+import os
+import re
+import resource
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from baton.cli.doctor.finding import Finding, size
+from baton.cli.doctor.probe import ROOT, Broken, read, run_apart
+from baton.runtime.settings.schema import Settings
+
+_SHM_BYTES_PER_WORKER = 5_000_000  # UCX 1.23 takes 4.3 MB.
+_CAP_IPC_LOCK = 1 << 14
+_USE_TCP = "use --kv-transport tcp"
+
+
+@dataclass(frozen=True, slots=True)
+class Ucx:
+    version: str = ""
+    transports: tuple[str, ...] = ()  # Each with its device, as in rc_mlx5/mlx5_0:1.
+    problem: str | None = None  # Why it does not start.
+
+
+@dataclass(frozen=True, slots=True)
+class RdmaPort:
+    name: str
+    state: str
+    link_layer: str
+    rate: str
+
+
+@dataclass(frozen=True, slots=True)
+class Fabric:
+    ports: tuple[RdmaPort, ...]
+    ptrace_scope: int
+    shm_free_bytes: int | None  # None: missing, or not writable.
+    lockable_bytes: int | None  # None: no limit.
+
+
+def gather_ucx(allows_tcp: bool) -> Ucx | Broken | None:
+    """None when it is not installed."""
+    return run_apart(partial(_start_ucx, allows_tcp)) if find_spec("nixl_cu12") else None
+
+
+def _start_ucx(allows_tcp: bool) -> Ucx:
+    from baton.kvtransfer.pool import HostPool
+    from baton.kvtransfer.ucx import UcxTransport
+    from baton.kvtransfer.ucx_setup import UcxUnavailable
+
+    problem = None
+    with tempfile.NamedTemporaryFile() as file:
+        # NIXL passes on neither UCX's transports nor its reasons. Only the log has them.
+        os.environ.update(UCX_LOG_LEVEL="debug", UCX_LOG_FILE=file.name)
+        try:
+            UcxTransport(HostPool(memoryview(bytearray(1 << 16))), "127.0.0.1", allows_tcp).close()
+        except UcxUnavailable as error:
+            problem = str(error)
+        ctypes.CDLL(None).fflush(None)
+        log = read(Path(file.name))
+    if problem:
+        reason = re.search(r"UCX\s+ERROR\s+(.*)", log)
+        return Ucx(problem=f"{problem}: {reason[1]}" if reason else problem)
+    version = re.search(r"Version (\S+)", log)
+    transports = re.findall(r"created interface\S+ using (\S+)", log)
+    return Ucx(version[1] if version else "", tuple(dict.fromkeys(transports)))
+
+
+def gather_fabric(root: Path = ROOT) -> Fabric:
+    ports = tuple(
+        RdmaPort(
+            name=f"{port.parent.parent.name}:{port.name}",
+            state=read(port / "state").rpartition(" ")[2],  # As in "4: ACTIVE".
+            link_layer=read(port / "link_layer"),
+            rate=read(port / "rate"),
+        )
+        for port in sorted(root.glob("sys/class/infiniband/*/ports/*"))
+    )
+    shm = root / "dev/shm"
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    powers = re.search(r"CapEff:\s*(\w+)", read(root / "proc/self/status"))
+    is_exempt = powers and int(powers[1], 16) & _CAP_IPC_LOCK
+    return Fabric(
+        ports,
+        ptrace_scope=int(read(root / "proc/sys/kernel/yama/ptrace_scope") or 0),
+        shm_free_bytes=shutil.disk_usage(shm).free if os.access(shm, os.W_OK) else None,
+        lockable_bytes=None if is_exempt or limit == resource.RLIM_INFINITY else limit,
+    )
+
+
+def judge_transfer(
+    settings: Settings, ucx: Ucx | Broken | None, fabric: Fabric
+) -> Iterator[Finding]:
+    has_rdma = any(port.state == "ACTIVE" for port in fabric.ports)
+    yield _judge_ucx(settings.kv_transport, ucx, has_rdma)
+    running = ucx if isinstance(ucx, Ucx) and not ucx.problem else None
+    if running:
+        yield _judge_attach(running, fabric.ptrace_scope)
+    if not fabric.ports:
+        yield Finding("note", "rdma", "no RDMA device, so blocks cross hosts over TCP")
+    for port in fabric.ports:
+        yield _judge_port(port, running, has_rdma)
+    yield _judge_shm(fabric.shm_free_bytes, settings.prefill + settings.decode, bool(running))
+    yield _judge_memlock(fabric.lockable_bytes, matters=bool(running) and has_rdma)
+
+
+def _judge_ucx(wanted: str, ucx: Ucx | Broken | None, has_rdma: bool) -> Finding:
+    if wanted == "tcp":
+        return Finding("note", "ucx", "not tried, since --kv-transport is tcp")
+    if isinstance(ucx, Broken):  # A worker would go the same way, and not fall back.
+        remedy = f"install Baton's `ucx` extra again, or {_USE_TCP}"
+        return Finding("failure", "ucx", f"UCX breaks as it starts ({ucx.reason})", remedy)
+    if ucx and not ucx.problem:
+        return Finding("ok", "ucx", f"UCX {ucx.version} starts, with {', '.join(ucx.transports)}")
+    problem, remedy = "UCX is not installed", "install Baton's `ucx` extra"
+    if ucx and ucx.problem:
+        problem, remedy = ucx.problem, f"check the UCX_* variables, or {remedy} again"
+    if wanted == "ucx":
+        return Finding("failure", "ucx", problem, f"{remedy}, or {_USE_TCP}")
+    if ucx or has_rdma:
+        return Finding("warning", "ucx", f"{problem}, so blocks would move over TCP", remedy)
+    return Finding("note", "ucx", f"{problem}, so blocks move over TCP")
+
+
+def _judge_attach(ucx: Ucx, ptrace_scope: int) -> Finding:
+    if "cma/memory" in ucx.transports:
+        return Finding("ok", "ucx", "cross-memory attach is on, for direct copies within this host")
+    problem = "cross-memory attach is off, so copies within this host are slower"
+    if ptrace_scope < 2:  # At 1, UCX can grant the permission itself.
+        remedy = "leave cma in UCX_TLS, and let a container call process_vm_readv"
+        return Finding("warning", "ucx", problem, remedy)
+    remedy = "set kernel.yama.ptrace_scope to 1 with sysctl, if your security policy allows"
+    reboot = "; from 3, that takes a reboot" * (ptrace_scope == 3)
+    return Finding("warning", "ucx", f"{problem}: ptrace_scope is {ptrace_scope}", remedy + reboot)
+
+
+def _judge_port(port: RdmaPort, ucx: Ucx | None, has_rdma: bool) -> Finding:
+    state = f"{port.name} is {port.state} ({port.link_layer}, {port.rate})"
+    if port.state != "ACTIVE":
+        if has_rdma:  # A card's second port often has no cable.
+            return Finding("note", "rdma", state)
+        is_unmanaged = (port.state, port.link_layer) == ("INIT", "InfiniBand")
+        remedy = "start a subnet manager" if is_unmanaged else "check its cable and switch port"
+        return Finding("warning", "rdma", state, remedy)
+    if ucx and not any(each.endswith(f"/{port.name}") for each in ucx.transports):
+        return Finding(
+            "warning",
+            "rdma",
+            f"{state}, but UCX does not use it",
+            "check UCX_NET_DEVICES and UCX_TLS, and install rdma-core; "
+            "start a container with --device /dev/infiniband",
+        )
+    return Finding("ok", "rdma", state)
+
+
+def _judge_shm(free_bytes: int | None, num_workers: int, is_used: bool) -> Finding:
+    state = "is missing or not writable" if free_bytes is None else f"has {size(free_bytes)} free"
+    needed = num_workers * _SHM_BYTES_PER_WORKER
+    if not is_used:
+        return Finding("note", "shm", f"/dev/shm {state}; only UCX uses it")
+    if (free_bytes or 0) >= needed:
+        return Finding("ok", "shm", f"/dev/shm {state}")
+    return Finding(
+        "warning",
+        "shm",
+        f"/dev/shm {state}, and UCX would take {size(needed)} for these workers",
+        "mount a larger tmpfs there; start a container with --shm-size 1g",
+    )
+
+
+def _judge_memlock(lockable_bytes: int | None, matters: bool) -> Finding:
+    if lockable_bytes is None:
+        return Finding("ok", "memlock", "locked memory has no limit")
+    limit = f"locked memory is limited to {size(lockable_bytes)}"
+    if not matters:
+        return Finding("note", "memlock", f"{limit}, which matters only with RDMA")
+    return Finding(
+        "warning",
+        "memlock",
+        f"{limit}, and RDMA locks a worker's whole KV pool",
+        "run `ulimit -l unlimited`, set LimitMEMLOCK=infinity under systemd, "
+        "or start a container with --ulimit memlock=-1",
+    )

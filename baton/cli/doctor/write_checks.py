@@ -1,0 +1,85 @@
+"""What serving would open for writing: the API's port, the disk tier and the recorded trace."""
+
+import errno
+import fcntl
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from baton.cli.doctor.finding import Finding, from_refusal
+from baton.cli.doctor.probe import Broken, nearest_existing, run_apart
+from baton.runtime.errors import SetupError
+from baton.runtime.host.network import join_address, listen
+from baton.runtime.settings.schema import Settings
+
+
+def check_port(settings: Settings) -> Iterator[Finding]:
+    where = join_address(settings.host, settings.http_port)
+    try:
+        listen(settings.host, settings.http_port, "--http-port").close()
+    except SetupError as error:
+        if getattr(error.__cause__, "errno", None) == errno.EADDRINUSE:
+            remedy = (
+                "if that is the Baton you meant to run, nothing is wrong (see `baton status`); "
+                "otherwise stop what holds it, or choose another --http-port"
+            )
+            yield Finding("failure", "port", f"{where} is already in use", remedy)
+        else:
+            yield from_refusal("port", error, otherwise="check --host and --http-port")
+    else:
+        yield Finding("ok", "port", f"the API can listen on {where}")
+
+
+def check_disk_tier(settings: Settings) -> Iterator[Finding]:
+    if not (folder := settings.disk_cache_dir):
+        return
+    roles = ("decode", "prefill") if settings.prefill else ("decode",)
+    problem = run_apart(partial(_try_slots, folder, roles))
+    if problem is None:
+        yield Finding("ok", "tier", f"workers can keep blocks in {folder}")
+        return
+    reason = problem.reason if isinstance(problem, Broken) else problem
+    remedy = "give a --disk-cache-dir that this user can write, on a disk that has file locks"
+    yield Finding("failure", "tier", f"cannot use {folder} for the disk tier ({reason})", remedy)
+
+
+def _try_slots(folder: Path, roles: tuple[str, ...]) -> str | None:
+    """Why not. It locks a nameless file, since a locked slot would turn a starting worker away."""
+    from baton.kvtransfer.disk_store import FORMAT_VERSION
+
+    try:
+        for role in roles:
+            slot = folder / f"v{FORMAT_VERSION}" / f"{role}-0"
+            with tempfile.TemporaryFile(dir=nearest_existing(slot)) as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+def check_recording(settings: Settings) -> Iterator[Finding]:
+    if not (path := settings.record_trace):
+        return
+    try:
+        _try_appending(path)
+    except OSError as error:
+        remedy = "give --record-trace a file that this user can write, in a folder that exists"
+        yield Finding("failure", "record", f"cannot write {path} ({error.strerror})", remedy)
+    else:
+        yield Finding("ok", "record", f"traffic can be recorded in {path}")
+
+
+def _try_appending(path: Path) -> None:
+    """Neither makes the file nor changes it."""
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        return
+    if not stat.S_ISFIFO(mode):
+        os.close(os.open(path, os.O_RDWR | os.O_APPEND | os.O_NONBLOCK))
+    elif not os.access(path, os.R_OK | os.W_OK):  # To open and close a pipe would end its reader.
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES))

@@ -1,0 +1,98 @@
+"""Settings as command-line flags, in both directions."""
+
+import argparse
+import os
+from typing import Any, get_origin
+
+from pydantic import BaseModel
+
+from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+from baton.runtime.settings.sources import Option, load_settings, options_of
+
+
+def command_of(parser: argparse.ArgumentParser) -> str:
+    return parser.prog.split()[-1]
+
+
+def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Settings:
+    """For a service. `parser` is empty."""
+    command = command_of(parser)
+    parser.usage = f"%(prog)s{' [MODEL]' * (command == 'serve')} [options]"
+    parser.epilog = "Each flag is also a BATON_* variable and a --config key: see docs/settings.md."
+    if command == "serve":
+        parser.add_argument("MODEL", nargs="?", help=f"As --model. Default: {DEFAULT_MODEL}.")
+    return parse_command(parser, arguments)[0]
+
+
+def parse_command(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[Settings, argparse.Namespace]:
+    """The settings, and the values of the arguments that `parser` already has."""
+    command = command_of(parser)
+    add_flags(parser, command)
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        problem = f"unrecognized arguments: {' '.join(unknown)}"
+        takes_model_as_flag = "model" in args and "MODEL" not in args
+        if takes_model_as_flag and args.model is None and not unknown[0].startswith("-"):
+            problem += "; a model is given with --model"
+        elif "engine" in args or "http_port" in args:
+            problem += " (docs/moving.md has the flags of vLLM and Dynamo)"
+        parser.error(problem)
+    if (model := getattr(args, "MODEL", None)) is not None:
+        if args.model not in (None, model):
+            parser.error(f"two models were given, {model} and {args.model}")
+        args.model = model
+    return load_settings(command, vars(args), os.environ), args
+
+
+def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+    parser.allow_abbrev = False  # An abbreviation would break when a later flag shares it.
+    options = options_of(command)
+    for section in dict.fromkeys(option.doc.section for option in options):
+        group = parser.add_argument_group(section.title)
+        for option in (o for o in options if o.doc.section == section):
+            default = shown_default(option)
+            text = f"{option.doc.text} Default: {default}." if default else option.doc.text
+            how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+            if not option.is_switch:
+                how = {
+                    "action": "append" if get_origin(option.field.annotation) is tuple else "store",
+                    "metavar": "|".join(option.choices) or option.flag.rpartition("-")[2].upper(),
+                }
+            group.add_argument(option.flag, *option.doc.aliases, dest=option.key, help=text, **how)
+
+
+def to_flags(command: str, settings: Settings) -> list[str]:
+    """The arguments that give `command` these settings, but for secrets."""
+    arguments: list[str] = []
+    for option in options_of(command):
+        value = option.value(settings)
+        if settings.config:  # The file may say otherwise, but must keep its hold on the policy.
+            is_due = option.key in settings.pinned_policy or not option.is_policy
+        else:
+            is_due = value != option.field.default
+        if is_due and option.is_switch:
+            arguments.append(option.flag if value else f"--no-{option.flag[2:]}")
+        elif is_due and value is not None and not option.doc.is_secret:
+            values = value if isinstance(value, tuple) else [value]
+            arguments += [f"{option.flag}={_as_text(each)}" for each in values]
+    return arguments
+
+
+def to_secret_variables(command: str, settings: Settings) -> dict[str, str]:
+    """Every user of a machine can read a process's arguments, but not its environment."""
+    secrets = {o.variable: o.value(settings) for o in options_of(command) if o.doc.is_secret}
+    return {name: ",".join(v) if isinstance(v, tuple) else v for name, v in secrets.items() if v}
+
+
+def shown_default(option: Option) -> str:
+    return (
+        ""
+        if option.field.default in (None, ()) or option.is_switch
+        else _as_text(option.field.default)
+    )
+
+
+def _as_text(value: object) -> str:
+    return value.model_dump_json() if isinstance(value, BaseModel) else str(value)

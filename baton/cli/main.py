@@ -1,0 +1,114 @@
+"""The `baton` command. Imports wait until a command is chosen, so that help comes at once."""
+
+import argparse
+import gc
+import io
+import os
+import signal
+import sys
+from pkgutil import resolve_name
+from typing import NamedTuple, NoReturn
+
+from baton import __version__
+from baton.runtime.errors import BatonError, SettingsError
+
+# Between collections. Imports make no garbage, and a step's messages to a thousand streams are
+# fewer, and gone without one.
+_YOUNG_OBJECTS = 20_000
+
+
+class Command(NamedTuple):
+    summary: str
+    function: str = (
+        "baton.wiring.process:run_service"  # It takes an empty parser, and the arguments.
+    )
+
+
+COMMANDS = {
+    "serve": Command("Run a whole cluster on this machine."),
+    "run": Command(
+        "Chat with a model in the terminal, or run a batch of requests.",
+        "baton.cli.run.command:run_model",
+    ),
+    "frontend": Command("Run the HTTP API and its router."),
+    "router": Command("Run a router of its own, for several frontends to share."),
+    "prefill-worker": Command("Run a worker that computes prompts for decode workers."),
+    "decode-worker": Command("Run a worker that generates replies."),
+    "embed-worker": Command("Run a worker that embeds or reranks texts."),
+    "status": Command(
+        "Show a running cluster's workers, load and recent requests.",
+        "baton.cli.status:run_status",
+    ),
+    "drain": Command(
+        "Move a worker's requests to others, and then end it.", "baton.cli.workers:run_drain"
+    ),
+    "role": Command(
+        "Switch a worker between prefill and decode, keeping its weights and cache.",
+        "baton.cli.workers:run_role",
+    ),
+    "autoscale": Command(
+        "Fit the pools to the traffic: switch roles, and say how many workers it takes.",
+        "baton.cli.autoscale:run_autoscale",
+    ),
+    "doctor": Command(
+        "Check this machine, and say how to mend what is wrong.",
+        "baton.cli.doctor.command:run_doctor",
+    ),
+    "replay": Command(
+        "Try policies and cluster sizes on recorded traffic, on a virtual clock.",
+        "baton.cli.replay:run_replay",
+    ),
+    "bench": Command(
+        "Put load on any OpenAI-compatible server, and measure it.",
+        "baton.cli.bench:run_bench",
+    ),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SettingsError(f"{message}; see `{self.prog} --help`")
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's name may be in any script.
+    # Ctrl-C must end a download or a load at once. A running service sets its own handler.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        command, arguments = _choose_command(sys.argv[1:])
+        _run(command, arguments)
+    except BatonError as error:
+        from baton.runtime.telemetry.logs import printable
+
+        sys.exit(f"baton: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # As after `| head`. Python would try the pipe once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+
+
+def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
+    parser = Parser(
+        prog="baton",
+        description="Serve large language models with prefill and decode in separate pools.",
+        epilog="Start with `baton serve`. Each command has its own --help.",
+    )
+    parser.add_argument("--version", action="version", version=f"baton {__version__}")
+    commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    for name, (summary, _) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    return command, arguments[1:]
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    parser = Parser(f"baton {command}", description=COMMANDS[command].summary)
+    # Libraries read these as they load. Idle BLAS threads would only take cores from the kernels.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    resolve_name(COMMANDS[command].function)(parser, arguments)

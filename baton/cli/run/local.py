@@ -1,0 +1,51 @@
+"""A private frontend and worker in this process, for when no cluster is named."""
+
+import asyncio
+import secrets
+import tempfile
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, contextmanager
+from pathlib import Path
+
+import httpx
+from rich.console import Console
+
+from baton.background import Background
+from baton.runtime.errors import SetupError
+from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.wiring.frontend import prepare_frontend
+from baton.wiring.worker import Worker, prepare_worker
+
+_JOIN_TIMEOUT_S = 60.0
+
+
+@contextmanager
+def serving_locally(settings: Settings) -> Iterator[tuple[str, str]]:
+    """Gives its URL and its key. Other users of the machine can call neither part."""
+    key = secrets.token_hex(24)
+    with tempfile.TemporaryDirectory(prefix="baton-") as folder:
+        shared = {
+            "discovery_dir": Path(folder),
+            "cluster_secret": secrets.token_hex(32),
+            "kv_transport": "tcp",
+        }
+        with Console(stderr=True).status("Loading the model"):
+            worker = prepare_worker(settings.model_copy(update=shared), "decode")
+        patient = RouterSettings(admission="patient", max_wait=1e6)  # Nobody else is waiting.
+        own = {"http_port": 0, "api_key": (key,), "router": patient}
+        frontend = prepare_frontend(Settings().model_copy(update=shared | own))
+        with closing(Background(_serve(worker, frontend))) as background:
+            yield background.service, key
+
+
+@asynccontextmanager
+async def _serve(
+    worker: AbstractAsyncContextManager[Worker], frontend: AbstractAsyncContextManager[str]
+) -> AsyncIterator[str]:
+    async with worker, frontend as url:
+        async with httpx.AsyncClient(trust_env=False) as http, asyncio.timeout(_JOIN_TIMEOUT_S):
+            while not (health := await http.get(f"{url}/health")).is_success:
+                if any(each["state"] == "incompatible" for each in health.json()["instances"]):
+                    raise SetupError("the model cannot be served; --log-level warning says why")
+                await asyncio.sleep(0.02)
+        yield url

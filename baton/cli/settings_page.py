@@ -1,0 +1,54 @@
+"""Writes `docs/settings.md` from the settings model."""
+
+from baton.cli.flags import shown_default
+from baton.runtime.settings.sources import OPTIONS, Option
+
+_INTRODUCTION = """\
+# Settings
+
+<!-- Written by `make settings-page` from runtime/settings/schema.py. -->
+
+Each setting has three names. A flag wins over a variable, and a variable over the file.
+
+| Source | Example | Rule |
+|---|---|---|
+| Flag | `--max-num-seqs 32` | `baton COMMAND --help` lists a command's own. |
+| Variable | `BATON_MAX_NUM_SEQS=32` | The flag's first name in capitals. Empty is unset. |
+| TOML file | `max_num_seqs = 32` | Named by `--config`. `[router]` reloads. |
+
+One file can serve a whole cluster: each command with `--config` takes its own keys and
+skips the others. An unknown key is an error, and a service warns of a misspelt variable.
+Paths are relative to the working directory.
+
+```toml
+model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+max_num_seqs = 32
+
+[router]
+mode = "least-loaded"
+disaggregation = "always"
+```
+"""
+
+
+def render() -> str:
+    lines = [_INTRODUCTION]
+    for section in dict.fromkeys(option.doc.section for option in OPTIONS.values()):
+        commands = ", ".join(f"`{command}`" for command in section.commands)
+        lines += [f"## {section.title}", "", f"For {commands}.", ""]
+        lines += ["| Flag | Key | Default | Meaning |", "|---|---|---|---|"]
+        lines += [_row(option) for option in OPTIONS.values() if option.doc.section == section]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _row(option: Option) -> str:
+    flags = ", ".join(f"`{flag}`" for flag in (option.flag, *option.doc.aliases))
+    default = f"`{shown}`" if (shown := shown_default(option)) else ""
+    values = ", ".join(f"`{value}`" for value in option.choices)
+    meaning = f"{option.doc.text} Values: {values}." if values else option.doc.text
+    return f"| {flags} | `{option.key}` | {default} | {meaning} |"
+
+
+if __name__ == "__main__":
+    print(render(), end="")

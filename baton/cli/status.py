@@ -1,0 +1,71 @@
+"""`baton status`."""
+
+import argparse
+import json
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+
+from baton.cli.admin_client import AdminClient, Json, open_admin
+from baton.cli.flags import parse_command
+from baton.cli.status_view import draw, draw_outage
+from baton.runtime.errors import Unavailable
+
+_REFRESH_S = 1.0
+_WINDOW_S = 60
+_NUM_REQUESTS = 8
+
+
+def run_status(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    parser.usage = "%(prog)s [options]"
+    parser.add_argument("--watch", action="store_true", help="Refresh each second, until Ctrl-C.")
+    parser.add_argument("--json", action="store_true", help="With --watch, one line each second.")
+    settings, args = parse_command(parser, arguments)
+    with open_admin(settings) as admin:
+        if args.watch:
+            _watch(admin, args.json)
+        elif args.json:
+            print(json.dumps(_fetch(admin), indent=2))
+        else:
+            Console().print(draw(_fetch(admin)))
+
+
+def _fetch(admin: AdminClient) -> Json:
+    status = {"url": admin.url, **admin.get("cluster"), "router": None}
+    with suppress(Unavailable):  # A standalone router may be down while all else works.
+        status["router"] = admin.get("router")
+    status["activity"] = admin.get("activity", seconds=_WINDOW_S)
+    return status | admin.get("requests", limit=_NUM_REQUESTS)
+
+
+def _poll(admin: AdminClient) -> Iterator[Json]:
+    while True:
+        try:
+            yield _fetch(admin)
+        except Unavailable as error:
+            yield {"url": admin.url, "error": str(error)}
+        time.sleep(_REFRESH_S)
+
+
+def _watch(admin: AdminClient, as_json: bool) -> None:
+    def picture(status: Json) -> RenderableType:
+        return draw_outage(status["error"]) if "error" in status else draw(status)
+
+    for number in signal.SIGINT, signal.SIGTERM:  # So that the terminal is put back.
+        signal.signal(number, signal.default_int_handler)
+    console = Console()
+    with suppress(KeyboardInterrupt):
+        if as_json:
+            for status in _poll(admin):
+                print(json.dumps(status), flush=True)
+        elif console.is_terminal:
+            with Live(console=console, screen=True, auto_refresh=False) as live:
+                for status in _poll(admin):
+                    live.update(picture(status), refresh=True)
+        else:
+            for status in _poll(admin):
+                console.print(picture(status), "")

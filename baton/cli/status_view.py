@@ -1,0 +1,198 @@
+"""A cluster's status, drawn for a terminal. What the frontend sent is never read as markup."""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from math import ceil
+from operator import itemgetter
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from baton.cli.admin_client import Json
+from baton.runtime.telemetry.logs import printable
+
+_LEVELS = " ▁▂▃▄▅▆▇█"
+_BAR_WIDTH = 12
+_LONG_DIGEST = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{8,}\b")
+_STYLES = {
+    "ready": "green",
+    "running": "cyan",
+    "connecting": "yellow",
+    "draining": "yellow",
+    "drained": "dim",
+    "cancelled": "yellow",
+    "refused": "yellow",
+    "stuck": "red",
+    "unreachable": "red",
+    "incompatible": "red",
+    "error": "red",
+}
+_VERDICTS = {
+    "draining": "This frontend is draining: it finishes its replies and takes no new requests.",
+    "unavailable": "Unavailable: no decode worker is ready, so requests wait or fail.",
+}
+_WITHOUT = {
+    "discovery": "discovery: known workers go on, but new ones cannot join",
+    "nats": "NATS: workers report to the router directly",
+    "router": "the standalone router: this frontend plans by itself",
+    "prefill": "the prefill pool: decode workers compute their own prompts",
+}
+
+
+def draw(status: Json) -> RenderableType:
+    router = status["router"]
+    policy = "the router does not answer"
+    if router:
+        policy = f"{router['mode']} routing, disaggregation {router['disaggregation']}"
+    return Group(
+        Text.assemble(_text(f"Baton at {status['url']}", "bold"), _text(f"  {policy}", "dim")),
+        *_health(status),
+        "",
+        *_pools(status["workers"]),
+        *_traffic(status["activity"]),
+        *_requests(status["requests"]),
+    )
+
+
+def draw_outage(problem: str) -> RenderableType:
+    return _text(f"Trying again: {problem}", "red")
+
+
+def _health(status: Json) -> Iterator[RenderableType]:
+    if verdict := _VERDICTS.get(status["status"]):
+        yield _text(verdict, "red")
+    for part in status["missing"]:
+        yield _text(f"Without {_WITHOUT.get(part, part)}.", "yellow")
+
+
+def _pools(workers: list[Json]) -> Iterator[RenderableType]:
+    if not workers:
+        yield from (_text("No worker has registered yet.", "yellow"), "")
+    in_order = sorted(workers, key=lambda w: (w["model"], w["role"] != "prefill", w["id"]))
+    for model, group in groupby(in_order, itemgetter("model")):
+        members, by_version = list(group), defaultdict(list)
+        for worker in members:
+            by_version[worker["version"], worker["weights"]].append(worker)
+        tables = (_version(*key, alike) for key, alike in by_version.items())
+        yield Group(_text(model, "bold"), *tables, *_unpaired(members), "")
+
+
+def _version(version: str | None, weights: str, workers: list[Json]) -> RenderableType:
+    table = _table("Role", "Worker", "State", ">Running", ">Waiting", "KV in use, cached")
+    for worker in workers:
+        cells = [_text(worker["role"]), _text(worker["id"]), _state(worker["state"])]
+        if worker["state"] in ("ready", "draining", "stuck"):  # The others do not report.
+            cells += [_text(worker["running"]), _text(worker["waiting"]), _kv(worker["blocks"])]
+        table.add_row(*cells)
+    shortened = _LONG_DIGEST.sub(r"\1", weights)
+    problems = (_text(f"{w['id']}: {w['problem']}", "red") for w in workers if w["problem"])
+    return Group(_text(f"Version {version or 'unknown'}, weights {shortened}"), table, *problems)
+
+
+def _unpaired(workers: list[Json]) -> Iterator[Text]:
+    """Prefill workers that look well, but that no decode worker can take blocks from."""
+    ready = [worker for worker in workers if worker["state"] == "ready"]
+    decoders = [worker for worker in ready if worker["role"] == "decode"]
+    for worker in ready if decoders else ():
+        wanted = [each["pairing"] for each in decoders if each["version"] == worker["version"]]
+        if worker["role"] == "prefill" and (own := worker["pairing"]) not in wanted:
+            keys = [key for key in own if own[key] != wanted[0].get(key)] if wanted else ["version"]
+            unlike = ", ".join(keys)
+            yield _text(
+                f"{worker['id']} pairs with no decode worker: it differs in {unlike}", "red"
+            )
+
+
+def _kv(blocks: Json) -> Text:
+    if not blocks["total"]:  # An embed worker keeps no KV.
+        return Text("-", "dim")
+    in_use, cached = (blocks[kind] / blocks["total"] for kind in ("in_use", "cached"))
+    used_width, full_width = round(_BAR_WIDTH * in_use), round(_BAR_WIDTH * (in_use + cached))
+    return Text.assemble(
+        ("█" * used_width, "blue"),
+        ("▒" * (full_width - used_width), "cyan"),
+        ("·" * (_BAR_WIDTH - full_width), "dim"),
+        f" {in_use:4.0%} {cached:4.0%}",
+    )
+
+
+def _traffic(activity: Json) -> Iterator[RenderableType]:
+    summary, samples = activity["summary"], activity["samples"]
+    hit_rate = "-" if summary["hit_rate"] is None else f"{summary['hit_rate']:.0%}"
+    yield Text.assemble(
+        (f"Last {summary['seconds']} s", "bold"),
+        f"  requests {summary['requests']}, errors {summary['errors']}, "
+        f"refused {summary['refusals']}, hit rate {hit_rate}",
+    )
+    grid = Table.grid(Column(no_wrap=True), Column(justify="right", no_wrap=True), padding=(0, 2))
+    pairs = list(zip(samples[::2], samples[1::2], strict=True))  # Two seconds to a character.
+    rates = [first["generated_tokens"] + second["generated_tokens"] for first, second in pairs]
+    grid.add_row("Output", f"{summary['generated_tokens_per_s']:.1f} tokens/s", _spark(rates))
+    for title, key in ("First token", "ttft_ms"), ("Between tokens", "itl_ms"):
+        means = [max((s[key]["mean"] for s in pair if s[key]), default=0) for pair in pairs]
+        grid.add_row(title, _duration(summary[key] and summary[key]["mean"]), _spark(means))
+    yield grid
+
+
+def _spark(values: Sequence[float]) -> Text:
+    top = max(values) or 1
+    return Text("".join(_LEVELS[ceil(8 * (value / top))] for value in values), "blue")
+
+
+def _requests(requests: list[Json]) -> Iterator[RenderableType]:
+    if not requests:
+        return
+    table = _table("Time", "Outcome", "Prefill", "Decode", ">In", ">Out", ">First", ">Total")
+    for request in requests:
+        tokens, ms = request["tokens"], request["ms"]
+        table.add_row(
+            time.strftime("%H:%M:%S", time.localtime(request["received_at"])),
+            _state(request["outcome"]),
+            _text("fell back" if request["fallback"] else request["prefill_worker"] or "-"),
+            _text(request["decode_worker"] or "-"),
+            *(_text(tokens[kind]) for kind in ("prompt", "generated")),
+            *(_duration(ms.get(key)) for key in ("first_token", "total")),
+        )
+    yield from ("", _text("Recent requests", "bold"), table)
+    for request in requests:
+        for handover in request["handovers"]:
+            yield _text(f"{request['id']} {_handover(handover)}", "yellow")
+        if request["outcome"] == "refused":
+            yield _text(f"{request['id']} was refused: {request['error']}", "yellow")
+        elif problem := request["error"] or request["fallback"]:
+            kind = "failed" if request["error"] else "fell back to local prefill"
+            yield _text(f"{request['id']} {kind}: {problem}", "red")
+
+
+def _handover(handover: Json) -> str:
+    verb = "lost" if handover["cause"] == "lost" else "moved off"
+    story = f"{verb} {handover['source']} at token {handover['at_token']}"
+    if handover["target"]:
+        story += f", and went on at {handover['target']}"
+    if handover["pause_ms"] is not None:
+        story += f" after {_duration(handover['pause_ms'])}"
+    return story
+
+
+def _table(*headers: str) -> Table:
+    """A header that begins with > is for numbers."""
+    columns = (Column(h.lstrip(">"), justify="right" if h[0] == ">" else "left") for h in headers)
+    return Table(*columns, box=None, pad_edge=False, header_style="dim")
+
+
+def _duration(ms: float | None) -> str:
+    if ms is None:
+        return "-"
+    return f"{ms / 1000:.1f} s" if ms >= 1000 else f"{ms:.{0 if ms >= 10 else 1}f} ms"
+
+
+def _state(word: str) -> Text:
+    return _text(word, _STYLES.get(word, ""))
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style)

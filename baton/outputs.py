@@ -1,0 +1,94 @@
+"""What `LLM` returns, shaped like vLLM's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from baton.frontend.text.output.deltas import Call, OutputDelta, PositionLogprobs, join
+from baton.frontend.text.preprocess import PreparedChoice
+from baton.sampling_params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int | None  # From 1. None: it is not among the likeliest that were asked for.
+    decoded_token: str
+
+
+Logprobs = list[dict[int, Logprob] | None]  # For each position, by token id.
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None
+    stop_reason: str | None  # The stop string that ended it.
+    cumulative_logprob: float | None
+    logprobs: Logprobs | None
+    reasoning: str
+    tool_calls: list[Call]
+
+    def finished(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: Logprobs | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+@dataclass(frozen=True)
+class Finished:
+    job: PreparedChoice
+    pieces: list[OutputDelta]
+    num_cached_tokens: int
+
+
+def to_output(choices: Sequence[Finished], params: SamplingParams) -> RequestOutput:
+    first = choices[0].job
+    scored = join(choices[0].pieces).prompt_entries
+    return RequestOutput(
+        request_id=first.request.id,
+        prompt=first.text,
+        prompt_token_ids=list(first.request.prompt),
+        prompt_logprobs=_logprobs(scored, params.prompt_logprobs),
+        outputs=[_completion(index, each, params) for index, each in enumerate(choices)],
+        num_cached_tokens=min(each.num_cached_tokens for each in choices),
+    )
+
+
+def _completion(index: int, choice: Finished, params: SamplingParams) -> CompletionOutput:
+    whole, reply = join(choice.pieces), choice.job.reply
+    total = sum(entry.chosen.logprob or 0 for entry in whole.entries)
+    return CompletionOutput(
+        index=index,
+        text=whole.text,
+        token_ids=reply.tokens,
+        finish_reason=whole.finish_reason,
+        stop_reason=reply.stop_string,
+        cumulative_logprob=None if params.logprobs is None else total,
+        logprobs=_logprobs(whole.entries, params.logprobs),
+        reasoning=whole.reasoning,
+        tool_calls=whole.calls,
+    )
+
+
+def _logprobs(entries: Sequence[PositionLogprobs], count: int | None) -> Logprobs | None:
+    def describe(entry: PositionLogprobs) -> dict[int, Logprob] | None:
+        if entry.chosen.logprob is None:
+            return None
+        ranked = [(None, entry.chosen), *enumerate(entry.top[:count], 1)]
+        return {
+            each.token: Logprob(each.logprob or 0.0, rank, each.spelling.decode(errors="replace"))
+            for rank, each in ranked
+        }
+
+    return None if count is None else [describe(entry) for entry in entries]

@@ -1,0 +1,221 @@
+"""One supervised service: starting it, replacing it, and making sure that it ends."""
+
+import asyncio
+import codecs
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from baton.cli.flags import to_flags, to_secret_variables
+from baton.runtime.errors import SetupError
+from baton.runtime.settings.schema import Settings
+from baton.runtime.tasks import in_background
+from baton.supervisor import channel
+from baton.supervisor.process_tree import ProcessTree
+from baton.supervisor.watchdog import HUNG_S, LOOK_S, Watchdog
+
+log = logging.getLogger(__name__)
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+
+
+@dataclass(slots=True)
+class _Run:
+    """One process of a child. While it drains, the next may be running already."""
+
+    watchdog: Watchdog
+    needs_successor: asyncio.Event = field(default_factory=asyncio.Event)
+    process: asyncio.subprocess.Process | None = None
+    name: str = ""
+    has_changed: bool = False  # Since the last look, so that it may have other processes.
+    is_draining: bool = False
+    failure: str | None = None  # In its own words.
+    hang: str | None = None  # Why the watchdog killed it.
+    ending: str | None = None
+
+
+class Child:
+    def __init__(
+        self,
+        command: str,
+        settings: Settings,
+        listener: socket.socket | None = None,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        """Each of its processes inherits `listener` and `variables`."""
+        self.command, self._listener, self._variables = command, listener, dict(variables or {})
+        self.progress = 0.0  # Of its start-up, from 0 to 1.
+        self.ready = asyncio.Event()
+        self._settings = settings
+        self._held_output: list[str] | None = []
+        self._runs: list[_Run] = []  # The last is current, and any others are draining.
+        self._is_retired = False
+
+    def release_output(self) -> None:
+        """Until this, its log is held back, so that a failure to start is one clear line."""
+        held, self._held_output = self._held_output, None
+        self._show("".join(held or ()))
+
+    async def retire(self) -> None:
+        """Let it drain, and never start it again."""
+        self._is_retired = True
+        if self._listener:  # Nobody would answer a client that came after the last process.
+            self._listener.close()
+        running = [(run, run.process) for run in self._runs if run.process]
+        for run, process in running:
+            if not run.is_draining:  # A second SIGTERM would cut the drain short.
+                with suppress(ProcessLookupError):
+                    process.terminate()
+        for _, process in running:
+            await process.wait()
+
+    async def supervise(self) -> None:
+        """Raises `SetupError` if the first start fails. After that it restarts, with back-off."""
+        async with asyncio.TaskGroup() as group:
+            problem = await self._keep_running(group)
+        if problem:
+            raise SetupError(problem)
+
+    async def _keep_running(self, group: asyncio.TaskGroup) -> str | None:
+        """Returns why the first start failed, if it did."""
+        pause_s = _FIRST_PAUSE_S
+        while not self._is_retired:
+            started = time.monotonic()
+            # At the start, a worker may wait for the ranks of other hosts.
+            run = _Run(Watchdog(self._settings.rank_timeout + HUNG_S))
+            self._runs = [*(each for each in self._runs if each.ending is None), run]
+            group.create_task(self._run(run))
+            await run.needs_successor.wait()
+            if self._is_retired:
+                break
+            if run.is_draining or time.monotonic() - started > 2 * _LONGEST_PAUSE_S:
+                pause_s = _FIRST_PAUSE_S
+            if run.hang:  # It has cost time enough, and streams are waiting.
+                log.warning("%s is killed and replaced: %s", run.name, run.hang)
+            elif run.ending is None:
+                log.info("%s is draining; starting its replacement", run.name)
+            elif not self.ready.is_set():
+                return run.ending
+            elif run.is_draining:
+                log.info("%s; starting it again", run.ending)
+            else:
+                log.warning("%s; starting it again in %g s", run.ending, pause_s)
+                await asyncio.sleep(pause_s)
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+        return None
+
+    async def _run(self, run: _Run) -> None:
+        ours, theirs = socket.socketpair()
+        lines, writer = await asyncio.open_unix_connection(sock=ours)
+        with closing(writer):
+            async with self._process(theirs) as process, in_background(_watch(run, process.pid)):
+                run.process, run.name = process, f"the {self.command} with pid {process.pid}"
+                async for line in lines:
+                    run.watchdog.note_heartbeat()
+                    if news := json.loads(line):
+                        self._hear(run, process.pid, news)
+                status = await process.wait()
+        if run.failure is None:
+            self.release_output()  # It crashed, and its log is all there is to go on.
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        run.ending = run.failure or f"{run.name} {how}"
+        if status and (run.needs_successor.is_set() or (self._is_retired and run.hang)):
+            log.warning("%s while it drained%s", run.ending, f": {run.hang}" if run.hang else "")
+        run.needs_successor.set()
+
+    def _hear(self, run: _Run, pid: int, news: dict[str, Any]) -> None:
+        run.has_changed, run.failure = True, news.get("failure", run.failure)
+        if run is self._runs[-1]:
+            self.progress = news.get("progress", 1.0)
+        if role := news.get("role"):
+            run.name = f"the {role}-worker {news['id']} with pid {pid}"
+            run.watchdog.is_stuck = news["state"] == "stuck"
+            if run is self._runs[-1]:  # Its successor must fill the same place.
+                self.command = f"{role}-worker"
+        if news.get("ready"):
+            run.watchdog.note_ready()
+            self.ready.set()
+        if news.get("draining"):
+            run.is_draining = True
+            if can_run_twice(self.command, self._settings):
+                run.needs_successor.set()
+
+    @asynccontextmanager
+    async def _process(self, its_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
+        secrets = to_secret_variables(self.command, self._settings) | self._variables
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
+        sockets = {channel.VARIABLE: its_end, channel.LISTENER_VARIABLE: self._listener}
+        passed = {name: s.fileno() for name, s in sockets.items() if s and s.fileno() >= 0}
+        with its_end:
+            process = await asyncio.create_subprocess_exec(
+                # With -P, a folder in the working directory cannot pass for a package.
+                *(sys.executable, "-P", "-m", "baton", self.command),
+                *to_flags(self.command, self._settings),
+                env=inherited | secrets | {name: str(fd) for name, fd in passed.items()},
+                pass_fds=list(passed.values()),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # Ctrl-C reaches the supervisor alone.
+            )
+        assert process.stdout is not None
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._relay(process.stdout))
+            try:
+                yield process
+            finally:
+                await _stop(process)
+
+    async def _relay(self, output: asyncio.StreamReader) -> None:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        while chunk := await output.read(1 << 16):
+            self._show(decoder.decode(chunk))
+
+    def _show(self, text: str) -> None:
+        if self._held_output is not None:
+            self._held_output.append(text)
+        else:
+            with suppress(OSError):  # A closed terminal must not take the cluster with it.
+                print(text, end="", file=sys.stderr, flush=True)
+
+
+def can_run_twice(command: str, settings: Settings) -> bool:
+    """Not if it holds what its replacement needs: a port, a GPU's memory or a slot on disk."""
+    if command == "frontend":
+        return True
+    has_port = settings.rpc_port or settings.nnodes > 1
+    has_gpu = settings.device.startswith("cuda") or (
+        settings.engine == "vllm" and settings.engine_command
+    )
+    return not (has_port or has_gpu or settings.disk_cache_dir)
+
+
+async def _watch(run: _Run, pid: int) -> None:
+    tree, watchdog = ProcessTree(pid), run.watchdog
+    while not run.hang:
+        began_s = time.monotonic()
+        await asyncio.sleep(LOOK_S)
+        if watchdog.is_loading or run.has_changed:
+            run.has_changed = False
+            tree.find_descendants()
+        usages = tree.usages(with_threads=watchdog.is_suspicious)
+        run.hang = watchdog.look(usages, time.monotonic() - began_s)
+    tree.kill()
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    with suppress(ProcessLookupError):
+        process.send_signal(channel.STOP_SIGNAL)
+        try:
+            await asyncio.wait_for(process.wait(), channel.GRACE_S)
+        except TimeoutError:
+            process.kill()
+            await process.wait()

@@ -1,0 +1,73 @@
+"""A process that is one of a worker's ranks, but not the first. Baton starts these itself.
+
+Its arguments are its rank and perhaps a socket's descriptor, and the settings come as JSON
+on standard input. When that closes, whatever started it is gone, and it follows.
+"""
+
+import gc
+import os
+import socket
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import NoReturn
+
+from baton.engine.ranks.control import Failed, Link
+from baton.engine.ranks.rendezvous import dial_rank_zero
+from baton.kernels.layout import Blocks
+from baton.kvtransfer.choice import open_transports
+from baton.kvtransfer.transport import Transport
+from baton.runtime.errors import BatonError, one_line
+from baton.runtime.host.network import is_loopback, is_wildcard
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
+from baton.supervisor.channel import wake_when_orphaned
+
+
+def main() -> NoReturn:
+    gc.disable()  # Collections would take a sixth of the time to import torch.
+    rank, *descriptors = map(int, sys.argv[1:])
+    settings, link = Settings.model_validate_json(sys.stdin.buffer.readline()), None
+    wake_when_orphaned()
+    threading.Thread(target=_end_with_input, daemon=True).start()
+    try:
+        if descriptors:
+            link = Link(socket.socket(fileno=descriptors[0]), "rank 0")
+        else:
+            link = dial_rank_zero(settings, rank)
+        from baton.engine.ranks.follower import Follower  # With torch, which takes seconds.
+
+        gc.freeze()
+        gc.enable()
+        follower = Follower(settings, rank, link)
+        follower.obey(partial(_open_transports, ExitStack(), settings, follower.host))
+    except Exception as error:
+        problem = str(error) if isinstance(error, BatonError) else one_line(error)
+        if link:
+            link.send(Failed(problem))
+            link.close()
+        if not descriptors:
+            print(problem, flush=True)
+    os._exit(1)  # Another thread may be waiting for a rank that will never answer.
+
+
+def _open_transports(
+    stack: ExitStack, settings: Settings, own_host: str, memory: Blocks
+) -> Mapping[str, Transport]:
+    """On several hosts, loopback would leave this rank's blocks out of its peers' reach."""
+    host = own_host if settings.nnodes > 1 and is_loopback(settings.host) else settings.host
+    named = own_host if settings.nnodes > 1 else socket.gethostname()
+    advertised = settings.advertise_host or (named if is_wildcard(host) else host)
+    opening = open_transports(settings.kv_transport, memory, host, advertised, Trust.of(settings))
+    return stack.enter_context(opening)
+
+
+def _end_with_input() -> NoReturn:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""From settings to an engine that is ready to run."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from baton.engine.backend import Backend
+from baton.engine.builtin import BuiltinEngine
+from baton.engine.loading.devices import step_tokens
+from baton.engine.loading.kernel_choice import Kernels
+from baton.engine.loading.shard import Shard, digest
+from baton.engine.loading.sizing import Capacity, capacity_of, plan_layout, reserve_blocks
+from baton.engine.mock import MockBackend
+from baton.engine.model_backend import ModelBackend
+from baton.engine.models.families import read_architecture
+from baton.engine.models.family import Architecture
+from baton.engine.ranks.leader import load_ranks
+from baton.engine.ranks.rank_group import RankGroup
+from baton.engine.ranks.rendezvous import gather_ranks
+from baton.engine.ranks.topology import Topology
+from baton.kernels.layout import KvMemory
+from baton.runtime.cards import Fingerprint, ModelCard
+from baton.runtime.errors import SettingsError
+from baton.runtime.grammars import Grammars
+from baton.runtime.host.registry import HostSlot
+from baton.runtime.model_files.gguf import GgufModel
+from baton.runtime.model_files.locate import ModelFiles, default_names, find_model
+from baton.runtime.model_files.text_files import TextFiles, load_text_files
+from baton.runtime.settings.schema import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    engine: BuiltinEngine
+    backend: Backend
+    text_files: TextFiles
+    kernels: Kernels
+    capacity: Capacity
+    slot: HostSlot | None  # None on a GPU.
+
+
+def find_decoder(settings: Settings) -> tuple[str, ModelFiles, Architecture]:
+    """The model's name and config, if it is supported and can be split as the settings say."""
+    if settings.model is None:
+        raise SettingsError("a worker needs a model; give --model a hub id or a path")
+    if settings.adopts_engine:
+        raise SettingsError(f"--engine {settings.engine} is for `baton serve` and for workers")
+    if settings.engine_url or settings.engine_command:
+        raise SettingsError("to adopt a server, say which it is: --engine vllm or llamacpp")
+    topology = Topology.of(settings)
+    files = find_model(settings.model, settings.revision, weights=False)
+    architecture = read_architecture(files)
+    topology.check(architecture.spec, plan_layout(settings, architecture.spec))
+    return settings.model, files, architecture
+
+
+def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> Loaded:
+    """Blocks until the weights are in memory. Whatever can be refused before that, is.
+
+    Any other ranks end with the engine's `run`, or with this process.
+    """
+    name, files, architecture = find_decoder(settings)
+    if settings.node_rank > 0:
+        raise SettingsError("only --node-rank 0 has an engine; run `baton decode-worker` here")
+    text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
+    spec, max_positions = architecture.spec, architecture.max_positions
+    layout = plan_layout(settings, spec)
+    num_token_ids = min(text_files.num_token_ids, spec.vocab_size)
+
+    backend: Backend
+    slot: HostSlot | None
+    with ExitStack() as on_failure:
+        if settings.engine == "mock":
+            slot = HostSlot()
+            on_failure.callback(slot.release)
+            num_blocks = reserve_blocks(slot, settings, layout, max_positions, weight_bytes=0)
+            capacity = capacity_of(settings, max_positions, num_blocks)
+            memory = KvMemory(layout, num_blocks)
+            slot.keep_for(memory)
+            backend = MockBackend(memory, num_token_ids, settings.mock_speedup)
+            kernels, weights, held_as, cores = Kernels("mock"), "mock", "none", None
+        else:
+            if not isinstance(files, GgufModel):
+                files = find_model(name, settings.revision, weights=True)
+            ranks = on_failure.enter_context(ExitStack())
+            found = settings.model_copy(update={"model": str(files.path)})
+            # First, since on GPUs a share loads as it is made, and the others would wait.
+            links = gather_ranks(ranks, found, Topology.of(settings))
+            share = Shard(settings, files, architecture, rank=0, on_progress=on_progress)
+            if slot := share.slot:
+                on_failure.callback(slot.release)
+            plan = partial(capacity_of, settings, max_positions)
+            led = load_ranks(found, share, links, check_pool=plan)
+            capacity = plan(led.memory.num_blocks * share.split.copies)
+            crew = RankGroup(layout, capacity.num_blocks, share.split, links, ranks.close)
+            backend = ModelBackend(
+                led.model, led.memory, crew, num_token_ids, max_positions, share.synchronize
+            )
+            kernels, weights, held_as, cores = share.kernels, led.digest, share.held_as, share.cores
+            on_progress(1)
+
+        card = ModelCard(
+            names=settings.served_model_name or default_names(name),
+            source=name,
+            max_model_len=capacity.max_model_len,
+            vocab_size=spec.vocab_size,
+            fingerprint=Fingerprint(
+                weights, held_as, digest(spec.rope), layout.dtype, layout.block_size
+            ),
+            tokenizer=text_files.tokenizer_digest,
+            layout=layout.signature,
+            text=text_files.digest,
+        )
+        limits = settings.max_num_seqs, step_tokens(settings)
+        engine = BuiltinEngine(backend, card, Grammars(text_files), *limits, cores)
+        on_failure.pop_all()
+    return Loaded(engine, backend, text_files, kernels, capacity, slot)

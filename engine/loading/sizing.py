@@ -1,0 +1,178 @@
+"""How large the KV pool is, and how long a sequence may be."""
+
+from dataclasses import dataclass
+
+from baton.kernels.layout import KvLayout
+from baton.kernels.spec import ModelSpec
+from baton.runtime.errors import SettingsError
+from baton.runtime.host.registry import HostSlot, MemoryBudget
+from baton.runtime.settings.schema import Settings
+
+# Left to itself, the pool of a small model would take gigabytes that it has no use for.
+_DEFAULT_CONTEXTS = 4
+_LEAST_DEFAULT_TOKENS = 32_768
+# The prefix cache fills the whole pool in time, and the machine may be somebody's laptop.
+_HOST_SHARE = 1 / 8
+_LEAST_CONTEXT = 8192  # A pool grows past that share to hold this many tokens.
+# A model's limit is that of its smallest pool, so a worker that others leave less is refused.
+_LEAST_CONTEXT_LEFT = 2048
+_HEADROOM = 0.1  # Default pools leave this share of memory to everything else.
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    num_blocks: int
+    max_model_len: int
+    limited_by: str  # What set `max_model_len`.
+
+
+@dataclass(frozen=True, slots=True)
+class GpuRoom:
+    total_bytes: int
+    free_bytes: int  # Before this worker took any.
+    weight_bytes: int
+    step_bytes: int = 0
+
+
+def plan_layout(settings: Settings, spec: ModelSpec) -> KvLayout:
+    kv_dtype = "float16" if settings.dtype == "auto" else settings.dtype
+    return KvLayout.of(spec, settings.block_size, kv_dtype)
+
+
+def plan_capacity(
+    settings: Settings,
+    layout: KvLayout,
+    max_positions: int,
+    weight_bytes: int,
+    budget: MemoryBudget,
+) -> Capacity:
+    """For a worker of one rank."""
+    num_blocks = count_blocks(settings, layout, max_positions, weight_bytes, budget)
+    return capacity_of(settings, max_positions, num_blocks)
+
+
+def capacity_of(settings: Settings, max_positions: int, num_blocks: int) -> Capacity:
+    asked, pool_tokens = settings.max_model_len, num_blocks * settings.block_size
+    if asked and asked > max_positions:
+        raise SettingsError(
+            f"--max-model-len is {asked}, but this model takes at most {max_positions}; lower it"
+        )
+    if asked and asked > pool_tokens:
+        shares = "--cpu-memory-utilization or --gpu-memory-utilization"
+        flag = "--kv-cache-tokens" if settings.kv_cache_tokens else shares
+        raise SettingsError(
+            f"the KV pool holds {pool_tokens} tokens, fewer than --max-model-len {asked}; "
+            f"lower that, or raise {flag}"
+        )
+    if asked:
+        return Capacity(num_blocks, asked, "--max-model-len")
+    if pool_tokens < max_positions:
+        return Capacity(num_blocks, pool_tokens, "what the KV pool holds")
+    return Capacity(num_blocks, max_positions, "the model's limit")
+
+
+def reserve_blocks(
+    slot: HostSlot,
+    settings: Settings,
+    layout: KvLayout,
+    max_positions: int,
+    weight_bytes: int,
+    num_ranks_here: int = 1,
+    num_copies: int = 1,
+) -> int:
+    """Sizes a rank's pool beside the host's other workers, and tells them what it takes."""
+    with slot.planning_memory() as budget:
+        num_blocks = count_blocks(
+            settings, layout, max_positions, weight_bytes, budget, num_ranks_here, num_copies
+        )
+        slot.reserve(weight_bytes + num_blocks * layout.block_bytes)
+    return num_blocks
+
+
+def count_blocks(
+    settings: Settings,
+    layout: KvLayout,
+    max_positions: int,
+    weight_bytes: int,
+    budget: MemoryBudget,
+    num_ranks_here: int = 1,
+    num_copies: int = 1,
+) -> int:
+    """Of one rank, which has a block of each `num_copies`."""
+
+    def blocks_for(num_tokens: int) -> int:
+        return -(-num_tokens // (layout.block_size * num_copies))
+
+    limit_bytes = budget.limit_bytes // num_ranks_here
+    if tokens := settings.kv_cache_tokens:
+        if tokens < layout.block_size:
+            raise SettingsError(f"--kv-cache-tokens must be at least a block: {layout.block_size}")
+        num_blocks = blocks_for(tokens - tokens % layout.block_size)
+        if (needed := weight_bytes + num_blocks * layout.block_bytes) > limit_bytes:
+            raise SettingsError(
+                f"the weights and a pool of {tokens} tokens take {_gb(needed)}, but there is "
+                f"{_gb(limit_bytes)} of memory; lower --kv-cache-tokens"
+            )
+        return num_blocks
+    share = int(limit_bytes * settings.cpu_memory_utilization)
+    num_affordable = (share - weight_bytes) // layout.block_bytes
+    if num_affordable < 1:
+        raise SettingsError(
+            f"the weights take {_gb(weight_bytes)} of this worker's {_gb(share)}, which leaves no "
+            "KV pool; raise --cpu-memory-utilization, run fewer workers (--prefill 0), "
+            "or make the weights smaller (--quantization int8, or a quantized model)"
+        )
+    headroom_bytes = int(budget.limit_bytes * _headroom(settings))
+    spare_bytes = budget.unreserved_bytes - headroom_bytes - weight_bytes
+    # A pool's pages cost nothing until they are written, which takes longer than a drain.
+    num_left = (spare_bytes + budget.draining_bytes) // layout.block_bytes
+    num_needed = blocks_for(min(settings.max_model_len or max_positions, _LEAST_CONTEXT_LEFT))
+    if spare_bytes < 0 or num_left < min(num_needed, num_affordable):
+        raise SettingsError(
+            f"the weights take {_gb(weight_bytes)}, and other workers here have left "
+            f"{_gb(max(budget.unreserved_bytes - headroom_bytes, 0))}, so no useful KV pool "
+            "fits; stop one of them, or give them a smaller --kv-cache-tokens"
+        )
+    num_modest = int(budget.host_bytes * _HOST_SHARE) // num_ranks_here // layout.block_bytes
+    num_least = max(
+        min(blocks_for(min(max_positions, _LEAST_CONTEXT)), num_left),
+        blocks_for(settings.max_model_len or 0),
+    )
+    num_wanted = blocks_for(max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS))
+    # Half of what is left stays for workers that start later.
+    return min(num_wanted, num_affordable, max(min(num_modest, num_left // 2), num_least))
+
+
+def _headroom(settings: Settings) -> float:
+    """Less than the default where `--cpu-memory-utilization` asks for nearly all memory."""
+    own = settings.cpu_memory_utilization
+    of_all = round(own * (settings.prefill + settings.decode), 6)  # `baton serve` has divided it.
+    return min(_HEADROOM, 1 - (of_all if of_all <= 1 else own))
+
+
+def count_gpu_blocks(
+    settings: Settings, layout: KvLayout, room: GpuRoom, num_copies: int = 1
+) -> int:
+    """Of one rank, which has a block of each `num_copies`."""
+    allowed = min(int(room.total_bytes * settings.gpu_memory_utilization), room.free_bytes)
+    num_affordable = (allowed - room.weight_bytes - room.step_bytes) // layout.block_bytes
+    asked = -(-((settings.kv_cache_tokens or 0) // layout.block_size) // num_copies)
+    if num_affordable < max(asked, 1):
+        raise lack_of_gpu_memory(
+            f"the weights take {_gb(room.weight_bytes)}, a step {_gb(room.step_bytes)} "
+            f"and the pool {_gb(max(asked, 1) * layout.block_bytes)}, but this worker may have "
+            f"{_gb(allowed)} of a GPU of {_gb(room.total_bytes)} with {_gb(room.free_bytes)} free"
+        )
+    return asked or num_affordable
+
+
+def lack_of_gpu_memory(problem: str) -> SettingsError:
+    return SettingsError(
+        f"{problem}; lower --kv-cache-tokens, --max-num-batched-tokens or --max-num-seqs, change "
+        "--gpu-memory-utilization, or give --enforce-eager, --quantization int8 or "
+        "--tensor-parallel-size"
+    )
+
+
+def _gb(num_bytes: int) -> str:
+    return f"{num_bytes / 1e9:.2f} GB"

@@ -1,0 +1,154 @@
+"""How ranks come together: those of this host are started, and those of others dial in."""
+
+import logging
+import socket
+import ssl
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+
+from baton.engine.ranks.control import Failed, Hello, Link
+from baton.engine.ranks.topology import Topology
+from baton.runtime.errors import RankLost, SetupError, one_line
+from baton.runtime.host.network import describe_address, join_address, listen
+from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+_GREETING_S = 3.0
+_REDIAL_S = 0.2
+
+
+def start_rank(
+    stack: ExitStack, settings: Settings, rank: int, connection: socket.socket | None
+) -> subprocess.Popen[bytes]:
+    """It lives until `stack` closes or this process ends. With no connection, it dials rank 0."""
+    descriptors = [connection.fileno()] if connection else []
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", "baton.wiring.rank_process", *map(str, (rank, *descriptors))],
+        stdin=subprocess.PIPE,
+        stdout=None if connection else subprocess.PIPE,  # For why it ended.
+        pass_fds=descriptors,
+        start_new_session=True,  # Ctrl-C is for this process to act on.
+    )
+    stack.enter_context(process)
+    stack.callback(process.kill)
+    assert process.stdin
+    with suppress(BrokenPipeError):  # Its link says so.
+        process.stdin.write(settings.model_dump_json().encode() + b"\n")
+        process.stdin.flush()
+    return process
+
+
+def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> list[Link]:
+    """On rank 0. Gives a link to each of the others, in order."""
+    if topology.split.num_ranks == 1:
+        return []
+    links = {}
+    with ExitStack() as waiting:
+        listener = waiting.enter_context(_listen(settings)) if settings.nnodes > 1 else None
+        for rank in topology.here[1:]:
+            ours, theirs = socket.socketpair()
+            links[rank] = stack.enter_context(closing(Link(ours, f"rank {rank}")))
+            with theirs:
+                start_rank(stack, settings, rank, theirs)
+        deadline = time.monotonic() + settings.rank_timeout
+        if listener:
+            log.info("waiting for the other hosts on port %d", settings.master_port)
+        while listener and (missing := set(range(1, topology.split.num_ranks)) - links.keys()):
+            if (left_s := deadline - time.monotonic()) <= 0:
+                raise _absent(settings, topology, sorted(missing), listener)
+            listener.settimeout(left_s)
+            with suppress(OSError, RankLost):  # A stranger must not end the wait.
+                rank, link = _admit(listener, Trust.of(settings), missing)
+                links[rank] = stack.enter_context(closing(link))
+    return [links[rank] for rank in sorted(links)]
+
+
+def dial_rank_zero(settings: Settings, rank: int) -> Link:
+    trust, host, port = Trust.of(settings), settings.master_addr or "", settings.master_port
+    trust.check_peer(address := join_address(host, port))
+    deadline = time.monotonic() + settings.rank_timeout
+    while True:
+        try:
+            connection = socket.create_connection((host, port), _GREETING_S)
+            if own := trust.identity:
+                context = own.context(is_server=False)
+                connection = context.wrap_socket(connection, server_hostname=own.peer_name or host)
+            link = Link(_plain(connection), f"rank 0 at {address}")
+        except ssl.SSLError as error:
+            problem = f"rank 0 at {address} and this host do not trust each other ({error.reason})"
+            raise SetupError(f"{problem}; give both the same --cluster-secret") from error
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise SetupError(
+                    f"rank 0 at {address} did not answer within {settings.rank_timeout:g} s, "
+                    f"from {_own_address(host, port)} ({one_line(error)}); "
+                    "check --master-addr and --master-port, or raise --rank-timeout"
+                ) from error
+            time.sleep(_REDIAL_S)
+        else:
+            link.connection.settimeout(None)
+            link.send(Hello(rank))
+            return link
+
+
+def _listen(settings: Settings) -> socket.socket:
+    Trust.of(settings).check_own(host := settings.master_addr or "", "--master-addr")
+    return listen(host, settings.master_port, "--master-port", "--master-addr")
+
+
+def _admit(listener: socket.socket, trust: Trust, missing: set[int]) -> tuple[int, Link]:
+    connection, (host, *_) = listener.accept()
+    with ExitStack() as refusal:
+        refusal.enter_context(connection).settimeout(_GREETING_S)
+        if trust.identity:
+            secured = trust.identity.context(is_server=True).wrap_socket(connection, True)
+            connection = refusal.enter_context(secured)
+        link = refusal.enter_context(closing(Link(_plain(connection), host)))
+        if (rank := link.expect(Hello).rank) not in missing:
+            link.send(Failed(f"it expects no rank {rank}; give each host its own --node-rank"))
+            raise RankLost(f"rank {rank} is not expected")
+        link.connection.settimeout(None)
+        link.name = f"rank {rank} at {host}"
+        refusal.pop_all()
+        return rank, link
+
+
+def _plain(connection: socket.socket) -> socket.socket:
+    """TLS only shows who is there. Activations cross in the clear whatever is done here."""
+    if isinstance(connection, ssl.SSLSocket):
+        timeout_s = connection.gettimeout()
+        connection = socket.socket(fileno=connection.unwrap().detach())
+        connection.settimeout(timeout_s)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if sys.platform == "linux":  # So that a host that vanishes is missed within half a minute.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT:
+            connection.setsockopt(socket.IPPROTO_TCP, option, 4)
+    return connection
+
+
+def _absent(
+    settings: Settings, topology: Topology, ranks: Sequence[int], listener: socket.socket
+) -> SetupError:
+    nodes = sorted({rank // len(topology.here) for rank in ranks})
+    return SetupError(
+        f"no rank {', '.join(map(str, ranks))} came within {settings.rank_timeout:g} s to port "
+        f"{settings.master_port} of {describe_address(listener.getsockname()[0])}; start "
+        f"--node-rank {', '.join(map(str, nodes))} with this --master-addr, or raise --rank-timeout"
+    )
+
+
+def _own_address(host: str, port: int) -> str:
+    """The one from which `host` is dialled. Connecting a datagram socket sends nothing."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return describe_address(probe.getsockname()[0])
+    except OSError:
+        return "no interface that leads there"

@@ -1,0 +1,156 @@
+"""OpenAI's embeddings, and reranking as Cohere, Jina and vLLM have it: bodies and replies."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, Tag
+
+from baton.frontend.api.fields import AsObject, AsText, Fields, Items, by
+from baton.frontend.text.encoder_inputs import MAX_INPUTS, InputWriter
+from baton.frontend.text.request import Json
+from baton.runtime.cards import EncoderCard
+from baton.runtime.embeddings import Input, Vectors
+from baton.runtime.errors import RequestError
+
+_Counted = Field(min_length=1, max_length=MAX_INPUTS)
+
+
+def _input_kind(value: Any) -> str | None:
+    if not isinstance(value, list):
+        return "<text>" if isinstance(value, str) else None
+    return {int: "<ids>", list: "<lists>"}.get(type(value[0]), "<texts>") if value else "<texts>"
+
+
+class EncoderBody(Fields):
+    model: str | None = Field(None, max_length=4096, description="Optional with one of its kind.")
+    truncate_prompt_tokens: int | None = Field(
+        None, ge=-1, description="Cut each input to this many tokens. -1 is the model's limit."
+    )
+
+    def size(self) -> int:
+        """The characters to tokenize."""
+        raise NotImplementedError
+
+    def to_inputs(self, writer: InputWriter, encoder: EncoderCard) -> list[Input]:
+        raise NotImplementedError
+
+    def results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
+        """The reply, but for its id, model and usage."""
+        raise NotImplementedError
+
+
+class EmbeddingBody(EncoderBody):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["Hello!", "Goodbye."]}]})
+    UNSUPPORTED = {"add_special_tokens": (True,), "normalize": (), "stream": (False,)}
+    UNSUPPORTED |= {"prompt_name": (), "prompt": ()}
+    INSTEAD = {"messages": "input"}
+
+    input: Annotated[
+        AsText[str]
+        | Annotated[Items[str], _Counted, Tag("<texts>")]
+        | Annotated[Items[int], Tag("<ids>")]
+        | Annotated[Items[Items[int]], _Counted, Tag("<lists>")],
+        by(_input_kind, "text, token ids, or a list of either"),
+    ]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, description="Keep this many of the first numbers.")
+
+    def size(self) -> int:
+        return sum(map(len, self._items()))
+
+    def to_inputs(self, writer: InputWriter, encoder: EncoderCard) -> list[Input]:
+        if self.dimensions and self.dimensions > encoder.dimensions:
+            problem = f"dimensions must be at most {encoder.dimensions} for this model"
+            raise RequestError(problem, "dimensions")
+        items = self._items()
+        return writer.texts(items) if isinstance(items[0], str) else writer.token_lists(items)
+
+    def results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
+        if self.dimensions and self.dimensions < encoder.dimensions:
+            vectors = vectors[:, : self.dimensions]
+            if encoder.is_normalized:
+                vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+        is_text = self.encoding_format == "base64"
+        rows = (base64.b64encode(v.tobytes()).decode() if is_text else v.tolist() for v in vectors)
+        data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
+        return {"object": "list", "data": data}
+
+    def _items(self) -> list[Any]:
+        is_one = isinstance(self.input, str) or isinstance(self.input[0], int)
+        return [self.input] if is_one else list(self.input)
+
+
+class Document(Fields):
+    text: str
+
+
+class RerankBody(EncoderBody):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"query": "A fruit", "documents": ["Oak", "Pear"]}]}
+    )
+    UNSUPPORTED = {"rank_fields": (["text"],), "max_chunks_per_doc": (1,)}
+    INSTEAD = {"max_tokens_per_doc": "truncate_prompt_tokens", "texts": "documents"}
+    INSTEAD |= {"top_k": "top_n"}
+
+    query: str
+    documents: Annotated[
+        Items[Annotated[AsText[str] | AsObject[Document], by(wanted="text, or an object with it")]],
+        _Counted,
+    ]
+    top_n: int = Field(0, ge=0, description="0 is all of them.")
+    return_documents: bool = True
+
+    def size(self) -> int:
+        return sum(len(self.query) + len(text) for text in self._texts())
+
+    def to_inputs(self, writer: InputWriter, encoder: EncoderCard) -> list[Input]:
+        return writer.pairs(self.query, self._texts())
+
+    def results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
+        scores, texts = vectors[:, 0].tolist(), self._texts()
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.top_n or None]
+        results = [{"index": index, "relevance_score": scores[index]} for index in best]
+        for result in results if self.return_documents else ():
+            result["document"] = {"text": texts[result["index"]]}
+        return {"results": results}
+
+    def _texts(self) -> list[str]:
+        return [each if isinstance(each, str) else each.text for each in self.documents]
+
+
+class InputUsage(BaseModel):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class _Reply(BaseModel):
+    """As `/docs` describes it. It is written as a dict, which is cheaper."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    id: str
+    model: str
+    system_fingerprint: str
+    usage: InputUsage
+
+
+class Embedding(BaseModel):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str = Field(description="As base64, it is little-endian float32.")
+
+
+class EmbeddingList(_Reply):
+    object: Literal["list"]
+    data: list[Embedding]
+
+
+class Ranked(BaseModel):
+    index: int
+    relevance_score: float
+    document: Document | None = None
+
+
+class Ranking(_Reply):
+    results: list[Ranked] = Field(description="The most relevant first.")

@@ -1,0 +1,47 @@
+"""Which of a version's workers can serve a request, by what their cards say."""
+
+from baton.frontend.cluster.versions import Version
+from baton.runtime.cards import Capability, Role, WorkerId
+from baton.runtime.errors import RequestError
+from baton.runtime.requests import Request
+
+# What a client would call each, and the field to blame.
+_FEATURES: dict[Capability, tuple[str, str | None]] = {
+    "json_schema": ("JSON output", "response_format"),
+    "regex": ("output by a regex", "structured_outputs"),
+    "choice": ("a choice of outputs", "structured_outputs"),
+    "gbnf": ("a GBNF grammar", "structured_outputs"),
+    "lark": (
+        "a Lark grammar, a forced or strict tool, or a shape after tools, reasoning "
+        "or the start of an answer",
+        None,
+    ),
+    "logprobs": ("logprobs", "logprobs"),
+    "prompt_logprobs": ("the prompt's logprobs", "echo"),
+    "min_tokens": ("min_tokens", "min_tokens"),
+    "cache_salt": ("cache_salt", "cache_salt"),
+}
+
+
+def capable_workers(version: Version, request: Request) -> dict[WorkerId, Role]:
+    """Of those that take new work. Prefill workers sample nothing, and so need nothing."""
+    roles = version.roles()
+    for need in request.needs():
+        for id_, worker in version.workers.items():
+            if roles.get(id_) == "decode" and need not in worker.card.capabilities:
+                del roles[id_]
+    return roles
+
+
+def require_capable(version: Version, request: Request) -> None:
+    """Raises `RequestError` if no decode worker could serve it, ready or not."""
+    cards = [each.card for each in version.workers.values() if each.link.status.role == "decode"]
+    for need in request.needs() if cards else ():
+        engines = " or ".join(sorted({card.engine for card in cards}))
+        if not (cards := [card for card in cards if need in card.capabilities]):
+            feature, param = _FEATURES[need]
+            raise RequestError(
+                f"{version.card.names[0]} is served by {engines}, which does not take {feature}; "
+                "leave that out, or add a worker with another --engine",
+                param,
+            )

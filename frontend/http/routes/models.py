@@ -1,0 +1,146 @@
+"""The routes that tell of a model and its tokens, and generate nothing."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+
+from baton.frontend.api.anthropic_bodies import CountBody
+from baton.frontend.api.fields import Fields, Items
+from baton.frontend.api.openai_bodies import ChatFields
+from baton.frontend.cluster.catalog import Catalog, ServedModel
+from baton.frontend.cluster.versions import Version
+from baton.frontend.http.intake import JsonRoute
+from baton.frontend.text.request import Chat
+from baton.frontend.text.tokenizer_pool import TokenizerPool, size_of
+from baton.runtime.cards import Task
+from baton.runtime.errors import RequestError
+
+# Clients count tokens to find out how much to cut, so the context cannot be the limit here.
+_MOST_TOKENS = 1 << 18
+
+
+class ModelEntry(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "baton"
+    max_model_len: int | None
+    task: Task | None
+    versions: list[str] = Field(description="Those that can answer now, oldest first.")
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[ModelEntry]
+
+
+class TextToTokenize(Fields):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello!"}]})
+
+    model: str | None = Field(None, max_length=4096)
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class ChatToTokenize(ChatFields):
+    model: str | None = Field(None, max_length=4096)
+    add_special_tokens: bool = False
+
+
+def chat_or_text(body: Any) -> str:
+    return "<chat>" if isinstance(body, dict) and body.get("messages") is not None else "<text>"
+
+
+TokenizeBody = Annotated[
+    Annotated[TextToTokenize, Tag("<text>")] | Annotated[ChatToTokenize, Tag("<chat>")],
+    Discriminator(chat_or_text),
+]
+
+
+class Tokens(BaseModel):
+    tokens: list[int]
+    count: int
+    max_model_len: int
+
+
+class DetokenizeBody(Fields):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [40, 41, 42]}]})
+
+    model: str | None = Field(None, max_length=4096)
+    tokens: Items[int]
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+class TokenCount(BaseModel):
+    input_tokens: int
+
+
+def model_routes(catalog: Catalog, lanes: TokenizerPool) -> APIRouter:
+    routes = APIRouter(route_class=JsonRoute)
+
+    def find(name: str | None, task: Task | None = None) -> Version:
+        """The oldest, so that token ids keep their meaning until its last worker has gone."""
+        return catalog.find(name, task).serving(name)[0]
+
+    async def encode(version: Version, prompt: Chat | str, adds_special: bool) -> Sequence[int]:
+        codec, limit = version.codec, max(version.card.max_model_len, _MOST_TOKENS)
+
+        def work() -> list[int]:
+            if isinstance(prompt, str):
+                return codec.encode(prompt, limit, "prompt", adds_special)
+            return codec.encode_chat(prompt, limit, "messages", adds_special)
+
+        return await lanes.run(size_of(prompt), work)
+
+    @routes.get("/v1/models", tags=["OpenAI"])
+    async def list_models() -> ModelList:
+        ready_first = sorted(
+            catalog.current(), key=lambda m: (not m.is_ready, m.task != "generate")
+        )
+        return ModelList(data=[_entry(model) for model in ready_first])
+
+    @routes.get("/v1/models/{name:path}", tags=["OpenAI"])
+    async def retrieve_model(name: str) -> ModelEntry:
+        return _entry(catalog.find(name, task=None))
+
+    @routes.post("/v1/messages/count_tokens", tags=["Anthropic"])
+    async def count_tokens(body: CountBody) -> TokenCount:
+        tokens = await encode(find(body.model, "generate"), body.to_chat(), adds_special=False)
+        return TokenCount(input_tokens=len(tokens))
+
+    @routes.post("/tokenize", tags=["Tokens"])
+    async def tokenize(body: TokenizeBody) -> Tokens:
+        """A text, or a conversation as its template writes it."""
+        version = find(body.model)
+        limit = version.card.max_model_len
+        prompt = body.to_chat() if isinstance(body, ChatToTokenize) else body.prompt
+        tokens = list(await encode(version, prompt, body.add_special_tokens))
+        return Tokens(tokens=tokens, count=len(tokens), max_model_len=limit)
+
+    @routes.post("/detokenize", tags=["Tokens"])
+    async def detokenize(body: DetokenizeBody) -> Detokenized:
+        """Special tokens are written out."""
+        version, tokens = find(body.model), body.tokens
+        size, decode = version.card.vocab_size, version.codec.decode
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise RequestError(f"this model's token ids are 0 to {size - 1}", "tokens")
+        return Detokenized(prompt=await lanes.run(len(tokens), partial(decode, tokens)))
+
+    return routes
+
+
+def _entry(model: ServedModel) -> ModelEntry:
+    ready = [version for version in model.versions if version.is_ready]
+    return ModelEntry(
+        id=model.names[0],
+        created=model.created,
+        max_model_len=min((version.card.max_model_len for version in ready), default=None),
+        task=model.task,
+        versions=[version.id for version in ready],
+    )

@@ -1,0 +1,1 @@
+"""What the frontend records about requests: metrics, span attributes and history."""

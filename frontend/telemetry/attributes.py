@@ -1,0 +1,56 @@
+"""What the frontend's spans say, under OpenTelemetry's GenAI names where there is one."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from baton.frontend.telemetry.history import Record
+from baton.router.plan import Plan
+from baton.runtime.requests import Request
+from baton.runtime.telemetry.tracing import Attributes
+
+# The queue of spans is bounded by their number, so each must be bounded in size.
+_MOST_CHARACTERS = 16_384
+_FRAME_CHARACTERS = 64
+
+
+def of_plan(plan: Plan) -> Attributes:
+    """Each attribute costs about 10 µs, so the rest is left to the request's record."""
+    names = "decode", "prefill", "prefix_holder", "cached_tokens", "ttft_ms", "cost"
+    return {f"baton.plan.{name}": getattr(plan.chosen, name) for name in names}
+
+
+def of_request(request: Request, record: Record) -> Attributes:
+    sampling, first_token_ms = request.sampling, record.first_token_ms
+    return {
+        "gen_ai.provider.name": "baton",
+        "gen_ai.request.model": record.model,
+        "gen_ai.request.max_tokens": request.max_tokens,
+        "gen_ai.request.temperature": sampling.temperature,
+        "gen_ai.request.top_p": sampling.top_p,
+        # OTLP's integers are signed. The API takes either spelling of a seed.
+        "gen_ai.request.seed": (sampling.seed + 2**63) % 2**64 - 2**63,
+        "gen_ai.response.finish_reasons": [record.outcome],
+        "gen_ai.response.time_to_first_chunk": first_token_ms and first_token_ms / 1000,
+        "gen_ai.usage.input_tokens": record.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": record.prompt.cached_tokens,
+        "gen_ai.usage.output_tokens": record.generated_tokens,
+    }
+
+
+def of_input(messages: Sequence[Mapping[str, str]]) -> Attributes:
+    """The end of the conversation, if it is long."""
+    listed, room = list[dict[str, object]](), _MOST_CHARACTERS
+    for message in reversed(messages):
+        if room > 0:
+            listed.insert(0, _message(message["role"], message["content"][-room:]))
+            room -= len(message["content"]) + _FRAME_CHARACTERS
+    return {"gen_ai.input.messages": json.dumps(listed, ensure_ascii=False)}
+
+
+def of_output(text: str, record: Record) -> Attributes:
+    listed = [_message("assistant", text[:_MOST_CHARACTERS]) | {"finish_reason": record.outcome}]
+    return {"gen_ai.output.messages": json.dumps(listed, ensure_ascii=False)}
+
+
+def _message(role: str, text: str) -> dict[str, object]:
+    return {"role": role, "parts": [{"type": "text", "content": text}]}

@@ -1,0 +1,177 @@
+"""The frontend's Prometheus metrics. Labels come from workers' cards, never from clients."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import get_args
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from baton.frontend.cluster.health import Health
+from baton.frontend.cluster.membership import Membership
+from baton.frontend.telemetry.history import Cause, Record
+
+_SECONDS = (
+    *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
+    *(1, 1.5, 2.5, 5, 10, 30, 60, 120, 300),
+)
+_RATIOS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2, 5)
+
+
+@dataclass(slots=True)
+class Gaps:
+    """The waits for tokens after a reply's first. The library's locks are too dear for each."""
+
+    counts: list[int] = field(default_factory=lambda: [0] * (len(_SECONDS) + 1))
+    sum_s: float = 0.0
+    _num_taken: int = 0
+
+    def add(self, gap_s: float, num_tokens: int) -> None:
+        self.counts[bisect_left(_SECONDS, gap_s)] += num_tokens
+        self.sum_s += gap_s * num_tokens
+
+    def take_new_tokens(self) -> int:
+        before, self._num_taken = self._num_taken, sum(self.counts)
+        return self._num_taken - before
+
+
+class Metrics:
+    def __init__(self, health: Health) -> None:
+        self._membership = health.membership
+        self._registry = registry = CollectorRegistry()
+        registry.register(_Workers(health.membership))
+        registry.register(_Parts(health))
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, ("model", *labels), "baton", registry=registry)
+
+        def histogram(
+            name: str, text: str, *labels: str, buckets: Sequence[float] = _SECONDS
+        ) -> Histogram:
+            labels = ("model", *labels)
+            return Histogram(name, text, labels, "baton", registry=registry, buckets=buckets)
+
+        self._requests = counter("requests", "Requests that have ended.", "outcome")
+        self._tokens = counter("tokens", "Tokens of prompts and of replies.", "kind")
+        self._fallbacks = counter("prefill_fallbacks", "Prompts that a peer let down.")
+        self._handovers = counter("handovers", "Requests that left a decode worker.", "cause")
+        self._bytes = counter("kv_transfer_bytes", "KV that decode workers read.", "transport")
+        self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival.")
+        self._duration = histogram("request_duration_seconds", "From arrival to the last token.")
+        self._queue = histogram("queue_seconds", "A prompt's wait at a worker.", "role")
+        self._transfer = histogram("kv_transfer_seconds", "Reading a prompt's KV.", "transport")
+        self._error = histogram(
+            "prediction_error_ratio",
+            "Of the plan's time to first token, as a share of the true one.",
+            buckets=_RATIOS,
+        )
+        self.gaps: defaultdict[str, Gaps] = defaultdict(Gaps)  # By model.
+        registry.register(_GapHistogram(self.gaps))
+
+    def render(self) -> bytes:
+        """Counters start at zero with their model, or a rate would miss their first event."""
+        for model in {member.card.model.names[0] for member in self._membership.members.values()}:
+            self._fallbacks.labels(model)
+            for outcome in "stop", "length", "cancelled", "refused", "error":
+                self._requests.labels(model, outcome)
+            for cause in get_args(Cause):
+                self._handovers.labels(model, cause)
+            for kind in Record("").tokens:
+                self._tokens.labels(model, kind)
+        for model, gaps in self.gaps.items():
+            self._tokens.labels(model, "generated").inc(gaps.take_new_tokens())
+        return generate_latest(self._registry)
+
+    def observe_first_token(self, record: Record) -> None:
+        assert record.plan
+        assert record.routed_ms is not None
+        assert record.first_token_ms is not None
+        model, prompt = record.model, record.prompt
+        for kind, count in record.tokens.items():
+            self._tokens.labels(model, kind).inc(count)
+        self._fallbacks.labels(model).inc(prompt.fallback is not None)
+        self._first_token.labels(model).observe(record.first_token_ms / 1000)
+        self._queue.labels(model, "decode").observe(prompt.queue_ms / 1000)
+        if prompt.transport:
+            self._bytes.labels(model, prompt.transport).inc(prompt.transferred_bytes)
+            self._transfer.labels(model, prompt.transport).observe(prompt.transfer_ms / 1000)
+        if record.prefill_worker and prompt.lender_queue_ms:
+            self._queue.labels(model, "prefill").observe(prompt.lender_queue_ms / 1000)
+        took_ms = record.first_token_ms - record.routed_ms
+        self._error.labels(model).observe(abs(record.plan.chosen.ttft_ms - took_ms) / took_ms)
+
+    def observe_encoded(self, record: Record) -> None:
+        self._tokens.labels(record.model, "prompt").inc(record.prompt_tokens)
+
+    def observe_handover(self, model: str, cause: Cause) -> None:
+        self._handovers.labels(model, cause).inc()
+
+    def observe_end(self, record: Record) -> None:
+        assert record.total_ms is not None
+        self._requests.labels(record.model, record.outcome).inc()
+        if record.outcome != "refused":
+            self._duration.labels(record.model).observe(record.total_ms / 1000)
+
+
+class _GapHistogram(Collector):
+    def __init__(self, gaps: Mapping[str, Gaps]) -> None:
+        self._gaps = gaps
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(
+            "baton_inter_token_latency_seconds", "Between two tokens of a reply.", labels=["model"]
+        )
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        for model, gaps in self._gaps.items():
+            buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
+            family.add_metric([model], buckets, gaps.sum_s)
+        yield family
+
+
+class _Workers(Collector):
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        labels = ["model", "worker", "role", "state"]
+        requests = GaugeMetricFamily("baton_worker_requests", "Requests in hand.", labels=labels)
+        blocks = GaugeMetricFamily("baton_worker_blocks", "KV blocks of the pool.", labels=labels)
+        states = GaugeMetricFamily("baton_worker_state", "1 for the state it is in.", labels=labels)
+        for member in self._membership.members.values():
+            card, load = member.card, member.load
+            states.add_metric([card.model.names[0], card.id, card.role, member.state], 1)
+            if not member.link:
+                continue
+            for family, state, value in (
+                (requests, "running", load.running),
+                (requests, "waiting", load.waiting),
+                (blocks, "free", load.free_blocks),
+                (blocks, "cached", load.cached_blocks),
+                (blocks, "in_use", load.used_blocks),
+            ):
+                family.add_metric([card.model.names[0], card.id, card.role, state], value)
+        yield from (requests, blocks, states)
+
+
+class _Parts(Collector):
+    def __init__(self, health: Health) -> None:
+        self._health = health
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        family = GaugeMetricFamily(
+            "baton_part_up", "0 while serving goes on without it.", labels=["part"]
+        )
+        for part, is_up in self._health.parts().items():
+            family.add_metric([part], is_up)
+        yield family

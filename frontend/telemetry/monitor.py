@@ -1,0 +1,204 @@
+"""Telling of a request as it runs: in its record, the metrics, its trace and the log."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from baton.frontend.telemetry import attributes
+from baton.frontend.telemetry.activity import Activity
+from baton.frontend.telemetry.history import Cause, Handover, History, Record
+from baton.frontend.telemetry.metrics import Metrics
+from baton.frontend.telemetry.recorder import Recorder
+from baton.frontend.text.output.deltas import OutputDelta
+from baton.router.plan import Plan
+from baton.runtime.cards import WorkerId
+from baton.runtime.errors import Overloaded, RequestError, one_line
+from baton.runtime.requests import Output, PromptReport, Request
+from baton.runtime.telemetry import tracing
+from baton.runtime.timing import now_ms
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Monitor:
+    metrics: Metrics
+    recorder: Recorder | None = None
+    history: History = field(default_factory=History)
+    activity: Activity = field(default_factory=lambda: Activity(now_ms()))
+
+    @contextmanager
+    def receiving(self, record: Record) -> Iterator[None]:
+        """Until the request is in tokens. A client's mistake leaves no record, but ours does."""
+        try:
+            yield
+        except RequestError as error:
+            tracing.current().span.set_attribute("error.type", type(error).__name__)
+            raise
+        except Exception:
+            with self.watching(None, record):
+                raise
+
+    @contextmanager
+    def watching(self, request: Request | None, record: Record) -> Iterator["RequestMonitor"]:
+        """From when the request is in tokens until it ends, however it does."""
+        watch, scope = RequestMonitor(self, record), tracing.current()
+        record.prompt_tokens = len(request.prompt) if request else record.prompt_tokens
+        record.tokenized_ms = record.elapsed_ms()
+        if scope.span.is_recording():
+            record.trace_id = scope.trace_id
+            watch.texts = [] if request and scope.tracer.captures_text else None
+        self.history.add(record)
+        try:
+            yield watch
+        except Overloaded as error:
+            record.outcome, record.error = "refused", str(error)
+            raise
+        except Exception as error:
+            record.outcome, record.error = "error", one_line(error)
+            tracing.mark_failed(scope.span, error)
+            raise
+        finally:
+            watch.ended()
+            if request and record.trace_id:
+                tracing.annotate(scope.span, attributes.of_request(request, record))
+            if watch.texts is not None:
+                tracing.annotate(scope.span, attributes.of_output("".join(watch.texts), record))
+            if request and self.recorder:
+                self.recorder.record(request, record, watch.tokens or ())
+
+
+class RequestMonitor:
+    def __init__(self, monitor: Monitor, record: Record) -> None:
+        self.texts: list[str] | None = None  # Kept only for a trace that is to hold them.
+        self.tokens: list[int] | None = [] if monitor.recorder else None  # Of the reply.
+        self._metrics, self._activity, self._record = monitor.metrics, monitor.activity, record
+        self._heard_ms = record.received_ms
+        self._first_plan: Plan | None = None
+
+    def routed(self, plan: Plan) -> None:
+        record = self._record
+        record.attempts += 1
+        self._first_plan = self._first_plan or plan
+        if record.handovers:
+            record.handovers[-1].target = plan.chosen.decode
+        if record.first_token_ms is None:
+            record.plan, record.routed_ms = plan, record.elapsed_ms()
+
+    def sent_to_encoder(self, worker: WorkerId) -> None:
+        record = self._record
+        record.attempts += 1
+        record.embed_worker, record.routed_ms = worker, record.elapsed_ms()
+        if record.handovers:
+            record.handovers[-1].target = worker
+
+    def encoded(self) -> None:
+        """Its tokens stay out of the activity, where they would lower the cache's hit rate."""
+        self._record.outcome = "stop"
+        self._metrics.observe_encoded(self._record)
+
+    def interrupted(self, worker: WorkerId, cause: Cause) -> None:
+        record = self._record
+        assert record.routed_ms is not None
+        has_begun = record.first_token_ms is not None
+        idle_from_ms = self._heard_ms - record.received_ms if has_begun else record.routed_ms
+        record.handovers.append(
+            Handover(worker, cause, record.generated_tokens, idle_from_ms, record.elapsed_ms())
+        )
+        self._metrics.observe_handover(record.model, cause)
+        log.log(
+            logging.WARNING if cause == "lost" else logging.INFO,
+            "the request leaves worker %s (%s) after %d tokens",
+            *(worker, cause, record.generated_tokens),
+        )
+
+    def heard(self, output: Output, piece: OutputDelta, num_tokens: int) -> None:
+        """`num_tokens` is the length of the reply so far."""
+        record, heard_ms = self._record, now_ms()
+        tally, num_new = self._activity.at(heard_ms), num_tokens - record.generated_tokens
+        record.generated_tokens = num_tokens
+        tally.generated_tokens += num_new
+        if output.prompt and record.handovers and record.first_token_ms is not None:
+            self._resumed(output.prompt, heard_ms)
+        if output.prompt and record.first_token_ms is None:
+            record.prompt = self._as_first_attempt(output.prompt)
+            record.first_token_ms = heard_ms - record.received_ms
+            tally.prompt_tokens += record.prompt_tokens
+            tally.cached_tokens += record.prompt.cached_tokens
+            tally.ttft.add(record.first_token_ms)
+            self._metrics.observe_first_token(record)
+        elif num_new:
+            gap_ms = (heard_ms - self._heard_ms) / num_new
+            tally.itl.add(gap_ms, num_new)
+            self._metrics.gaps[record.model].add(gap_ms / 1000, num_new)
+        self._heard_ms = heard_ms
+        if piece.finish_reason:
+            record.outcome = "length" if piece.finish_reason == "length" else "stop"
+        if self.texts is not None:
+            self.texts.append(piece.text)
+        if self.tokens is not None:
+            self.tokens += output.tokens
+
+    def ended(self) -> None:
+        record, tally = self._record, self._activity.at(now_ms())
+        if record.outcome == "running":
+            record.outcome = "cancelled"
+        record.total_ms = record.elapsed_ms()
+        tally.requests += 1
+        tally.errors += record.outcome == "error"
+        tally.refusals += record.outcome == "refused"
+        self._metrics.observe_end(record)
+        _log_end(record)
+
+    def _resumed(self, report: PromptReport, heard_ms: float) -> None:
+        handover = self._record.handovers[-1]
+        handover.pause_ms = heard_ms - self._heard_ms
+        # The last known token was never computed anywhere.
+        num_known = self._record.prompt_tokens + handover.at_token - 1
+        handover.recomputed_tokens = num_known - report.cached_tokens
+
+    def _as_first_attempt(self, report: PromptReport) -> PromptReport:
+        """What an earlier attempt computed is no cache hit, though it looks like one."""
+        if not (self._record.handovers and self._first_plan):
+            return report
+        expected = self._first_plan.chosen.cached_tokens
+        return replace(report, cached_tokens=min(report.cached_tokens, expected))
+
+
+def _log_end(record: Record) -> None:
+    # A refusal is no warning, or a flood would fill the log.
+    level = logging.WARNING if record.outcome == "error" else logging.INFO
+    if not log.isEnabledFor(level):
+        return
+    first_ms = record.first_token_ms
+    fields = {
+        "model": record.model,
+        "outcome": record.outcome,
+        "prefill_worker": record.prefill_worker,
+        "decode_worker": record.decode_worker,
+        "attempts": record.attempts,
+        "fallback": record.prompt.fallback,
+        "tokens": record.tokens,
+        "first_token_ms": first_ms and round(first_ms, 1),
+        "total_ms": record.total_ms and round(record.total_ms, 1),
+    }
+    log.log(
+        level,
+        "request ended (%s): %d tokens in (%d cached), %d out in %.0f ms%s, on %s",
+        record.error or record.outcome,
+        *(record.prompt_tokens, record.prompt.cached_tokens, record.generated_tokens),
+        record.total_ms,
+        f" (the first in {first_ms:.0f})" if first_ms else "",
+        _name_workers(record),
+        extra={"fields": fields},
+    )
+
+
+def _name_workers(record: Record) -> str:
+    """The prefill worker goes with the decode worker that it served, which may not be the last."""
+    last = record.decode_worker
+    first = record.plan.chosen.decode if record.plan else last
+    prefill = None if record.prompt.fallback else record.prefill_worker
+    helper = f", prefilled by {prefill}" if prefill else ""
+    return f"{first or 'no worker'}{helper}{f', then on {last}' if last != first else ''}"

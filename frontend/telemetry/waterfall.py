@@ -1,0 +1,98 @@
+"""A request's time as a waterfall. Workers report durations, so no two clocks need agree."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from baton.frontend.telemetry.history import Record
+
+Place = Literal["frontend", "prefill", "decode", "embed"]
+
+_SUMMED_AS = {name: name for name in ("tokenize", "route", "pending")}
+_SUMMED_AS |= dict.fromkeys(("lost", "moved", "reroute"), "failover")
+
+
+class Phase(NamedTuple):
+    name: str  # As its span is called, if it has one.
+    where: Place
+    start_ms: float  # Since the request was received.
+    duration_ms: float
+
+
+def stages(record: Record) -> Iterator[Phase]:
+    end_ms = record.elapsed_ms() if record.total_ms is None else record.total_ms
+    # The attempts that ended before any token, and when each attempt began.
+    failed = [handover for handover in record.handovers if not handover.at_token]
+    routed_ms = None if failed and not failed[-1].target else record.routed_ms
+    starts_ms = [*(each.idle_from_ms for each in failed), routed_ms or end_ms]
+
+    yield from _at_frontend(record, "tokenize", 0.0, record.tokenized_ms)
+    yield from _at_frontend(record, "route", record.tokenized_ms, starts_ms[0])
+    where: Place = "embed" if record.embed_worker else "decode"
+    for handover, next_ms in zip(failed, starts_ms[1:], strict=True):
+        yield _between(handover.cause, where, handover.idle_from_ms, handover.left_ms)
+        yield _between("reroute", "frontend", handover.left_ms, next_ms)
+    if routed_ms is None:
+        return
+    if record.embed_worker:
+        yield _between("encode", "embed", routed_ms, end_ms)
+    elif record.first_token_ms is None:  # The workers' account comes with the first token.
+        yield _between("wait", "frontend", routed_ms, end_ms)
+    else:
+        yield from sorted(_at_workers(record, routed_ms), key=lambda stage: stage.start_ms)
+        yield from _replying(record, record.first_token_ms, end_ms)
+
+
+def frontend_ms(record: Record) -> dict[str, float]:
+    """The time before the last attempt at a first token, summed by what it was spent on."""
+    sums_ms = dict[str, float]()
+    for stage in stages(record):
+        if key := _SUMMED_AS.get(stage.name):
+            sums_ms[key] = sums_ms.get(key, 0.0) + stage.duration_ms
+    if record.routed_ms is None:
+        del sums_ms["route"]  # It has not been routed, or never was.
+    return sums_ms
+
+
+def _between(name: str, where: Place, start_ms: float, end_ms: float) -> Phase:
+    return Phase(name, where, start_ms, end_ms - start_ms)
+
+
+def _at_frontend(record: Record, name: str, start_ms: float, end_ms: float) -> Iterator[Phase]:
+    """One stage, split around any waits for a first worker."""
+    for began_ms, ended_ms in record.pending_ms:
+        if start_ms <= began_ms < end_ms:
+            yield _between(name, "frontend", start_ms, began_ms)
+            start_ms = min(ended_ms or end_ms, end_ms)
+            yield _between("pending", "frontend", began_ms, start_ms)
+    yield _between(name, "frontend", start_ms, end_ms)
+
+
+def _replying(record: Record, start_ms: float, end_ms: float) -> Iterator[Phase]:
+    # Handovers with no token between them share one pause, whose length the last of them has.
+    pauses_ms = {each.idle_from_ms: each.pause_ms for each in record.handovers if each.at_token}
+    for began_ms, pause_ms in pauses_ms.items():
+        yield _between("decode", "decode", start_ms, began_ms)
+        if pause_ms is None:
+            yield _between("pause", "decode", began_ms, end_ms)
+            return
+        yield Phase("pause", "decode", began_ms, pause_ms)
+        start_ms = began_ms + pause_ms
+    yield _between("decode", "decode", start_ms, end_ms)
+
+
+def _at_workers(record: Record, start_ms: float) -> Iterator[Phase]:
+    prompt = record.prompt
+    admitted_ms = start_ms + prompt.queue_ms
+    gathered_ms = admitted_ms + prompt.gather_ms
+    yield Phase("queue", "decode", start_ms, prompt.queue_ms)
+    if prompt.transferred_tokens or prompt.restored_tokens or prompt.fallback:
+        yield Phase("gather", "decode", admitted_ms, prompt.gather_ms)
+    if record.prefill_worker and prompt.lender_queue_ms:
+        began_ms = admitted_ms + prompt.lender_queue_ms
+        yield Phase("queue", "prefill", admitted_ms, prompt.lender_queue_ms)
+        if prompt.lender_compute_ms:
+            yield Phase("prefill", "prefill", began_ms, prompt.lender_compute_ms)
+    if prompt.transferred_tokens:
+        # The reads are spread over the prefill. Their sum is drawn where the last one ended.
+        yield Phase("transfer", "decode", gathered_ms - prompt.transfer_ms, prompt.transfer_ms)
+    yield Phase("prefill", "decode", gathered_ms, prompt.compute_ms)

@@ -1,0 +1,1 @@
+"""Writing the grammar that constrains a reply."""

@@ -1,0 +1,1 @@
+"""`baton autoscale`: sizing the pools of a live cluster."""

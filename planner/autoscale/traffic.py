@@ -1,0 +1,86 @@
+"""One model's traffic, from its workers' reports. They count what every frontend has sent."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields
+from statistics import fmean
+from typing import NamedTuple
+
+from baton.planner.autoscale.needs import Traffic
+from baton.runtime.cards import KvRole, WorkerId
+from baton.runtime.events.reports import Demand, Load
+from baton.runtime.timing import Timing
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    """A worker, at one look."""
+
+    id: WorkerId
+    role: KvRole
+    load: Load
+    timing: Timing
+    max_num_seqs: int
+    kv_cache_tokens: int
+    is_leaving: bool = False
+    can_prefill: bool = True
+
+
+class _Look(NamedTuple):
+    since_ms: float
+    prompts: int  # These four came between then and the look.
+    tokens: int
+    attended: int
+    tail_tokens: int
+    replies: int
+    reply_tokens: int
+    tokens_per_ms: float
+    queued: int
+    queue_growth: int
+
+
+class TrafficMeter:
+    def __init__(self, window_ms: float) -> None:
+        self._window_ms = window_ms
+        self._looks: deque[_Look] = deque()
+        self._demands: dict[WorkerId, Demand] = {}
+        self._last_ms: float | None = None
+
+    def observe(self, workers: Sequence[Seen], now_ms: float) -> Traffic | None:
+        """None until it has watched for a whole window."""
+        before, self._demands = self._demands, {each.id: each.load.demand for each in workers}
+        since_ms, self._last_ms = self._last_ms, now_ms
+        if since_ms is None:
+            return None
+        # What a worker had counted when it was first seen may be of any age.
+        pairs = [(astuple(d), astuple(before.get(id_, d))) for id_, d in self._demands.items()]
+        arrived = [sum(new[n] - old[n] for new, old in pairs) for n in range(len(fields(Demand)))]
+        loads, looks = [each.load for each in workers], self._looks
+        replies = sum(load.replies for load in loads)
+        reply_tokens = sum(load.reply_tokens for load in loads)
+        queued, rate = sum(load.streams for load in loads) - replies, sum(map(_rate, workers))
+        growth = queued - looks[-1].queued if looks else 0
+        looks.append(_Look._make([since_ms, *arrived, replies, reply_tokens, rate, queued, growth]))
+        while len(looks) > 1 and now_ms - looks[1].since_ms >= self._window_ms:
+            looks.popleft()
+        if (span_ms := now_ms - looks[0].since_ms) < self._window_ms:
+            return None
+        mean = _Look(*map(fmean, zip(*looks, strict=True)))  # type: ignore[arg-type]
+        return Traffic(
+            prompts_per_ms=mean.prompts * len(looks) / span_ms,
+            prompt_tokens=mean.tokens / mean.prompts if mean.prompts else 0,
+            prompt_attended=mean.attended / mean.prompts if mean.prompts else 0,
+            prompt_tail=mean.tail_tokens / mean.prompts if mean.prompts else 0,
+            replies=mean.replies,
+            reply_context=mean.reply_tokens / mean.replies if mean.replies else 0,
+            tokens_per_ms=mean.tokens_per_ms,
+            queued=mean.queued,
+            queue_growth_per_ms=mean.queue_growth * len(looks) / span_ms,
+        )
+
+
+def _rate(worker: Seen) -> float:
+    load = worker.load
+    if not load.replies:
+        return 0.0
+    return load.replies / worker.timing.step_ms(load.replies, load.reply_tokens, load.reply_tokens)

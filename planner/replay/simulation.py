@@ -1,0 +1,259 @@
+"""A trace through the real router, schedulers and pools, on a virtual clock."""
+
+from collections.abc import Callable, Hashable
+from collections.abc import Sequence as Many
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from random import Random
+
+from baton.engine.block_pool import BlockPool
+from baton.engine.handoff import ReceiveBuffer
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Sequence, State
+from baton.planner.autoscale.autoscaler import LOOKS_PER_WINDOW, Autoscaler, Rules
+from baton.planner.autoscale.traffic import Seen
+from baton.planner.replay.clock import Clock, Process
+from baton.planner.replay.summary import Outcome, Summary, summarize
+from baton.planner.replay.virtual_worker import VirtualWorker
+from baton.router.plan import Plan, Prompt
+from baton.router.router import Router
+from baton.runtime.blocks import BlockHash, block_hashes
+from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
+from baton.runtime.errors import SettingsError
+from baton.runtime.requests import UNPLANNED, Request, Route, Sampling
+from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.timing import Timing
+from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, TracedRequest, common_block_size
+
+_ROOT = b"replay"
+
+
+@dataclass(frozen=True, slots=True)
+class Scenario:
+    num_prefill: int
+    num_decode: int
+    kv_cache_tokens: int
+    max_num_seqs: int
+    timing: Timing
+    router: RouterSettings
+    speedup: float = 1.0
+    sends_kv_events: bool = True
+    rules: Rules = field(default_factory=Rules)  # Its goals are goodput's too.
+    autoscales: bool = False  # Roles switch, and the total stays.
+    jumps: bool = True  # Changes nothing but how long the replay takes.
+
+
+@dataclass(eq=False)
+class _TracedSequence(Sequence):
+    """Its reply's blocks take the names that the trace has for them, so a next turn finds them."""
+
+    traced_names: Many[BlockHash] = ()
+    scores_prompt: bool = False
+
+    @property
+    def reusable_names(self) -> list[BlockHash]:
+        return [] if self.scores_prompt else super().reusable_names
+
+    def append(self, token: int) -> None:
+        super().append(token)
+        if len(self.tokens) % self.block_size == 0 and len(self.names) <= len(self.traced_names):
+            self.names[-1] = self.traced_names[len(self.names) - 1]
+
+
+def replay(trace: Many[TracedRequest], scenario: Scenario) -> Summary:
+    block_size = common_block_size(trace)
+    capacity = scenario.kv_cache_tokens // block_size * block_size
+    if (longest := max(r.input_length + max(r.output_length, 1) for r in trace)) > capacity:
+        raise SettingsError(
+            f"the trace has a request of {longest} tokens, but a worker holds {capacity}; "
+            "raise --kv-cache-tokens"
+        )
+    return Replay(scenario, block_size).run(trace)
+
+
+class Replay:
+    """Reports reach the router at once, and nothing fails."""
+
+    def __init__(self, scenario: Scenario, block_size: int = TRACE_BLOCK_SIZE) -> None:
+        self._scenario, self._clock, self._block_size = scenario, Clock(), block_size
+        self._fingerprint = Fingerprint("replay", "", "", "", block_size)
+        self._router = Router(scenario.router, Random(0))
+        self._workers: dict[str, VirtualWorker] = {}
+        self._block_numbers: dict[Hashable, int] = {}
+        # By the first block of each reply that is being written: the next turns that wait for it.
+        self._next_turns: dict[BlockHash, list[Callable[[], None]]] = {}
+        self._replies: set[BlockHash] = set()  # Nobody waits for a reply that repeats one of these.
+        self._outcomes: list[Outcome] = []
+        self._is_arriving, self._next_arrival_ms, self._num_switches = True, 0.0, 0
+        self._prefill_pool = [(0.0, scenario.num_prefill)]  # Each size, with when it began.
+        for _ in range(scenario.num_prefill):
+            self._add_worker("prefill")
+        for _ in range(scenario.num_decode):
+            self._add_worker("decode")
+
+    def run(self, trace: Many[TracedRequest]) -> Summary:
+        self._clock.start(self._arrive(trace))
+        if (scenario := self._scenario).autoscales:
+            self._clock.start(self._autoscale())
+        self._clock.run()
+        assert len(self._outcomes) == len(trace)
+        summary = summarize(
+            self._outcomes, self._prefill_busy(), scenario.timing, scenario.rules.goals
+        )
+        return replace(summary, role_switches=self._num_switches)
+
+    def _prefill_busy(self) -> float:
+        end_ms = max(outcome.first_token_ms for outcome in self._outcomes)
+        spans = pairwise([*self._prefill_pool, (end_ms, 0)])
+        offered_ms = sum(size * (until_ms - since_ms) for (since_ms, size), (until_ms, _) in spans)
+        return (
+            sum(w.prefill_busy_ms for w in self._workers.values()) / offered_ms if offered_ms else 0
+        )
+
+    def _autoscale(self) -> Process:
+        scenario, clock, workers = self._scenario, self._clock, self._workers
+        autoscaler, room = (
+            Autoscaler(scenario.rules),
+            (scenario.max_num_seqs, scenario.kv_cache_tokens),
+        )
+        disaggregates = scenario.router.disaggregation != "never"
+        while self._is_arriving:
+            seen = [Seen(name, w.role, w.load(), w.timing, *room) for name, w in workers.items()]
+            for name, role in autoscaler.decide(seen, clock.now_ms, disaggregates).switches.items():
+                workers[name].change_role(role)
+                self._num_switches += 1
+                size = sum(worker.role == "prefill" for worker in workers.values())
+                self._prefill_pool.append((clock.now_ms, size))
+            # A long silence in the trace is one look, or it could take years to replay.
+            is_idle = not any(each.load.running or each.load.waiting for each in seen)
+            next_ms = clock.now_ms + scenario.rules.window_ms / LOOKS_PER_WINDOW
+            yield clock.until(max(next_ms, self._next_arrival_ms if is_idle else 0))
+
+    def _add_worker(self, role: Role) -> None:
+        scenario = self._scenario
+        num_blocks = scenario.kv_cache_tokens // self._block_size
+        model = ModelCard(("replay",), "", scenario.kv_cache_tokens, 0, self._fingerprint, "", "")
+        name = f"{role}-{len(self._workers)}"
+        card = WorkerCard(name, role, "", "", 0, model, "", "", None, ("virtual",), num_blocks)
+        card = replace(card, sends_kv_events=scenario.sends_kv_events)
+        scheduler = Scheduler(
+            BlockPool(num_blocks), scenario.max_num_seqs, scenario.timing.step_tokens
+        )
+        worker = VirtualWorker(card, scheduler, scenario.timing, self._clock, scenario.jumps)
+        self._workers[name] = worker
+        self._router.add(card, worker.report(), 0.0)
+
+    def _arrive(self, trace: Many[TracedRequest]) -> Process:
+        for number, traced in enumerate(trace):
+            self._next_arrival_ms = (traced.timestamp - trace[0].timestamp) / self._scenario.speedup
+            yield self._clock.until(self._next_arrival_ms)
+            self._clock.start(self._serve(number, traced))
+        self._is_arriving = False
+
+    def _serve(self, number: int, traced: TracedRequest) -> Process:
+        """A prompt that quotes a reply cannot come before that has ended, however late it does."""
+        names = self._names(traced)
+        num_in_prompt = traced.input_length // self._block_size
+        for name in names[:num_in_prompt] if self._next_turns else ():
+            if name in self._next_turns:
+                yield self._next_turns[name].append
+        first = names[num_in_prompt] if len(names) > num_in_prompt else None
+        if first is None or first in self._replies:
+            yield from self._generate(number, traced, names)
+            return
+        self._replies.add(first)
+        self._next_turns[first] = []
+        yield from self._generate(number, traced, names)
+        for resume in self._next_turns.pop(first):
+            self._clock.at(self._clock.now_ms, resume)
+
+    def _generate(self, number: int, traced: TracedRequest, known: list[BlockHash]) -> Process:
+        arrived_ms, length = self._clock.now_ms, traced.input_length
+        request = Request(
+            str(number), [0] * length, Sampling(seed=number + 1), max(traced.output_length, 1)
+        )
+        names = known[: length // self._block_size]
+        plan = self._plan(request, names, decodes_only=traced.scores_prompt)
+        decode = self._workers[plan.chosen.decode]
+        route = plan.route(lambda name: self._workers[name].card.peer)
+        sequence = _TracedSequence([0] * length, self._block_size, _ROOT, list(names), request)
+        sequence.traced_names, sequence.scores_prompt = known, traced.scores_prompt
+        yield from self._admit(decode, sequence, request.id, route)
+        yield from decode.until(sequence, lambda: len(sequence.tokens) > length)
+        first_token_ms = self._clock.now_ms
+        yield from self._finish(decode, sequence)
+        times_ms = arrived_ms, first_token_ms, self._clock.now_ms
+        self._outcomes.append(
+            Outcome(length, sequence.num_cached or 0, request.max_tokens, plan.chosen, *times_ms)
+        )
+
+    def _finish(self, worker: VirtualWorker, sequence: _TracedSequence) -> Process:
+        """If its worker leaves the decode pool, the reply moves with its KV."""
+        yield from worker.until(
+            sequence, lambda: sequence.finish_reason or sequence.state is State.PAUSED
+        )
+        if (request := sequence.request) and not sequence.finish_reason:
+            output = sequence.tokens[len(request.prompt) :]
+            rest = replace(request, id=f"{request.id}.", output=output, priority=-1)
+            target = self._workers[self._plan(rest, sequence.names, True).chosen.decode]
+            route = Route(prefix_holder=worker.card.peer, priority=rest.priority)
+            tokens, names = sequence.tokens[:], sequence.names[:]
+            moved = _TracedSequence(tokens, self._block_size, _ROOT, names, rest)
+            moved.traced_names = sequence.traced_names
+            if target is worker:
+                worker.remove(sequence)
+            yield from self._admit(target, moved, rest.id, route)
+            worker.remove(sequence)
+            yield from self._finish(target, moved)
+
+    def _names(self, traced: TracedRequest) -> list[BlockHash]:
+        ids, numbers = traced.whole_blocks(self._block_size), self._block_numbers
+        # The tail of a line with larger blocks has no ids, and so is shared with none.
+        tail = (object() for _ in range(len(ids), traced.input_length // self._block_size))
+        tokens = [numbers.setdefault(id_, len(numbers)) for id_ in (*ids, *tail)]
+        return block_hashes(_ROOT, tokens, 1)
+
+    def _plan(self, request: Request, names: list[BlockHash], decodes_only: bool) -> Plan:
+        for name, worker in self._workers.items():
+            self._router.apply(name, worker.report(), self._clock.now_ms)
+        # A reply's length is not known in advance, so the router is not told the trace's.
+        limit = self._scenario.kv_cache_tokens
+        workers: dict[str, Role] = {
+            name: worker.role
+            for name, worker in self._workers.items()
+            if worker.role == "decode" or not decodes_only
+        }
+        prompt = Prompt(request.id, request.num_known, limit, {self._fingerprint: names}, workers)
+        return self._router.plan(prompt, self._clock.now_ms)
+
+    def _admit(self, worker: VirtualWorker, sequence: Sequence, id_: str, route: Route) -> Process:
+        """Queue a sequence, and gather what its route says can be had from a peer."""
+        source = route.prefill or route.prefix_holder
+        sequence.id, sequence.borrows = id_, source is not None
+        sequence.follow(route, self._clock.now_ms)
+        worker.add(sequence)
+        yield from worker.until(sequence, lambda: sequence.num_cached is not None)
+        if source and sequence.state is State.BORROWING:
+            yield from self._borrow(worker, sequence, self._workers[source.id], route)
+
+    def _borrow(
+        self, worker: VirtualWorker, sequence: Sequence, lender: VirtualWorker, route: Route
+    ) -> Process:
+        names = sequence.reusable_names
+        if not route.prefill:
+            names = names[: len(lender.scheduler.pool.match(names))]
+        loan = Sequence([0] * len(names) * self._block_size, self._block_size, _ROOT, list(names))
+        onward = (sequence.id, replace(route, prefill=None)) if route.prefill else ("", UNPLANNED)
+        self._clock.start(self._admit(lender, loan, *onward))
+
+        landing = ReceiveBuffer(sequence, worker.scheduler, worker.wake)
+        while sequence.num_full_blocks < len(names):
+            yield from lender.until(loan, lambda: loan.num_full_blocks > sequence.num_full_blocks)
+            num_blocks, cached = loan.num_full_blocks - sequence.num_full_blocks, loan.num_cached
+            start_ms = max(self._clock.now_ms, lender.sends_until_ms, worker.receives_until_ms)
+            end_ms = start_ms + worker.timing.transfer_ms(num_blocks * self._block_size)
+            lender.sends_until_ms = worker.receives_until_ms = end_ms
+            yield self._clock.until(end_ms)
+            landing.accept(num_blocks, cached or 0)
+        lender.remove(loan)
+        landing.close()

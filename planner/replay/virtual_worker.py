@@ -1,0 +1,129 @@
+"""The real scheduler and pool, with a timing model and a virtual clock in place of arithmetic."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from baton.engine.backend import Step
+from baton.engine.load_report import measure_load
+from baton.engine.scheduler import Scheduler
+from baton.engine.sequence import Sequence
+from baton.planner.replay.clock import Clock, Process
+from baton.runtime.cards import KvRole, WorkerCard
+from baton.runtime.events.reports import Load, Report
+from baton.runtime.timing import Timing
+
+
+class VirtualWorker:
+    """With `jumps`, a run of steps that only add tokens to replies is one event."""
+
+    def __init__(
+        self, card: WorkerCard, scheduler: Scheduler, timing: Timing, clock: Clock, jumps: bool
+    ) -> None:
+        self.card, self.scheduler, self.timing = card, scheduler, timing
+        self.role: KvRole = "prefill" if card.role == "prefill" else "decode"
+        self.prefill_busy_ms = 0.0
+        self.sends_until_ms = self.receives_until_ms = 0.0  # Its link does one read at a time.
+        self._clock, self._jumps = clock, jumps
+        self._arrived: list[str] = []
+        self._waiters: defaultdict[Sequence, list[Callable[[], None]]] = defaultdict(list)
+        self._is_idle = True
+        self._step_ends_ms: list[float] = []  # Of the run of steps in progress.
+        self._finish: Callable[[int], None] = lambda _: None
+
+    def load(self) -> Load:
+        now_ms, ends_ms = self._clock.now_ms, self._step_ends_ms
+        step_end_ms = ends_ms[bisect_left(ends_ms, now_ms)] if ends_ms else now_ms
+        return measure_load(self.scheduler, self.timing, now_ms, step_end_ms)
+
+    def report(self) -> Report:
+        arrived, self._arrived = self._arrived, []
+        changes = self.scheduler.pool.take_changes()
+        return Report(0, False, *changes, self.load(), self.timing, arrived)
+
+    def change_role(self, role: KvRole) -> None:
+        self.role = role
+        self.wake()
+
+    def add(self, sequence: Sequence) -> None:
+        self._arrived.append(sequence.id)
+        self.scheduler.add(sequence)
+        self.wake()
+
+    def remove(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self.wake()
+
+    def until(self, sequence: Sequence, condition: Callable[[], object]) -> Process:
+        while not condition():
+            yield self._waiters[sequence].append
+
+    def wake(self) -> None:
+        """Call after any change to the scheduler."""
+        self._announce()
+        if self._is_idle:
+            self._is_idle = False
+            self._clock.at(self._clock.now_ms, self._begin)
+        elif ends_ms := self._step_ends_ms:
+            current = bisect_left(ends_ms, self._clock.now_ms)
+            if current < len(ends_ms) - 1:  # The steps after this one may no longer be alike.
+                self._end_at(ends_ms[: current + 1])
+
+    def _begin(self) -> None:
+        if self.role == "prefill":  # Its replies must move. It does so only between steps.
+            for sequence in [each for each in self.scheduler.sequences() if each.is_replying]:
+                self.scheduler.pause(sequence)
+                self._resume(sequence)
+        step = self.scheduler.schedule()
+        self._announce()
+        self._is_idle = step is None
+        if step is None:
+            return
+        num_tokens, num_attended, num_context = step.work()
+        ends_ms, end_ms = [], self._clock.now_ms
+        for later in range(0, self._count_alike(step) * num_tokens, num_tokens):
+            end_ms += self.timing.step_ms(num_tokens, num_attended + later, num_context + later)
+            ends_ms.append(end_ms)
+        self._finish = partial(self._complete, self._clock.now_ms)
+        self._end_at(ends_ms)
+
+    def _count_alike(self, step: Step) -> int:
+        """The steps from this one up to the first that fills a block or ends a reply."""
+        stepping = self.scheduler.stepping()
+        only_replies = all(s.num_due == 1 and s.is_replying for s in stepping)
+        has_room = len(step.spans) < self.timing.step_tokens and not self.scheduler.num_waiting
+        if not (self._jumps and only_replies and has_room):
+            return 1
+        return min(
+            min(len(s.blocks) * s.block_size - s.num_computed, s.num_tokens_left) for s in stepping
+        )
+
+    def _end_at(self, ends_ms: list[float]) -> None:
+        def end() -> None:
+            if self._step_ends_ms is ends_ms:  # Otherwise the run was cut short.
+                self._step_ends_ms = []
+                self._finish(len(ends_ms))
+
+        self._step_ends_ms = ends_ms
+        self._clock.at(ends_ms[-1], end)
+
+    def _complete(self, began_ms: float, num_steps: int) -> None:
+        self.prefill_busy_ms += (self._clock.now_ms - began_ms) * (self.role == "prefill")
+        tokens = []
+        for sequence in self.scheduler.stepping():
+            if sequence.request and sequence.num_due == self.scheduler.num_in_step(sequence):
+                tokens.append(sequence.request.sampling.seed)  # So that no two replies are alike.
+                for _ in range(num_steps - 1):
+                    sequence.append(tokens[-1])
+                sequence.num_computed += num_steps - 1
+        self.scheduler.complete(tokens)
+        self._begin()
+
+    def _announce(self) -> None:
+        for sequence in self.scheduler.take_changed():
+            self._resume(sequence)
+
+    def _resume(self, sequence: Sequence) -> None:
+        for resume in self._waiters.pop(sequence, ()):
+            self._clock.at(self._clock.now_ms, resume)

@@ -1,0 +1,1 @@
+"""How services find workers: the `Discovery` protocol, and one file for each back end."""

@@ -1,0 +1,101 @@
+"""Discovery through a folder: one JSON file per worker, whose modification time is its lease."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+
+from baton.runtime.cards import WorkerCard
+from baton.runtime.discovery.protocol import Members, card_from_record, card_to_record
+from baton.runtime.errors import SetupError
+from baton.runtime.tasks import in_background
+
+log = logging.getLogger(__name__)
+
+_SUFFIX = ".worker.json"
+_LEASES_UNTIL_SWEPT = 12
+
+
+class FileDiscovery:
+    def __init__(self, folder: Path, lease_s: float = 5.0, poll_s: float = 0.2) -> None:
+        self._folder, self._lease_s, self._poll_s = folder, lease_s, poll_s
+        self._unreadable: set[Path] = set()
+        try:
+            self._make_folder()
+        except OSError as error:
+            raise self._unusable(error) from error
+
+    @property
+    def is_up(self) -> bool:
+        return os.access(self._folder, os.R_OK | os.X_OK)
+
+    @asynccontextmanager
+    async def register(self, card: WorkerCard) -> AsyncIterator[None]:
+        path = self._folder / f"{card.id}{_SUFFIX}"
+        try:
+            self._write(path, card)
+        except OSError as error:
+            raise self._unusable(error) from error
+        try:
+            async with in_background(self._keep_lease(path, card)):
+                yield
+        finally:
+            with suppress(OSError):
+                path.unlink()
+
+    async def watch(self) -> AsyncGenerator[Members]:
+        known: Members | None = None
+        while True:
+            if (members := await asyncio.to_thread(self._list)) != known:
+                known = members
+                yield members
+            await asyncio.sleep(self._poll_s)
+
+    async def _keep_lease(self, path: Path, card: WorkerCard) -> None:
+        while True:
+            await asyncio.sleep(self._lease_s / 5)
+            try:
+                try:
+                    os.utime(path)
+                except FileNotFoundError:
+                    self._write(path, card)
+            except OSError as error:
+                log.warning("cannot renew the lease in %s: %s", self._folder, error.strerror)
+
+    def _write(self, path: Path, card: WorkerCard) -> None:
+        self._make_folder()
+        draft = path.with_suffix(".draft")
+        draft.write_bytes(card_to_record(card))
+        draft.replace(path)
+
+    def _list(self) -> Members:
+        cards = (self._read(path) for path in self._folder.glob(f"*{_SUFFIX}"))
+        return {card.id: card for card in cards if card}
+
+    def _read(self, path: Path) -> WorkerCard | None:
+        try:
+            leases = (time.time() - path.stat().st_mtime) / self._lease_s
+            if leases < 1:
+                return card_from_record(path.read_bytes())
+            if leases > _LEASES_UNTIL_SWEPT:
+                path.unlink()
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError):
+            if path not in self._unreadable:
+                self._unreadable.add(path)
+                log.warning("ignoring %s: it is unreadable, or from another release", path)
+        return None
+
+    def _make_folder(self) -> None:
+        # Private: whoever can write here can have prompts sent to them.
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def _unusable(self, error: OSError) -> SetupError:
+        return SetupError(
+            f"cannot use {self._folder} for discovery ({error.strerror}); "
+            "give a --discovery-dir that this user can write"
+        )

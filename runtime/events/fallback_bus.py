@@ -1,0 +1,124 @@
+"""An event bus that carries on through a second one while the first is unavailable."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from baton.runtime.cards import Peer
+from baton.runtime.errors import Unavailable
+from baton.runtime.events.reports import EventBus, Report
+
+log = logging.getLogger(__name__)
+
+_HEAD_START_S = 0.5  # For the preferred bus, which takes longer than this to admit a failure.
+_RETRY_S = 0.5
+
+_Failure = asyncio.Future[Unavailable]  # Done once the preferred bus has failed, with the reason.
+
+
+class FallbackBus:
+    """Each switch starts with a snapshot. Raises `Unavailable` only when both buses fail."""
+
+    def __init__(self, preferred: EventBus, other: EventBus) -> None:
+        self._preferred, self._other = preferred, other
+
+    @property
+    def is_up(self) -> bool:
+        return self._preferred.is_up
+
+    async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
+        failure = _Failure()
+        while True:
+            async with aclosing(_ReadAhead(self._once_available(worker, failure))) as preferred:
+                await _either(preferred.next, failure, timeout_s=_HEAD_START_S)
+                async with aclosing(self._meanwhile(worker, preferred.next, failure)) as reports:
+                    async for report in reports:
+                        yield report
+                try:
+                    while True:
+                        yield await preferred.take()
+                except Unavailable as error:
+                    failure = _Failure()
+                    failure.set_result(error)
+
+    async def _once_available(self, worker: Peer, failure: _Failure) -> AsyncGenerator[Report]:
+        """The preferred bus's reports. It is asked until it gives a snapshot."""
+        while True:
+            if failure.done():
+                await asyncio.sleep(_RETRY_S)
+            async with aclosing(self._preferred.reports(worker)) as reports:
+                try:
+                    snapshot = await anext(reports)
+                except Unavailable as error:
+                    if not failure.done():
+                        failure.set_result(error)
+                    continue
+                yield snapshot
+                async for report in reports:
+                    yield report
+                return
+
+    async def _meanwhile(
+        self, worker: Peer, comeback: asyncio.Task[Report], failure: _Failure
+    ) -> AsyncGenerator[Report]:
+        """The other bus's reports, until the preferred one has a snapshot ready."""
+        if comeback.done():
+            return
+        has_logged = False
+        async with aclosing(_ReadAhead(self._other.reports(worker))) as other:
+            while True:
+                await _either(comeback, other.next)
+                if comeback.done():
+                    break
+                try:
+                    report = await other.take()
+                except Unavailable:
+                    await _either(comeback, failure)
+                    if comeback.done():
+                        break
+                    raise
+                # Not before now: a worker that has died is no fault of the bus.
+                if failure.done() and not has_logged:
+                    has_logged = True
+                    log.warning(
+                        "asking %s for its reports directly: %s", worker.id, failure.result()
+                    )
+                yield report
+        if has_logged:
+            log.info("the reports of %s come over the bus again", worker.id)
+
+
+class _ReadAhead:
+    """Reads the next report in a task, so that two buses can be waited on at once.
+
+    It is that task's parent. A task group cannot be, since it may not span a generator's `yield`.
+    """
+
+    def __init__(self, reports: AsyncGenerator[Report]) -> None:
+        self._reports = reports
+        self.next = asyncio.create_task(self._read())
+
+    async def take(self) -> Report:
+        await asyncio.wait([self.next])
+        report = self.next.result()
+        self.next = asyncio.create_task(self._read())
+        return report
+
+    async def aclose(self) -> None:
+        self.next.cancel()
+        await asyncio.gather(self.next, return_exceptions=True)
+        await self._reports.aclose()
+
+    async def _read(self) -> Report:
+        async for report in self._reports:
+            return report
+        raise Unavailable("it has stopped reporting")
+
+
+async def _either(
+    one: asyncio.Task[Report],
+    other: asyncio.Task[Report] | _Failure,
+    timeout_s: float | None = None,
+) -> None:
+    await asyncio.wait([one, other], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)

@@ -1,0 +1,34 @@
+"""The event bus of a cluster that has none: each router asks each worker directly."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+
+from baton.protos import worker_pb2 as pb
+from baton.protos.worker_pb2_grpc import WorkerStub
+from baton.runtime import rpc
+from baton.runtime.cards import Peer
+from baton.runtime.errors import Unavailable
+from baton.runtime.events.reports import Report
+from baton.runtime.rpc import wire
+from baton.runtime.rpc.trust import ANYONE, Trust
+
+
+@dataclass(frozen=True, slots=True)
+class GrpcEventBus:
+    trust: Trust = ANYONE
+    is_up = True
+
+    async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
+        with rpc.failing_as(Unavailable):
+            async with rpc.open_channel(worker.address, self.trust) as channel:
+                while True:
+                    call = WorkerStub(channel).Watch(pb.WatchRequest(), metadata=rpc.to(worker))
+                    number = 0
+                    async for message in call:
+                        if not message.is_snapshot and message.number != number + 1:
+                            call.cancel()
+                            break
+                        number = message.number
+                        yield wire.report_from_wire(message)
+                    else:
+                        raise Unavailable("it has stopped reporting")

@@ -1,0 +1,143 @@
+"""The event bus over NATS: a worker publishes each report once, however many routers listen.
+
+NATS promises no delivery. A listener that misses a number asks the worker for a snapshot.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import NoReturn
+from urllib.parse import quote
+
+from baton.runtime.cards import Peer, WorkerId
+from baton.runtime.errors import Unavailable
+from baton.runtime.events.nats_connection import Inbox, NatsConnection
+from baton.runtime.events.nats_messages import SNAPSHOT_REQUEST, ReportJoiner, split_report
+from baton.runtime.events.reports import Report, ReportSource
+from baton.runtime.tasks import race
+
+log = logging.getLogger(__name__)
+
+# Patience is counted in turns and not by the clock, so that a pause of our own uses up only one.
+_TURN_S = 0.4
+_PATIENCE_TURNS = 5
+_QUIET_TURNS = 3  # A worker reports each second, so by then something was lost.
+_SNAPSHOT_GAP_S = 0.1
+_RETRY_S = 0.1
+
+
+@asynccontextmanager
+async def open_nats(servers: Sequence[str]) -> AsyncIterator["NatsEventBus"]:
+    """Raises `SetupError` if no server can be used now. Later outages are outlived."""
+    connection = NatsConnection(servers)
+    async with connection.opened():
+        yield NatsEventBus(connection)
+
+
+class NatsEventBus:
+    def __init__(self, connection: NatsConnection) -> None:
+        self._connection = connection
+        self._unreadable: set[WorkerId] = set()
+
+    @property
+    def is_up(self) -> bool:
+        return self._connection.is_up
+
+    async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
+        async with self._connection.subscribe(_subject("reports", worker.id)) as inbox:
+            listener = _Listener(self._connection, worker.id, inbox, self._warn_once)
+            report = await listener.snapshot(at_least=0, turns=_PATIENCE_TURNS)
+            while True:
+                yield report
+                report = await listener.after(report.number)
+
+    async def publish(self, worker_id: WorkerId, source: ReportSource) -> NoReturn:
+        """Publish a worker's reports, and answer requests for its snapshot."""
+        subject = _subject("snapshot-requests", worker_id)
+        while True:
+            with suppress(Unavailable):  # The connection has logged it.
+                async with self._connection.subscribe(subject) as requests:
+                    await race(
+                        self._relay(worker_id, source), self._answer(worker_id, source, requests)
+                    )
+            await asyncio.sleep(_RETRY_S)
+
+    async def _relay(self, worker_id: WorkerId, source: ReportSource) -> None:
+        async with aclosing(source.reports()) as reports:
+            async for report in reports:
+                await self._send(worker_id, report)
+
+    async def _answer(self, worker_id: WorkerId, source: ReportSource, requests: Inbox) -> NoReturn:
+        while True:
+            if await requests.get() == SNAPSHOT_REQUEST:
+                requests.clear()  # Every listener hears the answer.
+                await self._send(worker_id, source.snapshot())
+                await asyncio.sleep(_SNAPSHOT_GAP_S)
+
+    async def _send(self, worker_id: WorkerId, report: Report) -> None:
+        # Sending never waits, so no later report overtakes a snapshot.
+        subject = _subject("reports", worker_id)
+        for part in split_report(report, self._connection.max_payload):
+            await self._connection.send(subject, part)
+
+    def _warn_once(self, worker_id: WorkerId, error: ValueError) -> None:
+        if worker_id not in self._unreadable:
+            self._unreadable.add(worker_id)
+            log.warning("ignoring unreadable messages about worker %s: %s", worker_id, error)
+
+
+class _Listener:
+    """Picks an unbroken series out of whatever arrives from one worker."""
+
+    def __init__(
+        self,
+        connection: NatsConnection,
+        worker_id: WorkerId,
+        inbox: Inbox,
+        on_unreadable: Callable[[WorkerId, ValueError], None],
+    ) -> None:
+        self._connection, self._worker_id, self._inbox = connection, worker_id, inbox
+        self._joiner = ReportJoiner()
+        self._on_unreadable = on_unreadable
+
+    async def after(self, number: int) -> Report:
+        """The report that follows `number`, or a snapshot if that one is lost."""
+        report = await self._first(
+            lambda report: not report.is_snapshot and report.number > number,
+            timeout_s=_QUIET_TURNS * _TURN_S,
+        )
+        if report is None:
+            return await self.snapshot(number, turns=_PATIENCE_TURNS - _QUIET_TURNS)
+        if report.number > number + 1:
+            return await self.snapshot(report.number, turns=_PATIENCE_TURNS)
+        return report
+
+    async def snapshot(self, at_least: int, turns: int) -> Report:
+        subject = _subject("snapshot-requests", self._worker_id)
+        for _ in range(turns):
+            await self._connection.send(subject, SNAPSHOT_REQUEST)
+            if snapshot := await self._first(
+                lambda report: report.is_snapshot and report.number >= at_least, _TURN_S
+            ):
+                return snapshot
+        raise Unavailable(f"it does not answer through {self._connection.name}")
+
+    async def _first(self, is_wanted: Callable[[Report], bool], timeout_s: float) -> Report | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while True:
+                    if (report := self._read(await self._inbox.get())) and is_wanted(report):
+                        return report
+        return None
+
+    def _read(self, message: bytes) -> Report | None:
+        try:
+            return self._joiner.add(message)
+        except ValueError as error:
+            self._on_unreadable(self._worker_id, error)
+            return None
+
+
+def _subject(kind: str, worker_id: WorkerId) -> str:
+    return f"baton.{kind}.{quote(worker_id, safe='')}"  # Spaces and wildcards are escaped.

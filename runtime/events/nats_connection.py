@@ -1,0 +1,225 @@
+"""A connection to NATS that is made again for ever, and where nats-py's errors become ours.
+
+nats-py can reconnect by itself, but closes for good after most errors that a server sends. So each
+of its clients is used for one connection only.
+"""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import NoReturn
+from urllib.parse import unquote, urlsplit
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from baton.runtime.errors import SetupError, Unavailable, one_line
+from baton.runtime.host.network import join_address
+from baton.runtime.tasks import in_background, keep_cancellation
+
+log = logging.getLogger(__name__)
+
+_STANDARD_PORT = 4222
+_START_PATIENCE_S = 2.0  # A server that was started along with us may not listen yet.
+_CONNECT_TIMEOUT_S = 2.0
+_CLOSE_TIMEOUT_S = 0.5
+_RETRY_S = 0.25
+_POLL_S = 0.1
+_INBOX_MESSAGES = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class _Server:
+    scheme: str
+    address: str
+    user: str | None = field(repr=False)  # A token, if there is no password.
+    password: str | None = field(repr=False)
+
+
+class Inbox:
+    """The messages of one subscription. Those that a slow reader has no room for are dropped."""
+
+    def __init__(self) -> None:
+        self._messages: asyncio.Queue[bytes] = asyncio.Queue(_INBOX_MESSAGES)
+        self._failure: str | None = None
+
+    async def get(self) -> bytes:
+        """Raises `Unavailable` once the connection is lost."""
+        message = b"" if self._failure else await self._messages.get()
+        if self._failure:
+            raise Unavailable(self._failure)
+        return message
+
+    def clear(self) -> None:
+        while not self._messages.empty():
+            self._messages.get_nowait()
+
+    def put(self, message: bytes) -> None:
+        with suppress(asyncio.QueueFull):
+            self._messages.put_nowait(message)
+
+    def fail(self, reason: str) -> None:
+        self._failure = reason
+        self.put(b"")  # Wakes the reader.
+
+
+class NatsConnection:
+    def __init__(self, urls: Sequence[str]) -> None:
+        if not urls:
+            raise SetupError("events through NATS need a --nats-server")
+        self._servers = [_parse(url) for url in urls]
+        self.name = f"NATS at {', '.join(server.address for server in self._servers)}"
+        self._client = Client()
+        self._inboxes: set[Inbox] = set()
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Raises `SetupError` if no server can be used now. Later outages are outlived."""
+        try:
+            await self._connect(patience_s=_START_PATIENCE_S)
+        except Unavailable as error:
+            raise SetupError(
+                f"cannot use {self.name} ({error}); "
+                "start it, or check the address and credentials in --nats-server"
+            ) from None
+        try:
+            async with in_background(self._stay_connected()):
+                yield
+        finally:
+            await _close(self._client)
+
+    @property
+    def is_up(self) -> bool:
+        return self._client.is_connected
+
+    @property
+    def max_payload(self) -> int:
+        return self._client.max_payload
+
+    async def send(self, subject: str, message: bytes) -> None:
+        """Never waits for the server. Raises `Unavailable` while there is no connection."""
+        with self._connected() as client:
+            await client.publish(subject, message)
+
+    @asynccontextmanager
+    async def subscribe(self, subject: str) -> AsyncIterator[Inbox]:
+        """Ends with the connection. Raises `Unavailable` while there is none."""
+        inbox = Inbox()
+
+        async def deliver(message: Msg) -> None:
+            inbox.put(message.data)
+
+        with self._connected() as client:
+            subscription = await client.subscribe(subject, cb=deliver)
+        self._inboxes.add(inbox)
+        try:
+            yield inbox
+        finally:
+            self._inboxes.remove(inbox)
+            with suppress(nats.errors.Error, OSError):
+                await subscription.unsubscribe()
+
+    @contextmanager
+    def _connected(self) -> Iterator[Client]:
+        if not self._client.is_connected:
+            raise Unavailable(f"{self.name} is down")
+        try:
+            yield self._client
+        except (nats.errors.Error, OSError) as error:
+            raise Unavailable(f"{self.name} failed ({one_line(error)})") from error
+
+    async def _stay_connected(self) -> NoReturn:
+        while True:
+            # Its callbacks come only once its buffer is sent, which a frozen server prevents.
+            while self._client.is_connected:  # noqa: ASYNC110
+                await asyncio.sleep(_POLL_S)
+            reason = _gist(self._client.last_error or ConnectionError("it hung up"))
+            log.warning("%s is unavailable (%s); reconnecting", self.name, reason)
+            for inbox in self._inboxes:
+                inbox.fail(f"{self.name} is down")
+            await self._connect(patience_s=float("inf"))
+            log.info("%s is back", self.name)
+
+    async def _connect(self, patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        while True:
+            # Shuffled, so that the clients of a server that died do not all move to one other.
+            for server in random.sample(self._servers, len(self._servers)):
+                try:
+                    self._client = await _dial(server)
+                    return
+                except Unavailable as error:
+                    failure = error
+            if time.monotonic() > deadline:
+                raise failure
+            await asyncio.sleep(_RETRY_S)
+
+
+async def _dial(server: _Server) -> Client:
+    client = Client()
+    problems: list[str] = []
+
+    async def note(error: Exception) -> None:
+        if (problem := _gist(error)) not in problems:
+            problems.append(problem)
+            # What ends the connection is logged as an outage. A missing permission does not end it.
+            if client.is_connected and not isinstance(error, OSError | nats.errors.UnexpectedEOF):
+                log.warning("NATS at %s reports: %s", server.address, problem)
+
+    try:
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            await client.connect(
+                f"{server.scheme}://{server.address}",
+                user=server.user if server.password else None,
+                password=server.password,
+                token=None if server.password else server.user,
+                name="baton",
+                error_cb=note,
+                allow_reconnect=False,
+                max_reconnect_attempts=1,  # The first connection obeys these two all the same.
+                reconnect_time_wait=0,
+                ping_interval=1,
+                max_outstanding_pings=3,
+                pending_size=0,  # With a limit, a send waits, and swallows a cancellation.
+            )
+        keep_cancellation()
+    except BaseException as error:
+        await _close(client)
+        keep_cancellation()
+        if isinstance(error, nats.errors.Error | OSError | ValueError):
+            raise Unavailable(problems[0] if problems else _gist(error)) from None
+        raise
+    return client
+
+
+async def _close(client: Client) -> None:
+    with suppress(nats.errors.Error, OSError):  # TimeoutError is among the latter.
+        async with asyncio.timeout(_CLOSE_TIMEOUT_S):
+            await client.close()
+
+
+def _gist(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "it does not answer"
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
+    return one_line(error).removeprefix("nats: ").strip("'")
+
+
+def _parse(url: str) -> _Server:
+    url = url if "://" in url else f"nats://{url}"
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # An unescaped "/" in a password would turn what precedes it into the address.
+        is_whole = parts.path in ("", "/") and not parts.query and not parts.fragment
+        if parts.scheme in ("nats", "tls") and parts.hostname and is_whole:
+            address = join_address(parts.hostname, parts.port or _STANDARD_PORT)
+            user, password = (text and unquote(text) for text in (parts.username, parts.password))
+            return _Server(parts.scheme, address, user, password)
+    # The URL is not quoted, since it is unclear which part of it is secret.
+    raise SetupError("each --nats-server must be nats://[user:password@]host:port, or tls://...")

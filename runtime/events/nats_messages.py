@@ -1,0 +1,106 @@
+"""Reports as NATS carries them: msgpack, cut into parts that fit the server's `max_payload`."""
+
+import math
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from baton.runtime.blocks import NAME_BYTES
+from baton.runtime.events.reports import Report, TierReport
+
+_VERSION = 1
+_HEADER_BYTES = 32  # At least what a part adds to its data.
+_MAX_UNFINISHED = 8
+_MAX_REPORT_BYTES = 256 << 20  # As over gRPC.
+# Far above what is real, and low enough that a router's sums fit the fields of its plans.
+_MOST_REQUESTS, _MOST_COUNT, _MOST_MS = 2**30, 2**48, 1e12
+
+
+class _Part(msgspec.Struct, array_like=True, forbid_unknown_fields=True, frozen=True):
+    version: int
+    checksum: int  # Of the whole report, so it also tells which parts belong together.
+    index: int
+    count: int
+    data: bytes
+
+
+_PART = msgspec.msgpack.Decoder(_Part)
+_REPORT = msgspec.msgpack.Decoder(Report)
+
+SNAPSHOT_REQUEST = msgspec.msgpack.encode([_VERSION])
+
+
+def split_report(report: Report, max_payload: int) -> list[bytes]:
+    whole = msgspec.msgpack.encode(report)
+    checksum, size = xxh3_64_intdigest(whole), max(max_payload - _HEADER_BYTES, 1)
+    starts = range(0, len(whole), size)
+    return [
+        msgspec.msgpack.encode(_Part(_VERSION, checksum, index, len(starts), whole[at : at + size]))
+        for index, at in enumerate(starts)
+    ]
+
+
+class ReportJoiner:
+    """Puts parts together again, in whatever order and however often they come."""
+
+    def __init__(self) -> None:
+        self._unfinished: dict[tuple[int, int], dict[int, bytes]] = {}
+
+    def add(self, message: bytes) -> Report | None:
+        """The report that this message completes, if any.
+
+        Raises:
+            ValueError: The message is damaged, of another version, or cannot be true.
+        """
+        part = _PART.decode(message)
+        if part.version != _VERSION:
+            raise ValueError(f"its format is version {part.version}, and ours is {_VERSION}")
+        if not 0 <= part.index < part.count:
+            raise ValueError(f"it is part {part.index} of {part.count}")
+        if max(part.count - 1, 1) * max(len(part.data), _HEADER_BYTES) > _MAX_REPORT_BYTES:
+            raise ValueError(f"it has {part.count} parts, which is too many")
+        key = part.checksum, part.count
+        pieces = self._unfinished.pop(key, {})
+        pieces[part.index] = part.data
+        if len(pieces) < part.count:
+            self._unfinished[key] = pieces
+            if len(self._unfinished) > _MAX_UNFINISHED:
+                del self._unfinished[next(iter(self._unfinished))]  # The one longest untouched.
+            return None
+        whole = b"".join(pieces[index] for index in range(part.count))
+        if xxh3_64_intdigest(whole) != part.checksum:
+            raise ValueError("its checksum is wrong")
+        try:
+            report = _REPORT.decode(whole)
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+        if not _is_possible(report):
+            raise ValueError("it has values that no worker reports")
+        return report
+
+
+def _is_possible(report: Report) -> bool:
+    """Unlike gRPC, NATS does not show who sent it. One such value would break every plan."""
+    load, timing, tiers = report.load, report.timing, report.tiers
+    counts = (
+        *(load.free_blocks, load.cached_blocks, load.used_blocks, load.quarantined_blocks),
+        *(load.steps, load.preemptions, load.stream_tokens, timing.step_tokens - 1),
+        *(load.replies, load.reply_tokens, load.demand.prompts, load.demand.tokens),
+        *(load.demand.attended, load.demand.tail_tokens),
+        *(job.num_tokens for job in load.queue),
+    )
+    times_ms = (
+        *(timing.base_ms, timing.token_ms, timing.attention_ms, timing.context_ms),
+        *(timing.transfer_base_ms, timing.transfer_token_ms, load.step_left_ms),
+        *(abs(job.work_ms) for job in load.queue),
+        *(tier.token_ms for tier in tiers),
+    )
+    caches: list[Report | TierReport] = [report, *tiers]
+    return (
+        all(0 <= count < _MOST_REQUESTS for count in (load.running, load.waiting, load.streams))
+        and all(0 <= count < _MOST_COUNT for count in counts)
+        and all(0 <= ms < _MOST_MS for ms in times_ms)
+        and all(math.isfinite(job.due_ms) for job in load.queue)
+        and timing.step_ms(1, 1, 1) > 0
+        and all({*map(len, c.stored), *map(len, c.removed)} <= {NAME_BYTES} for c in caches)
+    )

@@ -1,0 +1,137 @@
+"""How one user's workers on a host learn of each other, to share its cores and memory.
+
+Each worker locks a numbered slot file in a private folder, and writes there how much memory it has
+reserved. The lock ends with the process, so a dead worker reserves nothing.
+"""
+
+import fcntl
+import logging
+import mmap
+import os
+import shutil
+import stat
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from hashlib import blake2b
+from pathlib import Path
+
+from baton.runtime.host import resources
+
+log = logging.getLogger(__name__)
+
+_SHARED_MEMORY = Path("/dev/shm")
+_CORE_TABLE_BYTES = 4096
+_LEAST_FREE_BYTES = 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryBudget:
+    limit_bytes: int  # The host's memory, or the container's limit if that is less.
+    host_bytes: int
+    unreserved_bytes: int  # What other workers have left of both.
+    draining_bytes: int = 0  # How much more is left once the draining ones have ended.
+
+
+@dataclass(frozen=True, slots=True)
+class _Reservation:
+    num_bytes: int
+    cgroup: int | None
+    is_draining: bool
+
+
+class HostSlot:
+    """A worker's entry in the registry. It is given up when this object is collected."""
+
+    def __init__(self) -> None:
+        self._folder = self._open_folder()
+        with self._locked():
+            number = 0
+            while (file := _try_lock(self._folder / f"slot-{number}")) is None:
+                number += 1
+            os.ftruncate(file, 0)
+        self.number, self._file = number, file
+        weakref.finalize(self, os.close, file)
+
+    @contextmanager
+    def planning_memory(self) -> Iterator[MemoryBudget]:
+        """Call `reserve` inside. Workers that start together plan one after another."""
+        limit, host_bytes = resources.memory_limit(), resources.host_memory_bytes()
+
+        def bytes_left_by(reserved: list[_Reservation]) -> int:
+            on_host = sum(each.num_bytes for each in reserved)
+            in_cgroup = sum(each.num_bytes for each in reserved if each.cgroup == limit.cgroup)
+            return min(host_bytes - on_host, limit.amount - in_cgroup)
+
+        with self._locked():
+            reserved = list(self._reservations())
+            now_bytes = bytes_left_by(reserved)
+            later_bytes = bytes_left_by([each for each in reserved if not each.is_draining])
+            yield MemoryBudget(limit.amount, host_bytes, now_bytes, later_bytes - now_bytes)
+
+    def reserve(self, num_bytes: int) -> None:
+        os.write(self._file, f"{num_bytes} {resources.memory_limit().cgroup or 0}".encode())
+
+    def note_draining(self) -> None:
+        os.write(self._file, b" draining")
+
+    def release(self) -> None:
+        """Ends the reservation now, since a notebook or a traceback may keep its owner for long."""
+        os.ftruncate(self._file, 0)
+
+    def keep_for(self, owner: object) -> None:
+        """Keeps the entry until `owner`, which holds the reserved memory, is collected."""
+        weakref.finalize(owner, lambda: self)
+
+    def map_core_table(self) -> mmap.mmap:
+        """Workers share a table if they have the same CPUs, and the same quota of them if any."""
+        cores = repr((resources.allowed_cpus(), resources.core_limit())).encode()
+        path = self._folder / f"cores-{blake2b(cores, digest_size=8).hexdigest()}"
+        with path.open("a+b") as file:
+            file.truncate(_CORE_TABLE_BYTES)
+            return mmap.mmap(file.fileno(), _CORE_TABLE_BYTES)
+
+    def _reservations(self) -> Iterator[_Reservation]:
+        for path in self._folder.glob("slot-*"):
+            if (unowned := _try_lock(path)) is not None:
+                os.close(unowned)
+            elif words := path.read_text().split():
+                yield _Reservation(int(words[0]), int(words[1]) or None, "draining" in words)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with (self._folder / "lock").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def _open_folder(self) -> Path:
+        parent = _SHARED_MEMORY if _has_room(_SHARED_MEMORY) else tempfile.gettempdir()
+        folder = Path(parent, f"baton-workers-v1-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+        found = folder.lstat()
+        if found.st_uid == os.getuid() and stat.S_ISDIR(found.st_mode):
+            return folder
+        log.warning("%s is not this user's folder, so this worker ignores its neighbours", folder)
+        self._own_folder = tempfile.TemporaryDirectory(dir=parent)
+        return Path(self._own_folder.name)
+
+
+def _has_room(folder: Path) -> bool:
+    """Writing to a mapped file on a full file system kills the process, with SIGBUS."""
+    if not os.access(folder, os.W_OK):
+        return False
+    usage = shutil.disk_usage(folder)
+    return usage.free >= _LEAST_FREE_BYTES or usage.total == 0  # A tmpfs with no limit says 0.
+
+
+def _try_lock(path: Path) -> int | None:
+    """The open and locked file, or None if a living worker has locked it."""
+    file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(file)
+        return None
+    return file

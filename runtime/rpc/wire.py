@@ -1,0 +1,226 @@
+"""Between the dataclasses of the inside and the protobuf messages of the wire."""
+
+import math
+from dataclasses import asdict, fields, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
+
+from google.protobuf.message import Message
+
+from baton.protos import worker_pb2 as pb
+from baton.runtime.blocks import split_hashes
+from baton.runtime.cards import Peer, Status
+from baton.runtime.events.reports import Demand, Load, PendingPrefill, Report, TierReport
+from baton.runtime.model_files.text_files import TextFiles
+from baton.runtime.requests import (
+    FinishReason,
+    Output,
+    PlainGrammar,
+    PromptReport,
+    Request,
+    Route,
+    Sampling,
+    Score,
+    Scores,
+)
+from baton.runtime.telemetry import tracing
+from baton.runtime.timing import Timing
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record", bound="DataclassInstance")
+
+_FINISH_REASONS: dict[str, FinishReason] = {reason: reason for reason in get_args(FinishReason)}
+
+
+def record(kind: type[Record], message: Message) -> Record:
+    """For the records whose fields have the same names on both sides."""
+    return kind(
+        *[
+            None if is_optional and not message.HasField(name) else getattr(message, name)
+            for name, is_optional in _layout(kind, message.DESCRIPTOR)
+        ]
+    )
+
+
+@cache
+def _layout(kind: type["DataclassInstance"], message: Any) -> list[tuple[str, bool]]:
+    return [(each.name, message.fields_by_name[each.name].has_presence) for each in fields(kind)]
+
+
+def _values(flat: "DataclassInstance") -> dict[str, Any]:
+    """`asdict` without its deep copies."""
+    return {name: getattr(flat, name) for name in flat.__dataclass_fields__}
+
+
+def field(message: Message, name: str) -> Any:
+    absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+    return None if absent else getattr(message, name)
+
+
+def route_to_wire(route: Route) -> pb.Route:
+    return pb.Route(**asdict(route))
+
+
+def route_from_wire(route: pb.Route) -> Route:
+    prefill, holder = (field(route, name) for name in ("prefill", "prefix_holder"))
+    return Route(
+        prefill=prefill and record(Peer, prefill),
+        prefix_holder=holder and record(Peer, holder),
+        cached_tokens=route.cached_tokens,
+        yield_ms=route.yield_ms if math.isfinite(route.yield_ms) else 0.0,  # Queues sort by it.
+        priority=route.priority,
+    )
+
+
+def status_to_wire(status: Status) -> pb.Status:
+    return pb.Status(**_values(status))
+
+
+def start_to_wire(request: Request, route: Route, wants_receipt: bool = False) -> pb.Start:
+    return pb.Start(
+        request=pb.Request(
+            id=request.id,
+            prompt=request.prompt,
+            sampling=pb.Sampling(**_values(request.sampling)),
+            max_tokens=request.max_tokens,
+            stop_token_ids=request.stop_token_ids,
+            cache_salt=request.cache_salt,
+            output=request.output,
+            min_tokens=request.min_tokens,
+            logit_bias=request.logit_bias,
+            grammar=request.grammar,
+            num_logprobs=request.num_logprobs,
+            scores_prompt=request.scores_prompt,
+            shape=pb.PlainShape(**_values(request.shape)) if request.shape else None,
+        ),
+        route=route_to_wire(route),
+        trace=tracing.carrier(),
+        wants_receipt=wants_receipt,
+    )
+
+
+def start_from_wire(start: pb.Start) -> tuple[Request, Route]:
+    request = Request(
+        id=start.request.id,
+        prompt=list(start.request.prompt),
+        sampling=record(Sampling, start.request.sampling),
+        max_tokens=start.request.max_tokens,
+        stop_token_ids=frozenset(start.request.stop_token_ids),
+        cache_salt=start.request.cache_salt,
+        output=list(start.request.output),
+        min_tokens=start.request.min_tokens,
+        logit_bias=dict(start.request.logit_bias),
+        grammar=start.request.grammar,
+        num_logprobs=field(start.request, "num_logprobs"),
+        scores_prompt=start.request.scores_prompt,
+        shape=record(PlainGrammar, start.request.shape)
+        if start.request.HasField("shape")
+        else None,
+    )
+    return request, route_from_wire(start.route)
+
+
+def output_to_wire(output: Output) -> pb.Output:
+    return pb.Output(
+        request_id=output.request_id,
+        tokens=output.tokens,
+        finish_reason=output.finish_reason,
+        error=output.error,
+        prompt=pb.PromptReport(**_values(output.prompt)) if output.prompt else None,
+        scores=_scores_to_wire(output.scores) if output.scores else None,
+        vectors=output.vectors,
+        is_refusal=output.is_refusal,
+    )
+
+
+def output_from_wire(output: pb.Output) -> Output:
+    return Output(
+        output.request_id,
+        output.tokens[:],
+        _FINISH_REASONS[output.finish_reason] if output.finish_reason else None,
+        output.error if output.HasField("error") else None,
+        record(PromptReport, output.prompt) if output.HasField("prompt") else None,
+        _scores_from_wire(output.scores) if output.HasField("scores") else None,
+        output.vectors,
+        output.is_refusal,
+    )
+
+
+def _scores_to_wire(scores: Scores) -> pb.Scores:
+    tokens, prompt = ([pb.Score(**each._asdict()) for each in part] for part in scores)
+    return pb.Scores(tokens=tokens, prompt=prompt)
+
+
+def _scores_from_wire(scores: pb.Scores) -> Scores:
+    tokens, prompt = (
+        [Score(each.logprob, each.top_tokens[:], each.top_logprobs[:]) for each in part]
+        for part in (scores.tokens, scores.prompt)
+    )
+    return Scores(tokens, prompt)
+
+
+def report_to_wire(report: Report) -> pb.Report:
+    return pb.Report(
+        number=report.number,
+        is_snapshot=report.is_snapshot,
+        stored=b"".join(report.stored),
+        removed=b"".join(report.removed),
+        load=pb.Load(**asdict(report.load)),
+        timing=pb.Timing(**_values(report.timing)),
+        arrived=report.arrived,
+        tiers=[
+            pb.TierReport(
+                name=tier.name,
+                token_ms=tier.token_ms,
+                stored=b"".join(tier.stored),
+                removed=b"".join(tier.removed),
+            )
+            for tier in report.tiers
+        ],
+    )
+
+
+def report_from_wire(report: pb.Report) -> Report:
+    return Report(
+        number=report.number,
+        is_snapshot=report.is_snapshot,
+        stored=split_hashes(report.stored),
+        removed=split_hashes(report.removed),
+        load=replace(
+            record(Load, report.load),
+            queue=tuple(record(PendingPrefill, job) for job in report.load.queue),
+            demand=record(Demand, report.load.demand),
+        ),
+        timing=record(Timing, report.timing),
+        arrived=list(report.arrived),
+        tiers=[
+            TierReport(
+                tier.name, tier.token_ms, split_hashes(tier.stored), split_hashes(tier.removed)
+            )
+            for tier in report.tiers
+        ],
+    )
+
+
+def text_files_to_wire(files: TextFiles) -> pb.TextFiles:
+    return pb.TextFiles(
+        tokenizer_json=files.tokenizer_json.encode(),
+        chat_template=files.chat_template,
+        special_tokens=files.special_tokens,
+        eos_token_ids=files.eos_token_ids,
+        sampling_defaults=files.sampling_defaults,
+        tool_use_template=files.tool_use_template,
+    )
+
+
+def text_files_from_wire(files: pb.TextFiles) -> TextFiles:
+    return TextFiles(
+        tokenizer_json=files.tokenizer_json.decode(),
+        chat_template=field(files, "chat_template"),
+        special_tokens=dict(files.special_tokens),
+        eos_token_ids=frozenset(files.eos_token_ids),
+        sampling_defaults=dict(files.sampling_defaults),
+        tool_use_template=field(files, "tool_use_template"),
+    )

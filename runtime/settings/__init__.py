@@ -1,0 +1,1 @@
+"""The settings of each service, and where their values come from."""

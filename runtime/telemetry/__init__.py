@@ -1,0 +1,1 @@
+"""Logs and OpenTelemetry traces. The Prometheus metrics are in `frontend/telemetry/`."""
