@@ -18,7 +18,6 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 import yaml
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from prometheus_client.parser import text_string_to_metric_families
 
 import baton
@@ -27,7 +26,6 @@ from baton.frontend.text.output.deltas import Call
 from baton.outputs import Logprob
 from baton.planner.autoscale.autoscaler import Decision, Rules
 from baton.planner.autoscale.controller import AutoscaleController
-from baton.protos import router_pb2, worker_pb2
 from baton.runtime.settings.schema import KvEventsConfig
 from baton.runtime.settings.sources import OPTIONS, options_of
 from support import models
@@ -100,26 +98,6 @@ def _signature(prefix, method):
             yield f"{prefix} {each.name} at {place}"
         if each.default is not each.empty:
             yield f"{prefix} {each.name} = {each.default!r}"
-
-
-def protos():
-    for file in worker_pb2.DESCRIPTOR, router_pb2.DESCRIPTOR:
-        for service in file.services_by_name.values():
-            for method in service.methods:
-                given = "stream " * method.client_streaming + method.input_type.name
-                taken = "stream " * method.server_streaming + method.output_type.name
-                yield f"rpc {method.full_name} {given} -> {taken}"
-        for message in file.message_types_by_name.values():
-            yield from _message(message)
-
-
-def _message(message):
-    for field in message.fields:
-        named = field.message_type or field.enum_type
-        kind = named.name if named else FieldDescriptorProto.Type.Name(field.type)[5:].lower()
-        yield f"proto {field.full_name} = {field.number} {'repeated ' * field.is_repeated}{kind}"
-    for nested in message.nested_types:
-        yield from _message(nested)
 
 
 def chart():
@@ -213,7 +191,6 @@ async def surface(model, folder):
         commands(),
         settings(),
         python(),
-        protos(),
         chart(),
         report("replay", TRACE),
         await live(model, folder),
