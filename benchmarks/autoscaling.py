@@ -12,7 +12,7 @@ from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
 from baton.runtime.settings.schema import Disaggregation, RouterSettings
 from baton.runtime.timing import H100_8B
-from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, TracedRequest
+from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest
 
 WORKERS, LOAD, PHASE_MS = 8, 0.85, 300_000
 # At the profile's own 100 Gb/s, one decode worker cannot take in what seven prefill workers make.
@@ -29,7 +29,7 @@ def _token_ms(context: int) -> float:
     return own_ms + TIMING.base_ms / batch
 
 
-def trace_of(shares: Sequence[float], phase_ms: float = PHASE_MS) -> list[TracedRequest]:
+def trace_of(shares: Sequence[float], phase_ms: float = PHASE_MS) -> list[RecordedRequest]:
     """Poisson arrivals that share no prefix. Lengths are within a quarter of their phase's."""
     rng, ids, trace, now_ms = random.Random(0), count(), [], 0.0
     for number, share in enumerate(shares, start=1):
@@ -43,7 +43,7 @@ def trace_of(shares: Sequence[float], phase_ms: float = PHASE_MS) -> list[Traced
             lengths = [round(mean * rng.uniform(0.75, 1.25)) for mean in (prompt, output)]
             hash_ids = [next(ids) for _ in range(lengths[0] // TRACE_BLOCK_SIZE)]
             sizes = {"input_length": lengths[0], "output_length": lengths[1]}
-            trace.append(TracedRequest(timestamp=now_ms, hash_ids=hash_ids, **sizes))
+            trace.append(RecordedRequest(timestamp=now_ms, hash_ids=hash_ids, **sizes))
     return trace
 
 

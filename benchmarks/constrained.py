@@ -10,7 +10,7 @@ from mock_cluster import MODEL, random_texts
 from operating import running_cluster
 from turns import ratio_text, table, take_turns
 
-from baton.planner.bench.load import Call, Target, closed_loop, measure
+from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
 
 _STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 16, 16, 64
 _PERSON = {
@@ -30,8 +30,8 @@ _seeds = count()
 
 def _tokens_per_s(url: str, fields: Mapping[str, object]) -> float:
     texts = random_texts(_STREAMS, _PROMPT_TOKENS, next(_seeds))
-    workload = closed_loop((Call(text, _OUTPUT_TOKENS) for text in texts), _STREAMS)
-    target = Target(url, MODEL, extra_body={"temperature": 1, **fields})
+    workload = closed_loop((BenchRequest(text, _OUTPUT_TOKENS) for text in texts), _STREAMS)
+    target = BenchServer(url, MODEL, extra_body={"temperature": 1, **fields})
     return uvloop.run(measure(target, workload)).checked().output_tokens_per_s
 
 

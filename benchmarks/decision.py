@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 from servers import processor
 
-from baton.router.plan import Prompt
+from baton.router.plan import RoutingRequest
 from baton.router.router import Router
-from baton.router.view import Booking
+from baton.router.worker_view import InFlightPrefill
 from baton.runtime.blocks import NAME_BYTES, BlockHash, split_hashes
 from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
 from baton.runtime.events.reports import Load, PendingPrefill, Report
@@ -46,14 +46,16 @@ class Cluster:
             self.router.add(card, snapshot, 0)
             for id_ in QUEUED:
                 names = self._system + fresh_names(rng, PROMPT_BLOCKS - SYSTEM_BLOCKS)
-                self.router.views[card.id].book(id_, Booking(names, 0, 0, 0, 0, 0))
+                self.router.views[card.id].track(id_, InFlightPrefill(names, 0, 0, 0, 0, 0))
 
     def decide(self) -> float:
         """Milliseconds to plan and book an 8k prompt, most of which one worker holds."""
         rng, workers = self._rng, {id_: v.card.role for id_, v in self.router.views.items()}
         known = self._system + split_hashes(rng.choice(self._chats))[: rng.randrange(300, 440)]
         names = split_hashes(b"".join(known + fresh_names(rng, PROMPT_BLOCKS - len(known))))
-        prompt = Prompt("request", 16 * PROMPT_BLOCKS + 1, 1000, {FINGERPRINT: names}, workers)
+        prompt = RoutingRequest(
+            "request", 16 * PROMPT_BLOCKS + 1, 1000, {FINGERPRINT: names}, workers
+        )
         started = time.perf_counter()
         chosen = self.router.plan(prompt, 0).chosen
         elapsed_s = time.perf_counter() - started

@@ -12,7 +12,7 @@ from servers import BATON, Server, running
 from serving import ONE_WORKER, output_rate, random_prompt
 from turns import ratio_text, table, take_turns
 
-from baton.planner.bench.load import Call, Target, closed_loop, measure
+from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
 
 _ALONE = "`--prefill 0`"
 _SERVERS = {
@@ -24,8 +24,8 @@ _SERVERS = {
 
 def _one_at_a_time(prompt_tokens: int, output_tokens: int, count: int, server: Server) -> float:
     """Tokens per second, of the prompt or of the reply, whichever is the longer."""
-    calls = [Call(random_prompt(prompt_tokens), output_tokens) for _ in range(count)]
-    measured = uvloop.run(measure(Target(server.url), closed_loop(calls, 1))).checked()
+    calls = [BenchRequest(random_prompt(prompt_tokens), output_tokens) for _ in range(count)]
+    measured = uvloop.run(measure(BenchServer(server.url), closed_loop(calls, 1))).checked()
     return count * max(prompt_tokens, output_tokens) / measured.duration_s
 
 

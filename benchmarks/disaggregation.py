@@ -16,10 +16,10 @@ from serving import ONE_WORKER, random_prompt
 from turns import ratio_text, table, take_turns
 
 from baton.planner.bench.load import (
-    Call,
+    BenchRequest,
+    BenchServer,
     Measurement,
-    Reply,
-    Target,
+    RequestResult,
     closed_loop,
     measure,
     open_loop,
@@ -41,13 +41,13 @@ _SERVERS = {
 
 def compare(rounds: int) -> str:
     # Each stream asks again and again from one cached prompt, so its context stays near 512.
-    streams = [Call(random_prompt(481), 64) for _ in range(_STREAMS)]
+    streams = [BenchRequest(random_prompt(481), 64) for _ in range(_STREAMS)]
     with ExitStack() as stack:
         servers = {name: stack.enter_context(running(c, "curl")) for name, c in _SERVERS.items()}
         prefill_s, handoff = _measure_alone(servers[_SEPARATE])
         period_s = _CORES * prefill_s / _LOAD  # Beside the streams, a prompt has one core.
         for server in servers.values():
-            uvloop.run(measure(Target(server.url), closed_loop(streams, _STREAMS))).checked()
+            uvloop.run(measure(BenchServer(server.url), closed_loop(streams, _STREAMS))).checked()
         runs = {n: partial(_run, s, streams, period_s) for n, s in servers.items()}
         results = take_turns(runs, min(rounds, 3))
     tails = {name: [figures[1] for figures in each] for name, each in results.items()}
@@ -68,8 +68,8 @@ def _measure_alone(server: Server) -> tuple[float, str]:
     """The time that a long prompt takes, and the handoff, on the idle cluster."""
     prefills_ms, handoffs_ms, totals_ms = [], [], []
     for _ in range(3):
-        load = closed_loop([Call(random_prompt(_LONG_TOKENS), 1)], 1)
-        (reply,) = uvloop.run(measure(Target(server.url), load)).checked().replies
+        load = closed_loop([BenchRequest(random_prompt(_LONG_TOKENS), 1)], 1)
+        (reply,) = uvloop.run(measure(BenchServer(server.url), load)).checked().replies
         record = httpx.get(
             f"{server.url}/admin/requests/{reply.request_id}", trust_env=False
         ).json()
@@ -82,22 +82,22 @@ def _measure_alone(server: Server) -> tuple[float, str]:
     return median(prefills_ms) / 1000, f"The handoff takes {handoff_ms:.0f} ms: {share}."
 
 
-def _run(server: Server, streams: list[Call], period_s: float) -> list[float]:
+def _run(server: Server, streams: list[BenchRequest], period_s: float) -> list[float]:
     """The figures cover whole periods from the first arrival, so that the load is as stated."""
-    target, stop = Target(server.url), asyncio.Event()
+    target, stop = BenchServer(server.url), asyncio.Event()
     first_s, last_s = 0.5, 0.5 + _PROMPTS_PER_ROUND * period_s
-    calls = [Call(random_prompt(_LONG_TOKENS), 1) for _ in range(_PROMPTS_PER_ROUND)]
+    calls = [BenchRequest(random_prompt(_LONG_TOKENS), 1) for _ in range(_PROMPTS_PER_ROUND)]
     arrivals = open_loop(calls, (first_s + n * period_s for n in range(len(calls))))
 
-    async def stream(call: Call) -> list[Reply]:
-        replies: list[Reply] = []
+    async def stream(call: BenchRequest) -> list[RequestResult]:
+        replies: list[RequestResult] = []
         while not stop.is_set():
             sent_s = time.perf_counter() - started
             (reply,) = (await measure(target, closed_loop([call], 1))).checked().replies
             replies.append(replace(reply, sent_s=sent_s))
         return replies
 
-    async def both() -> tuple[Measurement, list[list[Reply]]]:
+    async def both() -> tuple[Measurement, list[list[RequestResult]]]:
         asyncio.get_running_loop().call_later(last_s, stop.set)
         return await asyncio.gather(
             measure(target, arrivals), asyncio.gather(*map(stream, streams))

@@ -9,7 +9,7 @@ from mock_cluster import random_texts
 from operating import Operator, operating, running_cluster
 from turns import ratio_text, table
 
-from baton.planner.bench.load import Call, closed_loop, measure
+from baton.planner.bench.load import BenchRequest, closed_loop, measure
 
 _POOL = "--prefill=0", "--decode=2"
 _BLOWS = {"Kill": "SIGKILL", "Drain": "drain", "Freeze": "SIGSTOP"}
@@ -18,7 +18,7 @@ _seeds = count()
 
 async def _longest_pause_ms(operator: Operator, blow: str, streams: int, tokens: int) -> float:
     """Of the gaps that end after the blow, which falls once every stream is replying."""
-    calls = [Call(text, 200) for text in random_texts(streams, tokens, next(_seeds))]
+    calls = [BenchRequest(text, 200) for text in random_texts(streams, tokens, next(_seeds))]
     clock = asyncio.get_running_loop().time
     began_s, load = (
         clock(),

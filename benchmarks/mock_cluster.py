@@ -15,7 +15,7 @@ import psutil
 from servers import BATON, running
 from tokenizers import Tokenizer
 
-from baton.planner.bench.load import Call, Reply, Target, closed_loop, measure
+from baton.planner.bench.load import BenchRequest, BenchServer, RequestResult, closed_loop, measure
 from baton.runtime.model_files.locate import find_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,7 +27,7 @@ _NUM_WORDS = 5000
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    replies: Sequence[Reply]
+    replies: Sequence[RequestResult]
     cpu_s: float
 
     @property
@@ -61,9 +61,9 @@ class Frontend:
 
     async def run(self, texts: Sequence[str], max_tokens: int, streams: int) -> Run:
         """Each request has a new connection. One that fails or falls short ends the benchmark."""
-        workload = closed_loop((Call(text, max_tokens) for text in texts), streams)
+        workload = closed_loop((BenchRequest(text, max_tokens) for text in texts), streams)
         before_s = self.cpu_s()
-        measurement = await measure(Target(self.url, MODEL), workload)
+        measurement = await measure(BenchServer(self.url, MODEL), workload)
         return Run(measurement.checked().replies, self.cpu_s() - before_s)
 
     def cpu_s(self) -> float:

@@ -12,7 +12,7 @@ import httpx
 from mock_cluster import MODEL
 from servers import BATON, Server, running
 
-from baton.planner.bench.load import Target
+from baton.planner.bench.load import BenchServer
 
 Json = dict[str, Any]
 
@@ -26,7 +26,7 @@ def running_cluster(*flags: str) -> Iterator[Server]:
 @dataclass(frozen=True, slots=True)
 class Operator:
     http: httpx.AsyncClient
-    target: Target
+    target: BenchServer
 
     async def get(self, path: str) -> Json:
         return dict((await self.http.get(path)).raise_for_status().json())
@@ -60,4 +60,4 @@ class Operator:
 @asynccontextmanager
 async def operating(server: Server) -> AsyncIterator[Operator]:
     async with httpx.AsyncClient(base_url=f"{server.url}/admin/", trust_env=False) as http:
-        yield Operator(http, Target(server.url, MODEL))
+        yield Operator(http, BenchServer(server.url, MODEL))

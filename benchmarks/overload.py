@@ -13,9 +13,9 @@ from mock_cluster import random_texts
 from operating import Operator, operating, running_cluster
 from turns import table
 
-from baton.planner.autoscale.needs import TARGET_SLACK
-from baton.planner.bench.goodput import Targets
-from baton.planner.bench.load import Call, Reply, closed_loop, measure, open_loop
+from baton.planner.autoscale.sizing import TARGET_SLACK
+from baton.planner.bench.goodput import GoodputTargets
+from baton.planner.bench.load import BenchRequest, RequestResult, closed_loop, measure, open_loop
 
 # Slow workers, so that ten times their capacity leaves two cores room for the client.
 _CLUSTER = "--engine=mock", "--mock-speedup=0.2", "--prefill=1", "--decode=2"
@@ -38,15 +38,17 @@ class _Run:
     recovery_s: float | None  # From the start until requests met their targets again.
 
 
-def _calls(number: int) -> list[Call]:
+def _calls(number: int) -> list[BenchRequest]:
     texts = random_texts(number, _PROMPT_TOKENS, next(_seeds))
-    return [Call(text, _OUTPUT_TOKENS) for text in texts]
+    return [BenchRequest(text, _OUTPUT_TOKENS) for text in texts]
 
 
-async def _targets(operator: Operator) -> Targets:
+async def _targets(operator: Operator) -> GoodputTargets:
     idle = (await measure(operator.target, closed_loop(_calls(5), 1))).checked()
     gap_s = float(np.median([reply.mean_gap_s for reply in idle.replies]))
-    return Targets(1000 * TARGET_SLACK * idle.median_first_token_s, 1000 * TARGET_SLACK * gap_s)
+    return GoodputTargets(
+        1000 * TARGET_SLACK * idle.median_first_token_s, 1000 * TARGET_SLACK * gap_s
+    )
 
 
 async def _capacity(operator: Operator) -> float:
@@ -56,7 +58,9 @@ async def _capacity(operator: Operator) -> float:
     return (len(ends_s) - 1) / (ends_s[-1] - ends_s[0])
 
 
-async def _offer(operator: Operator, targets: Targets, rate: float, warm_up_s: float) -> _Run:
+async def _offer(
+    operator: Operator, targets: GoodputTargets, rate: float, warm_up_s: float
+) -> _Run:
     """Load goes on past the window. What has not ended by then has missed its targets."""
     rng, end_s = random.Random(next(_seeds)), warm_up_s + _WINDOW_S + _TAIL_S
     times_s = list(accumulate(rng.expovariate(rate) for _ in range(int(1.1 * rate * end_s))))
@@ -83,7 +87,7 @@ async def _offer(operator: Operator, targets: Targets, rate: float, warm_up_s: f
     )
 
 
-def _was_refused(reply: Reply) -> bool:
+def _was_refused(reply: RequestResult) -> bool:
     return (reply.error or "").startswith("HTTP 429")
 
 

@@ -13,7 +13,7 @@ from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
-from baton.runtime.traffic_trace import TracedRequest, read_trace
+from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
 
 SPLIT = Scenario(4, 4, 1 << 20, 256, H100_8B.timing, RouterSettings())
 AGGREGATED = replace(SPLIT, num_prefill=0, num_decode=8)
@@ -24,7 +24,7 @@ def always(mode: str, **others: Any) -> RouterSettings:
     return RouterSettings.model_validate({"mode": mode, "disaggregation": "always", **others})
 
 
-def hit_rates(trace: Sequence[TracedRequest]) -> None:
+def hit_rates(trace: Sequence[RecordedRequest]) -> None:
     print("| Hit rate | 8 aggregated | 4 + 4 |\n|---|---|---|")
     slowest_s = 0.0
     for policy in RouterSettings(), always("kv"), always("least-loaded"), always("round-robin"):
@@ -37,7 +37,7 @@ def hit_rates(trace: Sequence[TracedRequest]) -> None:
     print(f"\nThe slowest of these replays took {slowest_s:.1f} s.\n")
 
 
-def find_speedup(trace: Sequence[TracedRequest]) -> float:
+def find_speedup(trace: Sequence[RecordedRequest]) -> float:
     """That at which `kv` keeps the prefill workers 80% busy."""
     speedup = 1.0
     for _ in range(8):
@@ -48,7 +48,7 @@ def find_speedup(trace: Sequence[TracedRequest]) -> float:
     raise SystemExit(f"no speed-up keeps prefill {BUSY:.0%} busy; the last gave {busy:.1%}")
 
 
-def latencies(trace: Sequence[TracedRequest]) -> None:
+def latencies(trace: Sequence[RecordedRequest]) -> None:
     scenario = replace(SPLIT, speedup=find_speedup(trace))
     weights = {f"`kv`, weight {w}": always("kv", kv_overlap_score_weight=w) for w in (1, 2, 4, 16)}
     policies = {
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--skip", type=int, default=0, help="requests to leave out at the start")
     parser.add_argument("--limit", type=int, default=2000)
     args = parser.parse_args()
-    trace = read_trace(args.trace)[args.skip :][: args.limit]
+    trace = read_traffic_trace(args.trace)[args.skip :][: args.limit]
     print(f"{len(trace)} requests; {processor()}\n")
     hit_rates(trace)
     latencies(trace)

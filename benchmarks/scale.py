@@ -28,16 +28,16 @@ from turns import table
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.virtual_worker import VirtualWorker
 from baton.router.index import KvIndex
-from baton.router.plan import Plan, Prompt
+from baton.router.plan import RoutingPlan, RoutingRequest
 from baton.router.router import Router
-from baton.router.view import WorkerView
+from baton.router.worker_view import WorkerView
 from baton.runtime.cards import Peer, WorkerCard
 from baton.runtime.events.nats_bus import open_nats
 from baton.runtime.events.nats_messages import split_report
 from baton.runtime.events.reports import Report
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
-from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, TracedRequest
+from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest
 
 _RATE_PER_WORKER, _PROMPT_TOKENS, _REPLY_TOKENS, _SECONDS = 0.5, 12_000, 200, 4
 _NAMES_PER_BLOCK = TRACE_BLOCK_SIZE // 16
@@ -81,11 +81,11 @@ def _replay(num_workers: int) -> _Tally:
         length = round(_PROMPT_TOKENS * rng.uniform(0.5, 1.5))
         hash_ids = [0, *(next(ids) for _ in range(length // TRACE_BLOCK_SIZE - 1))]
         sizes = {"input_length": length, "output_length": _REPLY_TOKENS}
-        trace.append(TracedRequest(timestamp=now_ms, hash_ids=hash_ids, **sizes))
+        trace.append(RecordedRequest(timestamp=now_ms, hash_ids=hash_ids, **sizes))
     tally, plan, report = _Tally(), Router.plan, VirtualWorker.report
     announce, told = VirtualWorker._announce, dict[str, tuple[float, object]]()
 
-    def timed(router: Router, prompt: Prompt, now_ms: float) -> Plan:
+    def timed(router: Router, prompt: RoutingRequest, now_ms: float) -> RoutingPlan:
         began = time.process_time()
         planned = plan(router, prompt, now_ms)
         tally.plan_s.append(time.process_time() - began)

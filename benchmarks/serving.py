@@ -9,7 +9,7 @@ import psutil
 import uvloop
 from servers import BATON, Server
 
-from baton.planner.bench.load import Call, Target, closed_loop, measure
+from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
 
 STREAMS = 16
 ONE_WORKER = [BATON, "serve", "--prefill=0"]
@@ -36,8 +36,8 @@ def output_rate(
 ) -> float:
     """Output tokens per second of 16 requests sent at once. Each must succeed."""
     for tries_left in reversed(range(tries)):
-        calls = [Call(random_prompt(prompt_tokens), output_tokens) for _ in range(STREAMS)]
-        target = Target(server.url, extra_body=body or {})
+        calls = [BenchRequest(random_prompt(prompt_tokens), output_tokens) for _ in range(STREAMS)]
+        target = BenchServer(server.url, extra_body=body or {})
         measured = uvloop.run(measure(target, closed_loop(calls, STREAMS)))
         if not (measured.failures and tries_left):
             break

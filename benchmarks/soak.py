@@ -15,7 +15,7 @@ from mock_cluster import random_texts
 from operating import Json, Operator, operating, running_cluster
 from turns import table
 
-from baton.planner.bench.load import Call, closed_loop, measure
+from baton.planner.bench.load import BenchRequest, closed_loop, measure
 
 _CLUSTER = "--engine=mock", "--prefill=1", "--decode=3", "--max-queued=16", "--max-num-seqs=32"
 _NUM_WORKERS = 4
@@ -35,9 +35,9 @@ async def _round(operator: Operator, number: int, victim: Json) -> Counter[str]:
     rng, target = random.Random(number), operator.target
     starts = random_texts(8, 400, seed=number // 3)
 
-    def calls(size: int) -> list[Call]:
+    def calls(size: int) -> list[BenchRequest]:
         texts = random_texts(size, 200, rng.getrandbits(32))
-        return [Call(rng.choice(starts) + text, rng.randint(16, 128)) for text in texts]
+        return [BenchRequest(rng.choice(starts) + text, rng.randint(16, 128)) for text in texts]
 
     async def upset() -> None:
         await asyncio.sleep(5)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from math import ceil
 from operator import attrgetter
 
-from baton.router.forecast import Forecast, forecast
-from baton.router.plan import Candidate, Prompt
-from baton.router.view import WorkerView
+from baton.router.latency_prediction import LatencyPrediction, predict_latency
+from baton.router.plan import Candidate, RoutingRequest
+from baton.router.worker_view import WorkerView
 from baton.runtime.cards import WorkerId
 from baton.runtime.errors import Overloaded
 from baton.runtime.settings.schema import RouterSettings
@@ -39,7 +39,7 @@ class Admission:
     def admit(
         self,
         settings: RouterSettings,
-        prompt: Prompt,
+        prompt: RoutingRequest,
         chosen: Candidate,
         candidates: Sequence[Candidate],
         now_ms: float,
@@ -49,8 +49,8 @@ class Admission:
         flood = self._flood(model, now_ms)
         is_strict = settings.admission == "strict" or (settings.admission == "auto" and bool(flood))
 
-        def judge(plan: Candidate) -> tuple[Forecast, str | None]:
-            outlook = forecast(prompt, plan, self._views, settings.reply_tokens)
+        def judge(plan: Candidate) -> tuple[LatencyPrediction, str | None]:
+            outlook = predict_latency(prompt, plan, self._views, settings.reply_tokens)
             return outlook, _objection(settings, outlook, prompt.priority, is_strict)
 
         if flood:
@@ -80,7 +80,7 @@ class Admission:
 
 
 def _objection(
-    settings: RouterSettings, outlook: Forecast, priority: int, is_strict: bool
+    settings: RouterSettings, outlook: LatencyPrediction, priority: int, is_strict: bool
 ) -> str | None:
     is_urgent = priority < 0  # It may use a second queue's worth, which others cannot fill.
     if outlook.num_queued > settings.max_queued * (1 + is_urgent):

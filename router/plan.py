@@ -10,7 +10,7 @@ from baton.runtime.requests import Route
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class RoutingRequest:
     request_id: str
     num_tokens: int
     max_tokens: int
@@ -38,7 +38,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class RoutingPlan:
     chosen: Candidate
     yield_ms: float  # For how long prompts that arrive later may pass it in the queue.
     candidates: Sequence[Candidate]

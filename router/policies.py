@@ -6,7 +6,7 @@ from itertools import count
 from random import Random
 from typing import Protocol
 
-from baton.router.costs import Estimate, aggregated, disaggregated, handoff
+from baton.router.cost_model import Estimate, aggregated, disaggregated, handoff
 from baton.router.plan import Candidate
 from baton.runtime.cards import WorkerId
 from baton.runtime.settings.schema import Disaggregation, RouterSettings

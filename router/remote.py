@@ -12,7 +12,7 @@ import grpc
 
 from baton.protos import router_pb2 as pb
 from baton.protos.router_pb2_grpc import RouterStub
-from baton.router.plan import Candidate, Plan, Prompt
+from baton.router.plan import Candidate, RoutingPlan, RoutingRequest
 from baton.router.routing import Routing
 from baton.runtime import rpc
 from baton.runtime.blocks import NAME_BYTES, split_hashes
@@ -40,7 +40,7 @@ class RouterService:
             wire.record(Fingerprint, each.fingerprint): split_hashes(each.names)
             for each in request.names
         }
-        prompt = Prompt(
+        prompt = RoutingRequest(
             request.request_id,
             request.num_tokens,
             request.max_tokens,
@@ -90,7 +90,7 @@ class RemoteRouting:
         self._stub, self._address, self._fallback = RouterStub(channel), address, fallback
         self.is_up = True
 
-    async def plan(self, prompt: Prompt, commit: bool) -> Plan:
+    async def plan(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan:
         if self.is_up:
             try:
                 if plan := await self._ask(prompt, commit):
@@ -123,7 +123,7 @@ class RemoteRouting:
             raise Unavailable(f"the router at {self._address} does not answer") from error
         return RouterSettings.model_validate_json(reply.json, extra="ignore")
 
-    async def _ask(self, prompt: Prompt, commit: bool) -> Plan | None:
+    async def _ask(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan | None:
         """None if it has yet to hear from the workers that could serve this."""
         request = pb.Prompt(
             request_id=prompt.request_id,
@@ -149,7 +149,7 @@ class RemoteRouting:
             Candidate._make(wire.field(message, name) for name in Candidate._fields)
             for message in (plan.chosen, *plan.candidates)
         )
-        return Plan(chosen, plan.yield_ms, candidates)
+        return RoutingPlan(chosen, plan.yield_ms, candidates)
 
     def _note_failure(self, error: Unavailable) -> None:
         if self.is_up:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from random import Random
 
 from baton.router.admission import Admission
-from baton.router.costs import CostModel, Estimate
-from baton.router.guess import GuessedCache
+from baton.router.approximate_cache import ApproximateCache
+from baton.router.cost_model import CostModel, Estimate
 from baton.router.index import KvIndex
-from baton.router.plan import Plan, Prompt
+from baton.router.plan import RoutingPlan, RoutingRequest
 from baton.router.policies import Pools, make_policy
-from baton.router.view import Booking, WorkerView
+from baton.router.worker_view import InFlightPrefill, WorkerView
 from baton.runtime.cards import Role, WorkerCard, WorkerId
 from baton.runtime.errors import Unavailable
 from baton.runtime.events.reports import Report
@@ -25,7 +25,7 @@ class Router:
         self._random, self._trusts_events = random or Random(), trusts_events
         self._pools = KvIndex()
         self._tiers: defaultdict[str, KvIndex] = defaultdict(KvIndex)
-        self._guesses: dict[WorkerId, GuessedCache] = {}
+        self._guesses: dict[WorkerId, ApproximateCache] = {}
         self._admission = Admission(self.views)
         self.configure(settings)
 
@@ -41,7 +41,7 @@ class Router:
                 other.partners.add(card.id)
         self.views[card.id] = added
         if not (card.sends_kv_events and self._trusts_events):
-            self._guesses[card.id] = GuessedCache(card.num_blocks)
+            self._guesses[card.id] = ApproximateCache(card.num_blocks)
         self.apply(card.id, snapshot, now_ms)
 
     def remove(self, worker: WorkerId) -> None:
@@ -63,7 +63,7 @@ class Router:
         for tier in report.tiers:
             self._tiers[tier.name].update(worker, tier.stored, tier.removed)
 
-    def plan(self, prompt: Prompt, now_ms: float, commit: bool = True) -> Plan:
+    def plan(self, prompt: RoutingRequest, now_ms: float, commit: bool = True) -> RoutingPlan:
         """With `commit`, later plans count this one until its workers report it themselves.
 
         Raises:
@@ -80,12 +80,14 @@ class Router:
         if prompt.may_be_refused:
             chosen = self._admission.admit(self.settings, prompt, chosen, candidates, now_ms)
         yield_ms = self.settings.ageing * chosen.compute_ms * self.settings.sorts_queues
-        plan = Plan(chosen, yield_ms, candidates)
+        plan = RoutingPlan(chosen, yield_ms, candidates)
         if commit:
             self._book(prompt, plan, now_ms)
         return plan
 
-    def _estimate(self, prompt: Prompt, now_ms: float) -> tuple[list[Estimate], list[Estimate]]:
+    def _estimate(
+        self, prompt: RoutingRequest, now_ms: float
+    ) -> tuple[list[Estimate], list[Estimate]]:
         """The decode workers' estimates, and the prefill workers'."""
         views = [self.views[worker] for worker in prompt.workers if worker in self.views]
         turn = self._random.randrange(len(views) or 1)
@@ -108,12 +110,12 @@ class Router:
                 found += map(model.estimate, model.shortlist(pool))
         return estimates["decode"], estimates["prefill"]
 
-    def _book(self, prompt: Prompt, plan: Plan, now_ms: float) -> None:
+    def _book(self, prompt: RoutingRequest, plan: RoutingPlan, now_ms: float) -> None:
         chosen, booking = plan.chosen, None
         for worker in filter(None, [chosen.prefill, chosen.decode]):
             view, computes = self.views[worker], worker == (chosen.prefill or chosen.decode)
             names = prompt.names[view.card.model.fingerprint]
-            booking = Booking(
+            booking = InFlightPrefill(
                 names,
                 booked_ms=now_ms,
                 due_ms=now_ms + prompt.priority * PRIORITY_MS + plan.yield_ms,
@@ -123,7 +125,7 @@ class Router:
                 lands_ms=None if computes else now_ms + chosen.ttft_ms,
                 at_prefill=booking,
             )
-            view.book(prompt.request_id, booking)
+            view.track(prompt.request_id, booking)
             if guess := self._guesses.get(worker):
                 self._pools.update(worker, names, removed=guess.add(names))
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from baton.router.plan import Plan, Prompt
+from baton.router.plan import RoutingPlan, RoutingRequest
 from baton.router.router import Router
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.settings.sources import change_policy
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Routing(Protocol):
-    async def plan(self, prompt: Prompt, commit: bool) -> Plan:
+    async def plan(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan:
         """Raises as `Router.plan` does."""
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
@@ -27,14 +27,14 @@ class EmbeddedRouting:
     router: Router
     subject: str = "the policy"  # As the log calls it.
 
-    async def plan(self, prompt: Prompt, commit: bool) -> Plan:
+    async def plan(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan:
         return self.router.plan(prompt, now_ms(), commit)
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
-        self.adopt(change_policy(self.router.settings, changes))
+        self.set_policy(change_policy(self.router.settings, changes))
         return self.router.settings
 
-    def adopt(self, policy: RouterSettings) -> None:
+    def set_policy(self, policy: RouterSettings) -> None:
         changes = [f"{k} = {v}" for k, v in policy if v != getattr(self.router.settings, k)]
         if changes:
             self.router.configure(policy)

@@ -20,11 +20,11 @@ _MAX_LENGTH = 1 << 24
 Length = Annotated[int, Field(ge=0, le=_MAX_LENGTH)]
 
 
-class TraceError(SetupError):
+class TrafficTraceError(SetupError):
     pass
 
 
-class TracedRequest(BaseModel):
+class RecordedRequest(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     version: Literal[1] = 1
@@ -46,44 +46,46 @@ class TracedRequest(BaseModel):
         return [(id_, part) for id_ in ids for part in range(num_parts)]
 
 
-def common_block_size(trace: Iterable[TracedRequest]) -> int:
+def common_block_size(trace: Iterable[RecordedRequest]) -> int:
     """A file may join several recordings."""
     return math.gcd(*{request.block_size for request in trace})
 
 
-def read_trace(path: Path, limit: int | None = None) -> list[TracedRequest]:
+def read_traffic_trace(path: Path, limit: int | None = None) -> list[RecordedRequest]:
     """The first `limit` requests by time of arrival."""
-    lines = enumerate(read_text(path, TraceError).split("\n"), start=1)
+    lines = enumerate(read_text(path, TrafficTraceError).split("\n"), start=1)
     requests = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
     if not requests:
-        raise TraceError(f"{path} holds no requests")
+        raise TrafficTraceError(f"{path} holds no requests")
     return sorted(requests, key=lambda request: request.timestamp)[:limit]
 
 
-def _parse(line: str, where: str) -> TracedRequest:
+def _parse(line: str, where: str) -> RecordedRequest:
     try:
         # Files that were joined end to end have byte-order marks within.
-        request = TracedRequest.model_validate(json.loads(line.lstrip("\ufeff")))
+        request = RecordedRequest.model_validate(json.loads(line.lstrip("\ufeff")))
     except ValidationError as errors:
         error = errors.errors()[0]
         subject = error["loc"][0] if error["loc"] else "each line must be a JSON object"
-        raise TraceError(f"{where}: {subject}: {error['msg']}") from None
+        raise TrafficTraceError(f"{where}: {subject}: {error['msg']}") from None
     except (ValueError, RecursionError) as error:
         problem = getattr(error, "msg", "it is too long or too deep").removesuffix(" starting at")
-        raise TraceError(f"{where}: not valid JSON ({problem})") from None
+        raise TrafficTraceError(f"{where}: not valid JSON ({problem})") from None
     whole, rest = divmod(request.input_length, TRACE_BLOCK_SIZE)
     if not whole <= len(request.hash_ids) <= whole + (rest > 0):
-        raise TraceError(
+        raise TrafficTraceError(
             f"{where}: {len(request.hash_ids)} hash_ids for {request.input_length} tokens; "
             f"each must stand for a block of {TRACE_BLOCK_SIZE}"
         )
     if request.block_ids is None:
         if request.block_size != TRACE_BLOCK_SIZE:
-            raise TraceError(f"{where}: a block_size of {request.block_size} needs block_ids")
+            raise TrafficTraceError(
+                f"{where}: a block_size of {request.block_size} needs block_ids"
+            )
         return request
     size, length = request.block_size, request.input_length + request.output_length
     if not request.input_length // size <= len(request.block_ids) <= length // size:
-        raise TraceError(
+        raise TrafficTraceError(
             f"{where}: {len(request.block_ids)} block_ids for {length} tokens; "
             f"each must stand for a whole block of {size}"
         )

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 
 from baton.cli.admin_client import open_admin
 from baton.cli.flags import parse_settings
-from baton.planner.autoscale.autoscaler import LOOKS_PER_WINDOW, Rules
+from baton.planner.autoscale.autoscaler import POLLS_PER_WINDOW, AutoscaleConfig
 from baton.planner.autoscale.controller import LEASE_S, AutoscaleController
 from baton.runtime.errors import BatonError, Unavailable
 from baton.runtime.host.network import join_address, listen
@@ -29,7 +29,7 @@ def run_autoscale(parser: argparse.ArgumentParser, arguments: list[str]) -> NoRe
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listen(settings.host, settings.metrics_port, "--metrics-port").close()
     with open_admin(settings) as admin:
-        name, rules = f"a-{secrets.token_hex(5)}", Rules.of(settings)
+        name, rules = f"a-{secrets.token_hex(5)}", AutoscaleConfig.of(settings)
         own = settings.autoscale_model, settings.dry_run, settings.pool_label or ""
         steering = AutoscaleController(admin, rules, name, *own)
         (registry := CollectorRegistry()).register(steering)
@@ -37,7 +37,7 @@ def run_autoscale(parser: argparse.ArgumentParser, arguments: list[str]) -> NoRe
         address = join_address(settings.host, server.server_port)
         log.info("%s watches %s; its metrics are at http://%s/metrics", name, admin.url, address)
         with closing(steering):
-            _steer(steering, min(settings.autoscale_window / LOOKS_PER_WINDOW, LEASE_S / 3))
+            _steer(steering, min(settings.autoscale_window / POLLS_PER_WINDOW, LEASE_S / 3))
 
 
 def _steer(steering: AutoscaleController, pause_s: float) -> NoReturn:
@@ -45,7 +45,7 @@ def _steer(steering: AutoscaleController, pause_s: float) -> NoReturn:
     was_answered, told = False, None
     while True:
         try:
-            steering.look(now_ms())
+            steering.poll(now_ms())
             was_answered, told = True, None
         except BatonError as error:
             if not (was_answered or isinstance(error, Unavailable)):

@@ -15,24 +15,29 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from baton.cli.arguments import parse_url
 from baton.cli.bench_flags import parse_bench
 from baton.planner.bench import preflight, report_view
-from baton.planner.bench.goodput import Targets, measure_idle
-from baton.planner.bench.lexicon import COMMON_WORDS, TOKEN_IDS, Lexicon, words_of
+from baton.planner.bench.datasets import (
+    Dataset,
+    PromptGenerator,
+    poisson_arrivals,
+    recorded_arrivals,
+)
+from baton.planner.bench.goodput import GoodputTargets, measure_idle
 from baton.planner.bench.load import (
+    BenchServer,
     Measurement,
-    Reply,
-    Target,
+    RequestResult,
     Workload,
     closed_loop,
     measure,
     open_loop,
 )
 from baton.planner.bench.report import Report, report
-from baton.planner.bench.workloads import Script, Writer, poisson_arrivals, traced_arrivals
+from baton.planner.bench.vocabulary import COMMON_WORDS, TOKEN_IDS, Vocabulary, single_token_words
 from baton.runtime.errors import SettingsError, Unavailable
 from baton.runtime.model_files.locate import find_tokenizer
 from baton.runtime.model_files.text_files import load_text_files
 from baton.runtime.telemetry.logs import printable
-from baton.runtime.traffic_trace import TracedRequest, read_trace
+from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
 
 
 def run_bench(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -42,9 +47,9 @@ def run_bench(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
 async def _bench(args: argparse.Namespace) -> None:
     url = str(parse_url(args.url))
-    target = Target(url, args.model, args.api_key, args.extra_body, args.chat, args.timeout)
-    trace = read_trace(args.trace, args.requests) if args.trace else []
-    writer = Writer(_lexicon(args), args.seed)
+    target = BenchServer(url, args.model, args.api_key, args.extra_body, args.chat, args.timeout)
+    trace = read_traffic_trace(args.trace, args.requests) if args.trace else []
+    writer = PromptGenerator(_lexicon(args), args.seed)
 
     models, notes = await preflight.list_models(target), []
     target = preflight.choose_model(target, models)
@@ -53,11 +58,13 @@ async def _bench(args: argparse.Namespace) -> None:
         notes.append(f"The server took {target.model}, but lists only {preflight.listed(models)}.")
 
     errors, script = Console(stderr=True), _script(args, writer, trace)
-    targets = Targets(args.ttft_ms, args.itl_ms)
+    targets = GoodputTargets(args.ttft_ms, args.itl_ms)
     if args.ttft_ms is None or args.itl_ms is None:
         if errors.is_terminal:
             errors.print("Timing the idle server, for goodput's targets.", style="dim")
-        targets = Targets(args.ttft_ms, args.itl_ms, await measure_idle(target, writer, script))
+        targets = GoodputTargets(
+            args.ttft_ms, args.itl_ms, await measure_idle(target, writer, script)
+        )
     workload, pace = _paced(args, script, trace)
     measured = await _measure_shown(target, workload, errors)
 
@@ -79,14 +86,16 @@ async def _bench(args: argparse.Namespace) -> None:
         raise Unavailable(f"every request failed ({figures.failures[0].cause})")
 
 
-def _lexicon(args: argparse.Namespace) -> Lexicon:
+def _lexicon(args: argparse.Namespace) -> Vocabulary:
     if args.tokenizer:
-        return words_of(load_text_files(find_tokenizer(args.tokenizer)).tokenizer)
+        return single_token_words(load_text_files(find_tokenizer(args.tokenizer)).tokenizer)
     # Replies come as text, so a prompt that carries them is text too.
     return COMMON_WORDS if args.text or args.chat or args.workload == "multi-turn" else TOKEN_IDS
 
 
-def _script(args: argparse.Namespace, writer: Writer, trace: list[TracedRequest]) -> Script:
+def _script(
+    args: argparse.Namespace, writer: PromptGenerator, trace: list[RecordedRequest]
+) -> Dataset:
     shape = args.requests, args.input_length, args.output_length
     match args.workload:
         case "trace":
@@ -100,7 +109,7 @@ def _script(args: argparse.Namespace, writer: Writer, trace: list[TracedRequest]
 
 
 def _paced(
-    args: argparse.Namespace, script: Script, trace: list[TracedRequest]
+    args: argparse.Namespace, script: Dataset, trace: list[RecordedRequest]
 ) -> tuple[Workload, str]:
     """The workload, and its pace in words."""
     conversations = script.conversations
@@ -109,10 +118,10 @@ def _paced(
     if args.rate:
         times_s = poisson_arrivals(len(conversations), args.rate, args.seed)
         return open_loop(conversations, times_s), f"{args.rate:g} a second"
-    return open_loop(conversations, traced_arrivals(trace, args.speedup)), f"at {args.speedup:g}x"
+    return open_loop(conversations, recorded_arrivals(trace, args.speedup)), f"at {args.speedup:g}x"
 
 
-async def _measure_shown(target: Target, workload: Workload, console: Console) -> Measurement:
+async def _measure_shown(target: BenchServer, workload: Workload, console: Console) -> Measurement:
     """With a progress bar, and until Ctrl-C."""
     stop, num_failed = asyncio.Event(), 0
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
@@ -127,7 +136,7 @@ async def _measure_shown(target: Target, workload: Workload, console: Console) -
     )
     task = progress.add_task("", total=workload.num_requests)
 
-    def advance(reply: Reply) -> None:
+    def advance(reply: RequestResult) -> None:
         nonlocal num_failed
         num_failed += reply.error is not None
         progress.update(task, advance=1, description=f"[red]{num_failed} failed" * bool(num_failed))
@@ -137,7 +146,7 @@ async def _measure_shown(target: Target, workload: Workload, console: Console) -
         return await measure(target, workload, advance, stop)
 
 
-def _print(args: argparse.Namespace, target: Target, figures: Report, title: str) -> None:
+def _print(args: argparse.Namespace, target: BenchServer, figures: Report, title: str) -> None:
     if args.json:
         setup = {"url": preflight.shown_url(target), "model": target.model}
         setup |= {key: getattr(args, key) for key in ("workload", "concurrency", "rate", "seed")}

@@ -12,27 +12,27 @@ from rich.progress import track
 
 from baton.cli.arguments import PLOT_SUFFIXES, check_plot, number
 from baton.cli.flags import parse_command
-from baton.planner.autoscale.autoscaler import Rules
+from baton.planner.autoscale.autoscaler import AutoscaleConfig
 from baton.planner.replay import charts
 from baton.planner.replay.capacity import plan_capacity
-from baton.planner.replay.experiment import (
-    OBJECTIVES,
-    Run,
-    as_config,
-    keep_defaults_on_ties,
-    label_of,
-    vary,
-)
 from baton.planner.replay.profile import read_profile
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
+from baton.planner.replay.sweep import (
+    OBJECTIVES,
+    SweepRun,
+    as_config,
+    expand_sweep,
+    keep_defaults_on_ties,
+    label_of,
+)
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings.schema import RouterMode, RouterSettings
 from baton.runtime.telemetry.logs import printable
 from baton.runtime.timing import H100_8B
-from baton.runtime.traffic_trace import TracedRequest, read_trace
+from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
 
-Trace = list[TracedRequest]
+Trace = list[RecordedRequest]
 
 _POOL_SIZE = 4
 
@@ -40,10 +40,12 @@ _POOL_SIZE = 4
 def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _add_arguments(parser)
     settings, args = parse_command(parser, arguments)
-    vary(settings.router, _axes(args))  # What is wrong there is refused before the trace is read.
+    expand_sweep(
+        settings.router, _axes(args)
+    )  # What is wrong there is refused before the trace is read.
     _check_outputs(args)
     profile = read_profile(args.profile) if args.profile else H100_8B
-    trace = read_trace(args.trace, args.limit)
+    trace = read_traffic_trace(args.trace, args.limit)
     step_tokens = args.max_num_batched_tokens or profile.timing.step_tokens
     scenario = Scenario(
         num_prefill=_POOL_SIZE if args.prefill is None else args.prefill,
@@ -54,7 +56,7 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         router=settings.router,
         speedup=args.speedup,
         sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
-        rules=Rules.of(settings),
+        rules=AutoscaleConfig.of(settings),
         autoscales=args.autoscale,
     )
     try:
@@ -103,7 +105,7 @@ def _size(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: s
 
 
 def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: str) -> None:
-    policies = vary(scenario.router, _axes(args))
+    policies = expand_sweep(scenario.router, _axes(args))
     errors = Console(stderr=True)
     shown = track(
         policies.items(),
@@ -116,7 +118,7 @@ def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile
     def summarize(policy: RouterSettings) -> Summary:
         return replay(trace, replace(scenario, router=policy))
 
-    runs = [Run(label, policy, summarize(policy)) for label, policy in shown]
+    runs = [SweepRun(label, policy, summarize(policy)) for label, policy in shown]
     best, tied = keep_defaults_on_ties(runs, args.objective, scenario.router, summarize)
     verdict = _verdict(args, best, tied)
     title = printable(
@@ -133,7 +135,7 @@ def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile
         args.write_config.write_text(config, encoding="utf-8")
 
 
-def _verdict(args: argparse.Namespace, best: Run, tied: list[str]) -> str:
+def _verdict(args: argparse.Namespace, best: SweepRun, tied: list[str]) -> str:
     if not tied:
         return f"Best by {args.objective}: {best.label}"
     values = {key: getattr(best.policy, key) for key in _axes(args)}
@@ -200,8 +202,10 @@ def _check_outputs(args: argparse.Namespace) -> None:
             raise SettingsError(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def _print(args: argparse.Namespace, runs: list[Run], best: Run, title: str, profile: str) -> None:
-    def figures(run: Run) -> dict[str, object]:
+def _print(
+    args: argparse.Namespace, runs: list[SweepRun], best: SweepRun, title: str, profile: str
+) -> None:
+    def figures(run: SweepRun) -> dict[str, object]:
         return asdict(run.summary) | {"router": run.policy.model_dump()}
 
     if args.json:

@@ -17,7 +17,7 @@ from baton.frontend.http.tls import load_tls
 from baton.frontend.telemetry.metrics import Metrics
 from baton.frontend.telemetry.monitor import Monitor
 from baton.frontend.telemetry.recorder import open_recorder
-from baton.router.reloading import reload_on_change
+from baton.router.policy_reload import reload_on_change
 from baton.router.remote import RemoteRouting
 from baton.router.router import Router
 from baton.router.routing import EmbeddedRouting, Routing
@@ -105,7 +105,7 @@ async def _serve(
 async def _routing(settings: Settings, router: Router, trust: Trust) -> AsyncIterator[Routing]:
     address = settings.router_endpoint
     embedded = EmbeddedRouting(router, "the fallback policy" if address else "the policy")
-    async with in_background(reload_on_change(settings, embedded.adopt)):
+    async with in_background(reload_on_change(settings, embedded.set_policy)):
         if address is None:
             yield embedded
         else:

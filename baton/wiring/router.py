@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from baton.protos.router_pb2_grpc import add_RouterServicer_to_server
-from baton.router.feed import feed
-from baton.router.reloading import reload_on_change
+from baton.router.policy_reload import reload_on_change
 from baton.router.remote import RouterService
 from baton.router.router import Router
 from baton.router.routing import EmbeddedRouting
+from baton.router.subscriber import subscribe_to_workers
 from baton.runtime import rpc
 from baton.runtime.host.network import join_address
 from baton.runtime.rpc.trust import Trust
@@ -33,7 +33,10 @@ async def serve_router(settings: Settings) -> AsyncIterator[str]:
         bus = await enter(open_bus(settings, trust))
         server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
         add_RouterServicer_to_server(service, server)  # type: ignore[arg-type]
-        jobs = feed(router, discovery, bus), reload_on_change(settings, routing.adopt)
+        jobs = (
+            subscribe_to_workers(router, discovery, bus),
+            reload_on_change(settings, routing.set_policy),
+        )
         await enter(in_background(*jobs))
         await enter(rpc.running(server))
         address = join_address(settings.host, port)

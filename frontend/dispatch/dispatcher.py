@@ -21,7 +21,7 @@ from baton.frontend.telemetry.history import Record
 from baton.frontend.telemetry.monitor import Monitor
 from baton.frontend.text.output.deltas import OutputDelta
 from baton.frontend.text.preprocess import PreparedChoice
-from baton.router.plan import Plan, Prompt
+from baton.router.plan import RoutingPlan, RoutingRequest
 from baton.router.routing import Routing
 from baton.runtime.blocks import hash_prompt, root_hash
 from baton.runtime.cards import Role, Status, WorkerId
@@ -35,7 +35,7 @@ from baton.runtime.telemetry import tracing
 class _Attempt:
     version: Version
     request: Request
-    plan: Plan
+    plan: RoutingPlan
     route: Route
     worker: LinkedWorker
 
@@ -71,7 +71,7 @@ class Dispatcher:
     monitor: Monitor
     settings: Settings
 
-    async def preview(self, version: Version, request: Request) -> Plan:
+    async def preview(self, version: Version, request: Request) -> RoutingPlan:
         """Nothing is booked, and nothing is refused."""
         prompt = await _prompt(version, request, _first_choices(version, request))
         return await self.routing.plan(prompt, commit=False)
@@ -201,14 +201,14 @@ async def _prompt(
     request: Request,
     workers: Mapping[WorkerId, Role],
     may_be_refused: bool = False,
-) -> Prompt:
+) -> RoutingRequest:
     tokens = request.known_tokens() if request.output else request.prompt
     names = {
         key: await hash_prompt(root_hash(key, request.cache_salt), tokens, key.block_size)
         for key in {worker.card.model.fingerprint for worker in version.workers.values()}
     }
     num_left = request.max_tokens - len(request.output)
-    return Prompt(
+    return RoutingRequest(
         request.id, len(tokens), num_left, names, workers, request.priority, may_be_refused
     )
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from baton.frontend.telemetry.history import Record
-from baton.router.plan import Plan
+from baton.router.plan import RoutingPlan
 from baton.runtime.requests import Request
 from baton.runtime.telemetry.tracing import Attributes
 
@@ -13,7 +13,7 @@ _MOST_CHARACTERS = 16_384
 _FRAME_CHARACTERS = 64
 
 
-def of_plan(plan: Plan) -> Attributes:
+def of_plan(plan: RoutingPlan) -> Attributes:
     """Each attribute costs about 10 µs, so the rest is left to the request's record."""
     names = "decode", "prefill", "prefix_holder", "cached_tokens", "ttft_ms", "cost"
     return {f"baton.plan.{name}": getattr(plan.chosen, name) for name in names}

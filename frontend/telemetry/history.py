@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Literal
 
-from baton.router.plan import Plan
+from baton.router.plan import RoutingPlan
 from baton.runtime.cards import WorkerId
 from baton.runtime.requests import PromptReport
 from baton.runtime.timing import now_ms
@@ -48,7 +48,7 @@ class Record:
     outcome: Outcome = "running"
     error: str | None = None
     attempts: int = 0
-    plan: Plan | None = None  # That of the first token, as are `prompt` and `routed_ms`.
+    plan: RoutingPlan | None = None  # That of the first token, as are `prompt` and `routed_ms`.
     embed_worker: WorkerId | None = None  # The latest. Such a request has no plan.
     handovers: list[Handover] = field(default_factory=list)
     prompt: PromptReport = field(default_factory=PromptReport)

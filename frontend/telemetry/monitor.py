@@ -11,7 +11,7 @@ from baton.frontend.telemetry.history import Cause, Handover, History, Record
 from baton.frontend.telemetry.metrics import Metrics
 from baton.frontend.telemetry.recorder import Recorder
 from baton.frontend.text.output.deltas import OutputDelta
-from baton.router.plan import Plan
+from baton.router.plan import RoutingPlan
 from baton.runtime.cards import WorkerId
 from baton.runtime.errors import Overloaded, RequestError, one_line
 from baton.runtime.requests import Output, PromptReport, Request
@@ -75,9 +75,9 @@ class RequestMonitor:
         self.tokens: list[int] | None = [] if monitor.recorder else None  # Of the reply.
         self._metrics, self._activity, self._record = monitor.metrics, monitor.activity, record
         self._heard_ms = record.received_ms
-        self._first_plan: Plan | None = None
+        self._first_plan: RoutingPlan | None = None
 
-    def routed(self, plan: Plan) -> None:
+    def routed(self, plan: RoutingPlan) -> None:
         record = self._record
         record.attempts += 1
         self._first_plan = self._first_plan or plan

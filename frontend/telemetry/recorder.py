@@ -18,7 +18,7 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.host.private_files import private_opener
 from baton.runtime.requests import Request
 from baton.runtime.settings.schema import Settings
-from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, TracedRequest
+from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Recorder:
         hash_ids = _ids(root, request.prompt, TRACE_BLOCK_SIZE)
         if len(request.prompt) % TRACE_BLOCK_SIZE:  # Mooncake's traces name the partial block too.
             hash_ids.append(secrets.randbits(_ID_BITS))
-        traced = TracedRequest(
+        traced = RecordedRequest(
             timestamp=arrived_ms,
             input_length=len(request.prompt),
             output_length=record.generated_tokens,

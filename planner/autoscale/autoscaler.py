@@ -6,13 +6,19 @@ from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Self
 
-from baton.planner.autoscale.needs import Goals, Machine, Needs, OutOfReach, estimate_needs
-from baton.planner.autoscale.traffic import Seen, TrafficMeter
+from baton.planner.autoscale.sizing import (
+    LatencyTargets,
+    RequiredWorkers,
+    TargetOutOfReach,
+    WorkerCapacity,
+    required_workers,
+)
+from baton.planner.autoscale.traffic import TrafficMeter, WorkerSnapshot
 from baton.runtime.cards import KvRole, WorkerId
 from baton.runtime.settings.schema import Settings
 from baton.runtime.timing import Timing
 
-LOOKS_PER_WINDOW = 10
+POLLS_PER_WINDOW = 10
 
 _UTILIZATION = 0.9  # Of the workers that are asked for.
 # Roles switch only to relieve a pool that is this loaded, and only by this much or more.
@@ -22,8 +28,8 @@ _FIRST_PREFILL_NEED, _LAST_PREFILL_NEED = 0.5, 0.25
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
-    goals: Goals = field(default_factory=Goals)
+class AutoscaleConfig:
+    goals: LatencyTargets = field(default_factory=LatencyTargets)
     min_prefill: int = 1
     min_decode: int = 1
     window_ms: float = 10_000
@@ -31,7 +37,7 @@ class Rules:
     @classmethod
     def of(cls, settings: Settings) -> Self:
         goals, window_ms = (
-            Goals(settings.ttft_ms, settings.itl_ms),
+            LatencyTargets(settings.ttft_ms, settings.itl_ms),
             1000 * settings.autoscale_window,
         )
         return cls(goals, settings.min_prefill, settings.min_decode, window_ms)
@@ -46,14 +52,14 @@ class Decision:
 
 
 class Autoscaler:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: AutoscaleConfig) -> None:
         self._rules, self._meter = rules, TrafficMeter(rules.window_ms)
         self._switched_ms = -math.inf
 
     def decide(
-        self, workers: Sequence[Seen], now_ms: float, disaggregates: bool = True
+        self, workers: Sequence[WorkerSnapshot], now_ms: float, disaggregates: bool = True
     ) -> Decision:
-        """Call it `LOOKS_PER_WINDOW` times in a window, and carry out its switches at once."""
+        """Call it `POLLS_PER_WINDOW` times in a window, and carry out its switches at once."""
         rules, traffic = self._rules, self._meter.observe(workers, now_ms)
         if not (staying := [each for each in workers if not each.is_leaving]):
             return Decision("there is no worker")
@@ -65,13 +71,13 @@ class Autoscaler:
         reason = "it has not yet watched for a whole window"
         if traffic:
             try:
-                needs = estimate_needs(
+                needs = required_workers(
                     traffic, _typical(staying), rules.goals, now, len(staying) - now
                 )
-            except OutOfReach as error:
+            except TargetOutOfReach as error:
                 reason, is_out_of_reach = str(error), True
             else:
-                needs = needs if num_able else Needs(0, needs.prefill + needs.decode)
+                needs = needs if num_able else RequiredWorkers(0, needs.prefill + needs.decode)
                 wanted = {
                     "prefill": _whole(needs.prefill, rules.min_prefill if num_able else 0),
                     "decode": _whole(needs.decode, rules.min_decode),
@@ -92,7 +98,7 @@ class Autoscaler:
         return Decision(reason, _switches(staying, best - now), wanted, is_out_of_reach)
 
 
-def _count(workers: Sequence[Seen], role: KvRole) -> int:
+def _count(workers: Sequence[WorkerSnapshot], role: KvRole) -> int:
     return sum(each.role == role for each in workers)
 
 
@@ -100,7 +106,7 @@ def _whole(need: float, least: int) -> int:
     return max(least, math.ceil(need / _UTILIZATION))
 
 
-def _typical(workers: Sequence[Seen]) -> Machine:
+def _typical(workers: Sequence[WorkerSnapshot]) -> WorkerCapacity:
     """A role's timing is from its own workers, since each has fitted the steps that it runs."""
 
     def timing(role: KvRole, num_tokens: int) -> Timing:
@@ -108,7 +114,7 @@ def _typical(workers: Sequence[Seen]) -> Machine:
         timings = timings or [each.timing for each in workers]
         return sorted(timings, key=lambda each: each.prefill_ms(0, num_tokens))[len(timings) // 2]
 
-    return Machine(
+    return WorkerCapacity(
         timing("prefill", 1024),
         timing("decode", 16),
         median_low(each.max_num_seqs for each in workers),
@@ -116,7 +122,7 @@ def _typical(workers: Sequence[Seen]) -> Machine:
     )
 
 
-def _balance(needs: Needs, total: int, now: int, allowed: range) -> int:
+def _balance(needs: RequiredWorkers, total: int, now: int, allowed: range) -> int:
     """The number of prefill workers that leaves the busier pool least busy."""
 
     def pressure(num_prefill: int) -> float:
@@ -133,7 +139,7 @@ def _balance(needs: Needs, total: int, now: int, allowed: range) -> int:
     return best if now not in split or pressure(best) <= (1 - _LEAST_GAIN) * pressure(now) else now
 
 
-def _switches(workers: Sequence[Seen], more_prefill: int) -> dict[WorkerId, KvRole]:
+def _switches(workers: Sequence[WorkerSnapshot], more_prefill: int) -> dict[WorkerId, KvRole]:
     """Those with least in hand go, since their replies must move."""
     role: KvRole = "prefill" if more_prefill > 0 else "decode"
     able = [each for each in workers if each.role != role and each.can_prefill]

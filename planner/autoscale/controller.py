@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from baton.planner.autoscale.autoscaler import Autoscaler, Decision, Rules
-from baton.planner.autoscale.traffic import Seen
+from baton.planner.autoscale.autoscaler import AutoscaleConfig, Autoscaler, Decision
+from baton.planner.autoscale.traffic import WorkerSnapshot
 from baton.runtime.errors import BatonError, Unavailable
 from baton.runtime.events.reports import Demand, Load
 from baton.runtime.timing import Timing
@@ -34,7 +34,7 @@ class Admin(Protocol):
 @dataclass(eq=False)
 class AutoscaleController(Collector):
     admin: Admin
-    rules: Rules
+    rules: AutoscaleConfig
     name: str  # As other autoscalers are told.
     only_model: str | None = None
     dry_run: bool = False
@@ -45,7 +45,7 @@ class AutoscaleController(Collector):
     _keepers: dict[str, str] = field(default_factory=dict)  # The worker with each model's lease.
     _disaggregates: bool = True
 
-    def look(self, now_ms: float) -> None:
+    def poll(self, now_ms: float) -> None:
         """Raises if the frontend cannot be asked. Nothing is then published."""
         try:
             workers = self.admin.get("cluster")["workers"]
@@ -149,11 +149,11 @@ class AutoscaleController(Collector):
         )
 
 
-def _seen(worker: Json) -> Seen:
+def _seen(worker: Json) -> WorkerSnapshot:
     counts = {
         key: worker[key] for key in ("running", "waiting", "streams", "replies", "reply_tokens")
     }
-    return Seen(
+    return WorkerSnapshot(
         worker["id"],
         worker["role"],
         Load(**counts, demand=Demand(**worker["demand"])),

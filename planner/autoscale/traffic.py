@@ -6,14 +6,14 @@ from dataclasses import astuple, dataclass, fields
 from statistics import fmean
 from typing import NamedTuple
 
-from baton.planner.autoscale.needs import Traffic
+from baton.planner.autoscale.sizing import Traffic
 from baton.runtime.cards import KvRole, WorkerId
 from baton.runtime.events.reports import Demand, Load
 from baton.runtime.timing import Timing
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
+class WorkerSnapshot:
     """A worker, at one look."""
 
     id: WorkerId
@@ -46,7 +46,7 @@ class TrafficMeter:
         self._demands: dict[WorkerId, Demand] = {}
         self._last_ms: float | None = None
 
-    def observe(self, workers: Sequence[Seen], now_ms: float) -> Traffic | None:
+    def observe(self, workers: Sequence[WorkerSnapshot], now_ms: float) -> Traffic | None:
         """None until it has watched for a whole window."""
         before, self._demands = self._demands, {each.id: each.load.demand for each in workers}
         since_ms, self._last_ms = self._last_ms, now_ms
@@ -79,7 +79,7 @@ class TrafficMeter:
         )
 
 
-def _rate(worker: Seen) -> float:
+def _rate(worker: WorkerSnapshot) -> float:
     load = worker.load
     if not load.replies:
         return 0.0

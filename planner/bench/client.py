@@ -17,7 +17,7 @@ from baton.runtime.http_errors import error_message
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class BenchServer:
     url: str = field(repr=False)  # Without `/v1`. It may hold a password.
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -38,13 +38,13 @@ class Target:
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class BenchRequest:
     prompt: str | Sequence[int]
     max_tokens: int
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class RequestResult:
     sent_s: float  # Since the load began. Other times count from here, and include connecting.
     max_tokens: int
     token_times_s: Sequence[float] = ()  # One for each event, which may carry several tokens.
@@ -73,7 +73,7 @@ class Reply:
 
 
 class Client:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: BenchServer) -> None:
         self._target = target
         self._endpoint = target.endpoint("chat/completions" if target.chat else "completions")
         self.started_s = time.perf_counter()
@@ -81,7 +81,7 @@ class Client:
     def now_s(self) -> float:
         return time.perf_counter() - self.started_s
 
-    async def send(self, call: Call, history: Sequence[str] = ()) -> Reply:
+    async def send(self, call: BenchRequest, history: Sequence[str] = ()) -> RequestResult:
         """`history` holds earlier prompts and replies in turn. A failure is a reply too."""
         body, events = self._body(call, history), EventReader()
         response, timeout_s = Response(events.feed), self._target.timeout_s
@@ -98,7 +98,7 @@ class Client:
             error = error.replace(self._target.api_key, "***")
         usage, times_s = events.usage, events.token_times_s
         details = usage.prompt_tokens_details
-        return Reply(
+        return RequestResult(
             sent_s=sent_s - self.started_s,
             max_tokens=call.max_tokens,
             token_times_s=[time_s - sent_s for time_s in times_s],
@@ -111,7 +111,7 @@ class Client:
             error=error,
         )
 
-    def _body(self, call: Call, history: Sequence[str]) -> bytes:
+    def _body(self, call: BenchRequest, history: Sequence[str]) -> bytes:
         body: dict[str, object] = {
             "model": self._target.model,
             "max_tokens": call.max_tokens,

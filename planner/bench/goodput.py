@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton.planner.autoscale.needs import TARGET_SLACK
-from baton.planner.bench.client import Client, Reply, Target
-from baton.planner.bench.workloads import Script, Writer
+from baton.planner.autoscale.sizing import TARGET_SLACK
+from baton.planner.bench.client import BenchServer, Client, RequestResult
+from baton.planner.bench.datasets import Dataset, PromptGenerator
 from baton.runtime.errors import Unavailable
 
 _NUM_PROBES = 3
@@ -16,21 +16,21 @@ _MAX_PROBE_TOKENS = 16
 
 
 @dataclass(frozen=True, slots=True)
-class IdleFigures:
+class IdleLatency:
     prompt_tokens: int
     ttft_ms: float
     itl_ms: float | None  # None: each reply came as one event.
 
 
 @dataclass(frozen=True, slots=True)
-class Targets:
+class GoodputTargets:
     """A target that is None is a multiple of the idle figure at the request's prompt length."""
 
     ttft_ms: float | None = None
     itl_ms: float | None = None
-    idle: Sequence[IdleFigures] = ()  # By rising length.
+    idle: Sequence[IdleLatency] = ()  # By rising length.
 
-    def are_met_by(self, reply: Reply) -> bool:
+    def are_met_by(self, reply: RequestResult) -> bool:
         return (
             reply.error is None
             and 1000 * reply.first_token_s <= self.ttft_ms_at(reply.prompt_tokens)
@@ -60,12 +60,14 @@ def _allowed_ms(points: list[tuple[int, float]], prompt_tokens: int | None) -> f
     return TARGET_SLACK * float(np.interp(length, lengths, idle_ms))
 
 
-async def measure_idle(target: Target, writer: Writer, script: Script) -> list[IdleFigures]:
+async def measure_idle(
+    target: BenchServer, writer: PromptGenerator, script: Dataset
+) -> list[IdleLatency]:
     """One request at a time, with uncached prompts of the shortest, median and longest lengths."""
     lengths = script.prompt_lengths
     longest_reply = max(call.max_tokens for turns in script.conversations for call in turns)
     max_tokens = min(longest_reply, _MAX_PROBE_TOKENS)
-    client, figures, error = Client(target), list[IdleFigures](), None
+    client, figures, error = Client(target), list[IdleLatency](), None
     for length in sorted({min(lengths), statistics.median_low(lengths), max(lengths)}):
         calls = (writer.call(("idle", length, n), length, max_tokens) for n in range(_NUM_PROBES))
         replies = [await client.send(call) for call in calls]
@@ -77,8 +79,8 @@ async def measure_idle(target: Target, writer: Writer, script: Script) -> list[I
     return sorted(figures, key=lambda idle: idle.prompt_tokens)
 
 
-def _medians(replies: list[Reply], length: int) -> IdleFigures:
-    return IdleFigures(
+def _medians(replies: list[RequestResult], length: int) -> IdleLatency:
+    return IdleLatency(
         prompt_tokens=statistics.median_low(reply.prompt_tokens or length for reply in replies),
         ttft_ms=1000 * statistics.median(reply.first_token_s for reply in replies),
         itl_ms=1000 * statistics.median(reply.mean_gap_s for reply in replies) or None,

@@ -8,15 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from baton.planner.bench.client import Call, Client, Reply, Target
+from baton.planner.bench.client import BenchRequest, BenchServer, Client, RequestResult
 from baton.runtime.errors import Unavailable
 
 __all__ = [
-    "Call",
+    "BenchRequest",
+    "BenchServer",
     "Conversation",
     "Measurement",
-    "Reply",
-    "Target",
+    "RequestResult",
     "Workload",
     "closed_loop",
     "measure",
@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 # Each call waits for the one before, and carries all earlier prompts and replies.
-Conversation = Sequence[Call]
+Conversation = Sequence[BenchRequest]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,36 +38,38 @@ class Workload:
         return sum(map(len, self.conversations))
 
 
-def closed_loop(calls: Iterable[Call | Conversation], concurrency: int) -> Workload:
+def closed_loop(calls: Iterable[BenchRequest | Conversation], concurrency: int) -> Workload:
     """As one ends, the next begins."""
     conversations = _as_conversations(calls)
     return Workload(conversations, concurrency, [0.0] * len(conversations))
 
 
-def open_loop(calls: Iterable[Call | Conversation], arrival_times_s: Iterable[float]) -> Workload:
+def open_loop(
+    calls: Iterable[BenchRequest | Conversation], arrival_times_s: Iterable[float]
+) -> Workload:
     """Each begins at its time, however far behind the server is."""
     pairs = sorted(zip(arrival_times_s, _as_conversations(calls), strict=True), key=lambda p: p[0])
     return Workload([turns for _, turns in pairs], len(pairs), [time_s for time_s, _ in pairs])
 
 
-def _as_conversations(calls: Iterable[Call | Conversation]) -> list[Conversation]:
-    return [[call] if isinstance(call, Call) else call for call in calls]
+def _as_conversations(calls: Iterable[BenchRequest | Conversation]) -> list[Conversation]:
+    return [[call] if isinstance(call, BenchRequest) else call for call in calls]
 
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
-    replies: Sequence[Reply]  # Failures too, in the order of sending.
+    replies: Sequence[RequestResult]  # Failures too, in the order of sending.
     duration_s: float
     started_s: float = 0.0  # By `time.perf_counter`.
     num_unfinished: int = 0  # Under way or not yet sent when the load was stopped.
     max_lag_s: float = 0.0  # How far an open loop's client fell behind its times of arrival.
 
     @property
-    def successes(self) -> list[Reply]:
+    def successes(self) -> list[RequestResult]:
         return [reply for reply in self.replies if reply.error is None]
 
     @property
-    def failures(self) -> list[Reply]:
+    def failures(self) -> list[RequestResult]:
         return [reply for reply in self.replies if reply.error is not None]
 
     @property
@@ -89,9 +91,9 @@ class Measurement:
 
 
 async def measure(
-    target: Target,
+    target: BenchServer,
     workload: Workload,
-    on_reply: Callable[[Reply], None] = lambda reply: None,
+    on_reply: Callable[[RequestResult], None] = lambda reply: None,
     stop: asyncio.Event | None = None,
 ) -> Measurement:
     """Stream greedy replies of full length, each on a new connection. `uvloop.run` is cheapest.
@@ -119,9 +121,9 @@ async def measure(
 
 
 class _Run:
-    def __init__(self, client: Client, on_reply: Callable[[Reply], None]) -> None:
+    def __init__(self, client: Client, on_reply: Callable[[RequestResult], None]) -> None:
         self.client, self._on_reply = client, on_reply
-        self.replies: list[Reply] = []
+        self.replies: list[RequestResult] = []
         self.max_lag_s = 0.0
 
     async def send_all(self, workload: Workload) -> None:
@@ -141,7 +143,9 @@ class _Run:
         history, has_failed = list[str](), False
         for call in turns:
             if has_failed:
-                reply = Reply(self.client.now_s(), call.max_tokens, error="an earlier turn failed")
+                reply = RequestResult(
+                    self.client.now_s(), call.max_tokens, error="an earlier turn failed"
+                )
             else:
                 reply = await self.client.send(call, history)
             has_failed = reply.error is not None

@@ -6,9 +6,9 @@ from dataclasses import replace
 import httpx
 import msgspec
 
-from baton.planner.bench.client import Client, Target
+from baton.planner.bench.client import BenchServer, Client
+from baton.planner.bench.datasets import PromptGenerator
 from baton.planner.bench.exchange import Response
-from baton.planner.bench.workloads import Writer
 from baton.runtime.errors import SettingsError, Unavailable
 
 _LISTING_TIMEOUT_S = 10
@@ -25,11 +25,11 @@ class _Listing(msgspec.Struct):
     data: list[_Model]
 
 
-def shown_url(target: Target) -> str:
+def shown_url(target: BenchServer) -> str:
     return str(httpx.URL(target.url).copy_with(userinfo=b""))
 
 
-async def list_models(target: Target) -> list[str]:
+async def list_models(target: BenchServer) -> list[str]:
     """Those that generate. Empty if the server keeps no list."""
     response, timeout_s = Response(), min(target.timeout_s, _LISTING_TIMEOUT_S)
     try:
@@ -47,7 +47,7 @@ async def list_models(target: Target) -> list[str]:
     return [model.id for model in models if model.task not in ("embed", "rerank")]
 
 
-def choose_model(target: Target, models: list[str]) -> Target:
+def choose_model(target: BenchServer, models: list[str]) -> BenchServer:
     """A name that is not listed may still be an alias, so only a request can refuse it."""
     if target.model is not None or not models:
         return target
@@ -56,7 +56,7 @@ def choose_model(target: Target, models: list[str]) -> Target:
     return replace(target, model=models[0])
 
 
-async def warm_up(target: Target, writer: Writer, models: list[str]) -> None:
+async def warm_up(target: BenchServer, writer: PromptGenerator, models: list[str]) -> None:
     """One request must succeed, so that a mistake is one line and not a run of failures."""
     client, error = Client(target), ""
     for attempt in range(_NUM_ATTEMPTS):  # llama-server fails a reply that is not valid UTF-8.

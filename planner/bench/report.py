@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.planner.bench.goodput import Targets
-from baton.planner.bench.load import Measurement, Reply
-from baton.planner.replay.summary import Spread, spread
+from baton.planner.bench.goodput import GoodputTargets
+from baton.planner.bench.load import Measurement, RequestResult
+from baton.planner.replay.summary import Distribution, distribution
 
 _NOTABLE_LAG_S = 0.05
 
@@ -32,18 +32,18 @@ class Report:
     prompt_tokens_per_s: float | None
     goodput: float
     hit_rate: float | None
-    prompt_tokens: Spread | None
-    output_tokens: Spread | None
-    ttft_ms: Spread | None
-    itl_ms: Spread | None  # Over every gap of every reply.
-    mean_itl_ms: Spread | None  # Over each reply's mean gap, which the target applies to.
-    latency_ms: Spread | None
-    targets: Targets
+    prompt_tokens: Distribution | None
+    output_tokens: Distribution | None
+    ttft_ms: Distribution | None
+    itl_ms: Distribution | None  # Over every gap of every reply.
+    mean_itl_ms: Distribution | None  # Over each reply's mean gap, which the target applies to.
+    latency_ms: Distribution | None
+    targets: GoodputTargets
     failures: Sequence[Failure]
     notes: Sequence[str]  # What a reader must know to trust the figures.
 
 
-def report(measured: Measurement, targets: Targets, notes: Sequence[str] = ()) -> Report:
+def report(measured: Measurement, targets: GoodputTargets, notes: Sequence[str] = ()) -> Report:
     whole, duration_s = measured.successes, measured.duration_s
     num_good = sum(map(targets.are_met_by, whole))
     prompts = [reply.prompt_tokens for reply in whole if reply.prompt_tokens]
@@ -72,11 +72,11 @@ def report(measured: Measurement, targets: Targets, notes: Sequence[str] = ()) -
     )
 
 
-def _spread(values: Sequence[float]) -> Spread | None:
-    return spread(values) if values else None
+def _spread(values: Sequence[float]) -> Distribution | None:
+    return distribution(values) if values else None
 
 
-def _by_cause(failures: list[Reply]) -> list[Failure]:
+def _by_cause(failures: list[RequestResult]) -> list[Failure]:
     """Messages that differ only in numbers, ids or the detail after a colon are of one kind."""
     kinds: dict[tuple[str, str], list[str]] = {}
     for error in (reply.error or "" for reply in failures):

@@ -10,7 +10,7 @@ import numpy as np
 from rich import box
 from rich.table import Table
 
-from baton.planner.autoscale.needs import TARGET_SLACK
+from baton.planner.autoscale.sizing import TARGET_SLACK
 from baton.planner.bench.load import Measurement
 from baton.planner.bench.report import Report
 

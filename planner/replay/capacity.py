@@ -5,14 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from baton.planner.autoscale.needs import Machine, OutOfReach, Traffic, estimate_needs
+from baton.planner.autoscale.sizing import (
+    TargetOutOfReach,
+    Traffic,
+    WorkerCapacity,
+    required_workers,
+)
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
-from baton.runtime.traffic_trace import TracedRequest
+from baton.runtime.traffic_trace import RecordedRequest
 
 
 @dataclass(frozen=True, slots=True)
-class Size:
+class ClusterSize:
     prefill: int
     decode: int
     summary: Summary
@@ -23,18 +28,18 @@ class Size:
 
 
 @dataclass(frozen=True, slots=True)
-class Capacity:
-    fewest: Size | None  # None: no size up to the limit is enough.
-    tried: Sequence[Size]  # The best split of each total, smallest first.
+class CapacityPlan:
+    fewest: ClusterSize | None  # None: no size up to the limit is enough.
+    tried: Sequence[ClusterSize]  # The best split of each total, smallest first.
 
 
 def plan_capacity(
-    trace: Sequence[TracedRequest],
+    trace: Sequence[RecordedRequest],
     scenario: Scenario,
     attainment: float,
     max_workers: int,
     on_replay: Callable[[int, int], object] = lambda *_: None,
-) -> Capacity:
+) -> CapacityPlan:
     """It takes for granted that more workers do no worse, and that a size has one best split."""
     search = _Search(trace, scenario, on_replay)
     least = search.least_prefill + scenario.rules.min_decode
@@ -50,26 +55,30 @@ def plan_capacity(
         total = total if enough > max_workers else max((too_few + enough) // 2, int(0.7 * enough))
     if enough < max_workers:  # So that the picture shows what more would bring.
         search.best(min(max_workers, max(enough + 1, round(1.25 * enough))))
-    return Capacity(search.sizes.get(enough), [size for _, size in sorted(search.sizes.items())])
+    return CapacityPlan(
+        search.sizes.get(enough), [size for _, size in sorted(search.sizes.items())]
+    )
 
 
 @dataclass(slots=True)
 class _Search:
-    trace: Sequence[TracedRequest]
+    trace: Sequence[RecordedRequest]
     scenario: Scenario
     on_replay: Callable[[int, int], object]
-    sizes: dict[int, Size] = field(default_factory=dict)
+    sizes: dict[int, ClusterSize] = field(default_factory=dict)
     guess: int = 1
     prefill_share: float = 0.5
 
     def __post_init__(self) -> None:
         scenario, timing = self.scenario, self.scenario.timing
-        machine = Machine(timing, timing, scenario.max_num_seqs, scenario.kv_cache_tokens)
+        machine = WorkerCapacity(timing, timing, scenario.max_num_seqs, scenario.kv_cache_tokens)
         try:
-            needs = estimate_needs(
+            needs = required_workers(
                 self._traffic(), machine, scenario.rules.goals, num_prefill=1, num_decode=1
             )
-        except OutOfReach:  # By the means, and with nothing cached. Only a replay can be sure.
+        except (
+            TargetOutOfReach
+        ):  # By the means, and with nothing cached. Only a replay can be sure.
             return
         if total := needs.prefill + needs.decode:
             self.guess, self.prefill_share = math.ceil(total), needs.prefill / total
@@ -80,9 +89,9 @@ class _Search:
         is_needed = self.scenario.router.disaggregation == "always"
         return self.scenario.rules.min_prefill if is_needed else 0
 
-    def best(self, total: int) -> Size:
+    def best(self, total: int) -> ClusterSize:
         """Climbs from the last best share of prefill workers. None at all is tried too."""
-        scenario, tried = self.scenario, dict[int, Size]()
+        scenario, tried = self.scenario, dict[int, ClusterSize]()
         most = 0 if scenario.router.disaggregation == "never" else total - scenario.rules.min_decode
         allowed = range(self.least_prefill, most + 1)
 
@@ -90,7 +99,7 @@ class _Search:
             if prefill not in tried:
                 self.on_replay(prefill, total - prefill)
                 sized = replace(scenario, num_prefill=prefill, num_decode=total - prefill)
-                tried[prefill] = Size(prefill, total - prefill, replay(self.trace, sized))
+                tried[prefill] = ClusterSize(prefill, total - prefill, replay(self.trace, sized))
             return tried[prefill].summary.attainment, -tried[prefill].summary.ttft_ms.mean
 
         here = min(max(round(self.prefill_share * total), allowed[0]), most)

@@ -7,9 +7,9 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from baton.planner.replay.capacity import Capacity
-from baton.planner.replay.experiment import Run
+from baton.planner.replay.capacity import CapacityPlan
 from baton.planner.replay.summary import Summary
+from baton.planner.replay.sweep import SweepRun
 
 _COLUMNS: dict[str, tuple[Callable[[Summary], float], str]] = {
     "Hit rate": (lambda summary: summary.hit_rate, "{:.1%}"),
@@ -22,7 +22,7 @@ _COLUMNS: dict[str, tuple[Callable[[Summary], float], str]] = {
 }
 
 
-def table(runs: Sequence[Run]) -> Table:
+def table(runs: Sequence[SweepRun]) -> Table:
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     result.add_column("Policy", overflow="fold")
     for title in _COLUMNS:
@@ -33,7 +33,7 @@ def table(runs: Sequence[Run]) -> Table:
     return result
 
 
-def plot(runs: Sequence[Run], title: str, path: Path) -> None:
+def plot(runs: Sequence[SweepRun], title: str, path: Path) -> None:
     """The format follows the file's suffix."""
     from matplotlib.figure import Figure  # It takes most of a second to import.
 
@@ -51,7 +51,7 @@ def plot(runs: Sequence[Run], title: str, path: Path) -> None:
     figure.savefig(path)
 
 
-def sizes_table(capacity: Capacity) -> Table:
+def sizes_table(capacity: CapacityPlan) -> Table:
     result = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     titles = "Workers", "Prefill", "Decode", "Within targets", "Goodput, 1/s", "TTFT p99, ms"
     for title in titles:
@@ -67,7 +67,7 @@ def sizes_table(capacity: Capacity) -> Table:
     return result
 
 
-def plot_sizes(capacity: Capacity, title: str, path: Path) -> None:
+def plot_sizes(capacity: CapacityPlan, title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((9, 5), layout="constrained")

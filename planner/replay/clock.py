@@ -9,7 +9,7 @@ Wait = Callable[[Callable[[], None]], None]
 Process = Generator[Wait]
 
 
-class Clock:
+class VirtualClock:
     def __init__(self) -> None:
         self.now_ms = 0.0
         self._events: list[tuple[float, int, Callable[[], None]]] = []

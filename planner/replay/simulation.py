@@ -10,12 +10,12 @@ from baton.engine.block_pool import BlockPool
 from baton.engine.handoff import ReceiveBuffer
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
-from baton.planner.autoscale.autoscaler import LOOKS_PER_WINDOW, Autoscaler, Rules
-from baton.planner.autoscale.traffic import Seen
-from baton.planner.replay.clock import Clock, Process
-from baton.planner.replay.summary import Outcome, Summary, summarize
+from baton.planner.autoscale.autoscaler import POLLS_PER_WINDOW, AutoscaleConfig, Autoscaler
+from baton.planner.autoscale.traffic import WorkerSnapshot
+from baton.planner.replay.clock import Process, VirtualClock
+from baton.planner.replay.summary import RequestOutcome, Summary, summarize
 from baton.planner.replay.virtual_worker import VirtualWorker
-from baton.router.plan import Plan, Prompt
+from baton.router.plan import RoutingPlan, RoutingRequest
 from baton.router.router import Router
 from baton.runtime.blocks import BlockHash, block_hashes
 from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
@@ -23,7 +23,7 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.requests import UNPLANNED, Request, Route, Sampling
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import Timing
-from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, TracedRequest, common_block_size
+from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest, common_block_size
 
 _ROOT = b"replay"
 
@@ -38,7 +38,7 @@ class Scenario:
     router: RouterSettings
     speedup: float = 1.0
     sends_kv_events: bool = True
-    rules: Rules = field(default_factory=Rules)  # Its goals are goodput's too.
+    rules: AutoscaleConfig = field(default_factory=AutoscaleConfig)  # Its goals are goodput's too.
     autoscales: bool = False  # Roles switch, and the total stays.
     jumps: bool = True  # Changes nothing but how long the replay takes.
 
@@ -60,7 +60,7 @@ class _TracedSequence(Sequence):
             self.names[-1] = self.traced_names[len(self.names) - 1]
 
 
-def replay(trace: Many[TracedRequest], scenario: Scenario) -> Summary:
+def replay(trace: Many[RecordedRequest], scenario: Scenario) -> Summary:
     block_size = common_block_size(trace)
     capacity = scenario.kv_cache_tokens // block_size * block_size
     if (longest := max(r.input_length + max(r.output_length, 1) for r in trace)) > capacity:
@@ -75,7 +75,7 @@ class Replay:
     """Reports reach the router at once, and nothing fails."""
 
     def __init__(self, scenario: Scenario, block_size: int = TRACE_BLOCK_SIZE) -> None:
-        self._scenario, self._clock, self._block_size = scenario, Clock(), block_size
+        self._scenario, self._clock, self._block_size = scenario, VirtualClock(), block_size
         self._fingerprint = Fingerprint("replay", "", "", "", block_size)
         self._router = Router(scenario.router, Random(0))
         self._workers: dict[str, VirtualWorker] = {}
@@ -83,7 +83,7 @@ class Replay:
         # By the first block of each reply that is being written: the next turns that wait for it.
         self._next_turns: dict[BlockHash, list[Callable[[], None]]] = {}
         self._replies: set[BlockHash] = set()  # Nobody waits for a reply that repeats one of these.
-        self._outcomes: list[Outcome] = []
+        self._outcomes: list[RequestOutcome] = []
         self._is_arriving, self._next_arrival_ms, self._num_switches = True, 0.0, 0
         self._prefill_pool = [(0.0, scenario.num_prefill)]  # Each size, with when it began.
         for _ in range(scenario.num_prefill):
@@ -91,7 +91,7 @@ class Replay:
         for _ in range(scenario.num_decode):
             self._add_worker("decode")
 
-    def run(self, trace: Many[TracedRequest]) -> Summary:
+    def run(self, trace: Many[RecordedRequest]) -> Summary:
         self._clock.start(self._arrive(trace))
         if (scenario := self._scenario).autoscales:
             self._clock.start(self._autoscale())
@@ -118,7 +118,10 @@ class Replay:
         )
         disaggregates = scenario.router.disaggregation != "never"
         while self._is_arriving:
-            seen = [Seen(name, w.role, w.load(), w.timing, *room) for name, w in workers.items()]
+            seen = [
+                WorkerSnapshot(name, w.role, w.load(), w.timing, *room)
+                for name, w in workers.items()
+            ]
             for name, role in autoscaler.decide(seen, clock.now_ms, disaggregates).switches.items():
                 workers[name].change_role(role)
                 self._num_switches += 1
@@ -126,7 +129,7 @@ class Replay:
                 self._prefill_pool.append((clock.now_ms, size))
             # A long silence in the trace is one look, or it could take years to replay.
             is_idle = not any(each.load.running or each.load.waiting for each in seen)
-            next_ms = clock.now_ms + scenario.rules.window_ms / LOOKS_PER_WINDOW
+            next_ms = clock.now_ms + scenario.rules.window_ms / POLLS_PER_WINDOW
             yield clock.until(max(next_ms, self._next_arrival_ms if is_idle else 0))
 
     def _add_worker(self, role: Role) -> None:
@@ -143,14 +146,14 @@ class Replay:
         self._workers[name] = worker
         self._router.add(card, worker.report(), 0.0)
 
-    def _arrive(self, trace: Many[TracedRequest]) -> Process:
+    def _arrive(self, trace: Many[RecordedRequest]) -> Process:
         for number, traced in enumerate(trace):
             self._next_arrival_ms = (traced.timestamp - trace[0].timestamp) / self._scenario.speedup
             yield self._clock.until(self._next_arrival_ms)
             self._clock.start(self._serve(number, traced))
         self._is_arriving = False
 
-    def _serve(self, number: int, traced: TracedRequest) -> Process:
+    def _serve(self, number: int, traced: RecordedRequest) -> Process:
         """A prompt that quotes a reply cannot come before that has ended, however late it does."""
         names = self._names(traced)
         num_in_prompt = traced.input_length // self._block_size
@@ -167,7 +170,7 @@ class Replay:
         for resume in self._next_turns.pop(first):
             self._clock.at(self._clock.now_ms, resume)
 
-    def _generate(self, number: int, traced: TracedRequest, known: list[BlockHash]) -> Process:
+    def _generate(self, number: int, traced: RecordedRequest, known: list[BlockHash]) -> Process:
         arrived_ms, length = self._clock.now_ms, traced.input_length
         request = Request(
             str(number), [0] * length, Sampling(seed=number + 1), max(traced.output_length, 1)
@@ -184,7 +187,9 @@ class Replay:
         yield from self._finish(decode, sequence)
         times_ms = arrived_ms, first_token_ms, self._clock.now_ms
         self._outcomes.append(
-            Outcome(length, sequence.num_cached or 0, request.max_tokens, plan.chosen, *times_ms)
+            RequestOutcome(
+                length, sequence.num_cached or 0, request.max_tokens, plan.chosen, *times_ms
+            )
         )
 
     def _finish(self, worker: VirtualWorker, sequence: _TracedSequence) -> Process:
@@ -206,14 +211,14 @@ class Replay:
             worker.remove(sequence)
             yield from self._finish(target, moved)
 
-    def _names(self, traced: TracedRequest) -> list[BlockHash]:
+    def _names(self, traced: RecordedRequest) -> list[BlockHash]:
         ids, numbers = traced.whole_blocks(self._block_size), self._block_numbers
         # The tail of a line with larger blocks has no ids, and so is shared with none.
         tail = (object() for _ in range(len(ids), traced.input_length // self._block_size))
         tokens = [numbers.setdefault(id_, len(numbers)) for id_ in (*ids, *tail)]
         return block_hashes(_ROOT, tokens, 1)
 
-    def _plan(self, request: Request, names: list[BlockHash], decodes_only: bool) -> Plan:
+    def _plan(self, request: Request, names: list[BlockHash], decodes_only: bool) -> RoutingPlan:
         for name, worker in self._workers.items():
             self._router.apply(name, worker.report(), self._clock.now_ms)
         # A reply's length is not known in advance, so the router is not told the trace's.
@@ -223,7 +228,9 @@ class Replay:
             for name, worker in self._workers.items()
             if worker.role == "decode" or not decodes_only
         }
-        prompt = Prompt(request.id, request.num_known, limit, {self._fingerprint: names}, workers)
+        prompt = RoutingRequest(
+            request.id, request.num_known, limit, {self._fingerprint: names}, workers
+        )
         return self._router.plan(prompt, self._clock.now_ms)
 
     def _admit(self, worker: VirtualWorker, sequence: Sequence, id_: str, route: Route) -> Process:

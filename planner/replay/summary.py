@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton.planner.autoscale.needs import Goals
+from baton.planner.autoscale.sizing import LatencyTargets
 from baton.router.plan import Candidate
 from baton.runtime.timing import Timing
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class RequestOutcome:
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
@@ -31,7 +31,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, slots=True)
-class Spread:
+class Distribution:
     mean: float
     p50: float
     p90: float
@@ -47,13 +47,13 @@ class Summary:
     attainment: float  # The share of requests that met both targets.
     prefill_busy: float
     disaggregated: float  # The share of requests.
-    ttft_ms: Spread
-    mean_itl_ms: Spread
+    ttft_ms: Distribution
+    mean_itl_ms: Distribution
     role_switches: int = 0
 
 
 def summarize(
-    outcomes: Sequence[Outcome], prefill_busy: float, timing: Timing, goals: Goals
+    outcomes: Sequence[RequestOutcome], prefill_busy: float, timing: Timing, goals: LatencyTargets
 ) -> Summary:
     num_good = sum(_is_good(outcome, timing, goals) for outcome in outcomes)
     return Summary(
@@ -63,12 +63,14 @@ def summarize(
         attainment=num_good / len(outcomes),
         prefill_busy=prefill_busy,
         disaggregated=sum(outcome.plan.prefill is not None for outcome in outcomes) / len(outcomes),
-        ttft_ms=spread([outcome.ttft_ms for outcome in outcomes]),
-        mean_itl_ms=spread([outcome.itl_ms for outcome in outcomes if outcome.output_tokens > 1]),
+        ttft_ms=distribution([outcome.ttft_ms for outcome in outcomes]),
+        mean_itl_ms=distribution(
+            [outcome.itl_ms for outcome in outcomes if outcome.output_tokens > 1]
+        ),
     )
 
 
-def _is_good(outcome: Outcome, timing: Timing, goals: Goals) -> bool:
+def _is_good(outcome: RequestOutcome, timing: Timing, goals: LatencyTargets) -> bool:
     context = outcome.prompt_tokens + outcome.output_tokens // 2
     idle_ttft_ms = timing.prefill_ms(0, outcome.prompt_tokens)
     idle_itl_ms = timing.step_ms(1, context, context)
@@ -76,6 +78,8 @@ def _is_good(outcome: Outcome, timing: Timing, goals: Goals) -> bool:
     return is_prompt and outcome.itl_ms <= goals.for_gap(idle_itl_ms)
 
 
-def spread(values: Sequence[float]) -> Spread:
+def distribution(values: Sequence[float]) -> Distribution:
     values = sorted(values) or [0.0]
-    return Spread(sum(values) / len(values), *np.percentile(values, [50, 90, 99, 100]).tolist())
+    return Distribution(
+        sum(values) / len(values), *np.percentile(values, [50, 90, 99, 100]).tolist()
+    )

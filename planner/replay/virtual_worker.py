@@ -9,7 +9,7 @@ from baton.engine.backend import Step
 from baton.engine.load_report import measure_load
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
-from baton.planner.replay.clock import Clock, Process
+from baton.planner.replay.clock import Process, VirtualClock
 from baton.runtime.cards import KvRole, WorkerCard
 from baton.runtime.events.reports import Load, Report
 from baton.runtime.timing import Timing
@@ -19,7 +19,12 @@ class VirtualWorker:
     """With `jumps`, a run of steps that only add tokens to replies is one event."""
 
     def __init__(
-        self, card: WorkerCard, scheduler: Scheduler, timing: Timing, clock: Clock, jumps: bool
+        self,
+        card: WorkerCard,
+        scheduler: Scheduler,
+        timing: Timing,
+        clock: VirtualClock,
+        jumps: bool,
     ) -> None:
         self.card, self.scheduler, self.timing = card, scheduler, timing
         self.role: KvRole = "prefill" if card.role == "prefill" else "decode"

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from baton.cli.admin_client import open_admin
-from baton.planner.autoscale.autoscaler import Rules
+from baton.planner.autoscale.autoscaler import AutoscaleConfig
 from baton.planner.autoscale.controller import AutoscaleController
 from baton.runtime.errors import Unavailable
 from baton.runtime.settings.schema import Settings
@@ -82,12 +82,12 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
             open_admin(Settings(url=str(pool.http.base_url))) as admin,
             open_admin(Settings(url=str(other.base_url))) as other_admin,
         ):
-            dry = AutoscaleController(admin, Rules(min_prefill=2), "dry", dry_run=True)
-            first = AutoscaleController(admin, Rules(min_prefill=1), "first")
-            second = AutoscaleController(other_admin, Rules(min_prefill=2), "second")
+            dry = AutoscaleController(admin, AutoscaleConfig(min_prefill=2), "dry", dry_run=True)
+            first = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "first")
+            second = AutoscaleController(other_admin, AutoscaleConfig(min_prefill=2), "second")
             for now_ms in 0, 10_000:
                 for steering in dry, first, second:
-                    await asyncio.to_thread(steering.look, now_ms)
+                    await asyncio.to_thread(steering.poll, now_ms)
             assert await roles(pool.http) == ["d", "d", "p"]
             assert [wanted(each) for each in (dry, first, second)] == [[], [2], []]
             assert [each.reason for each in second.decisions.values()] == [
@@ -104,12 +104,12 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
                         worker["report_age_ms"] = 60_000
                     return answer
 
-            first.admin, first.rules = Stale(), Rules(min_prefill=2)
-            await asyncio.to_thread(first.look, 20_000)
+            first.admin, first.rules = Stale(), AutoscaleConfig(min_prefill=2)
+            await asyncio.to_thread(first.poll, 20_000)
             assert (wanted(first), await roles(pool.http)) == ([], ["d", "d", "p"])
             assert ["stale" in each.reason for each in first.decisions.values()] == [True]
     with open_admin(Settings(url=admin.url)) as dry.admin, pytest.raises(Unavailable):
-        dry.look(20_000)
+        dry.poll(20_000)
     assert not dry.decisions
 
 
@@ -136,8 +136,8 @@ async def test_a_lost_decode_pool_is_refilled_and_one_that_joins_is_awaited(
         for role in "decode", "prefill", "prefill":
             await pool.add(role)
         with open_admin(Settings(url=str(pool.http.base_url))) as admin:
-            steering = AutoscaleController(Shown(admin, decode=state), Rules(), "only")
-            await asyncio.to_thread(steering.look, 0)
+            steering = AutoscaleController(Shown(admin, decode=state), AutoscaleConfig(), "only")
+            await asyncio.to_thread(steering.poll, 0)
         assert ("".join(await roles(pool.http)), wanted(steering)) == (expected, [])
 
 
@@ -150,14 +150,14 @@ async def test_another_autoscaler_takes_over_when_the_lease_ends(
         for _ in range(2):
             await pool.add("decode")
         with open_admin(Settings(url=str(pool.http.base_url))) as admin:
-            first = AutoscaleController(admin, Rules(min_prefill=0), "first")
-            await asyncio.to_thread(first.look, 0)
+            first = AutoscaleController(admin, AutoscaleConfig(min_prefill=0), "first")
+            await asyncio.to_thread(first.poll, 0)
             if is_given_up:
                 await asyncio.to_thread(first.close)
-            second = AutoscaleController(admin, Rules(min_prefill=1), "second")
+            second = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "second")
 
             async def has_acted():
-                await asyncio.to_thread(second.look, 0)
+                await asyncio.to_thread(second.poll, 0)
                 return await roles(pool.http) == ["d", "p"]
 
             await until(has_acted, patience_s=30)

@@ -7,7 +7,7 @@ import pytest
 
 from baton.cli.main import Parser
 from baton.cli.replay import run_replay
-from baton.planner.replay.experiment import Run, best_run
+from baton.planner.replay.sweep import SweepRun, best_run
 from baton.runtime.errors import BatonError
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
@@ -88,7 +88,7 @@ def test_a_bad_line_is_named_by_number(run, trace, line, message):
 @pytest.mark.parametrize(("goodput", "winner"), [(7.6839, "quick"), (7.7, "slow")])
 def test_a_near_tie_in_goodput_goes_to_the_quicker_first_token(goodput, winner):
     runs = [
-        Run(label, None, SimpleNamespace(goodput=rate, ttft_ms=SimpleNamespace(mean=ttft_ms)))
+        SweepRun(label, None, SimpleNamespace(goodput=rate, ttft_ms=SimpleNamespace(mean=ttft_ms)))
         for label, rate, ttft_ms in [("slow", goodput, 90), ("quick", 7.6837, 40)]
     ]
     assert best_run(runs, "goodput").label == winner

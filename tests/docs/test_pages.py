@@ -7,7 +7,7 @@ import pytest
 
 from baton.cli.run.batch_files import read_lines
 from baton.runtime.settings.sources import load_settings
-from baton.runtime.traffic_trace import read_trace
+from baton.runtime.traffic_trace import read_traffic_trace
 from support.pages import PAGES, ROOT, blocks, command_lines, prose
 from support.surface import parser_of, released
 
@@ -77,7 +77,7 @@ def test_files_open(tmp_path):
     (file := tmp_path / "example").write_text(config)
     assert load_settings("serve", {"config": file}, {}).router.mode == "least-loaded"
     file.write_text(trace)
-    assert len(read_trace(file)) == 1
+    assert len(read_traffic_trace(file)) == 1
     (batch,) = blocks("docs/local.md", "json")
     assert [line.problem for line in read_lines(batch.encode(), "", {})] == [None]
 

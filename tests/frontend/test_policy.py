@@ -6,7 +6,7 @@ import pytest
 
 from baton.planner.replay.profile import read_profile
 from baton.runtime.settings.sources import load_settings
-from baton.runtime.traffic_trace import read_trace
+from baton.runtime.traffic_trace import read_traffic_trace
 from support.engines import complete, random_prompt, running_cluster, running_frontend
 from support.processes import serving
 from support.waiting import until, wait_for
@@ -141,7 +141,7 @@ async def test_recorded_traffic_and_a_saved_profile_are_what_replay_reads(tiny_m
         for prompt, salt in ([*shared, 5], ""), ([*shared, 5, 6], ""), (shared, "tenant"):
             await complete(http, prompt, cache_salt=salt)
         saved = await http.get(f"/admin/workers/{decode.card.id}/profile")
-    requests = read_trace(trace)
+    requests = read_traffic_trace(trace)
     assert [(r.input_length, r.output_length, len(r.hash_ids)) for r in requests] == [
         (513, 8, 2),
         (514, 8, 2),

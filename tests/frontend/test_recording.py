@@ -6,7 +6,7 @@ import pytest
 
 from baton.cli.main import Parser
 from baton.cli.replay import run_replay
-from baton.runtime.traffic_trace import read_trace
+from baton.runtime.traffic_trace import read_traffic_trace
 from support.engines import random_prompt
 from support.mortals import running_pool
 
@@ -56,7 +56,7 @@ async def test_a_trace_may_join_lines_with_and_without_block_ids(tiny_model, tmp
     lines = json.dumps(old), json.dumps(old | {"timestamp": 9000})
     (trace := tmp_path / "trace.jsonl").write_text("\n".join(lines))
     live = await record(tiny_model, tmp_path)
-    num_new = sum(each.input_length for each in read_trace(trace)) - 1200
+    num_new = sum(each.input_length for each in read_traffic_trace(trace)) - 1200
     right = (512 + live * num_new) / (1200 + num_new)
     assert replayed(trace, capsys, "--prefill=0", "--decode=1") == pytest.approx(right)
 
@@ -68,5 +68,5 @@ async def test_ids_cannot_be_guessed_without_the_clusters_secret(tiny_model, tmp
         async with running_pool(tiny_model, tmp_path, both, record_trace=trace, **both) as pool:
             await pool.add()
             await pool.http.post("/v1/completions", json={"prompt": random_prompt(20)})
-        found.append(read_trace(trace)[-1].block_ids[0])
+        found.append(read_traffic_trace(trace)[-1].block_ids[0])
     assert found[0] == found[1] != found[2]

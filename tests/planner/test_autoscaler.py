@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.planner.autoscale.autoscaler import Autoscaler, Rules
-from baton.planner.autoscale.needs import Goals
-from baton.planner.autoscale.traffic import Seen
+from baton.planner.autoscale.autoscaler import AutoscaleConfig, Autoscaler
+from baton.planner.autoscale.sizing import LatencyTargets
+from baton.planner.autoscale.traffic import WorkerSnapshot
 from baton.runtime.events.reports import Demand, Load
 from baton.runtime.timing import Timing
 
@@ -21,9 +21,10 @@ class Cluster:
     def __init__(self, prefill, decode, **rules):
         roles = ["prefill"] * prefill + ["decode"] * decode
         self.workers = {
-            f"w{n}": Seen(f"w{n}", r, Load(), TIMING, 64, 10**6) for n, r in enumerate(roles)
+            f"w{n}": WorkerSnapshot(f"w{n}", r, Load(), TIMING, 64, 10**6)
+            for n, r in enumerate(roles)
         }
-        self.autoscaler, self.now_ms, self.prompts = Autoscaler(Rules(**rules)), 0, 0.0
+        self.autoscaler, self.now_ms, self.prompts = Autoscaler(AutoscaleConfig(**rules)), 0, 0.0
         self.switched_ms = []
 
     @property
@@ -71,7 +72,11 @@ def test_roles_follow_the_work_and_then_stay():
 def test_it_asks_for_more_workers_than_there_are_and_for_more_under_a_tighter_target():
     totals = [
         sum(Cluster(1, 1, goals=goals).run(20, prompts_per_s=9, replies=45).wanted.values())
-        for goals in (Goals(), Goals(ttft_ms=1300), Goals(ttft_ms=1300, itl_ms=20))
+        for goals in (
+            LatencyTargets(),
+            LatencyTargets(ttft_ms=1300),
+            LatencyTargets(ttft_ms=1300, itl_ms=20),
+        )
     ]
     assert 13 == totals[0] < totals[1] < totals[2]
 
@@ -115,8 +120,8 @@ def test_a_light_load_or_a_small_gain_moves_nothing():
 @pytest.mark.parametrize(
     ("goals", "words"),
     [
-        (Goals(ttft_ms=900), "--ttft-ms 900: a mean prompt alone takes 1,000 ms"),
-        (Goals(itl_ms=10), "--itl-ms 10: a reply alone has gaps of 11.0 ms"),
+        (LatencyTargets(ttft_ms=900), "--ttft-ms 900: a mean prompt alone takes 1,000 ms"),
+        (LatencyTargets(itl_ms=10), "--itl-ms 10: a reply alone has gaps of 11.0 ms"),
     ],
 )
 def test_a_target_that_no_size_meets_is_said_and_changes_nothing(goals, words):

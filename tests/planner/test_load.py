@@ -9,22 +9,22 @@ from contextlib import asynccontextmanager
 import pytest
 
 from baton.planner.bench import exchange, preflight
-from baton.planner.bench.goodput import IdleFigures, Targets
-from baton.planner.bench.lexicon import TOKEN_IDS
+from baton.planner.bench.datasets import PromptGenerator, poisson_arrivals, recorded_arrivals
+from baton.planner.bench.goodput import GoodputTargets, IdleLatency
 from baton.planner.bench.load import (
-    Call,
+    BenchRequest,
+    BenchServer,
     Measurement,
-    Reply,
-    Target,
+    RequestResult,
     closed_loop,
     measure,
     open_loop,
 )
 from baton.planner.bench.report import Failure, report
 from baton.planner.bench.sse import EventReader
-from baton.planner.bench.workloads import Writer, poisson_arrivals, traced_arrivals
+from baton.planner.bench.vocabulary import TOKEN_IDS
 from baton.runtime.errors import SettingsError, Unavailable
-from baton.runtime.traffic_trace import TracedRequest
+from baton.runtime.traffic_trace import RecordedRequest
 
 OK = b"HTTP/1.1 200 OK\r\n\r\n"
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
@@ -75,7 +75,9 @@ def always(reply):
 )
 async def test_every_way_to_fail_is_a_reply_with_its_cause(raw, error):
     async with scripted(always(raw)) as url:
-        measured = await measure(Target(url, api_key="hunter2"), closed_loop([Call("a", 1)] * 3, 2))
+        measured = await measure(
+            BenchServer(url, api_key="hunter2"), closed_loop([BenchRequest("a", 1)] * 3, 2)
+        )
     assert [reply.error for reply in measured.replies] == [error] * 3
     assert measured.output_tokens_per_s == (0 if error else 3 / measured.duration_s)
 
@@ -88,7 +90,9 @@ async def test_a_silent_server_times_out_and_fails_the_later_turns_too():
         return b""
 
     async with scripted(answer) as url:
-        measured = await measure(Target(url, timeout_s=0.05), closed_loop([[Call("a", 1)] * 2], 1))
+        measured = await measure(
+            BenchServer(url, timeout_s=0.05), closed_loop([[BenchRequest("a", 1)] * 2], 1)
+        )
         released.set()
     assert [r.error for r in measured.replies] == [
         "timed out after 0.05 s",
@@ -98,7 +102,7 @@ async def test_a_silent_server_times_out_and_fails_the_later_turns_too():
 
 async def test_a_short_reply_cannot_pass_for_equal_work():
     async with scripted(always(OK + TOKEN + DONE)) as url:
-        measured = await measure(Target(url), closed_loop([Call([1], 2)], 1))
+        measured = await measure(BenchServer(url), closed_loop([BenchRequest([1], 2)], 1))
     with pytest.raises(Unavailable, match="1 of 2 tokens"):
         measured.checked()
 
@@ -123,10 +127,10 @@ async def test_later_turns_carry_the_replies_and_extra_fields_win():
         bodies.append(body)
         return OK + TOKEN * len(bodies) + DONE
 
-    workload = closed_loop([[Call("x", 1), Call("y", 1), Call("z", 1)]], 1)
+    workload = closed_loop([[BenchRequest("x", 1), BenchRequest("y", 1), BenchRequest("z", 1)]], 1)
     async with scripted(answer) as url:
-        await measure(Target(url, extra_body={"temperature": 1, "ignore_eos": None}), workload)
-        await measure(Target(url, chat=True), workload)
+        await measure(BenchServer(url, extra_body={"temperature": 1, "ignore_eos": None}), workload)
+        await measure(BenchServer(url, chat=True), workload)
     assert [body["prompt"] for body in bodies[:3]] == ["x", "xay", "xayaaz"]
     assert (bodies[0]["temperature"], "ignore_eos" in bodies[0]) == (1, False)
     assert bodies[4]["messages"] == [
@@ -147,7 +151,7 @@ async def test_a_closed_loop_holds_its_concurrency():
         return OK + TOKEN + DONE
 
     async with scripted(answer) as url:
-        (await measure(Target(url), closed_loop([Call("a", 1)] * 9, 3))).checked()
+        (await measure(BenchServer(url), closed_loop([BenchRequest("a", 1)] * 9, 3))).checked()
     assert most == 3
 
 
@@ -160,11 +164,11 @@ async def test_an_open_loop_holds_a_thousand_streams_and_sends_none_early():
         return OK + TOKEN + DONE
 
     # Both ends are in this process, so it needs twice the streams that it asks room for.
-    workload = open_loop([Call("a", 1)] * 1000 + [[]] * 1000, times_s + [0] * 1000)
+    workload = open_loop([BenchRequest("a", 1)] * 1000 + [[]] * 1000, times_s + [0] * 1000)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
         async with scripted(answer) as url:
-            measured = (await measure(Target(url, timeout_s=60), workload)).checked()
+            measured = (await measure(BenchServer(url, timeout_s=60), workload)).checked()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert all(r.sent_s >= due_s for r, due_s in zip(measured.replies, times_s, strict=True))
@@ -180,11 +184,11 @@ async def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
     monkeypatch.setattr(exchange, "_tls_context", exchange._tls_context.__wrapped__)
-    workload = closed_loop([Call("a", 1)], 1)
+    workload = closed_loop([BenchRequest("a", 1)], 1)
     async with scripted(always(OK + TOKEN + DONE), tls) as url:
-        assert "TLS: self" in (await measure(Target(url), workload)).replies[0].error
+        assert "TLS: self" in (await measure(BenchServer(url), workload)).replies[0].error
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
-        (await measure(Target(url), workload)).checked()
+        (await measure(BenchServer(url), workload)).checked()
 
 
 async def test_one_stray_failure_does_not_stop_a_run_from_starting():
@@ -194,12 +198,12 @@ async def test_one_stray_failure_does_not_stop_a_run_from_starting():
         return replies.pop()
 
     async with scripted(answer) as url:
-        await preflight.warm_up(Target(url), Writer(TOKEN_IDS, 0), models=[])
+        await preflight.warm_up(BenchServer(url), PromptGenerator(TOKEN_IDS, 0), models=[])
     assert not replies
 
 
 def test_one_listed_model_is_taken_and_several_need_a_choice():
-    target = Target("http://me:hunter2@127.0.0.1:1")
+    target = BenchServer("http://me:hunter2@127.0.0.1:1")
     assert preflight.choose_model(target, ["a"]).model == "a"
     with pytest.raises(SettingsError, match=r"^http://127\.0\.0\.1:1 serves a, b; choose"):
         preflight.choose_model(target, ["a", "b"])
@@ -207,12 +211,12 @@ def test_one_listed_model_is_taken_and_several_need_a_choice():
 
 def test_figures_follow_from_the_replies_and_failures_are_never_good():
     def reply(*times_s, error=None):
-        return Reply(0, 3, times_s, times_s[-1], 100, 25, output_tokens=3, error=error)
+        return RequestResult(0, 3, times_s, times_s[-1], 100, 25, output_tokens=3, error=error)
 
     replies = [reply(0.1, 0.11, 0.12), reply(0.3, 0.31, 0.32), reply(0.1, 0.11, 0.2)]
     errors = ["HTTP 500: 1 over", "HTTP 400: 7 over", "HTTP 400: 12 over: by far"]
     replies += [reply(0.01, 0.02, error=error) for error in errors]
-    figures = report(Measurement(replies, duration_s=2), Targets(ttft_ms=200, itl_ms=20))
+    figures = report(Measurement(replies, duration_s=2), GoodputTargets(ttft_ms=200, itl_ms=20))
     assert (figures.requests, figures.good, figures.goodput) == (6, 1, 0.5)
     assert (figures.output_tokens_per_s, figures.hit_rate) == (4.5, 0.25)
     assert (figures.ttft_ms.mean, figures.ttft_ms.p50) == pytest.approx((500 / 3, 100))
@@ -221,7 +225,7 @@ def test_figures_follow_from_the_replies_and_failures_are_never_good():
 
 
 def test_default_targets_are_five_times_the_idle_figure_at_each_length():
-    targets = Targets(idle=[IdleFigures(100, 10, 2), IdleFigures(300, 30, 4)])
+    targets = GoodputTargets(idle=[IdleLatency(100, 10, 2), IdleLatency(300, 30, 4)])
     assert [targets.ttft_ms_at(n) for n in (50, 200, 600)] == [50, 100, 300]
     assert [targets.itl_ms_at(n) for n in (50, 200, 600)] == [10, 15, 20]
 
@@ -229,17 +233,21 @@ def test_default_targets_are_five_times_the_idle_figure_at_each_length():
 def test_traced_prompts_share_what_their_hashes_say():
     shapes = [(3000, 1100, [1, 2]), (4000, 1300, [1, 2, 3]), (7000, 600, [1, 4])]
     trace = [
-        TracedRequest(timestamp=ms, input_length=length, output_length=0, hash_ids=ids)
+        RecordedRequest(timestamp=ms, input_length=length, output_length=0, hash_ids=ids)
         for ms, length, ids in shapes
     ]
-    script = Writer(TOKEN_IDS, seed=0).trace(trace)
+    script = PromptGenerator(TOKEN_IDS, seed=0).trace(trace)
     a, b, c = (call.prompt for (call,) in script.conversations)
     assert [len(a), len(b), len(c)] == [1100, 1300, 600]
     assert (a[:1024], a[:512]) == (b[:1024], c[:512])
     assert a[1024:1040] != b[1024:1040]
     assert a[512:528] != c[512:528]
-    assert traced_arrivals(trace, speedup=2) == [0, 0.5, 2]
-    assert script == Writer(TOKEN_IDS, 0).trace(trace) != Writer(TOKEN_IDS, 1).trace(trace)
+    assert recorded_arrivals(trace, speedup=2) == [0, 0.5, 2]
+    assert (
+        script
+        == PromptGenerator(TOKEN_IDS, 0).trace(trace)
+        != PromptGenerator(TOKEN_IDS, 1).trace(trace)
+    )
 
 
 def test_poisson_arrivals_keep_their_rate():

@@ -16,7 +16,7 @@ from baton.runtime.cards import Fingerprint
 from baton.runtime.discovery.protocol import card_from_record
 from baton.runtime.events.nats_messages import ReportJoiner
 from baton.runtime.timing import Timing
-from baton.runtime.traffic_trace import read_trace
+from baton.runtime.traffic_trace import read_traffic_trace
 from support.engines import ask, request, running_worker, undisturbed
 
 STORED = Path(__file__).with_name("stored")
@@ -58,13 +58,13 @@ def test_a_report_on_nats():
 
 
 def test_a_trace():
-    requests = read_trace(STORED / "trace.v1.jsonl")
+    requests = read_traffic_trace(STORED / "trace.v1.jsonl")
     assert [(each.input_length, each.output_length) for each in requests] == [(600, 8), (530, 4)]
     assert requests[0].hash_ids[0] == requests[1].hash_ids[0]
 
 
 def test_a_trace_with_the_workers_own_blocks():
-    first, second = read_trace(STORED / "trace-blocks.v1.jsonl")
+    first, second = read_traffic_trace(STORED / "trace-blocks.v1.jsonl")
     assert (first.block_size, len(first.block_ids), len(second.block_ids)) == (16, 2, 3)
     assert first.block_ids[0] == second.block_ids[0]
 

@@ -2,7 +2,7 @@ from itertools import count
 
 import pytest
 
-from baton.router.plan import Prompt
+from baton.router.plan import RoutingRequest
 from baton.router.router import Router
 from baton.runtime.errors import Overloaded
 from baton.runtime.events.reports import Load, PendingPrefill, Report
@@ -30,7 +30,7 @@ class Door:
     def ask(self, num_tokens=17, priority=0, may_be_refused=True):
         """The worker, or the refusal."""
         names = {FINGERPRINT: [b"x"]}
-        prompt = Prompt(
+        prompt = RoutingRequest(
             str(next(self._ids)), num_tokens, 100, names, self._workers, priority, may_be_refused
         )
         try:

@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from baton.router.plan import Prompt
+from baton.router.plan import RoutingRequest
 from baton.router.router import Router
 from baton.runtime.errors import Unavailable
 from baton.runtime.events.reports import Load, PendingPrefill, Report, TierReport
@@ -46,7 +46,9 @@ class Cluster:
     def plan(self, num_blocks, topic="x", commit=False):
         by_fingerprint = {FINGERPRINT: names(num_blocks, topic)}
         workers = {id_: view.card.role for id_, view in self.router.views.items()}
-        prompt = Prompt(str(next(self.ids)), 16 * num_blocks + 1, 100, by_fingerprint, workers)
+        prompt = RoutingRequest(
+            str(next(self.ids)), 16 * num_blocks + 1, 100, by_fingerprint, workers
+        )
         return self.router.plan(prompt, self.now_ms, commit)
 
     def choice(self, *prompt, commit=False):

@@ -24,7 +24,7 @@ import baton
 from baton.cli.main import COMMANDS, Parser
 from baton.frontend.text.output.deltas import Call
 from baton.outputs import Logprob
-from baton.planner.autoscale.autoscaler import Decision, Rules
+from baton.planner.autoscale.autoscaler import AutoscaleConfig, Decision
 from baton.planner.autoscale.controller import AutoscaleController
 from baton.runtime.settings.schema import KvEventsConfig
 from baton.runtime.settings.sources import OPTIONS, options_of
@@ -135,7 +135,7 @@ async def live(model, folder):
         for command in ("status",), ("bench", *load), ("role", worker, "decode"):
             lines += await asyncio.to_thread(report, *command, url)
     wanted = {"model": Decision("", wanted={"decode": 1})}
-    families += AutoscaleController(None, Rules(), "name", decisions=wanted).collect()
+    families += AutoscaleController(None, AutoscaleConfig(), "name", decisions=wanted).collect()
     lines += (f"json {path} {key}" for path, answer in answers.items() for key in _keys(answer))
     return [*lines, *_metrics(families)]
 

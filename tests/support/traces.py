@@ -2,7 +2,7 @@ import json
 import random
 from itertools import count
 
-from baton.runtime.traffic_trace import TracedRequest
+from baton.runtime.traffic_trace import RecordedRequest
 
 
 def conversations(num_requests, seed=0, gap_ms=120):
@@ -21,7 +21,7 @@ def conversations(num_requests, seed=0, gap_ms=120):
 
 
 def traced(timestamp, input_length, output_length, hash_ids):
-    return TracedRequest(
+    return RecordedRequest(
         timestamp=timestamp,
         input_length=input_length,
         output_length=output_length,

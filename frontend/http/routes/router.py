@@ -13,7 +13,7 @@ from baton.frontend.http.intake import JsonRoute
 from baton.frontend.http.routes.models import chat_or_text
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.tokenizer_pool import TokenizerPool
-from baton.router.plan import Candidate, Plan
+from baton.router.plan import Candidate, RoutingPlan
 from baton.runtime.settings.schema import RouterSettings
 
 Json = dict[str, Any]
@@ -54,7 +54,7 @@ def router_routes(catalog: Catalog, dispatcher: Dispatcher, lanes: TokenizerPool
     return routes
 
 
-def describe_plan(plan: Plan) -> Json:
+def describe_plan(plan: RoutingPlan) -> Json:
     def describe(candidate: Candidate) -> Json:
         rounded = (round(value, 2) if isinstance(value, float) else value for value in candidate)
         return dict(zip(candidate._fields, rounded, strict=True))

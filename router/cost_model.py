@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
-from baton.router.plan import Candidate, Prompt
-from baton.router.view import WorkerView
+from baton.router.plan import Candidate, RoutingRequest
+from baton.router.worker_view import WorkerView
 from baton.runtime.blocks import BlockHash
 from baton.runtime.cards import WorkerId
 from baton.runtime.requests import PRIORITY_MS
@@ -39,7 +39,7 @@ class CostModel:
     def __init__(
         self,
         settings: RouterSettings,
-        prompt: Prompt,
+        prompt: RoutingRequest,
         names: Sequence[BlockHash],
         block_size: int,
         pools: Depths,

@@ -16,7 +16,7 @@ from baton.runtime.timing import now_ms
 log = logging.getLogger(__name__)
 
 
-async def feed(router: Router, discovery: Discovery, bus: EventBus) -> None:
+async def subscribe_to_workers(router: Router, discovery: Discovery, bus: EventBus) -> None:
     roster = WorkerTasks(discovery)
 
     async def follow(card: WorkerCard) -> None:

@@ -20,7 +20,7 @@ _FEWEST_WORDS = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Lexicon:
+class Vocabulary:
     """Pieces of one token each. Draws are joined as strings, and `spell` makes that a prompt."""
 
     description: str
@@ -34,11 +34,11 @@ class Lexicon:
 
 # Every vocabulary has these ids. In the usual ones they are printable ASCII, so replies tend to be
 # valid UTF-8. As bytes, the prompts of a long trace fit in memory.
-TOKEN_IDS = Lexicon("token ids", [chr(token) for token in range(36, 94)], str.encode)
-COMMON_WORDS = Lexicon("words of about one token each", [f" {word}" for word in _WORDS.split()])
+TOKEN_IDS = Vocabulary("token ids", [chr(token) for token in range(36, 94)], str.encode)
+COMMON_WORDS = Vocabulary("words of about one token each", [f" {word}" for word in _WORDS.split()])
 
 
-def words_of(tokenizer: Tokenizer) -> Lexicon:
+def single_token_words(tokenizer: Tokenizer) -> Vocabulary:
     """The words that are one token after a space."""
 
     def length(text: str) -> int:
@@ -50,4 +50,4 @@ def words_of(tokenizer: Tokenizer) -> Lexicon:
     if len(words) < _FEWEST_WORDS:
         raise ModelError("the tokenizer has too few words of one token; leave out --tokenizer")
     adds_space = length(words[0]) > 1  # As SentencePiece does, before the first word.
-    return Lexicon("words of one token each", words, str.lstrip if adds_space else str)
+    return Vocabulary("words of one token each", words, str.lstrip if adds_space else str)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from baton.router.plan import Candidate, Prompt
-from baton.router.view import WorkerView
+from baton.router.plan import Candidate, RoutingRequest
+from baton.router.worker_view import WorkerView
 from baton.runtime.cards import WorkerId
 
 # Behind a full queue, first tokens come some 10 to 25% later than planned.
@@ -12,16 +12,16 @@ _TTFT_ALLOWANCE = 1.2
 
 
 @dataclass(frozen=True, slots=True)
-class Forecast:
+class LatencyPrediction:
     num_queued: int  # Requests past the places of its busier worker, this one too.
     wait_ms: float  # The part of the time to first token that others cause.
     slowdown: float  # Of the first token or of the gaps between tokens, whichever is worse.
     idle_ms: float  # The whole request, alone.
 
 
-def forecast(
-    prompt: Prompt, plan: Candidate, views: Mapping[WorkerId, WorkerView], reply_tokens: int
-) -> Forecast:
+def predict_latency(
+    prompt: RoutingRequest, plan: Candidate, views: Mapping[WorkerId, WorkerView], reply_tokens: int
+) -> LatencyPrediction:
     """The worker's other replies are taken to be as long as this one."""
     decode, computing = views[plan.decode], views[plan.prefill or plan.decode]
     card, timing = decode.card, decode.timing
@@ -30,7 +30,7 @@ def forecast(
     idle_gap_ms = timing.base_ms + timing.streams_ms(1, prompt.num_tokens + num_reply // 2)
     idle_ms = idle_ttft_ms + (num_reply - 1) * idle_gap_ms
     if not (decode.requests or computing.requests):
-        return Forecast(0, 0.0, 1.0, idle_ms)
+        return LatencyPrediction(0, 0.0, 1.0, idle_ms)
 
     num_streams = decode.streams + 1
     mean_tokens = (decode.stream_tokens + prompt.num_tokens) // num_streams + num_reply // 2
@@ -48,4 +48,4 @@ def forecast(
     ttft_ms = max(plan.ttft_ms, place_ms + plan.compute_ms)
     gap_slowdown = gap_ms / idle_gap_ms if num_reply > 1 else 0.0
     slowdown = max(_TTFT_ALLOWANCE * ttft_ms / idle_ttft_ms, gap_slowdown)
-    return Forecast(num_queued, ttft_ms - plan.compute_ms, slowdown, idle_ms)
+    return LatencyPrediction(num_queued, ttft_ms - plan.compute_ms, slowdown, idle_ms)

@@ -24,13 +24,13 @@ _TIE = 0.001  # Under light load, goodputs differ only by when the last reply en
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class SweepRun:
     label: str
     policy: RouterSettings
     summary: Summary
 
 
-def best_run(runs: Sequence[Run], objective: str) -> Run:
+def best_run(runs: Sequence[SweepRun], objective: str) -> SweepRun:
     """Of those that tie, the one with the quickest first tokens."""
     score = OBJECTIVES[objective]
     lowest = min(score(run.summary) for run in runs)
@@ -39,11 +39,11 @@ def best_run(runs: Sequence[Run], objective: str) -> Run:
 
 
 def keep_defaults_on_ties(
-    runs: Sequence[Run],
+    runs: Sequence[SweepRun],
     objective: str,
     defaults: RouterSettings,
     summarize: Callable[[RouterSettings], Summary],
-) -> tuple[Run, list[str]]:
+) -> tuple[SweepRun, list[str]]:
     """The best run, but with the default of each key whose values tie. It also gives those keys.
 
     A default that was not among the values is replayed, and kept unless it does worse.
@@ -63,7 +63,7 @@ def keep_defaults_on_ties(
         if len({getattr(policy, key) for policy in tied}) > 1:
             policy = chosen.policy.model_copy(update={key: default})
             run = next((run for run in runs if run.policy == policy), None)
-            run = run or Run("", policy, summarize(policy))
+            run = run or SweepRun("", policy, summarize(policy))
             if is_no_worse(run.summary):
                 chosen = run
                 kept.append(key)
@@ -74,7 +74,9 @@ def label_of(changes: Mapping[str, object]) -> str:
     return " ".join(f"{v}" if key == "mode" else f"{key}={v}" for key, v in changes.items())
 
 
-def vary(base: RouterSettings, axes: Mapping[str, Sequence[str]]) -> dict[str, RouterSettings]:
+def expand_sweep(
+    base: RouterSettings, axes: Mapping[str, Sequence[str]]
+) -> dict[str, RouterSettings]:
     """Every combination of the axes' values, by label. All are checked before any is run."""
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise SettingsError(f"that makes {count} replays; the limit is {MAX_RUNS}")

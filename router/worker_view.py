@@ -16,7 +16,7 @@ _PATIENCE_MS = 2000  # A request that a worker has not reported by then was neve
 
 
 @dataclass(slots=True)
-class Booking:
+class InFlightPrefill:
     """A prompt sent to a worker, until the worker has all of its blocks."""
 
     names: Sequence[BlockHash]
@@ -28,7 +28,7 @@ class Booking:
     lands_ms: float | None = None  # When its blocks are expected, if a prefill worker makes them.
     is_reported: bool = False
     # A decode worker that lacks room holds a prompt back, so its prefill worker cannot report it.
-    at_prefill: "Booking | None" = None
+    at_prefill: "InFlightPrefill | None" = None
     held_back_ms: float = -inf
 
 
@@ -40,7 +40,7 @@ class WorkerView:
             card.model.max_model_len,
         )
         self.partners: set[WorkerId] = set()  # Those that it can exchange blocks with.
-        self.bookings: dict[str, Booking] = {}
+        self.bookings: dict[str, InFlightPrefill] = {}
         self.apply(snapshot, now_ms)
 
     def apply(self, report: Report, now_ms: float) -> None:
@@ -70,11 +70,11 @@ class WorkerView:
             else:
                 self._count(booking)
 
-    def book(self, request_id: str, booking: Booking) -> None:
+    def track(self, request_id: str, booking: InFlightPrefill) -> None:
         self.bookings[request_id] = booking
         self._count(booking)
 
-    def coming(self, names: Sequence[BlockHash], depth: int) -> tuple[int, Booking | None]:
+    def coming(self, names: Sequence[BlockHash], depth: int) -> tuple[int, InFlightPrefill | None]:
         """How far past `depth` the prompts in hand will take these names, and which one will."""
         supplier = None
         for booking in self.bookings.values():
@@ -85,7 +85,7 @@ class WorkerView:
                     depth, supplier = shared, booking
         return depth, supplier
 
-    def _count(self, booking: Booking) -> None:
+    def _count(self, booking: InFlightPrefill) -> None:
         self.requests += 1
         self.streams += booking.stream_tokens > 0
         self.stream_tokens += booking.stream_tokens

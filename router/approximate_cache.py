@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from baton.runtime.blocks import BlockHash
 
 
-class GuessedCache:
+class ApproximateCache:
     def __init__(self, num_blocks: int) -> None:
         self._num_blocks = num_blocks
         self._names: OrderedDict[BlockHash, None] = OrderedDict()  # Next to be evicted first.
