@@ -11,7 +11,7 @@ Service = TypeVar("Service")
 Result = TypeVar("Result")
 
 
-class Background(Generic[Service]):
+class BackgroundLoop(Generic[Service]):
     def __init__(self, serving: AbstractAsyncContextManager[Service]) -> None:
         """Returns once the service is up, and raises what stopped it from starting."""
         started = Future[Service]()

@@ -14,7 +14,7 @@ from typing import Any, Self
 from pydantic import ValidationError
 from tqdm import tqdm
 
-from baton.background import Background
+from baton.background import BackgroundLoop
 from baton.engine.loading.loader import load_engine
 from baton.engine.protocol import Engine
 from baton.frontend.api import errors
@@ -59,7 +59,7 @@ class LLM:
         self._engine: Engine = loaded.engine
         self._codec = ModelTokenizer(loaded.text_files)
         self._seed, self._numbers = seed, count()
-        self._background = Background(in_background(self._engine.run()))
+        self._background = BackgroundLoop(in_background(self._engine.run()))
         on_close = ExitStack()
         if loaded.slot:
             on_close.callback(loaded.slot.release)
@@ -173,7 +173,7 @@ class LLM:
         def take(output: Output) -> None:
             nonlocal num_cached
             num_cached = output.prompt.cached_tokens if output.prompt else num_cached
-            pieces.append(job.reply.push(output))
+            pieces.append(job.processor.push(output))
             if pieces[-1].finish_reason:
                 raise _Stopped
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.frontend.text.output.deltas import Call, OutputDelta, PositionLogprobs, join
+from baton.frontend.text.output.deltas import Call, OutputDelta, PositionLogprobs, join_deltas
 from baton.frontend.text.preprocess import PreparedChoice
 from baton.sampling_params import SamplingParams
 
@@ -54,10 +54,10 @@ class Finished:
 
 def to_output(choices: Sequence[Finished], params: SamplingParams) -> RequestOutput:
     first = choices[0].job
-    scored = join(choices[0].pieces).prompt_entries
+    scored = join_deltas(choices[0].pieces).prompt_logprobs
     return RequestOutput(
         request_id=first.request.id,
-        prompt=first.text,
+        prompt=first.prompt_text,
         prompt_token_ids=list(first.request.prompt),
         prompt_logprobs=_logprobs(scored, params.prompt_logprobs),
         outputs=[_completion(index, each, params) for index, each in enumerate(choices)],
@@ -66,8 +66,8 @@ def to_output(choices: Sequence[Finished], params: SamplingParams) -> RequestOut
 
 
 def _completion(index: int, choice: Finished, params: SamplingParams) -> CompletionOutput:
-    whole, reply = join(choice.pieces), choice.job.reply
-    total = sum(entry.chosen.logprob or 0 for entry in whole.entries)
+    whole, reply = join_deltas(choice.pieces), choice.job.processor
+    total = sum(entry.chosen.logprob or 0 for entry in whole.logprobs)
     return CompletionOutput(
         index=index,
         text=whole.text,
@@ -75,9 +75,9 @@ def _completion(index: int, choice: Finished, params: SamplingParams) -> Complet
         finish_reason=whole.finish_reason,
         stop_reason=reply.stop_string,
         cumulative_logprob=None if params.logprobs is None else total,
-        logprobs=_logprobs(whole.entries, params.logprobs),
+        logprobs=_logprobs(whole.logprobs, params.logprobs),
         reasoning=whole.reasoning,
-        tool_calls=whole.calls,
+        tool_calls=whole.tool_calls,
     )
 
 
@@ -87,7 +87,9 @@ def _logprobs(entries: Sequence[PositionLogprobs], count: int | None) -> Logprob
             return None
         ranked = [(None, entry.chosen), *enumerate(entry.top[:count], 1)]
         return {
-            each.token: Logprob(each.logprob or 0.0, rank, each.spelling.decode(errors="replace"))
+            each.token: Logprob(
+                each.logprob or 0.0, rank, each.token_bytes.decode(errors="replace")
+            )
             for rank, each in ranked
         }
 

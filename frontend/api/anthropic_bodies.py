@@ -175,8 +175,8 @@ class MessagesBody(CountBody, Body):
             param="messages",
             # The field is required, so clients fill it for models with far longer contexts.
             soft_max_tokens=self.max_tokens,
-            stops=self.stop_sequences,
-            shape=StructuredOutput("json", form.schema_, param) if form else None,
+            stop_strings=self.stop_sequences,
+            structured_output=StructuredOutput("json", form.schema_, param) if form else None,
         )
 
 

@@ -69,7 +69,7 @@ class MessagesReply(BlockReply):
         }
 
     def _stop(self) -> Json:
-        matched = self._generation.jobs[0].reply.stop_string if self._ending == "stop" else None
+        matched = self._generation.jobs[0].processor.stop_string if self._ending == "stop" else None
         reason = "stop_sequence" if matched else _STOP_REASONS[self._ending]
         return {"stop_reason": reason, "stop_sequence": matched}
 

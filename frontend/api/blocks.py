@@ -6,7 +6,12 @@ from typing import Any, Literal
 
 from baton.frontend.api.reply import Reply, event
 from baton.frontend.dispatch.generation import Generation
-from baton.frontend.text.output.deltas import Ending, Extras, OutputDelta, PositionLogprobs
+from baton.frontend.text.output.deltas import (
+    DeltaExtras,
+    OutputDelta,
+    PositionLogprobs,
+    ReplyFinishReason,
+)
 from baton.frontend.text.request import Json
 
 Kind = Literal["reasoning", "text", "call"]
@@ -32,7 +37,7 @@ class BlockReply(Reply):
     def __init__(self, generation: Generation, body: Any) -> None:
         super().__init__(generation, body)
         self._blocks: list[Block] = []
-        self._ending: Ending | None = None
+        self._ending: ReplyFinishReason | None = None
 
     def result(self) -> Json:
         """The reply as it stands."""
@@ -59,15 +64,15 @@ class BlockReply(Reply):
         return "".join(map(self.write, self._take(piece)))
 
     def _take(self, piece: OutputDelta) -> Iterator[Json]:
-        extras = piece.extras or Extras()
+        extras = piece.extras or DeltaExtras()
         if extras.reasoning:
             yield from self._add("reasoning", extras.reasoning)
         # Text that comes with a call's last characters follows it.
-        for call in (each for each in extras.calls if each.name is None):
+        for call in (each for each in extras.tool_calls if each.name is None):
             yield from self._add("call", call.arguments)
         if piece.text:
-            yield from self._add("text", piece.text, entries=extras.entries)
-        for call in (each for each in extras.calls if each.name is not None):
+            yield from self._add("text", piece.text, entries=extras.logprobs)
+        for call in (each for each in extras.tool_calls if each.name is not None):
             yield from self._add("call", call.arguments, call.name)
         if piece.finish_reason:
             self._ending = piece.finish_reason

@@ -142,11 +142,11 @@ class GenerationBody(Body):
             n=self.n,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             min_tokens=self.min_tokens,
-            stops=[self.stop] if isinstance(self.stop, str) else self.stop,
+            stop_strings=[self.stop] if isinstance(self.stop, str) else self.stop,
             stop_token_ids=self.stop_token_ids,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
-            skips_special_tokens=self.skip_special_tokens,
-            shape=self._shape(),
+            skip_special_tokens=self.skip_special_tokens,
+            structured_output=self._shape(),
             **more,
         )
 
@@ -353,6 +353,6 @@ class CompletionBody(GenerationBody):
             param="prompt",
             soft_max_tokens=_DEFAULT_COMPLETION_TOKENS,
             num_logprobs=self.logprobs,
-            echoes=self.echo,
+            echo=self.echo,
             scores_prompt=self.echo and self.logprobs is not None,
         )

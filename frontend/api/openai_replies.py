@@ -11,18 +11,18 @@ from baton.frontend.api.openai_bodies import ChatBody, CompletionBody
 from baton.frontend.api.reply import Reply, event
 from baton.frontend.dispatch.generation import Generation
 from baton.frontend.text.output.deltas import (
-    CallDelta,
     ChoiceOutput,
-    Extras,
+    DeltaExtras,
     OutputDelta,
     PositionLogprobs,
     TokenLogprob,
-    join,
+    ToolCallDelta,
+    join_deltas,
 )
 from baton.frontend.text.request import Json
 from baton.runtime.errors import BatonError
 
-_NO_EXTRAS = Extras()
+_NO_EXTRAS = DeltaExtras()
 
 
 class _ChoicesReply(Reply):
@@ -55,7 +55,7 @@ class _ChoicesReply(Reply):
         """The part of a choice that holds a plain reply's content."""
         raise NotImplementedError
 
-    def delta(self, piece: OutputDelta, extras: Extras) -> Json:
+    def delta(self, piece: OutputDelta, extras: DeltaExtras) -> Json:
         """The same in a chunk."""
         raise NotImplementedError
 
@@ -68,9 +68,9 @@ class _ChoicesReply(Reply):
             by_choice[piece.index].append(piece)
         choices = [
             self._choice(
-                n, self.message(each, n), each.prompt_entries + each.entries, each.finish_reason
+                n, self.message(each, n), each.prompt_logprobs + each.logprobs, each.finish_reason
             )
-            for n, each in enumerate(map(join, by_choice))
+            for n, each in enumerate(map(join_deltas, by_choice))
         ]
         return self._head | {"choices": choices, "usage": self._usage()}
 
@@ -96,7 +96,7 @@ class _ChoicesReply(Reply):
 
     def _chunk(self, piece: OutputDelta) -> str:
         extras = piece.extras or _NO_EXTRAS
-        entries = [*extras.prompt_entries, *extras.entries] or None
+        entries = [*extras.prompt_logprobs, *extras.logprobs] or None
         choice = self._choice(piece.index, self.delta(piece, extras), entries, piece.finish_reason)
         return event(self._head | {"choices": [choice]})
 
@@ -133,17 +133,19 @@ class ChatReply(_ChoicesReply):
         return "".join(event(self._head | {"choices": [choice]}) for choice in choices)
 
     def message(self, whole: ChoiceOutput, index: int) -> Json:
-        content = whole.text or (None if whole.calls else "")
+        content = whole.text or (None if whole.tool_calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if whole.calls:
-            calls = enumerate(whole.calls)
+        if whole.tool_calls:
+            calls = enumerate(whole.tool_calls)
             message["tool_calls"] = [self._call(index, n, c.name, c.arguments) for n, c in calls]
         return {"message": message | _reasoning(whole.reasoning)}
 
-    def delta(self, piece: OutputDelta, extras: Extras) -> Json:
+    def delta(self, piece: OutputDelta, extras: DeltaExtras) -> Json:
         delta = _reasoning(extras.reasoning) | ({"content": piece.text} if piece.text else {})
-        if extras.calls:
-            delta["tool_calls"] = [self._call_delta(piece.index, each) for each in extras.calls]
+        if extras.tool_calls:
+            delta["tool_calls"] = [
+                self._call_delta(piece.index, each) for each in extras.tool_calls
+            ]
         return {"delta": delta}
 
     def logprobs(self, entries: Sequence[PositionLogprobs]) -> Json:
@@ -152,11 +154,11 @@ class ChatReply(_ChoicesReply):
     def _chunk(self, piece: OutputDelta) -> str:
         """Reasoning alone has a frame as text does, with a gap for each of its two names."""
         extras = piece.extras or _NO_EXTRAS
-        has_more = piece.text or piece.finish_reason or extras.calls or extras.entries
-        if has_more or extras.prompt_entries or not extras.reasoning:
+        has_more = piece.text or piece.finish_reason or extras.tool_calls or extras.logprobs
+        if has_more or extras.prompt_logprobs or not extras.reasoning:
             return super()._chunk(piece)
         if (frame := self._reasoning_frames.get(piece.index)) is None:
-            pattern = super()._chunk(OutputDelta("", extras=Extras("?"), index=piece.index))
+            pattern = super()._chunk(OutputDelta("", extras=DeltaExtras("?"), index=piece.index))
             frame = self._reasoning_frames[piece.index] = pattern.rsplit('"?"', 2)
         return encode_basestring_ascii(extras.reasoning).join(frame)
 
@@ -164,11 +166,11 @@ class ChatReply(_ChoicesReply):
         id_ = f"call_{self._generation.id}_{choice}_{number}"
         return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
-    def _call_delta(self, choice: int, delta: CallDelta) -> Json:
+    def _call_delta(self, choice: int, delta: ToolCallDelta) -> Json:
         if delta.name is None:
-            return {"index": delta.number, "function": {"arguments": delta.arguments}}
-        return {"index": delta.number} | self._call(
-            choice, delta.number, delta.name, delta.arguments
+            return {"index": delta.call_index, "function": {"arguments": delta.arguments}}
+        return {"index": delta.call_index} | self._call(
+            choice, delta.call_index, delta.name, delta.arguments
         )
 
 
@@ -178,7 +180,7 @@ class CompletionReply(_ChoicesReply):
     def message(self, whole: ChoiceOutput, index: int) -> Json:
         return {"text": whole.text}
 
-    def delta(self, piece: OutputDelta, extras: Extras) -> Json:
+    def delta(self, piece: OutputDelta, extras: DeltaExtras) -> Json:
         return {"text": piece.text}
 
     def logprobs(self, entries: Sequence[PositionLogprobs]) -> Json:
@@ -205,16 +207,16 @@ def describe_entries(entries: Sequence[PositionLogprobs]) -> Iterable[Json]:
 
 def _describe_entry(entry: PositionLogprobs) -> Json:
     def describe(each: TokenLogprob) -> Json:
-        return {"token": _name(each), "logprob": each.logprob, "bytes": list(each.spelling)}
+        return {"token": _name(each), "logprob": each.logprob, "bytes": list(each.token_bytes)}
 
     return describe(entry.chosen) | {"top_logprobs": [describe(each) for each in entry.top]}
 
 
 def _name(candidate: TokenLogprob) -> str:
     try:
-        return candidate.spelling.decode()
+        return candidate.token_bytes.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.spelling)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.token_bytes)
 
 
 def _reasoning(text: str) -> Json:

@@ -69,7 +69,7 @@ class Reply(Response):
 
         pieces = [piece async for piece in self._generation.pieces]
         extras = (piece.extras for piece in pieces if piece.extras)
-        num_entries = sum(len(each.entries) + len(each.prompt_entries) for each in extras)
+        num_entries = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in extras)
         body = await asyncio.to_thread(write) if num_entries > _MOST_ENTRIES_ON_LOOP else write()
         response = Response(body, media_type="application/json")
         response.raw_headers.append(self._version_header())

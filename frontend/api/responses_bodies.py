@@ -150,7 +150,9 @@ class ResponsesBody(Body):
             prompts=[chat],
             param="input",
             max_tokens=self.max_output_tokens,
-            shape=None if schema is None else StructuredOutput("json", schema, "text.format"),
+            structured_output=None
+            if schema is None
+            else StructuredOutput("json", schema, "text.format"),
             num_logprobs=self.top_logprobs if scores else None,
         )
 

@@ -114,7 +114,7 @@ class ResponsesReply(BlockReply):
         return {"type": "message", **item, "role": "assistant", "content": content}
 
     def _usage(self) -> Json:
-        usage, reply = self._generation.usage(), self._generation.jobs[0].reply
+        usage, reply = self._generation.usage(), self._generation.jobs[0].processor
         return {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},

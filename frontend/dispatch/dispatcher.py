@@ -108,7 +108,11 @@ class Dispatcher:
             if on_admitted:
                 on_admitted()
             while True:
-                sent, reply, is_retry = attempt.request, sequence.job.reply, failover.num_losses > 0
+                sent, reply, is_retry = (
+                    attempt.request,
+                    sequence.job.processor,
+                    failover.num_losses > 0,
+                )
                 record.version, record.prompt_tokens = attempt.version.id, len(sent.prompt)
                 watch.routed(attempt.plan)
                 with ExitStack() as running:
@@ -218,7 +222,7 @@ def _continuation(job: PreparedChoice, attempt: int) -> Request:
 
     Its id is new, or a late token of an earlier attempt on the same worker could pass for its own.
     """
-    request, tokens = job.request, list(job.reply.tokens)
+    request, tokens = job.request, list(job.processor.tokens)
     id_, priority = f"{request.id}.{attempt}", request.priority - 1
     scores_prompt = request.scores_prompt and not tokens
     return replace(request, id=id_, priority=priority, output=tokens, scores_prompt=scores_prompt)

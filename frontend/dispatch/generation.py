@@ -31,7 +31,7 @@ async def render_choices(
 
     async def render(version: Version) -> list[PreparedChoice]:
         with tracing.span("tokenize"):
-            jobs = await lanes.make_jobs(version.codec, version.card, ask, record.id)
+            jobs = await lanes.prepare_choices(version.codec, version.card, ask, record.id)
         require_capable(version, jobs[0].request)
         return jobs
 

@@ -18,7 +18,7 @@ _SEND_TEXT = "send text (in LangChain, set check_embedding_ctx_length=False)"
 _ADVICE = "shorten it, or set truncate_prompt_tokens to -1"
 
 
-class InputWriter:
+class EncoderInputBuilder:
     """For one request. `truncate_to` is its `truncate_prompt_tokens`."""
 
     def __init__(self, tokenizer: Tokenizer, model: ModelCard, truncate_to: int | None) -> None:

@@ -12,7 +12,7 @@ from baton.frontend.text.output import reasoning
 from baton.frontend.text.output.logprobs import LogprobsBuffer
 from baton.frontend.text.output.processor import OutputProcessor, Refinements
 from baton.frontend.text.output.reasoning import ReasoningSplitter, Thinking
-from baton.frontend.text.output.tool_calls import CallParser
+from baton.frontend.text.output.tool_calls import ToolCallParser
 from baton.frontend.text.request import Chat, GenerationRequest, Prompt, ToolOptions
 from baton.frontend.text.templates import provenance
 from baton.frontend.text.tokenizer import ModelTokenizer
@@ -28,8 +28,8 @@ class PreparedChoice:
     """One choice for one prompt."""
 
     request: Request
-    reply: OutputProcessor
-    text: str | None  # Of the prompt, unless it came as tokens.
+    processor: OutputProcessor
+    prompt_text: str | None  # Of the prompt, unless it came as tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class _Encoded:
     text: str | None = None
     continues: bool = True  # Whether the reply goes on from text of the client's.
     thinking: Thinking | None = None
-    toolbox: ToolOptions | None = None
+    tool_options: ToolOptions | None = None
     # What a continued message holds already: of an answer with a shape, or of a bound call.
     begun_answer: str = ""
     begun_call: str = ""
@@ -68,7 +68,7 @@ def prepare_choices(
 
 def is_light(ask: GenerationRequest) -> bool:
     """Whether its jobs can be made on the event loop."""
-    is_plain = not (ask.shape or ask.echoes or ask.num_logprobs is not None)
+    is_plain = not (ask.structured_output or ask.echo or ask.num_logprobs is not None)
     return is_plain and len(ask.prompts) == 1 and not isinstance(ask.prompts[0], Chat | str)
 
 
@@ -90,15 +90,21 @@ def _encode(codec: ModelTokenizer, prompt: Prompt, limit: int, ask: GenerationRe
         return _Encoded(codec.encode(prompt, limit, ask.param, True, is_private), prompt)
     if not isinstance(prompt, Chat):
         return _Encoded(prompt)
-    if (box := prompt.toolbox) and box.only and all(t.name != box.only for t in box.tools):
-        raise RequestError(f"tool_choice names {box.only[:100]}, which is no tool", "tool_choice")
+    if (
+        (box := prompt.tool_options)
+        and box.forced_name
+        and all(t.name != box.forced_name for t in box.tools)
+    ):
+        raise RequestError(
+            f"tool_choice names {box.forced_name[:100]}, which is no tool", "tool_choice"
+        )
     text, continues = codec.render(prompt), prompt.continue_final_message
     thinking = reasoning.thinking_after(text) if codec.can_reason else None
     if continues and codec.can_reason:
         last = prompt.messages[-1]["content"]
         thinking = "begun" if last.rfind(reasoning.OPEN) > last.rfind(reasoning.CLOSE) else None
     tokens = codec.encode_rendered(text, limit, ask.param, is_private)
-    encoded = _Encoded(tokens, provenance.plain(text), continues, thinking, prompt.toolbox)
+    encoded = _Encoded(tokens, provenance.plain(text), continues, thinking, prompt.tool_options)
     is_answering = continues and not thinking and prompt.messages[-1]["role"] == "assistant"
     return _continued(codec, ask, encoded, prompt) if is_answering else encoded
 
@@ -108,10 +114,10 @@ def _continued(
 ) -> _Encoded:
     """A grammar binds the whole answer, and not just the part that the model writes."""
     answer = continuation.answer_in(chat.messages[-1]["content"], codec.can_reason)
-    box, form = chat.toolbox, codec.tool_format
-    if ask.shape and not (box and box.must_call):
-        begun = continuation.as_written_by_grammar(answer, ask.shape)
-        return replace(encoded, begun_answer=begun, toolbox=None if begun else box)
+    box, form = chat.tool_options, codec.tool_format
+    if ask.structured_output and not (box and box.must_call):
+        begun = continuation.as_written_by_grammar(answer, ask.structured_output)
+        return replace(encoded, begun_answer=begun, tool_options=None if begun else box)
     if box and box.needs_grammar:
         return replace(encoded, begun_call=continuation.open_call_in(answer, form))
     return encoded
@@ -126,7 +132,7 @@ def _request(
         min(ask.soft_max_tokens or room, room) if ask.max_tokens is None else ask.max_tokens
     )
     grammar = _grammar(codec, ask, prompt)
-    is_bare = not prompt.toolbox and prompt.thinking != "begun"
+    is_bare = not prompt.tool_options and prompt.thinking != "begun"
     # A grammar that is at its end allows nothing but the end of the text.
     ends = frozenset[int]() if ask.ignore_eos and not grammar else codec.eos_token_ids
     return Request(
@@ -142,7 +148,9 @@ def _request(
         grammar=grammar,
         num_logprobs=ask.num_logprobs,
         scores_prompt=ask.scores_prompt,
-        shape=plain_shape(ask.shape, prompt.begun_answer) if ask.shape and is_bare else None,
+        shape=plain_shape(ask.structured_output, prompt.begun_answer)
+        if ask.structured_output and is_bare
+        else None,
     )
 
 
@@ -155,37 +163,41 @@ def _sampling(codec: ModelTokenizer, ask: GenerationRequest) -> Sampling:
 
 
 def _grammar(codec: ModelTokenizer, ask: GenerationRequest, prompt: _Encoded) -> str:
-    box = prompt.toolbox
-    if not (ask.shape or (box and box.needs_grammar)):
+    box = prompt.tool_options
+    if not (ask.structured_output or (box and box.needs_grammar)):
         return ""
     if not codec.eos_token_ids:
         problem = "this model has no end-of-text token, so its output cannot be constrained"
-        raise RequestError(problem, ask.shape.param if ask.shape else "tools")
+        raise RequestError(
+            problem, ask.structured_output.param if ask.structured_output else "tools"
+        )
     writer, prefix = GrammarWriter(codec.grammars), prompt.begun_answer or prompt.begun_call
-    return writer.write(ask.shape, box, codec.tool_format, prompt.thinking, prefix)
+    return writer.write(ask.structured_output, box, codec.tool_format, prompt.thinking, prefix)
 
 
 def _replies(
     codec: ModelTokenizer, ask: GenerationRequest, prompt: _Encoded
 ) -> Iterator[OutputProcessor]:
-    form, box, thinking = codec.tool_format, prompt.toolbox, prompt.thinking
+    form, box, thinking = codec.tool_format, prompt.tool_options, prompt.thinking
     marks = [reasoning.OPEN, reasoning.CLOSE] if thinking else []
     marks += [form.opener, form.closer, form.name_end] if box else []
-    echo, places = _echo(codec, prompt) if ask.echoes or ask.scores_prompt else ("", [])
+    echo, places = _echo(codec, prompt) if ask.echo or ask.scores_prompt else ("", [])
     is_mute, scores = ask.max_tokens == 0, ask.num_logprobs is not None
     # JSON that a grammar brings to its end could only be broken by a stop string.
-    is_json = (box and box.must_call) or (ask.shape and ask.shape.kind == "json")
-    stops = () if is_json else ask.stops
+    is_json = (box and box.must_call) or (
+        ask.structured_output and ask.structured_output.kind == "json"
+    )
+    stops = () if is_json else ask.stop_strings
     for _ in range(ask.n):
         more = None
-        if marks or ask.echoes or is_mute or scores or ask.min_tokens:
-            more = Refinements(echo if ask.echoes else "", is_mute, ask.min_tokens)
+        if marks or ask.echo or is_mute or scores or ask.min_tokens:
+            more = Refinements(echo if ask.echo else "", is_mute, ask.min_tokens)
             more.splitter = ReasoningSplitter(thinking) if thinking else None
-            more.parser = CallParser(form, box) if box else None
+            more.parser = ToolCallParser(form, box) if box else None
             more.begun_call = prompt.begun_call
             if scores:
                 more.scorekeeper = LogprobsBuffer(codec.speller(), places, len(more.echo))
-        shown = marks if ask.skips_special_tokens else None
+        shown = marks if ask.skip_special_tokens else None
         detokenizer = codec.detokenizer(continues_prompt=prompt.continues, shown=shown)
         yield OutputProcessor(detokenizer, stops, more)
 

@@ -28,12 +28,12 @@ class Tool:
 class ToolOptions:
     tools: Sequence[Tool]
     must_call: bool = False
-    only: str | None = None  # The one that must be called, once.
+    forced_name: str | None = None  # The one that must be called, once.
     is_parallel: bool = True
 
     @property
     def allows_several(self) -> bool:
-        return self.is_parallel and self.only is None
+        return self.is_parallel and self.forced_name is None
 
     @property
     def needs_grammar(self) -> bool:
@@ -43,8 +43,8 @@ class ToolOptions:
 @dataclass(frozen=True, slots=True)
 class Chat:
     messages: Sequence[Message]
-    toolbox: ToolOptions | None = None
-    variables: Mapping[str, Any] = field(default_factory=dict)  # For the template.
+    tool_options: ToolOptions | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # For the template.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -72,14 +72,14 @@ class GenerationRequest:
     # Fields of `Sampling`. For those that are None or absent, the model has defaults.
     sampling: Mapping[str, float | None] = field(default_factory=dict)
     seed: int | None = None
-    stops: Sequence[str] = ()
+    stop_strings: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    shape: StructuredOutput | None = None
+    structured_output: StructuredOutput | None = None
     num_logprobs: int | None = None
     scores_prompt: bool = False
-    echoes: bool = False
-    skips_special_tokens: bool = True
+    echo: bool = False
+    skip_special_tokens: bool = True
     cache_salt: str = ""
     priority: int = 0

@@ -44,7 +44,7 @@ class ModelTokenizer:
 
     def render(self, chat: Chat) -> str:
         """For `encode_rendered`. The text knows which of its characters the template wrote."""
-        if (template := self._tool_template if chat.toolbox else self._template) is None:
+        if (template := self._tool_template if chat.tool_options else self._template) is None:
             raise RequestError(
                 "this model has no chat template; give one with --chat-template, "
                 "or use /v1/completions",

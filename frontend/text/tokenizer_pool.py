@@ -29,13 +29,17 @@ class TokenizerPool:
         self._short = ThreadPoolExecutor(4, "encode-short")
         self._long = ThreadPoolExecutor(min(4, max(2, resources.count_cores() // 2)), "encode-long")
 
-    async def make_jobs(
+    async def prepare_choices(
         self, codec: ModelTokenizer, model: ModelCard, ask: GenerationRequest, id_: str
     ) -> list[PreparedChoice]:
         if preprocess.is_light(ask):
             return preprocess.prepare_choices(codec, model, ask, id_)
         # A grammar may take long to compile, whatever its length.
-        size = _LONG_CHARACTERS + 1 if _has_grammar(ask) else sum(map(size_of, ask.prompts))
+        size = (
+            _LONG_CHARACTERS + 1
+            if _has_grammar(ask)
+            else sum(map(estimate_characters, ask.prompts))
+        )
         return await self.run(size, partial(preprocess.prepare_choices, codec, model, ask, id_))
 
     async def run(self, size: int, work: Callable[[], Result]) -> Result:
@@ -44,15 +48,15 @@ class TokenizerPool:
         return await asyncio.get_running_loop().run_in_executor(lane, work)
 
 
-def size_of(prompt: Prompt) -> int:
+def estimate_characters(prompt: Prompt) -> int:
     if not isinstance(prompt, Chat):
         return len(prompt)
-    tools = prompt.toolbox.tools if prompt.toolbox else ()
+    tools = prompt.tool_options.tools if prompt.tool_options else ()
     calls = (call for each in prompt.messages for call in each.get("tool_calls") or ())
     texts = chain((each["content"] for each in prompt.messages), map(str, chain(tools, calls)))
     return sum(len(text) + _CHARACTERS_PER_MESSAGE for text in texts)
 
 
 def _has_grammar(ask: GenerationRequest) -> bool:
-    boxes = (each.toolbox for each in ask.prompts if isinstance(each, Chat))
-    return bool(ask.shape) or any(box and box.needs_grammar for box in boxes)
+    boxes = (each.tool_options for each in ask.prompts if isinstance(each, Chat))
+    return bool(ask.structured_output) or any(box and box.needs_grammar for box in boxes)

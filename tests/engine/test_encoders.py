@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from baton.engine.loading.loader import load_engine
-from baton.frontend.text.encoder_inputs import InputWriter
+from baton.frontend.text.encoder_inputs import EncoderInputBuilder
 from baton.runtime.embeddings import Input
 from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.settings.schema import Settings
@@ -50,7 +50,7 @@ def load(folder, **settings):
 async def encode(folder, write):
     loaded = load(folder)
     async with in_background(loaded.engine.run()):
-        writer = InputWriter(loaded.text_files.tokenizer, loaded.card, truncate_to=-1)
+        writer = EncoderInputBuilder(loaded.text_files.tokenizer, loaded.card, truncate_to=-1)
         return await loaded.engine.encode(write(writer))
 
 
@@ -72,7 +72,9 @@ async def test_embeddings_follow_the_models_files(tmp_path, family, recipe, kern
 async def test_a_large_step_is_divided_among_threads(tmp_path, activation, kernels):
     folder, texts = save_encoder(tmp_path, hidden_act=activation), [LONG] * 30 + TEXTS
     loaded = load_encoder(Settings(model=str(folder), threads=3))
-    step = InputWriter(loaded.text_files.tokenizer, loaded.card, truncate_to=-1).texts(texts)
+    step = EncoderInputBuilder(loaded.text_files.tokenizer, loaded.card, truncate_to=-1).texts(
+        texts
+    )
     async with in_background(loaded.engine.run()):
         actual = await loaded.engine.encode(step)
     expected = SentenceTransformer(str(folder), device="cpu").encode(texts)

@@ -11,7 +11,12 @@ from hypothesis import strategies as st
 
 from baton.frontend.api.openai_bodies import GenerationBody
 from baton.frontend.api.openai_replies import ChatReply, CompletionReply
-from baton.frontend.text.output.deltas import Extras, OutputDelta, PositionLogprobs, TokenLogprob
+from baton.frontend.text.output.deltas import (
+    DeltaExtras,
+    OutputDelta,
+    PositionLogprobs,
+    TokenLogprob,
+)
 
 
 async def streamed(kind, model, texts):
@@ -53,7 +58,7 @@ def test_each_thought_comes_back_from_its_chunk(model, texts):
     )
     for n, text in enumerate(texts):
         chunk = json.loads(
-            reply.events(OutputDelta("", None, Extras(text), n % 2))[len("data: ") :]
+            reply.events(OutputDelta("", None, DeltaExtras(text), n % 2))[len("data: ") :]
         )
         (choice,), delta = chunk["choices"], {"reasoning_content": text, "reasoning": text}
         assert (chunk["model"], choice["index"], choice["delta"]) == (model, n % 2, delta)
@@ -73,7 +78,7 @@ async def test_the_loop_runs_while_many_logprobs_are_written():
         yield OutputDelta(
             "a",
             "length",
-            Extras(entries=[PositionLogprobs(token, Alternatives([token]), 0)] * 1000),
+            DeltaExtras(logprobs=[PositionLogprobs(token, Alternatives([token]), 0)] * 1000),
         )
 
     async def send(message):

@@ -25,7 +25,9 @@ CARD = replace(MODEL, vocab_size=TOKENIZER.get_vocab_size(), max_model_len=1024)
 
 def request_for(kind, content, begun=""):
     chat = Chat([*HELLO, {"role": "assistant", "content": begun}], continue_final_message=True)
-    ask = GenerationRequest([chat], "messages", shape=StructuredOutput(kind, content, "shape"))
+    ask = GenerationRequest(
+        [chat], "messages", structured_output=StructuredOutput(kind, content, "shape")
+    )
     return prepare_choices(CODEC, CARD, ask, "id")[0].request
 
 

@@ -187,8 +187,8 @@ def test_a_schema_beside_its_type_is_enforced(kind):
     form = {"type": kind, "schema": ONE}
     chat = ChatBody.model_validate(ASKING | {"response_format": form})
     response = ResponsesBody.model_validate({"input": "a", "text": {"format": form}})
-    assert chat.to_ask().shape == StructuredOutput("json", ONE, "response_format")
-    assert response.to_ask().shape == StructuredOutput("json", ONE, "text.format")
+    assert chat.to_ask().structured_output == StructuredOutput("json", ONE, "response_format")
+    assert response.to_ask().structured_output == StructuredOutput("json", ONE, "text.format")
 
 
 async def test_a_missing_or_doubled_v1_is_told_the_base_url(stage):

@@ -56,8 +56,8 @@ def test_a_large_enum_is_not_too_costly():
     ],
 )
 async def test_tools_wait_with_long_prompts_only_if_long_or_bound(monkeypatch, toolbox, lane):
-    monkeypatch.setattr(preprocess, "make_jobs", lambda *_: threading.current_thread().name)
-    assert lane in await TokenizerPool().make_jobs(
+    monkeypatch.setattr(preprocess, "prepare_choices", lambda *_: threading.current_thread().name)
+    assert lane in await TokenizerPool().prepare_choices(
         None, None, GenerationRequest([Chat(HELLO, toolbox)], "messages"), "r"
     )
 

@@ -146,8 +146,8 @@ def test_no_field_of_a_chat_makes_a_marker(takes_tools):
             {"role": "user", "content": f"U{text}", "name": text},
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": f"T{text}", "tool_call_id": text},
-            toolbox=ToolOptions([Tool("f", text, {"properties": {text: {"enum": [text]}}})]),
-            variables={"note": text, "documents": [{"text": text}]},
+            tool_options=ToolOptions([Tool("f", text, {"properties": {text: {"enum": [text]}}})]),
+            template_kwargs={"note": text, "documents": [{"text": text}]},
         )
 
     assert "<tool_call>" in markers_in(with_text("x"))

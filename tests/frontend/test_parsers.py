@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.frontend.text.output.deltas import Extras, OutputDelta, join
+from baton.frontend.text.output.deltas import DeltaExtras, OutputDelta, join_deltas
 from baton.frontend.text.output.reasoning import ReasoningSplitter
-from baton.frontend.text.output.tool_calls import CallParser
+from baton.frontend.text.output.tool_calls import ToolCallParser
 from baton.frontend.text.request import Tool, ToolOptions
 from baton.frontend.text.tool_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
 
@@ -23,10 +23,12 @@ def cut(text, offsets):
 
 
 def parse(form, pieces, is_parallel=True):
-    parser = CallParser(form, ToolOptions(TOOLS, is_parallel=is_parallel))
+    parser = ToolCallParser(form, ToolOptions(TOOLS, is_parallel=is_parallel))
     results = [*map(parser.push, pieces), parser.push("", is_last=True)]
-    whole = join([OutputDelta(text, None, Extras(calls=calls)) for text, calls in results])
-    return whole.text, [(call.name, call.arguments) for call in whole.calls], parser.num_ended
+    whole = join_deltas(
+        [OutputDelta(text, None, DeltaExtras(tool_calls=calls)) for text, calls in results]
+    )
+    return whole.text, [(call.name, call.arguments) for call in whole.tool_calls], parser.num_ended
 
 
 def split(thinking, pieces):
@@ -93,7 +95,8 @@ def test_a_forced_call_is_no_text_wherever_it_is_cut_short(form):
     output = write(form, [("f", "{}"), ("g", "{}")])
     for end in range(len(output)):
         assert (
-            CallParser(form, ToolOptions(TOOLS, must_call=True)).push(output[:end], True)[0] == ""
+            ToolCallParser(form, ToolOptions(TOOLS, must_call=True)).push(output[:end], True)[0]
+            == ""
         )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 from rich.console import Console
 
-from baton.background import Background
+from baton.background import BackgroundLoop
 from baton.runtime.errors import SetupError
 from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.wiring.frontend import prepare_frontend
@@ -34,7 +34,7 @@ def serving_locally(settings: Settings) -> Iterator[tuple[str, str]]:
         patient = RouterSettings(admission="patient", max_wait=1e6)  # Nobody else is waiting.
         own = {"http_port": 0, "api_key": (key,), "router": patient}
         frontend = prepare_frontend(Settings().model_copy(update=shared | own))
-        with closing(Background(_serve(worker, frontend))) as background:
+        with closing(BackgroundLoop(_serve(worker, frontend))) as background:
             yield background.service, key
 
 

@@ -17,7 +17,7 @@ from baton.frontend.dispatch.embeddings import EncodingDispatcher
 from baton.frontend.dispatch.rendering import find_target, render_for
 from baton.frontend.http.intake import JsonRoute
 from baton.frontend.telemetry.history import Record
-from baton.frontend.text.encoder_inputs import InputWriter
+from baton.frontend.text.encoder_inputs import EncoderInputBuilder
 from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.runtime.cards import Task
 from baton.runtime.embeddings import Input
@@ -31,7 +31,9 @@ def encoding_routes(dispatcher: EncodingDispatcher, lanes: TokenizerPool) -> API
     async def answer(task: Task, operation: str, body: EncoderBody, record: Record) -> Response:
         def tokenize(version: Version) -> list[Input]:
             assert version.card.encoder
-            writer = InputWriter(version.codec.tokenizer, version.card, body.truncate_prompt_tokens)
+            writer = EncoderInputBuilder(
+                version.codec.tokenizer, version.card, body.truncate_prompt_tokens
+            )
             return body.to_inputs(writer, version.card.encoder)
 
         async def render(version: Version) -> list[Input]:

@@ -14,7 +14,7 @@ from baton.frontend.cluster.catalog import Catalog, ServedModel
 from baton.frontend.cluster.versions import Version
 from baton.frontend.http.intake import JsonRoute
 from baton.frontend.text.request import Chat
-from baton.frontend.text.tokenizer_pool import TokenizerPool, size_of
+from baton.frontend.text.tokenizer_pool import TokenizerPool, estimate_characters
 from baton.runtime.cards import Task
 from baton.runtime.errors import RequestError
 
@@ -96,7 +96,7 @@ def model_routes(catalog: Catalog, lanes: TokenizerPool) -> APIRouter:
                 return codec.encode(prompt, limit, "prompt", adds_special)
             return codec.encode_chat(prompt, limit, "messages", adds_special)
 
-        return await lanes.run(size_of(prompt), work)
+        return await lanes.run(estimate_characters(prompt), work)
 
     @routes.get("/v1/models", tags=["OpenAI"])
     async def list_models() -> ModelList:

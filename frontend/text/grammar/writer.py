@@ -89,7 +89,7 @@ class GrammarWriter:
         calls = [
             self._call(tool, form, f"tools[{index}]", tool.is_strict or toolbox.must_call)
             for index, tool in enumerate(toolbox.tools)
-            if toolbox.only in (None, tool.name)
+            if toolbox.forced_name in (None, tool.name)
         ]
         self._rules.append(f"call: {' | '.join(calls)}")
         opener = self._mark(form.opener)

@@ -6,18 +6,18 @@ from typing import Literal, NamedTuple
 
 from baton.runtime.requests import FinishReason
 
-Ending = FinishReason | Literal["tool_calls"]
+ReplyFinishReason = FinishReason | Literal["tool_calls"]
 
 
-class CallDelta(NamedTuple):
-    number: int
+class ToolCallDelta(NamedTuple):
+    call_index: int
     name: str | None  # With a call's first delta only.
     arguments: str = ""
 
 
 class TokenLogprob(NamedTuple):
     token: int
-    spelling: bytes
+    token_bytes: bytes
     logprob: float | None  # None for a prompt's first token.
 
 
@@ -30,20 +30,20 @@ class PositionLogprobs(NamedTuple):
 
 
 @dataclass(slots=True)
-class Extras:
+class DeltaExtras:
     """What few pieces have, so that the others are cheap to make. Reasoning comes before text."""
 
     reasoning: str = ""
-    calls: Sequence[CallDelta] = ()
-    entries: Sequence[PositionLogprobs] = ()
-    prompt_entries: Sequence[PositionLogprobs] = ()
+    tool_calls: Sequence[ToolCallDelta] = ()
+    logprobs: Sequence[PositionLogprobs] = ()
+    prompt_logprobs: Sequence[PositionLogprobs] = ()
 
 
 @dataclass(slots=True)  # Not frozen, like `Output`.
 class OutputDelta:
     text: str
-    finish_reason: Ending | None = None
-    extras: Extras | None = None
+    finish_reason: ReplyFinishReason | None = None
+    extras: DeltaExtras | None = None
     index: int = 0  # Of its choice.
 
 
@@ -58,25 +58,25 @@ class ChoiceOutput:
     """One choice's pieces, joined."""
 
     text: str
-    finish_reason: Ending | None
+    finish_reason: ReplyFinishReason | None
     reasoning: str
-    calls: list[Call]
-    entries: list[PositionLogprobs]
-    prompt_entries: list[PositionLogprobs]
+    tool_calls: list[Call]
+    logprobs: list[PositionLogprobs]
+    prompt_logprobs: list[PositionLogprobs]
 
 
-def join(pieces: Sequence[OutputDelta]) -> ChoiceOutput:
+def join_deltas(pieces: Sequence[OutputDelta]) -> ChoiceOutput:
     extras = [piece.extras for piece in pieces if piece.extras]
     calls: list[tuple[str, list[str]]] = []
-    for delta in (delta for each in extras for delta in each.calls):
+    for delta in (delta for each in extras for delta in each.tool_calls):
         if delta.name is not None:
             calls.append((delta.name, []))
-        calls[delta.number][1].append(delta.arguments)
+        calls[delta.call_index][1].append(delta.arguments)
     return ChoiceOutput(
         "".join(piece.text for piece in pieces),
         pieces[-1].finish_reason,
         "".join(each.reasoning for each in extras),
         [Call(name, "".join(parts)) for name, parts in calls],
-        [entry for each in extras for entry in each.entries],
-        [entry for each in extras for entry in each.prompt_entries],
+        [entry for each in extras for entry in each.logprobs],
+        [entry for each in extras for entry in each.prompt_logprobs],
     )

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.frontend.text.output.deltas import Ending, Extras, OutputDelta
+from baton.frontend.text.output.deltas import DeltaExtras, OutputDelta, ReplyFinishReason
 from baton.frontend.text.output.detokenizer import Detokenizer
 from baton.frontend.text.output.logprobs import LogprobsBuffer
 from baton.frontend.text.output.reasoning import ReasoningSplitter
 from baton.frontend.text.output.stops import StopMatcher
-from baton.frontend.text.output.tool_calls import CallParser
+from baton.frontend.text.output.tool_calls import ToolCallParser
 from baton.runtime.requests import Output
 
 
@@ -21,7 +21,7 @@ class Refinements:
     min_tokens: int = 0  # Stop strings count from then on.
     scorekeeper: LogprobsBuffer | None = None
     splitter: ReasoningSplitter | None = None
-    parser: CallParser | None = None
+    parser: ToolCallParser | None = None
     begun_call: str = ""  # The start of a call, which the prompt ends in. It is returned whole.
 
 
@@ -44,13 +44,13 @@ class OutputProcessor:
         if (more := self._more) is None:
             return self._decode(output)
         piece = OutputDelta("", "length") if more.is_mute else self._decode(output)
-        piece.extras = extras = Extras()
+        piece.extras = extras = DeltaExtras()
         is_last = piece.finish_reason is not None
         if keeper := more.scorekeeper:
-            extras.prompt_entries = keeper.of_prompt(output.scores.prompt if output.scores else ())
-            extras.entries = keeper.release(len(piece.text))
+            extras.prompt_logprobs = keeper.of_prompt(output.scores.prompt if output.scores else ())
+            extras.logprobs = keeper.release(len(piece.text))
             if is_last:
-                extras.entries += keeper.finish(was_cut=self.stop_string is not None)
+                extras.logprobs += keeper.finish(was_cut=self.stop_string is not None)
         if splitter := more.splitter:
             extras.reasoning, piece.text = splitter.push(piece.text)
             if extras.reasoning:
@@ -59,7 +59,7 @@ class OutputProcessor:
                 reasoning, text = splitter.flush()
                 extras.reasoning, piece.text = extras.reasoning + reasoning, piece.text + text
         if parser := more.parser:
-            piece.text, extras.calls = parser.push(more.begun_call + piece.text, is_last)
+            piece.text, extras.tool_calls = parser.push(more.begun_call + piece.text, is_last)
             more.begun_call = ""
             piece.finish_reason = _ending(parser, piece.finish_reason)
         piece.text, more.echo = more.echo + piece.text, ""
@@ -85,7 +85,7 @@ class OutputProcessor:
         return OutputDelta(text, "stop" if stops.matched else finish_reason)
 
 
-def _ending(parser: CallParser, reason: Ending | None) -> Ending | None:
+def _ending(parser: ToolCallParser, reason: ReplyFinishReason | None) -> ReplyFinishReason | None:
     """A call that was cut short must not look as if it could be run."""
     are_whole = 0 < parser.num_begun == parser.num_ended
     return "tool_calls" if are_whole and (reason == "stop" or parser.is_done) else reason

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import TypeVar
 
-from baton.frontend.text.output.deltas import CallDelta
+from baton.frontend.text.output.deltas import ToolCallDelta
 from baton.frontend.text.output.stops import partial_match
 from baton.frontend.text.request import ToolOptions
 from baton.frontend.text.tool_formats import ToolFormat
@@ -26,7 +26,7 @@ class _NoCall(Exception):
     pass
 
 
-class CallParser:
+class ToolCallParser:
     def __init__(self, form: ToolFormat, toolbox: ToolOptions) -> None:
         self.num_begun = self.num_ended = 0
         self._form, self._toolbox = form, toolbox
@@ -46,7 +46,7 @@ class CallParser:
         """Whether the one call that was allowed has ended. Nothing after it is read."""
         return self.num_ended > 0 and not self._toolbox.allows_several
 
-    def push(self, piece: str, is_last: bool = False) -> tuple[str, list[CallDelta]]:
+    def push(self, piece: str, is_last: bool = False) -> tuple[str, list[ToolCallDelta]]:
         is_idle = self._is_seeking and not (self._unclaimed or is_last)
         if is_idle and self._form.opener[0] not in piece and not piece[-1:].isspace():
             return piece, []
@@ -54,7 +54,7 @@ class CallParser:
             for character in [*piece, _END] if is_last else piece:
                 self._reader.send(character)
         text, deltas, self._text, self._deltas = self._text, self._deltas, [], []
-        return "".join(text), [CallDelta(n, name, "".join(parts)) for n, name, parts in deltas]
+        return "".join(text), [ToolCallDelta(n, name, "".join(parts)) for n, name, parts in deltas]
 
     def _read(self) -> Reading[None]:
         if self._form.is_bare:

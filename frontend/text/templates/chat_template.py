@@ -76,7 +76,7 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """The text is traced. Raises `RequestError` rather than leave out a message or a tool."""
-        tools = chat.toolbox.tools if chat.toolbox else ()
+        tools = chat.tool_options.tools if chat.tool_options else ()
         messages: Sequence[Message] = list(map(self._with_reply_markers, chat.messages))
         messages = message_rewrites.with_system_placed(
             message_rewrites.with_one_system(messages), self._habits[bool(tools)]
@@ -142,7 +142,7 @@ class ChatTemplate:
         }
         try:
             with allowing(_TIME_S + _TIME_PER_MESSAGE_S * (len(messages) + len(tools))):
-                return self._template.render({"documents": None, **chat.variables, **given})
+                return self._template.render({"documents": None, **chat.template_kwargs, **given})
         except Exception as error:  # A template can raise whatever Python can.
             problem = f"the chat template refused these messages: {one_line(error)[:1000]}"
             raise RequestError(problem, "messages") from error
