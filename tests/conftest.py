@@ -2,6 +2,7 @@ import atexit
 import gc
 import os
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -36,6 +37,9 @@ if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
 # Tests run side by side, and torch's idle threads would spin on the others' cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# The tests start hundreds of processes, and without cached bytecode each compiles the sources anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 # In a shell's background job Ctrl-C is ignored, and the processes under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
