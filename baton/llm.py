@@ -18,7 +18,7 @@ from baton.background import BackgroundLoop
 from baton.engine.loading.loader import load_engine
 from baton.engine.protocol import Engine
 from baton.frontend.api import errors
-from baton.frontend.api.openai_bodies import ChatFields
+from baton.frontend.api.openai.body import ChatFields
 from baton.frontend.text.output.deltas import OutputDelta
 from baton.frontend.text.preprocess import PreparedChoice, prepare_choices
 from baton.frontend.text.request import Json, Prompt

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from baton.frontend.api import errors
-from baton.frontend.api.openai_bodies import CompletionBody
+from baton.frontend.api.openai.body import CompletionBody
 from baton.frontend.text.request import MAX_LOGPROBS, GenerationRequest
 from baton.runtime.errors import RequestError
 
@@ -59,7 +59,7 @@ def to_ask(params: SamplingParams) -> GenerationRequest:
     if not isinstance(params.stop, str):
         fields["stop"] = list(params.stop or ())
     try:
-        ask = CompletionBody.model_validate(fields).to_ask()
+        ask = CompletionBody.model_validate(fields).to_generation_request()
     except ValidationError as error:
         raise errors.explain(error) from None
     if params.max_tokens == 0:

@@ -143,7 +143,7 @@ class Body(Fields):
     cache_salt: str = Field("", max_length=1024, description="Only equal salts share a cache.")
     priority: int = Field(0, ge=-(2**31), lt=2**31, description="Lower goes first, as in vLLM.")
 
-    def to_ask(self) -> GenerationRequest:
+    def to_generation_request(self) -> GenerationRequest:
         """Raises `RequestError` for fields that do not go together."""
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.link import Moved, WorkerLost
 from baton.frontend.cluster.versions import LinkedWorker, Version
 from baton.frontend.dispatch.failover import Failover
-from baton.frontend.dispatch.rendering import Rendering
+from baton.frontend.dispatch.prepare import Rendering
 from baton.frontend.dispatch.waiting import STOPPING, await_worker
 from baton.frontend.telemetry import attributes
 from baton.frontend.telemetry.history import Record

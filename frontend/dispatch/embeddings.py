@@ -10,7 +10,7 @@ from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.link import WorkerLost
 from baton.frontend.cluster.versions import LinkedWorker
 from baton.frontend.dispatch.failover import Failover
-from baton.frontend.dispatch.rendering import Rendering
+from baton.frontend.dispatch.prepare import Rendering
 from baton.frontend.dispatch.waiting import await_worker
 from baton.frontend.telemetry.history import Record
 from baton.frontend.telemetry.monitor import Monitor
@@ -24,7 +24,7 @@ _MOST_TOKENS = 2 * MAX_TOKENS  # In one worker's hands.
 _SMALL_TOKENS = 4096  # Such a request is not refused for the tokens of large ones.
 
 
-class EncodingDispatcher:
+class EmbeddingDispatcher:
     """A worker's load is what this frontend has sent it and not had back."""
 
     def __init__(self, catalog: Catalog, monitor: Monitor, settings: Settings) -> None:

@@ -10,7 +10,7 @@ from baton.frontend.cluster.capabilities import require_capable
 from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.dispatcher import Dispatcher
-from baton.frontend.dispatch.rendering import Rendering, find_target, render_for
+from baton.frontend.dispatch.prepare import Rendering, find_target, render_for
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.output.deltas import OutputDelta
 from baton.frontend.text.preprocess import PreparedChoice

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.failover import Failover
-from baton.frontend.dispatch.rendering import POLL_S, Rendering
+from baton.frontend.dispatch.prepare import POLL_S, Rendering
 from baton.frontend.telemetry.history import Record
 from baton.runtime.errors import Overloaded, Unavailable
 from baton.runtime.timing import now_ms

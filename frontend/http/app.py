@@ -11,12 +11,12 @@ from baton.frontend.api import errors
 from baton.frontend.cluster.health import Health
 from baton.frontend.console.routes import add_console
 from baton.frontend.dispatch.dispatcher import Dispatcher
-from baton.frontend.dispatch.embeddings import EncodingDispatcher
-from baton.frontend.http.auth import Gate
-from baton.frontend.http.intake import RequestScopes
+from baton.frontend.dispatch.embeddings import EmbeddingDispatcher
+from baton.frontend.http.auth import AuthMiddleware
 from baton.frontend.http.openapi import complete_openapi
+from baton.frontend.http.request_context import RequestContextMiddleware
 from baton.frontend.http.routes.admin import admin_routes
-from baton.frontend.http.routes.embeddings import encoding_routes
+from baton.frontend.http.routes.embeddings import embedding_routes
 from baton.frontend.http.routes.generation import generation_routes
 from baton.frontend.http.routes.models import model_routes
 from baton.frontend.http.routes.probes import probe_routes
@@ -36,8 +36,8 @@ def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer:
     )
     lanes = TokenizerPool()
     app.include_router(generation_routes(dispatcher, lanes))
-    encoding = EncodingDispatcher(dispatcher.catalog, dispatcher.monitor, settings)
-    app.include_router(encoding_routes(encoding, lanes))
+    encoding = EmbeddingDispatcher(dispatcher.catalog, dispatcher.monitor, settings)
+    app.include_router(embedding_routes(encoding, lanes))
     app.include_router(model_routes(dispatcher.catalog, lanes))
     app.include_router(probe_routes(health, dispatcher.monitor.metrics))
     app.include_router(admin_routes(health, dispatcher, lanes, settings))
@@ -46,4 +46,6 @@ def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer:
     # Starlette logs only what reaches the handler for `Exception`, so expected kinds are listed.
     for kind in BatonError, HTTPException, RequestValidationError, Exception:
         app.add_exception_handler(kind, errors.respond)
-    return RequestScopes(Gate(app, settings), tracer)  # Outermost, so that even a 500 has its id.
+    return RequestContextMiddleware(
+        AuthMiddleware(app, settings), tracer
+    )  # Outermost, so that even a 500 has its id.

@@ -23,7 +23,7 @@ def is_admin(path: str) -> bool:
     return path == "/admin" or path.startswith("/admin/")
 
 
-class Gate:
+class AuthMiddleware:
     """A path that is not known to be open needs the key, so a new route is guarded from birth."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:

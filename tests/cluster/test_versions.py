@@ -157,7 +157,7 @@ async def test_the_last_workers_of_a_version_finish_its_replies_as_they_drain(
             await planned.wait()
             return []
 
-        monkeypatch.setattr("baton.frontend.dispatch.dispatcher.name_prompt", name_slowly)
+        monkeypatch.setattr("baton.frontend.dispatch.dispatcher.hash_prompt", name_slowly)
         for old in sorted(olds, key=lambda each: each is not first):
             await drain(pool, old)
         planned.set()
@@ -199,7 +199,7 @@ async def test_a_choice_that_has_begun_follows_the_others_to_another_version(
             await has_drained.wait()
         return []
 
-    monkeypatch.setattr("baton.frontend.dispatch.dispatcher.name_prompt", name_slowly)
+    monkeypatch.setattr("baton.frontend.dispatch.dispatcher.hash_prompt", name_slowly)
     async with running_pool(tiny_model, tmp_path, REAL) as pool:
         old = await pool.add(steps=0)
         asked = asyncio.create_task(complete(pool.http, TEXT, n=2))

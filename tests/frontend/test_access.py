@@ -6,7 +6,7 @@ import httpx
 import pytest
 from starlette.responses import PlainTextResponse
 
-from baton.frontend.http.auth import Gate
+from baton.frontend.http.auth import AuthMiddleware
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings.sources import load_settings
 from support.engines import running_cluster, running_frontend
@@ -21,7 +21,7 @@ OVER_HTTPS = {"sec-fetch-mode": "cors", "sec-fetch-site": "same-origin"}
 
 async def ask(flags, request, headers=None, client=LOCAL, url="http://127.0.0.1:8000"):
     """Through a gate, to an app that answers 200 to anything."""
-    gate = Gate(PlainTextResponse("in"), load_settings("frontend", flags, {}))
+    gate = AuthMiddleware(PlainTextResponse("in"), load_settings("frontend", flags, {}))
     method, path = request.split()
     async with httpx.AsyncClient(transport=httpx.ASGITransport(gate, client=(client, 1))) as http:
         return await http.request(method, url + path, headers=headers)

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from baton.frontend.api.openai_bodies import GenerationBody
-from baton.frontend.api.openai_replies import ChatReply, CompletionReply
+from baton.frontend.api.openai.body import GenerationBody
+from baton.frontend.api.openai.reply import ChatReply, CompletionReply
 from baton.frontend.text.output.deltas import (
     DeltaExtras,
     OutputDelta,

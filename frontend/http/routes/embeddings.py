@@ -13,9 +13,9 @@ from baton.frontend.api.embeddings import (
     RerankBody,
 )
 from baton.frontend.cluster.versions import Version
-from baton.frontend.dispatch.embeddings import EncodingDispatcher
-from baton.frontend.dispatch.rendering import find_target, render_for
-from baton.frontend.http.intake import JsonRoute
+from baton.frontend.dispatch.embeddings import EmbeddingDispatcher
+from baton.frontend.dispatch.prepare import find_target, render_for
+from baton.frontend.http.request_context import JsonRoute
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.encoder_inputs import EncoderInputBuilder
 from baton.frontend.text.tokenizer_pool import TokenizerPool
@@ -25,7 +25,7 @@ from baton.runtime.tasks import race
 from baton.runtime.telemetry import tracing
 
 
-def encoding_routes(dispatcher: EncodingDispatcher, lanes: TokenizerPool) -> APIRouter:
+def embedding_routes(dispatcher: EmbeddingDispatcher, lanes: TokenizerPool) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
     async def answer(task: Task, operation: str, body: EncoderBody, record: Record) -> Response:

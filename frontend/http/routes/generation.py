@@ -5,18 +5,18 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from baton.frontend.api import schemas
-from baton.frontend.api.anthropic_bodies import MessagesBody
-from baton.frontend.api.anthropic_replies import MessagesReply
+from baton.frontend.api import reply_schemas
+from baton.frontend.api.anthropic.body import MessagesBody
+from baton.frontend.api.anthropic.reply import MessagesReply
 from baton.frontend.api.fields import Body
-from baton.frontend.api.openai_bodies import ChatBody, CompletionBody
-from baton.frontend.api.openai_replies import ChatReply, CompletionReply
+from baton.frontend.api.openai.body import ChatBody, CompletionBody
+from baton.frontend.api.openai.reply import ChatReply, CompletionReply
 from baton.frontend.api.reply import Reply
-from baton.frontend.api.responses_bodies import ResponsesBody
-from baton.frontend.api.responses_replies import ResponsesReply
+from baton.frontend.api.responses.body import ResponsesBody
+from baton.frontend.api.responses.reply import ResponsesReply
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.dispatch.generation import Generation, render_choices
-from baton.frontend.http.intake import JsonRoute
+from baton.frontend.http.request_context import JsonRoute
 from baton.frontend.telemetry import attributes
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.request import Chat, GenerationRequest
@@ -30,7 +30,7 @@ def generation_routes(dispatcher: Dispatcher, lanes: TokenizerPool) -> APIRouter
     async def reply(kind: type[Reply], body: Body, http: Request) -> Reply:
         record = Record(http.scope["request_id"])
         with dispatcher.monitor.receiving(record):
-            ask = body.to_ask()
+            ask = body.to_generation_request()
             try:
                 rendering = await render_choices(dispatcher.catalog, lanes, body.model, ask, record)
             finally:
@@ -38,22 +38,22 @@ def generation_routes(dispatcher: Dispatcher, lanes: TokenizerPool) -> APIRouter
                     _describe_in_trace(ask, record)
         return kind(Generation(dispatcher, rendering, record), body)
 
-    @routes.post("/chat/completions", **_described("OpenAI", schemas.ChatCompletion))
+    @routes.post("/chat/completions", **_described("OpenAI", reply_schemas.ChatCompletion))
     async def create_chat_completion(body: ChatBody, http: Request) -> Response:
         """Answer a conversation."""
         return await reply(ChatReply, body, http)
 
-    @routes.post("/completions", **_described("OpenAI", schemas.Completion))
+    @routes.post("/completions", **_described("OpenAI", reply_schemas.Completion))
     async def create_completion(body: CompletionBody, http: Request) -> Response:
         """Continue or score texts."""
         return await reply(CompletionReply, body, http)
 
-    @routes.post("/responses", **_described("OpenAI", schemas.Response))
+    @routes.post("/responses", **_described("OpenAI", reply_schemas.Response))
     async def create_response(body: ResponsesBody, http: Request) -> Response:
         """Answer a conversation. Nothing is stored."""
         return await reply(ResponsesReply, body, http)
 
-    @routes.post("/messages", **_described("Anthropic", schemas.Message))
+    @routes.post("/messages", **_described("Anthropic", reply_schemas.Message))
     async def create_message(body: MessagesBody, http: Request) -> Response:
         """Answer a conversation. Errors have Anthropic's shape."""
         return await reply(MessagesReply, body, http)

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
-from baton.frontend.api.anthropic_bodies import CountBody
+from baton.frontend.api.anthropic.body import CountBody
 from baton.frontend.api.fields import Fields, Items
-from baton.frontend.api.openai_bodies import ChatFields
+from baton.frontend.api.openai.body import ChatFields
 from baton.frontend.cluster.catalog import Catalog, ServedModel
 from baton.frontend.cluster.versions import Version
-from baton.frontend.http.intake import JsonRoute
+from baton.frontend.http.request_context import JsonRoute
 from baton.frontend.text.request import Chat
 from baton.frontend.text.tokenizer_pool import TokenizerPool, estimate_characters
 from baton.runtime.cards import Task

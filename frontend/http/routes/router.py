@@ -5,11 +5,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Request
 from pydantic import Discriminator, Tag
 
-from baton.frontend.api.openai_bodies import ChatBody, CompletionBody
+from baton.frontend.api.openai.body import ChatBody, CompletionBody
 from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.dispatch.generation import render_choices
-from baton.frontend.http.intake import JsonRoute
+from baton.frontend.http.request_context import JsonRoute
 from baton.frontend.http.routes.models import chat_or_text
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.tokenizer_pool import TokenizerPool
@@ -45,7 +45,7 @@ def router_routes(catalog: Catalog, dispatcher: Dispatcher, lanes: TokenizerPool
         """The plan that a chat or completion would get now. Nothing runs."""
         record = Record(http.scope["request_id"])
         rendering = await render_choices(
-            catalog, lanes, body.model, body.to_ask(), record, commit=False
+            catalog, lanes, body.model, body.to_generation_request(), record, commit=False
         )
         version, request = rendering.version, rendering.rendered[0].request
         plan = describe_plan(await dispatcher.preview(version, request))

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from baton.frontend.cluster.health import Health
 from baton.frontend.cluster.link import WorkerLink
 from baton.frontend.cluster.membership import Member
-from baton.frontend.http.intake import JsonRoute
+from baton.frontend.http.request_context import JsonRoute
 from baton.frontend.http.routes.router import Json
 from baton.protos import worker_pb2 as pb
 from baton.runtime.cards import KvRole

@@ -17,7 +17,7 @@ from baton.frontend.api.fields import (
     by,
     by_type,
 )
-from baton.frontend.api.openai_bodies import CHAT_ONLY, SCHEMA_FIELDS, TextPart
+from baton.frontend.api.openai.body import CHAT_ONLY, SCHEMA_FIELDS, TextPart
 from baton.frontend.text.request import (
     MAX_TOOLS,
     Chat,
@@ -167,7 +167,7 @@ class MessagesBody(CountBody, Body):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
 
-    def to_ask(self) -> GenerationRequest:
+    def to_generation_request(self) -> GenerationRequest:
         form = self.output_config.format or self.output_format
         param = "output_config.format" if self.output_config.format else "output_format"
         return self._ask(

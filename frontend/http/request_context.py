@@ -18,7 +18,7 @@ from baton.runtime.telemetry.tracing import Carrier, Tracer
 log = logging.getLogger(__name__)
 
 
-class RequestScopes:
+class RequestContextMiddleware:
     """Gives each request its id, and each call of the model a trace.
 
     Ids are always the server's own: two clients may well send the same one.

@@ -16,7 +16,7 @@ from baton.frontend.api.fields import (
     by,
     by_type,
 )
-from baton.frontend.api.openai_bodies import CHAT_ONLY, SCHEMA_FIELDS, Function
+from baton.frontend.api.openai.body import CHAT_ONLY, SCHEMA_FIELDS, Function
 from baton.frontend.text.request import (
     MAX_LOGPROBS,
     MAX_TOOLS,
@@ -135,7 +135,7 @@ class ResponsesBody(Body):
     def _count_first(cls, items: Any) -> Any:
         return fields.count_first(items, "input")
 
-    def to_ask(self) -> GenerationRequest:
+    def to_generation_request(self) -> GenerationRequest:
         choice, schema = self.tool_choice, self.text.format.to_schema()
         mode, only = (choice, None) if isinstance(choice, str) else ("required", choice.name)
         tools = [tool.to_tool() for tool in self.tools]

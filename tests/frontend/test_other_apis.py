@@ -5,9 +5,9 @@ import openai
 import pydantic
 import pytest
 
-from baton.frontend.api import schemas
-from baton.frontend.api.openai_bodies import ChatBody
-from baton.frontend.api.responses_bodies import ResponsesBody
+from baton.frontend.api import reply_schemas
+from baton.frontend.api.openai.body import ChatBody
+from baton.frontend.api.responses.body import ResponsesBody
 from baton.frontend.text.request import StructuredOutput
 from support.scripts import HELLO, TOOLS, WEATHER, hermes, staged
 
@@ -187,8 +187,12 @@ def test_a_schema_beside_its_type_is_enforced(kind):
     form = {"type": kind, "schema": ONE}
     chat = ChatBody.model_validate(ASKING | {"response_format": form})
     response = ResponsesBody.model_validate({"input": "a", "text": {"format": form}})
-    assert chat.to_ask().structured_output == StructuredOutput("json", ONE, "response_format")
-    assert response.to_ask().structured_output == StructuredOutput("json", ONE, "text.format")
+    assert chat.to_generation_request().structured_output == StructuredOutput(
+        "json", ONE, "response_format"
+    )
+    assert response.to_generation_request().structured_output == StructuredOutput(
+        "json", ONE, "text.format"
+    )
 
 
 async def test_a_missing_or_doubled_v1_is_told_the_base_url(stage):
@@ -278,12 +282,12 @@ async def test_replies_are_as_the_api_description_says(stage):
     for route, schema, body in [
         (
             "chat/completions",
-            schemas.ChatCompletion,
+            reply_schemas.ChatCompletion,
             {"messages": HELLO, "tools": TOOLS, "logprobs": True, "top_logprobs": 1},
         ),
-        ("completions", schemas.Completion, {"prompt": "a", "echo": True, "logprobs": 1}),
-        ("responses", schemas.Response, {"input": "a", "tools": FLAT_TOOLS}),
-        ("messages", schemas.Message, ASKING | {"tools": CLAUDE_TOOLS}),
+        ("completions", reply_schemas.Completion, {"prompt": "a", "echo": True, "logprobs": 1}),
+        ("responses", reply_schemas.Response, {"input": "a", "tools": FLAT_TOOLS}),
+        ("messages", reply_schemas.Message, ASKING | {"tools": CLAUDE_TOOLS}),
     ]:
         schema.model_validate(
             (await stage.http.post(f"/v1/{route}", json=body)).json(), strict=True

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pydantic_core import from_json
 
 from baton.frontend.api import errors
-from baton.frontend.api.blocks import Block, BlockReply
+from baton.frontend.api.block_reply import Block, BlockReply
 from baton.frontend.text.output.deltas import PositionLogprobs
 from baton.frontend.text.request import Json
 from baton.runtime.errors import BatonError

@@ -305,7 +305,7 @@ class ChatBody(GenerationBody, ChatFields):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
-    def to_ask(self) -> GenerationRequest:
+    def to_generation_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         num_logprobs = self.top_logprobs if self.logprobs else None
@@ -341,7 +341,7 @@ class CompletionBody(GenerationBody):
         """Clients that share their code with chats send it."""
         return None if logprobs is False else logprobs
 
-    def to_ask(self) -> GenerationRequest:
+    def to_generation_request(self) -> GenerationRequest:
         given: Any = self.prompt
         is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
         prompts: list[Prompt] = given if is_batch else [given]

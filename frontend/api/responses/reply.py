@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from baton.frontend.api import errors
-from baton.frontend.api.blocks import Block, BlockReply
-from baton.frontend.api.openai_replies import describe_entries
-from baton.frontend.api.responses_bodies import ResponsesBody
+from baton.frontend.api.block_reply import Block, BlockReply
+from baton.frontend.api.openai.reply import describe_entries
+from baton.frontend.api.responses.body import ResponsesBody
 from baton.frontend.dispatch.generation import Generation
 from baton.frontend.text.output.deltas import PositionLogprobs
 from baton.frontend.text.request import Json

@@ -7,7 +7,7 @@ from json.encoder import encode_basestring_ascii
 from typing import ClassVar
 
 from baton.frontend.api import errors
-from baton.frontend.api.openai_bodies import ChatBody, CompletionBody
+from baton.frontend.api.openai.body import ChatBody, CompletionBody
 from baton.frontend.api.reply import Reply, event
 from baton.frontend.dispatch.generation import Generation
 from baton.frontend.text.output.deltas import (
