@@ -19,7 +19,7 @@ from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool, in_pieces
 from baton.runtime.errors import TransferError
 from baton.runtime.host.network import listen
-from baton.runtime.rpc import SILENCE_S
+from baton.runtime.rpc import heartbeats
 from baton.runtime.rpc.trust import Trust
 
 _HEADER = struct.Struct("<16sI")
@@ -60,7 +60,7 @@ class TcpTransport:
         try:
             host, port, key = json.loads(endpoint)
             if connection is None:
-                connection = socket.create_connection((host, port), timeout=SILENCE_S)
+                connection = socket.create_connection((host, port), timeout=heartbeats.SILENCE_S)
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if self._tls:
                     name = self._peer_name or host
@@ -122,7 +122,7 @@ class _Server:
                     self._admit(connection)
 
     def _admit(self, connection: socket.socket) -> None:
-        connection.settimeout(SILENCE_S)
+        connection.settimeout(heartbeats.SILENCE_S)
         if self._tls:
             connection = self._tls.wrap_socket(
                 connection, server_side=True, do_handshake_on_connect=False

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import KvLease
 from baton.protos import worker_pb2 as pb
-from baton.runtime.errors import BorrowError
+from baton.runtime.errors import KvFetchError
 from baton.runtime.rpc import wire
 from baton.runtime.tasks import in_background
 from baton.worker.gathering import Gatherer
@@ -20,8 +20,8 @@ class PrefillQueue:
     gatherer: Gatherer
 
     @asynccontextmanager
-    async def compute(self, opening: pb.Open) -> AsyncIterator[KvLease]:
-        """The block is ended with a `BorrowError` if the loan is still queued at its deadline."""
+    async def compute(self, opening: pb.FetchRequest) -> AsyncIterator[KvLease]:
+        """The block is ended with a `KvFetchError` if the loan is still queued at its deadline."""
         # It may fetch from a third worker, but never has one compute: that could form a cycle.
         route = replace(wire.route_from_wire(opening.compute), prefill=None)
         prefix = opening.request_id, list(opening.tokens), opening.cache_salt
@@ -35,6 +35,6 @@ class PrefillQueue:
 async def _require_start(loan: KvLease, timeout_s: float) -> None:
     await asyncio.sleep(timeout_s)
     if loan.is_queued:
-        raise BorrowError(
+        raise KvFetchError(
             f"the prompt was still queued after {timeout_s:g} s (--prefill-queue-timeout)"
         )

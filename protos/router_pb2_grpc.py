@@ -50,13 +50,14 @@ class RouterServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Choose(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Picks the workers for one request.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ChangePolicy(self, request, context):
-        """Applies the keys given, and returns the whole policy.
+        """Updates the keys that are given, and returns the whole policy.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """Missing associated documentation comment in .proto file."""
+    """Served by every worker, whatever its role.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -46,42 +47,44 @@ class WorkerStub:
                 _registered_method=True)
         self.Change = channel.unary_unary(
                 '/baton.v1.Worker/Change',
-                request_serializer=baton_dot_protos_dot_worker__pb2.Wish.SerializeToString,
+                request_serializer=baton_dot_protos_dot_worker__pb2.ChangeRequest.SerializeToString,
                 response_deserializer=baton_dot_protos_dot_worker__pb2.Status.FromString,
                 _registered_method=True)
         self.Claim = channel.unary_unary(
                 '/baton.v1.Worker/Claim',
-                request_serializer=baton_dot_protos_dot_worker__pb2.Lease.SerializeToString,
-                response_deserializer=baton_dot_protos_dot_worker__pb2.Lease.FromString,
+                request_serializer=baton_dot_protos_dot_worker__pb2.AutoscalerLease.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_worker__pb2.AutoscalerLease.FromString,
                 _registered_method=True)
 
 
 class WorkerServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Served by every worker, whatever its role.
+    """
 
     def Describe(self, request, context):
-        """What a frontend needs to turn text into this model's tokens and back.
+        """Returns the tokenizer, the chat template and the rest of what a frontend needs for text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """A snapshot of the cache, then its changes. Each report carries the load.
+        """Streams a snapshot of the KV cache's contents, then its changes. Each report carries the load.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Change(self, request, context):
-        """An operator's wish. It returns at once, and every frontend hears of it on its stream.
+        """Drains the worker or changes its role. It returns at once, and every frontend gets the new
+        status on its own stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Claim(self, request, context):
-        """Take or renew the lease that each worker has for one autoscaler. The answer names who has it.
+        """Takes or renews the worker's autoscaler lease. The response names the current holder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -102,13 +105,13 @@ def add_WorkerServicer_to_server(servicer, server):
             ),
             'Change': grpc.unary_unary_rpc_method_handler(
                     servicer.Change,
-                    request_deserializer=baton_dot_protos_dot_worker__pb2.Wish.FromString,
+                    request_deserializer=baton_dot_protos_dot_worker__pb2.ChangeRequest.FromString,
                     response_serializer=baton_dot_protos_dot_worker__pb2.Status.SerializeToString,
             ),
             'Claim': grpc.unary_unary_rpc_method_handler(
                     servicer.Claim,
-                    request_deserializer=baton_dot_protos_dot_worker__pb2.Lease.FromString,
-                    response_serializer=baton_dot_protos_dot_worker__pb2.Lease.SerializeToString,
+                    request_deserializer=baton_dot_protos_dot_worker__pb2.AutoscalerLease.FromString,
+                    response_serializer=baton_dot_protos_dot_worker__pb2.AutoscalerLease.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -119,7 +122,8 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """Missing associated documentation comment in .proto file."""
+    """Served by every worker, whatever its role.
+    """
 
     @staticmethod
     def Describe(request,
@@ -190,7 +194,7 @@ class Worker:
             request,
             target,
             '/baton.v1.Worker/Change',
-            baton_dot_protos_dot_worker__pb2.Wish.SerializeToString,
+            baton_dot_protos_dot_worker__pb2.ChangeRequest.SerializeToString,
             baton_dot_protos_dot_worker__pb2.Status.FromString,
             options,
             channel_credentials,
@@ -217,8 +221,8 @@ class Worker:
             request,
             target,
             '/baton.v1.Worker/Claim',
-            baton_dot_protos_dot_worker__pb2.Lease.SerializeToString,
-            baton_dot_protos_dot_worker__pb2.Lease.FromString,
+            baton_dot_protos_dot_worker__pb2.AutoscalerLease.SerializeToString,
+            baton_dot_protos_dot_worker__pb2.AutoscalerLease.FromString,
             options,
             channel_credentials,
             insecure,
@@ -250,7 +254,7 @@ class DecoderServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Generate(self, request_iterator, context):
-        """One call per frontend carries all of its requests. Ending the call cancels them.
+        """Each frontend opens one call, which carries all of its requests. Ending it cancels them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -323,7 +327,7 @@ class EncoderServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Encode(self, request_iterator, context):
-        """As `Generate`, on an embed worker. A start has `inputs`, and its one output has `vectors`.
+        """Like `Generate`, on an embed worker. A `Start` has `inputs`, and its one output has `vectors`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -376,8 +380,9 @@ class Encoder:
             _registered_method=True)
 
 
-class LenderStub:
-    """Missing associated documentation comment in .proto file."""
+class KvTransferStub:
+    """Served by the worker that has a prompt's KV, or is asked to compute it: the sender.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -385,45 +390,48 @@ class LenderStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Borrow = channel.stream_stream(
-                '/baton.v1.Lender/Borrow',
-                request_serializer=baton_dot_protos_dot_worker__pb2.BorrowerMessage.SerializeToString,
-                response_deserializer=baton_dot_protos_dot_worker__pb2.LenderMessage.FromString,
+        self.Fetch = channel.stream_stream(
+                '/baton.v1.KvTransfer/Fetch',
+                request_serializer=baton_dot_protos_dot_worker__pb2.ReceiverMessage.SerializeToString,
+                response_deserializer=baton_dot_protos_dot_worker__pb2.SenderMessage.FromString,
                 _registered_method=True)
 
 
-class LenderServicer:
-    """Missing associated documentation comment in .proto file."""
+class KvTransferServicer:
+    """Served by the worker that has a prompt's KV, or is asked to compute it: the sender.
+    """
 
-    def Borrow(self, request_iterator, context):
-        """The borrower sends `open`; the lender answers `offer`. Then, for each chunk: `chunk`,
-        the read over the transport, `read`, `held`. Blocks stay pinned until the call ends.
+    def Fetch(self, request_iterator, context):
+        """The receiver sends `request`, and the sender answers with `offer`. Then, for each chunk, the
+        sender sends `chunk`, the receiver reads the blocks over the transport and sends `read_done`,
+        and the sender confirms with `still_pinned`. The blocks stay pinned until the call ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
 
-def add_LenderServicer_to_server(servicer, server):
+def add_KvTransferServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Borrow': grpc.stream_stream_rpc_method_handler(
-                    servicer.Borrow,
-                    request_deserializer=baton_dot_protos_dot_worker__pb2.BorrowerMessage.FromString,
-                    response_serializer=baton_dot_protos_dot_worker__pb2.LenderMessage.SerializeToString,
+            'Fetch': grpc.stream_stream_rpc_method_handler(
+                    servicer.Fetch,
+                    request_deserializer=baton_dot_protos_dot_worker__pb2.ReceiverMessage.FromString,
+                    response_serializer=baton_dot_protos_dot_worker__pb2.SenderMessage.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'baton.v1.Lender', rpc_method_handlers)
+            'baton.v1.KvTransfer', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('baton.v1.Lender', rpc_method_handlers)
+    server.add_registered_method_handlers('baton.v1.KvTransfer', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class Lender:
-    """Missing associated documentation comment in .proto file."""
+class KvTransfer:
+    """Served by the worker that has a prompt's KV, or is asked to compute it: the sender.
+    """
 
     @staticmethod
-    def Borrow(request_iterator,
+    def Fetch(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -436,9 +444,9 @@ class Lender:
         return grpc.experimental.stream_stream(
             request_iterator,
             target,
-            '/baton.v1.Lender/Borrow',
-            baton_dot_protos_dot_worker__pb2.BorrowerMessage.SerializeToString,
-            baton_dot_protos_dot_worker__pb2.LenderMessage.FromString,
+            '/baton.v1.KvTransfer/Fetch',
+            baton_dot_protos_dot_worker__pb2.ReceiverMessage.SerializeToString,
+            baton_dot_protos_dot_worker__pb2.SenderMessage.FromString,
             options,
             channel_credentials,
             insecure,
@@ -451,7 +459,8 @@ class Lender:
 
 
 class PrefillerStub:
-    """Missing associated documentation comment in .proto file."""
+    """Takes the place of `KvTransfer` for an external engine that transfers KV itself.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -467,10 +476,11 @@ class PrefillerStub:
 
 
 class PrefillerServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Takes the place of `KvTransfer` for an external engine that transfers KV itself.
+    """
 
     def Prefill(self, request, context):
-        """In `Lender`'s place, for an engine that moves KV itself. Heartbeats, then one with `params`.
+        """Streams heartbeats while the prompt is computed, then one message with `params`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -493,7 +503,8 @@ def add_PrefillerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Prefiller:
-    """Missing associated documentation comment in .proto file."""
+    """Takes the place of `KvTransfer` for an external engine that transfers KV itself.
+    """
 
     @staticmethod
     def Prefill(request,

@@ -14,11 +14,12 @@ from baton.protos import router_pb2 as pb
 from baton.protos.router_pb2_grpc import RouterStub
 from baton.router.plan import Candidate, RoutingPlan, RoutingRequest
 from baton.router.routing import Routing
-from baton.runtime import rpc
 from baton.runtime.blocks import NAME_BYTES, split_hashes
 from baton.runtime.cards import Fingerprint, KvRole, Role
 from baton.runtime.errors import Overloaded, RequestError, Unavailable
-from baton.runtime.rpc import wire
+from baton.runtime.rpc import heartbeats, wire
+from baton.runtime.rpc.client import rpc_errors_as
+from baton.runtime.rpc.server import RpcContext
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.telemetry import tracing
 
@@ -33,7 +34,7 @@ class RouterService:
     routing: Routing
     tracer: tracing.Tracer
 
-    async def Choose(self, request: pb.Prompt, context: rpc.Context) -> pb.Plan:
+    async def Choose(self, request: pb.Prompt, context: RpcContext) -> pb.Plan:
         if not _makes_sense(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the prompt makes no sense")
         names = {
@@ -60,7 +61,7 @@ class RouterService:
         chosen, *candidates = (pb.Candidate(**c._asdict()) for c in (plan.chosen, *plan.candidates))
         return pb.Plan(chosen=chosen, yield_ms=plan.yield_ms, candidates=candidates)
 
-    async def ChangePolicy(self, request: pb.Policy, context: rpc.Context) -> pb.Policy:
+    async def ChangePolicy(self, request: pb.Policy, context: RpcContext) -> pb.Policy:
         try:
             policy = await self.routing.change_policy(_read_changes(request.json))
         except RequestError as error:
@@ -103,7 +104,7 @@ class RemoteRouting:
         """Finds out when the router goes or comes back, so that no request has to."""
         while True:
             try:
-                with rpc.failing_as(Unavailable):
+                with rpc_errors_as(Unavailable):
                     await self._stub.ChangePolicy(pb.Policy(json="{}"), timeout=_PLAN_TIMEOUT_S)
             except Unavailable as error:
                 self._note_failure(error)
@@ -116,7 +117,7 @@ class RemoteRouting:
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
         request = pb.Policy(json=json.dumps(changes))
         try:
-            reply = await self._stub.ChangePolicy(request, timeout=rpc.SILENCE_S)
+            reply = await self._stub.ChangePolicy(request, timeout=heartbeats.SILENCE_S)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise RequestError(error.details() or "") from error
@@ -130,7 +131,7 @@ class RemoteRouting:
             num_tokens=prompt.num_tokens,
             max_tokens=prompt.max_tokens,
             names=[
-                pb.Names(fingerprint=pb.Fingerprint(**asdict(key)), names=b"".join(names))
+                pb.BlockHashes(fingerprint=pb.Fingerprint(**asdict(key)), names=b"".join(names))
                 for key, names in prompt.names.items()
             ],
             workers=prompt.workers,
@@ -139,7 +140,7 @@ class RemoteRouting:
             commit=commit,
             trace=tracing.carrier(),
         )
-        with rpc.failing_as(Unavailable):
+        with rpc_errors_as(Unavailable):
             plan = await self._stub.Choose(request, timeout=_PLAN_TIMEOUT_S)
         if plan.HasField("refusal"):
             raise Overloaded(plan.refusal.reason, plan.refusal.retry_after_s)

@@ -5,12 +5,12 @@ import logging
 from contextlib import aclosing
 
 from baton.router.router import Router
-from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard
 from baton.runtime.discovery.protocol import Discovery
 from baton.runtime.discovery.worker_tasks import RETRY_S, WorkerTasks
 from baton.runtime.errors import Unavailable
 from baton.runtime.events.reports import EventBus
+from baton.runtime.rpc.heartbeats import silence_timeout
 from baton.runtime.timing import now_ms
 
 log = logging.getLogger(__name__)
@@ -38,12 +38,12 @@ async def subscribe_to_workers(router: Router, discovery: Discovery, bus: EventB
 
 async def _relay(router: Router, card: WorkerCard, bus: EventBus) -> None:
     async with aclosing(bus.reports(card.peer)) as reports:
-        async with rpc.answered_in_time(Unavailable):
+        async with silence_timeout(Unavailable):
             snapshot = await anext(reports)
         router.add(card, snapshot, now_ms())
         log.info("%s worker %s has joined", card.role, card.id)
         try:
-            async with rpc.answered_in_time(Unavailable) as heard:
+            async with silence_timeout(Unavailable) as heard:
                 async for report in reports:
                     heard()
                     router.apply(card.id, report, now_ms())

@@ -59,11 +59,11 @@ class RankLost(BatonError):
     """One of a worker's processes has failed, and the worker cannot go on."""
 
 
-class BorrowError(BatonError):
+class KvFetchError(BatonError):
     """Blocks did not arrive from a peer. The borrower computes them itself."""
 
 
-class TransferError(BorrowError):
+class TransferError(KvFetchError):
     pass
 
 

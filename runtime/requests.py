@@ -105,8 +105,8 @@ class PromptReport:
     gather_ms: float = 0.0
     compute_ms: float = 0.0
     # Within `gather_ms`. The reads overlap the lender's computing.
-    lender_queue_ms: float = 0.0
-    lender_compute_ms: float = 0.0
+    sender_queue_ms: float = 0.0
+    sender_compute_ms: float = 0.0
     transfer_ms: float = 0.0
 
 

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc
 from baton.runtime.embeddings import inputs_from_wire, vectors_to_wire
 from baton.runtime.requests import Emit, Output
+from baton.runtime.rpc.server import RpcContext
 from baton.task_worker.encoders.engine import EncoderEngine
 from baton.worker.sessions import Sessions
 
@@ -16,7 +16,7 @@ class EncoderService:
     engine: EncoderEngine
     sessions: Sessions
 
-    async def Encode(self, commands: AsyncIterator[pb.Commands], context: rpc.Context) -> None:
+    async def Encode(self, commands: AsyncIterator[pb.Commands], context: RpcContext) -> None:
         await self.sessions.serve(self, "encode", commands, context)
 
     async def start(self, start: pb.Start, emit: Emit) -> None:

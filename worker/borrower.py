@@ -13,12 +13,13 @@ from baton.engine.ranks.rank_group import RankGroup, Split
 from baton.kvtransfer.plan import plan_copy
 from baton.kvtransfer.transport import Transport
 from baton.protos import worker_pb2 as pb
-from baton.protos.worker_pb2_grpc import LenderStub
-from baton.runtime import rpc
+from baton.protos.worker_pb2_grpc import KvTransferStub
 from baton.runtime.cards import Peer, WorkerId
-from baton.runtime.errors import BorrowError, TransferError
+from baton.runtime.errors import KvFetchError, TransferError
 from baton.runtime.requests import Route
 from baton.runtime.rpc import wire
+from baton.runtime.rpc.client import ChannelPool, addressed_to, write_if_open
+from baton.runtime.rpc.heartbeats import silence_timeout
 from baton.runtime.rpc.trust import Untrusted
 from baton.runtime.telemetry import tracing
 from baton.runtime.timing import now_ms
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _AVOID_MS = 600_000  # After this long, a transport that failed with a lender is tried again.
 
-_Call = grpc.aio.StreamStreamCall[pb.BorrowerMessage, pb.LenderMessage]
+_Call = grpc.aio.StreamStreamCall[pb.ReceiverMessage, pb.SenderMessage]
 
 
 @dataclass(slots=True)
@@ -37,8 +38,8 @@ class Receipt:
 
     transport: str | None = None
     failure: str | None = None
-    lender_queue_ms: float = 0.0
-    lender_compute_ms: float = 0.0
+    sender_queue_ms: float = 0.0
+    sender_compute_ms: float = 0.0
     num_bytes: int = 0
     reads: list[tuple[float, float]] = field(default_factory=list)  # When each began and ended.
 
@@ -51,13 +52,13 @@ class Receipt:
 class Borrower:
     engine: BuiltinEngine
     transports: Mapping[str, Transport]
-    channels: rpc.Channels
+    channels: ChannelPool
     queue_timeout_s: float
     _avoided: dict[WorkerId, tuple[str, float]] = field(default_factory=dict)  # Which, until when.
 
     async def borrow(self, lender: Peer, landing: ReceiveBuffer, route: Route | None) -> Receipt:
         """With a route, the lender makes what it lacks. Without, it lends what it has."""
-        opening = pb.Open(
+        opening = pb.FetchRequest(
             request_id=landing.request_id,
             tokens=landing.tokens,
             cache_salt=landing.cache_salt,
@@ -71,14 +72,14 @@ class Borrower:
         receipt = Receipt()
         try:
             async with self.channels.to(lender) as channel:
-                call = LenderStub(channel).Borrow(metadata=rpc.to(lender))
+                call = KvTransferStub(channel).Fetch(metadata=addressed_to(lender))
                 try:
-                    await _say(call, pb.BorrowerMessage(open=opening))
+                    await _say(call, pb.ReceiverMessage(request=opening))
                     await self._take_chunks(call, lender, landing, receipt)
                 finally:
                     call.cancel()  # This is what releases the lender's pins.
                     _trace_reads(receipt, lender)
-        except (BorrowError, Untrusted) as error:
+        except (KvFetchError, Untrusted) as error:
             receipt.failure = str(error)
             tracing.mark_failed(tracing.current().span, error)
         return receipt
@@ -105,8 +106,8 @@ class Borrower:
             offer = await self._copy_or_fall_back(lender, offer, chunk, landing)
             receipt.transport = offer.transport
             # A lender that gave up on us may have reused the blocks while we read them.
-            await _say(call, pb.BorrowerMessage(read=pb.Signal()))
-            _expect(await _hear(call, receipt), "held")
+            await _say(call, pb.ReceiverMessage(read_done=pb.Signal()))
+            _expect(await _hear(call, receipt), "still_pinned")
             landing.accept(len(chunk.blocks), chunk.cached_tokens)
             num_tokens = len(chunk.blocks) * landing.block_size
             self.engine.fit.observe_transfer(num_tokens, now_ms() - began_ms)
@@ -130,10 +131,10 @@ class Borrower:
 
     async def _copy(self, offer: pb.Offer, chunk: pb.Chunk, landing: ReceiveBuffer) -> None:
         if offer.transport not in self.transports:
-            raise BorrowError(f"it offered {offer.transport}, which this worker lacks")
+            raise KvFetchError(f"it offered {offer.transport}, which this worker lacks")
         crew, targets = self.engine.crew, landing.empty_blocks[: len(chunk.blocks)]
         if not 0 < len(chunk.blocks) == len(targets):
-            raise BorrowError(f"it sent {len(chunk.blocks)} blocks, which were not asked for")
+            raise KvFetchError(f"it sent {len(chunk.blocks)} blocks, which were not asked for")
         layout, endpoints, reads = crew.layout, [offer.endpoint, *offer.other_endpoints], []
         plan = plan_copy(layout, chunk.blocks, targets, _split_of(offer, crew), crew.split)
         for (theirs, ours), ranges in plan.items():
@@ -154,7 +155,7 @@ def _split_of(offer: pb.Offer, crew: RankGroup) -> Split:
     sizes = offer.split.tensor, offer.split.pipeline, offer.split.copies
     split = Split(*sizes) if offer.HasField("split") else Split()
     if split.num_ranks != 1 + len(offer.other_endpoints) or not crew.layout.can_be(split):
-        raise BorrowError(f"its ranks, as {split}, cannot hold this model's blocks")
+        raise KvFetchError(f"its ranks, as {split}, cannot hold this model's blocks")
     return split
 
 
@@ -191,20 +192,20 @@ def _trace_reads(receipt: Receipt, lender: Peer) -> None:
         tracing.add_span("transfer", reads[0][0], reads[-1][1], attributes)
 
 
-async def _say(call: _Call, message: pb.BorrowerMessage) -> None:
-    async with rpc.answered_in_time(BorrowError):
-        await rpc.write(call, message)
+async def _say(call: _Call, message: pb.ReceiverMessage) -> None:
+    async with silence_timeout(KvFetchError):
+        await write_if_open(call, message)
 
 
-async def _hear(call: _Call, receipt: Receipt) -> pb.LenderMessage | None:
+async def _hear(call: _Call, receipt: Receipt) -> pb.SenderMessage | None:
     """The next message other than a heartbeat, or None once the lender has no more."""
     while True:
-        async with rpc.answered_in_time(BorrowError):
+        async with silence_timeout(KvFetchError):
             message = await call.read()
-        if not isinstance(message, pb.LenderMessage):
+        if not isinstance(message, pb.SenderMessage):
             return None
         if message.queue_ms:
-            receipt.lender_queue_ms, receipt.lender_compute_ms = (
+            receipt.sender_queue_ms, receipt.sender_compute_ms = (
                 message.queue_ms,
                 message.compute_ms,
             )
@@ -212,7 +213,7 @@ async def _hear(call: _Call, receipt: Receipt) -> pb.LenderMessage | None:
             return message
 
 
-def _expect(message: pb.LenderMessage | None, kind: str) -> pb.LenderMessage:
+def _expect(message: pb.SenderMessage | None, kind: str) -> pb.SenderMessage:
     if message is None or message.WhichOneof("kind") != kind:
-        raise BorrowError(f"it broke off where `{kind}` was due")
+        raise KvFetchError(f"it broke off where `{kind}` was due")
     return message

@@ -1,6 +1,6 @@
 """What lender and borrower must agree on about a chunk: its size, and the time to read it."""
 
-from baton.runtime.rpc import SILENCE_S
+from baton.runtime.rpc import heartbeats
 
 _CHUNK_BYTES = 32 << 20
 _SLOWEST_BYTES_PER_S = 10e6
@@ -11,4 +11,4 @@ def most_blocks_per_chunk(block_bytes: int) -> int:
 
 
 def read_timeout_s(block_bytes: int, num_blocks: int) -> float:
-    return SILENCE_S + num_blocks * block_bytes / _SLOWEST_BYTES_PER_S
+    return heartbeats.SILENCE_S + num_blocks * block_bytes / _SLOWEST_BYTES_PER_S

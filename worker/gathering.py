@@ -55,7 +55,7 @@ class _Gathering:
             transport=receipt.transport if transferred else None,
             fallback=receipt.failure,
             transferred_bytes=receipt.num_bytes,
-            lender_queue_ms=receipt.lender_queue_ms,
-            lender_compute_ms=receipt.lender_compute_ms,
+            sender_queue_ms=receipt.sender_queue_ms,
+            sender_compute_ms=receipt.sender_compute_ms,
             transfer_ms=receipt.transfer_ms,
         )

@@ -12,16 +12,22 @@ from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import KvLease
 from baton.kvtransfer.transport import Transport
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc
 from baton.runtime.cards import WorkerId, pairing_differences
-from baton.runtime.errors import BatonError, BorrowError
+from baton.runtime.errors import BatonError, KvFetchError
+from baton.runtime.rpc import heartbeats
+from baton.runtime.rpc.server import (
+    ClientDisconnected,
+    RpcContext,
+    ignore_disconnect,
+    require_worker_id,
+)
 from baton.runtime.telemetry import tracing
 from baton.worker.chunks import most_blocks_per_chunk, read_timeout_s
 
 log = logging.getLogger(__name__)
 
 # Gives a loan whose missing blocks are being computed.
-Compute = Callable[[pb.Open], AbstractAsyncContextManager[KvLease]]
+Compute = Callable[[pb.FetchRequest], AbstractAsyncContextManager[KvLease]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,17 +38,19 @@ class LenderService:
     compute: Compute
     tracer: tracing.Tracer
 
-    async def Borrow(self, _: object, context: rpc.Context) -> None:
-        await rpc.require_addressee(context, self.worker_id)
-        with rpc.until_hangup():
+    async def Fetch(self, _: object, context: RpcContext) -> None:
+        await require_worker_id(context, self.worker_id)
+        with ignore_disconnect():
             try:
-                await self._serve((await _hear(context, "open", rpc.SILENCE_S)).open, context)
+                await self._serve(
+                    (await _hear(context, "request", heartbeats.SILENCE_S)).request, context
+                )
             except BatonError as error:
                 await context.abort(grpc.StatusCode.ABORTED, str(error))
 
-    async def _serve(self, opening: pb.Open, context: rpc.Context) -> None:
+    async def _serve(self, opening: pb.FetchRequest, context: RpcContext) -> None:
         serving = self.tracer.serving("lend", opening.request_id, opening.trace)
-        with serving as span, rpc.until_hangup():  # That is how a loan ends, and no failure.
+        with serving as span, ignore_disconnect():  # That is how a loan ends, and no failure.
             span.set_attribute("baton.worker.id", self.worker_id)
             try:
                 await self._lend(opening, context)
@@ -50,17 +58,17 @@ class LenderService:
                 log.warning("a loan ended early: %s", error)
                 raise
 
-    async def _lend(self, opening: pb.Open, context: rpc.Context) -> None:
-        await context.write(pb.LenderMessage(offer=self._offer(*self._agree(opening))))
+    async def _lend(self, opening: pb.FetchRequest, context: RpcContext) -> None:
+        await context.write(pb.SenderMessage(offer=self._offer(*self._agree(opening))))
         block_bytes, index = self.engine.crew.layout.block_bytes, opening.first_block
         async with self._loan(opening) as loan:
             while blocks := await self._next_blocks(context, loan, index):
                 del blocks[most_blocks_per_chunk(block_bytes) :]
                 chunk = pb.Chunk(blocks=blocks, cached_tokens=loan.num_cached_tokens)
-                await _tell(context, loan, pb.LenderMessage(chunk=chunk))
-                patience_s = read_timeout_s(block_bytes, len(blocks)) + rpc.SILENCE_S
-                await _hear(context, "read", patience_s)
-                await context.write(pb.LenderMessage(held=pb.Signal()))
+                await _tell(context, loan, pb.SenderMessage(chunk=chunk))
+                patience_s = read_timeout_s(block_bytes, len(blocks)) + heartbeats.SILENCE_S
+                await _hear(context, "read_done", patience_s)
+                await context.write(pb.SenderMessage(still_pinned=pb.Signal()))
                 index += len(blocks)
 
     def _offer(self, transport: Transport, *fallbacks: Transport) -> pb.Offer:
@@ -74,45 +82,45 @@ class LenderService:
             offer.MergeFrom(pb.Offer(other_endpoints=others, split=pb.Split(**asdict(crew.split))))
         return offer
 
-    def _agree(self, opening: pb.Open) -> list[Transport]:
+    def _agree(self, opening: pb.FetchRequest) -> list[Transport]:
         """Gives the transports that both have, in the borrower's order."""
         if differences := pairing_differences(opening.pairing, self.engine.card.pairing):
-            raise BorrowError(f"the workers cannot be paired: {'; '.join(differences)}")
+            raise KvFetchError(f"the workers cannot be paired: {'; '.join(differences)}")
         if not opening.queue_timeout_s >= 0:  # A timer of NaN would disorder the loop's others.
-            raise BorrowError(f"a queue timeout of {opening.queue_timeout_s} s makes no sense")
+            raise KvFetchError(f"a queue timeout of {opening.queue_timeout_s} s makes no sense")
         if names := [name for name in dict.fromkeys(opening.transports) if name in self.transports]:
             return [self.transports[name] for name in names]
-        raise BorrowError("the workers have no transport in common (--kv-transport)")
+        raise KvFetchError("the workers have no transport in common (--kv-transport)")
 
-    def _loan(self, opening: pb.Open) -> AbstractAsyncContextManager[KvLease]:
+    def _loan(self, opening: pb.FetchRequest) -> AbstractAsyncContextManager[KvLease]:
         if opening.HasField("compute"):
             return self.compute(opening)
         return self.engine.lend_cached(list(opening.tokens), opening.cache_salt)
 
-    async def _next_blocks(self, context: rpc.Context, loan: KvLease, index: int) -> list[int]:
+    async def _next_blocks(self, context: RpcContext, loan: KvLease, index: int) -> list[int]:
         while True:
             try:
-                async with asyncio.timeout(rpc.HEARTBEAT_S):
+                async with asyncio.timeout(heartbeats.HEARTBEAT_S):
                     return await loan.blocks_from(index)
             except TimeoutError:
                 if self.engine.stepper.is_stuck:
-                    raise BorrowError("its engine is stuck") from None
-                await _tell(context, loan, pb.LenderMessage(heartbeat=pb.Signal()))
+                    raise KvFetchError("its engine is stuck") from None
+                await _tell(context, loan, pb.SenderMessage(heartbeat=pb.Signal()))
 
 
-async def _tell(context: rpc.Context, loan: KvLease, message: pb.LenderMessage) -> None:
+async def _tell(context: RpcContext, loan: KvLease, message: pb.SenderMessage) -> None:
     message.queue_ms, message.compute_ms = loan.queue_ms, loan.compute_ms
     await context.write(message)
 
 
-async def _hear(context: rpc.Context, kind: str, timeout_s: float) -> pb.BorrowerMessage:
+async def _hear(context: RpcContext, kind: str, timeout_s: float) -> pb.ReceiverMessage:
     try:
         async with asyncio.timeout(timeout_s):
             message = await context.read()
     except TimeoutError:
-        raise BorrowError(f"the borrower was silent for {timeout_s:.1f} s") from None
-    if not isinstance(message, pb.BorrowerMessage):
-        raise rpc.Hangup
+        raise KvFetchError(f"the borrower was silent for {timeout_s:.1f} s") from None
+    if not isinstance(message, pb.ReceiverMessage):
+        raise ClientDisconnected
     if message.WhichOneof("kind") != kind:
-        raise BorrowError(f"the borrower sent {message.WhichOneof('kind')} in place of {kind}")
+        raise KvFetchError(f"the borrower sent {message.WhichOneof('kind')} in place of {kind}")
     return message

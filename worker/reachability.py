@@ -3,9 +3,9 @@
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from baton.runtime import rpc
 from baton.runtime.cards import Peer
 from baton.runtime.errors import SettingsError
+from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
 
 _TIMEOUT_S = 10.0
@@ -14,7 +14,7 @@ _TIMEOUT_S = 10.0
 async def require_reachable(worker: Peer, trust: Trust) -> None:
     request = health_pb2.HealthCheckRequest(service=worker.id)
     try:
-        async with rpc.open_channel(worker.address, trust) as channel:
+        async with open_channel(worker.address, trust) as channel:
             stub = health_pb2_grpc.HealthStub(channel)
             await stub.Check(request, timeout=_TIMEOUT_S)  # type: ignore[attr-defined]
     except grpc.aio.AioRpcError as error:

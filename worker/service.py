@@ -7,11 +7,11 @@ from typing import cast, get_args
 import grpc
 
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc
 from baton.runtime.cards import KvRole, WorkerId
 from baton.runtime.drain import Drain
 from baton.runtime.model_files.text_files import TextFiles
 from baton.runtime.rpc import wire
+from baton.runtime.rpc.server import RpcContext, require_worker_id
 from baton.runtime.timing import now_ms
 from baton.worker.lease import AutoscalerLease
 from baton.worker.reporting import Reporter
@@ -28,18 +28,18 @@ class WorkerService:
     has_fixed_role: bool = False
     lease: AutoscalerLease = field(default_factory=AutoscalerLease)
 
-    async def Describe(self, request: pb.DescribeRequest, context: rpc.Context) -> pb.TextFiles:
-        await rpc.require_addressee(context, self.worker_id)
+    async def Describe(self, request: pb.DescribeRequest, context: RpcContext) -> pb.TextFiles:
+        await require_worker_id(context, self.worker_id)
         return wire.text_files_to_wire(self.text_files)
 
-    async def Watch(self, request: pb.WatchRequest, context: rpc.Context) -> None:
-        await rpc.require_addressee(context, self.worker_id)
+    async def Watch(self, request: pb.WatchRequest, context: RpcContext) -> None:
+        await require_worker_id(context, self.worker_id)
         async with aclosing(self.reporter.reports()) as reports:
             async for report in reports:
                 await context.write(wire.report_to_wire(report))
 
-    async def Change(self, wish: pb.Wish, context: rpc.Context) -> pb.Status:
-        await rpc.require_addressee(context, self.worker_id)
+    async def Change(self, wish: pb.ChangeRequest, context: RpcContext) -> pb.Status:
+        await require_worker_id(context, self.worker_id)
         if wish.HasField("drain"):
             self.standing.begin_draining()
             self.drain.begun.set()
@@ -51,6 +51,6 @@ class WorkerService:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "there is no such role")
         return wire.status_to_wire(self.standing.status)
 
-    async def Claim(self, claim: pb.Lease, context: rpc.Context) -> pb.Lease:
-        await rpc.require_addressee(context, self.worker_id)
-        return pb.Lease(holder=self.lease.claim(claim.holder, claim.seconds, now_ms()))
+    async def Claim(self, claim: pb.AutoscalerLease, context: RpcContext) -> pb.AutoscalerLease:
+        await require_worker_id(context, self.worker_id)
+        return pb.AutoscalerLease(holder=self.lease.claim(claim.holder, claim.seconds, now_ms()))

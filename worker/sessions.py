@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc
 from baton.runtime.cards import Status, WorkerId
 from baton.runtime.errors import BatonError, RequestError, one_line
 from baton.runtime.requests import Emit, Output
-from baton.runtime.rpc import wire
+from baton.runtime.rpc import heartbeats, wire
 from baton.runtime.rpc.outbox import Outbox
+from baton.runtime.rpc.server import RpcContext, ignore_disconnect, require_worker_id
 from baton.runtime.tasks import race
 from baton.runtime.telemetry.tracing import Tracer, mark_failed
 from baton.worker.status import WorkerStatus
@@ -43,13 +43,13 @@ class Sessions:
         handler: Handler,
         span_name: str,
         commands: AsyncIterator[pb.Commands],
-        context: rpc.Context,
+        context: RpcContext,
     ) -> None:
-        await rpc.require_addressee(context, self.worker_id)
+        await require_worker_id(context, self.worker_id)
         session = _Session(self, handler, span_name)
         self._farewells.add(session.farewell)
         try:
-            with rpc.until_hangup(), self.standing.heard_by(session.tell):
+            with ignore_disconnect(), self.standing.heard_by(session.tell):
                 # Were a first write cancelled, gRPC would repeat its headers and send no status.
                 await context.send_initial_metadata(())
                 await race(session.obey(commands), session.send(context))
@@ -86,14 +86,14 @@ class _Session:
                     group.create_task(self._expire(request_id))
                 for request_id in message.cancels:
                     self._cancel(request_id)
-                if message.farewell:
+                if message.drain_complete:
                     self.farewell.set()
             for task in self._requests.values():
                 task.cancel()
 
-    async def send(self, context: rpc.Context) -> None:
+    async def send(self, context: RpcContext) -> None:
         while True:
-            outputs = await self._outbox.take(rpc.HEARTBEAT_S)
+            outputs = await self._outbox.take(heartbeats.HEARTBEAT_S)
             status, self._status = self._status, None
             await context.write(
                 pb.Outputs(outputs=map(wire.output_to_wire, outputs), status=status)
@@ -101,7 +101,7 @@ class _Session:
 
     async def _serve(self, start: pb.Start) -> None:
         service, request = self._service, start.request
-        if start.wants_receipt:
+        if start.wants_ack:
             self._outbox.put(Output(request.id))
         with service.tracer.serving(self._span_name, request.id, start.trace) as span:
             span.set_attribute("baton.worker.id", service.worker_id)

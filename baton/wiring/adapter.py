@@ -14,11 +14,12 @@ from typing import NoReturn
 
 from baton.decode_worker.service import DecoderService
 from baton.protos import worker_pb2_grpc as stubs
-from baton.runtime import rpc
 from baton.runtime.cards import Role, Status, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
 from baton.runtime.host.network import join_address
+from baton.runtime.rpc.client import ChannelPool
+from baton.runtime.rpc.server import bind_server
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
@@ -130,13 +131,13 @@ class Adapter:
             enter = stack.enter_async_context
             await enter(in_background(engine.run()))
             await engine.calibrate(text_files.tokenizer.encode(PROBE, add_special_tokens=False).ids)
-            server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
+            server, port = bind_server(settings.host, settings.rpc_port, trust)
             card = self._card(engine, port)
             standing, reporter = (
                 WorkerStatus(card.id, self.role),
                 Reporter(engine, (), card.sends_kv_events),
             )
-            sessions, channels = Sessions(card.id, standing, self.tracer), rpc.Channels(trust)
+            sessions, channels = Sessions(card.id, standing, self.tracer), ChannelPool(trust)
             generator = ExternalGenerator(engine, channels, settings.prefill_queue_timeout)
             is_fixed = card.handoff == "none"
             common = WorkerService(card.id, text_files, reporter, standing, drain, is_fixed)

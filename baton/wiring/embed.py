@@ -7,10 +7,10 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from functools import partial
 
 from baton.protos import worker_pb2_grpc as stubs
-from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
 from baton.runtime.host.network import join_address
+from baton.runtime.rpc.server import bind_server
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
@@ -49,7 +49,7 @@ async def _serve(
         enter = stack.enter_async_context
         sessions = Sessions(id_, standing, stack.enter_context(open_tracer("embed-worker")))
         discovery = await enter(open_discovery(settings))
-        server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
+        server, port = bind_server(settings.host, settings.rpc_port, trust)
         card = WorkerCard(
             id=id_,
             role="embed",

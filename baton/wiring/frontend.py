@@ -21,11 +21,11 @@ from baton.router.policy_reload import reload_on_change
 from baton.router.remote import RemoteRouting
 from baton.router.router import Router
 from baton.router.routing import EmbeddedRouting, Routing
-from baton.runtime import rpc
 from baton.runtime.drain import Drain
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.local_secret import local_secret, new_secret
 from baton.runtime.host.network import is_loopback, join_address, listen
+from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.key_variables import holders_of
 from baton.runtime.settings.schema import Settings
@@ -109,7 +109,7 @@ async def _routing(settings: Settings, router: Router, trust: Trust) -> AsyncIte
         if address is None:
             yield embedded
         else:
-            async with rpc.open_channel(address, trust) as channel:
+            async with open_channel(address, trust) as channel:
                 remote = RemoteRouting(channel, address, fallback=embedded)
                 async with in_background(remote.watch()):
                     yield remote

@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from baton.runtime import rpc
 from baton.runtime.cards import WorkerCard
 from baton.runtime.discovery.protocol import Discovery
+from baton.runtime.rpc.server import run_server
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.schema import Settings
 from baton.wiring.connections import publishing
@@ -25,7 +25,7 @@ async def registered(
     reporter: Reporter,
 ) -> AsyncIterator[None]:
     """It answers and reports before anyone is told to call it."""
-    async with rpc.running(server, card.id):
+    async with run_server(server, card.id):
         await require_reachable(card.peer, trust)
         async with publishing(settings, card.id, reporter), discovery.register(card):
             yield

@@ -10,8 +10,8 @@ from baton.router.remote import RouterService
 from baton.router.router import Router
 from baton.router.routing import EmbeddedRouting
 from baton.router.subscriber import subscribe_to_workers
-from baton.runtime import rpc
 from baton.runtime.host.network import join_address
+from baton.runtime.rpc.server import bind_server, run_server
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
@@ -31,14 +31,14 @@ async def serve_router(settings: Settings) -> AsyncIterator[str]:
         service = RouterService(routing, stack.enter_context(open_tracer("router")))
         discovery = await enter(open_discovery(settings))
         bus = await enter(open_bus(settings, trust))
-        server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
+        server, port = bind_server(settings.host, settings.rpc_port, trust)
         add_RouterServicer_to_server(service, server)  # type: ignore[arg-type]
         jobs = (
             subscribe_to_workers(router, discovery, bus),
             reload_on_change(settings, routing.set_policy),
         )
         await enter(in_background(*jobs))
-        await enter(rpc.running(server))
+        await enter(run_server(server))
         address = join_address(settings.host, port)
         log.info("listening on %s; give frontends this as --router-endpoint", address)
         yield address

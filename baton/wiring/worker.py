@@ -27,12 +27,13 @@ from baton.kvtransfer.store import HostStore
 from baton.kvtransfer.transport import Transport
 from baton.prefill_worker.queue import PrefillQueue
 from baton.protos import worker_pb2_grpc as stubs
-from baton.runtime import rpc
 from baton.runtime.cards import Role, WorkerCard, new_worker_id
 from baton.runtime.drain import Drain
 from baton.runtime.host.network import join_address
 from baton.runtime.host.registry import HostSlot
 from baton.runtime.model_files.text_files import TextFiles
+from baton.runtime.rpc.client import ChannelPool
+from baton.runtime.rpc.server import bind_server
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
@@ -98,7 +99,7 @@ async def _serve(
         tiers = stack.enter_context(_open_tiers(settings, role, engine))
         reporter = Reporter(engine, tiers, sends_kv_events)
         await enter(in_background(engine.run(), reporter.run(), *(tier.run() for tier in tiers)))
-        server, port = rpc.bind_server(settings.host, settings.rpc_port, trust)
+        server, port = bind_server(settings.host, settings.rpc_port, trust)
         card = WorkerCard(
             id=new_worker_id(),
             role=role,
@@ -114,7 +115,7 @@ async def _serve(
             sends_kv_events=sends_kv_events,
             max_num_seqs=settings.max_num_seqs,
         )
-        channels = await enter(aclosing(rpc.Channels(trust)))
+        channels = await enter(aclosing(ChannelPool(trust)))
         borrower = Borrower(engine, transports, channels, settings.prefill_queue_timeout)
         worker = Worker(
             card, engine, loaded.backend, transports, WorkerStatus(card.id, role), drain
@@ -175,7 +176,7 @@ def _add_services(
     # The stubs' types do not know of methods that stream through their context.
     stubs.add_WorkerServicer_to_server(common, server)  # type: ignore[arg-type]
     stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
-    stubs.add_LenderServicer_to_server(lender, server)  # type: ignore[arg-type]
+    stubs.add_KvTransferServicer_to_server(lender, server)  # type: ignore[arg-type]
     return decoder
 
 

@@ -10,12 +10,13 @@ import grpc
 
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import DecoderStub, EncoderStub, WorkerStub
-from baton.runtime import rpc
 from baton.runtime.cards import Status, WorkerCard
 from baton.runtime.embeddings import Input, inputs_to_wire
 from baton.runtime.errors import EngineError, RequestError, Unavailable
 from baton.runtime.requests import Output, Request, Route
-from baton.runtime.rpc import wire
+from baton.runtime.rpc import heartbeats, wire
+from baton.runtime.rpc.client import addressed_to, rpc_errors_as, write_if_open
+from baton.runtime.rpc.heartbeats import silence_timeout
 from baton.runtime.tasks import race
 from baton.runtime.telemetry import tracing
 from baton.runtime.timing import now_ms
@@ -50,7 +51,7 @@ class OutputStream(Generic[Part]):
 
     def __init__(self, most_tokens: float, convert: Callable[[Output], Part]) -> None:
         self.most_tokens = most_tokens
-        self.has_receipt = False  # Whether the worker has said that it took the request.
+        self.is_acknowledged = False  # Whether the worker has said that it took the request.
         self.has_ended = False
         # Offered parts while the reader waits. Those that it takes cost no turn of a task.
         self.shortcut: Callable[[Part], bool] | None = None
@@ -65,7 +66,7 @@ class OutputStream(Generic[Part]):
         if self.has_ended:  # The worker runs on past a stop string until it is cancelled.
             return
         if not (output.tokens or output.finish_reason or output.error is not None):
-            self.has_receipt = True
+            self.is_acknowledged = True
             return
         try:
             if output.error is not None:
@@ -112,7 +113,7 @@ class WorkerLink:
         self._worker, self._channel = worker.peer, channel
         is_encoder = worker.role == "embed"
         method = EncoderStub(channel).Encode if is_encoder else DecoderStub(channel).Generate
-        self._call = method(metadata=rpc.to(self._worker))
+        self._call = method(metadata=addressed_to(self._worker))
         self._commands = pb.Commands()  # Those that have yet to be sent.
         self._has_commands, self._has_status = asyncio.Event(), asyncio.Event()
         self._streams: dict[str, OutputStream[Any]] = {}
@@ -130,11 +131,11 @@ class WorkerLink:
     @property
     def is_quiet(self) -> bool:
         """Whether it has missed two heartbeats, and so may soon be taken for frozen."""
-        return now_ms() - self._heard_ms > 2500 * rpc.HEARTBEAT_S
+        return now_ms() - self._heard_ms > 2500 * heartbeats.HEARTBEAT_S
 
     async def greet(self) -> None:
         """Wait for the status that a worker sends first."""
-        async with rpc.answered_in_time(Unavailable):
+        async with silence_timeout(Unavailable):
             self._deliver(await self._read())
 
     async def run(self) -> None:
@@ -151,21 +152,21 @@ class WorkerLink:
         request: Request,
         route: Route,
         convert: Callable[[Output], Part],
-        wants_receipt: bool = False,
+        wants_ack: bool = False,
     ) -> AbstractContextManager[OutputStream[Part]]:
         """Leaving the block before the last output cancels the request. No id may come twice."""
-        start = wire.start_to_wire(request, route, wants_receipt)
+        start = wire.start_to_wire(request, route, wants_ack)
         return self._open(start, OutputStream(request.most_tokens, convert))
 
     def encode(
-        self, request_id: str, inputs: Sequence[Input], wants_receipt: bool
+        self, request_id: str, inputs: Sequence[Input], wants_ack: bool
     ) -> AbstractContextManager[OutputStream[Output]]:
         """As `start`, for an embed worker. There is one output, and it is never handed over."""
         start = pb.Start(
             request=pb.Request(id=request_id),
             inputs=inputs_to_wire(inputs),
             trace=tracing.carrier(),
-            wants_receipt=wants_receipt,
+            wants_ack=wants_ack,
         )
         return self._open(start, OutputStream(float("inf"), lambda output: output))
 
@@ -190,22 +191,24 @@ class WorkerLink:
                 stream.fail(Moved(f"worker {self._worker.id} handed the request over"))
                 self._command().pauses.append(request_id)
 
-    async def change(self, wish: pb.Wish) -> None:
+    async def change(self, wish: pb.ChangeRequest) -> None:
         """Returns once the new status has come on the stream, which alone keeps their order."""
         self._has_status.clear()
-        with rpc.failing_as(Unavailable):
+        with rpc_errors_as(Unavailable):
             status = await WorkerStub(self._channel).Change(
-                wish, metadata=rpc.to(self._worker), timeout=rpc.SILENCE_S
+                wish, metadata=addressed_to(self._worker), timeout=heartbeats.SILENCE_S
             )
         if wire.record(Status, status) != self.status:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_status.wait(), rpc.SILENCE_S)
+                await asyncio.wait_for(self._has_status.wait(), heartbeats.SILENCE_S)
 
     async def claim(self, holder: str, seconds: float) -> str:
         """Returns who has the worker's lease now."""
-        claim, stub = pb.Lease(holder=holder, seconds=seconds), WorkerStub(self._channel)
-        with rpc.failing_as(Unavailable):
-            lease = await stub.Claim(claim, metadata=rpc.to(self._worker), timeout=rpc.SILENCE_S)
+        claim, stub = pb.AutoscalerLease(holder=holder, seconds=seconds), WorkerStub(self._channel)
+        with rpc_errors_as(Unavailable):
+            lease = await stub.Claim(
+                claim, metadata=addressed_to(self._worker), timeout=heartbeats.SILENCE_S
+            )
         return lease.holder
 
     def _command(self) -> pb.Commands:
@@ -217,8 +220,8 @@ class WorkerLink:
             await self._has_commands.wait()
             self._has_commands.clear()
             message, self._commands = self._commands, pb.Commands()
-            with rpc.failing_as(Unavailable):
-                await rpc.write(self._call, message)
+            with rpc_errors_as(Unavailable):
+                await write_if_open(self._call, message)
 
     async def _read(self) -> pb.Outputs:
         if not isinstance(message := await self._call.read(), pb.Outputs):
@@ -226,7 +229,7 @@ class WorkerLink:
         return message
 
     async def _receive(self) -> None:
-        async with rpc.answered_in_time(Unavailable) as heard:
+        async with silence_timeout(Unavailable) as heard:
             while True:
                 self._deliver(await self._read())
                 heard()
@@ -256,4 +259,4 @@ class WorkerLink:
 
     def _part_if_done(self) -> None:
         if self.has_parted:
-            self._command().farewell = True
+            self._command().drain_complete = True

@@ -20,13 +20,14 @@ from baton.frontend.cluster.versions import TextLayer, Version
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import WorkerStub
 from baton.router.router import Router
-from baton.runtime import rpc
 from baton.runtime.cards import PROTOCOL_VERSION, WorkerCard, WorkerId, WorkerState
 from baton.runtime.discovery.protocol import Discovery
 from baton.runtime.discovery.worker_tasks import RETRY_S, WorkerTasks
 from baton.runtime.errors import BatonError, ModelError, Unavailable
 from baton.runtime.events.reports import EventBus, Load, Report
 from baton.runtime.rpc import wire
+from baton.runtime.rpc.client import addressed_to, open_channel, rpc_errors_as
+from baton.runtime.rpc.heartbeats import silence_timeout
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.tasks import in_background, race
 from baton.runtime.timing import Timing, now_ms
@@ -111,12 +112,12 @@ class Membership:
         if card.model.protocol != PROTOCOL_VERSION:
             raise ModelError(f"protocol differs ({PROTOCOL_VERSION} and {card.model.protocol})")
         async with (
-            rpc.open_channel(card.address, self._trust) as channel,
+            open_channel(card.address, self._trust) as channel,
             aclosing(self._bus.reports(card.peer)) as reports,
         ):
             with closing(WorkerLink(channel, card)) as link:
                 await link.greet()  # Reports that come over NATS do not show that we can reach it.
-                async with rpc.answered_in_time(Unavailable):
+                async with silence_timeout(Unavailable):
                     snapshot = await anext(reports)
                 text = await self._text_layer(card, channel)
                 with self._joined(member, text, link, snapshot):
@@ -172,9 +173,9 @@ class Membership:
         known = self._catalog.text_layers
         if text := known.get(card.model.text):
             return text
-        with rpc.failing_as(Unavailable):
+        with rpc_errors_as(Unavailable):
             files = await WorkerStub(channel).Describe(
-                pb.DescribeRequest(), metadata=rpc.to(card.peer), timeout=_DESCRIBE_TIMEOUT_S
+                pb.DescribeRequest(), metadata=addressed_to(card.peer), timeout=_DESCRIBE_TIMEOUT_S
             )
         # A codec takes a second to make, and a frontend that starts meets all workers at once.
         async with self._making_codec:

@@ -141,7 +141,7 @@ class Dispatcher:
                             raise Unavailable(STOPPING) from None
                         watch.interrupted(attempt.worker.card.id, "lost")
                         has_advanced = len(reply.tokens) > len(sent.output)
-                        failover.note_loss(cause, stream.has_receipt, has_advanced)
+                        failover.note_loss(cause, stream.is_acknowledged, has_advanced)
                 attempt = await await_worker(self.catalog, rendering, record, failover, place)
         yield piece  # Only now: a slow client must not keep a stopped request running.
 

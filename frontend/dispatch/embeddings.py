@@ -56,7 +56,7 @@ class EmbeddingDispatcher:
                         output = await stream.next()
                     except WorkerLost as cause:
                         watch.interrupted(worker.card.id, "lost")
-                        failover.note_loss(cause, stream.has_receipt, has_advanced=False)
+                        failover.note_loss(cause, stream.is_acknowledged, has_advanced=False)
                     else:
                         watch.encoded()
                         return vectors_from_wire(output.vectors, len(inputs))

@@ -14,14 +14,14 @@ class Failover:
     num_losses: int = 0
     is_suspect: bool = False
 
-    def note_loss(self, cause: Unavailable, has_receipt: bool, has_advanced: bool) -> None:
+    def note_loss(self, cause: Unavailable, is_acknowledged: bool, has_advanced: bool) -> None:
         """Raises `Unavailable` if that was its last attempt.
 
         A receipt is asked for only after a loss. So one with a receipt and no new token is the
         second worker to fall at the same place, and was not dead already.
         """
         self.num_losses += 1
-        self.is_suspect = not has_advanced and (self.is_suspect or has_receipt)
+        self.is_suspect = not has_advanced and (self.is_suspect or is_acknowledged)
         if self.num_losses >= self.max_attempts:
             raise Unavailable(
                 f"{cause}, and this request has used all {self.max_attempts} of its attempts "

@@ -106,8 +106,8 @@ class Metrics:
         if prompt.transport:
             self._bytes.labels(model, prompt.transport).inc(prompt.transferred_bytes)
             self._transfer.labels(model, prompt.transport).observe(prompt.transfer_ms / 1000)
-        if record.prefill_worker and prompt.lender_queue_ms:
-            self._queue.labels(model, "prefill").observe(prompt.lender_queue_ms / 1000)
+        if record.prefill_worker and prompt.sender_queue_ms:
+            self._queue.labels(model, "prefill").observe(prompt.sender_queue_ms / 1000)
         took_ms = record.first_token_ms - record.routed_ms
         self._error.labels(model).observe(abs(record.plan.chosen.ttft_ms - took_ms) / took_ms)
 

@@ -87,11 +87,11 @@ def _at_workers(record: Record, start_ms: float) -> Iterator[Phase]:
     yield Phase("queue", "decode", start_ms, prompt.queue_ms)
     if prompt.transferred_tokens or prompt.restored_tokens or prompt.fallback:
         yield Phase("gather", "decode", admitted_ms, prompt.gather_ms)
-    if record.prefill_worker and prompt.lender_queue_ms:
-        began_ms = admitted_ms + prompt.lender_queue_ms
-        yield Phase("queue", "prefill", admitted_ms, prompt.lender_queue_ms)
-        if prompt.lender_compute_ms:
-            yield Phase("prefill", "prefill", began_ms, prompt.lender_compute_ms)
+    if record.prefill_worker and prompt.sender_queue_ms:
+        began_ms = admitted_ms + prompt.sender_queue_ms
+        yield Phase("queue", "prefill", admitted_ms, prompt.sender_queue_ms)
+        if prompt.sender_compute_ms:
+            yield Phase("prefill", "prefill", began_ms, prompt.sender_compute_ms)
     if prompt.transferred_tokens:
         # The reads are spread over the prefill. Their sum is drawn where the last one ended.
         yield Phase("transfer", "decode", gathered_ms - prompt.transfer_ms, prompt.transfer_ms)

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import WorkerStub
-from baton.runtime import rpc
 from baton.runtime.cards import Peer
 from baton.runtime.errors import Unavailable
 from baton.runtime.events.reports import Report
 from baton.runtime.rpc import wire
+from baton.runtime.rpc.client import addressed_to, open_channel, rpc_errors_as
 from baton.runtime.rpc.trust import ANYONE, Trust
 
 
@@ -19,10 +19,12 @@ class GrpcEventBus:
     is_up = True
 
     async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
-        with rpc.failing_as(Unavailable):
-            async with rpc.open_channel(worker.address, self.trust) as channel:
+        with rpc_errors_as(Unavailable):
+            async with open_channel(worker.address, self.trust) as channel:
                 while True:
-                    call = WorkerStub(channel).Watch(pb.WatchRequest(), metadata=rpc.to(worker))
+                    call = WorkerStub(channel).Watch(
+                        pb.WatchRequest(), metadata=addressed_to(worker)
+                    )
                     number = 0
                     async for message in call:
                         if not message.is_snapshot and message.number != number + 1:

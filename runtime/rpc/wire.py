@@ -78,7 +78,7 @@ def status_to_wire(status: Status) -> pb.Status:
     return pb.Status(**_values(status))
 
 
-def start_to_wire(request: Request, route: Route, wants_receipt: bool = False) -> pb.Start:
+def start_to_wire(request: Request, route: Route, wants_ack: bool = False) -> pb.Start:
     return pb.Start(
         request=pb.Request(
             id=request.id,
@@ -93,11 +93,11 @@ def start_to_wire(request: Request, route: Route, wants_receipt: bool = False) -
             grammar=request.grammar,
             num_logprobs=request.num_logprobs,
             scores_prompt=request.scores_prompt,
-            shape=pb.PlainShape(**_values(request.shape)) if request.shape else None,
+            shape=pb.PlainGrammar(**_values(request.shape)) if request.shape else None,
         ),
         route=route_to_wire(route),
         trace=tracing.carrier(),
-        wants_receipt=wants_receipt,
+        wants_ack=wants_ack,
     )
 
 

@@ -14,11 +14,11 @@ import pytest
 
 from baton.protos import router_pb2
 from baton.protos import worker_pb2 as pb
-from baton.runtime import rpc
 from baton.runtime.events.nats_messages import ReportJoiner, split_report
 from baton.runtime.events.reports import PendingPrefill, Report, TierReport
 from baton.runtime.requests import Route
 from baton.runtime.rpc import wire
+from baton.runtime.rpc.client import addressed_to
 from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing
@@ -149,26 +149,28 @@ async def test_nonsense_calls_to_workers(unharmed):
             job = replace(request(random_prompt(40, number), 3, temperature=1), id=f"r{number}")
             peers = random.choice([{}, {"prefill": other.peer}, {"prefix_holder": target.peer}])
             start = wire.start_to_wire(job, Route(**peers))
-            opening = pb.Open(
+            opening = pb.FetchRequest(
                 tokens=job.prompt,
                 compute=random.choice([None, start.route]),
                 queue_timeout_s=1,
                 pairing=target.model.pairing,
                 transports=["tcp"],
             )
-            borrow = pb.BorrowerMessage(open=spoil(random, opening, 0.12))
+            borrow = pb.ReceiverMessage(request=spoil(random, opening, 0.12))
             commands = spoil(random, pb.Commands(starts=[start]), 0.12)
             wish = spoil(random, pb.Status(role="nobody"), 0.5)
             for method, message in {
                 "Decoder/Generate": commands,
-                "Lender/Borrow": borrow,
-                "Worker/Change": pb.Wish(role=wish.role),
+                "KvTransfer/Fetch": borrow,
+                "Worker/Change": pb.ChangeRequest(role=wish.role),
             }.items():
                 data = message.SerializeToString()
                 # Noise could spell a wish to drain, which is no garbage but an order.
                 if number % 6 == 0 and method != "Worker/Change":
                     data = noise(random, data)
-                jobs.append(call(target.address, method, [data, data], rpc.to(target.peer), 3))
+                jobs.append(
+                    call(target.address, method, [data, data], addressed_to(target.peer), 3)
+                )
         await in_batches(jobs)
 
 
@@ -184,7 +186,7 @@ async def test_a_session_that_ends_during_its_first_write_gets_a_status(unharmed
             generate = channel.stream_stream("/baton.v1.Decoder/Generate")
 
             async def outcome():
-                opened = generate(iter(messages), metadata=rpc.to(card.peer), timeout=10)
+                opened = generate(iter(messages), metadata=addressed_to(card.peer), timeout=10)
                 with suppress(grpc.aio.AioRpcError):
                     async for _ in opened:
                         pass

@@ -15,9 +15,10 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from grpc_health.v1 import health_pb2
 
 from baton.protos import router_pb2, worker_pb2
-from baton.runtime import rpc
 from baton.runtime.discovery.folder import FileDiscovery
 from baton.runtime.errors import SettingsError
+from baton.runtime.rpc.client import addressed_to, open_channel
+from baton.runtime.rpc.server import bind_server, run_server
 from baton.runtime.rpc.trust import Trust, Untrusted
 from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.wiring.router import serve_router
@@ -84,7 +85,7 @@ async def test_members_disaggregate_under_a_standalone_router(tiny_model, tmp_pa
 
 
 async def status_of(address, trust, method, metadata):
-    async with rpc.open_channel(address, trust) as channel:
+    async with open_channel(address, trust) as channel:
         call = channel.unary_stream(method)(b"", metadata=metadata, timeout=30)
         try:
             await call.read()
@@ -104,7 +105,7 @@ async def test_no_stranger_can_call_any_method(tiny_model, tmp_path, member, for
         running_worker(tiny_model, "decode", tmp_path, **member("decode")) as worker,
         serve_router(Settings(discovery_dir=tmp_path, **member("router"))) as router,
     ):
-        metadata = rpc.to(worker.card.peer)
+        metadata = addressed_to(worker.card.peer)
         for address, module in (worker.card.address, worker_pb2), (router, router_pb2):
             files = module.DESCRIPTOR, health_pb2.DESCRIPTOR
             services = (service for file in files for service in file.services_by_name.values())
@@ -148,9 +149,9 @@ async def test_a_certificate_is_good_only_for_the_host_that_it_names(
     with pytest.raises(SettingsError, match="a host that its --cluster-cert-file does not name"):
         async with running_worker(tiny_model, "decode", tmp_path, **elsewhere):
             pass
-    server, port = rpc.bind_server("127.0.0.1", 0, trust_of(elsewhere))
+    server, port = bind_server("127.0.0.1", 0, trust_of(elsewhere))
     async with (
-        rpc.running(server),
+        run_server(server),
         FileDiscovery(tmp_path).register(worker_card("poser", address=f"127.0.0.1:{port}")),
         running_frontend(tmp_path, **authority.issue("frontend")) as http,
     ):

@@ -16,7 +16,7 @@ import pytest
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from baton import probe
-from baton.runtime import rpc
+from baton.runtime.rpc.server import bind_server, run_server
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.schema import Settings
 from support.certificates import OTHER_SECRET, SECRET, Authority
@@ -81,8 +81,8 @@ def test_a_frontend_with_a_certificate_is_asked_over_https(tmp_path):
 async def test_a_service_under_mutual_tls_is_asked_with_its_own_settings(tmp_path):
     files = Authority(tmp_path / "ca").issue("worker", "127.0.0.9")  # Not the probe's address.
     for own in {"cluster_secret": SECRET}, files:
-        server, port = rpc.bind_server("127.0.0.1", 0, Trust.of(Settings(**own)))
-        async with rpc.running(server):
+        server, port = bind_server("127.0.0.1", 0, Trust.of(Settings(**own)))
+        async with run_server(server):
             ask = partial(asyncio.to_thread, run_probe, f"127.0.0.1:{port}")
             assert await ask(**own) == ""
             assert "is not healthy" in await ask(cluster_secret=OTHER_SECRET)

@@ -19,6 +19,7 @@ from baton.kvtransfer import tcp, ucx
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.plan import ByteRange
 from baton.runtime.errors import SettingsError, TransferError
+from baton.runtime.rpc import heartbeats
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.schema import Settings
 from support.certificates import OTHER_SECRET, SECRET, Authority
@@ -136,7 +137,7 @@ def test_idle_connections_neither_pile_up_nor_keep_a_tcp_reader_out(open_pool, m
     def num_threads():
         return sum(thread.name == "tcp-serve" for thread in threading.enumerate())
 
-    monkeypatch.setattr(tcp, "SILENCE_S", 600)
+    monkeypatch.setattr(heartbeats, "SILENCE_S", 600)
     (theirs, lender), (ours, borrower) = open_pool("tcp", **own), open_pool("tcp", **own)
     theirs[:] = 7
     host, port, _ = json.loads(lender.endpoint)

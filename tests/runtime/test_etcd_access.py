@@ -9,9 +9,9 @@ from contextlib import aclosing
 import pytest
 from aetcd import rpc as pb
 
-from baton.runtime import rpc
 from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.errors import BatonError, SetupError
+from baton.runtime.rpc.client import open_channel
 from baton.runtime.settings.schema import Settings
 from baton.wiring.connections import open_discovery
 from support.cards import worker_card
@@ -39,7 +39,7 @@ async def members(discovery):
 async def require_password(etcd, permission=pb.Permission.READWRITE):
     """Ann gets `permission` on Baton's keys and nothing else."""
     keys = pb.Permission(permType=permission, key=b"/baton/workers/", range_end=b"/baton/workers0")
-    async with rpc.open_channel(f"127.0.0.1:{etcd.port}") as channel:
+    async with open_channel(f"127.0.0.1:{etcd.port}") as channel:
         auth = pb.AuthStub(channel)
         for user in "root", "ann":
             await auth.RoleAdd(pb.AuthRoleAddRequest(name=user), wait_for_ready=True)

@@ -8,10 +8,10 @@ import grpc
 import pytest
 from aetcd import rpc as pb
 
-from baton.runtime import rpc
 from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.discovery.etcd_client import EtcdClient
 from baton.runtime.discovery.protocol import card_to_record
+from baton.runtime.rpc.client import open_channel
 from baton.runtime.tasks import in_background
 from support.cards import worker_card
 from support.servers import Etcd, free_ports
@@ -49,7 +49,7 @@ async def watching(discovery):
 
 async def call(etcd, method, request):
     """As an operator would, behind our client's back."""
-    async with rpc.open_channel(f"127.0.0.1:{etcd.port}") as channel:
+    async with open_channel(f"127.0.0.1:{etcd.port}") as channel:
         return await getattr(pb.KVStub(channel), method)(request, wait_for_ready=True, timeout=30)
 
 

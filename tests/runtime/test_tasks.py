@@ -6,8 +6,9 @@ from contextlib import suppress
 
 import pytest
 
-from baton.runtime import rpc
 from baton.runtime.errors import Unavailable
+from baton.runtime.rpc import heartbeats
+from baton.runtime.rpc.heartbeats import silence_timeout
 from baton.runtime.tasks import in_background, race
 
 
@@ -48,14 +49,14 @@ async def test_a_cancellation_is_not_lost_when_a_job_fails_at_the_same_moment(tu
 
 
 async def test_a_swamped_loop_of_our_own_is_not_taken_for_a_peers_silence(monkeypatch):
-    monkeypatch.setattr(rpc, "SILENCE_S", 0.03)
-    monkeypatch.setattr(rpc, "_TURN_S", 0.001)
-    async with rpc.answered_in_time(Unavailable):
+    monkeypatch.setattr(heartbeats, "SILENCE_S", 0.03)
+    monkeypatch.setattr(heartbeats, "_TICK_S", 0.001)
+    async with silence_timeout(Unavailable):
         for _ in range(10):  # Reading one message takes gRPC several turns.
-            asyncio.get_running_loop().call_soon(time.sleep, rpc.SILENCE_S)
+            asyncio.get_running_loop().call_soon(time.sleep, heartbeats.SILENCE_S)
             await asyncio.sleep(0)
     with pytest.raises(Unavailable, match="silent"):
-        async with rpc.answered_in_time(Unavailable):
+        async with silence_timeout(Unavailable):
             await forever()
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from baton.engine.loading.loader import load_engine
 from baton.frontend.cluster.link import WorkerLink
-from baton.runtime import rpc
 from baton.runtime.requests import PromptReport, Request, Route, Sampling
+from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
@@ -74,7 +74,7 @@ def running_worker(model, role, folder, **settings):
 
 def member_channel(address):
     """As a service with default settings would open it."""
-    return rpc.open_channel(address, Trust.of(Settings()))
+    return open_channel(address, Trust.of(Settings()))
 
 
 async def ask(decode, request, prefill=None, holder=None, yield_ms=0):

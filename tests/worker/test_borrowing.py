@@ -5,8 +5,8 @@ from dataclasses import fields, replace
 
 import pytest
 
-from baton.runtime import rpc
 from baton.runtime.cards import Fingerprint
+from baton.runtime.rpc import heartbeats
 from baton.worker import borrower, chunks, lender
 from support.aftermath import clean_afterwards
 from support.engines import (
@@ -196,7 +196,7 @@ async def test_a_late_read_cannot_harm_the_next_request(pair, tiny_model, monkey
 
 
 async def test_blocks_read_after_the_lender_gave_up_are_not_used(pair, right, monkeypatch):
-    monkeypatch.setattr(lender, "read_timeout_s", lambda *_: 0.05 - rpc.SILENCE_S)
+    monkeypatch.setattr(lender, "read_timeout_s", lambda *_: 0.05 - heartbeats.SILENCE_S)
     async with pair(prefill={"kv_cache_tokens": 112}) as (decode, prefill):
         gate = GatedTransport.install(decode, is_open=False)
         slow = asyncio.create_task(ask(decode.card, JOB, prefill.card))

@@ -7,9 +7,9 @@ from itertools import permutations
 from baton.engine.mock import MockBackend
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import DecoderStub
-from baton.runtime import rpc
 from baton.runtime.requests import UNPLANNED
 from baton.runtime.rpc import wire
+from baton.runtime.rpc.client import addressed_to
 from baton.worker import sessions
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
@@ -54,7 +54,7 @@ async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplo
         clean_afterwards(None, worker),
         member_channel(worker.card.address) as channel,
     ):
-        call, heard = DecoderStub(channel).Generate(metadata=rpc.to(worker.card.peer)), {}
+        call, heard = DecoderStub(channel).Generate(metadata=addressed_to(worker.card.peer)), {}
         for number, order in enumerate(permutations([cancel, expire, finish, fail])):
             start = wire.start_to_wire(job := replace(JOB, id=str(number)), UNPLANNED)
             await call.write(pb.Commands(starts=[start, start]))

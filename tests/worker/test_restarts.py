@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from baton.kvtransfer import tcp
-from baton.runtime import rpc
+from baton.runtime.rpc import client
 from baton.runtime.settings.schema import RouterSettings
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
@@ -37,7 +37,7 @@ async def test_transfers_resume_each_time_and_nothing_piles_up(
     tiny_model, tmp_path, monkeypatch, transport
 ):
     # What is kept for a peer goes once it has been idle. That must not take a minute here.
-    monkeypatch.setattr(rpc, "_IDLE_CHANNEL_S", 0)
+    monkeypatch.setattr(client, "_IDLE_CHANNEL_S", 0)
     monkeypatch.setattr(tcp, "IDLE_PEER_S", 0.1)
     prompts = [random_prompt(100, seed) for seed in range(NUM_RESTARTS + 1)]
     texts, (port,) = await undisturbed_texts(tiny_model, prompts), free_ports(1)

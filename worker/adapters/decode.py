@@ -6,10 +6,11 @@ from functools import partial
 
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import PrefillerStub
-from baton.runtime import rpc
-from baton.runtime.errors import BatonError, BorrowError
+from baton.runtime.errors import BatonError, KvFetchError
 from baton.runtime.requests import Emit, PromptReport, Request, Route, Sampling
 from baton.runtime.rpc import wire
+from baton.runtime.rpc.client import ChannelPool, addressed_to
+from baton.runtime.rpc.heartbeats import silence_timeout
 from baton.runtime.timing import now_ms
 from baton.worker.adapters.engine import ExternalEngine
 
@@ -17,7 +18,7 @@ from baton.worker.adapters.engine import ExternalEngine
 @dataclass(frozen=True, slots=True)
 class ExternalGenerator:
     engine: ExternalEngine
-    channels: rpc.Channels
+    channels: ChannelPool
     prefill_timeout_s: float
 
     async def start(self, start: pb.Start, emit: Emit) -> None:
@@ -41,7 +42,7 @@ class ExternalGenerator:
             cached_tokens=cached_tokens,
             transferred_tokens=len(request.prompt),
             transport="nixl",
-            lender_compute_ms=now_ms() - began_ms,
+            sender_compute_ms=now_ms() - began_ms,
         )
 
     async def _ask(self, route: Route, request: Request) -> tuple[str, int]:
@@ -49,13 +50,13 @@ class ExternalGenerator:
         bare = Request(request.id, request.prompt, Sampling(), 1, cache_salt=request.cache_salt)
         start = wire.start_to_wire(bare, replace(route, prefill=None))
         async with self.channels.to(route.prefill) as channel:
-            call = PrefillerStub(channel).Prefill(start, metadata=rpc.to(route.prefill))
+            call = PrefillerStub(channel).Prefill(start, metadata=addressed_to(route.prefill))
             try:
-                async with rpc.answered_in_time(BorrowError) as heard:
+                async with silence_timeout(KvFetchError) as heard:
                     async for message in call:
                         if message.HasField("params"):
                             return message.params, message.cached_tokens
                         heard()
             finally:
                 call.cancel()
-        raise BorrowError("it ended the call")
+        raise KvFetchError("it ended the call")

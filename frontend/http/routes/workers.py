@@ -54,7 +54,7 @@ def worker_routes(health: Health) -> APIRouter:
     @routes.post("/workers/{id}/drain", status_code=202)
     async def drain_worker(id: str) -> Json:  # noqa: A002
         """As SIGTERM does: its requests move with their KV, and then its process ends."""
-        return await _change(find(id), pb.Wish(drain=pb.Signal()))
+        return await _change(find(id), pb.ChangeRequest(drain=pb.Signal()))
 
     @routes.put("/workers/{id}/role")
     async def change_role(id: str, change: RoleChange) -> Json:  # noqa: A002
@@ -69,7 +69,7 @@ def worker_routes(health: Health) -> APIRouter:
                 raise Conflict(f"worker {id} is {member.state}, so its role cannot change")
             if change.role != "decode" and _is_last_decoder(health, member):
                 raise Conflict(f"{id} is the last decode worker of its version; make another first")
-            return await _change(member, pb.Wish(role=change.role))
+            return await _change(member, pb.ChangeRequest(role=change.role))
 
     @routes.put("/workers/{id}/lease")
     async def claim_lease(id: str, claim: Claim) -> Json:  # noqa: A002
@@ -90,7 +90,7 @@ def _link(member: Member) -> WorkerLink:
     return member.link
 
 
-async def _change(member: Member, wish: pb.Wish) -> Json:
+async def _change(member: Member, wish: pb.ChangeRequest) -> Json:
     await _link(member).change(wish)
     return _describe(member)
 
