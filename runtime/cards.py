@@ -1,4 +1,7 @@
-"""What a worker tells the cluster about itself and its model."""
+"""Worker and model cards: what a worker publishes about itself in discovery.
+
+The cards' field names are part of the discovery record, which is a stored format.
+"""
 
 import json
 import secrets
@@ -12,23 +15,23 @@ PROTOCOL_VERSION = 1
 
 WorkerId = str
 Role = Literal["prefill", "decode", "embed"]
-KvRole = Literal["prefill", "decode"]  # Those that the router plans for, and that can be swapped.
+KvRole = Literal["prefill", "decode"]  # The router plans for these, and a worker can switch them.
 Task = Literal["generate", "embed", "rerank"]
 WorkerState = Literal["ready", "draining", "stuck"]
-Handoff = Literal["blocks", "vllm-nixl", "none"]  # How KV reaches it. The first is Baton's own.
+Handoff = Literal["blocks", "vllm-nixl", "none"]  # How KV is transferred. "blocks" is our own way.
 ShapeKind = Literal["json_schema", "regex", "choice", "gbnf", "lark"]
 Capability = ShapeKind | Literal["logprobs", "prompt_logprobs", "min_tokens", "cache_salt"]
 ALL_CAPABILITIES: tuple[Capability, ...] = sum(map(get_args, get_args(Capability)), ())
 
 
 def new_worker_id() -> WorkerId:
-    """New at each start, so that nothing known of a dead process is credited to its successor."""
+    """Each start gets a new id, so a restarted worker never inherits its old cache or load."""
     return f"w-{secrets.token_hex(5)}"
 
 
 @dataclass(frozen=True, slots=True)
 class Fingerprint:
-    """Everything but the tokens that decides what a KV block holds."""
+    """Everything, apart from the tokens, that determines the contents of a KV block."""
 
     weights: str
     quantization: str  # The type in which the weights are held.
@@ -36,25 +39,25 @@ class Fingerprint:
     kv_dtype: str
     block_size: int
 
-    @cache  # noqa: B019 (a cluster has few, and each plan asks)
+    @cache  # noqa: B019 (a cluster has few fingerprints, and every plan needs one)
     def digest(self) -> bytes:
         return blake2b(json.dumps(asdict(self), sort_keys=True).encode(), digest_size=16).digest()
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderCard:
-    """What a frontend must know to write an encoder's inputs and read its outputs."""
+    """What a frontend needs to tokenize for an embedding model, and to read its outputs."""
 
     task: Literal["embed", "rerank"]
     dimensions: int
     is_normalized: bool
-    lowercases: bool  # Before the tokenizer, whatever that does itself.
-    prompt: str  # It goes before each text, or each query.
+    lowercases: bool  # Whether to lowercase text before it reaches the tokenizer.
+    prompt: str  # A prefix for each text or, when reranking, for each query.
 
 
 @dataclass(frozen=True, slots=True)
 class ModelCard:
-    names: tuple[str, ...]  # What clients may call it. The first is the one that is listed.
+    names: tuple[str, ...]  # The served model names. /v1/models lists the first.
     source: str  # The hub id or path that it was loaded from.
     max_model_len: int
     vocab_size: int
@@ -70,9 +73,9 @@ class ModelCard:
         return self.encoder.task if self.encoder else "generate"
 
     def version(self, text: str) -> str:
-        """Names all that decides a reply, given the digest of the text files that are in use.
+        """Hashes everything that determines a reply. `text` is the digest of the text files.
 
-        How a worker keeps its KV, and how much of it, is no part of that.
+        The KV type, block size and pool size are left out.
         """
         parts = json.dumps(self._version_fields() | {"text": text}, sort_keys=True)
         return blake2b(parts.encode(), digest_size=6).hexdigest()
@@ -119,7 +122,7 @@ class Peer:
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    """What can change about a worker. It tells each frontend itself, not through discovery."""
+    """A worker's current role and state. It sends these to frontends, and not to discovery."""
 
     role: Role
     state: WorkerState = "ready"
@@ -137,7 +140,7 @@ class Status:
 @dataclass(frozen=True, slots=True)
 class WorkerCard:
     id: WorkerId
-    role: Role  # In discovery, the one that it started with.
+    role: Role  # Discovery keeps the role that the worker started with.
     address: str
     host: str
     pid: int
@@ -157,13 +160,13 @@ class WorkerCard:
         return Peer(self.id, self.address)
 
     def obstacles_to_pairing(self, other: "WorkerCard") -> list[str]:
-        """Why blocks cannot move between the two. Empty when they can."""
+        """Lists the reasons why KV cannot move between the two workers, if there are any."""
         if self.handoff != other.handoff:
             return [f"handoff differs ({self.handoff} and {other.handoff})"]
         if self.handoff == "none":
             return ["their engines hand over no KV"]
         obstacles = []
-        if self.model != other.model:  # A router asks this of every two workers.
+        if self.model != other.model:  # A shortcut, since a router checks every pair of workers.
             obstacles = pairing_differences(self.model.pairing, other.model.pairing)
         if not set(self.transports) & set(other.transports):
             obstacles.append(f"transport differs ({self.transports[0]} and {other.transports[0]})")

@@ -1,4 +1,4 @@
-"""A service's orderly end, which SIGTERM or an operator asks for."""
+"""Graceful shutdown of a service, started by SIGTERM or by `baton drain`."""
 
 import asyncio
 import logging
@@ -8,13 +8,13 @@ log = logging.getLogger(__name__)
 
 
 class Drain:
-    """The process waits for `ended`, and then stops its service as Ctrl-C would."""
+    """Set `begun` to start draining. Once `ended` is set, the process stops as on Ctrl-C."""
 
     def __init__(self) -> None:
         self.begun, self.ended = asyncio.Event(), asyncio.Event()
 
     async def carry_out(self, finish: Callable[[], Awaitable[object]], timeout_s: float) -> None:
-        """For the service to run in the background. `finish` returns once no work is left."""
+        """Run this in the background. `finish` must return once the service has no work left."""
         await self.begun.wait()
         log.info("draining, for at most %g s (--drain-timeout)", timeout_s)
         try:

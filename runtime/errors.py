@@ -18,7 +18,7 @@ class ModelError(SetupError):
 
 
 class RequestError(BatonError, ValueError):
-    """The client's mistake. `param` names the field at fault."""
+    """The request is invalid. `param` names the field at fault."""
 
     code: str | None = None
 
@@ -40,7 +40,7 @@ class Unavailable(BatonError):
 
 
 class Overloaded(BatonError):
-    """The request could not be served in time, so it was not begun."""
+    """The request could not be served in time, so it was refused before it started."""
 
     def __init__(self, message: str, retry_after_s: int) -> None:
         super().__init__(message)
@@ -48,7 +48,7 @@ class Overloaded(BatonError):
 
 
 class Conflict(RequestError):
-    """An operator's wish does not fit the cluster as it is now."""
+    """An admin request cannot be applied to the cluster in its current state."""
 
 
 class EngineError(BatonError):
@@ -68,5 +68,5 @@ class TransferError(KvFetchError):
 
 
 def one_line(error: BaseException) -> str:
-    """The gist of a library's error, for use inside one of ours."""
+    """Returns the first line of a library's error, to quote in one of our own messages."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)

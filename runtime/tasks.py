@@ -1,4 +1,4 @@
-"""Tasks that live exactly as long as a block."""
+"""Structured concurrency: background tasks that end with the `async with` that started them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine
@@ -14,11 +14,12 @@ Job = Coroutine[Any, Any, object]
 async def in_background(*jobs: Job) -> AsyncIterator[None]:
     """Run `jobs` beside the block, and cancel them when it ends.
 
-    If one fails, the block is cancelled and raises that error. It comes out as itself and not in
-    a group, unless there are others that were not raised on purpose.
+    If a job fails, the block is cancelled and raises the job's error. It raises an ExceptionGroup
+    only if later failures include one that is not a BatonError.
     """
-    # No error may reach the task group: it would raise that and forget a cancellation that came
-    # from outside at the same moment. A timeout ends the block instead, since it tells them apart.
+    # Errors are collected here and kept from the TaskGroup, which would lose an outside
+    # cancellation that arrives together with an error. The block is interrupted by expiring a
+    # timeout, because asyncio.timeout can tell its own cancellation from an outside one.
     errors: list[Exception] = []
     scope, in_block = asyncio.timeout(None), True
 
@@ -48,13 +49,13 @@ async def in_background(*jobs: Job) -> AsyncIterator[None]:
         if errors:
             raise errors[0]
     finally:
-        errors.clear()  # Or an error and these frames would keep each other, and a request, alive.
+        errors.clear()  # The traceback refers to this frame, and that cycle would leak a request.
 
 
 def keep_cancellation() -> None:
-    """Call after a library that can lose a cancellation.
+    """Raises CancelledError again after a library call that may have swallowed it.
 
-    gRPC raises a failed call's error in its place, and Python 3.11's `wait_for` a late result.
+    gRPC can raise the call's own error instead, and Python 3.11's `wait_for` can return a result.
     """
     if (task := asyncio.current_task()) and task.cancelling():
         raise asyncio.CancelledError
@@ -78,4 +79,4 @@ async def _closing(jobs: tuple[Job, ...]) -> AsyncIterator[None]:
         yield
     finally:
         for job in jobs:
-            job.close()  # One that was cancelled before it began would warn.
+            job.close()  # A coroutine that never started would warn that it was never awaited.

@@ -1,4 +1,4 @@
-"""This frontend's traffic, second by second, for the console and `baton status`."""
+"""Counts this frontend's traffic second by second, for the console and `baton status`."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -27,10 +27,10 @@ class Durations:
 
 @dataclass(slots=True)
 class Tally:
-    """What happened in one second, or the sum of several."""
+    """The counts for one second, or the sum of several seconds."""
 
     second: int
-    requests: int = 0  # Those that ended, like `errors`.
+    requests: int = 0  # Requests and errors are counted when they end.
     errors: int = 0
     refusals: int = 0
     prompt_tokens: int = 0
@@ -55,19 +55,19 @@ class Tally:
 
 
 class Activity:
-    """Times are those of a clock that never goes back."""
+    """The tallies of the last ACTIVITY_S seconds. Times must come from a monotonic clock."""
 
     def __init__(self, now_ms: float) -> None:
         self.first_second = int(now_ms // 1000)
         self._tallies = deque([Tally(0)], maxlen=ACTIVITY_S + 1)
 
     def at(self, now_ms: float) -> Tally:
-        """The tally to add to."""
+        """Returns the current second's tally, for the caller to add to."""
         if (second := int(now_ms // 1000)) != self._tallies[-1].second:
             self._tallies.append(Tally(second))
         return self._tallies[-1]
 
     def before(self, now_ms: float, num_seconds: int) -> list[Tally]:
-        """One for each of the last whole seconds, oldest first."""
+        """Returns a tally for each of the last whole seconds, oldest first."""
         known, end = {tally.second: tally for tally in self._tallies}, int(now_ms // 1000)
         return [known.get(second) or Tally(second) for second in range(end - num_seconds, end)]

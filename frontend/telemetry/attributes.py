@@ -1,4 +1,4 @@
-"""What the frontend's spans say, under OpenTelemetry's GenAI names where there is one."""
+"""Attributes of the frontend's spans, named by OpenTelemetry's GenAI conventions if possible."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,13 +8,13 @@ from baton.router.plan import RoutingPlan
 from baton.runtime.requests import Request
 from baton.runtime.telemetry.tracing import Attributes
 
-# The queue of spans is bounded by their number, so each must be bounded in size.
+# The export queue limits only the number of spans, so we limit the text in each.
 _MOST_CHARACTERS = 16_384
 _FRAME_CHARACTERS = 64
 
 
 def of_plan(plan: RoutingPlan) -> Attributes:
-    """Each attribute costs about 10 µs, so the rest is left to the request's record."""
+    """Each attribute costs about 10 µs, so the full plan is only in `/admin/requests`."""
     names = "decode", "prefill", "prefix_holder", "cached_tokens", "ttft_ms", "cost"
     return {f"baton.plan.{name}": getattr(plan.chosen, name) for name in names}
 
@@ -27,7 +27,7 @@ def of_request(request: Request, record: Record) -> Attributes:
         "gen_ai.request.max_tokens": request.max_tokens,
         "gen_ai.request.temperature": sampling.temperature,
         "gen_ai.request.top_p": sampling.top_p,
-        # OTLP's integers are signed. The API takes either spelling of a seed.
+        # OTLP's integers are signed. The API treats a seed and its signed form as the same.
         "gen_ai.request.seed": (sampling.seed + 2**63) % 2**64 - 2**63,
         "gen_ai.response.finish_reasons": [record.outcome],
         "gen_ai.response.time_to_first_chunk": first_token_ms and first_token_ms / 1000,
@@ -38,7 +38,7 @@ def of_request(request: Request, record: Record) -> Attributes:
 
 
 def of_input(messages: Sequence[Mapping[str, str]]) -> Attributes:
-    """The end of the conversation, if it is long."""
+    """Keeps only the end of a long conversation."""
     listed, room = list[dict[str, object]](), _MOST_CHARACTERS
     for message in reversed(messages):
         if room > 0:

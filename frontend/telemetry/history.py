@@ -1,4 +1,4 @@
-"""What happened to recent requests. No text and no tokens are kept."""
+"""Records of recent requests, for `/admin/requests`. They hold no text and no token ids."""
 
 import time
 from collections import OrderedDict
@@ -21,18 +21,17 @@ HISTORY_LENGTH = 1000
 
 @dataclass(slots=True)
 class Handover:
-    """A request's change of decode worker."""
+    """A request's migration to another decode worker, after a failure or a drain."""
 
     source: WorkerId
     cause: Cause
     at_token: int  # The length of the reply by then.
-    # Since the request was received: when the source last gave a token, or was sent the request
-    # if no worker had given one, and when the frontend gave the source up.
-    idle_from_ms: float
-    left_ms: float
+    # Both times count from when the request was received.
+    idle_from_ms: float  # The last token, or else when the request was sent to the source.
+    left_ms: float  # When the frontend gave up on the source.
     target: WorkerId | None = None
-    # Both are known with the target's first token, and only if the reply had begun. Before that
-    # there is no stream to pause, and nobody knows how much of the prompt the source computed.
+    # These are set at the target's first token. They stay None if the reply had not started, as
+    # there was no stream to pause, and we do not know how much of the prompt the source computed.
     pause_ms: float | None = None
     recomputed_tokens: int | None = None
 
@@ -40,21 +39,21 @@ class Handover:
 @dataclass(slots=True)
 class Record:
     id: str
-    model: str = ""  # Empty until it has been found.
+    model: str = ""  # Empty until the model has been looked up.
     received_at: float = field(default_factory=time.time)
-    version: str | None = None  # Of the model, once the request has been rendered for one.
+    version: str | None = None  # The model version that the request was tokenized for.
     received_ms: float = field(default_factory=now_ms)
-    trace_id: str | None = None  # Of a trace that is being recorded.
+    trace_id: str | None = None  # Set if the trace is sampled.
     outcome: Outcome = "running"
     error: str | None = None
     attempts: int = 0
-    plan: RoutingPlan | None = None  # That of the first token, as are `prompt` and `routed_ms`.
-    embed_worker: WorkerId | None = None  # The latest. Such a request has no plan.
+    plan: RoutingPlan | None = None  # Like `prompt` and `routed_ms`, of the first token.
+    embed_worker: WorkerId | None = None  # The latest one. Embedding requests have no plan.
     handovers: list[Handover] = field(default_factory=list)
     prompt: PromptReport = field(default_factory=PromptReport)
     prompt_tokens: int = 0
     generated_tokens: int = 0
-    # Each since the request was received.
+    # These times count from when the request was received.
     tokenized_ms: float = 0.0
     routed_ms: float | None = None
     first_token_ms: float | None = None
@@ -63,7 +62,7 @@ class Record:
 
     @contextmanager
     def awaiting_worker(self) -> Iterator[None]:
-        """Keeps a new request's wait for a worker out of its time for tokenizing and routing."""
+        """Times a wait for a worker, so that it is not counted as tokenizing or routing."""
         earlier, start_ms = self.pending_ms, self.elapsed_ms()
         self.pending_ms = *earlier, (start_ms, None)
         try:
@@ -73,15 +72,15 @@ class Record:
 
     @property
     def decode_worker(self) -> WorkerId | None:
-        """The latest. An embed worker stands in for it."""
+        """The latest decode worker or, for an embedding request, the embed worker."""
         first = self.plan.chosen.decode if self.plan else self.embed_worker
         return next((each.target for each in reversed(self.handovers) if each.target), first)
 
     @property
     def prefill_worker(self) -> WorkerId | None:
-        """A decode worker skips the planned borrow if the blocks have reached its cache since."""
-        has_borrowed = self.prompt.transferred_tokens or self.prompt.fallback
-        if self.plan and (self.first_token_ms is None or has_borrowed):
+        """None if the planned prefill worker went unused because the prompt was already cached."""
+        has_fetched = self.prompt.transferred_tokens or self.prompt.fallback
+        if self.plan and (self.first_token_ms is None or has_fetched):
             return self.plan.chosen.prefill
         return None
 

@@ -1,4 +1,9 @@
-"""The frontend's Prometheus metrics. Labels come from workers' cards, never from clients."""
+"""All of Baton's Prometheus metrics. The frontend serves them, for the workers too.
+
+To add a metric of requests, declare it in `Metrics.__init__` and update it in an `observe_` method,
+which `monitor.py` calls. A gauge of workers goes in `_Workers`. Label values come from workers'
+cards and never from clients, so their number is bounded.
+"""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -29,8 +34,8 @@ _RATIOS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2, 5)
 
 
 @dataclass(slots=True)
-class Gaps:
-    """The waits for tokens after a reply's first. The library's locks are too dear for each."""
+class ItlBuckets:
+    """Inter-token latency buckets. A library Histogram would take two locks for every token."""
 
     counts: list[int] = field(default_factory=lambda: [0] * (len(_SECONDS) + 1))
     sum_s: float = 0.0
@@ -50,7 +55,7 @@ class Metrics:
         self._membership = health.membership
         self._registry = registry = CollectorRegistry()
         registry.register(_Workers(health.membership))
-        registry.register(_Parts(health))
+        registry.register(_Dependencies(health))
         ProcessCollector(registry=registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -64,23 +69,27 @@ class Metrics:
 
         self._requests = counter("requests", "Requests that have ended.", "outcome")
         self._tokens = counter("tokens", "Tokens of prompts and of replies.", "kind")
-        self._fallbacks = counter("prefill_fallbacks", "Prompts that a peer let down.")
-        self._handovers = counter("handovers", "Requests that left a decode worker.", "cause")
-        self._bytes = counter("kv_transfer_bytes", "KV that decode workers read.", "transport")
-        self._first_token = histogram("time_to_first_token_seconds", "From a request's arrival.")
-        self._duration = histogram("request_duration_seconds", "From arrival to the last token.")
-        self._queue = histogram("queue_seconds", "A prompt's wait at a worker.", "role")
-        self._transfer = histogram("kv_transfer_seconds", "Reading a prompt's KV.", "transport")
+        self._fallbacks = counter("prefill_fallbacks", "Prompts whose KV transfer failed.")
+        self._handovers = counter("handovers", "Requests moved off a decode worker.", "cause")
+        self._bytes = counter(
+            "kv_transfer_bytes", "KV bytes fetched by decode workers.", "transport"
+        )
+        self._first_token = histogram("time_to_first_token_seconds", "Time to the first token.")
+        self._duration = histogram("request_duration_seconds", "Time to the last token.")
+        self._queue = histogram("queue_seconds", "Time queued at a worker.", "role")
+        self._transfer = histogram(
+            "kv_transfer_seconds", "Time to fetch a prompt's KV.", "transport"
+        )
         self._error = histogram(
             "prediction_error_ratio",
-            "Of the plan's time to first token, as a share of the true one.",
+            "Relative error of the predicted time to first token.",
             buckets=_RATIOS,
         )
-        self.gaps: defaultdict[str, Gaps] = defaultdict(Gaps)  # By model.
-        registry.register(_GapHistogram(self.gaps))
+        self.itl: defaultdict[str, ItlBuckets] = defaultdict(ItlBuckets)  # By model.
+        registry.register(_ItlHistogram(self.itl))
 
     def render(self) -> bytes:
-        """Counters start at zero with their model, or a rate would miss their first event."""
+        """Creates each model's counters at zero, or PromQL's rate() would miss the first event."""
         for model in {member.card.model.names[0] for member in self._membership.members.values()}:
             self._fallbacks.labels(model)
             for outcome in "stop", "length", "cancelled", "refused", "error":
@@ -89,8 +98,8 @@ class Metrics:
                 self._handovers.labels(model, cause)
             for kind in Record("").tokens:
                 self._tokens.labels(model, kind)
-        for model, gaps in self.gaps.items():
-            self._tokens.labels(model, "generated").inc(gaps.take_new_tokens())
+        for model, itl in self.itl.items():
+            self._tokens.labels(model, "generated").inc(itl.take_new_tokens())
         return generate_latest(self._registry)
 
     def observe_first_token(self, record: Record) -> None:
@@ -124,18 +133,18 @@ class Metrics:
             self._duration.labels(record.model).observe(record.total_ms / 1000)
 
 
-class _GapHistogram(Collector):
-    def __init__(self, gaps: Mapping[str, Gaps]) -> None:
-        self._gaps = gaps
+class _ItlHistogram(Collector):
+    def __init__(self, itl: Mapping[str, ItlBuckets]) -> None:
+        self._itl = itl
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
         family = HistogramMetricFamily(
-            "baton_inter_token_latency_seconds", "Between two tokens of a reply.", labels=["model"]
+            "baton_inter_token_latency_seconds", "Time between output tokens.", labels=["model"]
         )
         bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
-        for model, gaps in self._gaps.items():
-            buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
-            family.add_metric([model], buckets, gaps.sum_s)
+        for model, itl in self._itl.items():
+            buckets = list(zip(bounds, accumulate(itl.counts), strict=True))
+            family.add_metric([model], buckets, itl.sum_s)
         yield family
 
 
@@ -145,9 +154,11 @@ class _Workers(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         labels = ["model", "worker", "role", "state"]
-        requests = GaugeMetricFamily("baton_worker_requests", "Requests in hand.", labels=labels)
-        blocks = GaugeMetricFamily("baton_worker_blocks", "KV blocks of the pool.", labels=labels)
-        states = GaugeMetricFamily("baton_worker_state", "1 for the state it is in.", labels=labels)
+        requests = GaugeMetricFamily(
+            "baton_worker_requests", "Requests at a worker.", labels=labels
+        )
+        blocks = GaugeMetricFamily("baton_worker_blocks", "KV blocks, by state.", labels=labels)
+        states = GaugeMetricFamily("baton_worker_state", "1 for the current state.", labels=labels)
         for member in self._membership.members.values():
             card, load = member.card, member.load
             states.add_metric([card.model.names[0], card.id, card.role, member.state], 1)
@@ -164,13 +175,13 @@ class _Workers(Collector):
         yield from (requests, blocks, states)
 
 
-class _Parts(Collector):
+class _Dependencies(Collector):
     def __init__(self, health: Health) -> None:
         self._health = health
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         family = GaugeMetricFamily(
-            "baton_part_up", "0 while serving goes on without it.", labels=["part"]
+            "baton_part_up", "0 while a dependency is down, and otherwise 1.", labels=["part"]
         )
         for part, is_up in self._health.parts().items():
             family.add_metric([part], is_up)

@@ -1,4 +1,4 @@
-"""Telling of a request as it runs: in its record, the metrics, its trace and the log."""
+"""Reports each event of a request to its record, the metrics, its trace and the log."""
 
 import logging
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class Monitor:
 
     @contextmanager
     def receiving(self, record: Record) -> Iterator[None]:
-        """Until the request is in tokens. A client's mistake leaves no record, but ours does."""
+        """Covers preprocessing. An invalid request is not recorded, but any other failure is."""
         try:
             yield
         except RequestError as error:
@@ -42,7 +42,7 @@ class Monitor:
 
     @contextmanager
     def watching(self, request: Request | None, record: Record) -> Iterator["RequestMonitor"]:
-        """From when the request is in tokens until it ends, however it does."""
+        """Covers a request from when it has been tokenized until it ends, in whatever way."""
         watch, scope = RequestMonitor(self, record), tracing.current()
         record.prompt_tokens = len(request.prompt) if request else record.prompt_tokens
         record.tokenized_ms = record.elapsed_ms()
@@ -71,8 +71,8 @@ class Monitor:
 
 class RequestMonitor:
     def __init__(self, monitor: Monitor, record: Record) -> None:
-        self.texts: list[str] | None = None  # Kept only for a trace that is to hold them.
-        self.tokens: list[int] | None = [] if monitor.recorder else None  # Of the reply.
+        self.texts: list[str] | None = None  # The reply's text, if the trace captures text.
+        self.tokens: list[int] | None = [] if monitor.recorder else None  # For --record-trace.
         self._metrics, self._activity, self._record = monitor.metrics, monitor.activity, record
         self._heard_ms = record.received_ms
         self._first_plan: RoutingPlan | None = None
@@ -94,7 +94,7 @@ class RequestMonitor:
             record.handovers[-1].target = worker
 
     def encoded(self) -> None:
-        """Its tokens stay out of the activity, where they would lower the cache's hit rate."""
+        """Embedding tokens are left out of the activity, as they would lower the cache hit rate."""
         self._record.outcome = "stop"
         self._metrics.observe_encoded(self._record)
 
@@ -131,7 +131,7 @@ class RequestMonitor:
         elif num_new:
             gap_ms = (heard_ms - self._heard_ms) / num_new
             tally.itl.add(gap_ms, num_new)
-            self._metrics.gaps[record.model].add(gap_ms / 1000, num_new)
+            self._metrics.itl[record.model].add(gap_ms / 1000, num_new)
         self._heard_ms = heard_ms
         if piece.finish_reason:
             record.outcome = "length" if piece.finish_reason == "length" else "stop"
@@ -154,12 +154,12 @@ class RequestMonitor:
     def _resumed(self, report: PromptReport, heard_ms: float) -> None:
         handover = self._record.handovers[-1]
         handover.pause_ms = heard_ms - self._heard_ms
-        # The last known token was never computed anywhere.
+        # The last token was sampled, but no worker had computed its KV yet.
         num_known = self._record.prompt_tokens + handover.at_token - 1
         handover.recomputed_tokens = num_known - report.cached_tokens
 
     def _as_first_attempt(self, report: PromptReport) -> PromptReport:
-        """What an earlier attempt computed is no cache hit, though it looks like one."""
+        """Blocks that a failed attempt left in the cache do not count as cache hits."""
         if not (self._record.handovers and self._first_plan):
             return report
         expected = self._first_plan.chosen.cached_tokens
@@ -167,7 +167,7 @@ class RequestMonitor:
 
 
 def _log_end(record: Record) -> None:
-    # A refusal is no warning, or a flood would fill the log.
+    # Refusals are logged as info, so that an overload does not fill the log with warnings.
     level = logging.WARNING if record.outcome == "error" else logging.INFO
     if not log.isEnabledFor(level):
         return
@@ -196,7 +196,7 @@ def _log_end(record: Record) -> None:
 
 
 def _name_workers(record: Record) -> str:
-    """The prefill worker goes with the decode worker that it served, which may not be the last."""
+    """For example, "w-1, prefilled by w-2, then on w-3" after a failover from w-1 to w-3."""
     last = record.decode_worker
     first = record.plan.chosen.decode if record.plan else last
     prefill = None if record.prompt.fallback else record.prefill_worker

@@ -1,4 +1,4 @@
-"""Writing a frontend's traffic as a trace for `baton replay`: lengths and block names, no text."""
+"""`--record-trace`: records traffic for `baton replay`, as lengths and block ids with no text."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest
 
 log = logging.getLogger(__name__)
 
-_ID_BITS = 53  # So that every JSON reader keeps them whole.
+_ID_BITS = 53  # JSON readers that use doubles keep 53 bits exactly.
 _DEFAULT_BLOCK_SIZE: int = Settings.model_fields["block_size"].default
 
 Members = Mapping[WorkerId, Member]
@@ -33,8 +33,8 @@ class Recorder:
         self, file: FileIO, thread: ThreadPoolExecutor, secret: str, members: Members
     ) -> None:
         self._file, self._thread, self._members = file, thread, members
-        # Without a key, a prompt could be guessed from its ids, one small block after another.
-        # The ids also let guesses at the secret be tested, so each is costly.
+        # The ids are keyed, or a prompt could be guessed from them one small block at a time.
+        # They could also confirm a guess at the secret, so scrypt makes each guess expensive.
         given = secret.encode(errors="surrogateescape")
         self._key = scrypt(given, salt=b"baton trace ids", n=1 << 14, r=8, p=1, dklen=32)
         self._block_sizes: dict[str, int] = {}  # By model, for requests that had no worker.
@@ -51,7 +51,9 @@ class Recorder:
         scope = json.dumps([record.model, record.version, request.cache_salt]).encode()
         root, arrived_ms = blake2b(scope, key=self._key).digest(), round(1000 * record.received_at)
         hash_ids = _ids(root, request.prompt, TRACE_BLOCK_SIZE)
-        if len(request.prompt) % TRACE_BLOCK_SIZE:  # Mooncake's traces name the partial block too.
+        if (
+            len(request.prompt) % TRACE_BLOCK_SIZE
+        ):  # Mooncake's format has an id for a partial block.
             hash_ids.append(secrets.randbits(_ID_BITS))
         traced = RecordedRequest(
             timestamp=arrived_ms,
@@ -77,12 +79,12 @@ class Recorder:
 
 
 def _ids(root: bytes, tokens: Sequence[int], block_size: int) -> list[int]:
-    """Each keeps too little of its block's name for the next name to be worked out from it."""
+    """Truncates each block hash, so that a reader cannot compute the next hash in the chain."""
     return [int.from_bytes(name) % 2**_ID_BITS for name in block_hashes(root, tokens, block_size)]
 
 
 def _end_last_line(file: FileIO) -> None:
-    """A crash may have cut it short. It is for the user to delete, but must spoil no other."""
+    """Ends a line that a crash cut short, so that the next record starts on a line of its own."""
     if file.seekable() and file.seek(0, SEEK_END):
         file.seek(-1, SEEK_END)
         if file.read(1) != b"\n":

@@ -1,4 +1,7 @@
-"""A request's time as a waterfall. Workers report durations, so no two clocks need agree."""
+"""Splits a request's time into the stages of the console's waterfall.
+
+Workers report durations and not timestamps, so their clocks need not be synchronized.
+"""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -11,14 +14,14 @@ _SUMMED_AS = {name: name for name in ("tokenize", "route", "pending")}
 _SUMMED_AS |= dict.fromkeys(("lost", "moved", "reroute"), "failover")
 
 
-class Phase(NamedTuple):
-    name: str  # As its span is called, if it has one.
+class WaterfallStage(NamedTuple):
+    name: str  # The same as the name of its span, if it has one.
     where: Place
     start_ms: float  # Since the request was received.
     duration_ms: float
 
 
-def stages(record: Record) -> Iterator[Phase]:
+def stages(record: Record) -> Iterator[WaterfallStage]:
     end_ms = record.elapsed_ms() if record.total_ms is None else record.total_ms
     # The attempts that ended before any token, and when each attempt began.
     failed = [handover for handover in record.handovers if not handover.at_token]
@@ -35,7 +38,7 @@ def stages(record: Record) -> Iterator[Phase]:
         return
     if record.embed_worker:
         yield _between("encode", "embed", routed_ms, end_ms)
-    elif record.first_token_ms is None:  # The workers' account comes with the first token.
+    elif record.first_token_ms is None:  # Workers send their timings with the first token.
         yield _between("wait", "frontend", routed_ms, end_ms)
     else:
         yield from sorted(_at_workers(record, routed_ms), key=lambda stage: stage.start_ms)
@@ -43,7 +46,7 @@ def stages(record: Record) -> Iterator[Phase]:
 
 
 def frontend_ms(record: Record) -> dict[str, float]:
-    """The time before the last attempt at a first token, summed by what it was spent on."""
+    """Sums the time before the successful attempt: tokenize, route, pending and failover."""
     sums_ms = dict[str, float]()
     for stage in stages(record):
         if key := _SUMMED_AS.get(stage.name):
@@ -53,11 +56,13 @@ def frontend_ms(record: Record) -> dict[str, float]:
     return sums_ms
 
 
-def _between(name: str, where: Place, start_ms: float, end_ms: float) -> Phase:
-    return Phase(name, where, start_ms, end_ms - start_ms)
+def _between(name: str, where: Place, start_ms: float, end_ms: float) -> WaterfallStage:
+    return WaterfallStage(name, where, start_ms, end_ms - start_ms)
 
 
-def _at_frontend(record: Record, name: str, start_ms: float, end_ms: float) -> Iterator[Phase]:
+def _at_frontend(
+    record: Record, name: str, start_ms: float, end_ms: float
+) -> Iterator[WaterfallStage]:
     """One stage, split around any waits for a first worker."""
     for began_ms, ended_ms in record.pending_ms:
         if start_ms <= began_ms < end_ms:
@@ -67,32 +72,34 @@ def _at_frontend(record: Record, name: str, start_ms: float, end_ms: float) -> I
     yield _between(name, "frontend", start_ms, end_ms)
 
 
-def _replying(record: Record, start_ms: float, end_ms: float) -> Iterator[Phase]:
-    # Handovers with no token between them share one pause, whose length the last of them has.
+def _replying(record: Record, start_ms: float, end_ms: float) -> Iterator[WaterfallStage]:
+    # Handovers with no token between them form one pause. The last of them holds its length.
     pauses_ms = {each.idle_from_ms: each.pause_ms for each in record.handovers if each.at_token}
     for began_ms, pause_ms in pauses_ms.items():
         yield _between("decode", "decode", start_ms, began_ms)
         if pause_ms is None:
             yield _between("pause", "decode", began_ms, end_ms)
             return
-        yield Phase("pause", "decode", began_ms, pause_ms)
+        yield WaterfallStage("pause", "decode", began_ms, pause_ms)
         start_ms = began_ms + pause_ms
     yield _between("decode", "decode", start_ms, end_ms)
 
 
-def _at_workers(record: Record, start_ms: float) -> Iterator[Phase]:
+def _at_workers(record: Record, start_ms: float) -> Iterator[WaterfallStage]:
     prompt = record.prompt
     admitted_ms = start_ms + prompt.queue_ms
     gathered_ms = admitted_ms + prompt.gather_ms
-    yield Phase("queue", "decode", start_ms, prompt.queue_ms)
+    yield WaterfallStage("queue", "decode", start_ms, prompt.queue_ms)
     if prompt.transferred_tokens or prompt.restored_tokens or prompt.fallback:
-        yield Phase("gather", "decode", admitted_ms, prompt.gather_ms)
+        yield WaterfallStage("gather", "decode", admitted_ms, prompt.gather_ms)
     if record.prefill_worker and prompt.sender_queue_ms:
         began_ms = admitted_ms + prompt.sender_queue_ms
-        yield Phase("queue", "prefill", admitted_ms, prompt.sender_queue_ms)
+        yield WaterfallStage("queue", "prefill", admitted_ms, prompt.sender_queue_ms)
         if prompt.sender_compute_ms:
-            yield Phase("prefill", "prefill", began_ms, prompt.sender_compute_ms)
+            yield WaterfallStage("prefill", "prefill", began_ms, prompt.sender_compute_ms)
     if prompt.transferred_tokens:
-        # The reads are spread over the prefill. Their sum is drawn where the last one ended.
-        yield Phase("transfer", "decode", gathered_ms - prompt.transfer_ms, prompt.transfer_ms)
-    yield Phase("prefill", "decode", gathered_ms, prompt.compute_ms)
+        # Transfers overlap the prefill. We draw their total as one bar that ends with the last one.
+        yield WaterfallStage(
+            "transfer", "decode", gathered_ms - prompt.transfer_ms, prompt.transfer_ms
+        )
+    yield WaterfallStage("prefill", "decode", gathered_ms, prompt.compute_ms)

@@ -1,7 +1,7 @@
-"""Sending spans to a collector, as the `OTEL_*` variables say.
+"""Exports spans to a collector, as configured by the `OTEL_*` variables.
 
-Spans wait in a bounded queue, and a thread of the SDK's sends them. So a collector that is dead or
-slow costs the oldest spans, and nothing else.
+The SDK keeps spans in a bounded queue and sends them from its own thread. If the collector is down
+or slow, the oldest spans are dropped and requests are not affected.
 """
 
 import logging
@@ -16,7 +16,6 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 from baton.runtime.errors import SettingsError, one_line
-from baton.runtime.telemetry.spans import SpanRecorder
 from baton.runtime.telemetry.tracing import Tracer
 
 log = logging.getLogger(__name__)
@@ -24,8 +23,9 @@ log = logging.getLogger(__name__)
 _LAST_EXPORT_S = 1.0  # The longest that a collector can delay an exit.
 _CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
-# With these wrong the SDK would go on, after logging a traceback or the header's secret.
-_FORMS = {
+# We check these ourselves. Given a bad value, the SDK would log a traceback or a secret header,
+# and then carry on.
+_VARIABLE_FORMATS = {
     r"OTEL_BSP_\w+": (r"\d+", "a whole number"),
     r"OTEL_TRACES_SAMPLER": (
         r"(?i)(parentbased_)?(always_on|always_off|traceidratio)",
@@ -45,46 +45,45 @@ def exporting(kind: str, service: str) -> Iterator[Tracer]:
             ),
             shutdown_on_exit=False,
         )
-        processor = BatchSpanProcessor(exporter := _exporter(kind))
-        recorder = SpanRecorder(provider, processor)
+        provider.add_span_processor(BatchSpanProcessor(exporter := _exporter(kind)))
     except (ValueError, OSError) as error:
         raise SettingsError(f"an OTEL_* variable is wrong: {one_line(error)}") from error
     log.info("spans go to %s", exporter.target)
     captures_text = os.environ.get(_CAPTURE, "").lower() in ("true", "span_only", "span_and_event")
     try:
-        yield Tracer(recorder, captures_text)
+        yield Tracer(provider.get_tracer("baton"), captures_text)
     finally:
-        last_export = threading.Thread(target=processor.shutdown, daemon=True)
+        last_export = threading.Thread(target=provider.shutdown, daemon=True)
         last_export.start()
         last_export.join(_LAST_EXPORT_S)
 
 
 def _check_variables() -> None:
     for variable, value in os.environ.items():
-        for names, (form, description) in _FORMS.items():
+        for names, (form, description) in _VARIABLE_FORMATS.items():
             if value and re.fullmatch(names, variable) and not re.fullmatch(form, value.strip()):
                 raise SettingsError(f"{variable} must be {description}")
 
 
-def _exporter(kind: str) -> "_Watched":
-    """Each is imported only if used. They read their own variables."""
+def _exporter(kind: str) -> "_OutageLogger":
+    """Imports only the exporter that is used. Each exporter reads its own variables."""
     if kind == "zipkin":
         from opentelemetry.exporter.zipkin.json import ZipkinExporter
 
         url = _endpoint("OTEL_EXPORTER_ZIPKIN_ENDPOINT")
-        return _Watched(ZipkinExporter(), f"Zipkin at {url}")
+        return _OutageLogger(ZipkinExporter(), f"Zipkin at {url}")
     variable, protocol = _first_set(*_otlp("PROTOCOL"))
     if protocol == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
         url = _endpoint(*_otlp("ENDPOINT"), needs_scheme=False)
-        return _Watched(over_grpc.OTLPSpanExporter(), f"OTLP over gRPC at {url}")
+        return _OutageLogger(over_grpc.OTLPSpanExporter(), f"OTLP over gRPC at {url}")
     if protocol not in ("", "http/protobuf"):
         raise SettingsError(f"{variable} is {protocol!r}; it must be http/protobuf or grpc")
     from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
     url = _endpoint(*_otlp("ENDPOINT"))
-    return _Watched(over_http.OTLPSpanExporter(), f"OTLP over HTTP at {url}")
+    return _OutageLogger(over_http.OTLPSpanExporter(), f"OTLP over HTTP at {url}")
 
 
 def _otlp(setting: str) -> tuple[str, str]:
@@ -97,15 +96,15 @@ def _first_set(*variables: str) -> tuple[str, str]:
 
 
 def _endpoint(*variables: str, needs_scheme: bool = True) -> str:
-    """As the log may show it: with no credentials."""
+    """Checks the collector's URL, and returns it without credentials so that it can be logged."""
     variable, url = _first_set(*variables)
     if url and needs_scheme and not re.match(r"https?://[^/:]", url, re.IGNORECASE):
         raise SettingsError(f"{variable} must begin with http:// or https://, and a host")
     return re.sub(r"[^/]*@|\?.*", "", url) or "its usual port on localhost"
 
 
-class _Watched(SpanExporter):
-    """Logs an outage once, and its end. The SDK would log every try, and every dropped span."""
+class _OutageLogger(SpanExporter):
+    """Logs when an outage starts and ends. The SDK would log every retry and dropped span."""
 
     def __init__(self, exporter: SpanExporter, target: str) -> None:
         self.target = target
@@ -115,7 +114,7 @@ class _Watched(SpanExporter):
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         try:
             result = self._exporter.export(spans)
-        except Exception as error:  # Zipkin's raises those of its HTTP client.
+        except Exception as error:  # The Zipkin exporter lets its HTTP client's errors through.
             log.debug("the export failed: %s", one_line(error))
             result = SpanExportResult.FAILURE
         was_failing, self._is_failing = self._is_failing, result is SpanExportResult.FAILURE

@@ -1,4 +1,4 @@
-"""Logging to standard error, one line per record, with the ids of the request that caused it."""
+"""Logs to standard error, one line per record, with the current request id and trace id."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ _CONTROL_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(
 _CHATTY_LIBRARIES = (
     "opentelemetry.exporter",
     "opentelemetry.sdk._shared_internal",
-    "opentelemetry.trace",  # It complains of each broken header, which any client can send.
+    "opentelemetry.trace",  # It logs each malformed header, which any client can send.
 )
 
 
@@ -20,7 +20,7 @@ class _TextFormatter(logging.Formatter):
 
     def formatMessage(self, record: logging.LogRecord) -> str:
         ids = "".join(f" {name}={value}" for name, value in _ids().items())
-        # Messages quote users' text, which must not forge a line or drive the terminal.
+        # Messages can quote users' text, which must not fake a log line or control the terminal.
         return printable(super().formatMessage(record) + ids)
 
 
@@ -50,7 +50,7 @@ def printable(text: str) -> str:
 
 
 def configure_logging(service: str, level: str, form: str = "text") -> None:
-    """In JSON, a record's `extra={"fields": {...}}` become keys of their own."""
+    """In the JSON format, each entry of a record's `extra={"fields": {...}}` becomes a key."""
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter(service) if form == "json" else _TextFormatter(service))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

@@ -1,7 +1,7 @@
-"""Which request a task is serving, and the spans of that request's trace.
+"""Tracks the current request and its OpenTelemetry span in a context variable.
 
-A service opens `Tracer.serving` where a request enters its process. The code below it calls
-`span` and `carrier` with no tracer in hand. Outside of a request, they do nothing.
+A service enters `Tracer.serving` where a request arrives in its process. Code called from there
+can use `span` and `carrier` without being passed a tracer. Outside a request, they do nothing.
 """
 
 import time
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -26,23 +26,15 @@ Carrier = Mapping[str, str]  # W3C Trace Context: `traceparent` and `tracestate`
 _W3C = TraceContextTextMapPropagator()
 
 
-class Source(Protocol):
-    """As much of OpenTelemetry's tracer as is used."""
-
-    def start_span(
-        self, name: str, context: Context, kind: SpanKind = ..., *, start_time: int | None = ...
-    ) -> Span: ...
-
-
 @dataclass(frozen=True, slots=True)
 class Tracer:
-    """By default it records nothing, but still passes a client's trace on."""
+    """The default tracer records nothing, but still propagates a client's trace context."""
 
-    source: Source = field(default_factory=trace.NoOpTracer)
+    source: trace.Tracer = field(default_factory=trace.NoOpTracer)
     captures_text: bool = False
 
     def serving(self, name: str, request_id: str, caller: Carrier) -> AbstractContextManager[Span]:
-        """This process's part of a request. Without a valid `caller`, a new trace begins."""
+        """Opens this process's top span for a request, as a child of `caller` if that is valid."""
         started = self.source.start_span(name, _W3C.extract(caller), SpanKind.SERVER)
         started.set_attribute("baton.request.id", request_id)
         return _entered(Scope(self, request_id, started))
@@ -72,7 +64,7 @@ def current() -> Scope:
 
 
 def span(name: str) -> AbstractContextManager[Span]:
-    """A generator must not yield inside the block, since another task may be the one to leave."""
+    """Opens a child span. Do not yield inside the block: another task might resume there."""
     scope = current()
     if not scope.span.is_recording():
         return nullcontext(INVALID_SPAN)
@@ -80,7 +72,7 @@ def span(name: str) -> AbstractContextManager[Span]:
 
 
 def add_span(name: str, start_ms: float, end_ms: float, attributes: Attributes) -> None:
-    """For what has already happened. The times are those of `now_ms`."""
+    """Records a child span for work that has already ended. The times come from `now_ms`."""
     scope, epoch_ns = current(), time.time_ns() - round(1e6 * now_ms())
     if scope.span.is_recording():
         start_ns, end_ns = (epoch_ns + round(1e6 * ms) for ms in (start_ms, end_ms))
@@ -90,21 +82,21 @@ def add_span(name: str, start_ms: float, end_ms: float, attributes: Attributes) 
 
 
 def annotate(target: Span, attributes: Attributes) -> None:
-    """Those that are None are left out."""
+    """Sets the attributes on the span, apart from those that are None."""
     if target.is_recording():
         target.set_attributes({k: v for k, v in attributes.items() if v is not None})
 
 
 def mark_failed(target: Span, error: Exception) -> None:
     target.set_attribute("error.type", type(error).__name__)
-    # A refusal may quote the prompt.
+    # The message of a RequestError may quote the prompt, so it stays out of the trace.
     target.set_status(
         StatusCode.ERROR, None if isinstance(error, RequestError) else one_line(error)
     )
 
 
 def carrier() -> Carrier:
-    """What another process needs to continue the trace from here."""
+    """Returns the headers with which another process continues the trace from the current span."""
     headers: dict[str, str] = {}
     _W3C.inject(headers, current().context)
     return headers
