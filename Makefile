@@ -16,12 +16,20 @@ QUICK := tests/router tests/docs tests/released tests/kvtransfer/test_plan.py \
 # The tests start hundreds of processes, and each would compile the sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve setup test quick lint format bench gpu-check chaos tree protos settings-page surface clean
+# The default model on the native kernels does not need torch, which takes 5 GB. Other flags or
+# another model may need it, as does a GPU, or a machine on which no kernels compiled.
+GPU_DRIVERS := $(wildcard /dev/nvidiactl /dev/kfd /dev/dxg)
+NEEDS_TORCH = $(or $(filter-out file,$(origin ARGS)),$(GPU_DRIVERS),$(if $(shell find kernels/native -name '*.so'),,yes))
+
+.PHONY: serve torch setup test quick lint format bench gpu-check chaos tree protos settings-page surface clean
 
 # Left to itself, the router would see no reason to disaggregate on an idle cluster.
 serve: ARGS ?= --disaggregation always
 serve: $(VENV)/.installed $(VENV)/link  ## Start a cluster. Other flags go in ARGS="...".
+	@$(if $(NEEDS_TORCH),$(MAKE) --silent torch)
 	@exec $(BIN)/baton serve $(ARGS)
+
+torch: $(VENV)/.torch  ## For GPUs, PyTorch's .bin checkpoints, and ranks on several hosts.
 
 setup: $(VENV)/.dev $(VENV)/link tree  ## Install everything, the development tools too.
 
@@ -31,7 +39,7 @@ test: setup
 quick: setup  ## The cores, the text layer, the manual and the surface.
 	$(BIN)/pytest -m "not slow" $(QUICK) $(ARGS)
 
-bench: setup  ## Rewrites docs/performance.md, which says what to give in ARGS.
+bench: setup  ## The headline figures of docs/performance.md. ARGS names other benchmarks.
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 gpu-check: export TRITON_INTERPRET = 0
@@ -65,7 +73,7 @@ settings-page: setup  ## What is written from runtime/settings/schema.py: its pa
 surface: setup  ## Adds what is new to the list of what may never be removed.
 	PYTHONPATH=tests $(BIN)/python -P -m support.surface
 
-tree: | $(VENV)/.torch
+tree: | $(VENV)/pyvenv.cfg
 	@rm -rf $(TREE) && mkdir -p $(TREE)/baton
 	@for path in $(FOLDERS) baton/*.py $(dir $(wildcard baton/*/__init__.py)) baton/py.typed; do ln -s "../../../$$path" $(TREE)/baton/; done
 	@ln -s ../../benchmarks ../../compose ../../deploy ../../setup.py ../../pyproject.toml $(TREE)/
@@ -73,20 +81,23 @@ tree: | $(VENV)/.torch
 clean:
 	rm -rf $(VENV) build dist *.egg-info kernels/native/*.so kernels/native/*.failed
 
-# torch goes first, so that no other package chooses its version.
-$(VENV)/.torch: constraints.txt
+$(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"Baton needs Python 3.11 or later; run make with PYTHON=python3.11")'
-	@echo "Installing torch into $(VENV). This happens once, and can take a few minutes and 5 GB."
-	@$(PYTHON) -m venv $(VENV)
-	@$(PIP) torch
+	@$(PYTHON) -m venv $(VENV) || { rm -rf $(VENV); exit 1; }
+
+# Baton and NIXL both ask for torch, so their dependencies are left to this file.
+$(VENV)/.installed: pyproject.toml setup.py kernels/native/build.py $(shell find kernels/native/csrc -type f) | $(VENV)/pyvenv.cfg
+	@echo "Installing Baton into $(VENV) and compiling its kernels."
+	@$(call requirements,["dependencies"]) | grep -v '^torch\b' | $(PIP) --requirement /dev/stdin
+	@$(PIP) --no-deps --editable .
+	@$(call extra,ucx) | $(PIP) --no-deps --only-binary :all: --requirement /dev/stdin || \
+		echo "UCX did not install here, so KV blocks will move over TCP."
 	@touch $@
 
-$(VENV)/.installed: $(VENV)/.torch pyproject.toml setup.py kernels/native/build.py $(wildcard kernels/native/csrc/*)
-	@echo "Installing Baton and compiling its kernels."
-	@$(PIP) --editable .
-	@$(call extra,ucx) | $(PIP) --only-binary :all: --requirement /dev/stdin || \
-		echo "UCX did not install here, so KV blocks will move over TCP."
+$(VENV)/.torch: constraints.txt | $(VENV)/pyvenv.cfg
+	@echo "Installing torch. This happens once, and can take a few minutes and 5 GB."
+	@$(PIP) torch
 	@touch $@
 
 # In the folder above a clone named baton, Python would take that for an empty package, and never
@@ -95,11 +106,12 @@ $(VENV)/link: | $(VENV)/.installed
 	@$(BIN)/python -c 'import site, sys; print(sys.argv[1], file=open(site.getsitepackages()[0] + "/baton.pth", "w"))' "$(CURDIR)/$@"
 	@mkdir $@ && ln -s ../../baton $@/baton
 
-$(VENV)/.dev: $(VENV)/.installed
+$(VENV)/.dev: $(VENV)/.installed $(VENV)/.torch
 	@echo "Installing the development tools."
 	@$(call extra,dev) | $(PIP) --requirement /dev/stdin
 	@touch $@
 
-# An extra's requirements. Asking pip for `.[extra]` would compile the kernels again.
-extra = $(BIN)/python -c 'import tomllib; \
-	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$1"], sep="\n")'
+# Lists of requirements from pyproject.toml. Asking pip for `.[extra]` would compile the kernels again.
+requirements = $(BIN)/python -c 'import tomllib; \
+	print(*tomllib.load(open("pyproject.toml", "rb"))["project"]$1, sep="\n")'
+extra = $(call requirements,["optional-dependencies"]["$1"])
