@@ -13,9 +13,9 @@ from servers import processor
 from baton.router.plan import RoutingRequest
 from baton.router.router import Router
 from baton.router.worker_view import InFlightPrefill
-from baton.runtime.blocks import NAME_BYTES, BlockHash, split_hashes
+from baton.runtime.blocks import HASH_BYTES, BlockHash, split_hashes
 from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
-from baton.runtime.events.reports import Load, PendingPrefill, Report
+from baton.runtime.events.reports import PendingPrefill, Report, WorkerLoad
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import H100_8B
 
@@ -26,7 +26,7 @@ MODEL = ModelCard(("model",), "", 1 << 17, 1, FINGERPRINT, "", "")
 
 
 def fresh_names(rng: Random, count: int) -> list[BlockHash]:
-    return split_hashes(rng.randbytes(count * NAME_BYTES))
+    return split_hashes(rng.randbytes(count * HASH_BYTES))
 
 
 class Cluster:
@@ -69,7 +69,7 @@ class Cluster:
         queue = tuple(
             PendingPrefill(id_, rng.uniform(0, 900), rng.uniform(9, 400), 4000) for id_ in QUEUED
         )
-        load = Load(streams, streams=streams, stream_tokens=8000 * streams, queue=queue)
+        load = WorkerLoad(streams, streams=streams, stream_tokens=8000 * streams, queue=queue)
         return Report(0, False, (), (), load, H100_8B.timing)
 
 

@@ -16,7 +16,7 @@ from baton.kernels.device_memory import DeviceMemory, pool_of
 from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import Matrix
 from baton.kernels.model import Batch, ScheduledChunk, forward
-from baton.kernels.sampling import Choice
+from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import ModelSpec, Rope
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED
@@ -27,7 +27,7 @@ from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 _ROPE = Rope(tuple(500_000 ** (-i / 64) for i in range(64)))
 LLAMA_8B = ModelSpec(32, 128_256, 4096, 14_336, 32, 8, 128, 1e-5, _ROPE)
 _BLOCK_SIZE = 16
-_GREEDY = Choice(0, 0, 1, 0, 0)
+_GREEDY = RowSampling(0, 0, 1, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,7 +144,7 @@ class Bench:
         return Figure("decode attention, of PyTorch's", size / ours_s, size / theirs_s, "GB/s", 1)
 
     def _step(self, span: ScheduledChunk) -> None:
-        if self.model.choose(forward(self.model, Batch.of([span])), [_GREEDY]) == [None]:
+        if self.model.sample(forward(self.model, Batch.of([span])), [_GREEDY]) == [None]:
             raise RuntimeError("the model's logits are not finite")
 
     def _seconds(self, work: Callable[[], object]) -> float:

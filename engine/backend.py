@@ -7,10 +7,10 @@ from typing import Protocol
 
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.sampling.logits_processor import LogitsProcessor
-from baton.kernels.layout import Blocks
+from baton.kernels.layout import BlockMemory
 from baton.kernels.model import ScheduledChunk
 from baton.runtime.requests import Sampling
-from baton.runtime.timing import Work
+from baton.runtime.timing import StepWork
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,28 +20,28 @@ class SamplingInput:
     sampling: Sampling
     tokens: Sequence[int]
     num_prompt_tokens: int
-    guide: LogitsProcessor | None = None
+    logits_processor: LogitsProcessor | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    spans: Sequence[ScheduledChunk]
-    draws: Sequence[SamplingInput]  # One for each span that wants logits, in order.
-    readers: Mapping[int, LogitsProcessor] = field(
+    chunks: Sequence[ScheduledChunk]
+    sampling_inputs: Sequence[SamplingInput]  # One for each span that wants logits, in order.
+    prompt_scorers: Mapping[int, LogitsProcessor] = field(
         default_factory=dict
     )  # By span, if it wants all logits.
 
-    def work(self) -> Work:
+    def work(self) -> StepWork:
         num_tokens = num_attended = num_context = 0
-        for span in self.spans:
+        for span in self.chunks:
             count = len(span.tokens)
             num_tokens += count
             num_attended += count * span.start + count * (count + 1) // 2
             num_context += span.start + count
-        return Work(num_tokens, num_attended, num_context)
+        return StepWork(num_tokens, num_attended, num_context)
 
 
-def calibration_steps(memory: Blocks, max_positions: int = 2**30) -> list[Step]:
+def calibration_steps(memory: BlockMemory, max_positions: int = 2**30) -> list[Step]:
     """Short and long, early and late in a sequence. A few blocks stand for all of its blocks."""
     steps, many = [], min(48, max_positions)
     late = min(1024, max_positions - many)
@@ -54,17 +54,17 @@ def calibration_steps(memory: Blocks, max_positions: int = 2**30) -> list[Step]:
 
 
 class Backend(Protocol):
-    crew: RankGroup
+    ranks: RankGroup
 
     @property
-    def memory(self) -> Blocks:
+    def memory(self) -> BlockMemory:
         """This process's part of the pool."""
 
     @property
     def progress(self) -> int:
         """A count that rises within a step, which tells a long one from a hang. For any thread."""
 
-    def calibrate(self) -> list[tuple[Work, float]]:
+    def calibrate(self) -> list[tuple[StepWork, float]]:
         """A few steps of unlike shapes, with their milliseconds. Call while no block is in use."""
 
     def run(self, step: Step) -> Sequence[int | None]:

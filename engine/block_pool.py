@@ -41,7 +41,7 @@ class BlockPool:
     def holds_in_quarantine(self, blocks: Iterable[int]) -> bool:
         return not self._quarantined.isdisjoint(blocks)
 
-    def names(self) -> list[BlockHash]:
+    def hashes(self) -> list[BlockHash]:
         return list(self._by_name)
 
     def match(self, names: Iterable[BlockHash]) -> list[int]:

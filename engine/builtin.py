@@ -11,12 +11,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NamedTuple, NoReturn
 
 from baton.engine.backend import Backend, Step
 from baton.engine.block_pool import BlockPool
 from baton.engine.change_notifier import ChangeNotifier
-from baton.engine.handoff import KvLease, ReceiveBuffer, SequenceHandle
+from baton.engine.handoff import KvConnector, KvLease, ReceiveBuffer, SequenceHandle
 from baton.engine.load_report import measure_load
 from baton.engine.pacing import BurstPacer
 from baton.engine.sampling.logits_processor import LogitsProcessor, needs_logits_processor
@@ -28,12 +28,12 @@ from baton.kernels.cores import CoreShare
 from baton.runtime.blocks import BlockHash, hash_prompt, root_hash
 from baton.runtime.cards import ModelCard
 from baton.runtime.errors import RankLost, one_line
-from baton.runtime.events.reports import Load
+from baton.runtime.events.reports import WorkerLoad
 from baton.runtime.grammars import Grammars
 from baton.runtime.requests import UNPLANNED, Emit, Output, PromptReport, Request, Route, check_fits
 from baton.runtime.tasks import in_background
 from baton.runtime.telemetry import tracing
-from baton.runtime.timing import Timing, Work, now_ms
+from baton.runtime.timing import StepWork, Timing, now_ms
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +41,10 @@ _POLL_S = 0.02
 
 
 class _Begun(NamedTuple):
-    work: Work
+    work: StepWork
     at_ms: float
     predicted_ms: float
     tokens: Awaitable[Iterable[int | None]]
-
-
-class Gather(Protocol):
-    """Somewhere to get a prompt's blocks without computing them."""
-
-    def may_have(self, name: BlockHash) -> bool: ...
-
-    async def fill(self, landing: ReceiveBuffer) -> PromptReport:
-        """As much of it as can be had. The engine computes the rest."""
 
 
 class BuiltinEngine:
@@ -66,17 +57,18 @@ class BuiltinEngine:
         max_num_batched_tokens: int,
         cores: CoreShare | None = None,
     ) -> None:
-        self.card, self.news = card, ChangeNotifier()
-        self.memory, self.crew = backend.memory, backend.crew
-        token_bytes = self.crew.layout.token_bytes
-        self.fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
+        self.card, self.notifier = card, ChangeNotifier()
+        self.memory, self.ranks = backend.memory, backend.ranks
+        token_bytes = self.ranks.layout.token_bytes
+        self.timing_fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
         self.on_ended: list[Callable[[list[BlockHash]], None]] = []  # Given a sequence's names.
+        self.kv_connector: KvConnector | None = None
         self._grammars = grammars
         self._compilers = ThreadPoolExecutor(2, "grammar")  # Or they could take every thread.
-        self.stepper = StepThread(backend)
-        self._pool = BlockPool(self.crew.num_blocks)
+        self.step_thread = StepThread(backend)
+        self._pool = BlockPool(self.ranks.num_blocks)
         self._scheduler = Scheduler(
-            self._pool, max_num_seqs, max_num_batched_tokens, depth=self.crew.split.pipeline
+            self._pool, max_num_seqs, max_num_batched_tokens, depth=self.ranks.split.pipeline
         )
         self._tickets: dict[Sequence, SequenceHandle] = {}
         self._has_work = asyncio.Event()
@@ -84,28 +76,30 @@ class BuiltinEngine:
 
     async def run(self) -> NoReturn:
         """Raises `RankLost` if one is. The requests then get no error, so that they can move."""
-        with closing(self.stepper), ExitStack() as stack:
-            stack.callback(self.crew.dismiss)
-            async with in_background(self.crew.watch()):
+        with closing(self.step_thread), ExitStack() as stack:
+            stack.callback(self.ranks.shut_down)
+            async with in_background(self.ranks.watch()):
                 await self._run_steps()
 
-    async def generate(
-        self, request: Request, emit: Emit, route: Route = UNPLANNED, gather: Gather | None = None
-    ) -> None:
+    async def generate(self, request: Request, emit: Emit, route: Route = UNPLANNED) -> None:
         known = request.known_tokens()
         check_fits(self.card, known, max(1, request.max_tokens - len(request.output)))
         sequence = await self._sequence(known, request.cache_salt)
         sequence.id, sequence.request = request.id, request
-        sequence.guide = guide = (
+        sequence.logits_processor = logits_processor = (
             await self._guide(request) if needs_logits_processor(request) else None
         )
-        with self._scheduled(sequence, route, gather) as ticket:
-            report: PromptReport | None = await self._prefill(ticket, gather)
+        with self._scheduled(sequence, route) as ticket:
+            report: PromptReport | None = await self._prefill(ticket, route)
             num_sent = request.num_known
             with tracing.span("decode"):
                 while True:
                     tokens, num_sent = sequence.tokens[num_sent:], len(sequence.tokens)
-                    scores = guide.take_scores(len(tokens), bool(report)) if guide else None
+                    scores = (
+                        logits_processor.take_scores(len(tokens), bool(report))
+                        if logits_processor
+                        else None
+                    )
                     emit(Output(request.id, tokens, sequence.finish_reason, None, report, scores))
                     if sequence.finish_reason:
                         return
@@ -119,36 +113,35 @@ class BuiltinEngine:
                 self._scheduler.pause(sequence)
         self._wake()
 
-    async def emptied(self) -> None:
+    async def wait_until_idle(self) -> None:
         """Wait until it has no request and no loan."""
         while self._tickets:  # noqa: ASYNC110 (an event would cost every request something)
             await asyncio.sleep(_POLL_S)
 
     @asynccontextmanager
-    async def lend_cached(self, tokens: list[int], cache_salt: str) -> AsyncIterator[KvLease]:
+    async def lease_cached(self, tokens: list[int], cache_salt: str) -> AsyncIterator[KvLease]:
         """Those of a prefix's blocks that exist now. It never waits."""
         sequence = await self._sequence(tokens, cache_salt)
-        del sequence.names[len(self._pool.match(sequence.names)) :]
-        del sequence.tokens[len(sequence.names) * sequence.block_size :]
-        with self._scheduled(sequence, UNPLANNED, None) as ticket:
+        del sequence.hashes[len(self._pool.match(sequence.hashes)) :]
+        del sequence.tokens[len(sequence.hashes) * sequence.block_size :]
+        with self._scheduled(sequence, UNPLANNED) as ticket:
             yield KvLease(ticket)
 
     @asynccontextmanager
-    async def lend_computed(
+    async def lease_computed(
         self,
         request_id: str,
         tokens: list[int],
         cache_salt: str,
         route: Route = UNPLANNED,
-        gather: Gather | None = None,
     ) -> AsyncIterator[KvLease]:
         """All of a prefix's whole blocks, as they are gathered and computed."""
         check_fits(self.card, tokens, max_tokens=0)
         sequence = await self._sequence(tokens, cache_salt)
-        del sequence.tokens[len(sequence.names) * sequence.block_size :]
+        del sequence.tokens[len(sequence.hashes) * sequence.block_size :]
         sequence.id = request_id
-        with self._scheduled(sequence, route, gather) as ticket:
-            async with in_background(self._prefill(ticket, gather)):
+        with self._scheduled(sequence, route) as ticket:
+            async with in_background(self._prefill(ticket, route)):
                 yield KvLease(ticket)
 
     @contextmanager
@@ -162,14 +155,14 @@ class BuiltinEngine:
             self._pool.release(blocks)
             self._wake()
 
-    def load(self) -> Load:
-        return measure_load(self._scheduler, self.timing(), now_ms(), self.stepper.end_ms)
+    def load(self) -> WorkerLoad:
+        return measure_load(self._scheduler, self.timing(), now_ms(), self.step_thread.end_ms)
 
     def timing(self) -> Timing:
-        return self.fit.timing()
+        return self.timing_fit.timing()
 
     def cached_hashes(self) -> list[BlockHash]:
-        return self._pool.names()
+        return self._pool.hashes()
 
     def take_cache_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         return self._pool.take_changes()
@@ -183,7 +176,7 @@ class BuiltinEngine:
             self._announce()
             if step:
                 begun.append(self._begin(step))
-            if begun and (not step or len(begun) == self.crew.split.pipeline):
+            if begun and (not step or len(begun) == self.ranks.split.pipeline):
                 await self._finish(begun.popleft())
             elif not step:
                 self._has_work.clear()
@@ -203,10 +196,10 @@ class BuiltinEngine:
     def _begin(self, step: Step) -> _Begun:
         self._last_step_ms = now_ms()
         if self._cores:
-            self._cores.note_step(is_prefill=not step.draws)
+            self._cores.note_step(is_prefill=not step.sampling_inputs)
         predicted_ms = self.timing().step_ms(*(work := step.work()))
-        self.crew.announce(step.spans)
-        return _Begun(work, now_ms(), predicted_ms, self.stepper.run(step, predicted_ms))
+        self.ranks.broadcast_step(step.chunks)
+        return _Begun(work, now_ms(), predicted_ms, self.step_thread.run(step, predicted_ms))
 
     async def _finish(self, begun: _Begun) -> None:
         work, began_ms, predicted_ms, running = begun
@@ -219,7 +212,7 @@ class BuiltinEngine:
             self._scheduler.fail(one_line(error))
         else:
             self._scheduler.complete(tokens)
-            self.fit.observe_step(work, without_freeze(now_ms() - began_ms, predicted_ms))
+            self.timing_fit.observe_step(work, without_freeze(now_ms() - began_ms, predicted_ms))
 
     async def _guide(self, request: Request) -> LogitsProcessor:
         if not request.grammar:
@@ -235,15 +228,13 @@ class BuiltinEngine:
         return Sequence(tokens, fingerprint.block_size, root, names, cache_salt=cache_salt)
 
     @contextmanager
-    def _scheduled(
-        self, sequence: Sequence, route: Route, gather: Gather | None
-    ) -> Iterator[SequenceHandle]:
+    def _scheduled(self, sequence: Sequence, route: Route) -> Iterator[SequenceHandle]:
         ticket = self._tickets[sequence] = SequenceHandle(sequence)
-        if gather:
-            missing = sequence.reusable_names[len(self._pool.match(sequence.names)) :]
-            sequence.borrows = bool(missing) and gather.may_have(missing[0])
-        sequence.follow(route, now_ms())
-        self.news.note_arrival(sequence.id)
+        if self.kv_connector:
+            missing = sequence.reusable_hashes[len(self._pool.match(sequence.hashes)) :]
+            sequence.fetches_kv = bool(missing) and self.kv_connector.may_have(missing[0], route)
+        sequence.apply_route(route, now_ms())
+        self.notifier.note_arrival(sequence.id)
         self._scheduler.add(sequence)
         self._wake()
         try:
@@ -252,21 +243,21 @@ class BuiltinEngine:
             del self._tickets[sequence]
             self._scheduler.remove(sequence)
             self._wake()
-            self.news.note_end()
+            self.notifier.note_end()
             for listener in self.on_ended:
-                listener(sequence.names)
+                listener(sequence.hashes)
 
-    async def _prefill(self, ticket: SequenceHandle, gather: Gather | None) -> PromptReport:
+    async def _prefill(self, ticket: SequenceHandle, route: Route) -> PromptReport:
         """Everything up to a request's first token, or to a loan's last block."""
         sequence, report = ticket.sequence, PromptReport()
         num_prompt_tokens = len(sequence.tokens)
         with tracing.span("queue"):
             await ticket.admitted()
         num_here = sequence.num_cached or 0
-        if gather and sequence.state is State.BORROWING:
+        if self.kv_connector and sequence.state is State.RECEIVING:
             landing = ReceiveBuffer(sequence, self._scheduler, self._wake)
             with tracing.span("gather"):
-                report = await gather.fill(landing)
+                report = await self.kv_connector.fill(landing, route)
             num_here = sequence.num_computed
             landing.close()
         gathered_ms = now_ms()
@@ -286,7 +277,7 @@ class BuiltinEngine:
         self._announce()
 
     def _announce(self) -> None:
-        self.news.note_change()
+        self.notifier.note_change()
         for sequence in self._scheduler.take_changed():
             if ticket := self._tickets.get(sequence):
                 ticket.changed.set()

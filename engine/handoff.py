@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
 from baton.runtime.blocks import BlockHash
 from baton.runtime.errors import EngineError
+from baton.runtime.requests import PromptReport, Route
 from baton.runtime.timing import now_ms
 
 Result = TypeVar("Result")
@@ -42,7 +43,7 @@ class SequenceHandle:
         if sequence.request:
             await self.longer_than(sequence.request.num_known)
         else:
-            await self.until(lambda: sequence.num_due == 0)
+            await self.until(lambda: sequence.num_uncomputed == 0)
         self.prefilled_ms = now_ms()
 
     async def longer_than(self, num_tokens: int) -> None:
@@ -77,7 +78,7 @@ class KvLease:
     async def blocks_from(self, index: int) -> list[int]:
         """Wait for finished blocks at `index` and after. Empty when the prefix ends before."""
         sequence = self._sequence
-        if index < len(sequence.names):
+        if index < len(sequence.hashes):
             await self._ticket.admitted()
             await self._ticket.until(lambda: sequence.num_full_blocks > index)
         return sequence.blocks[index : sequence.num_full_blocks]
@@ -87,11 +88,11 @@ class ReceiveBuffer:
     """Blocks set aside for the part of a prompt that a peer or a tier is to supply."""
 
     def __init__(self, sequence: Sequence, scheduler: Scheduler, wake: Callable[[], None]) -> None:
-        assert sequence.state is State.BORROWING
+        assert sequence.state is State.RECEIVING
         self.request_id, self.cache_salt = sequence.id, sequence.cache_salt
         self.block_size = sequence.block_size
         self._sequence, self._scheduler, self._wake = sequence, scheduler, wake
-        self._end_block = len(sequence.reusable_names)
+        self._end_block = len(sequence.reusable_hashes)
 
     @property
     def tokens(self) -> list[int]:
@@ -104,7 +105,7 @@ class ReceiveBuffer:
 
     @property
     def missing_hashes(self) -> list[BlockHash]:
-        return self._sequence.names[self.num_filled : self._end_block]
+        return self._sequence.hashes[self.num_filled : self._end_block]
 
     @property
     def empty_blocks(self) -> list[int]:
@@ -121,7 +122,9 @@ class ReceiveBuffer:
         self._sequence.num_cached = min(cached_tokens, self._sequence.num_computed)
         self._wake()
 
-    async def written(self, read: Future[Result], blocks: list[int], timeout_s: float) -> Result:
+    async def wait_for_read(
+        self, read: Future[Result], blocks: list[int], timeout_s: float
+    ) -> Result:
         """Wait for a read into empty blocks. Raises `TimeoutError` if it takes too long.
 
         Giving up does not stop a read, so its blocks then stay in quarantine until it ends.
@@ -143,5 +146,15 @@ class ReceiveBuffer:
 
     def close(self) -> None:
         """Nothing more is coming: the engine computes the rest."""
-        self._scheduler.end_borrow(self._sequence)
+        self._scheduler.end_fetch(self._sequence)
         self._wake()
+
+
+class KvConnector(Protocol):
+    """A source of a prompt's KV other than computing it: a tier, or another worker."""
+
+    def may_have(self, block_hash: BlockHash, route: Route) -> bool:
+        """Whether a fetch that starts at this block is worth trying. It must not block."""
+
+    async def fill(self, buffer: ReceiveBuffer, route: Route) -> PromptReport:
+        """Fill as much of the buffer as possible. The engine computes the rest."""

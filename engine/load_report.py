@@ -2,18 +2,20 @@
 
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import State
-from baton.runtime.events.reports import Load, PendingPrefill
+from baton.runtime.events.reports import PendingPrefill, WorkerLoad
 from baton.runtime.timing import Timing
 
 
-def measure_load(scheduler: Scheduler, timing: Timing, now_ms: float, step_end_ms: float) -> Load:
+def measure_load(
+    scheduler: Scheduler, timing: Timing, now_ms: float, step_end_ms: float
+) -> WorkerLoad:
     queue, num_streams, stream_tokens, num_replies, reply_tokens = [], 0, 0, 0, 0
     for sequence in scheduler.sequences():
         end = len(sequence.tokens)
         if sequence.request:
             num_streams += 1
             stream_tokens += sequence.request.num_known
-        if sequence.is_replying and sequence.num_due == 1:  # Otherwise it was preempted.
+        if sequence.is_replying and sequence.num_uncomputed == 1:  # Otherwise it was preempted.
             num_replies, reply_tokens = num_replies + 1, reply_tokens + end
             continue
         start = sequence.num_computed
@@ -22,7 +24,7 @@ def measure_load(scheduler: Scheduler, timing: Timing, now_ms: float, step_end_m
         work_ms = timing.prefill_ms(start + scheduler.num_in_step(sequence), end)
         queue.append(PendingPrefill(sequence.id, sequence.due_ms - now_ms, work_ms, end - start))
     pool = scheduler.pool
-    return Load(
+    return WorkerLoad(
         running=scheduler.num_admitted,
         waiting=scheduler.num_waiting,
         free_blocks=pool.num_free,

@@ -15,14 +15,14 @@ from baton.engine.sampling.sampler import uniform
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import ScheduledChunk
 from baton.kernels.spec import Floats
-from baton.runtime.timing import H100_8B, Work
+from baton.runtime.timing import H100_8B, StepWork
 
 Words = NDArray[np.uint32]
 
 
 class MockBackend:
     def __init__(self, memory: KvMemory, num_token_ids: int, speedup: float = 1.0) -> None:
-        self.memory, self.crew = memory, RankGroup(memory.layout, memory.num_blocks)
+        self.memory, self.ranks = memory, RankGroup(memory.layout, memory.num_blocks)
         self.progress = 0  # Steps alone: its predictions are right, so none passes for a hang.
         self._num_token_ids, self._speedup = num_token_ids, speedup
         self._block_size = memory.layout.block_size
@@ -33,19 +33,21 @@ class MockBackend:
         weights = _mix(np.arange(3 * self._fronts.size, dtype=np.uint32)) | np.uint32(1)
         self._of_tokens, self._of_fronts, self._of_backs = weights.reshape(-1, 3).T.copy()
 
-    def calibrate(self) -> list[tuple[Work, float]]:
+    def calibrate(self) -> list[tuple[StepWork, float]]:
         return [(step.work(), self._step_ms(step)) for step in calibration_steps(self.memory)]
 
     def run(self, step: Step) -> list[int]:
         started = time.perf_counter()
-        for span in step.spans:
+        for span in step.chunks:
             self._write(span)
-        for index, reader in step.readers.items():
-            span = step.spans[index]
+        for index, reader in step.prompt_scorers.items():
+            span = step.chunks[index]
             logits = [self._logits(span.start + n, token) for n, token in enumerate(span.tokens)]
             reader.score_prompt(np.stack(logits), span.start)
-        sampled = (span for span in step.spans if span.wants_logits)
-        tokens = [self._next_token(*pair) for pair in zip(sampled, step.draws, strict=True)]
+        sampled = (span for span in step.chunks if span.wants_logits)
+        tokens = [
+            self._next_token(*pair) for pair in zip(sampled, step.sampling_inputs, strict=True)
+        ]
         time.sleep(max(0.0, started + self._step_ms(step) / 1000 - time.perf_counter()))
         self.progress += 1
         return tokens
@@ -66,10 +68,10 @@ class MockBackend:
 
     def _next_token(self, span: ScheduledChunk, draw: SamplingInput) -> int:
         token = self._favourite(span, draw)
-        if guide := draw.guide:
-            guide.see(logits := self._logits(len(draw.tokens), token))
-            guide.shape(logits)
-            guide.take(token := int(logits.argmax()))
+        if logits_processor := draw.logits_processor:
+            logits_processor.see(logits := self._logits(len(draw.tokens), token))
+            logits_processor.shape(logits)
+            logits_processor.take(token := int(logits.argmax()))
         return token
 
     def _favourite(self, span: ScheduledChunk, draw: SamplingInput) -> int:

@@ -23,9 +23,9 @@ class BurstPacer:
 
     def step_period_ms(self, scheduler: Scheduler) -> float:
         """The least time from the start of the last step to that of the next."""
-        if scheduler.num_borrowing == 0:
+        if scheduler.num_receiving == 0:
             self._earlier_streams = None
-        elif self._earlier_streams is None and scheduler.num_borrowing >= _LEAST_BURST:
+        elif self._earlier_streams is None and scheduler.num_receiving >= _LEAST_BURST:
             self._earlier_streams = {each for each in scheduler.sequences() if each.is_replying}
         if self._earlier_streams is None:
             return 0.0
@@ -38,5 +38,5 @@ class BurstPacer:
 
 def _has_prompt_to_compute(sequence: Sequence) -> bool:
     if sequence.state is State.WAITING:
-        return not sequence.borrows
+        return not sequence.fetches_kv
     return sequence.state is State.RUNNING and not sequence.is_replying

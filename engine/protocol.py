@@ -5,7 +5,7 @@ from typing import NoReturn, Protocol
 from baton.engine.change_notifier import ChangeNotifier
 from baton.runtime.blocks import BlockHash
 from baton.runtime.cards import ModelCard
-from baton.runtime.events.reports import Load
+from baton.runtime.events.reports import WorkerLoad
 from baton.runtime.requests import Emit, Request
 from baton.runtime.timing import Timing
 
@@ -13,9 +13,9 @@ from baton.runtime.timing import Timing
 class Reported(Protocol):
     """What a worker's reports are made from."""
 
-    news: ChangeNotifier
+    notifier: ChangeNotifier
 
-    def load(self) -> Load: ...
+    def load(self) -> WorkerLoad: ...
 
     def timing(self) -> Timing: ...
 

@@ -53,7 +53,7 @@ class Scheduler:
         return len(self._waiting)
 
     @property
-    def num_borrowing(self) -> int:
+    def num_receiving(self) -> int:
         return len(self._borrowing)
 
     @property
@@ -63,7 +63,7 @@ class Scheduler:
     def sequences(self) -> Iterable[Sequence]:
         return chain(self._running, self._borrowing, self._waiting)
 
-    def stepping(self) -> Iterable[Sequence]:
+    def sequences_in_flight(self) -> Iterable[Sequence]:
         return self._in_step
 
     def num_in_step(self, sequence: Sequence) -> int:
@@ -77,8 +77,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """The sequence, at its longest, must fit in the pool."""
         if sequence.request is None:
-            cached = self.pool.match(sequence.names)
-            if len(cached) == len(sequence.names):  # A loan of what exists never waits.
+            cached = self.pool.match(sequence.hashes)
+            if len(cached) == len(sequence.hashes):  # A loan of what exists never waits.
                 self._take_blocks(sequence, cached)
                 sequence.state = State.DONE
                 return
@@ -105,15 +105,15 @@ class Scheduler:
         self._advance(sequence, num_blocks * sequence.block_size)
         self._changed[sequence] = None
 
-    def end_borrow(self, sequence: Sequence) -> None:
+    def end_fetch(self, sequence: Sequence) -> None:
         """Compute the rest here, but not in blocks that a late read may still land in."""
         del self._borrowing[sequence]
         rest = sequence.blocks[sequence.num_full_blocks :]
         if self.pool.holds_in_quarantine(rest):
             self.pool.release(rest)
             del sequence.blocks[sequence.num_full_blocks :]
-        sequence.state = State.RUNNING if sequence.num_due else State.DONE
-        if sequence.num_due:
+        sequence.state = State.RUNNING if sequence.num_uncomputed else State.DONE
+        if sequence.num_uncomputed:
             self._running.append(sequence)
 
     def schedule(self) -> Step | None:
@@ -125,7 +125,7 @@ class Scheduler:
         budget, behind, first = self._max_num_batched_tokens, [], len(self._in_step)
         most = first - (-len(self._running) // self._depth)  # So that each stage has its share.
         for sequence in (each for each in idle if each.state is State.RUNNING):
-            if sequence.num_due > sequence.block_size:
+            if sequence.num_uncomputed > sequence.block_size:
                 behind.append(sequence)
             elif len(self._in_step) < most:
                 budget -= self._enter_step(sequence, budget)
@@ -141,14 +141,16 @@ class Scheduler:
         drawn = iter(tokens)
         for sequence, num_tokens in self._leave_step():
             self._advance(sequence, num_tokens)
-            if sequence.request and sequence.num_due == 0:
+            if sequence.request and sequence.num_uncomputed == 0:
                 if (token := next(drawn)) is None:
-                    sequence.error = (sequence.guide and sequence.guide.error) or _NOT_FINITE
+                    sequence.error = (
+                        sequence.logits_processor and sequence.logits_processor.error
+                    ) or _NOT_FINITE
                 else:
                     sequence.append(token)
             if sequence.state is State.DONE or sequence.finish_reason or sequence.error:
                 self.remove(sequence)
-            elif sequence.num_due == 0:
+            elif sequence.num_uncomputed == 0:
                 self._stop(sequence)
 
     def fail(self, error: str) -> None:
@@ -181,7 +183,7 @@ class Scheduler:
         self.num_preemptions += 1
         self._running.remove(sequence)
         self._release(sequence)
-        sequence.state, sequence.borrows, sequence.due_ms = State.WAITING, False, _AT_ONCE_MS
+        sequence.state, sequence.fetches_kv, sequence.due_ms = State.WAITING, False, _AT_ONCE_MS
         self._waiting.appendleft(sequence)
 
     def _admit(self, budget: int, due_before_ms: float = inf) -> int:
@@ -194,16 +196,16 @@ class Scheduler:
         borrows_are_full = False
         while self._waiting and self.num_admitted < self._max_num_seqs:
             sequence = self._waiting[0]
-            if sequence.due_ms >= due_before_ms or (budget == 0 and not sequence.borrows):
+            if sequence.due_ms >= due_before_ms or (budget == 0 and not sequence.fetches_kv):
                 break
             passed.append(self._waiting.popleft())
-            if (borrows_are_full and sequence.borrows) or self._must_wait(sequence):
+            if (borrows_are_full and sequence.fetches_kv) or self._must_wait(sequence):
                 continue
-            names = sequence.reusable_names
+            names = sequence.reusable_hashes
             cached = self.pool.match(names)
             if len(cached) < len(names) and self._find_supplier(sequence, len(cached)):
                 continue
-            borrows = sequence.borrows and len(cached) < len(names)
+            borrows = sequence.fetches_kv and len(cached) < len(names)
             num_new = sequence.num_blocks_needed - len(cached)
             if borrows and not self._may_reserve(num_new):
                 borrows_are_full = True
@@ -212,8 +214,8 @@ class Scheduler:
                 break
             self._take_blocks(passed.pop(), cached)
             if borrows:
-                sequence.state, self._borrowing[sequence] = State.BORROWING, num_new
-            elif sequence.num_due == 0:
+                sequence.state, self._borrowing[sequence] = State.RECEIVING, num_new
+            elif sequence.num_uncomputed == 0:
                 sequence.state = State.DONE
             else:
                 sequence.state = State.RUNNING
@@ -226,7 +228,7 @@ class Scheduler:
         """The reasons that cost nothing to check, since a long queue is checked at every step."""
         if sequence.supplier:
             supplier, num_shared = sequence.supplier
-            is_admitted = supplier.state in (State.RUNNING, State.BORROWING)
+            is_admitted = supplier.state in (State.RUNNING, State.RECEIVING)
             if is_admitted and supplier.num_full_blocks < num_shared:
                 return True
             sequence.supplier = None
@@ -238,10 +240,10 @@ class Scheduler:
         # waits between workers form no cycle.
         borrows = (other for other in self._borrowing if sequence.request or not other.request)
         for other in chain(self._running, borrows):
-            if other.names[index : index + 1] == sequence.names[index : index + 1]:
-                shared = count_shared(other.names, sequence.reusable_names)
-                is_remote = other.request and other.state is State.BORROWING
-                if not is_remote or is_worth_awaiting(index, shared, len(other.names)):
+            if other.hashes[index : index + 1] == sequence.hashes[index : index + 1]:
+                shared = count_shared(other.hashes, sequence.reusable_hashes)
+                is_remote = other.request and other.state is State.RECEIVING
+                if not is_remote or is_worth_awaiting(index, shared, len(other.hashes)):
                     sequence.supplier = other, shared
                     return True
         return False
@@ -260,27 +262,31 @@ class Scheduler:
         self._changed[sequence] = None
 
     def _enter_step(self, sequence: Sequence, budget: int) -> int:
-        if num_tokens := min(sequence.num_due, budget):
+        if num_tokens := min(sequence.num_uncomputed, budget):
             self._in_step[sequence], sequence.has_begun = num_tokens, True
         return num_tokens
 
     def _step(self, first: int) -> Step:
-        spans, draws, readers = list[ScheduledChunk](), [], {}
+        chunks, sampling_inputs, prompt_scorers = list[ScheduledChunk](), [], {}
         self._step_sizes.append(len(self._in_step) - first)
         for sequence, num_tokens in islice(self._in_step.items(), first, None):
             start = sequence.num_computed
-            request = sequence.request if num_tokens == sequence.num_due else None
+            request = sequence.request if num_tokens == sequence.num_uncomputed else None
             tokens = sequence.tokens[start : start + num_tokens]
-            if (guide := sequence.guide) and guide.scores_prompt:
-                readers[len(spans)] = guide
-            spans.append(
-                ScheduledChunk(tokens, start, sequence.blocks, bool(request), len(spans) in readers)
+            if (logits_processor := sequence.logits_processor) and logits_processor.scores_prompt:
+                prompt_scorers[len(chunks)] = logits_processor
+            chunks.append(
+                ScheduledChunk(
+                    tokens, start, sequence.blocks, bool(request), len(chunks) in prompt_scorers
+                )
             )
             if request:
-                draws.append(
-                    SamplingInput(request.sampling, sequence.tokens, len(request.prompt), guide)
+                sampling_inputs.append(
+                    SamplingInput(
+                        request.sampling, sequence.tokens, len(request.prompt), logits_processor
+                    )
                 )
-        return Step(spans, draws, readers)
+        return Step(chunks, sampling_inputs, prompt_scorers)
 
     def _leave_step(self) -> Iterable[tuple[Sequence, int]]:
         entries = iter(self._in_step.items())
@@ -292,13 +298,13 @@ class Scheduler:
         first = sequence.num_full_blocks
         sequence.num_computed += num_tokens
         for at in range(first, sequence.num_full_blocks):
-            sequence.blocks[at] = self.pool.publish(sequence.blocks[at], sequence.names[at])
+            sequence.blocks[at] = self.pool.publish(sequence.blocks[at], sequence.hashes[at])
 
     def _stop(self, sequence: Sequence) -> None:
         match sequence.state:
             case State.WAITING:
                 self._waiting.remove(sequence)
-            case State.BORROWING:
+            case State.RECEIVING:
                 del self._borrowing[sequence]
             case State.RUNNING:
                 self._running.remove(sequence)

@@ -10,7 +10,7 @@ from baton.runtime.requests import PRIORITY_MS, FinishReason, Request, Route
 
 class State(Enum):
     WAITING = auto()  # Holds no blocks.
-    BORROWING = auto()  # Holds blocks that a peer is filling.
+    RECEIVING = auto()  # Holds blocks that a peer is filling.
     RUNNING = auto()
     PAUSED = auto()  # Keeps its blocks for the worker that takes it over.
     DONE = auto()
@@ -23,13 +23,13 @@ class Sequence:
     tokens: list[int]
     block_size: int
     root: BlockHash
-    names: list[BlockHash]  # One for each whole block of `tokens`.
+    hashes: list[BlockHash]  # One for each whole block of `tokens`.
     request: Request | None = None
-    borrows: bool = False  # Whether a peer is to supply the whole blocks that are not here.
+    fetches_kv: bool = False  # Whether a peer is to supply the whole blocks that are not here.
     id: str = ""  # Of the request that it is for.
     cache_salt: str = ""
     due_ms: float = 0.0  # Prompts are computed in this order.
-    guide: LogitsProcessor | None = None
+    logits_processor: LogitsProcessor | None = None
     priority: int = 0  # Of two that want the same room, the higher number is preempted.
     num_expected: int = 0  # The tokens that its plan expects to need no computing here.
     num_expected_cached: int = 0  # Those that it expects to need none anywhere.
@@ -45,7 +45,7 @@ class Sequence:
     error: str | None = None
 
     @property
-    def num_due(self) -> int:
+    def num_uncomputed(self) -> int:
         return len(self.tokens) - self.num_computed
 
     @property
@@ -67,15 +67,15 @@ class Sequence:
         return len(self.request.prompt) + self.request.max_tokens - len(self.tokens)
 
     @property
-    def reusable_names(self) -> list[BlockHash]:
+    def reusable_hashes(self) -> list[BlockHash]:
         """A request must compute its last token itself, to get the logits."""
         if self.request is None:
-            return self.names
-        if self.guide and self.guide.scores_prompt:
+            return self.hashes
+        if self.logits_processor and self.logits_processor.scores_prompt:
             return []
-        return self.names[: (len(self.tokens) - 1) // self.block_size]
+        return self.hashes[: (len(self.tokens) - 1) // self.block_size]
 
-    def follow(self, route: Route, now_ms: float) -> None:
+    def apply_route(self, route: Route, now_ms: float) -> None:
         """Take its place in the queue. With a prefill worker, the queueing is done there."""
         self.priority = route.priority
         self.due_ms = now_ms + route.priority * PRIORITY_MS
@@ -87,8 +87,8 @@ class Sequence:
         assert self.request is not None
         self.tokens.append(token)
         if len(self.tokens) % self.block_size == 0:
-            parent = self.names[-1] if self.names else self.root
-            self.names += block_hashes(parent, self.tokens[-self.block_size :], self.block_size)
+            parent = self.hashes[-1] if self.hashes else self.root
+            self.hashes += block_hashes(parent, self.tokens[-self.block_size :], self.block_size)
         if token in self.request.stop_token_ids:
             self.finish_reason = "stop"
         elif self.num_tokens_left <= 0:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from baton.runtime.timing import Timing, Work
+from baton.runtime.timing import StepWork, Timing
 
 _MEMORY = 16  # Each kind of sample is averaged over about this many of the latest.
 _REFIT_AFTER_MS = 250.0
@@ -58,7 +58,7 @@ class LinearFit:
 
 class TimingFit:
     def __init__(
-        self, first_steps: Sequence[tuple[Work, float]], step_tokens: int, token_bytes: int
+        self, first_steps: Sequence[tuple[StepWork, float]], step_tokens: int, token_bytes: int
     ) -> None:
         self._steps, self._transfers, self._step_tokens = LinearFit(), LinearFit(), step_tokens
         for work, ms in first_steps:
@@ -66,7 +66,7 @@ class TimingFit:
         for num_tokens in 16, 1024:
             self.observe_transfer(num_tokens, 1 + num_tokens * token_bytes / _FIRST_BYTES_PER_MS)
 
-    def observe_step(self, work: Work, ms: float) -> None:
+    def observe_step(self, work: StepWork, ms: float) -> None:
         self._steps.observe(work, ms)
 
     def observe_transfer(self, num_tokens: int, ms: float) -> None:

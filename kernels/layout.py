@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.kernels.spec import DTYPES, ModelSpec
-from baton.kernels.split import Place, Split
+from baton.kernels.split import RankCoords, Split
 
 LAYOUT_VERSION = 1
 
@@ -39,10 +39,10 @@ class KvLayout:
         is_even = self.num_kv_heads % split.tensor == 0 or split.tensor % self.num_kv_heads == 0
         return is_even and split.pipeline <= self.num_layers
 
-    def held_at(self, split: Split, place: Place) -> "KvLayout":
+    def held_at(self, split: Split, place: RankCoords) -> "KvLayout":
         """One rank's share of each of its blocks."""
-        layers = split.layers(place.stage, self.num_layers)
-        heads = split.heads(place.part, self.num_kv_heads)
+        layers = split.layers(place.pp_rank, self.num_layers)
+        heads = split.heads(place.tp_rank, self.num_kv_heads)
         return replace(self, num_layers=len(layers), num_kv_heads=len(heads))
 
     @property
@@ -59,7 +59,7 @@ class KvLayout:
         return f"v{LAYOUT_VERSION}:{self.num_layers}x{self.num_kv_heads}x{self.head_dim}"
 
 
-class Blocks(Protocol):
+class BlockMemory(Protocol):
     """A rank's blocks, on the host or on a device."""
 
     layout: KvLayout

@@ -12,7 +12,7 @@ _SLAB_WEIGHTS = 1 << 21
 
 
 @dataclass(frozen=True, slots=True)
-class Coding:
+class QuantLayout:
     """A weight is `scale * code + offset`, with a scale and an offset for each group of a row.
 
     Codes of 8 bits are signed, and those of 4 are not. Every file format maps onto one of these.
@@ -28,37 +28,37 @@ class Coding:
         return self.bits / 8 + 2 * (1 + self.has_offsets) / self.group_size
 
 
-INT8 = Coding(8, 32, has_offsets=False)
-INT8_FINE = Coding(8, 16, has_offsets=False)
-INT8_OFFSET = Coding(8, 32, has_offsets=True)
-INT4 = Coding(4, 32, has_offsets=True)
-INT4_FINE = Coding(4, 16, has_offsets=True)
+INT8 = QuantLayout(8, 32, has_offsets=False)
+INT8_FINE = QuantLayout(8, 16, has_offsets=False)
+INT8_OFFSET = QuantLayout(8, 32, has_offsets=True)
+INT4 = QuantLayout(4, 32, has_offsets=True)
+INT4_FINE = QuantLayout(4, 16, has_offsets=True)
 
 
-def int4_levels(levels: tuple[float, ...]) -> Coding:
-    return Coding(4, 32, has_offsets=False, levels=levels)
+def int4_levels(levels: tuple[float, ...]) -> QuantLayout:
+    return QuantLayout(4, 32, has_offsets=False, levels=levels)
 
 
 @dataclass(frozen=True, slots=True)
-class Codes:
+class QuantizedRows:
     """Rows of a quantized matrix."""
 
-    coding: Coding
+    coding: QuantLayout
     codes: NDArray[np.int8]  # [row, column]
     scales: Floats  # [row, group]
     offsets: Floats | None = None
 
-    def __getitem__(self, rows: slice | Indices) -> "Codes":
+    def __getitem__(self, rows: slice | Indices) -> "QuantizedRows":
         offsets = None if self.offsets is None else self.offsets[rows]
-        return Codes(self.coding, self.codes[rows], self.scales[rows], offsets)
+        return QuantizedRows(self.coding, self.codes[rows], self.scales[rows], offsets)
 
-    def columns(self, wanted: range) -> "Codes":
+    def columns(self, wanted: range) -> "QuantizedRows":
         """They begin with a group."""
         size = self.coding.group_size
         groups = np.s_[:, wanted.start // size : -(-wanted.stop // size)]
         codes = self.codes[:, wanted.start : wanted.stop]
         offsets = None if self.offsets is None else self.offsets[groups]
-        return Codes(self.coding, codes, self.scales[groups], offsets)
+        return QuantizedRows(self.coding, codes, self.scales[groups], offsets)
 
     def floats(self) -> Floats:
         def spread(factors: Floats) -> Floats:
@@ -74,13 +74,13 @@ class Matrix:
     """Holds no weights, so that a model never sits in memory twice."""
 
     shape: tuple[int, int]  # Outputs and inputs.
-    form: str | Coding  # Of what `read` gives: one of DTYPES, or a coding.
-    read: Callable[[slice], Tensor | Codes]
+    form: str | QuantLayout  # Of what `read` gives: one of DTYPES, or a coding.
+    read: Callable[[slice], Tensor | QuantizedRows]
     order: Indices | None = None  # The input that each column takes, if not its own.
 
     @staticmethod
-    def of(rows: Tensor | Codes) -> "Matrix":
-        if isinstance(rows, Codes):
+    def of(rows: Tensor | QuantizedRows) -> "Matrix":
+        if isinstance(rows, QuantizedRows):
             height, width = rows.codes.shape
             return Matrix((height, width), rows.coding, rows.__getitem__)
         return Matrix((len(rows), rows.shape[1]), rows.dtype.name, rows.__getitem__)
@@ -92,7 +92,11 @@ class Matrix:
     def floats(self, rows: slice) -> Floats:
         """With the columns in the inputs' order."""
         slab = self.read(rows)
-        values = slab.floats() if isinstance(slab, Codes) else slab.astype(np.float32, copy=False)
+        values = (
+            slab.floats()
+            if isinstance(slab, QuantizedRows)
+            else slab.astype(np.float32, copy=False)
+        )
         return values if self.order is None else values[:, np.argsort(self.order)]
 
     def widened(self) -> "Matrix":
@@ -103,14 +107,14 @@ class Matrix:
 
     def columns(self, wanted: range) -> "Matrix":
         """Some of the columns of a matrix that has no `order`. Codes part only between groups."""
-        if isinstance(self.form, Coding) and wanted.start % self.form.group_size:
+        if isinstance(self.form, QuantLayout) and wanted.start % self.form.group_size:
             return self.expanded("float16").columns(wanted)
 
-        def read(rows: slice) -> Tensor | Codes:
+        def read(rows: slice) -> Tensor | QuantizedRows:
             slab = self.read(rows)
             return (
                 slab.columns(wanted)
-                if isinstance(slab, Codes)
+                if isinstance(slab, QuantizedRows)
                 else slab[:, wanted.start : wanted.stop]
             )
 
@@ -119,14 +123,14 @@ class Matrix:
     def take(self, rows: NDArray[np.integer]) -> "Matrix":
         """Some of its rows. A slab of them should lie close together."""
 
-        def read(wanted: slice) -> Tensor | Codes:
+        def read(wanted: slice) -> Tensor | QuantizedRows:
             chosen = rows[wanted].astype(np.int32)
             first = int(chosen.min())
             return self.read(slice(first, int(chosen.max()) + 1))[chosen - first]
 
         return replace(self, shape=(len(rows), self.shape[1]), read=read)
 
-    def held_as(self, quantization: Quantization | None) -> str | Coding:
+    def held_as(self, quantization: Quantization | None) -> str | QuantLayout:
         """Weights that are quantized already stay as they are."""
         return INT8 if quantization and isinstance(self.form, str) else self.form
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
-from baton.kernels.sampling import Choice
+from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import Floats, Indices, ModelSpec
 
 Hidden = TypeVar("Hidden")
@@ -44,15 +44,15 @@ class Batch:
     held: Indices | None = None
 
     @classmethod
-    def of(cls, spans: Sequence[ScheduledChunk]) -> Self:
-        row_starts = [0, *accumulate(len(span.tokens) for span in spans)]
-        ends = zip(spans, row_starts[1:], strict=True)
+    def of(cls, chunks: Sequence[ScheduledChunk]) -> Self:
+        row_starts = [0, *accumulate(len(span.tokens) for span in chunks)]
+        ends = zip(chunks, row_starts[1:], strict=True)
         arrays = (
-            chain.from_iterable(span.tokens for span in spans),
-            chain.from_iterable(range(s.start, s.start + len(s.tokens)) for s in spans),
+            chain.from_iterable(span.tokens for span in chunks),
+            chain.from_iterable(range(s.start, s.start + len(s.tokens)) for s in chunks),
             row_starts,
-            chain.from_iterable(span.blocks for span in spans),
-            accumulate((len(span.blocks) for span in spans), initial=0),
+            chain.from_iterable(span.blocks for span in chunks),
+            accumulate((len(span.blocks) for span in chunks), initial=0),
             chain.from_iterable(range(end - span.num_logit_rows, end) for span, end in ends),
         )
         return cls(*(np.fromiter(array, np.int32) for array in arrays))
@@ -87,15 +87,15 @@ class Batch:
 
     def for_logits(self) -> "Batch":
         """The tokens whose logits are wanted, each as a span."""
-        spans = []
+        chunks = []
         for index, row in zip(
             self.row_starts.searchsorted(self.logit_rows, "right"), self.logit_rows, strict=True
         ):
             blocks = self.blocks[self.block_starts[index - 1] : self.block_starts[index]]
-            spans.append(
+            chunks.append(
                 ScheduledChunk([self.tokens[row]], self.positions[row], blocks.tolist(), True)
             )
-        return Batch.of(spans)
+        return Batch.of(chunks)
 
 
 class Model(Protocol[Hidden]):
@@ -131,7 +131,7 @@ class Model(Protocol[Hidden]):
     def logits(self, hidden: Hidden) -> Floats:
         """A model on a device gives `DeviceLogits` in the array's place, and takes them back."""
 
-    def choose(self, logits: Floats, choices: Sequence[Choice]) -> list[int | None]:
+    def sample(self, logits: Floats, choices: Sequence[RowSampling]) -> list[int | None]:
         """A token for each row, or None where the logits are not finite."""
 
 

@@ -5,12 +5,12 @@ from itertools import cycle
 
 import numpy as np
 
-from baton.kernels.matrices import Codes, Coding, Matrix
+from baton.kernels.matrices import Matrix, QuantizedRows, QuantLayout
 from baton.kernels.spec import DTYPES, ModelSpec
 from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
 
-def random_weights(spec: ModelSpec, *forms: str | Coding) -> Weights:
+def random_weights(spec: ModelSpec, *forms: str | QuantLayout) -> Weights:
     """Of a Llama with a tied head. The matrices take the forms in turn."""
     rng, turns, hidden = np.random.default_rng(0), cycle(forms), spec.hidden_size
     heads, kv_heads = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
@@ -38,7 +38,9 @@ def random_weights(spec: ModelSpec, *forms: str | Coding) -> Weights:
     return Weights(embedding.weight, layers, Norm(np.ones(hidden, np.float32)))
 
 
-def random_matrix(rng: np.random.Generator, shape: Sequence[int], form: str | Coding) -> Matrix:
+def random_matrix(
+    rng: np.random.Generator, shape: Sequence[int], form: str | QuantLayout
+) -> Matrix:
     """It keeps the size of its inputs, roughly."""
     height, width = shape
     if isinstance(form, str):
@@ -51,5 +53,5 @@ def random_matrix(rng: np.random.Generator, shape: Sequence[int], form: str | Co
     offsets = (-rng.uniform(0.9, 1.1, groups) * (least + end - 1) / 2 * scales).astype(np.float16)
     codes = rng.integers(least, end, (height, width), np.int8)
     return Matrix.of(
-        Codes(form, codes, scales, offsets.astype(np.float32) if form.has_offsets else None)
+        QuantizedRows(form, codes, scales, offsets.astype(np.float32) if form.has_offsets else None)
     )

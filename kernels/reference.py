@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from baton.kernels.cores import CoreShare
 from baton.kernels.layout import KvMemory
-from baton.kernels.matrices import Codes, Matrix
+from baton.kernels.matrices import Matrix, QuantizedRows
 from baton.kernels.model import Batch
-from baton.kernels.sampling import Choice, choose
+from baton.kernels.sampling import RowSampling, sample_row
 from baton.kernels.spec import Activation, Floats, Indices, ModelSpec, Stage, Tensor
 from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
@@ -38,11 +38,13 @@ class _Table:
 
     def __init__(self, matrix: Matrix) -> None:
         rows = matrix.read(slice(0, matrix.shape[0]))
-        self._rows = rows if isinstance(rows, Codes) else np.require(rows, requirements=["C", "W"])
+        self._rows = (
+            rows if isinstance(rows, QuantizedRows) else np.require(rows, requirements=["C", "W"])
+        )
 
     def __getitem__(self, rows: slice | Indices) -> torch.Tensor:
         chosen = self._rows[rows]
-        return _to_floats(chosen.floats() if isinstance(chosen, Codes) else chosen)
+        return _to_floats(chosen.floats() if isinstance(chosen, QuantizedRows) else chosen)
 
 
 class _Projection:
@@ -153,8 +155,8 @@ class ReferenceModel:
         assert self._head, "only rank 0 has the head"
         return self._head(self._final_norm(hidden.residual)).numpy()
 
-    def choose(self, logits: Floats, choices: Sequence[Choice]) -> list[int | None]:
-        return [choose(*pair) for pair in zip(logits, choices, strict=True)]
+    def sample(self, logits: Floats, choices: Sequence[RowSampling]) -> list[int | None]:
+        return [sample_row(*pair) for pair in zip(logits, choices, strict=True)]
 
     def _kept(
         self, residual: torch.Tensor, norm: Callable[[torch.Tensor], torch.Tensor]

@@ -10,7 +10,7 @@ from baton.kernels.spec import Floats
 LEAST_EXPONENT = -60
 
 
-class Choice(NamedTuple):
+class RowSampling(NamedTuple):
     """Temperature, top-k, top-p and min-p apply in that order."""
 
     fraction: float  # In [0, 1): where in the kept tokens' total weight the choice falls.
@@ -44,7 +44,7 @@ class DeviceLogits(Protocol):
     def penalize(self, penalties: Penalties) -> None: ...
 
 
-def choose(logits: Floats, choice: Choice) -> int | None:
+def sample_row(logits: Floats, choice: RowSampling) -> int | None:
     """None if the logits are not finite, or `choice` keeps no token."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):

@@ -5,25 +5,25 @@ from dataclasses import replace
 import numpy as np
 
 from baton.kernels.spec import ModelSpec
-from baton.kernels.split import Place, Split
+from baton.kernels.split import RankCoords, Split
 from baton.kernels.weights import LayerWeights, Linear, Weights
 
 _GROUP = 32  # Of quantized columns, which stay together.
 
 
 def shard_of(
-    spec: ModelSpec, weights: Weights, split: Split, place: Place
+    spec: ModelSpec, weights: Weights, split: Split, place: RankCoords
 ) -> tuple[ModelSpec, Weights]:
     """The output and MLP stages of a layer's parts add up to those of the whole layer."""
-    layers = split.layers(place.stage, spec.num_layers)
-    heads, kv_heads = (split.heads(place.part, n) for n in (spec.num_heads, spec.num_kv_heads))
-    mlp = _mlp_columns(spec.mlp_size, split.tensor, place.part)
+    layers = split.layers(place.pp_rank, spec.num_layers)
+    heads, kv_heads = (split.heads(place.tp_rank, n) for n in (spec.num_heads, spec.num_kv_heads))
+    mlp = _mlp_columns(spec.mlp_size, split.tensor, place.tp_rank)
     own = list(weights.layers[layers.start : layers.stop])
     if split.tensor > 1:
         wide, narrow = (
             range(h.start * spec.head_dim, h.stop * spec.head_dim) for h in (heads, kv_heads)
         )
-        own = [_part_of(layer, wide, narrow, mlp, is_first=place.part == 0) for layer in own]
+        own = [_part_of(layer, wide, narrow, mlp, is_first=place.tp_rank == 0) for layer in own]
     spec = replace(
         spec,
         num_layers=len(layers),
@@ -31,12 +31,12 @@ def shard_of(
         num_heads=len(heads),
         num_kv_heads=len(kv_heads),
         windows=spec.windows[layers.start : layers.stop],
-        keeps_residual=place.part == 0,
+        keeps_residual=place.tp_rank == 0,
     )
     weights = replace(weights, layers=own)
     if split.rank(place) != 0:
         weights = replace(weights, head=None)
-    if place.stage > 0:
+    if place.pp_rank > 0:
         head = (weights.head or weights.embedding) if split.rank(place) == 0 else None
         weights = replace(weights, embedding=None, positions=None, head=head)
     return spec, weights

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
-    stage: int  # Of the pipeline: which layers.
-    copy: int  # Of the model: which blocks.
-    part: int  # Of each layer: which heads, and which of the MLP's columns.
+class RankCoords(NamedTuple):
+    pp_rank: int  # Of the pipeline: which layers.
+    cp_rank: int  # Of the model: which blocks.
+    tp_rank: int  # Of each layer: which heads, and which of the MLP's columns.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,15 +22,15 @@ class Split:
     def num_ranks(self) -> int:
         return self.tensor * self.pipeline * self.copies
 
-    def place(self, rank: int) -> Place:
+    def place(self, rank: int) -> RankCoords:
         """Rank 0 is in the last stage, since it has the engine, which wants the logits."""
         rest, part = divmod(rank, self.tensor)
         from_last, copy = divmod(rest, self.copies)
-        return Place(self.pipeline - 1 - from_last, copy, part)
+        return RankCoords(self.pipeline - 1 - from_last, copy, part)
 
-    def rank(self, place: Place) -> int:
-        from_last = self.pipeline - 1 - place.stage
-        return (from_last * self.copies + place.copy) * self.tensor + place.part
+    def rank(self, place: RankCoords) -> int:
+        from_last = self.pipeline - 1 - place.pp_rank
+        return (from_last * self.copies + place.cp_rank) * self.tensor + place.tp_rank
 
     def layers(self, stage: int, num_layers: int) -> range:
         """Any spare ones go first, since the last stage has the head as well."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
-from baton.kernels.layout import Blocks
+from baton.kernels.layout import BlockMemory
 from baton.kvtransfer.pool import pool_of
 from baton.kvtransfer.tcp import TcpTransport
 from baton.kvtransfer.transport import Transport
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def open_transports(
-    wanted: str, memory: Blocks, host: str, advertise_host: str, trust: Trust = ANYONE
+    wanted: str, memory: BlockMemory, host: str, advertise_host: str, trust: Trust = ANYONE
 ) -> Iterator[dict[str, Transport]]:
     """By name, best first."""
     pool = pool_of(memory)

@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from baton.kernels.layout import KvLayout
-from baton.kernels.split import WHOLE, Place, Split
+from baton.kernels.split import WHOLE, RankCoords, Split
 
 
 class ByteRange(NamedTuple):
@@ -51,18 +51,18 @@ def _pieces(
     num_layers, num_heads = layout.num_layers, layout.num_kv_heads
     head_bytes = layout.block_bytes // (num_layers * num_heads)
     stages = [n for n in range(theirs.pipeline) for _ in theirs.layers(n, num_layers)]
-    pieces: dict[tuple[Place, Place], list[ByteRange]] = defaultdict(list)
+    pieces: dict[tuple[RankCoords, RankCoords], list[ByteRange]] = defaultdict(list)
     for stage, part in product(range(ours.pipeline), range(ours.tensor)):
         wanted = product(ours.layers(stage, num_layers), ours.heads(part, num_heads))
         for index, (layer, head) in enumerate(wanted):
-            holder = Place(stages[layer], their_copy, head * theirs.tensor // num_heads)
+            holder = RankCoords(stages[layer], their_copy, head * theirs.tensor // num_heads)
             layers, heads = (
-                theirs.layers(holder.stage, num_layers),
-                theirs.heads(holder.part, num_heads),
+                theirs.layers(holder.pp_rank, num_layers),
+                theirs.heads(holder.tp_rank, num_heads),
             )
             found = layers.index(layer) * len(heads) + heads.index(head)
             piece = ByteRange(found * head_bytes, index * head_bytes, head_bytes)
-            _extend(pieces[holder, Place(stage, our_copy, part)], piece)
+            _extend(pieces[holder, RankCoords(stage, our_copy, part)], piece)
     return [
         (
             Pair(theirs.rank(holder), ours.rank(reader)),

@@ -11,13 +11,11 @@ from baton.protos import worker_pb2 as pb
 from baton.runtime.errors import KvFetchError
 from baton.runtime.rpc import wire
 from baton.runtime.tasks import in_background
-from baton.worker.gathering import Gatherer
 
 
 @dataclass(frozen=True, slots=True)
 class PrefillQueue:
     engine: BuiltinEngine
-    gatherer: Gatherer
 
     @asynccontextmanager
     async def compute(self, opening: pb.FetchRequest) -> AsyncIterator[KvLease]:
@@ -26,7 +24,7 @@ class PrefillQueue:
         route = replace(wire.route_from_wire(opening.compute), prefill=None)
         prefix = opening.request_id, list(opening.tokens), opening.cache_salt
         async with (
-            self.engine.lend_computed(*prefix, route, self.gatherer.along(route)) as loan,
+            self.engine.lease_computed(*prefix, route) as loan,
             in_background(_require_start(loan, opening.queue_timeout_s)),
         ):
             yield loan

@@ -14,7 +14,7 @@ from baton.protos import router_pb2 as pb
 from baton.protos.router_pb2_grpc import RouterStub
 from baton.router.plan import Candidate, RoutingPlan, RoutingRequest
 from baton.router.routing import Routing
-from baton.runtime.blocks import NAME_BYTES, split_hashes
+from baton.runtime.blocks import HASH_BYTES, split_hashes
 from baton.runtime.cards import Fingerprint, KvRole, Role
 from baton.runtime.errors import Overloaded, RequestError, Unavailable
 from baton.runtime.rpc import heartbeats, wire
@@ -73,7 +73,7 @@ def _makes_sense(prompt: pb.Prompt) -> bool:
     return (
         prompt.num_tokens > 0
         and set(prompt.workers.values()) <= set(get_args(KvRole))
-        and all(n.fingerprint.block_size and not len(n.names) % NAME_BYTES for n in prompt.names)
+        and all(n.fingerprint.block_size and not len(n.names) % HASH_BYTES for n in prompt.names)
     )
 
 

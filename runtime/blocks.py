@@ -9,7 +9,7 @@ from hashlib import blake2b
 from baton.runtime.cards import Fingerprint
 
 BlockHash = bytes
-NAME_BYTES = 16
+HASH_BYTES = 16
 
 _LONG_PROMPT_TOKENS = 2048  # Shorter ones are hashed in less time than a hop to a thread takes.
 
@@ -33,7 +33,7 @@ class CacheChanges:
 def root_hash(fingerprint: Fingerprint, cache_salt: str) -> BlockHash:
     """The parent of a sequence's first block."""
     seed = fingerprint.digest() + cache_salt.encode()
-    return blake2b(seed, digest_size=NAME_BYTES, person=b"baton root").digest()
+    return blake2b(seed, digest_size=HASH_BYTES, person=b"baton root").digest()
 
 
 def block_hashes(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
@@ -42,7 +42,7 @@ def block_hashes(parent: BlockHash, tokens: Sequence[int], block_size: int) -> l
     step = 4 * block_size
     names = []
     for end in range(step, len(packed) + 1, step):
-        parent = blake2b(parent + packed[end - step : end], digest_size=NAME_BYTES).digest()
+        parent = blake2b(parent + packed[end - step : end], digest_size=HASH_BYTES).digest()
         names.append(parent)
     return names
 
@@ -68,4 +68,4 @@ def is_worth_awaiting(num_held: int, num_shared: int, num_theirs: int) -> bool:
 
 
 def split_hashes(joined: bytes) -> list[BlockHash]:
-    return [joined[at : at + NAME_BYTES] for at in range(0, len(joined), NAME_BYTES)]
+    return [joined[at : at + HASH_BYTES] for at in range(0, len(joined), HASH_BYTES)]

@@ -12,14 +12,14 @@ from baton.protos import worker_pb2 as pb
 Vectors = NDArray[np.float32]  # A row for each input. A reranker's has one number.
 
 
-class Input(NamedTuple):
+class EncoderInput(NamedTuple):
     """A text, or a pair of them, with its special tokens."""
 
     tokens: NDArray[np.uint32]
     second_from: int  # Tokens from here on have the second token type.
 
 
-def inputs_to_wire(inputs: Sequence[Input]) -> pb.Inputs:
+def inputs_to_wire(inputs: Sequence[EncoderInput]) -> pb.Inputs:
     return pb.Inputs(
         tokens=np.concatenate([each.tokens for each in inputs], dtype="<u4").tobytes(),
         lengths=[len(each.tokens) for each in inputs],
@@ -27,10 +27,10 @@ def inputs_to_wire(inputs: Sequence[Input]) -> pb.Inputs:
     )
 
 
-def inputs_from_wire(message: pb.Inputs) -> list[Input]:
+def inputs_from_wire(message: pb.Inputs) -> list[EncoderInput]:
     tokens = np.frombuffer(message.tokens, "<u4")
     places = zip(accumulate(message.lengths), message.lengths, message.second_from, strict=True)
-    return [Input(tokens[end - length : end], second) for end, length, second in places]
+    return [EncoderInput(tokens[end - length : end], second) for end, length, second in places]
 
 
 def vectors_to_wire(vectors: Vectors) -> bytes:

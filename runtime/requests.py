@@ -51,7 +51,7 @@ class Request:
     grammar: str = ""  # In llguidance's JSON form.
     num_logprobs: int | None = None  # The likeliest tokens to report with each. None: no scores.
     scores_prompt: bool = False  # Then nothing cached is used, since a cache holds no logits.
-    shape: PlainGrammar | None = None  # Where the grammar has nothing else in it.
+    plain_grammar: PlainGrammar | None = None  # Where the grammar has nothing else in it.
 
     @property
     def num_known(self) -> int:
@@ -66,7 +66,7 @@ class Request:
 
     def needs(self) -> list[Capability]:
         wanted: dict[Capability, object] = {
-            self.shape.kind if self.shape else "lark": self.grammar,
+            self.plain_grammar.kind if self.plain_grammar else "lark": self.grammar,
             "prompt_logprobs": self.scores_prompt,
             "logprobs": self.num_logprobs is not None,
             "min_tokens": self.min_tokens,

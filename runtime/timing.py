@@ -9,7 +9,7 @@ def now_ms() -> float:
     return 1000 * time.monotonic()
 
 
-class Work(NamedTuple):
+class StepWork(NamedTuple):
     """What a step's time depends on."""
 
     num_tokens: int

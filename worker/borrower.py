@@ -110,9 +110,9 @@ class Borrower:
             _expect(await _hear(call, receipt), "still_pinned")
             landing.accept(len(chunk.blocks), chunk.cached_tokens)
             num_tokens = len(chunk.blocks) * landing.block_size
-            self.engine.fit.observe_transfer(num_tokens, now_ms() - began_ms)
+            self.engine.timing_fit.observe_transfer(num_tokens, now_ms() - began_ms)
             receipt.reads.append((began_ms, now_ms()))
-            receipt.num_bytes += len(chunk.blocks) * self.engine.crew.layout.block_bytes
+            receipt.num_bytes += len(chunk.blocks) * self.engine.ranks.layout.block_bytes
 
     async def _copy_or_fall_back(
         self, lender: Peer, offer: pb.Offer, chunk: pb.Chunk, landing: ReceiveBuffer
@@ -132,7 +132,7 @@ class Borrower:
     async def _copy(self, offer: pb.Offer, chunk: pb.Chunk, landing: ReceiveBuffer) -> None:
         if offer.transport not in self.transports:
             raise KvFetchError(f"it offered {offer.transport}, which this worker lacks")
-        crew, targets = self.engine.crew, landing.empty_blocks[: len(chunk.blocks)]
+        crew, targets = self.engine.ranks, landing.empty_blocks[: len(chunk.blocks)]
         if not 0 < len(chunk.blocks) == len(targets):
             raise KvFetchError(f"it sent {len(chunk.blocks)} blocks, which were not asked for")
         layout, endpoints, reads = crew.layout, [offer.endpoint, *offer.other_endpoints], []
@@ -145,7 +145,7 @@ class Borrower:
         read = reads[0] if len(reads) == 1 else _all_of(reads)
         timeout_s = read_timeout_s(layout.block_bytes, len(targets))
         try:
-            await landing.written(read, targets, timeout_s)
+            await landing.wait_for_read(read, targets, timeout_s)
         except TimeoutError:
             problem = f"the {offer.transport} read stalled for {timeout_s:.1f} s"
             raise TransferError(problem) from None

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from baton.engine.builtin import Gather
 from baton.engine.handoff import ReceiveBuffer
 from baton.runtime.blocks import BlockHash
 from baton.runtime.requests import PromptReport, Route
@@ -19,24 +18,11 @@ class Gatherer:
     borrower: Borrower
     tiers: Sequence[Tier]
 
-    def along(self, route: Route) -> Gather | None:
-        """None when there is nowhere to look."""
-        has_sources = route.prefill or route.prefix_holder or self.tiers
-        return _Gathering(self.borrower, self.tiers, route) if has_sources else None
-
-
-@dataclass(frozen=True, slots=True)
-class _Gathering:
-    borrower: Borrower
-    tiers: Sequence[Tier]
-    route: Route
-
-    def may_have(self, name: BlockHash) -> bool:
-        has_peer = self.route.prefill or self.route.prefix_holder
+    def may_have(self, name: BlockHash, route: Route) -> bool:
+        has_peer = route.prefill or route.prefix_holder
         return bool(has_peer) or any(name in tier for tier in self.tiers)
 
-    async def fill(self, landing: ReceiveBuffer) -> PromptReport:
-        route = self.route
+    async def fill(self, landing: ReceiveBuffer, route: Route) -> PromptReport:
         at_first = landing.num_filled
         for tier in self.tiers:
             await tier.restore(landing)

@@ -60,7 +60,7 @@ class LenderService:
 
     async def _lend(self, opening: pb.FetchRequest, context: RpcContext) -> None:
         await context.write(pb.SenderMessage(offer=self._offer(*self._agree(opening))))
-        block_bytes, index = self.engine.crew.layout.block_bytes, opening.first_block
+        block_bytes, index = self.engine.ranks.layout.block_bytes, opening.first_block
         async with self._loan(opening) as loan:
             while blocks := await self._next_blocks(context, loan, index):
                 del blocks[most_blocks_per_chunk(block_bytes) :]
@@ -72,7 +72,7 @@ class LenderService:
                 index += len(blocks)
 
     def _offer(self, transport: Transport, *fallbacks: Transport) -> pb.Offer:
-        crew = self.engine.crew
+        crew = self.engine.ranks
         offer = pb.Offer(
             transport=transport.name,
             endpoint=transport.endpoint,
@@ -95,7 +95,7 @@ class LenderService:
     def _loan(self, opening: pb.FetchRequest) -> AbstractAsyncContextManager[KvLease]:
         if opening.HasField("compute"):
             return self.compute(opening)
-        return self.engine.lend_cached(list(opening.tokens), opening.cache_salt)
+        return self.engine.lease_cached(list(opening.tokens), opening.cache_salt)
 
     async def _next_blocks(self, context: RpcContext, loan: KvLease, index: int) -> list[int]:
         while True:
@@ -103,7 +103,7 @@ class LenderService:
                 async with asyncio.timeout(heartbeats.HEARTBEAT_S):
                     return await loan.blocks_from(index)
             except TimeoutError:
-                if self.engine.stepper.is_stuck:
+                if self.engine.step_thread.is_stuck:
                     raise KvFetchError("its engine is stuck") from None
                 await _tell(context, loan, pb.SenderMessage(heartbeat=pb.Signal()))
 

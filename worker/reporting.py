@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from baton.engine.protocol import Reported
-from baton.runtime.events.reports import Load, Report
+from baton.runtime.events.reports import Report, WorkerLoad
 from baton.runtime.timing import now_ms
 from baton.worker.tier import Tier
 
@@ -22,14 +22,14 @@ class Reporter:
         self._engine, self._tiers, self._sends_kv_events = engine, tiers, sends_kv_events
         self._number = 0
         self._arrivals: list[str] = []
-        self._last_load, self._last_ms = Load(), now_ms()
+        self._last_load, self._last_ms = WorkerLoad(), now_ms()
         self._listeners: set[asyncio.Queue[Report]] = set()
 
     async def run(self) -> NoReturn:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LONGEST_GAP_S - self._silence_s()):
-                    await self._engine.news.wait()
+                    await self._engine.notifier.wait()
             if self._is_news(self._engine.load()):
                 num_jobs = len(self._publish().load.queue)
                 await asyncio.sleep(min(_GAP_PER_JOB_S * num_jobs, _LONGEST_GAP_S / 4))
@@ -52,9 +52,9 @@ class Reporter:
         finally:
             self._listeners.remove(backlog)
 
-    def _is_news(self, load: Load) -> bool:
+    def _is_news(self, load: WorkerLoad) -> bool:
         """Replies that merely grow change no plan, and a report costs a frontend a dozen tokens."""
-        self._arrivals += self._engine.news.take_arrivals()
+        self._arrivals += self._engine.notifier.take_arrivals()
         last = self._last_load
         is_steady = load.streams == load.running == last.streams == last.running > 0 and not (
             load.waiting or load.queue or last.waiting or last.queue or self._arrivals
@@ -69,7 +69,7 @@ class Reporter:
         engine = self._engine
         stored, removed = engine.take_cache_changes()
         tiers = [tier.report(whole=False) for tier in self._tiers]
-        arrivals, self._arrivals = self._arrivals + engine.news.take_arrivals(), []
+        arrivals, self._arrivals = self._arrivals + engine.notifier.take_arrivals(), []
         self._last_load, self._last_ms = engine.load(), now_ms()
         state = self._last_load, engine.timing(), arrivals
         report = self._screen(Report(self._number, False, stored, removed, *state, tiers))

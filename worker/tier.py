@@ -77,7 +77,7 @@ class Tier:
             read = self._reader.submit(self._read, names, blocks)
             try:
                 timeout_s = read_timeout_s(self._block_bytes, len(blocks))
-                count, ms = await landing.written(read, blocks, timeout_s)
+                count, ms = await landing.wait_for_read(read, blocks, timeout_s)
             except TimeoutError:
                 if not read.cancel():
                     self._stuck_read = read

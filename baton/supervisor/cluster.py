@@ -14,6 +14,7 @@ from rich.markup import escape
 from rich.progress import Progress
 
 from baton.engine.loading.loader import find_decoder
+from baton.engine.models.encoder import is_encoder, require_stated_task
 from baton.frontend.http.tls import load_tls
 from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime.drain import Drain
@@ -28,7 +29,6 @@ from baton.supervisor.child import Child
 from baton.supervisor.example_call import ExampleRoute, curl_line
 from baton.supervisor.placement import place_adapters, place_workers
 from baton.task_worker.encoders.loading import examine_encoder
-from baton.task_worker.encoders.recipe import is_encoder, require_stated_task
 
 _JOIN_TIMEOUT_S = 60.0
 

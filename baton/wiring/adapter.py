@@ -120,7 +120,7 @@ class Adapter:
         if life := self.life:
             life.standing.begin_draining()
             await life.sessions.dismissed()
-            await life.engine.emptied()
+            await life.engine.wait_until_idle()
 
     @asynccontextmanager
     async def _living(self, drain: Drain) -> AsyncIterator[Life]:

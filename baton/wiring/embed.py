@@ -78,7 +78,7 @@ async def _serve(
             standing.begin_draining()
             await sessions.dismissed()
 
-        watchers = engine.stepper.watch(standing.note_stuck), standing.require_recovery()
+        watchers = engine.step_thread.watch(standing.note_stuck), standing.require_recovery()
         draining = drain.carry_out(finish, settings.drain_timeout)
         await enter(in_background(engine.run(), reporter.run(), *watchers, draining))
         await enter(registered(settings, trust, discovery, card, server, reporter))

@@ -14,9 +14,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import NoReturn
 
-from baton.engine.ranks.control import Failed, Link
+from baton.engine.ranks.control import Failed, RankChannel
 from baton.engine.ranks.rendezvous import dial_rank_zero
-from baton.kernels.layout import Blocks
+from baton.kernels.layout import BlockMemory
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.transport import Transport
 from baton.runtime.errors import BatonError, one_line
@@ -34,7 +34,7 @@ def main() -> NoReturn:
     threading.Thread(target=_end_with_input, daemon=True).start()
     try:
         if descriptors:
-            link = Link(socket.socket(fileno=descriptors[0]), "rank 0")
+            link = RankChannel(socket.socket(fileno=descriptors[0]), "rank 0")
         else:
             link = dial_rank_zero(settings, rank)
         from baton.engine.ranks.follower import Follower  # With torch, which takes seconds.
@@ -42,7 +42,7 @@ def main() -> NoReturn:
         gc.freeze()
         gc.enable()
         follower = Follower(settings, rank, link)
-        follower.obey(partial(_open_transports, ExitStack(), settings, follower.host))
+        follower.serve(partial(_open_transports, ExitStack(), settings, follower.host))
     except Exception as error:
         problem = str(error) if isinstance(error, BatonError) else one_line(error)
         if link:
@@ -54,7 +54,7 @@ def main() -> NoReturn:
 
 
 def _open_transports(
-    stack: ExitStack, settings: Settings, own_host: str, memory: Blocks
+    stack: ExitStack, settings: Settings, own_host: str, memory: BlockMemory
 ) -> Mapping[str, Transport]:
     """On several hosts, loopback would leave this rank's blocks out of its peers' reach."""
     host = own_host if settings.nnodes > 1 and is_loopback(settings.host) else settings.host

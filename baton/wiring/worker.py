@@ -20,7 +20,7 @@ from baton.decode_worker.generation import Generator
 from baton.decode_worker.service import DecoderService
 from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
-from baton.engine.loading.loader import Loaded, load_engine
+from baton.engine.loading.loader import LoadedEngine, load_engine
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.disk_store import open_disk_store
 from baton.kvtransfer.store import HostStore
@@ -72,7 +72,7 @@ def prepare_worker(
     """Blocks while it loads the model. The result serves."""
     trust, lifeline = worker_trust(settings), lifeline or SupervisorChannel(None)
     loaded = load_engine(settings, lifeline.report_progress)
-    loaded.engine.crew.open_transports()
+    loaded.engine.ranks.open_transports()
     return _serve(settings, role, trust, loaded, drain or Drain(), lifeline)
 
 
@@ -81,7 +81,7 @@ async def _serve(
     settings: Settings,
     role: Role,
     trust: Trust,
-    loaded: Loaded,
+    loaded: LoadedEngine,
     drain: Drain,
     lifeline: SupervisorChannel,
 ) -> AsyncIterator[Worker]:
@@ -89,13 +89,15 @@ async def _serve(
     host = advertised_host(settings)
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        stack.callback(engine.crew.dismiss)
+        stack.callback(engine.ranks.shut_down)
         tracer = stack.enter_context(open_tracer(f"{role}-worker"))
         discovery = await enter(open_discovery(settings))
         opened = stack.enter_context(
             open_transports(settings.kv_transport, engine.memory, settings.host, host, trust)
         )
-        transports = {name: each for name, each in opened.items() if engine.crew.speaks(name)}
+        transports = {
+            name: each for name, each in opened.items() if engine.ranks.supports_transport(name)
+        }
         tiers = stack.enter_context(_open_tiers(settings, role, engine))
         reporter = Reporter(engine, tiers, sends_kv_events)
         await enter(in_background(engine.run(), reporter.run(), *(tier.run() for tier in tiers)))
@@ -120,8 +122,8 @@ async def _serve(
         worker = Worker(
             card, engine, loaded.backend, transports, WorkerStatus(card.id, role), drain
         )
-        gatherer = Gatherer(borrower, tiers)
-        decoder = _add_services(server, worker, loaded.text_files, reporter, gatherer, tracer)
+        engine.kv_connector = Gatherer(borrower, tiers)
+        decoder = _add_services(server, worker, loaded.text_files, reporter, tracer)
         stack.enter_context(worker.standing.heard_by(partial(lifeline.report_status, card.id)))
         await enter(_watched(worker, decoder, loaded.slot, settings.drain_timeout))
         await enter(registered(settings, trust, discovery, card, server, reporter))
@@ -139,10 +141,10 @@ def _watched(
             slot.note_draining()
         standing.begin_draining()
         await decoder.sessions.dismissed()
-        await worker.engine.emptied()
+        await worker.engine.wait_until_idle()
 
     return in_background(
-        worker.engine.stepper.watch(standing.note_stuck),
+        worker.engine.step_thread.watch(standing.note_stuck),
         standing.require_recovery(),
         worker.drain.carry_out(finish, drain_timeout_s),
     )
@@ -166,13 +168,12 @@ def _add_services(
     worker: Worker,
     text_files: TextFiles,
     reporter: Reporter,
-    gatherer: Gatherer,
     tracer: Tracer,
 ) -> DecoderService:
     id_, engine, transports = worker.card.id, worker.engine, worker.transports
     common = WorkerService(id_, text_files, reporter, worker.standing, worker.drain)
-    decoder = DecoderService(Generator(engine, gatherer), Sessions(id_, worker.standing, tracer))
-    lender = LenderService(id_, engine, transports, PrefillQueue(engine, gatherer).compute, tracer)
+    decoder = DecoderService(Generator(engine), Sessions(id_, worker.standing, tracer))
+    lender = LenderService(id_, engine, transports, PrefillQueue(engine).compute, tracer)
     # The stubs' types do not know of methods that stream through their context.
     stubs.add_WorkerServicer_to_server(common, server)  # type: ignore[arg-type]
     stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
@@ -180,7 +181,7 @@ def _add_services(
     return decoder
 
 
-def _log_start(card: WorkerCard, loaded: Loaded) -> None:
+def _log_start(card: WorkerCard, loaded: LoadedEngine) -> None:
     if loaded.kernels.warning:
         log.warning("%s", loaded.kernels.warning)
     kernels = "/".join(filter(None, [card.kernels, card.instruction_set]))

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from baton.engine.formats.tensors import Tensors
-from baton.kernels.matrices import Codes, Matrix, int4_levels
+from baton.engine.formats.tensors import TensorIndex
+from baton.kernels.matrices import Matrix, QuantizedRows, int4_levels
 from baton.kernels.spec import DTYPES, Floats, Tensor
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.config import Size, parse_config
@@ -23,7 +23,7 @@ class _State(BaseModel):
 class BitsAndBytes(BaseModel):
     load_in_4bit: Literal[True]
 
-    def matrix(self, tensors: Tensors, name: str, shape: tuple[int, int]) -> Matrix | None:
+    def matrix(self, tensors: TensorIndex, name: str, shape: tuple[int, int]) -> Matrix | None:
         name = f"{name}.weight"
         if (state := _read_state(tensors, name)) is None:
             return None
@@ -43,18 +43,20 @@ class BitsAndBytes(BaseModel):
         coding = int4_levels(tuple(levels.tolist()))
         sizes_of = _BlockSizes(tensors, name, state)
 
-        def read(rows: slice) -> Codes:
+        def read(rows: slice) -> QuantizedRows:
             first, end = (row * inputs for row in rows.indices(outputs)[:2])
             octets = items.rows(slice(first // per_item, end // per_item)).view(np.uint8).ravel()
             codes = np.stack([octets >> 4, octets & 15], axis=-1).view(np.int8)
             scales = sizes_of(np.arange(first, end, coding.group_size) // state.blocksize)
-            return Codes(coding, codes.reshape(-1, inputs), scales.reshape(-1, inputs // 32))
+            return QuantizedRows(
+                coding, codes.reshape(-1, inputs), scales.reshape(-1, inputs // 32)
+            )
 
         return Matrix(shape, coding, read)
 
 
 class _BlockSizes:
-    def __init__(self, tensors: Tensors, name: str, state: _State) -> None:
+    def __init__(self, tensors: TensorIndex, name: str, state: _State) -> None:
         count, nested = (
             -(-state.shape[0] * state.shape[1] // state.blocksize),
             state.nested_blocksize,
@@ -74,7 +76,7 @@ class _BlockSizes:
         return np.asarray(sizes, np.float32)
 
 
-def _read_state(tensors: Tensors, name: str) -> _State | None:
+def _read_state(tensors: TensorIndex, name: str) -> _State | None:
     for key in (f"{name}.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")):
         if key in tensors:
             tensor = tensors.find(key, None, ["uint8"])

@@ -10,21 +10,21 @@ import numpy as np
 from baton.engine.formats.bnb import BitsAndBytes
 from baton.engine.formats.ggml import BLOCK_TYPES, block_matrix
 from baton.engine.formats.gptq import Awq, Gptq
-from baton.engine.formats.stored import Stored
-from baton.engine.formats.tensors import Tensors
-from baton.kernels.matrices import Codes, Matrix
+from baton.engine.formats.stored import StoredTensor
+from baton.engine.formats.tensors import TensorIndex
+from baton.kernels.matrices import Matrix, QuantizedRows
 from baton.kernels.spec import DTYPES, Tensor
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.config import parse_config
 from baton.runtime.model_files.locate import ModelFiles
 
 # A way to store a matrix as several tensors. Its `matrix` is None for one left unquantized.
-Scheme = Awq | Gptq | BitsAndBytes
+QuantMethod = Awq | Gptq | BitsAndBytes
 
-_SCHEMES: dict[str, type[Scheme]] = {"awq": Awq, "gptq": Gptq, "bitsandbytes": BitsAndBytes}
+_SCHEMES: dict[str, type[QuantMethod]] = {"awq": Awq, "gptq": Gptq, "bitsandbytes": BitsAndBytes}
 
 
-def read_scheme(config: Mapping[str, Any]) -> Scheme | None:
+def read_quant_method(config: Mapping[str, Any]) -> QuantMethod | None:
     if (values := config.get("quantization_config")) is None:
         return None
     method = str(values.get("quant_method") if isinstance(values, dict) else values)
@@ -41,12 +41,12 @@ class Checkpoint:
     def __init__(
         self,
         model: ModelFiles,
-        scheme: Scheme | None,
+        scheme: QuantMethod | None,
         dtype: str,
         on_progress: Callable[[float], object],
     ) -> None:
         """`dtype` is the setting. Progress runs from 0 to 1 as the matrices are read."""
-        self.tensors = Tensors(model)
+        self.tensors = TensorIndex(model)
         self._scheme, self._dtype, self._on_progress = scheme, dtype, on_progress
         self._num_weights = self._num_read = 0
 
@@ -73,13 +73,13 @@ class Checkpoint:
     def bias(self, name: str, size: int) -> Tensor | None:
         return self.vector(f"{name}.bias", size) if f"{name}.bias" in self.tensors else None
 
-    def _read(self, matrix: Matrix, rows: slice) -> Tensor | Codes:
+    def _read(self, matrix: Matrix, rows: slice) -> Tensor | QuantizedRows:
         self._num_read += len(range(matrix.shape[0])[rows]) * matrix.shape[1]
         self._on_progress(min(self._num_read / self._num_weights, 1))
         return matrix.read(rows)
 
 
-def _transposed(tensor: Stored) -> Matrix:
+def _transposed(tensor: StoredTensor) -> Matrix:
     inputs, outputs = tensor.shape
     return Matrix((outputs, inputs), tensor.dtype, lambda rows: tensor.whole()[:, rows].T)
 

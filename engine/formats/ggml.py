@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from baton.engine.formats.stored import Stored
+from baton.engine.formats.stored import StoredTensor
 from baton.kernels.matrices import (
     INT4,
     INT4_FINE,
     INT8,
     INT8_FINE,
     INT8_OFFSET,
-    Codes,
-    Coding,
     Matrix,
+    QuantizedRows,
+    QuantLayout,
     int4_levels,
 )
 from baton.kernels.spec import Tensor
@@ -72,7 +72,7 @@ def _block(**fields: int | None) -> np.dtype[np.void]:
     return np.dtype([(n, "<f2") if size is None else (n, "u1", size) for n, size in fields.items()])
 
 
-_TYPES: dict[str, tuple[Coding, np.dtype[np.void], Decode]] = {
+_TYPES: dict[str, tuple[QuantLayout, np.dtype[np.void], Decode]] = {
     "Q8_0": (INT8, _block(d=None, low=32), lambda b: (b["low"].view(np.int8), _half(b, "d"))),
     "Q4_0": (
         INT4,
@@ -108,14 +108,14 @@ _TYPES: dict[str, tuple[Coding, np.dtype[np.void], Decode]] = {
 BLOCK_TYPES = frozenset(_TYPES)
 
 
-def block_matrix(tensor: Stored) -> Matrix:
+def block_matrix(tensor: StoredTensor) -> Matrix:
     coding, block, decode = _TYPES[tensor.dtype]
 
-    def read(rows: slice) -> Codes:
+    def read(rows: slice) -> QuantizedRows:
         data = tensor.rows(rows)
         with np.errstate(invalid="ignore"):  # A scale that is not finite spoils the logits instead.
             parts = decode(data.reshape(-1).view(block))
-        return Codes(coding, *(part.reshape(len(data), -1) for part in parts))
+        return QuantizedRows(coding, *(part.reshape(len(data), -1) for part in parts))
 
     height, width = tensor.shape
     return Matrix((height, width), coding, read)

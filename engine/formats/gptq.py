@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, BeforeValidator
 
-from baton.engine.formats.tensors import Tensors
-from baton.kernels.matrices import INT4, INT8_OFFSET, Codes, Matrix
+from baton.engine.formats.tensors import TensorIndex
+from baton.kernels.matrices import INT4, INT8_OFFSET, Matrix, QuantizedRows
 from baton.kernels.spec import DTYPES, Indices, Tensor
 from baton.runtime.errors import ModelError
 
@@ -58,14 +58,14 @@ def _matrix(
     coding, middle = (INT8_OFFSET, 128) if bits == 8 else (INT4, 0)
     groups = np.arange(0, shape[1], coding.group_size) // group_size
 
-    def read(rows: slice) -> Codes:
+    def read(rows: slice) -> QuantizedRows:
         layer = _latest(load)
         codes, scales = layer.codes(rows), layer.scales[rows].astype(np.float32)
         offsets = scales * (middle - layer.zeros[rows].astype(np.float32))
         if rows.stop >= shape[0]:
             _latest.cache_clear()
         codes = (codes if order is None else codes[:, order]) - np.uint8(middle)
-        return Codes(coding, codes.view(np.int8), scales[:, groups], offsets[:, groups])
+        return QuantizedRows(coding, codes.view(np.int8), scales[:, groups], offsets[:, groups])
 
     return Matrix(shape, coding, read, order)
 
@@ -81,7 +81,7 @@ class Gptq(_Grouped):
     checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], _Lower] = "gptq"
     is_marlin_format: Literal[False] = False
 
-    def matrix(self, tensors: Tensors, name: str, shape: tuple[int, int]) -> Matrix | None:
+    def matrix(self, tensors: TensorIndex, name: str, shape: tuple[int, int]) -> Matrix | None:
         if f"{name}.qweight" not in tensors:
             return None
         (outputs, inputs), bits, size = shape, self.bits, self._size_of_groups(name, shape)
@@ -99,7 +99,7 @@ class Gptq(_Grouped):
         return _matrix(shape, bits, size, load, _order(tensors, f"{name}.g_idx", inputs, size))
 
 
-def _order(tensors: Tensors, name: str, inputs: int, group_size: int) -> Indices | None:
+def _order(tensors: TensorIndex, name: str, inputs: int, group_size: int) -> Indices | None:
     """With act-order, a group's inputs lie scattered. Sorting them brings it together again."""
     if name not in tensors:
         return None
@@ -119,7 +119,7 @@ class Awq(_Grouped):
     format: Annotated[Literal["gemm"], _Lower] = "gemm"
     zero_point: Literal[True] = True
 
-    def matrix(self, tensors: Tensors, name: str, shape: tuple[int, int]) -> Matrix | None:
+    def matrix(self, tensors: TensorIndex, name: str, shape: tuple[int, int]) -> Matrix | None:
         if f"{name}.qweight" not in tensors:
             return None
         (outputs, inputs), size = shape, self._size_of_groups(name, shape)

@@ -24,7 +24,7 @@ _SLAB_ITEMS = 1 << 21
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredTensor:
     name: str
     file: Path
     shape: tuple[int, ...]
@@ -39,7 +39,7 @@ class Stored:
         return (self.rows(slice(at, min(at + step, height))) for at in range(0, height, step))
 
 
-def list_tensors(model: ModelFiles) -> list[Stored]:
+def list_tensors(model: ModelFiles) -> list[StoredTensor]:
     if isinstance(model, GgufModel):
         return [_in_gguf(name, tensor) for name, tensor in model.tensors.items()]
     return [tensor for file in _files(model) for tensor in _list(file)]
@@ -57,7 +57,7 @@ def _files(folder: ModelFolder) -> list[Path]:
     return [folder.path / name for name in sorted({str(name) for name in shards.values()})]
 
 
-def _list(path: Path) -> list[Stored]:
+def _list(path: Path) -> list[StoredTensor]:
     try:
         refuse_lfs_pointer(path)
     except (OSError, ValueError) as error:
@@ -66,14 +66,14 @@ def _list(path: Path) -> list[Stored]:
     return _in_torch_file(path) if path.suffix == ".bin" else _in_safetensors(path)
 
 
-def _in_safetensors(path: Path) -> list[Stored]:
+def _in_safetensors(path: Path) -> list[StoredTensor]:
     def read(name: str, rows: slice) -> Tensor:
         with safe_open(path, "np") as file:  # Anew, so that pages once read do not stay mapped.
             return np.asarray(file.get_slice(name)[rows])
 
-    def describe(name: str, part: Any) -> Stored:
+    def describe(name: str, part: Any) -> StoredTensor:
         dtype = _DTYPE_NAMES.get(part.get_dtype(), part.get_dtype())
-        return Stored(name, path, tuple(part.get_shape()), dtype, partial(read, name))
+        return StoredTensor(name, path, tuple(part.get_shape()), dtype, partial(read, name))
 
     try:
         with safe_open(path, "np") as file:
@@ -82,7 +82,7 @@ def _in_safetensors(path: Path) -> list[Stored]:
         raise _damaged(path, error) from error
 
 
-def _in_torch_file(path: Path) -> list[Stored]:
+def _in_torch_file(path: Path) -> list[StoredTensor]:
     try:
         import torch  # That takes seconds, so only such a model waits for it.
     except (ImportError, OSError) as error:
@@ -97,12 +97,12 @@ def _in_torch_file(path: Path) -> list[Stored]:
             return slab.view(torch.int16).numpy().view(DTYPES["bfloat16"])
         return slab.numpy()
 
-    def describe(name: str, tensor: torch.Tensor) -> Stored:
+    def describe(name: str, tensor: torch.Tensor) -> StoredTensor:
         # A view can claim any shape over a few bytes.
         if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
             raise ValueError(f"{name} is larger than its data")
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return Stored(name, path, tuple(tensor.shape), dtype, partial(read, tensor))
+        return StoredTensor(name, path, tuple(tensor.shape), dtype, partial(read, tensor))
 
     try:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -116,7 +116,7 @@ def _in_torch_file(path: Path) -> list[Stored]:
         raise _damaged(path, error) from error
 
 
-def _in_gguf(name: str, tensor: GgufTensor) -> Stored:
+def _in_gguf(name: str, tensor: GgufTensor) -> StoredTensor:
     dtype, height = _DTYPE_NAMES.get(tensor.type.name, tensor.type.name), tensor.shape[0]
 
     def read(rows: slice) -> Tensor:
@@ -129,7 +129,7 @@ def _in_gguf(name: str, tensor: GgufTensor) -> Stored:
             return data.view(DTYPES[dtype]).reshape(-1, *tensor.shape[1:])
         return data.reshape(stop - start, -1)
 
-    return Stored(name, tensor.file, tensor.shape, dtype, read)
+    return StoredTensor(name, tensor.file, tensor.shape, dtype, read)
 
 
 def _damaged(path: Path, error: Exception) -> ModelError:

@@ -5,19 +5,19 @@ from collections.abc import Collection, Iterator
 import numpy as np
 import xxhash
 
-from baton.engine.formats.stored import Stored, list_tensors
+from baton.engine.formats.stored import StoredTensor, list_tensors
 from baton.kernels.spec import DTYPES
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles
 
 
-class Tensors:
+class TensorIndex:
     def __init__(self, model: ModelFiles) -> None:
         self._path = model.path
         self._config = "the header" if isinstance(model, GgufModel) else "config.json"
         self._all = {tensor.name: tensor for tensor in list_tensors(model)}
-        self._found: dict[str, Stored] = {}
+        self._found: dict[str, StoredTensor] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._all
@@ -25,7 +25,9 @@ class Tensors:
     def __iter__(self) -> Iterator[str]:
         return iter(self._all)
 
-    def find(self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[str]) -> Stored:
+    def find(
+        self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[str]
+    ) -> StoredTensor:
         """Refuses one that is not as expected. With no `shape`, any will do."""
         tensor = self._all.get(name)
         if tensor is None:

@@ -21,7 +21,7 @@ Build = Callable[[ModelSpec, Weights, KvMemory, CoreShare], Model[Any]]
 
 
 @dataclass(frozen=True, slots=True)
-class Kernels:
+class KernelInfo:
     name: str
     instruction_set: str | None = None
     warning: str | None = None  # Why these are slower than this machine could be.
@@ -31,7 +31,7 @@ def quantization_of(settings: Settings) -> Quantization | None:
     return None if settings.quantization == "none" else settings.quantization
 
 
-def kernels_for(settings: Settings) -> tuple[Kernels, Build]:
+def kernels_for(settings: Settings) -> tuple[KernelInfo, Build]:
     """On the CPU."""
     quantization = quantization_of(settings)
     if settings.kernels == "triton":
@@ -52,7 +52,7 @@ def kernels_for(settings: Settings) -> tuple[Kernels, Build]:
             warning = f"on the slow path (PyTorch), because {error}; {remedy}"
         else:
             warning = "; ".join(native.passed_over) or None
-            kernels = Kernels("native", native.instruction_set, warning)
+            kernels = KernelInfo("native", native.instruction_set, warning)
             return kernels, partial(NativeModel, native.library, quantization=quantization)
 
     if quantization:
@@ -64,10 +64,10 @@ def kernels_for(settings: Settings) -> tuple[Kernels, Build]:
             f"without the native kernels a worker needs torch, which does not load "
             f"({one_line(error)}); `baton doctor` says what to do"
         ) from error
-    return Kernels("torch", warning=warning), ReferenceModel
+    return KernelInfo("torch", warning=warning), ReferenceModel
 
 
-def _interpreted(quantization: Quantization | None) -> tuple[Kernels, Build]:
+def _interpreted(quantization: Quantization | None) -> tuple[KernelInfo, Build]:
     if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
         raise SettingsError(
             "--kernels triton needs a GPU, and none is in use; leave --kernels on auto, "
@@ -75,5 +75,5 @@ def _interpreted(quantization: Quantization | None) -> tuple[Kernels, Build]:
         )
     from baton.engine.loading.on_gpu import interpreted_model  # With torch and Triton.
 
-    kernels = Kernels("triton", warning="in Triton's interpreter, which is only fit for tests")
+    kernels = KernelInfo("triton", warning="in Triton's interpreter, which is only fit for tests")
     return kernels, partial(interpreted_model, quantization=quantization)

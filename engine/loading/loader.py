@@ -8,7 +8,7 @@ from functools import partial
 from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.loading.devices import step_tokens
-from baton.engine.loading.kernel_choice import Kernels
+from baton.engine.loading.kernel_choice import KernelInfo
 from baton.engine.loading.shard import Shard, digest
 from baton.engine.loading.sizing import Capacity, capacity_of, plan_layout, reserve_blocks
 from baton.engine.mock import MockBackend
@@ -31,11 +31,11 @@ from baton.runtime.settings.schema import Settings
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class LoadedEngine:
     engine: BuiltinEngine
     backend: Backend
     text_files: TextFiles
-    kernels: Kernels
+    kernels: KernelInfo
     capacity: Capacity
     slot: HostSlot | None  # None on a GPU.
 
@@ -55,7 +55,7 @@ def find_decoder(settings: Settings) -> tuple[str, ModelFiles, Architecture]:
     return settings.model, files, architecture
 
 
-def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> Loaded:
+def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> LoadedEngine:
     """Blocks until the weights are in memory. Whatever can be refused before that, is.
 
     Any other ranks end with the engine's `run`, or with this process.
@@ -79,23 +79,23 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
             memory = KvMemory(layout, num_blocks)
             slot.keep_for(memory)
             backend = MockBackend(memory, num_token_ids, settings.mock_speedup)
-            kernels, weights, held_as, cores = Kernels("mock"), "mock", "none", None
+            kernels, weights, held_as, cores = KernelInfo("mock"), "mock", "none", None
         else:
             if not isinstance(files, GgufModel):
                 files = find_model(name, settings.revision, weights=True)
-            ranks = on_failure.enter_context(ExitStack())
+            rank_processes = on_failure.enter_context(ExitStack())
             found = settings.model_copy(update={"model": str(files.path)})
             # First, since on GPUs a share loads as it is made, and the others would wait.
-            links = gather_ranks(ranks, found, Topology.of(settings))
+            links = gather_ranks(rank_processes, found, Topology.of(settings))
             share = Shard(settings, files, architecture, rank=0, on_progress=on_progress)
             if slot := share.slot:
                 on_failure.callback(slot.release)
             plan = partial(capacity_of, settings, max_positions)
             led = load_ranks(found, share, links, check_pool=plan)
             capacity = plan(led.memory.num_blocks * share.split.copies)
-            crew = RankGroup(layout, capacity.num_blocks, share.split, links, ranks.close)
+            ranks = RankGroup(layout, capacity.num_blocks, share.split, links, rank_processes.close)
             backend = ModelBackend(
-                led.model, led.memory, crew, num_token_ids, max_positions, share.synchronize
+                led.model, led.memory, ranks, num_token_ids, max_positions, share.synchronize
             )
             kernels, weights, held_as, cores = share.kernels, led.digest, share.held_as, share.cores
             on_progress(1)
@@ -115,4 +115,4 @@ def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> L
         limits = settings.max_num_seqs, step_tokens(settings)
         engine = BuiltinEngine(backend, card, Grammars(text_files), *limits, cores)
         on_failure.pop_all()
-    return Loaded(engine, backend, text_files, kernels, capacity, slot)
+    return LoadedEngine(engine, backend, text_files, kernels, capacity, slot)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from baton.engine.loading.devices import step_tokens
-from baton.engine.loading.kernel_choice import Kernels, quantization_of
-from baton.engine.loading.sizing import GpuRoom, count_gpu_blocks, lack_of_gpu_memory
+from baton.engine.loading.kernel_choice import KernelInfo, quantization_of
+from baton.engine.loading.sizing import GpuMemory, count_gpu_blocks, lack_of_gpu_memory
 from baton.engine.ranks.topology import Topology
 from baton.kernels.cores import CoreShare
 from baton.kernels.device_memory import DeviceMemory
-from baton.kernels.layout import Blocks, KvLayout, KvMemory
+from baton.kernels.layout import BlockMemory, KvLayout, KvMemory
 from baton.kernels.model import Model
 from baton.kernels.spec import ModelSpec, Quantization
 from baton.kernels.triton.model import TritonModel
@@ -35,7 +35,7 @@ class OnGpu:
         self._device, quantization = torch.device("cuda", gpu), quantization_of(settings)
         torch.cuda.set_device(self._device)
         free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
-        self.room = GpuRoom(total_bytes, free_bytes, weights.num_bytes(quantization))
+        self.room = GpuMemory(total_bytes, free_bytes, weights.num_bytes(quantization))
         count_gpu_blocks(settings, layout, self.room)  # Refuses weights that cannot fit.
         # A graph holds all layers, and these splits stop within each.
         exchanges = (split := Topology.of(settings).split).num_ranks > split.pipeline
@@ -52,10 +52,10 @@ class OnGpu:
             )
             held_bytes = torch.cuda.memory_allocated(self._device)
             step_bytes = self._model.profile(layout, step_tokens(settings))
-        self.room = GpuRoom(total_bytes, free_bytes, held_bytes, step_bytes)
-        self.kernels = Kernels("triton", warning="; ".join(self._model.kernels.warnings) or None)
+        self.room = GpuMemory(total_bytes, free_bytes, held_bytes, step_bytes)
+        self.kernels = KernelInfo("triton", warning="; ".join(self._model.kernels.warnings) or None)
 
-    def load(self, num_blocks: int) -> tuple[Model[Any], Blocks]:
+    def load(self, num_blocks: int) -> tuple[Model[Any], BlockMemory]:
         with self._naming_flags("making the pool and the graphs"):
             self._model.attach(memory := DeviceMemory(self._layout, num_blocks, self._device))
         return self._model, memory

@@ -13,7 +13,7 @@ from baton.engine.loading.sizing import count_gpu_blocks, plan_layout, reserve_b
 from baton.engine.models.family import Architecture
 from baton.engine.ranks.topology import Topology
 from baton.kernels.cores import CoreShare
-from baton.kernels.layout import Blocks, KvMemory
+from baton.kernels.layout import BlockMemory, KvMemory
 from baton.kernels.model import Model
 from baton.kernels.sharding import shard_of
 from baton.runtime.cards import PROTOCOL_VERSION
@@ -47,7 +47,7 @@ class Shard:
         self.held_as = f"{quantization} of {names}" if quantization else names
 
         layout, max_positions, copies = self._layout, architecture.max_positions, self.split.copies
-        self.load: Callable[[int], tuple[Model[Any], Blocks]]  # Takes the number of blocks.
+        self.load: Callable[[int], tuple[Model[Any], BlockMemory]]  # Takes the number of blocks.
         self.synchronize: Callable[[], None] | None = None
         self.slot: HostSlot | None = None
         self.cores: CoreShare | None = None
@@ -67,7 +67,7 @@ class Shard:
             slot, settings, layout, max_positions, weight_bytes, len(topology.here), copies
         )
 
-        def load(num_blocks: int) -> tuple[Model[Any], Blocks]:
+        def load(num_blocks: int) -> tuple[Model[Any], BlockMemory]:
             memory = KvMemory(layout, num_blocks)
             slot.keep_for(memory)
             return build(spec, weights, memory, cores), memory

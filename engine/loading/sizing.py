@@ -27,7 +27,7 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True)
-class GpuRoom:
+class GpuMemory:
     total_bytes: int
     free_bytes: int  # Before this worker took any.
     weight_bytes: int
@@ -151,7 +151,7 @@ def _headroom(settings: Settings) -> float:
 
 
 def count_gpu_blocks(
-    settings: Settings, layout: KvLayout, room: GpuRoom, num_copies: int = 1
+    settings: Settings, layout: KvLayout, room: GpuMemory, num_copies: int = 1
 ) -> int:
     """Of one rank, which has a block of each `num_copies`."""
     allowed = min(int(room.total_bytes * settings.gpu_memory_utilization), room.free_bytes)

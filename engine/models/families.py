@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from baton.engine.formats.checkpoint import read_scheme
+from baton.engine.formats.checkpoint import read_quant_method
+from baton.engine.models.encoder import refuse_encoder
 from baton.engine.models.family import Architecture
 from baton.engine.models.gguf import gguf_architecture
 from baton.engine.models.gpt2 import gpt2
@@ -15,7 +16,6 @@ from baton.runtime.errors import ModelError
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles
-from baton.task_worker.encoders.recipe import refuse_encoder
 
 # By the name in `architectures`. Each function has the name in `model_type`.
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
@@ -50,4 +50,4 @@ def _of_folder(folder: ModelFolder) -> Architecture:
             f"the architecture {name:.80} is not supported; choose a model that is "
             + " or ".join(FAMILIES)
         )
-    return replace(family(config), scheme=read_scheme(config))
+    return replace(family(config), scheme=read_quant_method(config))

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton.engine.formats.checkpoint import Checkpoint, Scheme
+from baton.engine.formats.checkpoint import Checkpoint, QuantMethod
 from baton.kernels.spec import ModelSpec
 from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Names:
+class TensorNames:
     """Of tensors, without ".weight" or ".bias". A bias is used wherever there is one."""
 
     base: str = ""  # Comes before all but the head, unless the model was saved without one.
@@ -38,12 +38,12 @@ class Architecture:
 
     spec: ModelSpec
     max_positions: int
-    names: Names
+    names: TensorNames
     is_tied: bool
     first_position_row: int = 0
     embedding_size: int | None = None  # Where it is not the hidden size.
-    adapt: Callable[[Weights, "Parts"], Weights] = lambda weights, _: weights
-    scheme: Scheme | None = None
+    adapt: Callable[[Weights, "WeightsReader"], Weights] = lambda weights, _: weights
+    scheme: QuantMethod | None = None
 
     @property
     def num_weights(self) -> int:
@@ -58,14 +58,14 @@ class Architecture:
 
     def weights(self, checkpoint: Checkpoint) -> Weights:
         """Holds each tensor's name, shape and type against the config."""
-        parts = Parts(self, checkpoint)
+        parts = WeightsReader(self, checkpoint)
         weights = self.adapt(parts.weights(), parts)
         tied_head = (f"{self.names.head}.weight",) * self.is_tied
         checkpoint.tensors.require_all_found(self.names.unused + tied_head)
         return weights
 
 
-class Parts:
+class WeightsReader:
     """One checkpoint's tensors, under one family's names."""
 
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint) -> None:

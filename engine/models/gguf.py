@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, PositiveFloat
 
-from baton.engine.formats.tensors import Tensors
-from baton.engine.models.family import Architecture, Names, Parts
+from baton.engine.formats.tensors import TensorIndex
+from baton.engine.models.family import Architecture, TensorNames, WeightsReader
 from baton.engine.models.rope import read_rope
 from baton.kernels.spec import DTYPES, ModelSpec, Rope
 from baton.kernels.weights import Linear, Weights
@@ -17,7 +17,7 @@ from baton.runtime.model_files.config import NumLayers, Size, parse_config, with
 from baton.runtime.model_files.gguf import GgufModel
 
 _ROPE_FACTORS = "rope_freqs.weight"
-_LLAMA = Names(
+_LLAMA = TensorNames(
     embedding="token_embd",
     final_norm="output_norm",
     head="output",
@@ -117,14 +117,14 @@ def _rope(model: GgufModel, values: dict[str, Any], head_dim: int, max_positions
     if _ROPE_FACTORS not in model.tensors:
         return rope
     # This is how Llama 3's scaling is stored.
-    factors = Tensors(model).find(_ROPE_FACTORS, (head_dim // 2,), DTYPES).whole()
+    factors = TensorIndex(model).find(_ROPE_FACTORS, (head_dim // 2,), DTYPES).whole()
     if not (factors.astype(np.float32) >= 1e-6).all():
         raise ModelError(f"{_ROPE_FACTORS} in {model.path} is damaged; fetch it again")
     frequencies = np.array(rope.frequencies, np.float32) / factors.astype(np.float32)
     return replace(rope, frequencies=tuple(frequencies.tolist()))
 
 
-def _with_halves_apart(head_dim: int, weights: Weights, _: Parts) -> Weights:
+def _with_halves_apart(head_dim: int, weights: Weights, _: WeightsReader) -> Weights:
     """Llama's files have the two elements that turn together side by side."""
 
     def restored(linear: Linear) -> Linear:

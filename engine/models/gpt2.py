@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveFloat
 
-from baton.engine.models.family import Architecture, Names
+from baton.engine.models.family import Architecture, TensorNames
 from baton.kernels.spec import ModelSpec
 from baton.runtime.model_files.config import NumLayers, Size, parse_config
 
-_NAMES = Names(
+_NAMES = TensorNames(
     base="transformer.",
     embedding="wte",
     positions="wpe",

@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat
 
-from baton.engine.models.family import Architecture, Names
+from baton.engine.models.family import Architecture, TensorNames
 from baton.engine.models.rope import read_rope
 from baton.kernels.spec import ModelSpec
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.config import NumLayers, Size, parse_config
 
-_NAMES = Names(
+_NAMES = TensorNames(
     base="model.",
     embedding="embed_tokens",
     final_norm="norm",

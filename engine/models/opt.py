@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from baton.engine.models.family import Architecture, Names, Parts
+from baton.engine.models.family import Architecture, TensorNames, WeightsReader
 from baton.kernels.matrices import Matrix
 from baton.kernels.spec import ModelSpec
 from baton.kernels.weights import Weights
 from baton.runtime.model_files.config import NumLayers, Size, parse_config
 
-_NAMES = Names(
+_NAMES = TensorNames(
     base="model.",
     embedding="decoder.embed_tokens",
     positions="decoder.embed_positions",
@@ -72,7 +72,7 @@ def opt(values: Mapping[str, Any]) -> Architecture:
     )
 
 
-def _adapt(spec: ModelSpec, weights: Weights, parts: Parts) -> Weights:
+def _adapt(spec: ModelSpec, weights: Weights, parts: WeightsReader) -> Weights:
     if spec.is_post_norm:
         weights = _with_norms_before(weights)
     embedding = weights.embedding

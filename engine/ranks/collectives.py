@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from baton.engine.ranks.socket_group import SocketGroup
-from baton.kernels.split import Place, Split
+from baton.kernels.split import RankCoords, Split
 from baton.runtime.errors import RankLost, one_line
 from baton.runtime.host.network import describe_address, interface_of
 
@@ -55,7 +55,7 @@ class Communicators:
         self,
         rendezvous: Path | Any,
         split: Split,
-        place: Place,
+        place: RankCoords,
         host: str,
         timeout_s: float,
         gpu: int | None = None,
@@ -80,9 +80,9 @@ class Communicators:
             return _TorchGroup(group, size, patience=(_FOR_EVER,) if gpu is None else ())
 
         try:
-            self._parts = join("part", split.tensor)
-            self._copies = join("copy", split.copies)
-            self._stages = join("stage", split.pipeline)
+            self._parts = join("tp_rank", split.tensor)
+            self._copies = join("cp_rank", split.copies)
+            self._stages = join("pp_rank", split.pipeline)
         except OSError as error:
             raise RankLost(
                 f"rank {split.rank(place)} could not join the others in {rendezvous} "
@@ -110,11 +110,11 @@ class Communicators:
 
     def send_on(self, rows: Any) -> None:
         assert self._stages
-        self._stages.send(rows, self._place.stage + 1)
+        self._stages.send(rows, self._place.pp_rank + 1)
 
     def receive(self, rows: Any) -> None:
         assert self._stages
-        self._stages.receive(rows, self._place.stage - 1)
+        self._stages.receive(rows, self._place.pp_rank - 1)
 
     def await_stage(self, like: Any) -> None:
         """Until every rank of this stage has come here. `like` gives the device."""

@@ -95,7 +95,7 @@ Message = (
 Expected = TypeVar("Expected", bound=_Message)
 
 
-class Link:
+class RankChannel:
     """Any thread may send, and never waits. One at a time receives."""
 
     def __init__(self, connection: socket.socket, name: str) -> None:

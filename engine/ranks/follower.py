@@ -14,10 +14,10 @@ from baton.engine.loading.shard import Shard
 from baton.engine.models.families import read_architecture
 from baton.engine.ranks import control as messages
 from baton.engine.ranks.collectives import Communicators, reach_store
-from baton.engine.ranks.control import Link
+from baton.engine.ranks.control import RankChannel
 from baton.engine.ranks.model import RankModel
 from baton.engine.ranks.topology import Topology
-from baton.kernels.layout import Blocks
+from baton.kernels.layout import BlockMemory
 from baton.kernels.model import Batch
 from baton.runtime.errors import one_line
 from baton.runtime.model_files.locate import find_model
@@ -35,7 +35,7 @@ class Reader(Protocol):
 
 
 class Follower:
-    def __init__(self, settings: Settings, rank: int, link: Link) -> None:
+    def __init__(self, settings: Settings, rank: int, link: RankChannel) -> None:
         """Blocks until its share is loaded."""
         files = find_model(settings.model or "", settings.revision, weights=True)
         share = Shard(settings, files, read_architecture(files), rank, on_progress=lambda _: None)
@@ -57,7 +57,7 @@ class Follower:
         link.send(messages.Loaded(share.digest() if speaks_for_host else None))
         self._link, self._batches = link, queue.Queue[Batch]()
 
-    def obey(self, open_transports: Callable[[Blocks], Mapping[str, Reader]]) -> NoReturn:
+    def serve(self, open_transports: Callable[[BlockMemory], Mapping[str, Reader]]) -> NoReturn:
         """Raises `RankLost` when rank 0 has gone. Steps run apart, so that reads never wait."""
         for job in self._run_steps, self._report_progress:
             threading.Thread(target=job, daemon=True).start()

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from baton.engine.loading.shard import Shard
-from baton.engine.ranks.control import Failed, Link, Loaded, Planned, Start
+from baton.engine.ranks.control import Failed, Loaded, Planned, RankChannel, Start
 from baton.engine.ranks.model import RankModel
-from baton.kernels.layout import Blocks
+from baton.kernels.layout import BlockMemory
 from baton.kernels.model import Model
 from baton.runtime.cards import pairing_differences
 from baton.runtime.errors import SettingsError, SetupError, one_line
@@ -22,12 +22,15 @@ from baton.runtime.settings.schema import Settings
 @dataclass(frozen=True, slots=True)
 class LoadedRanks:
     model: Model[Any]  # Rank 0's, which acts as the whole.
-    memory: Blocks
+    memory: BlockMemory
     digest: str
 
 
 def load_ranks(
-    settings: Settings, share: Shard, links: Sequence[Link], check_pool: Callable[[int], object]
+    settings: Settings,
+    share: Shard,
+    links: Sequence[RankChannel],
+    check_pool: Callable[[int], object],
 ) -> LoadedRanks:
     """`check_pool` may refuse a number of blocks."""
     if share.split.num_ranks == 1:
@@ -66,7 +69,7 @@ def load_ranks(
     return LoadedRanks(whole, memory, digest)
 
 
-def _agree(share: Shard, link: Link) -> int:
+def _agree(share: Shard, link: RankChannel) -> int:
     """Returns the blocks that it has room for."""
     planned = link.expect(Planned)
     if differences := pairing_differences(share.agreed, planned.agreed):
@@ -75,7 +78,7 @@ def _agree(share: Shard, link: Link) -> int:
     return planned.num_blocks
 
 
-def _refusal(link: Link, problem: str) -> SettingsError:
+def _refusal(link: RankChannel, problem: str) -> SettingsError:
     """Whoever watches the other host must hear the reason too."""
     link.send(Failed(problem))
     return SettingsError(problem)

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Generic
 import numpy as np
 
 from baton.kernels.model import Batch, Hidden, Model, forward
-from baton.kernels.sampling import Choice
+from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import Floats, Indices, Stage
-from baton.kernels.split import Place, Split
+from baton.kernels.split import RankCoords, Split
 
 if TYPE_CHECKING:
     from baton.engine.ranks.collectives import Communicators
@@ -22,7 +22,7 @@ class RankModel(Generic[Hidden]):
         share: Model[Hidden],
         groups: "Communicators",
         split: Split,
-        place: Place,
+        place: RankCoords,
         block_size: int,
     ) -> None:
         self.spec, self._share, self._groups = share.spec, share, groups
@@ -36,7 +36,7 @@ class RankModel(Generic[Hidden]):
 
     def follow(self, batch: Batch) -> None:
         """A step, on any rank but 0."""
-        if self._place.stage == self._split.pipeline - 1:
+        if self._place.pp_rank == self._split.pipeline - 1:
             forward(self, batch)
             return
         hidden = self.embed(batch)
@@ -45,14 +45,16 @@ class RankModel(Generic[Hidden]):
 
     def embed(self, batch: Batch) -> Hidden:
         hidden = self._share.embed(batch)
-        if self._place.stage > 0:
+        if self._place.pp_rank > 0:
             self._groups.receive(self.residual(hidden))
         return hidden
 
     def run(self, batch: Batch, hidden: Hidden, stages: range) -> None:
         own, start = batch, stages.start
         if (copies := self._split.copies) > 1:
-            own = batch.held_by(self._place.copy, copies, self._block_size, self.spec.window_size)
+            own = batch.held_by(
+                self._place.cp_rank, copies, self._block_size, self.spec.window_size
+            )
         for number in (n for n in stages if n % len(Stage) in self._exchanges):
             self._share.run(own, hidden, range(start, start := number + 1))
             if number % len(Stage) == Stage.ATTENTION:
@@ -78,5 +80,5 @@ class RankModel(Generic[Hidden]):
         has_head = self._split.rank(self._place) == 0
         return self._share.logits(hidden) if has_head else np.empty((0, 0), np.float32)
 
-    def choose(self, logits: Floats, choices: Sequence[Choice]) -> list[int | None]:
-        return self._share.choose(logits, choices)
+    def sample(self, logits: Floats, choices: Sequence[RowSampling]) -> list[int | None]:
+        return self._share.sample(logits, choices)

@@ -9,11 +9,11 @@ from itertools import count
 from typing import NoReturn
 
 from baton.engine.ranks.control import (
-    Link,
     Listen,
     Listening,
     Progress,
     Range,
+    RankChannel,
     Read,
     ReadEnded,
     Run,
@@ -31,12 +31,12 @@ class RankGroup:
         layout: KvLayout,
         num_blocks: int,
         split: Split = WHOLE,
-        links: Sequence[Link] = (),
-        dismiss: Callable[[], None] = lambda: None,
+        links: Sequence[RankChannel] = (),
+        shut_down: Callable[[], None] = lambda: None,
     ) -> None:
         """`layout` and `num_blocks` are the whole worker's. `links` go to ranks 1 and up."""
         self.layout, self.num_blocks, self.split = layout, num_blocks, split
-        self._links, self.dismiss = links, dismiss
+        self._links, self.shut_down = links, shut_down
         self._progress = [0] * len(links)
         self._endpoints = [Future[dict[str, bytes]]() for _ in links]
         self._reads: dict[int, Future[None]] = {}
@@ -49,10 +49,10 @@ class RankGroup:
     def progress(self) -> int:
         return sum(self._progress)
 
-    def announce(self, spans: Sequence[ScheduledChunk]) -> None:
+    def broadcast_step(self, chunks: Sequence[ScheduledChunk]) -> None:
         """Have the others begin a step. Rank 0 must run its steps in the same order."""
         if self._links:
-            message = Run(Batch.of(spans).to_bytes())
+            message = Run(Batch.of(chunks).to_bytes())
             for link in self._links:
                 link.send(message)
 
@@ -63,7 +63,7 @@ class RankGroup:
         for endpoints in self._endpoints:
             endpoints.result()
 
-    def speaks(self, transport: str) -> bool:
+    def supports_transport(self, transport: str) -> bool:
         return all(transport in endpoints.result() for endpoints in self._endpoints)
 
     def endpoints(self, transport: str) -> list[bytes]:

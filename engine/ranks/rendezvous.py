@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
-from baton.engine.ranks.control import Failed, Hello, Link
+from baton.engine.ranks.control import Failed, Hello, RankChannel
 from baton.engine.ranks.topology import Topology
 from baton.runtime.errors import RankLost, SetupError, one_line
 from baton.runtime.host.network import describe_address, join_address, listen
@@ -43,7 +43,7 @@ def start_rank(
     return process
 
 
-def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> list[Link]:
+def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> list[RankChannel]:
     """On rank 0. Gives a link to each of the others, in order."""
     if topology.split.num_ranks == 1:
         return []
@@ -52,7 +52,7 @@ def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> li
         listener = waiting.enter_context(_listen(settings)) if settings.nnodes > 1 else None
         for rank in topology.here[1:]:
             ours, theirs = socket.socketpair()
-            links[rank] = stack.enter_context(closing(Link(ours, f"rank {rank}")))
+            links[rank] = stack.enter_context(closing(RankChannel(ours, f"rank {rank}")))
             with theirs:
                 start_rank(stack, settings, rank, theirs)
         deadline = time.monotonic() + settings.rank_timeout
@@ -68,7 +68,7 @@ def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> li
     return [links[rank] for rank in sorted(links)]
 
 
-def dial_rank_zero(settings: Settings, rank: int) -> Link:
+def dial_rank_zero(settings: Settings, rank: int) -> RankChannel:
     trust, host, port = Trust.of(settings), settings.master_addr or "", settings.master_port
     trust.check_peer(address := join_address(host, port))
     deadline = time.monotonic() + settings.rank_timeout
@@ -78,7 +78,7 @@ def dial_rank_zero(settings: Settings, rank: int) -> Link:
             if own := trust.identity:
                 context = own.context(is_server=False)
                 connection = context.wrap_socket(connection, server_hostname=own.peer_name or host)
-            link = Link(_plain(connection), f"rank 0 at {address}")
+            link = RankChannel(_plain(connection), f"rank 0 at {address}")
         except ssl.SSLError as error:
             problem = f"rank 0 at {address} and this host do not trust each other ({error.reason})"
             raise SetupError(f"{problem}; give both the same --cluster-secret") from error
@@ -101,14 +101,14 @@ def _listen(settings: Settings) -> socket.socket:
     return listen(host, settings.master_port, "--master-port", "--master-addr")
 
 
-def _admit(listener: socket.socket, trust: Trust, missing: set[int]) -> tuple[int, Link]:
+def _admit(listener: socket.socket, trust: Trust, missing: set[int]) -> tuple[int, RankChannel]:
     connection, (host, *_) = listener.accept()
     with ExitStack() as refusal:
         refusal.enter_context(connection).settimeout(_GREETING_S)
         if trust.identity:
             secured = trust.identity.context(is_server=True).wrap_socket(connection, True)
             connection = refusal.enter_context(secured)
-        link = refusal.enter_context(closing(Link(_plain(connection), host)))
+        link = refusal.enter_context(closing(RankChannel(_plain(connection), host)))
         if (rank := link.expect(Hello).rank) not in missing:
             link.send(Failed(f"it expects no rank {rank}; give each host its own --node-rank"))
             raise RankLost(f"rank {rank} is not expected")

@@ -9,22 +9,24 @@ import numpy as np
 
 from baton.engine.backend import SamplingInput
 from baton.kernels.model import Model
-from baton.kernels.sampling import Choice, DeviceLogits, Penalties
+from baton.kernels.sampling import DeviceLogits, Penalties, RowSampling
 from baton.kernels.spec import Floats
 
 _GREEDY_BELOW = 1e-5
 
 
-def sample(model: Model[Any], logits: Floats, draws: Sequence[SamplingInput]) -> list[int | None]:
+def sample(
+    model: Model[Any], logits: Floats, sampling_inputs: Sequence[SamplingInput]
+) -> list[int | None]:
     """Penalties and then guides overwrite `logits`. None where they are not finite."""
     if isinstance(logits, np.ndarray):
-        _shape(logits, draws)
+        _shape(logits, sampling_inputs)
     else:
-        _shape_on_device(logits, draws)
-    tokens = model.choose(logits, [_choice(draw) for draw in draws])
-    for token, draw in zip(tokens, draws, strict=True):
-        if draw.guide and token is not None:
-            draw.guide.take(token)
+        _shape_on_device(logits, sampling_inputs)
+    tokens = model.sample(logits, [_choice(draw) for draw in sampling_inputs])
+    for token, draw in zip(tokens, sampling_inputs, strict=True):
+        if draw.logits_processor and token is not None:
+            draw.logits_processor.take(token)
     return tokens
 
 
@@ -34,31 +36,31 @@ def uniform(draw: SamplingInput) -> float:
     return (int.from_bytes(blake2b(key, digest_size=8).digest(), "little") >> 12) / 2**52
 
 
-def _choice(draw: SamplingInput) -> Choice:
+def _choice(draw: SamplingInput) -> RowSampling:
     sampling = draw.sampling
     temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0
-    return Choice(uniform(draw), temperature, sampling.top_p, sampling.min_p, sampling.top_k)
+    return RowSampling(uniform(draw), temperature, sampling.top_p, sampling.min_p, sampling.top_k)
 
 
-def _shape(logits: Floats, draws: Sequence[SamplingInput]) -> None:
-    for row, draw in zip(logits, draws, strict=True):
-        if guide := draw.guide:
-            guide.see(row)
+def _shape(logits: Floats, sampling_inputs: Sequence[SamplingInput]) -> None:
+    for row, draw in zip(logits, sampling_inputs, strict=True):
+        if logits_processor := draw.logits_processor:
+            logits_processor.see(row)
         _penalize(row, draw)
-        if guide:
-            guide.shape(row)
+        if logits_processor:
+            logits_processor.shape(row)
 
 
-def _shape_on_device(logits: DeviceLogits, draws: Sequence[SamplingInput]) -> None:
+def _shape_on_device(logits: DeviceLogits, sampling_inputs: Sequence[SamplingInput]) -> None:
     """Only the rows that have a guide visit the host."""
-    if guided := [row for row, draw in enumerate(draws) if draw.guide]:
+    if guided := [row for row, draw in enumerate(sampling_inputs) if draw.logits_processor]:
         fetched = np.asarray(logits[guided])
-        _shape(fetched, [draws[row] for row in guided])
+        _shape(fetched, [sampling_inputs[row] for row in guided])
         logits[guided] = fetched
     penalties = [
         _penalties(row, draw, logits.shape[1])
-        for row, draw in enumerate(draws)
-        if not draw.guide and _is_penalized(draw)
+        for row, draw in enumerate(sampling_inputs)
+        if not draw.logits_processor and _is_penalized(draw)
     ]
     if penalties:
         logits.penalize(Penalties(*map(np.concatenate, zip(*penalties, strict=True))))

@@ -10,7 +10,7 @@ from baton.frontend.api.fields import AsObject, AsText, Fields, Items, by
 from baton.frontend.text.encoder_inputs import MAX_INPUTS, EncoderInputBuilder
 from baton.frontend.text.request import Json
 from baton.runtime.cards import EncoderCard
-from baton.runtime.embeddings import Input, Vectors
+from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.runtime.errors import RequestError
 
 _Counted = Field(min_length=1, max_length=MAX_INPUTS)
@@ -32,7 +32,7 @@ class EncoderBody(Fields):
         """The characters to tokenize."""
         raise NotImplementedError
 
-    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[Input]:
+    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
         raise NotImplementedError
 
     def results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
@@ -59,7 +59,7 @@ class EmbeddingBody(EncoderBody):
     def size(self) -> int:
         return sum(map(len, self._items()))
 
-    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[Input]:
+    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
         if self.dimensions and self.dimensions > encoder.dimensions:
             problem = f"dimensions must be at most {encoder.dimensions} for this model"
             raise RequestError(problem, "dimensions")
@@ -104,7 +104,7 @@ class RerankBody(EncoderBody):
     def size(self) -> int:
         return sum(len(self.query) + len(text) for text in self._texts())
 
-    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[Input]:
+    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
         return writer.pairs(self.query, self._texts())
 
     def results(self, vectors: Vectors, encoder: EncoderCard) -> Json:

@@ -11,7 +11,7 @@ import grpc
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import DecoderStub, EncoderStub, WorkerStub
 from baton.runtime.cards import Status, WorkerCard
-from baton.runtime.embeddings import Input, inputs_to_wire
+from baton.runtime.embeddings import EncoderInput, inputs_to_wire
 from baton.runtime.errors import EngineError, RequestError, Unavailable
 from baton.runtime.requests import Output, Request, Route
 from baton.runtime.rpc import heartbeats, wire
@@ -159,7 +159,7 @@ class WorkerLink:
         return self._open(start, OutputStream(request.most_tokens, convert))
 
     def encode(
-        self, request_id: str, inputs: Sequence[Input], wants_ack: bool
+        self, request_id: str, inputs: Sequence[EncoderInput], wants_ack: bool
     ) -> AbstractContextManager[OutputStream[Output]]:
         """As `start`, for an embed worker. There is one output, and it is never handed over."""
         start = pb.Start(

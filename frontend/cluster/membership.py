@@ -24,7 +24,7 @@ from baton.runtime.cards import PROTOCOL_VERSION, WorkerCard, WorkerId, WorkerSt
 from baton.runtime.discovery.protocol import Discovery
 from baton.runtime.discovery.worker_tasks import RETRY_S, WorkerTasks
 from baton.runtime.errors import BatonError, ModelError, Unavailable
-from baton.runtime.events.reports import EventBus, Load, Report
+from baton.runtime.events.reports import EventBus, Report, WorkerLoad
 from baton.runtime.rpc import wire
 from baton.runtime.rpc.client import addressed_to, open_channel, rpc_errors_as
 from baton.runtime.rpc.heartbeats import silence_timeout
@@ -45,7 +45,7 @@ class Member:
     card: WorkerCard  # With the role that it has now.
     state: State = "connecting"
     problem: str | None = None
-    load: Load = field(default_factory=Load)
+    load: WorkerLoad = field(default_factory=WorkerLoad)
     timing: Timing | None = None
     reported_ms: float | None = None
     link: WorkerLink | None = None

@@ -16,7 +16,7 @@ from baton.frontend.telemetry.history import Record
 from baton.frontend.telemetry.monitor import Monitor
 from baton.frontend.text.encoder_inputs import MAX_TOKENS
 from baton.runtime.cards import WorkerId
-from baton.runtime.embeddings import Input, Vectors, vectors_from_wire
+from baton.runtime.embeddings import EncoderInput, Vectors, vectors_from_wire
 from baton.runtime.errors import Overloaded
 from baton.runtime.settings.schema import Settings
 
@@ -32,7 +32,7 @@ class EmbeddingDispatcher:
         self._requests: Counter[WorkerId] = Counter()
         self._tokens: Counter[WorkerId] = Counter()
 
-    async def run(self, rendering: Rendering[list[Input]], record: Record) -> Vectors:
+    async def run(self, rendering: Rendering[list[EncoderInput]], record: Record) -> Vectors:
         """Cancelling this cancels the work."""
         failover = Failover(self._settings.max_attempts, len(rendering.version.answering()))
         able = partial(self._able, rendering, failover)
@@ -62,7 +62,7 @@ class EmbeddingDispatcher:
                         return vectors_from_wire(output.vectors, len(inputs))
 
     async def _able(
-        self, rendering: Rendering[list[Input]], failover: Failover
+        self, rendering: Rendering[list[EncoderInput]], failover: Failover
     ) -> list[LinkedWorker] | None:
         longest = max(len(each.tokens) for each in rendering.rendered)
         able = [
@@ -99,5 +99,5 @@ class EmbeddingDispatcher:
                 del self._requests[worker], self._tokens[worker]
 
 
-def _count_tokens(inputs: Sequence[Input]) -> int:
+def _count_tokens(inputs: Sequence[EncoderInput]) -> int:
     return sum(len(each.tokens) for each in inputs)

@@ -6,7 +6,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from baton.runtime.cards import ModelCard
-from baton.runtime.embeddings import Input
+from baton.runtime.embeddings import EncoderInput
 from baton.runtime.errors import ContextLengthExceeded, RequestError
 
 MAX_INPUTS = 2048
@@ -44,22 +44,22 @@ class EncoderInputBuilder:
                 "truncate_prompt_tokens",
             )
 
-    def texts(self, texts: Sequence[str]) -> list[Input]:
+    def texts(self, texts: Sequence[str]) -> list[EncoderInput]:
         each = self._tokenize(texts, "input[{}]", self._encoder.prompt)
         return _bounded((self._join(ids, [], f"input[{i}]") for i, ids in enumerate(each)), "input")
 
-    def pairs(self, query: str, documents: Sequence[str]) -> list[Input]:
+    def pairs(self, query: str, documents: Sequence[str]) -> list[EncoderInput]:
         (first,) = self._tokenize([query], "query", self._encoder.prompt)
         if len(first) + self._num_marks > self._limit and not self._truncates:
             raise self._too_long("query", len(first) + self._num_marks)
         each = enumerate(self._tokenize(documents, "documents[{}]"))
         return _bounded((self._join(first, ids, f"documents[{i}]") for i, ids in each), "documents")
 
-    def token_lists(self, lists: Sequence[Sequence[int]]) -> list[Input]:
+    def token_lists(self, lists: Sequence[Sequence[int]]) -> list[EncoderInput]:
         """They are taken as they are, with no special tokens added."""
         return _bounded((self._given(ids, f"input[{i}]") for i, ids in enumerate(lists)), "input")
 
-    def _given(self, ids: Sequence[int], param: str) -> Input:
+    def _given(self, ids: Sequence[int], param: str) -> EncoderInput:
         if ids and not 0 <= min(ids) <= max(ids) < self._model.vocab_size:
             raise RequestError(
                 f"{param} has a token id outside this model's 0 to {self._model.vocab_size - 1}; "
@@ -90,7 +90,7 @@ class EncoderInputBuilder:
             for encoding in self._tokenizer.encode_batch_fast(some, add_special_tokens=False):
                 yield encoding.ids
 
-    def _join(self, first: list[int], second: list[int], param: str) -> Input:
+    def _join(self, first: list[int], second: list[int], param: str) -> EncoderInput:
         room = self._limit - self._num_marks
         if len(first) + len(second) > room:
             if not self._truncates:
@@ -109,13 +109,13 @@ class EncoderInputBuilder:
         return ContextLengthExceeded(problem, param)
 
 
-def _input(tokens: Sequence[int], second_from: int, param: str) -> Input:
+def _input(tokens: Sequence[int], second_from: int, param: str) -> EncoderInput:
     if not tokens:
         raise RequestError(f"{param} has no tokens", param)
-    return Input(np.array(tokens, np.uint32), second_from)
+    return EncoderInput(np.array(tokens, np.uint32), second_from)
 
 
-def _bounded(inputs: Iterable[Input], param: str) -> list[Input]:
+def _bounded(inputs: Iterable[EncoderInput], param: str) -> list[EncoderInput]:
     kept, num_tokens = [], 0
     for each in inputs:
         kept.append(each)

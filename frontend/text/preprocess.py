@@ -148,7 +148,7 @@ def _request(
         grammar=grammar,
         num_logprobs=ask.num_logprobs,
         scores_prompt=ask.scores_prompt,
-        shape=plain_shape(ask.structured_output, prompt.begun_answer)
+        plain_grammar=plain_shape(ask.structured_output, prompt.begun_answer)
         if ask.structured_output and is_bare
         else None,
     )

@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from baton.kernels import matrices
-from baton.kernels.matrices import Coding
+from baton.kernels.matrices import QuantLayout
 
 _FORMS = (
     *("float32", "float16", "bfloat16"),
@@ -28,7 +28,7 @@ NORM_CODES = {"rms": 0, "layer": 1}
 ACTIVATION_CODES = {"silu": 0, "relu": 1, "gelu_tanh": 2}
 
 
-def dtype_code(form: str | Coding) -> int:
+def dtype_code(form: str | QuantLayout) -> int:
     return _FORMS.index(form if isinstance(form, str) else replace(form, levels=()))
 
 

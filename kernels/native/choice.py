@@ -9,7 +9,7 @@ import numpy as np
 
 from baton.kernels import matrices
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.matrices import Coding
+from baton.kernels.matrices import QuantLayout
 from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.native.abi import open_library
 from baton.kernels.native.build import INSTRUCTION_SETS, failure_name, library_name
@@ -32,7 +32,7 @@ _PROBE = ModelSpec(
 )
 # Logits are near 1. A last-bit difference can move a bf16 key by 0.4%, and a fault moves far more.
 _PROBE_TOLERANCE = 0.02
-_PROBED: dict[str, Sequence[str | Coding]] = {dtype: [dtype] for dtype in DTYPES} | {
+_PROBED: dict[str, Sequence[str | QuantLayout]] = {dtype: [dtype] for dtype in DTYPES} | {
     "quantized weights": [
         *("float32", matrices.INT8_FINE, matrices.INT8_OFFSET, matrices.INT4, matrices.INT4_FINE),
         matrices.int4_levels(tuple(np.linspace(-1, 1, 16).tolist())),
@@ -91,13 +91,13 @@ def _check(name: str, library: CDLL, portable: CDLL) -> None:
             )
 
 
-def _probe(library: CDLL, kv_dtype: str, forms: Sequence[str | Coding]) -> Floats:
+def _probe(library: CDLL, kv_dtype: str, forms: Sequence[str | QuantLayout]) -> Floats:
     """The logits of a prefill and a decode step of a tiny model with awkward shapes."""
     memory = KvMemory(KvLayout.of(_PROBE, 16, kv_dtype), num_blocks=3)
     quantization: Quantization | None = "int8" if len(forms) > 1 else None
     model = NativeModel(library, _PROBE, random_weights(_PROBE, *forms), memory, 1, quantization)
-    spans = (
+    chunks = (
         ScheduledChunk(range(40), 0, [2, 0, 1], True),
         ScheduledChunk([100], 40, [2, 0, 1], True),
     )
-    return np.concatenate([forward(model, Batch.of([span])) for span in spans])
+    return np.concatenate([forward(model, Batch.of([span])) for span in chunks])

@@ -11,7 +11,7 @@ from baton.kernels.layout import KvMemory
 from baton.kernels.model import Batch
 from baton.kernels.native import abi
 from baton.kernels.native.packing import Packer
-from baton.kernels.sampling import Choice
+from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization
 from baton.kernels.weights import Weights
 
@@ -118,7 +118,7 @@ class NativeModel:
         )
         return out[:, : self.spec.vocab_size]
 
-    def choose(self, logits: Floats, choices: Sequence[Choice]) -> list[int | None]:
+    def sample(self, logits: Floats, choices: Sequence[RowSampling]) -> list[int | None]:
         count = len(logits)
         records = (abi.Choice * count)(*(abi.Choice(*choice) for choice in choices))
         tokens = (c_int32 * count)()

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from baton.kernels.layout import map_zeros
-from baton.kernels.matrices import Codes, Coding, Matrix
+from baton.kernels.matrices import Matrix, QuantizedRows, QuantLayout
 from baton.kernels.native import abi
 from baton.kernels.spec import Indices, Quantization, Tensor
 from baton.kernels.weights import LayerWeights, Linear, Norm
@@ -72,7 +72,7 @@ class Packer:
         columns = index + index // self._lanes * self._lanes
         return self._matrix((first, second), [columns, columns + self._lanes])
 
-    def _kind(self, part: Linear) -> tuple[str | Coding, bytes | None]:
+    def _kind(self, part: Linear) -> tuple[str | QuantLayout, bytes | None]:
         """Equal for those that can share a matrix."""
         order = part.weight.order
         return part.weight.held_as(self._quantization), None if order is None else order.tobytes()
@@ -82,7 +82,7 @@ class Packer:
         form, num_panels = first.held_as(self._quantization), -(-width // (2 * self._lanes))
         depth, code = first.shape[1], abi.dtype_code(form)
         panels = self._allocate(num_panels * self._library.baton_panel_bytes(code, depth))
-        levels = form.levels if isinstance(form, Coding) else ()
+        levels = form.levels if isinstance(form, QuantLayout) else ()
         matrix = abi.Matrix(
             panels=panels.ctypes.data,
             order=self.keep(first.order, np.int32),
@@ -102,10 +102,10 @@ class Packer:
             matrix.bias = self.keep(bias)
         return matrix
 
-    def _pack(self, slab: Tensor | Codes, places: Indices, matrix: abi.Matrix) -> None:
+    def _pack(self, slab: Tensor | QuantizedRows, places: Indices, matrix: abi.Matrix) -> None:
         """The C++ trusts its sizes, which is what each `reshape` checks."""
         count = len(places)
-        if not isinstance(slab, Codes):
+        if not isinstance(slab, QuantizedRows):
             rows = np.ascontiguousarray(slab).reshape(count, matrix.depth)
             source = rows.ctypes.data, abi.dtype_code(rows.dtype.name)
             self._library.baton_pack(*source, places.ctypes.data, count, matrix)

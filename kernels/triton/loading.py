@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from baton.kernels.matrices import INT8, Codes, Coding, Matrix
+from baton.kernels.matrices import INT8, Matrix, QuantizedRows, QuantLayout
 from baton.kernels.spec import ModelSpec, Quantization, Tensor
 from baton.kernels.triton.operands import CODED_COLUMNS, CodedMatrix, DeviceNorm, HeadOptions
 from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
@@ -114,7 +114,7 @@ class Loader:
         form, width = first.held_as(self.quantization), first.shape[1]
         weight = (
             self._blank(form, height, width)
-            if isinstance(form, Coding)
+            if isinstance(form, QuantLayout)
             else torch.empty(height, width, dtype=self.dtype, device=self.device)
         )
         bias, top = torch.zeros(height, dtype=self.dtype, device=self.device), 0
@@ -128,7 +128,7 @@ class Loader:
         order = None if first.order is None else self._tensor(first.order)
         return DeviceLinear(weight, bias if has_bias else None, order)
 
-    def _blank(self, coding: Coding, height: int, width: int) -> CodedMatrix:
+    def _blank(self, coding: QuantLayout, height: int, width: int) -> CodedMatrix:
         def zeros(columns: int, dtype: torch.dtype) -> torch.Tensor:
             return torch.zeros(height, columns, dtype=dtype, device=self.device)
 
@@ -139,8 +139,10 @@ class Loader:
         levels = self._tensor(np.array(coding.levels, np.float32)) if coding.levels else None
         return CodedMatrix(coding, width, codes, scales, offsets, levels)
 
-    def _fill(self, weight: torch.Tensor | CodedMatrix, rows: slice, slab: Tensor | Codes) -> None:
-        if not isinstance(slab, Codes):
+    def _fill(
+        self, weight: torch.Tensor | CodedMatrix, rows: slice, slab: Tensor | QuantizedRows
+    ) -> None:
+        if not isinstance(slab, QuantizedRows):
             if isinstance(weight, CodedMatrix):
                 weight.codes[rows], weight.scales[rows] = _to_int8(self._tensor(slab))
             else:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from baton.kernels.device_memory import upload
-from baton.kernels.sampling import LEAST_EXPONENT, Choice, Penalties
+from baton.kernels.sampling import LEAST_EXPONENT, Penalties, RowSampling
 from baton.kernels.spec import Floats
 
 
@@ -37,7 +37,7 @@ class TensorLogits:
         scores = torch.where(scores > 0, scores / factors, scores * factors)
         self.tensor[rows, tokens] = scores - terms
 
-    def choose(self, choices: Sequence[Choice]) -> list[int | None]:
+    def sample(self, choices: Sequence[RowSampling]) -> list[int | None]:
         best, tokens = self.tensor.max(dim=1)
         if drawn := [row for row, choice in enumerate(choices) if choice.temperature]:
             rows = self._rows(drawn)
@@ -50,7 +50,7 @@ class TensorLogits:
         return upload(np.array(rows, np.int64), self.tensor.device)
 
 
-def _draw(shifted: torch.Tensor, choices: list[Choice]) -> torch.Tensor:
+def _draw(shifted: torch.Tensor, choices: list[RowSampling]) -> torch.Tensor:
     """From logits whose best is 0. Gives -1 where no token is kept."""
     width = shifted.shape[1]
     table = np.array(choices, np.float64)

@@ -11,7 +11,7 @@ import torch
 from baton.kernels.device_memory import DeviceMemory, pool_of, upload
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.model import Batch, ScheduledChunk
-from baton.kernels.sampling import Choice
+from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization, Stage
 from baton.kernels.triton import torch_fallbacks
 from baton.kernels.triton.attention import prefill_tile_rows
@@ -149,14 +149,16 @@ class TritonModel:
             normed = self._normalize(hidden, self._final_norm, self.dtype)
             return TensorLogits(self._project([self._head], normed).float())
 
-    def choose(self, logits: Floats | TensorLogits, choices: Sequence[Choice]) -> list[int | None]:
+    def sample(
+        self, logits: Floats | TensorLogits, choices: Sequence[RowSampling]
+    ) -> list[int | None]:
         """Waits for the step even with nothing to choose, since its blocks may then be lent."""
         if not choices:
             self.synchronize()
             return []
         if not isinstance(logits, TensorLogits):
             logits = TensorLogits(upload(logits, self.device))
-        return logits.choose(choices)
+        return logits.sample(choices)
 
     def _using_device(self) -> AbstractContextManager[object]:
         """Triton launches on the thread's current device, whatever its tensors are on."""
@@ -168,19 +170,19 @@ class TritonModel:
             raise ValueError(f"the model is on {self.device}, but its KV is on {pool.device}")
         self._pools, self._graphs, self._planned = pool.unbind(1), None, None
 
-    def _peak_bytes(self, spans: Sequence[ScheduledChunk], is_sampled: bool) -> int:
+    def _peak_bytes(self, chunks: Sequence[ScheduledChunk], is_sampled: bool) -> int:
         is_counted = self.device.type == "cuda"
         if is_counted:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self.device)
         reserved = torch.cuda.memory_reserved(self.device) if is_counted else 0
         allocated = torch.cuda.memory_allocated(self.device) if is_counted else 0
-        batch = Batch.of(spans)
+        batch = Batch.of(chunks)
         hidden = self.embed(batch)
         self.run(batch, hidden, self.spec.all_stages)
         if is_sampled and self._head:
-            costliest = [Choice(0.5, 1.0, 0.9, 0.0, 0)] * self._max_num_seqs
-            self.choose(self.logits(hidden)[: len(costliest)], costliest)
+            costliest = [RowSampling(0.5, 1.0, 0.9, 0.0, 0)] * self._max_num_seqs
+            self.sample(self.logits(hidden)[: len(costliest)], costliest)
         self.synchronize()
         if not is_counted:
             return 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from baton.kernels.matrices import Coding
+from baton.kernels.matrices import QuantLayout
 
 CODED_COLUMNS = 32  # Rows of codes are padded to a multiple of this, which every group divides.
 
@@ -41,7 +41,7 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class CodedMatrix:
-    coding: Coding
+    coding: QuantLayout
     width: int
     codes: torch.Tensor  # int8, or uint8 with an even column's code in the low four bits.
     scales: torch.Tensor  # [row, group], fp16 like the offsets.

@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from baton.planner.autoscale.autoscaler import AutoscaleConfig, Autoscaler, Decision
 from baton.planner.autoscale.traffic import WorkerSnapshot
 from baton.runtime.errors import BatonError, Unavailable
-from baton.runtime.events.reports import Demand, Load
+from baton.runtime.events.reports import Demand, WorkerLoad
 from baton.runtime.timing import Timing
 
 log = logging.getLogger(__name__)
@@ -156,7 +156,7 @@ def _seen(worker: Json) -> WorkerSnapshot:
     return WorkerSnapshot(
         worker["id"],
         worker["role"],
-        Load(**counts, demand=Demand(**worker["demand"])),
+        WorkerLoad(**counts, demand=Demand(**worker["demand"])),
         Timing(**worker["timing"]),
         worker["max_num_seqs"],
         worker["kv_cache_tokens"],

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from baton.planner.autoscale.sizing import Traffic
 from baton.runtime.cards import KvRole, WorkerId
-from baton.runtime.events.reports import Demand, Load
+from baton.runtime.events.reports import Demand, WorkerLoad
 from baton.runtime.timing import Timing
 
 
@@ -18,7 +18,7 @@ class WorkerSnapshot:
 
     id: WorkerId
     role: KvRole
-    load: Load
+    load: WorkerLoad
     timing: Timing
     max_num_seqs: int
     kv_cache_tokens: int

@@ -51,13 +51,13 @@ class _TracedSequence(Sequence):
     scores_prompt: bool = False
 
     @property
-    def reusable_names(self) -> list[BlockHash]:
-        return [] if self.scores_prompt else super().reusable_names
+    def reusable_hashes(self) -> list[BlockHash]:
+        return [] if self.scores_prompt else super().reusable_hashes
 
     def append(self, token: int) -> None:
         super().append(token)
-        if len(self.tokens) % self.block_size == 0 and len(self.names) <= len(self.traced_names):
-            self.names[-1] = self.traced_names[len(self.names) - 1]
+        if len(self.tokens) % self.block_size == 0 and len(self.hashes) <= len(self.traced_names):
+            self.hashes[-1] = self.traced_names[len(self.hashes) - 1]
 
 
 def replay(trace: Many[RecordedRequest], scenario: Scenario) -> Summary:
@@ -200,9 +200,9 @@ class Replay:
         if (request := sequence.request) and not sequence.finish_reason:
             output = sequence.tokens[len(request.prompt) :]
             rest = replace(request, id=f"{request.id}.", output=output, priority=-1)
-            target = self._workers[self._plan(rest, sequence.names, True).chosen.decode]
+            target = self._workers[self._plan(rest, sequence.hashes, True).chosen.decode]
             route = Route(prefix_holder=worker.card.peer, priority=rest.priority)
-            tokens, names = sequence.tokens[:], sequence.names[:]
+            tokens, names = sequence.tokens[:], sequence.hashes[:]
             moved = _TracedSequence(tokens, self._block_size, _ROOT, names, rest)
             moved.traced_names = sequence.traced_names
             if target is worker:
@@ -236,17 +236,17 @@ class Replay:
     def _admit(self, worker: VirtualWorker, sequence: Sequence, id_: str, route: Route) -> Process:
         """Queue a sequence, and gather what its route says can be had from a peer."""
         source = route.prefill or route.prefix_holder
-        sequence.id, sequence.borrows = id_, source is not None
-        sequence.follow(route, self._clock.now_ms)
+        sequence.id, sequence.fetches_kv = id_, source is not None
+        sequence.apply_route(route, self._clock.now_ms)
         worker.add(sequence)
         yield from worker.until(sequence, lambda: sequence.num_cached is not None)
-        if source and sequence.state is State.BORROWING:
+        if source and sequence.state is State.RECEIVING:
             yield from self._borrow(worker, sequence, self._workers[source.id], route)
 
     def _borrow(
         self, worker: VirtualWorker, sequence: Sequence, lender: VirtualWorker, route: Route
     ) -> Process:
-        names = sequence.reusable_names
+        names = sequence.reusable_hashes
         if not route.prefill:
             names = names[: len(lender.scheduler.pool.match(names))]
         loan = Sequence([0] * len(names) * self._block_size, self._block_size, _ROOT, list(names))

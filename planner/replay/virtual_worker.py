@@ -11,7 +11,7 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence
 from baton.planner.replay.clock import Process, VirtualClock
 from baton.runtime.cards import KvRole, WorkerCard
-from baton.runtime.events.reports import Load, Report
+from baton.runtime.events.reports import Report, WorkerLoad
 from baton.runtime.timing import Timing
 
 
@@ -37,7 +37,7 @@ class VirtualWorker:
         self._step_ends_ms: list[float] = []  # Of the run of steps in progress.
         self._finish: Callable[[int], None] = lambda _: None
 
-    def load(self) -> Load:
+    def load(self) -> WorkerLoad:
         now_ms, ends_ms = self._clock.now_ms, self._step_ends_ms
         step_end_ms = ends_ms[bisect_left(ends_ms, now_ms)] if ends_ms else now_ms
         return measure_load(self.scheduler, self.timing, now_ms, step_end_ms)
@@ -95,9 +95,9 @@ class VirtualWorker:
 
     def _count_alike(self, step: Step) -> int:
         """The steps from this one up to the first that fills a block or ends a reply."""
-        stepping = self.scheduler.stepping()
-        only_replies = all(s.num_due == 1 and s.is_replying for s in stepping)
-        has_room = len(step.spans) < self.timing.step_tokens and not self.scheduler.num_waiting
+        stepping = self.scheduler.sequences_in_flight()
+        only_replies = all(s.num_uncomputed == 1 and s.is_replying for s in stepping)
+        has_room = len(step.chunks) < self.timing.step_tokens and not self.scheduler.num_waiting
         if not (self._jumps and only_replies and has_room):
             return 1
         return min(
@@ -116,8 +116,8 @@ class VirtualWorker:
     def _complete(self, began_ms: float, num_steps: int) -> None:
         self.prefill_busy_ms += (self._clock.now_ms - began_ms) * (self.role == "prefill")
         tokens = []
-        for sequence in self.scheduler.stepping():
-            if sequence.request and sequence.num_due == self.scheduler.num_in_step(sequence):
+        for sequence in self.scheduler.sequences_in_flight():
+            if sequence.request and sequence.num_uncomputed == self.scheduler.num_in_step(sequence):
                 tokens.append(sequence.request.sampling.seed)  # So that no two replies are alike.
                 for _ in range(num_steps - 1):
                     sequence.append(tokens[-1])

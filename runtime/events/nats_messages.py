@@ -5,7 +5,7 @@ import math
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from baton.runtime.blocks import NAME_BYTES
+from baton.runtime.blocks import HASH_BYTES
 from baton.runtime.events.reports import Report, TierReport
 
 _VERSION = 1
@@ -102,5 +102,5 @@ def _is_possible(report: Report) -> bool:
         and all(0 <= ms < _MOST_MS for ms in times_ms)
         and all(math.isfinite(job.due_ms) for job in load.queue)
         and timing.step_ms(1, 1, 1) > 0
-        and all({*map(len, c.stored), *map(len, c.removed)} <= {NAME_BYTES} for c in caches)
+        and all({*map(len, c.stored), *map(len, c.removed)} <= {HASH_BYTES} for c in caches)
     )

@@ -42,7 +42,7 @@ NO_DEMAND = Demand()
 
 
 @dataclass(frozen=True, slots=True)
-class Load:
+class WorkerLoad:
     running: int = 0
     waiting: int = 0
     free_blocks: int = 0  # Free, cached and used add up to the pool.
@@ -76,7 +76,7 @@ class Report:
     is_snapshot: bool  # If so, `stored` is the whole cache.
     stored: Sequence[BlockHash]
     removed: Sequence[BlockHash]
-    load: Load
+    load: WorkerLoad
     timing: Timing
     arrived: Sequence[str] = ()  # The requests that have come since the previous report.
     tiers: Sequence[TierReport] = ()  # Fastest first.

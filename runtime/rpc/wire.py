@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 from baton.protos import worker_pb2 as pb
 from baton.runtime.blocks import split_hashes
 from baton.runtime.cards import Peer, Status
-from baton.runtime.events.reports import Demand, Load, PendingPrefill, Report, TierReport
+from baton.runtime.events.reports import Demand, PendingPrefill, Report, TierReport, WorkerLoad
 from baton.runtime.model_files.text_files import TextFiles
 from baton.runtime.requests import (
     FinishReason,
@@ -93,7 +93,9 @@ def start_to_wire(request: Request, route: Route, wants_ack: bool = False) -> pb
             grammar=request.grammar,
             num_logprobs=request.num_logprobs,
             scores_prompt=request.scores_prompt,
-            shape=pb.PlainGrammar(**_values(request.shape)) if request.shape else None,
+            shape=pb.PlainGrammar(**_values(request.plain_grammar))
+            if request.plain_grammar
+            else None,
         ),
         route=route_to_wire(route),
         trace=tracing.carrier(),
@@ -115,7 +117,7 @@ def start_from_wire(start: pb.Start) -> tuple[Request, Route]:
         grammar=start.request.grammar,
         num_logprobs=field(start.request, "num_logprobs"),
         scores_prompt=start.request.scores_prompt,
-        shape=record(PlainGrammar, start.request.shape)
+        plain_grammar=record(PlainGrammar, start.request.shape)
         if start.request.HasField("shape")
         else None,
     )
@@ -189,7 +191,7 @@ def report_from_wire(report: pb.Report) -> Report:
         stored=split_hashes(report.stored),
         removed=split_hashes(report.removed),
         load=replace(
-            record(Load, report.load),
+            record(WorkerLoad, report.load),
             queue=tuple(record(PendingPrefill, job) for job in report.load.queue),
             demand=record(Demand, report.load.demand),
         ),

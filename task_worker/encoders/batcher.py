@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from baton.runtime.embeddings import Input
+from baton.runtime.embeddings import EncoderInput
 
 
 @dataclass(eq=False, slots=True)
 class PendingInputs:
     """A request's inputs, and which of them are yet to be taken."""
 
-    inputs: Sequence[Input]
+    inputs: Sequence[EncoderInput]
     left: list[int] = field(init=False)  # From the longest to the shortest.
 
     def __post_init__(self) -> None:

@@ -6,10 +6,10 @@ from itertools import groupby
 
 import numpy as np
 
+from baton.engine.models.encoder import EncoderSpec, Pooling
 from baton.kernels.cores import CoreShare
-from baton.runtime.embeddings import Input, Vectors
+from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.task_worker.encoders.ops import Array, Ops, Pair
-from baton.task_worker.encoders.recipe import Pooling, Recipe
 from baton.task_worker.encoders.weights import Weights
 
 _SMALLEST_NORM = 1e-12  # As in sentence-transformers.
@@ -26,7 +26,7 @@ class _Layer:
 
 
 class Bert:
-    def __init__(self, recipe: Recipe, weights: Weights, ops: Ops, cores: CoreShare) -> None:
+    def __init__(self, recipe: EncoderSpec, weights: Weights, ops: Ops, cores: CoreShare) -> None:
         self.progress = 0  # Layers computed.
         self._recipe, self._shape, self._ops, self._cores = recipe, recipe.shape, ops, cores
         if recipe.has_default_pooling:
@@ -66,7 +66,7 @@ class Bert:
             mlp_norm=pair("output.LayerNorm", size),
         )
 
-    def run(self, step: Sequence[Input], /) -> Vectors:
+    def run(self, step: Sequence[EncoderInput], /) -> Vectors:
         """A row for each input. Neighbours of equal length share their calls of attention."""
         recipe, lengths = self._recipe, [len(each.tokens) for each in step]
         reads_first_only = recipe.pooling == ("cls",)
@@ -87,7 +87,7 @@ class Bert:
             states /= np.maximum(np.linalg.norm(states, axis=1, keepdims=True), _SMALLEST_NORM)
         return states[:, : recipe.card.dimensions]
 
-    def _embed(self, step: Sequence[Input]) -> Array:
+    def _embed(self, step: Sequence[EncoderInput]) -> Array:
         shape, positions, types = self._shape, [], []
         for each in step:
             places = np.arange(len(each.tokens))

@@ -9,14 +9,14 @@ from typing import NoReturn
 import numpy as np
 
 from baton.engine.change_notifier import ChangeNotifier
+from baton.engine.models.encoder import EncoderSpec
 from baton.engine.step_thread import Steps, StepThread
 from baton.runtime.blocks import BlockHash
-from baton.runtime.embeddings import Input, Vectors
+from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.runtime.errors import EngineError, RequestError, one_line
-from baton.runtime.events.reports import Load
+from baton.runtime.events.reports import WorkerLoad
 from baton.runtime.timing import Timing
 from baton.task_worker.encoders.batcher import Batcher, PendingInputs
-from baton.task_worker.encoders.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +33,15 @@ class _Result:
 
 
 class EncoderEngine:
-    def __init__(self, model: Steps[Sequence[Input], Vectors], recipe: Recipe) -> None:
-        self.stepper, self._recipe = StepThread(model), recipe
+    def __init__(self, model: Steps[Sequence[EncoderInput], Vectors], recipe: EncoderSpec) -> None:
+        self.step_thread, self._recipe = StepThread(model), recipe
         self._batcher = Batcher(STEP_TOKENS)
         self._results: dict[PendingInputs, _Result] = {}
         self._running: set[PendingInputs] = set()
         self._num_steps = 0
-        self._has_work, self.news = asyncio.Event(), ChangeNotifier(_REPORT_GAP_S)
+        self._has_work, self.notifier = asyncio.Event(), ChangeNotifier(_REPORT_GAP_S)
 
-    async def encode(self, inputs: Sequence[Input]) -> Vectors:
+    async def encode(self, inputs: Sequence[EncoderInput]) -> Vectors:
         """A row for each input. Cancelling this drops those that have not begun."""
         self._check(inputs)
         ticket, done = PendingInputs(inputs), asyncio.get_running_loop().create_future()
@@ -49,13 +49,13 @@ class EncoderEngine:
         self._results[ticket] = _Result(vectors, done)
         self._batcher.add(ticket)
         self._has_work.set()
-        self.news.note_change()
+        self.notifier.note_change()
         try:
             await done
         finally:
             self._batcher.remove(ticket)
             del self._results[ticket]
-            self.news.note_change()
+            self.notifier.note_change()
         if not np.isfinite(vectors).all():
             raise EngineError("the model's output is not finite; check its weights")
         return vectors
@@ -68,19 +68,19 @@ class EncoderEngine:
                 while self._batcher:
                     await self._step(self._batcher.take())
         finally:
-            self.stepper.close()
+            self.step_thread.close()
 
     async def _step(self, taken: Sequence[tuple[PendingInputs, int]]) -> None:
         inputs = [ticket.inputs[index] for ticket, index in taken]
         self._running = {ticket for ticket, _ in taken}
         rows: Vectors | None = None
         try:
-            rows = await self.stepper.run(inputs, self._layer_ms(inputs))
+            rows = await self.step_thread.run(inputs, self._layer_ms(inputs))
         except Exception as error:  # Such as a lack of memory. Later steps may well succeed.
             log.exception("a step failed")
             problem = one_line(error)
         self._running, self._num_steps = set(), self._num_steps + 1
-        self.news.note_change()
+        self.notifier.note_change()
         for place, (ticket, index) in enumerate(taken):
             if not (result := self._results.get(ticket)) or result.done.done():
                 continue
@@ -92,12 +92,12 @@ class EncoderEngine:
             if result.num_filled == len(ticket.inputs):
                 result.done.set_result(None)
 
-    def _layer_ms(self, inputs: Sequence[Input]) -> float:
+    def _layer_ms(self, inputs: Sequence[EncoderInput]) -> float:
         shape, lengths = self._recipe.shape, [len(each.tokens) for each in inputs]
         products = sum(n * (shape.layer_weights + 2 * n * shape.hidden_size) for n in lengths)
         return products / _SLOWEST_PRODUCTS_PER_MS
 
-    def _check(self, inputs: Sequence[Input]) -> None:
+    def _check(self, inputs: Sequence[EncoderInput]) -> None:
         """A bad input would fail the whole step, and so other requests too."""
         limit, vocab_size = self._recipe.max_tokens, self._recipe.shape.vocab_size
         if not inputs or not all(0 < len(each.tokens) <= limit for each in inputs):
@@ -105,9 +105,9 @@ class EncoderEngine:
         if np.concatenate([each.tokens for each in inputs]).max() >= vocab_size:
             raise RequestError(f"this model's token ids are 0 to {vocab_size - 1}")
 
-    def load(self) -> Load:
+    def load(self) -> WorkerLoad:
         running = len(self._running & self._results.keys())
-        return Load(running, len(self._results) - running, steps=self._num_steps)
+        return WorkerLoad(running, len(self._results) - running, steps=self._num_steps)
 
     # What a router would plan by. An encoder keeps no KV.
 

@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from baton.engine.loading.cores import share_cores
+from baton.engine.models.encoder import EncoderSpec, read_encoder_spec
 from baton.runtime.cards import Fingerprint, ModelCard
 from baton.runtime.errors import ModelError, SettingsError, one_line
 from baton.runtime.host import resources
@@ -15,7 +16,6 @@ from baton.task_worker.encoders.bert import Bert
 from baton.task_worker.encoders.engine import EncoderEngine
 from baton.task_worker.encoders.numpy_ops import NumpyOps
 from baton.task_worker.encoders.ops import Ops
-from baton.task_worker.encoders.recipe import Recipe, read_recipe
 from baton.task_worker.encoders.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -29,12 +29,12 @@ class LoadedEncoder:
     kernels: str
 
 
-def examine_encoder(settings: Settings) -> tuple[Recipe, TextFiles]:
+def examine_encoder(settings: Settings) -> tuple[EncoderSpec, TextFiles]:
     """Raises whatever can be refused without the weights."""
     if settings.model is None:
         raise SettingsError("a worker needs a model; give --model a hub id or a path")
     files = find_model(settings.model, settings.revision, weights=False)
-    recipe = read_recipe(files, settings.max_model_len)
+    recipe = read_encoder_spec(files, settings.max_model_len)
     needed_bytes, memory_bytes = 4 * recipe.shape.num_weights, resources.memory_bytes()
     if needed_bytes > memory_bytes:
         raise ModelError(

@@ -42,7 +42,7 @@ async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
         monkeypatch.setattr(owner, name, waiting)
 
     def run(backend, step, run=MockBackend.run):
-        steps.append(sorted(len(span.tokens) for span in step.spans))
+        steps.append(sorted(len(span.tokens) for span in step.chunks))
         return run(backend, step)
 
     async def stream():

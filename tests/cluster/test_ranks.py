@@ -86,14 +86,14 @@ async def test_a_pipeline_has_a_step_in_each_stage_and_survives_preemption(tiny_
     async with running_engine(
         tiny_model, **REAL, pipeline_parallel_size=2, kv_cache_tokens=160
     ) as engine:
-        run, steps, depths = engine.stepper.run, [], []
+        run, steps, depths = engine.step_thread.run, [], []
 
         def counting(*arguments):
             steps.append(run(*arguments))
             depths.append(sum(not step.done() for step in steps))
             return steps[-1]
 
-        engine.stepper.run = counting
+        engine.step_thread.run = counting
         answers = await asyncio.gather(*(generate(engine, each) for each in requests))
         assert (max(depths), engine.load().preemptions > 0) == (2, True)
     assert [a.tokens for a in answers] == [

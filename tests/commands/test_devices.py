@@ -8,7 +8,7 @@ from baton.cli.doctor.placement import judge_seats, socket_of
 from baton.cli.flags import parse_settings, to_flags
 from baton.engine.loading import devices
 from baton.engine.loading.devices import Gpus, gpus_for
-from baton.engine.loading.sizing import GpuRoom, count_gpu_blocks
+from baton.engine.loading.sizing import GpuMemory, count_gpu_blocks
 from baton.kernels.layout import KvLayout
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings.schema import Settings
@@ -72,7 +72,7 @@ def test_the_pool_gets_what_the_weights_and_a_step_leave_of_the_share():
     layout = KvLayout(num_layers=5, num_kv_heads=1, head_dim=50, block_size=16, dtype="float16")
 
     def tokens(free_gb=80, copies=1, **settings):  # Of 1,000 bytes each.
-        room = GpuRoom(80 * GB, free_gb * GB, weight_bytes=16 * GB, step_bytes=2 * GB)
+        room = GpuMemory(80 * GB, free_gb * GB, weight_bytes=16 * GB, step_bytes=2 * GB)
         return 16 * count_gpu_blocks(Settings(**settings), layout, room, copies)
 
     assert tokens() == 54_000_000

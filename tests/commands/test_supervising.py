@@ -27,11 +27,11 @@ def hang_if(way):
 
 if "decode-worker" in sys.orig_argv:
     from baton.engine.mock import MockBackend
-    from baton.engine.step_thread import Stepper
+    from baton.engine.step_thread import StepThread
 
-    step, submit = MockBackend.run, Stepper.run
+    step, submit = MockBackend.run, StepThread.run
     MockBackend.run = lambda *given: hang_if("engine") or step(*given)
-    Stepper.run = lambda *given: hang_if("loop") or submit(*given)
+    StepThread.run = lambda *given: hang_if("loop") or submit(*given)
 """
 
 

@@ -12,7 +12,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from baton.engine.loading.loader import load_engine
 from baton.frontend.text.encoder_inputs import EncoderInputBuilder
-from baton.runtime.embeddings import Input
+from baton.runtime.embeddings import EncoderInput
 from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
@@ -173,7 +173,7 @@ def test_each_kind_of_worker_says_what_runs_the_other_kind_of_model(tmp_path, ti
 
 
 def inputs(*lengths):
-    return [Input(np.full(length, 5, np.uint32), length) for length in lengths]
+    return [EncoderInput(np.full(length, 5, np.uint32), length) for length in lengths]
 
 
 def test_requests_share_steps_within_the_budget_and_a_small_one_goes_at_once():

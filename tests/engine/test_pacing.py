@@ -23,19 +23,19 @@ class DecodeWorker:
         self.scheduler, self._pacer = Scheduler(BlockPool(200), 16, 90), BurstPacer(lambda: TIMING)
         self._numbers = count()
 
-    def arrive(self, borrows=True):
+    def arrive(self, fetches_kv=True):
         prompt = [next(self._numbers)] * 9
-        sequence = sequence_of(prompt, request(prompt, max_tokens=50), borrows)
+        sequence = sequence_of(prompt, request(prompt, max_tokens=50), fetches_kv)
         self.scheduler.add(sequence)
         self.period_ms()
         return sequence
 
     def land(self, sequence):
         self.scheduler.receive(sequence, 2)
-        self.scheduler.end_borrow(sequence)
+        self.scheduler.end_fetch(sequence)
 
     def step(self):
-        self.scheduler.complete([1] * len(self.scheduler.schedule().draws))
+        self.scheduler.complete([1] * len(self.scheduler.schedule().sampling_inputs))
 
     def period_ms(self):
         return self._pacer.step_period_ms(self.scheduler)
@@ -64,7 +64,7 @@ def test_a_few_prompts_are_no_burst(worker):
 
 
 def test_a_stream_from_before_the_burst_is_never_held_back(worker):
-    earlier = worker.arrive(borrows=False)
+    earlier = worker.arrive(fetches_kv=False)
     worker.step()
     first, *_ = (worker.arrive() for _ in range(8))
     worker.land(first)
@@ -78,7 +78,7 @@ def test_a_prompt_that_this_worker_computes_does_not_wait_for_the_burst(worker):
     first, *_ = (worker.arrive() for _ in range(8))
     worker.land(first)
     worker.step()
-    worker.arrive(borrows=False)
+    worker.arrive(fetches_kv=False)
     assert worker.period_ms() == 0
 
 

@@ -191,8 +191,8 @@ class Traffic(RuleBasedStateMachine):
 
     def _start(self, worker, sequence, source, priority=0):
         self.now_ms += 1
-        self.sources[sequence], sequence.borrows = source, source is not None
-        sequence.follow(Route(priority=priority), self.now_ms)
+        self.sources[sequence], sequence.fetches_kv = source, source is not None
+        sequence.apply_route(Route(priority=priority), self.now_ms)
         worker.add(sequence)
         self._settle()
 
@@ -210,7 +210,7 @@ class Traffic(RuleBasedStateMachine):
         """What the coroutine that owns each sequence does when it is woken."""
         for worker in self.workers:
             for sequence in list(worker.live):
-                if sequence.state is State.BORROWING and sequence not in self.borrows:
+                if sequence.state is State.RECEIVING and sequence not in self.borrows:
                     self._open(worker, sequence)
                 if sequence.is_replying:
                     self._release_holder(worker, sequence)
@@ -224,11 +224,11 @@ class Traffic(RuleBasedStateMachine):
         landing = ReceiveBuffer(sequence, worker.scheduler, wake=lambda: None)
         lender, source, tokens = self._peer(worker), self.sources[sequence], landing.tokens
         if source == "fetch":
-            tokens = tokens[: BLOCK * len(lender.pool.match(sequence.reusable_names))]
+            tokens = tokens[: BLOCK * len(lender.pool.match(sequence.reusable_hashes))]
         loan = sequence_of(tokens)
         self.borrows[sequence] = Borrow(worker, lender, sequence, loan, landing)
         self._start(lender, loan, "fetch" if source == "relay" else None, sequence.priority)
-        assert source != "fetch" or loan.num_due == 0  # A fetch never waits.
+        assert source != "fetch" or loan.num_uncomputed == 0  # A fetch never waits.
 
     def _move(self, borrow):
         """The next of a chunk's moves: it is announced, read, and confirmed."""
@@ -238,7 +238,7 @@ class Traffic(RuleBasedStateMachine):
         if borrow.chunk and not borrow.has_landed:
             borrow.copy()
             borrow.has_landed = True
-        elif loan not in borrow.lender.live or landing.num_filled >= len(loan.names):
+        elif loan not in borrow.lender.live or landing.num_filled >= len(loan.hashes):
             self._end(borrow)
         elif borrow.chunk:
             landing.accept(len(borrow.chunk), loan.num_cached)

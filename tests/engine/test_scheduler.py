@@ -6,8 +6,8 @@ from support.engines import request
 from support.schedulers import sequence_of
 
 
-def sequence(tokens, max_tokens=3, borrows=False):
-    return sequence_of(tokens, request(list(tokens), max_tokens), borrows)
+def sequence(tokens, max_tokens=3, fetches_kv=False):
+    return sequence_of(tokens, request(list(tokens), max_tokens), fetches_kv)
 
 
 def loan(tokens):
@@ -24,8 +24,8 @@ def scheduler_of(*sequences, blocks=16, seqs=8, budget=64):
 def step(scheduler):
     """Run one step, and give the (start, length) of each span."""
     scheduled = scheduler.schedule()
-    scheduler.complete([0] * len(scheduled.draws))
-    return [(span.start, len(span.tokens)) for span in scheduled.spans]
+    scheduler.complete([0] * len(scheduled.sampling_inputs))
+    return [(span.start, len(span.tokens)) for span in scheduled.chunks]
 
 
 def test_a_long_prompt_is_cut_into_chunks_behind_running_requests():
@@ -60,11 +60,11 @@ def test_prompts_go_by_due_time_even_past_one_that_has_begun_but_never_past_a_re
 
 def test_loans_of_one_prefix_wait_for_the_one_that_is_fetching_it():
     first, second = loan(range(8)), loan(range(8))
-    first.borrows = True
+    first.fetches_kv = True
     scheduler = scheduler_of(first, second)
     assert scheduler.schedule() is None
     scheduler.receive(first, 2)
-    scheduler.end_borrow(first)
+    scheduler.end_fetch(first)
     assert scheduler.schedule() is None
     assert (first.state, second.state, second.num_cached) == (State.DONE, State.DONE, 8)
 
@@ -139,18 +139,20 @@ def test_a_loan_of_what_exists_passes_the_queue():
 
 def test_borrows_take_at_most_half_the_pool_unless_there_is_only_one():
     large, small, third = (
-        sequence(range(n, n + k), borrows=True) for n, k in [(0, 21), (30, 7), (50, 7)]
+        sequence(range(n, n + k), fetches_kv=True) for n, k in [(0, 21), (30, 7), (50, 7)]
     )
-    scheduler = scheduler_of(large, small, third, sequence(range(70, 77), borrows=True), blocks=8)
-    assert (large.state, small.state) == (State.BORROWING, State.WAITING)
+    scheduler = scheduler_of(
+        large, small, third, sequence(range(70, 77), fetches_kv=True), blocks=8
+    )
+    assert (large.state, small.state) == (State.RECEIVING, State.WAITING)
     scheduler.remove(large)
     scheduler.schedule()
-    assert (small.state, third.state, scheduler.num_waiting) == (State.BORROWING,) * 2 + (1,)
+    assert (small.state, third.state, scheduler.num_waiting) == (State.RECEIVING,) * 2 + (1,)
 
 
 def test_local_work_passes_a_borrow_that_waits_for_other_borrows():
-    borrows = (sequence(range(n, n + 17), borrows=True) for n in (0, 20))
-    assert step(scheduler_of(*borrows, sequence([50]), blocks=16)) == [(0, 1)]
+    fetches_kv = (sequence(range(n, n + 17), fetches_kv=True) for n in (0, 20))
+    assert step(scheduler_of(*fetches_kv, sequence([50]), blocks=16)) == [(0, 1)]
 
 
 def test_a_request_that_quarantine_leaves_no_room_for_holds_up_nobody():
@@ -170,7 +172,7 @@ def test_requests_waiting_for_one_prefix_are_not_matched_again_at_each_arrival(m
     match = scheduler.pool.match
     monkeypatch.setattr(scheduler.pool, "match", lambda names: matches.append(1) or match(names))
     for _ in range(50):
-        scheduler.add(sequence(range(21), borrows=True))
+        scheduler.add(sequence(range(21), fetches_kv=True))
     assert len(matches) == 50
 
 
@@ -184,18 +186,18 @@ def test_a_draw_that_fails_ends_its_own_request_only():
 
 
 def test_a_short_prompt_does_not_wait_for_one_block_of_a_long_borrow():
-    scheduler = scheduler_of(sequence(range(41), borrows=True), sequence([*range(4), 99]))
+    scheduler = scheduler_of(sequence(range(41), fetches_kv=True), sequence([*range(4), 99]))
     assert step(scheduler) == [(0, 5)]
 
 
 def test_a_loan_does_not_wait_for_a_borrow_of_the_same_prefix():
-    scheduler = scheduler_of(sequence(range(9), borrows=True), loan(range(8)))
+    scheduler = scheduler_of(sequence(range(9), fetches_kv=True), loan(range(8)))
     assert step(scheduler) == [(0, 8)]
 
 
 def test_the_higher_number_is_preempted_though_it_is_the_older():
     old, young = sequence(range(4), 5), sequence(range(10, 18), 2)
-    old.follow(Route(priority=1), now_ms=0)
+    old.apply_route(Route(priority=1), now_ms=0)
     scheduler = scheduler_of(old, blocks=4)
     step(scheduler)
     scheduler.add(young)
@@ -206,9 +208,9 @@ def test_the_higher_number_is_preempted_though_it_is_the_older():
 
 def test_a_lower_number_passes_the_queue_but_not_one_that_has_waited_a_level_longer():
     aged, usual, urgent = (sequence(range(n), max_tokens=1) for n in (1, 2, 3))
-    aged.follow(Route(), now_ms=0)
-    usual.follow(Route(), now_ms=PRIORITY_MS)
-    urgent.follow(Route(priority=-1), now_ms=PRIORITY_MS + 1)
+    aged.apply_route(Route(), now_ms=0)
+    usual.apply_route(Route(), now_ms=PRIORITY_MS)
+    urgent.apply_route(Route(priority=-1), now_ms=PRIORITY_MS + 1)
     assert step(scheduler_of(aged, usual, urgent)) == [(0, 1), (0, 3), (0, 2)]
 
 

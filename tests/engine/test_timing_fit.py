@@ -3,18 +3,18 @@ import random
 import pytest
 
 from baton.engine.timing_fit import LinearFit, TimingFit
-from baton.runtime.timing import Timing, Work
+from baton.runtime.timing import StepWork, Timing
 from support.engines import generate, random_prompt, request, running_engine
 
 TRUTH = Timing(8, 1.2, 4e-4, 1e-3, 0, 0, step_tokens=256)
 
 
 def prefill(start, count):
-    return Work(count, sum(range(start + 1, start + count + 1)), start + count)
+    return StepWork(count, sum(range(start + 1, start + count + 1)), start + count)
 
 
 def decode(batch, context):
-    return Work(batch, batch * context, batch * context)
+    return StepWork(batch, batch * context, batch * context)
 
 
 def test_noisy_steps_give_their_timing_and_an_hour_of_short_ones_does_not_wash_it_out():

@@ -71,7 +71,10 @@ def test_a_continued_message_that_breaks_its_grammar_is_refused(kind, content, b
 
 
 def test_outside_engines_get_the_rest_of_a_choice_and_no_grammar_to_begin_again():
-    assert json.loads(request_for("choice", ["ab", "ac", "b"], "a").shape.text) == ["b", "c"]
+    assert json.loads(request_for("choice", ["ab", "ac", "b"], "a").plain_grammar.text) == [
+        "b",
+        "c",
+    ]
     request = request_for("json", OK, "{")
     assert request.needs() == ["lark"]
     with pytest.raises(RequestError, match="in the middle of a message"):
@@ -112,7 +115,7 @@ def test_the_dates_that_are_allowed_are_the_calendars():
         days = calendar.monthrange(2021, month)[1] if 1 <= month <= 12 else 0
         allowed = [day for day in range(33) if allows(request, f'"2021-{month:02}-{day:02}"')]
         assert allowed == list(range(1, days + 1))
-    assert "02-29" in json.loads(request.shape.text)["pattern"]
+    assert "02-29" in json.loads(request.plain_grammar.text)["pattern"]
 
 
 LEAP, COMMON = '"2020-02-29"', '"2021-02-29"'

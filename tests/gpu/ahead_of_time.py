@@ -55,7 +55,7 @@ def launch_all():
     for kind in "silu", "relu", "gelu_tanh":
         rowwise.activate(blank(256, 28_672, dtype=BF16), kind, is_gated=kind == "silu")
     loader = Loader(ModelSpec(32, 128_256, 4096, 14_336, 32, 8, 128, 1e-5, None), META, BF16)
-    codings = [each for each in vars(matrices).values() if isinstance(each, matrices.Coding)]
+    codings = [each for each in vars(matrices).values() if isinstance(each, matrices.QuantLayout)]
     for coding, num_rows in product([*codings, matrices.int4_levels((0.0,) * 16)], [1, 256]):
         matrix = loader._blank(coding, 6144, 4096)
         products.multiply(blank(num_rows, 4096, dtype=BF16), matrix, None)

@@ -15,7 +15,7 @@ from baton.engine.sampling.logits_processor import LogitsProcessor
 from baton.kernels.model import ScheduledChunk
 from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
-from baton.kernels.sampling import Choice, choose
+from baton.kernels.sampling import RowSampling, sample_row
 from baton.kernels.triton.logits import TensorLogits
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.requests import Sampling
@@ -28,23 +28,26 @@ def test_each_row_gets_the_token_that_numpy_chooses(device):
     rng = np.random.default_rng(0)
     options = [0, 1e-5, 0.7, 2], [0, 0.6, 1], [0, 0.1, 1], [0, 1, 7, 2**31 - 1]
     choices = [
-        Choice(f, *rest) for rest in product(*options) for f in (0, rng.random(), 1 - 2**-53)
+        RowSampling(f, *rest) for rest in product(*options) for f in (0, rng.random(), 1 - 2**-53)
     ]
     logits = rng.normal(0, 2, (len(choices), 257)).astype(np.float32)
     logits[::2] = logits[::2].round()  # Ties.
     logits[rng.random(logits.shape) < 0.3] = -np.inf
-    on_device, expected = torch.tensor(logits, device=device), list(map(choose, logits, choices))
-    assert TensorLogits(on_device).choose(choices) == expected
+    on_device, expected = (
+        torch.tensor(logits, device=device),
+        list(map(sample_row, logits, choices)),
+    )
+    assert TensorLogits(on_device).sample(choices) == expected
     unsorted = [row for row, each in enumerate(choices) if each.top_p == 1 and not each.top_k]
-    actual = TensorLogits(on_device)[unsorted].choose([choices[row] for row in unsorted])
+    actual = TensorLogits(on_device)[unsorted].sample([choices[row] for row in unsorted])
     assert actual == [expected[row] for row in unsorted]
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_a_row_that_is_not_finite_has_no_token(device, temperature):
     rows = [[0, np.nan], [np.inf, 0], [-np.inf, -np.inf], [-np.inf, 1]]
-    logits, choice = torch.tensor(rows, device=device), Choice(0.5, temperature, 0.9, 0, 0)
-    assert TensorLogits(logits).choose([choice] * 4) == [None, None, None, 1]
+    logits, choice = torch.tensor(rows, device=device), RowSampling(0.5, temperature, 0.9, 0, 0)
+    assert TensorLogits(logits).sample([choice] * 4) == [None, None, None, 1]
 
 
 def backend_of(model, memory):

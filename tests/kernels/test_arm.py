@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from baton.kernels.matrices import INT8, Codes
+from baton.kernels.matrices import INT8, QuantizedRows
 from baton.kernels.native.abi import dtype_code
 from baton.kernels.native.build import SETS_BY_MACHINE
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.random_weights import random_weights
-from baton.kernels.sampling import Choice, choose
+from baton.kernels.sampling import RowSampling, sample_row
 from support.debian import require_programs
 from support.engines import random_prompt
 from support.kernels import CODINGS, SPEC, compile_each, logits_at, make
@@ -42,13 +42,15 @@ def drivers(tmp_path_factory):
 
 def choices_for(cuts):
     """Greedy first, and then with and without top-k."""
-    return [Choice(0.17 * i % 1, 0.7 * (i > 0), 0.9, 0.01, 20 * (i % 2)) for i in range(len(cuts))]
+    return [
+        RowSampling(0.17 * i % 1, 0.7 * (i > 0), 0.9, 0.01, 20 * (i % 2)) for i in range(len(cuts))
+    ]
 
 
 def matrix_input(*parts):
     """Its parts' rows together: the floats, or the codes, scales and offsets."""
     slabs = [part.read(slice(None)) for part in parts]
-    if not isinstance(slabs[0], Codes):
+    if not isinstance(slabs[0], QuantizedRows):
         return slabs
     scales = [slab.scales / (127 if slab.coding.levels else 1) for slab in slabs]
     offsets = [slab.scales if slab.offsets is None else slab.offsets for slab in slabs]
@@ -110,7 +112,7 @@ def test_logits_and_tokens_agree(drivers, instruction_set, saved, packed, kv_dty
     types = saved, packed, kv_dtype
     logits, tokens = on_arm(drivers / instruction_set, *types, 2, CUTS)
     np.testing.assert_allclose(logits, here(*types, CUTS), rtol=0, atol=tolerance)
-    assert tokens == list(map(choose, logits, choices_for(CUTS)))
+    assert tokens == list(map(sample_row, logits, choices_for(CUTS)))
     whole, _ = on_arm(drivers / instruction_set, *types, 1, CUTS[-1:])
     assert whole.tobytes() == logits[-1].tobytes()
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from baton.kernels.matrices import INT4, Codes, Matrix
+from baton.kernels.matrices import INT4, Matrix, QuantizedRows
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.random_weights import random_matrix, random_weights
 from support.kernels import CODINGS, SPEC, make
@@ -15,7 +15,7 @@ DEPTHS = [2, 31, 32, 33, 70, 128]
 
 def model_of(native, table):
     """Floats are quantized as they load."""
-    matrix = Matrix.of(table if isinstance(table, Codes) else np.float32(table))
+    matrix = Matrix.of(table if isinstance(table, QuantizedRows) else np.float32(table))
     spec = replace(SPEC, num_layers=1, vocab_size=matrix.shape[0], hidden_size=matrix.shape[1])
     weights = replace(random_weights(spec, "float32"), embedding=matrix)
     return make(native, weights=weights, spec=spec, quantization="int8")[0]
@@ -133,5 +133,5 @@ def test_codes_are_kept_and_multiplied_without_loss(native, coding, depth, num_r
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_nibbles_do_not_overflow_their_short_sums(native, sign):
-    codes = Codes(INT4, np.full((3, 64), 15, np.int8), *np.ones((2, 3, 2), np.float32))
+    codes = QuantizedRows(INT4, np.full((3, 64), 15, np.int8), *np.ones((2, 3, 2), np.float32))
     np.testing.assert_allclose(product(native, np.full((1, 64), sign), codes), sign * 1024, 1e-5)

@@ -12,7 +12,7 @@ from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.native import choice
 from baton.kernels.native.choice import INSTALLED, NativeUnavailable, choose_kernels
 from baton.kernels.random_weights import random_weights
-from baton.kernels.sampling import Choice
+from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import DTYPES
 from baton.kernels.weights import Linear
 from support.engines import random_prompt
@@ -111,7 +111,7 @@ def next_tokens(model):
         model,
         Batch.of([ScheduledChunk(TOKENS[:3], 0, [0], True), ScheduledChunk([0], 0, [1], True)]),
     )
-    return model.choose(logits, [Choice(0.5, 1, 1, 0, 0)] * 2)
+    return model.sample(logits, [RowSampling(0.5, 1, 1, 0, 0)] * 2)
 
 
 @QUANTIZATIONS

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.kernels.sampling import Choice, choose
+from baton.kernels.sampling import RowSampling, sample_row
 from support.kernels import make
 
 ALMOST_1 = 1 - 2**-53
@@ -19,7 +19,7 @@ def model(native):
 
 def both(model, logits, choice):
     logits = np.float32(logits)
-    return [*model.choose(logits[None], [choice]), choose(logits, choice)]
+    return [*model.sample(logits[None], [choice]), sample_row(logits, choice)]
 
 
 def allowed(logits, choice):
@@ -58,7 +58,7 @@ def number(low, high, *edges):
 
 
 CHOICES = st.builds(
-    Choice,
+    RowSampling,
     fraction=st.sampled_from([0, ALMOST_1]) | st.floats(0, ALMOST_1),
     temperature=number(0.01, 2, 0, 1e-5, 1),
     top_p=number(0, 1, 0, 1),
@@ -76,15 +76,15 @@ def test_both_samplers_choose_the_token_at_the_drawn_fraction(model, logits, cho
 def test_rows_of_a_large_vocabulary_each_follow_their_own_choice(model):
     rng = np.random.default_rng(0)
     logits = np.float32(rng.normal(0, 4, (8, 50_001)))[:, :49_999]
-    choices = [Choice(rng.random(), 0.8, 0.9, 0, 50 * (row % 2)) for row in range(8)]
-    assert model.choose(logits, choices) == list(map(choose, logits, choices))
+    choices = [RowSampling(rng.random(), 0.8, 0.9, 0, 50 * (row % 2)) for row in range(8)]
+    assert model.sample(logits, choices) == list(map(sample_row, logits, choices))
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("logits", [[0] * 300 + [np.nan], [np.nan, 1], [0, np.inf], [-np.inf] * 2])
 def test_logits_that_are_not_finite_give_no_token(model, logits, temperature):
-    assert both(model, logits, Choice(0.5, temperature, 0.9, 0, 1)) == [None, None]
+    assert both(model, logits, RowSampling(0.5, temperature, 0.9, 0, 1)) == [None, None]
 
 
 def test_a_choice_that_keeps_nothing_gives_no_token(model):
-    assert both(model, [0, 1], Choice(0.5, 1, 1, min_p=2, top_k=0)) == [None, None]
+    assert both(model, [0, 1], RowSampling(0.5, 1, 1, min_p=2, top_k=0)) == [None, None]

@@ -22,9 +22,11 @@ def pools(layout, split):
     """For each rank, what each byte of its pool is: a block, a layer, a head and a byte of that."""
 
     def pool(place):
-        blocks = range(place.copy, 6, split.copies)
-        layers = split.layers(place.stage, layout.num_layers)
-        return list(product(blocks, layers, split.heads(place.part, layout.num_kv_heads), range(4)))
+        blocks = range(place.cp_rank, 6, split.copies)
+        layers = split.layers(place.pp_rank, layout.num_layers)
+        return list(
+            product(blocks, layers, split.heads(place.tp_rank, layout.num_kv_heads), range(4))
+        )
 
     return [pool(split.place(rank)) for rank in range(split.num_ranks)]
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from baton.planner.autoscale.autoscaler import AutoscaleConfig, Autoscaler
 from baton.planner.autoscale.sizing import LatencyTargets
 from baton.planner.autoscale.traffic import WorkerSnapshot
-from baton.runtime.events.reports import Demand, Load
+from baton.runtime.events.reports import Demand, WorkerLoad
 from baton.runtime.timing import Timing
 
 # A prompt of 990 tokens takes a second. At the default target, 55 ms, a worker writes 45 replies.
@@ -21,7 +21,7 @@ class Cluster:
     def __init__(self, prefill, decode, **rules):
         roles = ["prefill"] * prefill + ["decode"] * decode
         self.workers = {
-            f"w{n}": WorkerSnapshot(f"w{n}", r, Load(), TIMING, 64, 10**6)
+            f"w{n}": WorkerSnapshot(f"w{n}", r, WorkerLoad(), TIMING, 64, 10**6)
             for n, r in enumerate(roles)
         }
         self.autoscaler, self.now_ms, self.prompts = Autoscaler(AutoscaleConfig(**rules)), 0, 0.0
@@ -37,7 +37,7 @@ class Cluster:
             self.now_ms, self.prompts = self.now_ms + 1000, self.prompts + prompts_per_s
             count, each = int(self.prompts), replies // max(1, self.split[1])
             loads = [
-                Load(streams=each, replies=each) if w.role == "decode" else Load()
+                WorkerLoad(streams=each, replies=each) if w.role == "decode" else WorkerLoad()
                 for w in self.workers.values()
             ]
             loads[0] = replace(

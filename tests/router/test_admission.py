@@ -5,7 +5,7 @@ import pytest
 from baton.router.plan import RoutingRequest
 from baton.router.router import Router
 from baton.runtime.errors import Overloaded
-from baton.runtime.events.reports import Load, PendingPrefill, Report
+from baton.runtime.events.reports import PendingPrefill, Report, WorkerLoad
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import Timing
 from support.cards import FINGERPRINT, worker_card
@@ -20,11 +20,11 @@ class Door:
         self._workers = dict.fromkeys(workers, "decode")
         for worker in workers:
             card = worker_card(worker, "decode", max_num_seqs=max_num_seqs, num_blocks=num_blocks)
-            self.router.add(card, Report(0, True, (), (), Load(), TIMING), 0)
+            self.router.add(card, Report(0, True, (), (), WorkerLoad(), TIMING), 0)
 
     def load(self, streams, queued_ms=0, worker="d"):
         queue = (PendingPrefill("other", 0, queued_ms, 1),)
-        load = Load(running=streams, streams=streams, stream_tokens=17 * streams, queue=queue)
+        load = WorkerLoad(running=streams, streams=streams, stream_tokens=17 * streams, queue=queue)
         self.router.apply(worker, Report(1, False, (), (), load, TIMING), self.now_ms)
 
     def ask(self, num_tokens=17, priority=0, may_be_refused=True):

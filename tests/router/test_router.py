@@ -8,7 +8,7 @@ import pytest
 from baton.router.plan import RoutingRequest
 from baton.router.router import Router
 from baton.runtime.errors import Unavailable
-from baton.runtime.events.reports import Load, PendingPrefill, Report, TierReport
+from baton.runtime.events.reports import PendingPrefill, Report, TierReport, WorkerLoad
 from baton.runtime.settings.schema import RouterSettings
 from baton.runtime.timing import Timing
 from support.cards import FINGERPRINT, MODEL, worker_card
@@ -35,12 +35,14 @@ class Cluster:
 
     def add(self, worker, **changes):
         card = worker_card(worker, "prefill" if worker.startswith("p") else "decode", **changes)
-        self.router.add(card, Report(0, True, (), (), Load(), TIMING), self.now_ms)
+        self.router.add(card, Report(0, True, (), (), WorkerLoad(), TIMING), self.now_ms)
 
     def report(
         self, worker, cached=0, timing=TIMING, arrived=(), tiers=(), is_snapshot=False, **load
     ):
-        report = Report(1, is_snapshot, names(cached), (), Load(**load), timing, arrived, tiers)
+        report = Report(
+            1, is_snapshot, names(cached), (), WorkerLoad(**load), timing, arrived, tiers
+        )
         self.router.apply(worker, report, self.now_ms)
 
     def plan(self, num_blocks, topic="x", commit=False):

@@ -5,7 +5,7 @@ import random
 from contextlib import aclosing
 
 from baton.runtime.cards import Peer
-from baton.runtime.events.reports import Load, Report
+from baton.runtime.events.reports import Report, WorkerLoad
 from baton.runtime.timing import H100_8B
 
 PEER = Peer("w-one", "127.0.0.1:1")
@@ -17,7 +17,7 @@ def report(number, is_snapshot=False, stored=(), removed=()):
         is_snapshot=is_snapshot,
         stored=list(stored),
         removed=list(removed),
-        load=Load(),
+        load=WorkerLoad(),
         timing=H100_8B.timing,
         arrived=[],
         tiers=[],

@@ -11,10 +11,10 @@ BLOCK = 4
 ROOT = b"root"
 
 
-def sequence_of(tokens, request=None, borrows=False):
+def sequence_of(tokens, request=None, fetches_kv=False):
     """Without a request it is a loan."""
     tokens = list(tokens)
-    return Sequence(tokens, BLOCK, ROOT, block_hashes(ROOT, tokens, BLOCK), request, borrows)
+    return Sequence(tokens, BLOCK, ROOT, block_hashes(ROOT, tokens, BLOCK), request, fetches_kv)
 
 
 def next_token(tokens):
@@ -55,7 +55,7 @@ class CheckedWorker:
         if (len(self.steps) < self._depth and self._begin_step()) or not self.steps:
             return
         drawn = []
-        for span in self.steps.pop(0).spans:
+        for span in self.steps.pop(0).chunks:
             tokens = self._read(span.blocks, span.start) + list(span.tokens)
             for at in range(span.start, len(tokens)):
                 self.memory[span.blocks[at // BLOCK]][at % BLOCK] = tokens[: at + 1]
@@ -64,7 +64,7 @@ class CheckedWorker:
 
     def fail_step(self):
         """It may have written anything."""
-        for span in self.steps.pop(0).spans:
+        for span in self.steps.pop(0).chunks:
             for at in range(span.start, span.start + len(span.tokens)):
                 self.memory[span.blocks[at // BLOCK]][at % BLOCK] = None
         self.scheduler.fail("broken")
@@ -74,30 +74,30 @@ class CheckedWorker:
             assert self._read(each.blocks, each.num_computed) == each.tokens[: each.num_computed]
             if each.request:
                 assert each.tokens == undisturbed(each.request)[: len(each.tokens)]
-        for name in self.pool.names():
+        for name in self.pool.hashes():
             (block,) = self.pool.match([name])
             assert block_hashes(ROOT, self.memory[block][-1], BLOCK)[-1] == name
 
-        owners = {*self.live, *self.scheduler.stepping()}
+        owners = {*self.live, *self.scheduler.sequences_in_flight()}
         held = Counter(block for owner in owners for block in owner.blocks) + Counter(quarantined)
         assert Counter(dict(enumerate(self.pool._holders))) == held
         assert (self.pool.num_used, self.pool.num_quarantined) == (len(held), len(quarantined))
 
         stored, removed = self.pool.take_changes()
         self._reported = self._reported - set(removed) | set(stored)
-        assert self._reported == set(self.pool.names())
+        assert self._reported == set(self.pool.hashes())
 
     def _begin_step(self):
         running = {s: s.blocks for s in self.live if s.request and s.state is State.RUNNING}
         paused = {s for s in self.live if s.state is State.PAUSED}
         lent = {s: s.blocks[: s.num_full_blocks] for s in self.live if s in paused or not s.request}
-        stepping = set(self.scheduler.stepping())
+        stepping = set(self.scheduler.sequences_in_flight())
         step = self.scheduler.schedule()
         self.steps += [step] * bool(step)
-        spans = step.spans if step else []
+        spans = step.chunks if step else []
         assert sum(len(span.tokens) for span in spans) <= self.BUDGET
         assert not any(self.pool.holds_in_quarantine(span.blocks) for span in spans)
-        assert paused.isdisjoint(set(self.scheduler.stepping()) - stepping)
+        assert paused.isdisjoint(set(self.scheduler.sequences_in_flight()) - stepping)
         assert all(sequence.blocks[: len(blocks)] == blocks for sequence, blocks in lent.items())
         # One that was preempted has a new list of blocks, even if it is running again.
         spared = [s.priority for s, blocks in running.items() if s.blocks is blocks]

@@ -166,7 +166,7 @@ async def test_a_lender_that_differs_in_one_field_names_it_and_lends_nothing(pai
 
 async def test_past_its_queue_deadline_the_borrower_computes(pair, right):
     async with pair({"prefill_queue_timeout": 0.05}, {"kv_cache_tokens": 128}) as (decode, prefill):
-        async with prefill.engine.lend_computed("x", random_prompt(64, seed=1), "") as crowding:
+        async with prefill.engine.lease_computed("x", random_prompt(64, seed=1), "") as crowding:
             await crowding.blocks_from(0)
             answer = await ask(decode.card, JOB, prefill.card)
         assert answer.tokens == right

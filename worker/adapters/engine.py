@@ -12,7 +12,7 @@ from baton.engine.change_notifier import ChangeNotifier
 from baton.runtime.blocks import BlockHash, hash_prompt, root_hash
 from baton.runtime.cards import ModelCard
 from baton.runtime.errors import EngineError, RequestError, Unavailable
-from baton.runtime.events.reports import Load
+from baton.runtime.events.reports import WorkerLoad
 from baton.runtime.requests import (
     UNPLANNED,
     Emit,
@@ -47,7 +47,7 @@ Prefill = Callable[[Request], Awaitable[tuple[str | None, PromptReport]]]
 
 class ExternalEngine:
     def __init__(self, server: Server, dialect: Dialect, card: ModelCard) -> None:
-        self.card, self.facts, self.news = card, dialect.facts, ChangeNotifier()
+        self.card, self.facts, self.notifier = card, dialect.facts, ChangeNotifier()
         self._server, self._dialect = server, dialect
         self._ledger, self._mirror = LoadTracker(dialect.facts), CacheMirror(card.fingerprint)
         self._has_ended = asyncio.Event()
@@ -58,7 +58,7 @@ class ExternalEngine:
         """Raises `Unavailable` if the server is lost. Its requests get no error, so they move."""
         jobs = [self._watch_health(), self._watch_gauges(), self._watch_progress()]
         if source := self.facts.kv_events:
-            jobs.append(KvEvents(source, self._mirror, self.news.note_change).follow())
+            jobs.append(KvEvents(source, self._mirror, self.notifier.note_change).follow())
         async with in_background(*jobs):
             raise await self._loss.get()
 
@@ -71,7 +71,7 @@ class ExternalEngine:
             prompt = random.choices(tokens, k=min(length, self.card.max_model_len // 2))
             trial = Request("trial", prompt, Sampling(0), 3, logit_bias={tokens[0]: 100})
             await self.generate(trial, lambda _: None)
-        self.news.take_arrivals()
+        self.notifier.take_arrivals()
         self._ledger.is_calibrated = True
 
     async def generate(
@@ -114,12 +114,12 @@ class ExternalEngine:
             self._ledger.note_tokens(entry, 1, now_ms())
             return handoff, entry.cached_tokens if self.facts.kv_events else 0
 
-    async def emptied(self) -> None:
+    async def wait_until_idle(self) -> None:
         while self._ledger.entries:
             self._has_ended.clear()
             await self._has_ended.wait()
 
-    def load(self) -> Load:
+    def load(self) -> WorkerLoad:
         return self._ledger.load(now_ms(), len(self._mirror))
 
     def timing(self) -> Timing:
@@ -144,7 +144,7 @@ class ExternalEngine:
         entry = Entry(
             request.id, len(request.prompt), cached, is_stream, now_ms(), request.max_tokens
         )
-        self.news.note_arrival(request.id)
+        self.notifier.note_arrival(request.id)
         try:
             with self._ledger.holding(entry):
                 await self._await_room(entry)
@@ -160,7 +160,7 @@ class ExternalEngine:
             self._loss.put_nowait(loss)
             await asyncio.Future()
         finally:
-            self.news.note_end()
+            self.notifier.note_end()
             self._has_ended.set()
 
     async def _await_room(self, entry: Entry) -> None:
@@ -207,7 +207,7 @@ class ExternalEngine:
                 self._heard_ms = now_ms()
                 if chunk.tokens:
                     if not entry.is_replying:
-                        self.news.note_change()
+                        self.notifier.note_change()
                         if chunk.cached_tokens is not None:
                             entry.cached_tokens = chunk.cached_tokens
                     self._ledger.note_tokens(entry, len(chunk.tokens), self._heard_ms)
@@ -260,7 +260,7 @@ class ExternalEngine:
             with suppress(EngineError, Unavailable):  # Its health is judged elsewhere.
                 gauges = await self._dialect.gauges()
                 ledger.note_gauges(gauges, num_own=ledger.num_entered - num_ended)
-                self.news.note_change()
+                self.notifier.note_change()
 
 
 def _check_scores(chunk: Chunk, num_of_prompt: int) -> None:

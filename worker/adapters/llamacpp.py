@@ -247,7 +247,7 @@ class LlamaCpp:
             "seed": sampling.seed % 2**31,
             "logit_bias": list(request.logit_bias.items()),
             "n_probs": max(1, request.num_logprobs or 0) if wants_scores else 0,
-            **_constraint(request.shape),
+            **_constraint(request.plain_grammar),
         }
 
 

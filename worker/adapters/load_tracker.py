@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from baton.engine.timing_fit import TimingFit, without_freeze
-from baton.runtime.events.reports import NO_DEMAND, Load, PendingPrefill
-from baton.runtime.timing import Work
+from baton.runtime.events.reports import NO_DEMAND, PendingPrefill, WorkerLoad
+from baton.runtime.timing import StepWork
 from baton.worker.adapters.dialect import Facts, Gauges
 
 # A server tells neither. These are both engines' default, and an 8B model's.
@@ -84,12 +84,12 @@ class LoadTracker:
                 self._time_prompt(entry, took_ms)
         elif entry is self.entries[0] and can_time:  # One reply's gaps stand for all.
             context = sum(each.num_tokens for each in self.entries)
-            self._time_step(Work(len(self.entries), context, context), took_ms / count)
+            self._time_step(StepWork(len(self.entries), context, context), took_ms / count)
         entry.since_ms, entry.is_replying = now_ms, True
         entry.num_tokens += count
         entry.is_undisturbed = entry is self.entries[0] and all(e.is_replying for e in self.entries)
 
-    def load(self, now_ms: float, num_cached_blocks: int) -> Load:
+    def load(self, now_ms: float, num_cached_blocks: int) -> WorkerLoad:
         facts, gauges, timing, queue = (
             self._facts,
             self._gauges,
@@ -117,7 +117,7 @@ class LoadTracker:
             used = round(gauges.used_share * facts.num_blocks)
         used = min(used, facts.num_blocks)
         cached = max(0, min(num_cached_blocks, facts.num_blocks) - used)
-        return Load(
+        return WorkerLoad(
             running=num_requests - waiting,
             waiting=waiting,
             free_blocks=facts.num_blocks - used - cached,
@@ -139,10 +139,10 @@ class LoadTracker:
         num_steps, middle = -(-(end - start) // _STEP_TOKENS), (start + end + 1) // 2
         count = (end - start) // num_steps
         others = [each.num_tokens for each in self.entries if each is not entry]
-        work = Work(count + len(others), count * middle + sum(others), middle + sum(others))
+        work = StepWork(count + len(others), count * middle + sum(others), middle + sum(others))
         self._time_step(work, took_ms / num_steps)
 
-    def _time_step(self, work: Work, took_ms: float) -> None:
+    def _time_step(self, work: StepWork, took_ms: float) -> None:
         if self.is_calibrated:
             took_ms = without_freeze(took_ms, self.fit.timing().step_ms(*work))
         self.fit.observe_step(work, took_ms)

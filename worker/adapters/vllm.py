@@ -211,7 +211,7 @@ def _sampling(request: Request) -> Json:
         # With `return_token_ids` it would leave the prompt out. The logprobs name each id too.
         body |= {"echo": True, "return_token_ids": False}
     if request.grammar:
-        body["structured_outputs"] = _constraint(request.shape, request.grammar)
+        body["structured_outputs"] = _constraint(request.plain_grammar, request.grammar)
     return body
 
 

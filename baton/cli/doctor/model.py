@@ -12,6 +12,7 @@ from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.loading.devices import usable_gpus
 from baton.engine.loading.kernel_choice import quantization_of
 from baton.engine.loading.sizing import plan_capacity, plan_layout
+from baton.engine.models.encoder import is_encoder, require_stated_task
 from baton.engine.models.families import read_architecture
 from baton.engine.models.family import Architecture
 from baton.engine.ranks.topology import Topology
@@ -27,7 +28,6 @@ from baton.runtime.model_files.text_files import load_text_files
 from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
 from baton.supervisor.placement import share_memory
 from baton.task_worker.encoders.loading import examine_encoder
-from baton.task_worker.encoders.recipe import is_encoder, require_stated_task
 
 _DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS)
 

@@ -20,7 +20,7 @@ from baton.frontend.telemetry.history import Record
 from baton.frontend.text.encoder_inputs import EncoderInputBuilder
 from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.runtime.cards import Task
-from baton.runtime.embeddings import Input
+from baton.runtime.embeddings import EncoderInput
 from baton.runtime.tasks import race
 from baton.runtime.telemetry import tracing
 
@@ -29,14 +29,14 @@ def embedding_routes(dispatcher: EmbeddingDispatcher, lanes: TokenizerPool) -> A
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
     async def answer(task: Task, operation: str, body: EncoderBody, record: Record) -> Response:
-        def tokenize(version: Version) -> list[Input]:
+        def tokenize(version: Version) -> list[EncoderInput]:
             assert version.card.encoder
             writer = EncoderInputBuilder(
                 version.codec.tokenizer, version.card, body.truncate_prompt_tokens
             )
             return body.to_inputs(writer, version.card.encoder)
 
-        async def render(version: Version) -> list[Input]:
+        async def render(version: Version) -> list[EncoderInput]:
             with tracing.span("tokenize"):
                 return await lanes.run(body.size(), partial(tokenize, version))
 

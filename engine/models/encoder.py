@@ -94,7 +94,7 @@ class _ModelConfig(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class EncoderSpec:
     shape: BertConfig
     card: EncoderCard
     max_tokens: int
@@ -109,7 +109,7 @@ def is_encoder(files: ModelFiles) -> bool:
 
 def refuse_encoder(files: ModelFiles) -> None:
     if is_encoder(files):
-        read_recipe(files)  # If it does neither, that is the thing to say.
+        read_encoder_spec(files)  # If it does neither, that is the thing to say.
         raise ModelError(
             "this model is an encoder, which embeds or reranks and cannot generate; "
             "run it with `baton serve MODEL` or `baton embed-worker --model MODEL`"
@@ -118,7 +118,7 @@ def refuse_encoder(files: ModelFiles) -> None:
 
 def require_stated_task(files: ModelFiles) -> None:
     """For an encoder whose task the user has not named. A masked LM can embed, if asked to."""
-    recipe = read_recipe(files)
+    recipe = read_encoder_spec(files)
     others = [name for name in recipe.shape.architectures if name not in _BARE_MODELS]
     if recipe.has_default_pooling and others:
         raise ModelError(
@@ -128,7 +128,7 @@ def require_stated_task(files: ModelFiles) -> None:
         )
 
 
-def read_recipe(files: ModelFiles, max_model_len: int | None = None) -> Recipe:
+def read_encoder_spec(files: ModelFiles, max_model_len: int | None = None) -> EncoderSpec:
     folder = _as_encoder(files)
     shape = parse_config(BertConfig, folder.json("config.json"))
     if shape.hidden_size % shape.num_attention_heads:
@@ -145,14 +145,14 @@ def read_recipe(files: ModelFiles, max_model_len: int | None = None) -> Recipe:
     is_classifier = any(each.endswith("ForSequenceClassification") for each in shape.architectures)
     if is_classifier and "Pooling" not in modules:
         card = EncoderCard("rerank", 1, False, text.do_lower_case, prompt)
-        return Recipe(shape, card, max_tokens, activation=_activation(shape, model))
+        return EncoderSpec(shape, card, max_tokens, activation=_activation(shape, model))
     if "Pooling" not in modules:
         _refuse_other_task(folder, shape, model, has_modules=bool(modules))
     pooling = _pooling(folder, modules["Pooling"], prompt) if "Pooling" in modules else ("mean",)
     size = len(pooling) * shape.hidden_size
     size = min(size, model.truncate_dim or size)
     card = EncoderCard("embed", size, "Normalize" in modules, text.do_lower_case, prompt)
-    return Recipe(shape, card, max_tokens, pooling, has_default_pooling=not modules)
+    return EncoderSpec(shape, card, max_tokens, pooling, has_default_pooling=not modules)
 
 
 def _refuse_other_task(
