@@ -21,7 +21,7 @@ async def subscribe_to_workers(router: Router, discovery: Discovery, bus: EventB
 
     async def follow(card: WorkerCard) -> None:
         told = None
-        while roster.lists(card.id):
+        while roster.is_registered(card.id):
             if card.role == "embed":  # Frontends choose among those themselves.
                 await asyncio.sleep(RETRY_S)
                 continue
@@ -29,7 +29,9 @@ async def subscribe_to_workers(router: Router, discovery: Discovery, bus: EventB
                 await _relay(router, card, bus)
             except Unavailable as error:
                 await asyncio.sleep(RETRY_S)
-                if str(error) != told and roster.lists(card.id):  # Or it left in good order.
+                if str(error) != told and roster.is_registered(
+                    card.id
+                ):  # Or it left in good order.
                     told = str(error)
                     log.warning("worker %s at %s is unreachable: %s", card.id, card.address, told)
 

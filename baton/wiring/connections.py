@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 from baton.runtime.cards import WorkerId
-from baton.runtime.discovery.folder import FileDiscovery
+from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.discovery.protocol import Discovery
 from baton.runtime.errors import SettingsError
 from baton.runtime.events.grpc_bus import GrpcEventBus

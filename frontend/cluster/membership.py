@@ -86,14 +86,14 @@ class Membership:
     async def _follow(self, card: WorkerCard) -> None:
         member = self.members[card.id] = Member(card)
         self._catalog.connecting[card.id] = card
-        while self._roster.lists(card.id):
+        while self._roster.is_registered(card.id):
             try:
                 await self._connect(member)
             except BatonError as error:
                 self._catalog.connecting.pop(card.id, None)
                 if member.state != "drained":
                     await self._note_failure(member, error)
-                while member.state == "drained" and self._roster.lists(card.id):  # noqa: ASYNC110
+                while member.state == "drained" and self._roster.is_registered(card.id):  # noqa: ASYNC110
                     await asyncio.sleep(_DEPARTURE_POLL_S)
         self._catalog.connecting.pop(card.id, None)
         del self.members[card.id]
@@ -104,7 +104,7 @@ class Membership:
         if before == "ready":
             self._note_loss(member.card)
         await asyncio.sleep(RETRY_S)
-        if member.state != before and self._roster.lists(member.card.id):  # Or it has left.
+        if member.state != before and self._roster.is_registered(member.card.id):  # Or it has left.
             _log_problem(member, was_reached=before != "connecting")
 
     async def _connect(self, member: Member) -> None:

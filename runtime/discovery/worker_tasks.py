@@ -21,7 +21,7 @@ class WorkerTasks:
         self._listed: set[WorkerId] = set()
         self._followed: set[WorkerId] = set()
 
-    def lists(self, worker: WorkerId) -> bool:
+    def is_registered(self, worker: WorkerId) -> bool:
         return worker in self._listed
 
     async def run(

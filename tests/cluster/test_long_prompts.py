@@ -9,7 +9,7 @@ import pytest
 from baton.engine.mock import MockBackend
 from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime import blocks
-from baton.runtime.discovery.folder import FileDiscovery
+from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.tasks import in_background
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import complete, random_prompt, running_cluster

@@ -15,7 +15,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 from grpc_health.v1 import health_pb2
 
 from baton.protos import router_pb2, worker_pb2
-from baton.runtime.discovery.folder import FileDiscovery
+from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.errors import SettingsError
 from baton.runtime.rpc.client import addressed_to, open_channel
 from baton.runtime.rpc.server import bind_server, run_server

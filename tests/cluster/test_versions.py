@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from baton.engine.loading.loader import load_engine
 from baton.frontend.text.tokenizer import ModelTokenizer
-from baton.runtime.discovery.folder import FileDiscovery
+from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.settings.schema import RouterSettings, Settings
 from baton.wiring.router import serve_router
 from support import models

@@ -11,7 +11,7 @@ from baton.frontend.cluster.membership import Membership
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.http.app import make_app
 from baton.frontend.telemetry.monitor import Monitor
-from baton.runtime.discovery.folder import FileDiscovery
+from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.drain import Drain
 from baton.runtime.host.network import listen
 from baton.runtime.settings.schema import RouterSettings, Settings

@@ -8,7 +8,7 @@ from contextlib import aclosing
 import pytest
 
 from baton.runtime.discovery.etcd import open_etcd
-from baton.runtime.discovery.folder import FileDiscovery
+from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.errors import SetupError
 from support.cards import worker_card
 from support.servers import Etcd
