@@ -1,4 +1,8 @@
-"""How long a decision takes among 100 busy workers, and how large the index is."""
+"""How long a routing decision takes among 100 busy workers, and how large the KV index is.
+
+The `latency` mode plans an 8,192-token prompt 5,000 times for each size of index. Hashing is not
+timed.
+"""
 
 import argparse
 import gc
@@ -8,7 +12,7 @@ from random import Random
 
 import numpy as np
 import psutil
-from servers import processor
+from harness.servers import processor
 
 from baton.router.plan import RoutingRequest
 from baton.router.router import Router

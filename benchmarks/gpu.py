@@ -1,4 +1,11 @@
-"""The Triton back end on a random Llama 3 8B, against what the same card is measured to do."""
+"""The Triton back end on a random Llama 3 8B, against the measured limits of the same card.
+
+The weights are made on the device, so nothing is downloaded. It needs about 20 GB. The targets are
+for an H100. Prefill of 2,048 tokens should reach 50% of a bf16 product of two 8,192-square
+matrices. Batch-1 decode should reach 70% of the faster of reading and copying 1 GiB. Decode
+attention over 32 contexts of 4,096 tokens should match PyTorch's fused attention on unpaged
+tensors.
+"""
 
 import argparse
 import json

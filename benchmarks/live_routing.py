@@ -1,4 +1,11 @@
-"""The router on the real model: how right its predictions are, and what it gains in chats."""
+"""The router on the real model: how accurate its predictions are, and what it gains in chats.
+
+`prediction` sends the default cluster Poisson arrivals of 32 to 600 random tokens, with 16 tokens
+out. Load is a share of its saturated rate.
+
+`chats` runs five chats of four turns at once on two decode workers, and the modes alternate on the
+same chats. The published figures use one thread for each worker, etcd and NATS.
+"""
 
 import argparse
 import asyncio
@@ -8,7 +15,7 @@ import time
 from typing import Any
 
 import httpx
-from servers import BATON, processor, running
+from harness.servers import BATON, processor, running
 
 TOKEN_IDS = range(100, 30_000)
 Json = dict[str, Any]

@@ -1,4 +1,10 @@
-"""Hit rate and time to first token of each router mode, replayed on a recorded trace."""
+"""Hit rate and time to first token of each router mode, replayed on a recorded trace.
+
+Workers have the estimated H100 timing, 1,048,576 tokens of KV and no tiers. `latency` has its
+default policy, and the other modes always disaggregate. For the latencies, the trace is sped up
+until `kv` at weight 1 keeps the prefill workers 80% busy. Inter-token latency is taken over each
+request's mean gap.
+"""
 
 import argparse
 import time
@@ -7,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from servers import processor
+from harness.servers import processor
 
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary

@@ -1,4 +1,8 @@
-"""Runs the benchmarks, and rewrites their figures in docs/performance.md."""
+"""Runs benchmarks by name, and rewrites their figures in docs/performance.md.
+
+With no names it runs the headline benchmarks, in under 30 minutes on two cores. All of them
+together take a few hours. Each benchmark's method is in its module's docstring.
+"""
 
 import argparse
 import os
@@ -8,31 +12,32 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import adapters
-import autoscaling
-import constrained
-import defaults
-import disaggregation
-import embeddings
-import failover
-import footprint
-import overload
-import peaks
-import ranks
-import same_file
-import scale
-import soak
-import speed
-import tracing
-import transfer
-from servers import processor
+from cluster import (
+    adapters,
+    autoscaling,
+    defaults,
+    disaggregation,
+    failover,
+    footprint,
+    frontend,
+    overload,
+    scale,
+    soak,
+    tracing,
+    transfer,
+)
+from harness.servers import processor
+from single_worker import constrained, embeddings, overheads, peaks, ranks, same_file, speed
 
-import frontend
-import worker
 from baton.cli.arguments import number
 from baton.kernels.native.choice import choose_kernels
 
 DOCS = Path(__file__).parents[1] / "docs"
+_PROCESSORS = {
+    "AMD EPYC (family 25, model 1)": "Zen 3",
+    "AMD EPYC (family 25, model 17)": "Zen 4",
+}
+# The flags that each benchmark needs, to find its peers and models.
 NEEDS = {
     "speed": ("llama_cpp", "gguf"),
     "contexts": ("llama_cpp", "gguf"),
@@ -58,6 +63,7 @@ NEEDS = {
     "embeddings": (),  # These two are last, since they load torch and its threads.
     "quality": (),
 }
+HEADLINE = "speed", "defaults", "frontend", "failover"
 
 
 def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
@@ -83,11 +89,11 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
         case "adapters":
             yield name, adapters.compare(args.llama_cpp, args.gguf, args.rounds)
         case "quality":
-            import quality
+            from single_worker import quality
 
             yield name, quality.divergence()
         case "worker":
-            yield name, worker.costs(args.rounds)
+            yield name, overheads.costs(args.rounds)
         case "constrained":
             yield name, constrained.compare(args.rounds)
         case "embeddings":
@@ -116,10 +122,20 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, soak.soak()
 
 
+def run_without_peer(name: str, rounds: int) -> str:
+    """The page holds comparisons, so Baton's side alone is only printed."""
+    match name:
+        case "speed":
+            return speed.baton_alone(rounds)
+        case "frontend":
+            return "\n\n".join(frontend.tables(None, rounds).values())
+    return "It was skipped."
+
+
 def rewrite(part: str, text: str) -> None:
     page, opening, closing = DOCS / "performance.md", f"<!-- {part} -->", f"<!-- /{part} -->"
-    where = f"{processor()}, with the {choose_kernels().instruction_set} kernels"
-    block = f"{opening}\n{text}\n\n<sub>`make bench`, on {where}.</sub>\n{closing}"
+    where = f"{_PROCESSORS.get(processor(), processor())}, {choose_kernels().instruction_set}"
+    block = f"{opening}\n{text}\n\n<sub>{where}</sub>\n{closing}"
     content, count = re.subn(f"(?s){opening}.*{closing}", lambda _: block, page.read_text())
     print(block, flush=True)
     if count != 1:
@@ -130,7 +146,8 @@ def rewrite(part: str, text: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(NEEDS)}; default: all")
+    choices = f"any of {', '.join(NEEDS)}; the default is {' '.join(HEADLINE)}"
+    add("names", nargs="*", metavar="NAME", default=HEADLINE, help=choices)
     add("--llama-cpp", type=Path, help="the folder of llama-server and llama-batched-bench")
     add("--gguf", type=Path, help="holds the default model as {F16,Q8_0,Q4_0,Q4_K_M}.gguf")
     add("--large-model", type=Path, help="random_model.py's folder, with the same four files")
@@ -139,18 +156,16 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.names) - NEEDS.keys():
         parser.error(f"there is no benchmark {unknown.pop()}")
-    for peer in {peer for name in args.names or NEEDS for peer in NEEDS[name]}:
+    for peer in {peer for name in args.names for peer in NEEDS[name]}:
         if (path := getattr(args, peer)) and not path.exists():
             parser.error(f"there is no {path}")
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])  # Servers and peers inherit it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the servers are stopped.
-    for name in args.names or NEEDS:
+    for name in args.names:
         if missing := [peer for peer in NEEDS[name] if getattr(args, peer) is None]:
-            print(
-                f"{name} is skipped, and keeps its figures: it needs --{missing[0]}".replace(
-                    "_", "-"
-                )
-            )
+            flag = missing[0].replace("_", "-")
+            print(f"Without --{flag}, {name} keeps its figures on the page.", flush=True)
+            print(run_without_peer(name, args.rounds), flush=True)
             continue
         for part, text in run(name, args):
             rewrite(part, text)

@@ -1,4 +1,11 @@
-"""Goodput as the offered load rises to ten times what the workers can do."""
+"""Goodput as the offered load rises to ten times what the workers can do.
+
+One prefill and two decode mock workers, at a fifth of an H100's speed, get Poisson arrivals of 500
+tokens in and 48 out. Capacity is the most that they finish with no latency target. Goodput counts
+the requests whose first token and mean inter-token latency are within five times those of the idle
+cluster, over a window of 20 s. The window opens after 5 s, or after 105 s for the flood under
+`auto`. Refusals are timed at the client, from when it connects. Each row is one run.
+"""
 
 import asyncio
 import gc
@@ -9,9 +16,9 @@ from itertools import accumulate, count
 
 import numpy as np
 import uvloop
-from mock_cluster import random_texts
-from operating import Operator, operating, running_cluster
-from turns import table
+from harness.admin import Admin, open_admin, running_cluster
+from harness.mock_cluster import random_texts
+from harness.rounds import table
 
 from baton.planner.autoscale.sizing import TARGET_SLACK
 from baton.planner.bench.goodput import GoodputTargets
@@ -43,24 +50,22 @@ def _calls(number: int) -> list[BenchRequest]:
     return [BenchRequest(text, _OUTPUT_TOKENS) for text in texts]
 
 
-async def _targets(operator: Operator) -> GoodputTargets:
-    idle = (await measure(operator.target, closed_loop(_calls(5), 1))).checked()
+async def _targets(admin: Admin) -> GoodputTargets:
+    idle = (await measure(admin.target, closed_loop(_calls(5), 1))).checked()
     gap_s = float(np.median([reply.mean_gap_s for reply in idle.replies]))
     return GoodputTargets(
         1000 * TARGET_SLACK * idle.median_first_token_s, 1000 * TARGET_SLACK * gap_s
     )
 
 
-async def _capacity(operator: Operator) -> float:
+async def _capacity(admin: Admin) -> float:
     """Requests a second, with the workers never short of them, and however late they are."""
-    replies = (await measure(operator.target, closed_loop(_calls(600), 160))).checked().replies
+    replies = (await measure(admin.target, closed_loop(_calls(600), 160))).checked().replies
     ends_s = sorted(reply.sent_s + reply.elapsed_s for reply in replies)[100:-160]
     return (len(ends_s) - 1) / (ends_s[-1] - ends_s[0])
 
 
-async def _offer(
-    operator: Operator, targets: GoodputTargets, rate: float, warm_up_s: float
-) -> _Run:
+async def _offer(admin: Admin, targets: GoodputTargets, rate: float, warm_up_s: float) -> _Run:
     """Load goes on past the window. What has not ended by then has missed its targets."""
     rng, end_s = random.Random(next(_seeds)), warm_up_s + _WINDOW_S + _TAIL_S
     times_s = list(accumulate(rng.expovariate(rate) for _ in range(int(1.1 * rate * end_s))))
@@ -68,7 +73,7 @@ async def _offer(
     asyncio.get_running_loop().call_later(end_s, stop.set)
     gc.collect()
     gc.disable()  # The client's own pauses would count as the server's.
-    measured = await measure(operator.target, workload, stop=stop)
+    measured = await measure(admin.target, workload, stop=stop)
     gc.enable()
     replies = measured.replies
     print(f"the client lagged by up to {1000 * measured.max_lag_s:.0f} ms", file=sys.stderr)
@@ -77,7 +82,7 @@ async def _offer(
     counted = [reply for reply in replies if 0 <= reply.sent_s - warm_up_s < _WINDOW_S]
     good_s = [reply.sent_s for reply in replies if targets.are_met_by(reply)]
     gaps = zip(good_s[1:], np.diff(good_s), strict=True)
-    await operator.await_rest(_NUM_WORKERS)
+    await admin.wait_until_idle(_NUM_WORKERS)
     await asyncio.sleep(4)  # Until the flood is forgotten.
     return _Run(
         goodput=sum(map(targets.are_met_by, counted)) / _WINDOW_S,
@@ -93,12 +98,12 @@ def _was_refused(reply: RequestResult) -> bool:
 
 async def _sweep() -> str:
     with running_cluster(*_CLUSTER) as server:
-        async with operating(server) as operator:
-            targets, capacity = await _targets(operator), await _capacity(operator)
+        async with open_admin(server) as admin:
+            targets, capacity = await _targets(admin), await _capacity(admin)
             runs = {}
             for admission, share, warm_up_s in _RUNS:
-                await operator.set_policy(admission=admission)
-                run = await _offer(operator, targets, share * capacity, warm_up_s)
+                await admin.set_policy(admission=admission)
+                run = await _offer(admin, targets, share * capacity, warm_up_s)
                 print(admission, share, run.goodput, run.num_served / _WINDOW_S, file=sys.stderr)
                 runs[admission, share] = run
     peak = max(run.goodput for run in runs.values())

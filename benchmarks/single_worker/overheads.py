@@ -1,11 +1,15 @@
-"""What sampling and sharing cores cost a worker, and the memory that it takes for itself."""
+"""What sampling and sharing cores cost a worker, and the memory that it needs for itself.
+
+Sampling is measured in 30 rounds with int8 weights and 4-token prompts, where the sampler's share
+of a step is largest. The other rows use the server load of speed.py.
+"""
 
 from functools import partial
 from statistics import median
 
-from servers import BATON, running
-from serving import ONE_WORKER, decode_worker, output_rate
-from turns import ratio_text, table, take_turns
+from harness.rounds import alternate, ratio_text, table
+from harness.server_load import ONE_WORKER, decode_worker, output_rate
+from harness.servers import BATON, running
 
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.models.families import read_architecture
@@ -26,7 +30,7 @@ def costs(rounds: int) -> str:
     with running([*ONE_WORKER, "--quantization=int8"]) as server:
         bodies = {"greedy": {}, "sampled": {"temperature": 0.8, "top_p": 0.9}}
         runs = {name: partial(output_rate, server, 4, 32, body) for name, body in bodies.items()}
-        sampling = take_turns(runs, _SHORT_ROUNDS)
+        sampling = alternate(runs, _SHORT_ROUNDS)
     two = [BATON, "serve", "--prefill=0", "--decode=2"]
     with (
         running(ONE_WORKER) as alone,
@@ -34,7 +38,7 @@ def costs(rounds: int) -> str:
         running([*two, "--threads=2"], "curl") as crowded,
     ):
         servers = {"apart": apart, "alone": alone, "crowded": crowded}
-        sharing = take_turns({n: partial(output_rate, s) for n, s in servers.items()}, rounds)
+        sharing = alternate({n: partial(output_rate, s) for n, s in servers.items()}, rounds)
     rows = [
         row(
             "Temperature 0.8 and top-p 0.9, against greedy", sampling["sampled"], sampling["greedy"]

@@ -9,7 +9,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from statistics import median
 
-from turns import ratio_text, table, take_turns
+from harness.rounds import alternate, ratio_text, table
 
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kvtransfer.choice import open_transports
@@ -60,7 +60,7 @@ def compare() -> str:
             transports[name].read(endpoints[name], ranges).result()
 
         runs = {name.upper(): partial(rate, partial(read, name)) for name in transports}
-        rates = take_turns({"memcpy": partial(rate, memcpy)} | runs, _ROUNDS)
+        rates = alternate({"memcpy": partial(rate, memcpy)} | runs, _ROUNDS)
     lender.send(None)
     rows = (
         [name, f"{median(each):.1f}", ratio_text(each, rates["memcpy"]) if name in runs else ""]

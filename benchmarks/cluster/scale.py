@@ -1,7 +1,10 @@
-"""What a router and NATS spend on a large cluster.
+"""The CPU that a router and NATS spend on a large cluster.
 
-A replay gives the plans, and the reports that its workers would send. The plans are timed there.
-Some of the reports then go through a real NATS server to the real listener, in a process apart.
+A replay gives each worker a request every two seconds, with 12,000 tokens in and 200 out, and its
+plans are timed. Reports are counted by the workers' own rule, with four more a second for each
+worker. A sample of them, with blocks of 16 tokens, goes through a real NATS server to a listener in
+another process, at 2,000 a second. A share of a core is the cost times the rate, so above 100% one
+process cannot keep up.
 """
 
 import asyncio
@@ -23,7 +26,7 @@ from unittest.mock import patch
 
 import psutil
 import uvloop
-from turns import table
+from harness.rounds import table
 
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.virtual_worker import VirtualWorker

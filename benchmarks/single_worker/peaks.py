@@ -1,4 +1,8 @@
-"""The machine's peaks, and the share of them that the kernels reach."""
+"""The machine's peak bandwidth and arithmetic, and the share of them that the kernels reach.
+
+A peak is the best of 40 runs on two threads, while the kernels' rates are medians. The int8 peak is
+that of the kernels' own dot product on registers.
+"""
 
 import subprocess
 import tempfile
@@ -6,8 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
 
-from speed import OURS, Row
-from turns import table
+from harness.rounds import table
 
 from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout
@@ -16,6 +19,7 @@ from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.settings.schema import DEFAULT_MODEL
+from single_worker.speed import OURS, Row
 
 _CONTEXT = 512
 

@@ -1,16 +1,19 @@
-"""How far each mode's predictions are from those of transformers in fp32."""
+"""How far each mode's predictions are from those of transformers in fp32.
+
+The text is 4,096 tokens of the help that comes with Python.
+"""
 
 from pydoc_data.topics import topics
 
 import torch
-from speed import OURS
-from steps import load_backend
+from harness.rounds import table
+from harness.steps import load_backend
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from turns import table
 
 from baton.engine.model_backend import ModelBackend
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.runtime.settings.schema import DEFAULT_MODEL
+from single_worker.speed import OURS
 
 _TOKENS, _TEXTS = 512, 8
 

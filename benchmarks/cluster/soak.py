@@ -1,4 +1,13 @@
-"""Memory and descriptors over half an hour of mixed traffic and trouble."""
+"""Memory, descriptors and threads over half an hour of mixed traffic and faults.
+
+Four mock workers get rounds of chats with shared prefixes, clients that disconnect, bad requests
+and a flood. In each round one worker is killed or drained, and replaced. The surviving processes
+are sampled at rest after each round, and the trend is a straight line through their resident
+memory.
+
+About half of a worker's trend is UCX's shared memory. Each connection within a host maps 4 MB,
+whose pages become resident as messages pass.
+"""
 
 import asyncio
 import random
@@ -11,9 +20,9 @@ from itertools import count
 import numpy as np
 import psutil
 import uvloop
-from mock_cluster import random_texts
-from operating import Json, Operator, operating, running_cluster
-from turns import table
+from harness.admin import Admin, Json, open_admin, running_cluster
+from harness.mock_cluster import random_texts
+from harness.rounds import table
 
 from baton.planner.bench.load import BenchRequest, closed_loop, measure
 
@@ -30,9 +39,9 @@ class _Sample:
     num_threads: int
 
 
-async def _round(operator: Operator, number: int, victim: Json) -> Counter[str]:
+async def _round(admin: Admin, number: int, victim: Json) -> Counter[str]:
     """Shared prefixes, clients that leave, bad requests, a flood, and a worker that goes."""
-    rng, target = random.Random(number), operator.target
+    rng, target = random.Random(number), admin.target
     starts = random_texts(8, 400, seed=number // 3)
 
     def calls(size: int) -> list[BenchRequest]:
@@ -41,9 +50,9 @@ async def _round(operator: Operator, number: int, victim: Json) -> Counter[str]:
 
     async def upset() -> None:
         await asyncio.sleep(5)
-        await operator.strike(victim, ["SIGKILL", "drain"][number % 2])
+        await admin.disrupt(victim, ["SIGKILL", "drain"][number % 2])
 
-    await operator.set_policy(disaggregation=["always", "auto"][number % 3 == 0])
+    await admin.set_policy(disaggregation=["always", "auto"][number % 3 == 0])
     steady, leaving, bad, _ = await asyncio.gather(
         measure(target, closed_loop(calls(1000), 32)),
         measure(replace(target, timeout_s=0.2), closed_loop(calls(300), 4)),
@@ -57,8 +66,8 @@ async def _round(operator: Operator, number: int, victim: Json) -> Counter[str]:
 
 async def _soak(minutes: float) -> str:
     with running_cluster(*_CLUSTER, "--log-level=error") as server:
-        async with operating(server) as operator:
-            workers = sorted(await operator.workers(), key=lambda worker: worker["role"])[1:]
+        async with open_admin(server) as admin:
+            workers = sorted(await admin.workers(), key=lambda worker: worker["role"])[1:]
             processes = {"Supervisor": psutil.Process(server.pid)}
             (processes["Frontend"],) = (
                 each for each in processes["Supervisor"].children() if "frontend" in each.cmdline()
@@ -72,9 +81,9 @@ async def _soak(minutes: float) -> str:
                 {w["id"] for w in workers},
             )
             for number in count():
-                (victim,) = (w for w in await operator.workers() if w["id"] not in lasting)
-                outcomes += await _round(operator, number, victim)
-                await operator.await_rest(_NUM_WORKERS)
+                (victim,) = (w for w in await admin.workers() if w["id"] not in lasting)
+                outcomes += await _round(admin, number, victim)
+                await admin.wait_until_idle(_NUM_WORKERS)
                 minute = (time.monotonic() - began_s) / 60
                 for name, each in processes.items():
                     resident_mb = each.memory_info().rss / 1e6

@@ -11,8 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
-from isolation import require_isolation
-from mock_cluster import MODEL, NUM_WORKERS, Frontend, model_folder
+
+from harness.isolation import require_isolation
+from harness.mock_cluster import MODEL, NUM_WORKERS, Frontend, model_folder
 
 _READY_TIMEOUT_S = 120
 _HOSTS = "TCP_RPC", "TCP_RESPONSE_STREAM", "EVENT_PLANE", "SYSTEM"

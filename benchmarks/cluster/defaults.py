@@ -1,4 +1,8 @@
-"""What a lone user pays for separate pools, which share the machine's cores."""
+"""What a single user pays for separate prefill and decode workers that share the machine's cores.
+
+`baton serve`, and `make serve` with its `--disaggregation always`, run against one worker over
+HTTP. The rate of the single prompt counts prompt tokens, and the other rates count output tokens.
+"""
 
 import subprocess
 import sys
@@ -8,9 +12,9 @@ from functools import partial
 from statistics import median
 
 import uvloop
-from servers import BATON, Server, running
-from serving import ONE_WORKER, output_rate, random_prompt
-from turns import ratio_text, table, take_turns
+from harness.rounds import alternate, ratio_text, table
+from harness.server_load import ONE_WORKER, output_rate, random_prompt
+from harness.servers import BATON, Server, running
 
 from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
 
@@ -44,7 +48,7 @@ def compare(rounds: int) -> str:
         for server in servers.values():
             output_rate(server, prompt_tokens=32, output_tokens=4)
         for load, run in _LOADS.items():
-            rates = take_turns({name: partial(run, s) for name, s in servers.items()}, 2 * rounds)
+            rates = alternate({name: partial(run, s) for name, s in servers.items()}, 2 * rounds)
             medians = [f"{median(rates[name]):.0f}" for name in (_ALONE, *others)]
             rows.append([load, *medians, *(ratio_text(rates[n], rates[_ALONE]) for n in others)])
     headers = ["Tokens per second", _ALONE, *others, *(f"{name} / alone" for name in others)]
@@ -60,7 +64,7 @@ def _beside_a_busy_program(rounds: int) -> str:
         stack.callback(busy.kill)
         ratios = []
         for run in list(_LOADS.values())[:2]:
-            rates = take_turns({name: partial(run, s) for name, s in servers.items()}, 2 * rounds)
+            rates = alternate({name: partial(run, s) for name, s in servers.items()}, 2 * rounds)
             ratios.append(ratio_text(rates["default"], rates["one"]))
     return (
         f"While another program keeps one core busy, `baton serve` has {ratios[0]} of the speed of "

@@ -1,4 +1,8 @@
-"""What a JSON Schema costs a server that is kept busy."""
+"""What a JSON Schema costs a busy server.
+
+One worker serves 16 streams at once, with 16 tokens in and 64 out, at temperature 1. The schema is
+a list of records that each have free text, a bounded text, a number and an enum.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -6,9 +10,9 @@ from itertools import count
 from statistics import median
 
 import uvloop
-from mock_cluster import MODEL, random_texts
-from operating import running_cluster
-from turns import ratio_text, table, take_turns
+from harness.admin import running_cluster
+from harness.mock_cluster import MODEL, random_texts
+from harness.rounds import alternate, ratio_text, table
 
 from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
 
@@ -43,7 +47,7 @@ def compare(rounds: int) -> str:
                 "plain": partial(_tokens_per_s, server.url, {}),
                 "schema": partial(_tokens_per_s, server.url, {"guided_json": _SCHEMA}),
             }
-            rates = take_turns(runs, 2 * rounds)
+            rates = alternate(runs, 2 * rounds)
         medians = (f"{median(each):.0f}" for each in rates.values())
         rows.append([name, *medians, ratio_text(rates["schema"], rates["plain"])])
     return table(["Tokens per second", "Plain", "With the schema", "Ratio"], rows)

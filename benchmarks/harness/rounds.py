@@ -1,4 +1,4 @@
-"""Measuring in turns, since a machine's speed drifts by more than most differences."""
+"""Alternating runs, since a virtual machine's speed drifts by more than most differences."""
 
 import statistics
 import sys
@@ -9,7 +9,7 @@ Key = TypeVar("Key")
 Result = TypeVar("Result")
 
 
-def take_turns(runs: Mapping[Key, Callable[[], Result]], rounds: int) -> dict[Key, list[Result]]:
+def alternate(runs: Mapping[Key, Callable[[], Result]], rounds: int) -> dict[Key, list[Result]]:
     """Each once in each round, and every other round in reverse."""
     results: dict[Key, list[Result]] = {key: [] for key in runs}
     for number in range(rounds):

@@ -1,11 +1,15 @@
-"""The memory that each rank of a split worker takes for its weights."""
+"""The memory that each CPU rank of a split worker takes for its layers' weights.
+
+The figure is the resident size of the mappings that hold a rank's weights and its tiny KV pool,
+less the embedding table if the rank has one.
+"""
 
 from pathlib import Path
 
 import psutil
-from servers import BATON, running
-from serving import decode_worker
-from turns import table
+from harness.rounds import table
+from harness.server_load import decode_worker
+from harness.servers import BATON, running
 
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.models.families import read_architecture

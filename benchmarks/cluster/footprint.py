@@ -5,9 +5,9 @@ import subprocess
 import time
 
 import psutil
-from servers import BATON, running
-from serving import output_rate
-from turns import table
+from harness.rounds import table
+from harness.server_load import output_rate
+from harness.servers import BATON, running
 
 IDLE_S = 10
 

@@ -1,17 +1,33 @@
-"""Baton against llama.cpp, on the same model and threads."""
+"""Baton against llama.cpp, with the same model, two threads, and 256 tokens to a step.
 
-from collections.abc import Callable, Iterator, Mapping
+The server row is the output tokens per second of 16 requests sent at once over HTTP. Each has 256
+random tokens in and 64 greedy tokens out. One worker (`baton serve --prefill 0`) runs against
+llama-server with SERVER_FLAGS, which is faster than with flash attention.
+
+The other rows have 512 tokens of context and no server. They compare Baton's back end, sampler
+included, with llama-batched-bench. llama.cpp runs with flash attention on and off, and each figure
+is that of the faster. Prefill and batch 1 have 30 rounds. The 4,096-token context and the large
+model have two.
+
+The published figures use conda-forge's build 9222 of llama.cpp's programs. Its generic ggml library
+is slow and would flatter Baton, so it is replaced by one compiled with GGML_NATIVE=ON from the
+sources in llama-cpp-python 0.3.23. The folder of `--gguf` holds F16.gguf from
+convert_hf_to_gguf.py, and Q8_0.gguf, Q4_0.gguf and Q4_K_M.gguf from llama-quantize. The folder of
+`--large-model` is written by random_model.py, and holds the same four files.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+from harness.rounds import alternate, ratio_text, ratios, table
+from harness.server_load import ONE_WORKER, output_rate
+from harness.servers import running
+from harness.steps import THREADS, Case, Rates, load_backend, run_baton, run_llama
 from matplotlib.figure import Figure
-from servers import running
-from serving import ONE_WORKER, output_rate
-from steps import THREADS, Case, Rates, load_backend, run_baton, run_llama
-from turns import ratio_text, ratios, table, take_turns
 
 from baton.runtime.settings.schema import DEFAULT_MODEL
 
@@ -29,15 +45,15 @@ Runners = dict[tuple[str, str], Callable[[Case], Rates]]  # By engine and varian
 
 
 @dataclass(frozen=True, slots=True)
-class Rivals:
+class Engines:
     model: str
-    programs: Path  # llama.cpp's.
-    ggufs: Path
+    programs: Path = Path()  # llama.cpp's.
+    ggufs: Path = Path()
+    names: Sequence[str] = _IN_TURN  # Engines that are compared run next to each other.
 
     def runners(self) -> Runners:
-        """Those that are compared stand side by side."""
         runners: Runners = {}
-        for name in _IN_TURN:
+        for name in self.names:
             if name in OURS:
                 runners[name, ""] = partial(run_baton, load_backend(self.model, OURS[name]))
             else:
@@ -51,7 +67,7 @@ class Rivals:
 
 def measure(runners: Runners, case: Case, rounds: int) -> tuple[Row, Row]:
     """Prefill, and decode. In each, an engine has the variant whose median is best."""
-    runs = take_turns({key: partial(run, case) for key, run in runners.items()}, rounds)
+    runs = alternate({key: partial(run, case) for key, run in runners.items()}, rounds)
 
     def best(rate: Callable[[Rates], float]) -> Row:
         variants = [(name, list(map(rate, each))) for (name, _), each in runs.items()]
@@ -60,31 +76,41 @@ def measure(runners: Runners, case: Case, rounds: int) -> tuple[Row, Row]:
     return best(lambda rates: rates.prefill), best(lambda rates: rates.decode)
 
 
-def _measure_servers(rivals: Rivals, rounds: int) -> Row:
+def _measure_servers(engines: Engines, rounds: int) -> Row:
     with ExitStack() as stack:
         runs = {}
-        for name in _IN_TURN:
+        for name in engines.names:
             ours = [*ONE_WORKER, f"--quantization={OURS.get(name)}"]
-            theirs = [str(rivals.programs / "llama-server"), "-m", str(rivals.gguf(name))]
+            theirs = [str(engines.programs / "llama-server"), "-m", str(engines.gguf(name))]
             server = stack.enter_context(running(ours if name in OURS else theirs + SERVER_FLAGS))
             # llama-server fails a reply that is not valid UTF-8, which random prompts can cause.
             runs[name] = partial(output_rate, server, tries=1 if name in OURS else 5)
             runs[name](prompt_tokens=32, output_tokens=4)
-        return take_turns(runs, rounds)
+        return alternate(runs, rounds)
 
 
-def headline(programs: Path, ggufs: Path, rounds: int, chart: Path) -> tuple[str, dict[str, Row]]:
-    rivals = Rivals(DEFAULT_MODEL, programs, ggufs)
-    rows, runners = {"Server": _measure_servers(rivals, rounds)}, rivals.runners()
+def _headline_rows(engines: Engines, rounds: int) -> dict[str, Row]:
+    rows, runners = {"Server": _measure_servers(engines, rounds)}, engines.runners()
     short = measure(runners, Case(512, steps=16), _SHORT_ROUNDS)
     rows["Prefill"], rows["Decode, batch 1"] = short
     rows["Decode, batch 32"] = measure(runners, Case(512, batch=32, steps=8), rounds)[1]
+    return rows
+
+
+def headline(programs: Path, ggufs: Path, rounds: int, chart: Path) -> tuple[str, dict[str, Row]]:
+    rows = _headline_rows(Engines(DEFAULT_MODEL, programs, ggufs), rounds)
     _draw(rows, chart)
     return _table(rows), rows
 
 
+def baton_alone(rounds: int) -> str:
+    rows = _headline_rows(Engines(DEFAULT_MODEL, names=list(OURS)), rounds)
+    cells = ([case, *(f"{median(row[name]):.0f}" for name in OURS)] for case, row in rows.items())
+    return table(["Tokens per second", *OURS], cells)
+
+
 def other_contexts(programs: Path, ggufs: Path, rounds: int) -> str:
-    runners = Rivals(DEFAULT_MODEL, programs, ggufs).runners()
+    runners = Engines(DEFAULT_MODEL, programs, ggufs).runners()
     rows = {"Empty context: decode, batch 1": measure(runners, Case(1, steps=48), rounds)[1]}
     long = measure(runners, Case(4096, steps=16), min(rounds, 2))
     rows["4,096 tokens: prefill"], rows["4,096 tokens: decode, batch 1"] = long
@@ -92,7 +118,7 @@ def other_contexts(programs: Path, ggufs: Path, rounds: int) -> str:
 
 
 def large_model(programs: Path, folder: Path, rounds: int) -> str:
-    runners = Rivals(str(folder), programs, folder).runners()
+    runners = Engines(str(folder), programs, folder).runners()
     prefill, decode = measure(runners, Case(512, steps=8), min(rounds, 2))
     return _table({"Prefill": prefill, "Decode, batch 1": decode})
 

@@ -1,4 +1,13 @@
-"""What separate pools do for streams while long prompts arrive, and what the handoff costs."""
+"""What separate pools do for streams while long prompts arrive, and what the KV handoff costs.
+
+Eight streams run at about 512 tokens of context, and each sends a new request after 64 tokens.
+Prompts of 2,000 tokens arrive evenly, at 40% of the rate at which the idle cluster computes them.
+There are three rounds of two prompts. Inter-token latency covers the gaps within replies, while the
+longest pause also counts the waits between replies. TTFT is the mean for the long prompts.
+
+The handoff is measured on the idle cluster. It is the part of the decode worker's wait for its
+blocks that the prefill worker did not spend queueing or computing.
+"""
 
 import asyncio
 import time
@@ -11,9 +20,9 @@ from statistics import mean, median
 import httpx
 import numpy as np
 import uvloop
-from servers import BATON, Server, running
-from serving import ONE_WORKER, random_prompt
-from turns import ratio_text, table, take_turns
+from harness.rounds import alternate, ratio_text, table
+from harness.server_load import ONE_WORKER, random_prompt
+from harness.servers import BATON, Server, running
 
 from baton.planner.bench.load import (
     BenchRequest,
@@ -49,7 +58,7 @@ def compare(rounds: int) -> str:
         for server in servers.values():
             uvloop.run(measure(BenchServer(server.url), closed_loop(streams, _STREAMS))).checked()
         runs = {n: partial(_run, s, streams, period_s) for n, s in servers.items()}
-        results = take_turns(runs, min(rounds, 3))
+        results = alternate(runs, min(rounds, 3))
     tails = {name: [figures[1] for figures in each] for name, each in results.items()}
     rows = (
         [

@@ -1,4 +1,4 @@
-"""The load under which whole servers are compared."""
+"""The load under which whole servers are compared: 16 requests sent at once."""
 
 import random
 import sys
@@ -7,9 +7,9 @@ from itertools import count
 
 import psutil
 import uvloop
-from servers import BATON, Server
 
 from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
+from harness.servers import BATON, Server
 
 STREAMS = 16
 ONE_WORKER = [BATON, "serve", "--prefill=0"]

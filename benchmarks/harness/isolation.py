@@ -26,8 +26,8 @@ _CALL = "import json, sys, {0}; print(json.dumps({0}.{1}(*json.loads(sys.argv[1]
 def isolated(measure: Callable[..., dict[str, str]], *arguments: object) -> dict[str, str]:
     """Call a top-level function of a benchmark. Its arguments travel as JSON."""
     source = Path(inspect.getfile(measure))
-    call = sys.executable, "-P", "-c", _CALL.format(source.stem, measure.__name__)
-    variables = {"PYTHONPATH": str(source.parent), "TMPDIR": "/dev/shm", "HF_HUB_OFFLINE": "1"}
+    call = sys.executable, "-P", "-c", _CALL.format(measure.__module__, measure.__name__)
+    variables = {"PYTHONPATH": str(source.parents[1]), "TMPDIR": "/dev/shm", "HF_HUB_OFFLINE": "1"}
     ended = subprocess.run(
         [*_ENTER, *call, json.dumps(arguments)], stdout=subprocess.PIPE, env=os.environ | variables
     )

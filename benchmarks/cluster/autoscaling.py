@@ -1,4 +1,14 @@
-"""In replay: pools that follow the traffic, against each fixed split of the same eight workers."""
+"""Autoscaled pools against every fixed split of the same eight workers, in replay.
+
+The workers have the estimated H100 timing, and get Poisson arrivals at 85% load with no shared
+prefixes. Their links carry 400 Gb/s, since at the profile's 100 Gb/s one decode worker cannot take
+in what seven prefill workers produce. A decode worker's work is counted at the fullest batch that
+meets the target.
+
+Shifting traffic has four phases of five minutes, in which prefill's share of the work alternates
+between 7/8 and 1/8. Steady traffic has ten minutes at 1/2. The autoscaler has its defaults, and
+starts from four workers in each pool.
+"""
 
 import random
 from collections.abc import Sequence
@@ -6,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import count
 
-from turns import table
+from harness.rounds import table
 
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary

@@ -12,11 +12,11 @@ from pydoc_data.topics import topics
 from statistics import mean, median
 
 import psutil
-from servers import BATON, running
 from tokenizers import Tokenizer
 
 from baton.planner.bench.load import BenchRequest, BenchServer, RequestResult, closed_loop, measure
 from baton.runtime.model_files.locate import find_model
+from harness.servers import BATON, running
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_WORKERS = 4
@@ -94,14 +94,19 @@ def random_texts(count: int, num_tokens: int, seed: int) -> list[str]:
     return ["".join(rng.choices(_words(), k=num_tokens)) for _ in range(count)]
 
 
-def prose_texts(num_tokens: int) -> list[str]:
-    """The help that comes with Python, in pieces. Unlike random texts, each has new words."""
-    tokenizer = _tokenizer()
-    tokens = tokenizer.encode("".join(topics.values())).ids
-    starts = range(0, len(tokens) - num_tokens, num_tokens)
-    return list(tokenizer.decode_batch([tokens[start : start + num_tokens] for start in starts]))
+def prose_texts(count: int, num_tokens: int, seed: int) -> list[str]:
+    """Pieces of the help that comes with Python. They start at random, so no prefix is cached."""
+    tokens = _prose_tokens()
+    starts = random.Random(seed).sample(range(len(tokens) - num_tokens), count)
+    return list(_tokenizer().decode_batch([tokens[at : at + num_tokens] for at in starts]))
 
 
+@cache
+def _prose_tokens() -> list[int]:
+    return list(_tokenizer().encode("".join(topics.values())).ids)
+
+
+@cache
 def _tokenizer() -> Tokenizer:
     tokenizer: Tokenizer = Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
     return tokenizer

@@ -1,6 +1,15 @@
-"""What the frontend and its router cost before mock workers, beside NVIDIA Dynamo's."""
+"""The cost of the frontend and its router with four mock workers, against NVIDIA Dynamo's.
 
-import argparse
+Both run in a network namespace that has only loopback, which needs `unshare`, `setpriv` and `ip`.
+Dynamo has its defaults and KV routing, and its mock is scaled to the step time of ours. Each round
+sends both the same 128 pieces of prose, of 1,000 tokens each, on 64 streams, for 256 output tokens.
+CPU time is that of the frontend's whole process. Time to first token is the median of 40 requests a
+round, sent one after another on new connections.
+
+The table of streams has replies of 176 tokens, and steps five times as slow so that the machine
+keeps up.
+"""
+
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from itertools import count
@@ -8,9 +17,9 @@ from pathlib import Path
 from statistics import median
 
 import uvloop
-from dynamo import running_dynamo
-from isolation import isolated
-from mock_cluster import (
+from harness.dynamo import running_dynamo
+from harness.isolation import isolated
+from harness.mock_cluster import (
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
     STREAMS,
@@ -21,7 +30,6 @@ from mock_cluster import (
     random_texts,
     running_baton,
 )
-from servers import processor
 
 _INSTANT = 1e6
 _FIRST_TOKENS = 40  # Requests in a round, one after another.
@@ -76,16 +84,9 @@ def _first_token_rows(dynamo_python: str | None, rounds: int) -> list[str]:
             sides.append(stack.enter_context(running_dynamo(dynamo_python, _INSTANT)))
         # Our mock has a real pool, and the kernel takes 30 ms to map a prompt's part of it.
         _alternate(sides, _new_texts(1, _POOL_FILLING_REQUESTS), 2, streams=8)
-
-        def row(name: str, texts: Sequence[Sequence[str]]) -> str:
-            runs = _alternate(sides, texts, 2, streams=1)
-            return _row(name, _medians(runs, lambda run: run.first_token_ms))
-
-        prose = prose_texts(PROMPT_TOKENS)
-        return [
-            row("Time to first token with instant workers, ms", _new_texts(rounds, _FIRST_TOKENS)),
-            row("The same on prose, ms", [prose[first::rounds] for first in range(rounds)]),
-        ]
+        runs = _alternate(sides, _new_texts(rounds, _FIRST_TOKENS), 2, streams=1)
+        first_token_ms = _medians(runs, lambda run: run.first_token_ms)
+        return [_row("Time to first token with instant workers, ms", first_token_ms)]
 
 
 def _streams_table(rounds: int) -> str:
@@ -105,13 +106,12 @@ def _streams_table(rounds: int) -> str:
         _row("CPU per token, µs", _medians(runs, lambda run: run.cpu_us_per_token)),
         _row("Step time, ms", _medians(runs, lambda run: run.step_ms)),
         _row("Streams open at once", _medians(runs, lambda run: run.most_open), digits=0),
-        "| Failed requests | 0 | 0 | |",  # Or `load` would have raised.
     ]
     return _table([f"{_MANY:,} streams", f"{_FEW} streams", "Ratio"], rows)
 
 
 def _new_texts(rounds: int, num_texts: int) -> list[list[str]]:
-    return [random_texts(num_texts, PROMPT_TOKENS, next(_seeds)) for _ in range(rounds)]
+    return [prose_texts(num_texts, PROMPT_TOKENS, next(_seeds)) for _ in range(rounds)]
 
 
 def _alternate(
@@ -136,15 +136,3 @@ def _row(name: str, figures: Sequence[float], digits: int = 1) -> str:
 
 def _table(columns: Sequence[str], rows: Sequence[str]) -> str:
     return "\n".join([f"| | {' | '.join(columns)} |", "|---|" + "---:|" * len(columns), *rows])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dynamo-python", type=Path, help="of an environment with ai-dynamo")
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    print(processor(), *tables(args.dynamo_python, args.rounds).values(), sep="\n\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""A local cluster, as an operator sees and upsets it."""
+"""Watching a local cluster through its admin routes, and killing, freezing or draining workers."""
 
 import asyncio
 import os
@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import httpx
-from mock_cluster import MODEL
-from servers import BATON, Server, running
 
 from baton.planner.bench.load import BenchServer
+from harness.mock_cluster import MODEL
+from harness.servers import BATON, Server, running
 
 Json = dict[str, Any]
 
@@ -24,7 +24,7 @@ def running_cluster(*flags: str) -> Iterator[Server]:
 
 
 @dataclass(frozen=True, slots=True)
-class Operator:
+class Admin:
     http: httpx.AsyncClient
     target: BenchServer
 
@@ -40,24 +40,24 @@ class Operator:
             while not condition(await self.workers()):  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
 
-    async def await_rest(self, num_workers: int) -> None:
+    async def wait_until_idle(self, num_workers: int) -> None:
         def is_idle(worker: Json) -> bool:
             return not (worker["running"] or worker["waiting"] or worker["blocks"]["in_use"])
 
         await self.wait_until(lambda workers: sum(map(is_idle, workers)) == num_workers)
 
-    async def strike(self, worker: Json, blow: str) -> None:
-        """`blow` is "drain", or a signal's name."""
-        if blow == "drain":
+    async def disrupt(self, worker: Json, fault: str) -> None:
+        """`fault` is "drain", or a signal's name."""
+        if fault == "drain":
             (await self.http.post(f"workers/{worker['id']}/drain")).raise_for_status()
         else:
-            os.kill(worker["pid"], signal.Signals[blow])
+            os.kill(worker["pid"], signal.Signals[fault])
 
     async def set_policy(self, **changes: object) -> None:
         (await self.http.patch("router", json=changes)).raise_for_status()
 
 
 @asynccontextmanager
-async def operating(server: Server) -> AsyncIterator[Operator]:
+async def open_admin(server: Server) -> AsyncIterator[Admin]:
     async with httpx.AsyncClient(base_url=f"{server.url}/admin/", trust_env=False) as http:
-        yield Operator(http, BenchServer(server.url, MODEL))
+        yield Admin(http, BenchServer(server.url, MODEL))

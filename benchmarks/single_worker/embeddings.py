@@ -1,4 +1,9 @@
-"""Baton over HTTP against sentence-transformers in this process, on batches."""
+"""Baton over HTTP against sentence-transformers in this process, both in float32 on two cores.
+
+A call holds 256 texts, and the next call follows its answer. Baton's time includes HTTP, tokenizing
+and decoding base64. sentence-transformers sorts a call's texts by length and pads batches of 32, so
+texts of one length are its best case.
+"""
 
 import base64
 import random
@@ -9,8 +14,8 @@ from statistics import median
 
 import httpx
 import numpy as np
-from servers import BATON, running
-from turns import ratio_text, table, take_turns
+from harness.rounds import alternate, ratio_text, table
+from harness.servers import BATON, running
 
 from baton.runtime.host import resources
 
@@ -66,7 +71,7 @@ def _texts_per_s(run: Run, texts: list[str]) -> float:
 def _row(name: str, ours: Run, theirs: Run, texts: list[str], rounds: int) -> Sequence[str]:
     error = np.abs(np.subtract(ours(texts), theirs(texts))).max()  # This warms both up, too.
     runs = {run: partial(_texts_per_s, run, texts) for run in (ours, theirs)}
-    rates = take_turns({"ours": runs[ours], "theirs": runs[theirs]}, rounds).values()
+    rates = alternate({"ours": runs[ours], "theirs": runs[theirs]}, rounds).values()
     return [name, *(f"{median(each):.0f}" for each in rates), ratio_text(*rates), f"{error:.0e}"]
 
 

@@ -1,4 +1,12 @@
-"""Baton in front of llama-servers: what its routing gains, and what passing through it costs."""
+"""Baton in front of llama-servers: what its routing gains, and what passing through it costs.
+
+For routing, two one-thread servers have the Q8_0 file, six slots each and no host cache. Five chats
+of five turns run at once. The first turn has 300 words and the others 30, replies have 16 tokens,
+and pauses are about 2 s.
+
+The other rows ask one server directly, or through a frontend and a worker. They take 100 pairs of
+short prompts, and 120 pairs of four streams of 32 tokens.
+"""
 
 import random
 import shlex
@@ -15,8 +23,8 @@ from statistics import mean, median
 from subprocess import DEVNULL, Popen
 
 import httpx
-from servers import BATON, Server, running
-from turns import ratio_text, table, take_turns
+from harness.rounds import alternate, ratio_text, table
+from harness.servers import BATON, Server, running
 
 _FLAGS = "-t 1 -tb 1 -np 6 -c 12288 -b 256 -ub 256 --cache-ram 0 -fa off --metrics"
 _WORDS = [word for word in " ".join(sorted(topics.values())).split() if word.isalpha()]
@@ -30,11 +38,11 @@ def compare(programs: Path, folder: Path, rounds: int) -> str:
     with running(command) as first, running(command) as second:
         with _adopted(model, first, second) as ours:
             modes = {mode: partial(_chats, ours, mode) for mode in ("latency", "round-robin")}
-            chats = take_turns(modes, rounds)
+            chats = alternate(modes, rounds)
         with _adopted(model, first) as ours:
             ways = {"through": ours, "direct": first}
-            waits = take_turns({k: partial(_first_token_ms, v) for k, v in ways.items()}, 100)
-            rates = take_turns({k: partial(_rate, v) for k, v in ways.items()}, 24 * rounds)
+            waits = alternate({k: partial(_first_token_ms, v) for k, v in ways.items()}, 100)
+            rates = alternate({k: partial(_rate, v) for k, v in ways.items()}, 24 * rounds)
     added_ms = median(a - b for a, b in zip(waits["through"], waits["direct"], strict=True))
     rows = [
         [

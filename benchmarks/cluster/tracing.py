@@ -1,6 +1,9 @@
-"""What tracing every request adds to the frontend's CPU time."""
+"""What tracing every request adds to the frontend's CPU time.
 
-import argparse
+Two clusters take the 64-stream load of frontend.py side by side, each at half the pace. One of them
+sends every request's spans to a collector over OTLP.
+"""
+
 import asyncio
 import statistics
 import threading
@@ -11,17 +14,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
 import uvloop
-from isolation import isolated
-from mock_cluster import (
+from harness.isolation import isolated
+from harness.mock_cluster import (
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
     STREAMS,
     Frontend,
     model_folder,
-    random_texts,
+    prose_texts,
     running_baton,
 )
-from servers import processor
 
 _SPEEDUP = 0.5  # Two clusters at half the pace load the machine as one does at the full pace.
 _LAST_BATCH_S = 15
@@ -82,7 +84,7 @@ def _tables(num_pairs: int) -> dict[str, str]:
 
 async def _load_both(sides: Sequence[Frontend], seed: int) -> None:
     """At the same time, since a machine's speed drifts by more than the effect within seconds."""
-    texts = random_texts(STREAMS, PROMPT_TOKENS, seed)
+    texts = prose_texts(STREAMS, PROMPT_TOKENS, seed)
     async with asyncio.TaskGroup() as group:
         for side in sides[:: -1 if seed % 2 else 1]:
             group.create_task(side.run(texts, OUTPUT_TOKENS, STREAMS))
@@ -94,13 +96,3 @@ def _await_spans(num_requests: int) -> None:
         if time.monotonic() > deadline:
             raise SystemExit(f"{_Sink.num_requests} of {num_requests} requests were traced")
         time.sleep(0.05)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=8)
-    print(processor(), *tables(parser.parse_args().pairs).values(), sep="\n\n")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,12 @@
-"""Baton against llama.cpp when both are given the same GGUF file."""
+"""Baton against llama.cpp when both read the same GGUF file, by the methods of speed.py.
+
+The default model's rows are too short for K-quants, so most of its Q4_K_M file is really Q5_0.
+Memory is the worker's highest resident size since its start, less a KV pool that the load fills to
+95%. Baton maps no part of the file.
+
+Perplexity is measured for each file in `--gguf`, on 16 chunks of 512 tokens of the help text that
+comes with Python. As in llama-perplexity, only the second half of each chunk counts.
+"""
 
 import re
 import subprocess
@@ -10,16 +18,16 @@ from pydoc_data.topics import topics
 from statistics import median
 
 import numpy as np
-from servers import running
-from serving import ONE_WORKER, decode_worker, output_rate
-from speed import SERVER_FLAGS, Row, Runners, measure
-from steps import THREADS, Case, load_backend, run_baton, run_llama
-from turns import ratio_text, table, take_turns
+from harness.rounds import alternate, ratio_text, table
+from harness.server_load import ONE_WORKER, decode_worker, output_rate
+from harness.servers import running
+from harness.steps import THREADS, Case, load_backend, run_baton, run_llama
 
 from baton.engine.model_backend import ModelBackend
 from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.text_files import load_text_files
+from single_worker.speed import SERVER_FLAGS, Row, Runners, measure
 
 _TYPES = "F16", "Q4_K_M"
 _POOL_TOKENS = 5376  # The load fills all but a twentieth of it.
@@ -64,7 +72,7 @@ def _serve(programs: Path, path: Path, rounds: int) -> tuple[Row, int]:
         }
         for run in runs.values():
             run(prompt_tokens=4, output_tokens=2)
-        rates = take_turns(runs, rounds)
+        rates = alternate(runs, rounds)
         status = Path(f"/proc/{decode_worker(ours).pid}/status").read_text()
         return rates, 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
 

@@ -1,0 +1,1 @@
+"""Benchmarks of the frontend, the router, and several workers together."""

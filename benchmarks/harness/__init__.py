@@ -1,0 +1,1 @@
+"""What the benchmarks share: starting servers and peers, sending load, and alternating runs."""

@@ -1,0 +1,1 @@
+"""Benchmarks of one worker's speed, memory and accuracy."""
