@@ -1,4 +1,4 @@
-# Targets: cpu (the default), nvidia, rocm, llamacpp, vllm and etcd. docs/compose.md describes them.
+# Targets: cpu (the default), nvidia, rocm, llamacpp, vllm and etcd. docs/guides/compose.md describes them.
 
 # etcd has no maintained image on Docker Hub. This is Debian's, which the tests run too.
 FROM debian:12.11-slim AS etcd-programs

@@ -1,5 +1,5 @@
 # A whole cluster on this machine: `docker compose up`, then http://localhost:8000.
-# docs/compose.md has the variables, the profiles and scaling.
+# docs/guides/compose.md has the variables, the profiles and scaling.
 # On Linux, every user of the machine can reach a container's address, published or not. So a port
 # either asks for credentials or listens on the container's loopback. The pages are the exceptions.
 name: baton

@@ -70,7 +70,7 @@ def _fill_workload(args: argparse.Namespace) -> None:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.allow_abbrev = "%(prog)s [options]", False
-    parser.epilog = "See docs/bench.md."
+    parser.epilog = "See docs/guides/tuning.md."
     count, length, positive = number(int, 1, 10**6), number(int, 1, 2**24), number(float, 1e-6, 1e9)
 
     add = parser.add_argument_group("Server").add_argument

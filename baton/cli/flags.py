@@ -37,7 +37,7 @@ def parse_command(
         if takes_model_as_flag and args.model is None and not unknown[0].startswith("-"):
             problem += "; a model is given with --model"
         elif "engine" in args or "http_port" in args:
-            problem += " (docs/moving.md has the flags of vLLM and Dynamo)"
+            problem += " (docs/guides/migrating.md has the flags of vLLM and Dynamo)"
         parser.error(problem)
     if (model := getattr(args, "MODEL", None)) is not None:
         if args.model not in (None, model):

@@ -146,7 +146,9 @@ def _verdict(args: argparse.Namespace, best: SweepRun, tied: list[str]) -> str:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s TRACE [options]"
-    parser.add_argument("trace", metavar="TRACE", type=Path, help="JSON Lines: see docs/replay.md.")
+    parser.add_argument(
+        "trace", metavar="TRACE", type=Path, help="JSON Lines: see docs/guides/tuning.md."
+    )
     add = parser.add_argument_group("Replay").add_argument
     count, default = number(int, 1, 2**31), "Default: %(default)s."
     pool = f"Default: {_POOL_SIZE}."

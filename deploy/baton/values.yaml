@@ -1,4 +1,4 @@
-# docs/kubernetes.md explains these. No image is published, so build and push the Dockerfile's.
+# docs/guides/kubernetes.md explains these. No image is published, so build and push the Dockerfile's.
 image:
   repository: baton
   tag: ""  # Empty: the chart's appVersion.

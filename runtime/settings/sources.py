@@ -142,7 +142,7 @@ def change_policy(policy: RouterSettings, changes: Mapping[str, Any]) -> RouterS
     for name, value in changes.items():
         if name not in RouterSettings.model_fields:
             hint = _nearest(name.removeprefix("router_"), RouterSettings.model_fields)
-            hint = hint or "; see docs/routing.md"
+            hint = hint or "; see docs/guides/tuning.md"
             raise RequestError(f"unknown policy key {name[:100]}{hint}", name[:100])
         if value is not None:
             given[f"router.{name}"] = _Given(value, name)

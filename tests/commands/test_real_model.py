@@ -44,8 +44,8 @@ QUESTIONS = [
     f"{STORY * 20}\nWhat did the runner pass?",
 ]
 ENCODERS = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-# Those two libraries would double the size of the tests' environment. The last is Baton's source.
-NOT_RUN = "langchain", "litellm", "def qwen3"
+# Those two libraries would double the size of the tests' environment.
+NOT_RUN = "langchain", "litellm"
 PROGRAMS = [
     pytest.param(code, id=page)
     for page in PAGES

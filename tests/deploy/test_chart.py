@@ -117,7 +117,7 @@ def test_values_reach_the_pods_as_they_were_written():
 
 @pytest.mark.parametrize("values", documented_values())
 def test_a_documented_example_names_images_that_the_page_builds_and_that_can_run_it(values):
-    page = (ROOT / "docs/kubernetes.md").read_text()
+    page = (ROOT / "docs/guides/kubernetes.md").read_text()
     built = dict(re.findall(r"docker build --tag (\S+)(?: --target (\w+))?", page))
     given = {"image": {"repository": "REGISTRY/baton"}} | values
     for (kind, name), each in render(given).items():

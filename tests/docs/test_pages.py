@@ -1,4 +1,4 @@
-"""Whatever the manual names, exists."""
+"""The manual's links, names and examples match the project, as do the links to the manual."""
 
 import re
 from pathlib import Path
@@ -12,8 +12,12 @@ from support.pages import PAGES, ROOT, blocks, command_lines, prose
 from support.surface import parser_of, released
 
 WORDS = {word for line in released() for word in line.split()} | {"--help"}
-# These pages also speak of other programs' flags.
-FOREIGN = {f"docs/{name}.md" for name in ("compose", "engines", "moving", "performance")}
+PAGES_WITH_FOREIGN_FLAGS = {
+    "docs/guides/compose.md",
+    "docs/guides/migrating.md",
+    "docs/reference/engines.md",
+    "docs/performance.md",
+}
 
 each_page = pytest.mark.parametrize("page", PAGES)
 
@@ -40,11 +44,34 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"]] == ["README.md"]
 
 
+def files_outside_the_manual():
+    """The source, benchmarks and deployment files, whose messages and comments name pages."""
+    folders = [path.parent for path in ROOT.glob("*/__init__.py")]
+    folders += [ROOT / name for name in ("benchmarks", "compose", "deploy", "policies")]
+    suffixes = {".py", ".js", ".html", ".proto", ".toml", ".yaml", ".yml", ".json", ".tpl", ".txt"}
+    yield from (path for each in folders for path in each.rglob("*") if path.suffix in suffixes)
+    yield from (ROOT / name for name in ("compose.yaml", "Dockerfile", "Makefile", ".gitignore"))
+
+
+def test_pages_that_the_source_and_deployment_files_name_exist():
+    named = [
+        (str(path.relative_to(ROOT)), page, anchor)
+        for path in files_outside_the_manual()
+        for page, anchor in re.findall(r"(?<![\w/])(docs/[\w/-]+\.md)#?([\w-]*)", path.read_text())
+    ]
+    assert {"compose.yaml", "Dockerfile", "deploy/baton/values.yaml"} <= {at for at, *_ in named}
+    assert [
+        (path, page, anchor)
+        for path, page, anchor in named
+        if page not in PAGES or (anchor and anchor not in anchors(page))
+    ] == []
+
+
 @each_page
 def test_flags_variables_metrics_and_routes_exist(page):
     named = quoted(page, r"\bBATON_[A-Z_]*[A-Z]\b") | quoted(page, r"\bbaton_[a-z_]+\b")
     named |= quoted(page, r"(?:^| )(/(?:v1|admin)/[a-z_/{}]*[a-z}])")
-    if page not in FOREIGN:
+    if page not in PAGES_WITH_FOREIGN_FLAGS:
         named |= quoted(page, r"(?<![\w=\"-])--[a-z][a-z-]+")
     assert named - WORDS == set()
 
@@ -56,9 +83,10 @@ def test_source_files_exist(page):
         assert (ROOT / path).exists() or (ROOT / "tests" / path).exists(), path
 
 
-def test_the_metrics_table_is_whole():
+def test_every_metric_is_documented():
     metrics = {word for word in WORDS if word.startswith("baton_")}
-    listed = quoted("docs/observing.md", r"\w+") | quoted("docs/autoscaling.md", r"\w+")
+    listed = quoted("docs/reference/observability.md", r"\w+")
+    listed |= quoted("docs/guides/cluster.md", r"baton_autoscale_\w+")
     assert {name for name in metrics if not {name, name[6:]} & listed} == set()
 
 
@@ -72,16 +100,12 @@ def test_commands_are_valid(page):
             load_settings(command, flags, {})
 
 
-def test_files_open(tmp_path):
-    (config,), (trace,) = blocks("docs/settings.md", "toml"), blocks("docs/replay.md", "json")
+def test_the_example_files_can_be_read(tmp_path):
+    (config,) = blocks("docs/settings.md", "toml")
+    (trace,) = blocks("docs/guides/tuning.md", "json")
     (file := tmp_path / "example").write_text(config)
     assert load_settings("serve", {"config": file}, {}).router.mode == "least-loaded"
     file.write_text(trace)
     assert len(read_traffic_trace(file)) == 1
-    (batch,) = blocks("docs/local.md", "json")
+    (batch,) = blocks("docs/reference/offline.md", "json")
     assert [line.problem for line in read_lines(batch.encode(), "", {})] == [None]
-
-
-def test_quoted_source_is_current():
-    (code,) = blocks("docs/families.md", "python")
-    assert code in (ROOT / "engine/models/llama.py").read_text()

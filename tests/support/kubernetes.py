@@ -105,7 +105,7 @@ def has_torch(image):
 
 def documented_values():
     """The examples of the Kubernetes page."""
-    page = (ROOT / "docs/kubernetes.md").read_text()
+    page = (ROOT / "docs/guides/kubernetes.md").read_text()
     return [yaml.safe_load(text) for text in re.findall(r"(?s)```yaml\n(.*?)```", page)]
 
 

@@ -24,7 +24,7 @@ _LEAST_TEXT_WIDTH = 20
 
 def run_doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s [MODEL] [options]"
-    parser.epilog = "Give it the settings that you would serve with: see docs/doctor.md."
+    parser.epilog = "Give it the settings that you would serve with: see docs/guides/laptop.md."
     parser.add_argument("MODEL", nargs="?", help=f"As --model. Default: {DEFAULT_MODEL}.")
     parser.add_argument("--json", action="store_true", help="The same findings, as JSON.")
     settings, args = parse_command(parser, arguments)
