@@ -1,4 +1,12 @@
-"""Discovery through etcd: one key per worker, held by a lease."""
+"""Discovery through etcd.
+
+A worker stores its record under `/baton/workers/<worker id>` with a 5 s lease, which it renews
+every second. Watchers list the keys after each change, and at least once in each lease period.
+
+If etcd cannot be used at start-up, the process exits. During a later outage, watchers keep their
+last list and find no new workers; the outage and its end are each logged once. If etcd comes back
+empty, workers register again, and watchers keep the missing ones for one more lease period.
+"""
 
 import asyncio
 import logging
@@ -10,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from baton.runtime.cards import WorkerCard
-from baton.runtime.discovery.etcd_client import EtcdClient, LeaseId, Listing, Login, Refused
+from baton.runtime.discovery.etcd_client import AccessDenied, EtcdClient, LeaseId, Listing, Login
 from baton.runtime.discovery.etcd_endpoints import open_channel, read_certificates
 from baton.runtime.discovery.protocol import Discovery, Members, card_from_record, card_to_record
 from baton.runtime.errors import SetupError, Unavailable
@@ -19,10 +27,10 @@ from baton.runtime.tasks import in_background
 log = logging.getLogger(__name__)
 
 _PREFIX = "/baton/workers/"
-_START_PATIENCE_S = 2.0  # An etcd that was started along with us may not listen yet.
-_LEAVE_PATIENCE_S = 1.0
+_STARTUP_TIMEOUT_S = 2.0  # An etcd that starts at the same time may not be listening yet.
+_DEREGISTER_TIMEOUT_S = 1.0
 _RETRY_S = 0.25
-_SHORTEST_GAP_S = 0.02  # Between listings, so that a burst of changes costs few of them.
+_MIN_LIST_INTERVAL_S = 0.02  # So that a burst of changes causes only a few listings.
 
 
 @asynccontextmanager
@@ -36,7 +44,7 @@ async def open_etcd(
     key_file: Path | None = None,
     lease_s: float = 5.0,
 ) -> AsyncIterator[Discovery]:
-    """Raises `SetupError` if etcd cannot be used now. Later outages are outlived."""
+    """Connect to etcd. Raises `SetupError` if it cannot be used now."""
     if not endpoints:
         raise SetupError("discovery through etcd needs --etcd-endpoints")
     if bool(username) != bool(password):
@@ -57,7 +65,7 @@ class EtcdDiscovery:
     def __init__(self, client: EtcdClient, lease_s: float) -> None:
         self._client, self._lease_s = client, lease_s
         self._unreadable: set[bytes] = set()
-        self._failing: set[object] = set()  # The keys and watches that etcd last failed.
+        self._failing: set[object] = set()  # Registrations and watches whose last call failed.
 
     @property
     def is_up(self) -> bool:
@@ -67,58 +75,58 @@ class EtcdDiscovery:
     async def register(self, card: WorkerCard) -> AsyncIterator[None]:
         key, record, lease = card.id.encode(), card_to_record(card), None
         try:
-            lease = await self._claim(key, record)
-        except Refused as error:
-            raise _refusal(self._client, error) from error
+            lease = await self._put_with_lease(key, record)
+        except AccessDenied as error:
+            raise _access_error(self._client, error) from error
         except Unavailable as error:
             self._note_failure(key, error)
         try:
-            async with in_background(self._keep_lease(key, record, lease)):
+            async with in_background(self._renew_lease(key, record, lease)):
                 yield
         finally:
             self._failing.discard(key)
-            with suppress(Unavailable, TimeoutError):  # The lease then lapses by itself.
-                async with asyncio.timeout(_LEAVE_PATIENCE_S):
+            with suppress(Unavailable, TimeoutError):  # If this fails, the lease expires.
+                async with asyncio.timeout(_DEREGISTER_TIMEOUT_S):
                     await self._client.delete(key)
 
     async def watch(self) -> AsyncGenerator[Members]:
-        # etcd's watch only says when to list again. So a change, a cut, a compaction and a new
-        # history all take one path, and no event can be missed.
+        # etcd's watch is only a signal to list the keys again. Changes, broken watches,
+        # compactions and data loss are thus all handled alike, and no event can be missed.
         known: Members | None = None
-        revision, forgiving_until = 0, 0.0
+        revision, keep_missing_until = 0, 0.0
         while True:
             listing = await self._list()
-            if listing.revision < revision:  # etcd has lost data, and members will write it again.
-                forgiving_until = time.monotonic() + self._lease_s
+            if listing.revision < revision:  # etcd has lost its data. Workers will register again.
+                keep_missing_until = time.monotonic() + self._lease_s
             revision, members = listing.revision, self._members_in(listing)
-            if known and time.monotonic() < forgiving_until:
+            if known and time.monotonic() < keep_missing_until:
                 members = {**known, **members}
             if members != known:
                 known = members
                 yield members
-            await asyncio.sleep(_SHORTEST_GAP_S)
-            # Not for ever: the watch of a frozen endpoint looks like that of a quiet cluster.
+            await asyncio.sleep(_MIN_LIST_INTERVAL_S)
+            # With a timeout, because a frozen endpoint is as silent as a cluster without changes.
             await self._client.wait_for_change(revision, timeout_s=self._lease_s)
 
-    async def _claim(self, key: bytes, record: bytes) -> LeaseId:
+    async def _put_with_lease(self, key: bytes, record: bytes) -> LeaseId:
         lease = await self._client.grant(math.ceil(self._lease_s))
         await self._client.put(key, record, lease)
         return lease
 
-    async def _keep_lease(self, key: bytes, record: bytes, lease: LeaseId | None) -> NoReturn:
+    async def _renew_lease(self, key: bytes, record: bytes, lease: LeaseId | None) -> NoReturn:
         while True:
             await asyncio.sleep(self._lease_s / 5)
             try:
                 is_held = lease is not None and await self._client.renew(lease)
                 if not is_held or await self._client.get(key) != record:
-                    lease = await self._claim(key, record)
+                    lease = await self._put_with_lease(key, record)
                     log.info("registered again with %s", self._client.name)
                 self._note_success(key)
             except Unavailable as error:
                 self._note_failure(key, error)
 
     async def _list(self) -> Listing:
-        """Waits out an outage."""
+        """List the keys, retrying for as long as etcd is unavailable."""
         caller = object()
         try:
             while True:
@@ -148,7 +156,7 @@ class EtcdDiscovery:
 
     def _note_failure(self, caller: object, error: Unavailable) -> None:
         if not self._failing:
-            log.warning("%s is unavailable (%s); carrying on without it", self._client.name, error)
+            log.warning("%s is unavailable (%s); continuing without it", self._client.name, error)
         self._failing.add(caller)
 
     def _note_success(self, caller: object) -> None:
@@ -158,12 +166,13 @@ class EtcdDiscovery:
 
 
 async def _connect(client: EtcdClient) -> None:
-    deadline = time.monotonic() + _START_PATIENCE_S
+    deadline = time.monotonic() + _STARTUP_TIMEOUT_S
     while True:
         try:
-            return await client.connect()
-        except Refused as error:
-            raise _refusal(client, error) from error
+            await client.connect()
+            return
+        except AccessDenied as error:
+            raise _access_error(client, error) from error
         except Unavailable as error:
             if time.monotonic() > deadline:
                 raise SetupError(
@@ -173,7 +182,7 @@ async def _connect(client: EtcdClient) -> None:
         await asyncio.sleep(_RETRY_S)
 
 
-def _refusal(client: EtcdClient, error: Refused) -> SetupError:
+def _access_error(client: EtcdClient, error: AccessDenied) -> SetupError:
     return SetupError(
         f"{client.name} refused us ({error}); give the --etcd-username and --etcd-password "
         f"of a user who may read and write {_PREFIX}"

@@ -1,6 +1,6 @@
-"""The few calls that discovery makes of etcd, on whichever endpoint answers.
+"""A small etcd client for discovery, with authentication and failover between endpoints.
 
-Only the stubs come from aetcd: its client has neither TLS nor a second endpoint.
+It uses only the gRPC stubs of aetcd, whose own client supports neither TLS nor several endpoints.
 """
 
 import asyncio
@@ -22,15 +22,15 @@ LeaseId = int
 _T = TypeVar("_T")
 
 _CALL_TIMEOUT_S = 2.0
-_PREAMBLE = re.compile(r"^.*last error: \w+: |^etcdserver: ")
-_REFUSALS = (
-    grpc.StatusCode.INVALID_ARGUMENT,  # What etcd says to a wrong password, or to none.
+_GRPC_ERROR_PREFIX = re.compile(r"^.*last error: \w+: |^etcdserver: ")
+_ACCESS_DENIED_CODES = (
+    grpc.StatusCode.INVALID_ARGUMENT,  # etcd's status for a wrong or missing password.
     grpc.StatusCode.PERMISSION_DENIED,
 )
 
 
-class Refused(Unavailable):
-    """etcd answers, but does not let this user in."""
+class AccessDenied(Unavailable):
+    """etcd is reachable, but rejects this user's credentials or permissions."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class _Endpoint:
         self._token = ""
 
     def call(self, method: Any, request: object, timeout_s: float = _CALL_TIMEOUT_S) -> Any:
-        # A member that is cut off from the others then fails calls instead of holding them.
+        # With this header, an etcd member that has lost its quorum fails calls instead of hanging.
         metadata = [("hasleader", "true")]
         if self._token:
             metadata.append(("token", self._token))
@@ -65,14 +65,14 @@ class _Endpoint:
         except grpc.aio.AioRpcError as error:
             if error.code() != grpc.StatusCode.FAILED_PRECONDITION:
                 raise
-            self._token = ""  # Authentication is off, as it is in an etcd that came back empty.
+            self._token = ""  # Authentication is off, for example after etcd lost its data.
 
 
 class EtcdClient:
-    """Sees the keys under one prefix.
+    """Reads and writes the keys under one prefix.
 
-    A call that fails is made once more, with a new token, on the first endpoint to answer. If that
-    fails too, it raises `Unavailable`.
+    A failed call is retried once, with a new auth token, on the first endpoint that answers. If the
+    retry fails too, it raises `Unavailable`.
     """
 
     def __init__(
@@ -84,49 +84,52 @@ class EtcdClient:
         self._range = {"key": prefix, "range_end": prefix[:-1] + bytes([prefix[-1] + 1])}
         self._current: _Endpoint | None = None
 
-    async def connect(self) -> None:
-        await self._choose_endpoint()
-
     async def list(self) -> Listing:
         request = pb.RangeRequest(**self._range)
-        reply = await self._attempt(lambda at: at.call(at.kv.Range, request))
+        reply = await self._call_with_failover(lambda server: server.call(server.kv.Range, request))
         values = {pair.key.removeprefix(self._prefix): pair.value for pair in reply.kvs}
         return Listing(reply.header.revision, values)
 
     async def get(self, key: bytes) -> bytes | None:
         request = pb.RangeRequest(key=self._prefix + key)
-        reply = await self._attempt(lambda at: at.call(at.kv.Range, request))
+        reply = await self._call_with_failover(lambda server: server.call(server.kv.Range, request))
         return reply.kvs[0].value if reply.kvs else None
 
     async def put(self, key: bytes, value: bytes, lease: LeaseId) -> None:
         request = pb.PutRequest(key=self._prefix + key, value=value, lease=lease)
-        await self._attempt(lambda at: at.call(at.kv.Put, request))
+        await self._call_with_failover(lambda server: server.call(server.kv.Put, request))
 
     async def delete(self, key: bytes) -> None:
         request = pb.DeleteRangeRequest(key=self._prefix + key)
-        await self._attempt(lambda at: at.call(at.kv.DeleteRange, request))
+        await self._call_with_failover(lambda server: server.call(server.kv.DeleteRange, request))
 
     async def grant(self, lease_s: int) -> LeaseId:
         request = pb.LeaseGrantRequest(TTL=lease_s)
-        reply = await self._attempt(lambda at: at.call(at.leases.LeaseGrant, request))
+        reply = await self._call_with_failover(
+            lambda server: server.call(server.leases.LeaseGrant, request)
+        )
         return LeaseId(reply.ID)
 
     async def renew(self, lease: LeaseId) -> bool:
-        """False if the lease has lapsed, which etcd does not count as an error."""
+        """Return False if the lease has already expired. etcd does not treat that as an error."""
 
-        async def renew_at(at: _Endpoint) -> bool:
-            call = at.call(at.leases.LeaseKeepAlive, iter([pb.LeaseKeepAliveRequest(ID=lease)]))
+        async def keep_alive(server: _Endpoint) -> bool:
+            call = server.call(
+                server.leases.LeaseKeepAlive, iter([pb.LeaseKeepAliveRequest(ID=lease)])
+            )
             replies = [reply async for reply in call]
             return any(reply.TTL > 0 for reply in replies)
 
-        return await self._attempt(renew_at)
+        return await self._call_with_failover(keep_alive)
 
     async def wait_for_change(self, revision: int, timeout_s: float) -> None:
-        """Return once the listing of `revision` may be stale: a key changed, or the watch ended."""
-        if not (at := self._current):
+        """Return when a key changes after `revision`, or when the watch ends for any reason."""
+        if not (server := self._current):
             return
         watch = pb.WatchCreateRequest(**self._range, start_revision=revision + 1)
-        call = at.call(at.watches.Watch, iter([pb.WatchRequest(create_request=watch)]), timeout_s)
+        call = server.call(
+            server.watches.Watch, iter([pb.WatchRequest(create_request=watch)]), timeout_s
+        )
         try:
             async for reply in call:
                 if reply.events or reply.canceled:  # A compaction cancels it.
@@ -136,41 +139,41 @@ class EtcdClient:
         finally:
             call.cancel()
 
-    async def _attempt(self, call: Callable[[_Endpoint], Awaitable[_T]]) -> _T:
+    async def _call_with_failover(self, call: Callable[[_Endpoint], Awaitable[_T]]) -> _T:
         if self._current:
             try:
                 return await call(self._current)
             except grpc.aio.AioRpcError as error:
                 keep_cancellation()
                 log.debug("a call to %s failed: %s", self.name, error.details())
-        endpoint = await self._choose_endpoint()
+        endpoint = await self.connect()
         try:
             return await call(endpoint)
         except grpc.aio.AioRpcError as error:
             keep_cancellation()
             raise _translate(error) from error
 
-    async def _choose_endpoint(self) -> _Endpoint:
-        """Asks all at once, since waiting out the frozen ones in turn would cost the lease."""
+    async def connect(self) -> _Endpoint:
+        """Switch to the first endpoint that answers. Trying each in turn could outlast a lease."""
         answered: list[_Endpoint] = []
         failures: list[Unavailable] = []
 
-        async def ask(at: _Endpoint) -> None:
+        async def probe(server: _Endpoint) -> None:
             try:
                 if self._login:
-                    await at.log_in(self._login)
-                await at.call(at.kv.Range, pb.RangeRequest(**self._range, count_only=True))
-                answered.append(at)
+                    await server.log_in(self._login)
+                await server.call(server.kv.Range, pb.RangeRequest(**self._range, count_only=True))
+                answered.append(server)
             except grpc.aio.AioRpcError as error:
                 keep_cancellation()
                 failures.append(_translate(error))
                 if len(failures) < len(self._endpoints):
-                    await asyncio.Event().wait()  # Leave the race to the others.
+                    await asyncio.Event().wait()  # Stay pending, as another endpoint may answer.
 
         self._current = None
-        await race(*map(ask, self._endpoints))
+        await race(*map(probe, self._endpoints))
         if not answered:
-            raise max(failures, key=lambda failure: isinstance(failure, Refused))
+            raise max(failures, key=lambda failure: isinstance(failure, AccessDenied))
         self._current = answered[0]
         return answered[0]
 
@@ -179,9 +182,9 @@ def _translate(error: grpc.aio.AioRpcError) -> Unavailable:
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return Unavailable(f"it was silent for {_CALL_TIMEOUT_S:.0f} s")
     details = " ".join((error.details() or error.code().name).split())
-    if "TSI_DATA_CORRUPTED" in details:  # gRPC's word for an alert that follows the handshake.
+    if "TSI_DATA_CORRUPTED" in details:  # How gRPC reports a TLS alert after the handshake.
         return Unavailable("it broke off TLS, as it does for a missing or untrusted certificate")
     if "CERTIFICATE_VERIFY_FAILED" in details:
         return Unavailable("its certificate is not signed by an authority that we trust")
-    gist = _PREAMBLE.sub("", details)
-    return Refused(gist) if error.code() in _REFUSALS else Unavailable(gist)
+    reason = _GRPC_ERROR_PREFIX.sub("", details)
+    return AccessDenied(reason) if error.code() in _ACCESS_DENIED_CODES else Unavailable(reason)

@@ -1,4 +1,4 @@
-"""From an operator's etcd flags to gRPC channels."""
+"""Validates the etcd endpoint and certificate flags, and opens gRPC channels from them."""
 
 import ssl
 from collections.abc import Iterator
@@ -28,24 +28,24 @@ _OPTIONS = [
 def read_certificates(
     ca_file: Path | None, cert_file: Path | None, key_file: Path | None
 ) -> grpc.ChannelCredentials | None:
-    """None if no file is given."""
+    """Load the TLS credentials, or return None if no file is given."""
     if bool(cert_file) != bool(key_file):
         raise SetupError("give both --etcd-cert-file and --etcd-key-file, or neither")
-    # gRPC would take any bytes, and then fail each connection without saying why.
+    # Check the files first. gRPC accepts any bytes, and then fails to connect without a reason.
     checker = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if ca_file:
-        with _loading(f"--etcd-ca-file {ca_file}", "a PEM certificate"):
+        with _explain_load_errors(f"--etcd-ca-file {ca_file}", "a PEM certificate"):
             checker.load_verify_locations(ca_file)
     if cert_file:
         flags = f"--etcd-cert-file {cert_file} with --etcd-key-file {key_file}"
-        with _loading(flags, "a PEM certificate and its unencrypted key"):
+        with _explain_load_errors(flags, "a PEM certificate and its unencrypted key"):
             checker.load_cert_chain(cert_file, key_file, password="")  # None would prompt.
     pems = [file.read_bytes() if file else None for file in (ca_file, key_file, cert_file)]
     return grpc.ssl_channel_credentials(*pems) if any(pems) else None
 
 
 def open_channel(endpoint: str, certificates: grpc.ChannelCredentials | None) -> grpc.aio.Channel:
-    """An endpoint without a scheme takes TLS if there are certificates."""
+    """An endpoint without a scheme, such as `host:2379`, uses TLS if certificates are given."""
     scheme, address = _parse(endpoint)
     if scheme == "http" and certificates:
         raise SetupError(
@@ -74,7 +74,7 @@ def _parse(endpoint: str) -> tuple[str, str]:
 
 
 @contextmanager
-def _loading(flags: str, expected: str) -> Iterator[None]:
+def _explain_load_errors(flags: str, expected: str) -> Iterator[None]:
     try:
         yield
     except ssl.SSLError as error:

@@ -1,4 +1,7 @@
-"""Discovery through a folder: one JSON file per worker, whose modification time is its lease."""
+"""Discovery through a shared folder, with one JSON file for each worker.
+
+A worker renews its lease by updating the file's modification time. Watchers poll the folder.
+"""
 
 import asyncio
 import logging
@@ -16,7 +19,7 @@ from baton.runtime.tasks import in_background
 log = logging.getLogger(__name__)
 
 _SUFFIX = ".worker.json"
-_LEASES_UNTIL_SWEPT = 12
+_DELETE_AFTER_LEASES = 12  # Watchers delete the files that dead workers left behind.
 
 
 class FileDiscovery:
@@ -26,7 +29,7 @@ class FileDiscovery:
         try:
             self._make_folder()
         except OSError as error:
-            raise self._unusable(error) from error
+            raise self._setup_error(error) from error
 
     @property
     def is_up(self) -> bool:
@@ -38,9 +41,9 @@ class FileDiscovery:
         try:
             self._write(path, card)
         except OSError as error:
-            raise self._unusable(error) from error
+            raise self._setup_error(error) from error
         try:
-            async with in_background(self._keep_lease(path, card)):
+            async with in_background(self._renew_lease(path, card)):
                 yield
         finally:
             with suppress(OSError):
@@ -54,7 +57,7 @@ class FileDiscovery:
                 yield members
             await asyncio.sleep(self._poll_s)
 
-    async def _keep_lease(self, path: Path, card: WorkerCard) -> None:
+    async def _renew_lease(self, path: Path, card: WorkerCard) -> None:
         while True:
             await asyncio.sleep(self._lease_s / 5)
             try:
@@ -77,10 +80,10 @@ class FileDiscovery:
 
     def _read(self, path: Path) -> WorkerCard | None:
         try:
-            leases = (time.time() - path.stat().st_mtime) / self._lease_s
-            if leases < 1:
+            age_in_leases = (time.time() - path.stat().st_mtime) / self._lease_s
+            if age_in_leases < 1:
                 return card_from_record(path.read_bytes())
-            if leases > _LEASES_UNTIL_SWEPT:
+            if age_in_leases > _DELETE_AFTER_LEASES:
                 path.unlink()
         except FileNotFoundError:
             pass
@@ -91,10 +94,10 @@ class FileDiscovery:
         return None
 
     def _make_folder(self) -> None:
-        # Private: whoever can write here can have prompts sent to them.
+        # Private, because anyone who can write here can register a worker and receive prompts.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    def _unusable(self, error: OSError) -> SetupError:
+    def _setup_error(self, error: OSError) -> SetupError:
         return SetupError(
             f"cannot use {self._folder} for discovery ({error.strerror}); "
             "give a --discovery-dir that this user can write"

@@ -1,4 +1,8 @@
-"""How services find workers."""
+"""The interface of a discovery back end, and the record that it stores for each worker.
+
+The record is JSON: `{"version": 1, "worker": {...}}`, with the fields of `WorkerCard`. Readers
+ignore unknown keys. They skip a record that is damaged or of another version, and warn once.
+"""
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -15,17 +19,17 @@ Members = Mapping[WorkerId, WorkerCard]
 class Discovery(Protocol):
     @property
     def is_up(self) -> bool:
-        """False while it cannot be read, as its watches and registrations have found."""
+        """False during an outage of the back end. The frontend reports this in `/health`."""
 
     def register(self, card: WorkerCard) -> AbstractAsyncContextManager[None]:
-        """Be a member for the length of the block.
+        """Register a worker until the `async with` block ends.
 
-        Membership is a lease: it lapses by itself when the process dies or freezes, and is taken
-        again if it lapsed while the process lived.
+        The registration is a lease that the back end renews. It expires if the process dies or
+        freezes, and a process that resumes registers again.
         """
 
     def watch(self) -> AsyncGenerator[Members]:
-        """All members now, and all of them again after each change."""
+        """Yield all registered workers now, and the whole list again after each change."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +42,9 @@ _RECORD = TypeAdapter(_Record)
 
 
 def card_to_record(card: WorkerCard) -> bytes:
-    """What every back end stores for a member."""
     return _RECORD.dump_json(_Record(1, card), indent=1)
 
 
 def card_from_record(record: bytes) -> WorkerCard:
-    """Raises `ValueError` if the record is damaged or of another version. New keys are ignored."""
+    """Raises `ValueError` if the record is damaged or of another version."""
     return _RECORD.validate_json(record).worker

@@ -1,4 +1,8 @@
-"""An event bus that carries on through a second one while the first is unavailable."""
+"""An event bus that uses a fallback bus (gRPC) while the preferred one (NATS) is unavailable.
+
+The choice is made for each worker. When NATS is down, or a worker is silent on it for 2 s, that
+worker's reports come over gRPC until NATS delivers again. Each switch is logged once.
+"""
 
 import asyncio
 import logging
@@ -11,7 +15,7 @@ from baton.runtime.events.reports import EventBus, Report
 
 log = logging.getLogger(__name__)
 
-_HEAD_START_S = 0.5  # For the preferred bus, which takes longer than this to admit a failure.
+_HEAD_START_S = 0.5  # The fallback starts after this long, as the preferred bus is slow to fail.
 _RETRY_S = 0.5
 
 _Failure = asyncio.Future[Unavailable]  # Done once the preferred bus has failed, with the reason.
@@ -20,8 +24,8 @@ _Failure = asyncio.Future[Unavailable]  # Done once the preferred bus has failed
 class FallbackBus:
     """Each switch starts with a snapshot. Raises `Unavailable` only when both buses fail."""
 
-    def __init__(self, preferred: EventBus, other: EventBus) -> None:
-        self._preferred, self._other = preferred, other
+    def __init__(self, preferred: EventBus, fallback: EventBus) -> None:
+        self._preferred, self._fallback = preferred, fallback
 
     @property
     def is_up(self) -> bool:
@@ -30,9 +34,11 @@ class FallbackBus:
     async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
         failure = _Failure()
         while True:
-            async with aclosing(_ReadAhead(self._once_available(worker, failure))) as preferred:
-                await _either(preferred.next, failure, timeout_s=_HEAD_START_S)
-                async with aclosing(self._meanwhile(worker, preferred.next, failure)) as reports:
+            async with aclosing(_ReadAhead(self._preferred_reports(worker, failure))) as preferred:
+                await _wait_for_either(preferred.next, failure, timeout_s=_HEAD_START_S)
+                async with aclosing(
+                    self._fallback_reports(worker, preferred.next, failure)
+                ) as reports:
                     async for report in reports:
                         yield report
                 try:
@@ -42,8 +48,8 @@ class FallbackBus:
                     failure = _Failure()
                     failure.set_result(error)
 
-    async def _once_available(self, worker: Peer, failure: _Failure) -> AsyncGenerator[Report]:
-        """The preferred bus's reports. It is asked until it gives a snapshot."""
+    async def _preferred_reports(self, worker: Peer, failure: _Failure) -> AsyncGenerator[Report]:
+        """Retry the preferred bus until it gives a snapshot, and then yield its reports."""
         while True:
             if failure.done():
                 await asyncio.sleep(_RETRY_S)
@@ -59,26 +65,26 @@ class FallbackBus:
                     yield report
                 return
 
-    async def _meanwhile(
-        self, worker: Peer, comeback: asyncio.Task[Report], failure: _Failure
+    async def _fallback_reports(
+        self, worker: Peer, recovery: asyncio.Task[Report], failure: _Failure
     ) -> AsyncGenerator[Report]:
-        """The other bus's reports, until the preferred one has a snapshot ready."""
-        if comeback.done():
+        """Yield the fallback bus's reports until the preferred one has a snapshot ready."""
+        if recovery.done():
             return
         has_logged = False
-        async with aclosing(_ReadAhead(self._other.reports(worker))) as other:
+        async with aclosing(_ReadAhead(self._fallback.reports(worker))) as fallback:
             while True:
-                await _either(comeback, other.next)
-                if comeback.done():
+                await _wait_for_either(recovery, fallback.next)
+                if recovery.done():
                     break
                 try:
-                    report = await other.take()
+                    report = await fallback.take()
                 except Unavailable:
-                    await _either(comeback, failure)
-                    if comeback.done():
+                    await _wait_for_either(recovery, failure)
+                    if recovery.done():
                         break
                     raise
-                # Not before now: a worker that has died is no fault of the bus.
+                # Warn only once the fallback has worked. If both fail, the worker has died.
                 if failure.done() and not has_logged:
                     has_logged = True
                     log.warning(
@@ -92,7 +98,7 @@ class FallbackBus:
 class _ReadAhead:
     """Reads the next report in a task, so that two buses can be waited on at once.
 
-    It is that task's parent. A task group cannot be, since it may not span a generator's `yield`.
+    It owns that task itself, because a task group must not stay open across a generator's `yield`.
     """
 
     def __init__(self, reports: AsyncGenerator[Report]) -> None:
@@ -116,7 +122,7 @@ class _ReadAhead:
         raise Unavailable("it has stopped reporting")
 
 
-async def _either(
+async def _wait_for_either(
     one: asyncio.Task[Report],
     other: asyncio.Task[Report] | _Failure,
     timeout_s: float | None = None,

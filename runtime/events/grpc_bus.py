@@ -1,4 +1,4 @@
-"""The event bus of a cluster that has none: each router asks each worker directly."""
+"""The default event bus: each router streams reports directly from each worker over gRPC."""
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class GrpcEventBus:
                     number = 0
                     async for message in call:
                         if not message.is_snapshot and message.number != number + 1:
-                            call.cancel()
+                            call.cancel()  # A report was lost. A new call starts with a snapshot.
                             break
                         number = message.number
                         yield wire.report_from_wire(message)

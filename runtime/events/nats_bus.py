@@ -1,6 +1,9 @@
 """The event bus over NATS: a worker publishes each report once, however many routers listen.
 
-NATS promises no delivery. A listener that misses a number asks the worker for a snapshot.
+A worker publishes on `baton.reports.<worker id>` at least once a second. Core NATS can lose
+messages, so a router that sees a gap in the reports' numbers, or 1.2 s of silence, asks for a
+snapshot on `baton.snapshot-requests.<worker id>`. After 2 s of silence it raises `Unavailable`.
+Unreadable messages are skipped, with one warning for each worker.
 """
 
 import asyncio
@@ -19,17 +22,17 @@ from baton.runtime.tasks import race
 
 log = logging.getLogger(__name__)
 
-# Patience is counted in turns and not by the clock, so that a pause of our own uses up only one.
-_TURN_S = 0.4
-_PATIENCE_TURNS = 5
-_QUIET_TURNS = 3  # A worker reports each second, so by then something was lost.
-_SNAPSHOT_GAP_S = 0.1
+# The timeout is a number of short waits, so that a pause of this process uses up only one of them.
+_WAIT_S = 0.4
+_MAX_WAITS = 5
+_WAITS_BEFORE_SNAPSHOT = 3  # A worker reports every second, so by then a report was lost.
+_MIN_SNAPSHOT_INTERVAL_S = 0.1
 _RETRY_S = 0.1
 
 
 @asynccontextmanager
 async def open_nats(servers: Sequence[str]) -> AsyncIterator["NatsEventBus"]:
-    """Raises `SetupError` if no server can be used now. Later outages are outlived."""
+    """Connect to NATS. Raises `SetupError` if no server can be used now."""
     connection = NatsConnection(servers)
     async with connection.opened():
         yield NatsEventBus(connection)
@@ -46,11 +49,11 @@ class NatsEventBus:
 
     async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
         async with self._connection.subscribe(_subject("reports", worker.id)) as inbox:
-            listener = _Listener(self._connection, worker.id, inbox, self._warn_once)
-            report = await listener.snapshot(at_least=0, turns=_PATIENCE_TURNS)
+            subscriber = _Subscriber(self._connection, worker.id, inbox, self._warn_once)
+            report = await subscriber.snapshot(at_least=0, attempts=_MAX_WAITS)
             while True:
                 yield report
-                report = await listener.after(report.number)
+                report = await subscriber.report_after(report.number)
 
     async def publish(self, worker_id: WorkerId, source: ReportSource) -> NoReturn:
         """Publish a worker's reports, and answer requests for its snapshot."""
@@ -59,21 +62,24 @@ class NatsEventBus:
             with suppress(Unavailable):  # The connection has logged it.
                 async with self._connection.subscribe(subject) as requests:
                     await race(
-                        self._relay(worker_id, source), self._answer(worker_id, source, requests)
+                        self._publish_reports(worker_id, source),
+                        self._publish_snapshots(worker_id, source, requests),
                     )
             await asyncio.sleep(_RETRY_S)
 
-    async def _relay(self, worker_id: WorkerId, source: ReportSource) -> None:
+    async def _publish_reports(self, worker_id: WorkerId, source: ReportSource) -> None:
         async with aclosing(source.reports()) as reports:
             async for report in reports:
                 await self._send(worker_id, report)
 
-    async def _answer(self, worker_id: WorkerId, source: ReportSource, requests: Inbox) -> NoReturn:
+    async def _publish_snapshots(
+        self, worker_id: WorkerId, source: ReportSource, requests: Inbox
+    ) -> NoReturn:
         while True:
             if await requests.get() == SNAPSHOT_REQUEST:
-                requests.clear()  # Every listener hears the answer.
+                requests.clear()  # One snapshot answers them all, as every router receives it.
                 await self._send(worker_id, source.snapshot())
-                await asyncio.sleep(_SNAPSHOT_GAP_S)
+                await asyncio.sleep(_MIN_SNAPSHOT_INTERVAL_S)
 
     async def _send(self, worker_id: WorkerId, report: Report) -> None:
         # Sending never waits, so no later report overtakes a snapshot.
@@ -87,8 +93,8 @@ class NatsEventBus:
             log.warning("ignoring unreadable messages about worker %s: %s", worker_id, error)
 
 
-class _Listener:
-    """Picks an unbroken series out of whatever arrives from one worker."""
+class _Subscriber:
+    """Turns one worker's messages, which may be lost, repeated or reordered, into a sequence."""
 
     def __init__(
         self,
@@ -101,29 +107,31 @@ class _Listener:
         self._joiner = ReportJoiner()
         self._on_unreadable = on_unreadable
 
-    async def after(self, number: int) -> Report:
+    async def report_after(self, number: int) -> Report:
         """The report that follows `number`, or a snapshot if that one is lost."""
-        report = await self._first(
+        report = await self._wait_for_report(
             lambda report: not report.is_snapshot and report.number > number,
-            timeout_s=_QUIET_TURNS * _TURN_S,
+            timeout_s=_WAITS_BEFORE_SNAPSHOT * _WAIT_S,
         )
         if report is None:
-            return await self.snapshot(number, turns=_PATIENCE_TURNS - _QUIET_TURNS)
+            return await self.snapshot(number, attempts=_MAX_WAITS - _WAITS_BEFORE_SNAPSHOT)
         if report.number > number + 1:
-            return await self.snapshot(report.number, turns=_PATIENCE_TURNS)
+            return await self.snapshot(report.number, attempts=_MAX_WAITS)
         return report
 
-    async def snapshot(self, at_least: int, turns: int) -> Report:
+    async def snapshot(self, at_least: int, attempts: int) -> Report:
         subject = _subject("snapshot-requests", self._worker_id)
-        for _ in range(turns):
+        for _ in range(attempts):
             await self._connection.send(subject, SNAPSHOT_REQUEST)
-            if snapshot := await self._first(
-                lambda report: report.is_snapshot and report.number >= at_least, _TURN_S
+            if snapshot := await self._wait_for_report(
+                lambda report: report.is_snapshot and report.number >= at_least, _WAIT_S
             ):
                 return snapshot
         raise Unavailable(f"it does not answer through {self._connection.name}")
 
-    async def _first(self, is_wanted: Callable[[Report], bool], timeout_s: float) -> Report | None:
+    async def _wait_for_report(
+        self, is_wanted: Callable[[Report], bool], timeout_s: float
+    ) -> Report | None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while True:

@@ -1,7 +1,7 @@
-"""A connection to NATS that is made again for ever, and where nats-py's errors become ours.
+"""A NATS connection that reconnects indefinitely, and raises Baton's errors in place of nats-py's.
 
-nats-py can reconnect by itself, but closes for good after most errors that a server sends. So each
-of its clients is used for one connection only.
+nats-py can reconnect by itself, but it closes permanently after most errors that a server sends.
+So each connection gets a new nats-py client.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from baton.runtime.tasks import in_background, keep_cancellation
 log = logging.getLogger(__name__)
 
 _STANDARD_PORT = 4222
-_START_PATIENCE_S = 2.0  # A server that was started along with us may not listen yet.
+_STARTUP_TIMEOUT_S = 2.0  # A server that starts at the same time may not be listening yet.
 _CONNECT_TIMEOUT_S = 2.0
 _CLOSE_TIMEOUT_S = 0.5
 _RETRY_S = 0.25
@@ -42,7 +42,7 @@ class _Server:
 
 
 class Inbox:
-    """The messages of one subscription. Those that a slow reader has no room for are dropped."""
+    """Queues the messages of one subscription. When the queue is full, new messages are dropped."""
 
     def __init__(self) -> None:
         self._messages: asyncio.Queue[bytes] = asyncio.Queue(_INBOX_MESSAGES)
@@ -79,9 +79,9 @@ class NatsConnection:
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[None]:
-        """Raises `SetupError` if no server can be used now. Later outages are outlived."""
+        """Stay connected within the block. Raises `SetupError` if no server can be used now."""
         try:
-            await self._connect(patience_s=_START_PATIENCE_S)
+            await self._connect(timeout_s=_STARTUP_TIMEOUT_S)
         except Unavailable as error:
             raise SetupError(
                 f"cannot use {self.name} ({error}); "
@@ -108,7 +108,7 @@ class NatsConnection:
 
     @asynccontextmanager
     async def subscribe(self, subject: str) -> AsyncIterator[Inbox]:
-        """Ends with the connection. Raises `Unavailable` while there is none."""
+        """Subscribe until the connection is lost. Raises `Unavailable` while disconnected."""
         inbox = Inbox()
 
         async def deliver(message: Msg) -> None:
@@ -135,23 +135,23 @@ class NatsConnection:
 
     async def _stay_connected(self) -> NoReturn:
         while True:
-            # Its callbacks come only once its buffer is sent, which a frozen server prevents.
+            # Poll, as nats-py's callbacks wait for a flush, which a frozen server never allows.
             while self._client.is_connected:  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_S)
-            reason = _gist(self._client.last_error or ConnectionError("it hung up"))
+            reason = _describe(self._client.last_error or ConnectionError("it hung up"))
             log.warning("%s is unavailable (%s); reconnecting", self.name, reason)
             for inbox in self._inboxes:
                 inbox.fail(f"{self.name} is down")
-            await self._connect(patience_s=float("inf"))
+            await self._connect(timeout_s=float("inf"))
             log.info("%s is back", self.name)
 
-    async def _connect(self, patience_s: float) -> None:
-        deadline = time.monotonic() + patience_s
+    async def _connect(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
         while True:
             # Shuffled, so that the clients of a server that died do not all move to one other.
             for server in random.sample(self._servers, len(self._servers)):
                 try:
-                    self._client = await _dial(server)
+                    self._client = await _connect_to(server)
                     return
                 except Unavailable as error:
                     failure = error
@@ -160,14 +160,14 @@ class NatsConnection:
             await asyncio.sleep(_RETRY_S)
 
 
-async def _dial(server: _Server) -> Client:
+async def _connect_to(server: _Server) -> Client:
     client = Client()
     problems: list[str] = []
 
-    async def note(error: Exception) -> None:
-        if (problem := _gist(error)) not in problems:
+    async def on_error(error: Exception) -> None:
+        if (problem := _describe(error)) not in problems:
             problems.append(problem)
-            # What ends the connection is logged as an outage. A missing permission does not end it.
+            # Log the errors that leave the connection up, such as a missing permission.
             if client.is_connected and not isinstance(error, OSError | nats.errors.UnexpectedEOF):
                 log.warning("NATS at %s reports: %s", server.address, problem)
 
@@ -179,31 +179,31 @@ async def _dial(server: _Server) -> Client:
                 password=server.password,
                 token=None if server.password else server.user,
                 name="baton",
-                error_cb=note,
+                error_cb=on_error,
                 allow_reconnect=False,
-                max_reconnect_attempts=1,  # The first connection obeys these two all the same.
+                max_reconnect_attempts=1,  # This and the next also apply to the first connection.
                 reconnect_time_wait=0,
                 ping_interval=1,
                 max_outstanding_pings=3,
-                pending_size=0,  # With a limit, a send waits, and swallows a cancellation.
+                pending_size=0,  # With a limit, a send could block and swallow a cancellation.
             )
         keep_cancellation()
     except BaseException as error:
         await _close(client)
         keep_cancellation()
         if isinstance(error, nats.errors.Error | OSError | ValueError):
-            raise Unavailable(problems[0] if problems else _gist(error)) from None
+            raise Unavailable(problems[0] if problems else _describe(error)) from None
         raise
     return client
 
 
 async def _close(client: Client) -> None:
-    with suppress(nats.errors.Error, OSError):  # TimeoutError is among the latter.
+    with suppress(nats.errors.Error, OSError):  # TimeoutError is an OSError.
         async with asyncio.timeout(_CLOSE_TIMEOUT_S):
             await client.close()
 
 
-def _gist(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "it does not answer"
     if isinstance(error, ConnectionRefusedError):
@@ -216,10 +216,10 @@ def _parse(url: str) -> _Server:
     with suppress(ValueError):
         parts = urlsplit(url)
         # An unescaped "/" in a password would turn what precedes it into the address.
-        is_whole = parts.path in ("", "/") and not parts.query and not parts.fragment
-        if parts.scheme in ("nats", "tls") and parts.hostname and is_whole:
+        has_only_address = parts.path in ("", "/") and not parts.query and not parts.fragment
+        if parts.scheme in ("nats", "tls") and parts.hostname and has_only_address:
             address = join_address(parts.hostname, parts.port or _STANDARD_PORT)
             user, password = (text and unquote(text) for text in (parts.username, parts.password))
             return _Server(parts.scheme, address, user, password)
-    # The URL is not quoted, since it is unclear which part of it is secret.
+    # The message leaves out the URL, because any part of a malformed one may be a secret.
     raise SetupError("each --nats-server must be nats://[user:password@]host:port, or tls://...")

@@ -1,4 +1,9 @@
-"""Reports as NATS carries them: msgpack, cut into parts that fit the server's `max_payload`."""
+"""The format of messages on NATS, all in msgpack.
+
+A report is a map of the fields of `Report`; unknown fields are ignored. It is split into parts that
+fit the server's `max_payload`, each sent as `[version, checksum, index, count, data]`. The checksum
+is the 64-bit XXH3 of the whole map. A request for a snapshot is `[version]`. The version is 1.
+"""
 
 import math
 
@@ -9,11 +14,11 @@ from baton.runtime.blocks import HASH_BYTES
 from baton.runtime.events.reports import Report, TierReport
 
 _VERSION = 1
-_HEADER_BYTES = 32  # At least what a part adds to its data.
+_HEADER_BYTES = 32  # An upper bound on the size of a part without its data.
 _MAX_UNFINISHED = 8
-_MAX_REPORT_BYTES = 256 << 20  # As over gRPC.
-# Far above what is real, and low enough that a router's sums fit the fields of its plans.
-_MOST_REQUESTS, _MOST_COUNT, _MOST_MS = 2**30, 2**48, 1e12
+_MAX_REPORT_BYTES = 256 << 20  # The same limit as over gRPC.
+# Far above real values, yet low enough that a router's sums fit the protobuf fields of its plans.
+_MAX_REQUESTS, _MAX_COUNT, _MAX_MS = 2**30, 2**48, 1e12
 
 
 class _Part(msgspec.Struct, array_like=True, forbid_unknown_fields=True, frozen=True):
@@ -41,7 +46,7 @@ def split_report(report: Report, max_payload: int) -> list[bytes]:
 
 
 class ReportJoiner:
-    """Puts parts together again, in whatever order and however often they come."""
+    """Reassembles reports from their parts, which may arrive in any order and more than once."""
 
     def __init__(self) -> None:
         self._unfinished: dict[tuple[int, int], dict[int, bytes]] = {}
@@ -50,7 +55,7 @@ class ReportJoiner:
         """The report that this message completes, if any.
 
         Raises:
-            ValueError: The message is damaged, of another version, or cannot be true.
+            ValueError: The message is damaged, of another version, or has implausible values.
         """
         part = _PART.decode(message)
         if part.version != _VERSION:
@@ -60,47 +65,47 @@ class ReportJoiner:
         if max(part.count - 1, 1) * max(len(part.data), _HEADER_BYTES) > _MAX_REPORT_BYTES:
             raise ValueError(f"it has {part.count} parts, which is too many")
         key = part.checksum, part.count
-        pieces = self._unfinished.pop(key, {})
-        pieces[part.index] = part.data
-        if len(pieces) < part.count:
-            self._unfinished[key] = pieces
+        parts = self._unfinished.pop(key, {})
+        parts[part.index] = part.data
+        if len(parts) < part.count:
+            self._unfinished[key] = parts
             if len(self._unfinished) > _MAX_UNFINISHED:
-                del self._unfinished[next(iter(self._unfinished))]  # The one longest untouched.
+                del self._unfinished[next(iter(self._unfinished))]  # The least recently updated.
             return None
-        whole = b"".join(pieces[index] for index in range(part.count))
+        whole = b"".join(parts[index] for index in range(part.count))
         if xxh3_64_intdigest(whole) != part.checksum:
             raise ValueError("its checksum is wrong")
         try:
             report = _REPORT.decode(whole)
         except RecursionError:
             raise ValueError("it is nested too deeply") from None
-        if not _is_possible(report):
+        if not _is_plausible(report):
             raise ValueError("it has values that no worker reports")
         return report
 
 
-def _is_possible(report: Report) -> bool:
-    """Unlike gRPC, NATS does not show who sent it. One such value would break every plan."""
+def _is_plausible(report: Report) -> bool:
+    """NATS does not authenticate a report's sender, and one NaN or huge value breaks routing."""
     load, timing, tiers = report.load, report.timing, report.tiers
     counts = (
         *(load.free_blocks, load.cached_blocks, load.used_blocks, load.quarantined_blocks),
         *(load.steps, load.preemptions, load.stream_tokens, timing.step_tokens - 1),
         *(load.replies, load.reply_tokens, load.demand.prompts, load.demand.tokens),
         *(load.demand.attended, load.demand.tail_tokens),
-        *(job.num_tokens for job in load.queue),
+        *(prefill.num_tokens for prefill in load.queue),
     )
     times_ms = (
         *(timing.base_ms, timing.token_ms, timing.attention_ms, timing.context_ms),
         *(timing.transfer_base_ms, timing.transfer_token_ms, load.step_left_ms),
-        *(abs(job.work_ms) for job in load.queue),
+        *(abs(prefill.work_ms) for prefill in load.queue),
         *(tier.token_ms for tier in tiers),
     )
     caches: list[Report | TierReport] = [report, *tiers]
     return (
-        all(0 <= count < _MOST_REQUESTS for count in (load.running, load.waiting, load.streams))
-        and all(0 <= count < _MOST_COUNT for count in counts)
-        and all(0 <= ms < _MOST_MS for ms in times_ms)
-        and all(math.isfinite(job.due_ms) for job in load.queue)
+        all(0 <= count < _MAX_REQUESTS for count in (load.running, load.waiting, load.streams))
+        and all(0 <= count < _MAX_COUNT for count in counts)
+        and all(0 <= ms < _MAX_MS for ms in times_ms)
+        and all(math.isfinite(prefill.due_ms) for prefill in load.queue)
         and timing.step_ms(1, 1, 1) > 0
         and all({*map(len, c.stored), *map(len, c.removed)} <= {HASH_BYTES} for c in caches)
     )

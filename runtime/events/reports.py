@@ -1,4 +1,7 @@
-"""Workers' reports of their caches and load, and the bus that carries them to routers."""
+"""The reports that workers send about their KV caches and load, and the event bus's interface.
+
+These dataclasses are sent over NATS by field name, so the names are part of a stored format.
+"""
 
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
@@ -14,19 +17,19 @@ class PendingPrefill:
     """A prompt that a worker has not finished."""
 
     request_id: str
-    due_ms: float  # From the report. The queue is in this order.
-    work_ms: float  # What is left to compute here, after the current step.
-    num_tokens: int  # The same with the current step, in tokens.
+    due_ms: float  # Its deadline, relative to the time of the report. The queue is sorted by this.
+    work_ms: float  # The compute time that it still needs on this worker after the current step.
+    num_tokens: int  # The tokens that are left to compute, including those of the current step.
 
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """The prompts of all requests that a worker has been given, whoever computed them."""
+    """Running totals over the prompts of a worker's requests, wherever they were prefilled."""
 
     prompts: int = 0
-    tokens: int = 0  # Those that no cache was expected to have.
-    attended: int = 0  # Pairs of such a token and a position that it attends to.
-    tail_tokens: int = 0  # Those past a prompt's last whole block, which no handoff brings.
+    tokens: int = 0  # Prompt tokens that were not expected to be cached.
+    attended: int = 0  # Attention work: the positions that each of those tokens attends to, summed.
+    tail_tokens: int = 0  # Tokens after a prompt's last whole block, which are never transferred.
 
     def plus(self, num_cached: int, num_tokens: int, block_size: int) -> "Demand":
         count = max(1, num_tokens - num_cached)
@@ -48,24 +51,24 @@ class WorkerLoad:
     free_blocks: int = 0  # Free, cached and used add up to the pool.
     cached_blocks: int = 0
     used_blocks: int = 0
-    quarantined_blocks: int = 0  # Among the used: a read that was given up may still write them.
+    quarantined_blocks: int = 0  # Used blocks that an abandoned transfer may still write to.
     steps: int = 0  # Since the worker started, like `preemptions`.
     preemptions: int = 0
-    streams: int = 0  # The requests whose replies it is to write.
-    stream_tokens: int = 0  # Their prompts' tokens.
+    streams: int = 0  # The requests that this worker decodes, including those still in prefill.
+    stream_tokens: int = 0  # The total length of their prompts.
     step_left_ms: float = 0.0
     queue: tuple[PendingPrefill, ...] = ()
     replies: int = 0  # The streams that are past their first token.
-    reply_tokens: int = 0  # Their lengths now, with their prompts.
+    reply_tokens: int = 0  # Their total length now, including their prompts.
     demand: Demand = NO_DEMAND
 
 
 @dataclass(frozen=True, slots=True)
 class TierReport:
-    """The changes to a cache below the pool."""
+    """The changes to one KV offload tier, such as host memory or disk."""
 
     name: str
-    token_ms: float  # To bring a token's KV back.
+    token_ms: float  # The time to load one token's KV from this tier.
     stored: Sequence[BlockHash]
     removed: Sequence[BlockHash]
 
@@ -83,22 +86,22 @@ class Report:
 
 
 class ReportSource(Protocol):
-    """A worker's own reports, for a bus to carry."""
+    """The worker's side of a bus: it produces the reports to publish."""
 
     def snapshot(self) -> Report: ...
 
     def reports(self) -> AsyncGenerator[Report]:
-        """A snapshot, then each report, at least one a second. A slow listener sees gaps."""
+        """Yield a snapshot, then a report at least every second. A slow reader misses some."""
 
 
 class EventBus(Protocol):
     @property
     def is_up(self) -> bool:
-        """False while its server is away."""
+        """False while the bus's server is unreachable."""
 
     def reports(self, worker: Peer) -> AsyncGenerator[Report]:
-        """A snapshot, then every later report in order. Where one was lost, a new snapshot.
+        """Yield a snapshot, then every report in order. After a lost one, yield a new snapshot.
 
         Raises:
-            Unavailable: The worker cannot be reached. Asking again starts afresh.
+            Unavailable: The worker cannot be reached. A new call starts with a snapshot.
         """

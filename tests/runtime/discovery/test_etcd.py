@@ -1,3 +1,5 @@
+"""The etcd back end against a real etcd: leases, outages, data loss and several endpoints."""
+
 import asyncio
 import json
 import logging
@@ -34,7 +36,7 @@ async def discovery(etcd):
 
 @asynccontextmanager
 async def watching(discovery):
-    """Gives the list of all that the watch has said so far."""
+    """Yields a list that collects every update of the watch."""
     seen = []
 
     async def watch():
@@ -48,7 +50,7 @@ async def watching(discovery):
 
 
 async def call(etcd, method, request):
-    """As an operator would, behind our client's back."""
+    """Calls etcd directly, without the client under test."""
     async with open_channel(f"127.0.0.1:{etcd.port}") as channel:
         return await getattr(pb.KVStub(channel), method)(request, wait_for_ready=True, timeout=30)
 
@@ -114,9 +116,8 @@ async def test_a_member_whose_key_is_deleted_writes_it_again(etcd, discovery):
         await until(lambda: is_stored(etcd, "one"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("empty", [True, False])
-async def test_an_outage_of_three_leases_is_outlived_and_logged_once(
+async def test_an_outage_of_three_leases_is_survived_and_logged_once(
     etcd, discovery, caplog, empty
 ):
     caplog.set_level(logging.INFO, "baton")

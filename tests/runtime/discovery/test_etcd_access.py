@@ -1,10 +1,11 @@
-"""Getting into etcd: addresses, passwords and certificates."""
+"""Connecting to etcd: endpoints, passwords and certificates."""
 
 import asyncio
 import shutil
 import socket
 import subprocess
 from contextlib import aclosing
+from unittest.mock import patch
 
 import pytest
 from aetcd import rpc as pb
@@ -16,14 +17,16 @@ from baton.runtime.settings.schema import Settings
 from baton.wiring.connections import open_discovery
 from support.cards import worker_card
 from support.servers import Etcd, free_ports
-from support.waiting import until
+from support.waiting import PATIENCE_S, until
 
 ONE, TWO = worker_card("one"), worker_card("two", "prefill")
 ANN = {"username": "ann", "password": "sesame"}
 
 
-async def refusal(*endpoints, **options):
-    with pytest.raises(SetupError) as caught:
+async def setup_error(*endpoints, **options):
+    """The error of a single attempt to connect and register."""
+    no_retries = patch("baton.runtime.discovery.etcd._STARTUP_TIMEOUT_S", 0)
+    with no_retries, pytest.raises(SetupError) as caught:
         async with open_etcd(endpoints, **options) as discovery, discovery.register(ONE):
             pass
     (line,) = str(caught.value).splitlines()
@@ -72,7 +75,7 @@ def tls_etcd(pems, *flags):
 async def test_unreachable_endpoints_are_named(caplog):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         endpoints = [f"127.0.0.1:{port}" for port in (*free_ports(1), mute.getsockname()[1])]
-        line = await refusal(*endpoints)
+        line = await setup_error(*endpoints)
     assert f"cannot reach etcd at {', '.join(endpoints)}" in line
     assert "--etcd-endpoints" in line
     assert not caplog.text
@@ -90,7 +93,7 @@ async def test_unreachable_endpoints_are_named(caplog):
     ],
 )
 async def test_malformed_settings_are_refused(endpoints, options, advice):
-    assert advice in await refusal(*endpoints, **options)
+    assert advice in await setup_error(*endpoints, **options)
 
 
 async def test_unusable_certificate_files_are_named(pems):
@@ -101,8 +104,8 @@ async def test_unusable_certificate_files_are_named(pems):
         ({"cert_file": cert}, "give both"),
         ({"cert_file": cert, "key_file": wrong_key}, "its unencrypted key"),
     ]:
-        assert advice in await refusal("127.0.0.1:1", **files)
-    assert "write https://" in await refusal("http://127.0.0.1:1", ca_file=cert)
+        assert advice in await setup_error("127.0.0.1:1", **files)
+    assert "write https://" in await setup_error("http://127.0.0.1:1", ca_file=cert)
 
 
 async def test_the_flags_name_the_backend_and_its_files(pems):
@@ -116,6 +119,15 @@ async def test_the_flags_name_the_backend_and_its_files(pems):
                 pass
 
 
+async def test_an_etcd_that_starts_a_moment_later_is_waited_for(monkeypatch):
+    monkeypatch.setattr("baton.runtime.discovery.etcd._STARTUP_TIMEOUT_S", PATIENCE_S)
+    with Etcd() as etcd:
+        etcd.stop()
+        asyncio.get_running_loop().call_later(0.1, etcd.start)
+        async with open_etcd([etcd.endpoint]) as discovery:
+            assert await members(discovery) == {}
+
+
 async def test_a_wrong_password_or_a_missing_permission_is_refused():
     with Etcd("--bcrypt-cost=4") as etcd:
         await require_password(etcd, pb.Permission.READ)
@@ -124,7 +136,7 @@ async def test_a_wrong_password_or_a_missing_permission_is_refused():
             (ANN | {"password": "not-sesame"}, "invalid user ID or password"),
             (ANN, "permission denied"),
         ]:
-            line = await refusal(etcd.endpoint, **login)
+            line = await setup_error(etcd.endpoint, **login)
             assert all(part in line for part in (etcd.endpoint, reason, "--etcd-password"))
 
 
@@ -141,8 +153,7 @@ async def test_a_password_outlives_restarts():
                 assert await until(lambda: members(discovery)) == {"one": ONE}
 
 
-@pytest.mark.slow
-async def test_an_expired_token_is_replaced_without_a_word(pems, caplog):
+async def test_an_expired_token_is_replaced_without_a_warning(pems, caplog):
     jwt = f"--auth-token=jwt,priv-key={pems / 'server.key'},sign-method=ES256,ttl=1s"
     with Etcd("--bcrypt-cost=4", jwt) as etcd:
         await require_password(etcd)
@@ -162,7 +173,7 @@ async def test_tls_trusts_only_the_given_authority(pems):
     with tls_etcd(pems) as etcd:
         async with open_etcd([f"127.0.0.1:{etcd.port}"], ca_file=pems / "server.crt") as discovery:
             assert await members(discovery) == {}
-        line = await refusal(etcd.endpoint, ca_file=pems / "stranger.crt")
+        line = await setup_error(etcd.endpoint, ca_file=pems / "stranger.crt")
         assert "not signed by an authority that we trust" in line
 
 
@@ -177,5 +188,5 @@ async def test_mutual_tls_needs_the_right_certificate(pems):
             discovery.register(ONE),
         ):
             assert await members(discovery) == {"one": ONE}
-        line = await refusal(etcd.endpoint, **files("stranger"))
+        line = await setup_error(etcd.endpoint, **files("stranger"))
         assert "--etcd-cert-file" in line

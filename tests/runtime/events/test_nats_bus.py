@@ -1,9 +1,12 @@
+"""The NATS event bus against a real server: lost messages, outages and credentials."""
+
 import asyncio
 import logging
 import random
 import socket
 import time
 from contextlib import aclosing, asynccontextmanager
+from unittest.mock import patch
 
 import msgspec
 import nats
@@ -17,7 +20,7 @@ from baton.runtime.events.nats_messages import ReportJoiner, split_report
 from baton.runtime.tasks import in_background
 from support.reports import PEER, Mirror, Source, report
 from support.servers import Nats, free_ports
-from support.waiting import until
+from support.waiting import PATIENCE_S, until
 
 SUBJECT = f"baton.reports.{PEER.id}"
 
@@ -173,7 +176,7 @@ async def test_garbage_is_ignored_and_logged_once(server, caplog):
     assert (mirror.snapshots, caplog.text.count("unreadable")) == (1, 1)
 
 
-async def test_a_restart_with_a_lower_max_payload_is_outlived(server, caplog):
+async def test_a_restart_with_a_lower_max_payload_is_survived(server, caplog):
     caplog.set_level(logging.INFO, "baton")
     source = Source()
     async with publishing(source, server.url) as bus, aclosing(bus.reports(PEER)) as reports:
@@ -234,8 +237,10 @@ async def test_a_cancellation_at_any_step_of_dialling_is_obeyed(server, is_up):
             await task
 
 
-async def refusal(*urls):
-    with pytest.raises(SetupError, match="--nats-server") as caught:
+async def setup_error(*urls):
+    """The error of a single attempt to connect."""
+    no_retries = patch.object(nats_connection, "_STARTUP_TIMEOUT_S", 0)
+    with no_retries, pytest.raises(SetupError, match="--nats-server") as caught:
         async with open_nats(urls):
             pass
     (line,) = str(caught.value).splitlines()
@@ -245,14 +250,23 @@ async def refusal(*urls):
 
 async def test_an_unreachable_server_is_named_without_its_password(caplog):
     (port,) = free_ports(1)
-    line = await refusal(f"nats://ann:sesame@127.0.0.1:{port}")
+    line = await setup_error(f"nats://ann:sesame@127.0.0.1:{port}")
     assert f"NATS at 127.0.0.1:{port} (connection refused)" in line
     assert not caplog.text
 
 
-async def test_a_server_that_says_nothing_is_named():
+async def test_a_server_that_starts_a_moment_later_is_waited_for(server, monkeypatch):
+    monkeypatch.setattr(nats_connection, "_STARTUP_TIMEOUT_S", PATIENCE_S)
+    server.stop()
+    asyncio.get_running_loop().call_later(0.1, server.start)
+    async with open_nats([server.url]) as bus:
+        assert bus.is_up
+
+
+async def test_a_server_that_says_nothing_is_named(monkeypatch):
+    monkeypatch.setattr(nats_connection, "_CONNECT_TIMEOUT_S", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        assert "does not answer" in await refusal(f"127.0.0.1:{mute.getsockname()[1]}")
+        assert "does not answer" in await setup_error(f"127.0.0.1:{mute.getsockname()[1]}")
 
 
 @pytest.mark.parametrize(
@@ -263,7 +277,7 @@ async def test_credentials_in_the_url_are_used_and_never_logged(caplog, config, 
     caplog.set_level(logging.DEBUG)
     with Nats(f"authorization {{ {config} }}") as server:
         address = f"127.0.0.1:{server.port}"
-        assert "Authorization Violation" in await refusal(f"nats://{credentials}-not@{address}")
+        assert "Authorization Violation" in await setup_error(f"nats://{credentials}-not@{address}")
         async with publishing(Source(), f"nats://{credentials}@{address}") as bus:
             assert await first_snapshot(bus)
             server.stop()
@@ -276,4 +290,4 @@ async def test_credentials_in_the_url_are_used_and_never_logged(caplog, config, 
     [[], [""], ["http://127.0.0.1:1"], ["nats://ann:sesame@127.0.0.1:port"], ["ann:sesame/@"]],
 )
 async def test_a_malformed_url_is_refused_and_not_quoted(urls):
-    assert "cannot use" not in await refusal(*urls)
+    assert "cannot use" not in await setup_error(*urls)

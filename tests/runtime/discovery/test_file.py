@@ -1,4 +1,5 @@
-import asyncio
+"""The file back end: expired, deleted and unreadable files."""
+
 import json
 import os
 import shutil
@@ -7,45 +8,17 @@ from contextlib import aclosing
 
 import pytest
 
-from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.errors import SetupError
 from support.cards import worker_card
-from support.servers import Etcd
 from support.waiting import until
 
-ONE, TWO = worker_card("one"), worker_card("two", "prefill")
-
-
-@pytest.fixture(params=["file", "etcd"])
-async def discovery(request, tmp_path):
-    """The contract's tests run over every back end."""
-    if request.param == "file":
-        yield FileDiscovery(tmp_path / "members", lease_s=1, poll_s=0.01)
-        return
-    with Etcd() as etcd:
-        async with open_etcd([etcd.endpoint], lease_s=1) as discovery:
-            yield discovery
+ONE = worker_card("one")
 
 
 async def members(discovery):
     async with aclosing(discovery.watch()) as changes:
         return await anext(changes)
-
-
-async def test_a_watcher_sees_members_come_and_go(discovery):
-    async with discovery.register(ONE), aclosing(discovery.watch()) as changes:
-        assert await anext(changes) == {"one": ONE}
-        async with discovery.register(TWO):
-            assert await anext(changes) == {"one": ONE, "two": TWO}
-        assert await anext(changes) == {"one": ONE}
-
-
-async def test_a_live_member_outlasts_its_lease(discovery):
-    async with discovery.register(ONE), aclosing(discovery.watch()) as changes:
-        await anext(changes)
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(anext(changes), 1.5)
 
 
 async def test_the_file_of_a_dead_member_lapses_and_is_swept(tmp_path):

@@ -1,3 +1,5 @@
+"""The contract of `EventBus`, tested on every bus with a real worker."""
+
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 
@@ -18,7 +20,7 @@ from support.waiting import until
 
 @pytest.fixture(params=["grpc", "nats", "fallback"])
 def worker_on_bus(request, tiny_model, tmp_path, monkeypatch):
-    """The contract's tests run over every bus. Gives a real worker, then the bus."""
+    """A context manager that yields a real worker and the bus that carries its reports."""
     reporters = []
 
     def run_in_sight(reporter, run=Reporter.run):

@@ -1,0 +1,52 @@
+"""The contract of `Discovery`. Every test runs on every back end in `BACKENDS`."""
+
+import asyncio
+from contextlib import aclosing, asynccontextmanager
+
+import pytest
+
+from baton.runtime.discovery.etcd import open_etcd
+from baton.runtime.discovery.file import FileDiscovery
+from support.cards import worker_card
+from support.servers import Etcd
+
+ONE, TWO = worker_card("one"), worker_card("two", "prefill")
+
+
+LEASE_S = 1
+
+
+@asynccontextmanager
+async def file_backend(folder):
+    yield FileDiscovery(folder / "members", lease_s=LEASE_S, poll_s=0.01)
+
+
+@asynccontextmanager
+async def etcd_backend(_):
+    with Etcd() as etcd:
+        async with open_etcd([etcd.endpoint], lease_s=LEASE_S) as discovery:
+            yield discovery
+
+
+BACKENDS = {"file": file_backend, "etcd": etcd_backend}
+
+
+@pytest.fixture(params=BACKENDS)
+async def discovery(request, tmp_path):
+    async with BACKENDS[request.param](tmp_path) as discovery:
+        yield discovery
+
+
+async def test_a_watcher_sees_members_come_and_go(discovery):
+    async with discovery.register(ONE), aclosing(discovery.watch()) as changes:
+        assert await anext(changes) == {"one": ONE}
+        async with discovery.register(TWO):
+            assert await anext(changes) == {"one": ONE, "two": TWO}
+        assert await anext(changes) == {"one": ONE}
+
+
+async def test_a_live_member_outlasts_its_lease(discovery):
+    async with discovery.register(ONE), aclosing(discovery.watch()) as changes:
+        await anext(changes)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(changes), 1.5 * LEASE_S)
