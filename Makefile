@@ -66,7 +66,7 @@ protos: setup
 	PATH="$(BIN):$$PATH" $(BIN)/python -P -m grpc_tools.protoc -I $(TREE) $(addprefix baton/,$(wildcard protos/*.proto)) \
 		$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(PROTO_OUT))
 
-settings-page: setup  ## What is written from runtime/settings/schema.py: its page, and the chart's schema.
+settings-page: setup  ## What is written from runtime/settings/: its page, and the chart's schema.
 	$(BIN)/python -P -m baton.cli.settings_page > docs/settings.md
 	$(BIN)/python -P deploy/schema.py > deploy/baton/values.schema.json
 

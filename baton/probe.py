@@ -69,10 +69,11 @@ def _trust() -> "Trust":
     """That of the service, if it has the same variables and user."""
     from baton.runtime.host.local_secret import existing_local_secret
     from baton.runtime.rpc.trust import Trust
+    from baton.runtime.settings.commands import ServiceSettings
     from baton.runtime.settings.sources import load_settings
 
     if any(name.startswith(("BATON_CLUSTER_", "BATON_CONFIG")) for name in os.environ) and (
-        given := Trust.given_in(load_settings("router", {}, os.environ))
+        given := Trust.given_in(load_settings(ServiceSettings, {}, os.environ))
     ):
         return given
     return Trust.local(secret) if (secret := existing_local_secret()) else Trust()

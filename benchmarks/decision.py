@@ -20,7 +20,7 @@ from baton.router.worker_view import InFlightPrefill
 from baton.runtime.blocks import HASH_BYTES, BlockHash, split_hashes
 from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
 from baton.runtime.events.reports import PendingPrefill, Report, WorkerLoad
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B
 
 NUM_WORKERS, PROMPT_BLOCKS, SYSTEM_BLOCKS = 100, 512, 64

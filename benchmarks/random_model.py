@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from baton.kernels.spec import DTYPES, Tensor
 from baton.runtime.model_files.locate import find_model
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 
 HIDDEN, MLP, KV, LAYERS, VOCABULARY = 1536, 8960, 256, 28, 151_936
 MATRICES = {

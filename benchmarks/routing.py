@@ -17,7 +17,7 @@ from harness.servers import processor
 
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B
 from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
 

@@ -3,8 +3,9 @@
 import json
 from typing import Any
 
-from baton.runtime.settings.schema import RouterSettings, Settings
-from baton.runtime.settings.sources import options_of
+from baton.runtime.settings.commands import SERVICE_SETTINGS
+from baton.runtime.settings.options import options_of
+from baton.runtime.settings.router import RouterSettings
 
 Json = dict[str, Any]
 
@@ -46,15 +47,20 @@ def plain(schema: Any, definitions: Json) -> Any:
         return schema
     if "$ref" in schema:
         return plain(definitions[schema["$ref"].rpartition("/")[2]], definitions)
-    kept = {k: v for k, v in schema.items() if k not in ("title", "default", "format", "$defs")}
+    kept = {
+        k: v
+        for k, v in schema.items()
+        if k not in ("title", "description", "default", "format", "$defs")
+    }
     return {key: plain(value, definitions) for key, value in kept.items()}
 
 
 def settings_of(command: str) -> Json:
-    schema = Settings.model_json_schema()
-    options = [each for each in options_of(command) if not (each.is_policy or each.doc.is_secret)]
+    cls = SERVICE_SETTINGS[command]
+    schema = cls.model_json_schema()
+    options = [each for each in options_of(cls) if not (each.is_policy or each.is_secret)]
     keys = {each.key: schema["properties"][each.key] for each in options if each.key not in _TAKEN}
-    return table(**plain(keys, schema["$defs"]))
+    return table(**plain(keys, schema.get("$defs", {})))
 
 
 def values_schema() -> Json:

@@ -15,7 +15,7 @@ from baton.router.plan import Candidate, RoutingRequest
 from baton.router.worker_view import WorkerView
 from baton.runtime.cards import WorkerId
 from baton.runtime.errors import Overloaded
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 
 _MARGIN = 0.85  # Of the slowdown allowed. The rest is for what comes later, and for errors.
 _SHORTEST_WINDOW_MS, _LONGEST_WINDOW_MS = 2000.0, 20_000.0

@@ -9,7 +9,7 @@ from baton.router.worker_view import WorkerView
 from baton.runtime.blocks import BlockHash
 from baton.runtime.cards import WorkerId
 from baton.runtime.requests import PRIORITY_MS
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 
 Depths = Mapping[WorkerId, int]  # How many of the prompt's leading blocks each worker has.
 

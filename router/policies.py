@@ -9,7 +9,7 @@ from typing import Protocol
 from baton.router.cost_model import Estimate, aggregated, disaggregated, handoff
 from baton.router.plan import Candidate
 from baton.runtime.cards import WorkerId
-from baton.runtime.settings.schema import Disaggregation, RouterSettings
+from baton.runtime.settings.router import Disaggregation, RouterSettings
 
 
 @dataclass(frozen=True, slots=True)

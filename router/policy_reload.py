@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.router import PolicySettings, RouterSettings
 from baton.runtime.settings.sources import reload_policy
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,9 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.25
 
 
-async def reload_on_change(settings: Settings, adopt: Callable[[RouterSettings], None]) -> None:
+async def reload_on_change(
+    settings: PolicySettings, adopt: Callable[[RouterSettings], None]
+) -> None:
     """The file is read by name each time, which sees through renames and swapped links."""
     if settings.config is None:
         return

@@ -20,7 +20,7 @@ from baton.runtime.errors import Overloaded, RequestError, Unavailable
 from baton.runtime.rpc import heartbeats, wire
 from baton.runtime.rpc.client import rpc_errors_as
 from baton.runtime.rpc.server import RpcContext
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.telemetry import tracing
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from baton.runtime.cards import Role, WorkerCard, WorkerId
 from baton.runtime.errors import Unavailable
 from baton.runtime.events.reports import Report
 from baton.runtime.requests import PRIORITY_MS
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 
 
 class Router:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from baton.router.plan import RoutingPlan, RoutingRequest
 from baton.router.router import Router
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.settings.sources import change_policy
 from baton.runtime.timing import now_ms
 

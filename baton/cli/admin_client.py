@@ -12,7 +12,7 @@ import httpx
 from baton.cli.arguments import parse_url
 from baton.runtime.errors import SettingsError, Unavailable, one_line
 from baton.runtime.host.network import is_loopback
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import AdminClientSettings
 
 Json = dict[str, Any]
 
@@ -60,7 +60,7 @@ class AdminClient:
 
 
 @contextmanager
-def open_admin(settings: Settings) -> Iterator[AdminClient]:
+def open_admin(settings: AdminClientSettings) -> Iterator[AdminClient]:
     url, key = parse_url(settings.url), settings.admin_key or next(iter(settings.api_key), None)
     with httpx.Client(
         base_url=url,

@@ -12,11 +12,12 @@ from typing import NoReturn
 from prometheus_client import CollectorRegistry, start_http_server
 
 from baton.cli.admin_client import open_admin
-from baton.cli.flags import parse_settings
+from baton.cli.flags import SETTINGS_EPILOG, parse_command
 from baton.planner.autoscale.autoscaler import POLLS_PER_WINDOW, AutoscaleConfig
 from baton.planner.autoscale.controller import LEASE_S, AutoscaleController
 from baton.runtime.errors import BatonError, Unavailable
 from baton.runtime.host.network import join_address, listen
+from baton.runtime.settings.commands import AutoscaleSettings
 from baton.runtime.telemetry.logs import configure_logging
 from baton.runtime.timing import now_ms
 
@@ -24,7 +25,8 @@ log = logging.getLogger(__name__)
 
 
 def run_autoscale(parser: argparse.ArgumentParser, arguments: list[str]) -> NoReturn:
-    settings = parse_settings(parser, arguments)
+    parser.usage, parser.epilog = "%(prog)s [options]", SETTINGS_EPILOG
+    settings, _ = parse_command(parser, arguments, AutoscaleSettings)
     configure_logging("autoscale", settings.log_level, settings.log_format)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listen(settings.host, settings.metrics_port, "--metrics-port").close()

@@ -6,30 +6,35 @@ from typing import Any, get_origin
 
 from pydantic import BaseModel
 
-from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
-from baton.runtime.settings.sources import Option, load_settings, options_of
+from baton.runtime.settings.commands import SERVICE_SETTINGS, ServiceSettings
+from baton.runtime.settings.model import DEFAULT_MODEL
+from baton.runtime.settings.options import Option, options_of
+from baton.runtime.settings.router import PolicySettings
+from baton.runtime.settings.section import Section
+from baton.runtime.settings.sources import S, load_settings
+
+SETTINGS_EPILOG = "Each flag is also a BATON_* variable and a --config key: see docs/settings.md."
 
 
 def command_of(parser: argparse.ArgumentParser) -> str:
     return parser.prog.split()[-1]
 
 
-def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> Settings:
+def parse_settings(parser: argparse.ArgumentParser, arguments: list[str]) -> ServiceSettings:
     """For a service. `parser` is empty."""
     command = command_of(parser)
     parser.usage = f"%(prog)s{' [MODEL]' * (command == 'serve')} [options]"
-    parser.epilog = "Each flag is also a BATON_* variable and a --config key: see docs/settings.md."
+    parser.epilog = SETTINGS_EPILOG
     if command == "serve":
         parser.add_argument("MODEL", nargs="?", help=f"As --model. Default: {DEFAULT_MODEL}.")
-    return parse_command(parser, arguments)[0]
+    return parse_command(parser, arguments, SERVICE_SETTINGS[command])[0]
 
 
 def parse_command(
-    parser: argparse.ArgumentParser, arguments: list[str]
-) -> tuple[Settings, argparse.Namespace]:
+    parser: argparse.ArgumentParser, arguments: list[str], cls: type[S]
+) -> tuple[S, argparse.Namespace]:
     """The settings, and the values of the arguments that `parser` already has."""
-    command = command_of(parser)
-    add_flags(parser, command)
+    _add_flags(parser, cls)
     args, unknown = parser.parse_known_args(arguments)
     if unknown:
         problem = f"unrecognized arguments: {' '.join(unknown)}"
@@ -43,46 +48,47 @@ def parse_command(
         if args.model not in (None, model):
             parser.error(f"two models were given, {model} and {args.model}")
         args.model = model
-    return load_settings(command, vars(args), os.environ), args
+    return load_settings(cls, vars(args), os.environ), args
 
 
-def add_flags(parser: argparse.ArgumentParser, command: str) -> None:
+def _add_flags(parser: argparse.ArgumentParser, cls: type[Section]) -> None:
     parser.allow_abbrev = False  # An abbreviation would break when a later flag shares it.
-    options = options_of(command)
-    for section in dict.fromkeys(option.doc.section for option in options):
+    options = options_of(cls)
+    for section in dict.fromkeys(option.section for option in options):
         group = parser.add_argument_group(section.title)
-        for option in (o for o in options if o.doc.section == section):
+        for option in (o for o in options if o.section == section):
             default = shown_default(option)
-            text = f"{option.doc.text} Default: {default}." if default else option.doc.text
+            text = f"{option.help} Default: {default}." if default else option.help
             how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
             if not option.is_switch:
                 how = {
                     "action": "append" if get_origin(option.field.annotation) is tuple else "store",
                     "metavar": "|".join(option.choices) or option.flag.rpartition("-")[2].upper(),
                 }
-            group.add_argument(option.flag, *option.doc.aliases, dest=option.key, help=text, **how)
+            group.add_argument(*option.flags, dest=option.key, help=text, **how)
 
 
-def to_flags(command: str, settings: Settings) -> list[str]:
-    """The arguments that give `command` these settings, but for secrets."""
+def to_flags(settings: ServiceSettings) -> list[str]:
+    """The arguments that give a service these settings, but for secrets."""
     arguments: list[str] = []
-    for option in options_of(command):
+    for option in options_of(type(settings)):
         value = option.value(settings)
-        if settings.config:  # The file may say otherwise, but must keep its hold on the policy.
+        if isinstance(settings, PolicySettings) and settings.config:
+            # The file may say otherwise, but must keep its hold on the policy.
             is_due = option.key in settings.pinned_policy or not option.is_policy
         else:
-            is_due = value != option.field.default
+            is_due = bool(settings.config) or value != option.field.default
         if is_due and option.is_switch:
             arguments.append(option.flag if value else f"--no-{option.flag[2:]}")
-        elif is_due and value is not None and not option.doc.is_secret:
+        elif is_due and value is not None and not option.is_secret:
             values = value if isinstance(value, tuple) else [value]
             arguments += [f"{option.flag}={_as_text(each)}" for each in values]
     return arguments
 
 
-def to_secret_variables(command: str, settings: Settings) -> dict[str, str]:
+def to_secret_variables(settings: ServiceSettings) -> dict[str, str]:
     """Every user of a machine can read a process's arguments, but not its environment."""
-    secrets = {o.variable: o.value(settings) for o in options_of(command) if o.doc.is_secret}
+    secrets = {o.variable: o.value(settings) for o in options_of(type(settings)) if o.is_secret}
     return {name: ",".join(v) if isinstance(v, tuple) else v for name, v in secrets.items() if v}
 
 

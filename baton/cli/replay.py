@@ -27,7 +27,8 @@ from baton.planner.replay.sweep import (
     label_of,
 )
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import RouterMode, RouterSettings
+from baton.runtime.settings.commands import ReplaySettings
+from baton.runtime.settings.router import RouterMode, RouterSettings
 from baton.runtime.telemetry.logs import printable
 from baton.runtime.timing import H100_8B
 from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
@@ -39,9 +40,9 @@ _POOL_SIZE = 4
 
 def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _add_arguments(parser)
-    settings, args = parse_command(parser, arguments)
+    settings, args = parse_command(parser, arguments, ReplaySettings)
     expand_sweep(
-        settings.router, _axes(args)
+        RouterSettings.take_from(settings.router), _axes(args)
     )  # What is wrong there is refused before the trace is read.
     _check_outputs(args)
     profile = read_profile(args.profile) if args.profile else H100_8B
@@ -53,7 +54,7 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         kv_cache_tokens=args.kv_cache_tokens,
         max_num_seqs=args.max_num_seqs,
         timing=replace(profile.timing, step_tokens=step_tokens),
-        router=settings.router,
+        router=RouterSettings.take_from(settings.router),
         speedup=args.speedup,
         sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
         rules=AutoscaleConfig.of(settings),

@@ -1,12 +1,13 @@
 """Writes `docs/settings.md` from the settings model."""
 
 from baton.cli.flags import shown_default
-from baton.runtime.settings.sources import OPTIONS, Option
+from baton.runtime.settings.commands import COMMAND_SETTINGS, SECTIONS, LLMSettings
+from baton.runtime.settings.options import Option, options_of
 
 _INTRODUCTION = """\
 # Settings
 
-<!-- Written by `make settings-page` from runtime/settings/schema.py. -->
+<!-- Written by `make settings-page` from runtime/settings/. -->
 
 Each setting has three names. A flag wins over a variable, and a variable over the file.
 
@@ -33,20 +34,24 @@ disaggregation = "always"
 
 def render() -> str:
     lines = [_INTRODUCTION]
-    for section in dict.fromkeys(option.doc.section for option in OPTIONS.values()):
-        commands = ", ".join(f"`{command}`" for command in section.commands)
+    users = {
+        name: options_of(cls) for name, cls in (COMMAND_SETTINGS | {"LLM": LLMSettings}).items()
+    }
+    for section in SECTIONS:
+        options = options_of(section)
+        commands = ", ".join(f"`{name}`" for name in users if options[0] in users[name])
         lines += [f"## {section.title}", "", f"For {commands}.", ""]
         lines += ["| Flag | Key | Default | Meaning |", "|---|---|---|---|"]
-        lines += [_row(option) for option in OPTIONS.values() if option.doc.section == section]
+        lines += map(_row, options)
         lines.append("")
     return "\n".join(lines)
 
 
 def _row(option: Option) -> str:
-    flags = ", ".join(f"`{flag}`" for flag in (option.flag, *option.doc.aliases))
+    flags = ", ".join(f"`{flag}`" for flag in option.flags)
     default = f"`{shown}`" if (shown := shown_default(option)) else ""
     values = ", ".join(f"`{value}`" for value in option.choices)
-    meaning = f"{option.doc.text} Values: {values}." if values else option.doc.text
+    meaning = f"{option.help} Values: {values}." if values else option.help
     return f"| {flags} | `{option.key}` | {default} | {meaning} |"
 
 

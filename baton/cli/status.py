@@ -14,6 +14,7 @@ from baton.cli.admin_client import AdminClient, Json, open_admin
 from baton.cli.flags import parse_command
 from baton.cli.status_view import draw, draw_outage
 from baton.runtime.errors import Unavailable
+from baton.runtime.settings.commands import AdminClientSettings
 
 _REFRESH_S = 1.0
 _WINDOW_S = 60
@@ -24,7 +25,7 @@ def run_status(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s [options]"
     parser.add_argument("--watch", action="store_true", help="Refresh each second, until Ctrl-C.")
     parser.add_argument("--json", action="store_true", help="With --watch, one line each second.")
-    settings, args = parse_command(parser, arguments)
+    settings, args = parse_command(parser, arguments, AdminClientSettings)
     with open_admin(settings) as admin:
         if args.watch:
             _watch(admin, args.json)

@@ -9,6 +9,7 @@ from baton.cli.admin_client import AdminClient, Json, open_admin
 from baton.cli.flags import parse_command
 from baton.runtime.cards import KvRole
 from baton.runtime.errors import SettingsError, Unavailable
+from baton.runtime.settings.commands import AdminClientSettings
 from baton.runtime.telemetry.logs import printable
 
 _POLL_S = 0.1
@@ -18,7 +19,7 @@ def run_drain(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s WORKER [options]"
     _add_shared(parser)
     parser.add_argument("--no-wait", action="store_true", help="Return once it has begun.")
-    settings, args = parse_command(parser, arguments)
+    settings, args = parse_command(parser, arguments, AdminClientSettings)
     with open_admin(settings) as admin:
         name = _find(admin, args.WORKER)["id"]
         worker = admin.send("POST", f"workers/{name}/drain")
@@ -37,7 +38,7 @@ def run_role(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _add_shared(parser)
     roles = get_args(KvRole)
     parser.add_argument("ROLE", choices=roles, metavar="ROLE", help=f"{' or '.join(roles)}.")
-    settings, args = parse_command(parser, arguments)
+    settings, args = parse_command(parser, arguments, AdminClientSettings)
     with open_admin(settings) as admin:
         before = _find(admin, args.WORKER)
         worker = admin.send("PUT", f"workers/{before['id']}/role", {"role": args.ROLE})

@@ -16,7 +16,7 @@ from typing import Any
 
 from baton.cli.flags import to_flags, to_secret_variables
 from baton.runtime.errors import SetupError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings, ServiceSettings
 from baton.runtime.tasks import in_background
 from baton.supervisor import channel
 from baton.supervisor.process_tree import ProcessTree
@@ -46,7 +46,8 @@ class Child:
     def __init__(
         self,
         command: str,
-        settings: Settings,
+        settings: ServiceSettings,
+        rank_timeout: float,
         listener: socket.socket | None = None,
         variables: Mapping[str, str] | None = None,
     ) -> None:
@@ -54,7 +55,7 @@ class Child:
         self.command, self._listener, self._variables = command, listener, dict(variables or {})
         self.progress = 0.0  # Of its start-up, from 0 to 1.
         self.ready = asyncio.Event()
-        self._settings = settings
+        self._settings, self._rank_timeout = settings, rank_timeout
         self._held_output: list[str] | None = []
         self._runs: list[_Run] = []  # The last is current, and any others are draining.
         self._is_retired = False
@@ -90,7 +91,7 @@ class Child:
         while not self._is_retired:
             started = time.monotonic()
             # At the start, a worker may wait for the ranks of other hosts.
-            run = _Run(Watchdog(self._settings.rank_timeout + HUNG_S))
+            run = _Run(Watchdog(self._rank_timeout + HUNG_S))
             self._runs = [*(each for each in self._runs if each.ending is None), run]
             group.create_task(self._run(run))
             await run.needs_successor.wait()
@@ -145,12 +146,12 @@ class Child:
             self.ready.set()
         if news.get("draining"):
             run.is_draining = True
-            if can_run_twice(self.command, self._settings):
+            if can_run_twice(self._settings):
                 run.needs_successor.set()
 
     @asynccontextmanager
     async def _process(self, its_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
-        secrets = to_secret_variables(self.command, self._settings) | self._variables
+        secrets = to_secret_variables(self._settings) | self._variables
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
         sockets = {channel.VARIABLE: its_end, channel.LISTENER_VARIABLE: self._listener}
         passed = {name: s.fileno() for name, s in sockets.items() if s and s.fileno() >= 0}
@@ -158,7 +159,7 @@ class Child:
             process = await asyncio.create_subprocess_exec(
                 # With -P, a folder in the working directory cannot pass for a package.
                 *(sys.executable, "-P", "-m", "baton", self.command),
-                *to_flags(self.command, self._settings),
+                *to_flags(self._settings),
                 env=inherited | secrets | {name: str(fd) for name, fd in passed.items()},
                 pass_fds=list(passed.values()),
                 stdin=subprocess.DEVNULL,
@@ -187,9 +188,9 @@ class Child:
                 print(text, end="", file=sys.stderr, flush=True)
 
 
-def can_run_twice(command: str, settings: Settings) -> bool:
+def can_run_twice(settings: ServiceSettings) -> bool:
     """Not if it holds what its replacement needs: a port, a GPU's memory or a slot on disk."""
-    if command == "frontend":
+    if not isinstance(settings, KvWorkerSettings):
         return True
     has_port = settings.rpc_port or settings.nnodes > 1
     has_gpu = settings.device.startswith("cuda") or (

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import httpx
 from rich.console import Console
@@ -23,7 +22,13 @@ from baton.runtime.host.local_secret import RUN_VARIABLE, new_secret
 from baton.runtime.host.network import is_wildcard, join_address, listen
 from baton.runtime.model_files.locate import default_names, find_model, find_tokenizer
 from baton.runtime.model_files.text_files import load_text_files
-from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+from baton.runtime.settings.commands import (
+    FrontendSettings,
+    KvWorkerSettings,
+    ServeSettings,
+    WorkerSettings,
+)
+from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.runtime.tasks import in_background
 from baton.supervisor.child import Child
 from baton.supervisor.example_call import ExampleRoute, curl_line
@@ -35,91 +40,97 @@ _JOIN_TIMEOUT_S = 60.0
 
 @dataclass(frozen=True, slots=True)
 class ClusterPlan:
-    services: list[tuple[str, Settings]]  # Each with its command. The frontend is first.
+    frontend: FrontendSettings
+    workers: list[tuple[str, WorkerSettings]]  # Each with its command.
+    rank_timeout: float
     url: str
     model_name: str
     example_route: ExampleRoute
 
 
-def plan_cluster(settings: Settings) -> ClusterPlan:
+def plan_cluster(settings: ServeSettings) -> ClusterPlan:
     """Downloads the model, once for all. What is plainly wrong is refused before that."""
     with listen(settings.host, settings.http_port, "--http-port") as listener:
         port = listener.getsockname()[1]
     scheme = "https" if load_tls(settings) else "http"
-    settings = _with(settings, model=settings.model or DEFAULT_MODEL, http_port=port)
+    settings = settings.replace(model=settings.model or DEFAULT_MODEL, http_port=port)
     others = [embedding_settings(settings, model) for model in settings.embedding_model]
     for other in others:
         examine_encoder(other)
     if settings.tokenizer:
-        settings = _with(settings, tokenizer=str(find_tokenizer(settings.tokenizer).path))
+        settings = settings.replace(tokenizer=str(find_tokenizer(settings.tokenizer).path))
     route = _examine(settings)
 
-    if settings.adopts_engine:
-        workers = place_adapters(settings)
+    workers: list[tuple[str, WorkerSettings]]
+    if settings.uses_external_engine:
+        workers = [*place_adapters(settings)]
         shared = settings
     elif route in ("embeddings", "rerank"):
         shared = _fetched(settings, weights=True)
-        workers = [("embed-worker", shared)]
+        workers = [("embed-worker", WorkerSettings.take_from(shared))]
     else:
         shared = _fetched(settings, weights=settings.engine != "mock")
         seating = place_workers(shared)
-        workers = seating.workers
+        workers = [*seating.workers]
         if seating.remark:
             print(seating.remark, flush=True)
-    workers += [("embed-worker", _fetched(other, weights=True)) for other in others]
-    if settings.adopts_engine or settings.chat_template:
+    workers += [
+        ("embed-worker", WorkerSettings.take_from(_fetched(other, weights=True)))
+        for other in others
+    ]
+    if settings.uses_external_engine or settings.chat_template:
         # The frontend has the model from its workers. They can read more kinds of files, and each
         # reads the template when it starts, so that a restarted one brings an edit with it.
         unset = dict.fromkeys(("model", "tokenizer", "revision", "chat_template"))
-        shared = _with(shared, served_model_name=(), **unset)
-    services = [("frontend", shared)]
-    for command, own in workers:
-        # The config file is read already, and only the router's part can change.
-        # Only the API is for other machines, whatever --host says.
-        services.append((command, _with(own, config=None, host="127.0.0.1")))
+        shared = shared.replace(served_model_name=(), **unset)
+    # The config file is read already, and only the router's part can change.
+    # Only the API is for other machines, whatever --host says.
+    workers = [(command, own.replace(config=None, host="127.0.0.1")) for command, own in workers]
     loopback = "::1" if ":" in settings.host else "127.0.0.1"
     host = loopback if is_wildcard(settings.host) else settings.host
     url = f"{scheme}://{join_address(host, port)}"
     name = (settings.served_model_name or default_names(settings.model or ""))[0]
-    return ClusterPlan(services, url, name, route)
+    return ClusterPlan(
+        FrontendSettings.take_from(shared), workers, settings.rank_timeout, url, name, route
+    )
 
 
-def embedding_settings(settings: Settings, model: str) -> Settings:
+def embedding_settings(settings: ServeSettings, model: str) -> ServeSettings:
     """For an `--embedding-model`, without what is meant for the main model."""
     unset = dict.fromkeys(("revision", "tokenizer", "chat_template", "max_model_len"))
-    return _with(settings, model=model, served_model_name=(), **unset)
+    return settings.replace(model=model, served_model_name=(), **unset)
 
 
-def _examine(settings: Settings) -> ExampleRoute:
+def _examine(settings: ServeSettings) -> ExampleRoute:
     """Raises if the model is not supported."""
     assert settings.model
-    if settings.adopts_engine:
+    if settings.uses_external_engine:
         from baton.worker.adapters.connect import expect_model  # With aiohttp and ZeroMQ.
 
-        text_files = expect_model(settings, "decode").text_files
+        text_files = expect_model(KvWorkerSettings.take_from(settings), "decode").text_files
     else:
         files = find_model(settings.model, settings.revision, weights=False)
         if is_encoder(files):
             require_stated_task(files)
             return "rerank" if examine_encoder(settings)[0].card.task == "rerank" else "embeddings"
-        find_decoder(settings)
+        find_decoder(KvWorkerSettings.take_from(settings))
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
     if settings.chat_template:
         ModelTokenizer(text_files)  # It raises if the template is wrong.
     return "chat/completions" if text_files.chat_template else "completions"
 
 
-def _fetched(settings: Settings, weights: bool) -> Settings:
+def _fetched(settings: ServeSettings, weights: bool) -> ServeSettings:
     """With the model on disk, under the names that it was given by."""
     assert settings.model
     files = find_model(settings.model, settings.revision, weights=weights)
     names = settings.served_model_name or default_names(settings.model)
-    return _with(settings, model=str(files.path), served_model_name=names)
+    return settings.replace(model=str(files.path), served_model_name=names)
 
 
 @asynccontextmanager
 async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
-    settings = plan.services[0][1]
+    settings = plan.frontend
     # Services that are started by hand know only the user's own secret.
     is_shared = settings.discovery_dir or settings.uses_etcd or settings.router_endpoint
     variables = {} if is_shared else {RUN_VARIABLE: new_secret()}
@@ -131,11 +142,12 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
         frontend, *workers = (
             Child(
                 command,
-                _with(own, discovery_dir=own.discovery_dir or Path(private)),
+                own.replace(discovery_dir=own.discovery_dir or Path(private)),
+                plan.rank_timeout,
                 listener if command == "frontend" else None,
                 variables,
             )
-            for command, own in plan.services
+            for command, own in (("frontend", settings), *plan.workers)
         )
         async with (
             in_background(*(worker.supervise() for worker in workers)),
@@ -185,7 +197,3 @@ async def _count_ready(http: httpx.AsyncClient, url: str) -> int:
     if any(instance["state"] == "incompatible" for instance in instances):
         raise SetupError("the frontend refuses one of the workers; its warning above says why")
     return sum(instance["state"] == "ready" for instance in instances)
-
-
-def _with(settings: Settings, **changes: Any) -> Settings:
-    return settings.model_copy(update=changes)

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Literal
 
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings
 
 ExampleRoute = Literal["chat/completions", "completions", "embeddings", "rerank"]
 
@@ -21,7 +21,7 @@ _BODIES: dict[ExampleRoute, dict[str, object]] = {
 
 
 def curl_line(
-    url: str, model_name: str, route: ExampleRoute, settings: Settings, private: Path
+    url: str, model_name: str, route: ExampleRoute, settings: FrontendSettings, private: Path
 ) -> str:
     """`private` is a folder that only this user can read, and that goes with the cluster."""
     body = {"model": model_name, **_BODIES[route]}

@@ -1,23 +1,22 @@
 """Which workers `baton serve` starts, and each one's part of the machine."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from baton.engine.loading.devices import gpus_for, usable_gpus
 from baton.engine.ranks.topology import Topology
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    workers: list[tuple[str, Settings]]  # Each with its command.
+    workers: list[tuple[str, KvWorkerSettings]]  # Each with its command.
     remark: str | None = None  # Where that is not what the settings say.
 
 
-def place_workers(settings: Settings) -> Placement:
+def place_workers(settings: ServeSettings) -> Placement:
     commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
-    each = Topology.of(settings).split.num_ranks
+    each = Topology.of(KvWorkerSettings.take_from(settings)).split.num_ranks
     if not gpus_for(settings, each):
         return Placement([(command, share_memory(settings)) for command in commands])
     gpus, remark = usable_gpus(settings), None
@@ -33,14 +32,16 @@ def place_workers(settings: Settings) -> Placement:
     workers = [
         (
             command,
-            _with(settings, device=f"cuda:{n}", gpu_memory_utilization=share / taken.count(n)),
+            KvWorkerSettings.take_from(
+                settings, device=f"cuda:{n}", gpu_memory_utilization=share / taken.count(n)
+            ),
         )
         for command, n in zip(commands, taken, strict=True)
     ]
     return Placement(workers, remark)
 
 
-def place_adapters(settings: Settings) -> list[tuple[str, Settings]]:
+def place_adapters(settings: ServeSettings) -> list[tuple[str, KvWorkerSettings]]:
     """There is no prefill worker unless one is asked for, since a server must be set up for it."""
     num_prefill = settings.prefill if "prefill" in settings.model_fields_set else 0
     commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * num_prefill
@@ -50,17 +51,15 @@ def place_adapters(settings: Settings) -> list[tuple[str, Settings]]:
     return list(zip(commands, own, strict=True))
 
 
-def share_memory(settings: Settings) -> Settings:
+def share_memory(settings: ServeSettings) -> KvWorkerSettings:
     """With one worker's part of the host's memory."""
     share = settings.cpu_memory_utilization / (settings.prefill + settings.decode)
-    return _with(settings, cpu_memory_utilization=share)
+    return KvWorkerSettings.take_from(settings, cpu_memory_utilization=share)
 
 
-def _numbered(settings: Settings, number: int) -> Settings:
+def _numbered(settings: ServeSettings, number: int) -> KvWorkerSettings:
     """So that a command can give each server a card of its own."""
     command = settings.engine_command
-    return _with(settings, engine_command=command and command.replace("{worker}", str(number)))
-
-
-def _with(settings: Settings, **changes: Any) -> Settings:
-    return settings.model_copy(update=changes)
+    return KvWorkerSettings.take_from(
+        settings, engine_command=command and command.replace("{worker}", str(number))
+    )

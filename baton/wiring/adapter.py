@@ -21,7 +21,7 @@ from baton.runtime.host.network import join_address
 from baton.runtime.rpc.client import ChannelPool
 from baton.runtime.rpc.server import bind_server
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.tasks import in_background
 from baton.runtime.telemetry.tracing import Tracer
 from baton.supervisor.channel import SupervisorChannel
@@ -45,7 +45,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 10.0
 
 
 def prepare_adapter(
-    settings: Settings,
+    settings: KvWorkerSettings,
     role: Role,
     drain: Drain | None = None,
     lifeline: SupervisorChannel | None = None,
@@ -59,7 +59,7 @@ def prepare_adapter(
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings,
+    settings: KvWorkerSettings,
     role: Role,
     trust: Trust,
     expected: Expected,
@@ -85,7 +85,7 @@ class Life:
 
 @dataclass(slots=True)
 class Adapter:
-    settings: Settings
+    settings: KvWorkerSettings
     role: Role
     trust: Trust
     expected: Expected

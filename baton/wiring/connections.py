@@ -13,12 +13,13 @@ from baton.runtime.events.grpc_bus import GrpcEventBus
 from baton.runtime.events.reports import EventBus, ReportSource
 from baton.runtime.host.network import is_wildcard, listen
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import DiscoverySection
+from baton.runtime.settings.commands import WorkerSettings
 from baton.runtime.tasks import in_background
 from baton.runtime.telemetry.tracing import Tracer
 
 
-def worker_trust(settings: Settings) -> Trust:
+def worker_trust(settings: WorkerSettings) -> Trust:
     """Also checks that a worker could listen, so that it fails before its long load."""
     trust = Trust.of(settings)
     trust.check_own(settings.host, "--host")
@@ -27,13 +28,13 @@ def worker_trust(settings: Settings) -> Trust:
     return trust
 
 
-def advertised_host(settings: Settings) -> str:
+def advertised_host(settings: WorkerSettings) -> str:
     own_host = socket.gethostname() if is_wildcard(settings.host) else settings.host
     return settings.advertise_host or own_host
 
 
 @asynccontextmanager
-async def open_discovery(settings: Settings) -> AsyncIterator[Discovery]:
+async def open_discovery(settings: DiscoverySection) -> AsyncIterator[Discovery]:
     if not settings.uses_etcd:
         yield FileDiscovery(settings.discovery_folder)
         return
@@ -53,7 +54,7 @@ async def open_discovery(settings: Settings) -> AsyncIterator[Discovery]:
 
 
 @asynccontextmanager
-async def open_bus(settings: Settings, trust: Trust) -> AsyncIterator[EventBus]:
+async def open_bus(settings: DiscoverySection, trust: Trust) -> AsyncIterator[EventBus]:
     if not settings.nats_server:
         yield GrpcEventBus(trust)
         return
@@ -66,7 +67,7 @@ async def open_bus(settings: Settings, trust: Trust) -> AsyncIterator[EventBus]:
 
 @asynccontextmanager
 async def publishing(
-    settings: Settings, worker: WorkerId, source: ReportSource
+    settings: DiscoverySection, worker: WorkerId, source: ReportSource
 ) -> AsyncIterator[None]:
     """Without NATS there is nothing to do, since routers then ask the worker."""
     if not settings.nats_server:

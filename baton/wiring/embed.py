@@ -12,7 +12,7 @@ from baton.runtime.drain import Drain
 from baton.runtime.host.network import join_address
 from baton.runtime.rpc.server import bind_server
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import WorkerSettings
 from baton.runtime.tasks import in_background
 from baton.supervisor.channel import SupervisorChannel
 from baton.task_worker.encoders.loading import LoadedEncoder, load_encoder
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare_embed_worker(
-    settings: Settings, drain: Drain | None = None, lifeline: SupervisorChannel | None = None
+    settings: WorkerSettings, drain: Drain | None = None, lifeline: SupervisorChannel | None = None
 ) -> AbstractAsyncContextManager[WorkerCard]:
     """Blocks while it loads the model. The result serves."""
     trust, loaded = worker_trust(settings), load_encoder(settings)
@@ -37,7 +37,7 @@ def prepare_embed_worker(
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings,
+    settings: WorkerSettings,
     trust: Trust,
     loaded: LoadedEncoder,
     drain: Drain,

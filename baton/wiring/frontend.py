@@ -27,8 +27,8 @@ from baton.runtime.host.local_secret import local_secret, new_secret
 from baton.runtime.host.network import is_loopback, join_address, listen
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
+from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.settings.key_variables import holders_of
-from baton.runtime.settings.schema import Settings
 from baton.runtime.tasks import in_background
 from baton.wiring.connections import open_bus, open_discovery, open_tracer
 
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 def prepare_frontend(
-    settings: Settings, drain: Drain | None = None, listener: socket.socket | None = None
+    settings: FrontendSettings, drain: Drain | None = None, listener: socket.socket | None = None
 ) -> AbstractAsyncContextManager[str]:
     """Blocks while it reads the model's text files. The result serves, and gives its URL.
 
@@ -56,7 +56,7 @@ def prepare_frontend(
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings,
+    settings: FrontendSettings,
     trust: Trust,
     tls: ssl.SSLContext | None,
     catalog: Catalog,
@@ -102,7 +102,9 @@ async def _serve(
 
 
 @asynccontextmanager
-async def _routing(settings: Settings, router: Router, trust: Trust) -> AsyncIterator[Routing]:
+async def _routing(
+    settings: FrontendSettings, router: Router, trust: Trust
+) -> AsyncIterator[Routing]:
     address = settings.router_endpoint
     embedded = EmbeddedRouting(router, "the fallback policy" if address else "the policy")
     async with in_background(reload_on_change(settings, embedded.set_policy)):

@@ -12,7 +12,7 @@ from baton.engine.ranks.topology import Topology
 from baton.runtime.drain import Drain
 from baton.runtime.errors import RankLost
 from baton.runtime.model_files.locate import find_model
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.tasks import in_background
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.1
 
 
-def prepare_node(settings: Settings, drain: Drain) -> AbstractAsyncContextManager[None]:
+def prepare_node(settings: KvWorkerSettings, drain: Drain) -> AbstractAsyncContextManager[None]:
     """Blocks while it downloads the model, once for all of this host's ranks."""
     model, *_ = find_decoder(settings)
     files = find_model(model, settings.revision, weights=True)
@@ -28,7 +28,7 @@ def prepare_node(settings: Settings, drain: Drain) -> AbstractAsyncContextManage
 
 
 @asynccontextmanager
-async def _serve(settings: Settings, drain: Drain) -> AsyncIterator[None]:
+async def _serve(settings: KvWorkerSettings, drain: Drain) -> AsyncIterator[None]:
     here = Topology.of(settings).here
     with ExitStack() as stack:
         ranks = [start_rank(stack, settings, rank, connection=None) for rank in here]

@@ -18,7 +18,14 @@ from baton.cli.flags import command_of, parse_settings
 from baton.runtime.cards import Role
 from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import (
+    FrontendSettings,
+    KvWorkerSettings,
+    RouterServiceSettings,
+    ServeSettings,
+    ServiceSettings,
+    WorkerSettings,
+)
 from baton.runtime.settings.sources import misspelt_variables
 from baton.runtime.tasks import in_background
 from baton.runtime.telemetry.logs import configure_logging
@@ -58,29 +65,30 @@ def _allow_many_connections() -> None:
 
 
 def _prepare(
-    command: str, settings: Settings, drain: Drain, lifeline: SupervisorChannel
+    command: str, settings: ServiceSettings, drain: Drain, lifeline: SupervisorChannel
 ) -> AbstractAsyncContextManager[object]:
     """The slow, blocking part of starting: before the loop, while any signal still ends it."""
     # Each command imports its own code only, since each import costs every such process memory.
-    if command == "serve":
+    if isinstance(settings, ServeSettings):
         from baton.supervisor.cluster import open_cluster, plan_cluster
 
         return open_cluster(plan_cluster(settings), drain)
-    if command == "frontend":
+    if isinstance(settings, FrontendSettings):
         from baton.wiring.frontend import prepare_frontend
 
         return prepare_frontend(settings, drain, inherit_listener())
-    if command == "router":
+    if isinstance(settings, RouterServiceSettings):
         from baton.wiring.router import serve_router
 
         drain.ended = drain.begun  # It has nothing to finish: frontends plan in its place.
         return serve_router(settings)
-    if command == "embed-worker":
+    assert isinstance(settings, WorkerSettings)
+    if not isinstance(settings, KvWorkerSettings):
         from baton.wiring.embed import prepare_embed_worker
 
         return prepare_embed_worker(settings, drain, lifeline)
     role: Role = "prefill" if command == "prefill-worker" else "decode"
-    if settings.adopts_engine:
+    if settings.uses_external_engine:
         from baton.wiring.adapter import prepare_adapter
 
         return prepare_adapter(settings, role, drain, lifeline)

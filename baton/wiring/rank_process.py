@@ -22,14 +22,14 @@ from baton.kvtransfer.transport import Transport
 from baton.runtime.errors import BatonError, one_line
 from baton.runtime.host.network import is_loopback, is_wildcard
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 from baton.supervisor.channel import wake_when_orphaned
 
 
 def main() -> NoReturn:
     gc.disable()  # Collections would take a sixth of the time to import torch.
     rank, *descriptors = map(int, sys.argv[1:])
-    settings, link = Settings.model_validate_json(sys.stdin.buffer.readline()), None
+    settings, link = KvWorkerSettings.model_validate_json(sys.stdin.buffer.readline()), None
     wake_when_orphaned()
     threading.Thread(target=_end_with_input, daemon=True).start()
     try:
@@ -54,7 +54,7 @@ def main() -> NoReturn:
 
 
 def _open_transports(
-    stack: ExitStack, settings: Settings, own_host: str, memory: BlockMemory
+    stack: ExitStack, settings: KvWorkerSettings, own_host: str, memory: BlockMemory
 ) -> Mapping[str, Transport]:
     """On several hosts, loopback would leave this rank's blocks out of its peers' reach."""
     host = own_host if settings.nnodes > 1 and is_loopback(settings.host) else settings.host

@@ -9,7 +9,7 @@ from baton.runtime.cards import WorkerCard
 from baton.runtime.discovery.protocol import Discovery
 from baton.runtime.rpc.server import run_server
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import DiscoverySection
 from baton.wiring.connections import publishing
 from baton.worker.reachability import require_reachable
 from baton.worker.reporting import Reporter
@@ -17,7 +17,7 @@ from baton.worker.reporting import Reporter
 
 @asynccontextmanager
 async def registered(
-    settings: Settings,
+    settings: DiscoverySection,
     trust: Trust,
     discovery: Discovery,
     card: WorkerCard,

@@ -13,7 +13,7 @@ from baton.router.subscriber import subscribe_to_workers
 from baton.runtime.host.network import join_address
 from baton.runtime.rpc.server import bind_server, run_server
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import RouterServiceSettings
 from baton.runtime.tasks import in_background
 from baton.wiring.connections import open_bus, open_discovery, open_tracer
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def serve_router(settings: Settings) -> AsyncIterator[str]:
+async def serve_router(settings: RouterServiceSettings) -> AsyncIterator[str]:
     """Gives its address."""
     router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
     routing, trust = EmbeddedRouting(router), Trust.of(settings)

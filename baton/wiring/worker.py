@@ -35,7 +35,8 @@ from baton.runtime.model_files.text_files import TextFiles
 from baton.runtime.rpc.client import ChannelPool
 from baton.runtime.rpc.server import bind_server
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
+from baton.runtime.settings.kv_cache import TierSection
 from baton.runtime.tasks import in_background
 from baton.runtime.telemetry.tracing import Tracer
 from baton.supervisor.channel import SupervisorChannel
@@ -64,7 +65,7 @@ class Worker:
 
 
 def prepare_worker(
-    settings: Settings,
+    settings: KvWorkerSettings,
     role: Role,
     drain: Drain | None = None,
     lifeline: SupervisorChannel | None = None,
@@ -78,7 +79,7 @@ def prepare_worker(
 
 @asynccontextmanager
 async def _serve(
-    settings: Settings,
+    settings: KvWorkerSettings,
     role: Role,
     trust: Trust,
     loaded: LoadedEngine,
@@ -151,7 +152,7 @@ def _watched(
 
 
 @contextmanager
-def _open_tiers(settings: Settings, role: Role, engine: BuiltinEngine) -> Iterator[list[Tier]]:
+def _open_tiers(settings: TierSection, role: Role, engine: BuiltinEngine) -> Iterator[list[Tier]]:
     with ExitStack() as stack:
         tiers = []
         if settings.host_cache_size:

@@ -20,7 +20,7 @@ from harness.rounds import table
 
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
-from baton.runtime.settings.schema import Disaggregation, RouterSettings
+from baton.runtime.settings.router import Disaggregation, RouterSettings
 from baton.runtime.timing import H100_8B
 from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest
 

@@ -38,7 +38,7 @@ from baton.runtime.cards import Peer, WorkerCard
 from baton.runtime.events.nats_bus import open_nats
 from baton.runtime.events.nats_messages import split_report
 from baton.runtime.events.reports import Report
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B
 from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest
 

@@ -11,7 +11,7 @@ from baton.engine.loading.loader import load_engine
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import ScheduledChunk
 from baton.runtime.requests import Sampling
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 
 THREADS = 2
 _CHUNK_TOKENS = 256  # The servers' budget for a step, on both sides.
@@ -35,7 +35,7 @@ class Rates:
 
 def load_backend(model: str, quantization: str) -> Backend:
     given = {"model": model, "quantization": quantization, "threads": THREADS, "device": "cpu"}
-    settings = Settings.model_validate(given | {"kv_cache_tokens": 20_000})
+    settings = KvWorkerSettings.model_validate(given | {"kv_cache_tokens": 20_000})
     return load_engine(settings, lambda _: None).backend
 
 

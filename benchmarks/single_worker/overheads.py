@@ -16,7 +16,7 @@ from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout
 from baton.kernels.spec import Quantization
 from baton.runtime.model_files.locate import find_model
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 
 _SHORT_ROUNDS = 30
 _POOL_TOKENS = 4096  # Less than the load needs, so that all of the pool is resident.

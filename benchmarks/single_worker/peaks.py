@@ -18,7 +18,7 @@ from baton.kernels.matrices import INT8
 from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
 from baton.runtime.model_files.locate import find_model
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 from single_worker.speed import OURS, Row
 
 _CONTEXT = 512

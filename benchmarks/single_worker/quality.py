@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.engine.model_backend import ModelBackend
 from baton.kernels.model import Batch, ScheduledChunk
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 from single_worker.speed import OURS
 
 _TOKENS, _TEXTS = 512, 8

@@ -29,7 +29,7 @@ from harness.servers import running
 from harness.steps import THREADS, Case, Rates, load_backend, run_baton, run_llama
 from matplotlib.figure import Figure
 
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 
 OURS = {"Baton": "none", "Baton int8": "int8"}
 THEIRS = "F16", "Q8_0", "Q4_0"

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.engine import EngineSection
 
 _DRIVERS = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"  # The last is WSL's.
 
@@ -28,7 +28,7 @@ def find_gpus() -> Gpus:
     return Gpus(torch.cuda.device_count(), has_triton=find_spec("triton") is not None)
 
 
-def usable_gpus(settings: Settings) -> range:
+def usable_gpus(settings: EngineSection) -> range:
     """Empty for the CPU. Raises if the settings insist on what is not there."""
     insists = settings.device.startswith("cuda")
     on_cpu = settings.kernels in ("native", "torch") or settings.instruction_set != "auto"
@@ -50,7 +50,7 @@ def usable_gpus(settings: Settings) -> range:
     return range(first, found.count)
 
 
-def gpus_for(settings: Settings, num_ranks: int) -> range:
+def gpus_for(settings: EngineSection, num_ranks: int) -> range:
     """One for each of a worker's ranks on this host, or none."""
     if (usable := usable_gpus(settings)) and len(usable) < num_ranks:
         raise SettingsError(
@@ -60,6 +60,6 @@ def gpus_for(settings: Settings, num_ranks: int) -> range:
     return usable[:num_ranks]
 
 
-def step_tokens(settings: Settings) -> int:
+def step_tokens(settings: EngineSection) -> int:
     """A GPU needs many more than a CPU to be kept busy."""
     return settings.max_num_batched_tokens or (2048 if usable_gpus(settings) else 256)

@@ -15,7 +15,7 @@ from baton.kernels.native.model import NativeModel
 from baton.kernels.spec import ModelSpec, Quantization
 from baton.kernels.weights import Weights
 from baton.runtime.errors import SettingsError, SetupError, one_line
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.engine import EngineSection
 
 Build = Callable[[ModelSpec, Weights, KvMemory, CoreShare], Model[Any]]
 
@@ -27,11 +27,11 @@ class KernelInfo:
     warning: str | None = None  # Why these are slower than this machine could be.
 
 
-def quantization_of(settings: Settings) -> Quantization | None:
+def quantization_of(settings: EngineSection) -> Quantization | None:
     return None if settings.quantization == "none" else settings.quantization
 
 
-def kernels_for(settings: Settings) -> tuple[KernelInfo, Build]:
+def kernels_for(settings: EngineSection) -> tuple[KernelInfo, Build]:
     """On the CPU."""
     quantization = quantization_of(settings)
     if settings.kernels == "triton":

@@ -27,7 +27,7 @@ from baton.runtime.host.registry import HostSlot
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles, default_names, find_model
 from baton.runtime.model_files.text_files import TextFiles, load_text_files
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EngineSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +40,11 @@ class LoadedEngine:
     slot: HostSlot | None  # None on a GPU.
 
 
-def find_decoder(settings: Settings) -> tuple[str, ModelFiles, Architecture]:
+def find_decoder(settings: EngineSettings) -> tuple[str, ModelFiles, Architecture]:
     """The model's name and config, if it is supported and can be split as the settings say."""
     if settings.model is None:
         raise SettingsError("a worker needs a model; give --model a hub id or a path")
-    if settings.adopts_engine:
+    if settings.uses_external_engine:
         raise SettingsError(f"--engine {settings.engine} is for `baton serve` and for workers")
     if settings.engine_url or settings.engine_command:
         raise SettingsError("to adopt a server, say which it is: --engine vllm or llamacpp")
@@ -55,7 +55,7 @@ def find_decoder(settings: Settings) -> tuple[str, ModelFiles, Architecture]:
     return settings.model, files, architecture
 
 
-def load_engine(settings: Settings, on_progress: Callable[[float], object]) -> LoadedEngine:
+def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]) -> LoadedEngine:
     """Blocks until the weights are in memory. Whatever can be refused before that, is.
 
     Any other ranks end with the engine's `run`, or with this process.

@@ -17,13 +17,13 @@ from baton.kernels.model import Model
 from baton.kernels.spec import ModelSpec, Quantization
 from baton.kernels.triton.model import TritonModel
 from baton.kernels.weights import Weights
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EngineSettings
 
 
 class OnGpu:
     def __init__(
         self,
-        settings: Settings,
+        settings: EngineSettings,
         gpu: int,
         spec: ModelSpec,
         weights: Weights,

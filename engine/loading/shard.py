@@ -19,7 +19,7 @@ from baton.kernels.sharding import shard_of
 from baton.runtime.cards import PROTOCOL_VERSION
 from baton.runtime.host.registry import HostSlot
 from baton.runtime.model_files.locate import ModelFiles
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EngineSettings
 
 
 class Shard:
@@ -27,7 +27,7 @@ class Shard:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: EngineSettings,
         files: ModelFiles,
         architecture: Architecture,
         rank: int,

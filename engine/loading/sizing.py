@@ -6,7 +6,8 @@ from baton.kernels.layout import KvLayout
 from baton.kernels.spec import ModelSpec
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.registry import HostSlot, MemoryBudget
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import LLMSettings
+from baton.runtime.settings.engine import EngineSection
 
 # Left to itself, the pool of a small model would take gigabytes that it has no use for.
 _DEFAULT_CONTEXTS = 4
@@ -34,13 +35,13 @@ class GpuMemory:
     step_bytes: int = 0
 
 
-def plan_layout(settings: Settings, spec: ModelSpec) -> KvLayout:
+def plan_layout(settings: EngineSection, spec: ModelSpec) -> KvLayout:
     kv_dtype = "float16" if settings.dtype == "auto" else settings.dtype
     return KvLayout.of(spec, settings.block_size, kv_dtype)
 
 
 def plan_capacity(
-    settings: Settings,
+    settings: LLMSettings,
     layout: KvLayout,
     max_positions: int,
     weight_bytes: int,
@@ -51,7 +52,7 @@ def plan_capacity(
     return capacity_of(settings, max_positions, num_blocks)
 
 
-def capacity_of(settings: Settings, max_positions: int, num_blocks: int) -> Capacity:
+def capacity_of(settings: LLMSettings, max_positions: int, num_blocks: int) -> Capacity:
     asked, pool_tokens = settings.max_model_len, num_blocks * settings.block_size
     if asked and asked > max_positions:
         raise SettingsError(
@@ -73,7 +74,7 @@ def capacity_of(settings: Settings, max_positions: int, num_blocks: int) -> Capa
 
 def reserve_blocks(
     slot: HostSlot,
-    settings: Settings,
+    settings: LLMSettings,
     layout: KvLayout,
     max_positions: int,
     weight_bytes: int,
@@ -90,7 +91,7 @@ def reserve_blocks(
 
 
 def count_blocks(
-    settings: Settings,
+    settings: LLMSettings,
     layout: KvLayout,
     max_positions: int,
     weight_bytes: int,
@@ -143,15 +144,15 @@ def count_blocks(
     return min(num_wanted, num_affordable, max(min(num_modest, num_left // 2), num_least))
 
 
-def _headroom(settings: Settings) -> float:
+def _headroom(settings: EngineSection) -> float:
     """Less than the default where `--cpu-memory-utilization` asks for nearly all memory."""
     own = settings.cpu_memory_utilization
-    of_all = round(own * (settings.prefill + settings.decode), 6)  # `baton serve` has divided it.
+    of_all = round(2 * own, 6)  # By default, `baton serve` divides it between two workers.
     return min(_HEADROOM, 1 - (of_all if of_all <= 1 else own))
 
 
 def count_gpu_blocks(
-    settings: Settings, layout: KvLayout, room: GpuMemory, num_copies: int = 1
+    settings: EngineSection, layout: KvLayout, room: GpuMemory, num_copies: int = 1
 ) -> int:
     """Of one rank, which has a block of each `num_copies`."""
     allowed = min(int(room.total_bytes * settings.gpu_memory_utilization), room.free_bytes)

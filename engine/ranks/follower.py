@@ -21,7 +21,7 @@ from baton.kernels.layout import BlockMemory
 from baton.kernels.model import Batch
 from baton.runtime.errors import one_line
 from baton.runtime.model_files.locate import find_model
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EngineSettings
 
 _REPORT_S = 0.1
 
@@ -35,7 +35,7 @@ class Reader(Protocol):
 
 
 class Follower:
-    def __init__(self, settings: Settings, rank: int, link: RankChannel) -> None:
+    def __init__(self, settings: EngineSettings, rank: int, link: RankChannel) -> None:
         """Blocks until its share is loaded."""
         files = find_model(settings.model or "", settings.revision, weights=True)
         share = Shard(settings, files, read_architecture(files), rank, on_progress=lambda _: None)

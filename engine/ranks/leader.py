@@ -16,7 +16,7 @@ from baton.runtime.cards import pairing_differences
 from baton.runtime.errors import SettingsError, SetupError, one_line
 from baton.runtime.host.network import listen
 from baton.runtime.host.private_files import socket_folder
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EngineSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class LoadedRanks:
 
 
 def load_ranks(
-    settings: Settings,
+    settings: EngineSettings,
     share: Shard,
     links: Sequence[RankChannel],
     check_pool: Callable[[int], object],

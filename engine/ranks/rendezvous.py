@@ -14,7 +14,7 @@ from baton.engine.ranks.topology import Topology
 from baton.runtime.errors import RankLost, SetupError, one_line
 from baton.runtime.host.network import describe_address, join_address, listen
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _REDIAL_S = 0.2
 
 
 def start_rank(
-    stack: ExitStack, settings: Settings, rank: int, connection: socket.socket | None
+    stack: ExitStack, settings: EngineSettings, rank: int, connection: socket.socket | None
 ) -> subprocess.Popen[bytes]:
     """It lives until `stack` closes or this process ends. With no connection, it dials rank 0."""
     descriptors = [connection.fileno()] if connection else []
@@ -43,7 +43,9 @@ def start_rank(
     return process
 
 
-def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> list[RankChannel]:
+def gather_ranks(
+    stack: ExitStack, settings: EngineSettings, topology: Topology
+) -> list[RankChannel]:
     """On rank 0. Gives a link to each of the others, in order."""
     if topology.split.num_ranks == 1:
         return []
@@ -68,7 +70,7 @@ def gather_ranks(stack: ExitStack, settings: Settings, topology: Topology) -> li
     return [links[rank] for rank in sorted(links)]
 
 
-def dial_rank_zero(settings: Settings, rank: int) -> RankChannel:
+def dial_rank_zero(settings: EngineSettings, rank: int) -> RankChannel:
     trust, host, port = Trust.of(settings), settings.master_addr or "", settings.master_port
     trust.check_peer(address := join_address(host, port))
     deadline = time.monotonic() + settings.rank_timeout
@@ -96,7 +98,7 @@ def dial_rank_zero(settings: Settings, rank: int) -> RankChannel:
             return link
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: EngineSettings) -> socket.socket:
     Trust.of(settings).check_own(host := settings.master_addr or "", "--master-addr")
     return listen(host, settings.master_port, "--master-port", "--master-addr")
 
@@ -133,7 +135,7 @@ def _plain(connection: socket.socket) -> socket.socket:
 
 
 def _absent(
-    settings: Settings, topology: Topology, ranks: Sequence[int], listener: socket.socket
+    settings: EngineSettings, topology: Topology, ranks: Sequence[int], listener: socket.socket
 ) -> SetupError:
     nodes = sorted({rank // len(topology.here) for rank in ranks})
     return SetupError(

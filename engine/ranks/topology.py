@@ -7,7 +7,7 @@ from baton.kernels.layout import KvLayout
 from baton.kernels.spec import ModelSpec
 from baton.kernels.split import Split
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EngineSettings
 
 _MOST_RANKS = 1024
 
@@ -18,7 +18,7 @@ class Topology:
     here: range
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
+    def of(cls, settings: EngineSettings) -> Self:
         tensor, num_hosts = settings.tensor_parallel_size, settings.nnodes
         copies, rest = divmod(spread := settings.kv_cache_distributed_size or tensor, tensor)
         if rest or not copies:
@@ -62,7 +62,7 @@ class Topology:
             )
 
 
-def _refuse_what_needs_one_rank(settings: Settings) -> None:
+def _refuse_what_needs_one_rank(settings: EngineSettings) -> None:
     given = {
         "--engine mock": settings.engine == "mock",
         "--host-cache-size": settings.host_cache_size,

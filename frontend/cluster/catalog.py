@@ -15,7 +15,7 @@ from baton.runtime.cards import ModelCard, Task, WorkerCard, WorkerId
 from baton.runtime.errors import ModelError, ModelNotFound, RequestError, Unavailable
 from baton.runtime.model_files.locate import default_names, find_model
 from baton.runtime.model_files.text_files import TextFiles, load_text_files, read_chat_template
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.timing import now_ms
 
 log = logging.getLogger(__name__)
@@ -135,7 +135,7 @@ class ServedModel:
 class LocalModel(ServedModel):
     """The model of the frontend's own `--model-path`, known before any worker comes."""
 
-    def __init__(self, model: str, settings: Settings) -> None:
+    def __init__(self, model: str, settings: FrontendSettings) -> None:
         super().__init__(default_names(model), settings.failover_timeout)
         self._served_names = settings.served_model_name
 
@@ -158,7 +158,7 @@ class LocalModel(ServedModel):
 
 
 class Catalog:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: FrontendSettings) -> None:
         """Blocks while it reads `--model-path` and `--chat-template`."""
         self._template = settings.chat_template and read_chat_template(settings.chat_template)
         self.failover_timeout_s = settings.failover_timeout

@@ -27,7 +27,7 @@ from baton.runtime.blocks import hash_prompt, root_hash
 from baton.runtime.cards import Role, Status, WorkerId
 from baton.runtime.errors import Unavailable
 from baton.runtime.requests import Output, Request, Route
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.frontend import HttpSection
 from baton.runtime.telemetry import tracing
 
 
@@ -69,7 +69,7 @@ class Dispatcher:
     catalog: Catalog
     routing: Routing
     monitor: Monitor
-    settings: Settings
+    settings: HttpSection
 
     async def preview(self, version: Version, request: Request) -> RoutingPlan:
         """Nothing is booked, and nothing is refused."""

@@ -18,7 +18,7 @@ from baton.frontend.text.encoder_inputs import MAX_TOKENS
 from baton.runtime.cards import WorkerId
 from baton.runtime.embeddings import EncoderInput, Vectors, vectors_from_wire
 from baton.runtime.errors import Overloaded
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings
 
 _MOST_TOKENS = 2 * MAX_TOKENS  # In one worker's hands.
 _SMALL_TOKENS = 4096  # Such a request is not refused for the tokens of large ones.
@@ -27,7 +27,7 @@ _SMALL_TOKENS = 4096  # Such a request is not refused for the tokens of large on
 class EmbeddingDispatcher:
     """A worker's load is what this frontend has sent it and not had back."""
 
-    def __init__(self, catalog: Catalog, monitor: Monitor, settings: Settings) -> None:
+    def __init__(self, catalog: Catalog, monitor: Monitor, settings: FrontendSettings) -> None:
         self.catalog, self.monitor, self._settings = catalog, monitor, settings
         self._requests: Counter[WorkerId] = Counter()
         self._tokens: Counter[WorkerId] = Counter()

@@ -22,11 +22,13 @@ from baton.frontend.http.routes.models import model_routes
 from baton.frontend.http.routes.probes import probe_routes
 from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.runtime.errors import BatonError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.telemetry.tracing import Tracer
 
 
-def make_app(health: Health, dispatcher: Dispatcher, settings: Settings, tracer: Tracer) -> ASGIApp:
+def make_app(
+    health: Health, dispatcher: Dispatcher, settings: FrontendSettings, tracer: Tracer
+) -> ASGIApp:
     app = FastAPI(
         title="Baton",
         version=version("baton-serve"),

@@ -13,7 +13,7 @@ from baton.frontend.api.errors import Refusal, to_response
 from baton.frontend.http.forwarding import is_forwarded
 from baton.frontend.http.origins import Headers, Hosts, is_same_origin
 from baton.runtime.host.network import is_loopback
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings
 
 PROBES = frozenset({"/health", "/live", "/metrics"})
 _PAGES = frozenset({"/", "/docs", "/openapi.json"})
@@ -26,7 +26,7 @@ def is_admin(path: str) -> bool:
 class AuthMiddleware:
     """A path that is not known to be open needs the key, so a new route is guarded from birth."""
 
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: FrontendSettings) -> None:
         self._app, self._hosts = app, Hosts(settings)
         self._api_keys = _digests(settings.api_key)
         self._admin_keys = _digests([settings.admin_key] if settings.admin_key else [])

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Mapping
 
 from baton.runtime.host.network import is_loopback
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings
 
 Headers = Mapping[bytes, bytes]
 
@@ -20,7 +20,7 @@ _PROXY_HEADERS = b"forwarded", b"x-forwarded-for", b"x-forwarded-proto", b"x-rea
 
 
 class Hosts:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: FrontendSettings) -> None:
         listed = settings.allowed_hosts
         self._names = {socket.gethostname().lower(), settings.host.lower(), *listed}
         self._endings = (*_PRIVATE_DOMAINS.split(), *(n[1:] for n in listed if n.startswith("*")))

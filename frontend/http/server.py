@@ -15,7 +15,8 @@ from uvicorn.server import ServerState
 from baton.frontend.http.connection import KEEP_ALIVE_S, Clients, Connection
 from baton.frontend.http.listener import Listener, affordable
 from baton.runtime.drain import Drain
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings
+from baton.runtime.settings.frontend import HttpSection
 from baton.runtime.tasks import Job, in_background
 
 _GRACE_S = 1.5  # For replies in progress, at a stop.
@@ -30,7 +31,7 @@ async def serving(
     tls: ssl.SSLContext | None,
     backend: Job,
     drain: Drain,
-    settings: Settings,
+    settings: FrontendSettings,
 ) -> AsyncIterator[None]:
     """`backend` is what replies depend on. Stopping it ends the late ones with a proper error."""
     with closing(_Server(app, listening, tls, settings)) as server:
@@ -48,7 +49,11 @@ async def serving(
 
 class _Server:
     def __init__(
-        self, app: ASGIApp, listening: socket.socket, tls: ssl.SSLContext | None, settings: Settings
+        self,
+        app: ASGIApp,
+        listening: socket.socket,
+        tls: ssl.SSLContext | None,
+        settings: HttpSection,
     ) -> None:
         config = Config(
             app,

@@ -4,10 +4,10 @@ import ssl
 from typing import NoReturn
 
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.frontend import AccessSection
 
 
-def load_tls(settings: Settings) -> ssl.SSLContext | None:
+def load_tls(settings: AccessSection) -> ssl.SSLContext | None:
     """None for plain HTTP. OpenSSL's errors name no file, so each is tried on its own first."""
     certificate, key = settings.ssl_certfile, settings.ssl_keyfile
     if certificate is None:

@@ -17,13 +17,13 @@ from baton.runtime.cards import WorkerId
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.private_files import private_opener
 from baton.runtime.requests import Request
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.engine import EngineSection
 from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest
 
 log = logging.getLogger(__name__)
 
 _ID_BITS = 53  # JSON readers that use doubles keep 53 bits exactly.
-_DEFAULT_BLOCK_SIZE: int = Settings.model_fields["block_size"].default
+_DEFAULT_BLOCK_SIZE: int = EngineSection.model_fields["block_size"].default
 
 Members = Mapping[WorkerId, Member]
 

@@ -15,7 +15,7 @@ from baton.planner.autoscale.sizing import (
 )
 from baton.planner.autoscale.traffic import TrafficMeter, WorkerSnapshot
 from baton.runtime.cards import KvRole, WorkerId
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.autoscale import SizingSection
 from baton.runtime.timing import Timing
 
 POLLS_PER_WINDOW = 10
@@ -35,7 +35,7 @@ class AutoscaleConfig:
     window_ms: float = 10_000
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
+    def of(cls, settings: SizingSection) -> Self:
         goals, window_ms = (
             LatencyTargets(settings.ttft_ms, settings.itl_ms),
             1000 * settings.autoscale_window,

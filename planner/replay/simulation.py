@@ -21,7 +21,7 @@ from baton.runtime.blocks import BlockHash, block_hashes
 from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
 from baton.runtime.errors import SettingsError
 from baton.runtime.requests import UNPLANNED, Request, Route, Sampling
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import Timing
 from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest, common_block_size
 

@@ -8,7 +8,7 @@ from itertools import product
 
 from baton.planner.replay.summary import Summary
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.settings.sources import change_policy
 
 MAX_RUNS = 1000

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.runtime.errors import SetupError
-from baton.runtime.settings.schema import state_folder
+from baton.runtime.settings.cluster import state_folder
 
 RUN_VARIABLE = "_BATON_RUN_SECRET"  # From `baton serve`, for a cluster that no other service joins.
 

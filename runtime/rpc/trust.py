@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 from baton.runtime.errors import SettingsError, Unavailable
 from baton.runtime.host.local_secret import local_secret
 from baton.runtime.host.network import is_loopback
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import TrustSection
 
 if TYPE_CHECKING:
     from baton.runtime.rpc.certificates import Identity
@@ -27,11 +27,11 @@ class Trust:
     is_local: bool = True  # Whether it is good on loopback only.
 
     @classmethod
-    def of(cls, settings: Settings) -> Self:
+    def of(cls, settings: TrustSection) -> Self:
         return cls.given_in(settings) or cls.local(local_secret())
 
     @classmethod
-    def given_in(cls, settings: Settings) -> Self | None:
+    def given_in(cls, settings: TrustSection) -> Self | None:
         identity = _identity(settings)
         is_given = identity or settings.cluster_trust == "insecure"
         return cls(identity, is_local=False) if is_given else None
@@ -59,7 +59,7 @@ class Trust:
 ANYONE = Trust()  # On this machine, that is.
 
 
-def _identity(settings: Settings) -> "Identity | None":
+def _identity(settings: TrustSection) -> "Identity | None":
     files = {
         "--cluster-ca-file": settings.cluster_ca_file,
         "--cluster-cert-file": settings.cluster_cert_file,

@@ -4,59 +4,21 @@ import difflib
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ValidationError
-from pydantic.fields import FieldInfo
+from pydantic import ValidationError
 
 from baton.runtime.errors import RequestError, SettingsError
+from baton.runtime.settings.commands import EngineSettings, LLMSettings, RunSettings
 from baton.runtime.settings.key_variables import TLS_VARIABLES, api_keys_in
-from baton.runtime.settings.schema import RouterSettings, Settings
-from baton.runtime.settings.sections import Doc
+from baton.runtime.settings.options import OPTIONS, options_of
+from baton.runtime.settings.router import PolicySettings, RouterSettings
+from baton.runtime.settings.section import Section
 from baton.runtime.text_encoding import read_text
 
-
-@dataclass(frozen=True, slots=True)
-class Option:
-    """One setting, under each of its three names."""
-
-    path: tuple[str, ...]
-    field: FieldInfo
-    doc: Doc
-
-    @property
-    def key(self) -> str:
-        return ".".join(self.path)
-
-    @property
-    def flag(self) -> str:
-        return self.doc.flag or f"--{self.path[-1].replace('_', '-')}"
-
-    @property
-    def variable(self) -> str:
-        return f"BATON_{self.flag[2:].replace('-', '_').upper()}"
-
-    @property
-    def is_policy(self) -> bool:
-        return self.path[0] == "router"
-
-    @property
-    def is_switch(self) -> bool:
-        return self.field.annotation is bool
-
-    @property
-    def choices(self) -> tuple[str, ...]:
-        annotation = self.field.annotation
-        return get_args(annotation) if get_origin(annotation) is Literal else ()
-
-    def value(self, settings: Settings) -> Any:
-        value: Any = settings
-        for name in self.path:
-            value = getattr(value, name)
-        return value
+S = TypeVar("S", bound=Section)
 
 
 class _Given(NamedTuple):
@@ -64,24 +26,9 @@ class _Given(NamedTuple):
     origin: str  # As an error names it.
 
 
-def _options(table: type[BaseModel], parent: tuple[str, ...] = ()) -> Iterator[Option]:
-    for name, field in table.model_fields.items():
-        if doc := next((item for item in field.metadata if isinstance(item, Doc)), None):
-            yield Option((*parent, name), field, doc)
-        elif field.annotation is RouterSettings:
-            yield from _options(RouterSettings, (*parent, name))
-
-
-OPTIONS = {option.key: option for option in _options(Settings)}
-
-
-def options_of(command: str) -> list[Option]:
-    return [option for option in OPTIONS.values() if command in option.doc.section.commands]
-
-
-def load_settings(command: str, flags: Mapping[str, Any], environ: Mapping[str, str]) -> Settings:
+def load_settings(cls: type[S], flags: Mapping[str, Any], environ: Mapping[str, str]) -> S:
     """`flags` is by key. One file can serve a cluster: each command reads its own settings."""
-    options, given = options_of(command), {}
+    options, given = options_of(cls), {}
     for option in options:
         if flags.get(option.key) is not None:
             given[option.key] = _Given(flags[option.key], option.flag)
@@ -91,16 +38,17 @@ def load_settings(command: str, flags: Mapping[str, Any], environ: Mapping[str, 
     if file := given.get("config"):
         in_file = _read_file(Path(file.value).expanduser())
         given = {o.key: in_file[o.key] for o in options if o.key in in_file} | given
-    given |= _from_peer_variables(command, {o.key for o in options} - given.keys(), environ)
-    return _validate(given).model_copy(update={"pinned_policy": pinned})
+    given |= _from_peer_variables(cls, {o.key for o in options} - given.keys(), environ)
+    settings = _validate(cls, given)
+    return settings.replace(pinned_policy=pinned) if issubclass(cls, PolicySettings) else settings
 
 
 def _from_peer_variables(
-    command: str, unset: set[str], environ: Mapping[str, str]
+    cls: type[Section], unset: set[str], environ: Mapping[str, str]
 ) -> dict[str, _Given]:
     found = {}
     # `baton run` may be pointed at anybody's server, which must not be sent these keys.
-    if "api_key" in unset and command != "run" and (keys := api_keys_in(environ)):
+    if "api_key" in unset and cls is not RunSettings and (keys := api_keys_in(environ)):
         found["api_key"] = _Given([*chain(*keys.values())], " and ".join(keys))
     if unset.issuperset(TLS_VARIABLES):  # A certificate and its key come from one place.
         found |= {k: _Given(environ[v], v) for k, v in TLS_VARIABLES.items() if environ.get(v)}
@@ -117,23 +65,25 @@ def misspelt_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
                 yield name, known[nearest]
 
 
-def settings_from_keywords(keywords: Mapping[str, Any]) -> Settings:
+def settings_from_keywords(keywords: Mapping[str, Any]) -> EngineSettings:
     """For `LLM`. Variables and files have no say."""
-    known = [option.key for option in options_of("LLM")]
+    known = [option.key for option in options_of(LLMSettings)]
     for key in keywords.keys() - known:
         if key in OPTIONS:
             raise SettingsError(f"{key} is for Baton's services, and would do nothing in an LLM")
         hint = _nearest(key, known) or "; see docs/settings.md"
         raise SettingsError(f"there is no setting {key}{hint}")
-    return _validate({k: _Given(value, k) for k, value in keywords.items() if value is not None})
+    return _validate(
+        EngineSettings, {k: _Given(value, k) for k, value in keywords.items() if value is not None}
+    )
 
 
-def reload_policy(settings: Settings) -> RouterSettings:
+def reload_policy(settings: PolicySettings) -> RouterSettings:
     """The file's policy as it is now, under what flags and variables set."""
     assert settings.config is not None
     given = {k: v for k, v in _read_file(settings.config).items() if OPTIONS[k].is_policy}
     given |= {key: _Given(OPTIONS[key].value(settings), key) for key in settings.pinned_policy}
-    return _validate(given).router
+    return _validate(PolicySettings, given).router
 
 
 def change_policy(policy: RouterSettings, changes: Mapping[str, Any]) -> RouterSettings:
@@ -147,26 +97,27 @@ def change_policy(policy: RouterSettings, changes: Mapping[str, Any]) -> RouterS
         if value is not None:
             given[f"router.{name}"] = _Given(value, name)
     try:
-        return _validate(given).router
+        return _validate(PolicySettings, given).router
     except SettingsError as error:
         raise RequestError(str(error)) from None
 
 
-def _validate(given: Mapping[str, _Given]) -> Settings:
-    values: dict[str, Any] = {"router": {}}
+def _validate(cls: type[S], given: Mapping[str, _Given]) -> S:
+    values: dict[str, Any] = {}
     for key, (value, origin) in given.items():
         option = OPTIONS[key]
         if isinstance(value, bool) and not option.is_switch:  # It would pass for a number.
             raise SettingsError(f"{origin} cannot be true or false")
-        (values["router"] if option.is_policy else values)[option.path[-1]] = value
+        (values.setdefault("router", {}) if option.is_policy else values)[option.name] = value
     try:
-        return Settings.model_validate(values)
+        return cls.model_validate(values)
     except ValidationError as errors:
         error = errors.errors()[0]
-        option = next(o for o in OPTIONS.values() if error["loc"][: len(o.path)] == o.path)
+        depth = 2 if error["loc"][0] == "router" else 1
+        option = OPTIONS[".".join(map(str, error["loc"][:depth]))]
         value, origin = given[option.key]
-        shown = "wrong" if option.doc.is_secret else repr(value)[:200]
-        within = "".join(f"{part}: " for part in error["loc"][len(option.path) :][:1])
+        shown = "wrong" if option.is_secret else repr(value)[:200]
+        within = "".join(f"{part}: " for part in error["loc"][depth:][:1])
         problem = within + error["msg"].replace("Input should", "it must")
         problem = problem.replace("Value error, ", "").partition(", unable to parse")[0]
         hint = _nearest(str(value), option.choices)
@@ -204,7 +155,7 @@ def _culprit(error: Exception, text: str) -> str:
         return ""
     line = text.split("\n")[int(where[1]) - 1].partition("#")[0].strip()
     key, _, value = (part.strip() for part in line.partition("="))
-    if any(o.doc.is_secret and key.replace("-", "_") == o.key for o in OPTIONS.values()):
+    if any(o.is_secret and key.replace("-", "_") == o.key for o in OPTIONS.values()):
         return f", in {key}"
     hint = f'; did you mean {key} = "{value}"?' if re.fullmatch(r"[A-Za-z][\w-]*", value) else ""
     return f", in {key[:100]}{hint}"
@@ -228,7 +179,7 @@ def _suggest_key(key: str) -> str:
     """A flag's name is the likeliest slip."""
     keys = {key: option for key, option in OPTIONS.items() if key != "config"}
     for option in keys.values():
-        if f"--{key.replace('_', '-')}" in (option.flag, *option.doc.aliases):
+        if f"--{key.replace('_', '-')}" in option.flags:
             return f"; did you mean {option.key}?"
     return _nearest(key, [*keys, "router"]) or "; see docs/settings.md"
 

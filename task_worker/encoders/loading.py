@@ -11,7 +11,7 @@ from baton.runtime.host import resources
 from baton.runtime.host.registry import HostSlot
 from baton.runtime.model_files.locate import default_names, find_model
 from baton.runtime.model_files.text_files import TextFiles, load_text_files
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EncoderSettings
 from baton.task_worker.encoders.bert import Bert
 from baton.task_worker.encoders.engine import EncoderEngine
 from baton.task_worker.encoders.numpy_ops import NumpyOps
@@ -29,7 +29,7 @@ class LoadedEncoder:
     kernels: str
 
 
-def examine_encoder(settings: Settings) -> tuple[EncoderSpec, TextFiles]:
+def examine_encoder(settings: EncoderSettings) -> tuple[EncoderSpec, TextFiles]:
     """Raises whatever can be refused without the weights."""
     if settings.model is None:
         raise SettingsError("a worker needs a model; give --model a hub id or a path")
@@ -44,7 +44,7 @@ def examine_encoder(settings: Settings) -> tuple[EncoderSpec, TextFiles]:
     return recipe, load_text_files(files, tokenizer=settings.tokenizer)
 
 
-def load_encoder(settings: Settings) -> LoadedEncoder:
+def load_encoder(settings: EncoderSettings) -> LoadedEncoder:
     """Blocks until the weights are in memory."""
     recipe, text_files = examine_encoder(settings)
     assert settings.model

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.runtime.blocks import block_hashes, root_hash
-from baton.runtime.settings.schema import KvEventsConfig
+from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.runtime.tasks import in_background
 from baton.worker.adapters.cache_mirror import CacheMirror
 from baton.worker.adapters.kv_events import KvEvents

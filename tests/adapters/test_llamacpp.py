@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from baton.runtime.errors import SetupError
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.worker.adapters import load_tracker
 from support import ggufs, llamacpp
 from support.adapters import adopting, has_generated, latest, running_adapter

@@ -11,7 +11,7 @@ import pytest
 
 from baton.cli.doctor.external_engine import examine_external_engine
 from baton.runtime.errors import SetupError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 from baton.supervisor.placement import place_adapters
 from baton.worker.adapters import engine
 from support.adapters import adopting, has_generated, latest, running_adapter
@@ -273,7 +273,7 @@ async def test_a_healthy_servers_503_fails_that_request_alone(vllm, tiny_model, 
 
 
 async def test_the_doctor_meets_the_server_and_asks_it_for_nothing(vllm, tiny_model):
-    settings = Settings(engine="vllm", engine_url=vllm.url, model=str(tiny_model))
+    settings = KvWorkerSettings(engine="vllm", engine_url=vllm.url, model=str(tiny_model))
     healthy = await asyncio.to_thread(examine_external_engine, settings)
     await vllm.kill()
     absent = await asyncio.to_thread(examine_external_engine, settings)
@@ -283,7 +283,7 @@ async def test_the_doctor_meets_the_server_and_asks_it_for_nothing(vllm, tiny_mo
 
 
 def test_serve_numbers_its_servers():
-    settings = Settings(engine="vllm", engine_command="env CARD={worker} vllm", decode=2)
+    settings = ServeSettings(engine="vllm", engine_command="env CARD={worker} vllm", decode=2)
     assert [own.engine_command for _, own in place_adapters(settings)] == [
         "env CARD=0 vllm",
         "env CARD=1 vllm",

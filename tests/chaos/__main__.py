@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from baton.runtime.model_files.locate import find_model
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 from chaos.trial import Trial, run
 from support import models
 from support.namespaces import require_namespaces

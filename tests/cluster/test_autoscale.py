@@ -11,7 +11,7 @@ from baton.cli.admin_client import open_admin
 from baton.planner.autoscale.autoscaler import AutoscaleConfig
 from baton.planner.autoscale.controller import AutoscaleController
 from baton.runtime.errors import Unavailable
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import AdminClientSettings
 from baton.runtime.tasks import in_background
 from support.engines import random_prompt, running_frontend, workers_in_state
 from support.mortals import running_pool, stream
@@ -79,8 +79,8 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
             await pool.add("decode")
         await workers_in_state(other, "ready", 3)
         with (
-            open_admin(Settings(url=str(pool.http.base_url))) as admin,
-            open_admin(Settings(url=str(other.base_url))) as other_admin,
+            open_admin(AdminClientSettings(url=str(pool.http.base_url))) as admin,
+            open_admin(AdminClientSettings(url=str(other.base_url))) as other_admin,
         ):
             dry = AutoscaleController(admin, AutoscaleConfig(min_prefill=2), "dry", dry_run=True)
             first = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "first")
@@ -108,7 +108,7 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
             await asyncio.to_thread(first.poll, 20_000)
             assert (wanted(first), await roles(pool.http)) == ([], ["d", "d", "p"])
             assert ["stale" in each.reason for each in first.decisions.values()] == [True]
-    with open_admin(Settings(url=admin.url)) as dry.admin, pytest.raises(Unavailable):
+    with open_admin(AdminClientSettings(url=admin.url)) as dry.admin, pytest.raises(Unavailable):
         dry.poll(20_000)
     assert not dry.decisions
 
@@ -135,7 +135,7 @@ async def test_a_lost_decode_pool_is_refilled_and_one_that_joins_is_awaited(
     async with running_pool(tiny_model, tmp_path) as pool:
         for role in "decode", "prefill", "prefill":
             await pool.add(role)
-        with open_admin(Settings(url=str(pool.http.base_url))) as admin:
+        with open_admin(AdminClientSettings(url=str(pool.http.base_url))) as admin:
             steering = AutoscaleController(Shown(admin, decode=state), AutoscaleConfig(), "only")
             await asyncio.to_thread(steering.poll, 0)
         assert ("".join(await roles(pool.http)), wanted(steering)) == (expected, [])
@@ -149,7 +149,7 @@ async def test_another_autoscaler_takes_over_when_the_lease_ends(
     async with running_pool(tiny_model, tmp_path) as pool:
         for _ in range(2):
             await pool.add("decode")
-        with open_admin(Settings(url=str(pool.http.base_url))) as admin:
+        with open_admin(AdminClientSettings(url=str(pool.http.base_url))) as admin:
             first = AutoscaleController(admin, AutoscaleConfig(min_prefill=0), "first")
             await asyncio.to_thread(first.poll, 0)
             if is_given_up:

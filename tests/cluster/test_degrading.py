@@ -8,7 +8,7 @@ from itertools import count
 
 import pytest
 
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.tasks import in_background
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (

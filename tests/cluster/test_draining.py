@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from support.engines import TRANSPORTS, random_prompt, running_frontend, workers_in_state
 from support.gates import GatedTransport
 from support.mortals import alone, running_pool, stream

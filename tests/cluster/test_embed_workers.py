@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from baton.runtime.drain import Drain
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.commands import FrontendSettings, WorkerSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.task_worker.encoders.bert import Bert
 from baton.wiring.embed import prepare_embed_worker
 from baton.wiring.frontend import prepare_frontend
@@ -52,7 +53,7 @@ class Cluster:
         self.http, self._stack, self._folder = http, stack, folder
 
     async def add(self, model, drain=None, state="ready"):
-        settings = Settings(
+        settings = WorkerSettings(
             model=str(model), served_model_name="m", discovery_dir=self._folder, threads=1
         )
         card = await self._stack.enter_async_context(prepare_embed_worker(settings, drain))
@@ -77,7 +78,7 @@ class Cluster:
 async def open_cluster(folder, **settings):
     async with (
         AsyncExitStack() as workers,
-        prepare_frontend(Settings(discovery_dir=folder, http_port=0, **settings)) as url,
+        prepare_frontend(FrontendSettings(discovery_dir=folder, http_port=0, **settings)) as url,
         httpx.AsyncClient(base_url=url, timeout=60) as http,
     ):
         yield Cluster(http, workers, folder)

@@ -11,7 +11,7 @@ import pytest
 
 from baton.engine import step_thread
 from baton.runtime.errors import EngineError
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.worker import status
 from support.engines import random_prompt, workers_in_state
 from support.mortals import alone, running_pool, stream

@@ -19,7 +19,8 @@ from baton.runtime.events.reports import PendingPrefill, Report, TierReport
 from baton.runtime.requests import Route
 from baton.runtime.rpc import wire
 from baton.runtime.rpc.client import addressed_to
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.commands import RouterServiceSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing
 from baton.wiring.router import serve_router
@@ -58,7 +59,9 @@ def unharmed(tiny_model, tmp_path, caplog):
         policy = RouterSettings(disaggregation="always")
         workers = [(role, shared | {"engine": "builtin"}) for role in ("decode", "prefill")]
         async with (
-            serve_router(Settings(discovery_dir=tmp_path, router=policy, **shared)) as router,
+            serve_router(
+                RouterServiceSettings(discovery_dir=tmp_path, router=policy, **shared)
+            ) as router,
             running_cluster(
                 tiny_model, tmp_path, *workers, router_endpoint=router, router=policy, **shared
             ) as (http, *running),

@@ -7,7 +7,7 @@ import pytest
 
 from baton.frontend.text.words import Words
 from baton.runtime.errors import ModelError
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from support.dockerfile import ROOT
 from support.engines import (
     ask,

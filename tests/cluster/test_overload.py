@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.commands import RouterServiceSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.wiring.router import serve_router
 from support.engines import random_prompt
 from support.mortals import running_pool, stream
@@ -47,7 +48,7 @@ async def test_a_refusal_is_a_429_that_says_when_to_try_again(tiny_model, tmp_pa
     policy, (port,) = RouterSettings(max_queued=0), free_ports(1)
     own = {"router_endpoint": f"127.0.0.1:{port}"} if is_standalone else {"router": policy}
     async with (
-        serve_router(Settings(discovery_dir=tmp_path, rpc_port=port, router=policy)),
+        serve_router(RouterServiceSettings(discovery_dir=tmp_path, rpc_port=port, router=policy)),
         running_pool(tiny_model, tmp_path, {"max_num_seqs": 1}, **own) as pool,
     ):
         only = await pool.add(mock_speedup=0.1)

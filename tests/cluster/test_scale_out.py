@@ -13,7 +13,8 @@ import nats as nats_client
 import pytest
 
 from baton.protos import worker_pb2 as pb
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.commands import RouterServiceSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.tasks import in_background
 from baton.wiring.router import serve_router
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
@@ -264,7 +265,9 @@ async def test_frontends_share_a_standalone_router_and_outlive_it(
     cluster, shared, tmp_path, caplog
 ):
     (port,), prompt = free_ports(1), random_prompt(100)
-    own = Settings(rpc_port=port, router=RouterSettings(disaggregation="always"), **shared)
+    own = RouterServiceSettings(
+        rpc_port=port, router=RouterSettings(disaggregation="always"), **shared
+    )
     remote = {
         "router_endpoint": f"127.0.0.1:{port}",
         "router": RouterSettings(disaggregation="never"),

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import pytest
 
 from baton.runtime.errors import TransferError
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from support.engines import (
     at_rest,
     complete,

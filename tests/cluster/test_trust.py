@@ -20,7 +20,9 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.rpc.client import addressed_to, open_channel
 from baton.runtime.rpc.server import bind_server, run_server
 from baton.runtime.rpc.trust import Trust, Untrusted
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.cluster import TrustSection
+from baton.runtime.settings.commands import KvWorkerSettings, RouterServiceSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.wiring.router import serve_router
 from baton.wiring.worker import prepare_worker
 from support.cards import worker_card
@@ -43,7 +45,7 @@ INSECURE = {"cluster_trust": "insecure"}
 
 
 def trust_of(settings):
-    return Trust.of(Settings(**settings))
+    return Trust.of(TrustSection(**settings))
 
 
 @pytest.fixture
@@ -69,7 +71,9 @@ async def test_members_disaggregate_under_a_standalone_router(tiny_model, tmp_pa
     workers = [(role, member(role)) for role in ("decode", "prefill")]
     frontend = member("frontend") | {"router": RouterSettings(disaggregation="never")}
     async with (
-        serve_router(Settings(discovery_dir=tmp_path, router=policy, **member("router"))) as router,
+        serve_router(
+            RouterServiceSettings(discovery_dir=tmp_path, router=policy, **member("router"))
+        ) as router,
         running_cluster(tiny_model, tmp_path, *workers, router_endpoint=router, **frontend) as up,
     ):
         http, *running = up
@@ -103,7 +107,7 @@ async def test_no_stranger_can_call_any_method(tiny_model, tmp_path, member, for
         strangers.append(Trust(replace(own.identity, key=key, chain=chain)))
     async with (
         running_worker(tiny_model, "decode", tmp_path, **member("decode")) as worker,
-        serve_router(Settings(discovery_dir=tmp_path, **member("router"))) as router,
+        serve_router(RouterServiceSettings(discovery_dir=tmp_path, **member("router"))) as router,
     ):
         metadata = addressed_to(worker.card.peer)
         for address, module in (worker.card.address, worker_pb2), (router, router_pb2):
@@ -185,9 +189,11 @@ async def test_nothing_listens_off_loopback_without_trust(tmp_path):
     common = {"model": str(tmp_path / "never loaded"), "discovery_dir": tmp_path}
     for flag in "host", "advertise_host":
         with pytest.raises(SettingsError, match=f"--{flag.replace('_', '-')} .*--cluster-secret"):
-            prepare_worker(Settings(**common, **{flag: "worker.invalid"}), "decode")
+            prepare_worker(KvWorkerSettings(**common, **{flag: "worker.invalid"}), "decode")
     with pytest.raises(SettingsError, match=r"--host .*--cluster-trust insecure"):
-        await AsyncExitStack().enter_async_context(serve_router(Settings(host="router.invalid")))
+        await AsyncExitStack().enter_async_context(
+            serve_router(RouterServiceSettings(host="router.invalid"))
+        )
 
 
 def test_only_loopback_is_trusted_by_default():

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer
 from baton.engine.loading.loader import load_engine
 from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime.discovery.file import FileDiscovery
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.commands import RouterServiceSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.wiring.router import serve_router
 from support import models
 from support.engines import (
@@ -219,7 +220,7 @@ async def test_prefill_and_borrowing_stay_within_a_version(tiny_model, tmp_path,
     async with AsyncExitStack() as stack:
         routing = {"router": ALWAYS}
         if is_standalone:
-            router = serve_router(Settings(discovery_dir=tmp_path, **routing))
+            router = serve_router(RouterServiceSettings(discovery_dir=tmp_path, **routing))
             routing = {"router_endpoint": await stack.enter_async_context(router)}
         pool = await stack.enter_async_context(running_pool(tiny_model, tmp_path, NAMED, **routing))
         for template in "{{ 'a' }}", "{{ 'b' }}":

@@ -11,7 +11,7 @@ from baton.engine.loading.devices import Gpus, gpus_for
 from baton.engine.loading.sizing import GpuMemory, count_gpu_blocks
 from baton.kernels.layout import KvLayout
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 from baton.supervisor.placement import place_workers
 
 GB = 10**9
@@ -65,7 +65,7 @@ def test_serve_deals_out_the_cards(pretend, count, flags, expected):
 def test_cards_that_cannot_be_had_are_refused(pretend, gpus, settings, message):
     pretend(*gpus)
     with pytest.raises(SettingsError, match=message):
-        gpus_for(Settings(**settings), num_ranks=2)
+        gpus_for(KvWorkerSettings(**settings), num_ranks=2)
 
 
 def test_the_pool_gets_what_the_weights_and_a_step_leave_of_the_share():
@@ -73,7 +73,7 @@ def test_the_pool_gets_what_the_weights_and_a_step_leave_of_the_share():
 
     def tokens(free_gb=80, copies=1, **settings):  # Of 1,000 bytes each.
         room = GpuMemory(80 * GB, free_gb * GB, weight_bytes=16 * GB, step_bytes=2 * GB)
-        return 16 * count_gpu_blocks(Settings(**settings), layout, room, copies)
+        return 16 * count_gpu_blocks(KvWorkerSettings(**settings), layout, room, copies)
 
     assert tokens() == 54_000_000
     assert tokens(gpu_memory_utilization=0.25) == tokens(free_gb=20) == 2_000_000
@@ -95,7 +95,7 @@ def test_a_tensor_group_across_sockets_is_warned_of(tmp_path):
     sockets = {n: socket_of(f"0000:{'17' if n < 2 else 'b3'}:00.0", tmp_path) for n in range(4)}
 
     def levels(**split):
-        seats = [("decode-worker", Settings(device="cuda:0", **split))]
+        seats = [("decode-worker", KvWorkerSettings(device="cuda:0", **split))]
         return [finding.level for finding in judge_seats(seats, sockets)]
 
     assert levels(tensor_parallel_size=2, pipeline_parallel_size=2) == ["ok"]
@@ -104,7 +104,7 @@ def test_a_tensor_group_across_sockets_is_warned_of(tmp_path):
 
 def test_a_switch_takes_no_value_and_reaches_the_workers(tmp_path, monkeypatch):
     assert parsed("--enforce-eager", "a/b").model == "a/b"
-    assert "--enforce-eager" in to_flags("decode-worker", parsed("--enforce-eager"))
+    assert "--enforce-eager" in to_flags(parsed("--enforce-eager"))
     (config := tmp_path / "baton.toml").write_text("enforce_eager = true")
     assert parsed(f"--config={config}").enforce_eager
     assert not parsed(f"--config={config}", "--no-enforce-eager").enforce_eager

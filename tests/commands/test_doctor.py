@@ -30,8 +30,8 @@ from baton.kernels.layout import KvLayout
 from baton.runtime.errors import SetupError
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.hub import HubFiles
-from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
-from baton.runtime.settings.sources import options_of
+from baton.runtime.settings.commands import COMMAND_SETTINGS, ServeSettings
+from baton.runtime.settings.model import DEFAULT_MODEL
 from support.engines import needs_ucx
 from support.models import edit_json
 from support.processes import BATON, refusal
@@ -131,7 +131,7 @@ def test_two_models_are_refused():
 
 
 def test_every_flag_of_serve_is_taken():
-    assert options_of("doctor") == options_of("serve")
+    assert COMMAND_SETTINGS["doctor"] is COMMAND_SETTINGS["serve"]
 
 
 def test_without_a_model_the_default_is_checked_unless_the_hub_is_out_of_reach(
@@ -154,7 +154,7 @@ def test_without_a_model_the_default_is_checked_unless_the_hub_is_out_of_reach(
 
 def test_a_port_in_use_fails_and_may_be_a_running_baton():
     with socket.create_server(("127.0.0.1", 0)) as holder:
-        settings = Settings(http_port=holder.getsockname()[1])
+        settings = ServeSettings(http_port=holder.getsockname()[1])
         text = said(check_port(settings))
     assert text.startswith(f"failure: 127.0.0.1:{settings.http_port} is already in use")
     assert "baton status" in text
@@ -165,9 +165,9 @@ def test_the_disk_tier_and_the_trace_file_are_tried_and_left_as_they_were(tmp_pa
     write(tmp_path, {"file": "a torn line", "spoilt/v1": ""})
     before = set(tmp_path.rglob("*"))
     for name, level in ("new/kv", "ok"), ("file/kv", "failure"), ("spoilt", "failure"):
-        assert levels(check_disk_tier(Settings(disk_cache_dir=tmp_path / name))) == [level]
+        assert levels(check_disk_tier(ServeSettings(disk_cache_dir=tmp_path / name))) == [level]
     for name, level in ("file", "ok"), ("new", "ok"), ("no/new", "failure"), ("spoilt", "failure"):
-        assert levels(check_recording(Settings(record_trace=tmp_path / name))) == [level]
+        assert levels(check_recording(ServeSettings(record_trace=tmp_path / name))) == [level]
     assert set(tmp_path.rglob("*")) == before
     assert (tmp_path / "file").read_text() == "a torn line"
 
@@ -224,11 +224,11 @@ def test_a_probe_that_hangs_is_ended(tmp_path, monkeypatch):
     ],
 )
 def test_trust_between_services_is_judged(settings, expected):
-    assert expected in said(check_trust(Settings(**settings)))
+    assert expected in said(check_trust(ServeSettings(**settings)))
 
 
 def test_a_certificate_that_is_not_there_is_named(tmp_path):
-    assert "--ssl-certfile" in said(check_https(Settings(ssl_certfile=tmp_path / "cert.pem")))
+    assert "--ssl-certfile" in said(check_https(ServeSettings(ssl_certfile=tmp_path / "cert.pem")))
 
 
 def test_a_check_that_raises_keeps_what_it_found_and_stops_no_other():
@@ -260,7 +260,7 @@ def test_every_warning_and_failure_has_a_remedy():
 def test_a_narrow_processor_and_too_many_threads_are_warned_of(tmp_path, flags, threads, expected):
     write(tmp_path, {"proc/cpuinfo": f"model name\t: Xeon\nflags\t\t: fpu {flags}\n"})
     host = replace(gather_host(tmp_path), architecture="x86_64", num_cores=4)
-    assert levels(judge_host(Settings(threads=threads), host)) == expected
+    assert levels(judge_host(ServeSettings(threads=threads), host)) == expected
 
 
 @pytest.mark.parametrize(
@@ -277,7 +277,7 @@ def test_a_narrow_processor_and_too_many_threads_are_warned_of(tmp_path, flags, 
 def test_the_widest_set_of_the_processor_is_named(tmp_path, architecture, line, expected):
     write(tmp_path, {"proc/cpuinfo": f"processor\t: 0\n{line}\n"})
     host = replace(gather_host(tmp_path), architecture=architecture)
-    assert expected in said(judge_host(Settings(), host), "processor")
+    assert expected in said(judge_host(ServeSettings(), host), "processor")
 
 
 MISSING, CPU_TORCH = Native(None, "they did not compile"), Torch("2.10.0+cpu")
@@ -306,7 +306,7 @@ MISSING, CPU_TORCH = Native(None, "they did not compile"), Torch("2.10.0+cpu")
     ],
 )
 def test_kernels_and_torch_fail_only_where_a_worker_needs_them(settings, native, torch, expected):
-    assert levels(judge_compute(Settings(**settings), native, torch)) == expected
+    assert levels(judge_compute(ServeSettings(**settings), native, torch)) == expected
 
 
 @pytest.fixture
@@ -413,7 +413,9 @@ FABRIC = Fabric((), ptrace_scope=1, shm_free_bytes=64 << 20, lockable_bytes=8 <<
     ],
 )
 def test_ucx_fails_only_where_a_worker_would_not_fall_back(wanted, ucx, expected):
-    assert levels(judge_transfer(Settings(kv_transport=wanted), ucx, FABRIC), "ucx") == expected
+    assert (
+        levels(judge_transfer(ServeSettings(kv_transport=wanted), ucx, FABRIC), "ucx") == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -430,7 +432,7 @@ def test_rdma_ports_are_read_and_make_locked_memory_matter(tmp_path, states, rdm
         files = {"state": f"{state}\n", "link_layer": "InfiniBand\n", "rate": "200 Gb/sec (4X HDR)"}
         write(tmp_path / f"sys/class/infiniband/mlx5_{index}/ports/1", files)
     fabric = replace(FABRIC, ports=gather_fabric(tmp_path).ports)
-    findings = list(judge_transfer(Settings(), UCX, fabric))
+    findings = list(judge_transfer(ServeSettings(), UCX, fabric))
     assert (levels(findings, "rdma"), levels(findings, "memlock")) == (rdma, [memlock])
     assert said(findings).count("(InfiniBand, 200 Gb/sec (4X HDR))") == len(states)
 
@@ -438,44 +440,44 @@ def test_rdma_ports_are_read_and_make_locked_memory_matter(tmp_path, states, rdm
 def test_a_locked_down_host_is_told_what_to_loosen(tmp_path):
     files = {"sys/kernel/yama/ptrace_scope": "2\n", "self/status": "CapEff:\t0000000000004000\n"}
     write(tmp_path / "proc", files)
-    findings = list(judge_transfer(Settings(), Ucx("1", ("tcp/lo",)), gather_fabric(tmp_path)))
+    findings = list(judge_transfer(ServeSettings(), Ucx("1", ("tcp/lo",)), gather_fabric(tmp_path)))
     assert "ptrace_scope is 2" in said(findings, "ucx")
     assert (levels(findings, "shm"), levels(findings, "memlock")) == (["warning"], ["ok"])
-    assert levels(judge_transfer(Settings(decode=20), UCX, FABRIC), "shm") == ["warning"]
+    assert levels(judge_transfer(ServeSettings(decode=20), UCX, FABRIC), "shm") == ["warning"]
 
 
 def test_a_user_with_no_home_is_asked_for_a_discovery_folder(monkeypatch):
     for variable in "HOME", "XDG_STATE_HOME":
         monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    (finding,) = check_discovery(Settings())
+    (finding,) = check_discovery(ServeSettings())
     assert (finding.level, "no home folder" in finding.message) == ("warning", True)
     with pytest.raises(SetupError, match=r"no home folder.*--discovery-dir"):
-        _ = Settings().discovery_folder
+        _ = ServeSettings().discovery_folder
 
 
 def test_a_dead_etcd_fails_and_a_dead_spare_is_a_warning():
     with Etcd() as etcd:
         dead = f"127.0.0.1:{free_ports(1)[0]}"
-        findings = list(check_discovery(Settings(etcd_endpoints=[etcd.endpoint, dead])))
+        findings = list(check_discovery(ServeSettings(etcd_endpoints=[etcd.endpoint, dead])))
         assert levels(findings) == ["ok", "warning"]
         assert dead in findings[1].message
     login = {"etcd_username": "ann", "etcd_password": "sesame"}
-    text = said(check_discovery(Settings(etcd_endpoints=etcd.endpoint, **login)))
+    text = said(check_discovery(ServeSettings(etcd_endpoints=etcd.endpoint, **login)))
     assert text.startswith("failure: cannot reach etcd")
     assert "sesame" not in text
 
 
 def test_nats_with_a_wrong_password_fails_without_showing_it():
     with Nats("authorization { user: ann, password: right }") as nats:
-        text = said(check_nats(Settings(nats_server=nats.url.replace("//", "//ann:sesame@"))))
+        text = said(check_nats(ServeSettings(nats_server=nats.url.replace("//", "//ann:sesame@"))))
     assert text.startswith("failure: cannot use NATS")
     assert "Authorization" in text
     assert "sesame" not in text
 
 
 def test_the_pool_and_longest_sequence_are_those_of_a_worker(tiny_model):
-    settings = Settings(model=str(tiny_model), kv_cache_tokens=500, threads=1, prefill=0)
+    settings = ServeSettings(model=str(tiny_model), kv_cache_tokens=500, threads=1, prefill=0)
     capacity = load_engine(settings, lambda _: None).capacity
     text = said(examine_model(settings, settings.model), "fit")
     assert (capacity.num_blocks, capacity.max_model_len) == (31, 496)
@@ -496,7 +498,7 @@ def test_the_pool_and_longest_sequence_are_those_of_a_worker(tiny_model):
 )
 def test_a_model_that_would_not_load_or_fit_fails(model_copy, config, settings, expected):
     edit_json(model_copy / "config.json", **config)
-    findings = examine_model(Settings(**settings), str(model_copy))
+    findings = examine_model(ServeSettings(**settings), str(model_copy))
     assert levels(findings)[-1] == "failure"
     assert expected in said(findings)
 
@@ -509,15 +511,19 @@ def test_int8_weights_take_a_byte_and_a_sixteenth(model_copy, monkeypatch, is_on
         (model_copy / "model.safetensors").unlink()
         monkeypatch.setattr(doctor_model, "find_model", lambda *_, **__: ModelFolder(model_copy))
         monkeypatch.setattr(doctor_model, "measure_on_hub", lambda *_: HubFiles(1, 1))
-    findings = examine_model(Settings(quantization="int8"), "a/b" if is_on_hub else str(model_copy))
+    findings = examine_model(
+        ServeSettings(quantization="int8"), "a/b" if is_on_hub else str(model_copy)
+    )
     assert f"with {size(round(count * 17 / 16))} of weights" in said(findings, "fit")
 
 
 def test_a_missing_model_fails_and_only_the_mock_needs_no_weights(model_copy):
-    assert "failure: there is no folder" in said(examine_model(Settings(), f"{model_copy}/none"))
+    assert "failure: there is no folder" in said(
+        examine_model(ServeSettings(), f"{model_copy}/none")
+    )
     (model_copy / "model.safetensors").unlink()
-    assert levels(examine_model(Settings(), str(model_copy))) == ["failure"]
-    assert levels(examine_model(Settings(engine="mock"), str(model_copy))) == ["ok", "ok"]
+    assert levels(examine_model(ServeSettings(), str(model_copy))) == ["failure"]
+    assert levels(examine_model(ServeSettings(engine="mock"), str(model_copy))) == ["ok", "ok"]
 
 
 @pytest.mark.parametrize(
@@ -533,7 +539,7 @@ def test_a_missing_model_fails_and_only_the_mock_needs_no_weights(model_copy):
 )
 def test_every_worker_of_an_8b_model_needs_its_own_memory(settings, room, expected):
     needs = Needs(KvLayout(32, 8, 128, 16, "float16"), 8192, 16 * GB, download_bytes=16 * GB)
-    assert levels(judge_fit(Settings(**settings), needs, room)) == expected
+    assert levels(judge_fit(ServeSettings(**settings), needs, room)) == expected
 
 
 @pytest.mark.slow

@@ -18,7 +18,7 @@ from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.runtime.model_files.locate import find_model
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 from support.engines import complete, needs_ucx, running_cluster
 from support.kernels import weights_of
 from support.pages import PAGES, blocks, command_lines

@@ -9,7 +9,7 @@ from baton.cli.main import Parser
 from baton.cli.replay import run_replay
 from baton.planner.replay.sweep import SweepRun, best_run
 from baton.runtime.errors import BatonError
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B
 from support.processes import refusal
 from support.traces import as_lines, conversations

@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from baton.cli.flags import parse_settings
-from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+from baton.runtime.settings.commands import ServeSettings
+from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.supervisor.channel import GRACE_S
 from baton.worker.adapters.connect import expect_model
 from support.compose import read_config, user_of
@@ -144,7 +145,7 @@ def test_keys_reach_only_the_services_that_use_them():
 def test_a_service_has_time_to_drain_before_it_is_killed(services):
     for name in "frontend", *workers_of(services):
         grace_s = float(services[name]["stop_grace_period"].removesuffix("s"))
-        assert grace_s > Settings().drain_timeout + GRACE_S, name
+        assert grace_s > ServeSettings().drain_timeout + GRACE_S, name
 
 
 def test_grafana_is_pointed_at_files_and_a_prometheus_that_exist(services):

@@ -18,7 +18,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from baton import probe
 from baton.runtime.rpc.server import bind_server, run_server
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import TrustSection
 from support.certificates import OTHER_SECRET, SECRET, Authority
 from support.servers import free_ports
 
@@ -81,7 +81,7 @@ def test_a_frontend_with_a_certificate_is_asked_over_https(tmp_path):
 async def test_a_service_under_mutual_tls_is_asked_with_its_own_settings(tmp_path):
     files = Authority(tmp_path / "ca").issue("worker", "127.0.0.9")  # Not the probe's address.
     for own in {"cluster_secret": SECRET}, files:
-        server, port = bind_server("127.0.0.1", 0, Trust.of(Settings(**own)))
+        server, port = bind_server("127.0.0.1", 0, Trust.of(TrustSection(**own)))
         async with run_server(server):
             ask = partial(asyncio.to_thread, run_probe, f"127.0.0.1:{port}")
             assert await ask(**own) == ""

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from baton.cli.run.batch_files import read_lines
+from baton.runtime.settings.commands import COMMAND_SETTINGS, ServeSettings
+from baton.runtime.settings.process import ConfigFileSection
 from baton.runtime.settings.sources import load_settings
 from baton.runtime.traffic_trace import read_traffic_trace
 from support.pages import PAGES, ROOT, blocks, command_lines, prose
@@ -97,14 +99,14 @@ def test_commands_are_valid(page):
             flags = vars(parser_of(command).parse_args(arguments))
             if flags.get("config") and not Path(flags["config"]).exists():
                 del flags["config"]
-            load_settings(command, flags, {})
+            load_settings(COMMAND_SETTINGS.get(command, ConfigFileSection), flags, {})
 
 
 def test_the_example_files_can_be_read(tmp_path):
     (config,) = blocks("docs/settings.md", "toml")
     (trace,) = blocks("docs/guides/tuning.md", "json")
     (file := tmp_path / "example").write_text(config)
-    assert load_settings("serve", {"config": file}, {}).router.mode == "least-loaded"
+    assert load_settings(ServeSettings, {"config": file}, {}).router.mode == "least-loaded"
     file.write_text(trace)
     assert len(read_traffic_trace(file)) == 1
     (batch,) = blocks("docs/reference/offline.md", "json")

@@ -14,7 +14,7 @@ from baton.engine.loading.loader import load_engine
 from baton.frontend.text.encoder_inputs import EncoderInputBuilder
 from baton.runtime.embeddings import EncoderInput
 from baton.runtime.errors import ModelError, SettingsError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings, WorkerSettings
 from baton.runtime.tasks import in_background
 from baton.task_worker.encoders.batcher import Batcher, PendingInputs
 from baton.task_worker.encoders.loading import load_encoder
@@ -44,7 +44,7 @@ def kernels(request, monkeypatch):
 
 
 def load(folder, **settings):
-    return load_encoder(Settings(model=str(folder), threads=1, **settings))
+    return load_encoder(WorkerSettings(model=str(folder), threads=1, **settings))
 
 
 async def encode(folder, write):
@@ -71,7 +71,7 @@ async def test_embeddings_follow_the_models_files(tmp_path, family, recipe, kern
 @pytest.mark.parametrize("activation", ["gelu", "gelu_new", "relu"])
 async def test_a_large_step_is_divided_among_threads(tmp_path, activation, kernels):
     folder, texts = save_encoder(tmp_path, hidden_act=activation), [LONG] * 30 + TEXTS
-    loaded = load_encoder(Settings(model=str(folder), threads=3))
+    loaded = load_encoder(WorkerSettings(model=str(folder), threads=3))
     step = EncoderInputBuilder(loaded.text_files.tokenizer, loaded.card, truncate_to=-1).texts(
         texts
     )
@@ -165,7 +165,7 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, files, config, probl
 
 def test_each_kind_of_worker_says_what_runs_the_other_kind_of_model(tmp_path, tiny_model):
     with pytest.raises(ModelError, match="baton embed-worker"):
-        load_engine(Settings(model=str(save_encoder(tmp_path))), lambda _: None)
+        load_engine(KvWorkerSettings(model=str(save_encoder(tmp_path))), lambda _: None)
     with pytest.raises(ModelError, match="baton decode-worker"):
         load(tiny_model)
     with pytest.raises(SettingsError, match="takes 40"):

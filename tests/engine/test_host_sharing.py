@@ -17,7 +17,7 @@ from baton.kernels.layout import KvLayout
 from baton.runtime.errors import SettingsError
 from baton.runtime.host import registry, resources
 from baton.runtime.host.registry import HostSlot, MemoryBudget
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 from baton.supervisor.cluster import plan_cluster
 from support.engines import running_worker
 from support.models import edit_json
@@ -50,7 +50,7 @@ def host(tmp_path, monkeypatch):
 
 def start_worker(weight_bytes=WEIGHT_BYTES, **settings):
     slot = HostSlot()
-    num_blocks = reserve_blocks(slot, Settings(**settings), LAYOUT, CONTEXT, weight_bytes)
+    num_blocks = reserve_blocks(slot, KvWorkerSettings(**settings), LAYOUT, CONTEXT, weight_bytes)
     return slot, weight_bytes + num_blocks * LAYOUT.block_bytes
 
 
@@ -132,8 +132,11 @@ def test_a_worker_that_is_left_a_few_blocks_is_refused_since_its_limit_would_be_
     left_bytes = int(1.6 * GIB) + WEIGHT_BYTES + 160 * LAYOUT.token_bytes
     budget = MemoryBudget(16 * GIB, 16 * GIB, left_bytes)
     with pytest.raises(SettingsError, match="other workers"):
-        count_blocks(Settings(), LAYOUT, CONTEXT, WEIGHT_BYTES, budget)
-    assert count_blocks(Settings(max_model_len=160), LAYOUT, CONTEXT, WEIGHT_BYTES, budget) == 10
+        count_blocks(KvWorkerSettings(), LAYOUT, CONTEXT, WEIGHT_BYTES, budget)
+    assert (
+        count_blocks(KvWorkerSettings(max_model_len=160), LAYOUT, CONTEXT, WEIGHT_BYTES, budget)
+        == 10
+    )
 
 
 def test_baton_serve_can_be_told_to_use_nearly_all_memory(host):
@@ -143,7 +146,7 @@ def test_baton_serve_can_be_told_to_use_nearly_all_memory(host):
 
 
 def test_a_pool_grows_to_the_context_that_is_asked_for():
-    settings, budget = Settings(max_model_len=CONTEXT), MemoryBudget(*[16 * GIB] * 3)
+    settings, budget = KvWorkerSettings(max_model_len=CONTEXT), MemoryBudget(*[16 * GIB] * 3)
     num_blocks = count_blocks(settings, LAYOUT, CONTEXT, WEIGHT_BYTES, budget)
     assert capacity_of(settings, CONTEXT, num_blocks).max_model_len == CONTEXT
 
@@ -154,7 +157,7 @@ def test_default_pools_never_pass_the_limit_together(host_gib, limit_gib, weight
     for weight_bytes in (int(share * limit_bytes) for share in weight_shares):
         budget = MemoryBudget(limit_bytes, host_gib * GIB, left_bytes)
         try:
-            num_blocks = count_blocks(Settings(), LAYOUT, CONTEXT, weight_bytes, budget)
+            num_blocks = count_blocks(KvWorkerSettings(), LAYOUT, CONTEXT, weight_bytes, budget)
         except SettingsError:
             continue
         left_bytes -= weight_bytes + num_blocks * LAYOUT.block_bytes
@@ -219,8 +222,8 @@ def test_a_worker_starts_when_shared_memory_is_full(tiny_model, tmp_path):
 
 
 def test_baton_serve_fixes_no_workers_threads(tiny_model):
-    plan = plan_cluster(Settings(model=str(tiny_model), http_port=0))
-    assert [settings.threads for _, settings in plan.services] == [None] * 3
+    plan = plan_cluster(ServeSettings(model=str(tiny_model), http_port=0))
+    assert [settings.threads for _, settings in plan.workers] == [None] * 2
 
 
 def test_real_workers_started_apart_plan_modest_pools(model_copy, tmp_path):

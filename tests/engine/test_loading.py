@@ -15,7 +15,7 @@ from baton.runtime.cards import pairing_differences
 from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.host.registry import MemoryBudget
 from baton.runtime.model_files.folder import ModelFolder
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 from support import models
 from support.engines import settings_for
 from support.kernels import supported_sets
@@ -175,7 +175,7 @@ def capacity(weight_bytes=0, machine_bytes=10**9, **settings):
     layout = KvLayout(num_layers=5, num_kv_heads=1, head_dim=50, block_size=16, dtype="float16")
     assert layout.token_bytes == 1000
     budget = MemoryBudget(machine_bytes, machine_bytes, machine_bytes)
-    planned = plan_capacity(Settings(**settings), layout, 16_000, weight_bytes, budget)
+    planned = plan_capacity(KvWorkerSettings(**settings), layout, 16_000, weight_bytes, budget)
     return planned.num_blocks * 16, planned.max_model_len
 
 

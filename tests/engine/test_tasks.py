@@ -6,7 +6,7 @@ import transformers
 from baton.cli.doctor.model import examine_model
 from baton.engine.loading.loader import find_decoder
 from baton.runtime.errors import ModelError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import ServeSettings, WorkerSettings
 from baton.supervisor.cluster import plan_cluster
 from baton.task_worker.encoders.loading import load_encoder
 from baton.worker.adapters.connect import expect_model
@@ -16,8 +16,8 @@ from support.models import edit_json, save_model
 
 
 def assert_refused_by_all(model, message):
-    settings = Settings(model=str(model), http_port=0)
-    adopting = Settings(model=str(model), engine="llamacpp", engine_command="llama-server")
+    settings = ServeSettings(model=str(model), http_port=0)
+    adopting = ServeSettings(model=str(model), engine="llamacpp", engine_command="llama-server")
     for attempt in (
         lambda: find_decoder(settings),
         lambda: plan_cluster(settings),
@@ -52,7 +52,7 @@ def test_files_that_state_the_usual_generate(qwen3, tmp_path, model_copy):
     write_files(model_copy, {"modules.json": []})
     edit_json(model_copy / "config.json", is_causal=True, use_bidirectional_attention=False)
     for model in ggufs.convert(qwen3, tmp_path / "a.gguf", keys=keys), model_copy:
-        assert find_decoder(Settings(model=str(model)))[2].spec.num_layers == 2
+        assert find_decoder(ServeSettings(model=str(model)))[2].spec.num_layers == 2
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_folder_for_another_task_does_not_generate(model_copy, files, config, 
 def with_head(folder, head, family="bert", **options):
     kind = getattr(transformers, f"AutoModelFor{head}")
     kind.from_pretrained(save_encoder(folder, family, **options)).save_pretrained(folder)
-    return Settings(model=str(folder), threads=1, http_port=0)
+    return ServeSettings(model=str(folder), threads=1, http_port=0)
 
 
 @pytest.mark.parametrize(
@@ -126,4 +126,4 @@ def test_a_masked_lm_embeds_only_when_asked_to(tmp_path, tiny_model):
 )
 def test_other_kinds_of_sentence_transformers_do_not_embed(tmp_path, files, message):
     with pytest.raises(ModelError, match=message):
-        load_encoder(Settings(model=str(save_encoder(tmp_path, files=files))))
+        load_encoder(WorkerSettings(model=str(save_encoder(tmp_path, files=files))))

@@ -8,6 +8,7 @@ from starlette.responses import PlainTextResponse
 
 from baton.frontend.http.auth import AuthMiddleware
 from baton.runtime.errors import SettingsError
+from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.settings.sources import load_settings
 from support.engines import running_cluster, running_frontend
 
@@ -21,7 +22,7 @@ OVER_HTTPS = {"sec-fetch-mode": "cors", "sec-fetch-site": "same-origin"}
 
 async def ask(flags, request, headers=None, client=LOCAL, url="http://127.0.0.1:8000"):
     """Through a gate, to an app that answers 200 to anything."""
-    gate = AuthMiddleware(PlainTextResponse("in"), load_settings("frontend", flags, {}))
+    gate = AuthMiddleware(PlainTextResponse("in"), load_settings(FrontendSettings, flags, {}))
     method, path = request.split()
     async with httpx.AsyncClient(transport=httpx.ASGITransport(gate, client=(client, 1))) as http:
         return await http.request(method, url + path, headers=headers)
@@ -126,7 +127,7 @@ async def test_every_admin_route_of_a_live_frontend_is_closed_to_a_proxy(tmp_pat
 )
 def test_a_setting_that_would_not_do_what_it_seems_to_is_refused(key, value):
     with pytest.raises(SettingsError, match=key.replace("_", "-")):
-        load_settings("frontend", {key: value}, {})
+        load_settings(FrontendSettings, {key: value}, {})
 
 
 @pytest.mark.parametrize("origin", ["http://site.example", "null", "http://127.0.0.1:3000", ""])

@@ -14,7 +14,8 @@ from baton.frontend.telemetry.monitor import Monitor
 from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.drain import Drain
 from baton.runtime.host.network import listen
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.commands import FrontendSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.telemetry.tracing import Tracer
 from support import models
 from support.cards import MODEL, worker_card
@@ -195,7 +196,7 @@ async def test_kv_events_lead_a_conversation_back_to_its_worker(tiny_model, tmp_
     ],
 )
 async def test_off_loopback_admin_needs_its_key(key, networks, client, token, status):
-    catalog = Catalog(settings := Settings(admin_key=key, admin_networks=networks))
+    catalog = Catalog(settings := FrontendSettings(admin_key=key, admin_networks=networks))
     health = Health(catalog, Membership(catalog, None, None, None, None), Drain(), {})
     app = make_app(health, Dispatcher(catalog, None, Monitor(None), settings), settings, Tracer())
     headers = {"authorization": f"Bearer {token}".encode()}

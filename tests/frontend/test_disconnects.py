@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from baton.engine.mock import MockBackend
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import at_rest, complete, random_prompt, running_cluster
 from support.gates import GatedTransport

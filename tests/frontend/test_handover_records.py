@@ -8,7 +8,7 @@ import pytest
 
 from baton.frontend.telemetry.history import Handover, Record
 from baton.frontend.telemetry.waterfall import frontend_ms, stages
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import now_ms
 from support.engines import random_prompt
 from support.mortals import running_pool, stream

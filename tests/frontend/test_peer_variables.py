@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 from baton.runtime.errors import SettingsError
+from baton.runtime.settings.commands import COMMAND_SETTINGS, ServeSettings
 from baton.runtime.settings.sources import load_settings
 from support.processes import serving
 
 
 def keys_of(environ, command="serve", **flags):
-    return load_settings(command, flags, environ).api_key
+    return load_settings(COMMAND_SETTINGS[command], flags, environ).api_key
 
 
 @pytest.mark.slow
@@ -58,7 +59,7 @@ def test_a_variable_that_cannot_lock_it_as_meant_is_refused(tmp_path):
 
 def test_llama_servers_certificate_turns_on_https_unless_baton_has_its_own():
     variables = {"LLAMA_ARG_SSL_CERT_FILE": "cert.pem", "LLAMA_ARG_SSL_KEY_FILE": "key.pem"}
-    theirs = load_settings("serve", {}, variables)
+    theirs = load_settings(ServeSettings, {}, variables)
     assert (theirs.ssl_certfile, theirs.ssl_keyfile) == (Path("cert.pem"), Path("key.pem"))
-    own = load_settings("serve", {"ssl_certfile": "both.pem"}, variables)
+    own = load_settings(ServeSettings, {"ssl_certfile": "both.pem"}, variables)
     assert (own.ssl_certfile, own.ssl_keyfile) == (Path("both.pem"), None)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from baton.planner.replay.profile import read_profile
+from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.settings.sources import load_settings
 from baton.runtime.traffic_trace import read_traffic_trace
 from support.engines import complete, random_prompt, running_cluster, running_frontend
@@ -17,7 +18,7 @@ def policy_text(mode):
 
 
 def frontend_with(config, folder, **flags):
-    settings = load_settings("frontend", {"config": config, **flags}, {})
+    settings = load_settings(FrontendSettings, {"config": config, **flags}, {})
     return running_frontend(
         folder, **settings.model_dump(include={"config", "router", "pinned_policy"})
     )

@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from baton.frontend.http.tls import load_tls
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings
 from support.processes import BATON, refusal, serving, started
 from support.waiting import PATIENCE_S, wait_for
 
@@ -65,7 +65,7 @@ def test_bad_tls_files_are_named(tmp_path, certificate, key, message):
     certify(tmp_path, "a"), certify(tmp_path, "b"), certify(tmp_path, "locked", b"secret")
     paths = [name and tmp_path / name for name in (certificate, key)]
     with pytest.raises(SettingsError, match=message):
-        load_tls(Settings(ssl_certfile=paths[0], ssl_keyfile=paths[1]))
+        load_tls(FrontendSettings(ssl_certfile=paths[0], ssl_keyfile=paths[1]))
 
 
 @pytest.mark.parametrize("command", ["serve", "frontend"])

@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 
 from baton.runtime.grammars import Grammars
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from support.engines import random_prompt
 from support.json_schemas import SCHEMAS
 from support.mortals import alone, running_pool, stream

@@ -21,7 +21,7 @@ from baton.kvtransfer.plan import ByteRange
 from baton.runtime.errors import SettingsError, TransferError
 from baton.runtime.rpc import heartbeats
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import TrustSection
 from support.certificates import OTHER_SECRET, SECRET, Authority
 from support.engines import TRANSPORTS, needs_ucx
 from support.waiting import wait_for
@@ -35,7 +35,7 @@ def open_pool():
     def opened(name, is_staged=False, **settings):
         memory = KvMemory(LAYOUT, 64)
         given = SimpleNamespace(tensor=torch.from_numpy(memory.bytes)) if is_staged else memory
-        where = "127.0.0.1", "127.0.0.1", Trust.of(Settings(**settings))
+        where = "127.0.0.1", "127.0.0.1", Trust.of(TrustSection(**settings))
         transports = stack.enter_context(open_transports(name, given, *where))
         return memory.bytes, next(iter(transports.values()))
 

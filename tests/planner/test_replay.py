@@ -4,7 +4,7 @@ import pytest
 
 from baton.planner.replay.simulation import Scenario, replay
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B, Timing
 from support.traces import conversations, traced
 

@@ -10,7 +10,7 @@ import pytest
 
 from baton.planner.replay.capacity import plan_capacity
 from baton.planner.replay.simulation import Scenario, replay
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B
 from support.processes import BATON, refusal
 from support.traces import as_lines, traced

@@ -6,7 +6,7 @@ from baton.router.plan import RoutingRequest
 from baton.router.router import Router
 from baton.runtime.errors import Overloaded
 from baton.runtime.events.reports import PendingPrefill, Report, WorkerLoad
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import Timing
 from support.cards import FINGERPRINT, worker_card
 

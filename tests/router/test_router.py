@@ -9,7 +9,7 @@ from baton.router.plan import RoutingRequest
 from baton.router.router import Router
 from baton.runtime.errors import Unavailable
 from baton.runtime.events.reports import PendingPrefill, Report, TierReport, WorkerLoad
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import Timing
 from support.cards import FINGERPRINT, MODEL, worker_card
 

@@ -1,4 +1,5 @@
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -6,8 +7,10 @@ from baton.cli.flags import parse_settings, to_flags, to_secret_variables
 from baton.cli.main import COMMANDS, Parser
 from baton.cli.settings_page import render
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import RouterSettings, Settings
-from baton.runtime.settings.sources import OPTIONS, misspelt_variables
+from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings, ServeSettings
+from baton.runtime.settings.options import OPTIONS
+from baton.runtime.settings.router import RouterSettings
+from baton.runtime.settings.sources import misspelt_variables
 
 ROOT = Path(__file__).parents[2]
 CONFIG = '# réglages\nmax_num_seqs = 3\nthreads = 3\nprefill = 3\n\n[router]\nmode = "random"\n'
@@ -49,7 +52,7 @@ def test_no_variable_of_ours_or_of_kubernetes_is_taken_for_a_misspelt_one():
 def test_an_alias_is_a_flag_and_no_variable(monkeypatch):
     monkeypatch.setenv("BATON_PORT", "tcp://10.0.0.1:8000")  # As Kubernetes sets it.
     assert parse().http_port == 8000
-    assert parse("--port", 9, "--model-path", "m") == Settings(http_port=9, model="m")
+    assert parse("--port", 9, "--model-path", "m") == ServeSettings(http_port=9, model="m")
 
 
 def test_a_served_name_does_not_swallow_the_model():
@@ -58,7 +61,7 @@ def test_a_served_name_does_not_swallow_the_model():
 
 
 def test_each_command_takes_its_own_part_of_a_shared_file(config):
-    expected = Settings(config=config, max_num_seqs=3, threads=3)
+    expected = KvWorkerSettings(config=config, max_num_seqs=3, threads=3)
     assert parse("--config", config, command="decode-worker") == expected
 
 
@@ -117,7 +120,7 @@ def test_a_wrong_flag_is_named(arguments, message):
 
 
 def test_settings_reach_a_child_unchanged_and_secrets_stay_off_its_command_line(monkeypatch):
-    settings = Settings(
+    settings = FrontendSettings(
         model="-odd name",
         served_model_name=("a", "b c"),
         chat_template="{{ messages }}\n",
@@ -126,9 +129,9 @@ def test_settings_reach_a_child_unchanged_and_secrets_stay_off_its_command_line(
         nats_server=("nats://me:hunter2@a:1", "nats://b:2"),
         router=RouterSettings(mode="random", kv_overlap_score_weight=0),
     )
-    flags = to_flags("frontend", settings)
+    flags = to_flags(settings)
     assert "hunter2" not in str(flags)
-    for name, value in to_secret_variables("frontend", settings).items():
+    for name, value in to_secret_variables(settings).items():
         monkeypatch.setenv(name, value)
     assert parse(*flags, command="frontend").model_dump(
         exclude={"pinned_policy"}
@@ -146,7 +149,8 @@ def test_lists_sizes_and_json_are_read_as_people_write_them():
         3 << 29,
         False,
     )
-    assert parse(*to_flags("decode-worker", settings), command="decode-worker") == settings
+    worker = KvWorkerSettings.take_from(settings)
+    assert parse(*to_flags(worker), command="decode-worker") == worker
 
 
 @pytest.mark.parametrize(
@@ -161,7 +165,7 @@ def test_each_example_policy_loads(example):
 )
 def test_every_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        parse("--help", command=command)
+        resolve_name(COMMANDS[command].function)(Parser(f"baton {command}"), ["--help"])
     way_in = "--url" if command == "autoscale" else "--discovery-dir"
     assert way_in in capsys.readouterr().out
 

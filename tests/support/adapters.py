@@ -2,14 +2,14 @@
 
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 from baton.wiring.adapter import prepare_adapter
 from support.engines import running_frontend, workers_in_state
 
 
 def running_adapter(engine, server, model, folder, role="decode", **settings):
     own = {"engine": engine, "engine_url": server.url, "model": str(model), "discovery_dir": folder}
-    return prepare_adapter(Settings(**own | settings), role)
+    return prepare_adapter(KvWorkerSettings(**own | settings), role)
 
 
 @asynccontextmanager

@@ -14,7 +14,8 @@ from baton.frontend.cluster.link import WorkerLink
 from baton.runtime.requests import PromptReport, Request, Route, Sampling
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import TrustSection
+from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings
 from baton.runtime.tasks import in_background
 from baton.wiring.frontend import prepare_frontend
 from baton.wiring.worker import prepare_worker
@@ -36,7 +37,7 @@ def request(prompt, max_tokens=8, cache_salt="", **sampling):
 
 def settings_for(model, **changes):
     fast = {"engine": "mock", "mock_speedup": 100, "kv_transport": "tcp", "threads": 1}
-    return Settings(model=str(model), **fast | changes)
+    return KvWorkerSettings(model=str(model), **fast | changes)
 
 
 @dataclass
@@ -74,7 +75,7 @@ def running_worker(model, role, folder, **settings):
 
 def member_channel(address):
     """As a service with default settings would open it."""
-    return open_channel(address, Trust.of(Settings()))
+    return open_channel(address, Trust.of(TrustSection()))
 
 
 async def ask(decode, request, prefill=None, holder=None, yield_ms=0):
@@ -100,7 +101,7 @@ async def at_rest(*workers):
 @asynccontextmanager
 async def running_frontend(folder, **settings):
     async with (
-        prepare_frontend(Settings(discovery_dir=folder, http_port=0, **settings)) as url,
+        prepare_frontend(FrontendSettings(discovery_dir=folder, http_port=0, **settings)) as url,
         # Loading the authorities takes longer than most tests.
         httpx.AsyncClient(base_url=url, timeout=60, verify=url.startswith("https")) as http,
     ):

@@ -9,7 +9,7 @@ import httpx
 from tokenizers import Tokenizer
 
 from baton.runtime.model_files.locate import find_model
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.model import DEFAULT_MODEL
 from support import ggufs
 from support.processes import started
 from support.servers import find_conda_program, free_ports

@@ -7,7 +7,7 @@ import anthropic
 import openai
 from tokenizers import AddedToken, Tokenizer
 
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from support import models
 from support.mortals import running_pool
 

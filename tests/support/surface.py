@@ -26,8 +26,9 @@ from baton.frontend.text.output.deltas import Call
 from baton.outputs import Logprob
 from baton.planner.autoscale.autoscaler import AutoscaleConfig, Decision
 from baton.planner.autoscale.controller import AutoscaleController
-from baton.runtime.settings.schema import KvEventsConfig
-from baton.runtime.settings.sources import OPTIONS, options_of
+from baton.runtime.settings.commands import LLMSettings
+from baton.runtime.settings.kv_cache import KvEventsConfig
+from baton.runtime.settings.options import OPTIONS, options_of
 from support import models
 from support.engines import complete, random_prompt, running_cluster
 from support.processes import BATON
@@ -87,7 +88,7 @@ def python():
         for name, method in own.items():
             if name in ("__init__", "__enter__", "__exit__") or not name.startswith("_"):
                 yield from _signature(f"python {cls.__name__}.{name}", method)
-    yield from (f"python LLM.__init__ {option.key}" for option in options_of("LLM"))
+    yield from (f"python LLM.__init__ {option.key}" for option in options_of(LLMSettings))
 
 
 def _signature(prefix, method):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from baton.runtime.errors import Unavailable
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.runtime.telemetry import tracing
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (

@@ -8,7 +8,7 @@ import pytest
 
 from baton.kvtransfer import tcp
 from baton.runtime.rpc import client
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
     TRANSPORTS,

@@ -8,14 +8,14 @@ from baton.runtime.cards import Fingerprint, ModelCard, Role
 from baton.runtime.errors import EngineError, ModelError, RequestError, SettingsError
 from baton.runtime.model_files.locate import default_names, find_description
 from baton.runtime.model_files.text_files import load_text_files
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import EngineSettings, KvWorkerSettings
 from baton.worker.adapters.dialect import Dialect, Expected
 from baton.worker.adapters.engine import ExternalEngine
 from baton.worker.adapters.llamacpp import LlamaCpp
 from baton.worker.adapters.server import Server
 from baton.worker.adapters.vllm import Vllm
 
-_DIALECTS: dict[str, Callable[[Server, Expected, Settings], Awaitable[Dialect]]] = {
+_DIALECTS: dict[str, Callable[[Server, Expected, KvWorkerSettings], Awaitable[Dialect]]] = {
     "llamacpp": LlamaCpp.meet,
     "vllm": Vllm.meet,
 }
@@ -30,7 +30,7 @@ _BUILTIN_ONLY = (
 )
 
 
-def expect_model(settings: Settings, role: Role) -> Expected:
+def expect_model(settings: KvWorkerSettings, role: Role) -> Expected:
     """Blocks while it fetches the tokenizer. The architecture is the server's business."""
     engine = f"--engine {settings.engine}"
     if settings.model is None:
@@ -40,7 +40,7 @@ def expect_model(settings: Settings, role: Role) -> Expected:
     if role == "prefill" and settings.engine == "llamacpp":
         raise SettingsError("llama-server hands over no KV, so it can only be a decode worker")
     for name in _BUILTIN_ONLY:
-        if getattr(settings, name) != Settings.model_fields[name].default:
+        if getattr(settings, name) != EngineSettings.model_fields[name].default:
             flag = f"--{name.replace('_', '-')}"
             raise SettingsError(f"{flag} is for Baton's own engine; with {engine}, tell the server")
     files = find_description(settings.model, settings.revision)
@@ -51,7 +51,7 @@ def expect_model(settings: Settings, role: Role) -> Expected:
 
 
 async def adopt(
-    server: Server, expected: Expected, settings: Settings, role: Role
+    server: Server, expected: Expected, settings: KvWorkerSettings, role: Role
 ) -> ExternalEngine:
     """Of a healthy server. The engine has yet to be run and calibrated."""
     try:

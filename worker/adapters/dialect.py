@@ -9,7 +9,7 @@ from baton.runtime.errors import EngineError
 from baton.runtime.model_files.locate import ModelFiles
 from baton.runtime.model_files.text_files import TextFiles
 from baton.runtime.requests import FinishReason, Request, Score
-from baton.runtime.settings.schema import KvEventsConfig
+from baton.runtime.settings.kv_cache import KvEventsConfig
 
 
 class ContextFull(EngineError):

@@ -20,8 +20,8 @@ from typing import IO, Protocol
 from baton.runtime.errors import EngineError, SettingsError, SetupError, Unavailable
 from baton.runtime.host.private_files import socket_folder
 from baton.runtime.model_files.gguf import GgufModel
+from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.settings.key_variables import LOCKING_VARIABLES
-from baton.runtime.settings.schema import Settings
 from baton.worker.adapters.dialect import Expected
 from baton.worker.adapters.server import UNIX_URL, Loading, Server
 
@@ -38,7 +38,9 @@ class EngineSupervisor(Protocol):
 
 
 @contextmanager
-def keeping(settings: Settings, expected: Expected) -> Iterator[tuple[EngineSupervisor, Settings]]:
+def keeping(
+    settings: KvWorkerSettings, expected: Expected
+) -> Iterator[tuple[EngineSupervisor, KvWorkerSettings]]:
     """With settings that name the server's URL."""
     if settings.engine_url:
         yield _Adopted(settings.engine_timeout), settings

@@ -10,7 +10,7 @@ import zmq
 import zmq.asyncio
 
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.schema import KvEventsConfig
+from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.worker.adapters.cache_mirror import CacheMirror
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from baton.runtime.errors import EngineError, ModelError
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles
 from baton.runtime.requests import PlainGrammar, Request, Sampling, Score
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 from baton.worker.adapters.dialect import Chunk, ContextFull, Expected, Facts, Gauges
 from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
 from baton.worker.adapters.lost_tokens import Speller
@@ -87,7 +87,7 @@ class LlamaCpp:
     has_metrics: bool
 
     @classmethod
-    async def meet(cls, server: Server, expected: Expected, settings: Settings) -> Self:
+    async def meet(cls, server: Server, expected: Expected, settings: KvWorkerSettings) -> Self:
         props = await server.call("/props", _Props)
         (model,) = (await server.call("/v1/models", _Models)).data
         meta, texts = model.meta, expected.text_files

@@ -17,7 +17,8 @@ from baton.runtime.grammars import as_lark
 from baton.runtime.host.network import join_address
 from baton.runtime.model_files.locate import default_names
 from baton.runtime.requests import FinishReason, PlainGrammar, Request, Score
-from baton.runtime.settings.schema import KvEventsConfig, Settings
+from baton.runtime.settings.commands import KvWorkerSettings
+from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
 from baton.worker.adapters.server import Json, Server
 from baton.worker.adapters.weights import identify_weights
@@ -84,7 +85,7 @@ class Vllm:
     model: str  # Its own name for it.
 
     @classmethod
-    async def meet(cls, server: Server, expected: Expected, settings: Settings) -> Self:
+    async def meet(cls, server: Server, expected: Expected, settings: KvWorkerSettings) -> Self:
         model = _find_model((await server.call("/v1/models", _Models)).data, expected, server.url)
         if not model.max_model_len:
             raise EngineError("its /v1/models gives no max_model_len")

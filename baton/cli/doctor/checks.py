@@ -14,12 +14,13 @@ from baton.cli.doctor.tracing import check_tracing
 from baton.cli.doctor.transfer import gather_fabric, gather_ucx, judge_transfer
 from baton.cli.doctor.trust import check_https, check_trust
 from baton.cli.doctor.write_checks import check_disk_tier, check_port, check_recording
-from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
+from baton.runtime.settings.model import DEFAULT_MODEL
 
 Check = Callable[[], Iterable[Finding]]
 
 
-def examine(settings: Settings) -> Iterator[Finding]:
+def examine(settings: ServeSettings) -> Iterator[Finding]:
     with ThreadPoolExecutor(1) as pool:
         torch = pool.submit(gather_torch)  # The slowest probe, and two checks need it.
         yield from run_checks(
@@ -59,12 +60,12 @@ def _run_check(name: str, check: Check) -> list[Finding]:
     return findings
 
 
-def _check_transfer(settings: Settings) -> Iterator[Finding]:
+def _check_transfer(settings: ServeSettings) -> Iterator[Finding]:
     ucx = None if settings.kv_transport == "tcp" else gather_ucx(settings.kv_transport == "ucx")
     return judge_transfer(settings, ucx, gather_fabric())
 
 
-def _check_seats(settings: Settings) -> list[Finding]:
+def _check_seats(settings: ServeSettings) -> list[Finding]:
     findings = run_apart(partial(_examine_seats, settings))
     if isinstance(findings, Broken):
         message = f"choosing a device did not finish ({findings.reason})"
@@ -72,20 +73,20 @@ def _check_seats(settings: Settings) -> list[Finding]:
     return findings
 
 
-def _examine_seats(settings: Settings) -> list[Finding]:
+def _examine_seats(settings: ServeSettings) -> list[Finding]:
     from baton.cli.doctor.placement import examine_seats
 
     return examine_seats(settings)
 
 
-def _check_model(settings: Settings) -> Iterator[Finding]:
+def _check_model(settings: ServeSettings) -> Iterator[Finding]:
     yield from _check_apart(_examine_model, settings, settings.model or DEFAULT_MODEL)
     for model in settings.embedding_model:
         yield from _check_apart(_examine_embedding_model, settings, model)
 
 
 def _check_apart(
-    check: Callable[[Settings, str], list[Finding]], settings: Settings, model: str
+    check: Callable[[ServeSettings, str], list[Finding]], settings: ServeSettings, model: str
 ) -> list[Finding]:
     findings = run_apart(partial(check, settings, model))
     if isinstance(findings, Broken):
@@ -94,17 +95,17 @@ def _check_apart(
     return findings
 
 
-def _examine_model(settings: Settings, model: str) -> list[Finding]:
-    if settings.adopts_engine:
+def _examine_model(settings: ServeSettings, model: str) -> list[Finding]:
+    if settings.uses_external_engine:
         from baton.cli.doctor.external_engine import examine_external_engine
 
-        return [examine_external_engine(settings.model_copy(update={"model": model}))]
+        return [examine_external_engine(KvWorkerSettings.take_from(settings, model=model))]
     from baton.cli.doctor.model import examine_model
 
     return examine_model(settings, model)
 
 
-def _examine_embedding_model(settings: Settings, model: str) -> list[Finding]:
+def _examine_embedding_model(settings: ServeSettings, model: str) -> list[Finding]:
     from baton.cli.doctor.model import judge_encoder
     from baton.supervisor.cluster import embedding_settings
 

@@ -14,7 +14,8 @@ from rich.text import Text
 from baton.cli.doctor.checks import examine
 from baton.cli.doctor.finding import Finding, counted
 from baton.cli.flags import parse_command
-from baton.runtime.settings.schema import DEFAULT_MODEL
+from baton.runtime.settings.commands import ServeSettings
+from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.runtime.telemetry.logs import printable
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "bold yellow", "failure": "bold red"}
@@ -27,7 +28,7 @@ def run_doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.epilog = "Give it the settings that you would serve with: see docs/guides/laptop.md."
     parser.add_argument("MODEL", nargs="?", help=f"As --model. Default: {DEFAULT_MODEL}.")
     parser.add_argument("--json", action="store_true", help="The same findings, as JSON.")
-    settings, args = parse_command(parser, arguments)
+    settings, args = parse_command(parser, arguments, ServeSettings)
     findings = examine(settings)
     if not (_print_json if args.json else _print_text)(findings):
         sys.exit(1)

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 from baton.cli.doctor.finding import Finding, Level
 from baton.cli.doctor.probe import Broken, run_apart
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.engine import EngineSection
 
 _LEAST_TORCH = (2, 9)
 _REBUILD = "install a C++20 compiler, then install Baton again"
@@ -32,7 +32,7 @@ class Torch:
         return f"CUDA {self.cuda}" if self.cuda else f"ROCm {self.rocm}" if self.rocm else "CPUs"
 
 
-def gather_native(settings: Settings) -> Native | Broken:
+def gather_native(settings: EngineSection) -> Native | Broken:
     return run_apart(partial(_load_native, settings.instruction_set))
 
 
@@ -63,7 +63,7 @@ def _load_torch() -> Torch:
 
 
 def judge_compute(
-    settings: Settings, native: Native | Broken, torch: Torch | Broken | None
+    settings: EngineSection, native: Native | Broken, torch: Torch | Broken | None
 ) -> Iterator[Finding]:
     computes = settings.engine != "mock"
     uses_native = computes and settings.kernels != "torch"

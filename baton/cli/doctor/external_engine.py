@@ -4,20 +4,20 @@ import asyncio
 
 from baton.cli.doctor.finding import Finding, from_refusal
 from baton.runtime.errors import SettingsError, SetupError, Unavailable
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings
 from baton.worker.adapters.connect import adopt, expect_model
 from baton.worker.adapters.engine_supervisor import parse_command
 from baton.worker.adapters.server import Server
 
 
-def examine_external_engine(settings: Settings) -> Finding:
+def examine_external_engine(settings: KvWorkerSettings) -> Finding:
     try:
         return asyncio.run(_examine(settings))
     except SetupError as error:
         return from_refusal("model", error, otherwise="check --model and --engine-url")
 
 
-async def _examine(settings: Settings) -> Finding:
+async def _examine(settings: KvWorkerSettings) -> Finding:
     expected = expect_model(settings, "decode")
     if not (url := settings.engine_url):
         parse_command(settings.engine_command or "")

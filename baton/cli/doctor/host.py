@@ -12,7 +12,7 @@ from baton import __version__
 from baton.cli.doctor.finding import Finding, counted, size
 from baton.cli.doctor.probe import ROOT, Broken, read, run_apart
 from baton.runtime.host import resources
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import ServeSettings
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = {"avx512f", "avx512bw", *_AVX2}
@@ -61,7 +61,7 @@ def gather_host(root: Path = ROOT) -> Host:
     )
 
 
-def judge_host(settings: Settings, host: Host) -> Iterator[Finding]:
+def judge_host(settings: ServeSettings, host: Host) -> Iterator[Finding]:
     sets = _SETS.get(host.architecture, {})
     if widest := next((name for name, flags in sets.items() if flags <= host.flags), None):
         yield Finding("ok", "processor", f"{host.processor}, with {widest}")

@@ -25,7 +25,14 @@ from baton.runtime.host.registry import MemoryBudget
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles, find_model, is_on_disk, measure_on_hub
 from baton.runtime.model_files.text_files import load_text_files
-from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+from baton.runtime.settings.commands import (
+    EncoderSettings,
+    KvWorkerSettings,
+    LLMSettings,
+    ServeSettings,
+)
+from baton.runtime.settings.engine import EngineSection
+from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.supervisor.placement import share_memory
 from baton.task_worker.encoders.loading import examine_encoder
 
@@ -47,14 +54,17 @@ class Room:
     disk_bytes: int
 
 
-def examine_model(settings: Settings, model: str) -> list[Finding]:
+def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
     try:
         files = find_model(model, settings.revision, weights=False)
         if is_encoder(files):
             require_stated_task(files)
             return [judge_encoder(settings)]
         architecture = read_architecture(files)
-        layout, topology = plan_layout(settings, architecture.spec), Topology.of(settings)
+        layout, topology = (
+            plan_layout(settings, architecture.spec),
+            Topology.of(KvWorkerSettings.take_from(settings)),
+        )
         topology.check(architecture.spec, layout)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
         weight_bytes, download_bytes = _weigh(settings, model, files, architecture)
@@ -74,7 +84,7 @@ def examine_model(settings: Settings, model: str) -> list[Finding]:
     return [*findings, *judge_fit(settings, needs, room)]
 
 
-def judge_encoder(settings: Settings) -> Finding:
+def judge_encoder(settings: EncoderSettings) -> Finding:
     try:
         recipe, _ = examine_encoder(settings)
     except SetupError as error:
@@ -93,7 +103,7 @@ def _is_hub_unreachable(error: SetupError) -> bool:
 
 
 def _weigh(
-    settings: Settings, model: str, files: ModelFiles, architecture: Architecture
+    settings: LLMSettings, model: str, files: ModelFiles, architecture: Architecture
 ) -> tuple[int, int]:
     """The bytes that the weights take in memory, and those still to download."""
     if settings.engine == "mock":
@@ -109,7 +119,7 @@ def _weigh(
     return architecture.weights(checkpoint).num_bytes(quantization_of(settings)), 0
 
 
-def _estimate(settings: Settings, architecture: Architecture, file_bytes: int) -> int:
+def _estimate(settings: EngineSection, architecture: Architecture, file_bytes: int) -> int:
     """From the config and the size of the files, for weights that are not here yet."""
     if settings.quantization == "int8" and not architecture.scheme:
         return round(architecture.num_weights * INT8.bytes_per_weight)
@@ -118,7 +128,7 @@ def _estimate(settings: Settings, architecture: Architecture, file_bytes: int) -
     return file_bytes
 
 
-def judge_fit(settings: Settings, needs: Needs, room: Room) -> Iterator[Finding]:
+def judge_fit(settings: ServeSettings, needs: Needs, room: Room) -> Iterator[Finding]:
     yield _judge_memory(settings, needs, room)
     if needs.download_bytes:
         message = f"the download takes {size(needs.download_bytes)}, "
@@ -129,7 +139,7 @@ def judge_fit(settings: Settings, needs: Needs, room: Room) -> Iterator[Finding]
             yield Finding("ok", "disk", message)
 
 
-def _judge_memory(settings: Settings, needs: Needs, room: Room) -> Finding:
+def _judge_memory(settings: ServeSettings, needs: Needs, room: Room) -> Finding:
     layout, weight_bytes = needs.layout, needs.weight_bytes
     try:
         if usable_gpus(settings):

@@ -8,11 +8,11 @@ from baton.cli.doctor.finding import Finding, from_refusal
 from baton.cli.doctor.probe import ROOT, read
 from baton.engine.ranks.topology import Topology
 from baton.runtime.errors import SetupError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 from baton.supervisor.placement import place_workers
 
 
-def examine_seats(settings: Settings) -> list[Finding]:
+def examine_seats(settings: ServeSettings) -> list[Finding]:
     """It may load torch, so it is for a process of its own."""
     try:
         seating = place_workers(settings)
@@ -25,7 +25,7 @@ def examine_seats(settings: Settings) -> list[Finding]:
 
 
 def judge_seats(
-    workers: list[tuple[str, Settings]], sockets: Mapping[int, str]
+    workers: list[tuple[str, KvWorkerSettings]], sockets: Mapping[int, str]
 ) -> Iterator[Finding]:
     """`sockets` has, for each GPU where that is known, the processor that it hangs on."""
     for command, own in workers:

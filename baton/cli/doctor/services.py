@@ -9,22 +9,22 @@ from functools import partial
 from baton.cli.doctor.finding import Finding, counted, from_refusal
 from baton.cli.doctor.probe import Broken, nearest_existing, run_apart
 from baton.runtime.errors import SetupError
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import DiscoverySection
 
 
-def check_discovery(settings: Settings) -> Iterator[Finding]:
+def check_discovery(settings: DiscoverySection) -> Iterator[Finding]:
     if settings.uses_etcd:
         yield from _check_service("etcd", settings, "etcd_endpoints")
     else:
         yield _check_folder(settings)
 
 
-def check_nats(settings: Settings) -> Iterator[Finding]:
+def check_nats(settings: DiscoverySection) -> Iterator[Finding]:
     if settings.nats_server:
         yield from _check_service("nats", settings, "nats_server")
 
 
-def _check_folder(settings: Settings) -> Finding:
+def _check_folder(settings: DiscoverySection) -> Finding:
     try:
         folder = settings.discovery_folder.absolute()
         tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
@@ -40,7 +40,7 @@ def _check_folder(settings: Settings) -> Finding:
     return Finding("warning", "discovery", f"{problem}; only `baton serve` can start", remedy)
 
 
-def _check_service(check: str, settings: Settings, key: str) -> list[Finding]:
+def _check_service(check: str, settings: DiscoverySection, key: str) -> list[Finding]:
     """`key` is the setting that lists its addresses."""
     findings = run_apart(partial(_try_addresses, check, settings, key))
     if isinstance(findings, Broken):
@@ -49,7 +49,7 @@ def _check_service(check: str, settings: Settings, key: str) -> list[Finding]:
     return findings
 
 
-def _try_addresses(check: str, settings: Settings, key: str) -> list[Finding]:
+def _try_addresses(check: str, settings: DiscoverySection, key: str) -> list[Finding]:
     dial = {"etcd": _dial_etcd, "nats": _dial_nats}[check]
 
     async def attempt(*addresses: str) -> Finding:
@@ -69,7 +69,7 @@ def _try_addresses(check: str, settings: Settings, key: str) -> list[Finding]:
     return asyncio.run(attempt_all(getattr(settings, key)))
 
 
-async def _dial_etcd(settings: Settings) -> str:
+async def _dial_etcd(settings: DiscoverySection) -> str:
     from baton.wiring.connections import open_discovery
 
     async with open_discovery(settings) as discovery, aclosing(discovery.watch()) as listings:
@@ -77,7 +77,7 @@ async def _dial_etcd(settings: Settings) -> str:
     return f"etcd at {', '.join(settings.etcd_endpoints)} answers, and lists {workers}"
 
 
-async def _dial_nats(settings: Settings) -> str:
+async def _dial_nats(settings: DiscoverySection) -> str:
     from baton.runtime.events.nats_connection import NatsConnection
 
     connection = NatsConnection(settings.nats_server)

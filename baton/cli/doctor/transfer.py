@@ -14,7 +14,7 @@ from pathlib import Path
 
 from baton.cli.doctor.finding import Finding, size
 from baton.cli.doctor.probe import ROOT, Broken, read, run_apart
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import ServeSettings
 
 _SHM_BYTES_PER_WORKER = 5_000_000  # UCX 1.23 takes 4.3 MB.
 _CAP_IPC_LOCK = 1 << 14
@@ -95,7 +95,7 @@ def gather_fabric(root: Path = ROOT) -> Fabric:
 
 
 def judge_transfer(
-    settings: Settings, ucx: Ucx | Broken | None, fabric: Fabric
+    settings: ServeSettings, ucx: Ucx | Broken | None, fabric: Fabric
 ) -> Iterator[Finding]:
     has_rdma = any(port.state == "ACTIVE" for port in fabric.ports)
     yield _judge_ucx(settings.kv_transport, ucx, has_rdma)

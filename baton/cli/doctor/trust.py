@@ -6,10 +6,11 @@ from baton.cli.doctor.finding import Finding, from_refusal
 from baton.frontend.http.tls import load_tls
 from baton.runtime.errors import SetupError
 from baton.runtime.rpc.trust import Trust, Untrusted
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import ServeSettings
+from baton.runtime.settings.frontend import AccessSection
 
 
-def check_trust(settings: Settings) -> Iterator[Finding]:
+def check_trust(settings: ServeSettings) -> Iterator[Finding]:
     try:
         trust = Trust.given_in(settings) or Trust()  # The doctor makes no secret.
         if settings.router_endpoint:
@@ -34,7 +35,7 @@ def check_trust(settings: Settings) -> Iterator[Finding]:
         yield Finding("warning", "trust", message, "use --kv-transport auto, which opens none")
 
 
-def check_https(settings: Settings) -> Iterator[Finding]:
+def check_https(settings: AccessSection) -> Iterator[Finding]:
     try:
         if load_tls(settings):
             yield Finding("ok", "https", f"the API speaks TLS, with {settings.ssl_certfile}")

@@ -13,10 +13,11 @@ from baton.cli.doctor.finding import Finding, from_refusal
 from baton.cli.doctor.probe import Broken, nearest_existing, run_apart
 from baton.runtime.errors import SetupError
 from baton.runtime.host.network import join_address, listen
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.commands import FrontendSettings, ServeSettings
+from baton.runtime.settings.frontend import HttpSection
 
 
-def check_port(settings: Settings) -> Iterator[Finding]:
+def check_port(settings: FrontendSettings) -> Iterator[Finding]:
     where = join_address(settings.host, settings.http_port)
     try:
         listen(settings.host, settings.http_port, "--http-port").close()
@@ -33,7 +34,7 @@ def check_port(settings: Settings) -> Iterator[Finding]:
         yield Finding("ok", "port", f"the API can listen on {where}")
 
 
-def check_disk_tier(settings: Settings) -> Iterator[Finding]:
+def check_disk_tier(settings: ServeSettings) -> Iterator[Finding]:
     if not (folder := settings.disk_cache_dir):
         return
     roles = ("decode", "prefill") if settings.prefill else ("decode",)
@@ -60,7 +61,7 @@ def _try_slots(folder: Path, roles: tuple[str, ...]) -> str | None:
     return None
 
 
-def check_recording(settings: Settings) -> Iterator[Finding]:
+def check_recording(settings: HttpSection) -> Iterator[Finding]:
     if not (path := settings.record_trace):
         return
     try:

@@ -14,7 +14,7 @@ from rich.console import Console
 from baton.cli.run.server import Json, Server
 from baton.runtime.errors import RequestError, Unavailable
 from baton.runtime.host.private_files import make_private_folder, private_opener
-from baton.runtime.settings.schema import state_folder
+from baton.runtime.settings.cluster import state_folder
 
 _HELP = "/clear forgets the conversation, and /exit or Ctrl-D leaves. Alt-Enter adds a line."
 # A model's text must not drive the terminal.

@@ -16,13 +16,14 @@ from baton.cli.run.batch import Batch, open_batch, run_batch
 from baton.cli.run.chat import Conversation, converse
 from baton.cli.run.server import Json, Server
 from baton.runtime.errors import SettingsError, Unavailable
-from baton.runtime.settings.schema import DEFAULT_MODEL, Settings
+from baton.runtime.settings.commands import RunSettings
+from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.runtime.telemetry.logs import configure_logging, printable
 from baton.runtime.text_encoding import decode_text
 
 
 def run_model(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    settings, args = parse_command(_with_flags(parser), arguments)
+    settings, args = parse_command(_with_flags(parser), arguments, RunSettings)
     if args.batch and (args.prompt is not None or args.system):
         parser.error("--batch takes its prompts from its file")
     if args.output and not args.batch:
@@ -71,7 +72,7 @@ def _question(prompt: str | None) -> str | None:
     return question
 
 
-def _run_batch(settings: Settings, args: argparse.Namespace, fields: Json) -> None:
+def _run_batch(settings: RunSettings, args: argparse.Namespace, fields: Json) -> None:
     output = None if str(args.output) == "-" else args.output
     with open_batch(args.batch, output, fields | {"model": settings.model}) as batch:
         try:
@@ -100,7 +101,7 @@ def _stopped(batch: Batch, output: Path | None) -> str:
 
 
 @contextmanager
-def _server(settings: Settings, url: str | None) -> Iterator[Server]:
+def _server(settings: RunSettings, url: str | None) -> Iterator[Server]:
     with ExitStack() as stack:
         if url:
             parse_url(url)

@@ -12,7 +12,8 @@ from rich.console import Console
 
 from baton.background import BackgroundLoop
 from baton.runtime.errors import SetupError
-from baton.runtime.settings.schema import RouterSettings, Settings
+from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings, RunSettings
+from baton.runtime.settings.router import RouterSettings
 from baton.wiring.frontend import prepare_frontend
 from baton.wiring.worker import Worker, prepare_worker
 
@@ -20,20 +21,21 @@ _JOIN_TIMEOUT_S = 60.0
 
 
 @contextmanager
-def serving_locally(settings: Settings) -> Iterator[tuple[str, str]]:
+def serving_locally(settings: RunSettings) -> Iterator[tuple[str, str]]:
     """Gives its URL and its key. Other users of the machine can call neither part."""
     key = secrets.token_hex(24)
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
         shared = {
             "discovery_dir": Path(folder),
             "cluster_secret": secrets.token_hex(32),
-            "kv_transport": "tcp",
         }
         with Console(stderr=True).status("Loading the model"):
-            worker = prepare_worker(settings.model_copy(update=shared), "decode")
+            worker = prepare_worker(
+                KvWorkerSettings.take_from(settings, kv_transport="tcp", **shared), "decode"
+            )
         patient = RouterSettings(admission="patient", max_wait=1e6)  # Nobody else is waiting.
         own = {"http_port": 0, "api_key": (key,), "router": patient}
-        frontend = prepare_frontend(Settings().model_copy(update=shared | own))
+        frontend = prepare_frontend(FrontendSettings.model_validate(shared | own))
         with closing(BackgroundLoop(_serve(worker, frontend))) as background:
             yield background.service, key
 

@@ -8,11 +8,11 @@ from baton.frontend.http.routes.router import router_routes
 from baton.frontend.http.routes.traffic import traffic_routes
 from baton.frontend.http.routes.workers import worker_routes
 from baton.frontend.text.tokenizer_pool import TokenizerPool
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.frontend import HttpSection
 
 
 def admin_routes(
-    health: Health, dispatcher: Dispatcher, lanes: TokenizerPool, settings: Settings
+    health: Health, dispatcher: Dispatcher, lanes: TokenizerPool, settings: HttpSection
 ) -> APIRouter:
     routes = APIRouter(prefix="/admin", tags=["Admin"])
     routes.include_router(worker_routes(health))

@@ -14,7 +14,7 @@ from baton.frontend.http.routes.models import chat_or_text
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.router.plan import Candidate, RoutingPlan
-from baton.runtime.settings.schema import RouterSettings
+from baton.runtime.settings.router import RouterSettings
 
 Json = dict[str, Any]
 

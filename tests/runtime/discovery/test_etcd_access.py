@@ -13,7 +13,7 @@ from aetcd import rpc as pb
 from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.errors import BatonError, SetupError
 from baton.runtime.rpc.client import open_channel
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import DiscoverySection
 from baton.wiring.connections import open_discovery
 from support.cards import worker_card
 from support.servers import Etcd, free_ports
@@ -115,7 +115,7 @@ async def test_the_flags_name_the_backend_and_its_files(pems):
         (files | {"etcd_endpoints": "127.0.0.1:1"}, "its unencrypted key"),
     ]:
         with pytest.raises(BatonError, match=advice):
-            async with open_discovery(Settings(**own)):
+            async with open_discovery(DiscoverySection(**own)):
                 pass
 
 

@@ -10,7 +10,7 @@ from baton.runtime.events.fallback_bus import FallbackBus
 from baton.runtime.events.grpc_bus import GrpcEventBus
 from baton.runtime.events.nats_bus import open_nats
 from baton.runtime.rpc.trust import Trust
-from baton.runtime.settings.schema import Settings
+from baton.runtime.settings.cluster import TrustSection
 from baton.runtime.tasks import in_background
 from baton.worker.reporting import Reporter
 from support.engines import generate, random_prompt, request, running_worker
@@ -34,7 +34,7 @@ def worker_on_bus(request, tiny_model, tmp_path, monkeypatch):
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
             worker = await enter(running_worker(tiny_model, "decode", tmp_path, **settings))
-            direct = GrpcEventBus(Trust.of(Settings()))
+            direct = GrpcEventBus(Trust.of(TrustSection()))
             if request.param == "grpc":
                 yield worker, direct
                 return

@@ -1,0 +1,142 @@
+"""The settings class of each command, composed from the sections that the command uses.
+
+Sections are combined by inheritance, so fields stay flat (`settings.http_port`), and a function
+that reads one section accepts the settings of any command that includes it.
+"""
+
+# pydantic's mypy plugin takes the methods that it generates for two bases to be in conflict.
+# mypy: disable-error-code=misc
+
+from pydantic import Field
+
+from baton.runtime.settings.autoscale import AutoscalerSection, SizingSection
+from baton.runtime.settings.cluster import (
+    AdvertiseSection,
+    DiscoverySection,
+    RpcSection,
+    TrustSection,
+)
+from baton.runtime.settings.engine import (
+    ComputeSection,
+    EngineSection,
+    ExternalEngineSection,
+    MultiNodeSection,
+    ParallelSection,
+)
+from baton.runtime.settings.frontend import (
+    AccessSection,
+    AdminKeySection,
+    ApiKeySection,
+    ClientSection,
+    HttpSection,
+)
+from baton.runtime.settings.kv_cache import KvEventsSection, TierSection, TransferSection
+from baton.runtime.settings.model import LocalClusterSection, ModelSection
+from baton.runtime.settings.process import ConfigFileSection, DrainSection, ProcessSection
+from baton.runtime.settings.router import AdmissionSection, PolicySettings, RoutingSection
+from baton.runtime.settings.section import Section
+
+
+class EncoderSettings(ModelSection, ComputeSection):
+    """What it takes to load an embedding model."""
+
+
+class LLMSettings(EncoderSettings, EngineSection, ParallelSection):
+    """The keyword arguments of `baton.LLM`."""
+
+
+class EngineSettings(
+    TrustSection, LLMSettings, MultiNodeSection, TierSection, ExternalEngineSection
+):
+    """What it takes to load an engine, and to refuse the combinations that it cannot run."""
+
+
+class ServiceSettings(ConfigFileSection, ProcessSection, DiscoverySection, TrustSection):
+    """What every service of a cluster has."""
+
+
+class RouterServiceSettings(PolicySettings, ServiceSettings, KvEventsSection, RpcSection):
+    """For `baton router`."""
+
+
+class FrontendSettings(
+    PolicySettings,
+    ServiceSettings,
+    ModelSection,
+    HttpSection,
+    AccessSection,
+    ApiKeySection,
+    AdminKeySection,
+    KvEventsSection,
+    DrainSection,
+):
+    """For `baton frontend`."""
+
+
+class WorkerSettings(ServiceSettings, EncoderSettings, RpcSection, AdvertiseSection, DrainSection):
+    """What every worker has, and all that `baton embed-worker` has."""
+
+
+class KvWorkerSettings(WorkerSettings, EngineSettings, TransferSection, KvEventsSection):
+    """For `baton prefill-worker` and `baton decode-worker`."""
+
+
+class ServeSettings(
+    FrontendSettings,
+    LLMSettings,
+    LocalClusterSection,
+    TierSection,
+    TransferSection,
+    ExternalEngineSection,
+):
+    """For `baton serve`, which hands each child its part, and for `baton doctor`."""
+
+
+class RunSettings(LLMSettings, TierSection, ApiKeySection):
+    """For `baton run`."""
+
+
+class AdminClientSettings(ClientSection, ApiKeySection, AdminKeySection):
+    """For the commands that call a frontend's /admin routes."""
+
+
+class AutoscaleSettings(
+    AdminClientSettings, ConfigFileSection, ProcessSection, SizingSection, AutoscalerSection
+):
+    """For `baton autoscale`."""
+
+
+class ReplaySettings(ConfigFileSection, KvEventsSection, SizingSection):
+    """For `baton replay`, which routes requests but has no admission control."""
+
+    router: RoutingSection = Field(default_factory=RoutingSection)
+
+
+SERVICE_SETTINGS: dict[str, type[ServiceSettings]] = {
+    "serve": ServeSettings,
+    "frontend": FrontendSettings,
+    "router": RouterServiceSettings,
+    "prefill-worker": KvWorkerSettings,
+    "decode-worker": KvWorkerSettings,
+    "embed-worker": WorkerSettings,
+}
+COMMAND_SETTINGS: dict[str, type[Section]] = {
+    **SERVICE_SETTINGS,
+    "run": RunSettings,
+    "status": AdminClientSettings,
+    "drain": AdminClientSettings,
+    "role": AdminClientSettings,
+    "autoscale": AutoscaleSettings,
+    "replay": ReplaySettings,
+    "doctor": ServeSettings,
+}
+
+# Every section, in the order in which `--help` and docs/settings.md show them.
+SECTIONS: tuple[type[Section], ...] = (
+    *(ConfigFileSection, ModelSection, LocalClusterSection, HttpSection, DrainSection),
+    *(ApiKeySection, AccessSection, AdminKeySection, ClientSection),
+    *(SizingSection, AutoscalerSection, RoutingSection, AdmissionSection, KvEventsSection),
+    *(EngineSection, ComputeSection, TransferSection, ExternalEngineSection),
+    *(ParallelSection, MultiNodeSection, TierSection),
+    *(RpcSection, AdvertiseSection, ProcessSection, TrustSection, DiscoverySection),
+)

@@ -1,0 +1,109 @@
+"""Settings of the engine that runs the model: the built-in one, or an external server."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from baton.runtime.settings.section import Secret, Section
+from baton.runtime.settings.values import Count, Device, Seconds, ServerUrl, Share, Text, Timeout
+
+
+class EngineSection(Section):
+    title = "Engine"
+
+    engine: Literal["builtin", "mock", "vllm", "llamacpp"] = "builtin"
+    """What runs the model. mock needs no weights and generates nonsense. vllm and llamacpp are
+    external servers."""
+    device: Device = "auto"
+    """auto, cpu, cuda (also for AMD GPUs), or cuda:N to use the GPUs from number N on."""
+    kernels: Literal["auto", "native", "triton", "torch"] = "auto"
+    """auto picks triton on a GPU and native on a CPU, or torch if those are not available."""
+    instruction_set: Literal["auto", "avx512vnni", "avx512", "avx2", "neon", "portable"] = "auto"
+    """The instruction set of the native kernels. auto picks the widest that the CPU supports."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type of the KV cache and of unquantized weights. float32 also dequantizes quantized
+    weights. auto keeps the weights as they were saved, and uses float16 for KV."""
+    quantization: Literal["none", "int8"] = "none"
+    """int8 quantizes the weights as they load, which halves their size and runs faster. The torch
+    kernels do not support it."""
+    max_num_seqs: Count = 64
+    """The most requests that a worker runs at once."""
+    max_num_batched_tokens: Count | None = None
+    """The most tokens in one engine step. A lower limit makes streams smoother. Default: 256 on a
+    CPU and 2,048 on a GPU."""
+    block_size: Annotated[int, Field(ge=16, le=4096, multiple_of=16)] = 16
+    """The number of tokens in a KV block."""
+    kv_cache_tokens: Count | None = None
+    """The size of each worker's KV cache, in tokens. On a GPU the default is all the memory that
+    is left. On a CPU it is four full contexts and at least 32,768 tokens, limited to an eighth of
+    the host's memory and to what other workers leave free. The default grows to hold
+    --max-model-len."""
+    cpu_memory_utilization: Share = 0.7
+    """The fraction of host memory that weights and KV cache may use. `baton serve` divides it
+    among its workers."""
+    gpu_memory_utilization: Share = 0.9
+    """The fraction of each GPU's memory that a worker may use. The KV cache gets what the model
+    leaves of it."""
+    enforce_eager: bool = False
+    """Do not capture CUDA graphs."""
+    mock_speedup: Annotated[float, Field(gt=0)] = 1.0
+    """Makes the mock engine's steps this many times faster."""
+
+    @property
+    def uses_external_engine(self) -> bool:
+        return self.engine in ("vllm", "llamacpp")
+
+
+class ComputeSection(Section):
+    """The engine's settings that embed workers have too."""
+
+    title = "Threads and context"
+
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The number of compute threads in each worker. Default: one for each core that the host's
+    other workers are not using."""
+    max_model_len: Count | None = None
+    """The most tokens in a request, prompt plus output. Default: the model's limit, or the size of
+    the KV cache if that is smaller."""
+
+
+class ExternalEngineSection(Section):
+    title = "vLLM and llama.cpp"
+
+    engine_url: ServerUrl = None
+    """The URL of a running vLLM or llama.cpp server to use as the engine."""
+    engine_command: Text | None = None
+    """In place of --engine-url, a command that starts the server. Baton supervises the server and
+    chooses its port, so leave the port out."""
+    engine_api_key: Annotated[Text | None, Secret()] = None
+    """The --api-key that the server was started with."""
+    engine_timeout: Seconds = 5.0
+    """Seconds to wait at startup for --engine-url to answer. An answer that it is still loading
+    counts."""
+
+
+class ParallelSection(Section):
+    title = "Several ranks"
+
+    tensor_parallel_size: Count = 1
+    """The number of ranks that each layer is split across."""
+    pipeline_parallel_size: Count = 1
+    """The number of pipeline stages that the layers are divided into."""
+    kv_cache_distributed_size: Count | None = None
+    """The number of ranks that each layer's KV cache is split across. It must be a multiple of
+    --tensor-parallel-size, which is also the default."""
+    rank_timeout: Timeout = 120.0
+    """Seconds that the ranks wait for each other at startup."""
+
+
+class MultiNodeSection(Section):
+    title = "Several hosts"
+
+    nnodes: Count = 1
+    """The number of hosts that this worker's ranks are divided among, evenly."""
+    node_rank: Annotated[int, Field(ge=0)] = 0
+    """This host's number, counting from 0. Host 0 serves the requests."""
+    master_addr: Text | None = None
+    """The address of host 0."""
+    master_port: Annotated[int, Field(ge=1, le=65535)] = 29501
+    """The port on host 0 that the other hosts connect to."""
