@@ -1,4 +1,4 @@
-"""The seam under the engine: something that runs one step."""
+"""The `Backend` protocol, which runs one step, and the `Step` that the scheduler gives it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from baton.runtime.timing import StepWork
 
 @dataclass(frozen=True, slots=True)
 class SamplingInput:
-    """All that the choice of a sequence's next token depends on, apart from the logits."""
+    """Everything besides the logits that decides a sequence's next token."""
 
     sampling: Sampling
     tokens: Sequence[int]
@@ -26,30 +26,31 @@ class SamplingInput:
 @dataclass(frozen=True, slots=True)
 class Step:
     chunks: Sequence[ScheduledChunk]
-    sampling_inputs: Sequence[SamplingInput]  # One for each span that wants logits, in order.
-    prompt_scorers: Mapping[int, LogitsProcessor] = field(
-        default_factory=dict
-    )  # By span, if it wants all logits.
+    sampling_inputs: Sequence[SamplingInput]  # One for each chunk that wants logits, in order.
+    # For requests that want prompt logprobs, by the index of their chunk.
+    prompt_scorers: Mapping[int, LogitsProcessor] = field(default_factory=dict)
 
     def work(self) -> StepWork:
         num_tokens = num_attended = num_context = 0
-        for span in self.chunks:
-            count = len(span.tokens)
+        for chunk in self.chunks:
+            count = len(chunk.tokens)
             num_tokens += count
-            num_attended += count * span.start + count * (count + 1) // 2
-            num_context += span.start + count
+            num_attended += count * chunk.start + count * (count + 1) // 2
+            num_context += chunk.start + count
         return StepWork(num_tokens, num_attended, num_context)
 
 
 def calibration_steps(memory: BlockMemory, max_positions: int = 2**30) -> list[Step]:
-    """Short and long, early and late in a sequence. A few blocks stand for all of its blocks."""
-    steps, many = [], min(48, max_positions)
-    late = min(1024, max_positions - many)
-    for count, start in product((1, many), sorted({0, late})):
+    """Dummy steps to time at start-up: short and long, early and late in a sequence."""
+    steps, num_long = [], min(48, max_positions)
+    late = min(1024, max_positions - num_long)
+    for count, start in product((1, num_long), sorted({0, late})):
         num_blocks = (start + count) // memory.layout.block_size + 1
-        blocks = [index % min(memory.num_blocks, 8) for index in range(num_blocks)]
-        draw = SamplingInput(Sampling(temperature=0), [0], 1)
-        steps.append(Step([ScheduledChunk([0] * count, start, blocks, wants_logits=True)], [draw]))
+        blocks = [index % min(memory.num_blocks, 8) for index in range(num_blocks)]  # Reused.
+        greedy = SamplingInput(Sampling(temperature=0), [0], 1)
+        steps.append(
+            Step([ScheduledChunk([0] * count, start, blocks, wants_logits=True)], [greedy])
+        )
     return steps
 
 
@@ -58,17 +59,18 @@ class Backend(Protocol):
 
     @property
     def memory(self) -> BlockMemory:
-        """This process's part of the pool."""
+        """The KV blocks that this process holds."""
 
     @property
     def progress(self) -> int:
-        """A count that rises within a step, which tells a long one from a hang. For any thread."""
+        """A counter that rises during a step, unless the step hangs. Any thread may read it."""
 
     def calibrate(self) -> list[tuple[StepWork, float]]:
-        """A few steps of unlike shapes, with their milliseconds. Call while no block is in use."""
+        """Run the calibration steps, and return the time of each in ms. No block may be in use."""
 
     def run(self, step: Step) -> Sequence[int | None]:
-        """Write the spans' KV, and give each draw's token, or None if its logits were not finite.
+        """Write the chunks' KV, and return a token for each sampling input.
 
-        Blocks, on the engine's thread. The crew must have been told of the step.
+        A token is None if its logits were not finite. The call blocks, so it runs on the step
+        thread. The caller must first send the step to the other ranks with `broadcast_step`.
         """

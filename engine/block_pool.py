@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which of the rest are worth keeping. No I/O, no threads."""
+"""Allocation, reference counts and the prefix cache of KV blocks. It does no I/O."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -7,19 +7,19 @@ from baton.runtime.blocks import BlockHash, CacheChanges
 
 
 class BlockPool:
-    """A block is used (somebody holds it), cached (named, and held by nobody) or free.
+    """A block is used (referenced), cached (unreferenced, but has a hash) or free.
 
-    A named block never changes, so any number of sequences and peers may read it.
+    A block never changes once it has a hash, so any number of sequences and peers may read it.
     """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self._quarantined: set[int] = set()
-        self._holders = [0] * num_blocks
-        self._names: list[BlockHash | None] = [None] * num_blocks
-        self._by_name: dict[BlockHash, int] = {}
-        self._free = list(reversed(range(num_blocks)))  # A stack, so that few pages get touched.
-        self._cached: OrderedDict[int, None] = OrderedDict()  # Next to be evicted first.
+        self._ref_counts = [0] * num_blocks
+        self._hashes: list[BlockHash | None] = [None] * num_blocks
+        self._by_hash: dict[BlockHash, int] = {}
+        self._free = list(reversed(range(num_blocks)))  # A stack, to touch few pages.
+        self._cached: OrderedDict[int, None] = OrderedDict()  # In order of eviction.
         self._changes = CacheChanges()
 
     @property
@@ -42,47 +42,47 @@ class BlockPool:
         return not self._quarantined.isdisjoint(blocks)
 
     def hashes(self) -> list[BlockHash]:
-        return list(self._by_name)
+        return list(self._by_hash)
 
-    def match(self, names: Iterable[BlockHash]) -> list[int]:
-        """The blocks of the longest prefix that is here. Valid until the next `allocate`."""
+    def match(self, hashes: Iterable[BlockHash]) -> list[int]:
+        """The blocks of the longest cached prefix. Pin them before the next `allocate`."""
         blocks = []
-        for name in names:
-            if (block := self._by_name.get(name)) is None:
+        for block_hash in hashes:
+            if (block := self._by_hash.get(block_hash)) is None:
                 break
             blocks.append(block)
         return blocks
 
     def can_allocate(self, count: int, after_pinning: Iterable[int] = ()) -> bool:
-        spared = sum(block in self._cached for block in after_pinning)
-        return count <= self.num_free + self.num_cached - spared
+        num_pinned = sum(block in self._cached for block in after_pinning)
+        return count <= self.num_free + self.num_cached - num_pinned
 
     def allocate(self, count: int) -> list[int]:
-        """Blocks to write, held by the caller. Evicts only when no block is free."""
+        """Return pinned blocks to write to. A cached block is evicted only if none is free."""
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self.pin(blocks)
         return blocks
 
     def pin(self, blocks: Iterable[int]) -> None:
         for block in blocks:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
             self._cached.pop(block, None)
 
     def release(self, blocks: Sequence[int]) -> None:
-        """Give a prefix's blocks in order. Its tail, useless without its head, is evicted first."""
+        """Unpin a sequence's blocks, given in order, so that its last blocks are evicted first."""
         for block in reversed(blocks):
-            if self._holders[block] == 0:
+            if self._ref_counts[block] == 0:
                 raise ValueError(f"block {block} was released more often than it was pinned")
-            self._holders[block] -= 1
-            if self._holders[block] > 0:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block] > 0:
                 continue
-            if self._names[block] is None:
+            if self._hashes[block] is None:
                 self._free.append(block)
             else:
                 self._cached[block] = None
 
     def quarantine(self, blocks: Sequence[int]) -> None:
-        """Hold blocks that a read which was given up may still write, until `lift_quarantine`."""
+        """Pin blocks that an abandoned transfer may still write to, until `lift_quarantine`."""
         self._quarantined.update(blocks)
         self.pin(blocks)
 
@@ -90,24 +90,27 @@ class BlockPool:
         self._quarantined.difference_update(blocks)
         self.release(blocks)
 
-    def publish(self, block: int, name: BlockHash) -> int:
-        """Name a full block. Returns the block to hold from now on: its twin, if it has one."""
-        if (twin := self._by_name.get(name)) is not None:
-            self.pin([twin])
+    def publish(self, block: int, block_hash: BlockHash) -> int:
+        """Add a full block to the prefix cache, and return the block to use from now on.
+
+        If another block already has this hash, that one is pinned and `block` is released.
+        """
+        if (existing := self._by_hash.get(block_hash)) is not None:
+            self.pin([existing])
             self.release([block])
-            return twin
-        self._names[block], self._by_name[name] = name, block
-        self._changes.note(name, stored=True)
+            return existing
+        self._hashes[block], self._by_hash[block_hash] = block_hash, block
+        self._changes.note(block_hash, stored=True)
         return block
 
     def take_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
-        """The names stored and removed since the last call. No name is in both."""
+        """The hashes stored and the hashes removed since the last call. None is in both lists."""
         return self._changes.take()
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        name, self._names[block] = self._names[block], None
-        assert name is not None
-        del self._by_name[name]
-        self._changes.note(name, stored=False)
+        block_hash, self._hashes[block] = self._hashes[block], None
+        assert block_hash is not None
+        del self._by_hash[block_hash]
+        self._changes.note(block_hash, stored=False)
         return block

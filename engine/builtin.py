@@ -1,7 +1,7 @@
-"""Baton's own engine: the scheduler on the event loop, and a back end on a thread of its own.
+"""Baton's own engine. The scheduler runs on the event loop, and each step on another thread.
 
-Only the loop touches the scheduler and the pool. So they need no locks, and a peer can pin blocks
-or a client can cancel without waiting for a long step to end.
+Only the event loop touches the scheduler and the block pool, so they need no locks. A peer can pin
+blocks, and a client can cancel, without waiting for a long step to end.
 """
 
 import asyncio
@@ -40,9 +40,9 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.02
 
 
-class _Begun(NamedTuple):
+class _StepInFlight(NamedTuple):
     work: StepWork
-    at_ms: float
+    began_ms: float
     predicted_ms: float
     tokens: Awaitable[Iterable[int | None]]
 
@@ -61,21 +61,23 @@ class BuiltinEngine:
         self.memory, self.ranks = backend.memory, backend.ranks
         token_bytes = self.ranks.layout.token_bytes
         self.timing_fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
-        self.on_ended: list[Callable[[list[BlockHash]], None]] = []  # Given a sequence's names.
+        # Called with the block hashes of each sequence that ends.
+        self.on_ended: list[Callable[[list[BlockHash]], None]] = []
         self.kv_connector: KvConnector | None = None
         self._grammars = grammars
-        self._compilers = ThreadPoolExecutor(2, "grammar")  # Or they could take every thread.
+        # A pool of its own, so that slow grammars cannot use up the default executor.
+        self._compilers = ThreadPoolExecutor(2, "grammar")
         self.step_thread = StepThread(backend)
         self._pool = BlockPool(self.ranks.num_blocks)
         self._scheduler = Scheduler(
             self._pool, max_num_seqs, max_num_batched_tokens, depth=self.ranks.split.pipeline
         )
-        self._tickets: dict[Sequence, SequenceHandle] = {}
+        self._handles: dict[Sequence, SequenceHandle] = {}
         self._has_work = asyncio.Event()
         self._cores, self._pacer, self._last_step_ms = cores, BurstPacer(self.timing), 0.0
 
     async def run(self) -> NoReturn:
-        """Raises `RankLost` if one is. The requests then get no error, so that they can move."""
+        """Run steps for ever. On `RankLost` requests get no error, so that they can fail over."""
         with closing(self.step_thread), ExitStack() as stack:
             stack.callback(self.ranks.shut_down)
             async with in_background(self.ranks.watch()):
@@ -84,48 +86,44 @@ class BuiltinEngine:
     async def generate(self, request: Request, emit: Emit, route: Route = UNPLANNED) -> None:
         known = request.known_tokens()
         check_fits(self.card, known, max(1, request.max_tokens - len(request.output)))
-        sequence = await self._sequence(known, request.cache_salt)
+        sequence = await self._make_sequence(known, request.cache_salt)
         sequence.id, sequence.request = request.id, request
-        sequence.logits_processor = logits_processor = (
-            await self._guide(request) if needs_logits_processor(request) else None
+        sequence.logits_processor = processor = (
+            await self._make_logits_processor(request) if needs_logits_processor(request) else None
         )
-        with self._scheduled(sequence, route) as ticket:
-            report: PromptReport | None = await self._prefill(ticket, route)
+        with self._scheduled(sequence, route) as handle:
+            report: PromptReport | None = await self._prefill(handle, route)
             num_sent = request.num_known
             with tracing.span("decode"):
                 while True:
                     tokens, num_sent = sequence.tokens[num_sent:], len(sequence.tokens)
-                    scores = (
-                        logits_processor.take_scores(len(tokens), bool(report))
-                        if logits_processor
-                        else None
-                    )
+                    scores = processor.take_scores(len(tokens), bool(report)) if processor else None
                     emit(Output(request.id, tokens, sequence.finish_reason, None, report, scores))
                     if sequence.finish_reason:
                         return
                     report = None
-                    await ticket.longer_than(num_sent)
+                    await handle.longer_than(num_sent)
 
     def pause(self, request_id: str) -> None:
-        """The request makes no more tokens. Its blocks can be fetched until it is cancelled."""
-        for sequence in self._tickets:
+        """Stop generating for a request. Peers can fetch its blocks until it is cancelled."""
+        for sequence in self._handles:
             if sequence.request and sequence.id == request_id:
                 self._scheduler.pause(sequence)
         self._wake()
 
     async def wait_until_idle(self) -> None:
-        """Wait until it has no request and no loan."""
-        while self._tickets:  # noqa: ASYNC110 (an event would cost every request something)
+        """Wait until the engine has no request and no KV lease."""
+        while self._handles:  # noqa: ASYNC110 (an event would cost every request something)
             await asyncio.sleep(_POLL_S)
 
     @asynccontextmanager
     async def lease_cached(self, tokens: list[int], cache_salt: str) -> AsyncIterator[KvLease]:
-        """Those of a prefix's blocks that exist now. It never waits."""
-        sequence = await self._sequence(tokens, cache_salt)
+        """Lease the blocks of a prefix that are cached now. This never queues."""
+        sequence = await self._make_sequence(tokens, cache_salt)
         del sequence.hashes[len(self._pool.match(sequence.hashes)) :]
         del sequence.tokens[len(sequence.hashes) * sequence.block_size :]
-        with self._scheduled(sequence, UNPLANNED) as ticket:
-            yield KvLease(ticket)
+        with self._scheduled(sequence, UNPLANNED) as handle:
+            yield KvLease(handle)
 
     @asynccontextmanager
     async def lease_computed(
@@ -135,19 +133,19 @@ class BuiltinEngine:
         cache_salt: str,
         route: Route = UNPLANNED,
     ) -> AsyncIterator[KvLease]:
-        """All of a prefix's whole blocks, as they are gathered and computed."""
+        """Lease every whole block of a prefix, fetching or computing those that are missing."""
         check_fits(self.card, tokens, max_tokens=0)
-        sequence = await self._sequence(tokens, cache_salt)
+        sequence = await self._make_sequence(tokens, cache_salt)
         del sequence.tokens[len(sequence.hashes) * sequence.block_size :]
         sequence.id = request_id
-        with self._scheduled(sequence, route) as ticket:
-            async with in_background(self._prefill(ticket, route)):
-                yield KvLease(ticket)
+        with self._scheduled(sequence, route) as handle:
+            async with in_background(self._prefill(handle, route)):
+                yield KvLease(handle)
 
     @contextmanager
-    def pinned(self, names: Iterable[BlockHash]) -> Iterator[list[int]]:
-        """The blocks with these names, up to the first that is not here."""
-        blocks = self._pool.match(names)
+    def pinned(self, hashes: Iterable[BlockHash]) -> Iterator[list[int]]:
+        """Pin the cached blocks with these hashes, up to the first that is missing."""
+        blocks = self._pool.match(hashes)
         self._pool.pin(blocks)
         try:
             yield blocks
@@ -168,68 +166,70 @@ class BuiltinEngine:
         return self._pool.take_changes()
 
     async def _run_steps(self) -> NoReturn:
-        begun: deque[_Begun] = deque()  # A pipeline has a step in each of its stages.
+        in_flight: deque[_StepInFlight] = deque()  # One for each pipeline stage.
         while True:
-            if not begun:
+            if not in_flight:
                 await self._let_batch_fill()
             step = self._scheduler.schedule()
-            self._announce()
+            self._publish_changes()
             if step:
-                begun.append(self._begin(step))
-            if begun and (not step or len(begun) == self.ranks.split.pipeline):
-                await self._finish(begun.popleft())
+                in_flight.append(self._start_step(step))
+            if in_flight and (not step or len(in_flight) == self.ranks.split.pipeline):
+                await self._finish_step(in_flight.popleft())
             elif not step:
                 self._has_work.clear()
                 await self._has_work.wait()
 
     async def _let_batch_fill(self) -> None:
+        """Delay the next step while a burst of prompts needs the cores. See `pacing.py`."""
         while self._cores and (period_ms := self._pacer.step_period_ms(self._scheduler)):
             pause_ms = self._last_step_ms + period_ms - now_ms()
             if pause_ms <= 0 or not self._cores.has_prefilling_neighbour():
                 return
-            self._announce()
+            self._publish_changes()
             self._has_work.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(pause_ms / 1000):
                     await self._has_work.wait()
 
-    def _begin(self, step: Step) -> _Begun:
+    def _start_step(self, step: Step) -> _StepInFlight:
         self._last_step_ms = now_ms()
         if self._cores:
             self._cores.note_step(is_prefill=not step.sampling_inputs)
         predicted_ms = self.timing().step_ms(*(work := step.work()))
         self.ranks.broadcast_step(step.chunks)
-        return _Begun(work, now_ms(), predicted_ms, self.step_thread.run(step, predicted_ms))
+        return _StepInFlight(work, now_ms(), predicted_ms, self.step_thread.run(step, predicted_ms))
 
-    async def _finish(self, begun: _Begun) -> None:
-        work, began_ms, predicted_ms, running = begun
+    async def _finish_step(self, in_flight: _StepInFlight) -> None:
+        work, began_ms, predicted_ms, running = in_flight
         try:
             tokens = await running
         except RankLost:
             raise
         except Exception as error:
-            log.exception("a step of %d tokens failed, and with it its sequences", work.num_tokens)
+            log.exception("a step of %d tokens failed, so its requests fail too", work.num_tokens)
             self._scheduler.fail(one_line(error))
         else:
             self._scheduler.complete(tokens)
             self.timing_fit.observe_step(work, without_freeze(now_ms() - began_ms, predicted_ms))
 
-    async def _guide(self, request: Request) -> LogitsProcessor:
+    async def _make_logits_processor(self, request: Request) -> LogitsProcessor:
         if not request.grammar:
             return LogitsProcessor(request, None)
         return await asyncio.wrap_future(
             self._compilers.submit(LogitsProcessor.of, request, self._grammars)
         )
 
-    async def _sequence(self, tokens: list[int], cache_salt: str) -> Sequence:
+    async def _make_sequence(self, tokens: list[int], cache_salt: str) -> Sequence:
         fingerprint = self.card.fingerprint
         root = root_hash(fingerprint, cache_salt)
-        names = await hash_prompt(root, tokens, fingerprint.block_size)
-        return Sequence(tokens, fingerprint.block_size, root, names, cache_salt=cache_salt)
+        hashes = await hash_prompt(root, tokens, fingerprint.block_size)
+        return Sequence(tokens, fingerprint.block_size, root, hashes, cache_salt=cache_salt)
 
     @contextmanager
     def _scheduled(self, sequence: Sequence, route: Route) -> Iterator[SequenceHandle]:
-        ticket = self._tickets[sequence] = SequenceHandle(sequence)
+        """Keep a sequence in the scheduler. Leaving the block releases its KV blocks."""
+        handle = self._handles[sequence] = SequenceHandle(sequence)
         if self.kv_connector:
             missing = sequence.reusable_hashes[len(self._pool.match(sequence.hashes)) :]
             sequence.fetches_kv = bool(missing) and self.kv_connector.may_have(missing[0], route)
@@ -238,46 +238,47 @@ class BuiltinEngine:
         self._scheduler.add(sequence)
         self._wake()
         try:
-            yield ticket
+            yield handle
         finally:
-            del self._tickets[sequence]
+            del self._handles[sequence]
             self._scheduler.remove(sequence)
             self._wake()
             self.notifier.note_end()
             for listener in self.on_ended:
                 listener(sequence.hashes)
 
-    async def _prefill(self, ticket: SequenceHandle, route: Route) -> PromptReport:
-        """Everything up to a request's first token, or to a loan's last block."""
-        sequence, report = ticket.sequence, PromptReport()
+    async def _prefill(self, handle: SequenceHandle, route: Route) -> PromptReport:
+        """Queue, fetch and compute, up to a request's first token or a lease's last block."""
+        sequence, report = handle.sequence, PromptReport()
         num_prompt_tokens = len(sequence.tokens)
         with tracing.span("queue"):
-            await ticket.admitted()
-        num_here = sequence.num_cached or 0
+            await handle.admitted()
+        num_present = sequence.num_cached or 0
         if self.kv_connector and sequence.state is State.RECEIVING:
-            landing = ReceiveBuffer(sequence, self._scheduler, self._wake)
+            buffer = ReceiveBuffer(sequence, self._scheduler, self._wake)
             with tracing.span("gather"):
-                report = await self.kv_connector.fill(landing, route)
-            num_here = sequence.num_computed
-            landing.close()
+                report = await self.kv_connector.fill(buffer, route)
+            num_present = sequence.num_computed
+            buffer.close()
         gathered_ms = now_ms()
         with tracing.span("prefill") as span:
-            span.set_attribute("baton.tokens.computed", num_prompt_tokens - num_here)
-            await ticket.prefilled()
+            span.set_attribute("baton.tokens.computed", num_prompt_tokens - num_present)
+            await handle.prefilled()
         return replace(
             report,
             cached_tokens=sequence.num_cached or 0,
-            queue_ms=ticket.admitted_ms - ticket.arrived_ms,
-            gather_ms=gathered_ms - ticket.admitted_ms,
-            compute_ms=ticket.prefilled_ms - gathered_ms,
+            queue_ms=handle.admitted_ms - handle.arrived_ms,
+            gather_ms=gathered_ms - handle.admitted_ms,
+            compute_ms=handle.prefilled_ms - gathered_ms,
         )
 
     def _wake(self) -> None:
         self._has_work.set()
-        self._announce()
+        self._publish_changes()
 
-    def _announce(self) -> None:
+    def _publish_changes(self) -> None:
+        """Wake the reporter, and the coroutine of each sequence that has changed."""
         self.notifier.note_change()
         for sequence in self._scheduler.take_changed():
-            if ticket := self._tickets.get(sequence):
-                ticket.changed.set()
+            if handle := self._handles.get(sequence):
+                handle.changed.set()

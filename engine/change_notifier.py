@@ -1,40 +1,40 @@
-"""Telling a worker's reporter when its engine has something new."""
+"""Wakes a worker's reporter when the engine's load or cache has changed."""
 
 import asyncio
 from contextlib import suppress
 
 
 class ChangeNotifier:
-    def __init__(self, gap_s: float = 0.01) -> None:
-        self._gap_s = gap_s
+    def __init__(self, min_interval_s: float = 0.01) -> None:
+        self._min_interval_s = min_interval_s
         self._arrivals: list[str] = []
-        self._has_any, self._has_end = asyncio.Event(), asyncio.Event()
+        self._changed, self._request_ended = asyncio.Event(), asyncio.Event()
 
     def note_change(self) -> None:
-        """Of load or cache."""
-        self._has_any.set()
+        self._changed.set()
 
     def note_arrival(self, request_id: str) -> None:
         self._arrivals.append(request_id)
-        self._has_any.set()
+        self._changed.set()
 
     def note_end(self) -> None:
-        self._has_any.set()
-        self._has_end.set()
+        self._changed.set()
+        self._request_ended.set()
 
     def take_arrivals(self) -> list[str]:
-        """The ids of the requests that have come since the last call."""
+        """The ids of the requests that have arrived since the last call."""
         arrivals, self._arrivals = self._arrivals, []
         return arrivals
 
     async def wait(self) -> None:
-        """Return once anything has been noted since this last returned. For one caller.
+        """Return once something has changed since the last return. Only one task may call this.
 
-        It waits at least `gap_s`, unless a request ends: that client's next one may come at once.
+        Changes are batched for `min_interval_s`. The end of a request is reported at once, because
+        its client may send the next one straight away.
         """
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._gap_s):
-                await self._has_end.wait()
-        await self._has_any.wait()
-        self._has_end.clear()
-        self._has_any.clear()
+            async with asyncio.timeout(self._min_interval_s):
+                await self._request_ended.wait()
+        await self._changed.wait()
+        self._request_ended.clear()
+        self._changed.clear()

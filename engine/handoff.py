@@ -1,4 +1,4 @@
-"""The engine's two ends of a borrow: blocks going out, and blocks coming in."""
+"""The engine's side of KV transfer: a `KvLease` sends blocks, a `ReceiveBuffer` receives them."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,12 +18,12 @@ Result = TypeVar("Result")
 
 @dataclass(slots=True)
 class SequenceHandle:
-    """A scheduled sequence, as the coroutine that owns it sees it."""
+    """Lets the coroutine that owns a sequence wait for the scheduler to advance it."""
 
     sequence: Sequence
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     arrived_ms: float = field(default_factory=now_ms)
-    admitted_ms: float = 0.0  # Each is 0 until it has been seen to happen.
+    admitted_ms: float = 0.0  # This and the next are 0 until the event has happened.
     prefilled_ms: float = 0.0
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -38,7 +38,7 @@ class SequenceHandle:
         self.admitted_ms = self.admitted_ms or now_ms()
 
     async def prefilled(self) -> None:
-        """Wait for a request's first token, or for a loan's last block."""
+        """Wait for a request's first token, or for a lease's last block."""
         sequence = self.sequence
         if sequence.request:
             await self.longer_than(sequence.request.num_known)
@@ -51,10 +51,10 @@ class SequenceHandle:
 
 
 class KvLease:
-    """The blocks of a prefix, each pinned from when it is handed out until the loan ends."""
+    """A prefix that a peer is reading. Its blocks stay pinned until the lease ends."""
 
-    def __init__(self, ticket: SequenceHandle) -> None:
-        self._ticket, self._sequence = ticket, ticket.sequence
+    def __init__(self, handle: SequenceHandle) -> None:
+        self._handle, self._sequence = handle, handle.sequence
 
     @property
     def num_cached_tokens(self) -> int:
@@ -62,30 +62,30 @@ class KvLease:
 
     @property
     def queue_ms(self) -> float:
-        """So far, like `compute_ms`."""
-        return (self._ticket.admitted_ms or now_ms()) - self._ticket.arrived_ms
+        """The time spent in the queue so far."""
+        return (self._handle.admitted_ms or now_ms()) - self._handle.arrived_ms
 
     @property
     def compute_ms(self) -> float:
-        """It includes what the lender took from its tiers or fetched."""
-        ticket = self._ticket
-        return ticket.admitted_ms and (ticket.prefilled_ms or now_ms()) - ticket.admitted_ms
+        """The time since admission so far, including reads from tiers and from other workers."""
+        handle = self._handle
+        return handle.admitted_ms and (handle.prefilled_ms or now_ms()) - handle.admitted_ms
 
     @property
     def is_queued(self) -> bool:
         return not self._sequence.has_begun and self._sequence.state is not State.DONE
 
     async def blocks_from(self, index: int) -> list[int]:
-        """Wait for finished blocks at `index` and after. Empty when the prefix ends before."""
+        """Wait for block `index`, and return all finished blocks from there. Empty at the end."""
         sequence = self._sequence
         if index < len(sequence.hashes):
-            await self._ticket.admitted()
-            await self._ticket.until(lambda: sequence.num_full_blocks > index)
+            await self._handle.admitted()
+            await self._handle.until(lambda: sequence.num_full_blocks > index)
         return sequence.blocks[index : sequence.num_full_blocks]
 
 
 class ReceiveBuffer:
-    """Blocks set aside for the part of a prompt that a peer or a tier is to supply."""
+    """The blocks reserved for the part of a prompt that a peer or a tier will supply."""
 
     def __init__(self, sequence: Sequence, scheduler: Scheduler, wake: Callable[[], None]) -> None:
         assert sequence.state is State.RECEIVING
@@ -100,7 +100,7 @@ class ReceiveBuffer:
 
     @property
     def num_filled(self) -> int:
-        """The blocks from the start of the prompt that are here."""
+        """How many blocks, from the start of the prompt, already hold their KV."""
         return self._sequence.num_full_blocks
 
     @property
@@ -109,14 +109,14 @@ class ReceiveBuffer:
 
     @property
     def empty_blocks(self) -> list[int]:
-        """Where the missing blocks go. Empty once a read has been given up."""
+        """The blocks still to be filled. There are none once a read has been abandoned."""
         blocks = self._sequence.blocks[self.num_filled : self._end_block]
         return [] if self._scheduler.pool.holds_in_quarantine(blocks) else blocks
 
     def accept(self, num_blocks: int, cached_tokens: int) -> None:
-        """The first `num_blocks` empty blocks are now filled, and may be used and named.
+        """Mark the first `num_blocks` empty blocks as filled, and add them to the prefix cache.
 
-        Their source had `cached_tokens` of the prompt, and computed the rest for this request.
+        `cached_tokens` is how much of the prompt the source had cached, and so did not compute.
         """
         self._scheduler.receive(self._sequence, num_blocks)
         self._sequence.num_cached = min(cached_tokens, self._sequence.num_computed)
@@ -125,27 +125,28 @@ class ReceiveBuffer:
     async def wait_for_read(
         self, read: Future[Result], blocks: list[int], timeout_s: float
     ) -> Result:
-        """Wait for a read into empty blocks. Raises `TimeoutError` if it takes too long.
+        """Wait for a read into `blocks`, or raise `TimeoutError`.
 
-        Giving up does not stop a read, so its blocks then stay in quarantine until it ends.
+        A read cannot be stopped, so after a timeout its blocks stay in quarantine until it ends.
         """
         pool, ended = self._scheduler.pool, asyncio.wrap_future(read)
 
-        def lift(_: object) -> None:
+        def lift_quarantine(_: object) -> None:
             pool.lift_quarantine(blocks)
             self._wake()
 
-        ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())  # May go unheard.
+        # Retrieve the error, or asyncio logs it when nobody is waiting any more.
+        ended.add_done_callback(lambda _: ended.cancelled() or ended.exception())
         try:
             async with asyncio.timeout(timeout_s):
                 return await asyncio.shield(ended)
         finally:
             if not ended.done():
                 pool.quarantine(blocks)
-                ended.add_done_callback(lift)
+                ended.add_done_callback(lift_quarantine)
 
     def close(self) -> None:
-        """Nothing more is coming: the engine computes the rest."""
+        """End the fetch. The engine computes whatever is still missing."""
         self._scheduler.end_fetch(self._sequence)
         self._wake()
 

@@ -1,4 +1,4 @@
-"""A scheduler's state as routers need it."""
+"""Summarizes a scheduler's state as the `WorkerLoad` that routers use."""
 
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import State
@@ -15,7 +15,7 @@ def measure_load(
         if sequence.request:
             num_streams += 1
             stream_tokens += sequence.request.num_known
-        if sequence.is_replying and sequence.num_uncomputed == 1:  # Otherwise it was preempted.
+        if sequence.is_replying and sequence.num_uncomputed == 1:  # If more, it was preempted.
             num_replies, reply_tokens = num_replies + 1, reply_tokens + end
             continue
         start = sequence.num_computed

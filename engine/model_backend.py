@@ -1,4 +1,4 @@
-"""The back end that really computes: a model on some kernels, then the sampler."""
+"""The real back end: it runs the model's forward pass, and then the sampler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ class ModelBackend:
     model: Model[Any]
     memory: BlockMemory
     ranks: RankGroup
-    num_token_ids: int  # A model may have spare rows past its tokenizer's last id.
+    num_token_ids: int  # The tokenizer's. A model's vocabulary may be padded beyond that.
     max_positions: int = 2**30
-    synchronize: Callable[[], None] | None = None  # With a GPU.
+    synchronize: Callable[[], None] | None = None  # Set on a GPU, where it waits for queued work.
 
     @property
     def progress(self) -> int:
@@ -31,7 +31,7 @@ class ModelBackend:
 
     def calibrate(self) -> list[tuple[StepWork, float]]:
         steps, timed = calibration_steps(self.memory, self.max_positions), []
-        for step in steps[0], *steps:  # The very first is slow, and does not count.
+        for step in steps[0], *steps:  # An extra first step warms up, and is not counted.
             began_ms = now_ms()
             self.ranks.broadcast_step(step.chunks)
             self.run(step)
@@ -48,7 +48,7 @@ class ModelBackend:
             raise
 
     def _check_device(self) -> None:
-        """After an illegal access or a memory fault, a GPU fails every call of this process."""
+        """Raise `RankLost` if the GPU is unusable, as it is after an illegal memory access."""
         try:
             if self.synchronize:
                 self.synchronize()
@@ -59,21 +59,23 @@ class ModelBackend:
         try:
             logits = forward(self.model, Batch.of(step.chunks))[:, : self.num_token_ids]
         except Exception as error:
-            if self.ranks.split.num_ranks > 1:  # They are out of step now, whatever the cause.
+            if self.ranks.split.num_ranks > 1:  # The ranks are now out of sync.
                 raise self.ranks.explain(RankLost(f"rank 0 failed: {one_line(error)}")) from error
             raise
         return sample(
-            self.model, _read(step, logits) if step.prompt_scorers else logits, step.sampling_inputs
+            self.model,
+            _score_prompts(step, logits) if step.prompt_scorers else logits,
+            step.sampling_inputs,
         )
 
 
-def _read(step: Step, logits: Floats) -> Floats:
-    """Show prompts' logits to their readers. Returns the rows that are for draws."""
-    drawn, end = [], 0
-    for index, span in enumerate(step.chunks):
-        end += span.num_logit_rows
-        if reader := step.prompt_scorers.get(index):
-            reader.score_prompt(np.asarray(logits[end - span.num_logit_rows : end]), span.start)
-        if span.wants_logits:
-            drawn.append(end - 1)
-    return logits[drawn]
+def _score_prompts(step: Step, logits: Floats) -> Floats:
+    """Compute the prompt logprobs that were asked for, and return the rows to sample from."""
+    rows_to_sample, end = [], 0
+    for index, chunk in enumerate(step.chunks):
+        end += chunk.num_logit_rows
+        if scorer := step.prompt_scorers.get(index):
+            scorer.score_prompt(np.asarray(logits[end - chunk.num_logit_rows : end]), chunk.start)
+        if chunk.wants_logits:
+            rows_to_sample.append(end - 1)
+    return logits[rows_to_sample]

@@ -1,8 +1,8 @@
-"""When a decode worker lets its batch fill, so that a burst's prompts get the cores. No I/O.
+"""Slows decode steps during a burst of prompts, so that a prefill worker gets the cores.
 
-Every step reads all the weights, however few streams it has. When a burst queues on a prefill
-worker of the same host, its first few streams would spend half of the cores on such steps. So they
-step less often until the queue is empty. A stream from before the burst is never held back.
+A decode step reads all the weights however small its batch is. When a burst queues on a prefill
+worker of the same host, its first few streams would spend half the cores on nearly empty steps. So
+they step less often until the queue is empty. Streams from before the burst are never slowed.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
 from baton.runtime.timing import Timing
 
-_LEAST_BURST = 4
-# On one worker, the streams would step once in each full step of prompts.
+_MIN_BURST_SIZE = 4
+# Paced streams still step this many times as often as they would beside prefill on one worker.
 _STEPS_PER_PREFILL_STEP = 3
 
 
@@ -22,10 +22,10 @@ class BurstPacer:
         self._earlier_streams: set[Sequence] | None = None  # None outside a burst.
 
     def step_period_ms(self, scheduler: Scheduler) -> float:
-        """The least time from the start of the last step to that of the next."""
+        """The minimum time from the start of one step to the start of the next, or 0."""
         if scheduler.num_receiving == 0:
             self._earlier_streams = None
-        elif self._earlier_streams is None and scheduler.num_receiving >= _LEAST_BURST:
+        elif self._earlier_streams is None and scheduler.num_receiving >= _MIN_BURST_SIZE:
             self._earlier_streams = {each for each in scheduler.sequences() if each.is_replying}
         if self._earlier_streams is None:
             return 0.0

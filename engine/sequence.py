@@ -1,4 +1,4 @@
-"""A run of tokens on its way through the scheduler."""
+"""The scheduler's record of one request, or of one prefix that is leased to a peer."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -10,36 +10,36 @@ from baton.runtime.requests import PRIORITY_MS, FinishReason, Request, Route
 
 class State(Enum):
     WAITING = auto()  # Holds no blocks.
-    RECEIVING = auto()  # Holds blocks that a peer is filling.
+    RECEIVING = auto()  # Holds blocks that a peer or a tier is filling.
     RUNNING = auto()
-    PAUSED = auto()  # Keeps its blocks for the worker that takes it over.
+    PAUSED = auto()  # Keeps its blocks for the worker that takes the request over.
     DONE = auto()
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Without a `request` it is a loan: it samples nothing, and keeps its blocks when done."""
+    """With no `request`, it backs a `KvLease`: it never samples, and keeps its blocks when done."""
 
     tokens: list[int]
     block_size: int
     root: BlockHash
     hashes: list[BlockHash]  # One for each whole block of `tokens`.
     request: Request | None = None
-    fetches_kv: bool = False  # Whether a peer is to supply the whole blocks that are not here.
-    id: str = ""  # Of the request that it is for.
+    fetches_kv: bool = False  # Whether to fetch the missing whole blocks before computing.
+    id: str = ""  # The id of the request, or of the request that the lease serves.
     cache_salt: str = ""
     due_ms: float = 0.0  # Prompts are computed in this order.
     logits_processor: LogitsProcessor | None = None
-    priority: int = 0  # Of two that want the same room, the higher number is preempted.
-    num_expected: int = 0  # The tokens that its plan expects to need no computing here.
-    num_expected_cached: int = 0  # Those that it expects to need none anywhere.
+    priority: int = 0  # When the pool is full, the highest number is preempted first.
+    num_expected: int = 0  # Tokens that the router expects this worker not to compute.
+    num_expected_cached: int = 0  # Tokens that it expects no worker to compute.
 
     state: State = State.WAITING
     has_begun: bool = False  # Whether any step has included it.
     blocks: list[int] = field(default_factory=list)
     num_computed: int = 0  # Tokens whose KV is in `blocks`.
-    num_cached: int | None = None  # Tokens that no worker computed for it. None until admitted.
-    # While it waits for another to compute their common prefix: that one, and the prefix's blocks.
+    num_cached: int | None = None  # Tokens that came from a cache. None until admitted.
+    # The sequence that is computing a prefix shared with this one, and its length in blocks.
     supplier: "tuple[Sequence, int] | None" = None
     finish_reason: FinishReason | None = None
     error: str | None = None
@@ -54,7 +54,7 @@ class Sequence:
 
     @property
     def num_full_blocks(self) -> int:
-        """Those that are computed, and so named."""
+        """The blocks that are fully computed, and so are in the prefix cache."""
         return self.num_computed // self.block_size
 
     @property
@@ -68,7 +68,7 @@ class Sequence:
 
     @property
     def reusable_hashes(self) -> list[BlockHash]:
-        """A request must compute its last token itself, to get the logits."""
+        """The blocks that may come from a cache. A request computes its last token, for logits."""
         if self.request is None:
             return self.hashes
         if self.logits_processor and self.logits_processor.scores_prompt:
@@ -76,7 +76,7 @@ class Sequence:
         return self.hashes[: (len(self.tokens) - 1) // self.block_size]
 
     def apply_route(self, route: Route, now_ms: float) -> None:
-        """Take its place in the queue. With a prefill worker, the queueing is done there."""
+        """Set the priority and due time. A prompt that goes to a prefill worker yields there."""
         self.priority = route.priority
         self.due_ms = now_ms + route.priority * PRIORITY_MS
         self.due_ms += 0 if route.prefill else route.yield_ms

@@ -1,4 +1,4 @@
-"""Running steps on a thread of their own, and noticing when that thread is stuck."""
+"""Runs steps on a thread of their own, and detects when that thread is stuck."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,62 +7,63 @@ from typing import Generic, NoReturn, Protocol, TypeVar
 
 from baton.runtime.timing import now_ms
 
-# With two looks' delay, these keep the promise of 3 s or five predicted steps.
-_LOOK_MS = 200
-_LEAST_PATIENCE_MS = 2400
-_PATIENCE_STEPS = 4
+# A hang must be reported within 3 s or five predicted steps. These leave room for two checks.
+_CHECK_INTERVAL_MS = 200
+_MIN_TIMEOUT_MS = 2400
+_TIMEOUT_IN_STEPS = 4
 
 
 Step = TypeVar("Step", contravariant=True)
 Result = TypeVar("Result", covariant=True)
 
 
-class Steps(Protocol[Step, Result]):
+class StepRunner(Protocol[Step, Result]):
     @property
     def progress(self) -> int:
-        """It advances within a step."""
+        """A counter that rises during a step, unless the step hangs."""
 
     def run(self, step: Step, /) -> Result: ...
 
 
 class StepThread(Generic[Step, Result]):
-    def __init__(self, backend: Steps[Step, Result]) -> None:
+    def __init__(self, backend: StepRunner[Step, Result]) -> None:
         self.is_stuck = False
-        self.end_ms = 0.0  # Of the last step in progress, as predicted.
+        self.end_ms = 0.0  # When the last step in flight is predicted to end. 0 while idle.
         self._backend = backend
         self._thread = ThreadPoolExecutor(1, "engine")
-        self._num_steps, self._num_open, self._patience_ms = 0, 0, 0.0
+        self._num_steps, self._num_in_flight, self._timeout_ms = 0, 0, 0.0
 
     def run(self, step: Step, predicted_ms: float) -> asyncio.Future[Result]:
-        """It is under way at once, or queued behind those that still are."""
+        """Start a step, or queue it behind those that are still running."""
         running = asyncio.wrap_future(self._thread.submit(self._backend.run, step))
         running.add_done_callback(self._note_end)
-        self._num_open += 1
-        self._patience_ms = max(_LEAST_PATIENCE_MS, _PATIENCE_STEPS * predicted_ms)
+        self._num_in_flight += 1
+        self._timeout_ms = max(_MIN_TIMEOUT_MS, _TIMEOUT_IN_STEPS * predicted_ms)
         self.end_ms = now_ms() + predicted_ms
         return running
 
     async def watch(self, on_change: Callable[[bool], None]) -> NoReturn:
-        """`on_change` is told whether it is stuck: in a step, and for long without progress."""
-        still_ms, seen = 0.0, (0, 0)
+        """Call `on_change(True)` when a step stops making progress, and False when it resumes."""
+        stalled_ms, seen = 0.0, (0, 0)
         while True:
             began_ms = now_ms()
-            await asyncio.sleep(_LOOK_MS / 1000)
+            await asyncio.sleep(_CHECK_INTERVAL_MS / 1000)
             before, seen = seen, (self._num_steps, self._backend.progress)
-            # A late look means that the whole process was paused, which is no fault of the thread.
-            passed_ms = min(now_ms() - began_ms, 2 * _LOOK_MS)
-            still_ms = still_ms + passed_ms if self.end_ms and seen == before else 0.0
-            if self.is_stuck != (still_ms > 0 and still_ms >= self._patience_ms):
+            # A late check means that the whole process was paused. That time does not count.
+            passed_ms = min(now_ms() - began_ms, 2 * _CHECK_INTERVAL_MS)
+            stalled_ms = stalled_ms + passed_ms if self.end_ms and seen == before else 0.0
+            if self.is_stuck != (stalled_ms > 0 and stalled_ms >= self._timeout_ms):
                 self.is_stuck = not self.is_stuck
                 on_change(self.is_stuck)
 
     def close(self) -> None:
-        """It waits for no step: one may be long, or stuck."""
+        """Shut down without waiting for the current step, which may be long or stuck."""
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def _note_end(self, running: asyncio.Future[Result]) -> None:
         if not running.cancelled():
-            running.exception()  # It may go unheard, once an earlier step has ended the engine.
+            # Retrieve the error, since nobody awaits it if the engine has stopped.
+            running.exception()
         self._num_steps += 1
-        self._num_open -= 1
-        self.end_ms = self.end_ms if self._num_open else 0.0
+        self._num_in_flight -= 1
+        self.end_ms = self.end_ms if self._num_in_flight else 0.0

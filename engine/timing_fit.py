@@ -1,4 +1,4 @@
-"""Fitting a worker's timing to what it has measured of itself."""
+"""Fits a worker's `Timing` model to the steps and transfers that it has measured."""
 
 from collections.abc import Sequence
 
@@ -6,51 +6,54 @@ import numpy as np
 
 from baton.runtime.timing import StepWork, Timing
 
-_MEMORY = 16  # Each kind of sample is averaged over about this many of the latest.
+_WINDOW = 16  # Each bucket averages about this many of its latest samples.
 _REFIT_AFTER_MS = 250.0
-_FIRST_BYTES_PER_MS = 2e6  # Until a transfer has been timed.
-_MOST_SURPRISE, _NO_FREEZE_MS = 4, 100.0
+_ASSUMED_BYTES_PER_MS = 2e6  # Used until a transfer has been measured.
+_MAX_SLOWDOWN, _MIN_CAP_MS = 4, 100.0
 
 
 def without_freeze(took_ms: float, predicted_ms: float) -> float:
-    """A freeze or a hang within one step must not pass for a worker's speed."""
-    return min(took_ms, max(_MOST_SURPRISE * predicted_ms, _NO_FREEZE_MS))
+    """Cap a step's measured time, so that one freeze or hang does not distort the fit."""
+    return min(took_ms, max(_MAX_SLOWDOWN * predicted_ms, _MIN_CAP_MS))
 
 
 class LinearFit:
-    """Milliseconds as a constant plus a weighted sum of counts, with no weight below zero.
+    """Fits milliseconds as a constant plus a weighted sum of counts, with no negative weight.
 
-    Samples are kept by order of magnitude, so that an hour of short steps does not wash out what
-    was learned of long ones.
+    Samples are averaged in buckets by order of magnitude, so that an hour of short steps does not
+    wash out what was learned from long ones.
     """
 
     def __init__(self) -> None:
-        self._kinds: dict[tuple[int, ...], tuple[int, list[float]]] = {}
+        self._buckets: dict[tuple[int, ...], tuple[int, list[float]]] = {}
         self._weights: list[float] = []
         self._unfitted_ms = 0.0
 
     def observe(self, counts: Sequence[int], ms: float) -> None:
-        kind, sample = tuple(count.bit_length() for count in counts), [*counts, ms]
-        seen, means = self._kinds.get(kind, (0, sample))
-        seen = min(seen + 1, _MEMORY)
-        self._kinds[kind] = seen, [m + (x - m) / seen for m, x in zip(means, sample, strict=True)]
-        self._unfitted_ms += ms if seen == _MEMORY else _REFIT_AFTER_MS
+        bucket, sample = tuple(count.bit_length() for count in counts), [*counts, ms]
+        seen, means = self._buckets.get(bucket, (0, sample))
+        seen = min(seen + 1, _WINDOW)
+        self._buckets[bucket] = (
+            seen,
+            [m + (x - m) / seen for m, x in zip(means, sample, strict=True)],
+        )
+        self._unfitted_ms += ms if seen == _WINDOW else _REFIT_AFTER_MS
 
     def weights(self) -> list[float]:
-        """The constant first."""
+        """The constant, followed by a weight for each count."""
         if self._unfitted_ms >= _REFIT_AFTER_MS:
             self._weights, self._unfitted_ms = self._fit(), 0.0
         return self._weights
 
     def _fit(self) -> list[float]:
-        trust = np.sqrt([seen for seen, _ in self._kinds.values()])
-        means = np.array([[1, *means] for _, means in self._kinds.values()])
-        # Divided by their times, so that it is the relative error that is least.
-        rows = means[:, :-1] * (trust / np.maximum(means[:, -1], 1e-6))[:, None]
+        confidence = np.sqrt([seen for seen, _ in self._buckets.values()])
+        means = np.array([[1, *means] for _, means in self._buckets.values()])
+        # Dividing each row by its time minimizes the relative error.
+        rows = means[:, :-1] * (confidence / np.maximum(means[:, -1], 1e-6))[:, None]
         scales = np.maximum(np.linalg.norm(rows, axis=0), 1e-12)
         used = np.ones(len(scales), bool)
         while True:
-            weights = np.linalg.lstsq(rows / scales * used, trust, rcond=None)[0] * used
+            weights = np.linalg.lstsq(rows / scales * used, confidence, rcond=None)[0] * used
             if weights.min() >= 0:
                 return [float(weight) for weight in weights / scales]
             used[weights.argmin()] = False
@@ -64,7 +67,7 @@ class TimingFit:
         for work, ms in first_steps:
             self.observe_step(work, ms)
         for num_tokens in 16, 1024:
-            self.observe_transfer(num_tokens, 1 + num_tokens * token_bytes / _FIRST_BYTES_PER_MS)
+            self.observe_transfer(num_tokens, 1 + num_tokens * token_bytes / _ASSUMED_BYTES_PER_MS)
 
     def observe_step(self, work: StepWork, ms: float) -> None:
         self._steps.observe(work, ms)

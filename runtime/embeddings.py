@@ -1,4 +1,4 @@
-"""What an encoder takes and gives, inside a process and on the wire."""
+"""The inputs and outputs of an encoder, and their protobuf encoding."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from baton.protos import worker_pb2 as pb
 
-Vectors = NDArray[np.float32]  # A row for each input. A reranker's has one number.
+Vectors = NDArray[np.float32]  # One row for each input. A reranker's row is a single score.
 
 
 class EncoderInput(NamedTuple):
-    """A text, or a pair of them, with its special tokens."""
+    """A tokenized text or pair of texts, including the special tokens."""
 
     tokens: NDArray[np.uint32]
     second_from: int  # Tokens from here on have the second token type.

@@ -1,4 +1,4 @@
-"""A request as engines see it, in tokens, and what comes back."""
+"""A tokenized request as engines see it, and the outputs that they return."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,13 +9,16 @@ from baton.runtime.errors import ContextLengthExceeded, RequestError
 
 FinishReason = Literal["stop", "length"]
 
-# A level of priority counts as this much waiting, so that a low one is served in the end.
+# One level of priority is worth this much waiting, so a low priority is served eventually.
 PRIORITY_MS = 60_000.0
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Randomness is a function of (`seed`, `choice`, position), so any worker draws the same."""
+    """A request's sampler options. `engine/sampling/__init__.py` says how to add one.
+
+    Randomness depends only on `seed`, `choice` and the position, so every worker samples alike.
+    """
 
     temperature: float = 1.0  # 0 is greedy.
     top_p: float = 1.0
@@ -25,15 +28,15 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     seed: int = 0  # Unsigned, 64 bits.
-    choice: int = 0
+    choice: int = 0  # Which of a request's `n` completions this is.
 
 
 @dataclass(frozen=True, slots=True)
 class PlainGrammar:
-    """A grammar as its client wrote it, which more engines understand than llguidance's form."""
+    """A constraint as the client wrote it, for external engines that lack llguidance."""
 
     kind: ShapeKind
-    text: str  # A schema or a list of choices is JSON.
+    text: str  # JSON, if the kind is a schema or a list of choices.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,14 +47,16 @@ class Request:
     max_tokens: int
     stop_token_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
-    priority: int = 0  # Lower goes first. It reaches workers in the route.
-    output: Sequence[int] = ()  # What earlier workers made of it. It counts toward `max_tokens`.
-    min_tokens: int = 0  # Until then, no stop token is drawn.
+    priority: int = 0  # Lower is served first. Workers get it from the `Route`.
+    # Tokens generated before a failover. They count toward `max_tokens`.
+    output: Sequence[int] = ()
+    min_tokens: int = 0  # No stop token is sampled before this many tokens.
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     grammar: str = ""  # In llguidance's JSON form.
-    num_logprobs: int | None = None  # The likeliest tokens to report with each. None: no scores.
-    scores_prompt: bool = False  # Then nothing cached is used, since a cache holds no logits.
-    plain_grammar: PlainGrammar | None = None  # Where the grammar has nothing else in it.
+    num_logprobs: int | None = None  # Top logprobs for each token. None turns logprobs off.
+    # Prompt logprobs. The prefix cache is bypassed, as it has no logits.
+    scores_prompt: bool = False
+    plain_grammar: PlainGrammar | None = None  # Set if `grammar` is only the client's constraint.
 
     @property
     def num_known(self) -> int:
@@ -77,13 +82,13 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """The router's plan, as workers need it. By default: compute here, in order of arrival."""
+    """The router's decision for a request. The default is local prefill, in order of arrival."""
 
     prefill: Peer | None = None
-    # The rest is for whichever worker computes the prompt.
+    # The other fields apply to whichever worker computes the prompt.
     prefix_holder: Peer | None = None
-    cached_tokens: int = 0  # Those that are expected to need no computing.
-    yield_ms: float = 0.0  # For how long prompts that arrive later may pass it.
+    cached_tokens: int = 0  # Tokens that the router expects to be cached.
+    yield_ms: float = 0.0  # Prompts that arrive up to this much later may overtake it.
     priority: int = 0
 
 
@@ -94,24 +99,24 @@ UNPLANNED = Route()
 class PromptReport:
     """Where a prompt's KV came from, and how long that took."""
 
-    cached_tokens: int = 0  # Those that no worker computed for this request.
+    cached_tokens: int = 0  # Tokens that no worker had to compute for this request.
     transferred_tokens: int = 0
     restored_tokens: int = 0  # From the decode worker's tiers.
     transport: str | None = None
     fallback: str | None = None  # Why the decode worker computed what a peer was to supply.
     transferred_bytes: int = 0
-    # At the decode worker, one after another.
+    # Consecutive phases on the decode worker.
     queue_ms: float = 0.0
     gather_ms: float = 0.0
     compute_ms: float = 0.0
-    # Within `gather_ms`. The reads overlap the lender's computing.
+    # Parts of `gather_ms`. The transfer overlaps the sender's computing.
     sender_queue_ms: float = 0.0
     sender_compute_ms: float = 0.0
     transfer_ms: float = 0.0
 
 
 class Score(NamedTuple):
-    """Of a token, by the model alone: before penalties, biases, grammars and temperature."""
+    """A token's logprob from the raw logits, before penalties, bias, grammar and temperature."""
 
     logprob: float
     top_tokens: Sequence[int]  # Likeliest first.
@@ -119,13 +124,14 @@ class Score(NamedTuple):
 
 
 class Scores(NamedTuple):
-    tokens: Sequence[Score]  # One for each of an output's.
-    prompt: Sequence[Score] = ()  # With the first token. The prompt's first token has none.
+    tokens: Sequence[Score]  # One for each token of the `Output`.
+    prompt: Sequence[Score] = ()  # Sent with the first output. It omits the prompt's first token.
 
 
-@dataclass(slots=True)  # Freezing it would quadruple the cost of making one, for every token.
+# Not frozen: one is made for every token, and frozen ones cost 4 times more.
+@dataclass(slots=True)
 class Output:
-    """One step's news of a request. It is the last if it has a `finish_reason` or an `error`."""
+    """What one step produced for a request. The last has a `finish_reason` or an `error`."""
 
     request_id: str
     tokens: Sequence[int] = ()
@@ -133,8 +139,8 @@ class Output:
     error: str | None = None
     prompt: PromptReport | None = None  # Comes with the first token.
     scores: Scores | None = None
-    vectors: bytes = b""  # An embed worker's answer, as on the wire.
-    is_refusal: bool = False  # Whether the error is the client's.
+    vectors: bytes = b""  # An embed worker's result, from `vectors_to_wire`.
+    is_refusal: bool = False  # Whether the error is the client's fault.
 
 
 Emit = Callable[[Output], None]
@@ -143,7 +149,7 @@ Emit = Callable[[Output], None]
 def check_fits(
     model: ModelCard, prompt: Sequence[int], max_tokens: int, param: str = "prompt"
 ) -> None:
-    """Raises a `RequestError` that blames `param` unless the model can take this much."""
+    """Raise a `RequestError` for `param` if the prompt is empty, too long or has unknown ids."""
     if not prompt:
         raise RequestError("the prompt is empty; it needs at least one token", param)
     if (total := len(prompt) + max_tokens) > model.max_model_len:

@@ -1,4 +1,4 @@
-"""How long a worker takes over a step, a prompt and a transfer."""
+"""The linear model of how long a worker takes for a step, a prompt and a KV transfer."""
 
 import time
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ def now_ms() -> float:
 
 
 class StepWork(NamedTuple):
-    """What a step's time depends on."""
+    """The counts that a step's time depends on."""
 
     num_tokens: int
     num_attended: int  # Pairs of a token and a position that it attends to.
@@ -19,13 +19,13 @@ class StepWork(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    base_ms: float  # Reading the weights, whatever the batch.
+    base_ms: float  # The cost of reading the weights, which every step pays.
     token_ms: float
     attention_ms: float
     context_ms: float
-    transfer_base_ms: float  # For each chunk that it borrows.
+    transfer_base_ms: float  # The fixed cost of each chunk of a transfer.
     transfer_token_ms: float
-    step_tokens: int  # Its --max-num-batched-tokens.
+    step_tokens: int  # The worker's --max-num-batched-tokens.
 
     def step_ms(self, num_tokens: int, num_attended: int, num_context: int) -> float:
         return (
@@ -36,14 +36,14 @@ class Timing:
         )
 
     def prefill_ms(self, start: int, end: int) -> float:
-        """To compute these positions of a prompt, with nothing else to do."""
+        """The time to compute positions `start` to `end` of a prompt on an idle worker."""
         num_tokens, middle = end - start, (start + end + 1) / 2
         num_steps = -(-num_tokens // self.step_tokens)
         step_ms = self.base_ms + self.context_ms * middle
         return num_steps * step_ms + num_tokens * (self.token_ms + self.attention_ms * middle)
 
     def streams_ms(self, num_streams: int, num_context: int) -> float:
-        """What replies in progress add to each step."""
+        """The time that decoding requests add to each step."""
         return self.token_ms * num_streams + (self.attention_ms + self.context_ms) * num_context
 
     def transfer_ms(self, num_tokens: int) -> float:
@@ -52,15 +52,15 @@ class Timing:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
-    """A worker's timing as a file, for `baton replay`."""
+    """A worker's timing as it is stored in a file, for `baton replay`."""
 
     version: Literal[1]
     description: str
     timing: Timing
 
 
-# 16 GB of bf16 weights and 128 KiB of KV a token, read at 2.5 TB/s. 16 GFLOP a token at
-# 600 TFLOP/s, and 0.5 MFLOP an attended pair at 450. Nine tenths of the link's rate.
+# Estimated from 16 GB of bf16 weights and 128 KiB of KV per token, read at 2.5 TB/s; 16 GFLOP per
+# token at 600 TFLOP/s; 0.5 MFLOP per attended pair at 450 TFLOP/s; and 90% of the link.
 H100_8B = Profile(
     version=1,
     description="an 8B model on an H100 at 100 Gb/s (estimated, not measured)",

@@ -117,7 +117,7 @@ def _in_torch_file(path: Path) -> list[StoredTensor]:
 
 
 def _in_gguf(name: str, tensor: GgufTensor) -> StoredTensor:
-    dtype, height = _DTYPE_NAMES.get(tensor.type.name, tensor.type.name), tensor.shape[0]
+    dtype, height = _DTYPE_NAMES.get(tensor.type, tensor.type), tensor.shape[0]
 
     def read(rows: slice) -> Tensor:
         start, stop, _ = rows.indices(height)

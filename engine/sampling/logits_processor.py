@@ -1,6 +1,6 @@
-"""What a request wants of its logits beyond a token: biases, a grammar, and scores.
+"""One request's logit bias, grammar mask, `min_tokens` and logprobs.
 
-The engine's thread works on a guide within a step, and the loop reads it between steps.
+The step thread uses a processor during a step, and the event loop reads its logprobs.
 """
 
 import time
@@ -15,18 +15,18 @@ from baton.runtime.errors import EngineError
 from baton.runtime.grammars import Grammars
 from baton.runtime.requests import Request, Score, Scores
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity.
-# A mask holds up every stream in its step. llguidance's own limits count parser items, and an
-# ambiguous grammar is slow on no more of those than a sound one needs for a large vocabulary.
-_MASK_MS, _MOST_OVERRUN_MS = 20, 250
-# For each byte of a mask, what to add to its eight tokens' logits.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
+# Computing a mask delays every stream in the step, so its time is limited. llguidance's own limits
+# count parser items, which do not tell an ambiguous grammar from a large vocabulary.
+_MASK_MS, _MAX_OVERRUN_MS = 20, 250
+# For each value of a mask's byte, what to add to the logits of its eight tokens.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _MASK_TERMS = np.where(_BITS, 0, -np.inf).astype(np.float32)
 
 
 def needs_logits_processor(request: Request) -> bool:
-    shapes = request.grammar or request.logit_bias or request.min_tokens
-    return bool(shapes or request.scores_prompt or request.num_logprobs is not None)
+    changes_logits = request.grammar or request.logit_bias or request.min_tokens
+    return bool(changes_logits or request.scores_prompt or request.num_logprobs is not None)
 
 
 class LogitsProcessor:
@@ -36,38 +36,39 @@ class LogitsProcessor:
         self._biased = np.array(list(request.logit_bias), np.intp)
         self._biases = np.array(list(request.logit_bias.values()), np.float32)
         self._stops = np.array(list(request.stop_token_ids), np.intp)
-        self._num_drawn = len(request.output)
-        self._overrun_ms = 0.0  # What masks took beyond their share, less what later ones saved.
+        self._num_generated = len(request.output)
+        self._overrun_ms = 0.0  # The running total of time that masks took beyond `_MASK_MS` each.
         self._raw: Floats | None = None
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
 
     @classmethod
     def of(cls, request: Request, grammars: Grammars) -> Self:
-        """Blocks while a grammar is compiled, and taken through what earlier workers wrote."""
+        """Compile the grammar, and advance it over the output of earlier workers. This blocks."""
         matcher = grammars.matcher(request.grammar) if request.grammar else None
         if matcher and not matcher.consume_tokens(list(request.output)):
-            raise EngineError(f"the reply has left its grammar: {_gist(matcher)}")
+            raise EngineError(f"the reply has left its grammar: {_first_error_line(matcher)}")
         return cls(request, matcher)
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether any of the prompt has yet to be scored."""
+        """Whether some of the prompt's logprobs have yet to be computed."""
         request = self._request
         return request.scores_prompt and len(self._prompt_scores) < len(request.prompt) - 1
 
     def score_prompt(self, logits: Floats, start: int) -> None:
-        """The rows of positions from `start`. After a preemption, some come again."""
+        """Score the positions from `start`. Those that a preemption repeats are skipped."""
         prompt = self._request.prompt
         for position in range(len(self._prompt_scores), min(start + len(logits), len(prompt) - 1)):
             self._prompt_scores.append(self._score(logits[position - start], prompt[position + 1]))
 
-    def see(self, logits: Floats) -> None:
-        """The next token's logits, before anything has changed them."""
+    def save_raw_logits(self, logits: Floats) -> None:
+        """Keep the logits for logprobs, before penalties or `apply` change them."""
         if self._request.num_logprobs is not None:
             self._raw = logits.copy()
 
-    def shape(self, logits: Floats) -> None:
+    def apply(self, logits: Floats) -> None:
+        """Apply the bias, the grammar's mask and `min_tokens`, in place."""
         if len(self._biased):
             known = self._biased < len(logits)
             logits[self._biased[known]] += self._biases[known]
@@ -75,14 +76,14 @@ class LogitsProcessor:
             logits += _MASK_TERMS.take(self._mask(matcher), axis=0).ravel()[: len(logits)]
             if self.error:
                 logits[:] = np.nan
-        if self._num_drawn < self._request.min_tokens:
+        if self._num_generated < self._request.min_tokens:
             stops = self._stops[self._stops < len(logits)]
             kept, logits[stops] = logits[stops], -np.inf
-            if matcher and logits.max() == -np.inf:  # The grammar is at its end.
+            if matcher and logits.max() == -np.inf:  # The grammar allows only stopping.
                 logits[stops] = kept
 
-    def take(self, token: int) -> None:
-        self._num_drawn += 1
+    def accept_token(self, token: int) -> None:
+        self._num_generated += 1
         if self._raw is not None:
             self._scores.append(self._score(self._raw, token))
             self._raw = None
@@ -90,7 +91,7 @@ class LogitsProcessor:
             self._matcher.consume_token(token)
 
     def take_scores(self, num_tokens: int, with_prompt: bool) -> Scores | None:
-        """Of the next tokens to be sent. A step in progress may be adding one behind them."""
+        """Remove the logprobs of the next tokens to send. A running step may be appending more."""
         if self._request.num_logprobs is None:
             return None
         taken = self._scores[:num_tokens]
@@ -98,13 +99,13 @@ class LogitsProcessor:
         return Scores(taken, self._prompt_scores if with_prompt else ())
 
     def _mask(self, matcher: LLMatcher) -> NDArray[np.uint8]:
-        began_s = time.thread_time()  # Not the clock, so that a busy machine fails no request.
+        began_s = time.thread_time()  # CPU time, so that a busy machine fails no request.
         mask = matcher.compute_bitmask()
         took_ms = (time.thread_time() - began_s) * 1000
         self._overrun_ms = max(0, self._overrun_ms + took_ms - _MASK_MS)
         if matcher.is_error():
-            self.error = f"the grammar could not be followed: {_gist(matcher)}"
-        elif self._overrun_ms > _MOST_OVERRUN_MS:
+            self.error = f"the grammar could not be followed: {_first_error_line(matcher)}"
+        elif self._overrun_ms > _MAX_OVERRUN_MS:
             self.error = (
                 f"the grammar is too costly: it took {took_ms:.0f} ms for a token, and may take "
                 f"{_MASK_MS} on average; make it less ambiguous, or its terminals longer"
@@ -119,10 +120,10 @@ class LogitsProcessor:
             top = np.argpartition(shifted, -count)[-count:]
             top = top[np.lexsort((top, -shifted[top]))]
         own = shifted[token] if token < len(shifted) else -np.inf
-        logprobs = np.fmax(np.append(shifted[top], own) - log_total, _LEAST_LOGPROB)
+        logprobs = np.fmax(np.append(shifted[top], own) - log_total, _MIN_LOGPROB)
         *top_logprobs, logprob = logprobs.astype(np.float32).tolist()
         return Score(logprob, top.tolist(), top_logprobs)
 
 
-def _gist(matcher: LLMatcher) -> str:
+def _first_error_line(matcher: LLMatcher) -> str:
     return matcher.get_error().strip().partition("\n")[0][:500]

@@ -1,4 +1,4 @@
-"""From a step's logits to its tokens. Nothing but a token's own row and draw has a say."""
+"""Samples a token from each row of logits. A row's token never depends on the other rows."""
 
 import struct
 from collections.abc import Sequence
@@ -15,67 +15,65 @@ from baton.kernels.spec import Floats
 _GREEDY_BELOW = 1e-5
 
 
-def sample(
-    model: Model[Any], logits: Floats, sampling_inputs: Sequence[SamplingInput]
-) -> list[int | None]:
-    """Penalties and then guides overwrite `logits`. None where they are not finite."""
+def sample(model: Model[Any], logits: Floats, batch: Sequence[SamplingInput]) -> list[int | None]:
+    """Apply penalties and logits processors in place, and sample. None if a row is not finite."""
     if isinstance(logits, np.ndarray):
-        _shape(logits, sampling_inputs)
+        _process(logits, batch)
     else:
-        _shape_on_device(logits, sampling_inputs)
-    tokens = model.sample(logits, [_choice(draw) for draw in sampling_inputs])
-    for token, draw in zip(tokens, sampling_inputs, strict=True):
-        if draw.logits_processor and token is not None:
-            draw.logits_processor.take(token)
+        _process_on_device(logits, batch)
+    tokens = model.sample(logits, [_row_sampling(inputs) for inputs in batch])
+    for token, inputs in zip(tokens, batch, strict=True):
+        if inputs.logits_processor and token is not None:
+            inputs.logits_processor.accept_token(token)
     return tokens
 
 
-def uniform(draw: SamplingInput) -> float:
+def uniform(inputs: SamplingInput) -> float:
     """A number in [0, 1) that depends only on the seed, the choice and the position."""
-    key = struct.pack("<3Q", draw.sampling.seed, draw.sampling.choice, len(draw.tokens))
+    key = struct.pack("<3Q", inputs.sampling.seed, inputs.sampling.choice, len(inputs.tokens))
     return (int.from_bytes(blake2b(key, digest_size=8).digest(), "little") >> 12) / 2**52
 
 
-def _choice(draw: SamplingInput) -> RowSampling:
-    sampling = draw.sampling
+def _row_sampling(inputs: SamplingInput) -> RowSampling:
+    sampling = inputs.sampling
     temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0
-    return RowSampling(uniform(draw), temperature, sampling.top_p, sampling.min_p, sampling.top_k)
+    return RowSampling(uniform(inputs), temperature, sampling.top_p, sampling.min_p, sampling.top_k)
 
 
-def _shape(logits: Floats, sampling_inputs: Sequence[SamplingInput]) -> None:
-    for row, draw in zip(logits, sampling_inputs, strict=True):
-        if logits_processor := draw.logits_processor:
-            logits_processor.see(row)
-        _penalize(row, draw)
-        if logits_processor:
-            logits_processor.shape(row)
+def _process(logits: Floats, batch: Sequence[SamplingInput]) -> None:
+    for row, inputs in zip(logits, batch, strict=True):
+        if processor := inputs.logits_processor:
+            processor.save_raw_logits(row)
+        _penalize(row, inputs)
+        if processor:
+            processor.apply(row)
 
 
-def _shape_on_device(logits: DeviceLogits, sampling_inputs: Sequence[SamplingInput]) -> None:
-    """Only the rows that have a guide visit the host."""
-    if guided := [row for row, draw in enumerate(sampling_inputs) if draw.logits_processor]:
-        fetched = np.asarray(logits[guided])
-        _shape(fetched, [sampling_inputs[row] for row in guided])
-        logits[guided] = fetched
+def _process_on_device(logits: DeviceLogits, batch: Sequence[SamplingInput]) -> None:
+    """Only rows that have a logits processor are copied to the host."""
+    if host_rows := [row for row, inputs in enumerate(batch) if inputs.logits_processor]:
+        fetched = np.asarray(logits[host_rows])
+        _process(fetched, [batch[row] for row in host_rows])
+        logits[host_rows] = fetched
     penalties = [
-        _penalties(row, draw, logits.shape[1])
-        for row, draw in enumerate(sampling_inputs)
-        if not draw.logits_processor and _is_penalized(draw)
+        _penalties(row, inputs, logits.shape[1])
+        for row, inputs in enumerate(batch)
+        if not inputs.logits_processor and _is_penalized(inputs)
     ]
     if penalties:
         logits.penalize(Penalties(*map(np.concatenate, zip(*penalties, strict=True))))
 
 
-def _is_penalized(draw: SamplingInput) -> bool:
-    sampling = draw.sampling
-    is_lowered = sampling.presence_penalty or sampling.frequency_penalty
-    return bool(is_lowered or sampling.repetition_penalty != 1)
+def _is_penalized(inputs: SamplingInput) -> bool:
+    sampling = inputs.sampling
+    subtracts = sampling.presence_penalty or sampling.frequency_penalty
+    return bool(subtracts or sampling.repetition_penalty != 1)
 
 
-def _penalties(row: int, draw: SamplingInput, num_tokens: int) -> Penalties:
-    """What `_penalize` would do, as data."""
-    sampling, known = draw.sampling, np.array(draw.tokens, np.int64)
-    generated = known[draw.num_prompt_tokens :]
+def _penalties(row: int, inputs: SamplingInput, num_tokens: int) -> Penalties:
+    """The same penalties as `_penalize`, as arrays that a device can apply."""
+    sampling, known = inputs.sampling, np.array(inputs.tokens, np.int64)
+    generated = known[inputs.num_prompt_tokens :]
     seen = np.unique(known[known < num_tokens] if sampling.repetition_penalty != 1 else generated)
     counts = np.bincount(seen.searchsorted(generated), minlength=len(seen))
     terms = sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
@@ -83,15 +81,15 @@ def _penalties(row: int, draw: SamplingInput, num_tokens: int) -> Penalties:
     return Penalties(np.full_like(seen, row), seen, factors, terms.astype(np.float32))
 
 
-def _penalize(logits: Floats, draw: SamplingInput) -> None:
-    """Repetition counts the prompt too, as in transformers. The other two do not, as at OpenAI."""
-    sampling = draw.sampling
+def _penalize(logits: Floats, inputs: SamplingInput) -> None:
+    """The repetition penalty counts the prompt, as in transformers. OpenAI's two do not."""
+    sampling = inputs.sampling
     if sampling.repetition_penalty != 1:
-        seen = np.array(draw.tokens)
+        seen = np.array(inputs.tokens)
         seen = seen[seen < len(logits)]
         scores, penalty = logits[seen], sampling.repetition_penalty
         logits[seen] = np.where(scores > 0, scores / penalty, scores * penalty)
     if sampling.presence_penalty or sampling.frequency_penalty:
-        generated = np.array(draw.tokens[draw.num_prompt_tokens :], np.intp)
+        generated = np.array(inputs.tokens[inputs.num_prompt_tokens :], np.intp)
         seen, counts = np.unique(generated, return_counts=True)
         logits[seen] -= sampling.presence_penalty + sampling.frequency_penalty * counts

@@ -1,4 +1,8 @@
-"""The header of a GGUF model: its metadata, and where its tensors lie. None of it is trusted."""
+"""Reads the header of a GGUF model: its metadata, and the place of each tensor.
+
+`gguf.GGUFReader` is not used. It is 40 times slower on a real vocabulary (9.3 s against 0.2 s for
+Qwen2's), and it trusts lengths, so a damaged 49-byte file makes it allocate without end.
+"""
 
 import math
 import os
@@ -7,7 +11,7 @@ import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.folder import refuse_lfs_pointer
@@ -15,58 +19,36 @@ from baton.runtime.model_files.folder import refuse_lfs_pointer
 PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 _MAX_HEADER_BYTES = 64 << 20  # The largest vocabularies take 15 MB.
-_MAX_ITEMS = 1 << 22  # In all lists together.
-_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_MAX_ITEMS = 1 << 22  # The total over all arrays in the header.
+_STRUCT_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 
 
-class TensorType(NamedTuple):
-    name: str
-    block_weights: int
-    block_bytes: int
-
-
-TENSOR_TYPES = {
-    0: TensorType("F32", 1, 4),
-    1: TensorType("F16", 1, 2),
-    30: TensorType("BF16", 1, 2),
-    8: TensorType("Q8_0", 32, 34),
-    2: TensorType("Q4_0", 32, 18),
-    3: TensorType("Q4_1", 32, 20),
-    6: TensorType("Q5_0", 32, 22),
-    7: TensorType("Q5_1", 32, 24),
-    10: TensorType("Q2_K", 256, 84),
-    11: TensorType("Q3_K", 256, 110),
-    12: TensorType("Q4_K", 256, 144),
-    13: TensorType("Q5_K", 256, 176),
-    14: TensorType("Q6_K", 256, 210),
-    20: TensorType("IQ4_NL", 32, 18),  # Some Q2_K and Q3_K files have it, for odd sizes.
-}
-_OTHER_TYPES = {16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"}
-_OTHER_TYPES |= {23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4", 40: "NVFP4"}
+_SUPPORTED_TYPES = (
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
+    "IQ4_NL",  # Q2_K and Q3_K files use it for rows that are no multiple of 256.
+)
 
 
 @dataclass(frozen=True, slots=True)
 class GgufTensor:
     file: Path
-    type: TensorType
-    shape: tuple[int, ...]  # As NumPy orders it.
+    type: str  # Such as "Q4_K".
+    shape: tuple[int, ...]  # In NumPy's order, which is the reverse of GGUF's.
     offset: int
-
-    @property
-    def num_bytes(self) -> int:
-        return math.prod(self.shape) // self.type.block_weights * self.type.block_bytes
+    num_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
 class GgufModel:
-    path: Path  # Of the first part, if there are several.
+    path: Path  # The first part, if the model is split into several files.
     metadata: Mapping[str, Any]
     tensors: Mapping[str, GgufTensor]
 
 
 def read_gguf(path: Path) -> GgufModel:
-    """Any part of a split model stands for the whole."""
+    """Read the headers of all parts of a model. `path` may be any of the parts."""
     first, *others = parts = [_read_part(each) for each in _parts(path)]
     if (count := first.metadata.get("split.count", 1)) not in (0, len(parts)):
         raise ModelError(
@@ -82,7 +64,7 @@ def read_gguf(path: Path) -> GgufModel:
 
 
 def read_gguf_metadata(path: Path) -> GgufModel:
-    """With no tensors, and so of a file with any types."""
+    """Read the metadata only. This also works for files with unsupported tensor types."""
     return _read_part(_parts(path)[0], with_tensors=False)
 
 
@@ -97,12 +79,12 @@ def _read_part(path: Path, with_tensors: bool = True) -> GgufModel:
     try:
         refuse_lfs_pointer(path)
         with path.open("rb") as file:
-            return _Header(path, file).parse(with_tensors)
+            return _HeaderReader(path, file).parse(with_tensors)
     except OSError as error:
         raise ModelError(f"cannot read {path} ({error.strerror}); fetch it again") from error
 
 
-class _Header:
+class _HeaderReader:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file = path, file
         self._file_bytes = os.fstat(file.fileno()).st_size
@@ -110,7 +92,7 @@ class _Header:
         self._items_left = _MAX_ITEMS
 
     def parse(self, with_tensors: bool) -> GgufModel:
-        if self._take(4) != b"GGUF":
+        if self._read_bytes(4) != b"GGUF":
             raise ModelError(f"{self._path} is not a GGUF file; fetch it again")
         if (version := self._number("I")) not in (2, 3):
             raise ModelError(
@@ -121,11 +103,11 @@ class _Header:
         listed = [self._tensor() for _ in range(num_tensors if with_tensors else 0)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
-            raise self._damaged("its alignment is no size")
+            raise self._damaged("general.alignment is not a positive integer")
         end = start = self._file.tell() + -self._file.tell() % alignment
         tensors = {}
-        for offset, name, type_, shape in sorted(listed):
-            tensor = GgufTensor(self._path, type_, shape, start + offset)
+        for offset, name, type_name, shape, num_bytes in sorted(listed):
+            tensor = GgufTensor(self._path, type_name, shape, start + offset, num_bytes)
             if tensor.offset < end or name in tensors:
                 raise self._damaged(f"{name} overlaps another tensor")
             if (end := tensor.offset + tensor.num_bytes) > self._file_bytes:
@@ -133,19 +115,25 @@ class _Header:
             tensors[name] = tensor
         return GgufModel(self._path, metadata, tensors)
 
-    def _tensor(self) -> tuple[int, str, TensorType, tuple[int, ...]]:
+    def _tensor(self) -> tuple[int, str, str, tuple[int, ...], int]:
+        """Read a tensor's entry: its offset, name, type, shape and size in bytes."""
+        from gguf import GGML_QUANT_SIZES  # Only GGUF models pay the 50 ms of this import.
+
         name, num_dimensions = repr(self._text()[:80])[1:-1], self._number("I")
         if not 1 <= num_dimensions <= 4:
             raise self._damaged(f"{name} has {num_dimensions} dimensions")
         shape, code = tuple(self._numbers("Q", num_dimensions)[::-1]), self._number("I")
-        if (type_ := TENSOR_TYPES.get(code)) is None:
+        kind = next((each for each in GGML_QUANT_SIZES if each == code), None)
+        if kind is None or kind.name not in _SUPPORTED_TYPES:
             raise ModelError(
-                f"{name} in {self._path} has the type {_OTHER_TYPES.get(code, code)}, which is not "
-                f"supported; choose a file of {', '.join(t.name for t in TENSOR_TYPES.values())}"
+                f"{name} in {self._path} has the type {code if kind is None else kind.name}, "
+                f"which is not supported; choose a file of {', '.join(_SUPPORTED_TYPES)}"
             )
-        if shape[-1] % type_.block_weights or 0 in shape:
-            raise self._damaged(f"{name} is {list(shape)}, which {type_.name} cannot hold")
-        return self._number("Q"), name, type_, shape
+        block_weights, block_bytes = GGML_QUANT_SIZES[kind]
+        if shape[-1] % block_weights or 0 in shape:
+            raise self._damaged(f"{name} is {list(shape)}, which {kind.name} cannot hold")
+        num_bytes = math.prod(shape) // block_weights * block_bytes
+        return self._number("Q"), name, kind.name, shape, num_bytes
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:
@@ -155,12 +143,14 @@ class _Header:
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == _STRING:
             return [self._text() for _ in range(count)]
-        if kind not in _NUMBERS:
+        if kind not in _STRUCT_CODES:
             raise self._damaged(f"a value has the type {kind}")
-        return self._numbers(_NUMBERS[kind], count)
+        return self._numbers(_STRUCT_CODES[kind], count)
 
     def _text(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        return self._read_bytes(int.from_bytes(self._read_bytes(8), "little")).decode(
+            errors="replace"
+        )
 
     def _count(self) -> int:
         if (count := self._number("Q")) > self._items_left:
@@ -172,12 +162,14 @@ class _Header:
         return int(self._numbers(code, 1)[0])
 
     def _numbers(self, code: str, count: int) -> list[Any]:
-        return list(struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(code))))
+        return list(
+            struct.unpack(f"<{count}{code}", self._read_bytes(count * struct.calcsize(code)))
+        )
 
-    def _take(self, num_bytes: int) -> bytes:
+    def _read_bytes(self, num_bytes: int) -> bytes:
         self._bytes_left -= num_bytes
         if self._bytes_left < 0:
-            raise self._damaged("its header has no end")
+            raise self._damaged("its header runs past the end of the file, or past 64 MiB")
         return self._file.read(num_bytes)
 
     def _damaged(self, problem: str) -> ModelError:

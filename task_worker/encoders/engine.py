@@ -10,7 +10,7 @@ import numpy as np
 
 from baton.engine.change_notifier import ChangeNotifier
 from baton.engine.models.encoder import EncoderSpec
-from baton.engine.step_thread import Steps, StepThread
+from baton.engine.step_thread import StepRunner, StepThread
 from baton.runtime.blocks import BlockHash
 from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.runtime.errors import EngineError, RequestError, one_line
@@ -33,7 +33,9 @@ class _Result:
 
 
 class EncoderEngine:
-    def __init__(self, model: Steps[Sequence[EncoderInput], Vectors], recipe: EncoderSpec) -> None:
+    def __init__(
+        self, model: StepRunner[Sequence[EncoderInput], Vectors], recipe: EncoderSpec
+    ) -> None:
         self.step_thread, self._recipe = StepThread(model), recipe
         self._batcher = Batcher(STEP_TOKENS)
         self._results: dict[PendingInputs, _Result] = {}

@@ -25,8 +25,8 @@ ALWAYS = RouterSettings(disaggregation="always")
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(step_thread, "_LOOK_MS", 50)
-    monkeypatch.setattr(step_thread, "_LEAST_PATIENCE_MS", 600)
+    monkeypatch.setattr(step_thread, "_CHECK_INTERVAL_MS", 50)
+    monkeypatch.setattr(step_thread, "_MIN_TIMEOUT_MS", 600)
 
 
 async def test_a_death_after_every_token_changes_neither_text_nor_usage(tiny_model, tmp_path):

@@ -23,11 +23,11 @@ def error_after(grammar, text):
     request = Request(id="r", prompt=[1], sampling=Sampling(seed=0), max_tokens=len(text))
     guided = logits_processor.LogitsProcessor(request, LLMatcher(vocabulary, grammar, log_level=0))
     for token in text.encode():
-        guided.shape(logits := np.zeros(vocabulary.vocab_size, np.float32))
+        guided.apply(logits := np.zeros(vocabulary.vocab_size, np.float32))
         if guided.error:
             assert np.isnan(logits).all()
             break
-        guided.take(token)
+        guided.accept_token(token)
     return guided.error
 
 

@@ -33,7 +33,7 @@ async def clean_afterwards(http, *workers):
     before = _tasks()
     yield
     await at_rest(*workers)
-    await until(lambda: not any(worker.engine._tickets for worker in workers))
+    await until(lambda: not any(worker.engine._handles for worker in workers))
     if http:
         await until(has_no_bookings)
     try:

@@ -80,7 +80,7 @@ class CheckedWorker:
 
         owners = {*self.live, *self.scheduler.sequences_in_flight()}
         held = Counter(block for owner in owners for block in owner.blocks) + Counter(quarantined)
-        assert Counter(dict(enumerate(self.pool._holders))) == held
+        assert Counter(dict(enumerate(self.pool._ref_counts))) == held
         assert (self.pool.num_used, self.pool.num_quarantined) == (len(held), len(quarantined))
 
         stored, removed = self.pool.take_changes()

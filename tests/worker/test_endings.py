@@ -33,7 +33,7 @@ async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplo
     right = await undisturbed(tiny_model, JOB)
 
     def is_over():
-        return not worker.engine._tickets
+        return not worker.engine._handles
 
     async def cancel(id_):
         await call.write(pb.Commands(cancels=[id_]))
@@ -68,7 +68,7 @@ async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplo
         assert all(tokens == right[: len(tokens)] for tokens in heard.values())
         assert (await ask(worker.card, JOB)).tokens == right
     errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
-    assert all(error.endswith("failed, and with it its sequences") for error in errors)
+    assert all(error.endswith("failed, so its requests fail too") for error in errors)
     assert errors
 
 
