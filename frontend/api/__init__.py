@@ -1,1 +1,5 @@
-"""The APIs that clients speak. Each turns its body into an `Ask`, and pieces into its reply."""
+"""The APIs that clients speak, with a folder for each API that generates text.
+
+In each folder, `body.py` turns the JSON body into a `GenerationRequest`, and `reply.py` turns the
+output deltas into the response. Sampling parameters that all of them accept are in `fields.py`.
+"""

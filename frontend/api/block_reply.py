@@ -1,10 +1,15 @@
-"""A reply as a row of blocks, one open at a time, as in the Responses and Messages APIs."""
+"""The base class of the Responses and Messages replies, which are lists of content blocks.
 
+A block holds reasoning, text or one tool call. One block is open at a time, and a stream has
+events for when a block starts, grows and stops.
+"""
+
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from baton.frontend.api.reply import Reply, event
+from baton.frontend.api.reply import Reply, sse_event
 from baton.frontend.dispatch.generation import Generation
 from baton.frontend.text.output.deltas import (
     DeltaExtras,
@@ -14,17 +19,17 @@ from baton.frontend.text.output.deltas import (
 )
 from baton.frontend.text.request import Json
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @dataclass(slots=True)
 class Block:
     index: int
-    kind: Kind
-    name: str | None  # Of a call.
+    kind: BlockKind
+    tool_name: str | None
     parts: list[str] = field(default_factory=list)
-    entries: list[PositionLogprobs] = field(default_factory=list)
-    is_whole: bool = False  # Whether it ended, and not for want of tokens.
+    logprobs: list[PositionLogprobs] = field(default_factory=list)
+    is_complete: bool = False  # False while it is open, and if the token limit cut it off.
 
     @property
     def text(self) -> str:
@@ -32,70 +37,73 @@ class Block:
 
 
 class BlockReply(Reply):
-    """Subclasses give the events, each with its `type`."""
+    """Subclasses give each event as JSON, in which `type` is the event's name."""
 
     def __init__(self, generation: Generation, body: Any) -> None:
         super().__init__(generation, body)
         self._blocks: list[Block] = []
-        self._ending: ReplyFinishReason | None = None
+        self._finish_reason: ReplyFinishReason | None = None
 
-    def result(self) -> Json:
-        """The reply as it stands."""
-        raise NotImplementedError
+    @abstractmethod
+    def snapshot(self) -> Json:
+        """The whole response object, with the output so far."""
 
-    def opened(self, block: Block) -> Iterator[Json]:
-        raise NotImplementedError
+    @abstractmethod
+    def block_start(self, block: Block) -> Iterator[Json]: ...
 
-    def grown(self, block: Block, text: str, entries: Sequence[PositionLogprobs]) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def block_delta(
+        self, block: Block, text: str, logprobs: Sequence[PositionLogprobs]
+    ) -> Json: ...
 
-    def closed(self, block: Block) -> Iterator[Json]:
-        raise NotImplementedError
+    @abstractmethod
+    def block_stop(self, block: Block) -> Iterator[Json]: ...
 
-    def write(self, content: Json) -> str:
-        return event(content, content["type"])
+    def format_event(self, content: Json) -> str:
+        return sse_event(content, content["type"])
 
-    def whole(self, pieces: Sequence[OutputDelta]) -> Json:
-        for piece in pieces:
-            list(self._take(piece))
-        return self.result()
+    def full_response(self, deltas: Sequence[OutputDelta]) -> Json:
+        for delta in deltas:
+            list(self._apply(delta))
+        return self.snapshot()
 
-    def events(self, piece: OutputDelta) -> str:
-        return "".join(map(self.write, self._take(piece)))
+    def delta_events(self, delta: OutputDelta) -> str:
+        return "".join(map(self.format_event, self._apply(delta)))
 
-    def _take(self, piece: OutputDelta) -> Iterator[Json]:
-        extras = piece.extras or DeltaExtras()
+    def _apply(self, delta: OutputDelta) -> Iterator[Json]:
+        """Add a delta to the blocks, and yield the events that this causes."""
+        extras = delta.extras or DeltaExtras()
         if extras.reasoning:
-            yield from self._add("reasoning", extras.reasoning)
-        # Text that comes with a call's last characters follows it.
+            yield from self._append("reasoning", extras.reasoning)
+        # A delta can hold the end of the open tool call, then text, then the start of a new call.
         for call in (each for each in extras.tool_calls if each.name is None):
-            yield from self._add("call", call.arguments)
-        if piece.text:
-            yield from self._add("text", piece.text, entries=extras.logprobs)
+            yield from self._append("call", call.arguments)
+        if delta.text:
+            yield from self._append("text", delta.text, logprobs=extras.logprobs)
         for call in (each for each in extras.tool_calls if each.name is not None):
-            yield from self._add("call", call.arguments, call.name)
-        if piece.finish_reason:
-            self._ending = piece.finish_reason
+            yield from self._append("call", call.arguments, call.name)
+        if delta.finish_reason:
+            self._finish_reason = delta.finish_reason
             if not self._blocks:
-                yield from self._add("text", "")
-            self._blocks[-1].is_whole = piece.finish_reason != "length"
-            yield from self.closed(self._blocks[-1])
+                yield from self._append("text", "")
+            self._blocks[-1].is_complete = delta.finish_reason != "length"
+            yield from self.block_stop(self._blocks[-1])
 
-    def _add(
+    def _append(
         self,
-        kind: Kind,
+        kind: BlockKind,
         text: str,
-        name: str | None = None,
-        entries: Sequence[PositionLogprobs] = (),
+        tool_name: str | None = None,
+        logprobs: Sequence[PositionLogprobs] = (),
     ) -> Iterator[Json]:
         blocks = self._blocks
-        if name or not blocks or blocks[-1].kind != kind:
+        if tool_name or not blocks or blocks[-1].kind != kind:
             if blocks:
-                blocks[-1].is_whole = True
-                yield from self.closed(blocks[-1])
-            blocks.append(Block(len(blocks), kind, name))
-            yield from self.opened(blocks[-1])
+                blocks[-1].is_complete = True
+                yield from self.block_stop(blocks[-1])
+            blocks.append(Block(len(blocks), kind, tool_name))
+            yield from self.block_start(blocks[-1])
         if text:
             blocks[-1].parts.append(text)
-            blocks[-1].entries += entries
-            yield self.grown(blocks[-1], text, entries)
+            blocks[-1].logprobs += logprobs
+            yield self.block_delta(blocks[-1], text, logprobs)

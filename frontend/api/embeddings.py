@@ -28,14 +28,14 @@ class EncoderBody(Fields):
         None, ge=-1, description="Cut each input to this many tokens. -1 is the model's limit."
     )
 
-    def size(self) -> int:
+    def num_characters(self) -> int:
         """The characters to tokenize."""
         raise NotImplementedError
 
-    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
+    def to_inputs(self, builder: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
         raise NotImplementedError
 
-    def results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
+    def format_results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
         """The reply, but for its id, model and usage."""
         raise NotImplementedError
 
@@ -56,17 +56,17 @@ class EmbeddingBody(EncoderBody):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keep this many of the first numbers.")
 
-    def size(self) -> int:
+    def num_characters(self) -> int:
         return sum(map(len, self._items()))
 
-    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
+    def to_inputs(self, builder: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
         if self.dimensions and self.dimensions > encoder.dimensions:
             problem = f"dimensions must be at most {encoder.dimensions} for this model"
             raise RequestError(problem, "dimensions")
         items = self._items()
-        return writer.texts(items) if isinstance(items[0], str) else writer.token_lists(items)
+        return builder.texts(items) if isinstance(items[0], str) else builder.token_lists(items)
 
-    def results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
+    def format_results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
         if self.dimensions and self.dimensions < encoder.dimensions:
             vectors = vectors[:, : self.dimensions]
             if encoder.is_normalized:
@@ -101,13 +101,13 @@ class RerankBody(EncoderBody):
     top_n: int = Field(0, ge=0, description="0 is all of them.")
     return_documents: bool = True
 
-    def size(self) -> int:
+    def num_characters(self) -> int:
         return sum(len(self.query) + len(text) for text in self._texts())
 
-    def to_inputs(self, writer: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
-        return writer.pairs(self.query, self._texts())
+    def to_inputs(self, builder: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
+        return builder.pairs(self.query, self._texts())
 
-    def results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
+    def format_results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
         scores, texts = vectors[:, 0].tolist(), self._texts()
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: self.top_n or None]
         results = [{"index": index, "relevance_score": scores[index]} for index in best]

@@ -1,4 +1,4 @@
-"""Every failure, in the envelope of the dialect that it is for."""
+"""Turning exceptions into HTTP error responses, in OpenAI's format or in Anthropic's."""
 
 import re
 from collections.abc import Mapping
@@ -31,23 +31,24 @@ class ErrorBody(BaseModel):
     error: ErrorDetail
 
 
-class Refusal(HTTPException):
-    """An HTTP error with a `code` for programs."""
+class AccessDenied(HTTPException):
+    """A 401 or 403, with a `code` that clients can match on."""
 
     def __init__(self, status: int, message: str, code: str) -> None:
         super().__init__(status, message, {"WWW-Authenticate": "Bearer"} if status == 401 else None)
         self.code = code
 
 
-RETRY_SOON = {"Retry-After": "2"}  # With a 503. A worker takes some seconds to restart.
+RETRY_SOON = {"Retry-After": "2"}  # Sent with every 503. A worker takes seconds to restart.
 _STATUSES: dict[type[RequestError], int] = {ModelNotFound: 404, Conflict: 409}
 
+# The paths that a client requests if `/v1` is missing from its base URL, or doubled.
 _WRONG_BASE = re.compile(
     r"(?:(?:/v1){2,})?(/(?:chat/completions|completions|responses|models|embeddings|rerank"
     r"|messages(?:/count_tokens)?))"
 )
 
-_ANTHROPIC_KINDS = {
+_ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -56,16 +57,15 @@ _ANTHROPIC_KINDS = {
     503: "overloaded_error",
 }
 
-DOCUMENTED: dict[int | str, dict[str, Any]] = {
+OPENAPI_RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": ErrorBody, "description": "The request is wrong."},
     "5XX": {"model": ErrorBody, "description": "No worker could serve it."},
 }
 
 
-def describe(error: Exception) -> tuple[int, ErrorBody]:
-    """The status and body for an error."""
+def status_and_body(error: Exception) -> tuple[int, ErrorBody]:
     if isinstance(error, RequestValidationError):
-        error = _explain(error.errors()[0])
+        error = _to_request_error(error.errors()[0])
     param = code = None
     match error:
         case RequestError():
@@ -73,7 +73,7 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
             message, param, code = str(error), error.param, error.code
         case Overloaded():
             status, message, code = 429, str(error), "overloaded"
-        case Refusal():
+        case AccessDenied():
             status, message, code = error.status_code, error.detail, error.code
         case HTTPException():
             status, message = error.status_code, error.detail
@@ -86,12 +86,13 @@ def describe(error: Exception) -> tuple[int, ErrorBody]:
     return status, ErrorBody(error=ErrorDetail(message=message, type=kind, param=param, code=code))
 
 
-def as_anthropic(status: int, body: ErrorBody) -> dict[str, Any]:
-    kind = _ANTHROPIC_KINDS.get(status, "invalid_request_error" if status < 500 else "api_error")
+def to_anthropic_error(status: int, body: ErrorBody) -> dict[str, Any]:
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": {"type": kind, "message": body.error.message}}
 
 
-async def respond(request: Request, error: Exception) -> JSONResponse:
+async def handle_exception(request: Request, error: Exception) -> JSONResponse:
+    """The app's exception handler. A 404 that comes from a wrong base URL names the right one."""
     path = request.scope["path"]
     is_missing = isinstance(error, HTTPException) and error.status_code == 404
     if is_missing and (match := _WRONG_BASE.fullmatch(path)):
@@ -103,7 +104,7 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
 
 
 def to_response(error: Exception, path: str) -> JSONResponse:
-    status, body = describe(error)
+    status, body = status_and_body(error)
     headers = error.headers if isinstance(error, HTTPException) else None
     if isinstance(error, Overloaded):
         headers = {"Retry-After": str(error.retry_after_s)}
@@ -111,20 +112,20 @@ def to_response(error: Exception, path: str) -> JSONResponse:
         headers = RETRY_SOON
     is_anthropic = path.startswith("/v1/messages")
     return JSONResponse(
-        as_anthropic(status, body) if is_anthropic else body.model_dump(), status, headers
+        to_anthropic_error(status, body) if is_anthropic else body.model_dump(), status, headers
     )
 
 
 def explain(error: ValidationError) -> RequestError:
-    """For a body that did not come over HTTP."""
+    """Convert a validation error for the Python API, whose bodies do not come over HTTP."""
     problem = error.errors()[0]
-    return _explain({**problem, "loc": ("body", *problem["loc"])})
+    return _to_request_error({**problem, "loc": ("body", *problem["loc"])})
 
 
-def _explain(problem: Mapping[str, Any]) -> RequestError:
+def _to_request_error(problem: Mapping[str, Any]) -> RequestError:
     if isinstance(cause := problem.get("ctx", {}).get("error"), RequestError):
         return cause
-    # Past "body", a location has field names, list indices, and the branches of unions.
+    # After "body", a location holds field names, list indices and union tags. Tags are dropped.
     path = [
         f"[{part}]" if isinstance(part, int) else f".{part}"
         for part in problem["loc"][1:]

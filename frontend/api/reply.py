@@ -1,14 +1,17 @@
-"""Sending a generation to its client. A plain reply is made of the same pieces as a stream."""
+"""The base class of every API's reply, which sends a generation as JSON or as an event stream.
+
+Both forms are built from the same deltas. A subclass only formats them.
+"""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import aclosing
-from functools import partial
 from typing import Any
 
 from pydantic_core import to_json
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from baton.frontend.dispatch.generation import Generation
 from baton.frontend.text.output.deltas import OutputDelta
@@ -16,90 +19,93 @@ from baton.frontend.text.request import Json
 from baton.runtime.errors import BatonError
 from baton.runtime.tasks import race
 
-_MOST_ENTRIES_ON_LOOP = 128  # With 20 alternatives each, a few milliseconds' work.
+# A reply with more logprob positions is serialized on a thread. With 20 alternatives at each
+# position, this many take a few milliseconds.
+_MAX_LOGPROBS_ON_LOOP = 128
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx would hold the tokens back.
+    (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the stream.
 ]
 
 
-class Reply(Response):
-    """Generates while it is being sent, and stops as soon as the client leaves."""
+class Reply(Response, ABC):
+    """A response that runs its generation while it is sent, and cancels it on a disconnect."""
 
     def __init__(self, generation: Generation, body: Any) -> None:
         super().__init__()
-        self._generation, self._streams = generation, bool(body.stream)
+        self._generation, self._is_stream = generation, bool(body.stream)
         self._model: str = body.model or generation.model
 
-    def whole(self, pieces: Sequence[OutputDelta]) -> Json:
-        """The plain reply."""
-        raise NotImplementedError
+    @abstractmethod
+    def full_response(self, deltas: Sequence[OutputDelta]) -> Json:
+        """The body of a reply that is not streamed."""
 
-    def opening(self) -> str:
-        """The events before the first piece's."""
+    def opening_events(self) -> str:
+        """The events that precede the first delta's."""
         return ""
 
-    def events(self, piece: OutputDelta) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def delta_events(self, delta: OutputDelta) -> str:
+        """The events for one delta, of which there may be none."""
 
-    def closing(self) -> str:
-        raise NotImplementedError
+    @abstractmethod
+    def closing_events(self) -> str:
+        """The events that end a successful stream."""
 
-    def failure(self, error: BatonError) -> str:
-        """In place of the closing. It must make the dialect's official client raise."""
-        raise NotImplementedError
+    @abstractmethod
+    def error_event(self, error: BatonError) -> str:
+        """The event that ends a failed stream. It must make the API's official client raise."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def client_left() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+        async with aclosing(self._generation.deltas):
+            sending = (
+                self._stream(send) if self._is_stream else self._send_full(scope, receive, send)
+            )
+            await race(sending, wait_for_disconnect(receive))
 
-        async with aclosing(self._generation.pieces):
-            reply = self._stream if self._streams else self._join
-            await race(reply(scope, receive, send), client_left())
+    async def _stream(self, send: Send) -> None:
+        # The headers wait for the first token, so that an earlier failure gets its HTTP status.
+        deltas = await anext(self._generation.deltas)
+        headers = [*_STREAM_HEADERS, self._version_header()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send(_chunk(self.opening_events() + "".join(map(self.delta_events, deltas))))
+        try:
+            async for deltas in self._generation.deltas:
+                await send(_chunk("".join(map(self.delta_events, deltas))))
+            last = self.closing_events()
+        except BatonError as error:
+            last = self.error_event(error)
+        await send(_chunk(last, more_body=False))
 
-    def _version_header(self) -> tuple[bytes, bytes]:
-        """Responses and Messages have no field for it."""
-        return b"x-baton-version", self._generation.version.encode()
+    async def _send_full(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def serialize() -> bytes:
+            return to_json(self.full_response(deltas))
 
-    async def _join(self, scope: Scope, receive: Receive, send: Send) -> None:
-        def write() -> bytes:
-            return to_json(self.whole(pieces))
-
-        pieces = [piece async for piece in self._generation.pieces]
-        extras = (piece.extras for piece in pieces if piece.extras)
-        num_entries = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in extras)
-        body = await asyncio.to_thread(write) if num_entries > _MOST_ENTRIES_ON_LOOP else write()
+        deltas = [delta async for ready in self._generation.deltas for delta in ready]
+        extras = (delta.extras for delta in deltas if delta.extras)
+        num_logprobs = sum(len(each.logprobs) + len(each.prompt_logprobs) for each in extras)
+        is_large = num_logprobs > _MAX_LOGPROBS_ON_LOOP
+        body = await asyncio.to_thread(serialize) if is_large else serialize()
         response = Response(body, media_type="application/json")
         response.raw_headers.append(self._version_header())
         await response(scope, receive, send)
 
-    async def _stream(self, scope: Scope, _: Receive, send: Send) -> None:
-        send_body: Send = scope["send_body"]
-        pieces, num_left = self._generation.pieces, len(self._generation.jobs)
-        piece = await anext(pieces)  # Until the first token, a failure can have its proper status.
-        headers = [*_STREAM_HEADERS, self._version_header()]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        text = self.opening() + self.events(piece)
-        if write_at_once := scope.get("write_at_once"):
-            self._generation.shortcut = partial(write_at_once, self.events)
-        try:
-            while num_left := num_left - (piece.finish_reason is not None):
-                if text:
-                    await send_body(
-                        {"type": "http.response.body", "body": text.encode(), "more_body": True}
-                    )
-                text = self.events(piece := await anext(pieces))
-            text += self.closing()
-        except BatonError as error:
-            text = self.failure(error)
-        finally:
-            self._generation.shortcut = None  # It refers to this reply, and collections are rare.
-        await send_body({"type": "http.response.body", "body": text.encode()})
+    def _version_header(self) -> tuple[bytes, bytes]:
+        """The Responses and Messages APIs have no JSON field for the model's version."""
+        return b"x-baton-version", self._generation.version.encode()
 
 
-def event(content: object, name: str | None = None) -> str:
-    # ASCII, because some clients split lines at U+2028 and U+0085 too.
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def sse_event(content: object, name: str | None = None) -> str:
+    # The JSON is ASCII, because some clients also split lines at U+2028 and U+0085.
     data = f"data: {to_json(content, ensure_ascii=True).decode()}\n\n"
     return f"event: {name}\n{data}" if name else data
+
+
+def _chunk(text: str, more_body: bool = True) -> Message:
+    return {"type": "http.response.body", "body": text.encode(), "more_body": more_body}

@@ -1,18 +1,21 @@
-"""Which of a version's workers can serve a request, by what their cards say."""
+"""Matching the features that a request needs to the capabilities on workers' cards.
+
+Baton's own engine has every capability. A vLLM or llama.cpp server may lack some.
+"""
 
 from baton.frontend.cluster.versions import Version
 from baton.runtime.cards import Capability, Role, WorkerId
 from baton.runtime.errors import RequestError
 from baton.runtime.requests import Request
 
-# What a client would call each, and the field to blame.
+# For error messages: each capability's description, and the request field that asks for it.
 _FEATURES: dict[Capability, tuple[str, str | None]] = {
     "json_schema": ("JSON output", "response_format"),
     "regex": ("output by a regex", "structured_outputs"),
     "choice": ("a choice of outputs", "structured_outputs"),
     "gbnf": ("a GBNF grammar", "structured_outputs"),
     "lark": (
-        "a Lark grammar, a forced or strict tool, or a shape after tools, reasoning "
+        "a Lark grammar, a forced or strict tool, or structured output after tools, reasoning "
         "or the start of an answer",
         None,
     ),
@@ -24,8 +27,8 @@ _FEATURES: dict[Capability, tuple[str, str | None]] = {
 
 
 def capable_workers(version: Version, request: Request) -> dict[WorkerId, Role]:
-    """Of those that take new work. Prefill workers sample nothing, and so need nothing."""
-    roles = version.roles()
+    """The ready workers that can serve the request. Prefill workers never sample, so all can."""
+    roles = version.ready_roles()
     for need in request.needs():
         for id_, worker in version.workers.items():
             if roles.get(id_) == "decode" and need not in worker.card.capabilities:
@@ -34,7 +37,7 @@ def capable_workers(version: Version, request: Request) -> dict[WorkerId, Role]:
 
 
 def require_capable(version: Version, request: Request) -> None:
-    """Raises `RequestError` if no decode worker could serve it, ready or not."""
+    """Raise `RequestError` unless some decode worker, ready or not, has what the request needs."""
     cards = [each.card for each in version.workers.values() if each.link.status.role == "decode"]
     for need in request.needs() if cards else ():
         engines = " or ".join(sorted({card.engine for card in cards}))

@@ -1,4 +1,4 @@
-"""The models that this frontend serves, and the versions of each."""
+"""The models that this frontend serves, their versions, and looking them up by name."""
 
 import asyncio
 import gc
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 from baton.frontend.cluster.link import WorkerLink
-from baton.frontend.cluster.versions import LinkedWorker, TextLayer, Version
+from baton.frontend.cluster.versions import LinkedWorker, SharedTokenizer, Version
 from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime.cards import ModelCard, Task, WorkerCard, WorkerId
 from baton.runtime.errors import ModelError, ModelNotFound, RequestError, Unavailable
@@ -20,8 +20,8 @@ from baton.runtime.timing import now_ms
 
 log = logging.getLogger(__name__)
 
-# What a model of each task is called, and where it is served.
-_KINDS: dict[Task, tuple[str, str]] = {
+# For error messages: how to describe a model of each task, and the route that serves it.
+_TASKS: dict[Task, tuple[str, str]] = {
     "generate": ("a model that generates", "/v1/chat/completions"),
     "embed": ("an embedding model", "/v1/embeddings"),
     "rerank": ("a reranker", "/v1/rerank"),
@@ -29,35 +29,38 @@ _KINDS: dict[Task, tuple[str, str]] = {
 
 
 class ServedModel:
+    """A model as clients see it: one or more names, served by one or more versions."""
+
     def __init__(self, names: tuple[str, ...], failover_timeout_s: float) -> None:
-        self.task: Task | None = None  # Known once a worker has come.
+        self.task: Task | None = None  # Unknown until the first worker joins.
         self.created = int(time.time())
-        self.known_as = names  # Outlives the workers, so that their absence is a 503 and no 404.
+        # The names are kept after the last worker leaves, so a request gets a 503 and not a 404.
+        self._known_names = names
         self._failover_timeout_s = failover_timeout_s
-        # A version lasts while a worker or a request has it, so a worker that restarts rejoins
-        # the very object that requests are waiting on.
+        # A version lives as long as a worker or a request refers to it. A restarted worker thus
+        # joins the same `Version` object that requests are waiting on.
         self._versions = WeakValueDictionary[str, Version]()
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.known_as
+        return self._known_names
 
     @property
     def versions(self) -> list[Version]:
-        """Those that have workers, oldest first."""
+        """The versions that have workers, oldest first."""
         return [version for version in self._versions.values() if version.workers]
 
     @property
     def is_ready(self) -> bool:
         return any(version.is_ready for version in self._versions.values())
 
-    def serving(self, name: str | None) -> list[Version]:
-        """The ready versions that go by this name, oldest first.
+    def serving_versions(self, name: str | None) -> list[Version]:
+        """The ready versions that have this name, oldest first.
 
-        With none, it is the one that was ready last, for as long as a replacement may be expected.
-        After that it raises `Unavailable`.
+        If none is ready, the result is the version that was ready last, so that requests can wait
+        for a replacement worker. After `--failover-timeout`, this raises `Unavailable`.
         """
-        versions = [each for each in self._named(name) if each.card.task == self.task]
+        versions = [each for each in self._versions_named(name) if each.card.task == self.task]
         if ready := [version for version in versions if version.is_ready]:
             return ready
         last = max(versions, key=lambda version: version.lost_ms, default=None)
@@ -67,16 +70,23 @@ class ServedModel:
         raise Unavailable(f"{name or self.names[0]} has no {role} worker now; see /health")
 
     def is_served_by(self, card: ModelCard) -> bool:
-        """By its listed name, or by any name with the same weights, as for a copy in a folder."""
+        """Whether a worker with this card belongs to this model.
+
+        It does if its first name is the model's, or if it shares any name and has the same weights,
+        as a local copy of a hub model does.
+        """
         return card.names[0] == self.names[0] or (
             not set(card.names).isdisjoint(self.names)
             and any(version.card.is_copy_of(card) for version in self._versions.values())
         )
 
     @contextmanager
-    def joined_by(self, card: WorkerCard, link: WorkerLink, text: TextLayer) -> Iterator[Version]:
-        version = Version(card.model, text)
-        self._check_fit(card, version.id)
+    def with_worker(
+        self, card: WorkerCard, link: WorkerLink, tokenizer: SharedTokenizer
+    ) -> Iterator[Version]:
+        """Keep a worker in its version during the context. Raises `ModelError` on a clash."""
+        version = Version(card.model, tokenizer)
+        self._check_compatible(card, version.id)
         version = self._versions.setdefault(version.id, version)
         for other in (worker.card for worker in version.workers.values()):
             if other.role != card.role and (obstacles := card.obstacles_to_pairing(other)):
@@ -90,32 +100,33 @@ class ServedModel:
         try:
             yield version
         finally:
-            version.remove(card.id)
+            version.remove_worker(card.id)
             if not version.workers:
-                # Requests may come for one timeout, and each of them may wait for another.
+                # Requests are accepted for one more timeout, and each may then wait for a second.
                 asyncio.get_running_loop().call_later(
                     2 * self._failover_timeout_s, _free, [version]
                 )
 
-    def _named(self, name: str | None) -> list[Version]:
-        """A second name that only one version's workers were given stands for that version."""
+    def _versions_named(self, name: str | None) -> list[Version]:
+        """An extra name that only one version's workers were given selects that version."""
         versions = list(self._versions.values())
         named = [version for version in versions if name in version.names]
         return versions if not named and name in (None, self.names[0]) else named
 
     def _learn_names(self, card: ModelCard) -> None:
-        starts_afresh = not self.versions and card.names[0] == self.known_as[0]
-        self.known_as = tuple(dict.fromkeys((() if starts_afresh else self.known_as) + card.names))
+        is_first_worker = not self.versions and card.names[0] == self._known_names[0]
+        kept = () if is_first_worker else self._known_names
+        self._known_names = tuple(dict.fromkeys(kept + card.names))
 
-    def _check_fit(self, card: WorkerCard, version_id: str) -> None:
+    def _check_compatible(self, card: WorkerCard, version_id: str) -> None:
         name, remedy = self.names[0], "give it another --served-model-name"
         for other in self.versions:
             if other.card.task != card.model.task:
                 raise ModelError(
-                    f"{name} is {_KINDS[other.card.task][0]}, unlike its own; {remedy}"
+                    f"{name} is {_TASKS[other.card.task][0]}, unlike its own; {remedy}"
                 )
             is_leaving = all(w.link.status.state == "draining" for w in other.workers.values())
-            # Clients compare the vectors of separate requests, so these must not alternate.
+            # Clients compare vectors across requests, so only one version may embed at a time.
             if other.card.task == "embed" and other.id != version_id and not is_leaving:
                 raise ModelError(
                     f"its weights, tokenizer or pooling differ from those that {name} is served "
@@ -133,7 +144,7 @@ class ServedModel:
 
 
 class LocalModel(ServedModel):
-    """The model of the frontend's own `--model-path`, known before any worker comes."""
+    """The model named by the frontend's own `--model-path`. It is listed before a worker joins."""
 
     def __init__(self, model: str, settings: FrontendSettings) -> None:
         super().__init__(default_names(model), settings.failover_timeout)
@@ -141,51 +152,54 @@ class LocalModel(ServedModel):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Its own `--served-model-name`, or else what its workers call it."""
+        """The frontend's `--served-model-name`, or else the names that its workers were given."""
         if self._served_names:
             return self._served_names
         workers = (worker for version in self.versions for worker in version.workers.values())
         theirs = (name for worker in workers for name in worker.card.model.names)
-        return tuple(dict.fromkeys(theirs)) or self.known_as
+        return tuple(dict.fromkeys(theirs)) or self._known_names
 
     def is_served_by(self, card: ModelCard) -> bool:
-        if self.versions:  # It stands for one model, though others may share a part of its name.
-            return super().is_served_by(card) or card.source == self.known_as[0]
-        return not {card.source, *card.names}.isdisjoint(self._served_names + self.known_as)
+        if self.versions:  # Once it has workers, sharing one of its names is not enough.
+            return super().is_served_by(card) or card.source == self._known_names[0]
+        return not {card.source, *card.names}.isdisjoint(self._served_names + self._known_names)
 
-    def _named(self, name: str | None) -> list[Version]:
-        return super()._named(None if name in self._served_names else name)
+    def _versions_named(self, name: str | None) -> list[Version]:
+        return super()._versions_named(None if name in self._served_names else name)
 
 
 class Catalog:
     def __init__(self, settings: FrontendSettings) -> None:
-        """Blocks while it reads `--model-path` and `--chat-template`."""
+        """This blocks while it reads `--model-path` and `--chat-template`."""
         self._template = settings.chat_template and read_chat_template(settings.chat_template)
         self.failover_timeout_s = settings.failover_timeout
         self.models: list[ServedModel] = []
-        self.is_closed = False  # No worker will come any more.
-        self.awaits_discovery = False  # Until its first listing, any worker may be there.
-        self.connecting: dict[WorkerId, WorkerCard] = {}  # Those being called for the first time.
-        self.text_layers = WeakValueDictionary[str, TextLayer]()  # By `ModelCard.text`.
+        self.is_closed = False  # Set when the frontend stops. No worker joins after that.
+        self.awaits_discovery = False  # True until discovery has listed the workers once.
+        self.connecting: dict[WorkerId, WorkerCard] = {}  # Workers on their first connect.
+        self.tokenizers = WeakValueDictionary[str, SharedTokenizer]()  # By `ModelCard.text`.
         if settings.model:
             self.models.append(LocalModel(settings.model, settings))
             found = find_model(settings.model, settings.revision, weights=False)
             files = load_text_files(found, settings.chat_template, settings.tokenizer)
-            # Made while the workers load, and used only for those that have the same files.
-            self._own_text = self.text_layers[files.digest] = self.make_text_layer(files)
+            # Loading it now overlaps with the workers' start. It serves those with the same files.
+            self._local_tokenizer = self.tokenizers[files.digest] = self.load_tokenizer(files)
 
-    def current(self) -> list[ServedModel]:
-        """Without those that came with workers and have lost them all."""
+    def listed_models(self) -> list[ServedModel]:
+        """The models that have workers, and the frontend's own model even if it has none."""
         return [model for model in self.models if model.versions or isinstance(model, LocalModel)]
 
     def find(self, name: str | None, task: Task | None = "generate") -> ServedModel:
-        """The name may be left out while one model has the task. None is any, generating first."""
+        """Look up a model. `name` may be None if only one model has the task.
+
+        With `task=None`, any task matches, and a model that generates is preferred.
+        """
         if not self.models:
             raise Unavailable("no worker has registered yet; see /health")
         found = [model for model in self.models if name is None or name in model.names]
         fitting = [model for model in found if model.task in (None, task or "generate")]
         if task and found and not fitting:
-            raise _wrong_kind(found, task)
+            raise _wrong_task_error(found, task)
         found = fitting or found
         found = [model for model in found if model.names[0] == name] or found
         found = [model for model in found if model.is_ready] or found[-1:]
@@ -196,23 +210,23 @@ class Catalog:
             raise RequestError(f"model must be one of {served}", "model")
         raise ModelNotFound(f"there is no model {name!r}; this server has {served}", "model")
 
-    def expects(self, name: str | None) -> bool:
-        """Whether a worker that could answer under this name is about to join."""
+    def expects_worker(self, name: str | None) -> bool:
+        """Whether a decode or embed worker for this model name may be about to join."""
         cards = (card.model for card in self.connecting.values() if card.role != "prefill")
         own = (model.names for model in self.models if isinstance(model, LocalModel))
         is_any = name is None or any(name in names for names in own)
         is_coming = self.awaits_discovery or any(is_any or name in card.names for card in cards)
         return is_coming and not self.is_closed
 
-    def make_text_layer(self, files: TextFiles, task: Task = "generate") -> TextLayer:
-        """Blocks."""
+    def load_tokenizer(self, files: TextFiles, task: Task = "generate") -> SharedTokenizer:
+        """This blocks. The frontend's `--chat-template`, if any, replaces the model's own."""
         if self._template and task == "generate":
             files = files.with_template(self._template)
-        return TextLayer(ModelTokenizer(files), files.digest)
+        return SharedTokenizer(ModelTokenizer(files), files.digest)
 
     def model_for(self, card: ModelCard) -> ServedModel:
-        """The one that a worker with this card serves, which is added if it is new."""
-        for model in *self.current(), *self.models:
+        """The model that a worker with this card serves. A new one is added if none matches."""
+        for model in *self.listed_models(), *self.models:
             if model.is_served_by(card):
                 return model
         self.models.append(ServedModel(card.names, self.failover_timeout_s))
@@ -220,12 +234,12 @@ class Catalog:
 
 
 def _free(last_reference: list[Version]) -> None:
-    """A tokenizer takes up to hundreds of megabytes, and full collections are otherwise rare."""
+    """Free a version's tokenizer, which can take hundreds of MB. Full collections are rare."""
     last_reference.clear()
     gc.collect()
 
 
-def _wrong_kind(models: list[ServedModel], task: Task) -> RequestError:
-    kinds = ((model.names[0], *_KINDS[model.task or "generate"]) for model in models)
+def _wrong_task_error(models: list[ServedModel], task: Task) -> RequestError:
+    kinds = ((model.names[0], *_TASKS[model.task or "generate"]) for model in models)
     listed = "; ".join(f"{name} is {kind}, for {route}" for name, kind, route in kinds)
-    return RequestError(f"model must be {_KINDS[task][0]} here; {listed}", "model")
+    return RequestError(f"model must be {_TASKS[task][0]} here; {listed}", "model")

@@ -1,4 +1,4 @@
-"""Whether this frontend can serve, and what it is doing without."""
+"""The frontend's health: whether it can serve, and which of the services it uses are down."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.membership import Membership
 from baton.runtime.drain import Drain
 
-Verdict = Literal["healthy", "degraded", "draining", "unavailable"]
+HealthStatus = Literal["healthy", "degraded", "draining", "unavailable"]
 
 
 class Dependency(Protocol):
@@ -21,10 +21,10 @@ class Health:
     catalog: Catalog
     membership: Membership
     drain: Drain
-    dependencies: Mapping[str, Dependency]  # Those that it was told to use, by name.
+    dependencies: Mapping[str, Dependency]  # Those that are configured, such as "nats".
 
     def parts(self) -> dict[str, bool]:
-        """Each thing that serving can go on without, and whether it is up."""
+        """Whether each service is up. Serving continues, degraded, while any of them is down."""
         parts = {name: dependency.is_up for name, dependency in self.dependencies.items()}
         return parts | {"prefill": not self.membership.has_lost_prefill()}
 
@@ -32,7 +32,7 @@ class Health:
         return [name for name, is_up in self.parts().items() if not is_up]
 
     def describe(self) -> dict[str, Any]:
-        """What `/health` and `/admin/cluster` both begin with."""
+        """The fields that `/health` and `/admin/cluster` have in common."""
         versions = [
             {
                 "model": model.names[0],
@@ -44,9 +44,9 @@ class Health:
             for model in self.catalog.models
             for version in model.versions
         ]
-        return {"status": self.verdict(), "missing": self.missing(), "versions": versions}
+        return {"status": self.status(), "missing": self.missing(), "versions": versions}
 
-    def verdict(self) -> Verdict:
+    def status(self) -> HealthStatus:
         if self.drain.begun.is_set():
             return "draining"
         if not any(model.is_ready for model in self.catalog.models):

@@ -1,7 +1,7 @@
-"""Keeping a connection to each worker.
+"""Connecting to each worker that discovery lists, and adding it to the catalog and the router.
 
-Discovery says whom to call. After that the connection itself says whether a worker is alive,
-which is both quicker and independent of discovery's own health.
+Discovery only supplies addresses. Once a worker is connected, heartbeats on its link decide
+whether it is alive. That detects a failure sooner, and keeps working while discovery is down.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ import grpc
 
 from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.link import WorkerLink
-from baton.frontend.cluster.versions import TextLayer, Version
+from baton.frontend.cluster.versions import SharedTokenizer, Version
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import WorkerStub
 from baton.router.router import Router
@@ -37,19 +37,21 @@ log = logging.getLogger(__name__)
 _DESCRIBE_TIMEOUT_S = 30.0
 _DEPARTURE_POLL_S = 0.1
 
-State = WorkerState | Literal["connecting", "drained", "unreachable", "incompatible"]
+MemberState = WorkerState | Literal["connecting", "drained", "unreachable", "incompatible"]
 
 
 @dataclass(slots=True)
 class Member:
-    card: WorkerCard  # With the role that it has now.
-    state: State = "connecting"
+    """A worker that discovery lists, whether or not this frontend can reach it."""
+
+    card: WorkerCard  # Its `role` is kept up to date.
+    state: MemberState = "connecting"
     problem: str | None = None
     load: WorkerLoad = field(default_factory=WorkerLoad)
     timing: Timing | None = None
     reported_ms: float | None = None
     link: WorkerLink | None = None
-    version: str | None = None  # Known once it has been reached.
+    version: str | None = None  # Unknown until the first connection.
 
 
 class Membership:
@@ -58,53 +60,57 @@ class Membership:
     ) -> None:
         self.members: dict[WorkerId, Member] = {}
         self._catalog, self._router, self._bus = catalog, router, bus
-        self._roster, self._trust = WorkerTasks(discovery), trust
-        # The models that had a prefill worker taken from them against the operator's will.
-        self._bereft: set[str] = set()
-        self._making_codec = asyncio.Lock()
+        self._tasks, self._trust = WorkerTasks(discovery), trust
+        # The models whose prefill worker failed, as opposed to being drained or reassigned.
+        self._lost_prefill: set[str] = set()
+        self._loading_tokenizer = asyncio.Lock()
 
     async def run(self) -> None:
-        def note_listing() -> None:
+        def on_first_listing() -> None:
             self._catalog.awaits_discovery = False
 
         self._catalog.awaits_discovery = True
-        async with in_background(self._roster.run(self._follow, note_listing)):
+        async with in_background(self._tasks.run(self._keep_connected, on_first_listing)):
             try:
                 await asyncio.Future()
             finally:
-                self._catalog.is_closed = True  # First, so that no stream takes it for a loss.
+                self._catalog.is_closed = True  # Before links close, or requests would fail over.
 
     def has_lost_prefill(self) -> bool:
-        """Whether some model's prefill pool has failed as a whole, or has only other versions."""
+        """Whether a model's prefill workers have all failed, or none has a ready version."""
         for model in filter(lambda model: model.is_ready, self._catalog.models):
-            prefilling = [each for each in model.versions if "prefill" in each.roles().values()]
-            should_have = prefilling or self._bereft.intersection(model.names)
+            prefilling = [
+                each for each in model.versions if "prefill" in each.ready_roles().values()
+            ]
+            should_have = prefilling or self._lost_prefill.intersection(model.names)
             if should_have and not any(version.is_ready for version in prefilling):
                 return True
         return False
 
-    async def _follow(self, card: WorkerCard) -> None:
+    async def _keep_connected(self, card: WorkerCard) -> None:
+        """Stay connected to a worker, with retries, for as long as discovery lists it."""
         member = self.members[card.id] = Member(card)
         self._catalog.connecting[card.id] = card
-        while self._roster.is_registered(card.id):
+        while self._tasks.is_registered(card.id):
             try:
                 await self._connect(member)
             except BatonError as error:
                 self._catalog.connecting.pop(card.id, None)
                 if member.state != "drained":
-                    await self._note_failure(member, error)
-                while member.state == "drained" and self._roster.is_registered(card.id):  # noqa: ASYNC110
+                    await self._on_failure(member, error)
+                while member.state == "drained" and self._tasks.is_registered(card.id):  # noqa: ASYNC110
                     await asyncio.sleep(_DEPARTURE_POLL_S)
         self._catalog.connecting.pop(card.id, None)
         del self.members[card.id]
 
-    async def _note_failure(self, member: Member, error: BatonError) -> None:
+    async def _on_failure(self, member: Member, error: BatonError) -> None:
         before, member.problem = member.state, str(error)
         member.state = "unreachable" if isinstance(error, Unavailable) else "incompatible"
         if before == "ready":
-            self._note_loss(member.card)
+            self._record_loss(member.card)
         await asyncio.sleep(RETRY_S)
-        if member.state != before and self._roster.is_registered(member.card.id):  # Or it has left.
+        # A worker that has deregistered in the meantime left on purpose, and needs no warning.
+        if member.state != before and self._tasks.is_registered(member.card.id):
             _log_problem(member, was_reached=before != "connecting")
 
     async def _connect(self, member: Member) -> None:
@@ -116,75 +122,79 @@ class Membership:
             aclosing(self._bus.reports(card.peer)) as reports,
         ):
             with closing(WorkerLink(channel, card)) as link:
-                await link.greet()  # Reports that come over NATS do not show that we can reach it.
+                # Reports can arrive over NATS, so they do not prove that the worker is reachable.
+                await link.wait_for_first_status()
                 async with silence_timeout(Unavailable):
                     snapshot = await anext(reports)
-                text = await self._text_layer(card, channel)
-                with self._joined(member, text, link, snapshot):
-                    await race(link.run(), self._relay(member, snapshot, reports))
+                tokenizer = await self._get_tokenizer(card, channel)
+                with self._in_service(member, tokenizer, link, snapshot):
+                    await race(link.run(), self._apply_reports(member, snapshot, reports))
 
     @contextmanager
-    def _joined(
-        self, member: Member, text: TextLayer, link: WorkerLink, snapshot: Report
+    def _in_service(
+        self, member: Member, tokenizer: SharedTokenizer, link: WorkerLink, snapshot: Report
     ) -> Iterator[None]:
         card = member.card
-        member.version = card.model.version(text.digest)
-        with self._catalog.model_for(card.model).joined_by(card, link, text) as version:
+        member.version = card.model.version(tokenizer.digest)
+        with self._catalog.model_for(card.model).with_worker(card, link, tokenizer) as version:
             self._catalog.connecting.pop(card.id, None)
             if is_routed := card.role != "embed":
                 self._router.add(card, snapshot, now_ms())
             member.link, member.problem = link, None
-            link.on_status = partial(self._note_status, member, version, link)
+            link.on_status = partial(self._on_status, member, version, link)
             try:
                 link.on_status()
                 yield
             finally:
-                member.link, link.on_status = None, lambda: None  # A cycle would keep the version.
-                if link.has_parted:
+                # The callback forms a reference cycle, which would keep the version in memory.
+                member.link, link.on_status = None, lambda: None
+                if link.is_drained:
                     member.state = "drained"
                 if is_routed:
                     self._router.remove(card.id)
 
-    def _note_status(self, member: Member, version: Version, link: WorkerLink) -> None:
+    def _on_status(self, member: Member, version: Version, link: WorkerLink) -> None:
         card, status = member.card, link.status
         if "prefill" in (card.role, status.role):
-            self._bereft.discard(card.model.names[0])
+            self._lost_prefill.discard(card.model.names[0])
         member.card, member.state = replace(card, role=status.role), status.state
         if is_stuck := status.state == "stuck":
-            self._note_loss(member.card)
+            self._record_loss(member.card)
         level = logging.WARNING if is_stuck else logging.INFO
         log.log(level, "%s worker %s is %s at %s", status.role, card.id, status.state, card.address)
-        version.note_change()
-        version.rebalance()
+        version.refresh()
+        version.migrate_requests()
 
-    def _note_loss(self, card: WorkerCard) -> None:
+    def _record_loss(self, card: WorkerCard) -> None:
         if card.role == "prefill":
-            self._bereft.add(card.model.names[0])
+            self._lost_prefill.add(card.model.names[0])
 
-    async def _relay(self, member: Member, report: Report, reports: AsyncIterator[Report]) -> None:
+    async def _apply_reports(
+        self, member: Member, report: Report, reports: AsyncIterator[Report]
+    ) -> None:
         while True:
             member.load, member.reported_ms = report.load, now_ms()
             member.timing = None if member.card.role == "embed" else report.timing
             report = await anext(reports)
             self._router.apply(member.card.id, report, now_ms())
 
-    async def _text_layer(self, card: WorkerCard, channel: grpc.aio.Channel) -> TextLayer:
-        """Made from the worker's own files, unless another worker has brought the same."""
-        known = self._catalog.text_layers
-        if text := known.get(card.model.text):
-            return text
+    async def _get_tokenizer(self, card: WorkerCard, channel: grpc.aio.Channel) -> SharedTokenizer:
+        """Load the tokenizer from the worker's files, unless one with the same digest is loaded."""
+        known = self._catalog.tokenizers
+        if tokenizer := known.get(card.model.text):
+            return tokenizer
         with rpc_errors_as(Unavailable):
             files = await WorkerStub(channel).Describe(
                 pb.DescribeRequest(), metadata=addressed_to(card.peer), timeout=_DESCRIBE_TIMEOUT_S
             )
-        # A codec takes a second to make, and a frontend that starts meets all workers at once.
-        async with self._making_codec:
+        # Loading takes about a second, and a starting frontend connects to all workers at once.
+        async with self._loading_tokenizer:
             text_files = wire.text_files_from_wire(files)
             digest = card.model.text or await asyncio.to_thread(lambda: text_files.digest)
-            if (text := known.get(digest)) is None:
-                make, task = self._catalog.make_text_layer, card.model.task
-                text = known[digest] = await asyncio.to_thread(make, text_files, task)
-            return text
+            if (tokenizer := known.get(digest)) is None:
+                load, task = self._catalog.load_tokenizer, card.model.task
+                tokenizer = known[digest] = await asyncio.to_thread(load, text_files, task)
+            return tokenizer
 
 
 def _log_problem(member: Member, was_reached: bool) -> None:

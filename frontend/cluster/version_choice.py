@@ -1,54 +1,61 @@
-"""Which of a model's ready versions is tried first for a request."""
+"""Choosing which of a model's ready versions is tried first for a request.
+
+A later turn of a chat goes to the version that served the turn before, because that version has
+the chat in its prefix cache. The exception is a version whose workers are over twice as busy as
+another's. All other requests go by weighted round robin: a version gets more of them if it has
+more decode workers or fewer running requests. The router then chooses among the version's workers.
+
+A frontend remembers only the chats that it served itself while several versions were ready. A chat
+that began earlier, or on another frontend, can therefore change its version.
+"""
 
 from collections.abc import Sequence
 
 from baton.frontend.cluster.versions import Version
 from baton.frontend.text.request import Chat, GenerationRequest, Message
 
-_MOST_CHATS = 20_000  # That one version remembers, at about 100 bytes each.
-# A chat leaves a version whose requests per worker pass the idlest one's by this factor and margin.
+_MAX_RECENT_CHATS = 20_000  # For each version, at about 100 bytes a chat.
+# A version is too busy if its requests per worker exceed FACTOR * the idlest version's + MARGIN.
 _BUSY_FACTOR, _BUSY_MARGIN = 2, 4
 
 
 def choose_version(
-    versions: Sequence[Version], ask: GenerationRequest | None, commit: bool
+    versions: Sequence[Version], request: GenerationRequest | None, commit: bool
 ) -> Version:
-    """A chat stays on the version that has its last turn cached. Other requests go round robin.
-
-    `versions` are ready, and sorted by `next_turn`. Without `commit`, nothing changes.
-    """
-    prompt, salt = (ask.prompts[0], ask.cache_salt) if ask else ("", "")
+    """`versions` must be ready and sorted by `next_turn`. With `commit=False`, no state changes."""
+    prompt, salt = (request.prompts[0], request.cache_salt) if request else ("", "")
     messages = prompt.messages if isinstance(prompt, Chat) else ()
-    previous = _version_of_last_turn(versions, messages, salt)
+    previous = _version_of_previous_turn(versions, messages, salt)
     chosen = previous or versions[0]
     if commit and not previous:
-        _take_turn(versions)
+        _advance_round_robin(versions)
     if commit and messages:
-        chosen.chats[_key(messages, salt)] = None
-        if len(chosen.chats) > _MOST_CHATS:
-            chosen.chats.popitem(last=False)
+        chosen.recent_chats[_hash_chat(messages, salt)] = None
+        if len(chosen.recent_chats) > _MAX_RECENT_CHATS:
+            chosen.recent_chats.popitem(last=False)
     return chosen
 
 
-def _version_of_last_turn(
+def _version_of_previous_turn(
     versions: Sequence[Version], messages: Sequence[Message], salt: str
 ) -> Version | None:
-    """Unless it is far busier than another, as when most of its workers have been replaced."""
+    """None if it is unknown or too busy, as when most of its workers have been replaced."""
     replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies:
         return None
-    key = _key(messages[: replies[-1]], salt)
-    most = _BUSY_FACTOR * min(each.requests_per_worker() for each in versions) + _BUSY_MARGIN
-    return next((v for v in versions if key in v.chats and v.requests_per_worker() <= most), None)
+    chat = _hash_chat(messages[: replies[-1]], salt)
+    max_load = _BUSY_FACTOR * min(each.requests_per_worker() for each in versions) + _BUSY_MARGIN
+    known = (each for each in versions if chat in each.recent_chats)
+    return next((each for each in known if each.requests_per_worker() <= max_load), None)
 
 
-def _key(messages: Sequence[Message], salt: str) -> int:
+def _hash_chat(messages: Sequence[Message], salt: str) -> int:
     return hash((salt, *(message["content"] for message in messages)))
 
 
-def _take_turn(versions: Sequence[Version]) -> None:
-    """Weighted round robin: the first waits less with more workers, and longer as they fill up."""
+def _advance_round_robin(versions: Sequence[Version]) -> None:
+    """Give the first version its next turn: sooner with more workers, later with more load."""
     first, elapsed = versions[0], versions[0].next_turn
     for version in versions:
         version.next_turn -= elapsed
-    first.next_turn = (1 + first.requests_per_worker()) / len(first.answering())
+    first.next_turn = (1 + first.requests_per_worker()) / len(first.serving_workers())

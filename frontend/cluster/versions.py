@@ -1,4 +1,8 @@
-"""One version of a model, and the workers that have it. A reply never leaves its version."""
+"""One version of a model and the workers that serve it.
+
+Workers have the same version if they have the same weights, tokenizer and chat template. A reply
+that has begun can move between the workers of its version, but never to another version.
+"""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -17,72 +21,72 @@ class LinkedWorker:
 
 
 @dataclass(frozen=True, slots=True, weakref_slot=True)
-class TextLayer:
-    """Versions that differ only in their weights share one."""
+class SharedTokenizer:
+    """A tokenizer and chat template, shared by the versions that differ only in their weights."""
 
-    codec: ModelTokenizer
-    digest: str  # Of the text files that the codec was made from.
+    tokenizer: ModelTokenizer
+    digest: str  # Of the files that it was loaded from.
 
 
 class Version:
-    def __init__(self, card: ModelCard, text: TextLayer) -> None:
-        self.id, self.text = card.version(text.digest), text
+    def __init__(self, card: ModelCard, shared: SharedTokenizer) -> None:
+        self.id, self.tokenizer = card.version(shared.digest), shared.tokenizer
+        self._shared = shared  # This reference keeps it in `Catalog.tokenizers`.
         self.workers: dict[WorkerId, LinkedWorker] = {}
-        self.names: set[str] = set()  # All that its workers have been given.
-        # The card of the answering worker that takes least, so that any of them can be chosen.
-        # It outlasts them, for the requests that wait for the next one.
+        self.names: set[str] = set()  # Every model name that one of its workers was given.
+        # The card of the serving worker with the shortest context, so a request that fits this
+        # card fits every worker. It is kept after the last worker leaves, for waiting requests.
         self.card = card
-        self.is_ready = False  # Whether it has a ready decode or embed worker.
-        self.lost_ms = -inf  # When it last ceased to be ready, or lost an answering worker.
-        self.next_turn = 0.0  # Of a model's ready versions, the lowest gets the next request.
-        self.chats = OrderedDict[int, None]()  # Hashes of those that it was chosen for lately.
+        self.is_ready = False  # Whether it has a serving worker.
+        self.lost_ms = -inf  # When it last stopped being ready, or lost a decode or embed worker.
+        # `choose_version` keeps its state in these two.
+        self.next_turn = 0.0  # The ready version with the lowest value gets the next request.
+        self.recent_chats = OrderedDict[int, None]()  # Hashes of the chats that it has served.
 
-    @property
-    def codec(self) -> ModelTokenizer:
-        return self.text.codec
-
-    def answering(self) -> list[LinkedWorker]:
-        """Its ready decode workers, or embed workers."""
+    def serving_workers(self) -> list[LinkedWorker]:
+        """The workers that take requests from a frontend: ready decode or embed workers."""
         return [worker for worker in self.workers.values() if worker.link.status.answers]
 
-    def roles(self) -> dict[WorkerId, Role]:
-        """Of the workers that take new work."""
+    def ready_roles(self) -> dict[WorkerId, Role]:
+        """The role of each worker that takes new work."""
         statuses = ((id_, worker.link.status) for id_, worker in self.workers.items())
         return {id_: status.role for id_, status in statuses if status.state == "ready"}
 
     def count_responsive(self) -> int:
-        """The answering workers that have not missed their heartbeats."""
-        return sum(not worker.link.is_quiet for worker in self.answering())
+        """Count the serving workers that have not missed their heartbeats."""
+        return sum(worker.link.is_responsive for worker in self.serving_workers())
 
     def longest_context(self) -> int:
-        """Of any answering worker, or 0."""
-        return max((worker.card.model.max_model_len for worker in self.answering()), default=0)
+        """The largest `max_model_len` of a serving worker, or 0 if there is none."""
+        return max((each.card.model.max_model_len for each in self.serving_workers()), default=0)
 
     def requests_per_worker(self) -> float:
-        """Of a version that is ready."""
-        workers = self.answering()
+        """This frontend's mean load on the serving workers. The version must be ready."""
+        workers = self.serving_workers()
         return sum(worker.link.num_requests for worker in workers) / len(workers)
 
     def peer(self, worker: WorkerId) -> Peer | None:
         return self.workers[worker].card.peer if worker in self.workers else None
 
-    def remove(self, worker: WorkerId) -> None:
+    def remove_worker(self, worker: WorkerId) -> None:
         role = self.workers.pop(worker).link.status.role
-        self.note_change()
-        if role != "prefill":  # After a long drain, most supervisors start its successor only now.
+        self.refresh()
+        # Most supervisors start a replacement only when a drained worker has exited, so the wait
+        # for that replacement counts from now.
+        if role != "prefill":
             self.lost_ms = now_ms()
 
-    def note_change(self) -> None:
-        """Call it when a worker has come, or has changed its status."""
-        cards = [worker.card.model for worker in self.answering()]
+    def refresh(self) -> None:
+        """Update `is_ready` and `card` after a worker has joined, left or changed its status."""
+        cards = [worker.card.model for worker in self.serving_workers()]
         if self.is_ready and not cards:
             self.lost_ms = now_ms()
         self.is_ready = bool(cards)
         self.card = min(cards, key=lambda card: card.max_model_len, default=self.card)
 
-    def rebalance(self) -> None:
-        """Move requests off the workers that no longer decode. With nowhere to go, they stay."""
+    def migrate_requests(self) -> None:
+        """Move requests off the workers that have stopped decoding, if others can take them."""
         longest = self.longest_context()
         for worker in self.workers.values():
             if not worker.link.status.decodes:
-                worker.link.hand_over(longest)
+                worker.link.pause_requests(longest)

@@ -1,34 +1,187 @@
-"""Whether a request whose worker is gone may try another. No I/O."""
+"""The failover loop, which every task shares: select a worker, start, read, and retry on a loss.
 
-from dataclasses import dataclass
+A task (text generation, embeddings) subclasses `RequestRunner` and supplies two methods,
+`select_worker` and `start`. The loop handles the rest: waiting for a worker, trying other versions
+of the model, counting attempts, and moving a request off a worker that drains.
+"""
 
-from baton.runtime.errors import Unavailable
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from baton.frontend.cluster.catalog import Catalog
+from baton.frontend.cluster.output_stream import Item, Moved, OutputStream, WorkerLost
+from baton.frontend.cluster.versions import LinkedWorker, Version
+from baton.frontend.dispatch.prepare import WORKER_POLL_S, Inputs, PreparedRequest
+from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.monitor import Monitor, RequestMonitor
+from baton.runtime.errors import Overloaded, Unavailable
+from baton.runtime.requests import Request
+from baton.runtime.timing import now_ms
+
+_STOPPING = "the frontend is stopping; send the request again"
 
 
-@dataclass(slots=True)
-class Failover:
-    """A request may itself be what kills its workers, and nothing tells it from a bystander."""
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """One try at running a request, on one worker."""
 
+    version: Version
+    worker: LinkedWorker
+
+    @property
+    def can_send_kv(self) -> bool:
+        return self.worker.card.handoff == "blocks"
+
+    def can_fetch_kv_from(self, earlier: "Attempt") -> bool:
+        is_other_worker = earlier.worker.card.id != self.worker.card.id
+        return is_other_worker and earlier.can_send_kv and earlier.version is self.version
+
+
+AttemptT = TypeVar("AttemptT", bound=Attempt)
+
+
+@dataclass
+class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
+    """Runs one request to its end, on as many workers in turn as that takes."""
+
+    catalog: Catalog
+    monitor: Monitor
     max_attempts: int
-    pool_size: int  # The decode workers that its version had when it began.
-    num_losses: int = 0
-    is_suspect: bool = False
+    prepared: PreparedRequest[Inputs]
+    record: Record
+    num_losses: int = field(default=0, init=False)
+    # True once two workers have been lost under this request with no output in between.
+    may_crash_workers: bool = field(default=False, init=False)
+    # The attempt on a draining worker that has paused this request and still holds its KV blocks.
+    paused: AttemptT | None = field(default=None, init=False)
 
-    def note_loss(self, cause: Unavailable, is_acknowledged: bool, has_advanced: bool) -> None:
-        """Raises `Unavailable` if that was its last attempt.
+    def __post_init__(self) -> None:
+        self._initial_pool_size = len(self.prepared.version.serving_workers())
 
-        A receipt is asked for only after a loss. So one with a receipt and no new token is the
-        second worker to fall at the same place, and was not dead already.
+    @abstractmethod
+    async def select_worker(self) -> AttemptT | None:
+        """Pick a worker of `prepared.version`, or return None if none can take the request now.
+
+        Raises `Overloaded` to refuse the request.
         """
+
+    @abstractmethod
+    def start(
+        self, attempt: AttemptT, monitor: RequestMonitor
+    ) -> AbstractContextManager[OutputStream[Item]]:
+        """Send the request to the attempt's worker. Leaving the context early cancels it."""
+
+    def engine_request(self) -> Request | None:
+        """The request to describe in traces and traffic recordings, if the task generates text."""
+        return None
+
+    @property
+    def is_retry(self) -> bool:
+        """Whether a worker was lost. `start` must then ask the next one for an acknowledgement."""
+        return self.num_losses > 0
+
+    @property
+    def min_workers(self) -> int:
+        """How many workers a version must have for this request to be sent to one of them.
+
+        A request that may be crashing workers is not retried on the last one, unless the pool had
+        only one when the request began.
+        """
+        return min(2, self._initial_pool_size) if self.may_crash_workers else 1
+
+    async def run(self) -> AsyncGenerator[list[Item]]:
+        """Yield the outputs, in lists of those that are ready. Closing this cancels the request."""
+        with (
+            self.monitor.watching(self.engine_request(), self.record) as monitor,
+            ExitStack() as paused_stream,  # It keeps the blocks of `self.paused` pinned.
+        ):
+            while True:
+                attempt, has_output = await self._wait_for_worker(), False
+                self.record.version = attempt.version.id
+                with ExitStack() as running:
+                    stream = running.enter_context(self.start(attempt, monitor))
+                    # This must follow the start. If the request is returning to the draining
+                    # worker, closing its last stream first would allow that worker to exit.
+                    if self.paused and not attempt.can_fetch_kv_from(self.paused):
+                        paused_stream.close()
+                        self.paused = None
+                    try:
+                        outputs = await stream.read()
+                        paused_stream.close()
+                        self.paused, has_output = None, True
+                        while not outputs[-1].finish_reason:
+                            yield outputs
+                            outputs = await stream.read()
+                        break
+                    except Moved:
+                        monitor.interrupted(attempt.worker.card.id, "moved")
+                        if self.paused is None and self.prepared.version is attempt.version:
+                            self.paused = attempt
+                            paused_stream.enter_context(running.pop_all())
+                    except WorkerLost as loss:
+                        if self.catalog.is_closed:
+                            raise Unavailable(_STOPPING) from None
+                        monitor.interrupted(attempt.worker.card.id, "lost")
+                        self._count_loss(loss, stream.is_acknowledged, has_output)
+        # The stream is closed first, so that a slow client does not keep a worker generating past
+        # a stop string.
+        yield outputs
+
+    def _count_loss(self, loss: WorkerLost, was_acknowledged: bool, has_output: bool) -> None:
+        """Raises `Unavailable` if the request has no attempt left."""
         self.num_losses += 1
-        self.is_suspect = not has_advanced and (self.is_suspect or is_acknowledged)
+        # Only a retry is acknowledged. So an acknowledgement with no output means that a second
+        # worker was alive when it got this request, and died at the same token as the first.
+        self.may_crash_workers = not has_output and (self.may_crash_workers or was_acknowledged)
         if self.num_losses >= self.max_attempts:
             raise Unavailable(
-                f"{cause}, and this request has used all {self.max_attempts} of its attempts "
+                f"{loss}, and this request has used all {self.max_attempts} of its attempts "
                 "(--max-attempts)"
             )
 
-    @property
-    def workers_needed(self) -> int:
-        """A suspect must leave a worker standing, unless there never was a second."""
-        return min(2, self.pool_size) if self.is_suspect else 1
+    async def _wait_for_worker(self) -> AttemptT:
+        """Select a worker of the request's version or of another, waiting for one if necessary.
+
+        Raises:
+            Overloaded: `select_worker` raised it, and no other version has room either.
+            Unavailable: No worker became available within `--failover-timeout`.
+        """
+        timeout_s, given_up, is_waiting = self.catalog.failover_timeout_s, set[Version](), False
+        deadline_ms = now_ms() + 1000 * timeout_s
+
+        def is_usable(other: Version) -> bool:
+            return other not in given_up and other.count_responsive() >= self.min_workers
+
+        with ExitStack() as waiting:
+            while not self.catalog.is_closed:
+                version = self.prepared.version
+                try:
+                    if attempt := await self.select_worker():
+                        return attempt
+                except Overloaded:
+                    given_up.add(version)
+                    if await self.prepared.switch_version(version, is_usable):
+                        continue
+                    raise
+                if not (is_waiting or self.record.attempts):
+                    waiting.enter_context(self.record.awaiting_worker())
+                    is_waiting = True
+                if now_ms() >= deadline_ms:
+                    given_up.add(version)
+                has_switched = await self.prepared.switch_version(version, is_usable)
+                if version in given_up and not has_switched:
+                    problem = _describe_missing_worker(version, self.record)
+                    raise Unavailable(f"{problem} within {timeout_s:g} s (--failover-timeout)")
+                await asyncio.sleep(WORKER_POLL_S)
+        raise Unavailable(_STOPPING)
+
+
+def _describe_missing_worker(version: Version, record: Record) -> str:
+    if record.attempts:
+        return f"the request's worker was lost, and no other of version {version.id} could take it"
+    role = "decode" if version.card.task == "generate" else "embed"
+    return f"{record.model} has no {role} worker for this request, and none came"

@@ -1,4 +1,8 @@
-"""A request in the tokens of one version. Until it has an output, it can change to another."""
+"""Finding a request's model, choosing one of its versions, and preprocessing for that version.
+
+Versions can differ in their tokenizer and chat template, so a request's tokens are valid for one
+version only. Until its first output, a request can be preprocessed again for another version.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,93 +18,93 @@ from baton.frontend.text.request import GenerationRequest
 from baton.runtime.cards import Task
 from baton.runtime.errors import ModelNotFound, RequestError, Unavailable
 
-Rendered = TypeVar("Rendered")
+Inputs = TypeVar("Inputs")  # What preprocessing produces for a task, such as a list of choices.
 
-POLL_S = 0.02  # While a request waits for a worker to come.
+WORKER_POLL_S = 0.02  # How often a request that waits for a worker looks again.
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
-    """The model that a request asks for."""
-
+class RequestedModel:
     model: ServedModel
     name: str | None  # As the client wrote it.
-    has_token_ids: bool = False
+    has_token_ids: bool  # Whether the request contains token ids, which tie it to a tokenizer.
 
     def versions(self) -> list[Version]:
-        """In the order in which to try them. Raises as `ServedModel.serving` does."""
-        versions = self.model.serving(self.name)
-        if len(versions) == 1:
-            return versions
-        if self.has_token_ids:  # They mean what `/tokenize` makes them mean.
+        """The versions to try, in order. Raises `Unavailable` if the model has none."""
+        versions = self.model.serving_versions(self.name)
+        if self.has_token_ids:  # They refer to the oldest version's tokenizer, as `/tokenize` does.
             tokenizer = versions[0].card.tokenizer
             versions = [version for version in versions if version.card.tokenizer == tokenizer]
         return sorted(versions, key=lambda version: version.next_turn)
 
 
-async def find_target(
+async def resolve_model(
     catalog: Catalog, name: str | None, task: Task, record: Record, has_token_ids: bool = False
-) -> Target:
-    """Waits for workers that are still being called, as just after this frontend's start."""
+) -> RequestedModel:
+    """Look up the model. If its workers are still connecting, as at start-up, wait for them."""
 
-    def find() -> Target | None:
+    def find() -> RequestedModel | None:
         try:
             model = catalog.find(name, task)
             record.model = model.names[0]
-            model.serving(name)
+            model.serving_versions(name)
         except (ModelNotFound, Unavailable):
-            if catalog.expects(name) and record.elapsed_ms() < 1000 * catalog.failover_timeout_s:
+            has_time = record.elapsed_ms() < 1000 * catalog.failover_timeout_s
+            if has_time and catalog.expects_worker(name):
                 return None
             raise
-        return Target(model, name, has_token_ids)
+        return RequestedModel(model, name, has_token_ids)
 
-    if target := find():
-        return target
+    if model := find():
+        return model
     with record.awaiting_worker():
-        while not (target := find()):  # noqa: ASYNC110
-            await asyncio.sleep(POLL_S)
-    return target
+        while not (model := find()):  # noqa: ASYNC110
+            await asyncio.sleep(WORKER_POLL_S)
+    return model
 
 
 @dataclass(slots=True)
-class Rendering(Generic[Rendered]):
-    """All of a request's choices and prompts share one, and so share a version."""
+class PreparedRequest(Generic[Inputs]):
+    """A request, tokenized for one version. All of its prompts and choices use that version."""
 
     version: Version
-    rendered: Rendered
-    _target: Target
-    _render: Callable[[Version], Awaitable[Rendered]] | None  # None once the version is final.
+    inputs: Inputs
+    _model: RequestedModel
+    _preprocess: Callable[[Version], Awaitable[Inputs]] | None  # None once the version is pinned.
     _refused_by: set[str] = field(default_factory=set)
     _switching: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
-    def is_final(self) -> bool:
-        return self._render is None
+    def is_version_pinned(self) -> bool:
+        return self._preprocess is None
 
-    def finalize(self) -> None:
-        """Call it with each output. It also lets go of the client's text."""
-        self._render = None
+    def pin_version(self) -> None:
+        """Call this when an output arrives. It also frees the client's original text."""
+        self._preprocess = None
 
-    async def switch(self, current: Version, accepts: Callable[[Version], bool]) -> bool:
-        """Render it for another ready version, if one can take it. Returns whether it has moved."""
+    async def switch_version(self, current: Version, is_usable: Callable[[Version], bool]) -> bool:
+        """Preprocess for another ready version, if one accepts the request.
+
+        Returns whether the request has left `current`, which another choice may have caused.
+        """
         async with self._switching:
-            if self.version is current and (render := self._render):
-                for other in filter(accepts, self._others()):
+            if self.version is current and (preprocess := self._preprocess):
+                for other in filter(is_usable, self._other_versions()):
                     try:
-                        rendered = await render(other)
+                        inputs = await preprocess(other)
                     except RequestError:
                         self._refused_by.add(other.id)
                         continue
-                    if not self.is_final:  # Or one of its choices has had an output meanwhile.
-                        self.version, self.rendered = other, rendered
+                    if not self.is_version_pinned:  # An output may have arrived during the await.
+                        self.version, self.inputs = other, inputs
                     break
         return self.version is not current
 
-    def _others(self) -> list[Version]:
+    def _other_versions(self) -> list[Version]:
         with suppress(Unavailable):
             return [
                 each
-                for each in self._target.versions()
+                for each in self._model.versions()
                 if each.is_ready
                 and each is not self.version
                 and each.id not in self._refused_by
@@ -109,23 +113,29 @@ class Rendering(Generic[Rendered]):
         return []
 
 
-async def render_for(
-    target: Target,
-    render: Callable[[Version], Awaitable[Rendered]],
-    ask: GenerationRequest | None = None,
+async def prepare(
+    model: RequestedModel,
+    preprocess: Callable[[Version], Awaitable[Inputs]],
+    request: GenerationRequest | None = None,
     commit: bool = True,
-) -> Rendering[Rendered]:
-    """It is refused only if every version refuses it, in the words of the longest context."""
-    versions, refusals = target.versions(), dict[Version, RequestError]()
+) -> PreparedRequest[Inputs]:
+    """Preprocess for the first version that accepts the request.
+
+    If every version refuses it, this raises the error of the one with the longest context.
+    `request` and `commit` are passed to `choose_version`.
+    """
+    versions, errors = model.versions(), dict[Version, RequestError]()
     if len(versions) > 1:
-        first = choose_version(versions, ask, commit)
+        first = choose_version(versions, request, commit)
         versions.sort(key=lambda version: version is not first)
     try:
         for version in versions:
             try:
-                return Rendering(version, await render(version), target, render)
+                return PreparedRequest(version, await preprocess(version), model, preprocess)
             except RequestError as error:
-                refusals[version] = error
-        raise refusals[max(versions, key=lambda each: (each.card.max_model_len, each.id))]
+                errors[version] = error
+        raise errors[max(versions, key=lambda each: (each.card.max_model_len, each.id))]
     finally:
-        refusals.clear()  # Their tracebacks refer to this frame, and collections are rare.
+        # Their tracebacks refer to this frame. The cycle would keep the request in memory until a
+        # full garbage collection, which is rare.
+        errors.clear()

@@ -9,7 +9,7 @@ from ipaddress import ip_address, ip_network
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from baton.frontend.api.errors import Refusal, to_response
+from baton.frontend.api.errors import AccessDenied, to_response
 from baton.frontend.http.forwarding import is_forwarded
 from baton.frontend.http.origins import Headers, Hosts, is_same_origin
 from baton.runtime.host.network import is_loopback
@@ -46,7 +46,7 @@ class AuthMiddleware:
                 app = _preflight(headers)
             else:
                 self._check_client(scope, headers)
-        except Refusal as refusal:
+        except AccessDenied as refusal:
             app = to_response(refusal, scope["path"])
         await app(scope, receive, send)
 
@@ -55,7 +55,7 @@ class AuthMiddleware:
         admits_any = b"*" in self._origins and (self._has_keys or not is_admin(path))
         if not (admits_any or origin in self._origins):
             problem = f"a page from {_shown(origin)} may not call this; see --allowed-origins"
-            raise Refusal(403, problem, "origin_not_allowed")
+            raise AccessDenied(403, problem, "origin_not_allowed")
 
     def _check_client(self, scope: Scope, headers: Headers) -> None:
         path = scope["path"]
@@ -73,18 +73,20 @@ class AuthMiddleware:
             self._check_host(headers, path)
         if is_admin(path) and is_forwarded(scope):  # The address that passed is only the proxy's.
             problem = "through a proxy, /admin needs a frontend with --admin-key"
-            raise Refusal(403, problem, "admin_key_required")
+            raise AccessDenied(403, problem, "admin_key_required")
 
     def _check_operator(self, scope: Scope, is_user: bool) -> None:
         """For a client without the admin key."""
         if self._admin_keys:
             problem = "/admin needs the header Authorization: Bearer <the --admin-key>"
-            raise Refusal(401, problem, "admin_key_required" if is_user else "invalid_admin_key")
+            raise AccessDenied(
+                401, problem, "admin_key_required" if is_user else "invalid_admin_key"
+            )
         if self._api_keys and not is_user:
             raise _without_api_key()
         if not (scope.get("client") and self._trusts(scope["client"][0])):
             problem = "off loopback, /admin needs a frontend with --admin-key or --admin-networks"
-            raise Refusal(403, problem, "admin_key_required")
+            raise AccessDenied(403, problem, "admin_key_required")
 
     def _check_host(self, headers: Headers, path: str) -> None:
         host = headers.get(b"host", b"")
@@ -92,7 +94,7 @@ class AuthMiddleware:
             return
         if is_admin(path) or not self._hosts.excuses(headers):
             problem = f"this frontend is not known as {_shown(host)}; see --allowed-hosts"
-            raise Refusal(403, problem, "host_not_allowed")
+            raise AccessDenied(403, problem, "host_not_allowed")
 
     def _trusts(self, host: str) -> bool:
         with suppress(ValueError):
@@ -101,9 +103,9 @@ class AuthMiddleware:
         return is_loopback(host)
 
 
-def _without_api_key() -> Refusal:
+def _without_api_key() -> AccessDenied:
     problem = "this needs the header Authorization: Bearer <the --api-key>"
-    return Refusal(401, problem, "invalid_api_key")
+    return AccessDenied(401, problem, "invalid_api_key")
 
 
 def _digests(keys: Sequence[str]) -> list[bytes]:

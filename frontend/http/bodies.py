@@ -1,80 +1,114 @@
-"""Reading JSON bodies, within limits on each and on all of them together."""
+"""Reading and parsing JSON request bodies, with limits on each body and on all of them together.
+
+One body may have 16 MiB, and 2,000,000 commas and opening brackets. A larger one gets a 413.
+
+The bodies that are being read or tokenized share a budget of 256 MiB. A body is charged for its
+estimated size once parsed: 4 bytes for each byte, and 64 for each comma or opening bracket. Bodies
+charged under 256 KiB may use a further 64 MiB, so that a flood of large ones does not shut them
+out. A body that does not fit gets a 429.
+"""
 
 import codecs
+import traceback
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
 import pydantic_core
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import ClientDisconnect
 
 from baton.runtime.errors import Overloaded
 
 MAX_BODY_BYTES = 16 << 20
-MAX_VALUES = 2_000_000  # Room for a million token ids, twice over.
+MAX_VALUES = 2_000_000  # Twice what a prompt of a million token ids needs.
 
-# A body is charged what it will take once parsed: `[],` is three bytes, and a list is sixty-four.
-_COST_PER_BYTE, _COST_PER_VALUE = 4, 64
-_ROOM_BYTES = 256 << 20
-# Only small bodies may use the reserve, so that a flood of large ones does not shut them out.
-_SMALL_BYTES, _RESERVE_BYTES = 256 << 10, 64 << 20
+_COST_PER_BYTE, _COST_PER_VALUE = 4, 64  # `[],` is 3 bytes as JSON, and 64 as a Python list.
+_BUDGET_BYTES = 256 << 20
+_SMALL_BODY_BYTES, _SMALL_BODY_RESERVE_BYTES = 256 << 10, 64 << 20
 
 
 @dataclass(slots=True)
-class BodyRoom:
-    """The memory of the bodies that are being read, parsed or tokenized."""
-
+class BodyBudget:
     used_bytes: int = 0
 
 
-class JsonRequest(Request):
-    """`read` takes room, and `release` gives it back."""
+class JsonRoute(APIRoute):
+    """A route whose body is read within the limits, before FastAPI validates it."""
 
-    def __init__(self, request: Request, room: BodyRoom) -> None:
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_with_limits(request: Request) -> Response:
+            limited = _LimitedRequest(request)
+            try:
+                await limited.read()
+                return await handle(limited)
+            except Exception as error:
+                _drop_references_to_body(error)
+                raise
+            finally:  # The reply is sent after this, so a long stream does not keep its body.
+                limited.release()
+
+        return handle_with_limits if self.body_field else handle
+
+
+class _LimitedRequest(Request):
+    def __init__(self, request: Request) -> None:
         super().__init__(request.scope, request.receive)
-        self._room, self._held_bytes = room, 0
+        self._budget: BodyBudget = request.app.state.body_budget
+        self._charged_bytes = 0
 
     async def read(self) -> None:
-        _refuse_past_limits(int(self.headers.get("content-length", 0)), 0)
+        """Read the body, and charge it to the budget until `release` is called."""
+        _check_size(int(self.headers.get("content-length", 0)), 0)
         chunks, num_bytes, num_values = [], 0, 0
         try:
             async for chunk in self.stream():
-                # Marks inside strings count too: telling them apart would take a parser.
+                # Commas and brackets inside strings count too. Excluding them would need a parser.
                 num_values += chunk.count(b",") + chunk.count(b"[") + chunk.count(b"{")
                 num_bytes += len(chunk)
-                _refuse_past_limits(num_bytes, num_values)
-                self._hold(num_bytes * _COST_PER_BYTE + num_values * _COST_PER_VALUE)
+                _check_size(num_bytes, num_values)
+                self._charge(num_bytes * _COST_PER_BYTE + num_values * _COST_PER_VALUE)
                 chunks.append(chunk)
-            self._body = b"".join(chunks)
+            self._body = b"".join(chunks).removeprefix(codecs.BOM_UTF8)
         except ClientDisconnect:
-            raise HTTPException(400, "the body broke off") from None
-
-    def release(self) -> None:
-        self._room.used_bytes -= self._held_bytes
-        self._held_bytes, self._body = 0, b""
+            raise HTTPException(400, "the connection closed before the body ended") from None
 
     async def json(self) -> Any:
-        # Unlike the standard parser, this refuses NaN, lone surrogates and endless nesting.
+        # Unlike `json.loads`, this refuses NaN, lone surrogates and nesting past 200 levels.
         try:
-            return pydantic_core.from_json(
-                self._body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False
-            )
+            return pydantic_core.from_json(self._body, allow_inf_nan=False)
         except ValueError as error:
-            problem = f"the body is not valid JSON in UTF-8: {error}"
-            if "recursion limit" in problem:
-                problem = "the body's JSON is nested past the limit of 200 levels"
+            problem = f"the body is not valid JSON in UTF-8, nested at most 200 levels: {error}"
             raise HTTPException(400, problem) from error
 
-    def _hold(self, num_bytes: int) -> None:
-        others = self._room.used_bytes - self._held_bytes
-        if others + num_bytes > _ROOM_BYTES + _RESERVE_BYTES * (num_bytes <= _SMALL_BYTES):
+    def release(self) -> None:
+        self._budget.used_bytes -= self._charged_bytes
+        self._charged_bytes, self._body = 0, b""
+
+    def _charge(self, total_bytes: int) -> None:
+        others = self._budget.used_bytes - self._charged_bytes
+        reserve = _SMALL_BODY_RESERVE_BYTES if total_bytes <= _SMALL_BODY_BYTES else 0
+        if others + total_bytes > _BUDGET_BYTES + reserve:
             raise Overloaded("too many large requests are arriving at once; try again", 1)
-        self._room.used_bytes, self._held_bytes = others + num_bytes, num_bytes
+        self._budget.used_bytes, self._charged_bytes = others + total_bytes, total_bytes
 
 
-def _refuse_past_limits(num_bytes: int, num_values: int) -> None:
+def _check_size(num_bytes: int, num_values: int) -> None:
     if num_bytes > MAX_BODY_BYTES:
         raise HTTPException(413, f"the body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
     if num_values > MAX_VALUES:
         problem = f"the body is over the limit of {MAX_VALUES:,} commas and opening brackets"
         raise HTTPException(413, problem)
+
+
+def _drop_references_to_body(error: Exception) -> None:
+    """An error's frames refer to the body, often in a cycle that only a rare full GC would free."""
+    traceback.clear_frames(error.__traceback__)
+    for problem in error.errors() if isinstance(error, RequestValidationError) else ():
+        if isinstance(cause := problem.get("ctx", {}).get("error"), Exception):
+            cause.__traceback__ = None

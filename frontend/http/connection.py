@@ -6,23 +6,18 @@ They are kept by the parser's callbacks and by a periodic `check`, so a token pa
 import asyncio
 import secrets
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import httptools
 from starlette.exceptions import HTTPException
 from uvicorn import Config
-from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from baton.frontend.api.errors import to_response
 from baton.frontend.http.auth import PROBES, is_admin
 from baton.runtime.errors import Overloaded
-
-Part = TypeVar("Part")
 
 MAX_HEAD_BYTES, MAX_HEADERS = 32 << 10, 128
 KEEP_ALIVE_S = 75  # Longer than clients and load balancers keep theirs, so that they close first.
@@ -133,7 +128,6 @@ class Connection(HttpToolsProtocol):
             fields = (b"%s: %s\r\n" % each for each in self.headers if each[0] != b"upgrade")
             self._plain_head = b"%s %s HTTP/1.1\r\n%s\r\n" % (method, self.url, b"".join(fields))
             return
-        self.scope["write_at_once"] = partial(_write_at_once, self.transport, self.flow)  # type: ignore[typeddict-unknown-key]
         super().on_headers_complete()
         if self._clients.is_draining:
             self.close_after_reply()
@@ -217,17 +211,6 @@ class Connection(HttpToolsProtocol):
         self.transport.write(STATUS_LINE[response.status_code] + head + b"\r\n" + response.body)
         self.flow.resume_reading()
         self._wait(min(self._clients.timeout_s, 2))
-
-
-def _write_at_once(
-    transport: asyncio.Transport, flow: FlowControl, render: Callable[[Part], str], part: Part
-) -> bool:
-    """A chunk of a streamed reply that has begun, unless its client is behind."""
-    if flow.write_paused or transport.is_closing():
-        return False
-    if body := render(part).encode():
-        transport.write(b"%x\r\n%b\r\n" % (len(body), body))
-    return True
 
 
 def _head_too_large() -> HTTPException:

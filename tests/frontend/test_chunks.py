@@ -1,4 +1,4 @@
-"""Chunks are cut from a pattern, which no text or model name may upset."""
+"""Streamed chunks are made from a template, which no text or model name may break."""
 
 import asyncio
 import json
@@ -20,18 +20,18 @@ from baton.frontend.text.output.deltas import (
 
 
 async def streamed(kind, model, texts):
-    async def pieces():
+    async def deltas():
         for text in texts:
-            yield OutputDelta(text)
-        yield OutputDelta("", "length")
+            yield [OutputDelta(text)]
+        yield [OutputDelta("", "length")]
 
     async def send(message):
         sent.append(message.get("body", b""))
 
-    job = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
-    generation = SimpleNamespace(version="v", id="id", jobs=[job], pieces=pieces())
+    prepared = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
+    generation = SimpleNamespace(version="v", id="id", choices=[prepared], deltas=deltas())
     sent, reply = [], kind(generation, GenerationBody(model=model, stream=True))
-    await reply({"send_body": send}, asyncio.Event().wait, send)
+    await reply({"type": "http"}, asyncio.Event().wait, send)
     *events, _done, _ = b"".join(sent).decode("ascii").split("\n\n")
     return [json.loads(event.removeprefix("data: ")) for event in events]
 
@@ -52,13 +52,13 @@ def test_each_text_comes_back_from_its_chunk(kind, model, texts):
 @given(model=st.text(min_size=1), texts=st.lists(st.text(min_size=1), max_size=4))
 @example(model="?", texts=["?", '"?"', "\u2028🙂\\"])
 def test_each_thought_comes_back_from_its_chunk(model, texts):
-    job = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
+    prepared = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
     reply = ChatReply(
-        SimpleNamespace(version="v", id="id", jobs=[job]), GenerationBody(model=model)
+        SimpleNamespace(version="v", id="id", choices=[prepared]), GenerationBody(model=model)
     )
     for n, text in enumerate(texts):
         chunk = json.loads(
-            reply.events(OutputDelta("", None, DeltaExtras(text), n % 2))[len("data: ") :]
+            reply.delta_events(OutputDelta("", None, DeltaExtras(text), n % 2))[len("data: ") :]
         )
         (choice,), delta = chunk["choices"], {"reasoning_content": text, "reasoning": text}
         assert (chunk["model"], choice["index"], choice["delta"]) == (model, n % 2, delta)
@@ -73,22 +73,26 @@ async def test_the_loop_runs_while_many_logprobs_are_written():
             assert loop_ran.wait(10)
             return super().__iter__()
 
-    async def pieces():
+    async def deltas():
         token = TokenLogprob(1, b"a", -1.0)
-        yield OutputDelta(
-            "a",
-            "length",
-            DeltaExtras(logprobs=[PositionLogprobs(token, Alternatives([token]), 0)] * 1000),
-        )
+        yield [
+            OutputDelta(
+                "a",
+                "length",
+                DeltaExtras(logprobs=[PositionLogprobs(token, Alternatives([token]), 0)] * 1000),
+            )
+        ]
 
     async def send(message):
         sent.append(message.get("body"))
 
-    job = SimpleNamespace(request=SimpleNamespace(num_logprobs=1))
+    prepared = SimpleNamespace(request=SimpleNamespace(num_logprobs=1))
     usage = SimpleNamespace(prompt=1, generated=1000, cached=0)
     sent, generation = (
         [],
-        SimpleNamespace(version="v", id="id", jobs=[job], pieces=pieces(), usage=lambda: usage),
+        SimpleNamespace(
+            version="v", id="id", choices=[prepared], deltas=deltas(), usage=lambda: usage
+        ),
     )
     await ChatReply(generation, GenerationBody(model="m"))(
         {"type": "http"}, asyncio.Event().wait, send

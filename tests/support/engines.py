@@ -84,10 +84,10 @@ async def ask(decode, request, prefill=None, holder=None, yield_ms=0):
     async with member_channel(decode.address) as channel:
         with closing(WorkerLink(channel, decode)) as link:
             async with in_background(link.run()):
-                with link.start(request, route, lambda output: output) as stream:
-                    outputs = [await stream.next()]
+                with link.generate(request, route, lambda output: output) as stream:
+                    outputs = await stream.read()
                     while not outputs[-1].finish_reason:
-                        outputs.append(await stream.next())
+                        outputs += await stream.read()
     return _answer(outputs)
 
 

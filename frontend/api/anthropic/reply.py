@@ -1,4 +1,4 @@
-"""The replies of Anthropic's Messages API."""
+"""Formatting replies for Anthropic's Messages API."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -12,6 +12,7 @@ from baton.frontend.text.request import Json
 from baton.runtime.errors import BatonError
 
 _STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+# For each kind of block: the type of its deltas, and the key that holds their text.
 _DELTAS = {
     "text": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -20,38 +21,38 @@ _DELTAS = {
 
 
 class MessagesReply(BlockReply):
-    def result(self) -> Json:
+    def snapshot(self) -> Json:
         return {
             "id": f"msg_{self._generation.id}",
             "type": "message",
             "role": "assistant",
             "model": self._model,
             "content": [self._content(block) for block in self._blocks],
-            **self._stop(),
+            **self._stop_fields(),
             "usage": self._usage(),
         }
 
-    def opening(self) -> str:
-        return self.write({"type": "message_start", "message": self.result()})
+    def opening_events(self) -> str:
+        return self.format_event({"type": "message_start", "message": self.snapshot()})
 
-    def opened(self, block: Block) -> Iterator[Json]:
+    def block_start(self, block: Block) -> Iterator[Json]:
         content = self._content(block)
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
-    def grown(self, block: Block, text: str, entries: Sequence[PositionLogprobs]) -> Json:
+    def block_delta(self, block: Block, text: str, logprobs: Sequence[PositionLogprobs]) -> Json:
         kind, key = _DELTAS[block.kind]
         delta = {"type": kind, key: text}
         return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def closed(self, block: Block) -> Iterator[Json]:
+    def block_stop(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
 
-    def closing(self) -> str:
-        delta = {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
-        return self.write(delta) + self.write({"type": "message_stop"})
+    def closing_events(self) -> str:
+        delta = {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
+        return self.format_event(delta) + self.format_event({"type": "message_stop"})
 
-    def failure(self, error: BatonError) -> str:
-        return self.write(errors.as_anthropic(*errors.describe(error)))
+    def error_event(self, error: BatonError) -> str:
+        return self.format_event(errors.to_anthropic_error(*errors.status_and_body(error)))
 
     def _content(self, block: Block) -> Json:
         if block.kind == "text":
@@ -59,18 +60,19 @@ class MessagesReply(BlockReply):
         if block.kind == "reasoning":
             return {"type": "thinking", "thinking": block.text, "signature": ""}
         arguments = None
-        with suppress(ValueError):  # A call that was cut short has what could be read of them.
+        with suppress(ValueError):  # A truncated call keeps the arguments that can be parsed.
             arguments = from_json(block.text, allow_inf_nan=False, allow_partial=True)
         return {
             "type": "tool_use",
             "id": f"toolu_{self._generation.id}_{block.index}",
-            "name": block.name,
+            "name": block.tool_name,
             "input": arguments if isinstance(arguments, dict) else {},
         }
 
-    def _stop(self) -> Json:
-        matched = self._generation.jobs[0].processor.stop_string if self._ending == "stop" else None
-        reason = "stop_sequence" if matched else _STOP_REASONS[self._ending]
+    def _stop_fields(self) -> Json:
+        processor = self._generation.choices[0].processor
+        matched = processor.stop_string if self._finish_reason == "stop" else None
+        reason = "stop_sequence" if matched else _STOP_REASONS[self._finish_reason]
         return {"stop_reason": reason, "stop_sequence": matched}
 
     def _usage(self) -> Json:

@@ -1,6 +1,7 @@
-"""The replies of OpenAI's chat and completions."""
+"""Formatting replies for OpenAI's Chat Completions and Completions APIs."""
 
 import time
+from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from json.encoder import encode_basestring_ascii
@@ -8,7 +9,7 @@ from typing import ClassVar
 
 from baton.frontend.api import errors
 from baton.frontend.api.openai.body import ChatBody, CompletionBody
-from baton.frontend.api.reply import Reply, event
+from baton.frontend.api.reply import Reply, sse_event
 from baton.frontend.dispatch.generation import Generation
 from baton.frontend.text.output.deltas import (
     ChoiceOutput,
@@ -26,6 +27,8 @@ _NO_EXTRAS = DeltaExtras()
 
 
 class _ChoicesReply(Reply):
+    """What the two APIs share: a list of choices, and usage."""
+
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
@@ -33,81 +36,84 @@ class _ChoicesReply(Reply):
     def __init__(self, generation: Generation, body: ChatBody | CompletionBody) -> None:
         super().__init__(generation, body)
         self._streams_usage = body.stream and body.stream_options.include_usage
-        self._has_logprobs = generation.jobs[0].request.num_logprobs is not None
+        self._has_logprobs = generation.choices[0].request.num_logprobs is not None
         self._created = int(time.time())
-        self._frames: dict[int, tuple[str, str, str]] = {}
+        self._text_templates: dict[int, list[str]] = {}  # By the index of the choice.
+
+    @abstractmethod
+    def choice_content(self, output: ChoiceOutput, index: int) -> Json:
+        """The fields that hold a choice's content, in a reply that is not streamed."""
+
+    @abstractmethod
+    def chunk_content(self, delta: OutputDelta, extras: DeltaExtras) -> Json:
+        """The fields that hold a choice's content, in a streamed chunk."""
+
+    @abstractmethod
+    def format_logprobs(self, positions: Sequence[PositionLogprobs]) -> Json: ...
+
+    def full_response(self, deltas: Sequence[OutputDelta]) -> Json:
+        by_choice: list[list[OutputDelta]] = [[] for _ in self._generation.choices]
+        for delta in deltas:
+            by_choice[delta.index].append(delta)
+        choices = []
+        for index, output in enumerate(map(join_deltas, by_choice)):
+            content = self.choice_content(output, index)
+            positions = output.prompt_logprobs + output.logprobs
+            choices.append(self._choice(index, content, positions, output.finish_reason))
+        return self._common_fields | {"choices": choices, "usage": self._usage()}
+
+    def delta_events(self, delta: OutputDelta) -> str:
+        if delta.finish_reason or (delta.extras and delta.extras != _NO_EXTRAS):
+            return self._chunk(delta)
+        if not delta.text:
+            return ""
+        # Most chunks differ only in their text, so one is serialized with "?" as a placeholder and
+        # reused. The split is from the right, because the model's name may be "?" too.
+        if (template := self._text_templates.get(delta.index)) is None:
+            template = self._chunk(OutputDelta("?", index=delta.index)).rsplit('"?"', 1)
+            self._text_templates[delta.index] = template
+        return encode_basestring_ascii(delta.text).join(template)
+
+    def closing_events(self) -> str:
+        done = "data: [DONE]\n\n"
+        if not self._streams_usage:
+            return done
+        return sse_event(self._common_fields | {"choices": [], "usage": self._usage()}) + done
+
+    def error_event(self, error: BatonError) -> str:
+        return sse_event(errors.status_and_body(error)[1])
 
     @cached_property
-    def _head(self) -> Json:
-        """Not to be read before the first piece, which settles the version."""
-        head: Json = {
+    def _common_fields(self) -> Json:
+        """Do not read this before the first delta, since the version can change until then."""
+        fields: Json = {
             "id": f"{self.ID_PREFIX}-{self._generation.id}",
-            "object": self.CHUNK_OBJECT if self._streams else self.OBJECT,
+            "object": self.CHUNK_OBJECT if self._is_stream else self.OBJECT,
             "created": self._created,
             "model": self._model,
             "system_fingerprint": self._generation.version,
         }
         if self._streams_usage:
-            head["usage"] = None  # In every chunk but the last.
-        return head
+            fields["usage"] = None  # It is null in every chunk but the last.
+        return fields
 
-    def message(self, whole: ChoiceOutput, index: int) -> Json:
-        """The part of a choice that holds a plain reply's content."""
-        raise NotImplementedError
-
-    def delta(self, piece: OutputDelta, extras: DeltaExtras) -> Json:
-        """The same in a chunk."""
-        raise NotImplementedError
-
-    def logprobs(self, entries: Sequence[PositionLogprobs]) -> Json:
-        raise NotImplementedError
-
-    def whole(self, pieces: Sequence[OutputDelta]) -> Json:
-        by_choice: list[list[OutputDelta]] = [[] for _ in self._generation.jobs]
-        for piece in pieces:
-            by_choice[piece.index].append(piece)
-        choices = [
-            self._choice(
-                n, self.message(each, n), each.prompt_logprobs + each.logprobs, each.finish_reason
-            )
-            for n, each in enumerate(map(join_deltas, by_choice))
-        ]
-        return self._head | {"choices": choices, "usage": self._usage()}
-
-    def events(self, piece: OutputDelta) -> str:
-        if piece.finish_reason or (piece.extras and piece.extras != _NO_EXTRAS):
-            return self._chunk(piece)
-        if not piece.text:
-            return ""
-        # Such chunks differ only in their text, which comes after all else that a client chooses.
-        if (frame := self._frames.get(piece.index)) is None:
-            frame = self._chunk(OutputDelta("?", index=piece.index)).rpartition('"?"')
-            self._frames[piece.index] = frame
-        return f"{frame[0]}{encode_basestring_ascii(piece.text)}{frame[2]}"
-
-    def closing(self) -> str:
-        usage = (
-            self._head | {"choices": [], "usage": self._usage()} if self._streams_usage else None
-        )
-        return f"{event(usage) if usage else ''}data: [DONE]\n\n"
-
-    def failure(self, error: BatonError) -> str:
-        return event(errors.describe(error)[1])
-
-    def _chunk(self, piece: OutputDelta) -> str:
-        extras = piece.extras or _NO_EXTRAS
-        entries = [*extras.prompt_logprobs, *extras.logprobs] or None
-        choice = self._choice(piece.index, self.delta(piece, extras), entries, piece.finish_reason)
-        return event(self._head | {"choices": [choice]})
+    def _chunk(self, delta: OutputDelta) -> str:
+        extras = delta.extras or _NO_EXTRAS
+        content = self.chunk_content(delta, extras)
+        positions = [*extras.prompt_logprobs, *extras.logprobs] or None
+        choice = self._choice(delta.index, content, positions, delta.finish_reason)
+        return sse_event(self._common_fields | {"choices": [choice]})
 
     def _choice(
         self,
         index: int,
         content: Json,
-        entries: list[PositionLogprobs] | None,
-        finish_reason: str | None,
+        positions: list[PositionLogprobs] | None = None,
+        finish_reason: str | None = None,
     ) -> Json:
-        logprobs = self.logprobs(entries) if self._has_logprobs and entries is not None else None
+        logprobs = None
+        if self._has_logprobs and positions is not None:
+            logprobs = self.format_logprobs(positions)
         return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _usage(self) -> Json:
@@ -125,100 +131,99 @@ class ChatReply(_ChoicesReply):
 
     def __init__(self, generation: Generation, body: ChatBody) -> None:
         super().__init__(generation, body)
-        self._reasoning_frames: dict[int, list[str]] = {}
+        self._reasoning_templates: dict[int, list[str]] = {}
 
-    def opening(self) -> str:
+    def opening_events(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}}
-        choices = (self._choice(n, role, None, None) for n in range(len(self._generation.jobs)))
-        return "".join(event(self._head | {"choices": [choice]}) for choice in choices)
+        choices = (self._choice(index, role) for index in range(len(self._generation.choices)))
+        return "".join(sse_event(self._common_fields | {"choices": [each]}) for each in choices)
 
-    def message(self, whole: ChoiceOutput, index: int) -> Json:
-        content = whole.text or (None if whole.tool_calls else "")
+    def choice_content(self, output: ChoiceOutput, index: int) -> Json:
+        content = output.text or (None if output.tool_calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if whole.tool_calls:
-            calls = enumerate(whole.tool_calls)
+        if output.tool_calls:
+            calls = enumerate(output.tool_calls)
             message["tool_calls"] = [self._call(index, n, c.name, c.arguments) for n, c in calls]
-        return {"message": message | _reasoning(whole.reasoning)}
+        return {"message": message | _reasoning_fields(output.reasoning)}
 
-    def delta(self, piece: OutputDelta, extras: DeltaExtras) -> Json:
-        delta = _reasoning(extras.reasoning) | ({"content": piece.text} if piece.text else {})
+    def chunk_content(self, delta: OutputDelta, extras: DeltaExtras) -> Json:
+        fields = _reasoning_fields(extras.reasoning)
+        if delta.text:
+            fields["content"] = delta.text
         if extras.tool_calls:
-            delta["tool_calls"] = [
-                self._call_delta(piece.index, each) for each in extras.tool_calls
-            ]
-        return {"delta": delta}
+            fields["tool_calls"] = [self._call_delta(delta.index, c) for c in extras.tool_calls]
+        return {"delta": fields}
 
-    def logprobs(self, entries: Sequence[PositionLogprobs]) -> Json:
-        return {"content": describe_entries(entries), "refusal": None}
+    def format_logprobs(self, positions: Sequence[PositionLogprobs]) -> Json:
+        return {"content": format_chat_logprobs(positions), "refusal": None}
 
-    def _chunk(self, piece: OutputDelta) -> str:
-        """Reasoning alone has a frame as text does, with a gap for each of its two names."""
-        extras = piece.extras or _NO_EXTRAS
-        has_more = piece.text or piece.finish_reason or extras.tool_calls or extras.logprobs
+    def _chunk(self, delta: OutputDelta) -> str:
+        """A chunk with only reasoning is made from a template too, with two placeholders."""
+        extras = delta.extras or _NO_EXTRAS
+        has_more = delta.text or delta.finish_reason or extras.tool_calls or extras.logprobs
         if has_more or extras.prompt_logprobs or not extras.reasoning:
-            return super()._chunk(piece)
-        if (frame := self._reasoning_frames.get(piece.index)) is None:
-            pattern = super()._chunk(OutputDelta("", extras=DeltaExtras("?"), index=piece.index))
-            frame = self._reasoning_frames[piece.index] = pattern.rsplit('"?"', 2)
-        return encode_basestring_ascii(extras.reasoning).join(frame)
+            return super()._chunk(delta)
+        if (template := self._reasoning_templates.get(delta.index)) is None:
+            sample = super()._chunk(OutputDelta("", extras=DeltaExtras("?"), index=delta.index))
+            template = self._reasoning_templates[delta.index] = sample.rsplit('"?"', 2)
+        return encode_basestring_ascii(extras.reasoning).join(template)
 
-    def _call(self, choice: int, number: int, name: str, arguments: str) -> Json:
-        id_ = f"call_{self._generation.id}_{choice}_{number}"
+    def _call(self, choice_index: int, call_index: int, name: str, arguments: str) -> Json:
+        id_ = f"call_{self._generation.id}_{choice_index}_{call_index}"
         return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
-    def _call_delta(self, choice: int, delta: ToolCallDelta) -> Json:
+    def _call_delta(self, choice_index: int, delta: ToolCallDelta) -> Json:
         if delta.name is None:
             return {"index": delta.call_index, "function": {"arguments": delta.arguments}}
-        return {"index": delta.call_index} | self._call(
-            choice, delta.call_index, delta.name, delta.arguments
-        )
+        call = self._call(choice_index, delta.call_index, delta.name, delta.arguments)
+        return {"index": delta.call_index} | call
 
 
 class CompletionReply(_ChoicesReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def message(self, whole: ChoiceOutput, index: int) -> Json:
-        return {"text": whole.text}
+    def choice_content(self, output: ChoiceOutput, index: int) -> Json:
+        return {"text": output.text}
 
-    def delta(self, piece: OutputDelta, extras: DeltaExtras) -> Json:
-        return {"text": piece.text}
+    def chunk_content(self, delta: OutputDelta, extras: DeltaExtras) -> Json:
+        return {"text": delta.text}
 
-    def logprobs(self, entries: Sequence[PositionLogprobs]) -> Json:
-        def top(entry: PositionLogprobs) -> Json | None:
-            if entry.chosen.logprob is None:
+    def format_logprobs(self, positions: Sequence[PositionLogprobs]) -> Json:
+        def top(position: PositionLogprobs) -> Json | None:
+            if position.chosen.logprob is None:
                 return None
-            named: Json = {}
-            for each in *entry.top, entry.chosen:  # Two tokens may be spelt alike.
-                named.setdefault(_name(each), each.logprob)
-            return named
+            by_text: Json = {}
+            for each in *position.top, position.chosen:  # Two tokens can have the same text.
+                by_text.setdefault(_token_text(each), each.logprob)
+            return by_text
 
         return {
-            "tokens": [_name(entry.chosen) for entry in entries],
-            "token_logprobs": [entry.chosen.logprob for entry in entries],
-            "top_logprobs": map(top, entries),
-            "text_offset": [entry.offset for entry in entries],
+            "tokens": [_token_text(position.chosen) for position in positions],
+            "token_logprobs": [position.chosen.logprob for position in positions],
+            "top_logprobs": map(top, positions),
+            "text_offset": [position.offset for position in positions],
         }
 
 
-def describe_entries(entries: Sequence[PositionLogprobs]) -> Iterable[Json]:
-    """Each is made as it is serialised, so that a thread which writes many lets go of the GIL."""
-    return map(_describe_entry, entries) if entries else ()
+def format_chat_logprobs(positions: Sequence[PositionLogprobs]) -> Iterable[Json]:
+    """The result is lazy, so that a thread which serializes it releases the GIL now and then."""
+    return map(_format_position, positions) if positions else ()
 
 
-def _describe_entry(entry: PositionLogprobs) -> Json:
-    def describe(each: TokenLogprob) -> Json:
-        return {"token": _name(each), "logprob": each.logprob, "bytes": list(each.token_bytes)}
+def _format_position(position: PositionLogprobs) -> Json:
+    def entry(each: TokenLogprob) -> Json:
+        return {"token": _token_text(each), "logprob": each.logprob, "bytes": [*each.token_bytes]}
 
-    return describe(entry.chosen) | {"top_logprobs": [describe(each) for each in entry.top]}
+    return entry(position.chosen) | {"top_logprobs": [entry(each) for each in position.top]}
 
 
-def _name(candidate: TokenLogprob) -> str:
+def _token_text(token: TokenLogprob) -> str:
     try:
-        return candidate.token_bytes.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.token_bytes)
+        return token.token_bytes.decode()
+    except UnicodeDecodeError:  # The token is part of a character.
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token_bytes)
 
 
-def _reasoning(text: str) -> Json:
-    """Clients know it by one name or the other."""
+def _reasoning_fields(text: str) -> Json:
+    """Some clients read `reasoning_content` and others read `reasoning`, so both are sent."""
     return {"reasoning_content": text, "reasoning": text} if text else {}

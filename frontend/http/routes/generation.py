@@ -1,11 +1,11 @@
-"""The routes that generate, one for each dialect."""
+"""The routes that generate text, one for each API. Their docstrings are served at `/docs`."""
 
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from baton.frontend.api import reply_schemas
+from baton.frontend.api import reply_schemas as schemas
 from baton.frontend.api.anthropic.body import MessagesBody
 from baton.frontend.api.anthropic.reply import MessagesReply
 from baton.frontend.api.fields import Body
@@ -15,61 +15,86 @@ from baton.frontend.api.reply import Reply
 from baton.frontend.api.responses.body import ResponsesBody
 from baton.frontend.api.responses.reply import ResponsesReply
 from baton.frontend.dispatch.dispatcher import Dispatcher
-from baton.frontend.dispatch.generation import Generation, render_choices
-from baton.frontend.http.request_context import JsonRoute
+from baton.frontend.http.bodies import JsonRoute
 from baton.frontend.telemetry import attributes
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.request import Chat, GenerationRequest
-from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.runtime.telemetry import tracing
 
 
-def generation_routes(dispatcher: Dispatcher, lanes: TokenizerPool) -> APIRouter:
+def generation_routes(dispatcher: Dispatcher) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
 
-    async def reply(kind: type[Reply], body: Body, http: Request) -> Reply:
+    async def generate(body: Body, reply_class: type[Reply], http: Request) -> Reply:
+        """Preprocess the request. It goes to a worker when FastAPI sends the returned reply."""
         record = Record(http.scope["request_id"])
         with dispatcher.monitor.receiving(record):
-            ask = body.to_generation_request()
+            request = body.to_generation_request()
             try:
-                rendering = await render_choices(dispatcher.catalog, lanes, body.model, ask, record)
+                prepared = await dispatcher.prepare_generation(body.model, request, record)
             finally:
                 if record.model:
-                    _describe_in_trace(ask, record)
-        return kind(Generation(dispatcher, rendering, record), body)
+                    _annotate_span(request, record)
+        return reply_class(dispatcher.generate(prepared, record), body)
 
-    @routes.post("/chat/completions", **_described("OpenAI", reply_schemas.ChatCompletion))
+    @routes.post("/chat/completions", **_openapi("OpenAI", schemas.ChatCompletion))
     async def create_chat_completion(body: ChatBody, http: Request) -> Response:
-        """Answer a conversation."""
-        return await reply(ChatReply, body, http)
+        """Generate the next message of a conversation.
 
-    @routes.post("/completions", **_described("OpenAI", reply_schemas.Completion))
+        Logprobs work as in `/v1/completions`, and cover reasoning and tool calls too.
+        """
+        return await generate(body, ChatReply, http)
+
+    @routes.post("/completions", **_openapi("OpenAI", schemas.Completion))
     async def create_completion(body: CompletionBody, http: Request) -> Response:
-        """Continue or score texts."""
-        return await reply(CompletionReply, body, http)
+        r"""Continue or score one or more prompts.
 
-    @routes.post("/responses", **_described("OpenAI", reply_schemas.Response))
+        Logprobs are the model's own, before penalties, biases, grammars and temperature, and are
+        never below -9999. Each token of the reply has an entry, except a token that ends the reply
+        or lies wholly within a stop string. A token that is part of a character is named like
+        `bytes:\xe2\x80`.
+
+        With both `echo` and `logprobs`, the prompt is scored too, and `max_tokens` may be 0. A
+        decode worker then computes the whole prompt, because no cache holds logits.
+        """
+        return await generate(body, CompletionReply, http)
+
+    @routes.post("/responses", **_openapi("OpenAI", schemas.Response))
     async def create_response(body: ResponsesBody, http: Request) -> Response:
-        """Answer a conversation. Nothing is stored."""
-        return await reply(ResponsesReply, body, http)
+        """Generate the next turn of a conversation, in OpenAI's Responses API.
 
-    @routes.post("/messages", **_described("Anthropic", reply_schemas.Message))
+        `input` is text, or items of the types `message`, `function_call`, `function_call_output`
+        and `reasoning`. Only function tools are supported. Reasoning is returned as
+        `reasoning_text`, with no summary.
+
+        Nothing is stored, so send the earlier `output` back as part of `input`. `store` is ignored,
+        and `previous_response_id`, `conversation` and `background` get a 400.
+        """
+        return await generate(body, ResponsesReply, http)
+
+    @routes.post("/messages", **_openapi("Anthropic", schemas.Message))
     async def create_message(body: MessagesBody, http: Request) -> Response:
-        """Answer a conversation. Errors have Anthropic's shape."""
-        return await reply(MessagesReply, body, http)
+        """Generate the next turn of a conversation, in Anthropic's Messages API.
+
+        Content blocks may be `text`, `tool_use`, `tool_result` and `thinking`. Only client tools
+        are supported. If the last turn is the assistant's, the model continues it.
+        `output_config.format` constrains the answer. Thinking blocks have empty signatures, and
+        errors are in Anthropic's format.
+        """
+        return await generate(body, MessagesReply, http)
 
     return routes
 
 
-def _described(tag: str, schema: type[BaseModel]) -> dict[str, Any]:
+def _openapi(tag: str, schema: type[BaseModel]) -> dict[str, Any]:
     text = "The reply. With `stream`, it comes as server-sent events."
     success = {"model": schema, "description": text, "content": {"text/event-stream": {}}}
     return {"tags": [tag], "responses": {200: success}}
 
 
-def _describe_in_trace(ask: GenerationRequest, record: Record) -> None:
+def _annotate_span(request: GenerationRequest, record: Record) -> None:
     tracer, _, span = tracing.current()
-    prompt = ask.prompts[0]
+    prompt = request.prompts[0]
     operation = "chat" if isinstance(prompt, Chat) else "text_completion"
     span.update_name(f"{operation} {record.model}")
     span.set_attribute("gen_ai.operation.name", operation)

@@ -1,4 +1,4 @@
-"""The routes that tell of a model and its tokens, and generate nothing."""
+"""The routes that list models, and that tokenize, detokenize and count tokens."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,14 +12,14 @@ from baton.frontend.api.fields import Fields, Items
 from baton.frontend.api.openai.body import ChatFields
 from baton.frontend.cluster.catalog import Catalog, ServedModel
 from baton.frontend.cluster.versions import Version
-from baton.frontend.http.request_context import JsonRoute
+from baton.frontend.http.bodies import JsonRoute
 from baton.frontend.text.request import Chat
 from baton.frontend.text.tokenizer_pool import TokenizerPool, estimate_characters
 from baton.runtime.cards import Task
 from baton.runtime.errors import RequestError
 
-# Clients count tokens to find out how much to cut, so the context cannot be the limit here.
-_MOST_TOKENS = 1 << 18
+# Clients count tokens to learn how much to truncate, so text longer than the context is accepted.
+_MAX_TOKENS_TO_COUNT = 1 << 18
 
 
 class ModelEntry(BaseModel):
@@ -27,9 +27,9 @@ class ModelEntry(BaseModel):
     object: Literal["model"] = "model"
     created: int
     owned_by: str = "baton"
-    max_model_len: int | None
+    max_model_len: int | None = Field(description="Null while no worker is ready.")
     task: Task | None
-    versions: list[str] = Field(description="Those that can answer now, oldest first.")
+    versions: list[str] = Field(description="The versions that are ready, oldest first.")
 
 
 class ModelList(BaseModel):
@@ -81,27 +81,29 @@ class TokenCount(BaseModel):
     input_tokens: int
 
 
-def model_routes(catalog: Catalog, lanes: TokenizerPool) -> APIRouter:
+def model_routes(catalog: Catalog, pool: TokenizerPool) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
     def find(name: str | None, task: Task | None = None) -> Version:
-        """The oldest, so that token ids keep their meaning until its last worker has gone."""
-        return catalog.find(name, task).serving(name)[0]
+        """Use the oldest version, so token ids keep their meaning until its last worker leaves."""
+        return catalog.find(name, task).serving_versions(name)[0]
 
-    async def encode(version: Version, prompt: Chat | str, adds_special: bool) -> Sequence[int]:
-        codec, limit = version.codec, max(version.card.max_model_len, _MOST_TOKENS)
+    async def encode(
+        version: Version, prompt: Chat | str, add_special_tokens: bool
+    ) -> Sequence[int]:
+        tokenizer, limit = version.tokenizer, max(version.card.max_model_len, _MAX_TOKENS_TO_COUNT)
 
         def work() -> list[int]:
             if isinstance(prompt, str):
-                return codec.encode(prompt, limit, "prompt", adds_special)
-            return codec.encode_chat(prompt, limit, "messages", adds_special)
+                return tokenizer.encode(prompt, limit, "prompt", add_special_tokens)
+            return tokenizer.encode_chat(prompt, limit, "messages", add_special_tokens)
 
-        return await lanes.run(estimate_characters(prompt), work)
+        return await pool.run(estimate_characters(prompt), work)
 
     @routes.get("/v1/models", tags=["OpenAI"])
     async def list_models() -> ModelList:
         ready_first = sorted(
-            catalog.current(), key=lambda m: (not m.is_ready, m.task != "generate")
+            catalog.listed_models(), key=lambda m: (not m.is_ready, m.task != "generate")
         )
         return ModelList(data=[_entry(model) for model in ready_first])
 
@@ -111,12 +113,14 @@ def model_routes(catalog: Catalog, lanes: TokenizerPool) -> APIRouter:
 
     @routes.post("/v1/messages/count_tokens", tags=["Anthropic"])
     async def count_tokens(body: CountBody) -> TokenCount:
-        tokens = await encode(find(body.model, "generate"), body.to_chat(), adds_special=False)
+        tokens = await encode(
+            find(body.model, "generate"), body.to_chat(), add_special_tokens=False
+        )
         return TokenCount(input_tokens=len(tokens))
 
     @routes.post("/tokenize", tags=["Tokens"])
     async def tokenize(body: TokenizeBody) -> Tokens:
-        """A text, or a conversation as its template writes it."""
+        """Tokenize a `prompt`, or `messages` as the chat template renders them."""
         version = find(body.model)
         limit = version.card.max_model_len
         prompt = body.to_chat() if isinstance(body, ChatToTokenize) else body.prompt
@@ -125,12 +129,12 @@ def model_routes(catalog: Catalog, lanes: TokenizerPool) -> APIRouter:
 
     @routes.post("/detokenize", tags=["Tokens"])
     async def detokenize(body: DetokenizeBody) -> Detokenized:
-        """Special tokens are written out."""
+        """Turn token ids into text, including the text of special tokens."""
         version, tokens = find(body.model), body.tokens
-        size, decode = version.card.vocab_size, version.codec.decode
+        size, decode = version.card.vocab_size, version.tokenizer.decode
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise RequestError(f"this model's token ids are 0 to {size - 1}", "tokens")
-        return Detokenized(prompt=await lanes.run(len(tokens), partial(decode, tokens)))
+        return Detokenized(prompt=await pool.run(len(tokens), partial(decode, tokens)))
 
     return routes
 

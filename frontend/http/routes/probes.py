@@ -1,4 +1,4 @@
-"""`/health`, `/live` and `/metrics`: for load balancers and monitors."""
+"""The routes `/health`, `/live` and `/metrics`, for load balancers and monitoring."""
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
@@ -14,7 +14,7 @@ def probe_routes(health: Health, metrics: Metrics) -> APIRouter:
 
     @routes.get("/health")
     async def get_health() -> Response:
-        """200 while some model can be served, even if `degraded`, and 503 otherwise."""
+        """Readiness: 200 while some model can be served, even if `degraded`, and otherwise 503."""
         instances = [
             {
                 "id": member.card.id,
@@ -32,7 +32,7 @@ def probe_routes(health: Health, metrics: Metrics) -> APIRouter:
 
     @routes.get("/live")
     async def live() -> dict[str, str]:
-        """200 while this process answers, with or without workers."""
+        """Liveness: 200 as long as this process responds, with or without workers."""
         return {"status": "live"}
 
     @routes.get("/metrics", response_class=Response)

@@ -1,54 +1,49 @@
-"""`/admin/router` and `/admin/route`: the policy, and what it would do."""
+"""The routes `/admin/router`, for the routing policy, and `/admin/route`, for a dry run of it."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Body, Request
 from pydantic import Discriminator, Tag
 
 from baton.frontend.api.openai.body import ChatBody, CompletionBody
-from baton.frontend.cluster.catalog import Catalog
+from baton.frontend.dispatch.choice import preview_plan
 from baton.frontend.dispatch.dispatcher import Dispatcher
-from baton.frontend.dispatch.generation import render_choices
-from baton.frontend.http.request_context import JsonRoute
+from baton.frontend.http.bodies import JsonRoute
 from baton.frontend.http.routes.models import chat_or_text
 from baton.frontend.telemetry.history import Record
-from baton.frontend.text.tokenizer_pool import TokenizerPool
+from baton.frontend.text.request import Json
 from baton.router.plan import Candidate, RoutingPlan
 from baton.runtime.settings.router import RouterSettings
 
-Json = dict[str, Any]
-
-
-EitherBody = Annotated[
+ChatOrCompletionBody = Annotated[
     Annotated[ChatBody, Tag("<chat>")] | Annotated[CompletionBody, Tag("<text>")],
     Discriminator(chat_or_text),
 ]
 
 
-def router_routes(catalog: Catalog, dispatcher: Dispatcher, lanes: TokenizerPool) -> APIRouter:
+def router_routes(dispatcher: Dispatcher) -> APIRouter:
     routes = APIRouter(route_class=JsonRoute)
 
     @routes.get("/router")
     async def get_policy() -> RouterSettings:
-        """The policy in force."""
+        """Get the routing policy that is in force."""
         return await dispatcher.routing.change_policy({})
 
     @routes.patch("/router")
     async def change_policy(
         changes: Annotated[Json, Body(examples=[{"disaggregation": "auto"}])],
     ) -> RouterSettings:
-        """Change some keys, until a restart or the next edit of the config file's policy."""
+        """Change keys of the policy, until a restart or the next edit of it in the config file."""
         return await dispatcher.routing.change_policy(changes)
 
     @routes.post("/route")
-    async def plan_request(body: EitherBody, http: Request) -> Json:
-        """The plan that a chat or completion would get now. Nothing runs."""
-        record = Record(http.scope["request_id"])
-        rendering = await render_choices(
-            catalog, lanes, body.model, body.to_generation_request(), record, commit=False
+    async def plan_request(body: ChatOrCompletionBody, http: Request) -> Json:
+        """Get the plan that a chat or completion body would get now, without running it."""
+        prepared = await dispatcher.prepare_generation(
+            body.model, body.to_generation_request(), Record(http.scope["request_id"]), commit=False
         )
-        version, request = rendering.version, rendering.rendered[0].request
-        plan = describe_plan(await dispatcher.preview(version, request))
+        version, request = prepared.version, prepared.inputs[0].request
+        plan = describe_plan(await preview_plan(dispatcher.routing, version, request))
         return plan | {"version": version.id, "tokens": {"prompt": len(request.prompt)}}
 
     return routes

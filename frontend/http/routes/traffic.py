@@ -1,4 +1,4 @@
-"""`/admin/requests` and `/admin/activity`: what this frontend has served lately."""
+"""The routes `/admin/requests` and `/admin/activity`, which show this frontend's recent traffic."""
 
 import re
 import time
@@ -6,11 +6,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 
-from baton.frontend.http.routes.router import Json, describe_plan
+from baton.frontend.http.routes.router import describe_plan
 from baton.frontend.telemetry.activity import ACTIVITY_S, Durations, Tally
 from baton.frontend.telemetry.history import HISTORY_LENGTH, Handover, Record
 from baton.frontend.telemetry.monitor import Monitor
 from baton.frontend.telemetry.waterfall import frontend_ms, stages
+from baton.frontend.text.request import Json
 from baton.runtime.timing import now_ms
 
 
@@ -19,12 +20,12 @@ def traffic_routes(monitor: Monitor, trace_url: str | None) -> APIRouter:
 
     @routes.get("/requests")
     async def list_requests(limit: Annotated[int, Query(ge=0, le=HISTORY_LENGTH)] = 50) -> Json:
-        """The latest requests, newest first, without their plans and stages."""
+        """List the latest of the last 1,000 requests, newest first, without plans and stages."""
         return {"requests": [_request(each, trace_url) for each in monitor.history.latest(limit)]}
 
     @routes.get("/requests/{id}")
     async def describe_request(id: str) -> Json:  # noqa: A002
-        """Where a request ran and where its time went, by `x-request-id` or the reply's `id`."""
+        """Show where a request ran and where its time went, by `x-request-id` or reply `id`."""
         if not (record := monitor.history.get(re.sub(r"^[a-z]+[-_]", "", id))):
             raise HTTPException(404, f"no such request among the last {HISTORY_LENGTH}")
         planned = describe_plan(record.plan) if record.plan else {"plan": None, "candidates": []}
@@ -33,11 +34,11 @@ def traffic_routes(monitor: Monitor, trace_url: str | None) -> APIRouter:
 
     @routes.get("/activity")
     async def describe_activity(seconds: Annotated[int, Query(ge=1, le=ACTIVITY_S)] = 60) -> Json:
-        """The traffic of each of the last whole seconds, and of all of them together."""
+        """Get recent traffic, for up to 600 s: one of `samples` per second, and a `summary`."""
         tallies = monitor.activity.before(now_ms(), seconds)
         epoch_s = round(time.time() - now_ms() / 1000)
         samples = [_sample(tally, epoch_s) for tally in tallies]
-        # Rates over time before the frontend began would be too low.
+        # Seconds before the frontend started are left out, or they would lower the rates.
         num_up = sum(tally.second >= monitor.activity.first_second for tally in tallies)
         return {"samples": samples, "summary": _summary(Tally.of(tallies), max(1, num_up))}
 

@@ -1,4 +1,4 @@
-"""`/admin/cluster` and `/admin/workers`: seeing workers, draining them, and changing roles."""
+"""The routes `/admin/cluster` and `/admin/workers`: list workers, drain them and change roles."""
 
 import asyncio
 from dataclasses import asdict
@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 from baton.frontend.cluster.health import Health
 from baton.frontend.cluster.link import WorkerLink
 from baton.frontend.cluster.membership import Member
-from baton.frontend.http.request_context import JsonRoute
-from baton.frontend.http.routes.router import Json
+from baton.frontend.http.bodies import JsonRoute
+from baton.frontend.text.request import Json
 from baton.protos import worker_pb2 as pb
 from baton.runtime.cards import KvRole
 from baton.runtime.errors import Conflict
@@ -28,7 +28,8 @@ class Claim(BaseModel):
 
 def worker_routes(health: Health) -> APIRouter:
     routes, members = APIRouter(route_class=JsonRoute), health.membership.members
-    one_at_a_time = asyncio.Lock()  # Or two changes could each take "not the last" decode worker.
+    # Two concurrent role changes could otherwise take away the last two decode workers.
+    changing_role = asyncio.Lock()
 
     def find(worker: str) -> Member:
         if worker not in members:
@@ -37,13 +38,13 @@ def worker_routes(health: Health) -> APIRouter:
 
     @routes.get("/cluster")
     async def describe_cluster() -> Json:
-        """Every worker, with its load as last reported, and what the cluster is doing without."""
+        """List every worker with its last reported load, and the services that are down."""
         workers = [_describe(member) for member in members.values()]
         return health.describe() | {"workers": workers}
 
     @routes.get("/workers/{id}/profile")
     async def get_profile(id: str) -> Profile:  # noqa: A002
-        """A worker's timing as it has measured it, for `baton replay --profile`."""
+        """Get the step times that a worker has measured, for `baton replay --profile`."""
         member = members.get(id)
         if not (member and member.timing):
             raise HTTPException(404, "no such worker has reported; see /admin/cluster")
@@ -53,13 +54,13 @@ def worker_routes(health: Health) -> APIRouter:
 
     @routes.post("/workers/{id}/drain", status_code=202)
     async def drain_worker(id: str) -> Json:  # noqa: A002
-        """As SIGTERM does: its requests move with their KV, and then its process ends."""
+        """Start a drain, as SIGTERM does, and answer 202. Requests move, then the worker exits."""
         return await _change(find(id), pb.ChangeRequest(drain=pb.Signal()))
 
     @routes.put("/workers/{id}/role")
     async def change_role(id: str, change: RoleChange) -> Json:  # noqa: A002
-        """It keeps its weights and its cache. Replies in progress move with their KV."""
-        async with one_at_a_time:
+        """Change a worker's role. It keeps its weights and cache, and its running replies move."""
+        async with changing_role:
             member = find(id)
             if member.card.role == "embed":
                 raise Conflict(f"{id} is an embed worker, and its model fits no other role")
@@ -73,15 +74,15 @@ def worker_routes(health: Health) -> APIRouter:
 
     @routes.put("/workers/{id}/lease")
     async def claim_lease(id: str, claim: Claim) -> Json:  # noqa: A002
-        """For autoscalers. It is taken if it is free, and the answer names who has it."""
-        return {"holder": await _link(find(id)).claim(claim.holder, claim.seconds)}
+        """Claim a worker for the autoscaler `holder` for `seconds`, and get the current holder."""
+        return {"holder": await _link(find(id)).claim_lease(claim.holder, claim.seconds)}
 
     return routes
 
 
 def _is_last_decoder(health: Health, member: Member) -> bool:
     versions = (version for model in health.catalog.models for version in model.versions)
-    return any([w.card.id for w in each.answering()] == [member.card.id] for each in versions)
+    return any([w.card.id for w in each.serving_workers()] == [member.card.id] for each in versions)
 
 
 def _link(member: Member) -> WorkerLink:
@@ -90,8 +91,8 @@ def _link(member: Member) -> WorkerLink:
     return member.link
 
 
-async def _change(member: Member, wish: pb.ChangeRequest) -> Json:
-    await _link(member).change(wish)
+async def _change(member: Member, change: pb.ChangeRequest) -> Json:
+    await _link(member).request_change(change)
     return _describe(member)
 
 

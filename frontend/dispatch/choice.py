@@ -1,0 +1,193 @@
+"""Running one choice of a generation: ask the router for a plan, and start on its decode worker.
+
+The frontend keeps every token that it has received. After a failover it sends them along with the
+prompt, so any decode worker of the same version can continue the reply.
+"""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+
+from baton.frontend.cluster.capabilities import capable_workers, require_capable
+from baton.frontend.cluster.output_stream import Moved, OutputStream
+from baton.frontend.cluster.versions import LinkedWorker, Version
+from baton.frontend.dispatch.failover import Attempt, RequestRunner
+from baton.frontend.telemetry import attributes
+from baton.frontend.telemetry.monitor import RequestMonitor
+from baton.frontend.text.output.deltas import OutputDelta
+from baton.frontend.text.preprocess import PreparedChoice
+from baton.router.plan import RoutingPlan, RoutingRequest
+from baton.router.routing import Routing
+from baton.runtime.blocks import hash_prompt, root_hash
+from baton.runtime.cards import Role, Status, WorkerId
+from baton.runtime.errors import Unavailable
+from baton.runtime.requests import Output, Request, Route
+from baton.runtime.telemetry import tracing
+
+Workers = Mapping[WorkerId, Role]  # The workers that the router may choose from.
+
+
+@dataclass(frozen=True, slots=True)
+class RoutedAttempt(Attempt):
+    request: Request
+    plan: RoutingPlan
+    route: Route
+
+
+@dataclass
+class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelta]):
+    routing: Routing
+    index: int
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)  # Set by the first `start`.
+
+    @property
+    def choice(self) -> PreparedChoice:
+        return self.prepared.inputs[self.index]
+
+    def engine_request(self) -> Request:
+        return self.choice.request
+
+    async def select_worker(self) -> RoutedAttempt | None:
+        version = self.prepared.version
+        for request, workers in self._candidates(version):
+            with suppress(Unavailable):
+                return await self._route(version, request, workers)
+        return None
+
+    def start(
+        self, attempt: RoutedAttempt, monitor: RequestMonitor
+    ) -> AbstractContextManager[OutputStream[OutputDelta]]:
+        prepared, processor, index = self.prepared, self.choice.processor, self.index
+
+        def process(output: Output) -> OutputDelta:
+            """Detokenize one step's tokens. The link calls this as each output arrives."""
+            if prepared.version is not attempt.version:
+                raise Moved("another choice has moved the request to a different version")
+            prepared.pin_version()
+            delta = processor.push(output)
+            delta.index = index
+            monitor.heard(output, delta, len(processor.tokens))
+            return delta
+
+        self.admitted.set()
+        self.record.prompt_tokens = len(attempt.request.prompt)
+        monitor.routed(attempt.plan)
+        return attempt.worker.link.generate(attempt.request, attempt.route, process, self.is_retry)
+
+    def _candidates(self, version: Version) -> Iterator[tuple[Request, Workers]]:
+        """Yield a request to send and the workers that may take it, best option first."""
+        original, num_attempts = self.choice.request, self.record.attempts
+        fits_every_worker = version.card.max_model_len >= original.most_tokens
+        if version.is_ready and fits_every_worker and not num_attempts:
+            yield original, _first_attempt_workers(version, original)
+        elif len(version.serving_workers()) >= self.min_workers:
+            request, longest = self._continuation(), version.longest_context()
+            # A prefill worker adds nothing if the paused worker has the KV, and a request that
+            # may be crashing workers is kept away from the prefill pool.
+            has_kv = bool(self.paused and self.paused.can_send_kv and request.output)
+            decode_only = self.may_crash_workers or request.scores_prompt or has_kv
+            if longest > request.num_known:
+                # If only workers with a shorter context are left, the reply ends at their limit.
+                max_tokens = min(request.max_tokens, longest - len(request.prompt))
+                request = replace(request, max_tokens=max_tokens)
+                yield request, _usable_workers(version, request, decode_only)
+        # When a version's last workers drain together, a reply can leave one of them and find that
+        # its destination is draining too. It then finishes on a draining worker.
+        has_begun = num_attempts or self.prepared.is_version_pinned
+        may_use_draining = has_begun and not self.may_crash_workers
+        if may_use_draining and (workers := _draining_workers(version, original)):
+            yield self._continuation(), workers
+
+    def _continuation(self) -> Request:
+        """The request for the next attempt, which includes the tokens generated so far."""
+        request, tokens = self.choice.request, list(self.choice.processor.tokens)
+        return replace(
+            request,
+            # With the same id, a late token of an earlier attempt could be taken for this one's.
+            id=f"{request.id}.{self.record.attempts + 1}",
+            priority=request.priority - 1,  # It has queued once, so it goes ahead of its equals.
+            output=tokens,
+            scores_prompt=request.scores_prompt and not tokens,
+        )
+
+    async def _route(self, version: Version, request: Request, workers: Workers) -> RoutedAttempt:
+        """Get a plan from the router. Raises `Unavailable` if none of `workers` is left."""
+        statuses = {id_: version.workers[id_].link.status for id_ in workers}
+        # Admission control applies once to a request: to the first attempt of its first choice.
+        may_be_refused = self.index == 0 and not self.admitted.is_set()
+        query = await _routing_request(version, request, workers, may_be_refused)
+        while True:
+            with tracing.span("route") as span:
+                plan = await self.routing.plan(query, commit=True)
+                tracing.annotate(span, attributes.of_plan(plan))
+            chosen = plan.chosen.decode
+            worker = version.workers.get(chosen)
+            if worker and worker.link.status == statuses[chosen] and not worker.link.is_drained:
+                route = plan.route(version.peer, request.priority)
+                return self._with_paused_kv(RoutedAttempt(version, worker, request, plan, route))
+            # The chosen worker left or changed its status while the plan was being made.
+            others = {id_: role for id_, role in query.workers.items() if id_ != chosen}
+            query = replace(query, workers=others)
+
+    def _with_paused_kv(self, attempt: RoutedAttempt) -> RoutedAttempt:
+        """Tell the new worker to fetch KV from the paused one, which the router cannot see."""
+        if not (self.paused and attempt.can_fetch_kv_from(self.paused)):
+            return attempt
+        if (holder := self.paused.worker.card.peer) == attempt.route.prefill:
+            return attempt
+        return replace(attempt, route=replace(attempt.route, prefix_holder=holder))
+
+
+async def preview_plan(routing: Routing, version: Version, request: Request) -> RoutingPlan:
+    """The plan that a new request would get now. It adds no load and is never refused."""
+    workers = _first_attempt_workers(version, request)
+    query = await _routing_request(version, request, workers, may_be_refused=False)
+    return await routing.plan(query, commit=False)
+
+
+async def _routing_request(
+    version: Version, request: Request, workers: Workers, may_be_refused: bool
+) -> RoutingRequest:
+    tokens = request.known_tokens() if request.output else request.prompt
+    block_hashes = {
+        key: await hash_prompt(root_hash(key, request.cache_salt), tokens, key.block_size)
+        for key in {worker.card.model.fingerprint for worker in version.workers.values()}
+    }
+    num_left = request.max_tokens - len(request.output)
+    return RoutingRequest(
+        request.id, len(tokens), num_left, block_hashes, workers, request.priority, may_be_refused
+    )
+
+
+def _first_attempt_workers(version: Version, request: Request) -> Workers:
+    require_capable(version, request)
+    if request.scores_prompt:  # Prompt logprobs need logits, which no KV cache holds.
+        return _usable_workers(version, request, decode_only=True)
+    return capable_workers(version, request)
+
+
+def _usable_workers(version: Version, request: Request, decode_only: bool) -> Workers:
+    return {
+        id_: role
+        for id_, role in capable_workers(version, request).items()
+        if _can_take(version.workers[id_], request) and (role == "decode" or not decode_only)
+    }
+
+
+def _draining_workers(version: Version, request: Request) -> Workers:
+    """The draining decode workers that this frontend has not yet allowed to exit."""
+    return {
+        id_: "decode"
+        for id_, worker in version.workers.items()
+        if worker.link.status == Status("decode", "draining")
+        and not worker.link.is_drained
+        and _can_take(worker, request)
+        and set(request.needs()) <= set(worker.card.capabilities)
+    }
+
+
+def _can_take(worker: LinkedWorker, request: Request) -> bool:
+    # When a host freezes, its workers time out one after another. Skipping those that have missed
+    # heartbeats keeps a request from using up its attempts on them.
+    return worker.card.model.max_model_len >= request.most_tokens and worker.link.is_responsive
