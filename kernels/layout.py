@@ -35,14 +35,14 @@ class KvLayout:
     def of(cls, spec: ModelSpec, block_size: int, dtype: str) -> Self:
         return cls(spec.num_layers, spec.num_kv_heads, spec.head_dim, block_size, dtype)
 
-    def can_be(self, split: Split) -> bool:
+    def can_split(self, split: Split) -> bool:
         is_even = self.num_kv_heads % split.tensor == 0 or split.tensor % self.num_kv_heads == 0
         return is_even and split.pipeline <= self.num_layers
 
-    def held_at(self, split: Split, place: RankCoords) -> "KvLayout":
+    def shard(self, split: Split, coords: RankCoords) -> "KvLayout":
         """One rank's share of each of its blocks."""
-        layers = split.layers(place.pp_rank, self.num_layers)
-        heads = split.heads(place.tp_rank, self.num_kv_heads)
+        layers = split.layers(coords.pp_rank, self.num_layers)
+        heads = split.heads(coords.tp_rank, self.num_kv_heads)
         return replace(self, num_layers=len(layers), num_kv_heads=len(heads))
 
     @property

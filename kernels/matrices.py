@@ -99,16 +99,15 @@ class Matrix:
         )
         return values if self.order is None else values[:, np.argsort(self.order)]
 
-    def widened(self) -> "Matrix":
-        return Matrix(self.shape, "float32", self.floats)
-
-    def expanded(self, dtype: str) -> "Matrix":
-        return Matrix(self.shape, dtype, lambda rows: self.floats(rows).astype(DTYPES[dtype]))
+    def as_floats(self, dtype: str) -> "Matrix":
+        return Matrix(
+            self.shape, dtype, lambda rows: self.floats(rows).astype(DTYPES[dtype], copy=False)
+        )
 
     def columns(self, wanted: range) -> "Matrix":
         """Some of the columns of a matrix that has no `order`. Codes part only between groups."""
         if isinstance(self.form, QuantLayout) and wanted.start % self.form.group_size:
-            return self.expanded("float16").columns(wanted)
+            return self.as_floats("float16").columns(wanted)
 
         def read(rows: slice) -> Tensor | QuantizedRows:
             slab = self.read(rows)

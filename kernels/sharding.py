@@ -54,7 +54,7 @@ def _part_of(
     output, down = layer.output.weight, layer.down.weight
     # The MLP's columns may be dealt out in the order in which they are stored. Heads may not.
     inner = np.array(mlp) if down.order is None else down.order[mlp.start : mlp.stop]
-    output = output if output.order is None else output.expanded("float16")
+    output = output if output.order is None else output.as_floats("float16")
     return replace(
         layer,
         query=layer.query.take(np.array(heads)),

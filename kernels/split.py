@@ -1,18 +1,21 @@
-"""How one worker's model and KV are dealt out to its ranks."""
+"""How a worker's layers, heads and KV blocks are divided among its ranks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 
 class RankCoords(NamedTuple):
-    pp_rank: int  # Of the pipeline: which layers.
-    cp_rank: int  # Of the model: which blocks.
-    tp_rank: int  # Of each layer: which heads, and which of the MLP's columns.
+    pp_rank: int  # Pipeline parallelism: which layers.
+    cp_rank: int  # Context parallelism: which KV blocks.
+    tp_rank: int  # Tensor parallelism: which heads, and which of the MLP's columns.
 
 
 @dataclass(frozen=True, slots=True)
 class Split:
-    """Block `b` lies with copy `b % copies`, as its block `b // copies`."""
+    """The parallel sizes. `copies` is the context-parallel size: each copy has all the weights.
+
+    KV block `b` belongs to copy `b % copies`, where it is block `b // copies`.
+    """
 
     tensor: int = 1
     pipeline: int = 1
@@ -22,24 +25,24 @@ class Split:
     def num_ranks(self) -> int:
         return self.tensor * self.pipeline * self.copies
 
-    def place(self, rank: int) -> RankCoords:
-        """Rank 0 is in the last stage, since it has the engine, which wants the logits."""
-        rest, part = divmod(rank, self.tensor)
-        from_last, copy = divmod(rest, self.copies)
-        return RankCoords(self.pipeline - 1 - from_last, copy, part)
+    def coords(self, rank: int) -> RankCoords:
+        """Rank 0 is in the last pipeline stage, because its engine needs the logits."""
+        rest, tp_rank = divmod(rank, self.tensor)
+        from_last, cp_rank = divmod(rest, self.copies)
+        return RankCoords(self.pipeline - 1 - from_last, cp_rank, tp_rank)
 
-    def rank(self, place: RankCoords) -> int:
-        from_last = self.pipeline - 1 - place.pp_rank
-        return (from_last * self.copies + place.cp_rank) * self.tensor + place.tp_rank
+    def rank(self, coords: RankCoords) -> int:
+        from_last = self.pipeline - 1 - coords.pp_rank
+        return (from_last * self.copies + coords.cp_rank) * self.tensor + coords.tp_rank
 
-    def layers(self, stage: int, num_layers: int) -> range:
-        """Any spare ones go first, since the last stage has the head as well."""
-        start, stop = (-(-num_layers * edge // self.pipeline) for edge in (stage, stage + 1))
+    def layers(self, pp_rank: int, num_layers: int) -> range:
+        """Earlier stages take any extra layers, because the last one also has the LM head."""
+        start, stop = (-(-num_layers * edge // self.pipeline) for edge in (pp_rank, pp_rank + 1))
         return range(start, stop)
 
-    def heads(self, part: int, num_heads: int) -> range:
-        """With more parts than heads, as there may be of KV heads, neighbours each keep one."""
-        first = part * num_heads // self.tensor
+    def heads(self, tp_rank: int, num_heads: int) -> range:
+        """With fewer KV heads than ranks, each head is replicated on neighbouring ranks."""
+        first = tp_rank * num_heads // self.tensor
         return range(first, first + max(num_heads // self.tensor, 1))
 
 

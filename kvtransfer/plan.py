@@ -66,8 +66,8 @@ def _pieces(
     return [
         (
             Pair(theirs.rank(holder), ours.rank(reader)),
-            layout.held_at(theirs, holder).block_bytes,
-            layout.held_at(ours, reader).block_bytes,
+            layout.shard(theirs, holder).block_bytes,
+            layout.shard(ours, reader).block_bytes,
             piece,
         )
         for (holder, reader), ranges in pieces.items()

@@ -1,1 +1,1 @@
-"""The embed role: encoding batches of inputs for frontends."""
+"""The embed worker, which serves embeddings and reranking. It keeps no KV cache."""

@@ -154,7 +154,7 @@ class Borrower:
 def _split_of(offer: pb.Offer, crew: RankGroup) -> Split:
     sizes = offer.split.tensor, offer.split.pipeline, offer.split.copies
     split = Split(*sizes) if offer.HasField("split") else Split()
-    if split.num_ranks != 1 + len(offer.other_endpoints) or not crew.layout.can_be(split):
+    if split.num_ranks != 1 + len(offer.other_endpoints) or not crew.layout.can_split(split):
         raise KvFetchError(f"its ranks, as {split}, cannot hold this model's blocks")
     return split
 

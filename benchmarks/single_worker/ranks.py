@@ -29,7 +29,7 @@ def shares(folder: Path) -> str:
         for split in _SPLITS:
             share = (weights.num_bytes(None) - table_bytes) / split.num_ranks
             held = [
-                mapped - table_bytes * (rank == 0 or split.place(rank).pp_rank == 0)
+                mapped - table_bytes * (rank == 0 or split.coords(rank).pp_rank == 0)
                 for rank, mapped in enumerate(_measure(path, split))
             ]
             name = path.stem if path.suffix else "bf16"

@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit checkpoints: a code picks one of 16 levels, which its block scales."""
+"""bitsandbytes NF4 and FP4 checkpoints: a 4-bit code picks one of 16 levels, scaled per block."""
 
 import json
 from typing import Annotated, Literal
@@ -6,17 +6,17 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from baton.engine.formats.tensors import TensorIndex
+from baton.engine.formats.tensor_index import TensorIndex
 from baton.kernels.matrices import Matrix, QuantizedRows, int4_levels
 from baton.kernels.spec import DTYPES, Floats, Tensor
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.config import Size, parse_config
 
 
-class _State(BaseModel):
+class _QuantState(BaseModel):
     shape: tuple[int, int]
     blocksize: Annotated[Size, Field(multiple_of=32)]
-    nested_blocksize: Size | None = None  # With it, the blocks' sizes are quantized in turn.
+    nested_blocksize: Size | None = None  # Set with double quantization of the scales.
     nested_offset: float = 0
 
 
@@ -33,50 +33,50 @@ class BitsAndBytes(BaseModel):
                 f"{name} is {list(state.shape)}, but must be {list(shape)} "
                 "with inputs that are a multiple of 32"
             )
-        # Some trainers have the bytes saved as a floating type.
+        # Some trainers save the packed bytes under a floating-point dtype.
         stored_as = tensors.find(name, None, ["uint8", *DTYPES]).dtype
         per_item = 2 * (DTYPES[stored_as].itemsize if stored_as in DTYPES else 1)
         items = tensors.find(name, (outputs * inputs // per_item, 1), [stored_as])
         levels = tensors.find(f"{name}.quant_map", (16,), DTYPES).whole().astype(np.float32)
         if not (abs(levels) <= 1).all():
             raise ModelError(f"{name}.quant_map in {items.file} has levels beyond ±1")
-        coding = int4_levels(tuple(levels.tolist()))
-        sizes_of = _BlockSizes(tensors, name, state)
+        layout = int4_levels(tuple(levels.tolist()))
+        scales_of = _BlockScales(tensors, name, state)
 
         def read(rows: slice) -> QuantizedRows:
             first, end = (row * inputs for row in rows.indices(outputs)[:2])
             octets = items.rows(slice(first // per_item, end // per_item)).view(np.uint8).ravel()
             codes = np.stack([octets >> 4, octets & 15], axis=-1).view(np.int8)
-            scales = sizes_of(np.arange(first, end, coding.group_size) // state.blocksize)
+            scales = scales_of(np.arange(first, end, layout.group_size) // state.blocksize)
             return QuantizedRows(
-                coding, codes.reshape(-1, inputs), scales.reshape(-1, inputs // 32)
+                layout, codes.reshape(-1, inputs), scales.reshape(-1, inputs // 32)
             )
 
-        return Matrix(shape, coding, read)
+        return Matrix(shape, layout, read)
 
 
-class _BlockSizes:
-    def __init__(self, tensors: TensorIndex, name: str, state: _State) -> None:
+class _BlockScales:
+    def __init__(self, tensors: TensorIndex, name: str, state: _QuantState) -> None:
         count, nested = (
             -(-state.shape[0] * state.shape[1] // state.blocksize),
             state.nested_blocksize,
         )
         self._state = state
-        self._sizes = tensors.find(f"{name}.absmax", (count,), ["uint8"] if nested else DTYPES)
+        self._absmax = tensors.find(f"{name}.absmax", (count,), ["uint8"] if nested else DTYPES)
         if nested:
             self._levels = tensors.find(f"{name}.nested_quant_map", (256,), DTYPES)
             self._scales = tensors.find(f"{name}.nested_absmax", (-(-count // nested),), DTYPES)
 
     def __call__(self, blocks: Tensor) -> Floats:
         first = int(blocks[0])
-        sizes = self._sizes.rows(slice(first, int(blocks[-1]) + 1))[blocks - first]
+        absmax = self._absmax.rows(slice(first, int(blocks[-1]) + 1))[blocks - first]
         if nested := self._state.nested_blocksize:
-            sizes = self._levels.whole()[sizes] * self._scales.whole()[blocks // nested]
-            sizes = sizes + self._state.nested_offset
-        return np.asarray(sizes, np.float32)
+            absmax = self._levels.whole()[absmax] * self._scales.whole()[blocks // nested]
+            absmax = absmax + self._state.nested_offset
+        return np.asarray(absmax, np.float32)
 
 
-def _read_state(tensors: TensorIndex, name: str) -> _State | None:
+def _read_state(tensors: TensorIndex, name: str) -> _QuantState | None:
     for key in (f"{name}.quant_state.bitsandbytes__{kind}" for kind in ("nf4", "fp4")):
         if key in tensors:
             tensor = tensors.find(key, None, ["uint8"])
@@ -84,5 +84,5 @@ def _read_state(tensors: TensorIndex, name: str) -> _State | None:
                 values = dict(json.loads(tensor.whole().tobytes()))
             except (ValueError, TypeError, RecursionError) as error:
                 raise ModelError(f"{key} in {tensor.file} is damaged; fetch it again") from error
-            return parse_config(_State, values, f"{key} in {tensor.file}")
+            return parse_config(_QuantState, values, f"{key} in {tensor.file}")
     return None

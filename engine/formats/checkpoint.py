@@ -1,4 +1,4 @@
-"""A model's matrices and vectors, however they are stored. Only vectors are read at once."""
+"""A model's matrices and vectors, however they are stored. Matrices are read lazily."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,50 +10,52 @@ import numpy as np
 from baton.engine.formats.bnb import BitsAndBytes
 from baton.engine.formats.ggml import BLOCK_TYPES, block_matrix
 from baton.engine.formats.gptq import Awq, Gptq
-from baton.engine.formats.stored import StoredTensor
-from baton.engine.formats.tensors import TensorIndex
+from baton.engine.formats.tensor_files import StoredTensor
+from baton.engine.formats.tensor_index import TensorIndex
 from baton.kernels.matrices import Matrix, QuantizedRows
 from baton.kernels.spec import DTYPES, Tensor
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.config import parse_config
 from baton.runtime.model_files.locate import ModelFiles
 
-# A way to store a matrix as several tensors. Its `matrix` is None for one left unquantized.
+# Each has a `matrix` method, which returns None for a layer that was left unquantized.
 QuantMethod = Awq | Gptq | BitsAndBytes
 
-_SCHEMES: dict[str, type[QuantMethod]] = {"awq": Awq, "gptq": Gptq, "bitsandbytes": BitsAndBytes}
+_METHODS: dict[str, type[QuantMethod]] = {"awq": Awq, "gptq": Gptq, "bitsandbytes": BitsAndBytes}
 
 
 def read_quant_method(config: Mapping[str, Any]) -> QuantMethod | None:
     if (values := config.get("quantization_config")) is None:
         return None
     method = str(values.get("quant_method") if isinstance(values, dict) else values)
-    if method not in _SCHEMES:
+    if method not in _METHODS:
         raise ModelError(
             f"the quantization {method:.80} is not supported; "
-            f"choose a model that is unquantized, GGUF or one of {', '.join(_SCHEMES)}"
+            f"choose a model that is unquantized, GGUF or one of {', '.join(_METHODS)}"
         )
     source = f"the {method} quantization in config.json"
-    return parse_config(_SCHEMES[method], values, source)
+    return parse_config(_METHODS[method], values, source)
 
 
 class Checkpoint:
     def __init__(
         self,
         model: ModelFiles,
-        scheme: QuantMethod | None,
+        quant_method: QuantMethod | None,
         dtype: str,
         on_progress: Callable[[float], object],
     ) -> None:
-        """`dtype` is the setting. Progress runs from 0 to 1 as the matrices are read."""
+        """`dtype` is `--dtype`. `on_progress` goes from 0 to 1 as the matrices are read."""
         self.tensors = TensorIndex(model)
-        self._scheme, self._dtype, self._on_progress = scheme, dtype, on_progress
+        self._quant_method, self._dtype, self._on_progress = quant_method, dtype, on_progress
         self._num_weights = self._num_read = 0
 
     def matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Matrix:
-        """`name` is without ".weight". A transposed one is stored with a row for each input."""
+        """Find `{name}.weight`. If `is_transposed`, it is stored as [inputs, outputs]."""
         shape = outputs, inputs
-        matrix = self._scheme.matrix(self.tensors, name, shape) if self._scheme else None
+        matrix = (
+            self._quant_method.matrix(self.tensors, name, shape) if self._quant_method else None
+        )
         if matrix is None and is_transposed:
             matrix = _transposed(self.tensors.find(f"{name}.weight", (inputs, outputs), DTYPES))
         elif matrix is None:
@@ -61,9 +63,9 @@ class Checkpoint:
             is_plain = tensor.dtype in DTYPES
             matrix = Matrix(shape, tensor.dtype, tensor.rows) if is_plain else block_matrix(tensor)
         if self._dtype == "float32":
-            matrix = matrix.widened()
+            matrix = matrix.as_floats("float32")
         elif self._dtype in DTYPES and matrix.form in DTYPES.keys() - {self._dtype}:
-            matrix = Matrix(shape, self._dtype, partial(_narrowed, matrix, name, self._dtype))
+            matrix = Matrix(shape, self._dtype, partial(_cast, matrix, name, self._dtype))
         self._num_weights += outputs * inputs
         return replace(matrix, read=partial(self._read, matrix))
 
@@ -84,7 +86,7 @@ def _transposed(tensor: StoredTensor) -> Matrix:
     return Matrix((outputs, inputs), tensor.dtype, lambda rows: tensor.whole()[:, rows].T)
 
 
-def _narrowed(matrix: Matrix, name: str, dtype: str, rows: slice) -> Tensor:
+def _cast(matrix: Matrix, name: str, dtype: str, rows: slice) -> Tensor:
     with np.errstate(over="ignore"):
         slab = matrix.floats(rows).astype(DTYPES[dtype])
     if dtype == "float16" and np.isinf(slab).any():

@@ -1,10 +1,13 @@
-"""GGUF's blocks of quantized weights, as codes. No weight changes on the way."""
+"""Unpacks GGUF's quantized blocks into integer codes, scales and offsets, without loss.
+
+`gguf.quants` is not used, because it only dequantizes to floats, and the kernels need the codes.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from baton.engine.formats.stored import StoredTensor
+from baton.engine.formats.tensor_files import StoredTensor
 from baton.kernels.matrices import (
     INT4,
     INT4_FINE,
@@ -18,14 +21,14 @@ from baton.kernels.matrices import (
 )
 from baton.kernels.spec import Tensor
 
-# From an array of blocks to their codes, scales and perhaps offsets, each with a row for a block.
+# Turns an array of blocks into (codes, scales[, offsets]), each with a row for each block.
 Decode = Callable[[Tensor], tuple[Tensor, ...]]
 
 _IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
 
-def _fields(packed: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes give the lowest field of every byte, then the next of each, and so on."""
+def _unpack_bits(packed: Tensor, bits: int, run: int) -> Tensor:
+    """Within each `run` bytes, take the lowest `bits` of every byte, then the next, and so on."""
     runs = np.ascontiguousarray(packed).reshape(len(packed), -1, 1, run)
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
     return np.reshape(runs >> shifts & (2**bits - 1), (len(packed), -1)).view(np.int8)
@@ -36,39 +39,52 @@ def _half(blocks: Tensor, name: str) -> Tensor:
 
 
 def _five_bits(blocks: Tensor) -> Tensor:
-    return np.asarray(_fields(blocks["low"], 4, 16) | _fields(blocks["high"], 1, 1) << 4)
+    return np.asarray(_unpack_bits(blocks["low"], 4, 16) | _unpack_bits(blocks["high"], 1, 1) << 4)
 
 
 def _k_factors(blocks: Tensor) -> tuple[Tensor, Tensor]:
-    """Eight scales and eight minima of six bits each. The last four of each are in two pieces."""
+    """A K-quant block's eight 6-bit scales and minima. The last four of each are split in two."""
     first, rest = blocks["factors"][:, :8], blocks["factors"][:, 8:]
-    last = _fields(rest, 4, 4).view(np.uint8) | first >> 6 << 4
+    last = _unpack_bits(rest, 4, 4).view(np.uint8) | first >> 6 << 4
     scales, minima = (np.hstack([first[:, at] & 63, last[:, at]]) for at in np.s_[:4, 4:])
     return _half(blocks, "d") * scales, -_half(blocks, "m") * minima
 
 
 def _q2_k(blocks: Tensor) -> tuple[Tensor, ...]:
-    scales, minima = np.hsplit(_fields(blocks["factors"], 4, 16), 2)
-    return _fields(blocks["low"], 2, 32), _half(blocks, "d") * scales, -_half(blocks, "m") * minima
+    scales, minima = np.hsplit(_unpack_bits(blocks["factors"], 4, 16), 2)
+    return (
+        _unpack_bits(blocks["low"], 2, 32),
+        _half(blocks, "d") * scales,
+        -_half(blocks, "m") * minima,
+    )
 
 
 def _q3_k(blocks: Tensor) -> tuple[Tensor, ...]:
-    factors = _fields(blocks["factors"][:, :8], 4, 8) | _fields(blocks["factors"][:, 8:], 2, 4) << 4
+    factors = (
+        _unpack_bits(blocks["factors"][:, :8], 4, 8)
+        | _unpack_bits(blocks["factors"][:, 8:], 2, 4) << 4
+    )
     scales = _half(blocks, "d") * (factors - 32)
-    return _fields(blocks["low"], 2, 32) | _fields(blocks["high"], 1, 32) << 2, scales, -4 * scales
+    return (
+        _unpack_bits(blocks["low"], 2, 32) | _unpack_bits(blocks["high"], 1, 32) << 2,
+        scales,
+        -4 * scales,
+    )
 
 
 def _q5_k(blocks: Tensor) -> tuple[Tensor, ...]:
-    return _fields(blocks["low"], 4, 32) | _fields(blocks["high"], 1, 32) << 4, *_k_factors(blocks)
+    return _unpack_bits(blocks["low"], 4, 32) | _unpack_bits(
+        blocks["high"], 1, 32
+    ) << 4, *_k_factors(blocks)
 
 
 def _q6_k(blocks: Tensor) -> tuple[Tensor, ...]:
-    codes = _fields(blocks["low"], 4, 64) | _fields(blocks["high"], 2, 32) << 4
+    codes = _unpack_bits(blocks["low"], 4, 64) | _unpack_bits(blocks["high"], 2, 32) << 4
     return codes - 32, _half(blocks, "d") * blocks["factors"].view(np.int8)
 
 
 def _block(**fields: int | None) -> np.dtype[np.void]:
-    """So many bytes for each field, or with None a float16."""
+    """The dtype of a block. Each field is given as its size in bytes, or None for a float16."""
     return np.dtype([(n, "<f2") if size is None else (n, "u1", size) for n, size in fields.items()])
 
 
@@ -77,12 +93,12 @@ _TYPES: dict[str, tuple[QuantLayout, np.dtype[np.void], Decode]] = {
     "Q4_0": (
         INT4,
         _block(d=None, low=16),
-        lambda b: (_fields(b["low"], 4, 16), _half(b, "d"), -8 * _half(b, "d")),
+        lambda b: (_unpack_bits(b["low"], 4, 16), _half(b, "d"), -8 * _half(b, "d")),
     ),
     "Q4_1": (
         INT4,
         _block(d=None, m=None, low=16),
-        lambda b: (_fields(b["low"], 4, 16), _half(b, "d"), _half(b, "m")),
+        lambda b: (_unpack_bits(b["low"], 4, 16), _half(b, "d"), _half(b, "m")),
     ),
     "Q5_0": (INT8, _block(d=None, high=4, low=16), lambda b: (_five_bits(b) - 16, _half(b, "d"))),
     "Q5_1": (
@@ -95,27 +111,27 @@ _TYPES: dict[str, tuple[QuantLayout, np.dtype[np.void], Decode]] = {
     "Q4_K": (
         INT4,
         _block(d=None, m=None, factors=12, low=128),
-        lambda b: (_fields(b["low"], 4, 32), *_k_factors(b)),
+        lambda b: (_unpack_bits(b["low"], 4, 32), *_k_factors(b)),
     ),
     "Q5_K": (INT8_OFFSET, _block(d=None, m=None, factors=12, high=32, low=128), _q5_k),
     "Q6_K": (INT8_FINE, _block(low=128, high=64, factors=16, d=None), _q6_k),
     "IQ4_NL": (
         int4_levels(tuple(level / 127 for level in _IQ4_LEVELS)),
         _block(d=None, low=16),
-        lambda b: (_fields(b["low"], 4, 16), 127 * _half(b, "d")),
+        lambda b: (_unpack_bits(b["low"], 4, 16), 127 * _half(b, "d")),
     ),
 }
 BLOCK_TYPES = frozenset(_TYPES)
 
 
 def block_matrix(tensor: StoredTensor) -> Matrix:
-    coding, block, decode = _TYPES[tensor.dtype]
+    layout, block, decode = _TYPES[tensor.dtype]
 
     def read(rows: slice) -> QuantizedRows:
         data = tensor.rows(rows)
-        with np.errstate(invalid="ignore"):  # A scale that is not finite spoils the logits instead.
+        with np.errstate(invalid="ignore"):  # A scale that is not finite shows up in the logits.
             parts = decode(data.reshape(-1).view(block))
-        return QuantizedRows(coding, *(part.reshape(len(data), -1) for part in parts))
+        return QuantizedRows(layout, *(part.reshape(len(data), -1) for part in parts))
 
     height, width = tensor.shape
-    return Matrix((height, width), coding, read)
+    return Matrix((height, width), layout, read)

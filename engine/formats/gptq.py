@@ -8,17 +8,17 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, BeforeValidator
 
-from baton.engine.formats.tensors import TensorIndex
+from baton.engine.formats.tensor_index import TensorIndex
 from baton.kernels.matrices import INT4, INT8_OFFSET, Matrix, QuantizedRows
 from baton.kernels.spec import DTYPES, Indices, Tensor
 from baton.runtime.errors import ModelError
 
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Where in a word each of its eight outputs lies.
+_AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # The nibble that holds each of a word's eight outputs.
 _Lower = BeforeValidator(lambda value: str(value).lower())
 
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
-    """Along the last axis, lowest bits first."""
+    """Unpack words into codes along the last axis, lowest bits first."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     fields = [octets >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
     return np.stack(fields, axis=-1).reshape(len(words), -1)
@@ -26,9 +26,9 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
 
 class _Grouped(BaseModel):
     bits: int
-    group_size: int = 128  # -1: a whole row.
+    group_size: int = 128  # -1 means one group for each row.
 
-    def _size_of_groups(self, name: str, shape: tuple[int, int]) -> int:
+    def _checked_group_size(self, name: str, shape: tuple[int, int]) -> int:
         outputs, inputs = shape
         size = inputs if self.group_size == -1 else self.group_size
         if size <= 0 or size % 32 or inputs % 32 or outputs % (32 // self.bits):
@@ -41,7 +41,7 @@ class _Grouped(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class _Layer:
-    """A layer's tensors, a row for each output. Stored the other way, they are read whole."""
+    """A layer's tensors with a row for each output. Files store the transpose, so all is read."""
 
     codes: Callable[[slice], Tensor]
     scales: Tensor
@@ -55,24 +55,24 @@ def _matrix(
     load: Callable[[], _Layer],
     order: Indices | None = None,
 ) -> Matrix:
-    coding, middle = (INT8_OFFSET, 128) if bits == 8 else (INT4, 0)
-    groups = np.arange(0, shape[1], coding.group_size) // group_size
+    layout, middle = (INT8_OFFSET, 128) if bits == 8 else (INT4, 0)
+    groups = np.arange(0, shape[1], layout.group_size) // group_size
 
     def read(rows: slice) -> QuantizedRows:
-        layer = _latest(load)
+        layer = _cached(load)
         codes, scales = layer.codes(rows), layer.scales[rows].astype(np.float32)
         offsets = scales * (middle - layer.zeros[rows].astype(np.float32))
         if rows.stop >= shape[0]:
-            _latest.cache_clear()
+            _cached.cache_clear()
         codes = (codes if order is None else codes[:, order]) - np.uint8(middle)
-        return QuantizedRows(coding, codes.view(np.int8), scales[:, groups], offsets[:, groups])
+        return QuantizedRows(layout, codes.view(np.int8), scales[:, groups], offsets[:, groups])
 
-    return Matrix(shape, coding, read, order)
+    return Matrix(shape, layout, read, order)
 
 
 @lru_cache(1)
-def _latest(load: Callable[[], _Layer]) -> _Layer:
-    """Kept from one slab to the next."""
+def _cached(load: Callable[[], _Layer]) -> _Layer:
+    """Keep the current layer in memory from one slab of rows to the next."""
     return load()
 
 
@@ -84,31 +84,31 @@ class Gptq(_Grouped):
     def matrix(self, tensors: TensorIndex, name: str, shape: tuple[int, int]) -> Matrix | None:
         if f"{name}.qweight" not in tensors:
             return None
-        (outputs, inputs), bits, size = shape, self.bits, self._size_of_groups(name, shape)
+        (outputs, inputs), bits, size = shape, self.bits, self._checked_group_size(name, shape)
         num_groups = -(-inputs // size)
         words = tensors.find(f"{name}.qweight", (inputs * bits // 32, outputs), ["int32"])
         zeros = tensors.find(f"{name}.qzeros", (num_groups, outputs * bits // 32), ["int32"])
         scales = tensors.find(f"{name}.scales", (num_groups, outputs), DTYPES)
-        shortfall = int(self.checkpoint_format == "gptq")  # That stores each zero point less one.
+        zero_bias = int(self.checkpoint_format == "gptq")  # Version 1 stores zero points minus 1.
 
         def load() -> _Layer:
             packed = words.whole().T
-            points = _unpack(zeros.whole(), bits) + np.uint8(shortfall) & (2**bits - 1)
+            points = _unpack(zeros.whole(), bits) + np.uint8(zero_bias) & (2**bits - 1)
             return _Layer(lambda rows: _unpack(packed[rows], bits), scales.whole().T, points.T)
 
-        return _matrix(shape, bits, size, load, _order(tensors, f"{name}.g_idx", inputs, size))
+        return _matrix(shape, bits, size, load, _act_order(tensors, f"{name}.g_idx", inputs, size))
 
 
-def _order(tensors: TensorIndex, name: str, inputs: int, group_size: int) -> Indices | None:
-    """With act-order, a group's inputs lie scattered. Sorting them brings it together again."""
+def _act_order(tensors: TensorIndex, name: str, inputs: int, group_size: int) -> Indices | None:
+    """With act-order, a group's inputs are scattered. Return the order that regroups them."""
     if name not in tensors:
         return None
     tensor = tensors.find(name, (inputs,), ["int32"])
-    groups, in_turn = tensor.whole(), np.arange(inputs) // group_size
-    if np.array_equal(groups, in_turn):
+    groups, sequential = tensor.whole(), np.arange(inputs) // group_size
+    if np.array_equal(groups, sequential):
         return None
     order = np.argsort(groups, kind="stable").astype(np.int32)
-    if not np.array_equal(groups[order], in_turn):
+    if not np.array_equal(groups[order], sequential):
         raise ModelError(f"{name} in {tensor.file} does not make groups of {group_size}")
     return order
 
@@ -122,7 +122,7 @@ class Awq(_Grouped):
     def matrix(self, tensors: TensorIndex, name: str, shape: tuple[int, int]) -> Matrix | None:
         if f"{name}.qweight" not in tensors:
             return None
-        (outputs, inputs), size = shape, self._size_of_groups(name, shape)
+        (outputs, inputs), size = shape, self._checked_group_size(name, shape)
         num_groups = -(-inputs // size)
         words = tensors.find(f"{name}.qweight", (inputs, outputs // 8), ["int32"])
         zeros = tensors.find(f"{name}.qzeros", (num_groups, outputs // 8), ["int32"])
@@ -130,7 +130,7 @@ class Awq(_Grouped):
 
         def by_output(packed: Tensor, rows: slice) -> Tensor:
             wanted = np.arange(outputs)[rows]
-            shifts = 4 * np.take(_AWQ_PLACES, wanted % 8).astype(np.int32)[:, None]
+            shifts = 4 * np.take(_AWQ_ORDER, wanted % 8).astype(np.int32)[:, None]
             return (packed[wanted // 8] >> shifts).astype(np.uint8) & 15
 
         def load() -> _Layer:

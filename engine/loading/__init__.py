@@ -1,1 +1,1 @@
-"""From settings to an engine that is ready to run."""
+"""Builds an engine from settings. Start at `load_engine` in `loader.py`."""

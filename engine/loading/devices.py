@@ -1,24 +1,56 @@
-"""Whether ranks compute on GPUs, and on which. A machine without one never waits for torch."""
+"""Chooses between the CPU and GPUs, and defines `DeviceLoader`, which loads a shard on either."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, Protocol
 
+from baton.engine.optional_torch import INSTALL_TORCH
+from baton.kernels.cores import CoreShare
+from baton.kernels.layout import BlockMemory
+from baton.kernels.model import Model
+from baton.kernels.spec import Quantization
 from baton.runtime.errors import SettingsError
+from baton.runtime.host.registry import HostSlot
 from baton.runtime.settings.engine import EngineSection
 
 _DRIVERS = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"  # The last is WSL's.
 
 
 @dataclass(frozen=True, slots=True)
+class KernelInfo:
+    name: str
+    instruction_set: str | None = None
+    warning: str | None = None  # Why these kernels are slower than this machine could be.
+
+
+class DeviceLoader(Protocol):
+    """Ranks agree on a pool size between making a loader and calling its `load`."""
+
+    kernels: KernelInfo
+    max_blocks: int  # The largest KV pool that this rank has room for.
+
+    @property
+    def slot(self) -> HostSlot | None: ...  # None on a GPU, like `cores`.
+    @property
+    def cores(self) -> CoreShare | None: ...
+    @property
+    def synchronize(self) -> Callable[[], None] | None: ...  # Waits for the GPU. None on a CPU.
+
+    def load(self, num_blocks: int) -> tuple[Model[Any], BlockMemory]: ...
+
+
+@dataclass(frozen=True, slots=True)
 class Gpus:
-    """Those that torch sees, which it does without taking memory on any."""
+    """The GPUs that torch sees. Counting them allocates no memory on any."""
 
     count: int
     has_triton: bool = True
 
 
 def find_gpus() -> Gpus:
+    """A machine with no GPU driver never pays for importing torch."""
     if not any(Path(driver).exists() for driver in _DRIVERS):
         return Gpus(0)
     try:
@@ -29,18 +61,20 @@ def find_gpus() -> Gpus:
 
 
 def usable_gpus(settings: EngineSection) -> range:
-    """Empty for the CPU. Raises if the settings insist on what is not there."""
-    insists = settings.device.startswith("cuda")
+    """The GPUs that the settings allow, or an empty range for the CPU."""
+    wants_gpu = settings.device.startswith("cuda")
     on_cpu = settings.kernels in ("native", "torch") or settings.instruction_set != "auto"
-    if insists and on_cpu:
+    if wants_gpu and on_cpu:
         raise SettingsError(
             f"--device {settings.device} needs the triton kernels; "
             "leave --kernels and --instruction-set on auto"
         )
     if settings.device == "cpu" or settings.engine != "builtin" or on_cpu:
         return range(0)
+    if wants_gpu and not find_spec("torch"):
+        raise SettingsError(f"--device {settings.device} needs torch; {INSTALL_TORCH}")
     found, first = find_gpus(), int(settings.device.partition(":")[2] or 0)
-    if insists and first >= found.count:
+    if wants_gpu and first >= found.count:
         raise SettingsError(
             f"--device is {settings.device}, but torch sees {found.count} GPUs; "
             "`baton doctor` says why, and --device cpu needs none"
@@ -51,7 +85,7 @@ def usable_gpus(settings: EngineSection) -> range:
 
 
 def gpus_for(settings: EngineSection, num_ranks: int) -> range:
-    """One for each of a worker's ranks on this host, or none."""
+    """A GPU for each of a worker's ranks on this host, or an empty range for the CPU."""
     if (usable := usable_gpus(settings)) and len(usable) < num_ranks:
         raise SettingsError(
             f"{num_ranks} ranks need a GPU each, but there are {len(usable)}; "
@@ -60,6 +94,10 @@ def gpus_for(settings: EngineSection, num_ranks: int) -> range:
     return usable[:num_ranks]
 
 
+def quantization_of(settings: EngineSection) -> Quantization | None:
+    return None if settings.quantization == "none" else settings.quantization
+
+
 def step_tokens(settings: EngineSection) -> int:
-    """A GPU needs many more than a CPU to be kept busy."""
+    """The token budget of a step. A GPU needs a far larger one than a CPU to stay busy."""
     return settings.max_num_batched_tokens or (2048 if usable_gpus(settings) else 256)

@@ -1,4 +1,4 @@
-"""From settings to an engine that is ready to run."""
+"""Builds a `BuiltinEngine` from settings: finds the model, sizes the pool, loads the weights."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -7,8 +7,7 @@ from functools import partial
 
 from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
-from baton.engine.loading.devices import step_tokens
-from baton.engine.loading.kernel_choice import KernelInfo
+from baton.engine.loading.devices import KernelInfo, step_tokens
 from baton.engine.loading.shard import Shard, digest
 from baton.engine.loading.sizing import Capacity, capacity_of, plan_layout, reserve_blocks
 from baton.engine.mock import MockBackend
@@ -41,13 +40,13 @@ class LoadedEngine:
 
 
 def find_decoder(settings: EngineSettings) -> tuple[str, ModelFiles, Architecture]:
-    """The model's name and config, if it is supported and can be split as the settings say."""
+    """The model's name, files and config. Raises if it is unsupported or cannot be split."""
     if settings.model is None:
         raise SettingsError("a worker needs a model; give --model a hub id or a path")
     if settings.uses_external_engine:
         raise SettingsError(f"--engine {settings.engine} is for `baton serve` and for workers")
     if settings.engine_url or settings.engine_command:
-        raise SettingsError("to adopt a server, say which it is: --engine vllm or llamacpp")
+        raise SettingsError("to use an external engine, say which it is: --engine vllm or llamacpp")
     topology = Topology.of(settings)
     files = find_model(settings.model, settings.revision, weights=False)
     architecture = read_architecture(files)
@@ -56,9 +55,9 @@ def find_decoder(settings: EngineSettings) -> tuple[str, ModelFiles, Architectur
 
 
 def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]) -> LoadedEngine:
-    """Blocks until the weights are in memory. Whatever can be refused before that, is.
+    """Block until the weights are in memory. Every check that can come first does.
 
-    Any other ranks end with the engine's `run`, or with this process.
+    The processes of other ranks end when the engine's `run` does, or with this process.
     """
     name, files, architecture = find_decoder(settings)
     if settings.node_rank > 0:
@@ -79,25 +78,32 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
             memory = KvMemory(layout, num_blocks)
             slot.keep_for(memory)
             backend = MockBackend(memory, num_token_ids, settings.mock_speedup)
-            kernels, weights, held_as, cores = KernelInfo("mock"), "mock", "none", None
+            kernels, weights, weights_type, cores = KernelInfo("mock"), "mock", "none", None
         else:
             if not isinstance(files, GgufModel):
                 files = find_model(name, settings.revision, weights=True)
             rank_processes = on_failure.enter_context(ExitStack())
             found = settings.model_copy(update={"model": str(files.path)})
-            # First, since on GPUs a share loads as it is made, and the others would wait.
-            links = gather_ranks(rank_processes, found, Topology.of(settings))
-            share = Shard(settings, files, architecture, rank=0, on_progress=on_progress)
-            if slot := share.slot:
+            # Start the other ranks first: on a GPU, `Shard` blocks while it loads the weights.
+            channels = gather_ranks(rank_processes, found, Topology.of(settings))
+            shard = Shard(settings, files, architecture, rank=0, on_progress=on_progress)
+            if slot := shard.loader.slot:
                 on_failure.callback(slot.release)
             plan = partial(capacity_of, settings, max_positions)
-            led = load_ranks(found, share, links, check_pool=plan)
-            capacity = plan(led.memory.num_blocks * share.split.copies)
-            ranks = RankGroup(layout, capacity.num_blocks, share.split, links, rank_processes.close)
-            backend = ModelBackend(
-                led.model, led.memory, ranks, num_token_ids, max_positions, share.synchronize
+            loaded = load_ranks(found, shard, channels, check_pool=plan)
+            capacity = plan(loaded.memory.num_blocks * shard.split.copies)
+            ranks = RankGroup(
+                layout, capacity.num_blocks, shard.split, channels, rank_processes.close
             )
-            kernels, weights, held_as, cores = share.kernels, led.digest, share.held_as, share.cores
+            kernels, cores, sync = (
+                shard.loader.kernels,
+                shard.loader.cores,
+                shard.loader.synchronize,
+            )
+            backend = ModelBackend(
+                loaded.model, loaded.memory, ranks, num_token_ids, max_positions, sync
+            )
+            weights, weights_type = loaded.digest, shard.weights_type
             on_progress(1)
 
         card = ModelCard(
@@ -106,7 +112,7 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
             max_model_len=capacity.max_model_len,
             vocab_size=spec.vocab_size,
             fingerprint=Fingerprint(
-                weights, held_as, digest(spec.rope), layout.dtype, layout.block_size
+                weights, weights_type, digest(spec.rope), layout.dtype, layout.block_size
             ),
             tokenizer=text_files.tokenizer_digest,
             layout=layout.signature,

@@ -1,4 +1,4 @@
-"""How large the KV pool is, and how long a sequence may be."""
+"""Sizes the KV pool, and derives the longest sequence from it."""
 
 from dataclasses import dataclass
 
@@ -9,15 +9,15 @@ from baton.runtime.host.registry import HostSlot, MemoryBudget
 from baton.runtime.settings.commands import LLMSettings
 from baton.runtime.settings.engine import EngineSection
 
-# Left to itself, the pool of a small model would take gigabytes that it has no use for.
+# A default pool holds this many full contexts, so that a small model does not take gigabytes.
 _DEFAULT_CONTEXTS = 4
-_LEAST_DEFAULT_TOKENS = 32_768
-# The prefix cache fills the whole pool in time, and the machine may be somebody's laptop.
+_MIN_DEFAULT_TOKENS = 32_768
+# It takes at most this share of the host, because the prefix cache fills it all in time.
 _HOST_SHARE = 1 / 8
-_LEAST_CONTEXT = 8192  # A pool grows past that share to hold this many tokens.
-# A model's limit is that of its smallest pool, so a worker that others leave less is refused.
-_LEAST_CONTEXT_LEFT = 2048
-_HEADROOM = 0.1  # Default pools leave this share of memory to everything else.
+_MIN_CONTEXT = 8192  # A default pool exceeds that share if it must, to hold this many tokens.
+# A model's smallest pool limits its context, so a worker with less room than this is refused.
+_MIN_USEFUL_CONTEXT = 2048
+_HEADROOM = 0.1  # Default pools leave this share of memory to other programs.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,33 +40,22 @@ def plan_layout(settings: EngineSection, spec: ModelSpec) -> KvLayout:
     return KvLayout.of(spec, settings.block_size, kv_dtype)
 
 
-def plan_capacity(
-    settings: LLMSettings,
-    layout: KvLayout,
-    max_positions: int,
-    weight_bytes: int,
-    budget: MemoryBudget,
-) -> Capacity:
-    """For a worker of one rank."""
-    num_blocks = count_blocks(settings, layout, max_positions, weight_bytes, budget)
-    return capacity_of(settings, max_positions, num_blocks)
-
-
 def capacity_of(settings: LLMSettings, max_positions: int, num_blocks: int) -> Capacity:
-    asked, pool_tokens = settings.max_model_len, num_blocks * settings.block_size
-    if asked and asked > max_positions:
+    requested, pool_tokens = settings.max_model_len, num_blocks * settings.block_size
+    if requested and requested > max_positions:
         raise SettingsError(
-            f"--max-model-len is {asked}, but this model takes at most {max_positions}; lower it"
+            f"--max-model-len is {requested}, but this model takes at most {max_positions}; "
+            "lower it"
         )
-    if asked and asked > pool_tokens:
+    if requested and requested > pool_tokens:
         shares = "--cpu-memory-utilization or --gpu-memory-utilization"
         flag = "--kv-cache-tokens" if settings.kv_cache_tokens else shares
         raise SettingsError(
-            f"the KV pool holds {pool_tokens} tokens, fewer than --max-model-len {asked}; "
+            f"the KV pool holds {pool_tokens} tokens, fewer than --max-model-len {requested}; "
             f"lower that, or raise {flag}"
         )
-    if asked:
-        return Capacity(num_blocks, asked, "--max-model-len")
+    if requested:
+        return Capacity(num_blocks, requested, "--max-model-len")
     if pool_tokens < max_positions:
         return Capacity(num_blocks, pool_tokens, "what the KV pool holds")
     return Capacity(num_blocks, max_positions, "the model's limit")
@@ -81,7 +70,7 @@ def reserve_blocks(
     num_ranks_here: int = 1,
     num_copies: int = 1,
 ) -> int:
-    """Sizes a rank's pool beside the host's other workers, and tells them what it takes."""
+    """Size a rank's pool beside the host's other workers, and record it in the host's registry."""
     with slot.planning_memory() as budget:
         num_blocks = count_blocks(
             settings, layout, max_positions, weight_bytes, budget, num_ranks_here, num_copies
@@ -99,7 +88,7 @@ def count_blocks(
     num_ranks_here: int = 1,
     num_copies: int = 1,
 ) -> int:
-    """Of one rank, which has a block of each `num_copies`."""
+    """The pool of one CPU rank. Under context parallelism it holds 1 in `num_copies` blocks."""
 
     def blocks_for(num_tokens: int) -> int:
         return -(-num_tokens // (layout.block_size * num_copies))
@@ -125,49 +114,50 @@ def count_blocks(
         )
     headroom_bytes = int(budget.limit_bytes * _headroom(settings))
     spare_bytes = budget.unreserved_bytes - headroom_bytes - weight_bytes
-    # A pool's pages cost nothing until they are written, which takes longer than a drain.
+    # Count draining workers' memory as free: they will be gone before this pool's pages are used.
     num_left = (spare_bytes + budget.draining_bytes) // layout.block_bytes
-    num_needed = blocks_for(min(settings.max_model_len or max_positions, _LEAST_CONTEXT_LEFT))
+    num_needed = blocks_for(min(settings.max_model_len or max_positions, _MIN_USEFUL_CONTEXT))
     if spare_bytes < 0 or num_left < min(num_needed, num_affordable):
         raise SettingsError(
             f"the weights take {_gb(weight_bytes)}, and other workers here have left "
             f"{_gb(max(budget.unreserved_bytes - headroom_bytes, 0))}, so no useful KV pool "
             "fits; stop one of them, or give them a smaller --kv-cache-tokens"
         )
-    num_modest = int(budget.host_bytes * _HOST_SHARE) // num_ranks_here // layout.block_bytes
-    num_least = max(
-        min(blocks_for(min(max_positions, _LEAST_CONTEXT)), num_left),
+    num_in_host_share = int(budget.host_bytes * _HOST_SHARE) // num_ranks_here // layout.block_bytes
+    num_min = max(
+        min(blocks_for(min(max_positions, _MIN_CONTEXT)), num_left),
         blocks_for(settings.max_model_len or 0),
     )
-    num_wanted = blocks_for(max(_DEFAULT_CONTEXTS * max_positions, _LEAST_DEFAULT_TOKENS))
+    num_wanted = blocks_for(max(_DEFAULT_CONTEXTS * max_positions, _MIN_DEFAULT_TOKENS))
     # Half of what is left stays for workers that start later.
-    return min(num_wanted, num_affordable, max(min(num_modest, num_left // 2), num_least))
+    return min(num_wanted, num_affordable, max(min(num_in_host_share, num_left // 2), num_min))
 
 
 def _headroom(settings: EngineSection) -> float:
-    """Less than the default where `--cpu-memory-utilization` asks for nearly all memory."""
+    """The share of memory to leave free. It shrinks if the user asks for nearly all memory."""
     own = settings.cpu_memory_utilization
     of_all = round(2 * own, 6)  # By default, `baton serve` divides it between two workers.
     return min(_HEADROOM, 1 - (of_all if of_all <= 1 else own))
 
 
 def count_gpu_blocks(
-    settings: EngineSection, layout: KvLayout, room: GpuMemory, num_copies: int = 1
+    settings: EngineSection, layout: KvLayout, memory: GpuMemory, num_copies: int = 1
 ) -> int:
-    """Of one rank, which has a block of each `num_copies`."""
-    allowed = min(int(room.total_bytes * settings.gpu_memory_utilization), room.free_bytes)
-    num_affordable = (allowed - room.weight_bytes - room.step_bytes) // layout.block_bytes
-    asked = -(-((settings.kv_cache_tokens or 0) // layout.block_size) // num_copies)
-    if num_affordable < max(asked, 1):
-        raise lack_of_gpu_memory(
-            f"the weights take {_gb(room.weight_bytes)}, a step {_gb(room.step_bytes)} "
-            f"and the pool {_gb(max(asked, 1) * layout.block_bytes)}, but this worker may have "
-            f"{_gb(allowed)} of a GPU of {_gb(room.total_bytes)} with {_gb(room.free_bytes)} free"
+    """The pool of one GPU rank. Under context parallelism it holds 1 in `num_copies` blocks."""
+    allowed = min(int(memory.total_bytes * settings.gpu_memory_utilization), memory.free_bytes)
+    num_affordable = (allowed - memory.weight_bytes - memory.step_bytes) // layout.block_bytes
+    requested = -(-((settings.kv_cache_tokens or 0) // layout.block_size) // num_copies)
+    if num_affordable < max(requested, 1):
+        raise gpu_memory_error(
+            f"the weights take {_gb(memory.weight_bytes)}, a step {_gb(memory.step_bytes)} "
+            f"and the pool {_gb(max(requested, 1) * layout.block_bytes)}, but this worker may have "
+            f"{_gb(allowed)} of a GPU of {_gb(memory.total_bytes)} "
+            f"with {_gb(memory.free_bytes)} free"
         )
-    return asked or num_affordable
+    return requested or num_affordable
 
 
-def lack_of_gpu_memory(problem: str) -> SettingsError:
+def gpu_memory_error(problem: str) -> SettingsError:
     return SettingsError(
         f"{problem}; lower --kv-cache-tokens, --max-num-batched-tokens or --max-num-seqs, change "
         "--gpu-memory-utilization, or give --enforce-eager, --quantization int8 or "

@@ -1,4 +1,12 @@
-"""What an encoder's own files say about it, read as sentence-transformers reads them."""
+"""Reads a BERT-family encoder's task and settings, as sentence-transformers does.
+
+The first rule that fits decides the task:
+
+1. A pooling in `modules.json` makes an embedding model.
+2. `ForSequenceClassification` with one label makes a reranker. Any other head is refused.
+3. A bare model, such as `BertModel`, embeds with mean pooling.
+4. So does a masked LM or an unknown class, but only if the user asks for embeddings.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -16,8 +24,8 @@ FAMILIES = "bert", "xlm-roberta", "roberta"
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
-# In the order in which their vectors are joined.
-_OLDER_POOLING = {
+# In the order in which their vectors are concatenated.
+_LEGACY_POOLING_KEYS = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -31,7 +39,7 @@ _ACTIVATIONS = "Identity", "Sigmoid", "Tanh"
 
 
 class BertConfig(BaseModel):
-    """Of config.json."""
+    """The model's config.json."""
 
     model_type: str
     architectures: list[str] = []
@@ -54,7 +62,7 @@ class BertConfig(BaseModel):
 
     @property
     def first_position(self) -> int:
-        """RoBERTa keeps the positions up to its padding token's id for padding."""
+        """RoBERTa reserves the positions up to its padding token's id."""
         return 0 if self.model_type == "bert" else self.pad_token_id + 1
 
     @property
@@ -82,7 +90,7 @@ class _TextConfig(BaseModel):
 
 
 class _TokenizerConfig(BaseModel):
-    model_max_length: float = Field(float("inf"), ge=1)  # 1e30 stands for none.
+    model_max_length: float = Field(float("inf"), ge=1)  # Files give 1e30 for no limit.
 
 
 class _ModelConfig(BaseModel):
@@ -95,21 +103,21 @@ class _ModelConfig(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class EncoderSpec:
-    shape: BertConfig
+    config: BertConfig
     card: EncoderCard
     max_tokens: int
     pooling: tuple[Pooling, ...] = ("cls",)
-    activation: str = "Identity"  # Of a reranker's score.
-    has_default_pooling: bool = False  # Its files name none.
+    activation: str = "Identity"  # Applied to a reranker's score.
+    has_default_pooling: bool = False  # True if the files name no pooling.
 
 
 def is_encoder(files: ModelFiles) -> bool:
-    return _kind(files) in FAMILIES
+    return isinstance(files, ModelFolder) and _model_type(files) in FAMILIES
 
 
 def refuse_encoder(files: ModelFiles) -> None:
     if is_encoder(files):
-        read_encoder_spec(files)  # If it does neither, that is the thing to say.
+        read_encoder_spec(files)  # If it cannot embed or rerank either, raise that error.
         raise ModelError(
             "this model is an encoder, which embeds or reranks and cannot generate; "
             "run it with `baton serve MODEL` or `baton embed-worker --model MODEL`"
@@ -117,49 +125,49 @@ def refuse_encoder(files: ModelFiles) -> None:
 
 
 def require_stated_task(files: ModelFiles) -> None:
-    """For an encoder whose task the user has not named. A masked LM can embed, if asked to."""
-    recipe = read_encoder_spec(files)
-    others = [name for name in recipe.shape.architectures if name not in _BARE_MODELS]
-    if recipe.has_default_pooling and others:
+    """Raise unless the files say that the model embeds or reranks. A masked LM's do not."""
+    spec = read_encoder_spec(files)
+    others = [name for name in spec.config.architectures if name not in _BARE_MODELS]
+    if spec.has_default_pooling and others:
         raise ModelError(
             f"{files.path} is a {others[0]:.80}, and its files do not say that it embeds or "
-            "reranks; to take the mean of its states as an embedding all the same, "
+            "reranks; to use its mean-pooled hidden states as an embedding anyway, "
             "give it as --embedding-model, or to `baton embed-worker`"
         )
 
 
 def read_encoder_spec(files: ModelFiles, max_model_len: int | None = None) -> EncoderSpec:
     folder = _as_encoder(files)
-    shape = parse_config(BertConfig, folder.json("config.json"))
-    if shape.hidden_size % shape.num_attention_heads:
-        heads, size = shape.num_attention_heads, shape.hidden_size
-        raise ModelError(f"{folder.path} has {heads} heads in a size of {size}")
+    config = parse_config(BertConfig, folder.json("config.json"))
+    if config.hidden_size % config.num_attention_heads:
+        heads, size = config.num_attention_heads, config.hidden_size
+        raise ModelError(f"{folder.path} has {heads} heads, which do not divide its size of {size}")
     name = "sentence_bert_config.json"
     text = parse_config(_TextConfig, folder.json(name), name)
     name = "config_sentence_transformers.json"
     model = parse_config(_ModelConfig, folder.json(name), name)
     prompt = model.prompts.get(model.default_prompt_name or "") or ""
-    max_tokens = _max_tokens(folder, shape, text, max_model_len)
+    max_tokens = _max_tokens(folder, config, text, max_model_len)
 
     modules = _modules(folder)
-    is_classifier = any(each.endswith("ForSequenceClassification") for each in shape.architectures)
+    is_classifier = any(each.endswith("ForSequenceClassification") for each in config.architectures)
     if is_classifier and "Pooling" not in modules:
         card = EncoderCard("rerank", 1, False, text.do_lower_case, prompt)
-        return EncoderSpec(shape, card, max_tokens, activation=_activation(shape, model))
+        return EncoderSpec(config, card, max_tokens, activation=_activation(config, model))
     if "Pooling" not in modules:
-        _refuse_other_task(folder, shape, model, has_modules=bool(modules))
+        _refuse_other_task(folder, config, model, has_modules=bool(modules))
     pooling = _pooling(folder, modules["Pooling"], prompt) if "Pooling" in modules else ("mean",)
-    size = len(pooling) * shape.hidden_size
+    size = len(pooling) * config.hidden_size
     size = min(size, model.truncate_dim or size)
     card = EncoderCard("embed", size, "Normalize" in modules, text.do_lower_case, prompt)
-    return EncoderSpec(shape, card, max_tokens, pooling, has_default_pooling=not modules)
+    return EncoderSpec(config, card, max_tokens, pooling, has_default_pooling=not modules)
 
 
 def _refuse_other_task(
-    folder: ModelFolder, shape: BertConfig, model: _ModelConfig, has_modules: bool
+    folder: ModelFolder, config: BertConfig, model: _ModelConfig, has_modules: bool
 ) -> None:
-    """Without its head, such a model would give vectors that were never trained to be compared."""
-    for name in shape.architectures:
+    """Without its head, such a model gives vectors that were never trained for similarity."""
+    for name in config.architectures:
         task = "generates text" if name.endswith(("CausalLM", "LMHeadModel")) else head_task(name)
         if task:
             raise ModelError(
@@ -167,16 +175,15 @@ def _refuse_other_task(
                 "choose an embedding model or a reranker"
             )
     if model.model_type == "CrossEncoder":
-        raise ModelError(f"{folder.path} is a CrossEncoder, but no ForSequenceClassification model")
+        raise ModelError(
+            f"{folder.path} is a CrossEncoder without a ForSequenceClassification head"
+        )
     if has_modules:
         raise ModelError("modules.json has no Pooling, so it gives no single vector for a text")
 
 
-def _kind(files: ModelFiles) -> str:
-    is_folder = isinstance(files, ModelFolder)
-    return (
-        str(ModelFolder(files.path).json("config.json").get("model_type")) if is_folder else "GGUF"
-    )
+def _model_type(folder: ModelFolder) -> str:
+    return str(folder.json("config.json").get("model_type"))
 
 
 def _as_encoder(files: ModelFiles) -> ModelFolder:
@@ -184,16 +191,20 @@ def _as_encoder(files: ModelFiles) -> ModelFolder:
         raise ModelError(f"an embed worker reads no GGUF file; give the original of {files.path}")
     if not is_encoder(files):
         raise ModelError(
-            f"an embed worker runs models of type {' or '.join(FAMILIES)}, not {_kind(files):.80}; "
+            f"an embed worker runs models of type {' or '.join(FAMILIES)}, "
+            f"not {_model_type(files):.80}; "
             "for a model that generates, use `baton serve MODEL` or `baton decode-worker`"
         )
     return files
 
 
 def _max_tokens(
-    folder: ModelFolder, shape: BertConfig, text: _TextConfig, wanted: int | None
+    folder: ModelFolder, config: BertConfig, text: _TextConfig, wanted: int | None
 ) -> int:
-    positions, name = shape.max_position_embeddings - shape.first_position, "tokenizer_config.json"
+    positions, name = (
+        config.max_position_embeddings - config.first_position,
+        "tokenizer_config.json",
+    )
     if positions < 1:
         raise ModelError("config.json has a pad_token_id past its max_position_embeddings")
     if wanted and wanted > positions:
@@ -203,7 +214,7 @@ def _max_tokens(
 
 
 def _modules(folder: ModelFolder) -> dict[str, str]:
-    """The folder of each, by its kind."""
+    """Map each kind of module in modules.json, such as "Pooling", to its folder."""
     try:
         modules = TypeAdapter(list[_Module]).validate_json(folder.text("modules.json") or "[]")
     except ValidationError:
@@ -224,22 +235,22 @@ def _pooling(folder: ModelFolder, path: str, prompt: str) -> tuple[Pooling, ...]
     name = f"{path}/config.json"
     if path.startswith(("/", ".")) or not path or not (values := folder.json(name)):
         raise ModelError(f"{folder.path} lacks {name:.80}, which modules.json names")
-    older = [mode for key, mode in _OLDER_POOLING.items() if values.get(key)]
-    modes = values.get("pooling_mode", older or "mean")
+    legacy = [mode for key, mode in _LEGACY_POOLING_KEYS.items() if values.get(key)]
+    modes = values.get("pooling_mode", legacy or "mean")
     values["pooling_mode"] = [modes] if isinstance(modes, str) else modes
-    config = parse_config(_PoolingConfig, values, name)
-    if prompt and not config.include_prompt:
+    pooling = parse_config(_PoolingConfig, values, name)
+    if prompt and not pooling.include_prompt:
         raise ModelError(f"{name} has include_prompt = false, which is not supported with a prompt")
-    return tuple(config.pooling_mode)
+    return tuple(pooling.pooling_mode)
 
 
-def _activation(shape: BertConfig, model: _ModelConfig) -> str:
-    if len(shape.id2label) != 1:
-        raise ModelError(f"this classifier has {len(shape.id2label)} labels; a reranker has one")
+def _activation(config: BertConfig, model: _ModelConfig) -> str:
+    if len(config.id2label) != 1:
+        raise ModelError(f"this classifier has {len(config.id2label)} labels; a reranker has one")
     named = str(
         model.activation_fn
-        or shape.sentence_transformers.get("activation_fn")
-        or shape.sbert_ce_default_activation_function
+        or config.sentence_transformers.get("activation_fn")
+        or config.sbert_ce_default_activation_function
         or "Sigmoid"
     )
     if (kind := named.rpartition(".")[2]) not in _ACTIVATIONS:

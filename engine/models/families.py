@@ -1,4 +1,4 @@
-"""The families that Baton runs."""
+"""The decoder families that Baton runs, and `read_architecture`, which picks one for a model."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,7 +17,7 @@ from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles
 
-# By the name in `architectures`. Each function has the name in `model_type`.
+# Keyed by the name in `architectures`. Each function is named after its `model_type`.
 FAMILIES: dict[str, Callable[[Mapping[str, Any]], Architecture]] = {
     "LlamaForCausalLM": llama,
     "MistralForCausalLM": mistral,
@@ -36,12 +36,15 @@ def read_architecture(model: ModelFiles) -> Architecture:
     if spec.num_heads % spec.num_kv_heads:
         raise ModelError(f"{source} has {spec.num_heads} heads over {spec.num_kv_heads} KV heads")
     if not spec.head_dim:
-        raise ModelError(f"{source} has {spec.num_heads} heads in a size of {spec.hidden_size}")
+        raise ModelError(
+            f"{source} has {spec.num_heads} heads, but a hidden size of {spec.hidden_size}"
+        )
     return architecture
 
 
 def _of_folder(folder: ModelFolder) -> Architecture:
-    config = folder.json("config.json", keeps_nulls=True)  # A null window is not an absent one.
+    # A null sliding_window differs from an absent one.
+    config = folder.json("config.json", keeps_nulls=True)
     named = config.get("architectures") or config.get("model_type") or "(unnamed)"
     name = str(named[0] if isinstance(named, list) else named)
     by_type = {family.__name__: family for family in FAMILIES.values()}
@@ -50,4 +53,4 @@ def _of_folder(folder: ModelFolder) -> Architecture:
             f"the architecture {name:.80} is not supported; choose a model that is "
             + " or ".join(FAMILIES)
         )
-    return replace(family(config), scheme=read_quant_method(config))
+    return replace(family(config), quant_method=read_quant_method(config))

@@ -1,4 +1,4 @@
-"""What a model family has to say: how its config and tensor names map onto the kernels' terms."""
+"""`Architecture`, which a family builds from a config, and the code that finds its weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,42 +12,42 @@ from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TensorNames:
-    """Of tensors, without ".weight" or ".bias". A bias is used wherever there is one."""
+    """Tensor names without ".weight" or ".bias". A bias is used wherever the files have one."""
 
-    base: str = ""  # Comes before all but the head, unless the model was saved without one.
+    base: str = ""  # The prefix of all but the head. Files that omit it are accepted too.
     embedding: str
     positions: str | None = None
     final_norm: str | None
     head: str = "lm_head"
-    layer: str  # Comes before those below, with the layer's number for {}.
+    layer: str  # The prefix of the names below, with {} for the layer's number.
     attention_norm: str
-    qkv: tuple[str, str, str] | str  # Or one matrix of all three.
-    head_norms: tuple[str, str] | None = None  # Of queries and keys.
+    qkv: tuple[str, str, str] | str  # A single name is a fused matrix.
+    head_norms: tuple[str, str] | None = None  # The query norm and the key norm.
     output: str
     mlp_norm: str
     gate: str | None = None
     up: str
     down: str
-    are_transposed: bool = False  # A layer's matrices have a row for each input.
-    unused: tuple[str, ...] = ()  # How the names end of tensors that some files hold to no purpose.
+    are_transposed: bool = False  # Whether a layer's matrices are stored as [inputs, outputs].
+    unused: tuple[str, ...] = ()  # Suffixes of tensors that may be present, and are ignored.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Architecture:
-    """A family's reading of one model's config."""
+    """One model, as its config describes it."""
 
     spec: ModelSpec
     max_positions: int
     names: TensorNames
     is_tied: bool
     first_position_row: int = 0
-    embedding_size: int | None = None  # Where it is not the hidden size.
+    embedding_size: int | None = None  # Set if it differs from the hidden size.
     adapt: Callable[[Weights, "WeightsReader"], Weights] = lambda weights, _: weights
-    scheme: QuantMethod | None = None
+    quant_method: QuantMethod | None = None
 
     @property
     def num_weights(self) -> int:
-        """In its matrices."""
+        """The number of parameters, ignoring biases and norms."""
         spec = self.spec
         heads = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
         layer = heads + spec.mlp_size * (3 if self.names.gate else 2)
@@ -57,16 +57,16 @@ class Architecture:
         return (spec.num_layers * layer + tables) * spec.hidden_size
 
     def weights(self, checkpoint: Checkpoint) -> Weights:
-        """Holds each tensor's name, shape and type against the config."""
-        parts = WeightsReader(self, checkpoint)
-        weights = self.adapt(parts.weights(), parts)
+        """Find the weights, and check each tensor's name, shape and dtype against the config."""
+        reader = WeightsReader(self, checkpoint)
+        weights = self.adapt(reader.weights(), reader)
         tied_head = (f"{self.names.head}.weight",) * self.is_tied
         checkpoint.tensors.require_all_found(self.names.unused + tied_head)
         return weights
 
 
 class WeightsReader:
-    """One checkpoint's tensors, under one family's names."""
+    """Finds a checkpoint's tensors by a family's names."""
 
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint) -> None:
         self._model, self._checkpoint = architecture, checkpoint
@@ -81,8 +81,8 @@ class WeightsReader:
         if model.is_tied and not any(
             n.startswith(f"{embedding}.") for n in self._checkpoint.tensors
         ):
-            embedding = names.head  # A tied pair is saved once, and some tools keep the head.
-        # Some fine-tunes train the head apart, and leave the config as it was.
+            embedding = names.head  # Tied weights are saved once, by some tools as the head.
+        # Some fine-tunes untie the head, but leave `tie_word_embeddings` set.
         pair = f"{embedding}.weight", f"{names.head}.weight"
         is_tied = model.is_tied and not self._checkpoint.tensors.differ(*pair)
         if names.positions:

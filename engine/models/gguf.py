@@ -1,4 +1,4 @@
-"""The families as GGUF describes them. It has the same keys and tensor names for all."""
+"""Reads an `Architecture` from a GGUF header. All families share its keys and tensor names."""
 
 from dataclasses import replace
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, PositiveFloat
 
-from baton.engine.formats.tensors import TensorIndex
+from baton.engine.formats.tensor_index import TensorIndex
 from baton.engine.models.family import Architecture, TensorNames, WeightsReader
 from baton.engine.models.rope import read_rope
 from baton.kernels.spec import DTYPES, ModelSpec, Rope
@@ -37,7 +37,7 @@ _NAMES = {
     "qwen3": replace(_LLAMA, head_norms=("attn_q_norm", "attn_k_norm")),
     "gpt2": replace(_LLAMA, positions="position_embd", qkv="attn_qkv", gate=None),
 }
-# From what follows "rope.scaling." to what config.json calls it.
+# Maps GGUF's "rope.scaling.*" keys to those of config.json.
 _SCALING_KEYS = {
     "factor": "factor",
     "original_context_length": "original_max_position_embeddings",
@@ -47,7 +47,7 @@ _SCALING_KEYS = {
 
 
 class _Header(BaseModel):
-    """The keys that follow the architecture's name, and those that follow "attention." there."""
+    """The "{architecture}.*" and "{architecture}.attention.*" keys, without those prefixes."""
 
     block_count: NumLayers
     context_length: Size
@@ -98,7 +98,7 @@ def gguf_architecture(model: GgufModel) -> Architecture:
         is_tied="output.weight" not in model.tensors,
     )
     if kind == "llama":
-        return replace(architecture, adapt=partial(_with_halves_apart, spec.head_dim))
+        return replace(architecture, adapt=partial(_unpermute_rope, spec.head_dim))
     return architecture
 
 
@@ -116,7 +116,7 @@ def _rope(model: GgufModel, values: dict[str, Any], head_dim: int, max_positions
         raise ModelError(f"{model.path} sets rope.scaling.attn_factor, which is not supported")
     if _ROPE_FACTORS not in model.tensors:
         return rope
-    # This is how Llama 3's scaling is stored.
+    # GGUF stores Llama 3's RoPE scaling as a tensor of divisors.
     factors = TensorIndex(model).find(_ROPE_FACTORS, (head_dim // 2,), DTYPES).whole()
     if not (factors.astype(np.float32) >= 1e-6).all():
         raise ModelError(f"{_ROPE_FACTORS} in {model.path} is damaged; fetch it again")
@@ -124,8 +124,8 @@ def _rope(model: GgufModel, values: dict[str, Any], head_dim: int, max_positions
     return replace(rope, frequencies=tuple(frequencies.tolist()))
 
 
-def _with_halves_apart(head_dim: int, weights: Weights, _: WeightsReader) -> Weights:
-    """Llama's files have the two elements that turn together side by side."""
+def _unpermute_rope(head_dim: int, weights: Weights, _: WeightsReader) -> Weights:
+    """Llama's GGUF files interleave the two halves that RoPE rotates. Separate them again."""
 
     def restored(linear: Linear) -> Linear:
         rows = np.arange(linear.weight.shape[0]).reshape(-1, head_dim // 2, 2)

@@ -1,4 +1,4 @@
-"""Llama 2 and 3, with SmolLM and TinyLlama, and the families that differ from it in little."""
+"""Llama 2 and 3 (which includes SmolLM and TinyLlama), Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,7 +29,7 @@ _NAMES = TensorNames(
 
 
 class _Config(BaseModel):
-    """Here and below the defaults are transformers', which older files leave out."""
+    """The defaults in this file are those of transformers. Older configs rely on them."""
 
     num_hidden_layers: NumLayers
     vocab_size: Size
@@ -47,7 +47,7 @@ class _Config(BaseModel):
 class _Windows(BaseModel):
     sliding_window: Size | None = None
     use_sliding_window: bool = False
-    max_window_layers: NonNegativeInt = 28  # So many come first, and have no window.
+    max_window_layers: NonNegativeInt = 28  # The number of leading layers that have no window.
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
 
@@ -72,14 +72,22 @@ def llama(values: Mapping[str, Any]) -> Architecture:
 
 
 def mistral(values: Mapping[str, Any]) -> Architecture:
-    usual = {"num_key_value_heads": 8, "max_position_embeddings": 131_072, "sliding_window": 4096}
-    values = {**usual, **values, "use_sliding_window": True, "max_window_layers": 0}
+    defaults = {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 4096,
+    }
+    values = {**defaults, **values, "use_sliding_window": True, "max_window_layers": 0}
     return _with_windows(llama(values), values)
 
 
 def qwen2(values: Mapping[str, Any]) -> Architecture:
-    usual = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
-    values = {**usual, **values}
+    defaults = {
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32_768,
+        "sliding_window": 4096,
+    }
+    values = {**defaults, **values}
     return _with_windows(llama(values), values)
 
 

@@ -1,4 +1,4 @@
-"""OPT. Its 350M model alone has norms after each block, and narrower embeddings."""
+"""OPT. The 350M model is a special case: it is post-norm, and has narrower embeddings."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -72,13 +72,13 @@ def opt(values: Mapping[str, Any]) -> Architecture:
     )
 
 
-def _adapt(spec: ModelSpec, weights: Weights, parts: WeightsReader) -> Weights:
+def _adapt(spec: ModelSpec, weights: Weights, reader: WeightsReader) -> Weights:
     if spec.is_post_norm:
         weights = _with_norms_before(weights)
     embedding = weights.embedding
     if embedding and (narrow := embedding.shape[1]) != spec.hidden_size:
-        inward = parts.linear("decoder.project_in", spec.hidden_size, narrow).weight
-        outward = parts.linear("decoder.project_out", narrow, spec.hidden_size).weight
+        inward = reader.linear("decoder.project_in", spec.hidden_size, narrow).weight
+        outward = reader.linear("decoder.project_out", narrow, spec.hidden_size).weight
         head = weights.head or embedding
         weights = replace(
             weights,
@@ -89,7 +89,7 @@ def _adapt(spec: ModelSpec, weights: Weights, parts: WeightsReader) -> Weights:
 
 
 def _with_norms_before(weights: Weights) -> Weights:
-    """The norm after one block is the norm before the next."""
+    """Treat the norm after each block as the norm before the next one."""
     layers, previous = [], None
     for layer in weights.layers:
         layers.append(replace(layer, attention_norm=previous, mlp_norm=layer.attention_norm))
@@ -98,7 +98,7 @@ def _with_norms_before(weights: Weights) -> Weights:
 
 
 def _product(table: Matrix, projection: Matrix, is_transposed: bool) -> Matrix:
-    """A table with a projection folded into it, so that the kernels need not know of one."""
+    """Fold a projection into an embedding table, so that the kernels need no extra step."""
 
     def read(rows: slice) -> Any:
         factor = projection.floats(slice(0, projection.shape[0]))

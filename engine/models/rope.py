@@ -1,4 +1,4 @@
-"""Rotary position settings, in each spelling that `config.json` has had, as a frequency table."""
+"""Reads the RoPE settings of `config.json`, in old and new spellings, as a frequency table."""
 
 import math
 from collections.abc import Mapping
@@ -37,13 +37,13 @@ class _Linear(_Plain):
         return frequencies / self.factor
 
     def _blend(self, frequencies: Table, kept: Table) -> Table:
-        """Where `kept` is 1 a frequency stays as it is, and where 0 it is fully stretched."""
+        """Interpolate between the scaled frequency (`kept` is 0) and the original (1)."""
         stretched = frequencies / self.factor
         return stretched + np.clip(kept, 0, 1) * (frequencies - stretched)
 
 
 class _Llama3(_Linear):
-    """Stretches the waves that turn only a few times over the original context."""
+    """Scales only the low frequencies, which turn few times over the original context."""
 
     original_max_position_embeddings: Size
     low_freq_factor: Factor
@@ -56,7 +56,7 @@ class _Llama3(_Linear):
 
 
 class _Yarn(_Linear):
-    """The same idea with a ramp over the table's index, and sharper attention."""
+    """Blends with a ramp over the frequency's index, and also scales the attention scores."""
 
     original_max_position_embeddings: Size
     beta_fast: Factor = 32
@@ -98,7 +98,7 @@ _KINDS: dict[str, type[_Plain]] = {
 def read_rope(
     config: Mapping[str, Any], head_dim: int, max_positions: int, source: str | Path = "config.json"
 ) -> tuple[Rope, int]:
-    """With the number of positions that it reaches."""
+    """Return the RoPE table, and the number of positions that it covers."""
     if head_dim % 2 or not 0 < head_dim <= _MAX_HEAD_DIM:
         raise ModelError(
             f"head_dim in {source} is {head_dim}; it must be even and at most {_MAX_HEAD_DIM}"
@@ -123,7 +123,7 @@ def read_rope(
     plain = np.array([settings.rope_theta ** (-i / head_dim) for i in range(0, head_dim, 2)])
     frequencies = settings.stretch(plain).astype(np.float32)
     if isinstance(settings, _Yarn) and given_original:
-        # Qwen's users turn it on to lengthen the context, and leave the other limit as it is.
+        # Qwen's users enable YaRN for a longer context, and leave max_position_embeddings as it is.
         reach = int(settings.factor * settings.original_max_position_embeddings)
         max_positions = max(max_positions, min(reach, 2**30))
     return Rope(tuple(frequencies.tolist()), float(np.float32(settings.scale()))), max_positions

@@ -1,4 +1,8 @@
-"""What a model's files say that it is for. One architecture serves many tasks."""
+"""Detects a model that is not meant to generate, although its architecture could.
+
+The signs are the head in `architectures`, sentence-transformers' `modules.json`, GGUF's
+`pooling_type` and labels, and attention that is not causal. `encoder.py` covers the BERT family.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,7 +13,7 @@ from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles
 
-# By how the name in `architectures` ends.
+# Keyed by the suffix of the name in `architectures`.
 _HEADS = {
     "ForSequenceClassification": "classifies or scores texts",
     "ForTokenClassification": "labels tokens",
@@ -23,12 +27,12 @@ _GGUF_NO_POOLING, _GGUF_RANK_POOLING = (None, -1, 0), 4
 
 
 def head_task(architecture: str) -> str | None:
-    """None if the name is not known to be that of a head with a task of its own."""
+    """What a class such as `BertForQuestionAnswering` does, or None if it has no such head."""
     return next((task for end, task in _HEADS.items() if architecture.endswith(end)), None)
 
 
 def require_generator(files: ModelFiles) -> None:
-    """Such models would load as their base does, and write nonsense."""
+    """Raise for a model with another task. It would load like its base model, and write noise."""
     task = _gguf_task(files) if isinstance(files, GgufModel) else _folder_task(files)
     if task:
         raise ModelError(
@@ -61,7 +65,8 @@ def _folder_task(folder: ModelFolder) -> str | None:
         return "is an embedding model (its embedding_config.json sets pooling)"
     if not config.get("is_causal", True):
         return "attends in both directions (its config.json turns is_causal off)"
-    if config.get("use_bidirectional_attention") is True:  # Gemma's "vision" is for images alone.
+    # Gemma's value "vision" applies only to images.
+    if config.get("use_bidirectional_attention") is True:
         return "attends in both directions (its config.json sets use_bidirectional_attention)"
     return None
 

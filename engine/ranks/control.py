@@ -1,4 +1,4 @@
-"""What rank 0 and another rank tell each other. Activations go another way, in `groups.py`."""
+"""The control messages between rank 0 and another rank. Activations go through `collectives.py`."""
 
 import queue
 import socket
@@ -16,7 +16,7 @@ _MAX_BYTES = 1 << 28
 
 
 class Range(NamedTuple):
-    """What a transport takes as a `ByteRange`."""
+    """The same fields as the `ByteRange` of `kvtransfer/`, which the engine may not import."""
 
     source: int
     target: int
@@ -32,10 +32,10 @@ class Hello(_Message):
 
 
 class Planned(_Message):
-    """A rank knows its share, and has read none of it."""
+    """A rank has checked its shard, and waits to hear the pool's size."""
 
-    agreed: dict[str, str]  # What must be the same on every rank, by its name for users.
-    num_blocks: int  # That it has room for.
+    shared_config: dict[str, str]  # `Shard.shared_config`, which rank 0 compares with its own.
+    num_blocks: int  # The most that the rank has room for.
 
 
 class Start(_Message):
@@ -44,11 +44,11 @@ class Start(_Message):
 
 
 class Loaded(_Message):
-    weights: str | None  # A digest, from the first rank of each other host.
+    weights: str | None  # The model's digest. Only the first rank of each other host sends one.
 
 
 class Listen(_Message):
-    """Open transports."""
+    """Asks a rank to open its KV transports."""
 
 
 class Listening(_Message):
@@ -56,18 +56,18 @@ class Listening(_Message):
 
 
 class Run(_Message):
-    arrays: list[bytes]  # A batch's.
+    arrays: list[bytes]  # From `Batch.to_bytes`.
 
 
 class Read(_Message):
-    number: int
+    read_id: int
     transport: str
     endpoint: bytes
     ranges: list[Range]
 
 
 class ReadEnded(_Message):
-    number: int
+    read_id: int
     problem: str | None
 
 
@@ -96,10 +96,10 @@ Expected = TypeVar("Expected", bound=_Message)
 
 
 class RankChannel:
-    """Any thread may send, and never waits. One at a time receives."""
+    """A connection between two ranks. Any thread may send, without blocking. One may receive."""
 
     def __init__(self, connection: socket.socket, name: str) -> None:
-        self.name, self.connection = name, connection  # The name is of the other end.
+        self.name, self.connection = name, connection  # `name` describes the other end, for errors.
         self._incoming = connection.makefile("rb")
         self._outgoing: queue.Queue[bytes | None] = queue.Queue()
         self._sender = threading.Thread(target=self._send_all, name="rank-send", daemon=True)
@@ -110,7 +110,7 @@ class RankChannel:
         self._outgoing.put(_LENGTH.pack(len(data)) + data)
 
     def receive(self) -> Message:
-        """Raises `RankLost` once the other end has failed or gone."""
+        """Raises `RankLost` if the other end has failed or disconnected."""
         try:
             (length,) = _LENGTH.unpack(self._incoming.read(_LENGTH.size))
             data = self._incoming.read(min(length, _MAX_BYTES))
@@ -127,7 +127,7 @@ class RankChannel:
         return message
 
     def close(self) -> None:
-        """What was sent gets a moment to leave."""
+        """Close the connection, after a short wait for queued messages to be sent."""
         self._outgoing.put(None)
         self._sender.join(timeout=0.2)
         with suppress(OSError):
@@ -136,6 +136,6 @@ class RankChannel:
         self.connection.close()
 
     def _send_all(self) -> None:
-        with suppress(OSError):  # The receiver hears of it.
+        with suppress(OSError):  # `receive` reports a broken connection.
             while (data := self._outgoing.get()) is not None:
                 self.connection.sendall(data)

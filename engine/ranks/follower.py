@@ -1,4 +1,4 @@
-"""The life of a rank other than 0: load a share, then do as rank 0 says."""
+"""A rank other than 0. It loads its shard, and then runs the steps and reads that rank 0 sends."""
 
 import queue
 import socket
@@ -12,8 +12,9 @@ from typing import Any, NoReturn, Protocol
 
 from baton.engine.loading.shard import Shard
 from baton.engine.models.families import read_architecture
+from baton.engine.optional_torch import needs_torch
 from baton.engine.ranks import control as messages
-from baton.engine.ranks.collectives import Communicators, reach_store
+from baton.engine.ranks.collectives import Communicators
 from baton.engine.ranks.control import RankChannel
 from baton.engine.ranks.model import RankModel
 from baton.engine.ranks.topology import Topology
@@ -26,8 +27,8 @@ from baton.runtime.settings.commands import EngineSettings
 _REPORT_S = 0.1
 
 
-class Reader(Protocol):
-    """A transport, as far as it matters here."""
+class KvReader(Protocol):
+    """The part of a `Transport` that a follower uses."""
 
     endpoint: bytes
 
@@ -35,60 +36,63 @@ class Reader(Protocol):
 
 
 class Follower:
-    def __init__(self, settings: EngineSettings, rank: int, link: RankChannel) -> None:
-        """Blocks until its share is loaded."""
+    def __init__(self, settings: EngineSettings, rank: int, channel: RankChannel) -> None:
+        """Block until the shard is loaded."""
         files = find_model(settings.model or "", settings.revision, weights=True)
-        share = Shard(settings, files, read_architecture(files), rank, on_progress=lambda _: None)
-        link.send(messages.Planned(share.agreed, share.most_blocks))
-        start = link.expect(messages.Start)
-        is_remote = link.connection.family != socket.AF_UNIX
+        shard = Shard(settings, files, read_architecture(files), rank, on_progress=lambda _: None)
+        channel.send(messages.Planned(shard.shared_config, shard.loader.max_blocks))
+        start = channel.expect(messages.Start)
+        is_remote = channel.connection.family != socket.AF_UNIX
         leader = (settings.nnodes > 1 and settings.master_addr) or "127.0.0.1"
-        self.host: str = link.connection.getsockname()[0] if is_remote else leader
+        self.host: str = channel.connection.getsockname()[0] if is_remote else leader
         if isinstance(start.rendezvous, str):
             rendezvous = Path(start.rendezvous)
         else:
-            rendezvous = reach_store(leader, start.rendezvous, settings.rank_timeout)
+            with needs_torch("a worker on several hosts"):
+                from baton.engine.ranks.torch_group import connect_to_store
+            rendezvous = connect_to_store(leader, start.rendezvous, settings.rank_timeout)
         groups = Communicators(
-            rendezvous, share.split, share.place, self.host, settings.rank_timeout, share.gpu
+            rendezvous, shard.split, shard.coords, self.host, settings.rank_timeout, shard.gpu
         )
-        model, self._memory = share.load(start.num_blocks)
-        self._model = RankModel(model, groups, share.split, share.place, settings.block_size)
-        speaks_for_host = rank == Topology.of(settings).here.start
-        link.send(messages.Loaded(share.digest() if speaks_for_host else None))
-        self._link, self._batches = link, queue.Queue[Batch]()
+        model, self._memory = shard.loader.load(start.num_blocks)
+        self._model = RankModel(model, groups, shard.split, shard.coords, settings.block_size)
+        is_first_on_host = rank == Topology.of(settings).here.start
+        channel.send(messages.Loaded(shard.digest() if is_first_on_host else None))
+        self._channel, self._batches = channel, queue.Queue[Batch]()
 
-    def serve(self, open_transports: Callable[[BlockMemory], Mapping[str, Reader]]) -> NoReturn:
-        """Raises `RankLost` when rank 0 has gone. Steps run apart, so that reads never wait."""
-        for job in self._run_steps, self._report_progress:
-            threading.Thread(target=job, daemon=True).start()
-        transports: Mapping[str, Reader] = {}
+    def serve(self, open_transports: Callable[[BlockMemory], Mapping[str, KvReader]]) -> NoReturn:
+        """Serve until rank 0 is lost. Steps run on another thread, so KV reads never wait."""
+        for loop in self._run_steps, self._report_progress:
+            threading.Thread(target=loop, daemon=True).start()
+        transports: Mapping[str, KvReader] = {}
         while True:
-            match self._link.receive():
+            match self._channel.receive():
                 case messages.Run(arrays):
                     self._batches.put(Batch.from_bytes(arrays))
                 case messages.Listen():
                     transports = open_transports(self._memory)
                     endpoints = {name: each.endpoint for name, each in transports.items()}
-                    self._link.send(messages.Listening(endpoints))
-                case messages.Read(number, transport, endpoint, ranges):
+                    self._channel.send(messages.Listening(endpoints))
+                case messages.Read(read_id, transport, endpoint, ranges):
                     read = transports[transport].read(endpoint, ranges)
-                    read.add_done_callback(partial(self._report_read, number))
+                    read.add_done_callback(partial(self._report_read, read_id))
 
     def _run_steps(self) -> None:
         try:
             while True:
-                self._model.follow(self._batches.get())
-        except Exception as error:  # The ranks are out of step now. Rank 0 ends them all.
-            time.sleep(_REPORT_S / 2)  # If another rank's end is the cause, that is told first.
-            self._link.send(messages.Failed(one_line(error)))
+                self._model.run_as_follower(self._batches.get())
+        except Exception as error:  # The ranks are now out of sync. Rank 0 ends them all.
+            # If another rank's death is the cause, let that be reported first.
+            time.sleep(_REPORT_S / 2)
+            self._channel.send(messages.Failed(one_line(error)))
 
     def _report_progress(self) -> NoReturn:
         reported = 0
         while True:
             time.sleep(_REPORT_S)
             if reported != (reported := self._model.num_stages_run):
-                self._link.send(messages.Progress(reported))
+                self._channel.send(messages.Progress(reported))
 
-    def _report_read(self, number: int, read: Future[None]) -> None:
+    def _report_read(self, read_id: int, read: Future[None]) -> None:
         error = read.exception()
-        self._link.send(messages.ReadEnded(number, str(error) if error else None))
+        self._channel.send(messages.ReadEnded(read_id, str(error) if error else None))

@@ -1,4 +1,4 @@
-"""Bringing up all ranks of a worker, from rank 0."""
+"""Rank 0's side of loading: it checks that all ranks agree, and gives them the pool's size."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from baton.engine.loading.shard import Shard
+from baton.engine.optional_torch import needs_torch
+from baton.engine.ranks.collectives import Communicators
 from baton.engine.ranks.control import Failed, Loaded, Planned, RankChannel, Start
 from baton.engine.ranks.model import RankModel
 from baton.kernels.layout import BlockMemory
 from baton.kernels.model import Model
 from baton.runtime.cards import pairing_differences
-from baton.runtime.errors import SettingsError, SetupError, one_line
+from baton.runtime.errors import SettingsError
 from baton.runtime.host.network import listen
 from baton.runtime.host.private_files import socket_folder
 from baton.runtime.settings.commands import EngineSettings
@@ -21,64 +23,63 @@ from baton.runtime.settings.commands import EngineSettings
 
 @dataclass(frozen=True, slots=True)
 class LoadedRanks:
-    model: Model[Any]  # Rank 0's, which acts as the whole.
+    model: Model[Any]  # Rank 0's shard, which behaves like the whole model.
     memory: BlockMemory
     digest: str
 
 
 def load_ranks(
     settings: EngineSettings,
-    share: Shard,
-    links: Sequence[RankChannel],
+    shard: Shard,
+    channels: Sequence[RankChannel],
     check_pool: Callable[[int], object],
 ) -> LoadedRanks:
-    """`check_pool` may refuse a number of blocks."""
-    if share.split.num_ranks == 1:
-        check_pool(share.most_blocks)
-        return LoadedRanks(*share.load(share.most_blocks), share.digest())
+    """Load every rank. `check_pool` is given the pool's size first, and may raise."""
+    if shard.split.num_ranks == 1:
+        check_pool(shard.loader.max_blocks)
+        return LoadedRanks(*shard.loader.load(shard.loader.max_blocks), shard.digest())
 
-    try:
-        from baton.engine.ranks.collectives import Communicators, host_store
-    except (ImportError, OSError) as error:
-        raise SetupError(
-            f"several ranks need torch, which does not load ({one_line(error)})"
-        ) from error
-    num_blocks = min(share.most_blocks, *(_agree(share, link) for link in links))
-    check_pool(num_blocks * share.split.copies)
+    num_blocks = min(
+        shard.loader.max_blocks, *(_check_rank(shard, channel) for channel in channels)
+    )
+    check_pool(num_blocks * shard.split.copies)
 
     with ExitStack() as stack:
         if settings.master_addr and settings.nnodes > 1:
+            with needs_torch("a worker on several hosts"):
+                from baton.engine.ranks.torch_group import host_store
             listener = listen(settings.master_addr, 0, "--master-addr", "--master-addr")
             host, where = listener.getsockname()[:2]
             rendezvous = host_store(listener, settings.rank_timeout)
-        else:  # A store's port would be open to every user of the machine.
+        else:  # Use a private folder, since any user of the machine could reach a store's port.
             host, where = "127.0.0.1", stack.enter_context(socket_folder())
             rendezvous = Path(where)
-        for link in links:
-            link.send(Start(where, num_blocks))
+        for channel in channels:
+            channel.send(Start(where, num_blocks))
         timeout_s = settings.rank_timeout
-        groups = Communicators(rendezvous, share.split, share.place, host, timeout_s, share.gpu)
-        (model, memory), digest = share.load(num_blocks), share.digest()
-        for link in links:  # Only now have all of them met.
-            if link.expect(Loaded).weights not in (None, digest):
-                problem = f"{link.name} has other weights; give every host the same files"
-                raise _refusal(link, problem)
-        if share.gpu is not None:  # NCCL goes back to its store at a pair's first send.
+        groups = Communicators(rendezvous, shard.split, shard.coords, host, timeout_s, shard.gpu)
+        (model, memory), digest = shard.loader.load(num_blocks), shard.digest()
+        for channel in channels:  # The folder must stay until every rank has joined.
+            if channel.expect(Loaded).weights not in (None, digest):
+                problem = f"{channel.name} has other weights; give every host the same files"
+                raise _refusal(channel, problem)
+        # NCCL uses the store again when two ranks first send to each other.
+        if shard.gpu is not None:
             weakref.finalize(groups, stack.pop_all().close)
-    whole = RankModel(model, groups, share.split, share.place, settings.block_size)
+    whole = RankModel(model, groups, shard.split, shard.coords, settings.block_size)
     return LoadedRanks(whole, memory, digest)
 
 
-def _agree(share: Shard, link: RankChannel) -> int:
-    """Returns the blocks that it has room for."""
-    planned = link.expect(Planned)
-    if differences := pairing_differences(share.agreed, planned.agreed):
-        problem = f"between rank 0 and {link.name}, {differences[0]}"
-        raise _refusal(link, f"{problem}; give every host the same flags")
+def _check_rank(shard: Shard, channel: RankChannel) -> int:
+    """Raise if the rank's config differs from ours. Returns the blocks that it has room for."""
+    planned = channel.expect(Planned)
+    if differences := pairing_differences(shard.shared_config, planned.shared_config):
+        problem = f"between rank 0 and {channel.name}, {differences[0]}"
+        raise _refusal(channel, f"{problem}; give every host the same flags")
     return planned.num_blocks
 
 
-def _refusal(link: RankChannel, problem: str) -> SettingsError:
-    """Whoever watches the other host must hear the reason too."""
-    link.send(Failed(problem))
+def _refusal(channel: RankChannel, problem: str) -> SettingsError:
+    """Send the reason to the other rank too, so that its host logs it."""
+    channel.send(Failed(problem))
     return SettingsError(problem)

@@ -1,17 +1,15 @@
-"""A rank's share of a model, with the exchanges between its stages that make it act as a whole."""
+"""Wraps a rank's shard with the collectives that make it behave like the whole model."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Generic
+from typing import Any, Generic
 
 import numpy as np
 
+from baton.engine.ranks.collectives import Communicators
 from baton.kernels.model import Batch, Hidden, Model, forward
 from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import Floats, Indices, Stage
 from baton.kernels.split import RankCoords, Split
-
-if TYPE_CHECKING:
-    from baton.engine.ranks.collectives import Communicators
 
 
 class RankModel(Generic[Hidden]):
@@ -19,66 +17,66 @@ class RankModel(Generic[Hidden]):
 
     def __init__(
         self,
-        share: Model[Hidden],
-        groups: "Communicators",
+        shard: Model[Hidden],
+        groups: Communicators,
         split: Split,
-        place: RankCoords,
+        coords: RankCoords,
         block_size: int,
     ) -> None:
-        self.spec, self._share, self._groups = share.spec, share, groups
-        self._split, self._place, self._block_size = split, place, block_size
-        self._exchanges = {Stage.ATTENTION} if split.copies > 1 else set()
-        self._exchanges |= {Stage.OUTPUT, Stage.MLP} if split.tensor > 1 else set()
+        self.spec, self._shard, self._groups = shard.spec, shard, groups
+        self._split, self._coords, self._block_size = split, coords, block_size
+        self._collective_stages = {Stage.ATTENTION} if split.copies > 1 else set()
+        self._collective_stages |= {Stage.OUTPUT, Stage.MLP} if split.tensor > 1 else set()
 
     @property
     def num_stages_run(self) -> int:
-        return self._share.num_stages_run
+        return self._shard.num_stages_run
 
-    def follow(self, batch: Batch) -> None:
-        """A step, on any rank but 0."""
-        if self._place.pp_rank == self._split.pipeline - 1:
+    def run_as_follower(self, batch: Batch) -> None:
+        """Run a step on a rank other than 0."""
+        if self._coords.pp_rank == self._split.pipeline - 1:
             forward(self, batch)
             return
         hidden = self.embed(batch)
         self.run(batch, hidden, self.spec.all_stages)
-        self._groups.send_on(self.residual(hidden))
+        self._groups.send_to_next_stage(self.residual(hidden))
 
     def embed(self, batch: Batch) -> Hidden:
-        hidden = self._share.embed(batch)
-        if self._place.pp_rank > 0:
-            self._groups.receive(self.residual(hidden))
+        hidden = self._shard.embed(batch)
+        if self._coords.pp_rank > 0:
+            self._groups.receive_from_previous_stage(self.residual(hidden))
         return hidden
 
     def run(self, batch: Batch, hidden: Hidden, stages: range) -> None:
         own, start = batch, stages.start
         if (copies := self._split.copies) > 1:
             own = batch.held_by(
-                self._place.cp_rank, copies, self._block_size, self.spec.window_size
+                self._coords.cp_rank, copies, self._block_size, self.spec.window_size
             )
-        for number in (n for n in stages if n % len(Stage) in self._exchanges):
-            self._share.run(own, hidden, range(start, start := number + 1))
+        for number in (n for n in stages if n % len(Stage) in self._collective_stages):
+            self._shard.run(own, hidden, range(start, start := number + 1))
             if number % len(Stage) == Stage.ATTENTION:
-                self._groups.merge_copies(*self.attended(hidden))
+                self._groups.merge_attention(*self.attended(hidden))
             else:
-                self._groups.sum_parts(self.residual(hidden))
+                self._groups.all_reduce(self.residual(hidden))
         if start < stages.stop:
-            self._share.run(own, hidden, range(start, stages.stop))
+            self._shard.run(own, hidden, range(start, stages.stop))
             if len(batch.logit_rows) == 0 and stages == self.spec.kv_stages:
-                # No exchange follows, and blocks are lent as soon as rank 0 has ended the step.
-                self._groups.await_stage(self.residual(hidden))
+                # No collective follows, yet peers may read the blocks once rank 0 ends the step.
+                self._groups.barrier(self.residual(hidden))
 
     def residual(self, hidden: Hidden) -> Any:
-        return self._share.residual(hidden)
+        return self._shard.residual(hidden)
 
     def attended(self, hidden: Hidden) -> tuple[Any, Any]:
-        return self._share.attended(hidden)
+        return self._shard.attended(hidden)
 
     def select(self, hidden: Hidden, rows: Indices) -> Hidden:
-        return self._share.select(hidden, rows)
+        return self._shard.select(hidden, rows)
 
     def logits(self, hidden: Hidden) -> Floats:
-        has_head = self._split.rank(self._place) == 0
-        return self._share.logits(hidden) if has_head else np.empty((0, 0), np.float32)
+        has_head = self._split.rank(self._coords) == 0
+        return self._shard.logits(hidden) if has_head else np.empty((0, 0), np.float32)
 
-    def sample(self, logits: Floats, choices: Sequence[RowSampling]) -> list[int | None]:
-        return self._share.sample(logits, choices)
+    def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
+        return self._shard.sample(logits, params)

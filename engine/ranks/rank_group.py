@@ -1,4 +1,4 @@
-"""Rank 0's hold on the other ranks. A worker with one rank has a crew of none."""
+"""Rank 0's handle on the other ranks. On a worker with one rank, the group is empty."""
 
 import asyncio
 import threading
@@ -31,18 +31,18 @@ class RankGroup:
         layout: KvLayout,
         num_blocks: int,
         split: Split = WHOLE,
-        links: Sequence[RankChannel] = (),
+        channels: Sequence[RankChannel] = (),
         shut_down: Callable[[], None] = lambda: None,
     ) -> None:
-        """`layout` and `num_blocks` are the whole worker's. `links` go to ranks 1 and up."""
+        """`layout` and `num_blocks` describe the whole worker. `channels` go to ranks 1 and up."""
         self.layout, self.num_blocks, self.split = layout, num_blocks, split
-        self._links, self.shut_down = links, shut_down
-        self._progress = [0] * len(links)
-        self._endpoints = [Future[dict[str, bytes]]() for _ in links]
+        self._channels, self.shut_down = channels, shut_down
+        self._progress = [0] * len(channels)
+        self._endpoints = [Future[dict[str, bytes]]() for _ in channels]
         self._reads: dict[int, Future[None]] = {}
-        self._numbers, self._loss = count(), Future[RankLost]()
+        self._read_ids, self._loss = count(), Future[RankLost]()
         self._loss.set_running_or_notify_cancel()
-        for index in range(len(links)):
+        for index in range(len(channels)):
             threading.Thread(None, self._listen, "rank-listen", [index], daemon=True).start()
 
     @property
@@ -50,16 +50,16 @@ class RankGroup:
         return sum(self._progress)
 
     def broadcast_step(self, chunks: Sequence[ScheduledChunk]) -> None:
-        """Have the others begin a step. Rank 0 must run its steps in the same order."""
-        if self._links:
+        """Start a step on the other ranks. Rank 0 must run its steps in the same order."""
+        if self._channels:
             message = Run(Batch.of(chunks).to_bytes())
-            for link in self._links:
-                link.send(message)
+            for channel in self._channels:
+                channel.send(message)
 
     def open_transports(self) -> None:
-        """Blocks until the others have."""
-        for link in self._links:
-            link.send(Listen())
+        """Block until the other ranks have opened their KV transports."""
+        for channel in self._channels:
+            channel.send(Listen())
         for endpoints in self._endpoints:
             endpoints.result()
 
@@ -73,20 +73,20 @@ class RankGroup:
         self, rank: int, transport: str, endpoint: bytes, ranges: Sequence[tuple[int, int, int]]
     ) -> Future[None]:
         """Have another rank read into its pool, as `Transport.read` does."""
-        number = next(self._numbers)
-        read = self._reads[number] = Future()
+        read_id = next(self._read_ids)
+        read = self._reads[read_id] = Future()
         read.set_running_or_notify_cancel()
-        self._links[rank - 1].send(
-            Read(number, transport, endpoint, [Range(*each) for each in ranges])
+        self._channels[rank - 1].send(
+            Read(read_id, transport, endpoint, [Range(*each) for each in ranges])
         )
         return read
 
     async def watch(self) -> NoReturn:
-        """Raises `RankLost` when one is."""
+        """Wait until a rank is lost, and raise `RankLost`."""
         raise await asyncio.wrap_future(self._loss)
 
     def explain(self, symptom: RankLost) -> RankLost:
-        """A rank's own word on its failure comes a moment after its peers have felt it."""
+        """Prefer the failed rank's own error, which arrives just after its peers see it fail."""
         with suppress(TimeoutError):
             return self._loss.result(timeout=0.1)
         return symptom
@@ -94,17 +94,17 @@ class RankGroup:
     def _listen(self, index: int) -> None:
         try:
             while True:
-                match self._links[index].receive():
+                match self._channels[index].receive():
                     case Progress(count):
                         self._progress[index] = count
                     case Listening(endpoints):
                         self._endpoints[index].set_result(endpoints)
-                    case ReadEnded(number, None):
-                        self._reads.pop(number).set_result(None)
-                    case ReadEnded(number, problem):
-                        self._reads.pop(number).set_exception(TransferError(problem))
+                    case ReadEnded(read_id, None):
+                        self._reads.pop(read_id).set_result(None)
+                    case ReadEnded(read_id, problem):
+                        self._reads.pop(read_id).set_exception(TransferError(problem))
         except RankLost as error:
-            with suppress(InvalidStateError):  # Only the first counts.
+            with suppress(InvalidStateError):  # Only the first loss is reported.
                 self._loss.set_result(error)
             with suppress(InvalidStateError):
                 self._endpoints[index].set_exception(error)

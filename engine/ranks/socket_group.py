@@ -1,6 +1,6 @@
-"""Exchanges between CPU ranks on one host, over Unix sockets in a private folder.
+"""Collectives between the CPU ranks of one host, over Unix sockets in a private folder.
 
-Gloo would do, but it always listens on a TCP port, which any user of the machine can reach.
+Gloo is not used here: it needs torch, and it listens on a TCP port that any local user can reach.
 """
 
 import socket
@@ -16,23 +16,23 @@ _REDIAL_S = 0.01
 
 
 class SocketGroup:
-    """Each exchange takes arrays or CPU tensors, and raises `OSError` if a member has gone."""
+    """Operations take arrays or CPU tensors, and raise `OSError` if a rank has disconnected."""
 
-    def __init__(self, stem: Path, rank: int, size: int, timeout_s: float) -> None:
-        """Returns once the others have come. Each member's socket is named `stem` and its rank."""
+    def __init__(self, prefix: Path, rank: int, size: int, timeout_s: float) -> None:
+        """Block until the other ranks have joined. Each listens at `{prefix}.{rank}`."""
         self.size, self._rank = size, rank
         self._peers: dict[int, socket.socket] = {}
         deadline = time.monotonic() + timeout_s
         with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(f"{stem}.{rank}")
+            listener.bind(f"{prefix}.{rank}")
             listener.listen(size)
             listener.settimeout(timeout_s)
             for lower in range(rank):
-                self._peers[lower] = _dial(f"{stem}.{lower}", deadline)
+                self._peers[lower] = _dial(f"{prefix}.{lower}", deadline)
                 self._peers[lower].sendall(_RANK.pack(rank))
             for _ in range(rank + 1, size):
                 connection, greeting = listener.accept()[0], bytearray(_RANK.size)
-                _fill(connection, memoryview(greeting))
+                _receive_into(connection, memoryview(greeting))
                 self._peers[_RANK.unpack(greeting)[0]] = connection
 
     def __del__(self) -> None:
@@ -40,7 +40,7 @@ class SocketGroup:
             connection.close()
 
     def all_reduce(self, rows: Any) -> None:
-        """The first member adds them up, so that every member has the very same sum."""
+        """Rank 0 computes the sum and sends it back, so that all ranks get identical bits."""
         if self._rank > 0:
             self.send(rows, 0)
             self.receive(rows, 0)
@@ -54,7 +54,7 @@ class SocketGroup:
             self.send(total, other)
 
     def all_gather(self, everyone: Any, own: Any) -> None:
-        """Fills `everyone`, which has a row for each member."""
+        """Fill `everyone`, which has a row for each rank."""
         if self._rank > 0:
             self.send(own, 0)
             self.receive(everyone, 0)
@@ -69,12 +69,12 @@ class SocketGroup:
         self._peers[to].sendall(_bytes_of(rows))
 
     def receive(self, rows: Any, source: int) -> None:
-        _fill(self._peers[source], _bytes_of(rows))
+        _receive_into(self._peers[source], _bytes_of(rows))
 
 
 def _bytes_of(rows: Any) -> memoryview:
     array = np.asarray(rows)
-    assert array.flags.c_contiguous  # Or this would be a copy, and what is received would be lost.
+    assert array.flags.c_contiguous  # Otherwise `reshape` copies, and received data would be lost.
     return array.reshape(-1).view(np.uint8).data
 
 
@@ -92,7 +92,7 @@ def _dial(path: str, deadline: float) -> socket.socket:
             return connection
 
 
-def _fill(connection: socket.socket, into: memoryview) -> None:
+def _receive_into(connection: socket.socket, into: memoryview) -> None:
     while into:
         if not (count := connection.recv_into(into)):
             raise ConnectionError("another rank closed its connection")

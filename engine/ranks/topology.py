@@ -15,15 +15,15 @@ _MOST_RANKS = 1024
 @dataclass(frozen=True, slots=True)
 class Topology:
     split: Split
-    here: range
+    here: range  # Ranks are numbered in order, so a tensor group stays on one host if it can.
 
     @classmethod
     def of(cls, settings: EngineSettings) -> Self:
         tensor, num_hosts = settings.tensor_parallel_size, settings.nnodes
-        copies, rest = divmod(spread := settings.kv_cache_distributed_size or tensor, tensor)
+        copies, rest = divmod(kv_ranks := settings.kv_cache_distributed_size or tensor, tensor)
         if rest or not copies:
             raise SettingsError(
-                f"--kv-cache-distributed-size is {spread}; it must be a multiple of "
+                f"--kv-cache-distributed-size is {kv_ranks}; it must be a multiple of "
                 f"--tensor-parallel-size, such as {tensor} or {2 * tensor}"
             )
         split = Split(tensor, settings.pipeline_parallel_size, copies)
@@ -32,10 +32,10 @@ class Topology:
                 f"that makes {num_ranks:,} ranks; a worker has {_MOST_RANKS:,} at most"
             )
         if num_ranks % num_hosts:
-            fitting = _listed([n for n in range(1, num_ranks + 1) if num_ranks % n == 0])
+            valid = _alternatives([n for n in range(1, num_ranks + 1) if num_ranks % n == 0])
             raise SettingsError(
                 f"--nnodes is {num_hosts}, which does not divide the worker's ranks ({num_ranks}); "
-                f"give {fitting}, or change the parallel sizes"
+                f"give {valid}, or change the parallel sizes"
             )
         if settings.node_rank >= num_hosts:
             raise SettingsError(f"--node-rank must be below --nnodes, which is {num_hosts}")
@@ -47,18 +47,19 @@ class Topology:
         return cls(split, range(settings.node_rank * each, (settings.node_rank + 1) * each))
 
     def check(self, spec: ModelSpec, layout: KvLayout) -> None:
-        """Refuses a split that does not divide the model."""
+        """Raise if the model's layers or heads cannot be divided in this way."""
         if self.split.pipeline > spec.num_layers:
             raise SettingsError(
                 f"--pipeline-parallel-size is {self.split.pipeline}, but this model has "
                 f"{spec.num_layers} layers; give from 1 to {spec.num_layers}"
             )
         sizes = range(1, min(spec.num_heads, spec.mlp_size, _MOST_RANKS) + 1)
-        fitting = [n for n in sizes if spec.num_heads % n == 0 and layout.can_be(Split(n))]
-        if self.split.tensor not in fitting:
+        valid = [n for n in sizes if spec.num_heads % n == 0 and layout.can_split(Split(n))]
+        if self.split.tensor not in valid:
             raise SettingsError(
                 f"--tensor-parallel-size {self.split.tensor} does not divide this model's "
-                f"{spec.num_heads} heads and {spec.num_kv_heads} KV heads; give {_listed(fitting)}"
+                f"{spec.num_heads} heads and {spec.num_kv_heads} KV heads; "
+                f"give {_alternatives(valid)}"
             )
 
 
@@ -72,5 +73,5 @@ def _refuse_what_needs_one_rank(settings: EngineSettings) -> None:
         raise SettingsError(f"{flags[0]} needs a worker of one rank; leave out that or the split")
 
 
-def _listed(sizes: list[int]) -> str:
+def _alternatives(sizes: list[int]) -> str:
     return " or ".join(filter(None, [", ".join(map(str, sizes[:-1])), str(sizes[-1])]))

@@ -23,6 +23,7 @@ from baton.kernels.triton.logits import TensorLogits
 from baton.kernels.triton.operands import Attention, DeviceNorm
 from baton.kernels.weights import Weights
 
+_CPU = torch.device("cpu")
 _INTERPRETER = threading.RLock()  # It patches Triton's language for as long as a kernel runs.
 
 
@@ -43,7 +44,7 @@ class TritonModel:
         weights: Weights,
         memory: DeviceMemory | KvMemory | None,
         *,
-        device: torch.device,
+        device: torch.device = _CPU,
         quantization: Quantization | None = None,
         enforce_eager: bool = False,
         max_num_seqs: int = 64,

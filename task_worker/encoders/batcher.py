@@ -1,4 +1,4 @@
-"""Choosing the inputs of each step, from all requests. No I/O."""
+"""Chooses the inputs of each encoder step from all requests. It does no I/O."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -9,42 +9,42 @@ from baton.runtime.embeddings import EncoderInput
 
 @dataclass(eq=False, slots=True)
 class PendingInputs:
-    """A request's inputs, and which of them are yet to be taken."""
+    """A request's inputs, and the indices of those that no step has taken yet."""
 
     inputs: Sequence[EncoderInput]
-    left: list[int] = field(init=False)  # From the longest to the shortest.
+    remaining: list[int] = field(init=False)  # From the longest to the shortest.
 
     def __post_init__(self) -> None:
-        self.left = sorted(range(len(self.inputs)), key=lambda i: -len(self.inputs[i].tokens))
+        self.remaining = sorted(range(len(self.inputs)), key=lambda i: -len(self.inputs[i].tokens))
 
 
 class Batcher:
-    """Requests take turns, an input at a time, so that a large one holds up no small one."""
+    """Takes inputs from requests round-robin, so that a large one never blocks a small one."""
 
     def __init__(self, step_tokens: int) -> None:
         self._step_tokens = step_tokens
-        self._turns: deque[PendingInputs] = deque()
+        self._queue: deque[PendingInputs] = deque()
 
     def __bool__(self) -> bool:
-        return bool(self._turns)
+        return bool(self._queue)
 
-    def add(self, ticket: PendingInputs) -> None:
-        self._turns.append(ticket)
+    def add(self, pending: PendingInputs) -> None:
+        self._queue.append(pending)
 
-    def remove(self, ticket: PendingInputs) -> None:
-        if ticket.left:
-            self._turns.remove(ticket)
+    def remove(self, pending: PendingInputs) -> None:
+        if pending.remaining:
+            self._queue.remove(pending)
 
     def take(self) -> list[tuple[PendingInputs, int]]:
-        """Inputs by their indices, shortest first. One that is over the budget goes alone."""
+        """The next step's inputs, shortest first. An input larger than the budget runs alone."""
         taken: list[tuple[PendingInputs, int]] = []
-        room = self._step_tokens
-        while self._turns:
-            ticket = self._turns[0]
-            room -= len(ticket.inputs[ticket.left[-1]].tokens)
-            if room < 0 and taken:
+        budget = self._step_tokens
+        while self._queue:
+            pending = self._queue[0]
+            budget -= len(pending.inputs[pending.remaining[-1]].tokens)
+            if budget < 0 and taken:
                 break
-            taken.append((self._turns.popleft(), ticket.left.pop()))
-            if ticket.left:
-                self._turns.append(ticket)
+            taken.append((self._queue.popleft(), pending.remaining.pop()))
+            if pending.remaining:
+                self._queue.append(pending)
         return sorted(taken, key=lambda each: len(each[0].inputs[each[1]].tokens))

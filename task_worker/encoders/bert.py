@@ -1,16 +1,21 @@
-"""BERT and RoBERTa, on inputs laid end to end, so that no padding is computed."""
+"""BERT and RoBERTa. Inputs are packed end to end, so that no padding is computed."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
+import xxhash
 
+from baton.engine.formats.tensor_index import TensorIndex
 from baton.engine.models.encoder import EncoderSpec, Pooling
 from baton.kernels.cores import CoreShare
+from baton.kernels.spec import DTYPES
 from baton.runtime.embeddings import EncoderInput, Vectors
+from baton.runtime.errors import ModelError
+from baton.runtime.model_files.locate import ModelFiles
 from baton.task_worker.encoders.ops import Array, Ops, Pair
-from baton.task_worker.encoders.weights import Weights
 
 _SMALLEST_NORM = 1e-12  # As in sentence-transformers.
 
@@ -26,34 +31,51 @@ class _Layer:
 
 
 class Bert:
-    def __init__(self, recipe: EncoderSpec, weights: Weights, ops: Ops, cores: CoreShare) -> None:
+    def __init__(self, spec: EncoderSpec, files: ModelFiles, ops: Ops, cores: CoreShare) -> None:
         self.progress = 0  # Layers computed.
-        self._recipe, self._shape, self._ops, self._cores = recipe, recipe.shape, ops, cores
-        if recipe.has_default_pooling:
-            weights.refuse_head()
-        shape, size = recipe.shape, recipe.shape.hidden_size
+        self._spec, self._config, self._ops, self._cores = spec, spec.config, ops, cores
+        self._tensors, self._hash = TensorIndex(files, _canonical_name), xxhash.xxh3_128()
+        heads = [name for name in self._tensors if name.startswith(("classifier.", "qa_outputs."))]
+        if heads and spec.has_default_pooling:
+            raise ModelError(
+                f"the weights in {files.path} have the head {heads[0]:.80}, so this is not an "
+                "embedding model; for a reranker, name its `architectures` in config.json"
+            )
+        config, size = spec.config, spec.config.hidden_size
         self._words, self._positions, self._types = (
-            weights.take(f"embeddings.{kind}_embeddings.weight", count, size)
+            self._read(f"embeddings.{kind}_embeddings.weight", count, size)
             for kind, count in (
-                ("word", shape.vocab_size),
-                ("position", shape.max_position_embeddings),
-                ("token_type", shape.type_vocab_size),
+                ("word", config.vocab_size),
+                ("position", config.max_position_embeddings),
+                ("token_type", config.type_vocab_size),
             )
         )
-        self._input_norm = weights.pair("embeddings.LayerNorm", size)
-        self._layers = [self._layer(weights, index) for index in range(shape.num_hidden_layers)]
+        self._input_norm = self._read_pair("embeddings.LayerNorm", size)
+        self._layers = [self._read_layer(index) for index in range(config.num_hidden_layers)]
         self._head: tuple[Pair, Pair] | None = None
-        if recipe.card.task == "rerank":
+        if spec.card.task == "rerank":
             dense, score = ("classifier.dense", "classifier.out_proj")
-            if shape.model_type == "bert":
+            if config.model_type == "bert":
                 dense, score = "pooler.dense", "classifier"
-            self._head = weights.pair(dense, size, size), weights.pair(score, 1, size)
+            self._head = self._read_pair(dense, size, size), self._read_pair(score, 1, size)
+        self.weights_digest = self._hash.hexdigest()
+        del self._tensors  # It may keep the checkpoint mapped.
 
-    def _layer(self, weights: Weights, index: int) -> _Layer:
-        size, inner = self._shape.hidden_size, self._shape.intermediate_size
+    def _read(self, name: str, *shape: int) -> Array:
+        tensor = self._tensors.find(name, shape, [*DTYPES, "float64"])
+        # Always a copy, since the file may be mapped, and may be replaced while it is served.
+        array = np.array(tensor.whole(), np.float32, order="C")
+        self._hash.update(array.data)
+        return array
+
+    def _read_pair(self, name: str, *shape: int) -> Pair:
+        return self._read(f"{name}.weight", *shape), self._read(f"{name}.bias", shape[0])
+
+    def _read_layer(self, index: int) -> _Layer:
+        size, inner = self._config.hidden_size, self._config.intermediate_size
 
         def pair(name: str, *shape: int) -> Pair:
-            return weights.pair(f"encoder.layer.{index}.{name}", *shape)
+            return self._read_pair(f"encoder.layer.{index}.{name}", *shape)
 
         parts = [pair(f"attention.self.{name}", size, size) for name in ("query", "key", "value")]
         matrices, biases = zip(*parts, strict=True)
@@ -67,44 +89,44 @@ class Bert:
         )
 
     def run(self, step: Sequence[EncoderInput], /) -> Vectors:
-        """A row for each input. Neighbours of equal length share their calls of attention."""
-        recipe, lengths = self._recipe, [len(each.tokens) for each in step]
-        reads_first_only = recipe.pooling == ("cls",)
+        """Return a row for each input. Adjacent inputs of equal length share one attention call."""
+        spec, lengths = self._spec, [len(each.tokens) for each in step]
+        reads_first_only = spec.pooling == ("cls",)
         states = self._embed(step)
         for layer in self._layers:
             self._ops.num_threads = self._cores.claim()
             is_last = layer is self._layers[-1]
-            states = self._advance(layer, states, lengths, reads_first_only and is_last)
+            states = self._run_layer(layer, states, lengths, reads_first_only and is_last)
             self.progress += 1
         self._cores.release()
         if not reads_first_only:
             texts = np.split(states, np.cumsum(lengths[:-1], dtype=np.int64))
-            states = np.hstack([[_pool(text, mode) for text in texts] for mode in recipe.pooling])
+            states = np.hstack([[_pool(text, mode) for text in texts] for mode in spec.pooling])
         if self._head:
             states = self._ops.linear(states, self._head[0], "Tanh")
-            states = self._ops.linear(states, self._head[1], recipe.activation)
-        if recipe.card.is_normalized:
+            states = self._ops.linear(states, self._head[1], spec.activation)
+        if spec.card.is_normalized:
             states /= np.maximum(np.linalg.norm(states, axis=1, keepdims=True), _SMALLEST_NORM)
-        return states[:, : recipe.card.dimensions]
+        return states[:, : spec.card.dimensions]
 
     def _embed(self, step: Sequence[EncoderInput]) -> Array:
-        shape, positions, types = self._shape, [], []
+        config, positions, types = self._config, [], []
         for each in step:
-            places = np.arange(len(each.tokens))
-            types.append((places >= each.second_from) * min(1, shape.type_vocab_size - 1))
-            if shape.first_position:  # RoBERTa does not count a padding token that a text spells.
-                is_real = each.tokens != shape.pad_token_id
-                places = np.cumsum(is_real) * is_real + shape.pad_token_id
-            positions.append(places)
+            indices = np.arange(len(each.tokens))
+            types.append((indices >= each.second_from) * min(1, config.type_vocab_size - 1))
+            if config.first_position:  # RoBERTa gives no position to a padding token in the text.
+                is_real = each.tokens != config.pad_token_id
+                indices = np.cumsum(is_real) * is_real + config.pad_token_id
+            positions.append(indices)
         states = self._words[np.concatenate([each.tokens for each in step])]
         states += self._types[np.concatenate(types)]
         return self._add_norm(states, self._positions[np.concatenate(positions)], self._input_norm)
 
-    def _advance(
+    def _run_layer(
         self, layer: _Layer, states: Array, lengths: Sequence[int], first_only: bool
     ) -> Array:
-        """With `first_only`, only each input's first row goes on past its keys and values."""
-        ops, size, heads = self._ops, self._shape.hidden_size, self._shape.num_attention_heads
+        """With `first_only`, only the first token of each input is computed, for CLS pooling."""
+        ops, size, heads = self._ops, self._config.hidden_size, self._config.num_attention_heads
         qkv, mixed, kept, start = ops.linear(states, layer.qkv), [], [], 0
         for length, run in groupby(lengths):
             end = start + length * len(list(run))
@@ -118,11 +140,17 @@ class Bert:
         residual = np.concatenate(kept) if first_only else states
         attended = ops.linear(np.concatenate(mixed) if mixed[1:] else mixed[0], layer.output)
         states = self._add_norm(attended, residual, layer.attention_norm)
-        inner = ops.linear(states, layer.up, self._shape.hidden_act)
+        inner = ops.linear(states, layer.up, self._config.hidden_act)
         return self._add_norm(ops.linear(inner, layer.down), states, layer.mlp_norm)
 
     def _add_norm(self, states: Array, residual: Array, norm: Pair) -> Array:
-        return self._ops.add_norm(states, residual, norm, self._shape.layer_norm_eps)
+        return self._ops.add_norm(states, residual, norm, self._config.layer_norm_eps)
+
+
+def _canonical_name(name: str) -> str:
+    """Drop the family's prefix. Early BERT files call a norm's weight and bias gamma and beta."""
+    name = re.sub(r"^(bert|roberta)\.", "", name)
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def _pool(rows: Array, mode: Pooling) -> Array:

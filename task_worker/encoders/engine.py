@@ -1,4 +1,4 @@
-"""An encoder as a service to one event loop: batches in, vectors out."""
+"""The embed worker's engine: it batches the inputs of all requests, and runs the encoder."""
 
 import asyncio
 import logging
@@ -20,9 +20,9 @@ from baton.task_worker.encoders.batcher import Batcher, PendingInputs
 
 log = logging.getLogger(__name__)
 
-STEP_TOKENS = 1024  # Enough for efficient products, and few enough to stay in the cache.
-_REPORT_GAP_S = 0.1  # No router plans by this load. It is only shown.
-_SLOWEST_PRODUCTS_PER_MS = 2e6  # A layer is taken for stuck only well below this rate.
+STEP_TOKENS = 1024  # Large enough for efficient matmuls, and small enough for the CPU cache.
+_REPORT_GAP_S = 0.1  # This load is only displayed, and no router depends on it.
+_MIN_MULTIPLIES_PER_MS = 2e6  # A layer counts as stuck only if it is far slower than this.
 
 
 @dataclass(slots=True)
@@ -34,9 +34,9 @@ class _Result:
 
 class EncoderEngine:
     def __init__(
-        self, model: StepRunner[Sequence[EncoderInput], Vectors], recipe: EncoderSpec
+        self, model: StepRunner[Sequence[EncoderInput], Vectors], spec: EncoderSpec
     ) -> None:
-        self.step_thread, self._recipe = StepThread(model), recipe
+        self.step_thread, self._spec = StepThread(model), spec
         self._batcher = Batcher(STEP_TOKENS)
         self._results: dict[PendingInputs, _Result] = {}
         self._running: set[PendingInputs] = set()
@@ -44,19 +44,19 @@ class EncoderEngine:
         self._has_work, self.notifier = asyncio.Event(), ChangeNotifier(_REPORT_GAP_S)
 
     async def encode(self, inputs: Sequence[EncoderInput]) -> Vectors:
-        """A row for each input. Cancelling this drops those that have not begun."""
+        """Return a row for each input. Cancelling drops the inputs that have not started."""
         self._check(inputs)
-        ticket, done = PendingInputs(inputs), asyncio.get_running_loop().create_future()
-        vectors = np.empty((len(inputs), self._recipe.card.dimensions), np.float32)
-        self._results[ticket] = _Result(vectors, done)
-        self._batcher.add(ticket)
+        pending, done = PendingInputs(inputs), asyncio.get_running_loop().create_future()
+        vectors = np.empty((len(inputs), self._spec.card.dimensions), np.float32)
+        self._results[pending] = _Result(vectors, done)
+        self._batcher.add(pending)
         self._has_work.set()
         self.notifier.note_change()
         try:
             await done
         finally:
-            self._batcher.remove(ticket)
-            del self._results[ticket]
+            self._batcher.remove(pending)
+            del self._results[pending]
             self.notifier.note_change()
         if not np.isfinite(vectors).all():
             raise EngineError("the model's output is not finite; check its weights")
@@ -73,35 +73,35 @@ class EncoderEngine:
             self.step_thread.close()
 
     async def _step(self, taken: Sequence[tuple[PendingInputs, int]]) -> None:
-        inputs = [ticket.inputs[index] for ticket, index in taken]
-        self._running = {ticket for ticket, _ in taken}
+        inputs = [pending.inputs[index] for pending, index in taken]
+        self._running = {pending for pending, _ in taken}
         rows: Vectors | None = None
         try:
             rows = await self.step_thread.run(inputs, self._layer_ms(inputs))
-        except Exception as error:  # Such as a lack of memory. Later steps may well succeed.
+        except Exception as error:  # For example a MemoryError. Later steps may still succeed.
             log.exception("a step failed")
             problem = one_line(error)
         self._running, self._num_steps = set(), self._num_steps + 1
         self.notifier.note_change()
-        for place, (ticket, index) in enumerate(taken):
-            if not (result := self._results.get(ticket)) or result.done.done():
+        for row, (pending, index) in enumerate(taken):
+            if not (result := self._results.get(pending)) or result.done.done():
                 continue
             if rows is None:
                 result.done.set_exception(EngineError(problem))
                 continue
-            result.vectors[index] = rows[place]
+            result.vectors[index] = rows[row]
             result.num_filled += 1
-            if result.num_filled == len(ticket.inputs):
+            if result.num_filled == len(pending.inputs):
                 result.done.set_result(None)
 
     def _layer_ms(self, inputs: Sequence[EncoderInput]) -> float:
-        shape, lengths = self._recipe.shape, [len(each.tokens) for each in inputs]
-        products = sum(n * (shape.layer_weights + 2 * n * shape.hidden_size) for n in lengths)
-        return products / _SLOWEST_PRODUCTS_PER_MS
+        config, lengths = self._spec.config, [len(each.tokens) for each in inputs]
+        multiplies = sum(n * (config.layer_weights + 2 * n * config.hidden_size) for n in lengths)
+        return multiplies / _MIN_MULTIPLIES_PER_MS
 
     def _check(self, inputs: Sequence[EncoderInput]) -> None:
-        """A bad input would fail the whole step, and so other requests too."""
-        limit, vocab_size = self._recipe.max_tokens, self._recipe.shape.vocab_size
+        """Refuse a bad input here, where it cannot fail a step that other requests share."""
+        limit, vocab_size = self._spec.max_tokens, self._spec.config.vocab_size
         if not inputs or not all(0 < len(each.tokens) <= limit for each in inputs):
             raise RequestError(f"there must be inputs, each of 1 to {limit} tokens")
         if np.concatenate([each.tokens for each in inputs]).max() >= vocab_size:

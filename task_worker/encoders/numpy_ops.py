@@ -1,7 +1,7 @@
-"""An encoder's operations in NumPy alone.
+"""An encoder's operations in NumPy, for installs without torch.
 
-Baton keeps NumPy's BLAS to one thread, and its other functions have no more. But they release the
-GIL, so each operation is divided among threads here.
+Baton limits NumPy's BLAS to one thread. NumPy releases the GIL, so each operation is split over a
+thread pool here.
 """
 
 import math
@@ -12,8 +12,8 @@ import numpy as np
 
 from baton.task_worker.encoders.ops import Array, Pair
 
-_PART_ITEMS = 1 << 17  # A part stays in the cache over the passes that an activation makes.
-_FEWEST_ROWS = 64  # With fewer, a product spends its time on reading the weights.
+_PART_ITEMS = 1 << 17  # Small enough to stay in the CPU cache over an activation's several passes.
+_MIN_ROWS = 64  # With fewer rows, a matmul is bound by reading the weights.
 # Formula 7.1.26 of Abramowitz and Stegun, which gives erf to 1.5e-7. NumPy has none.
 _ERF_SCALE = 0.3275911
 _ERF_TERMS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
@@ -63,7 +63,7 @@ class NumpyOps:
         def finish(part: slice) -> None:
             result[part] = _ACTIVATIONS[activation](result[part] + bias)
 
-        self._in_parts(multiply, len(rows), max(-(-len(rows) // self.num_threads), _FEWEST_ROWS))
+        self._in_parts(multiply, len(rows), max(-(-len(rows) // self.num_threads), _MIN_ROWS))
         self._in_parts(finish, len(rows), _PART_ITEMS // len(weight))
         return result
 

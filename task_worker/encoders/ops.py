@@ -9,10 +9,10 @@ Pair = tuple[Array, Array]  # A weight and its bias.
 
 
 class Ops(Protocol):
-    """An activation is named as in the model's files."""
+    """Activations are named as in the model's config, for example "gelu" or "Sigmoid"."""
 
     name: str
-    num_threads: int  # It may be changed between calls, up to its first value.
+    num_threads: int  # May change between calls, but never above its initial value.
 
     def linear(self, rows: Array, layer: Pair, activation: str = "Identity") -> Array: ...
 

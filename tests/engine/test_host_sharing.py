@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton import LLM
-from baton.engine.loading.cores import share_cores
+from baton.engine.loading.on_cpu import share_cores
 from baton.engine.loading.sizing import capacity_of, count_blocks, reserve_blocks
 from baton.kernels.layout import KvLayout
 from baton.runtime.errors import SettingsError

@@ -5,9 +5,9 @@ import pytest
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from baton.engine.loading import kernel_choice
+from baton.engine.loading import on_cpu
 from baton.engine.loading.loader import load_engine
-from baton.engine.loading.sizing import plan_capacity
+from baton.engine.loading.sizing import capacity_of, count_blocks
 from baton.engine.models.families import read_architecture
 from baton.kernels.layout import KvLayout
 from baton.kernels.native.choice import choose_kernels
@@ -151,9 +151,7 @@ def test_int8_on_torch_is_refused_in_a_line(tiny_model):
 
 
 def test_int8_does_not_fall_back_to_torch(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        kernel_choice, "choose_kernels", lambda wanted: choose_kernels(wanted, tmp_path)
-    )
+    monkeypatch.setattr(on_cpu, "choose_kernels", lambda wanted: choose_kernels(wanted, tmp_path))
     with pytest.raises(SettingsError, match=r"int8 needs the native kernels, but .* do not load"):
         load(tiny_model, quantization="int8")
 
@@ -175,7 +173,8 @@ def capacity(weight_bytes=0, machine_bytes=10**9, **settings):
     layout = KvLayout(num_layers=5, num_kv_heads=1, head_dim=50, block_size=16, dtype="float16")
     assert layout.token_bytes == 1000
     budget = MemoryBudget(machine_bytes, machine_bytes, machine_bytes)
-    planned = plan_capacity(KvWorkerSettings(**settings), layout, 16_000, weight_bytes, budget)
+    given = KvWorkerSettings(**settings)
+    planned = capacity_of(given, 16_000, count_blocks(given, layout, 16_000, weight_bytes, budget))
     return planned.num_blocks * 16, planned.max_model_len
 
 

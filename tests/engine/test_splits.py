@@ -56,15 +56,15 @@ def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8, store=None
     spec, weights = model
 
     def run(rank):
-        place = split.place(rank)
-        layout = KvLayout.of(spec, 16, "float32").held_at(split, place)
+        place = split.coords(rank)
+        layout = KvLayout.of(spec, 16, "float32").shard(split, place)
         memory = KvMemory(layout, -(-num_blocks // split.copies))
         memory.bytes[:] = 0xFF  # NaN: what has not been written must not count.
         share = build(*shard_of(spec, weights, split, place), memory, 2)
         groups = Communicators(store or Path(folder), split, place, "127.0.0.1", timeout_s=60)
         whole = RankModel(share, groups, split, place, block_size=16)
         # The groups are kept until every rank has ended.
-        return [whole.follow(b) if rank else forward(whole, b) for b in batches], groups
+        return [whole.run_as_follower(b) if rank else forward(whole, b) for b in batches], groups
 
     with TemporaryDirectory() as folder, ThreadPoolExecutor(split.num_ranks) as threads:
         return np.concatenate(list(threads.map(run, range(split.num_ranks)))[0][0])  # noqa: RUF015
@@ -128,7 +128,7 @@ def test_quantized_shares_stay_quantized(tmp_path):
     split = Split(tensor=2)
     assert_close_with_rounded_inputs(model, split)
     for rank in 0, 1:
-        share = shard_of(*model, split, split.place(rank))[1]
+        share = shard_of(*model, split, split.coords(rank))[1]
         for whole, half in zip(
             model[1].layers[1].linears(), share.layers[1].linears(), strict=True
         ):

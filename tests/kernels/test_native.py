@@ -63,7 +63,7 @@ def test_parts_that_are_stored_unalike_give_what_their_floats_do(native):
     def reordered(name, matrix):
         return replace(matrix, order=order) if name in ("key", "up") else matrix
 
-    both = with_parts(reordered), with_parts(lambda *part: reordered(*part).widened())
+    both = with_parts(reordered), with_parts(lambda *part: reordered(*part).as_floats("float32"))
     ours, plain = (logits_at(make(native, weights=w)[0], TOKENS, [1, 20], [0, 1]) for w in both)
     np.testing.assert_allclose(ours, plain, atol=5e-3)
 

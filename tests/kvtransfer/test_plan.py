@@ -28,7 +28,7 @@ def pools(layout, split):
             product(blocks, layers, split.heads(place.tp_rank, layout.num_kv_heads), range(4))
         )
 
-    return [pool(split.place(rank)) for rank in range(split.num_ranks)]
+    return [pool(split.coords(rank)) for rank in range(split.num_ranks)]
 
 
 @given(
@@ -38,7 +38,7 @@ def test_each_layer_head_and_position_lands_exactly_once(
     sources, targets, count, theirs, ours, num_layers, num_heads
 ):
     layout = KvLayout(num_layers, num_heads, head_dim=1, block_size=1, dtype="float16")
-    assume(layout.can_be(theirs) and layout.can_be(ours))
+    assume(layout.can_split(theirs) and layout.can_split(ours))
     held, meant = pools(layout, theirs), pools(layout, ours)
     assert {byte for pool in meant for byte in pool} == set(pools(layout, Split())[0])
 

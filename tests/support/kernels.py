@@ -80,7 +80,7 @@ def make(build, threads=1, kv_dtype="float16", weights=None, num_blocks=12, spec
 
 def weights_of(files, dtype="auto"):
     architecture = read_architecture(files)
-    checkpoint = Checkpoint(files, architecture.scheme, dtype, lambda _: None)
+    checkpoint = Checkpoint(files, architecture.quant_method, dtype, lambda _: None)
     return architecture.spec, architecture.weights(checkpoint)
 
 

@@ -9,9 +9,8 @@ import psutil
 
 from baton.cli.doctor.finding import Finding, counted, from_refusal, size
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.loading.devices import usable_gpus
-from baton.engine.loading.kernel_choice import quantization_of
-from baton.engine.loading.sizing import plan_capacity, plan_layout
+from baton.engine.loading.devices import quantization_of, usable_gpus
+from baton.engine.loading.sizing import capacity_of, count_blocks, plan_layout
 from baton.engine.models.encoder import is_encoder, require_stated_task
 from baton.engine.models.families import read_architecture
 from baton.engine.models.family import Architecture
@@ -92,7 +91,7 @@ def judge_encoder(settings: EncoderSettings) -> Finding:
     kind = "a reranker" if recipe.card.task == "rerank" else "an embedding model"
     message = (
         f"{settings.model} is supported, as {kind} for up to {recipe.max_tokens:,} tokens, "
-        f"with {size(4 * recipe.shape.num_weights)} of weights"
+        f"with {size(4 * recipe.config.num_weights)} of weights"
     )
     return Finding("ok", "model", message)
 
@@ -109,7 +108,7 @@ def _weigh(
     if settings.engine == "mock":
         return 0, 0
     try:
-        checkpoint = Checkpoint(files, architecture.scheme, settings.dtype, lambda _: None)
+        checkpoint = Checkpoint(files, architecture.quant_method, settings.dtype, lambda _: None)
     except ModelError:
         if is_on_disk(model) or isinstance(files, GgufModel):
             raise
@@ -121,9 +120,9 @@ def _weigh(
 
 def _estimate(settings: EngineSection, architecture: Architecture, file_bytes: int) -> int:
     """From the config and the size of the files, for weights that are not here yet."""
-    if settings.quantization == "int8" and not architecture.scheme:
+    if settings.quantization == "int8" and not architecture.quant_method:
         return round(architecture.num_weights * INT8.bytes_per_weight)
-    if settings.dtype == "float32" or (settings.dtype != "auto" and not architecture.scheme):
+    if settings.dtype == "float32" or (settings.dtype != "auto" and not architecture.quant_method):
         return architecture.num_weights * DTYPES[settings.dtype].itemsize
     return file_bytes
 
@@ -149,9 +148,9 @@ def _judge_memory(settings: ServeSettings, needs: Needs, room: Room) -> Finding:
             return Finding("note", "fit", message)
         host_bytes = max(resources.host_memory_bytes(), room.memory_bytes)
         budget = MemoryBudget(room.memory_bytes, host_bytes, unreserved_bytes=room.memory_bytes)
-        capacity = plan_capacity(
-            share_memory(settings), layout, needs.max_positions, weight_bytes, budget
-        )
+        each = share_memory(settings)
+        num_blocks = count_blocks(each, layout, needs.max_positions, weight_bytes, budget)
+        capacity = capacity_of(each, needs.max_positions, num_blocks)
     except SetupError as error:
         return from_refusal("fit", error, otherwise="raise it, or leave it unset")
     num_workers = settings.prefill + settings.decode

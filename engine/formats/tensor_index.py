@@ -1,11 +1,11 @@
-"""A model's tensors by name, with a record of those that have been asked for."""
+"""Looks up a model's tensors by name, checks them, and records which ones are in use."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import xxhash
 
-from baton.engine.formats.stored import StoredTensor, list_tensors
+from baton.engine.formats.tensor_files import StoredTensor, list_tensors
 from baton.kernels.spec import DTYPES
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.gguf import GgufModel
@@ -13,10 +13,11 @@ from baton.runtime.model_files.locate import ModelFiles
 
 
 class TensorIndex:
-    def __init__(self, model: ModelFiles) -> None:
+    def __init__(self, model: ModelFiles, rename: Callable[[str], str] = str) -> None:
+        """`rename` maps a name in the files to the name by which it is looked up."""
         self._path = model.path
         self._config = "the header" if isinstance(model, GgufModel) else "config.json"
-        self._all = {tensor.name: tensor for tensor in list_tensors(model)}
+        self._all = {rename(tensor.name): tensor for tensor in list_tensors(model)}
         self._found: dict[str, StoredTensor] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -28,7 +29,7 @@ class TensorIndex:
     def find(
         self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[str]
     ) -> StoredTensor:
-        """Refuses one that is not as expected. With no `shape`, any will do."""
+        """Raise if the tensor is missing, or has another dtype or shape. None allows any shape."""
         tensor = self._all.get(name)
         if tensor is None:
             raise ModelError(f"the weights in {self._path} lack {name}; fetch them again")
@@ -45,7 +46,7 @@ class TensorIndex:
         return tensor
 
     def differ(self, first: str, second: str) -> bool:
-        """Whether both are there as floats of one shape, with other values. This reads them."""
+        """Read both tensors, and say whether they are floats of one shape with unequal values."""
         one, other = self._all.get(first), self._all.get(second)
         if not (one and other and one.shape == other.shape and one.shape):
             return False
@@ -54,7 +55,7 @@ class TensorIndex:
         return are_floats and any((a.astype(b.dtype) != b).any() for a, b in pairs)
 
     def require_all_found(self, optional: tuple[str, ...]) -> None:
-        """A tensor that nothing asked for means that the model is not what its config says."""
+        """Raise for any unused tensor, since the model is then not what its config describes."""
         for name in sorted(self._all.keys() - self._found):
             if not name.endswith(optional):
                 raise ModelError(
@@ -63,7 +64,7 @@ class TensorIndex:
                 )
 
     def digest(self) -> bytes:
-        """Of every byte of those found, however they are split over files. This reads them."""
+        """Read and hash all tensors in use. How they are spread over files makes no difference."""
         digest = xxhash.xxh3_128()
         for name in sorted(self._found):
             digest.update(self._found[name].dtype.encode())

@@ -1,4 +1,4 @@
-"""The tensors in a model's files, whatever the container. Listing them reads no weights."""
+"""Lists the tensors in safetensors, PyTorch and GGUF files, without reading their data."""
 
 import math
 import zipfile
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from baton.engine.optional_torch import INSTALL_TORCH
 from baton.kernels.spec import DTYPES, Tensor
 from baton.runtime.errors import ModelError, one_line
 from baton.runtime.model_files.folder import ModelFolder, refuse_lfs_pointer
@@ -19,7 +20,7 @@ from baton.runtime.model_files.gguf import GgufModel, GgufTensor
 from baton.runtime.model_files.locate import WEIGHT_FORMATS, ModelFiles
 
 _DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_DTYPE_NAMES |= {"I32": "int32", "U8": "uint8"}
+_DTYPE_NAMES |= {"F64": "float64", "I32": "int32", "U8": "uint8"}
 _SLAB_ITEMS = 1 << 21
 
 
@@ -28,7 +29,7 @@ class StoredTensor:
     name: str
     file: Path
     shape: tuple[int, ...]
-    dtype: str  # As NumPy names it, or a GGUF type of blocks, whose rows then come as bytes.
+    dtype: str  # NumPy's name, or a quantized GGUF type, whose rows are read as raw bytes.
     rows: Callable[[slice], Tensor]
 
     def whole(self) -> Tensor:
@@ -68,7 +69,8 @@ def _list(path: Path) -> list[StoredTensor]:
 
 def _in_safetensors(path: Path) -> list[StoredTensor]:
     def read(name: str, rows: slice) -> Tensor:
-        with safe_open(path, "np") as file:  # Anew, so that pages once read do not stay mapped.
+        # Reopened for each read, so that pages do not stay mapped.
+        with safe_open(path, "np") as file:
             return np.asarray(file.get_slice(name)[rows])
 
     def describe(name: str, part: Any) -> StoredTensor:
@@ -84,21 +86,21 @@ def _in_safetensors(path: Path) -> list[StoredTensor]:
 
 def _in_torch_file(path: Path) -> list[StoredTensor]:
     try:
-        import torch  # That takes seconds, so only such a model waits for it.
+        import torch  # Only this format needs it.
     except (ImportError, OSError) as error:
         raise ModelError(
             f"reading {path} needs torch, which does not load ({one_line(error)}); "
-            "install it, or use the model in safetensors format"
+            f"{INSTALL_TORCH}, or use the model in safetensors format"
         ) from error
 
     def read(tensor: torch.Tensor, rows: slice) -> Tensor:
         slab = tensor[rows].detach().contiguous()
-        if slab.dtype == torch.bfloat16:  # Which torch does not give to NumPy.
+        if slab.dtype == torch.bfloat16:  # torch cannot convert this type to NumPy.
             return slab.view(torch.int16).numpy().view(DTYPES["bfloat16"])
         return slab.numpy()
 
     def describe(name: str, tensor: torch.Tensor) -> StoredTensor:
-        # A view can claim any shape over a few bytes.
+        # A strided view could claim a huge shape over a few bytes.
         if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
             raise ValueError(f"{name} is larger than its data")
         dtype = str(tensor.dtype).removeprefix("torch.")
@@ -112,7 +114,7 @@ def _in_torch_file(path: Path) -> list[StoredTensor]:
             f"{path} is damaged, or holds more than tensors and could run code; "
             "use the model in safetensors format"
         ) from error
-    except Exception as error:  # Whatever a pickle or a zip file can provoke.
+    except Exception as error:  # A damaged pickle or zip file can raise anything.
         raise _damaged(path, error) from error
 
 

@@ -1,0 +1,109 @@
+"""Loads a shard on the CPU: chooses its kernels, and takes its share of memory and cores."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from baton.engine.loading.devices import KernelInfo, quantization_of
+from baton.engine.loading.sizing import reserve_blocks
+from baton.engine.optional_torch import needs_torch
+from baton.engine.ranks.topology import Topology
+from baton.kernels.cores import CoreShare
+from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.model import Model
+from baton.kernels.native.choice import NativeUnavailable, choose_kernels
+from baton.kernels.native.model import NativeModel
+from baton.kernels.spec import ModelSpec, Quantization
+from baton.kernels.weights import Weights
+from baton.runtime.errors import SettingsError
+from baton.runtime.host import resources
+from baton.runtime.host.registry import HostSlot
+from baton.runtime.settings.commands import EngineSettings
+from baton.runtime.settings.engine import EngineSection
+
+Build = Callable[[ModelSpec, Weights, KvMemory, CoreShare], Model[Any]]
+
+
+class CpuLoader:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        spec: ModelSpec,
+        weights: Weights,
+        layout: KvLayout,
+        max_positions: int,
+    ) -> None:
+        self._spec, self._weights, self._layout = spec, weights, layout
+        self.kernels, self._build = _choose_kernels(settings)
+        topology, weight_bytes = Topology.of(settings), weights.num_bytes(quantization_of(settings))
+        num_here, copies = len(topology.here), topology.split.copies
+        self.slot, self.synchronize = HostSlot(), None
+        self.cores = share_cores(self.slot, settings.threads, num_here)
+        self.max_blocks = reserve_blocks(
+            self.slot, settings, layout, max_positions, weight_bytes, num_here, copies
+        )
+
+    def load(self, num_blocks: int) -> tuple[Model[Any], KvMemory]:
+        memory = KvMemory(self._layout, num_blocks)
+        self.slot.keep_for(memory)
+        return self._build(self._spec, self._weights, memory, self.cores), memory
+
+
+def share_cores(slot: HostSlot, threads: int | None, num_ranks_here: int = 1) -> CoreShare:
+    """With `--threads`, a worker always uses that many, and other workers make room for it.
+
+    The ranks of one worker compute at the same time, so each is capped at an even share.
+    """
+    busy_until_ns, is_prefilling = np.frombuffer(slot.map_core_table(), np.int64).reshape(2, -1)
+    number, num_cores = slot.number % len(busy_until_ns), resources.count_cores()
+    most = max((threads or num_cores) // num_ranks_here, 1)
+    return CoreShare(busy_until_ns, is_prefilling, number, num_cores, most if threads else 1, most)
+
+
+def _choose_kernels(settings: EngineSection) -> tuple[KernelInfo, Build]:
+    quantization = quantization_of(settings)
+    if settings.kernels == "triton":
+        return _interpreted(quantization)
+    needs_native = f"--quantization {quantization} needs the native kernels"
+    warning = None
+    if settings.kernels != "torch":
+        try:
+            native = choose_kernels(settings.instruction_set)
+        except NativeUnavailable as error:
+            if settings.kernels == "native" or settings.instruction_set != "auto":
+                raise SettingsError(
+                    f"{error}; leave --kernels and --instruction-set on auto"
+                ) from error
+            remedy = "install a C++20 compiler, then install Baton again"
+            if quantization:
+                raise SettingsError(f"{needs_native}, but {error}; {remedy}") from error
+            warning = f"on the slow path (PyTorch), because {error}; {remedy}"
+        else:
+            warning = "; ".join(native.passed_over) or None
+            kernels = KernelInfo("native", native.instruction_set, warning)
+            return kernels, partial(NativeModel, native.library, quantization=quantization)
+
+    if quantization:
+        raise SettingsError(f"{needs_native}; leave --kernels on auto")
+    with needs_torch("a worker without the native kernels"):
+        from baton.kernels.reference import ReferenceModel
+    return KernelInfo("torch", warning=warning), ReferenceModel
+
+
+def _interpreted(quantization: Quantization | None) -> tuple[KernelInfo, Build]:
+    if os.environ.get("TRITON_INTERPRET") != "1" or not find_spec("triton"):
+        raise SettingsError(
+            "--kernels triton needs a GPU, and none is in use; leave --kernels on auto, "
+            "or install triton and set TRITON_INTERPRET=1 to test them slowly on the CPU"
+        )
+    with needs_torch("--kernels triton"):
+        from baton.kernels.triton.model import TritonModel
+
+    kernels = KernelInfo("triton", warning="in Triton's interpreter, which is only fit for tests")
+    return kernels, lambda spec, weights, memory, _: TritonModel(
+        spec, weights, memory, quantization=quantization
+    )
