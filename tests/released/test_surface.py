@@ -1,9 +1,11 @@
-"""A program written against a release works with every later one."""
+"""A program that follows a release's user docs works with every later release."""
 
-from support.surface import released, surface
+from support.surface import documented, released, surface
 
 
-async def test_nothing_released_is_removed_and_nothing_is_added_unawares(tiny_model, tmp_path):
-    now, before = await surface(tiny_model, tmp_path), released()
-    assert sorted(before - now) == [], "programs depend on these, so they must stay"
-    assert sorted(now - before) == [], "if these are meant to last, run `make surface`"
+async def test_every_promised_name_exists_and_every_documented_name_is_promised(
+    tiny_model, tmp_path
+):
+    current, promised = await surface(tiny_model, tmp_path), released()
+    assert sorted(promised - current) == [], "programs depend on these, so they must stay"
+    assert sorted(documented(current) - promised) == [], "the docs show these; run `make surface`"

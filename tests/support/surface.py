@@ -1,9 +1,9 @@
-"""Everything that a program can depend on, a line for each fact.
+"""The public surface: the commands, settings, routes, fields and other names in the user docs.
 
-Run as a module, it adds what is new to the list of what has been released.
+A fact is a subject and a name, such as "command serve --port". tests/released/surface.txt lists
+the facts that are promised. Run as a module, this adds the ones that the docs now show.
 """
 
-import argparse
 import asyncio
 import dataclasses
 import inspect
@@ -12,6 +12,8 @@ import json
 import re
 import subprocess
 import tempfile
+import textwrap
+from collections import defaultdict
 from contextlib import redirect_stdout, suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -31,21 +33,24 @@ from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.runtime.settings.options import OPTIONS, options_of
 from support import models
 from support.engines import complete, random_prompt, running_cluster
+from support.pages import PAGES, ROOT
 from support.processes import BATON
 
-ROOT = Path(__file__).parents[2]
 RELEASED = ROOT / "tests/released/surface.txt"
 TRACE = ROOT / "tests/released/stored/trace.v1.jsonl"
 PROGRAMS = "baton", "baton.probe", "baton.with_secret"
 # Other defaults are tuning, and may change.
 FIXED_DEFAULTS = "host", "port", "model", "prefill", "decode", "router.mode", "discovery_backend"
 NAMED_LABELS = "state", "kind", "outcome", "cause", "role"
+DEVELOPER_PAGES = "CONTRIBUTING.md", "docs/architecture.md", "docs/performance.md"
+# These are public whether or not a page names them. values.yaml is the chart's reference.
+ALWAYS_PUBLIC = "program", "commands", "key", "variable", "route", "metric", "python", "chart"
 # Whether these are null or have keys depends on timing.
 UNSTEADY = re.compile(r"json .*(activity.*_ms|bench .*itl_ms)\.")
 
 
 def parser_of(command):
-    """With all of its arguments."""
+    """The command's parser, with all of its arguments."""
     parser = Parser(f"baton {command}")
     with suppress(SystemExit), redirect_stdout(io.StringIO()):
         resolve_name(COMMANDS[command].function)(parser, ["--help"])
@@ -55,50 +60,46 @@ def parser_of(command):
 def commands():
     yield from (f"program {name}" for name in PROGRAMS if find_spec(name))
     for command in COMMANDS:
-        yield f"command {command}"
+        yield f"commands {command}"
         actions = parser_of(command)._actions
         positional = [action.dest.upper() for action in actions if not action.option_strings]
-        yield from (f"command {command} {name} at {n}" for n, name in enumerate(positional))
-        for action in actions:
-            for name in action.option_strings or [action.dest.upper()]:
-                if not isinstance(action, argparse._HelpAction):
-                    yield f"command {command} {name}"
-                yield from (f"command {command} {name} {each}" for each in action.choices or ())
+        yield from (f"command {command} {name}@{n}" for n, name in enumerate(positional))
+        for action in actions[1:]:  # The first is --help.
+            yield from (f"command {command} {flag}" for flag in action.option_strings)
+            name = next(iter(action.option_strings), action.dest.upper())
+            yield from (f"command {command} {name}={each}" for each in action.choices or ())
 
 
 def settings():
-    yield from (f"key kv_events_config {name}" for name in KvEventsConfig.model_fields)
+    yield from (f"key kv_events_config.{name}" for name in KvEventsConfig.model_fields)
     for key, option in OPTIONS.items():
         yield f"variable {option.variable}"
         if key != "config":  # A file cannot name another.
             yield f"key {key}"
-            yield from (f"key {key} {choice}" for choice in option.choices)
+        yield from (f"key {key} takes {choice}" for choice in option.choices)
         if key in FIXED_DEFAULTS:
-            yield f"key {key} = {option.field.default!r}"
+            yield f"key defaults {key}={option.field.default}"
 
 
 def python():
     for cls in *(getattr(baton, name) for name in baton.__all__), Logprob, Call:
-        own = {name: each for name, each in vars(cls).items() if inspect.isfunction(each)}
         yield f"python {cls.__name__}"
         if dataclasses.is_dataclass(cls):
-            yield from (f"python {cls.__name__}.{f.name}" for f in dataclasses.fields(cls))
-        if cls.__name__.endswith("Output") or cls in (Logprob, Call):  # Users only read these.
-            own.pop("__init__", None)
-        for name, method in own.items():
-            if name in ("__init__", "__enter__", "__exit__") or not name.startswith("_"):
-                yield from _signature(f"python {cls.__name__}.{name}", method)
+            yield from (f"python {cls.__name__} {field.name}" for field in dataclasses.fields(cls))
+    for cls in baton.LLM, baton.SamplingParams, baton.StructuredOutputsParams:
+        for name, method in vars(cls).items():
+            if inspect.isfunction(method) and re.match(r"[a-z]|__(init|enter)__", name):
+                yield f"python {cls.__name__} {name}"
+                yield from _parameters(f"python {cls.__name__}.{name}", method)
     yield from (f"python LLM.__init__ {option.key}" for option in options_of(LLMSettings))
 
 
-def _signature(prefix, method):
-    yield prefix
+def _parameters(subject, method):
     for place, each in enumerate(list(inspect.signature(method).parameters.values())[1:]):
-        yield f"{prefix} {each.name}"
-        if each.kind == each.POSITIONAL_OR_KEYWORD:
-            yield f"{prefix} {each.name} at {place}"
-        if each.default is not each.empty:
-            yield f"{prefix} {each.name} = {each.default!r}"
+        position = f"@{place}" if each.kind == each.POSITIONAL_OR_KEYWORD else ""
+        default = "" if each.default is each.empty else f"={each.default!r}"
+        if each.kind != each.VAR_KEYWORD:
+            yield f"{subject} {each.name}{position}{default}"
 
 
 def chart():
@@ -112,7 +113,7 @@ def report(command, *arguments):
 
 
 async def live(model, folder):
-    """What only a running cluster shows."""
+    """The facts that only a running cluster can show."""
     always = {"disaggregation": "always"}
     async with running_cluster(model, folder, "prefill", "decode", router=always) as (http, *_):
         answers = {"/admin/requests/{id}": (await complete(http, random_prompt(50)))[1]}
@@ -158,23 +159,27 @@ def _routes(schema):
 
     for path, operations in schema["paths"].items():
         for method, operation in operations.items():
-            yield (route := f"route {method.upper()} {path}")
-            yield from (f"{route} takes {each['name']}" for each in operation.get("parameters", ()))
-            yield from (f"{route} takes {name}" for name in body(operation.get("requestBody", {})))
+            yield f"route {(route := f'{method.upper()} {path}')}"
+            yield from (
+                f"request {route} {each['name']}" for each in operation.get("parameters", ())
+            )
+            yield from (
+                f"request {route} {name}" for name in body(operation.get("requestBody", {}))
+            )
             success = operation["responses"].get("200", {})
-            yield from (f"{route} gives {name}" for name in body(success))
+            yield from (f"reply {route} {name}" for name in body(success))
 
 
 def _metrics(families):
     for family in families:
         if family.name.startswith("baton_") and not family.name.endswith("_created"):
             name = family.name + "_total" * (family.type == "counter")
-            yield f"metric {name} is a {family.type}"
-            labels = {label for sample in family.samples for label in sample.labels} - {"le"}
-            yield from (f"metric {name} by {label}" for label in labels)
+            yield f"metric {name} {family.type}"
             for label, value in (pair for each in family.samples for pair in each.labels.items()):
                 if label in NAMED_LABELS:
-                    yield f"metric {name} by {label} {value}"
+                    yield f"metric {name} {label}={value}"
+                elif label != "le":
+                    yield f"metric {name} {label}"
 
 
 def _keys(value, prefix=""):
@@ -199,12 +204,48 @@ async def surface(model, folder):
     return {line for part in parts for line in part if not UNSTEADY.match(line)}
 
 
+def documented(facts, pages=PAGES):
+    """Keeps the facts whose names the user docs show, in backticks or in an example."""
+    text = "\n".join(text for page, text in pages.items() if page not in DEVELOPER_PAGES)
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
+    words = set(re.findall(r"[\w-]+", code))
+
+    def is_shown(fact):
+        name = re.split("[@=]", fact.rpartition(" ")[2])[0]
+        is_positional = fact.startswith("command ") and name.isupper()
+        return is_positional or words.issuperset(name.split("."))
+
+    return {fact for fact in facts if fact.startswith(ALWAYS_PUBLIC) or is_shown(fact)}
+
+
 def released():
-    return set(RELEASED.read_text().splitlines())
+    """Reads entries such as "command serve, doctor: --port --host", which may wrap."""
+    text = re.sub(r"^#.*\n", "", RELEASED.read_text(), flags=re.M).replace("\n    ", " ")
+    facts = set()
+    for subjects, _, names in (entry.partition(": ") for entry in text.splitlines()):
+        expanded = subjects.replace(", ", f",{subjects.split()[0]} ").split(",")
+        facts |= {f"{subject} {name}" for subject in expanded for name in names.split()}
+    return facts
+
+
+def write_released(facts):
+    """Names that several commands or routes share are written once, under all of them."""
+    subjects_of, entries = defaultdict(list), defaultdict(list)
+    for subject, _, name in sorted(fact.rpartition(" ") for fact in facts):
+        kind = subject.split()[0]
+        subjects_of[kind if kind in ("command", "request") else subject, name].append(subject)
+    for (_, name), subjects in subjects_of.items():
+        rest = (subject.partition(" ")[2] for subject in subjects[1:])
+        entries[", ".join([subjects[0], *rest])].append(name)
+    wrapper = textwrap.TextWrapper(100, subsequent_indent="    ", break_on_hyphens=False)
+    lines = [wrapper.fill(f"{key}: {' '.join(names)}") for key, names in sorted(entries.items())]
+    header = "# Written by `make surface`. Nothing may be removed. name@0 is a positional argument."
+    RELEASED.write_text("\n".join([header, *lines, ""]))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         models.save_tiny(Path(name, "tiny"))
-        lines = released() | asyncio.run(surface(Path(name, "tiny"), Path(name)))
-    RELEASED.write_text("".join(f"{line}\n" for line in sorted(lines)))
+        write_released(
+            released() | documented(asyncio.run(surface(Path(name, "tiny"), Path(name))))
+        )
