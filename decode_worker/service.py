@@ -1,17 +1,29 @@
-"""The `Decoder` gRPC service."""
+"""The `Decoder` gRPC service, which runs the requests that frontends send on an `Engine`."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
+from baton.engine.protocol import Engine
 from baton.protos import worker_pb2 as pb
+from baton.runtime.requests import Emit
+from baton.runtime.rpc import wire
 from baton.runtime.rpc.server import RpcContext
-from baton.worker.sessions import Handler, Sessions
+from baton.worker.frontend_streams import FrontendStreams
 
 
 @dataclass(frozen=True, slots=True)
 class DecoderService:
-    generator: Handler
-    sessions: Sessions
+    """`FrontendStreams` reads each stream, and calls `start` and `pause` for its commands."""
+
+    engine: Engine
+    streams: FrontendStreams
 
     async def Generate(self, commands: AsyncIterator[pb.Commands], context: RpcContext) -> None:
-        await self.sessions.serve(self.generator, "generate", commands, context)
+        await self.streams.serve(self, "generate", commands, context)
+
+    async def start(self, start: pb.Start, emit: Emit) -> None:
+        request, route = wire.start_from_wire(start)
+        await self.engine.generate(request, emit, route)
+
+    def pause(self, request_id: str) -> None:
+        self.engine.pause(request_id)

@@ -8,16 +8,16 @@ from baton.runtime.embeddings import inputs_from_wire, vectors_to_wire
 from baton.runtime.requests import Emit, Output
 from baton.runtime.rpc.server import RpcContext
 from baton.task_worker.encoders.engine import EncoderEngine
-from baton.worker.sessions import Sessions
+from baton.worker.frontend_streams import FrontendStreams
 
 
 @dataclass(frozen=True, slots=True)
 class EncoderService:
     engine: EncoderEngine
-    sessions: Sessions
+    streams: FrontendStreams
 
     async def Encode(self, commands: AsyncIterator[pb.Commands], context: RpcContext) -> None:
-        await self.sessions.serve(self, "encode", commands, context)
+        await self.streams.serve(self, "encode", commands, context)
 
     async def start(self, start: pb.Start, emit: Emit) -> None:
         vectors = await self.engine.encode(inputs_from_wire(start.inputs))

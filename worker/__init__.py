@@ -1,1 +1,1 @@
-"""What every worker does, whatever its role: register, report, lend and borrow."""
+"""What all workers share: frontend streams, status, reports, KV tiers and engine adapters."""

@@ -1,4 +1,4 @@
-"""Passing a health check of our own before telling others where we are."""
+"""Checks that a worker answers at the address that it will advertise, before it registers."""
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc

@@ -1,4 +1,4 @@
-"""The `Worker` gRPC service."""
+"""The `Worker` gRPC service, which every worker runs: text files, reports, drains and roles."""
 
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from baton.runtime.model_files.text_files import TextFiles
 from baton.runtime.rpc import wire
 from baton.runtime.rpc.server import RpcContext, require_worker_id
 from baton.runtime.timing import now_ms
-from baton.worker.lease import AutoscalerLease
+from baton.worker.autoscaler_lease import AutoscalerLease
 from baton.worker.reporting import Reporter
 from baton.worker.status import WorkerStatus
 
@@ -23,7 +23,7 @@ class WorkerService:
     worker_id: WorkerId
     text_files: TextFiles
     reporter: Reporter
-    standing: WorkerStatus
+    status: WorkerStatus
     drain: Drain
     has_fixed_role: bool = False
     lease: AutoscalerLease = field(default_factory=AutoscalerLease)
@@ -38,18 +38,18 @@ class WorkerService:
             async for report in reports:
                 await context.write(wire.report_to_wire(report))
 
-    async def Change(self, wish: pb.ChangeRequest, context: RpcContext) -> pb.Status:
+    async def Change(self, request: pb.ChangeRequest, context: RpcContext) -> pb.Status:
         await require_worker_id(context, self.worker_id)
-        if wish.HasField("drain"):
-            self.standing.begin_draining()
+        if request.HasField("drain"):
+            self.status.begin_draining()
             self.drain.begun.set()
         elif self.has_fixed_role:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "this worker keeps its role")
-        elif wish.role in get_args(KvRole):
-            self.standing.change_role(cast(KvRole, wish.role))
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "this worker's role is fixed")
+        elif request.role in get_args(KvRole):
+            self.status.change_role(cast(KvRole, request.role))
         else:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "there is no such role")
-        return wire.status_to_wire(self.standing.status)
+        return wire.status_to_wire(self.status.status)
 
     async def Claim(self, claim: pb.AutoscalerLease, context: RpcContext) -> pb.AutoscalerLease:
         await require_worker_id(context, self.worker_id)

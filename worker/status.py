@@ -1,4 +1,4 @@
-"""A worker's role and state: changing them, and telling those who listen."""
+"""A worker's role and state (ready, draining or stuck), and notifications when they change."""
 
 import asyncio
 import logging
@@ -24,8 +24,8 @@ class WorkerStatus:
         self._changed = asyncio.Event()
 
     @contextmanager
-    def heard_by(self, listener: Listener) -> Iterator[None]:
-        """It is told the status now, and after each change."""
+    def subscribe(self, listener: Listener) -> Iterator[None]:
+        """Calls `listener` with the status now, and after each change until the block ends."""
         self._listeners.append(listener)
         try:
             listener(self.status)
@@ -44,8 +44,9 @@ class WorkerStatus:
         self._is_stuck = is_stuck
         self._update(self.status.role)
 
-    async def require_recovery(self) -> NoReturn:
-        """Raises if the engine stays stuck, for only a restart can free a thread."""
+    async def fail_if_stuck(self) -> NoReturn:
+        """Raises once the engine has been stuck for `GIVE_UP_S`. Only a restart frees its thread.
+        """
         while True:
             self._changed.clear()
             try:

@@ -1,7 +1,9 @@
-"""A cache below the pool, with a size cap.
+"""A KV cache tier below the pool, in host memory or on disk, with a cap on its size.
 
-Blocks are copied down when their request ends, and not when they are evicted. So an eviction never
-waits for a write, and a restart finds on disk what was still in the pool.
+Blocks are copied to the tier in the background when their request ends, not when the pool evicts
+them. So an eviction never waits for a write, and after a restart the disk also has what was still
+in the pool. A full tier evicts the least recently used blocks, and a prefix's tail before its head.
+Only this worker reads its tiers: peers can fetch only what is in the pool.
 """
 
 import asyncio
@@ -14,14 +16,14 @@ from typing import NoReturn
 
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import ReceiveBuffer
+from baton.kvtransfer.chunks import max_blocks_per_chunk, read_timeout_s
 from baton.kvtransfer.pool import pool_of
 from baton.kvtransfer.store import BlockStore
 from baton.runtime.blocks import BlockHash, CacheChanges
 from baton.runtime.events.reports import TierReport
 from baton.runtime.timing import now_ms
-from baton.worker.chunks import most_blocks_per_chunk, read_timeout_s
 
-_BACKLOG = 256  # Prefixes waiting to be saved. Past it, a slow store misses some.
+_MAX_BACKLOG = 256  # Prefixes that may wait to be saved. Any more are not saved.
 
 
 class Tier:
@@ -31,101 +33,109 @@ class Tier:
         self._block_bytes, self._block_size = layout.block_bytes, layout.block_size
         self._stuck_read: Future[tuple[int, float]] | None = None
         self._token_ms = self._guessed_token_ms = layout.token_bytes / store.guessed_bytes_per_ms
-        self._sizes = OrderedDict(store.inventory())  # Next to be evicted first.
+        self._sizes = OrderedDict(store.inventory())  # In LRU order, oldest first.
         self._used_bytes = sum(self._sizes.values())
         self._changes = CacheChanges()
-        self._to_save: asyncio.Queue[Sequence[BlockHash]] = asyncio.Queue(_BACKLOG)
+        self._to_save: asyncio.Queue[Sequence[BlockHash]] = asyncio.Queue(_MAX_BACKLOG)
         self._reader, self._writer = (ThreadPoolExecutor(1, store.name) for _ in range(2))
 
-    def __contains__(self, name: BlockHash) -> bool:
-        """A store that hangs holds nothing, or each request would lose blocks to quarantine."""
-        return name in self._sizes and (self._stuck_read is None or self._stuck_read.done())
+    def __contains__(self, block_hash: BlockHash) -> bool:
+        """False while a read hangs. Otherwise each request would lose blocks to quarantine."""
+        return block_hash in self._sizes and (self._stuck_read is None or self._stuck_read.done())
 
-    def report(self, whole: bool) -> TierReport:
-        changes = (list(self._sizes), []) if whole else self._changes.take()
+    def report(self, full: bool) -> TierReport:
+        """Lists all of the tier's blocks if `full`, and otherwise the changes since the last call.
+        """
+        changes = (list(self._sizes), []) if full else self._changes.take()
         return TierReport(self._store.name, self._token_ms, *changes)
 
-    def save_later(self, names: Sequence[BlockHash]) -> None:
+    def save_later(self, hashes: Sequence[BlockHash]) -> None:
         with suppress(asyncio.QueueFull):
-            self._to_save.put_nowait(names)
+            self._to_save.put_nowait(hashes)
 
     async def run(self) -> NoReturn:
-        chunk = most_blocks_per_chunk(self._block_bytes)
-        most = self._cap_bytes // (self._block_bytes + self._store.overhead_bytes)
+        chunk_blocks = max_blocks_per_chunk(self._block_bytes)
+        max_blocks = self._cap_bytes // (self._block_bytes + self._store.overhead_bytes)
         try:
-            await self._save([])  # The cap may be lower than in the last run.
+            await self._save([])  # This evicts, in case the cap is lower than in the last run.
             while True:
-                names = (await self._to_save.get())[:most]
-                # From the tail, so that here and in the pool the head is the last to be evicted.
-                for start in reversed(range(0, len(names), chunk)):
-                    await self._save(names[start : start + chunk])
+                hashes = (await self._to_save.get())[:max_blocks]
+                # The tail goes first, so that both the tier and the pool evict the head last.
+                for start in reversed(range(0, len(hashes), chunk_blocks)):
+                    await self._save(hashes[start : start + chunk_blocks])
         finally:
             for thread in self._reader, self._writer:
                 thread.shutdown(wait=False, cancel_futures=True)
 
-    async def restore(self, landing: ReceiveBuffer) -> None:
-        """Fill as much of the landing as is here, if that is quicker than computing it."""
-        names = list(takewhile(self.__contains__, landing.missing_hashes))
-        start, num_tokens = landing.num_filled * self._block_size, len(names) * self._block_size
+    async def restore(self, buffer: ReceiveBuffer) -> None:
+        """Fills the start of the buffer from this tier, if that is faster than computing it.
+
+        The read speed is measured, starting from the store's own guess: 1 GB/s for a disk.
+        """
+        hashes = list(takewhile(self.__contains__, buffer.missing_hashes))
+        start, num_tokens = buffer.num_filled * self._block_size, len(hashes) * self._block_size
         compute_ms = self._engine.timing().prefill_ms(start, start + num_tokens)
         if self._token_ms * num_tokens >= compute_ms:
-            # Only reads correct the estimate, so one bad spell must not rule them out for good.
+            # Only reads update the estimate. It drifts back to the initial guess, or else one slow
+            # period would stop reads for good.
             self._token_ms += (self._guessed_token_ms - self._token_ms) / 8
             return
-        chunk = most_blocks_per_chunk(self._block_bytes)
-        while blocks := landing.empty_blocks[: min(chunk, len(names))]:
-            read = self._reader.submit(self._read, names, blocks)
+        chunk_blocks = max_blocks_per_chunk(self._block_bytes)
+        while blocks := buffer.empty_blocks[: min(chunk_blocks, len(hashes))]:
+            read = self._reader.submit(self._read, hashes, blocks)
             try:
                 timeout_s = read_timeout_s(self._block_bytes, len(blocks))
-                count, ms = await landing.wait_for_read(read, blocks, timeout_s)
+                count, ms = await buffer.wait_for_read(read, blocks, timeout_s)
             except TimeoutError:
                 if not read.cancel():
                     self._stuck_read = read
                 return
             if count:
                 self._token_ms += (ms / (count * self._block_size) - self._token_ms) / 4
-                landing.accept(count, cached_tokens=len(landing.tokens))
-            names = names[count:]
+                buffer.accept(count, cached_tokens=len(buffer.tokens))
+            hashes = hashes[count:]
             if count < len(blocks):
-                for name in names:  # None can be trusted. They are saved afresh after this request.
-                    self._forget(name)
+                # A block was missing or damaged. The rest are saved again when this request ends.
+                for block_hash in hashes:
+                    self._forget(block_hash)
                 return
 
-    async def _save(self, names: Sequence[BlockHash]) -> None:
+    async def _save(self, hashes: Sequence[BlockHash]) -> None:
         size = self._block_bytes + self._store.overhead_bytes
-        with self._engine.pinned(names) as blocks:
+        with self._engine.pinned(hashes) as blocks:
             new = {
-                n: block for n, block in zip(names, blocks, strict=False) if n not in self._sizes
+                each: block for each, block in zip(hashes, blocks, strict=False) if each not in self._sizes
             }
-            self._use(names)
+            self._touch(hashes)
             evicted = []
             while self._sizes and self._used_bytes + size * len(new) > self._cap_bytes:
                 evicted.append(next(iter(self._sizes)))
                 self._forget(evicted[-1])
-            write = self._writer.submit(self._write, new, evicted, names[::-1])
-            for name in await asyncio.wrap_future(write):
-                self._sizes[name] = size
+            write = self._writer.submit(self._write, new, evicted, hashes[::-1])
+            for block_hash in await asyncio.wrap_future(write):
+                self._sizes[block_hash] = size
                 self._used_bytes += size
-                self._changes.note(name, stored=True)
-        self._use(names)
+                self._changes.note(block_hash, stored=True)
+        self._touch(hashes)
 
-    def _use(self, names: Sequence[BlockHash]) -> None:
-        for name in filter(self._sizes.__contains__, reversed(names)):
-            self._sizes.move_to_end(name)
+    def _touch(self, hashes: Sequence[BlockHash]) -> None:
+        for block_hash in filter(self._sizes.__contains__, reversed(hashes)):
+            self._sizes.move_to_end(block_hash)
 
-    def _forget(self, name: BlockHash) -> None:
-        if name in self._sizes:
-            self._used_bytes -= self._sizes.pop(name)
-            self._changes.note(name, stored=False)
+    def _forget(self, block_hash: BlockHash) -> None:
+        if block_hash in self._sizes:
+            self._used_bytes -= self._sizes.pop(block_hash)
+            self._changes.note(block_hash, stored=False)
 
-    def _read(self, names: list[BlockHash], blocks: list[int]) -> tuple[int, float]:
-        """On a thread. Returns how many were read before the first that was not, and the time."""
+    def _read(self, hashes: list[BlockHash], blocks: list[int]) -> tuple[int, float]:
+        """Runs on a thread. Returns how many blocks it read before any failure, and the time in ms.
+        """
         began_ms, count = now_ms(), 0
-        for name, block in zip(names, blocks, strict=False):
+        for block_hash, block in zip(hashes, blocks, strict=False):
             with self._pool.writing(block * self._block_bytes, self._block_bytes) as into:
-                is_whole = self._store.read(name, into)
-            if not is_whole:
-                for lost in names[count:]:
+                is_valid = self._store.read(block_hash, into)
+            if not is_valid:
+                for lost in hashes[count:]:
                     self._store.delete(lost)
                 break
             count += 1
@@ -134,13 +144,13 @@ class Tier:
     def _write(
         self, new: dict[BlockHash, int], evicted: list[BlockHash], used: Sequence[BlockHash]
     ) -> list[BlockHash]:
-        """On a thread. Returns those that were written."""
-        for name in evicted:
-            self._store.delete(name)
+        """Runs on a thread. Returns the hashes of the blocks that it wrote."""
+        for block_hash in evicted:
+            self._store.delete(block_hash)
 
-        def write(name: BlockHash) -> bool:
-            with self._pool.reading(new[name] * self._block_bytes, self._block_bytes) as data:
-                return self._store.write(name, data)
+        def write(block_hash: BlockHash) -> bool:
+            with self._pool.reading(new[block_hash] * self._block_bytes, self._block_bytes) as data:
+                return self._store.write(block_hash, data)
 
         written = list(takewhile(write, new))
         self._store.mark_used(used)

@@ -28,15 +28,15 @@ from baton.supervisor.channel import SupervisorChannel
 from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.wiring.registration import registered
 from baton.worker.adapters.connect import PROBE, adopt, expect_model
-from baton.worker.adapters.decode import ExternalGenerator
 from baton.worker.adapters.dialect import Expected
 from baton.worker.adapters.engine import ExternalEngine
 from baton.worker.adapters.engine_supervisor import EngineSupervisor, keeping
-from baton.worker.adapters.prefill import PrefillerService
+from baton.worker.adapters.prefill_client import ExternalGenerator
+from baton.worker.adapters.prefill_service import PrefillerService
 from baton.worker.adapters.server import Server
+from baton.worker.frontend_streams import Sessions
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
-from baton.worker.sessions import Sessions
 from baton.worker.status import WorkerStatus
 
 log = logging.getLogger(__name__)

@@ -19,9 +19,9 @@ from baton.task_worker.encoders.loading import LoadedEncoder, load_encoder
 from baton.task_worker.service import EncoderService
 from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.wiring.registration import registered
+from baton.worker.frontend_streams import Sessions
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
-from baton.worker.sessions import Sessions
 from baton.worker.status import WorkerStatus
 
 log = logging.getLogger(__name__)

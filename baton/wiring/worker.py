@@ -17,6 +17,8 @@ from functools import partial
 import grpc
 
 from baton.decode_worker.generation import Generator
+from baton.decode_worker.kv_connector import Gatherer
+from baton.decode_worker.kv_receiver import Borrower
 from baton.decode_worker.service import DecoderService
 from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
@@ -25,6 +27,7 @@ from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.disk_store import open_disk_store
 from baton.kvtransfer.store import HostStore
 from baton.kvtransfer.transport import Transport
+from baton.prefill_worker.kv_sender import LenderService
 from baton.prefill_worker.queue import PrefillQueue
 from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime.cards import Role, WorkerCard, new_worker_id
@@ -42,12 +45,9 @@ from baton.runtime.telemetry.tracing import Tracer
 from baton.supervisor.channel import SupervisorChannel
 from baton.wiring.connections import advertised_host, open_discovery, open_tracer, worker_trust
 from baton.wiring.registration import registered
-from baton.worker.borrower import Borrower
-from baton.worker.gathering import Gatherer
-from baton.worker.lender import LenderService
+from baton.worker.frontend_streams import Sessions
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
-from baton.worker.sessions import Sessions
 from baton.worker.status import WorkerStatus
 from baton.worker.tier import Tier
 

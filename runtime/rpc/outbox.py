@@ -1,4 +1,4 @@
-"""Gathers what is due on a stream, so that it leaves as one message."""
+"""Collects the items that are waiting to be sent on a stream, so that they go in one message."""
 
 import asyncio
 from contextlib import suppress
@@ -16,15 +16,15 @@ class Outbox(Generic[Item]):
         self._items.append(item)
         self._filled.set()
 
-    def nudge(self) -> None:
-        """Make the next `take` return at once, even with nothing."""
+    def wake(self) -> None:
+        """Makes the next `take` return at once, even if there are no items."""
         self._filled.set()
 
-    async def take(self, patience_s: float | None = None) -> list[Item]:
-        """Everything put so far. Empty if nothing came within `patience_s`."""
+    async def take(self, timeout_s: float | None = None) -> list[Item]:
+        """Waits for items, and returns them all. The list is empty if `timeout_s` passes first."""
         if not self._filled.is_set():
             with suppress(TimeoutError):
-                async with asyncio.timeout(patience_s):
+                async with asyncio.timeout(timeout_s):
                     await self._filled.wait()
         self._filled.clear()
         items, self._items = self._items, []

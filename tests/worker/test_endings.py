@@ -10,7 +10,7 @@ from baton.protos.worker_pb2_grpc import DecoderStub
 from baton.runtime.requests import UNPLANNED
 from baton.runtime.rpc import wire
 from baton.runtime.rpc.client import addressed_to
-from baton.worker import sessions
+from baton.worker import frontend_streams
 from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import (
     ask,
@@ -25,12 +25,12 @@ from support.engines import (
 )
 from support.waiting import until
 
-JOB = request(random_prompt(40), max_tokens=30)
+REQUEST = request(random_prompt(40), max_tokens=30)
 
 
 async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(sessions, "_LONGEST_PAUSE_S", 0.001)
-    right = await undisturbed(tiny_model, JOB)
+    monkeypatch.setattr(frontend_streams, "_MAX_PAUSE_S", 0.001)
+    expected = await undisturbed(tiny_model, REQUEST)
 
     def is_over():
         return not worker.engine._handles
@@ -56,17 +56,17 @@ async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplo
     ):
         call, heard = DecoderStub(channel).Generate(metadata=addressed_to(worker.card.peer)), {}
         for number, order in enumerate(permutations([cancel, expire, finish, fail])):
-            start = wire.start_to_wire(job := replace(JOB, id=str(number)), UNPLANNED)
+            start = wire.start_to_wire(sent := replace(REQUEST, id=str(number)), UNPLANNED)
             await call.write(pb.Commands(starts=[start, start]))
-            while job.id not in heard:
+            while sent.id not in heard:
                 for output in (await call.read()).outputs:
                     heard.setdefault(output.request_id, []).extend(output.tokens)
             for ending in order * 2:
-                await ending(job.id)
+                await ending(sent.id)
             await at_rest(worker)
         call.cancel()
-        assert all(tokens == right[: len(tokens)] for tokens in heard.values())
-        assert (await ask(worker.card, JOB)).tokens == right
+        assert all(tokens == expected[: len(tokens)] for tokens in heard.values())
+        assert (await ask(worker.card, REQUEST)).tokens == expected
     errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
     assert all(error.endswith("failed, so its requests fail too") for error in errors)
     assert errors
@@ -84,5 +84,5 @@ async def test_two_live_requests_with_one_id_are_kept_apart(tiny_model, tmp_path
         left.cancel()
         answers = await asyncio.gather(*kept)
     assert len({"mine", *(record["id"] for _, record in answers)}) == 3
-    right = await undisturbed_texts(tiny_model, prompts[:2], max_tokens=100)
-    assert [text_of(reply) for reply, _ in answers] == right
+    expected = await undisturbed_texts(tiny_model, prompts[:2], max_tokens=100)
+    assert [text_of(reply) for reply, _ in answers] == expected

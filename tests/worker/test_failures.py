@@ -51,7 +51,7 @@ def strike(process, blow):
         wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
 
 
-async def test_the_lender_at_each_stage(tiny_model, tmp_path, transport, blow, caplog, monkeypatch):
+async def test_the_sender_at_each_stage(tiny_model, tmp_path, transport, blow, caplog, monkeypatch):
     async def lose(lender, card, stage, decode):
         gate = GatedTransport.install(decode)
         when = {"first read": ("before_read", 1), "confirming": ("after_read", 1)}
@@ -97,7 +97,7 @@ async def test_the_lender_at_each_stage(tiny_model, tmp_path, transport, blow, c
     assert caplog.text.count("the request falls back") == len(STAGES)
 
 
-async def test_a_fallback_is_counted_and_the_lender_leaves_routing(
+async def test_a_fallback_is_counted_and_the_sender_leaves_routing(
     tiny_model, tmp_path, transport, blow
 ):
     decode = "decode", {"kv_transport": transport}

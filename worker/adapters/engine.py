@@ -31,6 +31,7 @@ from baton.worker.adapters.cache_mirror import CacheMirror
 from baton.worker.adapters.dialect import Chunk, ContextFull, Dialect
 from baton.worker.adapters.kv_events import KvEvents
 from baton.worker.adapters.load_tracker import Entry, LoadTracker
+from baton.worker.adapters.prefill_client import PrefillClient
 from baton.worker.adapters.resuming import Resumption
 from baton.worker.adapters.server import Loading, Server, Silent
 
@@ -41,13 +42,11 @@ _STALL_S = 120.0  # With no step, while a reply is due. A long prompt on a CPU m
 _MOST_OVERFLOWS = 4  # For one request. The server's other clients could cause any number.
 _TRIAL_PROMPTS = 4, 4, 96  # In tokens. The very first is often slow.
 
-# Has another server compute a prompt. It gives the handoff, or None and why in the report.
-Prefill = Callable[[Request], Awaitable[tuple[str | None, PromptReport]]]
-
 
 class ExternalEngine:
     def __init__(self, server: Server, dialect: Dialect, card: ModelCard) -> None:
         self.card, self.facts, self.notifier = card, dialect.facts, ChangeNotifier()
+        self.prefill_client: PrefillClient | None = None  # The worker sets it before it serves.
         self._server, self._dialect = server, dialect
         self._ledger, self._mirror = LoadTracker(dialect.facts), CacheMirror(card.fingerprint)
         self._has_ended = asyncio.Event()
@@ -74,9 +73,7 @@ class ExternalEngine:
         self.notifier.take_arrivals()
         self._ledger.is_calibrated = True
 
-    async def generate(
-        self, request: Request, emit: Emit, route: Route = UNPLANNED, prefill: Prefill | None = None
-    ) -> None:
+    async def generate(self, request: Request, emit: Emit, route: Route = UNPLANNED) -> None:
         check_fits(
             self.card, request.known_tokens(), max(1, request.max_tokens - len(request.output))
         )
@@ -88,10 +85,10 @@ class ExternalEngine:
         resumption = Resumption(request)
         async with self._in_hand(resumption.request, route, is_stream=True) as entry:
             report = PromptReport()
-            if prefill:
+            if route.prefill and self.prefill_client:
                 entry.is_remote = True
                 with tracing.span("gather"):
-                    handoff, report = await prefill(resumption.request)
+                    handoff, report = await self.prefill_client.prefill(resumption.request, route)
                 report = replace(report, gather_ms=now_ms() - entry.since_ms)
                 try:
                     if handoff:
@@ -113,6 +110,9 @@ class ExternalEngine:
             handoff = await self._dialect.prefill(request)
             self._ledger.note_tokens(entry, 1, now_ms())
             return handoff, entry.cached_tokens if self.facts.kv_events else 0
+
+    def pause(self, request_id: str) -> None:
+        """Does nothing: the server cannot send a request's KV, so the frontend cancels it."""
 
     async def wait_until_idle(self) -> None:
         while self._ledger.entries:

@@ -3,11 +3,11 @@ from dataclasses import replace
 from support.engines import ask, at_rest, random_prompt, request, running_worker, undisturbed
 
 
-async def test_a_lender_that_may_not_be_dialled_is_done_without(tiny_model, tmp_path):
-    job = request(random_prompt(100))
+async def test_an_untrusted_sender_is_not_dialled_and_the_prompt_is_computed_locally(tiny_model, tmp_path):
+    sent = request(random_prompt(100))
     async with running_worker(tiny_model, "decode", tmp_path) as decode:
         # An empty host is not loopback, and is refused before any socket is made.
-        answer = await ask(decode.card, job, replace(decode.card, address=":1"))
+        answer = await ask(decode.card, sent, replace(decode.card, address=":1"))
         assert "--cluster-secret" in answer.prompt.fallback
-        assert answer.tokens == await undisturbed(tiny_model, job)
+        assert answer.tokens == await undisturbed(tiny_model, sent)
         await at_rest(decode)

@@ -1,4 +1,4 @@
-"""The `Prefiller` gRPC service, for an adopted engine that moves KV itself."""
+"""The `Prefiller` gRPC service: computes a prompt on a vLLM server that sends the KV itself."""
 
 import asyncio
 from dataclasses import dataclass

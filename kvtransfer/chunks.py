@@ -1,4 +1,4 @@
-"""What lender and borrower must agree on about a chunk: its size, and the time to read it."""
+"""KV is copied in chunks. Senders, receivers and tiers share this size limit and timeout."""
 
 from baton.runtime.rpc import heartbeats
 
@@ -6,7 +6,7 @@ _CHUNK_BYTES = 32 << 20
 _SLOWEST_BYTES_PER_S = 10e6
 
 
-def most_blocks_per_chunk(block_bytes: int) -> int:
+def max_blocks_per_chunk(block_bytes: int) -> int:
     return max(1, _CHUNK_BYTES // block_bytes)
 
 

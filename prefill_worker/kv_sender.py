@@ -1,0 +1,84 @@
+"""The sender's side of a KV transfer: announces a lease's blocks, chunk by chunk.
+
+The sender copies nothing itself. It tells the receiver which blocks of its pool to read as soon as
+they are computed, so the transfer overlaps the prefill. The receiver's side is
+decode_worker/kv_receiver.py.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from baton.engine.builtin import BuiltinEngine
+from baton.engine.handoff import KvLease
+from baton.kvtransfer.chunks import max_blocks_per_chunk, read_timeout_s
+from baton.kvtransfer.transport import Transport
+from baton.protos import worker_pb2 as pb
+from baton.runtime.errors import KvFetchError
+from baton.runtime.rpc import heartbeats
+from baton.runtime.rpc.server import ClientDisconnected, RpcContext
+
+
+@dataclass(frozen=True, slots=True)
+class KvSender:
+    engine: BuiltinEngine
+    transports: Mapping[str, Transport]
+
+    async def send_offer(self, context: RpcContext, preferred: Sequence[str]) -> None:
+        """Offers the transports that both workers have, in the receiver's order of preference."""
+        if not (names := [name for name in dict.fromkeys(preferred) if name in self.transports]):
+            raise KvFetchError("the workers have no transport in common (--kv-transport)")
+        await context.write(pb.SenderMessage(offer=self._offer(*names)))
+
+    async def send_chunks(self, context: RpcContext, lease: KvLease, first_block: int) -> None:
+        """Raises `KvFetchError` if the receiver takes too long to read a chunk."""
+        block_bytes, index = self.engine.ranks.layout.block_bytes, first_block
+        while blocks := await self._wait_for_blocks(context, lease, index):
+            del blocks[max_blocks_per_chunk(block_bytes) :]
+            chunk = pb.Chunk(blocks=blocks, cached_tokens=lease.num_cached_tokens)
+            await _send_with_times(context, lease, pb.SenderMessage(chunk=chunk))
+            timeout_s = read_timeout_s(block_bytes, len(blocks)) + heartbeats.SILENCE_S
+            await receive(context, "read_done", timeout_s)
+            await context.write(pb.SenderMessage(still_pinned=pb.Signal()))
+            index += len(blocks)
+
+    def _offer(self, name: str, *fallbacks: str) -> pb.Offer:
+        ranks = self.engine.ranks
+        offer = pb.Offer(
+            transport=name,
+            endpoint=self.transports[name].endpoint,
+            fallback=self._offer(*fallbacks) if fallbacks else None,
+        )
+        if others := ranks.endpoints(name):
+            offer.MergeFrom(pb.Offer(other_endpoints=others, split=pb.Split(**asdict(ranks.split))))
+        return offer
+
+    async def _wait_for_blocks(self, context: RpcContext, lease: KvLease, index: int) -> list[int]:
+        """Sends heartbeats until there are blocks from `index` on. Empty at the prefix's end."""
+        while True:
+            try:
+                async with asyncio.timeout(heartbeats.HEARTBEAT_S):
+                    return await lease.blocks_from(index)
+            except TimeoutError:
+                if self.engine.step_thread.is_stuck:
+                    raise KvFetchError("its engine is stuck") from None
+                await _send_with_times(context, lease, pb.SenderMessage(heartbeat=pb.Signal()))
+
+
+async def receive(context: RpcContext, kind: str, timeout_s: float) -> pb.ReceiverMessage:
+    """Returns the receiver's next message, which must be of this kind and come in time."""
+    try:
+        async with asyncio.timeout(timeout_s):
+            message = await context.read()
+    except TimeoutError:
+        raise KvFetchError(f"the receiver was silent for {timeout_s:.1f} s") from None
+    if not isinstance(message, pb.ReceiverMessage):
+        raise ClientDisconnected
+    if message.WhichOneof("kind") != kind:
+        raise KvFetchError(f"the receiver sent {message.WhichOneof('kind')} in place of {kind}")
+    return message
+
+
+async def _send_with_times(context: RpcContext, lease: KvLease, message: pb.SenderMessage) -> None:
+    message.queue_ms, message.compute_ms = lease.queue_ms, lease.compute_ms
+    await context.write(message)
