@@ -127,8 +127,7 @@ class KvReceiver:
     async def _copy_or_fall_back(
         self, sender: Peer, offer: pb.Offer, chunk: pb.Chunk, buffer: ReceiveBuffer
     ) -> pb.Offer:
-        """Copies one chunk, over the fallback transport if need be. Returns the offer that worked.
-        """
+        """Copies one chunk, over the fallback transport if need be. Returns the offer that worked."""
         try:
             await self._copy(offer, chunk, buffer)
         except TransferError as error:
@@ -146,7 +145,9 @@ class KvReceiver:
             raise KvFetchError(f"it offered {offer.transport}, which this worker lacks")
         ranks, targets = self.engine.ranks, buffer.empty_blocks[: len(chunk.blocks)]
         if not 0 < len(chunk.blocks) == len(targets):
-            raise KvFetchError(f"it sent {len(chunk.blocks)} blocks, which does not match the request")
+            raise KvFetchError(
+                f"it sent {len(chunk.blocks)} blocks, which does not match the request"
+            )
         layout, endpoints, reads = ranks.layout, [offer.endpoint, *offer.other_endpoints], []
         plan = plan_copy(layout, chunk.blocks, targets, _split_of(offer, ranks), ranks.split)
         for (sender_rank, own_rank), ranges in plan.items():
@@ -182,7 +183,9 @@ def _when_all_done(reads: Sequence[Future[None]]) -> Future[None]:
             reads[pending].add_done_callback(lambda _: wait_from(pending + 1))
         elif failed := [each for each in reads if each.cancelled() or each.exception()]:
             combined.set_exception(
-                TransferError("the read was cancelled" if failed[0].cancelled() else failed[0].exception())
+                TransferError(
+                    "the read was cancelled" if failed[0].cancelled() else failed[0].exception()
+                )
             )
         else:
             combined.set_result(None)

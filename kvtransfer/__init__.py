@@ -1,1 +1,1 @@
-"""Moving KV blocks between workers: copy plans, and the transports that carry them out."""
+"""Moves KV blocks: copy plans, transports between workers, and the stores behind KV tiers."""

@@ -1,4 +1,15 @@
-"""Opening the transports that `--kv-transport` asks for."""
+"""Opens the transports that `--kv-transport` asks for.
+
+With `auto`, each pair of workers uses the first of these that connects them:
+
+- UCX over shared memory or CUDA IPC, between one user's workers on one host. Containers must share
+  their IPC and PID namespaces.
+- UCX over RDMA, if both workers have a device in /dev/infiniband.
+- Baton's own TCP transport, which is authenticated.
+
+`tcp` never loads UCX. `ucx` uses nothing else, and lets UCX open TCP ports of its own, which
+authenticate nobody. A read that fails over UCX is repeated over TCP by `KvReceiver`.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -20,7 +31,7 @@ log = logging.getLogger(__name__)
 def open_transports(
     wanted: str, memory: BlockMemory, host: str, advertise_host: str, trust: Trust = ANYONE
 ) -> Iterator[dict[str, Transport]]:
-    """By name, best first."""
+    """Yields the transports by name, in order of preference."""
     pool = pool_of(memory)
     transports: list[Transport] = []
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""A pool on a GPU. Bytes for sockets and tiers pass through pinned host memory."""
+"""A KV pool on a GPU. Data for sockets and tiers is staged in pinned host memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,7 +10,7 @@ class DevicePool:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self.address, self.num_bytes = tensor, tensor.data_ptr(), len(tensor)
         self.gpu: int | None = tensor.device.index if tensor.is_cuda else None
-        # On a stream of their own, copies need not wait for the step that is running.
+        # Copies use their own CUDA stream, so that they do not wait for the running step.
         self._stream = torch.cuda.Stream(tensor.device) if tensor.is_cuda else None  # type: ignore[no-untyped-call]
 
     @contextmanager
@@ -24,12 +24,12 @@ class DevicePool:
         self._copy(staged, self._tensor[offset : offset + size])
 
     def _stage(self, size: int) -> torch.Tensor:
-        """torch keeps pinned memory for reuse, so only the first of each size is slow."""
+        """torch caches pinned memory, so only the first allocation of each size is slow."""
         return torch.empty(size, dtype=torch.uint8, pin_memory=self._tensor.is_cuda)
 
     def _copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        """It has ended on return."""
-        if self._stream:  # Left to its default device, a thread would take memory on card 0.
+        """Returns once the copy is complete."""
+        if self._stream:  # A new thread defaults to GPU 0, and would allocate a context there.
             torch.cuda.set_device(self._stream.device)
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             target.copy_(source)

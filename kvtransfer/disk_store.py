@@ -1,6 +1,19 @@
-"""Blocks on disk: `FOLDER/v1/SLOT/NAME.kv`, each a header and then the block's bytes.
+"""The disk tier's store: one file for each KV block, at `FOLDER/v1/SLOT/HASH.kv`.
 
-Nothing is synced. A file that a crash has torn fails its checksum, which only means a recompute.
+A file holds, in little-endian order:
+
+  8 bytes   `BATON KV`
+  4 bytes   the version of this format
+  4 bytes   the version of the KV layout
+  16 bytes  the block hash
+  8 bytes   the XXH3-64 checksum of the block
+  the rest  the block
+
+The store is only a cache, so files are never synced, and the folder can be cleared at any time. A
+file that is missing, damaged or of another version is logged, and its block is computed again. A
+full disk is logged once, and blocks go unsaved until there is room. Hashes depend on the model's
+fingerprint, so another model's blocks are never used, and age out. Files are private to the user,
+and are not encrypted.
 """
 
 import fcntl
@@ -24,7 +37,6 @@ from baton.runtime.host.private_files import make_private, make_private_folder
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# A mark, the format's and the layout's versions, the block's name, and XXH3-64 of its bytes.
 _HEADER = struct.Struct("<8sII16sQ")
 _FILE_NAME = re.compile(r"([0-9a-f]{32})\.kv")
 
@@ -46,51 +58,57 @@ class DiskStore:
                     make_private(path)
                     status = path.stat()
                     found.append((status.st_mtime_ns, bytes.fromhex(match[1]), status.st_size))
-        return {name: size for _, name, size in sorted(found)}
+        return {block_hash: size for _, block_hash, size in sorted(found)}
 
-    def write(self, name: BlockHash, block: memoryview) -> bool:
+    def write(self, block_hash: BlockHash, block: memoryview) -> bool:
         try:
-            make_private_folder(self._folder)  # It may have been cleared.
-            with self._path(name).open("wb") as file:
+            make_private_folder(self._folder)  # The user may have deleted it.
+            with self._path(block_hash).open("wb") as file:
                 make_private(file.name, file.fileno())
-                file.writelines([_header(name, block), block])
+                file.writelines([_header(block_hash, block), block])
         except OSError as error:
             if not self._is_failing:
                 log.warning("blocks are not being saved in %s: %s", self._folder, error.strerror)
             self._is_failing = True
-            self.delete(name)
+            self.delete(block_hash)
             return False
         self._is_failing = False
         return True
 
-    def read(self, name: BlockHash, into: memoryview) -> bool:
-        with suppress(OSError), self._path(name).open("rb") as file:
+    def read(self, block_hash: BlockHash, into: memoryview) -> bool:
+        with suppress(OSError), self._path(block_hash).open("rb") as file:
             header = file.read(_HEADER.size)
-            if file.readinto(into) == len(into) and header == _header(name, into):
+            if file.readinto(into) == len(into) and header == _header(block_hash, into):
                 return True
-        log.warning("%s is missing or damaged, so its block will be computed", self._path(name))
+        log.warning(
+            "%s is missing or damaged, so its block will be computed", self._path(block_hash)
+        )
         return False
 
-    def mark_used(self, names: Sequence[BlockHash]) -> None:
-        for when_ns, name in enumerate(names, start=time.time_ns()):
+    def mark_used(self, hashes: Sequence[BlockHash]) -> None:
+        for when_ns, block_hash in enumerate(hashes, start=time.time_ns()):
             with suppress(OSError):
-                os.utime(self._path(name), ns=(when_ns, when_ns))
+                os.utime(self._path(block_hash), ns=(when_ns, when_ns))
 
-    def delete(self, name: BlockHash) -> None:
+    def delete(self, block_hash: BlockHash) -> None:
         with suppress(OSError):
-            self._path(name).unlink()
+            self._path(block_hash).unlink()
 
-    def _path(self, name: BlockHash) -> Path:
-        return self._folder / f"{name.hex()}.kv"
+    def _path(self, block_hash: BlockHash) -> Path:
+        return self._folder / f"{block_hash.hex()}.kv"
 
 
 @contextmanager
 def open_disk_store(folder: Path, role: str) -> Iterator[DiskStore]:
-    """Workers may be given one folder. Each locks a slot in it, which its successor inherits."""
+    """Locks the first free slot in `folder`, such as `v1/decode-0`, and yields its store.
+
+    Slots let workers share a folder. After a restart, the next worker of that role inherits the
+    slot.
+    """
     for number in count():
         slot = folder / f"v{FORMAT_VERSION}" / f"{role}-{number}"
         try:
-            for each in slot.parent, slot:  # KV gives its prompt away.
+            for each in slot.parent, slot:  # A prompt can be recovered from its KV.
                 make_private_folder(each)
             lock = os.open(slot, os.O_RDONLY)
         except OSError as error:
@@ -116,6 +134,6 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def _header(name: BlockHash, block: memoryview) -> bytes:
+def _header(block_hash: BlockHash, block: memoryview) -> bytes:
     checksum = xxhash.xxh3_64_intdigest(block)
-    return _HEADER.pack(b"BATON KV", FORMAT_VERSION, LAYOUT_VERSION, name, checksum)
+    return _HEADER.pack(b"BATON KV", FORMAT_VERSION, LAYOUT_VERSION, block_hash, checksum)

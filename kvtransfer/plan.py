@@ -1,4 +1,8 @@
-"""Which bytes go where. Transports know nothing of blocks."""
+"""Turns a copy of KV blocks into byte ranges, since transports know nothing of blocks.
+
+The two workers may split the model differently over their ranks. With tensor parallelism of 2 at
+the sender and 1 at the receiver, for example, each block is read in halves from two ranks.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,13 +16,13 @@ from baton.kernels.split import WHOLE, RankCoords, Split
 
 class ByteRange(NamedTuple):
     source: int  # An offset into the peer's pool.
-    target: int  # An offset into ours.
+    target: int  # An offset into this rank's pool.
     size: int
 
 
-class Pair(NamedTuple):
-    theirs: int  # The rank that is read.
-    ours: int  # The rank that reads.
+class RankPair(NamedTuple):
+    theirs: int  # The sender's rank.
+    ours: int  # The receiver's rank.
 
 
 def plan_copy(
@@ -27,33 +31,36 @@ def plan_copy(
     targets: Sequence[int],
     theirs: Split = WHOLE,
     ours: Split = WHOLE,
-) -> dict[Pair, list[ByteRange]]:
-    """Ranges that copy each source block to its target, with neighbours merged."""
-    plan: dict[Pair, list[ByteRange]] = defaultdict(list)
+) -> dict[RankPair, list[ByteRange]]:
+    """The ranges that copy each source block to its target. Adjacent ranges are merged."""
+    plan: dict[RankPair, list[ByteRange]] = defaultdict(list)
     for source, target in zip(sources, targets, strict=True):
-        (there, their_copy), (here, our_copy) = (
+        (their_index, their_copy), (our_index, our_copy) = (
             divmod(source, theirs.copies),
             divmod(target, ours.copies),
         )
-        for pair, their_size, our_size, piece in _pieces(
+        for pair, their_size, our_size, byte_range in _ranges_in_block(
             layout, theirs, their_copy, ours, our_copy
         ):
-            offsets = there * their_size + piece.source, here * our_size + piece.target
-            _extend(plan[pair], ByteRange(*offsets, piece.size))
+            offsets = (
+                their_index * their_size + byte_range.source,
+                our_index * our_size + byte_range.target,
+            )
+            _append_merged(plan[pair], ByteRange(*offsets, byte_range.size))
     return dict(plan)
 
 
 @lru_cache(256)
-def _pieces(
+def _ranges_in_block(
     layout: KvLayout, theirs: Split, their_copy: int, ours: Split, our_copy: int
-) -> list[tuple[Pair, int, int, ByteRange]]:
-    """Within one block, each with the size of a block on its two ranks."""
+) -> list[tuple[RankPair, int, int, ByteRange]]:
+    """The ranges within one block. Each has its ranks, and a block's size on each of the two."""
     num_layers, num_heads = layout.num_layers, layout.num_kv_heads
     head_bytes = layout.block_bytes // (num_layers * num_heads)
     stages = [n for n in range(theirs.pipeline) for _ in theirs.layers(n, num_layers)]
-    pieces: dict[tuple[RankCoords, RankCoords], list[ByteRange]] = defaultdict(list)
-    for stage, part in product(range(ours.pipeline), range(ours.tensor)):
-        wanted = product(ours.layers(stage, num_layers), ours.heads(part, num_heads))
+    by_ranks: dict[tuple[RankCoords, RankCoords], list[ByteRange]] = defaultdict(list)
+    for pp_rank, tp_rank in product(range(ours.pipeline), range(ours.tensor)):
+        wanted = product(ours.layers(pp_rank, num_layers), ours.heads(tp_rank, num_heads))
         for index, (layer, head) in enumerate(wanted):
             holder = RankCoords(stages[layer], their_copy, head * theirs.tensor // num_heads)
             layers, heads = (
@@ -61,23 +68,23 @@ def _pieces(
                 theirs.heads(holder.tp_rank, num_heads),
             )
             found = layers.index(layer) * len(heads) + heads.index(head)
-            piece = ByteRange(found * head_bytes, index * head_bytes, head_bytes)
-            _extend(pieces[holder, RankCoords(stage, our_copy, part)], piece)
+            byte_range = ByteRange(found * head_bytes, index * head_bytes, head_bytes)
+            _append_merged(by_ranks[holder, RankCoords(pp_rank, our_copy, tp_rank)], byte_range)
     return [
         (
-            Pair(theirs.rank(holder), ours.rank(reader)),
+            RankPair(theirs.rank(holder), ours.rank(reader)),
             layout.shard(theirs, holder).block_bytes,
             layout.shard(ours, reader).block_bytes,
-            piece,
+            byte_range,
         )
-        for (holder, reader), ranges in pieces.items()
-        for piece in ranges
+        for (holder, reader), ranges in by_ranks.items()
+        for byte_range in ranges
     ]
 
 
-def _extend(ranges: list[ByteRange], piece: ByteRange) -> None:
+def _append_merged(ranges: list[ByteRange], byte_range: ByteRange) -> None:
     last = ranges[-1] if ranges else None
-    if last and (last.source + last.size, last.target + last.size) == piece[:2]:
-        ranges[-1] = last._replace(size=last.size + piece.size)
+    if last and (last.source + last.size, last.target + last.size) == byte_range[:2]:
+        ranges[-1] = last._replace(size=last.size + byte_range.size)
     else:
-        ranges.append(piece)
+        ranges.append(byte_range)

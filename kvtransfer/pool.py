@@ -1,4 +1,4 @@
-"""A rank's KV memory as transports and tiers need it, whether it is on the host or on a GPU."""
+"""Byte-level access to a rank's KV memory, on the host or on a GPU, for transports and tiers."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -8,21 +8,21 @@ import numpy as np
 
 from baton.kernels.layout import KvMemory
 
-PIECE_BYTES = 8 << 20
+STAGING_BYTES = 8 << 20
 
 
 class Pool(Protocol):
-    """For any thread."""
+    """Its methods are safe to call from any thread."""
 
     address: int
     num_bytes: int
     gpu: int | None
 
     def reading(self, offset: int, size: int) -> AbstractContextManager[memoryview]:
-        """Those bytes, on the host, until the block ends."""
+        """Yields this range in host memory. The view is valid only inside the `with` block."""
 
     def writing(self, offset: int, size: int) -> AbstractContextManager[memoryview]:
-        """Host memory to fill. Once the block has ended without an error, the pool has it."""
+        """Yields host memory to fill. The pool has the data once the `with` block ends normally."""
 
 
 class HostPool:
@@ -41,14 +41,14 @@ class HostPool:
 def pool_of(memory: Any) -> Pool:
     if isinstance(memory, KvMemory):
         return HostPool(memory.bytes.data)
-    from baton.kvtransfer.device_pool import DevicePool  # With torch.
+    from baton.kvtransfer.device_pool import DevicePool  # It imports torch.
 
     return DevicePool(memory.tensor)
 
 
-def in_pieces(offset: int, size: int) -> Iterator[tuple[int, int]]:
-    """So that what is staged on the host stays small."""
+def split_for_staging(offset: int, size: int) -> Iterator[tuple[int, int]]:
+    """Splits a range into (offset, size) parts, to limit the pinned memory that a copy needs."""
     return (
-        (at, min(PIECE_BYTES, offset + size - at))
-        for at in range(offset, offset + size, PIECE_BYTES)
+        (at, min(STAGING_BYTES, offset + size - at))
+        for at in range(offset, offset + size, STAGING_BYTES)
     )

@@ -1,4 +1,4 @@
-"""The seam under a tier: somewhere to keep blocks' bytes by name."""
+"""`BlockStore`: the storage behind a KV tier, which keeps each block's bytes under its hash."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,28 +7,29 @@ from baton.runtime.blocks import BlockHash
 
 
 class BlockStore(Protocol):
-    """Only a cache: any block may turn out to be gone. Calls block, and may overlap."""
+    """A store is only a cache, so any block may be gone. Calls block, and may run concurrently."""
 
     name: str
-    overhead_bytes: int  # What it adds to each block.
-    guessed_bytes_per_ms: float
+    overhead_bytes: int  # Stored with each block, such as a header.
+    guessed_bytes_per_ms: float  # The read speed to assume until one has been measured.
 
     def inventory(self) -> dict[BlockHash, int]:
-        """What it holds from earlier runs, least recently used first, with the bytes taken."""
+        """The blocks left from earlier runs and their sizes, least recently used first."""
 
-    def write(self, name: BlockHash, block: memoryview) -> bool: ...
+    def write(self, block_hash: BlockHash, block: memoryview) -> bool:
+        """Returns whether the block was stored."""
 
-    def read(self, name: BlockHash, into: memoryview) -> bool:
-        """If this fails, `into` may hold anything."""
+    def read(self, block_hash: BlockHash, into: memoryview) -> bool:
+        """Returns whether the block was read. After a failure, `into` may hold anything."""
 
-    def mark_used(self, names: Sequence[BlockHash]) -> None:
-        """For the order of a later inventory."""
+    def mark_used(self, hashes: Sequence[BlockHash]) -> None:
+        """Records that these blocks were used, in this order, for a later `inventory`."""
 
-    def delete(self, name: BlockHash) -> None: ...
+    def delete(self, block_hash: BlockHash) -> None: ...
 
 
 class HostStore:
-    """This process's own memory, which is worth having below a pool that is on a device."""
+    """Keeps blocks in this process's memory, which is useful when the pool is on a GPU."""
 
     name = "host"
     overhead_bytes = 0
@@ -40,17 +41,17 @@ class HostStore:
     def inventory(self) -> dict[BlockHash, int]:
         return {}
 
-    def write(self, name: BlockHash, block: memoryview) -> bool:
-        self._blocks[name] = bytes(block)
+    def write(self, block_hash: BlockHash, block: memoryview) -> bool:
+        self._blocks[block_hash] = bytes(block)
         return True
 
-    def read(self, name: BlockHash, into: memoryview) -> bool:
-        if block := self._blocks.get(name):
+    def read(self, block_hash: BlockHash, into: memoryview) -> bool:
+        if block := self._blocks.get(block_hash):
             into[:] = block
         return block is not None
 
-    def mark_used(self, names: Sequence[BlockHash]) -> None:
+    def mark_used(self, hashes: Sequence[BlockHash]) -> None:
         pass
 
-    def delete(self, name: BlockHash) -> None:
-        self._blocks.pop(name, None)
+    def delete(self, block_hash: BlockHash) -> None:
+        self._blocks.pop(block_hash, None)

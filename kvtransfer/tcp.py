@@ -1,6 +1,9 @@
-"""Reads over sockets, from one pool into the other. With a given secret, under mutual TLS.
+"""Baton's own KV transport, over TCP. Each rank listens on its own port.
 
-A read is the server's key, a count, and that many (offset, size) pairs. The reply is those bytes.
+A request is the server's random key, a count, and that many (offset, size) pairs. The response is
+those bytes of the pool. The key reaches a receiver only over gRPC, and a connection that sends
+anything else is closed. With `--cluster-secret` or certificates, connections also use mutual TLS,
+which slows them.
 """
 
 import hmac
@@ -16,7 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from baton.kvtransfer.plan import ByteRange
-from baton.kvtransfer.pool import Pool, in_pieces
+from baton.kvtransfer.pool import Pool, split_for_staging
 from baton.runtime.errors import TransferError
 from baton.runtime.host.network import listen
 from baton.runtime.rpc import heartbeats
@@ -25,26 +28,27 @@ from baton.runtime.rpc.trust import Trust
 _HEADER = struct.Struct("<16sI")
 _RANGE = struct.Struct("<QQ")
 _MAX_RANGES = 1 << 16
-_MAX_READS = 16  # At once.
+_MAX_READS = 16  # Concurrent reads.
 IDLE_PEER_S = 60.0  # A connection is closed after this long without a read.
-MAX_STRANGERS = 128  # Connections that have yet to show the key. Each has a thread.
+MAX_UNAUTHENTICATED = 128  # Connections that have not sent the key yet. Each takes a thread.
 
 
 class TcpTransport:
     name = "tcp"
 
     def __init__(self, pool: Pool, host: str, advertise_host: str, trust: Trust) -> None:
-        # Other users cannot listen in on loopback, so there the key is enough, and TLS is slow.
-        self._pool, own = pool, None if trust.is_local else trust.identity
-        self._tls = own.context(is_server=False) if own else None
-        self._peer_name = own.peer_name if own else None
-        self._server = _Server(pool, host, own.context(is_server=True) if own else None)
+        # TLS is slow, and other users cannot sniff loopback traffic, so there the key is enough.
+        self._pool, identity = pool, None if trust.is_local else trust.identity
+        self._tls = identity.context(is_server=False) if identity else None
+        self._peer_name = identity.peer_name if identity else None
+        self._server = _Server(pool, host, identity.context(is_server=True) if identity else None)
         self.endpoint = json.dumps(
             [advertise_host, self._server.port, self._server.key.hex()]
         ).encode()
         self._readers = ThreadPoolExecutor(_MAX_READS, "tcp-read")
         self._lock = threading.Lock()
-        self._idle: dict[socket.socket, tuple[bytes, float]] = {}  # To which endpoint, since when.
+        # Connections kept for reuse, each with its endpoint and the time of its last read.
+        self._idle: dict[socket.socket, tuple[bytes, float]] = {}
 
     def read(self, endpoint: bytes, ranges: Sequence[ByteRange]) -> Future[None]:
         return self._readers.submit(self._read, endpoint, ranges)
@@ -65,10 +69,10 @@ class TcpTransport:
                 if self._tls:
                     name = self._peer_name or host
                     connection = self._tls.wrap_socket(connection, server_hostname=name)
-            wanted = b"".join(_RANGE.pack(piece.source, piece.size) for piece in ranges)
+            wanted = b"".join(_RANGE.pack(each.source, each.size) for each in ranges)
             connection.sendall(_HEADER.pack(bytes.fromhex(key), len(ranges)) + wanted)
-            for piece in ranges:
-                for part in in_pieces(piece.target, piece.size):
+            for each in ranges:
+                for part in split_for_staging(each.target, each.size):
                     with self._pool.writing(*part) as into:
                         _receive(connection, into)
         except (OSError, ValueError, TypeError) as error:
@@ -91,7 +95,7 @@ class TcpTransport:
 
 
 class _Server:
-    """Answers only those who know its key, which reaches a borrower over gRPC."""
+    """Serves reads of the pool, with a thread for each connection."""
 
     def __init__(self, pool: Pool, host: str, tls: ssl.SSLContext | None) -> None:
         self.key = secrets.token_bytes(16)
@@ -99,8 +103,8 @@ class _Server:
         self._listener = listen(host, 0, "--host")
         self.port: int = self._listener.getsockname()[1]
         self._connections: set[socket.socket] = set()
-        self._strangers: dict[socket.socket, None] = {}  # Yet to show the key, oldest first.
-        self._changed = threading.Condition()  # Guards both.
+        self._unauthenticated: dict[socket.socket, None] = {}  # Oldest first.
+        self._changed = threading.Condition()  # Guards the two collections above.
         self._closed = threading.Event()
         threading.Thread(target=self._accept, name="tcp-accept", daemon=True).start()
 
@@ -116,9 +120,9 @@ class _Server:
             try:
                 connection, _ = self._listener.accept()
             except OSError:
-                self._closed.wait(0.1)  # Closed, or out of descriptors for now.
+                self._closed.wait(0.1)  # The listener is closed, or descriptors have run out.
             else:
-                with suppress(OSError):  # It has gone already.
+                with suppress(OSError):  # The client has already disconnected.
                     self._admit(connection)
 
     def _admit(self, connection: socket.socket) -> None:
@@ -128,15 +132,15 @@ class _Server:
                 connection, server_side=True, do_handshake_on_connect=False
             )
         with self._changed:
-            # The oldest makes room, so that idle connections cannot keep a reader out.
-            while len(self._strangers) >= MAX_STRANGERS:
-                _interrupt(next(iter(self._strangers)))
+            # The oldest is dropped, so that idle connections cannot lock a real receiver out.
+            while len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+                _interrupt(next(iter(self._unauthenticated)))
                 self._changed.wait()
             self._connections.add(connection)
-            self._strangers[connection] = None
+            self._unauthenticated[connection] = None
         try:
             threading.Thread(None, self._serve, "tcp-serve", [connection], daemon=True).start()
-        except RuntimeError:  # Out of threads for now.
+        except RuntimeError:  # No thread can be started now.
             self._drop(connection)
 
     def _serve(self, connection: socket.socket) -> None:
@@ -145,40 +149,41 @@ class _Server:
                 if isinstance(connection, ssl.SSLSocket):
                     connection.do_handshake()
                 while self._answer(connection):
-                    connection.settimeout(2 * IDLE_PEER_S)  # The reader gives up on it first.
+                    connection.settimeout(2 * IDLE_PEER_S)  # The client must close it first.
         finally:
             self._drop(connection)
 
     def _answer(self, connection: socket.socket) -> bool:
+        """Serves one read. Returns False if the connection must be closed."""
         key, count = _HEADER.unpack(_receive(connection, memoryview(bytearray(_HEADER.size))))
         if not hmac.compare_digest(key, self.key) or count > _MAX_RANGES:
             return False
-        self._note_known(connection)
+        self._stop_waiting_for_key(connection)
         wanted = _receive(connection, memoryview(bytearray(count * _RANGE.size)))
         for offset, size in _RANGE.iter_unpack(wanted):
             if offset + size > self._pool.num_bytes:
                 return False
-            for part in in_pieces(offset, size):
+            for part in split_for_staging(offset, size):
                 with self._pool.reading(*part) as data:
                     connection.sendall(data)
         return True
 
-    def _note_known(self, connection: socket.socket) -> None:
+    def _stop_waiting_for_key(self, connection: socket.socket) -> None:
         with self._changed:
-            self._strangers.pop(connection, None)
+            self._unauthenticated.pop(connection, None)
             self._changed.notify()
 
     def _drop(self, connection: socket.socket) -> None:
         with self._changed:
-            self._note_known(connection)
+            self._stop_waiting_for_key(connection)
             self._connections.remove(connection)
             connection.close()
 
 
 def _interrupt(connection: socket.socket) -> None:
-    """Wake the thread that uses it, which closing would not."""
+    """Wakes the thread that is blocked on this socket. Closing the socket would not."""
     with suppress(OSError):
-        # An `SSLSocket`'s own method drops TLS first, and that thread could then send in clear.
+        # `SSLSocket.shutdown` turns TLS off first, and the thread could then send plaintext.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
 

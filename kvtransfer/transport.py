@@ -1,4 +1,4 @@
-"""The seam under borrowing: something that copies bytes out of a peer's pool."""
+"""`Transport`: the interface that copies bytes from another worker's KV pool into this one's."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -8,17 +8,17 @@ from baton.kvtransfer.plan import ByteRange
 
 
 class Transport(Protocol):
-    """Serves this worker's pool to peers, and reads theirs. Neither runs on the event loop."""
+    """Serves this worker's pool to peers, and reads theirs. Both happen off the event loop."""
 
     name: str
-    endpoint: bytes  # What a peer's transport of the same name needs in order to read from us.
+    endpoint: bytes  # What a peer passes to its own `read`, to read from this worker.
 
     def read(self, endpoint: bytes, ranges: Sequence[ByteRange]) -> Future[None]:
-        """Start copying ranges of a peer's pool into ours.
+        """Starts copying ranges of a peer's pool into this worker's.
 
-        The future ends, perhaps with a `TransferError`, only once nothing more can be written.
-        Until then the targets must not be reused, however long that takes: a read of a frozen
-        peer cannot always be stopped.
+        The future completes, or fails with `TransferError`, only when nothing more can be written.
+        Do not reuse the target blocks before that, however long it takes, because a read from a
+        frozen peer cannot always be stopped.
         """
 
     def close(self) -> None: ...

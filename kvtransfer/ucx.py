@@ -1,7 +1,7 @@
-"""Reads over UCX, through NIXL: RDMA between hosts, and a direct copy within one.
+"""The KV transport over UCX, through NIXL: RDMA between hosts, and shared memory within one.
 
-This uses NIXL's bindings rather than its Python wrapper, which fixes the progress thread's delay
-at zero, so that it spins on most of a core.
+It uses NIXL's raw bindings. The Python wrapper fixes the progress thread's delay at zero, which
+makes that thread spin on most of a core.
 """
 
 import queue
@@ -20,18 +20,18 @@ import numpy as np
 
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool
-from baton.kvtransfer.ucx_setup import UcxUnavailable, configured, has_rdma, memory_domain
+from baton.kvtransfer.ucx_setup import UcxUnavailable, ucx_environment, has_rdma, memory_domain
 from baton.runtime.errors import TransferError, one_line
 
 _PROGRESS_DELAY_US = 100_000
 _PROBE_GAP_S = 1.0
-_MOST_PEERS = 2048
-# An endpoint has the pool's address, its GPU or -1, the process's memory domain, and whether UCX
-# has a network there. NIXL's own metadata follows.
-_HEAD = struct.Struct("<Qi16s?")
+_MAX_PEERS = 2048
+# An endpoint starts with the pool's address, its GPU or -1, the process's memory domain, and whether
+# UCX can use a network there. NIXL's own metadata follows.
+_HEADER = struct.Struct("<Qi16s?")
 
 
-class _Place(NamedTuple):
+class _Region(NamedTuple):
     address: int
     gpu: int
 
@@ -53,23 +53,23 @@ class _Read:
 
 
 class UcxTransport:
-    """Nothing in NIXL can be awaited, and a same-host read copies inline: one thread does all."""
+    """One thread posts and polls all reads, as NIXL is not async, and same-host reads block."""
 
     name = "ucx"
 
     def __init__(self, pool: Pool, host: str, allows_tcp: bool = False) -> None:
-        """Without TCP it opens no port, and reaches only peers by shared memory or RDMA."""
+        """Unless `allows_tcp`, it opens no port, and reaches peers by shared memory or RDMA."""
         self._pool = pool
         self._domain, self._has_network = memory_domain(), allows_tcp or has_rdma()
-        self._place = _Place(pool.address, -1 if pool.gpu is None else pool.gpu)
-        self._scratch = np.zeros(1, np.uint8)  # Where probes land.
-        self._scratch_place = _Place(self._scratch.ctypes.data, -1)
-        with configured(host, allows_tcp):
+        self._region = _Region(pool.address, -1 if pool.gpu is None else pool.gpu)
+        self._scratch = np.zeros(1, np.uint8)  # The target of probe reads.
+        self._scratch_region = _Region(self._scratch.ctypes.data, -1)
+        with ucx_environment(host, allows_tcp):
             self._start_agent()
-        head = _HEAD.pack(*self._place, self._domain, self._has_network)
-        self.endpoint: bytes = head + self._agent.getLocalMD()
-        self._peers: dict[bytes, Any] = {}  # NIXL's name for each endpoint, the latest used last.
-        self._failed: set[bytes] = set()  # Their connections may be broken.
+        header = _HEADER.pack(*self._region, self._domain, self._has_network)
+        self.endpoint: bytes = header + self._agent.getLocalMD()
+        self._peers: dict[bytes, Any] = {}  # NIXL's agent name for each endpoint, in LRU order.
+        self._failed: set[bytes] = set()  # Endpoints whose connections may be broken.
         self._inbox: queue.Queue[_Read | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="ucx", daemon=True)
         self._thread.start()
@@ -85,9 +85,9 @@ class UcxTransport:
             # Peers remember an agent's name, so a restarted worker needs a new one.
             self._agent = nixl.nixlAgent(secrets.token_hex(8), config)
             backend = self._agent.createBackend("UCX", {})
-            for place, size in (self._place, self._pool.num_bytes), (self._scratch_place, 1):
-                regions = [(*place.describe(0, size), "")]
-                self._agent.registerMem(nixl.nixlRegDList(place.kind(nixl), regions), [backend])
+            for region, size in (self._region, self._pool.num_bytes), (self._scratch_region, 1):
+                regions = [(*region.describe(0, size), "")]
+                self._agent.registerMem(nixl.nixlRegDList(region.kind(nixl), regions), [backend])
         except Exception as error:  # NIXL's errors have no common base.
             raise UcxUnavailable(f"UCX does not start ({one_line(error)})") from error
         self._nixl = nixl
@@ -106,7 +106,7 @@ class UcxTransport:
     def _run(self) -> None:
         reads: list[_Read] = []
         while True:
-            # The pause grows with the wait, so that a frozen peer costs next to nothing.
+            # Polling slows down as reads get older, so that a frozen peer costs little CPU.
             pause_s = min((time.monotonic() - reads[-1].started) / 50, 0.1) if reads else None
             with suppress(queue.Empty):
                 if (read := self._inbox.get(timeout=pause_s)) is None:
@@ -116,10 +116,10 @@ class UcxTransport:
             self._forget_peers(busy={read.endpoint for read in reads})
 
     def _advance(self, read: _Read) -> bool:
-        """Post or poll a read. Returns whether it is still going."""
+        """Posts or polls a read. Returns whether it is still in progress."""
         try:
             if read.handle is None:
-                read.handle = self._prepare(read, read.ranges, self._place)
+                read.handle = self._prepare(read, read.ranges, self._region)
                 status = self._agent.postXferReq(read.handle, b"")
             else:
                 status = self._agent.getXferStatus(read.handle)
@@ -140,45 +140,48 @@ class UcxTransport:
         return False
 
     def _probe_if_stalled(self, read: _Read) -> None:
-        """UCX misses the death of a peer in its first handshake, until it is given another read.
+        """Posts a one-byte read to a peer whose read has stalled.
 
-        Without one, this read would never end, and its targets would never be free again.
+        If a peer dies during the first handshake, UCX notices only when it is given another read.
+        Without the probe, the stalled read would never end, and its blocks would stay in
+        quarantine.
         """
         now = time.monotonic()
-        # A frozen peer keeps each probe pending, so they grow rarer.
+        # Probes to a frozen peer pile up, so the gap between them grows.
         if now - max(read.started, read.probed) < max(_PROBE_GAP_S, (now - read.started) / 10):
             return
         read.probed = now
         with suppress(Exception):  # If the probe fails, UCX fails the read as well.
-            handle = self._prepare(read, [ByteRange(0, 0, 1)], self._scratch_place)
+            handle = self._prepare(read, [ByteRange(0, 0, 1)], self._scratch_region)
             try:
                 self._agent.postXferReq(handle, b"")
             finally:
                 self._agent.releaseXferReq(handle)
 
-    def _prepare(self, read: _Read, ranges: Sequence[ByteRange], here: _Place) -> int:
-        address, gpu, domain, has_network = _HEAD.unpack_from(read.endpoint)
-        # UCX would find this out too, but would log it as an error.
+    def _prepare(self, read: _Read, ranges: Sequence[ByteRange], local: _Region) -> int:
+        address, gpu, domain, has_network = _HEADER.unpack_from(read.endpoint)
+        # UCX would refuse this too, but would log an error of its own.
         if domain != self._domain and not (has_network and self._has_network):
             raise TransferError("the workers share neither memory nor a network that UCX may use")
-        nixl, there = self._nixl, _Place(address, gpu)
+        nixl, remote = self._nixl, _Region(address, gpu)
         if (name := self._peers.pop(read.endpoint, None)) is None:
-            name = self._agent.loadRemoteMD(read.endpoint[_HEAD.size :])
+            name = self._agent.loadRemoteMD(read.endpoint[_HEADER.size :])
         self._peers[read.endpoint] = name
-        ours = [here.describe(piece.target, piece.size) for piece in ranges]
-        theirs = [there.describe(piece.source, piece.size) for piece in ranges]
+        ours = [local.describe(each.target, each.size) for each in ranges]
+        theirs = [remote.describe(each.source, each.size) for each in ranges]
         sides = (
-            nixl.nixlXferDList(here.kind(nixl), ours),
-            nixl.nixlXferDList(there.kind(nixl), theirs),
+            nixl.nixlXferDList(local.kind(nixl), ours),
+            nixl.nixlXferDList(remote.kind(nixl), theirs),
         )
         return int(self._agent.createXferReq(nixl.NIXL_READ, *sides, name, b"", []))
 
     def _forget_peers(self, busy: set[bytes]) -> None:
-        """Idle peers are kept, since UCX frees a connection when its peer dies and not before.
+        """Drops the peers whose reads failed, and the oldest ones beyond `_MAX_PEERS`.
 
-        Connecting to one again would cost both ends another socket or more shared memory.
+        Idle peers are kept, because UCX frees a connection only when its peer dies. Connecting to
+        the same peer again would cost both sides another socket or more shared memory.
         """
-        oldest = islice(self._peers, max(len(self._peers) - _MOST_PEERS, 0))
+        oldest = islice(self._peers, max(len(self._peers) - _MAX_PEERS, 0))
         for endpoint in self._failed.union(oldest) - busy:
             self._failed.discard(endpoint)
             if (name := self._peers.pop(endpoint, None)) is not None:

@@ -1,4 +1,13 @@
-"""Which of its own transports UCX may use, and so which peers it can reach."""
+"""Chooses which of its own transports UCX may use, and so which peers it can reach.
+
+With `--kv-transport auto`, `tcp` and `sysv` are removed from `UCX_TLS`, and other `UCX_*` variables
+apply unchanged. UCX then opens no port, and only the worker's user can open its shared memory. It
+binds one abstract Unix socket, whose messages only wake it. RDMA is used wherever there is a
+device, and is neither authenticated nor encrypted.
+
+With `--kv-transport ucx`, UCX also listens on TCP, on the interface of `--host` unless
+`UCX_NET_DEVICES` is set.
+"""
 
 import hashlib
 import os
@@ -9,7 +18,7 @@ from pathlib import Path
 from baton.runtime.errors import SetupError
 from baton.runtime.host.network import interface_of, is_wildcard
 
-# UCX's names for sets of transports, where they have System V's in them.
+# UCX's aliases for sets of transports that include `sysv`, and what is left without it.
 _SHARED_MEMORY = ["posix", "cma", "knem", "xpmem"]
 _WITHOUT_SYSV = {"sm": _SHARED_MEMORY, "shm": _SHARED_MEMORY, "mm": ["posix", "xpmem"]}
 _NAMESPACES = "ipc", "pid", "user"
@@ -20,15 +29,15 @@ class UcxUnavailable(SetupError):
 
 
 @contextmanager
-def configured(host: str, allows_tcp: bool) -> Iterator[None]:
-    """UCX reads its settings from the environment, as it starts."""
-    # Without this, UCX takes shared memory to be unfit for peers that may die.
+def ucx_environment(host: str, allows_tcp: bool) -> Iterator[None]:
+    """Sets the variables that UCX reads when it starts. Start it inside this block."""
+    # Without this, UCX does not use shared memory for connections that must survive a peer's death.
     os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")
     changes = {}
     if not allows_tcp:
         changes["UCX_TLS"] = private_transports(os.environ.get("UCX_TLS", ""))
     elif not (is_wildcard(host) or "UCX_NET_DEVICES" in os.environ):
-        # Left to itself, UCX listens on every interface.
+        # By default, UCX listens on every interface.
         if (interface := interface_of(host)) is None:
             raise UcxUnavailable(f"no network interface has the address {host}")
         changes["UCX_NET_DEVICES"] = ",".join([interface, *rdma_ports()])
@@ -37,9 +46,10 @@ def configured(host: str, allows_tcp: bool) -> Iterator[None]:
 
 
 def private_transports(wanted: str) -> str:
-    """A value for `UCX_TLS` that is `wanted` less the transports that other users could enter.
+    """Returns the `UCX_TLS` value `wanted`, without the transports that other users can reach.
 
     UCX's TCP authenticates nobody, and its System V segments are open to the owner's whole group.
+    For example, "" becomes "^tcp,sysv", and "rc,tcp" becomes "rc".
     """
     names = [name for name in wanted.removeprefix("^").split(",") if name]
     if wanted.startswith("^") or not names or "all" in names:
@@ -47,12 +57,12 @@ def private_transports(wanted: str) -> str:
         return "^" + ",".join(dict.fromkeys([*excluded, "tcp", "sysv"]))
     kept = [name for name in names if name.lstrip("\\").partition(":")[0] not in ("tcp", "sysv")]
     if not kept:
-        raise UcxUnavailable(f"UCX_TLS is {wanted}, which takes --kv-transport ucx")
+        raise UcxUnavailable(f"UCX_TLS is {wanted}, which needs --kv-transport ucx")
     return ",".join(each for name in kept for each in _WITHOUT_SYSV.get(name, [name]))
 
 
 def memory_domain() -> bytes:
-    """16 bytes that are the same for processes that can attach each other's shared memory."""
+    """A 16-byte id that is equal for processes that can attach each other's shared memory."""
     facts = [str(os.geteuid())]
     with suppress(OSError):
         facts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
@@ -66,7 +76,7 @@ def rdma_ports() -> list[str]:
 
 
 def has_rdma() -> bool:
-    """A container sees the host's adapters in /sys even when it has not been given any."""
+    """Looks in /dev, since /sys shows a container even the adapters that it cannot use."""
     return any(Path("/dev/infiniband").glob("uverbs*"))
 
 

@@ -1,4 +1,4 @@
-"""Between the dataclasses of the inside and the protobuf messages of the wire."""
+"""Converts between Baton's dataclasses and the protobuf messages in protos/."""
 
 import math
 from dataclasses import asdict, fields, replace
@@ -35,7 +35,7 @@ _FINISH_REASONS: dict[str, FinishReason] = {reason: reason for reason in get_arg
 
 
 def record(kind: type[Record], message: Message) -> Record:
-    """For the records whose fields have the same names on both sides."""
+    """Builds a dataclass from a message whose fields have the same names."""
     return kind(
         *[
             None if is_optional and not message.HasField(name) else getattr(message, name)
@@ -46,15 +46,17 @@ def record(kind: type[Record], message: Message) -> Record:
 
 @cache
 def _layout(kind: type["DataclassInstance"], message: Any) -> list[tuple[str, bool]]:
+    """The name of each of the dataclass's fields, and whether it is optional in the message."""
     return [(each.name, message.fields_by_name[each.name].has_presence) for each in fields(kind)]
 
 
 def _values(flat: "DataclassInstance") -> dict[str, Any]:
-    """`asdict` without its deep copies."""
+    """Like `asdict`, but without its deep copies."""
     return {name: getattr(flat, name) for name in flat.__dataclass_fields__}
 
 
 def field(message: Message, name: str) -> Any:
+    """The field's value, or None if it is optional and not set."""
     absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
     return None if absent else getattr(message, name)
 
@@ -69,7 +71,7 @@ def route_from_wire(route: pb.Route) -> Route:
         prefill=prefill and record(Peer, prefill),
         prefix_holder=holder and record(Peer, holder),
         cached_tokens=route.cached_tokens,
-        yield_ms=route.yield_ms if math.isfinite(route.yield_ms) else 0.0,  # Queues sort by it.
+        yield_ms=route.yield_ms if math.isfinite(route.yield_ms) else 0.0,  # It is a sort key.
         priority=route.priority,
     )
 
@@ -192,7 +194,7 @@ def report_from_wire(report: pb.Report) -> Report:
         removed=split_hashes(report.removed),
         load=replace(
             record(WorkerLoad, report.load),
-            queue=tuple(record(PendingPrefill, job) for job in report.load.queue),
+            queue=tuple(record(PendingPrefill, each) for each in report.load.queue),
             demand=record(Demand, report.load.demand),
         ),
         timing=record(Timing, report.timing),

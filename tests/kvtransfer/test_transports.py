@@ -46,7 +46,7 @@ def open_pool():
 @pytest.mark.parametrize("name", TRANSPORTS)
 @pytest.mark.parametrize("is_staged", [False, True], ids=["host", "as on a device"])
 def test_reads_at_once_copy_their_ranges_and_nothing_else(open_pool, name, is_staged, monkeypatch):
-    monkeypatch.setattr("baton.kvtransfer.pool.PIECE_BYTES", 50_000)
+    monkeypatch.setattr("baton.kvtransfer.pool.STAGING_BYTES", 50_000)
     (theirs, lender), (ours, borrower) = open_pool(name, is_staged), open_pool(name, is_staged)
     theirs[:] = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
     plans = [
@@ -92,7 +92,7 @@ def test_ucx_reads_far_apart_leave_no_connections_behind(open_pool, monkeypatch)
 
 @needs_ucx
 def test_ucx_remembers_only_its_latest_peers_and_finds_the_others_again(open_pool, monkeypatch):
-    monkeypatch.setattr(ucx, "_MOST_PEERS", 2)
+    monkeypatch.setattr(ucx, "_MAX_PEERS", 2)
     (ours, borrower), *lenders = (open_pool("ucx") for _ in range(4))
     for value, number in enumerate([0, 1, 2, 0, 2, 1], start=1):
         theirs, lender = lenders[number]
@@ -142,11 +142,11 @@ def test_idle_connections_neither_pile_up_nor_keep_a_tcp_reader_out(open_pool, m
     theirs[:] = 7
     host, port, _ = json.loads(lender.endpoint)
     with ExitStack() as stack:
-        for _ in range(2 * tcp.MAX_STRANGERS):
+        for _ in range(2 * tcp.MAX_UNAUTHENTICATED):
             stack.enter_context(socket.create_connection((host, port)))
         borrower.read(lender.endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
         assert ours[:8].all()
-        wait_for(lambda: num_threads() <= tcp.MAX_STRANGERS)
+        wait_for(lambda: num_threads() <= tcp.MAX_UNAUTHENTICATED)
     wait_for(lambda: num_threads() == 1)  # The reader's.
 
 

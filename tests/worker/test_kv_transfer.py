@@ -102,7 +102,9 @@ async def test_a_sender_fetches_a_prefix_and_computes_the_rest(pair, expected_to
 
 
 @pytest.mark.parametrize("disaggregated", [False, True])
-async def test_a_holder_that_has_lost_the_prefix_or_gone_costs_only_a_recompute(pair, expected_tokens, disaggregated):
+async def test_a_holder_that_has_lost_the_prefix_or_gone_costs_only_a_recompute(
+    pair, expected_tokens, disaggregated
+):
     async with pair() as (decode, prefill):
         gone = replace(prefill.card, id="w-gone")
         for salt, holder in ("a", prefill.card), ("b", gone):
@@ -126,7 +128,9 @@ async def test_a_prompt_that_yields_is_passed_by_a_later_one_at_its_prefill_work
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_a_burst_far_past_tiny_pools_gives_every_answer(pair, tiny_model, transport):
-    requests = [request(PROMPT[: 16 * (n % 4)] + random_prompt(20 + n, seed=n), 30) for n in range(24)]
+    requests = [
+        request(PROMPT[: 16 * (n % 4)] + random_prompt(20 + n, seed=n), 30) for n in range(24)
+    ]
     expected = [await undisturbed(tiny_model, each) for each in requests]
     async with pair(kv_cache_tokens=192, kv_transport=transport) as (decode, prefill):
         answers = await asyncio.gather(*(ask(decode.card, each, prefill.card) for each in requests))
@@ -142,7 +146,9 @@ async def test_a_burst_far_past_tiny_pools_gives_every_answer(pair, tiny_model, 
         ({"kv_cache_tokens": 64}, "this model takes 64"),
     ],
 )
-async def test_a_sender_refuses_what_it_should_not_be_asked(pair, expected_tokens, prefill_settings, reason):
+async def test_a_sender_refuses_what_it_should_not_be_asked(
+    pair, expected_tokens, prefill_settings, reason
+):
     async with pair(prefill=prefill_settings) as (decode, prefill):
         answer = await ask(decode.card, REQUEST, prefill.card)
         assert (answer.tokens, answer.prompt.transferred_tokens) == (expected_tokens, 0)
@@ -153,7 +159,9 @@ async def test_a_sender_refuses_what_it_should_not_be_asked(pair, expected_token
     "field",
     [*(each.name for each in fields(Fingerprint)), "tokenizer", "layout", "protocol"],
 )
-async def test_a_sender_that_differs_in_one_field_names_it_and_sends_nothing(pair, expected_tokens, field):
+async def test_a_sender_that_differs_in_one_field_names_it_and_sends_nothing(
+    pair, expected_tokens, field
+):
     async with pair() as (decode, prefill):
         card = prefill.engine.card
         if hasattr(card.fingerprint, field):
@@ -197,7 +205,9 @@ async def test_a_late_read_cannot_harm_the_next_request(pair, tiny_model, monkey
         assert (await running).tokens == await undisturbed(tiny_model, second)
 
 
-async def test_blocks_read_after_the_sender_gave_up_are_not_used(pair, expected_tokens, monkeypatch):
+async def test_blocks_read_after_the_sender_gave_up_are_not_used(
+    pair, expected_tokens, monkeypatch
+):
     monkeypatch.setattr(kv_sender, "read_timeout_s", lambda *_: 0.05 - heartbeats.SILENCE_S)
     async with pair(prefill={"kv_cache_tokens": 112}) as (decode, prefill):
         gate = GatedTransport.install(decode, is_open=False)

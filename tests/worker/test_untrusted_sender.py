@@ -3,7 +3,9 @@ from dataclasses import replace
 from support.engines import ask, at_rest, random_prompt, request, running_worker, undisturbed
 
 
-async def test_an_untrusted_sender_is_not_dialled_and_the_prompt_is_computed_locally(tiny_model, tmp_path):
+async def test_an_untrusted_sender_is_not_dialled_and_the_prompt_is_computed_locally(
+    tiny_model, tmp_path
+):
     sent = request(random_prompt(100))
     async with running_worker(tiny_model, "decode", tmp_path) as decode:
         # An empty host is not loopback, and is refused before any socket is made.
