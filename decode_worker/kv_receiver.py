@@ -127,14 +127,14 @@ class KvReceiver:
     async def _copy_or_fall_back(
         self, sender: Peer, offer: pb.Offer, chunk: pb.Chunk, buffer: ReceiveBuffer
     ) -> pb.Offer:
-        """Copies one chunk, over the fallback transport if need be. Returns the offer that worked."""
+        """Copies one chunk, over a fallback transport if need be. Returns the offer used."""
         try:
             await self._copy(offer, chunk, buffer)
         except TransferError as error:
             if not offer.HasField("fallback"):
                 raise
             self._avoid(sender, offer.transport, error)
-            if not buffer.empty_blocks:  # They are quarantined, since the read may still write.
+            if not buffer.empty_blocks:  # The stalled read may still write to its blocks.
                 raise
             return await self._copy_or_fall_back(sender, offer.fallback, chunk, buffer)
         return offer

@@ -29,13 +29,13 @@ class StepThread(Generic[Step, Result]):
     def __init__(self, backend: StepRunner[Step, Result]) -> None:
         self.is_stuck = False
         self.end_ms = 0.0  # When the last step in flight is predicted to end. 0 while idle.
-        self._backend = backend
+        self.backend = backend
         self._thread = ThreadPoolExecutor(1, "engine")
         self._num_steps, self._num_in_flight, self._timeout_ms = 0, 0, 0.0
 
     def run(self, step: Step, predicted_ms: float) -> asyncio.Future[Result]:
         """Start a step, or queue it behind those that are still running."""
-        running = asyncio.wrap_future(self._thread.submit(self._backend.run, step))
+        running = asyncio.wrap_future(self._thread.submit(self.backend.run, step))
         running.add_done_callback(self._note_end)
         self._num_in_flight += 1
         self._timeout_ms = max(_MIN_TIMEOUT_MS, _TIMEOUT_IN_STEPS * predicted_ms)
@@ -48,7 +48,7 @@ class StepThread(Generic[Step, Result]):
         while True:
             began_ms = now_ms()
             await asyncio.sleep(_CHECK_INTERVAL_MS / 1000)
-            before, seen = seen, (self._num_steps, self._backend.progress)
+            before, seen = seen, (self._num_steps, self.backend.progress)
             # A late check means that the whole process was paused. That time does not count.
             passed_ms = min(now_ms() - began_ms, 2 * _CHECK_INTERVAL_MS)
             stalled_ms = stalled_ms + passed_ms if self.end_ms and seen == before else 0.0

@@ -20,14 +20,14 @@ import numpy as np
 
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool
-from baton.kvtransfer.ucx_setup import UcxUnavailable, ucx_environment, has_rdma, memory_domain
+from baton.kvtransfer.ucx_setup import UcxUnavailable, has_rdma, memory_domain, ucx_environment
 from baton.runtime.errors import TransferError, one_line
 
 _PROGRESS_DELAY_US = 100_000
 _PROBE_GAP_S = 1.0
 _MAX_PEERS = 2048
-# An endpoint starts with the pool's address, its GPU or -1, the process's memory domain, and whether
-# UCX can use a network there. NIXL's own metadata follows.
+# An endpoint starts with the pool's address, its GPU or -1, the process's memory domain, and
+# whether UCX can use a network there. NIXL's own metadata follows.
 _HEADER = struct.Struct("<Qi16s?")
 
 

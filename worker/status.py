@@ -45,7 +45,7 @@ class WorkerStatus:
         self._update(self.status.role)
 
     async def fail_if_stuck(self) -> NoReturn:
-        """Raises once the engine has been stuck for `GIVE_UP_S`. Only a restart frees its thread."""
+        """Raises if the engine stays stuck for `GIVE_UP_S`, since only a restart can help."""
         while True:
             self._changed.clear()
             try:

@@ -44,7 +44,7 @@ class Tier:
         return block_hash in self._sizes and (self._stuck_read is None or self._stuck_read.done())
 
     def report(self, full: bool) -> TierReport:
-        """Lists all of the tier's blocks if `full`, and otherwise the changes since the last call."""
+        """Lists all of the tier's blocks if `full`, or else the changes since the last call."""
         changes = (list(self._sizes), []) if full else self._changes.take()
         return TierReport(self._store.name, self._token_ms, *changes)
 
@@ -129,7 +129,7 @@ class Tier:
             self._changes.note(block_hash, stored=False)
 
     def _read(self, hashes: list[BlockHash], blocks: list[int]) -> tuple[int, float]:
-        """Runs on a thread. Returns how many blocks it read before any failure, and the time in ms."""
+        """Runs on a thread. Returns how many blocks it read before any failure, and the ms."""
         began_ms, count = now_ms(), 0
         for block_hash, block in zip(hashes, blocks, strict=False):
             with self._pool.writing(block * self._block_bytes, self._block_bytes) as into:

@@ -1,1 +1,1 @@
-"""The parts of each kind of process, put together."""
+"""Builds each kind of service process (frontend, router, worker) from its components."""

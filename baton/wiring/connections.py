@@ -1,7 +1,9 @@
-"""The discovery, event bus and trace collector that are named. Their clients load only if used."""
+"""Opens the discovery back end, the event bus and the trace exporter that the settings name.
+
+Each client library is imported only if it is used.
+"""
 
 import os
-import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
@@ -11,26 +13,10 @@ from baton.runtime.discovery.protocol import Discovery
 from baton.runtime.errors import SettingsError
 from baton.runtime.events.grpc_bus import GrpcEventBus
 from baton.runtime.events.reports import EventBus, ReportSource
-from baton.runtime.host.network import is_wildcard, listen
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.cluster import DiscoverySection
-from baton.runtime.settings.commands import WorkerSettings
 from baton.runtime.tasks import in_background
 from baton.runtime.telemetry.tracing import Tracer
-
-
-def worker_trust(settings: WorkerSettings) -> Trust:
-    """Also checks that a worker could listen, so that it fails before its long load."""
-    trust = Trust.of(settings)
-    trust.check_own(settings.host, "--host")
-    trust.check_own(settings.advertise_host or settings.host, "--advertise-host")
-    listen(settings.host, settings.rpc_port, "--rpc-port").close()
-    return trust
-
-
-def advertised_host(settings: WorkerSettings) -> str:
-    own_host = socket.gethostname() if is_wildcard(settings.host) else settings.host
-    return settings.advertise_host or own_host
 
 
 @asynccontextmanager
@@ -66,10 +52,10 @@ async def open_bus(settings: DiscoverySection, trust: Trust) -> AsyncIterator[Ev
 
 
 @asynccontextmanager
-async def publishing(
+async def publish_reports(
     settings: DiscoverySection, worker: WorkerId, source: ReportSource
 ) -> AsyncIterator[None]:
-    """Without NATS there is nothing to do, since routers then ask the worker."""
+    """Publishes a worker's reports on NATS. Without NATS, routers call `Worker.Watch` instead."""
     if not settings.nats_server:
         yield
         return
@@ -80,7 +66,7 @@ async def publishing(
 
 
 def open_tracer(command: str) -> AbstractContextManager[Tracer]:
-    """Tracing is on once an exporter or an endpoint is named. Nothing is dialled before that."""
+    """Tracing is on only if the `OTEL_*` variables name an exporter or an endpoint."""
     given = {name: text.strip() for name, text in os.environ.items() if name.startswith("OTEL_")}
     if given.get("OTEL_EXPORTER_OTLP_ENDPOINT") or given.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
         implied = "otlp"

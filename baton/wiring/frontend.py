@@ -1,4 +1,4 @@
-"""The parts of a frontend process, put together."""
+"""Builds a frontend from its components."""
 
 import logging
 import os
@@ -38,9 +38,10 @@ log = logging.getLogger(__name__)
 def prepare_frontend(
     settings: FrontendSettings, drain: Drain | None = None, listener: socket.socket | None = None
 ) -> AbstractAsyncContextManager[str]:
-    """Blocks while it reads the model's text files. The result serves, and gives its URL.
+    """Reads the model's text files, which blocks, and returns a context manager that serves.
 
-    It opens its own port unless it is given a `listener`.
+    The context manager yields the frontend's URL. Unless `listener` is given, it opens its own
+    port.
     """
     if settings.served_model_name and not settings.model:
         raise SettingsError("give --served-model-name to the workers, or add --model-path here")

@@ -1,4 +1,4 @@
-"""A service as a process: its event loop, its signals, and how it starts up."""
+"""The entry point of every service command: sets up logging, the event loop and signals."""
 
 import argparse
 import asyncio
@@ -33,42 +33,50 @@ from baton.supervisor.channel import GRACE_S, STOP_SIGNAL, SupervisorChannel, in
 
 log = logging.getLogger(__name__)
 
+_WORKER_ROLES: dict[str, Role] = {
+    "prefill-worker": "prefill",
+    "decode-worker": "decode",
+    "embed-worker": "embed",
+}
+
 
 def run_service(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     command, settings = command_of(parser), parse_settings(parser, arguments)
     configure_logging(command, settings.log_level, settings.log_format)
     for name, meant in misspelt_variables(os.environ):
         log.warning("%s is not a setting, and is ignored; did you mean %s?", name, meant)
-    lifeline, drain = SupervisorChannel.inherit(), Drain()
-    _allow_many_connections()
+    supervisor, drain = SupervisorChannel.inherit(), Drain()
+    _raise_open_file_limit()
     try:
-        uvloop.run(_until_signalled(_prepare(command, settings, drain, lifeline), drain, lifeline))
+        uvloop.run(
+            _serve_until_stopped(_prepare(command, settings, drain, supervisor), drain, supervisor)
+        )
     except BatonError as error:
-        if not lifeline.report_failure(str(error)):
+        if not supervisor.report_failure(str(error)):
             raise
         sys.exit(1)
     finally:
-        # Python waits for its threads as it exits, and the engine's may be stuck.
-        threading.Thread(target=_leave_anyway, daemon=True).start()
+        # Python joins its threads at exit, which would hang if the engine's thread is stuck.
+        threading.Thread(target=_force_exit, daemon=True).start()
 
 
-def _leave_anyway() -> None:
+def _force_exit() -> None:
     time.sleep(GRACE_S)
     os._exit(1)
 
 
-def _allow_many_connections() -> None:
-    """Each stream takes a descriptor, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS refuses its own "unlimited".
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+def _raise_open_file_limit() -> None:
+    """Each client connection takes a file descriptor, and the usual soft limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports "unlimited", but refuses to set it.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _prepare(
-    command: str, settings: ServiceSettings, drain: Drain, lifeline: SupervisorChannel
+    command: str, settings: ServiceSettings, drain: Drain, supervisor: SupervisorChannel
 ) -> AbstractAsyncContextManager[object]:
-    """The slow, blocking part of starting: before the loop, while any signal still ends it."""
-    # Each command imports its own code only, since each import costs every such process memory.
+    """Does the blocking part of start-up. It runs before the loop, so any signal can end it."""
+    # Each command imports only its own code, because every import costs the process memory.
     if isinstance(settings, ServeSettings):
         from baton.supervisor.cluster import open_cluster, plan_cluster
 
@@ -83,28 +91,23 @@ def _prepare(
         drain.ended = drain.begun  # It has nothing to finish: frontends plan in its place.
         return serve_router(settings)
     assert isinstance(settings, WorkerSettings)
-    if not isinstance(settings, KvWorkerSettings):
-        from baton.wiring.embed import prepare_embed_worker
+    if (
+        isinstance(settings, KvWorkerSettings)
+        and settings.node_rank > 0
+        and not settings.uses_external_engine
+    ):
+        from baton.wiring.follower_host import prepare_follower_host
 
-        return prepare_embed_worker(settings, drain, lifeline)
-    role: Role = "prefill" if command == "prefill-worker" else "decode"
-    if settings.uses_external_engine:
-        from baton.wiring.adapter import prepare_adapter
-
-        return prepare_adapter(settings, role, drain, lifeline)
-    if settings.node_rank > 0:
-        from baton.wiring.node import prepare_node
-
-        return prepare_node(settings, drain)
+        return prepare_follower_host(settings, drain)
     from baton.wiring.worker import prepare_worker
 
-    return prepare_worker(settings, role, drain, lifeline)
+    return prepare_worker(settings, _WORKER_ROLES[command], drain, supervisor)
 
 
-async def _until_signalled(
-    service: AbstractAsyncContextManager[object], drain: Drain, lifeline: SupervisorChannel
+async def _serve_until_stopped(
+    service: AbstractAsyncContextManager[object], drain: Drain, supervisor: SupervisorChannel
 ) -> None:
-    """SIGTERM drains a service that is up. Any other signal, or a second one, stops it at once."""
+    """SIGTERM drains a service that is serving. A second one, or another signal, stops it."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task is not None
     phase = "starting"
@@ -114,7 +117,7 @@ async def _until_signalled(
         if number == signal.SIGTERM and phase == "serving":
             phase = "draining"
             drain.begun.set()
-        elif phase != "stopping":  # Nothing must cut the clean-up short.
+        elif phase != "stopping":  # A further signal must not interrupt the clean-up.
             phase = "stopping"
             task.cancel()
 
@@ -125,12 +128,12 @@ async def _until_signalled(
 
     async def report_drain() -> None:
         await drain.begun.wait()
-        lifeline.report_draining()
+        supervisor.report_draining()
 
     with suppress(asyncio.CancelledError):
-        async with in_background(lifeline.send_heartbeats(), report_drain()), service:
-            gc.freeze()  # What start-up made lives for ever.
-            lifeline.report_ready()
+        async with in_background(supervisor.send_heartbeats(), report_drain()), service:
+            gc.freeze()  # Start-up's objects are never freed, so collections can skip them.
+            supervisor.report_ready()
             phase = "serving"
             await drain.ended.wait()
             phase = "stopping"

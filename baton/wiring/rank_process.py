@@ -1,7 +1,8 @@
-"""A process that is one of a worker's ranks, but not the first. Baton starts these itself.
+"""The entry point of a worker's ranks other than rank 0. Baton starts these processes itself.
 
-Its arguments are its rank and perhaps a socket's descriptor, and the settings come as JSON
-on standard input. When that closes, whatever started it is gone, and it follows.
+The arguments are the rank and, on rank 0's host, the descriptor of a socket to rank 0. The settings
+come as JSON on standard input. The process exits when that closes, which means that its parent has
+gone.
 """
 
 import gc
@@ -29,34 +30,34 @@ from baton.supervisor.channel import wake_when_orphaned
 def main() -> NoReturn:
     gc.disable()  # Collections would take a sixth of the time to import torch.
     rank, *descriptors = map(int, sys.argv[1:])
-    settings, link = KvWorkerSettings.model_validate_json(sys.stdin.buffer.readline()), None
+    settings, channel = KvWorkerSettings.model_validate_json(sys.stdin.buffer.readline()), None
     wake_when_orphaned()
-    threading.Thread(target=_end_with_input, daemon=True).start()
+    threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     try:
         if descriptors:
-            link = RankChannel(socket.socket(fileno=descriptors[0]), "rank 0")
+            channel = RankChannel(socket.socket(fileno=descriptors[0]), "rank 0")
         else:
-            link = dial_rank_zero(settings, rank)
-        from baton.engine.ranks.follower import Follower  # With torch, which takes seconds.
+            channel = dial_rank_zero(settings, rank)
+        from baton.engine.ranks.follower import Follower  # It imports torch, which is slow.
 
         gc.freeze()
         gc.enable()
-        follower = Follower(settings, rank, link)
+        follower = Follower(settings, rank, channel)
         follower.serve(partial(_open_transports, ExitStack(), settings, follower.host))
     except Exception as error:
         problem = str(error) if isinstance(error, BatonError) else one_line(error)
-        if link:
-            link.send(Failed(problem))
-            link.close()
+        if channel:
+            channel.send(Failed(problem))
+            channel.close()
         if not descriptors:
             print(problem, flush=True)
-    os._exit(1)  # Another thread may be waiting for a rank that will never answer.
+    os._exit(1)  # A normal exit could hang on a thread that waits for a dead rank.
 
 
 def _open_transports(
     stack: ExitStack, settings: KvWorkerSettings, own_host: str, memory: BlockMemory
 ) -> Mapping[str, Transport]:
-    """On several hosts, loopback would leave this rank's blocks out of its peers' reach."""
+    """In a multi-host worker, a rank must not listen on loopback, which peers cannot reach."""
     host = own_host if settings.nnodes > 1 and is_loopback(settings.host) else settings.host
     named = own_host if settings.nnodes > 1 else socket.gethostname()
     advertised = settings.advertise_host or (named if is_wildcard(host) else host)
@@ -64,7 +65,7 @@ def _open_transports(
     return stack.enter_context(opening)
 
 
-def _end_with_input() -> NoReturn:
+def _exit_when_stdin_closes() -> NoReturn:
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 

@@ -1,4 +1,4 @@
-"""The parts of a standalone router, put together."""
+"""Builds a standalone router from its components."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serve_router(settings: RouterServiceSettings) -> AsyncIterator[str]:
-    """Gives its address."""
+    """Runs the router, and yields its address."""
     router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
     routing, trust = EmbeddedRouting(router), Trust.of(settings)
     trust.check_own(settings.host, "--host")

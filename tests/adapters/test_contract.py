@@ -27,13 +27,13 @@ def running(request, tiny_model, tmp_path):
     async def running():
         if kind == "llamacpp":
             async with running_adapter(kind, llama, gguf, tmp_path) as adapter:
-                yield adapter.life.engine
+                yield adapter.engine
         elif kind == "vllm":
             async with (
                 Vllm(tiny_model) as server,
                 running_adapter(kind, server, tiny_model, tmp_path) as adapter,
             ):
-                yield adapter.life.engine
+                yield adapter.engine
         else:
             async with running_engine(tiny_model, engine=kind) as engine:
                 yield engine

@@ -99,9 +99,7 @@ async def test_shapes_and_logprobs_are_passed_on_and_the_rest_is_refused(llama, 
             response = await http.post("/v1/chat/completions", json=CHAT | fields)
             assert response.status_code == 400
             assert words in response.json()["error"]["message"]
-        role = await http.put(
-            f"/admin/workers/{adapter.life.card.id}/role", json={"role": "prefill"}
-        )
+        role = await http.put(f"/admin/workers/{adapter.card.id}/role", json={"role": "prefill"})
         assert "can only decode" in role.json()["error"]["message"]
 
 
@@ -123,7 +121,7 @@ async def test_a_request_goes_to_a_worker_that_can_serve_it(llama, tmp_path):
 async def test_requests_that_would_overflow_a_shared_context_take_turns(real_gguf, tmp_path):
     with llama_server(real_gguf, sizes=["-c", "256"]) as small:
         async with adopting("llamacpp", real_gguf, tmp_path, [small]) as (http, adapter):
-            assert adapter.life.card.max_num_seqs == 4
+            assert adapter.card.max_num_seqs == 4
             prompts = [[500 + n] * 100 for n in range(4)]
             replies = await asyncio.gather(*(complete(http, p, max_tokens=8) for p in prompts))
             assert [reply["usage"]["completion_tokens"] for reply, _ in replies] == [8] * 4
@@ -178,7 +176,7 @@ async def test_a_server_lost_inside_a_character_loses_no_text(llama, real_gguf, 
                 assert (await task).answer[:2] == expected.answer[:2]
                 assert "你好🙂世界🎉你好🙂" in expected.answer[0]
                 assert (await latest(http))["attempts"] == 2
-                assert adapter.life is None
+                assert not adapter.is_registered
 
 
 async def test_another_model_or_tokenizer_is_refused_by_name(llama, tiny_model, tmp_path):

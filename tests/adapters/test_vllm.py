@@ -109,7 +109,7 @@ async def test_requests_follow_a_cache_that_another_client_filled(vllm, tiny_mod
 
             await until(is_known)
             reply, record = await complete(http, PROMPT)
-            assert record["decode_worker"] == adapter.life.card.id
+            assert record["decode_worker"] == adapter.card.id
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 64
 
 
@@ -143,7 +143,7 @@ async def pair(tiny_model, tmp_path):
 async def test_the_prefill_servers_word_reaches_the_decode_server_and_a_clients_never(pair):
     _, record = await complete(pair.http, PROMPT, cache_salt="mine")
     assert (record["prefill_worker"], record["tokens"]["transferred"]) == (
-        pair.lender.life.card.id,
+        pair.lender.card.id,
         70,
     )
     assert pair.prefill.bodies[-1]["cache_salt"] == "mine"
@@ -215,7 +215,7 @@ async def test_a_reply_goes_on_elsewhere_with_the_same_text(
             elif end == "shuts down":
                 doomed.failure = "abort"
             elif end == "drained":
-                await http.post(f"/admin/workers/{adapter.life.card.id}/drain")
+                await http.post(f"/admin/workers/{adapter.card.id}/drain")
             else:
                 doomed.is_dead, doomed.failure = True, "EngineCore encountered an issue"
             assert (await task).answer[:2] == expected.answer[:2]
@@ -228,7 +228,7 @@ async def test_a_server_that_comes_back_is_adopted_under_a_new_id(tiny_model, tm
         Vllm(tiny_model, port=port) as first,
         adopting("vllm", tiny_model, tmp_path, [first]) as (http, adapter),
     ):
-        old_id = adapter.life.card.id
+        old_id = adapter.card.id
         await first.kill()
         await workers_in_state(http, "ready", 0)
         async with Vllm(tiny_model, port=port):
@@ -245,7 +245,7 @@ async def test_a_stream_leaves_a_server_that_hangs_while_healthy(
         expected, _ = await complete(http, PROMPT, **fields)
         vllm.tokens_allowed = 3
         task = asyncio.create_task(complete(http, PROMPT, **fields))
-        await until(lambda: adapter.life is None)
+        await until(lambda: not adapter.is_registered)
         vllm.tokens_allowed = None
         reply, record = await task
     assert reply["choices"] == expected["choices"]
@@ -266,7 +266,7 @@ async def test_the_engines_errors_come_in_openais_envelope(vllm, tiny_model, tmp
 
 async def test_a_healthy_servers_503_fails_that_request_alone(vllm, tiny_model, tmp_path):
     async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, adapter):
-        worker_id, vllm.is_overloaded = adapter.life.card.id, True
+        worker_id, vllm.is_overloaded = adapter.card.id, True
         assert "too many requests" in (await stream(http, "a")).error
         vllm.is_overloaded = False
         assert (await complete(http, PROMPT))[1]["decode_worker"] == worker_id

@@ -21,7 +21,7 @@ async def test_checkpoints_with_one_folder_name_are_versions_by_their_files(tiny
         adopting("vllm", tiny_model, tmp_path, [first, second, third]) as (http, *adapters),
     ):
         listed = {each["id"]: each["version"] for each in await workers_in_state(http, "ready", 3)}
-        original, copied, changed = (listed[adapter.life.card.id] for adapter in adapters)
+        original, copied, changed = (listed[adapter.card.id] for adapter in adapters)
     assert original == copied != changed
 
 

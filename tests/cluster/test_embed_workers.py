@@ -13,8 +13,8 @@ from baton.runtime.drain import Drain
 from baton.runtime.settings.commands import FrontendSettings, WorkerSettings
 from baton.runtime.settings.router import RouterSettings
 from baton.task_worker.encoders.bert import Bert
-from baton.wiring.embed import prepare_embed_worker
 from baton.wiring.frontend import prepare_frontend
+from baton.wiring.worker import prepare_worker
 from support.collector import collecting
 from support.encoders import TEXTS, save_encoder
 from support.processes import started
@@ -56,7 +56,9 @@ class Cluster:
         settings = WorkerSettings(
             model=str(model), served_model_name="m", discovery_dir=self._folder, threads=1
         )
-        card = await self._stack.enter_async_context(prepare_embed_worker(settings, drain))
+        card = (
+            await self._stack.enter_async_context(prepare_worker(settings, "embed", drain))
+        ).card
         await self.await_worker(id=card.id, state=state)
         return card.id
 

@@ -191,7 +191,7 @@ async def test_a_step_far_longer_than_predicted_is_no_hang(
     tiny_model, tmp_path, impatient, kernels
 ):
     async with running_pool(tiny_model, tmp_path, REAL | {"kernels": kernels}) as pool:
-        model = (await pool.add()).worker.backend.model
+        model = (await pool.add()).worker.engine.step_thread.backend.model
         run = model.run
 
         def crawl(batch, hidden, stages):

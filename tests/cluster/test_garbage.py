@@ -24,7 +24,7 @@ from baton.runtime.settings.router import RouterSettings
 from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing
 from baton.wiring.router import serve_router
-from baton.wiring.worker import Worker
+from baton.wiring.workers.lifecycle import Worker
 from support.certificates import SECRET
 from support.engines import (
     at_rest,
@@ -136,7 +136,9 @@ async def test_bytes_at_the_grpc_and_transfer_ports(unharmed, shared):
         addresses = [cluster.router, *(worker.card.address for worker in cluster.workers)]
         openings = {int(address.rpartition(":")[2]): HTTP2_PREFACE for address in addresses}
         for worker in cluster.workers:
-            _, port, key = json.loads(worker.transports["tcp"].endpoint)
+            _, port, key = json.loads(
+                worker.engine.kv_connector.receiver.transports["tcp"].endpoint
+            )
             openings[port] = bytes.fromhex(key) + struct.pack("<I2Q", 2, 0, 64)
         await in_batches(
             [send_bytes(p, noise(random, valid)) for p, valid in [*openings.items()] * 60]

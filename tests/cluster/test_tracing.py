@@ -229,7 +229,7 @@ async def test_failures_are_marked_where_they_happen(tiny_model, tmp_path, colle
     collector.spans.clear()
     async with running_cluster(tiny_model, tmp_path, "prefill", "decode", **ALWAYS) as cluster:
         http, prefill, _ = cluster
-        prefill.backend.run = lambda _: 1 / 0
+        prefill.engine.step_thread.backend.run = lambda _: 1 / 0
         assert (await chat(http))[0].is_success
     failed = {(span.service, span.name): span.failure for span in collector.spans if span.failure}
     assert failed["baton-decode-worker", "gather"] == "division by zero"

@@ -37,7 +37,7 @@ async def test_a_borrow_goes_on_over_tcp_when_ucx_fails_and_the_next_one_starts_
     async with running_cluster(tiny_model, tmp_path, *workers, router=ALWAYS) as (http, *running):
         expected, record = await complete(http, random_prompt(100))
         assert (record["transport"], record["tokens"]["transferred"]) == ("ucx", 96)
-        monkeypatch.setattr(running[0].transports["ucx"], "read", fail)
+        monkeypatch.setattr(running[0].engine.kv_connector.receiver.transports["ucx"], "read", fail)
         for salt in "ab":
             reply, record = await complete(http, random_prompt(100), cache_salt=salt)
             assert (record["transport"], record["tokens"]["transferred"]) == ("tcp", 96)

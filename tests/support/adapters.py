@@ -3,13 +3,13 @@
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from baton.runtime.settings.commands import KvWorkerSettings
-from baton.wiring.adapter import prepare_adapter
+from baton.wiring.worker import prepare_worker
 from support.engines import running_frontend, workers_in_state
 
 
 def running_adapter(engine, server, model, folder, role="decode", **settings):
     own = {"engine": engine, "engine_url": server.url, "model": str(model), "discovery_dir": folder}
-    return prepare_adapter(KvWorkerSettings(**own | settings), role)
+    return prepare_worker(KvWorkerSettings(**own | settings), role)
 
 
 @asynccontextmanager

@@ -18,7 +18,9 @@ class GatedTransport:
     @classmethod
     def install(cls, worker, is_open=True):
         name = worker.card.transports[0]
-        gated = worker.transports[name] = cls(worker.transports[name])
+        gated = worker.engine.kv_connector.receiver.transports[name] = cls(
+            worker.engine.kv_connector.receiver.transports[name]
+        )
         if is_open:
             gated.open()
         return gated

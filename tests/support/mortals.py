@@ -24,8 +24,8 @@ class Mortal:
         await asyncio.wait([started, self.life], return_when=asyncio.FIRST_COMPLETED)
         self.worker = started.result() if started.done() else self.life.result()
         self.id, self.engine = self.worker.card.id, self.worker.engine
-        run = self.worker.backend.run
-        self.worker.backend.run = lambda step: self._gate(step) or run(step)
+        run = self.worker.engine.step_thread.backend.run
+        self.worker.engine.step_thread.backend.run = lambda step: self._gate(step) or run(step)
         return self
 
     async def __aexit__(self, *_):

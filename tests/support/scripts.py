@@ -97,7 +97,7 @@ class Stage:
         self._script = [token for each in encodings for token in each.ids]
 
     def direct(self, worker):
-        backend = worker.backend
+        backend = worker.engine.step_thread.backend
 
         def favourite(_, draw):
             position = len(draw.tokens) - draw.num_prompt_tokens

@@ -46,7 +46,7 @@ def check_python() -> Iterator[Finding]:
 
 
 def _import_services() -> None:
-    for name in "baton.wiring.worker", "baton.wiring.frontend":
+    for name in "baton.wiring.workers.builtin", "baton.wiring.frontend":
         importlib.import_module(name)
 
 

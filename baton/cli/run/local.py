@@ -15,7 +15,8 @@ from baton.runtime.errors import SetupError
 from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings, RunSettings
 from baton.runtime.settings.router import RouterSettings
 from baton.wiring.frontend import prepare_frontend
-from baton.wiring.worker import Worker, prepare_worker
+from baton.wiring.worker import prepare_worker
+from baton.wiring.workers.lifecycle import Worker
 
 _JOIN_TIMEOUT_S = 60.0
 
@@ -23,6 +24,8 @@ _JOIN_TIMEOUT_S = 60.0
 @contextmanager
 def serving_locally(settings: RunSettings) -> Iterator[tuple[str, str]]:
     """Gives its URL and its key. Other users of the machine can call neither part."""
+    if settings.uses_external_engine:
+        raise SetupError(f"--engine {settings.engine} is for `baton serve` and for workers")
     key = secrets.token_hex(24)
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
         shared = {

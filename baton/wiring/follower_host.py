@@ -1,4 +1,7 @@
-"""A worker's ranks on a host other than its first. They serve nothing, and register nowhere."""
+"""Runs a multi-host worker's ranks on a host whose `--node-rank` is above 0.
+
+This process only starts and watches its host's ranks. The worker itself is on the first host.
+"""
 
 import asyncio
 import logging
@@ -20,8 +23,10 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.1
 
 
-def prepare_node(settings: KvWorkerSettings, drain: Drain) -> AbstractAsyncContextManager[None]:
-    """Blocks while it downloads the model, once for all of this host's ranks."""
+def prepare_follower_host(
+    settings: KvWorkerSettings, drain: Drain
+) -> AbstractAsyncContextManager[None]:
+    """Downloads the model once for all of this host's ranks, which blocks."""
     model, *_ = find_decoder(settings)
     files = find_model(model, settings.revision, weights=True)
     return _serve(settings.model_copy(update={"model": str(files.path)}), drain)
@@ -29,26 +34,26 @@ def prepare_node(settings: KvWorkerSettings, drain: Drain) -> AbstractAsyncConte
 
 @asynccontextmanager
 async def _serve(settings: KvWorkerSettings, drain: Drain) -> AsyncIterator[None]:
-    here = Topology.of(settings).here
+    local_ranks = Topology.of(settings).here
     with ExitStack() as stack:
-        ranks = [start_rank(stack, settings, rank, connection=None) for rank in here]
-        log.info("following rank 0 at %s, with ranks %s", settings.master_addr, list(here))
+        ranks = [start_rank(stack, settings, rank, connection=None) for rank in local_ranks]
+        log.info("following rank 0 at %s, with ranks %s", settings.master_addr, list(local_ranks))
 
         async def watch() -> None:
-            problem = await _first_to_end(ranks)
+            problem = await _wait_for_first_exit(ranks)
             if not drain.begun.is_set():
                 raise RankLost(problem)
 
-        # A drain is for rank 0 to carry out, and the ranks end when it has.
-        draining = drain.carry_out(lambda: _first_to_end(ranks), settings.drain_timeout)
+        # Rank 0 carries out the drain, and these ranks exit when it is done.
+        draining = drain.carry_out(lambda: _wait_for_first_exit(ranks), settings.drain_timeout)
         async with in_background(watch(), draining):
             yield
 
 
-async def _first_to_end(ranks: Sequence[subprocess.Popen[bytes]]) -> str:
-    """Returns why it did."""
+async def _wait_for_first_exit(ranks: Sequence[subprocess.Popen[bytes]]) -> str:
+    """Waits until any rank exits, and returns the reason."""
     while not (ended := [each for each in ranks if each.poll() is not None]):  # noqa: ASYNC110
         await asyncio.sleep(_POLL_S)
     assert ended[0].stdout
-    said = ended[0].stdout.read().decode(errors="replace").strip()
-    return said or f"the rank with pid {ended[0].pid} ended with status {ended[0].returncode}"
+    output = ended[0].stdout.read().decode(errors="replace").strip()
+    return output or f"the rank with pid {ended[0].pid} ended with status {ended[0].returncode}"

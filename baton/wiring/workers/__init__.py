@@ -1,0 +1,1 @@
+"""The lifecycle that all workers share, and the setup for each kind of engine."""

@@ -1,0 +1,117 @@
+"""Sets up a prefill or decode worker on Baton's own engine. Both roles run the same services."""
+
+import logging
+from collections.abc import AsyncIterator, Iterator
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    aclosing,
+    asynccontextmanager,
+    contextmanager,
+)
+from functools import partial
+
+import grpc
+
+from baton.decode_worker.kv_connector import TieredKvConnector
+from baton.decode_worker.kv_receiver import KvReceiver
+from baton.decode_worker.service import DecoderService
+from baton.engine.builtin import BuiltinEngine
+from baton.engine.loading.loader import LoadedEngine, load_engine
+from baton.kvtransfer.choice import open_transports
+from baton.kvtransfer.disk_store import open_disk_store
+from baton.kvtransfer.store import HostStore
+from baton.prefill_worker.kv_sender import KvSender
+from baton.prefill_worker.service import KvTransferService
+from baton.protos import worker_pb2_grpc as stubs
+from baton.runtime.cards import Role, WorkerCard
+from baton.runtime.rpc.client import ChannelPool
+from baton.runtime.settings.commands import KvWorkerSettings
+from baton.runtime.settings.kv_cache import TierSection
+from baton.runtime.tasks import in_background
+from baton.wiring.workers.lifecycle import Worker, WorkerParts
+from baton.worker.frontend_streams import FrontendStreams
+from baton.worker.tier import Tier
+
+log = logging.getLogger(__name__)
+
+
+def prepare(worker: Worker, settings: KvWorkerSettings) -> AbstractAsyncContextManager[None]:
+    loaded = load_engine(settings, worker.supervisor.report_progress)
+    loaded.engine.ranks.open_transports()
+    return _run(worker, settings, loaded)
+
+
+@asynccontextmanager
+async def _run(
+    worker: Worker, settings: KvWorkerSettings, loaded: LoadedEngine
+) -> AsyncIterator[None]:
+    engine, kernels, trust = loaded.engine, loaded.kernels, worker.trust
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        stack.callback(engine.ranks.shut_down)
+        hosts = settings.host, worker.advertised_host
+        opened = stack.enter_context(
+            open_transports(settings.kv_transport, engine.memory, *hosts, trust)
+        )
+        transports = {
+            name: each for name, each in opened.items() if engine.ranks.supports_transport(name)
+        }
+        tiers = stack.enter_context(_open_tiers(settings, worker.role, engine))
+        await enter(in_background(engine.run(), *(tier.run() for tier in tiers)))
+        channels = await enter(aclosing(ChannelPool(trust)))
+        receiver = KvReceiver(engine, transports, channels, settings.prefill_queue_timeout)
+        engine.kv_connector = TieredKvConnector(tiers, receiver)
+
+        def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:
+            decoder, sender = DecoderService(engine, streams), KvSender(engine, transports)
+            transfer = KvTransferService(streams.worker_id, engine, sender, streams.tracer)
+            stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
+            stubs.add_KvTransferServicer_to_server(transfer, server)  # type: ignore[arg-type]
+
+        make_card = partial(
+            WorkerCard,
+            model=engine.card,
+            engine=settings.engine,
+            kernels=kernels.name,
+            instruction_set=kernels.instruction_set,
+            transports=tuple(transports),
+            num_blocks=loaded.capacity.num_blocks,
+            sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
+            max_num_seqs=settings.max_num_seqs,
+        )
+        kernel_name = "/".join(filter(None, [kernels.name, kernels.instruction_set]))
+        parts = WorkerParts(
+            engine,
+            loaded.text_files,
+            make_card,
+            add_services,
+            f"on {kernel_name} kernels, over {' or '.join(transports)}",
+            tiers=tiers,
+            step_thread=engine.step_thread,
+            wait_until_idle=engine.wait_until_idle,
+            host_slot=loaded.slot,
+        )
+        if kernels.warning:
+            log.warning("%s", kernels.warning)
+        await enter(worker.register(parts))
+        log.info(
+            "the KV pool holds %d tokens; the longest sequence is %d (%s)",
+            loaded.capacity.num_blocks * engine.card.fingerprint.block_size,
+            *(engine.card.max_model_len, loaded.capacity.limited_by),
+        )
+        yield
+
+
+@contextmanager
+def _open_tiers(settings: TierSection, role: Role, engine: BuiltinEngine) -> Iterator[list[Tier]]:
+    with ExitStack() as stack:
+        tiers = []
+        if settings.host_cache_size:
+            tiers.append(Tier(HostStore(), settings.host_cache_size, engine))
+        if settings.disk_cache_dir:
+            store = stack.enter_context(open_disk_store(settings.disk_cache_dir, role))
+            tiers.append(Tier(store, settings.disk_cache_size, engine))
+        engine.on_ended += [tier.save_later for tier in tiers]
+        yield tiers

@@ -1,0 +1,124 @@
+"""Sets up a worker whose engine is a vLLM or llama.cpp server.
+
+The worker is in the cluster only while its server is healthy. It registers under a new id each
+time, because a server that comes back has an empty cache, and may have other limits or weights.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from functools import partial
+from typing import NoReturn
+
+import grpc
+
+from baton.decode_worker.service import DecoderService
+from baton.protos import worker_pb2_grpc as stubs
+from baton.runtime.cards import WorkerCard
+from baton.runtime.errors import BatonError
+from baton.runtime.rpc.client import ChannelPool
+from baton.runtime.settings.commands import KvWorkerSettings
+from baton.runtime.tasks import in_background
+from baton.wiring.workers.lifecycle import Worker, WorkerParts
+from baton.worker.adapters.connect import PROBE, adopt, expect_model
+from baton.worker.adapters.dialect import Expected
+from baton.worker.adapters.engine import ExternalEngine
+from baton.worker.adapters.engine_supervisor import keeping
+from baton.worker.adapters.prefill_client import PrefillClient
+from baton.worker.adapters.prefill_service import PrefillerService
+from baton.worker.adapters.server import Server
+from baton.worker.frontend_streams import FrontendStreams
+
+log = logging.getLogger(__name__)
+
+_FIRST_RETRY_S, _MAX_RETRY_S = 0.5, 10.0
+
+
+def prepare(worker: Worker, settings: KvWorkerSettings) -> AbstractAsyncContextManager[None]:
+    return _run(worker, settings, expect_model(settings, worker.role))
+
+
+@asynccontextmanager
+async def _run(
+    worker: Worker, settings: KvWorkerSettings, expected: Expected
+) -> AsyncIterator[None]:
+    has_registered = asyncio.Event()
+
+    @asynccontextmanager
+    async def join_cluster() -> AsyncIterator[None]:
+        await supervisor.await_health(server)
+        engine = await adopt(server, expected, settings, worker.role)
+        async with in_background(engine.run()), aclosing(ChannelPool(worker.trust)) as channels:
+            tokenizer = expected.text_files.tokenizer
+            await engine.calibrate(tokenizer.encode(PROBE, add_special_tokens=False).ids)
+            engine.prefill_client = PrefillClient(channels, settings.prefill_queue_timeout)
+            async with worker.register(_parts(engine, settings.engine, server.url, expected)):
+                yield
+
+    with keeping(settings, expected) as (supervisor, settings):
+        async with (
+            Server(settings.engine_url or "", settings.engine_api_key) as server,
+            in_background(_stay_registered(worker, join_cluster, has_registered, server.url)),
+        ):
+            await has_registered.wait()
+            yield
+
+
+async def _stay_registered(
+    worker: Worker,
+    join_cluster: Callable[[], AbstractAsyncContextManager[None]],
+    has_registered: asyncio.Event,
+    url: str,
+) -> NoReturn:
+    """Joins again each time that the server is lost. Raises only if the first attempt fails."""
+    retry_s, last_error = _FIRST_RETRY_S, None
+    while True:
+        try:
+            async with join_cluster():
+                retry_s, last_error = _FIRST_RETRY_S, None
+                has_registered.set()
+                await asyncio.Future()  # Until `engine.run` raises.
+        except BatonError as error:
+            if not has_registered.is_set():
+                raise
+            if str(error) != last_error:
+                log.warning("out of the cluster until %s is back: %s", url, error)
+            last_error = str(error)
+        if worker.drain.begun.is_set():
+            worker.drain.ended.set()
+        await asyncio.sleep(retry_s)
+        retry_s = min(2 * retry_s, _MAX_RETRY_S)
+
+
+def _parts(engine: ExternalEngine, kind: str, url: str, expected: Expected) -> WorkerParts:
+    facts = engine.facts
+
+    def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:
+        decoder = DecoderService(engine, streams)
+        prefiller = PrefillerService(streams.worker_id, engine, streams.tracer)
+        stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
+        stubs.add_PrefillerServicer_to_server(prefiller, server)  # type: ignore[arg-type]
+
+    make_card = partial(
+        WorkerCard,
+        model=engine.card,
+        engine=kind,
+        kernels=kind,
+        instruction_set=None,
+        transports=() if facts.handoff == "none" else ("nixl",),
+        num_blocks=facts.num_blocks,
+        sends_kv_events=facts.kv_events is not None,
+        max_num_seqs=facts.max_num_seqs,
+        handoff=facts.handoff,
+        capabilities=facts.capabilities,
+    )
+    return WorkerParts(
+        engine,
+        expected.text_files,
+        make_card,
+        add_services,
+        f"from {kind} at {url}, for sequences of up to {engine.card.max_model_len} tokens",
+        has_fixed_role=facts.handoff == "none",
+        wait_until_idle=engine.wait_until_idle,
+    )
