@@ -1,7 +1,7 @@
 """`Engine`: the interface between a worker and whatever generates its tokens.
 
 `BuiltinEngine` implements it with Baton's own scheduler, and `ExternalEngine` with a vLLM or
-llama.cpp server. tests/engine/test_contract.py checks each implementation against this contract.
+llama.cpp server. tests/adapters/test_contract.py holds every implementation to this contract.
 """
 
 from typing import NoReturn, Protocol
