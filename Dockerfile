@@ -1,4 +1,6 @@
 # Targets: cpu (the default), nvidia, rocm, llamacpp, vllm and etcd. docs/guides/compose.md describes them.
+# Base images are pinned by tag. Python packages, apart from torch and NIXL, are the newest that
+# pyproject.toml allows. A build fails if any of the native kernels does not compile.
 
 # etcd has no maintained image on Docker Hub. This is Debian's, which the tests run too.
 FROM debian:12.11-slim AS etcd-programs
@@ -27,7 +29,7 @@ RUN apt-get update \
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
-# Apart from the source, so that an edit does not install them again.
+# Dependencies have their own layer, so that an edit to the source does not reinstall them.
 FROM base AS dependencies
 # A new volume takes its owner from the folder that it is mounted on.
 RUN groupadd --gid 10001 baton && useradd --uid 10001 --gid baton --create-home baton \

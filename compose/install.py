@@ -1,6 +1,6 @@
 """The Dockerfile's install steps: `dependencies PYPROJECT`, and then `wheel WHEEL`.
 
-Neither installs torch. Only `--kernels torch` imports it, and PyPI's build is gigabytes of CUDA.
+Neither installs torch. The native kernels do not need it, and its usual build is gigabytes of CUDA.
 """
 
 import re

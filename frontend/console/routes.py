@@ -1,14 +1,20 @@
-"""`/` and `/docs`: pages that load nothing from any other server."""
+"""Serves the console at `/` and the API reference at `/docs`. Neither loads from other servers.
+
+`static/` holds plain ES modules and CSS, with no build step. Start reading at `main.js`. An edit
+shows on reload, and a new file after a restart. Build elements with `shared/dom.js`, which treats
+strings only as text. The pages allow no inline script or style, and no framing.
+"""
 
 import hashlib
 from collections.abc import Callable
 from importlib.resources import files
 from importlib.resources.abc import Traversable
-from pathlib import PurePath
+from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 
-# Not `mimetypes`, which takes the host's word: a browser runs no module of the wrong type.
+_STATIC = Path(__file__).with_name("static")
+# `mimetypes` depends on the host's configuration, and browsers refuse a module of the wrong type.
 _MEDIA_TYPES = {
     ".css": "text/css",
     ".html": "text/html",
@@ -29,24 +35,23 @@ _HEADERS = {
 
 def add_console(app: FastAPI) -> None:
     """Serve the console and Swagger UI. The app must have been made with `docs_url=None`."""
-    ours, swagger = files(__package__) / "static", files("fastapi_offline") / "static"
-    assets = [*ours.iterdir(), swagger / "swagger-ui-bundle.js", swagger / "swagger-ui.css"]
-    served = {"/": ours / "index.html", "/docs": ours / "docs.html"} | {
-        f"/console/{asset.name}": asset
-        for asset in assets
-        if asset.name.endswith((".css", ".js", ".svg"))
-    }
+    served: dict[str, Traversable] = {"/": _STATIC / "index.html", "/docs": _STATIC / "docs.html"}
+    for asset in _STATIC.rglob("*"):
+        if asset.suffix in (".css", ".js", ".svg"):
+            served[f"/console/{asset.relative_to(_STATIC)}"] = asset
+    for name in "swagger-ui-bundle.js", "swagger-ui.css":
+        served[f"/console/{name}"] = files("fastapi_offline") / "static" / name
     # A route for each file, so that no part of a URL ever reaches the file system.
     for path, file in served.items():
         app.add_route(path, _sender(file), methods=["GET"], include_in_schema=False)
 
 
 def _sender(file: Traversable) -> Callable[[Request], Response]:
-    media_type = _MEDIA_TYPES[PurePath(file.name).suffix]
+    media_type = _MEDIA_TYPES[Path(file.name).suffix]
 
     def send(request: Request) -> Response:  # Not async, so it reads off the event loop.
         content = file.read_bytes()
-        # By content, since reproducible builds give every file the same date.
+        # Hash the content, since reproducible builds give every file the same date.
         etag = f'"{hashlib.blake2b(content, digest_size=12).hexdigest()}"'
         headers = _HEADERS | {"etag": etag}
         if etag in request.headers.get("if-none-match", ""):

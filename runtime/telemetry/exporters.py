@@ -1,7 +1,7 @@
 """Exports spans to a collector, as configured by the `OTEL_*` variables.
 
-The SDK keeps spans in a bounded queue and sends them from its own thread. If the collector is down
-or slow, the oldest spans are dropped and requests are not affected.
+The SDK sends spans in batches every 5 s, from its own thread. If the collector is down or slow, a
+process keeps the newest 2,048 spans and logs one warning. No request waits for the collector.
 """
 
 import logging

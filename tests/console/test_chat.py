@@ -31,7 +31,7 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(tab, cluster):
     bodies = fix_reply_length(page, 4)
     for count, text in enumerate(texts, 1):
         say(page, text)
-        expect(page.locator(".receipt")).to_have_count(count)
+        expect(page.locator(".reply-stats")).to_have_count(count)
     assert questions(bodies[-1]) == texts[2:]
     expect(page.locator(".forgotten .question")).to_have_text(texts[:2])
     expect(page.locator(".reply").last).to_contain_text("The context is full")
@@ -40,18 +40,18 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(tab, cluster):
 def test_a_message_that_cannot_fit_comes_back_and_costs_no_earlier_turn(tab, cluster):
     page, bodies = tab.page, fix_reply_length(tab.page, 4)
     say(page, "hello")
-    expect(page.locator(".receipt")).to_have_count(1)
+    expect(page.locator(".reply-stats")).to_have_count(1)
     say(page, too_long := text_of(cluster, CONTEXT + 50))
     expect(page.locator(".reply .notice")).to_contain_text(f"this model takes {CONTEXT}")
     expect(page.get_by_label("Message")).to_have_value(too_long)
     say(page, "and then?")
-    expect(page.locator(".receipt")).to_have_count(2)
+    expect(page.locator(".reply-stats")).to_have_count(2)
     assert questions(bodies[-1]) == ["hello", "and then?"]
 
 
 def test_a_long_message_gets_a_reply_in_the_room_that_it_leaves(tab, cluster):
     say(tab.page, text_of(cluster, CONTEXT - 60))
-    expect(tab.page.locator(".receipt")).to_be_visible()
+    expect(tab.page.locator(".reply-stats")).to_be_visible()
     expect(tab.page.locator(".reply .notice")).to_have_count(0)
 
 
@@ -60,7 +60,7 @@ def test_a_double_click_on_send_sends_once_and_stops_nothing(tab):
     page.get_by_label("Model").select_option(ALONE)
     page.get_by_label("Message").fill("go on")
     page.get_by_role("button", name="Send").dblclick()
-    expect(page.locator(".receipt")).to_contain_text("cut off at 40 tokens")
+    expect(page.locator(".reply-stats")).to_contain_text("cut off at 40 tokens")
     assert len(bodies) == 1
 
 
@@ -80,7 +80,7 @@ def test_a_failed_message_comes_back_before_what_was_typed_since(tab, has_begun)
 
     bodies = fix_reply_length(page, 4)
     box.press("Enter")
-    expect(page.locator(".receipt")).to_be_visible()
+    expect(page.locator(".reply-stats")).to_be_visible()
     assert questions(bodies[0]) == ["first\nline\n\nsecond"]
 
 

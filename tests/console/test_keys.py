@@ -34,7 +34,7 @@ def test_the_api_key_unlocks_the_console_and_its_chat(browser, tiny_model):
         expect(page.locator("#connection")).to_have_text("Live")
         enter("Message", "hello again")
         reply = page.locator(".reply").last
-        expect(reply).to_contain_text("w-")  # Its receipt names the worker.
+        expect(reply).to_contain_text("w-")  # The line under it names the worker.
         expect(reply.locator(".text")).not_to_be_empty()
         expect(reply.locator(".notice")).to_have_count(0)
 

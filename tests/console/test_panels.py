@@ -45,13 +45,13 @@ def test_a_chat_names_its_workers_and_leads_to_its_timeline_plan_and_trace(tab, 
     page = tab.page
     bodies = fix_reply_length(page, 30)
     say(page, question := os.urandom(40).hex())
-    receipt = page.locator(".receipt")
-    expect(receipt.locator(".tag")).to_have_text([cluster.prefill, cluster.decode])
+    stats = page.locator(".reply-stats")
+    expect(stats.locator(".tag")).to_have_text([cluster.prefill, cluster.decode])
     (record,) = cluster.http.get("/admin/requests?limit=1").json()["requests"]
     assert record["tokens"]["transferred"] >= 16
-    expect(receipt).to_contain_text(f"{record['tokens']['transferred']} tokens moved")
+    expect(stats).to_contain_text(f"{record['tokens']['transferred']} tokens moved")
 
-    receipt.get_by_role("link", name="Details").click()
+    stats.get_by_role("link", name="Details").click()
     detail = page.locator("#detail")
     expect(detail).to_be_focused()
     expect(detail).to_contain_text(record["id"])
@@ -67,7 +67,7 @@ def test_a_chat_names_its_workers_and_leads_to_its_timeline_plan_and_trace(tab, 
 
     answer = page.locator(".reply .text").text_content()
     say(page, "and then?")
-    expect(receipt).to_have_count(2)
+    expect(stats).to_have_count(2)
     assert [each["content"] for each in bodies[1]["messages"]] == [question, answer, "and then?"]
     assert not tab.errors
     assert all(url.startswith(f"{cluster.url}/") for url in tab.urls)
@@ -82,7 +82,7 @@ def test_a_reply_shows_as_it_streams_and_stopping_cancels_it(tab, cluster):
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".reply")).to_contain_text("Stopped")
     expect(page.locator("#detail")).to_contain_text("Cancelled")
-    expect(page.locator(".receipt .tag")).to_have_count(1)
+    expect(page.locator(".reply-stats .tag")).to_have_count(1)
     page.get_by_role("button", name="New chat").click()
     expect(page.locator(".turn")).to_have_count(0)
 
@@ -305,7 +305,7 @@ def test_the_keyboard_reaches_everything_and_polling_leaves_it_alone(browser, cl
         fix_reply_length(page, 4)
         tab_to(page, "#message")
         page.keyboard.type("hello\n")
-        expect(page.locator(".receipt")).to_be_visible()
+        expect(page.locator(".reply-stats")).to_be_visible()
         page.keyboard.press("Shift+Tab")
         page.keyboard.press("Enter")
         expect(detail).to_be_focused()

@@ -181,10 +181,10 @@ def test_after_real_deaths_each_worker_stands_with_its_own_figures(browser, tiny
         began = kill_its_worker()
         (finished,) = alive
 
-        receipt = page.locator(".receipt")
-        expect(receipt.locator(".path .tag")).to_have_text([began])
-        expect(receipt).to_contain_text(re.compile("first token in .* lost to a change of worker"))
-        expect(receipt.locator(".sequel")).to_contain_text(
+        stats = page.locator(".reply-stats")
+        expect(stats.locator(".path .tag")).to_have_text([began])
+        expect(stats).to_contain_text(re.compile("first token in .* lost to a change of worker"))
+        expect(stats.locator(".sequel")).to_contain_text(
             re.compile(rf"{finished} after token \d+ · paused [\d.]+ m?s · \d+ recomputed")
         )
         early = page.locator(".handovers tbody tr").first.locator("td")

@@ -54,7 +54,15 @@ async def test_any_of_the_keys_opens_the_api_in_either_header(headers, status):
 
 
 async def test_only_probes_and_pages_are_open_without_the_key():
-    for path in "/health", "/live", "/metrics", "/", "/docs", "/openapi.json", "/console/api.js":
+    for path in (
+        "/health",
+        "/live",
+        "/metrics",
+        "/",
+        "/docs",
+        "/openapi.json",
+        "/console/shared/api.js",
+    ):
         assert (await ask({"api_key": "k"}, f"GET {path}")).status_code == 200
     for path in "/v1/models", "/tokenize", "/not/built/yet", "/health/x", "/admin/cluster":
         refused = await ask({"api_key": "k"}, f"GET {path}", bearer("hunter2"))

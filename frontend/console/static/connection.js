@@ -1,9 +1,10 @@
-// Whether the console can see the cluster, and what to do when it cannot.
+// The banner for a frontend that is unreachable or needs a key. While it is unreachable, the
+// panels turn grey and keep their last figures.
 
-import { Lost, hasKey, isCurrentKey, setKey } from "./api.js";
-import { byId, html, render } from "./dom.js";
-import { clock } from "./format.js";
-import { notice } from "./parts.js";
+import { Lost, hasKey, isCurrentKey, setKey } from "./shared/api.js";
+import { byId, html, render } from "./shared/dom.js";
+import { clock } from "./shared/format.js";
+import { notice } from "./shared/components.js";
 
 const LABELS = { live: "Live", lost: "Reconnecting", locked: "Locked", refused: "Refused" };
 
@@ -31,7 +32,7 @@ export class Connection {
     if (error instanceof Lost) {
       this.#show("lost", "Lost the frontend", `${error.message}. Trying again.${age}`);
     } else if (error.status === 401) {
-      if (!isCurrentKey(error.key)) return; // The new one has yet to be tried.
+      if (!isCurrentKey(error.key)) return; // The user's newer key has not been tried yet.
       const wantsApiKey = error.code === "invalid_api_key";
       render(byId("admin-key").labels[0], wantsApiKey ? "API key" : "Admin key");
       showHint(hint(error.code, wantsApiKey ? "--api-key" : "--admin-key"));

@@ -1,24 +1,24 @@
 // Wires the panels to the frontend.
 
-import { showCharts } from "./activity.js";
-import { Lost, Refused, get } from "./api.js";
-import { Chat } from "./chat.js";
+import { showCharts } from "./cluster/activity.js";
+import { Lost, Refused, get } from "./shared/api.js";
+import { Chat } from "./chat/chat.js";
 import { Connection } from "./connection.js";
-import { Departures } from "./departures.js";
-import { Detail } from "./detail.js";
-import { byId } from "./dom.js";
-import { showFigures } from "./figures.js";
-import { showHealth } from "./health.js";
-import { refreshPolicy, withdrawRouterWarning } from "./policy.js";
-import { poll } from "./poll.js";
-import { showPools } from "./pools.js";
-import { RequestList } from "./requests.js";
-import { Selection } from "./selection.js";
+import { LostWorkers } from "./cluster/lost_workers.js";
+import { Detail } from "./requests/detail.js";
+import { byId } from "./shared/dom.js";
+import { showFigures } from "./cluster/figures.js";
+import { showHealth } from "./cluster/health.js";
+import { refreshPolicy, withdrawRouterWarning } from "./cluster/policy.js";
+import { poll } from "./shared/poll.js";
+import { showPools } from "./cluster/pools.js";
+import { RequestList } from "./requests/requests.js";
+import { Selection } from "./requests/selection.js";
 
 const INTERVAL_MS = 1000;
 const LISTED_REQUESTS = 50;
 
-const departures = new Departures();
+const lostWorkers = new LostWorkers();
 const detail = new Detail({ onClose: () => selection.clear() });
 const list = new RequestList({
   onPick: (id) => selection.pick(id),
@@ -36,7 +36,7 @@ const connection = new Connection({ onKey: () => refreshNow() });
 
 async function refresh() {
   try {
-    // Alone, so that a frontend that is gone or locked is asked only one question.
+    // This call goes first, so that an unreachable or locked frontend gets only one request.
     const { workers, versions, ...health } = await get("admin/cluster");
     const [activity, { requests }] = await Promise.all([
       get(`admin/activity?seconds=${byId("window").value}`),
@@ -45,7 +45,7 @@ async function refresh() {
     connection.succeeded();
     showHealth(health);
     showFigures(workers, activity.summary);
-    showPools([...workers, ...departures.note(workers)], versions);
+    showPools([...workers, ...lostWorkers.note(workers)], versions);
     showCharts(activity.samples);
     await list.show(requests);
     if (selection.isVacant && requests.length) selection.suggest(requests[0].id);
@@ -57,7 +57,7 @@ async function refresh() {
   }
 }
 
-// Apart from the rest: chatting needs no admin key.
+// The chat is polled separately, because it needs no admin key.
 async function refreshModels() {
   const models = await get("v1/models").catch(() => null);
   if (models) chat.offer(models.data.filter(({ task }) => !task || task === "generate"));

@@ -1,4 +1,5 @@
-// Light or dark. Not a module, because it has to run before the first paint.
+// The light or dark theme, which follows the system until the user picks one. This is not a
+// module, because it has to run before the first paint.
 
 {
   const KEY = "baton.theme";
@@ -28,7 +29,7 @@
       if (chosen) localStorage.setItem(KEY, chosen);
       else localStorage.removeItem(KEY);
     } catch {
-      // As above.
+      // Storage is blocked.
     }
   };
 

@@ -1,8 +1,8 @@
 // The plans that the router compared, cheapest first.
 
-import { html } from "./dom.js";
-import { count, duration } from "./format.js";
-import { path, table } from "./parts.js";
+import { html } from "../shared/dom.js";
+import { count, duration } from "../shared/format.js";
+import { path, table } from "../shared/components.js";
 
 const FIGURES = ["Cached", "Queued", "First token", "Delays others", "Cost"];
 const COLUMNS = [["Plan", ".lead"], ...FIGURES.map((title) => [title, ".number"])];
@@ -11,7 +11,7 @@ export function candidates({ plan, candidates: all, ms }) {
   if (!plan) return null;
   const isChosen = (candidate) =>
     ["decode", "prefill", "prefix_holder"].every((key) => candidate[key] === plan[key]);
-  // A record does not name its mode. Only in latency mode is the cost this sum, and so a time.
+  // A record does not say the router's mode. If the cost equals this sum, the mode was latency.
   const isTime = all.every((each) => Math.abs(each.ttft_ms + each.delay_ms - each.cost) < 0.2);
   const cost = isTime ? duration : (score) => score.toFixed(1);
   return html(

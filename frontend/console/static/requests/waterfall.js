@@ -1,8 +1,8 @@
-// A request's stages on a line of time, in a lane for each process.
+// A request's stages on a timeline, with a lane for each process.
 
-import { html } from "./dom.js";
-import { duration, plural } from "./format.js";
-import { ticks } from "./scale.js";
+import { html } from "../shared/dom.js";
+import { duration, plural } from "../shared/format.js";
+import { ticks } from "../shared/scale.js";
 
 // The most of the line that may come after the first token, or the last pause. Decoding often takes
 // a hundred times longer than all that precedes it, which would be left no room.

@@ -1,10 +1,11 @@
-// Workers that vanished without draining. The frontend forgets them in seconds; the page does not.
+// Workers that vanished without draining. The frontend forgets them in seconds, so the page keeps
+// showing them for a minute.
 
 const SHOWN_S = 60;
 
 const TROUBLED = new Set(["unreachable", "stuck"]);
 
-export class Departures {
+export class LostWorkers {
   #troubled = new Map(); // By id, each as it was last seen.
 
   /** Take the workers that are listed now. Gives those that went lately, in the state `gone`. */

@@ -1,4 +1,4 @@
-// Small pieces that several panels draw alike.
+// Small components that several panels share.
 
 import { html } from "./dom.js";
 import { UNKNOWN } from "./format.js";

@@ -1,11 +1,11 @@
 // The selected request: where it ran, where its time went, and why it was sent there.
 
-import { getRequest } from "./api.js";
+import { getRequest } from "../shared/api.js";
 import { candidates } from "./candidates.js";
-import { byId, html, render } from "./dom.js";
-import { UNKNOWN, bytes, count, dotted, duration, plural } from "./format.js";
+import { byId, html, render } from "../shared/dom.js";
+import { UNKNOWN, bytes, count, dotted, duration, plural } from "../shared/format.js";
 import { handovers } from "./handovers.js";
-import { empty, fact, notice, outcomeTag } from "./parts.js";
+import { empty, fact, notice, outcomeTag } from "../shared/components.js";
 import { waterfall } from "./waterfall.js";
 
 const ID = /^[\w+-]+$/; // Anything else, such as "..", might not even reach the right route.
@@ -51,7 +51,7 @@ export class Detail {
     this.#bringIntoView();
   }
 
-  /** Only once the panels have been drawn, since they decide where this one is. */
+  /** Call this after the other panels are drawn, since they decide where this one is. */
   #bringIntoView() {
     const { top, height } = this.#element.getBoundingClientRect();
     if (!this.#reveal || !height) return;
@@ -85,7 +85,7 @@ function describe(request) {
     html("p.muted", summary),
     error && (isRefused ? notice("warning", "Refused", error) : notice("bad", "Failed", error)),
     fallback && notice("warning", "The decode worker computed the prompt itself", blame(request)),
-    // One that was refused, or never put into tokens, has nothing to count or to draw.
+    // A request that was refused, or never tokenized, has nothing to count or to draw.
     !isRefused && request.tokens.prompt > 0 && [facts(request), waterfall(request)],
     handovers(request),
     candidates(request),
@@ -100,7 +100,7 @@ function blame({ fallback, prefill_worker: prefill, plan }) {
 
 function facts(request) {
   const { ms, tokens, transport, restored_tokens: restored } = request;
-  const isReported = ms.first_token != null; // The workers' account comes with the first token.
+  const isReported = ms.first_token != null; // Workers send timings with the first token.
   const cached = `${count(tokens.cached)} cached`;
   const reused = dotted(cached, restored && `${count(restored)} restored`);
   const moved = dotted(bytes(request.transferred_bytes), transport);
@@ -115,7 +115,7 @@ function facts(request) {
   );
 }
 
-/** Of the workers' decoding, without the pauses of handovers. */
+/** The decode rate, without the pauses of handovers. */
 function pace({ stages, tokens }) {
   const spells = stages.filter(({ name }) => name === "decode");
   const numGaps = tokens.generated - spells.length;

@@ -1,8 +1,8 @@
 // A request's changes of decode worker.
 
-import { html } from "./dom.js";
-import { count, duration } from "./format.js";
-import { path, table } from "./parts.js";
+import { html } from "../shared/dom.js";
+import { count, duration } from "../shared/format.js";
+import { path, table } from "../shared/components.js";
 
 const CAUSES = { lost: "Worker lost", moved: "Drain or new role" };
 const COLUMNS = [

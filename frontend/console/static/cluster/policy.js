@@ -1,7 +1,7 @@
 // The router's policy, in the masthead.
 
-import { get } from "./api.js";
-import { byId, html, render } from "./dom.js";
+import { get } from "../shared/api.js";
+import { byId, html, render } from "../shared/dom.js";
 
 const fact = (name, value) => html("span", `${name} `, html("b", value));
 
@@ -10,7 +10,7 @@ export async function refreshPolicy() {
     const { mode, disaggregation } = await get("admin/router");
     render(byId("policy"), fact("routing", mode), fact("disaggregation", disaggregation));
   } catch (error) {
-    // Only a frontend that answers afterwards shows that the fault was the router's.
+    // Blame the router only if the frontend itself still answers.
     const cluster = await get("admin/cluster").catch(() => null);
     if (cluster && (error.status === 503 || cluster.missing.includes("router"))) {
       render(byId("policy"), html("span.bad", "router unavailable"));

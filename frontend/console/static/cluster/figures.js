@@ -1,8 +1,8 @@
 // The headline figures.
 
-import { byId, html, render } from "./dom.js";
-import { compact, count, duration, percent } from "./format.js";
-import { fact } from "./parts.js";
+import { byId, html, render } from "../shared/dom.js";
+import { compact, count, duration, percent } from "../shared/format.js";
+import { fact } from "../shared/components.js";
 import { reports } from "./pools.js";
 
 export function showFigures(workers, summary) {

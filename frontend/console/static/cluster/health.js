@@ -1,7 +1,7 @@
-// In plain words: whether the frontend serves, and what it is doing without.
+// Banners that say whether the frontend can serve, and which services are down.
 
-import { byId, render } from "./dom.js";
-import { notice } from "./parts.js";
+import { byId, render } from "../shared/dom.js";
+import { notice } from "../shared/components.js";
 
 const VERDICTS = {
   draining: ["This frontend is draining", "it finishes its replies and takes no new requests."],

@@ -1,6 +1,6 @@
 // A reply in the chat, as it is written.
 
-import { html } from "./dom.js";
+import { html } from "../shared/dom.js";
 
 export class Reply {
   #answer = new Text();

@@ -1,12 +1,12 @@
-// A column for each second. Columns, unlike lines, claim nothing about a second without requests.
+// A bar chart with one bar per second. A line would suggest values for seconds with no requests.
 
-import { html, svg } from "./dom.js";
-import { duration } from "./format.js";
-import { roundUp } from "./scale.js";
+import { html, svg } from "../shared/dom.js";
+import { duration } from "../shared/format.js";
+import { roundUp } from "../shared/scale.js";
 
 const HEIGHT = 100;
 const COLUMN_WIDTH = 0.76;
-const LEAST_HEIGHT = 1.5; // So that a small value does not pass for none.
+const LEAST_HEIGHT = 1.5; // So that a small value does not look like zero.
 
 /**
  * Each of `series` is a `name`, a `look` and `values`, one a second and oldest first; later ones

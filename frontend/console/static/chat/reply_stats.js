@@ -1,12 +1,12 @@
-// Under a reply in the chat: who made it, and what moved.
+// The line under a chat reply: which workers served it, and how much KV was transferred.
 
-import { html } from "./dom.js";
-import { count, dotted, duration, plural } from "./format.js";
-import { firstPath, workerTag } from "./parts.js";
-import { addressOf } from "./selection.js";
+import { html } from "../shared/dom.js";
+import { count, dotted, duration, plural } from "../shared/format.js";
+import { firstPath, workerTag } from "../shared/components.js";
+import { addressOf } from "../requests/selection.js";
 
 /** Each worker stands with its own figures: the first token's, and then each that took over. */
-export function receipt(request) {
+export function replyStats(request) {
   const { ms, tokens } = request;
   const summary = dotted(
     tokens.transferred ? `${plural(tokens.transferred, "token")} moved` : "nothing moved",
@@ -16,7 +16,7 @@ export function receipt(request) {
   );
   const cut = `cut off at ${plural(tokens.generated, "token")}`;
   return html(
-    "div.receipt",
+    "div.reply-stats",
     firstPath(request),
     html("a", { href: addressOf(request.id) }, "Details"),
     html("p.muted", summary),

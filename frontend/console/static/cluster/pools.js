@@ -1,8 +1,8 @@
 // Each model's pools, and each worker's load.
 
-import { byId, html, render } from "./dom.js";
-import { clock, count, dotted, plural } from "./format.js";
-import { empty } from "./parts.js";
+import { byId, html, render } from "../shared/dom.js";
+import { clock, count, dotted, plural } from "../shared/format.js";
+import { empty } from "../shared/components.js";
 import { identity, versionsNotice } from "./versions.js";
 
 // These are drawn even when they have no workers, with what that means.
@@ -17,7 +17,7 @@ const REMARKS = {
   gone: ({ lastState, seenAt }) => html("p.bad", `Left at ${clock(seenAt)}, while ${lastState}.`),
 };
 
-/** The last report of a worker that is out of reach says nothing about now. */
+/** An unreachable worker's last report is out of date, so it is not shown. */
 export const reports = (worker) => ["ready", "draining", "stuck"].includes(worker.state);
 
 export function showPools(workers, versions) {

@@ -1,8 +1,8 @@
-// Which charts there are.
+// The charts of recent traffic.
 
 import { chart } from "./chart.js";
-import { byId, render } from "./dom.js";
-import { compact, duration } from "./format.js";
+import { byId, render } from "../shared/dom.js";
+import { compact, duration } from "../shared/format.js";
 
 export function showCharts(samples) {
   const series = (name, look, read) => ({ name, look, values: samples.map(read) });
@@ -11,7 +11,7 @@ export function showCharts(samples) {
     series("mean", "strong", (sample) => sample[key]?.mean),
   ];
   const prompts = [
-    series("cached", "faint", (sample) => sample.prompt_tokens), // What shows above the next.
+    series("cached", "faint", (sample) => sample.prompt_tokens), // Drawn behind the next series.
     series("computed", "strong", (sample) => sample.prompt_tokens - sample.cached_tokens),
   ];
   const replies = [series("generated", "strong", (sample) => sample.generated_tokens)];

@@ -1,6 +1,6 @@
-// Talking to the frontend. URLs are relative, so the console works under a proxy's prefix.
+// Calls to the frontend. URLs are relative, so the console works under a proxy's prefix.
 
-const TIMEOUT_MS = 4000; // A frozen frontend accepts connections, and then says nothing.
+const TIMEOUT_MS = 4000; // A frozen frontend accepts connections but never answers.
 const KEY = "baton.key"; // The admin key opens everything, and an API key at least the chat.
 
 /** The frontend did not answer. */
@@ -12,7 +12,7 @@ export class Refused extends Error {
     super(message);
     this.status = status;
     this.code = code;
-    this.key = key; // The one that was sent, which the user may have replaced since.
+    this.key = key; // The key that was sent. The user may have entered another since.
   }
 }
 
@@ -32,7 +32,7 @@ export function setKey(entered) {
   try {
     sessionStorage.setItem(KEY, key);
   } catch {
-    // As above.
+    // Storage is blocked.
   }
 }
 

@@ -1,9 +1,10 @@
-// The list of recent requests.
+// The list of recent requests. The arrows, Home and End select a row, Enter goes to its details,
+// and Esc clears the selection.
 
-import { getRequest } from "./api.js";
-import { byId, html, render } from "./dom.js";
-import { UNKNOWN, clock, count, duration } from "./format.js";
-import { empty, outcomeTag, pathTaken, table } from "./parts.js";
+import { getRequest } from "../shared/api.js";
+import { byId, html, render } from "../shared/dom.js";
+import { UNKNOWN, clock, count, duration } from "../shared/format.js";
+import { empty, outcomeTag, pathTaken, table } from "../shared/components.js";
 import { addressOf, opensElsewhere } from "./selection.js";
 
 const COLUMNS = [
@@ -28,7 +29,7 @@ export class RequestList {
     this.#element.addEventListener("keydown", (event) => this.#move(event));
     this.#element.addEventListener("click", (event) => {
       const id = event.target.closest("tbody tr")?.dataset.key;
-      // A click that counts no presses is the keyboard's, which follows the row's link.
+      // A click with a count of zero comes from the keyboard, and follows the row's link.
       if (!id || !event.detail || opensElsewhere(event)) return;
       event.preventDefault();
       if (event.detail === 1) onTap(id);

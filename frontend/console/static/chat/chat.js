@@ -1,11 +1,12 @@
-// The chat panel.
+// The chat panel. A message that fails, or is stopped before any answer, returns to the input box.
+// The conversation is kept only in the page, and reasoning is shown but not sent back.
 
-import { Lost, getRequest, hasKey } from "./api.js";
+import { Lost, getRequest, hasKey } from "../shared/api.js";
 import { ask } from "./conversation.js";
-import { byId, html, render } from "./dom.js";
-import { plural } from "./format.js";
-import { notice } from "./parts.js";
-import { receipt } from "./receipt.js";
+import { byId, html, render } from "../shared/dom.js";
+import { plural } from "../shared/format.js";
+import { notice } from "../shared/components.js";
+import { replyStats } from "./reply_stats.js";
 import { Reply } from "./reply.js";
 
 const MAX_TURNS = 20;
@@ -30,7 +31,7 @@ export class Chat {
       this.#send();
     });
     byId("send").addEventListener("click", (event) => {
-      // A message that failed at once is back in the box by a double click's second half.
+      // Ignore a double click's second click, which would resend a message that failed at once.
       if (event.detail > 1) event.preventDefault();
     });
     byId("stop").addEventListener("click", () => this.#stopper?.abort());
@@ -83,9 +84,9 @@ export class Chat {
     this.#following(() => reply.end(remark));
     if (hasFailed) this.#transcript.scrollTop = this.#transcript.scrollHeight;
     if (!id) return;
-    const request = await getRequest(id).catch(() => null); // Without the admin key, none.
+    const request = await getRequest(id).catch(() => null); // Null without the admin key.
     if (!request) return;
-    this.#following(() => reply.element.append(receipt(request)));
+    this.#following(() => reply.element.append(replyStats(request)));
     this.#onReply(id);
   }
 
@@ -108,7 +109,7 @@ export class Chat {
     }
   }
 
-  /** Stop is a button of its own, so that no second click on Send can land on it. */
+  /** Stop is a separate button, so that a double click on Send cannot hit it. */
   #setStopper(stopper) {
     if (document.activeElement === byId("stop")) byId("send").focus();
     byId("stop").hidden = !stopper;

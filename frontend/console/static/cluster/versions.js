@@ -1,7 +1,7 @@
 // A model's versions. Several serve one name while its workers are being replaced.
 
-import { html } from "./dom.js";
-import { UNKNOWN, plural } from "./format.js";
+import { html } from "../shared/dom.js";
+import { UNKNOWN, plural } from "../shared/format.js";
 
 const NUM_COLOURS = 3;
 

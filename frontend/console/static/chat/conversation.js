@@ -1,6 +1,6 @@
 // The turns of a chat, and fitting them into the model's context.
 
-import { startChat } from "./api.js";
+import { startChat } from "../shared/api.js";
 
 const MAX_REPLY_TOKENS = 2048; // A model that reasons needs most of them before it answers.
 const TEMPERATURE = 0.3; // At the API's default of 1, a small model rambles.
@@ -27,5 +27,5 @@ export async function ask(model, turns, question, signal) {
       if (!isTooLong(error)) throw error;
     }
   }
-  return start(turns.length, undefined); // A long question gets what room it leaves.
+  return start(turns.length, undefined); // After a long question, the reply gets the rest.
 }
