@@ -1,1 +1,1 @@
-"""Putting load on a cluster, and measuring it."""
+"""Capacity tools: `baton bench`, `baton replay` and `baton autoscale`, one in each folder."""

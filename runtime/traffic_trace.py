@@ -1,8 +1,17 @@
-"""Recorded traffic: a JSON object a line, in the format of Mooncake's traces. It holds no text.
+"""Traffic traces: recorded requests for `baton replay` and `baton bench`.
 
-Baton's recordings add the blocks as the worker cached them: at their size, and with the reply's.
+These have nothing to do with OpenTelemetry traces, which are in `runtime/telemetry/`.
+
+A traffic trace is JSON Lines in the format of Mooncake's traces, with its lines in any order. It
+holds lengths and block ids, but no text. `--record-trace` adds three fields, with which a replay
+gets the same cache hits as the live cluster: `block_size`, `block_ids` and `scores_prompt`.
+
+Recorded ids are hashes keyed by the model's name and version, the request's `cache_salt` and the
+cluster secret. Only someone with that secret can test a guessed prompt against them, and lines that
+were recorded under different secrets share no blocks.
 """
 
+import io
 import json
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -12,10 +21,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from baton.runtime.errors import SetupError
-from baton.runtime.text_encoding import read_text
 
 TRACE_BLOCK_SIZE = 512
-_MAX_LENGTH = 1 << 24
+_MAX_LENGTH = 1 << 24  # 16,777,216 tokens.
 
 Length = Annotated[int, Field(ge=0, le=_MAX_LENGTH)]
 
@@ -31,13 +39,16 @@ class RecordedRequest(BaseModel):
     timestamp: float = Field(ge=0, lt=1e15)  # In milliseconds.
     input_length: Length = Field(ge=1)
     output_length: Length
-    hash_ids: Sequence[int | str]  # One for each block. The last, partial one may be left out.
-    block_size: int = Field(TRACE_BLOCK_SIZE, ge=1, le=_MAX_LENGTH)
-    block_ids: Sequence[int] | None = None  # For the whole blocks of the prompt and the reply.
-    scores_prompt: bool = False  # Then no cached block was of use to it.
+    # An id for each 512 prompt tokens, which stands for the whole prefix up to there. The id of
+    # the last, partial block is optional and unused.
+    hash_ids: Sequence[int | str]
+    block_size: int = Field(TRACE_BLOCK_SIZE, ge=1, le=_MAX_LENGTH)  # The worker's --block-size.
+    # An id for each whole block of `block_size` tokens, in the prompt and then in the reply.
+    block_ids: Sequence[int] | None = None
+    scores_prompt: bool = False  # It asked for prompt logprobs, so it could not use the cache.
 
     def whole_blocks(self, block_size: int) -> Sequence[Hashable]:
-        """Their ids, also the reply's where known. `block_size` must divide the request's own."""
+        """An id for each whole block of `block_size`, which must divide the request's own size."""
         ids: Sequence[Hashable] | None = self.block_ids
         if ids is None:
             ids = self.hash_ids[: self.input_length // TRACE_BLOCK_SIZE]
@@ -47,13 +58,22 @@ class RecordedRequest(BaseModel):
 
 
 def common_block_size(trace: Iterable[RecordedRequest]) -> int:
-    """A file may join several recordings."""
+    """The largest size that divides every request's, since a file may join several recordings."""
     return math.gcd(*{request.block_size for request in trace})
 
 
 def read_traffic_trace(path: Path, limit: int | None = None) -> list[RecordedRequest]:
-    """The first `limit` requests by time of arrival."""
-    lines = enumerate(read_text(path, TrafficTraceError).split("\n"), start=1)
+    """Return the first `limit` requests, in order of arrival."""
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise TrafficTraceError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise TrafficTraceError(
+            f"{path} is not UTF-8 text (at byte {error.start}); if it is compressed, unpack it"
+        ) from error
+    lines = enumerate(io.StringIO(text, newline=None), start=1)
     requests = [_parse(line, f"{path}, line {number}") for number, line in lines if line.strip()]
     if not requests:
         raise TrafficTraceError(f"{path} holds no requests")
@@ -62,15 +82,12 @@ def read_traffic_trace(path: Path, limit: int | None = None) -> list[RecordedReq
 
 def _parse(line: str, where: str) -> RecordedRequest:
     try:
-        # Files that were joined end to end have byte-order marks within.
-        request = RecordedRequest.model_validate(json.loads(line.lstrip("\ufeff")))
+        # Concatenated files may have a byte-order mark at the start of any line.
+        request = RecordedRequest.model_validate_json(line.lstrip("\ufeff").rstrip())
     except ValidationError as errors:
         error = errors.errors()[0]
         subject = error["loc"][0] if error["loc"] else "each line must be a JSON object"
         raise TrafficTraceError(f"{where}: {subject}: {error['msg']}") from None
-    except (ValueError, RecursionError) as error:
-        problem = getattr(error, "msg", "it is too long or too deep").removesuffix(" starting at")
-        raise TrafficTraceError(f"{where}: not valid JSON ({problem})") from None
     whole, rest = divmod(request.input_length, TRACE_BLOCK_SIZE)
     if not whole <= len(request.hash_ids) <= whole + (rest > 0):
         raise TrafficTraceError(

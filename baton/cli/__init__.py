@@ -1,1 +1,1 @@
-"""The commands that operate and measure a cluster."""
+"""The `baton` command line: argument parsing, and the commands that are not services."""

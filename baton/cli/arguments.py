@@ -1,4 +1,4 @@
-"""Values that commands take outside the settings."""
+"""Parsers and checks for command-line values that are not settings."""
 
 import argparse
 import math
@@ -6,43 +6,49 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-import httpx
+from yarl import URL
 
 from baton.runtime.errors import SettingsError, one_line
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
-def number(kind: type[float], least: float, most: float) -> Callable[[str], float]:
+def number(kind: type[float], minimum: float, maximum: float) -> Callable[[str], float]:
+    """An argparse `type` for an int or a float within inclusive bounds."""
+
     def parse(text: str) -> float:
         try:
             value = kind(text)
         except ValueError:
             value = math.nan
-        if not least <= value <= most:
+        if not minimum <= value <= maximum:
             noun = "a whole number" if kind is int else "a number"
-            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {least} to {most}")
+            raise argparse.ArgumentTypeError(f"{text!r} is not {noun} from {minimum} to {maximum}")
         return value
 
     return parse
 
 
-def parse_url(text: str) -> httpx.URL:
-    """It takes a URL as people have it at hand: without the scheme, or as an API's base."""
+def parse_url(text: str) -> URL:
+    """Parse `--url`. The scheme is optional, and a trailing `/v1` or API route is dropped."""
     text = re.sub(r"/v1((/chat)?/completions)?$", "", text.strip().rstrip("/"))
     try:
-        url = httpx.URL(text if "://" in text else f"http://{text}")
-    except httpx.InvalidURL as error:
+        url = URL(text if "://" in text else f"http://{text}")
+        host = (url.host or "").encode("idna")  # The resolver would raise on an empty label.
+    except ValueError as error:
         raise SettingsError(f"--url is not valid: {one_line(error)}") from error
-    is_http = url.scheme in ("http", "https") and url.host and 0 <= (url.port or 0) <= 65535
-    if not is_http or url.query or url.fragment:
-        raise SettingsError("--url must be like http://127.0.0.1:8000")
+    if url.scheme not in ("http", "https") or not host or url.query_string or url.fragment:
+        raise SettingsError("--url must look like http://127.0.0.1:8000")
     return url
 
 
 def check_plot(path: Path) -> None:
-    """Before the work, which may take long."""
+    """Refuse a `--plot` path that cannot be written, before a long run is wasted on it."""
     if path.suffix.lower() not in PLOT_SUFFIXES:
         raise SettingsError(f"--plot must end in {' or '.join(PLOT_SUFFIXES)}")
-    if not path.parent.is_dir():
-        raise SettingsError(f"cannot write {path}: there is no folder {path.parent}")
+    check_folder_exists(path)
+
+
+def check_folder_exists(output: Path) -> None:
+    if not output.parent.is_dir():
+        raise SettingsError(f"cannot write {output}: there is no folder {output.parent}")

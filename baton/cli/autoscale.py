@@ -1,4 +1,4 @@
-"""`baton autoscale`."""
+"""`baton autoscale`: polls a frontend, switches worker roles and exports the wanted sizes."""
 
 import argparse
 import logging
@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from prometheus_client import CollectorRegistry, start_http_server
 
-from baton.cli.admin_client import open_admin
+from baton.cli.admin_client import AdminClient
 from baton.cli.flags import SETTINGS_EPILOG, parse_command
 from baton.planner.autoscale.autoscaler import POLLS_PER_WINDOW, AutoscaleConfig
 from baton.planner.autoscale.controller import LEASE_S, AutoscaleController
@@ -30,28 +30,34 @@ def run_autoscale(parser: argparse.ArgumentParser, arguments: list[str]) -> NoRe
     configure_logging("autoscale", settings.log_level, settings.log_format)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listen(settings.host, settings.metrics_port, "--metrics-port").close()
-    with open_admin(settings) as admin:
-        name, rules = f"a-{secrets.token_hex(5)}", AutoscaleConfig.of(settings)
-        own = settings.autoscale_model, settings.dry_run, settings.pool_label or ""
-        steering = AutoscaleController(admin, rules, name, *own)
-        (registry := CollectorRegistry()).register(steering)
-        server, _ = start_http_server(settings.metrics_port, settings.host, registry)
-        address = join_address(settings.host, server.server_port)
-        log.info("%s watches %s; its metrics are at http://%s/metrics", name, admin.url, address)
-        with closing(steering):
-            _steer(steering, min(settings.autoscale_window / POLLS_PER_WINDOW, LEASE_S / 3))
+    admin, name = AdminClient(settings), f"a-{secrets.token_hex(5)}"
+    controller = AutoscaleController(
+        admin,
+        AutoscaleConfig.of(settings),
+        name,
+        only_model=settings.autoscale_model,
+        dry_run=settings.dry_run,
+        pool_label=settings.pool_label or "",
+    )
+    (registry := CollectorRegistry()).register(controller)
+    server, _ = start_http_server(settings.metrics_port, settings.host, registry)
+    address = join_address(settings.host, server.server_port)
+    log.info("%s watches %s; its metrics are at http://%s/metrics", name, admin.url, address)
+    with closing(controller):
+        _poll_forever(controller, min(settings.autoscale_window / POLLS_PER_WINDOW, LEASE_S / 3))
 
 
-def _steer(steering: AutoscaleController, pause_s: float) -> NoReturn:
-    """A wrong key or URL ends it, but only before it has once been answered."""
-    was_answered, told = False, None
+def _poll_forever(controller: AutoscaleController, interval_s: float) -> NoReturn:
+    """A wrong key or URL is fatal at start-up. After the first success, errors are only logged."""
+    has_succeeded, last_logged = False, None
     while True:
         try:
-            steering.poll(now_ms())
-            was_answered, told = True, None
+            controller.poll(now_ms())
+            has_succeeded, last_logged = True, None
         except BatonError as error:
-            if not (was_answered or isinstance(error, Unavailable)):
+            if not (has_succeeded or isinstance(error, Unavailable)):
                 raise
-            if told != (told := str(error)):
-                log.warning("holding still, because %s", told)
-        time.sleep(pause_s)
+            if str(error) != last_logged:
+                last_logged = str(error)
+                log.warning("making no changes, because %s", error)
+        time.sleep(interval_s)

@@ -1,4 +1,4 @@
-"""`baton bench`."""
+"""`baton bench`: builds a workload from the flags, runs it and prints the report."""
 
 import argparse
 import asyncio
@@ -41,88 +41,92 @@ from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
 
 
 def run_bench(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    args = parse_bench(parser, arguments)
-    uvloop.run(_bench(args))
+    uvloop.run(_bench(parse_bench(parser, arguments)))
 
 
 async def _bench(args: argparse.Namespace) -> None:
     url = str(parse_url(args.url))
-    target = BenchServer(url, args.model, args.api_key, args.extra_body, args.chat, args.timeout)
-    trace = read_traffic_trace(args.trace, args.requests) if args.trace else []
-    writer = PromptGenerator(_lexicon(args), args.seed)
+    server = BenchServer(url, args.model, args.api_key, args.extra_body, args.chat, args.timeout)
+    traffic = read_traffic_trace(args.trace, args.requests) if args.trace else []
+    prompts = PromptGenerator(_vocabulary(args), args.seed)
 
-    models, notes = await preflight.list_models(target), []
-    target = preflight.choose_model(target, models)
-    await preflight.warm_up(target, writer, models)
-    if models and target.model not in models:
-        notes.append(f"The server took {target.model}, but lists only {preflight.listed(models)}.")
+    models, notes = await preflight.list_models(server), []
+    server = preflight.choose_model(server, models)
+    await preflight.warm_up(server, prompts, models)
+    if models and server.model not in models:
+        listed = preflight.format_models(models)
+        notes.append(f"The server accepted {server.model}, but lists only {listed}.")
 
-    errors, script = Console(stderr=True), _script(args, writer, trace)
+    stderr, dataset = Console(stderr=True), _dataset(args, prompts, traffic)
     targets = GoodputTargets(args.ttft_ms, args.itl_ms)
     if args.ttft_ms is None or args.itl_ms is None:
-        if errors.is_terminal:
-            errors.print("Timing the idle server, for goodput's targets.", style="dim")
+        if stderr.is_terminal:
+            stderr.print("Timing the idle server, for goodput's targets.", style="dim")
         targets = GoodputTargets(
-            args.ttft_ms, args.itl_ms, await measure_idle(target, writer, script)
+            args.ttft_ms, args.itl_ms, await measure_idle(server, prompts, dataset)
         )
-    workload, pace = _paced(args, script, trace)
-    measured = await _measure_shown(target, workload, errors)
+    workload, pace = _schedule(args, dataset, traffic)
+    measured = await _measure_with_progress(server, workload, stderr)
 
     title = printable(
-        f"{target.model or 'The model'} at {preflight.shown_url(target)}: {args.workload} "
-        f"{'chats' if args.chat else 'prompts'} of {writer.lexicon.description}, {pace}, "
+        f"{server.model or 'The model'} at {server.public_url}: {args.workload} "
+        f"{'chats' if args.chat else 'prompts'} of {prompts.vocabulary.description}, {pace}, "
         f"seed {args.seed}"
     )
-    figures = report(measured, targets, notes)
-    _print(args, target, figures, title)
+    result = report(measured, targets, notes)
+    _print(args, server, result, title)
     if args.plot:
         try:
-            report_view.plot(measured, figures, title, args.plot)
+            report_view.plot(measured, result, title, args.plot)
         except OSError as error:
             raise SettingsError(f"cannot write {args.plot}: {error.strerror}") from error
-    if figures.unfinished:
+    if result.unfinished:
         sys.exit(130)
-    if not figures.succeeded:
-        raise Unavailable(f"every request failed ({figures.failures[0].cause})")
+    if not result.succeeded:
+        raise Unavailable(f"every request failed ({result.failures[0].cause})")
 
 
-def _lexicon(args: argparse.Namespace) -> Vocabulary:
+def _vocabulary(args: argparse.Namespace) -> Vocabulary:
     if args.tokenizer:
         return single_token_words(load_text_files(find_tokenizer(args.tokenizer)).tokenizer)
-    # Replies come as text, so a prompt that carries them is text too.
+    # Replies arrive as text, so multi-turn prompts, which include them, must be text too.
     return COMMON_WORDS if args.text or args.chat or args.workload == "multi-turn" else TOKEN_IDS
 
 
-def _script(
-    args: argparse.Namespace, writer: PromptGenerator, trace: list[RecordedRequest]
+def _dataset(
+    args: argparse.Namespace, prompts: PromptGenerator, traffic: list[RecordedRequest]
 ) -> Dataset:
-    shape = args.requests, args.input_length, args.output_length
+    sizes = args.requests, args.input_length, args.output_length
     match args.workload:
         case "trace":
-            return writer.trace(trace)
+            return prompts.from_traffic_trace(traffic)
         case "shared-prefix":
-            return writer.shared_prefix(*shape, args.prefix_length, args.prefixes)
+            return prompts.shared_prefix(*sizes, args.prefix_length, args.prefixes)
         case "multi-turn":
-            return writer.multi_turn(*shape, args.turns)
+            return prompts.multi_turn(*sizes, args.turns)
         case _:
-            return writer.random(*shape)
+            return prompts.random(*sizes)
 
 
-def _paced(
-    args: argparse.Namespace, script: Dataset, trace: list[RecordedRequest]
+def _schedule(
+    args: argparse.Namespace, dataset: Dataset, traffic: list[RecordedRequest]
 ) -> tuple[Workload, str]:
-    """The workload, and its pace in words."""
-    conversations = script.conversations
+    """Return the workload, and a description of its arrival pattern for the title."""
+    conversations = dataset.conversations
     if args.concurrency:
         return closed_loop(conversations, args.concurrency), f"{args.concurrency} at once"
     if args.rate:
         times_s = poisson_arrivals(len(conversations), args.rate, args.seed)
         return open_loop(conversations, times_s), f"{args.rate:g} a second"
-    return open_loop(conversations, recorded_arrivals(trace, args.speedup)), f"at {args.speedup:g}x"
+    return open_loop(
+        conversations, recorded_arrivals(traffic, args.speedup)
+    ), f"at {args.speedup:g}x"
 
 
-async def _measure_shown(target: BenchServer, workload: Workload, console: Console) -> Measurement:
-    """With a progress bar, and until Ctrl-C."""
+async def _measure_with_progress(
+    server: BenchServer, workload: Workload, console: Console
+) -> Measurement:
+    """Run the workload with a progress bar. SIGINT or SIGTERM ends it early."""
     stop, num_failed = asyncio.Event(), 0
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
     for number in numbers:
@@ -131,7 +135,7 @@ async def _measure_shown(target: BenchServer, workload: Workload, console: Conso
         *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"),
         console=console,
         transient=True,
-        refresh_per_second=2,  # Drawing holds up the timing of tokens.
+        refresh_per_second=2,  # Redrawing delays the timing of tokens.
         disable=not console.is_terminal,
     )
     task = progress.add_task("", total=workload.num_requests)
@@ -141,19 +145,19 @@ async def _measure_shown(target: BenchServer, workload: Workload, console: Conso
         num_failed += reply.error is not None
         progress.update(task, advance=1, description=f"[red]{num_failed} failed" * bool(num_failed))
 
-    gc.freeze()  # A full collection of the imports would pass for a stall of the server.
+    gc.freeze()  # A full garbage collection would look like a stall of the server.
     with progress:
-        return await measure(target, workload, advance, stop)
+        return await measure(server, workload, advance, stop)
 
 
-def _print(args: argparse.Namespace, target: BenchServer, figures: Report, title: str) -> None:
+def _print(args: argparse.Namespace, server: BenchServer, result: Report, title: str) -> None:
     if args.json:
-        setup = {"url": preflight.shown_url(target), "model": target.model}
+        setup = {"url": server.public_url, "model": server.model}
         setup |= {key: getattr(args, key) for key in ("workload", "concurrency", "rate", "seed")}
-        print(json.dumps(setup | asdict(figures), indent=2))
+        print(json.dumps(setup | asdict(result), indent=2))
         return
-    print(title, "", *report_view.lines(figures), sep="\n")
-    if figures.succeeded:
-        Console().print(report_view.table(figures))
-    for line in report_view.footnotes(figures):
+    print(title, "", *report_view.lines(result), sep="\n")
+    if result.succeeded:
+        Console().print(report_view.table(result))
+    for line in report_view.footnotes(result):
         print(printable(line))

@@ -1,10 +1,12 @@
-"""The arguments of `baton bench`."""
+"""The flags of `baton bench`, with their defaults and checks."""
 
 import argparse
 import json
 import os
 import secrets
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from baton.cli.arguments import PLOT_SUFFIXES, check_plot, number
 from baton.runtime.errors import SettingsError
@@ -19,11 +21,19 @@ _WORKLOADS: dict[str, dict[str, float | None]] = {
     "trace": {"trace": None, "speedup": 1.0},
 }
 _CONCURRENCY = 8
-_FEWEST_REQUESTS = 64
+_MIN_REQUESTS = 64
+_EPILOG = """
+Requests are streamed and greedy, ask for usage, and set ignore_eos; if the server refuses that,
+give --extra-body '{"ignore_eos": null}'. Each request opens a new connection, which counts toward
+its TTFT. Proxy variables are ignored, and SSL_CERT_FILE names a private CA. Give both --ttft-ms and
+--itl-ms to compare servers, or the slower one is held to looser targets. Exit status: 0 if any
+request succeeded (scripts should check `failed`); 1 if none did, or a flag or file is wrong; 130
+after SIGINT or SIGTERM, with a report of the requests that had ended. See docs/guides/tuning.md.
+"""
 
 
 def parse_bench(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
-    """With every default filled in. Only a trace at its own pace has no concurrency or rate."""
+    """Parse the flags and fill in defaults. A traffic trace needs no concurrency or rate."""
     _add_arguments(parser)
     args = parser.parse_args(arguments)
     args.workload = args.workload or ("trace" if args.trace else "random")
@@ -33,28 +43,26 @@ def parse_bench(parser: argparse.ArgumentParser, arguments: list[str]) -> argpar
     if args.workload != "trace":
         args.concurrency = args.concurrency or (None if args.rate else _CONCURRENCY)
         conversations = 4 * (args.concurrency or 0)
-        args.requests = args.requests or max(_FEWEST_REQUESTS, conversations * (args.turns or 1))
-    if args.seed is None:  # A repeated seed would find its prompts in the server's cache.
+        args.requests = args.requests or max(_MIN_REQUESTS, conversations * (args.turns or 1))
+    if args.seed is None:  # With a fixed default, a second run would hit the prefix cache.
         args.seed = secrets.randbelow(1_000_000)
     args.url = args.url or os.environ.get("BATON_URL") or _DEFAULT_URL
     from_variable = os.environ.get("BATON_API_KEY") or os.environ.get("OPENAI_API_KEY", "")
     key = from_variable if args.api_key is None else args.api_key
     args.api_key = key.strip() or None
-    if not key.strip().isprintable():
-        raise SettingsError("the API key holds a line break or another control character")
     if args.plot:
         check_plot(args.plot)
     return args
 
 
 def _fill_workload(args: argparse.Namespace) -> None:
-    own = _WORKLOADS[args.workload]
+    own_flags = _WORKLOADS[args.workload]
     for workload, flags in _WORKLOADS.items():
         for key in flags:
-            if key not in own and getattr(args, key) is not None:
+            if key not in own_flags and getattr(args, key) is not None:
                 flag = f"--{key.replace('_', '-')}"
                 raise SettingsError(f"{flag} is for --workload {workload}, not {args.workload}")
-    for key, default in own.items():
+    for key, default in own_flags.items():
         if getattr(args, key) is None:
             setattr(args, key, default)
     if args.workload == "trace" and not args.trace:
@@ -70,45 +78,60 @@ def _fill_workload(args: argparse.Namespace) -> None:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage, parser.allow_abbrev = "%(prog)s [options]", False
-    parser.epilog = "See docs/guides/tuning.md."
+    parser.epilog = _EPILOG
     count, length, positive = number(int, 1, 10**6), number(int, 1, 2**24), number(float, 1e-6, 1e9)
 
-    add = parser.add_argument_group("Server").add_argument
-    add("--url", help=f"Default: BATON_URL, or {_DEFAULT_URL}.")
-    add("--model", metavar="NAME", help="Default: the one that /v1/models lists.")
-    add("--api-key", metavar="KEY", help="Default: BATON_API_KEY, or OPENAI_API_KEY.")
-    add("--chat", action="store_true", help="Chat completions, in place of completions.")
-    add("--extra-body", metavar="JSON", type=_fields, default={}, help="Null removes a field.")
-    add("--timeout", metavar="S", type=positive, default=600, help="A request's. Default: 600.")
+    def add_to(group: argparse._ActionsContainer, flag: str, text: str, **options: Any) -> None:
+        group.add_argument(flag, help=text, **options)
 
-    pace = parser.add_argument_group("Pace")
-    add = pace.add_mutually_exclusive_group().add_argument
-    add("--concurrency", metavar="N", type=count, help=f"Default: {_CONCURRENCY}.")
-    add("--rate", metavar="R", type=positive, help="Poisson arrivals per second.")
-    requests = f"Default: 4 rounds of the concurrency and at least {_FEWEST_REQUESTS}, or a trace."
-    pace.add_argument("--requests", metavar="N", type=count, help=requests)
+    add = partial(add_to, parser.add_argument_group("Server"))
+    add("--url", f"The scheme and /v1 are optional. Default: BATON_URL, or {_DEFAULT_URL}.")
+    add("--model", "Default: the only model that /v1/models lists.", metavar="NAME")
+    add("--api-key", "Never printed. Default: BATON_API_KEY, or OPENAI_API_KEY.", metavar="KEY")
+    add("--chat", "Use /v1/chat/completions instead of /v1/completions.", action="store_true")
+    text = "Fields to set in each request. A null removes the field."
+    add("--extra-body", text, metavar="JSON", type=_json_object, default={})
+    text = "Seconds allowed for a whole request. Default: 600."
+    add("--timeout", text, metavar="S", type=positive, default=600)
 
-    add = parser.add_argument_group("Workload").add_argument
-    add("--workload", choices=_WORKLOADS, help="Default: random, or trace with --trace.")
-    add("--input-length", metavar="N", type=length, help="In a prompt or turn. Default: 256.")
-    add("--output-length", metavar="N", type=length, help="In a reply. Default: 64.")
-    add("--prefix-length", metavar="N", type=length, help="Default: 3/4 of --input-length.")
-    add("--prefixes", metavar="N", type=count, help="Different shared prefixes. Default: 4.")
-    add("--turns", metavar="N", type=count, help="In a conversation. Default: 4.")
-    add("--trace", metavar="FILE", type=Path, help="As `baton replay` takes.")
-    add("--speedup", metavar="X", type=positive, help="Divides a trace's times. Default: 1.")
-    add("--seed", metavar="N", type=number(int, 0, 2**63), help="Default: a new one, shown.")
-    add("--text", action="store_true", help="Words, for a server that takes no token ids.")
-    add("--tokenizer", metavar="MODEL", help="A folder or hub id, for words of exactly one token.")
+    load = parser.add_argument_group("Load")
+    add = partial(add_to, load.add_mutually_exclusive_group())
+    text = f"Keep N conversations in flight. Default: {_CONCURRENCY}, or a trace's own times."
+    add("--concurrency", text, metavar="N", type=count)
+    text = "Start R conversations a second at Poisson times, however far behind the server is."
+    add("--rate", text, metavar="R", type=positive)
+    text = (
+        f"The total to send. Default: 4 rounds of the concurrency and at least {_MIN_REQUESTS}, "
+        "or the whole trace."
+    )
+    add_to(load, "--requests", text, metavar="N", type=count)
 
-    add = parser.add_argument_group("Report").add_argument
-    add("--ttft-ms", metavar="MS", type=positive, help="Goodput's target. Default: 5x idle.")
-    add("--itl-ms", metavar="MS", type=positive, help="Likewise, for a reply's mean gap.")
-    add("--json", action="store_true", help="Print the figures as one object.")
-    add("--plot", metavar="FILE", type=Path, help=f"A {' or '.join(PLOT_SUFFIXES)} file.")
+    add = partial(add_to, parser.add_argument_group("Workload"))
+    add("--workload", "Default: random, or trace if --trace is given.", choices=_WORKLOADS)
+    add("--input-length", "Tokens in a prompt or turn. Default: 256.", metavar="N", type=length)
+    add("--output-length", "Tokens in a reply. Default: 64.", metavar="N", type=length)
+    text = "Tokens in a shared prefix. Default: 3/4 of --input-length."
+    add("--prefix-length", text, metavar="N", type=length)
+    add("--prefixes", "The number of shared prefixes. Default: 4.", metavar="N", type=count)
+    add("--turns", "Turns in a multi-turn conversation. Default: 4.", metavar="N", type=count)
+    add("--trace", "Recorded traffic, as for `baton replay`.", metavar="FILE", type=Path)
+    add("--speedup", "Play the trace X times as fast. Default: 1.", metavar="X", type=positive)
+    text = "Fixes the prompts and times. Default: a new seed, so that no prompt is already cached."
+    add("--seed", text, metavar="N", type=number(int, 0, 2**63))
+    add("--text", "Send words, for a server that does not accept token ids.", action="store_true")
+    text = "A folder or hub id. Prompts are then words of exactly one token each."
+    add("--tokenizer", text, metavar="MODEL")
+
+    add = partial(add_to, parser.add_argument_group("Report"))
+    text = "target for goodput. Default: 5 times the idle server's."
+    add("--ttft-ms", f"The TTFT {text}", metavar="MS", type=positive)
+    add("--itl-ms", f"The mean ITL {text}", metavar="MS", type=positive)
+    add("--json", "Print the report as one JSON object.", action="store_true")
+    text = f"Plot TTFT, ITL and throughput to a {' or '.join(PLOT_SUFFIXES)} file."
+    add("--plot", text, metavar="FILE", type=Path)
 
 
-def _fields(text: str) -> dict[str, object]:
+def _json_object(text: str) -> dict[str, object]:
     try:
         fields = json.loads(text)
         json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()

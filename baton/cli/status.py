@@ -1,4 +1,4 @@
-"""`baton status`."""
+"""`baton status`: shows a running cluster, once or continuously."""
 
 import argparse
 import json
@@ -10,9 +10,9 @@ from contextlib import suppress
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from baton.cli.admin_client import AdminClient, Json, open_admin
+from baton.cli.admin_client import AdminClient, Json
 from baton.cli.flags import parse_command
-from baton.cli.status_view import draw, draw_outage
+from baton.cli.status_view import render_outage, render_status
 from baton.runtime.errors import Unavailable
 from baton.runtime.settings.commands import AdminClientSettings
 
@@ -24,20 +24,22 @@ _NUM_REQUESTS = 8
 def run_status(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s [options]"
     parser.add_argument("--watch", action="store_true", help="Refresh each second, until Ctrl-C.")
-    parser.add_argument("--json", action="store_true", help="With --watch, one line each second.")
+    parser.add_argument(
+        "--json", action="store_true", help="Print JSON; a line a second with --watch."
+    )
     settings, args = parse_command(parser, arguments, AdminClientSettings)
-    with open_admin(settings) as admin:
-        if args.watch:
-            _watch(admin, args.json)
-        elif args.json:
-            print(json.dumps(_fetch(admin), indent=2))
-        else:
-            Console().print(draw(_fetch(admin)))
+    admin = AdminClient(settings)
+    if args.watch:
+        _watch(admin, args.json)
+    elif args.json:
+        print(json.dumps(_fetch(admin), indent=2))
+    else:
+        Console().print(render_status(_fetch(admin)))
 
 
 def _fetch(admin: AdminClient) -> Json:
     status = {"url": admin.url, **admin.get("cluster"), "router": None}
-    with suppress(Unavailable):  # A standalone router may be down while all else works.
+    with suppress(Unavailable):  # A standalone router may be down while serving goes on.
         status["router"] = admin.get("router")
     status["activity"] = admin.get("activity", seconds=_WINDOW_S)
     return status | admin.get("requests", limit=_NUM_REQUESTS)
@@ -53,10 +55,10 @@ def _poll(admin: AdminClient) -> Iterator[Json]:
 
 
 def _watch(admin: AdminClient, as_json: bool) -> None:
-    def picture(status: Json) -> RenderableType:
-        return draw_outage(status["error"]) if "error" in status else draw(status)
+    def render(status: Json) -> RenderableType:
+        return render_outage(status["error"]) if "error" in status else render_status(status)
 
-    for number in signal.SIGINT, signal.SIGTERM:  # So that the terminal is put back.
+    for number in signal.SIGINT, signal.SIGTERM:  # Exit cleanly, which restores the terminal.
         signal.signal(number, signal.default_int_handler)
     console = Console()
     with suppress(KeyboardInterrupt):
@@ -66,7 +68,7 @@ def _watch(admin: AdminClient, as_json: bool) -> None:
         elif console.is_terminal:
             with Live(console=console, screen=True, auto_refresh=False) as live:
                 for status in _poll(admin):
-                    live.update(picture(status), refresh=True)
+                    live.update(render(status), refresh=True)
         else:
             for status in _poll(admin):
-                console.print(picture(status), "")
+                console.print(render(status), "")

@@ -1,4 +1,7 @@
-"""A cluster's status, drawn for a terminal. What the frontend sent is never read as markup."""
+"""Renders the output of `baton status`.
+
+Every string from the frontend goes through `_text`, so that rich never reads it as markup.
+"""
 
 import re
 import time
@@ -15,7 +18,7 @@ from rich.text import Text
 from baton.cli.admin_client import Json
 from baton.runtime.telemetry.logs import printable
 
-_LEVELS = " ▁▂▃▄▅▆▇█"
+_SPARKLINE_LEVELS = " ▁▂▃▄▅▆▇█"
 _BAR_WIDTH = 12
 _LONG_DIGEST = re.compile(r"\b([0-9a-f]{8})[0-9a-f]{8,}\b")
 _STYLES = {
@@ -31,11 +34,11 @@ _STYLES = {
     "incompatible": "red",
     "error": "red",
 }
-_VERDICTS = {
+_HEALTH_WARNINGS = {
     "draining": "This frontend is draining: it finishes its replies and takes no new requests.",
     "unavailable": "Unavailable: no decode worker is ready, so requests wait or fail.",
 }
-_WITHOUT = {
+_MISSING_SERVICE_EFFECTS = {
     "discovery": "discovery: known workers go on, but new ones cannot join",
     "nats": "NATS: workers report to the router directly",
     "router": "the standalone router: this frontend plans by itself",
@@ -43,7 +46,7 @@ _WITHOUT = {
 }
 
 
-def draw(status: Json) -> RenderableType:
+def render_status(status: Json) -> RenderableType:
     router = status["router"]
     policy = "the router does not answer"
     if router:
@@ -58,15 +61,15 @@ def draw(status: Json) -> RenderableType:
     )
 
 
-def draw_outage(problem: str) -> RenderableType:
+def render_outage(problem: str) -> RenderableType:
     return _text(f"Trying again: {problem}", "red")
 
 
 def _health(status: Json) -> Iterator[RenderableType]:
-    if verdict := _VERDICTS.get(status["status"]):
-        yield _text(verdict, "red")
+    if warning := _HEALTH_WARNINGS.get(status["status"]):
+        yield _text(warning, "red")
     for part in status["missing"]:
-        yield _text(f"Without {_WITHOUT.get(part, part)}.", "yellow")
+        yield _text(f"Without {_MISSING_SERVICE_EFFECTS.get(part, part)}.", "yellow")
 
 
 def _pools(workers: list[Json]) -> Iterator[RenderableType]:
@@ -77,7 +80,7 @@ def _pools(workers: list[Json]) -> Iterator[RenderableType]:
         members, by_version = list(group), defaultdict(list)
         for worker in members:
             by_version[worker["version"], worker["weights"]].append(worker)
-        tables = (_version(*key, alike) for key, alike in by_version.items())
+        tables = (_version(*key, version_workers) for key, version_workers in by_version.items())
         yield Group(_text(model, "bold"), *tables, *_unpaired(members), "")
 
 
@@ -85,8 +88,12 @@ def _version(version: str | None, weights: str, workers: list[Json]) -> Renderab
     table = _table("Role", "Worker", "State", ">Running", ">Waiting", "KV in use, cached")
     for worker in workers:
         cells = [_text(worker["role"]), _text(worker["id"]), _state(worker["state"])]
-        if worker["state"] in ("ready", "draining", "stuck"):  # The others do not report.
-            cells += [_text(worker["running"]), _text(worker["waiting"]), _kv(worker["blocks"])]
+        if worker["state"] in ("ready", "draining", "stuck"):  # Other states send no load.
+            cells += [
+                _text(worker["running"]),
+                _text(worker["waiting"]),
+                _kv_usage_bar(worker["blocks"]),
+            ]
         table.add_row(*cells)
     shortened = _LONG_DIGEST.sub(r"\1", weights)
     problems = (_text(f"{w['id']}: {w['problem']}", "red") for w in workers if w["problem"])
@@ -94,20 +101,20 @@ def _version(version: str | None, weights: str, workers: list[Json]) -> Renderab
 
 
 def _unpaired(workers: list[Json]) -> Iterator[Text]:
-    """Prefill workers that look well, but that no decode worker can take blocks from."""
+    """Warn of prefill workers that are ready, but compatible with no decode worker."""
     ready = [worker for worker in workers if worker["state"] == "ready"]
     decoders = [worker for worker in ready if worker["role"] == "decode"]
     for worker in ready if decoders else ():
         wanted = [each["pairing"] for each in decoders if each["version"] == worker["version"]]
         if worker["role"] == "prefill" and (own := worker["pairing"]) not in wanted:
             keys = [key for key in own if own[key] != wanted[0].get(key)] if wanted else ["version"]
-            unlike = ", ".join(keys)
+            differences = ", ".join(keys)
             yield _text(
-                f"{worker['id']} pairs with no decode worker: it differs in {unlike}", "red"
+                f"{worker['id']} pairs with no decode worker: it differs in {differences}", "red"
             )
 
 
-def _kv(blocks: Json) -> Text:
+def _kv_usage_bar(blocks: Json) -> Text:
     if not blocks["total"]:  # An embed worker keeps no KV.
         return Text("-", "dim")
     in_use, cached = (blocks[kind] / blocks["total"] for kind in ("in_use", "cached"))
@@ -129,18 +136,18 @@ def _traffic(activity: Json) -> Iterator[RenderableType]:
         f"refused {summary['refusals']}, hit rate {hit_rate}",
     )
     grid = Table.grid(Column(no_wrap=True), Column(justify="right", no_wrap=True), padding=(0, 2))
-    pairs = list(zip(samples[::2], samples[1::2], strict=True))  # Two seconds to a character.
+    pairs = list(zip(samples[::2], samples[1::2], strict=True))  # A character covers 2 s.
     rates = [first["generated_tokens"] + second["generated_tokens"] for first, second in pairs]
-    grid.add_row("Output", f"{summary['generated_tokens_per_s']:.1f} tokens/s", _spark(rates))
+    grid.add_row("Output", f"{summary['generated_tokens_per_s']:.1f} tokens/s", _sparkline(rates))
     for title, key in ("First token", "ttft_ms"), ("Between tokens", "itl_ms"):
         means = [max((s[key]["mean"] for s in pair if s[key]), default=0) for pair in pairs]
-        grid.add_row(title, _duration(summary[key] and summary[key]["mean"]), _spark(means))
+        grid.add_row(title, _duration(summary[key] and summary[key]["mean"]), _sparkline(means))
     yield grid
 
 
-def _spark(values: Sequence[float]) -> Text:
+def _sparkline(values: Sequence[float]) -> Text:
     top = max(values) or 1
-    return Text("".join(_LEVELS[ceil(8 * (value / top))] for value in values), "blue")
+    return Text("".join(_SPARKLINE_LEVELS[ceil(8 * (value / top))] for value in values), "blue")
 
 
 def _requests(requests: list[Json]) -> Iterator[RenderableType]:
@@ -170,16 +177,16 @@ def _requests(requests: list[Json]) -> Iterator[RenderableType]:
 
 def _handover(handover: Json) -> str:
     verb = "lost" if handover["cause"] == "lost" else "moved off"
-    story = f"{verb} {handover['source']} at token {handover['at_token']}"
+    text = f"{verb} {handover['source']} at token {handover['at_token']}"
     if handover["target"]:
-        story += f", and went on at {handover['target']}"
+        text += f", and went on at {handover['target']}"
     if handover["pause_ms"] is not None:
-        story += f" after {_duration(handover['pause_ms'])}"
-    return story
+        text += f" after {_duration(handover['pause_ms'])}"
+    return text
 
 
 def _table(*headers: str) -> Table:
-    """A header that begins with > is for numbers."""
+    """A header that begins with ">" marks a right-aligned column."""
     columns = (Column(h.lstrip(">"), justify="right" if h[0] == ">" else "left") for h in headers)
     return Table(*columns, box=None, pad_edge=False, header_style="dim")
 

@@ -1,11 +1,11 @@
-"""`baton drain` and `baton role`."""
+"""`baton drain` and `baton role`: the commands that act on one worker."""
 
 import argparse
 import json
 import time
 from typing import get_args
 
-from baton.cli.admin_client import AdminClient, Json, open_admin
+from baton.cli.admin_client import AdminClient, Json
 from baton.cli.flags import parse_command
 from baton.runtime.cards import KvRole
 from baton.runtime.errors import SettingsError, Unavailable
@@ -17,31 +17,33 @@ _POLL_S = 0.1
 
 def run_drain(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s WORKER [options]"
-    _add_shared(parser)
-    parser.add_argument("--no-wait", action="store_true", help="Return once it has begun.")
+    _add_common_arguments(parser)
+    parser.add_argument(
+        "--no-wait", action="store_true", help="Do not wait for the worker to exit."
+    )
     settings, args = parse_command(parser, arguments, AdminClientSettings)
-    with open_admin(settings) as admin:
-        name = _find(admin, args.WORKER)["id"]
-        worker = admin.send("POST", f"workers/{name}/drain")
-        if not args.json:
-            _say(f"{name} is draining.")
-        if not args.no_wait:
-            worker = _await_end(admin, worker)
+    admin = AdminClient(settings)
+    worker_id = _find_worker(admin, args.WORKER)["id"]
+    worker = admin.send("POST", f"workers/{worker_id}/drain")
+    if not args.json:
+        _say(f"{worker_id} is draining.")
+    if not args.no_wait:
+        worker = _wait_until_gone(admin, worker)
     if args.json:
         print(json.dumps(worker, indent=2))
     elif worker["state"] == "gone":
-        _say(f"{name} has gone.")
+        _say(f"{worker_id} has gone.")
 
 
 def run_role(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s WORKER ROLE [options]"
-    _add_shared(parser)
+    _add_common_arguments(parser)
     roles = get_args(KvRole)
     parser.add_argument("ROLE", choices=roles, metavar="ROLE", help=f"{' or '.join(roles)}.")
     settings, args = parse_command(parser, arguments, AdminClientSettings)
-    with open_admin(settings) as admin:
-        before = _find(admin, args.WORKER)
-        worker = admin.send("PUT", f"workers/{before['id']}/role", {"role": args.ROLE})
+    admin = AdminClient(settings)
+    before = _find_worker(admin, args.WORKER)
+    worker = admin.send("PUT", f"workers/{before['id']}/role", {"role": args.ROLE})
     if args.json:
         print(json.dumps(worker, indent=2))
     else:
@@ -49,16 +51,18 @@ def run_role(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         _say(f"{worker['id']} is {when} a {worker['role']} worker.")
 
 
-def _add_shared(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("WORKER", help="Its id as `baton status` shows it, or the start of that.")
+def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "WORKER", help="A worker id from `baton status`, or a unique prefix of one."
+    )
     parser.add_argument("--json", action="store_true", help="Print the worker as JSON.")
 
 
-def _find(admin: AdminClient, prefix: str) -> Json:
+def _find_worker(admin: AdminClient, prefix: str) -> Json:
     workers: list[Json] = admin.get("cluster")["workers"]
     if not workers:
         raise SettingsError(f"the frontend at {admin.url} has no workers; check --url")
-    # An empty one, as from an unset variable, must not match a cluster's only worker.
+    # An empty prefix, as from an unset shell variable, must not match a cluster's only worker.
     found = [worker for worker in workers if prefix and worker["id"].startswith(prefix)]
     if len(found) == 1:
         return found[0]
@@ -68,8 +72,8 @@ def _find(admin: AdminClient, prefix: str) -> Json:
     raise SettingsError(f"there is no worker {prefix!r}; this cluster has {listed}")
 
 
-def _await_end(admin: AdminClient, worker: Json) -> Json:
-    """The worker's own --drain-timeout bounds this. One that freezes turns unreachable."""
+def _wait_until_gone(admin: AdminClient, worker: Json) -> Json:
+    """No timeout is needed: a worker exits by its --drain-timeout, or becomes unreachable."""
     while worker["state"] != "gone":
         if worker["state"] == "unreachable":
             raise Unavailable(

@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
+import aiohttp
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
+from yarl import URL
 
 from baton.engine.loading.loader import find_decoder
 from baton.engine.models.encoder import is_encoder, require_stated_task
@@ -20,6 +21,7 @@ from baton.runtime.drain import Drain
 from baton.runtime.errors import SetupError
 from baton.runtime.host.local_secret import RUN_VARIABLE, new_secret
 from baton.runtime.host.network import is_wildcard, join_address, listen
+from baton.runtime.http_client import HttpClient
 from baton.runtime.model_files.locate import default_names, find_model, find_tokenizer
 from baton.runtime.model_files.text_files import load_text_files
 from baton.runtime.settings.commands import (
@@ -180,19 +182,19 @@ async def _show_loading(model_name: str, workers: list[Child]) -> None:
 async def _await_workers(url: str, count: int) -> None:
     """Until the frontend has them all, the first request would not be disaggregated."""
     # The certificate need not name this address. Nothing secret is sent, and it is our own child.
-    client = httpx.AsyncClient(trust_env=False, verify=False)
+    client = HttpClient(URL(url), use_proxy=False, ssl=False, timeout=aiohttp.ClientTimeout(5))
     try:
         async with client as http, asyncio.timeout(_JOIN_TIMEOUT_S):
-            while await _count_ready(http, url) < count:  # noqa: ASYNC110
+            while await _count_ready(http) < count:  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
     except TimeoutError:
         raise SetupError("the frontend does not see every worker; its log says why") from None
 
 
-async def _count_ready(http: httpx.AsyncClient, url: str) -> int:
+async def _count_ready(http: HttpClient) -> int:
     try:
-        instances = (await http.get(f"{url}/health")).json()["instances"]
-    except httpx.TransportError:
+        instances = (await http.fetch("GET", "/health")).json["instances"]
+    except (aiohttp.ClientError, TimeoutError):
         return 0
     if any(instance["state"] == "incompatible" for instance in instances):
         raise SetupError("the frontend refuses one of the workers; its warning above says why")

@@ -1,1 +1,1 @@
-"""`baton bench`: generating load for any server with OpenAI's API, and reporting on it."""
+"""`baton bench`: a load generator for any OpenAI-compatible server, and its report."""

@@ -1,40 +1,39 @@
-"""Timed requests to any server with OpenAI's API."""
+"""Sends one streamed request to an OpenAI-compatible server, and times its tokens."""
 
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from itertools import pairwise
 
-import httpx
+import aiohttp
 import msgspec
+from yarl import URL
 
-from baton.planner.bench.exchange import Endpoint, Response
 from baton.planner.bench.sse import EventReader
-from baton.runtime.errors import Unavailable
-from baton.runtime.http_errors import error_message
+from baton.runtime.http_client import HttpClient, describe_failure, error_message, public_url
+
+_MAX_BODY_BYTES = 1 << 24
 
 
 @dataclass(frozen=True, slots=True)
 class BenchServer:
-    url: str = field(repr=False)  # Without `/v1`. It may hold a password.
+    url: str = field(repr=False)  # Without `/v1`. It may contain a password.
     model: str | None = None
     api_key: str | None = field(default=None, repr=False)
     extra_body: Mapping[str, object] = field(default_factory=dict)  # None removes a field.
     chat: bool = False
     timeout_s: float = 600  # For each request, from connecting to its last byte.
 
-    def endpoint(self, route: str) -> Endpoint:
-        return Endpoint(httpx.URL(f"{self.url.rstrip('/')}/v1/{route}"), self.api_key)
+    @property
+    def public_url(self) -> str:
+        return public_url(URL(self.url))
 
-    def refusal(self, response: Response) -> str:
-        """The status, and the server's words."""
-        body = response.body
-        if self.api_key:  # Before the message is cut to length, which could halve the key.
-            body = body.replace(self.api_key.encode(errors="replace"), b"***")
-        phrase = next((s.phrase for s in HTTPStatus if s == response.status), "no message")
-        return f"HTTP {response.status}: {error_message(body) or phrase}"
+    def client(self) -> HttpClient:
+        """Each request gets a new connection. No proxy is used, because it would be timed too."""
+        return HttpClient(URL(self.url), self.api_key, use_proxy=False, force_close=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,20 +44,22 @@ class BenchRequest:
 
 @dataclass(frozen=True, slots=True)
 class RequestResult:
-    sent_s: float  # Since the load began. Other times count from here, and include connecting.
+    """What one request measured. A request that failed has an `error`."""
+
+    sent_s: float  # Since the run began. The other times count from here, and include connecting.
     max_tokens: int
     token_times_s: Sequence[float] = ()  # One for each event, which may carry several tokens.
     elapsed_s: float = 0.0
-    prompt_tokens: int | None = None  # None: the server reports no usage.
+    prompt_tokens: int | None = None  # None if the server reports no usage.
     cached_tokens: int | None = None
-    output_tokens: int = 0  # By the server's usage, or else a count of events.
+    output_tokens: int = 0  # From the server's usage, or else the number of events.
     text: str = ""
     request_id: str | None = None
     error: str | None = None
 
     @property
     def first_token_s(self) -> float:
-        """A reply that failed may have none, and then never will: infinity."""
+        """The time to first token, or infinity if the request failed before one."""
         return self.token_times_s[0] if self.token_times_s else float("inf")
 
     @property
@@ -67,80 +68,117 @@ class RequestResult:
 
     @property
     def mean_gap_s(self) -> float:
-        """By tokens, not events, so that it does not depend on how the server groups them."""
+        """The mean ITL per token, which does not depend on how tokens are grouped in events."""
         times_s = self.token_times_s
         return (times_s[-1] - times_s[0]) / max(1, self.output_tokens - 1) if times_s else 0.0
 
 
-class Client:
-    def __init__(self, target: BenchServer) -> None:
-        self._target = target
-        self._endpoint = target.endpoint("chat/completions" if target.chat else "completions")
+class BenchClient:
+    def __init__(self, server: BenchServer, http: HttpClient) -> None:
+        self._server, self._http = server, http
+        self._route = "/v1/chat/completions" if server.chat else "/v1/completions"
         self.started_s = time.perf_counter()
 
     def now_s(self) -> float:
         return time.perf_counter() - self.started_s
 
-    async def send(self, call: BenchRequest, history: Sequence[str] = ()) -> RequestResult:
-        """`history` holds earlier prompts and replies in turn. A failure is a reply too."""
-        body, events = self._body(call, history), EventReader()
-        response, timeout_s = Response(events.feed), self._target.timeout_s
+    async def send(self, request: BenchRequest, history: Sequence[str] = ()) -> RequestResult:
+        """`history` alternates earlier prompts and replies. Failures are returned, not raised."""
+        body = aiohttp.BytesPayload(self._body(request, history), content_type="application/json")
+        events, request_id, timeout_s = EventReader(), None, self._server.timeout_s
         sent_s = time.perf_counter()
         try:
-            async with asyncio.timeout(timeout_s):
-                await self._endpoint.exchange(body, response)
-            error = self._fault(response, events)
+            async with (
+                asyncio.timeout(timeout_s),
+                self._http.stream("POST", self._route, data=body) as response,
+            ):
+                request_id = response.headers.get("x-request-id")
+                if response.status == 200:
+                    error = await _read_events(response, events)
+                else:
+                    error = await self._http_error(response)
+        except aiohttp.ClientError as failure:
+            error = connection_error(failure)
         except TimeoutError:
             error = events.error or f"timed out after {timeout_s:g} s"
-        except Unavailable as unavailable:
-            error = str(unavailable)
-        if error and self._target.api_key:
-            error = error.replace(self._target.api_key, "***")
+        if error and self._server.api_key:
+            error = error.replace(self._server.api_key, "***")
         usage, times_s = events.usage, events.token_times_s
         details = usage.prompt_tokens_details
         return RequestResult(
             sent_s=sent_s - self.started_s,
-            max_tokens=call.max_tokens,
+            max_tokens=request.max_tokens,
             token_times_s=[time_s - sent_s for time_s in times_s],
             elapsed_s=time.perf_counter() - sent_s,
             prompt_tokens=usage.prompt_tokens,
             cached_tokens=details.cached_tokens if details else None,
             output_tokens=usage.completion_tokens or len(times_s),
-            text="".join(events.pieces),
-            request_id=response.headers.get(b"x-request-id", b"").decode("latin-1") or None,
+            text="".join(events.texts),
+            request_id=request_id,
             error=error,
         )
 
-    def _body(self, call: BenchRequest, history: Sequence[str]) -> bytes:
+    def _body(self, request: BenchRequest, history: Sequence[str]) -> bytes:
         body: dict[str, object] = {
-            "model": self._target.model,
-            "max_tokens": call.max_tokens,
+            "model": self._server.model,
+            "max_tokens": request.max_tokens,
             "temperature": 0,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if not isinstance(call.prompt, str):
-            if self._target.chat or history:
+        if not isinstance(request.prompt, str):
+            if self._server.chat or history:
                 raise ValueError("chats and later turns need text, not token ids")
-            body["prompt"] = list(call.prompt)
-        elif self._target.chat:
-            turns, roles = enumerate([*history, call.prompt]), ("user", "assistant")
+            body["prompt"] = list(request.prompt)
+        elif self._server.chat:
+            turns, roles = enumerate([*history, request.prompt]), ("user", "assistant")
             body["messages"] = [{"role": roles[n % 2], "content": text} for n, text in turns]
         else:
-            body["prompt"] = "".join([*history, call.prompt])
-        body |= self._target.extra_body
+            body["prompt"] = "".join([*history, request.prompt])
+        body |= self._server.extra_body
         return msgspec.json.encode({key: value for key, value in body.items() if value is not None})
 
-    def _fault(self, response: Response, events: EventReader) -> str | None:
-        if response.status != 200:
-            return self._target.refusal(response)
-        if events.error:
-            return events.error
-        if events.finish_reason in ("error", "abort"):
-            return f"the reply ended with finish_reason {events.finish_reason}"
-        if response.is_whole and not events.has_events:
-            return "the reply is not an event stream"
-        if not (events.is_done or (response.is_whole and events.finish_reason)):
-            return "the stream was cut short"
-        return None if events.token_times_s else "the stream held no tokens"
+    async def _http_error(self, response: aiohttp.ClientResponse) -> str:
+        body = await read_body(response)
+        if key := self._server.api_key:  # Redact before truncating, which could cut the key in two.
+            body = body.replace(key.encode(), b"***")
+        phrase = next((s.phrase for s in HTTPStatus if s == response.status), "no message")
+        return f"HTTP {response.status}: {error_message(body) or phrase}"
+
+
+async def _read_events(response: aiohttp.ClientResponse, events: EventReader) -> str | None:
+    """Feed the body to `events`, and return what was wrong with the stream, if anything."""
+    is_complete = True
+    try:
+        while data := await response.content.readany():
+            events.feed(data)
+    except aiohttp.ClientError:
+        is_complete = False
+    if events.error:
+        return events.error
+    if events.finish_reason in ("error", "abort"):
+        return f"the reply ended with finish_reason {events.finish_reason}"
+    if is_complete and not events.has_events:
+        return "the reply is not an event stream"
+    if not (events.is_done or (is_complete and events.finish_reason)):
+        return "the stream was cut short"
+    return None if events.token_times_s else "the stream held no tokens"
+
+
+async def read_body(response: aiohttp.ClientResponse) -> bytes:
+    """Read as much of a body as arrives, up to a limit."""
+    body = bytearray()
+    with suppress(aiohttp.ClientError):
+        while len(body) < _MAX_BODY_BYTES and (data := await response.content.readany()):
+            body += data
+    return bytes(body)
+
+
+def connection_error(error: aiohttp.ClientError) -> str:
+    """Describe a request that did not get as far as a status line."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return "the reply is not HTTP"
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.InvalidURL):
+        return f"cannot connect: {describe_failure(error)}"
+    return "the connection closed before any reply"

@@ -1,4 +1,9 @@
-"""Made-up conversations and times of arrival. One seed always gives the same ones."""
+"""Generates synthetic prompts and arrival times. The same seed always gives the same ones.
+
+There is a generator for each `--workload`: `random` prompts share nothing, `shared-prefix` prompts
+start with one of a few prefixes, `multi-turn` prompts include the earlier turns and the server's
+real replies, and `trace` prompts have the lengths and shared blocks of a traffic trace.
+"""
 
 import random
 from collections.abc import Sequence
@@ -13,66 +18,68 @@ from baton.runtime.traffic_trace import RecordedRequest
 @dataclass(frozen=True, slots=True)
 class Dataset:
     conversations: Sequence[Conversation]
-    prompt_lengths: Sequence[int]  # As intended for each request, with its earlier turns.
+    prompt_lengths: Sequence[int]  # Each request's intended length, including its earlier turns.
 
 
 @dataclass(frozen=True, slots=True)
 class PromptGenerator:
-    lexicon: Vocabulary
+    vocabulary: Vocabulary
     seed: int
 
-    def call(
+    def request(
         self, key: object, input_length: int, output_length: int, prefix: str = ""
     ) -> BenchRequest:
-        """Calls of different keys share only `prefix`, which comes on top of `input_length`."""
+        """Prompts with different keys share only `prefix`, which adds to `input_length`."""
         return BenchRequest(
-            self.lexicon.spell(prefix + self._draw(key, input_length)), output_length
+            self.vocabulary.to_prompt(prefix + self._sample(key, input_length)), output_length
         )
 
     def random(self, count: int, input_length: int, output_length: int) -> Dataset:
-        calls = [[self.call(n, input_length, output_length)] for n in range(count)]
-        return Dataset(calls, [input_length] * count)
+        requests = [[self.request(n, input_length, output_length)] for n in range(count)]
+        return Dataset(requests, [input_length] * count)
 
     def shared_prefix(
         self, count: int, input_length: int, output_length: int, prefix_length: int, prefixes: int
     ) -> Dataset:
-        """Prefixes come equally often, but shuffled: a cycle could keep step with round-robin."""
+        """Prefixes are shuffled, since a fixed cycle could line up with round-robin routing."""
         groups = [n % prefixes for n in range(count)]
         random.Random(self.seed).shuffle(groups)
-        texts = {group: self._draw(("prefix", group), prefix_length) for group in set(groups)}
+        texts = {group: self._sample(("prefix", group), prefix_length) for group in set(groups)}
         own_length = input_length - prefix_length
-        calls = [[self.call(n, own_length, output_length, texts[g])] for n, g in enumerate(groups)]
-        return Dataset(calls, [input_length] * count)
+        requests = [
+            [self.request(n, own_length, output_length, texts[g])] for n, g in enumerate(groups)
+        ]
+        return Dataset(requests, [input_length] * count)
 
     def multi_turn(self, count: int, input_length: int, output_length: int, turns: int) -> Dataset:
-        """`count` requests in all, so the last conversation may be shorter."""
-        calls = [self.call(n, input_length, output_length) for n in range(count)]
+        """`count` is the total number of requests, so the last conversation may be shorter."""
+        requests = [self.request(n, input_length, output_length) for n in range(count)]
         return Dataset(
-            [calls[start : start + turns] for start in range(0, count, turns)],
+            [requests[start : start + turns] for start in range(0, count, turns)],
             [input_length + n % turns * (input_length + output_length) for n in range(count)],
         )
 
-    def trace(self, requests: Sequence[RecordedRequest]) -> Dataset:
-        calls = [[self._traced(n, request)] for n, request in enumerate(requests)]
-        return Dataset(calls, [request.input_length for request in requests])
+    def from_traffic_trace(self, traffic: Sequence[RecordedRequest]) -> Dataset:
+        requests = [[self._request_like(n, recorded)] for n, recorded in enumerate(traffic)]
+        return Dataset(requests, [recorded.input_length for recorded in traffic])
 
-    def _traced(self, number: int, request: RecordedRequest) -> BenchRequest:
-        rest, blocks = request.input_length, []
-        for id_ in request.hash_ids if request.block_ids is None else request.block_ids:
-            if size := min(rest, request.block_size):
-                blocks.append(self._draw(("block", id_), size))
+    def _request_like(self, number: int, recorded: RecordedRequest) -> BenchRequest:
+        rest, blocks = recorded.input_length, []
+        for id_ in recorded.hash_ids if recorded.block_ids is None else recorded.block_ids:
+            if size := min(rest, recorded.block_size):
+                blocks.append(self._sample(("block", id_), size))
                 rest -= size
-        return self.call(number, rest, max(1, request.output_length), "".join(blocks))
+        return self.request(number, rest, max(1, recorded.output_length), "".join(blocks))
 
-    def _draw(self, key: object, num_tokens: int) -> str:
-        return self.lexicon.draw(f"{self.seed} {key!r}", num_tokens)
+    def _sample(self, key: object, num_tokens: int) -> str:
+        return self.vocabulary.sample(f"{self.seed} {key!r}", num_tokens)
 
 
 def poisson_arrivals(count: int, rate: float, seed: int) -> list[float]:
-    """The first comes at once."""
+    """Arrival times in seconds, starting at 0."""
     rng = random.Random(seed)
     return list(accumulate((rng.expovariate(rate) for _ in range(count - 1)), initial=0.0))
 
 
-def recorded_arrivals(requests: Sequence[RecordedRequest], speedup: float) -> list[float]:
-    return [(request.timestamp - requests[0].timestamp) / 1000 / speedup for request in requests]
+def recorded_arrivals(traffic: Sequence[RecordedRequest], speedup: float) -> list[float]:
+    return [(recorded.timestamp - traffic[0].timestamp) / 1000 / speedup for recorded in traffic]

@@ -1,4 +1,8 @@
-"""The latency targets that a request must meet to count toward goodput."""
+"""The latency targets that a request must meet to count toward goodput.
+
+A request is good if its TTFT and its mean ITL are both within their targets. A target that the user
+does not give is five times the idle server's latency at the request's prompt length.
+"""
 
 import statistics
 from collections.abc import Sequence
@@ -7,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from baton.planner.autoscale.sizing import TARGET_SLACK
-from baton.planner.bench.client import BenchServer, Client, RequestResult
+from baton.planner.bench.client import BenchClient, BenchServer, RequestResult
 from baton.planner.bench.datasets import Dataset, PromptGenerator
 from baton.runtime.errors import Unavailable
 
@@ -19,16 +23,16 @@ _MAX_PROBE_TOKENS = 16
 class IdleLatency:
     prompt_tokens: int
     ttft_ms: float
-    itl_ms: float | None  # None: each reply came as one event.
+    itl_ms: float | None  # None if each reply came in a single event.
 
 
 @dataclass(frozen=True, slots=True)
 class GoodputTargets:
-    """A target that is None is a multiple of the idle figure at the request's prompt length."""
+    """A target that is None is derived from `idle`, by interpolating over prompt lengths."""
 
     ttft_ms: float | None = None
     itl_ms: float | None = None
-    idle: Sequence[IdleLatency] = ()  # By rising length.
+    idle: Sequence[IdleLatency] = ()  # In ascending order of prompt length.
 
     def are_met_by(self, reply: RequestResult) -> bool:
         return (
@@ -40,10 +44,10 @@ class GoodputTargets:
     def ttft_ms_at(self, prompt_tokens: int | None) -> float:
         if self.ttft_ms is not None:
             return self.ttft_ms
-        points = [(figures.prompt_tokens, figures.ttft_ms) for figures in self.idle]
-        # The longest probe may have been refused, and then the last point is not the longest.
-        beyond = max(1.0, (prompt_tokens or 0) / points[-1][0]) if points else 1.0
-        return beyond * _allowed_ms(points, prompt_tokens)
+        points = [(latencies.prompt_tokens, latencies.ttft_ms) for latencies in self.idle]
+        # If the longest probe was refused, extrapolate linearly from the longest that succeeded.
+        extrapolation = max(1.0, (prompt_tokens or 0) / points[-1][0]) if points else 1.0
+        return extrapolation * _allowed_ms(points, prompt_tokens)
 
     def itl_ms_at(self, prompt_tokens: int | None) -> float:
         if self.itl_ms is not None:
@@ -61,22 +65,26 @@ def _allowed_ms(points: list[tuple[int, float]], prompt_tokens: int | None) -> f
 
 
 async def measure_idle(
-    target: BenchServer, writer: PromptGenerator, script: Dataset
+    server: BenchServer, prompts: PromptGenerator, dataset: Dataset
 ) -> list[IdleLatency]:
-    """One request at a time, with uncached prompts of the shortest, median and longest lengths."""
-    lengths = script.prompt_lengths
-    longest_reply = max(call.max_tokens for turns in script.conversations for call in turns)
+    """Send three uncached prompts, one at a time, at the shortest, median and longest lengths."""
+    lengths = dataset.prompt_lengths
+    longest_reply = max(request.max_tokens for turns in dataset.conversations for request in turns)
     max_tokens = min(longest_reply, _MAX_PROBE_TOKENS)
-    client, figures, error = Client(target), list[IdleLatency](), None
-    for length in sorted({min(lengths), statistics.median_low(lengths), max(lengths)}):
-        calls = (writer.call(("idle", length, n), length, max_tokens) for n in range(_NUM_PROBES))
-        replies = [await client.send(call) for call in calls]
-        error = error or replies[0].error
-        if whole := [reply for reply in replies if reply.error is None]:
-            figures.append(_medians(whole, length))
-    if not figures:
+    latencies, error = list[IdleLatency](), None
+    async with server.client() as http:
+        client = BenchClient(server, http)
+        for length in sorted({min(lengths), statistics.median_low(lengths), max(lengths)}):
+            probes = [
+                prompts.request(("idle", length, n), length, max_tokens) for n in range(_NUM_PROBES)
+            ]
+            replies = [await client.send(request) for request in probes]
+            error = error or replies[0].error
+            if successes := [reply for reply in replies if reply.error is None]:
+                latencies.append(_medians(successes, length))
+    if not latencies:
         raise Unavailable(f"the idle server failed prompts of {min(lengths)} tokens ({error})")
-    return sorted(figures, key=lambda idle: idle.prompt_tokens)
+    return sorted(latencies, key=lambda idle: idle.prompt_tokens)
 
 
 def _medians(replies: list[RequestResult], length: int) -> IdleLatency:

@@ -1,4 +1,7 @@
-"""Load for any server with OpenAI's API, by concurrency or by times of arrival."""
+"""Runs a workload against an OpenAI-compatible server, in a closed or an open loop.
+
+Requests are never retried. After a failed turn, the rest of its conversation counts as failed.
+"""
 
 import asyncio
 import resource
@@ -8,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from baton.planner.bench.client import BenchRequest, BenchServer, Client, RequestResult
+from baton.planner.bench.client import BenchClient, BenchRequest, BenchServer, RequestResult
 from baton.runtime.errors import Unavailable
 
 __all__ = [
@@ -23,46 +26,48 @@ __all__ = [
     "open_loop",
 ]
 
-# Each call waits for the one before, and carries all earlier prompts and replies.
+# Each turn waits for the previous one, and its prompt includes all earlier prompts and replies.
 Conversation = Sequence[BenchRequest]
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
     conversations: Sequence[Conversation]
-    concurrency: int  # The most conversations under way at once.
-    arrival_times_s: Sequence[float]  # Rising. A conversation begins no earlier than its time.
+    concurrency: int  # The maximum number of conversations in flight.
+    arrival_times_s: Sequence[float]  # Ascending. No conversation starts before its time.
 
     @property
     def num_requests(self) -> int:
         return sum(map(len, self.conversations))
 
 
-def closed_loop(calls: Iterable[BenchRequest | Conversation], concurrency: int) -> Workload:
-    """As one ends, the next begins."""
-    conversations = _as_conversations(calls)
+def closed_loop(requests: Iterable[BenchRequest | Conversation], concurrency: int) -> Workload:
+    """Keep `concurrency` conversations in flight: when one ends, the next starts."""
+    conversations = _as_conversations(requests)
     return Workload(conversations, concurrency, [0.0] * len(conversations))
 
 
 def open_loop(
-    calls: Iterable[BenchRequest | Conversation], arrival_times_s: Iterable[float]
+    requests: Iterable[BenchRequest | Conversation], arrival_times_s: Iterable[float]
 ) -> Workload:
-    """Each begins at its time, however far behind the server is."""
-    pairs = sorted(zip(arrival_times_s, _as_conversations(calls), strict=True), key=lambda p: p[0])
+    """Start each conversation at its arrival time, however far behind the server is."""
+    pairs = sorted(
+        zip(arrival_times_s, _as_conversations(requests), strict=True), key=lambda p: p[0]
+    )
     return Workload([turns for _, turns in pairs], len(pairs), [time_s for time_s, _ in pairs])
 
 
-def _as_conversations(calls: Iterable[BenchRequest | Conversation]) -> list[Conversation]:
-    return [[call] if isinstance(call, BenchRequest) else call for call in calls]
+def _as_conversations(requests: Iterable[BenchRequest | Conversation]) -> list[Conversation]:
+    return [[request] if isinstance(request, BenchRequest) else request for request in requests]
 
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
-    replies: Sequence[RequestResult]  # Failures too, in the order of sending.
+    replies: Sequence[RequestResult]  # In the order sent, including failures.
     duration_s: float
-    started_s: float = 0.0  # By `time.perf_counter`.
-    num_unfinished: int = 0  # Under way or not yet sent when the load was stopped.
-    max_lag_s: float = 0.0  # How far an open loop's client fell behind its times of arrival.
+    started_s: float = 0.0  # From `time.perf_counter`.
+    num_unfinished: int = 0  # In flight or not yet sent when the run was stopped.
+    max_lag_s: float = 0.0  # In an open loop, the longest that this client was late in sending.
 
     @property
     def successes(self) -> list[RequestResult]:
@@ -81,7 +86,7 @@ class Measurement:
         return statistics.median(reply.first_token_s for reply in self.successes)
 
     def checked(self) -> Self:
-        """For comparisons, which need equal work. Raises `Unavailable` unless all are whole."""
+        """Raise `Unavailable` unless every reply has its full length, as comparisons need."""
         for reply in self.replies:
             if reply.error:
                 raise Unavailable(reply.error)
@@ -91,18 +96,18 @@ class Measurement:
 
 
 async def measure(
-    target: BenchServer,
+    server: BenchServer,
     workload: Workload,
     on_reply: Callable[[RequestResult], None] = lambda reply: None,
     stop: asyncio.Event | None = None,
 ) -> Measurement:
-    """Stream greedy replies of full length, each on a new connection. `uvloop.run` is cheapest.
+    """Run the workload with greedy, full-length replies. Use `uvloop.run` for the least overhead.
 
-    A request that fails is a reply with an `error`. Setting `stop` abandons the rest.
+    A request that fails gives a result with an `error`. Setting `stop` abandons the remaining ones.
     """
-    _allow_descriptors(workload.concurrency + 256)
-    run = _Run(Client(target), on_reply)
-    async with asyncio.TaskGroup() as group:
+    _raise_open_file_limit(workload.concurrency + 256)
+    async with server.client() as http, asyncio.TaskGroup() as group:
+        run = _Run(BenchClient(server, http), on_reply)
         tasks = [
             group.create_task(run.send_all(workload)),
             group.create_task((stop or asyncio.Event()).wait()),
@@ -121,44 +126,46 @@ async def measure(
 
 
 class _Run:
-    def __init__(self, client: Client, on_reply: Callable[[RequestResult], None]) -> None:
+    def __init__(self, client: BenchClient, on_reply: Callable[[RequestResult], None]) -> None:
         self.client, self._on_reply = client, on_reply
         self.replies: list[RequestResult] = []
         self.max_lag_s = 0.0
 
     async def send_all(self, workload: Workload) -> None:
-        places = asyncio.Semaphore(workload.concurrency)
-        is_open = workload.concurrency >= len(workload.conversations)
+        slots = asyncio.Semaphore(workload.concurrency)
+        is_open_loop = workload.concurrency >= len(workload.conversations)
         async with asyncio.TaskGroup() as group:
             for turns, due_s in zip(workload.conversations, workload.arrival_times_s, strict=True):
                 while (wait_s := due_s - self.client.now_s()) > 0:  # noqa: ASYNC110
                     await asyncio.sleep(max(wait_s, 0.001))  # uvloop rounds less than that to 0.
-                await places.acquire()
-                task = group.create_task(self._converse(turns, due_s if is_open else None))
-                task.add_done_callback(lambda _: places.release())
+                await slots.acquire()
+                task = group.create_task(
+                    self._run_conversation(turns, due_s if is_open_loop else None)
+                )
+                task.add_done_callback(lambda _: slots.release())
 
-    async def _converse(self, turns: Conversation, due_s: float | None) -> None:
+    async def _run_conversation(self, turns: Conversation, due_s: float | None) -> None:
         if due_s:
             self.max_lag_s = max(self.max_lag_s, self.client.now_s() - due_s)
         history, has_failed = list[str](), False
-        for call in turns:
+        for request in turns:
             if has_failed:
                 reply = RequestResult(
-                    self.client.now_s(), call.max_tokens, error="an earlier turn failed"
+                    self.client.now_s(), request.max_tokens, error="an earlier turn failed"
                 )
             else:
-                reply = await self.client.send(call, history)
+                reply = await self.client.send(request, history)
             has_failed = reply.error is not None
             if len(turns) > 1:
-                if not isinstance(call.prompt, str):
+                if not isinstance(request.prompt, str):
                     raise ValueError("a conversation of several turns needs text, not token ids")
-                history += [call.prompt, reply.text]
+                history += [request.prompt, reply.text]
             self.replies.append(reply)
             self._on_reply(reply)
 
 
-def _allow_descriptors(count: int) -> None:
-    """Past the hard limit, requests fail and say why."""
+def _raise_open_file_limit(count: int) -> None:
+    """Raise the open-file limit. Beyond the hard limit, requests fail with a clear cause."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft != resource.RLIM_INFINITY and soft < count:
         allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)

@@ -1,4 +1,4 @@
-"""A measurement, as text and as a picture."""
+"""Renders the report of `baton bench` as text and as a plot."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -34,16 +34,19 @@ def lines(report: Report) -> Iterator[str]:
     ended = report.succeeded + report.failed
     yield f"Goodput     {report.goodput:,.2f} requests/s: {report.good} of {ended} met both targets"
     targets = report.targets
-    ttft = _target(report, targets.ttft_ms, targets.ttft_ms_at)
-    yield f"Targets     TTFT {ttft}, mean ITL {_target(report, targets.itl_ms, targets.itl_ms_at)}"
+    ttft = _describe_target(report, targets.ttft_ms, targets.ttft_ms_at)
+    itl = _describe_target(report, targets.itl_ms, targets.itl_ms_at)
+    yield f"Targets     TTFT {ttft}, mean ITL {itl}"
     if report.hit_rate is not None:
         yield f"Cached      {report.hit_rate:.1%} of prompt tokens"
 
 
-def _target(report: Report, given_ms: float | None, at: Callable[[int], float]) -> str:
+def _describe_target(
+    report: Report, given_ms: float | None, target_ms_at: Callable[[int], float]
+) -> str:
     if given_ms is not None:
         return f"{given_ms:g} ms"
-    values = [at(idle.prompt_tokens) for idle in report.targets.idle]
+    values = [target_ms_at(idle.prompt_tokens) for idle in report.targets.idle]
     if not values or math.isinf(min(values)):
         return "none"
     ends = dict.fromkeys(f"{value:,.1f}" for value in (min(values), max(values)))
@@ -55,7 +58,7 @@ def table(report: Report) -> Table:
     result.add_column("")
     for title in "mean", "p50", "p90", "p99", "max":
         result.add_column(title, justify="right", no_wrap=True)
-    for title, figures, form in [
+    for title, values, number_format in [
         ("TTFT, ms", report.ttft_ms, ",.1f"),
         ("ITL, ms", report.itl_ms, ",.1f"),
         ("Mean ITL of a reply, ms", report.mean_itl_ms, ",.1f"),
@@ -63,8 +66,8 @@ def table(report: Report) -> Table:
         ("Prompt tokens", report.prompt_tokens, ",.0f"),
         ("Output tokens", report.output_tokens, ",.0f"),
     ]:
-        if figures:
-            result.add_row(title, *(format(value, form) for value in astuple(figures)))
+        if values:
+            result.add_row(title, *(format(value, number_format) for value in astuple(values)))
     return result
 
 
@@ -77,7 +80,7 @@ def footnotes(report: Report) -> Iterator[str]:
 
 
 def plot(measured: Measurement, report: Report, title: str, path: Path) -> None:
-    """The format follows the file's suffix."""
+    """Save a figure, in the format that the suffix of `path` names."""
     from matplotlib.figure import Figure  # It takes most of a second to import.
 
     figure = Figure((14, 4.6), layout="constrained")
@@ -87,8 +90,8 @@ def plot(measured: Measurement, report: Report, title: str, path: Path) -> None:
     )
     figure.suptitle(f"{title}\n{headline}", parse_math=False, wrap=True)
     panels = figure.subplots(1, 3)
-    _plot_first_tokens(panels[0], measured, report)
-    _plot_gaps(panels[1], measured)
+    _plot_ttft(panels[0], measured, report)
+    _plot_itl(panels[1], measured)
     _plot_throughput(panels[2], measured)
     for panel in panels:
         panel.set_ylim(bottom=0)
@@ -96,7 +99,7 @@ def plot(measured: Measurement, report: Report, title: str, path: Path) -> None:
     figure.savefig(path)
 
 
-def _plot_first_tokens(panel: "Axes", measured: Measurement, report: Report) -> None:
+def _plot_ttft(panel: "Axes", measured: Measurement, report: Report) -> None:
     for label, color, is_good in ("met both targets", _GOOD, True), ("missed one", _SLOW, False):
         replies = [r for r in measured.successes if report.targets.are_met_by(r) == is_good]
         sent_s, ttft_ms = [r.sent_s for r in replies], [1000 * r.first_token_s for r in replies]
@@ -108,7 +111,7 @@ def _plot_first_tokens(panel: "Axes", measured: Measurement, report: Report) -> 
     panel.legend()
 
 
-def _plot_gaps(panel: "Axes", measured: Measurement) -> None:
+def _plot_itl(panel: "Axes", measured: Measurement) -> None:
     if gaps_s := [gap_s for reply in measured.successes for gap_s in reply.gaps_s]:
         shares = np.linspace(0, 100, 1001)
         panel.plot(shares, 1000 * np.percentile(gaps_s, shares), color=_GOOD)

@@ -1,10 +1,10 @@
-"""A streamed completion or chat reply, read as it arrives."""
+"""Parses the server-sent events of a completion or chat stream, and notes when tokens arrive."""
 
 import time
 
 import msgspec
 
-from baton.runtime.http_errors import error_message
+from baton.runtime.http_client import error_message
 
 _MAX_LINE_BYTES = 1 << 24
 
@@ -43,8 +43,8 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 class EventReader:
     def __init__(self) -> None:
-        self.token_times_s: list[float] = []  # By `time.perf_counter`.
-        self.pieces: list[str] = []
+        self.token_times_s: list[float] = []  # From `time.perf_counter`.
+        self.texts: list[str] = []
         self.usage = Usage()
         self.finish_reason: str | None = None
         self.error: str | None = None
@@ -59,7 +59,7 @@ class EventReader:
             if line.startswith(b"data:"):
                 self.has_events = True
                 self._read(line[5:], now_s)
-            elif line.startswith(b"error:"):  # As older releases of llama-server write it.
+            elif line.startswith(b"error:"):  # Older releases of llama-server send this.
                 self._fail(f"error event: {error_message(line[6:])}")
         if len(self._partial_line) > _MAX_LINE_BYTES:
             self._partial_line = b""
@@ -83,13 +83,13 @@ class EventReader:
         choice = event.choices[0]
         if (delta := choice.delta) is None:
             text, is_token = choice.text, choice.finish_reason is None
-        else:  # A chat opens with a bare role, perhaps before the prompt is computed.
+        else:  # A chat's first delta has only a role. It is not a token, and may precede prefill.
             text = delta.content
             is_token = bool(delta.reasoning or delta.reasoning_content or delta.tool_calls)
         if text:
-            self.pieces.append(text)
+            self.texts.append(text)
         self.finish_reason = choice.finish_reason or self.finish_reason
-        # A reply may be all unprintable. Then its end is the only sign of a token.
+        # If none of the tokens has any text, the finish event is the only sign of them.
         if text or is_token or (choice.finish_reason and not self.token_times_s):
             self.token_times_s.append(now_s)
 

@@ -1,5 +1,11 @@
-"""Reading a timing profile that was saved from a worker."""
+"""Reads a timing profile, as saved from a worker's `/admin/workers/ID/profile`.
 
+The file is JSON with `"version": 1`. In its timing model a step takes `base_ms`, plus `token_ms`
+for each token, `attention_ms` for each position that a token attends to, and `context_ms` for each
+position whose KV is read.
+"""
+
+import json
 import math
 from dataclasses import asdict
 from pathlib import Path
@@ -7,13 +13,16 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from baton.runtime.errors import SettingsError
-from baton.runtime.text_encoding import read_text
 from baton.runtime.timing import Profile
 
 
 def read_profile(path: Path) -> Profile:
     try:
-        profile = TypeAdapter(Profile).validate_json(read_text(path, SettingsError))
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content), "replace")
+        profile = TypeAdapter(Profile).validate_json(text)
+    except OSError as failure:
+        raise SettingsError(f"cannot read {path}: {failure.strerror}") from failure
     except ValidationError as errors:
         error = errors.errors()[0]
         raise SettingsError(
@@ -25,5 +34,5 @@ def read_profile(path: Path) -> Profile:
         if not (math.isfinite(value) and value >= 0):
             raise SettingsError(f"{path}: timing.{name} is {value}; it must be 0 or more")
     if timing.step_tokens < 1 or timing.step_ms(1, 1, 1) == 0:
-        raise SettingsError(f"{path}: a step must take some tokens and some time")
+        raise SettingsError(f"{path}: step_tokens and the time of a step must be above 0")
     return profile

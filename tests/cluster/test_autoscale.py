@@ -7,7 +7,7 @@ from itertools import count
 import httpx
 import pytest
 
-from baton.cli.admin_client import open_admin
+from baton.cli.admin_client import AdminClient
 from baton.planner.autoscale.autoscaler import AutoscaleConfig
 from baton.planner.autoscale.controller import AutoscaleController
 from baton.runtime.errors import Unavailable
@@ -68,8 +68,8 @@ async def test_a_shift_in_traffic_moves_roles_and_no_client_sees_it(tiny_model, 
     assert float(re.search(r"(?m)^baton_autoscale_wanted_workers\S+ (.*)", metrics.text)[1]) >= 2
 
 
-def wanted(steering):
-    total, *_ = steering.collect()
+def wanted(controller):
+    total, *_ = controller.collect()
     return [sample.value for sample in total.samples]
 
 
@@ -78,38 +78,36 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
         for _ in range(3):
             await pool.add("decode")
         await workers_in_state(other, "ready", 3)
-        with (
-            open_admin(AdminClientSettings(url=str(pool.http.base_url))) as admin,
-            open_admin(AdminClientSettings(url=str(other.base_url))) as other_admin,
-        ):
-            dry = AutoscaleController(admin, AutoscaleConfig(min_prefill=2), "dry", dry_run=True)
-            first = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "first")
-            second = AutoscaleController(other_admin, AutoscaleConfig(min_prefill=2), "second")
-            for now_ms in 0, 10_000:
-                for steering in dry, first, second:
-                    await asyncio.to_thread(steering.poll, now_ms)
-            assert await roles(pool.http) == ["d", "d", "p"]
-            assert [wanted(each) for each in (dry, first, second)] == [[], [2], []]
-            assert [each.reason for each in second.decisions.values()] == [
-                "the autoscaler first is in charge"
-            ]
-            assert [len(each.switches) for each in dry.decisions.values()] == [1]
+        admin = AdminClient(AdminClientSettings(url=str(pool.http.base_url)))
+        other_admin = AdminClient(AdminClientSettings(url=str(other.base_url)))
+        dry = AutoscaleController(admin, AutoscaleConfig(min_prefill=2), "dry", dry_run=True)
+        first = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "first")
+        second = AutoscaleController(other_admin, AutoscaleConfig(min_prefill=2), "second")
+        for now_ms in 0, 10_000:
+            for controller in dry, first, second:
+                await asyncio.to_thread(controller.poll, now_ms)
+        assert await roles(pool.http) == ["d", "d", "p"]
+        assert [wanted(each) for each in (dry, first, second)] == [[], [2], []]
+        assert [each.reason for each in second.decisions.values()] == [
+            "the autoscaler first is in charge"
+        ]
+        assert [len(each.switches) for each in dry.decisions.values()] == [1]
 
-            class Stale:
-                send = admin.send
+        class Stale:
+            send = admin.send
 
-                def get(self, path):
-                    answer = admin.get(path)
-                    for worker in answer.get("workers", [])[:1]:
-                        worker["report_age_ms"] = 60_000
-                    return answer
+            def get(self, path):
+                answer = admin.get(path)
+                for worker in answer.get("workers", [])[:1]:
+                    worker["report_age_ms"] = 60_000
+                return answer
 
-            first.admin, first.rules = Stale(), AutoscaleConfig(min_prefill=2)
-            await asyncio.to_thread(first.poll, 20_000)
-            assert (wanted(first), await roles(pool.http)) == ([], ["d", "d", "p"])
-            assert ["stale" in each.reason for each in first.decisions.values()] == [True]
-    with open_admin(AdminClientSettings(url=admin.url)) as dry.admin, pytest.raises(Unavailable):
-        dry.poll(20_000)
+        first.admin, first.rules = Stale(), AutoscaleConfig(min_prefill=2)
+        await asyncio.to_thread(first.poll, 20_000)
+        assert (wanted(first), await roles(pool.http)) == ([], ["d", "d", "p"])
+        assert ["stale" in each.reason for each in first.decisions.values()] == [True]
+    with pytest.raises(Unavailable):
+        await asyncio.to_thread(dry.poll, 20_000)
     assert not dry.decisions
 
 
@@ -135,10 +133,10 @@ async def test_a_lost_decode_pool_is_refilled_and_one_that_joins_is_awaited(
     async with running_pool(tiny_model, tmp_path) as pool:
         for role in "decode", "prefill", "prefill":
             await pool.add(role)
-        with open_admin(AdminClientSettings(url=str(pool.http.base_url))) as admin:
-            steering = AutoscaleController(Shown(admin, decode=state), AutoscaleConfig(), "only")
-            await asyncio.to_thread(steering.poll, 0)
-        assert ("".join(await roles(pool.http)), wanted(steering)) == (expected, [])
+        admin = AdminClient(AdminClientSettings(url=str(pool.http.base_url)))
+        controller = AutoscaleController(Shown(admin, decode=state), AutoscaleConfig(), "only")
+        await asyncio.to_thread(controller.poll, 0)
+        assert ("".join(await roles(pool.http)), wanted(controller)) == (expected, [])
 
 
 @pytest.mark.parametrize("is_given_up", [False, True])
@@ -149,18 +147,18 @@ async def test_another_autoscaler_takes_over_when_the_lease_ends(
     async with running_pool(tiny_model, tmp_path) as pool:
         for _ in range(2):
             await pool.add("decode")
-        with open_admin(AdminClientSettings(url=str(pool.http.base_url))) as admin:
-            first = AutoscaleController(admin, AutoscaleConfig(min_prefill=0), "first")
-            await asyncio.to_thread(first.poll, 0)
-            if is_given_up:
-                await asyncio.to_thread(first.close)
-            second = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "second")
+        admin = AdminClient(AdminClientSettings(url=str(pool.http.base_url)))
+        first = AutoscaleController(admin, AutoscaleConfig(min_prefill=0), "first")
+        await asyncio.to_thread(first.poll, 0)
+        if is_given_up:
+            await asyncio.to_thread(first.close)
+        second = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "second")
 
-            async def has_acted():
-                await asyncio.to_thread(second.poll, 0)
-                return await roles(pool.http) == ["d", "p"]
+        async def has_acted():
+            await asyncio.to_thread(second.poll, 0)
+            return await roles(pool.http) == ["d", "p"]
 
-            await until(has_acted, patience_s=30)
+        await until(has_acted, patience_s=30)
 
 
 async def test_a_wrong_key_or_target_is_one_line(tmp_path):

@@ -135,7 +135,7 @@ SIGNS_OF_A_RESTART = {
 
 @pytest.fixture
 def send(tmp_path, monkeypatch):
-    for name in "_FIRST_PAUSE_S", "_LONGEST_PAUSE_S", "_PROBE_GAP_S":
+    for name in "_FIRST_BACKOFF_S", "_MAX_BACKOFF_S", "_PROBE_INTERVAL_S":
         monkeypatch.setattr(batch_client, name, 0.001)
     for name in "_OUTAGE_S", "_FIRST_CONTACT_S":
         monkeypatch.setattr(batch_client, name, 0.2)

@@ -87,6 +87,7 @@ def test_a_wrong_url_model_or_file_is_one_line(http, tmp_path):
     line = refusal("bench", "--url", f"me:hunter2@127.0.0.1:{port}")
     assert f"no server answers at http://127.0.0.1:{port} (cannot connect" in line
     url = "--url", http.base_url
+    assert "control character" in refusal("bench", *url, "--api-key=a\rb")
     assert refusal("bench", *url, "--model=huge").endswith("has no model huge; it serves tiny")
     (tmp_path / "t.jsonl").write_text('\n{"timestamp": 0}')
     assert "line 2: input_length" in refusal("bench", *url, "--trace", tmp_path / "t.jsonl")
@@ -103,7 +104,6 @@ def test_a_wrong_url_model_or_file_is_one_line(http, tmp_path):
         ("--workload=shared-prefix --prefix-length=300", "--input-length is 256"),
         ("--extra-body=[]", "JSON object"),
         ("--plot=a.txt", "must end in"),
-        ("--api-key=a\rb", "control character"),
     ],
 )
 def test_flags_that_cannot_work_are_refused(flags, message):

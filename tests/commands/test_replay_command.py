@@ -62,7 +62,7 @@ def test_a_trace_gives_the_same_result_however_it_was_saved(run, trace, saved):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"timestamp": 1, "input_len', "not valid JSON"),
+        ('{"timestamp": 1, "input_len', "each line must be a JSON object: Invalid JSON"),
         ("[1]", "each line must be a JSON object"),
         ('{"timestamp": 1, "input_length": 5, "hash_ids": []}', "output_length: Field required"),
         ('{"timestamp": NaN, "input_length": 5, "output_length": 1, "hash_ids": []}', "timestamp"),

@@ -10,7 +10,7 @@ import httpx
 import pytest
 from rich.console import Console
 
-from baton.cli.status_view import draw
+from baton.cli.status_view import render_status
 from support.collector import collecting
 from support.processes import BATON, refusal, serving, started, workers
 from support.servers import free_ports
@@ -55,7 +55,7 @@ def test_a_prefill_worker_that_pairs_with_none_is_pointed_out(cluster, capsys):
     prefill = next(worker for worker in shown["workers"] if worker["role"] == "prefill")
     for is_odd in False, True:
         prefill["pairing"]["block_size"] *= 1 + is_odd
-        Console(width=200).print(draw(shown))
+        Console(width=200).print(render_status(shown))
         assert ("no decode worker: it differs in block_size\n" in capsys.readouterr().out) == is_odd
 
 
@@ -63,7 +63,7 @@ def test_each_worker_stands_under_its_version_and_weights(cluster, capsys):
     shown = json.loads(status("--json", "--url", str(cluster.base_url)))
     prefill, decode = sorted(shown["workers"], key=lambda worker: worker["role"] == "decode")
     prefill |= {"version": "0123456789ab", "weights": "fedcba9876543210" * 2}
-    Console(width=80).print(draw(shown))
+    Console(width=80).print(render_status(shown))
     in_order = [
         "Version 0123456789ab, weights fedcba98\n",
         prefill["id"],
@@ -84,9 +84,7 @@ def test_each_mistake_is_one_line(cluster):
     for url in "ftp://127.0.0.1", "http://", "127.0.0.1:port", "127.0.0.1:70000":
         assert "--url" in refusal("status", "--url", url)
     with collecting() as other:
-        assert "is no frontend of Baton's" in refusal(
-            "status", "--url", other.urls["http/protobuf"]
-        )
+        assert "is not a Baton frontend" in refusal("status", "--url", other.urls["http/protobuf"])
 
 
 def test_watching_outlasts_the_frontend(tmp_path):

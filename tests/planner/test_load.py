@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from baton.planner.bench import exchange, preflight
+from baton.planner.bench import preflight
 from baton.planner.bench.datasets import PromptGenerator, poisson_arrivals, recorded_arrivals
 from baton.planner.bench.goodput import GoodputTargets, IdleLatency
 from baton.planner.bench.load import (
@@ -38,7 +38,7 @@ async def scripted(answer, tls=None):
     async def serve(reader, writer):
         try:
             head = await reader.readuntil(b"\r\n\r\n")
-            length = int(head.partition(b"Content-Length: ")[2].strip() or 0)
+            length = int(head.partition(b"Content-Length: ")[2].partition(b"\r")[0] or 0)
             writer.write(await answer(json.loads(await reader.readexactly(length) or "{}")))
         finally:
             writer.close()
@@ -116,7 +116,7 @@ def test_events_read_the_same_however_they_are_cut(size):
     raw, reader = f": ping\n\n{''.join(lines)}".encode(), EventReader()
     for start in range(0, len(raw), size):
         reader.feed(raw[start : start + size])
-    assert (reader.pieces, len(reader.token_times_s)) == (["é", "🙂"], 2)
+    assert (reader.texts, len(reader.token_times_s)) == (["é", "🙂"], 2)
     assert (reader.usage.completion_tokens, reader.error) == (3, None)
 
 
@@ -183,7 +183,6 @@ async def test_https_needs_a_trusted_certificate(tmp_path, monkeypatch):
     await asyncio.to_thread(subprocess.run, command.split(), cwd=tmp_path, check=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
-    monkeypatch.setattr(exchange, "_tls_context", exchange._tls_context.__wrapped__)
     workload = closed_loop([BenchRequest("a", 1)], 1)
     async with scripted(always(OK + TOKEN + DONE), tls) as url:
         assert "TLS: self" in (await measure(BenchServer(url), workload)).replies[0].error
@@ -236,17 +235,17 @@ def test_traced_prompts_share_what_their_hashes_say():
         RecordedRequest(timestamp=ms, input_length=length, output_length=0, hash_ids=ids)
         for ms, length, ids in shapes
     ]
-    script = PromptGenerator(TOKEN_IDS, seed=0).trace(trace)
-    a, b, c = (call.prompt for (call,) in script.conversations)
+    dataset = PromptGenerator(TOKEN_IDS, seed=0).from_traffic_trace(trace)
+    a, b, c = (request.prompt for (request,) in dataset.conversations)
     assert [len(a), len(b), len(c)] == [1100, 1300, 600]
     assert (a[:1024], a[:512]) == (b[:1024], c[:512])
     assert a[1024:1040] != b[1024:1040]
     assert a[512:528] != c[512:528]
     assert recorded_arrivals(trace, speedup=2) == [0, 0.5, 2]
     assert (
-        script
-        == PromptGenerator(TOKEN_IDS, 0).trace(trace)
-        != PromptGenerator(TOKEN_IDS, 1).trace(trace)
+        dataset
+        == PromptGenerator(TOKEN_IDS, 0).from_traffic_trace(trace)
+        != PromptGenerator(TOKEN_IDS, 1).from_traffic_trace(trace)
     )
 
 

@@ -1,4 +1,7 @@
-"""HTTP to an engine's server, and the one place where its errors become ours."""
+"""The HTTP client for an external engine's server (vLLM or llama-server).
+
+This is the one place where that server's errors are translated into Baton's.
+"""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,11 +13,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from baton.runtime.errors import EngineError, RequestError, Unavailable, one_line
-from baton.runtime.http_errors import error_message
+from baton.runtime.http_client import error_message
 from baton.runtime.telemetry import tracing
 
 Json = dict[str, Any]
-Reply = TypeVar("Reply")
+Body = TypeVar("Body")
 
 UNIX_URL = "unix://localhost"  # The path of a Unix socket follows.
 
@@ -22,15 +25,19 @@ _HEALTH_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
 class Loading(Unavailable):
-    """The server answers, but has no model to offer."""
+    """The server answers 503, as it does while it loads its model."""
 
 
 class Silent(Unavailable):
-    pass
+    """The connection or the health check timed out."""
 
 
 class Server:
-    """Calls raise `Unavailable` if it is away, and else `RequestError` or `EngineError`."""
+    """An external engine's server, at an HTTP URL or on a Unix socket.
+
+    A call raises `Unavailable` if the server cannot be reached, `RequestError` if it answers 400,
+    and `EngineError` for any other failure.
+    """
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = url
@@ -39,7 +46,8 @@ class Server:
         self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     async def __aenter__(self) -> Self:
-        # An idle connection would hold one of llama-server's threads, and closing one cancels.
+        # Connections are not reused: an idle one would occupy a thread of llama-server, and
+        # closing a connection is how a request is cancelled.
         connector = (
             aiohttp.UnixConnector(self._socket_file, limit=0, force_close=True)
             if self._socket_file
@@ -56,12 +64,12 @@ class Server:
         async with self._request("/health", None, timeout=_HEALTH_TIMEOUT):
             pass
 
-    async def call(self, path: str, kind: type[Reply], body: Json | None = None) -> Reply:
+    async def call(self, path: str, body_type: type[Body], body: Json | None = None) -> Body:
         async with self._request(path, body) as response:
-            return self._decode(await response.read(), kind, path)
+            return self._decode(await response.read(), body_type, path)
 
     async def samples(self, *prefixes: str) -> list[Sample]:
-        """Of its metrics. Only the wanted lines are parsed, since vLLM has thousands."""
+        """Fetch the metrics whose names have these prefixes. vLLM has too many to parse all."""
         async with self._request("/metrics", None) as response:
             lines = (await response.text(errors="replace")).splitlines(keepends=True)
         wanted = "".join(line for line in lines if line.startswith(prefixes))
@@ -70,19 +78,23 @@ class Server:
         except ValueError as error:
             raise EngineError(f"the engine's /metrics is garbled: {one_line(error)}") from error
 
-    async def events(self, path: str, kind: type[Reply], body: Json) -> AsyncGenerator[Reply]:
-        """For a reader that stops at the last one it needs: an end before that is a loss."""
+    async def events(self, path: str, body_type: type[Body], body: Json) -> AsyncGenerator[Body]:
+        """Yield server-sent events until the caller stops reading.
+
+        The caller must stop at the event that finishes the reply. If the stream ends before
+        that, the reply is incomplete, and this raises.
+        """
         async with self._request(path, body) as response:
             partial = b""
             async for data in response.content.iter_any():
                 *lines, partial = (partial + data).split(b"\n")
                 for field, _, event in (line.partition(b": ") for line in lines):
                     if field == b"error" or event.startswith(b'{"error"'):
-                        raise _failure(self._decode(event, _Failed, path).status, event)
+                        raise _error_for(self._decode(event, _ErrorEvent, path).status, event)
                     if event.strip() == b"[DONE]":
                         raise EngineError("the engine ended its reply with no reason")
                     if field == b"data":
-                        yield self._decode(event, kind, path)
+                        yield self._decode(event, body_type, path)
         raise Unavailable("it ended a reply early")
 
     @asynccontextmanager
@@ -99,7 +111,7 @@ class Server:
                 method, url, headers=headers, allow_redirects=False, **options
             ) as response:
                 if response.status != 200:
-                    raise _failure(response.status, await response.read())
+                    raise _error_for(response.status, await response.read())
                 yield response
         except TimeoutError:
             raise Silent("it does not answer") from None
@@ -107,27 +119,27 @@ class Server:
             cause = error.strerror if isinstance(error, OSError) else None
             raise Unavailable(cause or one_line(error)) from error
 
-    def _decode(self, data: bytes, kind: type[Reply], path: str) -> Reply:
+    def _decode(self, data: bytes, body_type: type[Body], path: str) -> Body:
         try:
-            return msgspec.json.decode(data, type=kind)
+            return msgspec.json.decode(data, type=body_type)
         except (ValueError, RecursionError) as error:
             raise EngineError(f"the engine's {path} gave something else: {error}") from error
 
 
-class _Problem(msgspec.Struct):
+class _ErrorCode(msgspec.Struct):
     code: int | str | None = None
 
 
-class _Failed(_Problem):
-    error: _Problem | str | None = None
+class _ErrorEvent(_ErrorCode):
+    error: _ErrorCode | str | None = None
 
     @property
     def status(self) -> int:
-        code = self.error.code if isinstance(self.error, _Problem) else self.code
+        code = self.error.code if isinstance(self.error, _ErrorCode) else self.code
         return code if isinstance(code, int) else 500
 
 
-def _failure(status: int, body: bytes) -> Exception:
+def _error_for(status: int, body: bytes) -> Exception:
     message = error_message(body) or "no reason given"
     if status == 400:
         return RequestError(f"the engine refused it: {message}")

@@ -1,1 +1,1 @@
-"""`baton run`: chatting in the terminal, and batches. It is a client of the HTTP API."""
+"""`baton run`: a terminal chat and a batch runner, both clients of the HTTP API."""

@@ -1,4 +1,4 @@
-"""Running a batch. Each result is written as it comes, so an interrupted run loses none."""
+"""Runs a batch. Each result is written as it arrives, so an interrupted run loses none."""
 
 import asyncio
 import fcntl
@@ -11,12 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-import httpx
 from tqdm import tqdm
 
 from baton.cli.run import batch_files
 from baton.cli.run.batch_client import BatchClient
-from baton.cli.run.batch_files import Json, Line, ModelName, Origin
+from baton.cli.run.batch_files import InputLine, Json, ModelName, Origin
 from baton.cli.run.server import Server
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.private_files import make_private
@@ -24,12 +23,12 @@ from baton.runtime.host.private_files import make_private
 
 @dataclass(slots=True)
 class Batch:
-    lines: list[Line]  # Those that earlier runs left to do.
+    lines: list[InputLine]  # The lines that have not succeeded in an earlier run.
     num_earlier: int
     output: TextIO
-    origins: set[tuple[ModelName, Origin]] = field(default_factory=set)  # Of earlier results.
-    num_unattributed: int = 0  # Earlier results that state no origin.
-    resume: Callable[[], None] = lambda: None  # Takes earlier failures out of the output.
+    origins: set[tuple[ModelName, Origin]] = field(default_factory=set)  # Of the earlier results.
+    num_unattributed: int = 0  # Earlier results with no `origin`, which cannot be checked.
+    resume: Callable[[], None] = lambda: None  # Removes earlier failures from the output.
     num_succeeded: int = 0  # In this run.
     problems: list[str] = field(default_factory=list)
 
@@ -40,7 +39,7 @@ class Batch:
 
 @contextmanager
 def open_batch(source: Path, output: Path | None, flags: Json) -> Iterator[Batch]:
-    """`-` is standard input. Without a file for them, results go to standard output."""
+    """Read the input (`-` is standard input) and lock the output (None is standard output)."""
     try:
         content = sys.stdin.buffer.read() if str(source) == "-" else source.read_bytes()
     except OSError as error:
@@ -53,15 +52,15 @@ def open_batch(source: Path, output: Path | None, flags: Json) -> Iterator[Batch
     with ExitStack() as stack:
 
         def resume() -> None:
-            with _writing(output):
+            with _write_errors_explained(output):
                 batch_files.resume(output, lines)
-                batch.output = stack.enter_context(_claim(output))  # A new file is in its place.
+                batch.output = stack.enter_context(_open_locked(output))  # The file was replaced.
 
-        with _writing(output):
-            file = stack.enter_context(_claim(output))
+        with _write_errors_explained(output):
+            file = stack.enter_context(_open_locked(output))
             has_earlier = output.is_file() and output.stat().st_size > 0
             done = batch_files.read_successes(output, lines) if has_earlier else {}
-            make_private(output, file.fileno())  # Only now is it known to be a file of results.
+            make_private(output, file.fileno())  # It is now known to be a results file.
         batch = Batch([line for line in lines if line.id not in done], len(done), file)
         for line in (line for line in lines if line.id in done):
             if origin := Origin.of(done[line.id]):
@@ -75,7 +74,7 @@ def open_batch(source: Path, output: Path | None, flags: Json) -> Iterator[Batch
 
 
 @contextmanager
-def _writing(output: Path) -> Iterator[None]:
+def _write_errors_explained(output: Path) -> Iterator[None]:
     try:
         yield
     except BlockingIOError:
@@ -85,7 +84,7 @@ def _writing(output: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _claim(output: Path) -> Iterator[TextIO]:
+def _open_locked(output: Path) -> Iterator[TextIO]:
     with open(output, "a", opener=partial(os.open, mode=0o600)) as file:
         if output.is_file():  # Any number of runs may share /dev/null.
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -93,11 +92,11 @@ def _claim(output: Path) -> Iterator[TextIO]:
 
 
 async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int) -> None:
-    """Counts in `batch` as it goes. `fields` are defaults for each body."""
-    waiting = iter(batch.lines)
+    """Run the remaining lines and count them in `batch`. `fields` are defaults for each body."""
+    remaining = iter(batch.lines)
 
-    async def work() -> None:
-        for line in waiting:
+    async def run_lines() -> None:
+        for line in remaining:
             record = await _run_line(client, server.model, fields, line)
             try:
                 batch.output.write(batch_files.to_line(record))
@@ -112,14 +111,14 @@ async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int
                 batch.num_succeeded += 1
             bar.update()
 
-    async with httpx.AsyncClient(**server.client_options()) as http:
-        client = BatchClient(http, server)
+    async with server.client() as http:
+        client = BatchClient(http, server.origin_url)
         for model, origin in batch.origins:
-            await client.keep_to(server.model or model, origin)
+            await client.require_origin(server.model or model, origin)
         batch.resume()
         progress = tqdm(total=batch.total, initial=batch.num_earlier, unit="request", disable=None)
         with progress as bar:
-            tasks = [asyncio.create_task(work()) for _ in range(concurrency)]
+            tasks = [asyncio.create_task(run_lines()) for _ in range(concurrency)]
             try:
                 await asyncio.gather(*tasks)
             finally:
@@ -128,13 +127,13 @@ async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int
                 await asyncio.wait(tasks)
 
 
-async def _run_line(client: BatchClient, model: str | None, fields: Json, line: Line) -> Json:
+async def _run_line(client: BatchClient, model: str | None, fields: Json, line: InputLine) -> Json:
     if line.problem or line.body is None:
         return batch_files.failure(line, "invalid_request", line.problem or "")
     body = fields | {"stream": False}
     if line.route == "/v1/responses" and "max_tokens" in body:
         body["max_output_tokens"] = body.pop("max_tokens")
     body |= {k: value for k, value in line.body.items() if value is not None and k != "stream"}
-    if model:  # A file that was made for another service names that one's model.
+    if model:  # The file may have been written for another provider, with that provider's model.
         body["model"] = model
     return await client.run(line, body)

@@ -1,4 +1,12 @@
-"""The input and output of a batch: JSON Lines in the format of OpenAI's Batch API."""
+"""Reads and writes a batch's files, which are JSON Lines in the format of OpenAI's Batch API.
+
+Blank lines, CRLF, a byte-order mark and UTF-16 are all accepted. A line that is not a valid request
+gets an error record, and does not stop the other lines.
+
+A result's id is a hash of its input line and of the flags that affect replies. A second run can
+therefore tell which lines are done, even if they were reordered. It keeps the successes and retries
+the failures. If the line of a success has changed or gone, it refuses to run rather than lose it.
+"""
 
 import codecs
 import json
@@ -13,32 +21,31 @@ from pydantic_core import from_json
 
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.private_files import private_opener
-from baton.runtime.text_encoding import decode_text, is_utf16
 
 Json = dict[str, Any]
-ModelName = str | None  # None: the only one that the server has.
+ModelName = str | None  # None means the server's only model.
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 _PREFIX = "batch_req_"
-_VERSION = 1  # Of results, and of how their ids are made.
+_VERSION = 1  # The format version of output records, which includes how their ids are hashed.
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
-    id: str  # From its content and the flags, so that a result is known wherever it is moved.
+class InputLine:
+    id: str
     number: int
     custom_id: Any
     route: str = ""
     body: Json | None = None
-    problem: str | None = None
+    problem: str | None = None  # Why the line is not a valid request.
 
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """What gave a result. In a file, all of one model's results have the same."""
+    """The server and model version that produced a result. A file has one for each model."""
 
-    url: str | None  # None: a model that `baton run` loaded.
-    model_version: str | None  # None: the server does not say.
+    url: str | None  # None if `baton run` loaded the model itself.
+    model_version: str | None  # None if the server does not report versions.
 
     def __str__(self) -> str:
         model = f"version {self.model_version}" if self.model_version else "a model"
@@ -55,15 +62,12 @@ class Origin:
         return cls(str(url) if url else None, str(version) if version else None)
 
 
-def read_lines(content: bytes, name: str, flags: Json) -> list[Line]:
-    """Blank lines are skipped. One that is no request has a `problem`.
-
-    `flags` are all that shapes a result besides its line.
-    """
+def read_lines(content: bytes, name: str, flags: Json) -> list[InputLine]:
+    """Parse an input file. `flags` holds whatever affects a result, other than its own line."""
     salt = json.dumps(flags, sort_keys=True).encode()
     lines, seen, repeats = [], set[str](), dict[bytes, int]()
     for number, raw in enumerate(_as_utf8(content, name).splitlines(), 1):
-        if raw := raw.removeprefix(codecs.BOM_UTF8).strip():  # Files may have been joined.
+        if raw := raw.removeprefix(codecs.BOM_UTF8).strip():  # Concatenated files have several.
             repeats[raw] = repeats.get(raw, 0) + 1
             digest = blake2b(b"%s %d %s" % (salt, repeats[raw], raw), digest_size=12)
             id_ = _PREFIX + digest.hexdigest()
@@ -72,22 +76,23 @@ def read_lines(content: bytes, name: str, flags: Json) -> list[Line]:
 
 
 def _as_utf8(content: bytes, name: str) -> bytes:
-    """A stray byte in UTF-8 spoils only its own line, so that is left to be found there."""
-    if is_utf16(content) or b"\0" in content[:64]:
-        return decode_text(content, name, SettingsError).encode()
-    return content
-
-
-def _read_line(raw: bytes, id_: str, number: int, seen: set[str]) -> Line:
+    """Invalid UTF-8 passes through unchanged, so that a stray byte fails only its own line."""
     try:
-        raw.decode()
-        fields = from_json(raw, allow_inf_nan=False)
+        text = content.decode(json.detect_encoding(content), "surrogateescape")
+    except UnicodeDecodeError as error:
+        raise SettingsError(f"{name} is not valid {error.encoding}; save it as UTF-8") from error
+    return text.encode(errors="surrogateescape")
+
+
+def _read_line(raw: bytes, id_: str, number: int, seen: set[str]) -> InputLine:
+    try:
+        fields = from_json(raw.decode(), allow_inf_nan=False)
     except UnicodeDecodeError:
-        return Line(id_, number, None, problem="it is not UTF-8")
+        return InputLine(id_, number, None, problem="it is not UTF-8")
     except ValueError as error:
-        return Line(id_, number, None, problem=f"it is not JSON on one line ({error})")
+        return InputLine(id_, number, None, problem=f"it is not JSON on one line ({error})")
     if not isinstance(fields, dict):
-        return Line(id_, number, None, problem="it is not a JSON object")
+        return InputLine(id_, number, None, problem="it is not a JSON object")
     custom_id, body, route = fields.get("custom_id"), fields.get("body"), fields.get("url")
     problem = None
     if type(custom_id) not in (str, int):
@@ -101,11 +106,11 @@ def _read_line(raw: bytes, id_: str, number: int, seen: set[str]) -> Line:
     elif not _is_finite(body):
         problem = "its body has a number that is too large"
     seen.add(str(custom_id))
-    return Line(id_, number, custom_id, str(route), body, problem)
+    return InputLine(id_, number, custom_id, str(route), body, problem)
 
 
 def _is_finite(body: Json) -> bool:
-    """1e999 is JSON, but is read as infinity, which is not."""
+    """1e999 is valid JSON, but it parses as infinity, which cannot be sent as JSON."""
     try:
         json.dumps(body, allow_nan=False)
     except ValueError:
@@ -117,31 +122,31 @@ def model_name(body: Json | None) -> ModelName:
     return name if body and isinstance(name := body.get("model"), str) else None
 
 
-def result(line: Line, status: int, request_id: str | None, body: Any) -> Json:
+def result(line: InputLine, status: int, request_id: str | None, body: Any) -> Json:
     response = {"status_code": status, "request_id": request_id, "body": body}
     return _record(line, response, None)
 
 
-def failure(line: Line, code: str, message: str) -> Json:
+def failure(line: InputLine, code: str, message: str) -> Json:
     error = {"code": code, "message": f"line {line.number}: {message}"}
     return _record(line, None, error)
 
 
-def _record(line: Line, response: Json | None, error: Json | None) -> Json:
+def _record(line: InputLine, response: Json | None, error: Json | None) -> Json:
     outcome = {"response": response, "error": error, "version": _VERSION}
     return {"id": line.id, "custom_id": line.custom_id} | outcome
 
 
 def to_line(record: Json) -> str:
-    return json.dumps(record) + "\n"  # In ASCII, since some readers split lines at U+2028 too.
+    return json.dumps(record) + "\n"  # ASCII only, because some readers split lines at U+2028.
 
 
-def read_successes(output: Path, lines: list[Line]) -> dict[str, Json]:
-    """The records of the lines that have succeeded, by id.
+def read_successes(output: Path, lines: list[InputLine]) -> dict[str, Json]:
+    """Return the successful records of an earlier run, by id.
 
-    Raises `SettingsError` rather than drop a success that is not this input's, or another's file.
+    Raises `SettingsError` if the file holds anything that resuming would destroy.
     """
-    ids, kept = {line.id for line in lines}, dict[str, Json]()
+    ids, successes = {line.id for line in lines}, dict[str, Json]()
     for record in _earlier_records(output):
         if not record.get("error"):
             if record["id"] not in ids:
@@ -150,33 +155,33 @@ def read_successes(output: Path, lines: list[Line]) -> dict[str, Json]:
                     "has changed or gone, or was run with another model or other flags; "
                     "give another --output, or remove that result"
                 )
-            kept[record["id"]] = record
-    return kept
+            successes[record["id"]] = record
+    return successes
 
 
-def resume(output: Path, lines: list[Line]) -> set[str]:
-    """The ids of the lines that have succeeded. Other records of an earlier run are taken out."""
-    kept = read_successes(output, lines)
+def resume(output: Path, lines: list[InputLine]) -> set[str]:
+    """Atomically rewrite `output` with only its successful records, and return their ids."""
+    successes = read_successes(output, lines)
     target = output.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    with open(draft, "w", opener=private_opener) as file:
-        file.writelines(map(to_line, kept.values()))
+    temporary = target.with_name(f".{target.name}.{os.getpid()}")
+    with open(temporary, "w", opener=private_opener) as file:
+        file.writelines(map(to_line, successes.values()))
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(target)
-    return set(kept)
+    temporary.replace(target)
+    return set(successes)
 
 
 def _earlier_records(output: Path) -> Iterator[Json]:
-    start = to_line({"id": _PREFIX}).encode()[:-3]
+    record_start = to_line({"id": _PREFIX}).encode()[:-3]
     for raw in _as_utf8(output.read_bytes(), str(output)).splitlines(keepends=True):
         if not (text := raw.removeprefix(codecs.BOM_UTF8).strip()):
             continue
         try:
             record = json.loads(text)
         except ValueError:
-            if not raw.endswith(b"\n") and start.startswith(text[: len(start)]):
-                return  # The run was killed as it wrote this.
+            if not raw.endswith(b"\n") and record_start.startswith(text[: len(record_start)]):
+                return  # The earlier run was killed while it was writing this line.
             record = None
         if not (isinstance(record, dict) and str(record.get("id")).startswith(_PREFIX)):
             raise SettingsError(

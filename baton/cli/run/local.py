@@ -1,4 +1,4 @@
-"""A private frontend and worker in this process, for when no cluster is named."""
+"""Runs a private frontend and worker inside `baton run`, when no `--url` is given."""
 
 import asyncio
 import secrets
@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
-import httpx
 from rich.console import Console
+from yarl import URL
 
 from baton.background import BackgroundLoop
 from baton.runtime.errors import SetupError
+from baton.runtime.http_client import HttpClient
 from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings, RunSettings
 from baton.runtime.settings.router import RouterSettings
 from baton.wiring.frontend import prepare_frontend
@@ -23,7 +24,7 @@ _JOIN_TIMEOUT_S = 60.0
 
 @contextmanager
 def serving_locally(settings: RunSettings) -> Iterator[tuple[str, str]]:
-    """Gives its URL and its key. Other users of the machine can call neither part."""
+    """Yield the URL and API key. Random secrets keep other users of the machine out."""
     if settings.uses_external_engine:
         raise SetupError(f"--engine {settings.engine} is for `baton serve` and for workers")
     key = secrets.token_hex(24)
@@ -36,7 +37,7 @@ def serving_locally(settings: RunSettings) -> Iterator[tuple[str, str]]:
             worker = prepare_worker(
                 KvWorkerSettings.take_from(settings, kv_transport="tcp", **shared), "decode"
             )
-        patient = RouterSettings(admission="patient", max_wait=1e6)  # Nobody else is waiting.
+        patient = RouterSettings(admission="patient", max_wait=1e6)  # Queue, and never refuse.
         own = {"http_port": 0, "api_key": (key,), "router": patient}
         frontend = prepare_frontend(FrontendSettings.model_validate(shared | own))
         with closing(BackgroundLoop(_serve(worker, frontend))) as background:
@@ -48,9 +49,9 @@ async def _serve(
     worker: AbstractAsyncContextManager[Worker], frontend: AbstractAsyncContextManager[str]
 ) -> AsyncIterator[str]:
     async with worker, frontend as url:
-        async with httpx.AsyncClient(trust_env=False) as http, asyncio.timeout(_JOIN_TIMEOUT_S):
-            while not (health := await http.get(f"{url}/health")).is_success:
-                if any(each["state"] == "incompatible" for each in health.json()["instances"]):
+        async with HttpClient(URL(url), use_proxy=False) as http, asyncio.timeout(_JOIN_TIMEOUT_S):
+            while not (health := await http.fetch("GET", "/health")).is_success:
+                if any(each["state"] == "incompatible" for each in health.json["instances"]):
                     raise SetupError("the model cannot be served; --log-level warning says why")
                 await asyncio.sleep(0.02)
         yield url

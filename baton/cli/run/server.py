@@ -1,77 +1,88 @@
-"""The server that `baton run` talks to."""
+"""The server that `baton run` talks to: a running frontend, or a private one in this process."""
 
 import json
-from collections.abc import Generator, Iterator
+import socket
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import httpx
+import aiohttp
 
-from baton.cli.admin_client import authorities
 from baton.cli.arguments import parse_url
-from baton.runtime.errors import RequestError, SettingsError, Unavailable, one_line
-from baton.runtime.host.network import is_loopback
+from baton.runtime.errors import RequestError, SettingsError, Unavailable
+from baton.runtime.http_client import (
+    HttpClient,
+    JsonResponse,
+    describe_failure,
+    public_url,
+    read_json,
+)
 
 Json = dict[str, Any]
+
+_TIMEOUT = aiohttp.ClientTimeout(connect=10)  # Reads have no limit: a prompt may take minutes.
 
 
 @dataclass(frozen=True, slots=True)
 class Server:
-    url: str
-    key: str | None
-    model: str | None  # None: the only one that it has.
-    is_own: bool = False  # Whether it runs in this process.
+    url: str = field(repr=False)
+    api_key: str | None = field(repr=False)
+    model: str | None  # None means the server's only model.
+    is_in_process: bool = False
 
     @property
-    def public_url(self) -> str | None:
-        """Without a password. None if it is this process's own, whose port means nothing."""
-        return None if self.is_own else str(parse_url(self.url).copy_with(userinfo=b""))
+    def origin_url(self) -> str | None:
+        """The URL to store with batch results. An in-process server has a new port each run."""
+        return None if self.is_in_process else public_url(parse_url(self.url))
 
-    def client_options(self) -> Json:
+    def client(self) -> HttpClient:
         url = parse_url(self.url)
-        return {
-            "base_url": url,
-            "headers": {b"authorization": f"Bearer {self.key}".encode()} if self.key else None,
-            "timeout": httpx.Timeout(None, connect=10),  # A prompt may take minutes.
-            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=None),
-            "verify": authorities() if url.scheme == "https" else True,
-            "trust_env": not is_loopback(url.host),
-        }
+        return HttpClient(url, self.api_key, timeout=_TIMEOUT, socket_factory=_keepalive_socket)
 
-    @contextmanager
-    def reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except httpx.HTTPError as error:
-            shown = parse_url(self.url).copy_with(userinfo=b"")
-            raise Unavailable(f"{shown} does not answer ({one_line(error)})") from error
-
-    def stream_chat(self, http: httpx.Client, body: Json) -> Generator[Json]:
-        """Its chunks. Closing this cancels the request."""
+    async def stream_chat(self, body: Json) -> AsyncGenerator[Json]:
+        """Yield the chunks of a chat completion. Closing the generator cancels the request."""
         body = body | {
             "model": self.model,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        with self.reaching(), http.stream("POST", "/v1/chat/completions", json=body) as response:
-            if not response.is_success:
-                response.read()
-                raise refusal(response)
-            for line in response.iter_lines():
-                if line == "data: [DONE]":
-                    return
-                if line.startswith("data:"):
-                    if "error" in (chunk := json.loads(line[5:])):
-                        raise Unavailable(chunk["error"]["message"])
-                    yield chunk
-        raise Unavailable("the reply broke off")
+        async with self.client() as http:
+            with connection_errors_as_unavailable(http):
+                async with http.stream("POST", "/v1/chat/completions", json=body) as response:
+                    if response.status != 200:
+                        raise error_for(await read_json(response))
+                    async for line in response.content:
+                        if line.rstrip() == b"data: [DONE]":
+                            return
+                        if line.startswith(b"data:"):
+                            if "error" in (chunk := json.loads(line[5:])):
+                                raise Unavailable(chunk["error"]["message"])
+                            yield chunk
+        raise Unavailable("the reply was cut short")
 
 
-def refusal(response: httpx.Response) -> Exception:
-    problem = f"the server answered HTTP {response.status_code}; check --url"
-    with suppress(ValueError, LookupError, TypeError):
-        problem = response.json()["error"]["message"]
-    if response.status_code in (401, 403, 404):
+@contextmanager
+def connection_errors_as_unavailable(http: HttpClient) -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise Unavailable(f"{http.url} does not answer ({describe_failure(error)})") from error
+
+
+def error_for(response: JsonResponse) -> Exception:
+    """The exception that stands for an unsuccessful response."""
+    problem = response.error_message or f"the server answered HTTP {response.status}; check --url"
+    if response.status in (401, 403, 404):
         return SettingsError(problem)
-    return RequestError(problem) if response.status_code in (400, 413) else Unavailable(problem)
+    return RequestError(problem) if response.status in (400, 413) else Unavailable(problem)
+
+
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """With no read timeout, only TCP keepalive can notice a host that vanishes or reboots."""
+    connection = socket.socket(*address[:3])
+    with suppress(OSError, AttributeError):  # macOS has other names for these options.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option in socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT, socket.TCP_KEEPIDLE:
+            connection.setsockopt(socket.IPPROTO_TCP, option, 5)
+    return connection
