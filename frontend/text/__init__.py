@@ -1,1 +1,1 @@
-"""From messages to tokens, and from tokens to text. Knows nothing of HTTP or workers."""
+"""Turns messages into tokens, and generated tokens into text. It knows no HTTP and no workers."""

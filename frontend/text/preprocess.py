@@ -1,4 +1,8 @@
-"""From what a client asks to requests in tokens. Whatever can be refused is refused here."""
+"""Turns a `GenerationRequest` into one engine `Request` and one `OutputProcessor` per choice.
+
+This renders the chat, tokenizes it, fills in the sampling defaults and compiles any grammar. An
+invalid request fails here, before a worker sees it.
+"""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -7,11 +11,11 @@ from itertools import accumulate
 from typing import Any
 
 from baton.frontend.text.grammar import continuation
-from baton.frontend.text.grammar.writer import GrammarWriter, plain_shape
+from baton.frontend.text.grammar.writer import GrammarWriter, to_plain_grammar
 from baton.frontend.text.output import reasoning
 from baton.frontend.text.output.logprobs import LogprobsBuffer
-from baton.frontend.text.output.processor import OutputProcessor, Refinements
-from baton.frontend.text.output.reasoning import ReasoningSplitter, Thinking
+from baton.frontend.text.output.processor import OptionalStages, OutputProcessor
+from baton.frontend.text.output.reasoning import ReasoningParser, ReasoningStart
 from baton.frontend.text.output.tool_calls import ToolCallParser
 from baton.frontend.text.request import Chat, GenerationRequest, Prompt, ToolOptions
 from baton.frontend.text.templates import provenance
@@ -20,192 +24,184 @@ from baton.runtime.cards import ModelCard
 from baton.runtime.errors import RequestError
 from baton.runtime.requests import Request, Sampling, check_fits
 
-_MOST_PROMPT_SCORES = 1_000_000
+_MAX_PROMPT_LOGPROBS = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
 class PreparedChoice:
-    """One choice for one prompt."""
+    """One of the `n` choices for one prompt, ready to be sent to an engine."""
 
     request: Request
     processor: OutputProcessor
-    prompt_text: str | None  # Of the prompt, unless it came as tokens.
+    prompt_text: str | None  # None if the prompt came as token ids.
 
 
 @dataclass(frozen=True, slots=True)
-class _Encoded:
+class _EncodedPrompt:
     tokens: Sequence[int]
     text: str | None = None
-    continues: bool = True  # Whether the reply goes on from text of the client's.
-    thinking: Thinking | None = None
+    is_continued: bool = True  # Whether the reply continues the client's text.
+    reasoning_start: ReasoningStart | None = None
     tool_options: ToolOptions | None = None
-    # What a continued message holds already: of an answer with a shape, or of a bound call.
-    begun_answer: str = ""
-    begun_call: str = ""
+    # With `continue_final_message`: how much of a constrained answer or call is already written.
+    answer_prefix: str = ""
+    call_prefix: str = ""
 
 
 def prepare_choices(
-    codec: ModelTokenizer, model: ModelCard, ask: GenerationRequest, id_: str
+    tokenizer: ModelTokenizer, model: ModelCard, request: GenerationRequest, request_id: str
 ) -> list[PreparedChoice]:
-    """Prompt by prompt, and each one's choices in order. It blocks."""
-    _check(model, ask)
-    jobs, num_scores = list[PreparedChoice](), 0
-    for prompt in ask.prompts:
-        encoded = _encode(codec, prompt, model.max_model_len, ask)
-        request = _request(codec, model, ask, encoded, id_)
-        for choice, reply in enumerate(_replies(codec, ask, encoded)):
-            if jobs:
-                sampling = replace(request.sampling, choice=choice)
-                request = replace(request, id=f"{id_}+{len(jobs)}", sampling=sampling)
-            jobs.append(PreparedChoice(request, reply, encoded.text))
-        if ask.scores_prompt:
-            num_scores += ask.n * len(request.prompt) * (1 + (ask.num_logprobs or 0))
-            if num_scores > _MOST_PROMPT_SCORES:
-                problem = f"the prompts would have over {_MOST_PROMPT_SCORES:,} logprobs, the limit"
-                raise RequestError(f"{problem}; ask for fewer at once", "logprobs")
-    return jobs
+    """Returns the first prompt's choices, then the second's, and so on. This call blocks."""
+    _validate(model, request)
+    choices, num_prompt_logprobs = list[PreparedChoice](), 0
+    for prompt in request.prompts:
+        encoded = _encode(tokenizer, request, prompt, model.max_model_len)
+        engine_request = _engine_request(tokenizer, model, request, encoded, request_id)
+        for index, processor in enumerate(_output_processors(tokenizer, request, encoded)):
+            if choices:
+                sampling = replace(engine_request.sampling, choice=index)
+                choice_id = f"{request_id}+{len(choices)}"
+                engine_request = replace(engine_request, id=choice_id, sampling=sampling)
+            choices.append(PreparedChoice(engine_request, processor, encoded.text))
+        if request.scores_prompt:
+            per_token = request.n * (1 + (request.num_logprobs or 0))
+            num_prompt_logprobs += per_token * len(encoded.tokens)
+            if num_prompt_logprobs > _MAX_PROMPT_LOGPROBS:
+                problem = f"the prompts would have over {_MAX_PROMPT_LOGPROBS:,} logprobs"
+                raise RequestError(f"{problem}, the limit; ask for fewer at once", "logprobs")
+    return choices
 
 
-def is_light(ask: GenerationRequest) -> bool:
-    """Whether its jobs can be made on the event loop."""
-    is_plain = not (ask.structured_output or ask.echo or ask.num_logprobs is not None)
-    return is_plain and len(ask.prompts) == 1 and not isinstance(ask.prompts[0], Chat | str)
-
-
-def _check(model: ModelCard, ask: GenerationRequest) -> None:
-    for param, tokens in ("logit_bias", ask.logit_bias), ("stop_token_ids", ask.stop_token_ids):
-        if (wrong := next((t for t in tokens if not 0 <= t < model.vocab_size), None)) is not None:
-            problem = (
-                f"{param} holds token id {wrong}; this model's are 0 to {model.vocab_size - 1}"
-            )
-            raise RequestError(problem, param)
-    if ask.max_tokens is not None and ask.min_tokens > ask.max_tokens:
-        problem = f"min_tokens is {ask.min_tokens}, above the limit of {ask.max_tokens} tokens"
+def _validate(model: ModelCard, request: GenerationRequest) -> None:
+    ids_by_param = {"logit_bias": request.logit_bias, "stop_token_ids": request.stop_token_ids}
+    for param, ids in ids_by_param.items():
+        for id_ in ids:
+            if not 0 <= id_ < model.vocab_size:
+                valid = f"this model's ids are 0 to {model.vocab_size - 1}"
+                raise RequestError(f"{param} holds token id {id_}; {valid}", param)
+    if (limit := request.max_tokens) is not None and request.min_tokens > limit:
+        problem = f"min_tokens is {request.min_tokens}, above the limit of {limit} tokens"
         raise RequestError(problem, "min_tokens")
 
 
-def _encode(codec: ModelTokenizer, prompt: Prompt, limit: int, ask: GenerationRequest) -> _Encoded:
-    is_private = bool(ask.cache_salt)
+def _encode(
+    tokenizer: ModelTokenizer, request: GenerationRequest, prompt: Prompt, max_model_len: int
+) -> _EncodedPrompt:
     if isinstance(prompt, str):
-        return _Encoded(codec.encode(prompt, limit, ask.param, True, is_private), prompt)
+        tokens = tokenizer.encode(prompt, max_model_len, request.param, add_special_tokens=True)
+        return _EncodedPrompt(tokens, prompt)
     if not isinstance(prompt, Chat):
-        return _Encoded(prompt)
-    if (
-        (box := prompt.tool_options)
-        and box.forced_name
-        and all(t.name != box.forced_name for t in box.tools)
-    ):
-        raise RequestError(
-            f"tool_choice names {box.forced_name[:100]}, which is no tool", "tool_choice"
-        )
-    text, continues = codec.render(prompt), prompt.continue_final_message
-    thinking = reasoning.thinking_after(text) if codec.can_reason else None
-    if continues and codec.can_reason:
+        return _EncodedPrompt(prompt)
+    tools = prompt.tool_options
+    if tools and (name := tools.forced_name) and all(tool.name != name for tool in tools.tools):
+        raise RequestError(f"tool_choice names {name[:100]}, which is not in tools", "tool_choice")
+
+    text, is_continued = tokenizer.render(prompt), prompt.continue_final_message
+    start = reasoning.start_after_prompt(text) if tokenizer.can_reason else None
+    if is_continued and tokenizer.can_reason:
         last = prompt.messages[-1]["content"]
-        thinking = "begun" if last.rfind(reasoning.OPEN) > last.rfind(reasoning.CLOSE) else None
-    tokens = codec.encode_rendered(text, limit, ask.param, is_private)
-    encoded = _Encoded(tokens, provenance.plain(text), continues, thinking, prompt.tool_options)
-    is_answering = continues and not thinking and prompt.messages[-1]["role"] == "assistant"
-    return _continued(codec, ask, encoded, prompt) if is_answering else encoded
+        start = "begun" if last.rfind(reasoning.OPEN) > last.rfind(reasoning.CLOSE) else None
+    tokens = tokenizer.encode_rendered(text, max_model_len, request.param)
+    encoded = _EncodedPrompt(tokens, provenance.plain(text), is_continued, start, tools)
+    if not is_continued or start or prompt.messages[-1]["role"] != "assistant":
+        return encoded
 
-
-def _continued(
-    codec: ModelTokenizer, ask: GenerationRequest, encoded: _Encoded, chat: Chat
-) -> _Encoded:
-    """A grammar binds the whole answer, and not just the part that the model writes."""
-    answer = continuation.answer_in(chat.messages[-1]["content"], codec.can_reason)
-    box, form = chat.tool_options, codec.tool_format
-    if ask.structured_output and not (box and box.must_call):
-        begun = continuation.as_written_by_grammar(answer, ask.structured_output)
-        return replace(encoded, begun_answer=begun, tool_options=None if begun else box)
-    if box and box.needs_grammar:
-        return replace(encoded, begun_call=continuation.open_call_in(answer, form))
+    # A grammar constrains the whole answer, including the part that the client has written.
+    answer = continuation.strip_reasoning(prompt.messages[-1]["content"], tokenizer.can_reason)
+    if request.structured_output and not (tools and tools.must_call):
+        prefix = continuation.answer_prefix(answer, request.structured_output)
+        return replace(encoded, answer_prefix=prefix, tool_options=None if prefix else tools)
+    if tools and tools.needs_grammar:
+        return replace(encoded, call_prefix=continuation.call_prefix(answer, tokenizer.tool_format))
     return encoded
 
 
-def _request(
-    codec: ModelTokenizer, model: ModelCard, ask: GenerationRequest, prompt: _Encoded, id_: str
+def _engine_request(
+    tokenizer: ModelTokenizer,
+    model: ModelCard,
+    request: GenerationRequest,
+    prompt: _EncodedPrompt,
+    request_id: str,
 ) -> Request:
-    check_fits(model, prompt.tokens, ask.max_tokens or 1, ask.param)
-    room = model.max_model_len - len(prompt.tokens)
-    max_tokens = (
-        min(ask.soft_max_tokens or room, room) if ask.max_tokens is None else ask.max_tokens
-    )
-    grammar = _grammar(codec, ask, prompt)
-    is_bare = not prompt.tool_options and prompt.thinking != "begun"
-    # A grammar that is at its end allows nothing but the end of the text.
-    ends = frozenset[int]() if ask.ignore_eos and not grammar else codec.eos_token_ids
+    check_fits(model, prompt.tokens, request.max_tokens or 1, request.param)
+    if (max_tokens := request.max_tokens) is None:
+        room = model.max_model_len - len(prompt.tokens)
+        max_tokens = min(request.soft_max_tokens or room, room)
+    grammar, plain_grammar = _grammar(tokenizer, request, prompt), None
+    if request.structured_output and not prompt.tool_options and prompt.reasoning_start != "begun":
+        plain_grammar = to_plain_grammar(request.structured_output, prompt.answer_prefix)
+    # A completed grammar allows only EOS, so `ignore_eos` cannot apply to it.
+    eos_ids = frozenset[int]() if request.ignore_eos and not grammar else tokenizer.eos_token_ids
     return Request(
-        id=id_,
+        id=request_id,
         prompt=prompt.tokens,
-        sampling=_sampling(codec, ask),
+        sampling=_sampling(tokenizer, request),
         max_tokens=max(1, max_tokens),
-        stop_token_ids=ends.union(ask.stop_token_ids),
-        cache_salt=ask.cache_salt,
-        priority=ask.priority,
-        min_tokens=ask.min_tokens,
-        logit_bias=ask.logit_bias,
+        stop_token_ids=eos_ids.union(request.stop_token_ids),
+        cache_salt=request.cache_salt,
+        priority=request.priority,
+        min_tokens=request.min_tokens,
+        logit_bias=request.logit_bias,
         grammar=grammar,
-        num_logprobs=ask.num_logprobs,
-        scores_prompt=ask.scores_prompt,
-        plain_grammar=plain_shape(ask.structured_output, prompt.begun_answer)
-        if ask.structured_output and is_bare
-        else None,
+        num_logprobs=request.num_logprobs,
+        scores_prompt=request.scores_prompt,
+        plain_grammar=plain_grammar,
     )
 
 
-def _sampling(codec: ModelTokenizer, ask: GenerationRequest) -> Sampling:
-    """Without a seed from the client, one is drawn here, so that no worker has to."""
-    fields: dict[str, Any] = dict(codec.sampling_defaults)
-    fields |= {name: value for name, value in ask.sampling.items() if value is not None}
+def _sampling(tokenizer: ModelTokenizer, request: GenerationRequest) -> Sampling:
+    fields: dict[str, Any] = dict(tokenizer.sampling_defaults)
+    fields |= {name: value for name, value in request.sampling.items() if value is not None}
     fields["top_k"] = max(0, int(fields.get("top_k", 0)))
-    return Sampling(**fields, seed=secrets.randbits(64) if ask.seed is None else ask.seed % 2**64)
+    # The seed is chosen here, so that a request that fails over samples the same tokens.
+    seed = secrets.randbits(64) if request.seed is None else request.seed % 2**64
+    return Sampling(**fields, seed=seed)
 
 
-def _grammar(codec: ModelTokenizer, ask: GenerationRequest, prompt: _Encoded) -> str:
-    box = prompt.tool_options
-    if not (ask.structured_output or (box and box.needs_grammar)):
+def _grammar(tokenizer: ModelTokenizer, request: GenerationRequest, prompt: _EncodedPrompt) -> str:
+    output, tools = request.structured_output, prompt.tool_options
+    if not (output or (tools and tools.needs_grammar)):
         return ""
-    if not codec.eos_token_ids:
+    if not tokenizer.eos_token_ids:
         problem = "this model has no end-of-text token, so its output cannot be constrained"
-        raise RequestError(
-            problem, ask.structured_output.param if ask.structured_output else "tools"
-        )
-    writer, prefix = GrammarWriter(codec.grammars), prompt.begun_answer or prompt.begun_call
-    return writer.write(ask.structured_output, box, codec.tool_format, prompt.thinking, prefix)
+        raise RequestError(problem, output.param if output else "tools")
+    writer = GrammarWriter(tokenizer.grammars, tokenizer.tool_format)
+    prefix = prompt.answer_prefix or prompt.call_prefix
+    return writer.write(output, tools, prompt.reasoning_start, prefix)
 
 
-def _replies(
-    codec: ModelTokenizer, ask: GenerationRequest, prompt: _Encoded
+def _output_processors(
+    tokenizer: ModelTokenizer, request: GenerationRequest, prompt: _EncodedPrompt
 ) -> Iterator[OutputProcessor]:
-    form, box, thinking = codec.tool_format, prompt.tool_options, prompt.thinking
-    marks = [reasoning.OPEN, reasoning.CLOSE] if thinking else []
-    marks += [form.opener, form.closer, form.name_end] if box else []
-    echo, places = _echo(codec, prompt) if ask.echo or ask.scores_prompt else ("", [])
-    is_mute, scores = ask.max_tokens == 0, ask.num_logprobs is not None
-    # JSON that a grammar brings to its end could only be broken by a stop string.
-    is_json = (box and box.must_call) or (
-        ask.structured_output and ask.structured_output.kind == "json"
-    )
-    stops = () if is_json else ask.stop_strings
-    for _ in range(ask.n):
-        more = None
-        if marks or ask.echo or is_mute or scores or ask.min_tokens:
-            more = Refinements(echo if ask.echo else "", is_mute, ask.min_tokens)
-            more.splitter = ReasoningSplitter(thinking) if thinking else None
-            more.parser = ToolCallParser(form, box) if box else None
-            more.begun_call = prompt.begun_call
-            if scores:
-                more.scorekeeper = LogprobsBuffer(codec.speller(), places, len(more.echo))
-        shown = marks if ask.skip_special_tokens else None
-        detokenizer = codec.detokenizer(continues_prompt=prompt.continues, shown=shown)
-        yield OutputProcessor(detokenizer, stops, more)
+    tool_format, tools, start = tokenizer.tool_format, prompt.tool_options, prompt.reasoning_start
+    # The parsers have to see these, even where they are special tokens.
+    markers = [reasoning.OPEN, reasoning.CLOSE] if start else []
+    markers += [tool_format.opener, tool_format.closer, tool_format.name_end] if tools else []
+    kept = markers if request.skip_special_tokens else None
+    text, offsets = _echo(tokenizer, prompt) if request.echo or request.scores_prompt else ("", [])
+    echo = text if request.echo else ""
+    is_prompt_only, has_logprobs = request.max_tokens == 0, request.num_logprobs is not None
+    # A grammar ends JSON by itself, and a stop string could only cut it short.
+    output = request.structured_output
+    is_json = (tools and tools.must_call) or (output and output.kind == "json")
+    for _ in range(request.n):
+        stages = None
+        if markers or request.echo or is_prompt_only or has_logprobs or request.min_tokens:
+            stages = OptionalStages(echo, is_prompt_only, request.min_tokens)
+            stages.reasoning_parser = ReasoningParser(start) if start else None
+            stages.tool_parser = ToolCallParser(tool_format, tools) if tools else None
+            stages.call_prefix = prompt.call_prefix
+            if has_logprobs:
+                stages.logprobs = LogprobsBuffer(tokenizer.token_bytes, offsets, len(echo))
+        detokenizer = tokenizer.detokenizer(continues_prompt=prompt.is_continued, kept=kept)
+        yield OutputProcessor(detokenizer, () if is_json else request.stop_strings, stages)
 
 
-def _echo(codec: ModelTokenizer, prompt: _Encoded) -> tuple[str, list[tuple[int, int]]]:
-    """The prompt's text, and each of its tokens with its offset."""
-    for shown in None, ():  # Special tokens are in the client's text only if it wrote them out.
-        detokenizer = codec.detokenizer(continues_prompt=False, shown=shown)
+def _echo(tokenizer: ModelTokenizer, prompt: _EncodedPrompt) -> tuple[str, list[tuple[int, int]]]:
+    """Returns the prompt's text, and each of its tokens with its offset in that text."""
+    # The client's text has special tokens only if the client wrote them out, so try both ways.
+    for kept in None, ():
+        detokenizer = tokenizer.detokenizer(continues_prompt=False, kept=kept)
         texts = [*map(detokenizer.push, prompt.tokens), detokenizer.flush()]
         if "".join(texts) == prompt.text:
             break

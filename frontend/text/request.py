@@ -1,11 +1,11 @@
-"""What a client asks for, whichever dialect it spoke."""
+"""A generation request in the one form that every API (OpenAI, Responses, Anthropic) maps to."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Json = dict[str, Any]
-# In transformers' form: `role` and `content`, and perhaps `tool_calls` or `tool_call_id`.
+# As in transformers: `role` and `content`, and optionally `tool_calls` or `tool_call_id`.
 Message = Mapping[str, Any]
 
 MAX_MESSAGES, MAX_TOOLS, MAX_CHOICES, MAX_SEQUENCES, MAX_LOGPROBS = 20_000, 512, 128, 512, 20
@@ -16,7 +16,7 @@ class Tool:
     name: str
     description: str | None = None
     parameters: Json | None = None
-    is_strict: bool = False  # Whether its calls are constrained even when they are not forced.
+    is_strict: bool = False  # Its arguments must match `parameters` even if no call is forced.
 
     def for_template(self) -> Json:
         fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -26,9 +26,11 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class ToolOptions:
+    """A request's `tools`, `tool_choice` and `parallel_tool_calls`."""
+
     tools: Sequence[Tool]
     must_call: bool = False
-    forced_name: str | None = None  # The one that must be called, once.
+    forced_name: str | None = None  # The tool that `tool_choice` names. It is called exactly once.
     is_parallel: bool = True
 
     @property
@@ -44,18 +46,18 @@ class ToolOptions:
 class Chat:
     messages: Sequence[Message]
     tool_options: ToolOptions | None = None
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # For the template.
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class StructuredOutput:
-    """What the answer must look like."""
+    """A constraint on the answer, from `response_format` or `structured_outputs`."""
 
     kind: Literal["json", "regex", "choice", "grammar"]
-    content: Any  # A JSON Schema, a pattern, a list of texts, or Lark or GBNF.
-    param: str  # The field to blame.
+    content: Any  # By kind: a JSON Schema, a pattern, a list of texts, or a Lark or GBNF grammar.
+    param: str  # The request field that errors name.
 
 
 Prompt = Chat | str | Sequence[int]
@@ -64,12 +66,12 @@ Prompt = Chat | str | Sequence[int]
 @dataclass(frozen=True, slots=True)
 class GenerationRequest:
     prompts: Sequence[Prompt]
-    param: str  # The field that they came in.
+    param: str  # The request field that held the prompts, which errors name.
     n: int = 1
-    max_tokens: int | None = None  # A limit that must fit the context.
-    soft_max_tokens: int | None = None  # Without that, one that the context may cut short.
+    max_tokens: int | None = None  # The request is refused if this does not fit the context.
+    soft_max_tokens: int | None = None  # Applies without `max_tokens`, and shrinks to fit.
     min_tokens: int = 0
-    # Fields of `Sampling`. For those that are None or absent, the model has defaults.
+    # Fields of `runtime.requests.Sampling`. One that is None or absent takes the model's default.
     sampling: Mapping[str, float | None] = field(default_factory=dict)
     seed: int | None = None
     stop_strings: Sequence[str] = ()
@@ -77,8 +79,8 @@ class GenerationRequest:
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     structured_output: StructuredOutput | None = None
-    num_logprobs: int | None = None
-    scores_prompt: bool = False
+    num_logprobs: int | None = None  # Top alternatives for each token. None turns logprobs off.
+    scores_prompt: bool = False  # Whether the prompt's tokens get logprobs too.
     echo: bool = False
     skip_special_tokens: bool = True
     cache_salt: str = ""

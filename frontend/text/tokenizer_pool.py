@@ -1,4 +1,4 @@
-"""The threads that turn prompts into tokens."""
+"""The thread pools that keep rendering, tokenizing and grammar compilation off the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,12 +17,14 @@ from baton.runtime.host import resources
 Result = TypeVar("Result")
 
 _LONG_CHARACTERS = 32_000
-_CHARACTERS_PER_MESSAGE = 100  # What rendering one costs, in characters tokenized.
+_CHARACTERS_PER_MESSAGE = 100  # Rendering a message takes as long as tokenizing this many.
 
 
 class TokenizerPool:
-    """Long prompts wait for each other, and hold up neither short ones nor the loop's own threads,
-    which discovery needs. Few run at once: a tokenizer takes a hundred bytes for each character.
+    """Runs short and long prompts in separate pools, so that long ones delay only each other.
+
+    Neither is the event loop's default executor, which discovery needs. The pool for long prompts
+    is small, because a tokenizer uses about 100 bytes of memory per character.
     """
 
     def __init__(self) -> None:
@@ -30,25 +32,23 @@ class TokenizerPool:
         self._long = ThreadPoolExecutor(min(4, max(2, resources.count_cores() // 2)), "encode-long")
 
     async def prepare_choices(
-        self, codec: ModelTokenizer, model: ModelCard, ask: GenerationRequest, id_: str
+        self, tokenizer: ModelTokenizer, model: ModelCard, request: GenerationRequest, id_: str
     ) -> list[PreparedChoice]:
-        if preprocess.is_light(ask):
-            return preprocess.prepare_choices(codec, model, ask, id_)
-        # A grammar may take long to compile, whatever its length.
-        size = (
-            _LONG_CHARACTERS + 1
-            if _has_grammar(ask)
-            else sum(map(estimate_characters, ask.prompts))
-        )
-        return await self.run(size, partial(preprocess.prepare_choices, codec, model, ask, id_))
+        work = partial(preprocess.prepare_choices, tokenizer, model, request, id_)
+        if _needs_no_tokenizer(request):
+            return work()
+        if _has_grammar(request):  # Even a short grammar can be slow to compile.
+            return await self.run(_LONG_CHARACTERS + 1, work)
+        return await self.run(sum(map(estimate_characters, request.prompts)), work)
 
-    async def run(self, size: int, work: Callable[[], Result]) -> Result:
-        """`size` is the work's, in characters to tokenize."""
-        lane = self._long if size > _LONG_CHARACTERS else self._short
-        return await asyncio.get_running_loop().run_in_executor(lane, work)
+    async def run(self, num_characters: int, work: Callable[[], Result]) -> Result:
+        """Runs `work` in the pool for its size, which is the number of characters it tokenizes."""
+        pool = self._long if num_characters > _LONG_CHARACTERS else self._short
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
 def estimate_characters(prompt: Prompt) -> int:
+    """Estimates the cost of preparing a prompt, in characters to tokenize."""
     if not isinstance(prompt, Chat):
         return len(prompt)
     tools = prompt.tool_options.tools if prompt.tool_options else ()
@@ -57,6 +57,12 @@ def estimate_characters(prompt: Prompt) -> int:
     return sum(len(text) + _CHARACTERS_PER_MESSAGE for text in texts)
 
 
-def _has_grammar(ask: GenerationRequest) -> bool:
-    boxes = (each.tool_options for each in ask.prompts if isinstance(each, Chat))
-    return bool(ask.structured_output) or any(box and box.needs_grammar for box in boxes)
+def _needs_no_tokenizer(request: GenerationRequest) -> bool:
+    """Whether it is one prompt of token ids, with nothing to decode or compile."""
+    is_plain = not (request.structured_output or request.echo or request.num_logprobs is not None)
+    return is_plain and len(request.prompts) == 1 and not isinstance(request.prompts[0], Chat | str)
+
+
+def _has_grammar(request: GenerationRequest) -> bool:
+    options = (prompt.tool_options for prompt in request.prompts if isinstance(prompt, Chat))
+    return bool(request.structured_output) or any(each and each.needs_grammar for each in options)

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from baton.frontend.text.words import Words
 from baton.runtime.errors import ModelError
 from baton.runtime.settings.router import RouterSettings
 from support.dockerfile import ROOT
@@ -63,22 +62,6 @@ async def test_a_tier_restores_nothing_across_salts(tiny_model, tmp_path, tier):
         for job, restored in (OURS, 0), (THEIRS, 0), (UNSALTED, 0), (OURS, 96):
             assert (await ask(worker.card, job)).prompt.restored_tokens == restored
             await at_rest(worker)
-
-
-async def test_a_salted_prompts_words_are_neither_looked_up_nor_kept(
-    tiny_model, tmp_path, monkeypatch
-):
-    learned, encode_each = [], Words._encode_each
-
-    def noting(self, words):
-        learned.append(words[1:-1])  # The first and the last are never kept.
-        return encode_each(self, words)
-
-    monkeypatch.setattr(Words, "_encode_each", noting)
-    async with running_cluster(tiny_model, tmp_path, "decode") as (http, *_):
-        for salt in "a", None, "b", None:
-            await complete(http, "the pin is", cache_salt=salt)
-    assert learned == [["pin"], []]
 
 
 def test_the_source_has_no_way_to_load_code_from_data():

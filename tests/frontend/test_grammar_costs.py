@@ -66,5 +66,5 @@ def test_a_grammar_that_ran_out_of_time_is_tried_again(monkeypatch):
     grammars = [f'start: "{"a" * 5000}"']
     with monkeypatch.context() as busy:
         busy.setattr(precheck, "TIMEOUT_S", 0)
-        assert not precheck.survives(grammars)
-    assert precheck.survives(grammars)
+        assert not precheck.is_safe_to_compile(grammars)
+    assert precheck.is_safe_to_compile(grammars)

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.frontend.text.output.deltas import DeltaExtras, OutputDelta, join_deltas
-from baton.frontend.text.output.reasoning import ReasoningSplitter
+from baton.frontend.text.output.reasoning import ReasoningParser
 from baton.frontend.text.output.tool_calls import ToolCallParser
 from baton.frontend.text.request import Tool, ToolOptions
 from baton.frontend.text.tool_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED
@@ -32,7 +32,7 @@ def parse(form, pieces, is_parallel=True):
 
 
 def split(thinking, pieces):
-    splitter = ReasoningSplitter(thinking)
+    splitter = ReasoningParser(thinking)
     return tuple(map("".join, zip(*map(splitter.push, pieces), splitter.flush(), strict=True)))
 
 
@@ -115,7 +115,7 @@ def write(form, calls):
         return "".join(f"{form.opener}{name}{form.name_end}{text}" for name, text in calls)
     if form.closer:
         return "\n".join(f"{form.opener}\n{each}\n{form.closer}" for each in objects)
-    return f"{form.opener} [{', '.join(objects)}]" if form.is_listed else "; ".join(objects)
+    return f"{form.opener} [{', '.join(objects)}]" if form.is_json_list else "; ".join(objects)
 
 
 TRICKY = st.text('{}[]"\\,: aé<') | st.sampled_from(["</tool_call>", "[TOOL_CALLS]"])
@@ -158,7 +158,7 @@ def test_cuts_change_nothing_in_a_jumble_and_without_a_call_it_is_all_text(
 ):
     text, calls, _ = whole = parse(form, [output], is_parallel)
     assert parse(form, cut(output, offsets), is_parallel) == whole
-    assert calls or text == (output.replace(form.opener, "") if form.is_bare else output)
+    assert calls or text == (output.replace(form.opener, "") if form.is_opener_optional else output)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ BIG = "{% set big = 'x' * 10**6 %}{% set many = [big] * 400 %}{% set ns = namesp
     ],
 )
 def test_a_template_that_runs_on_is_stopped(source, monkeypatch):
-    monkeypatch.setattr(chat_template, "_TIME_S", 0.05)
+    monkeypatch.setattr(chat_template, "_TIME_LIMIT_S", 0.05)
     with pytest.raises(RequestError, match="past the limit of"):
         ChatTemplate(source, {}).render(Chat(MESSAGES))
 

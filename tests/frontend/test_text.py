@@ -156,7 +156,7 @@ def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenized():
 
 
 def test_templates_that_are_broken_or_reach_outside_are_refused(tiny_model):
-    with pytest.raises(ModelError, match="wrong on line 2"):
+    with pytest.raises(ModelError, match="syntax error on line 2"):
         ModelTokenizer(load_text_files(ModelFolder(tiny_model), "{{ a }}\n{% if %}"))
     codec = ModelTokenizer(
         load_text_files(ModelFolder(tiny_model), "{{ messages.__class__.__mro__ }}")
@@ -167,5 +167,5 @@ def test_templates_that_are_broken_or_reach_outside_are_refused(tiny_model):
 
 def test_each_of_the_256_bytes_is_the_spelling_of_a_token(tiny_model):
     files = load_text_files(ModelFolder(tiny_model))
-    spellings = set(map(ModelTokenizer(files).speller(), range(files.num_token_ids)))
+    spellings = set(map(ModelTokenizer(files).token_bytes, range(files.num_token_ids)))
     assert {bytes([byte]) for byte in range(256)} <= spellings

@@ -1,1 +1,1 @@
-"""Writing the grammar that constrains a reply."""
+"""Builds the llguidance grammar for structured output and for forced or strict tool calls."""

@@ -1,4 +1,10 @@
-"""What a continued message already holds of the answer that a grammar is to bind."""
+"""Finds the part of a continued message that the grammar must accept before the reply starts.
+
+With `continue_final_message`, a constraint applies to the message and the reply together. After
+`{"ok":`, the schema `{"const": {"ok": true}}` gives ` true}`. Reasoning in the message does not
+count, and a message that no valid answer starts with is refused. If calls are forced or strict and
+the message ends inside a call, the reply contains that whole call.
+"""
 
 import json
 import re
@@ -8,41 +14,43 @@ from baton.frontend.text.output import reasoning
 from baton.frontend.text.request import StructuredOutput
 from baton.frontend.text.tool_formats import ToolFormat
 
-# A string, which may be cut short; a mark with the space around it; or space behind a value.
-_JSON_PIECE = re.compile(
+# Matches a string (possibly unfinished), punctuation with its whitespace, or other whitespace.
+_JSON_TOKEN = re.compile(
     r'"(?:[^"\\]|\\.?)*+"?|[ \t\r\n]*+([,:\[\]{}])[ \t\r\n]*+|[ \t\r\n]++', re.S
 )
 
 
-def answer_in(message: str, can_reason: bool) -> str:
-    """What follows its reasoning."""
-    _, mark, answer = message.rpartition(reasoning.CLOSE)
-    return answer.lstrip() if mark and can_reason else message
+def strip_reasoning(message: str, can_reason: bool) -> str:
+    _, close, answer = message.rpartition(reasoning.CLOSE)
+    return answer.lstrip() if close and can_reason else message
 
 
-def as_written_by_grammar(answer: str, shape: StructuredOutput) -> str:
-    """JSON means the same however it is spaced and escaped, but its grammar knows only one way."""
-    return _respaced(answer.lstrip()) if shape.kind == "json" else answer
+def answer_prefix(answer: str, output: StructuredOutput) -> str:
+    """A client may space and escape JSON in any way, but the grammar accepts only one way."""
+    return _normalize_json(answer.lstrip()) if output.kind == "json" else answer
 
 
-def open_call_in(answer: str, form: ToolFormat) -> str:
-    """From the opener of a call that has been begun and not ended."""
-    _, opener, call = answer.rpartition(form.opener)
+def call_prefix(answer: str, tool_format: ToolFormat) -> str:
+    """Returns the unfinished call that ends `answer`, from its opener on, or an empty string."""
+    _, opener, call = answer.rpartition(tool_format.opener)
     if not opener:
-        call = answer.lstrip() if form.is_bare and answer.lstrip().startswith("{") else ""
-    return "" if form.closer and form.closer in call else opener + call
+        is_call = tool_format.is_opener_optional and answer.lstrip().startswith("{")
+        call = answer.lstrip() if is_call else ""
+    return "" if tool_format.closer and tool_format.closer in call else opener + call
 
 
-def _respaced(text: str) -> str:
+def _normalize_json(text: str) -> str:
+    """Rewrites the start of a JSON text in the grammar's style: `{ "a" :1` as `{"a": 1`."""
+
     def rewrite(match: re.Match[str]) -> str:
-        piece, mark, is_last = match[0], match[1], match.end() == len(text)
-        if mark:
-            return mark + " " * (mark in ",:" and not (is_last and piece.endswith(mark)))
-        if piece.isspace():  # It parts a number or a word from what the model might add to it.
-            return "" if text[match.start() - 1] == '"' else piece
+        token, symbol, is_last = match[0], match[1], match.end() == len(text)
+        if symbol:
+            return symbol + " " * (symbol in ",:" and not (is_last and token.endswith(symbol)))
+        if token.isspace():  # After a number, it keeps the model from adding digits.
+            return "" if text[match.start() - 1] == '"' else token
         with suppress(ValueError):
-            written = json.dumps(json.loads(piece), ensure_ascii=False)
-            return written.encode().decode()  # An escape can make half of a surrogate pair.
-        return piece
+            written = json.dumps(json.loads(token), ensure_ascii=False)
+            return written.encode().decode()  # Raises if an escape has made a lone surrogate.
+        return token
 
-    return _JSON_PIECE.sub(rewrite, text)
+    return _JSON_TOKEN.sub(rewrite, text)

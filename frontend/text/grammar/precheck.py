@@ -1,5 +1,7 @@
-"""Trying grammars in a process of their own, since a long chain of references overflows the stack
-of llguidance's compiler, and that ends the process. Run as a script, this is that process.
+"""Compiles large grammars in a child process first, so that they cannot crash the frontend.
+
+A long chain of references overflows the stack of llguidance's compiler, which kills the process.
+The child runs this file as a script.
 """
 
 import json
@@ -9,24 +11,26 @@ import threading
 from functools import lru_cache
 
 TIMEOUT_S = 10
-_HARMLESS_CHARACTERS = 4096  # Too few to nest deeply.
-_STACK_BYTES = 2 << 20  # A part of a usual thread's, so that what passes here is safe anywhere.
+_MAX_UNCHECKED_CHARACTERS = 4096  # A grammar this short cannot nest deeply enough to crash.
+_STACK_BYTES = 2 << 20  # Less than a thread usually has, so what passes here is safe elsewhere.
 
 
-def survives(grammars: list[str]) -> bool:
-    """It blocks. A grammar that is merely wrong survives."""
-    suspects = [each for each in grammars if len(each) > _HARMLESS_CHARACTERS]
+def is_safe_to_compile(grammars: list[str]) -> bool:
+    """Whether compiling them neither crashes nor times out. Invalid grammars pass. It blocks."""
+    large = [each for each in grammars if len(each) > _MAX_UNCHECKED_CHARACTERS]
     try:
-        return not suspects or _try(json.dumps(suspects))
-    except subprocess.TimeoutExpired:  # The machine may only be busy, so this is not remembered.
+        return not large or _compiles_in_child(json.dumps(large))
+    except subprocess.TimeoutExpired:  # This is not cached, since the machine may just be busy.
         return False
 
 
 @lru_cache(16)
-def _try(listed: str) -> bool:
+def _compiles_in_child(grammars_json: str) -> bool:
     command = sys.executable, "-P", __file__
-    ended = subprocess.run(command, input=listed.encode(), capture_output=True, timeout=TIMEOUT_S)
-    return ended.returncode == 0
+    child = subprocess.run(
+        command, input=grammars_json.encode(), capture_output=True, timeout=TIMEOUT_S
+    )
+    return child.returncode == 0
 
 
 def _compile_all() -> None:

@@ -1,4 +1,4 @@
-"""One grammar for a whole reply: its reasoning, its tool calls, and the shape of its answer."""
+"""Writes one grammar for a whole reply: optional reasoning, then tool calls or the answer."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from baton.frontend.text.grammar import json_schemas, precheck
 from baton.frontend.text.output import reasoning
-from baton.frontend.text.output.reasoning import Thinking
+from baton.frontend.text.output.reasoning import ReasoningStart
 from baton.frontend.text.request import Json, StructuredOutput, Tool, ToolOptions
 from baton.frontend.text.tool_formats import ToolFormat
 from baton.runtime.errors import RequestError, one_line
@@ -20,7 +20,7 @@ from baton.runtime.requests import PlainGrammar
 
 MAX_CHARACTERS = 256 << 10
 
-# Left free, blank space is something that a model can write for ever.
+# Whitespace is fixed, because a model that may write any amount of it can do so forever.
 _JSON_OPTIONS = {
     "whitespace_flexible": False,
     "item_separator": ", ",
@@ -31,45 +31,50 @@ _JSON_OPTIONS = {
 
 
 class GrammarWriter:
-    """Use it once. It blocks, and raises `RequestError` for what cannot be enforced."""
+    """Collects the Lark rules of one grammar. Make a new writer for each grammar."""
 
-    def __init__(self, grammars: Grammars) -> None:
-        self._grammars = grammars
+    def __init__(self, grammars: Grammars, tool_format: ToolFormat) -> None:
+        self._grammars, self._format = grammars, tool_format
         self._rules = ["ANY: /(?s:.*)/", "SPACE: /[ \\n]{1,2}/"]
-        self._parts: list[tuple[Json, str]] = []  # Grammars within, each with the field to blame.
+        self._parts: list[tuple[Json, str]] = []  # Subgrammars, with the field that errors name.
 
     def write(
         self,
-        shape: StructuredOutput | None,
-        toolbox: ToolOptions | None,
-        form: ToolFormat,
-        thinking: Thinking | None,
+        output: StructuredOutput | None,
+        tools: ToolOptions | None,
+        reasoning_start: ReasoningStart | None,
         prefix: str = "",
     ) -> str:
-        """Without a shape, there must be a toolbox. The reply goes on from `prefix`."""
-        ways = []
-        if toolbox:
-            ways.append(self._calls(toolbox, form, may_talk=not (toolbox.must_call or shape)))
-        if shape and not (toolbox and toolbox.must_call):
-            ways.append(self._part(_shape_grammar(shape), shape.param))
-        self._rules += [f"answer: {' | '.join(ways)}", f"start: {self._thought(thinking)} answer"]
+        """Returns the grammar in llguidance's JSON form. The reply continues from `prefix`.
+
+        At least one of `output` and `tools` is required. This call blocks, and raises
+        `RequestError` for a constraint that cannot be enforced.
+        """
+        answers = []
+        if tools:
+            answers.append(self._calls(tools, allows_text=not (tools.must_call or output)))
+        if output and not (tools and tools.must_call):
+            answers.append(self._subgrammar(_output_grammar(output), output.param))
+        thought = self._reasoning(reasoning_start)
+        self._rules += [f"answer: {' | '.join(answers)}", f"start: {thought} answer"]
         main = {"name": "main", "lark_grammar": "\n".join(self._rules)}
-        grammar = json.dumps(whole := {"grammars": [main, *(part for part, _ in self._parts)]})
-        param = shape.param if shape else "tools"
+        whole = {"grammars": [main, *(part for part, _ in self._parts)]}
+        grammar, param = json.dumps(whole), output.param if output else "tools"
         if len(grammar) > MAX_CHARACTERS:
             size = f"{len(grammar):,} characters; the limit is {MAX_CHARACTERS:,}"
             raise RequestError(f"{param} makes a grammar of {size}", param)
-        parts = [(json.dumps({"grammars": [part]}), blamed) for part, blamed in self._parts]
-        if not precheck.survives([part for part, _ in parts]):
+        parts = [(json.dumps({"grammars": [part]}), field) for part, field in self._parts]
+        if not precheck.is_safe_to_compile([part for part, _ in parts]):
             problem = f"nests too deeply, or takes over {precheck.TIMEOUT_S} s to compile"
             raise RequestError(f"{param} {problem}", param)
         if prefix:
-            grammar = json.dumps(whole | {"prefix": self._split(prefix, form if toolbox else None)})
+            segments = self._split_at_markers(prefix) if tools else [prefix]
+            grammar = json.dumps({**whole, "prefix": segments})
         try:
             self._grammars.check(grammar)
-        except RequestError:
-            for part, blamed in parts:
-                self._check(part, blamed)
+        except RequestError:  # Compile the parts one by one, to name the field at fault.
+            for part, field in parts:
+                self._check(part, field)
             self._check(grammar, param)
         return grammar
 
@@ -79,57 +84,63 @@ class GrammarWriter:
         except RequestError as error:
             raise RequestError(f"{param} cannot be enforced: {error}", param) from error
 
-    def _thought(self, thinking: Thinking | None) -> str:
-        if thinking is None:
+    def _reasoning(self, start: ReasoningStart | None) -> str:
+        if start is None:
             return ""
         rest = f"{self._text_up_to(reasoning.CLOSE)} SPACE?"
-        return rest if thinking == "begun" else f"({self._mark(reasoning.OPEN)} {rest})?"
+        return rest if start == "begun" else f"({self._marker(reasoning.OPEN)} {rest})?"
 
-    def _calls(self, toolbox: ToolOptions, form: ToolFormat, may_talk: bool) -> str:
+    def _calls(self, tools: ToolOptions, allows_text: bool) -> str:
+        """Returns the Lark expression for tool calls, or for plain text too if `allows_text`."""
         calls = [
-            self._call(tool, form, f"tools[{index}]", tool.is_strict or toolbox.must_call)
-            for index, tool in enumerate(toolbox.tools)
-            if toolbox.forced_name in (None, tool.name)
+            self._call(tool, f"tools[{index}]", tool.is_strict or tools.must_call)
+            for index, tool in enumerate(tools.tools)
+            if tools.forced_name in (None, tool.name)
         ]
         self._rules.append(f"call: {' | '.join(calls)}")
-        opener = self._mark(form.opener)
+        opener = self._marker(self._format.opener)
 
         def repeated(one: str, between: str) -> str:
-            return f"{one} ({between} {one})*" if toolbox.allows_several else one
+            return f"{one} ({between} {one})*" if tools.allows_several else one
 
-        if form.is_bare:
+        if self._format.is_opener_optional:
             rest = f"{opener}? " + repeated("call", '"; "')
-            if not may_talk:
+            if not allows_text:
                 return rest
-            tagged = f"/(?s:.*){re.escape(form.opener)}(?s:.*)/"
-            self._rules.append(f"TALK: /[^{{ \\n](?s:.*)/ & ~{tagged}")
-            return f"{rest} | TALK"
-        if form.closer:
-            rest = repeated(f'"\\n" call "\\n" {self._mark(form.closer)}', f'"\\n" {opener}')
-        elif form.is_listed:
+            tagged = f"/(?s:.*){re.escape(self._format.opener)}(?s:.*)/"
+            self._rules.append(f"TEXT: /[^{{ \\n](?s:.*)/ & ~{tagged}")
+            return f"{rest} | TEXT"
+        if self._format.closer:
+            closer = self._marker(self._format.closer)
+            rest = repeated(f'"\\n" call "\\n" {closer}', f'"\\n" {opener}')
+        elif self._format.is_json_list:
             rest = '" "? "[" ' + repeated("call", '", "') + ' "]"'
         else:
             rest = repeated("call", opener)
-        return f"ANY | {self._text_up_to(form.opener)} {rest}" if may_talk else f"{opener} {rest}"
+        if allows_text:
+            return f"ANY | {self._text_up_to(self._format.opener)} {rest}"
+        return f"{opener} {rest}"
 
-    def _call(self, tool: Tool, form: ToolFormat, param: str, is_bound: bool) -> str:
+    def _call(self, tool: Tool, param: str, is_constrained: bool) -> str:
         schema: Json = {"type": "object"}
-        if is_bound:
+        if is_constrained:
             schema |= tool.parameters or {"properties": {}}
             if _lists_all_properties(schema):
-                schema.setdefault("additionalProperties", False)  # No function wants any.
-        arguments = self._part(_json_grammar(schema, param), param)
-        if form.name_end:
-            return f"{json.dumps(tool.name)} {self._mark(form.name_end)} {arguments}"
-        head = f'{{"name": {json.dumps(tool.name)}, "{form.arguments_key}": '
+                schema.setdefault("additionalProperties", False)  # No invented arguments.
+        arguments = self._subgrammar(_json_grammar(schema, param), param)
+        if self._format.name_end:
+            return f"{json.dumps(tool.name)} {self._marker(self._format.name_end)} {arguments}"
+        head = f'{{"name": {json.dumps(tool.name)}, "{self._format.arguments_key}": '
         return f'{json.dumps(head)} {arguments} "}}"'
 
-    def _part(self, grammar: Json, param: str) -> str:
-        self._parts.append((grammar | {"name": (name := f"part{len(self._parts)}")}, param))
+    def _subgrammar(self, grammar: Json, param: str) -> str:
+        """Adds a subgrammar, and returns the Lark expression that refers to it."""
+        name = f"part{len(self._parts)}"
+        self._parts.append((grammar | {"name": name}, param))
         return f"@{name}"
 
-    def _mark(self, text: str) -> str:
-        """As a special token where it is one, since no text matches those."""
+    def _marker(self, text: str) -> str:
+        """Returns the Lark expression for a marker. A special token matches only by its id."""
         token = self._special_token(text)
         return json.dumps(text) if token is None else f"<[{token}]>"
 
@@ -138,73 +149,76 @@ class GrammarWriter:
         tokens = vocabulary.tokenize_str(text, parse_special=True)
         return tokens[0] if len(tokens) == 1 and vocabulary.is_special_token(tokens[0]) else None
 
-    def _split(self, prefix: str, form: ToolFormat | None) -> list[str | int]:
-        """Into texts, and those marks of a call that are special tokens."""
-        if form is None:
-            return [prefix]
-        marks = "|".join(map(re.escape, filter(None, (form.opener, form.name_end))))
-        parts: list[Any] = re.split(f"({marks})", prefix)
+    def _split_at_markers(self, prefix: str) -> list[str | int]:
+        """Splits a prefix into texts and the ids of tool markers that are special tokens."""
+        markers = filter(None, (self._format.opener, self._format.name_end))
+        parts: list[Any] = re.split(f"({'|'.join(map(re.escape, markers))})", prefix)
         parts[1::2] = [m if (t := self._special_token(m)) is None else t for m in parts[1::2]]
         return parts
 
     def _text_up_to(self, text: str) -> str:
-        if not (mark := self._mark(text)).startswith('"'):
-            return f"ANY {mark}"
-        self._rules.append(f"{(name := f'until{len(self._rules)}')}[lazy]: ANY {mark}")
+        if not (marker := self._marker(text)).startswith('"'):
+            return f"ANY {marker}"
+        self._rules.append(f"{(name := f'until{len(self._rules)}')}[lazy]: ANY {marker}")
         return name
 
 
-def plain_shape(shape: StructuredOutput, prefix: str) -> PlainGrammar | None:
-    """Of one that a grammar has been written for. Only a choice can be cut to follow a prefix."""
-    match shape.kind:
+def to_plain_grammar(output: StructuredOutput, prefix: str) -> PlainGrammar | None:
+    """Returns a checked constraint in the form that vLLM and llama.cpp take.
+
+    They cannot start a grammar in the middle, so after a prefix only a choice has such a form.
+    """
+    match output.kind:
         case "choice":
-            rests = [text[len(prefix) :] for text in shape.content if text.startswith(prefix)]
+            rests = [text[len(prefix) :] for text in output.content if text.startswith(prefix)]
             return PlainGrammar("choice", json.dumps(rests))
         case _ if prefix:
             return None
         case "json":
-            schema = json_schemas.with_real_dates(_read_schema(shape))
+            schema = json_schemas.with_real_dates(_read_schema(output))
             return PlainGrammar("json_schema", json.dumps(schema))
         case "regex":
-            return PlainGrammar("regex", shape.content)
+            return PlainGrammar("regex", output.content)
         case "grammar":
-            return PlainGrammar("lark" if is_lark_syntax(shape.content) else "gbnf", shape.content)
+            is_lark = is_lark_syntax(output.content)
+            return PlainGrammar("lark" if is_lark else "gbnf", output.content)
 
 
 def _lists_all_properties(schema: Json) -> bool:
-    """Whether `properties` has every one that the schema may call for."""
+    """Whether the schema can be satisfied with no properties but those under `properties`."""
     listed, required = schema.get("properties"), schema.get("required", [])
     if schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"} or not isinstance(listed, dict):
         return False
-    least = schema.get("minProperties", 0)
-    has_enough = isinstance(least, int) and least <= len(listed)
+    minimum = schema.get("minProperties", 0)
+    has_enough = isinstance(minimum, int) and minimum <= len(listed)
     return has_enough and isinstance(required, list) and all(str(k) in listed for k in required)
 
 
-def _shape_grammar(shape: StructuredOutput) -> Json:
-    if shape.kind == "json":
-        return _json_grammar(_read_schema(shape), shape.param)
-    if len(str(shape.content)) > MAX_CHARACTERS:
-        problem = f"{shape.param} is over the limit of {MAX_CHARACTERS:,} characters"
-        raise RequestError(problem, shape.param)
-    if shape.kind == "choice":
-        texts = (json.dumps(text, ensure_ascii=False) for text in shape.content)
+def _output_grammar(output: StructuredOutput) -> Json:
+    if output.kind == "json":
+        return _json_grammar(_read_schema(output), output.param)
+    if len(str(output.content)) > MAX_CHARACTERS:
+        problem = f"{output.param} is over the limit of {MAX_CHARACTERS:,} characters"
+        raise RequestError(problem, output.param)
+    if output.kind == "choice":
+        texts = (json.dumps(text, ensure_ascii=False) for text in output.content)
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(texts)}"}
-    if shape.kind == "regex":  # Left alone, `\d` would take the digits of every script.
-        return {"lark_grammar": f"start: /{regex_to_lark(shape.content, 'd')}/"}
+    if output.kind == "regex":  # By default `\d` would match the digits of every script.
+        return {"lark_grammar": f"start: /{regex_to_lark(output.content, 'd')}/"}
     try:
-        return {"lark_grammar": grammar_from("grammar", shape.content)}
+        return {"lark_grammar": grammar_from("grammar", output.content)}
     except ValueError as error:
-        raise RequestError(f"{shape.param}: {one_line(error)[:500]}", shape.param) from error
+        raise RequestError(f"{output.param}: {one_line(error)[:500]}", output.param) from error
 
 
-def _read_schema(shape: StructuredOutput) -> Json:
-    """vLLM's clients may send it as text."""
-    schema = shape.content
+def _read_schema(output: StructuredOutput) -> Json:
+    """As in vLLM, the schema may be an object or a JSON string."""
+    schema = output.content
     with suppress(ValueError):
         schema = from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
     if not isinstance(schema, dict):
-        raise RequestError(f"{shape.param} must be a JSON Schema, which is an object", shape.param)
+        problem = f"{output.param} must be a JSON Schema, which is an object"
+        raise RequestError(problem, output.param)
     return schema
 
 

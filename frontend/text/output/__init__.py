@@ -1,1 +1,1 @@
-"""From generated tokens to text, reasoning, tool calls and logprobs."""
+"""Turns generated tokens into text, reasoning, tool calls and logprobs. Start at `processor.py`."""

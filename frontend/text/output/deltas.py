@@ -1,4 +1,4 @@
-"""A reply as it is released, piece by piece."""
+"""The increments in which a reply is streamed, and the whole reply that they add up to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ ReplyFinishReason = FinishReason | Literal["tool_calls"]
 
 class ToolCallDelta(NamedTuple):
     call_index: int
-    name: str | None  # With a call's first delta only.
+    name: str | None  # Only the first delta of a call has it.
     arguments: str = ""
 
 
@@ -22,40 +22,42 @@ class TokenLogprob(NamedTuple):
 
 
 class PositionLogprobs(NamedTuple):
-    """A token with its scores."""
+    """The token at one position, and the likeliest tokens for that position."""
 
     chosen: TokenLogprob
     top: Sequence[TokenLogprob]
-    offset: int  # Of its first character in the text.
+    offset: int  # The index in the text of the token's first character.
 
 
 @dataclass(slots=True)
 class DeltaExtras:
-    """What few pieces have, so that the others are cheap to make. Reasoning comes before text."""
+    """The fields that most deltas lack. They are apart so that a plain delta is cheap to make."""
 
-    reasoning: str = ""
+    reasoning: str = ""  # It comes before the text of the same delta.
     tool_calls: Sequence[ToolCallDelta] = ()
     logprobs: Sequence[PositionLogprobs] = ()
     prompt_logprobs: Sequence[PositionLogprobs] = ()
 
 
-@dataclass(slots=True)  # Not frozen, like `Output`.
+@dataclass(slots=True)  # One is made per token, and frozen dataclasses are slower to make.
 class OutputDelta:
     text: str
     finish_reason: ReplyFinishReason | None = None
     extras: DeltaExtras | None = None
-    index: int = 0  # Of its choice.
+    index: int = 0  # The index of the choice that it belongs to.
 
 
 @dataclass(slots=True)
 class Call:
+    """A tool call. `arguments` is JSON text."""
+
     name: str
     arguments: str
 
 
 @dataclass(frozen=True, slots=True)
 class ChoiceOutput:
-    """One choice's pieces, joined."""
+    """The whole output of one choice."""
 
     text: str
     finish_reason: ReplyFinishReason | None
@@ -65,16 +67,16 @@ class ChoiceOutput:
     prompt_logprobs: list[PositionLogprobs]
 
 
-def join_deltas(pieces: Sequence[OutputDelta]) -> ChoiceOutput:
-    extras = [piece.extras for piece in pieces if piece.extras]
+def join_deltas(deltas: Sequence[OutputDelta]) -> ChoiceOutput:
+    extras = [delta.extras for delta in deltas if delta.extras]
     calls: list[tuple[str, list[str]]] = []
-    for delta in (delta for each in extras for delta in each.tool_calls):
-        if delta.name is not None:
-            calls.append((delta.name, []))
-        calls[delta.call_index][1].append(delta.arguments)
+    for call in (call for each in extras for call in each.tool_calls):
+        if call.name is not None:
+            calls.append((call.name, []))
+        calls[call.call_index][1].append(call.arguments)
     return ChoiceOutput(
-        "".join(piece.text for piece in pieces),
-        pieces[-1].finish_reason,
+        "".join(delta.text for delta in deltas),
+        deltas[-1].finish_reason,
         "".join(each.reasoning for each in extras),
         [Call(name, "".join(parts)) for name, parts in calls],
         [entry for each in extras for entry in each.logprobs],

@@ -1,46 +1,48 @@
-"""Text from tokens as they come, at a cost per token that does not grow with the reply."""
+"""Incremental detokenization, at a constant cost per token.
+
+`tokenizers.decoders.DecodeStream` is not used. On prose it takes twice the CPU time (0.9 against
+0.4 µs per token), its time is quadratic in a run of invalid UTF-8, and it cannot be flushed.
+"""
 
 from tokenizers import Tokenizer
 
 _REPLACEMENT = "\ufffd"
-_MOST_BYTES_SHORT = 3  # An unfinished character is at most this many bytes, and so tokens.
+_MAX_PARTIAL_TOKENS = 3  # An incomplete character has at most 3 bytes, and so at most 3 tokens.
 
 
-class Spelling:
-    """The text of tokens, for all of one model's replies.
-
-    Some decoders drop the space that opens a text. So within a text, tokens are decoded behind an
-    anchor, a token that spells a plain letter.
-    """
+class TokenDecoder:
+    """Decodes tokens for all the replies of one model, with a cache for single tokens."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self._tokenizer = tokenizer
-        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
-        self._anchor_length = len(tokenizer.decode(self._anchor))
-        self._singles: dict[int, str] = {}  # Nearly every token is decoded alone.
+        self._prefix = tokenizer.encode("a", add_special_tokens=False).ids
+        self._prefix_length = len(tokenizer.decode(self._prefix))
+        self._cache: dict[int, str] = {}
 
     def at_start(self, tokens: list[int]) -> str:
+        """Decodes the start of a text, where SentencePiece's decoder drops a leading space."""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def within_text(self, tokens: list[int]) -> str:
+        """Decodes tokens that follow other text. A dummy prefix keeps their leading space."""
         if len(tokens) != 1:
-            return self._behind_anchor(tokens)
-        if (text := self._singles.get(tokens[0])) is None:
-            text = self._singles[tokens[0]] = self._behind_anchor(tokens)
+            return self._after_prefix(tokens)
+        if (text := self._cache.get(tokens[0])) is None:
+            text = self._cache[tokens[0]] = self._after_prefix(tokens)
         return text
 
-    def _behind_anchor(self, tokens: list[int]) -> str:
-        return self.at_start(self._anchor + tokens)[self._anchor_length :]
+    def _after_prefix(self, tokens: list[int]) -> str:
+        return self.at_start(self._prefix + tokens)[self._prefix_length :]
 
 
 class Detokenizer:
-    """Tokens are held until they end on a whole character."""
+    """Decodes one reply. It holds tokens back until they end on a complete character."""
 
-    def __init__(self, spelling: Spelling, within_text: bool, skipped: frozenset[int]) -> None:
-        self._skipped, self._decode_within = skipped, spelling.within_text
-        self._decode = spelling.within_text if within_text else spelling.at_start
+    def __init__(self, decoder: TokenDecoder, within_text: bool, skipped: frozenset[int]) -> None:
+        self._skipped, self._decode_within = skipped, decoder.within_text
+        self._decode = decoder.within_text if within_text else decoder.at_start
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
@@ -51,14 +53,14 @@ class Detokenizer:
         if not text.endswith(_REPLACEMENT):
             self._held, self._decode = [], self._decode_within
             return text
-        # Bytes that will never be a character must not pile up.
-        head, tail = self._held[:-_MOST_BYTES_SHORT], self._held[-_MOST_BYTES_SHORT:]
-        if head and (settled := self._decode(head)) + self._decode_within(tail) == text:
+        # Release bytes that can no longer become a character, so that they do not accumulate.
+        head, tail = self._held[:-_MAX_PARTIAL_TOKENS], self._held[-_MAX_PARTIAL_TOKENS:]
+        if head and (released := self._decode(head)) + self._decode_within(tail) == text:
             self._held, self._decode = tail, self._decode_within
-            return settled
+            return released
         return ""
 
     def flush(self) -> str:
-        """What is held, with U+FFFD for a character that was cut short."""
+        """Returns the held text, with U+FFFD in place of an incomplete character."""
         held, self._held = self._held, []
         return self._decode(held)

@@ -1,4 +1,4 @@
-"""Logprobs, kept in step with a text of which some is held back."""
+"""Holds each token's logprobs back until its text is released, so that both share a delta."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,42 +9,43 @@ from baton.runtime.requests import Score
 
 class LogprobsBuffer:
     def __init__(
-        self, spell: Callable[[int], bytes], prompt: Sequence[tuple[int, int]], start: int
+        self, token_bytes: Callable[[int], bytes], prompt: Sequence[tuple[int, int]], start: int
     ) -> None:
-        """`prompt` has each token to be scored with its offset. The reply begins at `start`."""
-        self._spell, self._prompt = spell, prompt
-        self._held: deque[tuple[PositionLogprobs, int]] = (
-            deque()
-        )  # With where each one's text ends.
-        self._num_written = self._num_released = start
+        """`prompt` has a (token, offset) per prompt logprob. `start` is the reply's offset."""
+        self._token_bytes, self._prompt = token_bytes, prompt
+        self._held = deque[tuple[PositionLogprobs, int]]()  # Each with the offset of its end.
+        self._decoded_end = self._released_end = start
 
-    def of_prompt(self, scores: Sequence[Score]) -> list[PositionLogprobs]:
-        """Empty after the first time."""
+    def take_prompt(self, scores: Sequence[Score]) -> list[PositionLogprobs]:
+        """Returns the prompt's logprobs on the first call, and nothing on later ones."""
         prompt, self._prompt = self._prompt, ()
         pairs = zip(prompt, [None, *scores], strict=False)
         return [self._entry(token, score, offset) for (token, offset), score in pairs]
 
     def add(self, token: int, score: Score, num_characters: int) -> None:
-        entry = self._entry(token, score, self._num_written)
-        self._num_written += num_characters
-        self._held.append((entry, self._num_written))
+        entry = self._entry(token, score, self._decoded_end)
+        self._decoded_end += num_characters
+        self._held.append((entry, self._decoded_end))
 
     def release(self, num_characters: int) -> list[PositionLogprobs]:
-        """Those whose text is now out. Part of a character waits for the rest."""
-        self._num_released += num_characters
+        """Counts more text as released, and returns the tokens whose text is now wholly released.
+
+        A token that holds only part of a character waits for the token that completes it.
+        """
+        self._released_end += num_characters
         held, entries = self._held, []
-        while held and held[0][0].offset < self._num_released >= held[0][1]:
+        while held and held[0][0].offset < self._released_end >= held[0][1]:
             entries.append(held.popleft()[0])
         return entries
 
-    def finish(self, was_cut: bool) -> list[PositionLogprobs]:
-        """The rest, but for tokens that lie wholly within a stop string."""
-        return [e for e, _ in self._held if not was_cut or e.offset < self._num_released]
+    def finish(self, has_stop_string: bool) -> list[PositionLogprobs]:
+        """Returns the remaining tokens, except those that lie wholly inside the stop string."""
+        return [e for e, _ in self._held if not has_stop_string or e.offset < self._released_end]
 
     def _entry(self, token: int, score: Score | None, offset: int) -> PositionLogprobs:
         top = zip(score.top_tokens, score.top_logprobs, strict=True) if score else ()
         return PositionLogprobs(
-            TokenLogprob(token, self._spell(token), score.logprob if score else None),
-            [TokenLogprob(other, self._spell(other), logprob) for other, logprob in top],
+            TokenLogprob(token, self._token_bytes(token), score.logprob if score else None),
+            [TokenLogprob(other, self._token_bytes(other), logprob) for other, logprob in top],
             offset,
         )

@@ -1,4 +1,8 @@
-"""Taking a model's reasoning apart from its answer, however the text was cut into pieces."""
+"""Separates `<think>...</think>` from the answer in streamed text.
+
+It is used for a model whose template or tokenizer knows these markers. Stop strings are matched
+earlier, so they apply to the reasoning too. A grammar constrains only what follows the reasoning.
+"""
 
 from typing import Literal
 
@@ -6,27 +10,28 @@ from baton.frontend.text.output.stops import partial_match
 
 OPEN, CLOSE = "<think>", "</think>"
 
-Thinking = Literal["possible", "begun"]
+# Whether the model may open a reasoning block, or the prompt has already opened one.
+ReasoningStart = Literal["possible", "begun"]
 
 
-def thinking_after(prompt: str) -> Thinking | None:
-    """Where a rendered prompt leaves a model that can reason."""
+def start_after_prompt(prompt: str) -> ReasoningStart | None:
+    """None if the prompt ends in `</think>`, which is how `enable_thinking: false` is rendered."""
     ending = prompt[-100:].rstrip()
     return "begun" if ending.endswith(OPEN) else None if ending.endswith(CLOSE) else "possible"
 
 
-class ReasoningSplitter:
-    """Only a reply's opening can be reasoning. Blank space around it is dropped."""
+class ReasoningParser:
+    """Only a block at the start of the reply is reasoning. Whitespace around it is dropped."""
 
-    def __init__(self, thinking: Thinking) -> None:
-        self._state: Thinking | Literal["thinking", "closed", "answering"] = thinking
+    def __init__(self, start: ReasoningStart) -> None:
+        self._state: ReasoningStart | Literal["thinking", "closed", "answering"] = start
         self._held = ""
 
-    def push(self, piece: str) -> tuple[str, str]:
-        """More of the reasoning, and more of the answer."""
+    def push(self, chunk: str) -> tuple[str, str]:
+        """Returns the new reasoning and the new answer text."""
         if self._state == "answering":
-            return "", piece
-        text, self._held, reasoning = self._held + piece, "", ""
+            return "", chunk
+        text, self._held, reasoning = self._held + chunk, "", ""
         if self._state == "possible":
             if text.lstrip().startswith(OPEN):
                 self._state, text = "begun", text.lstrip().removeprefix(OPEN)
@@ -37,10 +42,10 @@ class ReasoningSplitter:
         if self._state == "begun" and (text := text.lstrip()):
             self._state = "thinking"
         if self._state == "thinking":
-            before, mark, text = text.partition(CLOSE)
-            reasoning = before[: len(before) - (not mark and len(partial_match(before, CLOSE)))]
-            reasoning = reasoning.rstrip()
-            if mark:
+            before, close, text = text.partition(CLOSE)
+            undecided = "" if close else partial_match(before, CLOSE)
+            reasoning = before.removesuffix(undecided).rstrip()
+            if close:
                 self._state = "closed"
             else:
                 self._held = before[len(reasoning) :]

@@ -1,4 +1,4 @@
-"""Ending a text at the first stop string, however the text was cut into pieces."""
+"""Finds the first stop string in streamed text. How the text is chunked does not matter."""
 
 from collections.abc import Sequence
 
@@ -6,23 +6,23 @@ from collections.abc import Sequence
 class StopMatcher:
     def __init__(self, stops: Sequence[str]) -> None:
         self.matched: str | None = None
-        # For each stop, the end of the text so far that could still grow into it.
+        # For each stop string, the suffix of the text so far that could still grow into it.
         self._partial = dict.fromkeys(filter(None, stops), "")
-        self._held = ""  # The longest of those.
+        self._held = ""  # The longest of those suffixes.
 
-    def push(self, piece: str) -> str:
-        """The text that is now known to come before any stop string."""
+    def push(self, chunk: str) -> str:
+        """Returns the text that is now known to come before any stop string."""
         if not self._partial:
-            return piece
-        text, found = self._held + piece, []
+            return chunk
+        text, found = self._held + chunk, []
         for stop, partial in self._partial.items():
-            tail = partial + piece
+            tail = partial + chunk
             if (at := tail.find(stop)) >= 0:
                 start = len(text) - len(tail) + at
                 found.append((start + len(stop), start, stop))
             self._partial[stop] = partial_match(tail, stop)
         if found:
-            # The one that ends first, since a finer cut would have stopped there.
+            # Take the match that ends first, as smaller chunks would have found that one.
             _, start, self.matched = min(found)
             self._held = ""
             return text[:start]
@@ -30,13 +30,13 @@ class StopMatcher:
         return text[: len(text) - len(self._held)]
 
     def flush(self) -> str:
-        """At the end of the text, what was held back in case it became a stop string."""
+        """Returns the text that was held back as the possible start of a stop string."""
         held, self._held = self._held, ""
         return held
 
 
 def partial_match(text: str, stop: str) -> str:
-    """The longest end of `text` that could still grow into `stop`."""
+    """Returns the longest suffix of `text` that is a proper prefix of `stop`."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):

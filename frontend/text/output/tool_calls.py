@@ -1,7 +1,14 @@
-"""Finding tool calls in a reply as it streams.
+"""Extracts tool calls from streamed text, in any of the formats of `tool_formats.py`.
 
-The parser is a generator that is sent one character at a time, so how the text was cut cannot
-matter. What begins like a call but yields no name is given back as text.
+The parser is recursive descent, written as generators that are sent one character at a time, so
+how the text is chunked does not matter. It is lenient:
+
+- Text that starts like a call but names no function stays text, unless a call was forced.
+- In Hermes's format, a missing or extra final brace and a trailing comma are forgiven, and nothing
+  between a call's name and its `</tool_call>` becomes text.
+- In Llama's format, a call must name a known tool. It either follows the tag, or starts the reply
+  and has `parameters` or `arguments`.
+- Text before the calls and text after them are joined by one space or newline.
 """
 
 import json
@@ -16,123 +23,126 @@ from baton.frontend.text.request import ToolOptions
 from baton.frontend.text.tool_formats import ToolFormat
 
 Result = TypeVar("Result")
-Reading = Generator[None, str, Result]
+Parsing = Generator[None, str, Result]  # A parser that is sent characters and returns a `Result`.
 
-_END = ""  # Sent in place of a character.
+_END = ""  # Sent after the last character.
 _NAME_CHARACTER = re.compile(r"[\w.:/-]")
 
 
-class _NoCall(Exception):
-    pass
+class _NotACall(Exception):
+    """The input does not continue as a tool call."""
 
 
 class ToolCallParser:
-    def __init__(self, form: ToolFormat, toolbox: ToolOptions) -> None:
+    def __init__(self, tool_format: ToolFormat, options: ToolOptions) -> None:
         self.num_begun = self.num_ended = 0
-        self._form, self._toolbox = form, toolbox
+        self._format, self._options = tool_format, options
         self._text: list[str] = []
         self._deltas: list[tuple[int, str | None, list[str]]] = []
-        self._unclaimed: list[str] = []  # What has been read that may yet turn out to be text.
-        self._is_in_call = False  # Once a call has a name, none of it is text.
-        self._is_seeking = False  # Whether it is in plain text, looking for an opener.
+        self._pending: list[str] = []  # Characters that may be part of a call, or text.
+        self._is_in_call = False  # Set once a call has a name. None of it is then text.
+        self._is_seeking = False  # Set while in plain text, looking for an opener.
         self._has_text = False
-        self._gap = ""  # Between the text before calls and any that follows them.
-        self._ahead: str | None = None
-        self._reader = self._read()
-        next(self._reader)
+        self._separator = ""  # Goes between the text before the calls and any text after them.
+        self._lookahead: str | None = None
+        self._parser = self._parse()
+        next(self._parser)
 
     @property
     def is_done(self) -> bool:
-        """Whether the one call that was allowed has ended. Nothing after it is read."""
-        return self.num_ended > 0 and not self._toolbox.allows_several
+        """Whether only one call is allowed and it has ended. The reply then ends too."""
+        return self.num_ended > 0 and not self._options.allows_several
 
-    def push(self, piece: str, is_last: bool = False) -> tuple[str, list[ToolCallDelta]]:
-        is_idle = self._is_seeking and not (self._unclaimed or is_last)
-        if is_idle and self._form.opener[0] not in piece and not piece[-1:].isspace():
-            return piece, []
+    def push(self, chunk: str, is_last: bool = False) -> tuple[str, list[ToolCallDelta]]:
+        """Returns the new plain text and the new parts of calls."""
+        is_idle = self._is_seeking and not (self._pending or is_last)
+        if is_idle and self._format.opener[0] not in chunk and not chunk[-1:].isspace():
+            return chunk, []  # The common case needs no parsing.
         with suppress(StopIteration):
-            for character in [*piece, _END] if is_last else piece:
-                self._reader.send(character)
+            for character in [*chunk, _END] if is_last else chunk:
+                self._parser.send(character)
         text, deltas, self._text, self._deltas = self._text, self._deltas, [], []
         return "".join(text), [ToolCallDelta(n, name, "".join(parts)) for n, name, parts in deltas]
 
-    def _read(self) -> Reading[None]:
-        if self._form.is_bare:
-            with suppress(_NoCall):
-                yield from self._bare_calls(is_marked=False)
-            self._give_back()
+    def _parse(self) -> Parsing[None]:
+        if self._format.is_opener_optional:
+            with suppress(_NotACall):
+                yield from self._llama_calls(has_opener=False)
+            self._emit_pending()
         while not self.is_done and (yield from self._peek()) != _END:
             self._is_seeking = True
             is_found = yield from self._until_opener()
             self._is_seeking = False
             if is_found:
-                with suppress(_NoCall):
-                    yield from self._marked_calls()
-            self._give_back()
+                with suppress(_NotACall):
+                    yield from self._calls_after_opener()
+            self._emit_pending()
 
-    def _until_opener(self) -> Reading[bool]:
-        """Blank space before an opener is held too, as it is no part of the text."""
-        opener, tail = self._form.opener, ""
+    def _until_opener(self) -> Parsing[bool]:
+        """Emits text up to an opener, and returns whether it found one. Whitespace before the
+        opener is dropped.
+        """
+        opener, tail = self._format.opener, ""
         while character := (yield from self._take()):
             if (tail := tail + character).endswith(opener):
                 return True
             tail = partial_match(tail, opener)
-            held = self._unclaimed
+            held = self._pending
             if len(held) > len(tail) and not held[-len(tail) - 1].isspace():
-                self._say(held[: len(held) - len(tail)])
-                self._unclaimed = list(tail)
+                self._emit_text(held[: len(held) - len(tail)])
+                self._pending = list(tail)
         return False
 
-    def _bare_calls(self, is_marked: bool) -> Reading[None]:
+    def _llama_calls(self, has_opener: bool) -> Parsing[None]:
         while not self.is_done:
-            yield from self._object(may_be_answer=not (is_marked or self.num_begun))
-            yield from self._drop(" \n\r\t;,")
+            yield from self._call_object(may_be_answer=not (has_opener or self.num_begun))
+            yield from self._end_call(" \n\r\t;,")
 
-    def _marked_calls(self) -> Reading[None]:
-        form = self._form
-        if form.is_bare:  # Its opener is no text, whatever follows.
-            del self._unclaimed[-len(form.opener) :]
-            yield from self._bare_calls(is_marked=True)
+    def _calls_after_opener(self) -> Parsing[None]:
+        if self._format.is_opener_optional:  # Llama's tag is never text, whatever follows it.
+            del self._pending[-len(self._format.opener) :]
+            yield from self._llama_calls(has_opener=True)
             return
         yield from self._skip_space()
-        if form.closer:
-            yield from self._enclosed()
+        if self._format.closer:
+            yield from self._hermes_call()
         elif (yield from self._peek()) == "[":
             yield from self._take()
             while not self.is_done and not (self.num_ended and (yield from self._peek()) == "]"):
-                yield from self._object()
-                yield from self._drop(" \n\r\t,")
-            yield from self._drop("]")
+                yield from self._call_object()
+                yield from self._end_call(" \n\r\t,")
+            yield from self._end_call("]")
         else:
-            yield from self._named()
-        yield from self._drop(" \n\r\t")
+            yield from self._named_call()
+        yield from self._end_call(" \n\r\t")
 
-    def _enclosed(self) -> Reading[None]:
-        """Once a call has a name, all up to its closer belongs to it, however malformed."""
+    def _hermes_call(self) -> Parsing[None]:
+        """Parses Hermes's format. After the name, all up to the closer belongs to the call."""
         while True:
             try:
-                yield from self._object()
-            except _NoCall:
+                yield from self._call_object()
+            except _NotACall:
                 if not self._is_in_call:
                     raise
-            yield from self._drop(" \n\r\t}")
+            yield from self._end_call(" \n\r\t}")
             if self.is_done or (yield from self._until_closer()):
                 return
 
-    def _until_closer(self) -> Reading[bool]:
-        """False if the model goes on to the next opener. Without a closer, the rest is text."""
-        opener, closer, tail = self._form.opener, self._form.closer, ""
+    def _until_closer(self) -> Parsing[bool]:
+        """Returns False if another opener comes first. If neither comes, the rest is text."""
+        opener, closer, tail = self._format.opener, self._format.closer, ""
         while not tail.endswith(closer) and (character := (yield from self._take())):
             if (tail := (tail + character)[-len(closer) :]).endswith(opener):
-                self._say(self._unclaimed[: -len(opener)])
-                self._unclaimed = list(opener)
+                self._emit_text(self._pending[: -len(opener)])
+                self._pending = list(opener)
                 return False
-        if not (tail == closer or closer.startswith("".join(self._unclaimed))):
-            raise _NoCall
-        self._unclaimed.clear()
+        if not (tail == closer or closer.startswith("".join(self._pending))):
+            raise _NotACall
+        self._pending.clear()
         return True
 
-    def _named(self) -> Reading[None]:
+    def _named_call(self) -> Parsing[None]:
+        """Parses Mistral's `name[ARGS]{...}`."""
         name = ""
         while _NAME_CHARACTER.fullmatch((yield from self._peek())):
             name += yield from self._take()
@@ -140,17 +150,18 @@ class ToolCallParser:
             yield from self._expect("[ARGS]")
         yield from self._skip_space()
         if not name or (yield from self._peek()) != "{":
-            raise _NoCall
+            raise _NotACall
         self._begin(name)
         yield from self._value(self._add_arguments)
         self.num_ended += 1
 
-    def _object(self, may_be_answer: bool = False) -> Reading[None]:
-        """Arguments stream if the name came before them, and otherwise wait for it.
+    def _call_object(self, may_be_answer: bool = False) -> Parsing[None]:
+        """Parses `{"name": ..., "arguments": ...}`.
 
-        What may be an answer in JSON is a call only once it has both.
+        The arguments are streamed if the name came first, and are otherwise buffered. With
+        `may_be_answer` the object could be an ordinary JSON answer, so it needs both keys.
         """
-        name, has_arguments, has_begun, has_streamed, early = None, False, False, False, ""
+        name, has_arguments, has_begun, has_streamed, buffered = None, False, False, False, ""
         yield from self._skip_space()
         yield from self._expect("{")
         while True:
@@ -158,7 +169,7 @@ class ToolCallParser:
             yield from self._skip_space()
             yield from self._expect(":")
             yield from self._skip_space()
-            is_arguments = key in ("arguments", "parameters") and not (has_streamed or early)
+            is_arguments = key in ("arguments", "parameters") and not (has_streamed or buffered)
             has_arguments |= is_arguments
             if is_name := key == "name" and name is None:
                 name = yield from self._name()
@@ -166,42 +177,42 @@ class ToolCallParser:
                 self._begin(name)
                 has_begun = True
             if is_arguments and (yield from self._peek()) == '"':
-                early = yield from self._string()
+                buffered = yield from self._string()
             elif is_arguments and has_begun and (yield from self._peek()) == "{":
                 has_streamed = True
                 yield from self._value(self._add_arguments)
             elif not is_name:
                 parts: list[str] = []
                 yield from self._value(parts.append)
-                early = "".join(parts) if is_arguments and parts[0] == "{" else early
+                buffered = "".join(parts) if is_arguments and parts[0] == "{" else buffered
             yield from self._skip_space()
             if (yield from self._peek()) != ",":
                 break
             yield from self._take()
             yield from self._skip_space()
-            if (yield from self._peek()) in ("}", "<"):  # A comma too many.
+            if (yield from self._peek()) in ("}", "<"):  # A trailing comma.
                 break
         if not has_begun:
-            raise _NoCall
+            raise _NotACall
         if not has_streamed:
-            self._add_arguments(early or "{}")
+            self._add_arguments(buffered or "{}")
         self.num_ended += 1
         yield from self._expect("}")
 
-    def _name(self) -> Reading[str]:
+    def _name(self) -> Parsing[str]:
         name = yield from self._string()
-        # Without an opener, only a known name tells a call from an answer in JSON.
-        is_known = any(tool.name == name for tool in self._toolbox.tools)
-        if not name or (self._form.is_bare and not is_known):
-            raise _NoCall
+        # Without an opener, only a known tool name distinguishes a call from a JSON answer.
+        is_known = any(tool.name == name for tool in self._options.tools)
+        if not name or (self._format.is_opener_optional and not is_known):
+            raise _NotACall
         return name
 
     def _begin(self, name: str) -> None:
-        if self._has_text and not self._gap:
-            self._gap = "\n" if self._unclaimed[0] == "\n" else " "
+        if self._has_text and not self._separator:
+            self._separator = "\n" if self._pending[0] == "\n" else " "
         self._deltas.append((self.num_begun, name, []))
         self.num_begun += 1
-        self._unclaimed.clear()
+        self._pending.clear()
         self._is_in_call = True
 
     def _add_arguments(self, text: str) -> None:
@@ -209,30 +220,30 @@ class ToolCallParser:
             self._deltas.append((self.num_begun - 1, None, []))
         self._deltas[-1][2].append(text)
 
-    def _string(self) -> Reading[str]:
+    def _string(self) -> Parsing[str]:
         parts: list[str] = []
         yield from self._skip_space()
         if (yield from self._peek()) != '"':
-            raise _NoCall
+            raise _NotACall
         yield from self._value(parts.append)
         try:
             text: str = json.loads("".join(parts), strict=False)
-            text.encode()  # An escape can make half of a surrogate pair.
+            text.encode()  # Raises if an escape has made a lone surrogate.
         except ValueError:
-            raise _NoCall from None
+            raise _NotACall from None
         return text
 
-    def _value(self, add: Callable[[str], None]) -> Reading[None]:
-        """Any JSON value, judged by its brackets and quotes alone."""
+    def _value(self, add: Callable[[str], None]) -> Parsing[None]:
+        """Passes any JSON value to `add`. Only its brackets and quotes are checked."""
         if (yield from self._peek()) not in '{["':
             add((yield from self._require()))
-            while (yield from self._peek()) not in ",}]< \n":  # The end is in every string.
+            while (yield from self._peek()) not in ",}]< \n":  # `_END` is in any string.
                 add((yield from self._take()))
             return
         depth, is_quoted = 0, False
         while True:
-            if not is_quoted and (yield from self._peek()) == "<":  # A closer, come too soon.
-                raise _NoCall
+            if not is_quoted and (yield from self._peek()) == "<":  # The closer came too buffered.
+                raise _NotACall
             add(character := (yield from self._require()))
             if is_quoted and character == "\\":
                 add((yield from self._require()))
@@ -243,46 +254,47 @@ class ToolCallParser:
             if depth == 0 and not is_quoted:
                 return
 
-    def _expect(self, text: str) -> Reading[None]:
+    def _expect(self, text: str) -> Parsing[None]:
         for character in text:
             if (yield from self._peek()) != character:
-                raise _NoCall
+                raise _NotACall
             yield from self._take()
 
-    def _skip_space(self) -> Reading[None]:
+    def _skip_space(self) -> Parsing[None]:
         while (yield from self._peek()).isspace():
             yield from self._take()
 
-    def _drop(self, characters: str) -> Reading[None]:
-        """After a call: what was read of it, and any of these, are no text."""
+    def _end_call(self, characters: str) -> Parsing[None]:
+        """Ends a call: discards what was read of it, and any of `characters` that follow."""
         while (character := (yield from self._peek())) and character in characters:
             yield from self._take()
-        self._unclaimed.clear()
+        self._pending.clear()
         self._is_in_call = False
 
-    def _give_back(self) -> None:
-        is_cut_call = self._toolbox.must_call and self._ahead == _END
-        if not (self._is_in_call or self.is_done or is_cut_call):
-            self._say(self._unclaimed)
-        self._unclaimed, self._is_in_call = [], False
+    def _emit_pending(self) -> None:
+        """Emits as text what turned out not to be a call."""
+        is_truncated_call = self._options.must_call and self._lookahead == _END
+        if not (self._is_in_call or self.is_done or is_truncated_call):
+            self._emit_text(self._pending)
+        self._pending, self._is_in_call = [], False
 
-    def _say(self, characters: list[str]) -> None:
+    def _emit_text(self, characters: list[str]) -> None:
         if characters:
-            self._text += [self._gap, *characters]
-            self._has_text, self._gap = True, ""
+            self._text += [self._separator, *characters]
+            self._has_text, self._separator = True, ""
 
-    def _require(self) -> Reading[str]:
+    def _require(self) -> Parsing[str]:
         if (character := (yield from self._take())) == _END:
-            raise _NoCall
+            raise _NotACall
         return character
 
-    def _take(self) -> Reading[str]:
+    def _take(self) -> Parsing[str]:
         if character := (yield from self._peek()):
-            self._ahead = None
-            self._unclaimed.append(character)
+            self._lookahead = None
+            self._pending.append(character)
         return character
 
-    def _peek(self) -> Reading[str]:
-        if self._ahead is None:
-            self._ahead = yield
-        return self._ahead
+    def _peek(self) -> Parsing[str]:
+        if self._lookahead is None:
+            self._lookahead = yield
+        return self._lookahead

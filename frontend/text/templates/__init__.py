@@ -1,1 +1,1 @@
-"""Rendering a chat with its model's template, while users' text stays text."""
+"""Renders a chat with its model's template, so that clients' text cannot become special tokens."""

@@ -1,4 +1,4 @@
-"""What a template does with each kind of message, found by trying it on short chats."""
+"""Probes a template with short chats, to learn which messages it refuses, drops or moves."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,25 +6,25 @@ from itertools import product
 from typing import Literal
 
 from baton.frontend.text.request import Message, Tool
-from baton.frontend.text.templates.omissions import Write, tag
+from baton.frontend.text.templates.omissions import Render, sentinel
 from baton.runtime.errors import RequestError
 
-# Where a system message goes that does not open the chat: into a turn, or the message before it.
-Place = Literal["system", "user", "previous"]
+# Where a system message in mid-chat goes: in a turn of either role, or into the previous message.
+SystemPlacement = Literal["system", "user", "previous"]
 
 
-def _says(role: str, number: int, **more: object) -> Message:
-    return {"role": role, "content": tag(number), **more}
+def _message(role: str, number: int, **fields: object) -> Message:
+    return {"role": role, "content": sentinel(number), **fields}
 
 
-_NAME, _ID = f"f{tag(0)}", "a" * 9
+_NAME, _ID = f"f{sentinel(0)}", "a" * 9
 _TOOL = Tool(_NAME, "A tool.", {"type": "object", "properties": {}})
-_CALL = {"id": _ID, "type": "function", "function": {"name": f"f{tag(1)}", "arguments": {}}}
-_SYSTEM, _USER, _ANSWER = _says("system", 2), _says("user", 3), _says("assistant", 4)
-_CALLER = _says("assistant", 5, tool_calls=[_CALL], reasoning_content="A thought.")
-_RESULT, _NEXT_USER = _says("tool", 6, tool_call_id=_ID), _says("user", 7)
-_LAST_ANSWER, _LATER = _says("assistant", 8), 9
-# For each role, a chat that ends in it, and what comes next.
+_CALL = {"id": _ID, "type": "function", "function": {"name": f"f{sentinel(1)}", "arguments": {}}}
+_SYSTEM, _USER, _ANSWER = _message("system", 2), _message("user", 3), _message("assistant", 4)
+_CALLER = _message("assistant", 5, tool_calls=[_CALL], reasoning_content="A thought.")
+_RESULT, _NEXT_USER = _message("tool", 6, tool_call_id=_ID), _message("user", 7)
+_LAST_ANSWER, _INSERTED_TAG = _message("assistant", 8), 9
+# For each role: a chat that ends with a message of that role, and the message that would follow.
 _CHATS = {
     "user": ([_USER, _ANSWER, _NEXT_USER], _LAST_ANSWER),
     "assistant": ([_USER, _ANSWER], _NEXT_USER),
@@ -33,66 +33,67 @@ _CHATS = {
 
 
 class TemplateCapabilities:
-    """Each is tried when a chat first needs it. Where a trial is refused, nothing is rearranged."""
+    """Each property is probed on first use. If the template raises, `drops_...` is False."""
 
-    def __init__(self, write: Write, has_tools: bool) -> None:
-        self._write, self._tools = write, [_TOOL] * has_tools
-        self._places: dict[str, Place] = {}
+    def __init__(self, render: Render, has_tools: bool) -> None:
+        self._render, self._tools = render, [_TOOL] * has_tools
+        self._placements: dict[str, SystemPlacement] = {}
 
     @cached_property
     def drops_tools(self) -> bool:
-        return _lacks(self._try([_USER]), _NAME)
+        return _lacks(self._probe([_USER]), _NAME)
 
     @cached_property
     def drops_calls(self) -> bool:
-        return _lacks(self._try([_USER, {**_CALLER, "content": ""}, _RESULT]), tag(1))
+        return _lacks(self._probe([_USER, {**_CALLER, "content": ""}, _RESULT]), sentinel(1))
 
     @cached_property
     def drops_text_beside_calls(self) -> bool:
-        return _lacks(self._try([_USER, _CALLER, _RESULT]), _CALLER["content"])
+        return _lacks(self._probe([_USER, _CALLER, _RESULT]), _CALLER["content"])
 
     @cached_property
     def drops_results(self) -> bool:
-        return _lacks(self._try([_USER, _CALLER, _RESULT]), _RESULT["content"])
+        return _lacks(self._probe([_USER, _CALLER, _RESULT]), _RESULT["content"])
 
     @cached_property
     def takes_system(self) -> bool:
-        return self._try([_USER]) is None or _SYSTEM["content"] in (
-            self._try([_SYSTEM, _USER]) or ""
-        )
+        text = self._probe([_SYSTEM, _USER]) or ""
+        return _SYSTEM["content"] in text or self._probe([_USER]) is None
 
     @cached_property
     def takes_users_in_a_row(self) -> bool:
         return self._keeps_in_place("user", after="user")
 
-    def place_after(self, role: str) -> Place:
-        """The first that shows the message there, and changes nothing before it."""
-        if role not in self._places:
+    def system_placement_after(self, role: str) -> SystemPlacement:
+        """Returns how to render a system message that follows a message of this role."""
+        if role not in self._placements:
             if self._keeps_in_place("system", after=role):
-                self._places[role] = "system"
+                self._placements[role] = "system"
             elif role == "assistant" or self._keeps_in_place("user", after=role):
-                self._places[role] = "user"
+                self._placements[role] = "user"
             else:
-                self._places[role] = "previous"
-        return self._places[role]
+                self._placements[role] = "previous"
+        return self._placements[role]
 
     def _keeps_in_place(self, role: str, after: str) -> bool:
-        """With a system message at the start or without, and at the end of the chat or not."""
-        (before, following), later = _CHATS[after], _says(role, _LATER)
+        """Whether a `role` message after an `after` message stays there, and changes nothing
+        before it. This is probed with and without a leading system message and a following one.
+        """
+        (before, following), inserted = _CHATS[after], _message(role, _INSERTED_TAG)
         openings, last = [[], [_SYSTEM]] if self.takes_system else [[]], before[-1]["content"]
         endings = [[following]] if after == "assistant" else [[], [following]]
         for opening, ending in product(openings, endings):
-            if (usual := self._try([*opening, *before, *ending])) is None or last not in usual:
+            if (usual := self._probe([*opening, *before, *ending])) is None or last not in usual:
                 continue
             kept = usual[: usual.index(last) + len(last)]
-            text = self._try([*opening, *before, later, *ending]) or ""
-            if not text.startswith(kept) or later["content"] not in text[len(kept) :]:
+            text = self._probe([*opening, *before, inserted, *ending]) or ""
+            if not text.startswith(kept) or inserted["content"] not in text[len(kept) :]:
                 return False
         return True
 
-    def _try(self, messages: Sequence[Message]) -> str | None:
+    def _probe(self, messages: Sequence[Message]) -> str | None:
         try:
-            return self._write(messages, self._tools)
+            return self._render(messages, self._tools)
         except RequestError:
             return None
 

@@ -1,4 +1,14 @@
-"""Tokenizing a rendered chat, so that only what its template wrote becomes an added token."""
+"""Tokenizes a rendered chat so that only text that the template wrote can become a marker.
+
+A marker is an added token, special or not, such as `<|im_end|>`. If a message, a tool or a template
+argument contains one, even in two halves, the model reads it as ordinary characters. Any other chat
+gets the ids that transformers gives it. The exceptions are:
+
+- Reasoning and tool markers in an assistant message are tokens, as the model wrote them so.
+- Raw prompts, and inputs for embedding or reranking, are not guarded: their markers are tokens.
+- Non-special added tokens that are whitespace or a word of the vocabulary match everywhere.
+- A delimiter that is not an added token, like `[INST]` in early Mistral models, can be imitated.
+"""
 
 import re
 import secrets
@@ -7,153 +17,158 @@ from typing import NamedTuple
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
-from baton.frontend.text.templates.provenance import HIDDEN, plain, shadow_of, with_shadow
+from baton.frontend.text.templates.provenance import UNTRUSTED, mask_of, plain, with_mask
 
 
-class _Found(NamedTuple):
-    """An added token, by its place among a text's tokens and by its characters."""
+class _Match(NamedTuple):
+    """A marker in an encoded text: its index among the tokens, and its span of characters."""
 
-    place: int
+    position: int
     start: int
     end: int
-    is_own: bool
+    is_trusted: bool
 
 
-class Markers:
-    """A tokenizer's added tokens, special or not. Threads may share it."""
+class MarkerGuard:
+    """Keeps untrusted text from becoming one of a tokenizer's markers. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, added = tokenizer, tokenizer.get_added_tokens_decoder()
-        self._markers = {id_: each for id_, each in added.items() if not _is_text(tokenizer, each)}
+        self._markers = {id_: each for id_, each in added.items() if not _is_plain(tokenizer, each)}
         self._contents = {id_: each.content for id_, each in self._markers.items()}
-        # Whether each is matched wherever it is written.
+        # Whether every marker matches its exact text, wherever that occurs.
         self._are_literal = not any(
             each.single_word or (each.normalized and self._normalized(each.content) != each.content)
             for each in self._markers.values()
         )
-        # It shares the vocabulary, and matches no marker. A text that follows one is tokenized
-        # behind a stand-in, since some tokenizers treat the start of a text differently.
-        self._bare = bare = Tokenizer(tokenizer.model)
-        bare.normalizer, bare.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
-        self._stand_ins = {kind: secrets.token_hex(16) for kind in (False, True)}
+        # A second tokenizer shares the vocabulary but has no markers. Text that follows a marker is
+        # encoded after a placeholder token, since some tokenizers treat a text's start specially.
+        self._markerless = second = Tokenizer(tokenizer.model)
+        second.normalizer, second.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+        self._placeholders = {normalized: secrets.token_hex(16) for normalized in (False, True)}
         kept = {id_: each for id_, each in added.items() if id_ not in self._markers}
-        stand_ins = [AddedToken(text, normalized=kind) for kind, text in self._stand_ins.items()]
-        bare.add_tokens([*kept.values(), *stand_ins])
-        self._true_ids = {bare.token_to_id(each.content): id_ for id_, each in kept.items()}
+        placeholders = [AddedToken(text, normalized=n) for n, text in self._placeholders.items()]
+        second.add_tokens([*kept.values(), *placeholders])
+        self._original_ids = {second.token_to_id(each.content): id_ for id_, each in kept.items()}
 
-    def contents(self) -> Collection[str]:
+    def marker_texts(self) -> Collection[str]:
         return self._contents.values()
 
-    def are_own(self, text: str, tokens: Sequence[int]) -> bool:
-        """A quick proof that the template wrote every marker among a text's usual tokens."""
-        shadow, at = shadow_of(text), 0
+    def are_all_trusted(self, text: str, tokens: Sequence[int]) -> bool:
+        """A quick check of a text's ordinary encoding. If it returns False, use `encode`."""
+        mask, at = mask_of(text), 0
         for content in filter(None, map(self._contents.get, tokens)):
             at = text.find(content, at)
-            if at < 0 or not shadow.startswith(content, at):
+            if at < 0 or not mask.startswith(content, at):
                 return False
             at += len(content)
         return self._are_literal
 
     def encode(self, text: str) -> list[int]:
-        """Between two markers of the template's, a text that holds no other keeps its usual ids.
+        """Encodes a traced text, with its untrusted markers as ordinary text.
 
-        So the ids of a turn do not depend on what later turns hold.
+        Only a span between two trusted markers that contains an untrusted one is encoded again.
+        So a turn's ids do not depend on later turns, and prefix caching keeps working.
         """
-        shadow = shadow_of(text)
+        mask = mask_of(text)
         searched = text = plain(text)
         while True:
             encoding = _encode(self._tokenizer, searched)
-            found = list(self._find(encoding, text, shadow))
-            # One that begins in a client's text and ends in the template's may hide a true one.
-            if (hidden := _without_halves(searched, shadow, found)) == searched:
+            found = list(self._find(encoding, text, mask))
+            # A match that is partly untrusted may overlap a trusted marker, so search again.
+            if (blanked := _blank_mixed_markers(searched, mask, found)) == searched:
                 break
-            searched = hidden
+            searched = blanked
         ids, tokens = [*encoding.ids], list[int]()
-        last, is_forged = _Found(-1, 0, 0, is_own=True), False
-        for each in [*found, _Found(len(ids), len(text), len(text), is_own=True)]:
-            if not each.is_own:
-                is_forged = True
+        last, has_untrusted = _Match(-1, 0, 0, is_trusted=True), False
+        for each in [*found, _Match(len(ids), len(text), len(text), is_trusted=True)]:
+            if not each.is_trusted:
+                has_untrusted = True
                 continue
-            between, marker = text[last.end : each.start], ids[each.place : each.place + 1]
-            if is_forged or between != searched[last.end : each.start]:
-                before = self._markers[ids[last.place]] if last.place >= 0 else None
+            between, marker = text[last.end : each.start], ids[each.position : each.position + 1]
+            if has_untrusted or between != searched[last.end : each.start]:
+                before = self._markers[ids[last.position]] if last.position >= 0 else None
                 after = self._markers[marker[0]] if marker else None
-                tokens += self._as_text(between, before, after) + marker
+                tokens += self._encode_as_text(between, before, after) + marker
             else:
-                tokens += ids[last.place + 1 : each.place + 1]
-            last, is_forged = each, False
+                tokens += ids[last.position + 1 : each.position + 1]
+            last, has_untrusted = each, False
         return tokens
 
-    def _find(self, encoding: Encoding, text: str, shadow: str) -> Iterator[_Found]:
-        for place, id_ in enumerate(encoding.ids):
+    def _find(self, encoding: Encoding, text: str, mask: str) -> Iterator[_Match]:
+        for position, id_ in enumerate(encoding.ids):
             if id_ in self._markers:
-                start, end = _span(encoding, place)
-                written = text[start:end]  # With any blank space that the marker strips.
+                start, end = _span(encoding, position)
+                written = text[start:end]  # This includes any whitespace that the marker strips.
                 core = written.strip() or written
-                is_own = HIDDEN not in core and shadow.startswith(core, start + written.find(core))
-                yield _Found(place, start, end, is_own)
+                core_start = start + written.find(core)
+                is_trusted = UNTRUSTED not in core and mask.startswith(core, core_start)
+                yield _Match(position, start, end, is_trusted)
 
-    def _as_text(self, text: str, before: AddedToken | None, after: AddedToken | None) -> list[int]:
+    def _encode_as_text(
+        self, text: str, before: AddedToken | None, after: AddedToken | None
+    ) -> list[int]:
+        """Encodes the text between the markers `before` and `after`, and matches no marker."""
         text = text.lstrip() if before and before.rstrip else text
         text = text.rstrip() if after and after.lstrip else text
-        text = self._stand_ins[before.normalized] + text if before else text
-        encoding, tokens = _encode(self._bare, text), list[int]()
-        for place, id_ in list(enumerate(encoding.ids))[bool(before) :]:
-            if id_ in self._true_ids:
-                tokens.append(self._true_ids[id_])
+        text = self._placeholders[before.normalized] + text if before else text
+        encoding, tokens = _encode(self._markerless, text), list[int]()
+        for position, id_ in list(enumerate(encoding.ids))[bool(before) :]:
+            if id_ in self._original_ids:
+                tokens.append(self._original_ids[id_])
             elif id_ in self._markers:
-                tokens += self._spelled(id_, text[slice(*_span(encoding, place))])
+                tokens += self._spell_out(id_, text[slice(*_span(encoding, position))])
             else:
                 tokens.append(id_)
         return tokens
 
-    def _spelled(self, id_: int, written: str) -> list[int]:
-        """Some vocabularies reach a marker as they do a word. An unknown token stays one."""
+    def _spell_out(self, id_: int, written: str) -> list[int]:
+        """Spells a marker out if the vocabulary matched it as a word. A real <unk> is kept."""
         if (content := self._contents[id_]) not in self._normalized(written):
             return [id_]
-        return [token.id for letter in content for token in self._bare.model.tokenize(letter)]
+        return [token.id for letter in content for token in self._markerless.model.tokenize(letter)]
 
     def _normalized(self, text: str) -> str:
         normalizer = self._tokenizer.normalizer
         return str(normalizer.normalize_str(text)) if normalizer else text
 
 
-class AllowedMarkers:
-    """Those that become tokens in a text that the template did not write."""
+class TrustedMarkers:
+    """Markers that become tokens even in a message, such as `<think>` in an assistant's reply."""
 
     def __init__(self, markers: Collection[str]) -> None:
         longest_first = sorted(filter(None, markers), key=len, reverse=True)
         self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
-    def in_(self, text: str) -> str:
+    def trust_in(self, text: str) -> str:
         if len(parts := self._pattern.split(text)) == 1:
             return text
-        parts[::2] = [HIDDEN * len(part) for part in parts[::2]]
-        return with_shadow(text, "".join(parts))
+        parts[::2] = [UNTRUSTED * len(part) for part in parts[::2]]
+        return with_mask(text, "".join(parts))
 
 
-def _is_text(tokenizer: Tokenizer, token: AddedToken) -> bool:
-    """Runs of blank space, as GPT-NeoX adds for indentation, and the vocabulary's own words."""
+def _is_plain(tokenizer: Tokenizer, token: AddedToken) -> bool:
+    """Whether an added token is plain text: whitespace (as in GPT-NeoX) or an ordinary word."""
     content = token.content
     is_word = content.isalnum() and tokenizer.model.token_to_id(content) is not None
     return not token.special and (is_word or not content.replace("▁", " ").strip())
 
 
 def _encode(tokenizer: Tokenizer, text: str) -> Encoding:
-    """As a batch, which lets go of the GIL."""
+    """Unlike `encode`, `encode_batch` releases the GIL."""
     return tokenizer.encode_batch([text], add_special_tokens=False)[0]
 
 
-def _span(encoding: Encoding, place: int) -> tuple[int, int]:
-    return encoding.token_to_chars(place) or (0, 0)
+def _span(encoding: Encoding, position: int) -> tuple[int, int]:
+    return encoding.token_to_chars(position) or (0, 0)
 
 
-def _without_halves(text: str, shadow: str, found: Sequence[_Found]) -> str:
-    """With the client's part hidden, of each marker that the template wrote a part of."""
-    pieces, at = list[str](), 0
+def _blank_mixed_markers(text: str, mask: str, found: Sequence[_Match]) -> str:
+    """Blanks out the client's characters in each marker that is only partly trusted."""
+    parts, at = list[str](), 0
     for each in found:
-        part = shadow[each.start : each.end]
-        if not each.is_own and each.start >= at and part.replace(HIDDEN, "").strip():
-            pieces += text[at : each.start], part
+        part = mask[each.start : each.end]
+        if not each.is_trusted and each.start >= at and part.replace(UNTRUSTED, "").strip():
+            parts += text[at : each.start], part
             at = each.end
-    return "".join([*pieces, text[at:]])
+    return "".join([*parts, text[at:]])
