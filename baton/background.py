@@ -1,4 +1,4 @@
-"""A service on an event loop of its own, for callers that block or already have a loop."""
+"""Runs an async service on an event loop in its own thread, for synchronous callers."""
 
 import asyncio
 import threading
@@ -13,21 +13,21 @@ Result = TypeVar("Result")
 
 class BackgroundLoop(Generic[Service]):
     def __init__(self, serving: AbstractAsyncContextManager[Service]) -> None:
-        """Returns once the service is up, and raises what stopped it from starting."""
+        """Enters `serving` on the new loop and waits for that. Raises the error if it fails."""
         started = Future[Service]()
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, args=[serving, started], daemon=True)
         self._thread.start()
         self.service = started.result()
 
-    def submit(self, job: Coroutine[Any, Any, Result]) -> Future[Result]:
-        """Cancelling the future cancels the job."""
-        return asyncio.run_coroutine_threadsafe(job, self._loop)
+    def submit(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+        """Runs a coroutine on the loop. Cancelling the future cancels the coroutine."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     def close(self) -> None:
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._stop.set)
-            if threading.current_thread() is not self._thread:  # A finalizer may run anywhere.
+            if threading.current_thread() is not self._thread:  # A finalizer can run there.
                 self._thread.join()
 
     def _run(self, serving: AbstractAsyncContextManager[Service], started: Future[Service]) -> None:

@@ -1,4 +1,4 @@
-"""`LLM`: the frontend's text layer on an engine in this process, with no socket between."""
+"""`LLM`, the offline Python API: the frontend's text layer and an engine in one process."""
 
 import asyncio
 import logging
@@ -23,42 +23,46 @@ from baton.frontend.text.output.deltas import OutputDelta
 from baton.frontend.text.preprocess import PreparedChoice, prepare_choices
 from baton.frontend.text.request import Json, Prompt
 from baton.frontend.text.tokenizer import ModelTokenizer
-from baton.outputs import Finished, RequestOutput, to_output
+from baton.outputs import FinishedChoice, RequestOutput, to_output
 from baton.runtime.errors import RequestError, Unavailable
 from baton.runtime.requests import Output
 from baton.runtime.settings.sources import settings_from_keywords
 from baton.runtime.tasks import in_background
-from baton.sampling_params import SamplingParams, model_defaults, to_ask
+from baton.sampling_params import SamplingParams, model_defaults, to_generation_request
 
 log = logging.getLogger(__name__)
 
-_BARE = "{l_bar}{bar}|"
+_BAR_ONLY = "{l_bar}{bar}|"
 
 PromptLike = str | Sequence[int] | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class _Stopped(Exception):
-    """A stop string has ended a reply that the engine would go on with."""
+class _ReplyEnded(Exception):
+    """Aborts the engine's request once the reply has ended, for example at a stop string."""
 
 
 class LLM:
-    """`settings` are the engine's, such as `max_model_len` or `quantization`.
+    """Generates text in this process, with the interface of vLLM's `LLM`.
 
-    With a `seed`, a program repeats its texts even where its `SamplingParams` have none.
+    `settings` are config keys such as `max_model_len`, `quantization` and `threads`. `seed` makes
+    a program's output repeatable even where its `SamplingParams` have no seed.
+
+    The engine runs on a thread, so a script needs no `__main__` guard and a notebook works. Ctrl-C
+    ends the current call and keeps the model loaded. Deliberate errors are `baton.BatonError`s.
     """
 
     def __init__(
         self, model: str | PathLike[str], *, seed: int | None = None, **settings: Any
     ) -> None:
         self._settings = settings_from_keywords(settings | {"model": fspath(model)})
-        with tqdm(desc="Loading", total=1, leave=False, disable=None, bar_format=_BARE) as bar:
+        with tqdm(desc="Loading", total=1, leave=False, disable=None, bar_format=_BAR_ONLY) as bar:
             loaded = load_engine(self._settings, lambda done: bar.update(done - bar.n))
         if loaded.kernels.warning:
             log.warning("%s", loaded.kernels.warning)
         self._engine: Engine = loaded.engine
-        self._codec = ModelTokenizer(loaded.text_files)
-        self._seed, self._numbers = seed, count()
+        self._tokenizer = ModelTokenizer(loaded.text_files)
+        self._seed, self._request_numbers = seed, count()
         self._background = BackgroundLoop(in_background(self._engine.run()))
         on_close = ExitStack()
         if loaded.slot:
@@ -73,7 +77,13 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+        """Completes one prompt or a list of them, in batches, and returns a result for each.
+
+        A prompt is text, token ids, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
+        `sampling_params` is one for all prompts, or a list with one for each. Without it,
+        `max_tokens` is 16 and sampling follows the model's generation_config.json. All prompts are
+        checked before any is run, and an invalid one raises a `ValueError` with its index.
+        """
         listed: Any = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         listed = [listed] if listed and isinstance(listed[0], int) else listed
         return self._run(list(map(_to_prompt, listed)), "prompt", sampling_params, use_tqdm)
@@ -90,7 +100,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[RequestOutput]:
-        """One conversation or several, in OpenAI's form."""
+        """Like `generate`, for one conversation or a list of them, in OpenAI's format."""
         fields = {
             "tools": list(tools or ()),
             "tool_choice": tool_choice,
@@ -106,7 +116,7 @@ class LLM:
         return self._run([body.to_chat() for body in bodies], "messages", sampling_params, use_tqdm)
 
     def close(self) -> None:
-        """Stop its threads. That also happens once nothing refers to it."""
+        """Stops the engine. Leaving a `with` block or garbage collection does so too."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -118,44 +128,43 @@ class LLM:
     def _run(
         self, prompts: Sequence[Prompt], param: str, given: Params, use_tqdm: bool
     ) -> list[RequestOutput]:
-        """Every prompt is checked before any is run."""
         if not self._finalizer.alive:
             raise Unavailable("this LLM has been closed")
-        params = _for_each(given or model_defaults(), len(prompts))
-        jobs = [
-            job
-            for n, pair in enumerate(zip(prompts, params, strict=True))
-            for job in self._jobs(n, *pair, param)
-        ]
-        with tqdm(desc="Generating", total=len(jobs), unit="reply", disable=not use_tqdm) as bar:
-            running = self._background.submit(self._finish_all(jobs, bar.update))
+        params = _params_per_prompt(given or model_defaults(), len(prompts))
+        choices: list[PreparedChoice] = []
+        for index, (prompt, each) in enumerate(zip(prompts, params, strict=True)):
+            choices += self._prepare(index, prompt, each, param)
+        disable = None if use_tqdm else True  # With None, tqdm draws only on a terminal.
+        with tqdm(desc="Generating", total=len(choices), unit="reply", disable=disable) as bar:
+            running = self._background.submit(self._generate_all(choices, bar.update))
             try:
                 finished = iter(running.result())
             finally:
-                running.cancel()  # After Ctrl-C, the engine is free for the next call.
+                running.cancel()  # After Ctrl-C, this frees the engine for the next call.
         return [to_output(list(islice(finished, each.n)), each) for each in params]
 
-    def _jobs(
+    def _prepare(
         self, index: int, prompt: Prompt, params: SamplingParams, param: str
     ) -> list[PreparedChoice]:
-        number, ask = next(self._numbers), replace(to_ask(params), prompts=[prompt], param=param)
-        if ask.seed is None and self._seed is not None:
-            ask = replace(ask, seed=hash((self._seed, number)))
+        number = next(self._request_numbers)
+        request = replace(to_generation_request(params), prompts=[prompt], param=param)
+        if request.seed is None and self._seed is not None:
+            request = replace(request, seed=hash((self._seed, number)))
         try:
-            return prepare_choices(self._codec, self._engine.card, ask, str(number))
+            return prepare_choices(self._tokenizer, self._engine.card, request, str(number))
         except RequestError as error:
             raise type(error)(f"at index {index}, {error}", error.param) from None
 
-    async def _finish_all(
-        self, jobs: Sequence[PreparedChoice], on_each: Callable[[], object]
-    ) -> list[Finished]:
-        """Only a few batches' worth are handed over at once, for a long queue slows every step."""
-        finished: dict[int, Finished] = {}
-        waiting = enumerate(jobs)
+    async def _generate_all(
+        self, choices: Sequence[PreparedChoice], on_each: Callable[[], object]
+    ) -> list[FinishedChoice]:
+        """Keeps only two batches' worth in the engine, since a long queue slows every step."""
+        finished: dict[int, FinishedChoice] = {}
+        waiting = enumerate(choices)
 
         async def work() -> None:
-            for index, job in waiting:
-                finished[index] = await self._finish(job)
+            for index, choice in waiting:
+                finished[index] = await self._generate_one(choice)
                 on_each()
 
         tasks = [asyncio.create_task(work()) for _ in range(2 * self._settings.max_num_seqs)]
@@ -164,25 +173,25 @@ class LLM:
         finally:
             for task in tasks:
                 task.cancel()
-        return [finished[index] for index in range(len(jobs))]
+        return [finished[index] for index in range(len(choices))]
 
-    async def _finish(self, job: PreparedChoice) -> Finished:
-        pieces: list[OutputDelta] = []
+    async def _generate_one(self, choice: PreparedChoice) -> FinishedChoice:
+        deltas: list[OutputDelta] = []
         num_cached = 0
 
-        def take(output: Output) -> None:
+        def on_output(output: Output) -> None:
             nonlocal num_cached
             num_cached = output.prompt.cached_tokens if output.prompt else num_cached
-            pieces.append(job.processor.push(output))
-            if pieces[-1].finish_reason:
-                raise _Stopped
+            deltas.append(choice.processor.push(output))
+            if deltas[-1].finish_reason:
+                raise _ReplyEnded
 
-        with suppress(_Stopped):
-            await self._engine.generate(job.request, take)
-        return Finished(job, pieces, num_cached)
+        with suppress(_ReplyEnded):
+            await self._engine.generate(choice.request, on_output)
+        return FinishedChoice(choice, deltas, num_cached)
 
 
-def _for_each(given: Any, num_prompts: int) -> list[SamplingParams]:
+def _params_per_prompt(given: Any, num_prompts: int) -> list[SamplingParams]:
     is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
     params = list(given) if is_several else [given]
     for each in params:

@@ -1,4 +1,4 @@
-"""What `LLM` returns, shaped like vLLM's."""
+"""The results that `LLM` returns, with the same fields as vLLM's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from baton.sampling_params import SamplingParams
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    rank: int | None  # From 1. None: it is not among the likeliest that were asked for.
+    rank: int | None  # 1 is the likeliest. None for a token outside the requested top.
     decoded_token: str
 
 
@@ -20,11 +20,16 @@ Logprobs = list[dict[int, Logprob] | None]  # For each position, by token id.
 
 @dataclass(frozen=True)
 class CompletionOutput:
+    """One of the `n` replies to a prompt.
+
+    A stop token is the last of `token_ids`, but is not in `logprobs` or `cumulative_logprob`.
+    """
+
     index: int
     text: str
     token_ids: list[int]
     finish_reason: str | None
-    stop_reason: str | None  # The stop string that ended it.
+    stop_reason: str | None  # The stop string that ended the reply, if one did.
     cumulative_logprob: float | None
     logprobs: Logprobs | None
     reasoning: str
@@ -36,6 +41,8 @@ class CompletionOutput:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """The result for one prompt. `prompt` is None if it was given as token ids."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -46,15 +53,15 @@ class RequestOutput:
 
 
 @dataclass(frozen=True)
-class Finished:
-    job: PreparedChoice
-    pieces: list[OutputDelta]
+class FinishedChoice:
+    prepared: PreparedChoice
+    deltas: list[OutputDelta]
     num_cached_tokens: int
 
 
-def to_output(choices: Sequence[Finished], params: SamplingParams) -> RequestOutput:
-    first = choices[0].job
-    scored = join_deltas(choices[0].pieces).prompt_logprobs
+def to_output(choices: Sequence[FinishedChoice], params: SamplingParams) -> RequestOutput:
+    first = choices[0].prepared
+    scored = join_deltas(choices[0].deltas).prompt_logprobs
     return RequestOutput(
         request_id=first.request.id,
         prompt=first.prompt_text,
@@ -65,15 +72,15 @@ def to_output(choices: Sequence[Finished], params: SamplingParams) -> RequestOut
     )
 
 
-def _completion(index: int, choice: Finished, params: SamplingParams) -> CompletionOutput:
-    whole, reply = join_deltas(choice.pieces), choice.job.processor
+def _completion(index: int, choice: FinishedChoice, params: SamplingParams) -> CompletionOutput:
+    whole, processor = join_deltas(choice.deltas), choice.prepared.processor
     total = sum(entry.chosen.logprob or 0 for entry in whole.logprobs)
     return CompletionOutput(
         index=index,
         text=whole.text,
-        token_ids=reply.tokens,
+        token_ids=processor.tokens,
         finish_reason=whole.finish_reason,
-        stop_reason=reply.stop_string,
+        stop_reason=processor.stop_string,
         cumulative_logprob=None if params.logprobs is None else total,
         logprobs=_logprobs(whole.logprobs, params.logprobs),
         reasoning=whole.reasoning,

@@ -1,7 +1,7 @@
-"""llguidance, for one tokenizer. Every method blocks.
+"""Compiles and caches llguidance grammars for one tokenizer. Every method blocks.
 
-A grammar is Lark, or in llguidance's JSON form. Under `prefix`, the latter may list the texts and
-special tokens that the prompt ends in, and that the reply goes on from.
+A grammar is Lark text, or in llguidance's JSON form. Baton adds the key `prefix` to that form: the
+texts and special token ids at the end of the prompt that the grammar has to consume first.
 """
 
 import json
@@ -16,17 +16,16 @@ from tokenizers import Tokenizer
 from baton.runtime.errors import RequestError, one_line
 from baton.runtime.model_files.text_files import TextFiles
 
-_NUM_KEPT = 16
-_PREFIX_TIME_S = 10  # An ambiguous grammar takes ever longer for each token.
+_CACHE_SIZE = 16
+_PREFIX_TIME_S = 10  # With an ambiguous grammar, each token takes longer than the one before.
 
 
 class Grammars:
     def __init__(self, files: TextFiles) -> None:
-        """Reading the vocabulary holds the GIL for long, so it cannot wait for a request."""
-        self._lock, self._compiled = threading.Lock(), lru_cache(_NUM_KEPT)(self._compile)
-        self._vocabulary: LLTokenizer | str
-        try:
-            self._vocabulary = _read(files.tokenizer, files.num_token_ids, files.eos_token_ids)
+        self._lock, self._compiled = threading.Lock(), lru_cache(_CACHE_SIZE)(self._compile)
+        self._vocabulary: LLTokenizer | str  # A string says why llguidance cannot read it.
+        try:  # This holds the GIL for a long time, so it is done before any request is served.
+            self._vocabulary = _load(files.tokenizer, files.num_token_ids, files.eos_token_ids)
         except ValueError as error:
             self._vocabulary = f"this model's tokenizer cannot be constrained: {one_line(error)}"
 
@@ -37,11 +36,11 @@ class Grammars:
         return self._vocabulary
 
     def check(self, grammar: str) -> None:
-        """Raises `RequestError` unless all of it can be enforced."""
+        """Raises `RequestError` unless the whole grammar can be enforced."""
         self._compiled(grammar)
 
     def matcher(self, grammar: str) -> LLMatcher:
-        """At its start, for one sequence."""
+        """Returns a new matcher for one sequence, positioned after the grammar's prefix."""
         compiled = self._compiled(grammar)
         with self._lock:
             return compiled.deep_copy()
@@ -53,8 +52,9 @@ class Grammars:
             prefix = whole.pop("prefix")
             grammar = json.dumps(whole)
         matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # Much of the work, and some errors, wait for the first mask.
-        if problems := [matcher.get_error()] * matcher.is_error() or matcher.get_grammar_warnings():
+        matcher.compute_bitmask()  # Much work, and some errors, are deferred to the first mask.
+        problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
+        if problems:
             raise RequestError(" ".join(problems[0].split())[:500])
         self._advance(matcher, prefix)
         return matcher
@@ -70,25 +70,25 @@ class Grammars:
                 raise RequestError(f"the message to continue takes over {_PREFIX_TIME_S} s to read")
 
     def _tokens_of(self, part: str | int) -> list[int]:
-        """Greedily, since a tokenizer may normalize a text, or put a space before it."""
+        """Tokenizes greedily, since the model's tokenizer may normalize text or prepend a space."""
         return [part] if isinstance(part, int) else self.vocabulary().greedy_tokenize(part)
 
 
-@lru_cache(2)  # In one process, the engine and the text layer share it.
-def _read(tokenizer: Tokenizer, num_token_ids: int, eos_token_ids: frozenset[int]) -> LLTokenizer:
-    ends = sorted(id_ for id_ in eos_token_ids if id_ < num_token_ids)
-    return LLTokenizer(tokenizer.to_str(), num_token_ids, ends or None)
+@lru_cache(2)  # An engine and a text layer in the same process share the result.
+def _load(tokenizer: Tokenizer, num_token_ids: int, eos_token_ids: frozenset[int]) -> LLTokenizer:
+    eos_ids = sorted(id_ for id_ in eos_token_ids if id_ < num_token_ids)
+    return LLTokenizer(tokenizer.to_str(), num_token_ids, eos_ids or None)
 
 
 def as_lark(grammar: str) -> str:
-    """One in llguidance's JSON form, as a single text with its parts written into it."""
+    """Converts a grammar from llguidance's JSON form to one Lark text, for vLLM."""
     if "prefix" in (whole := json.loads(grammar)):
         raise RequestError(
             "this engine cannot begin a grammar in the middle of a message; "
             "leave out the assistant's last message, or the constraint"
         )
     main, *parts = whole["grammars"]
-    # A part is named by a word that starts with @, outside any string.
+    # Turn each reference such as @part0 into the rule name part0, except inside string literals.
     rules = [re.sub(r'("(?:\\.|[^"\\])*")|@(?=part\d)', r"\1", main["lark_grammar"])]
     for part in parts:
         schema, lark = part.get("json_schema"), part.get("lark_grammar")

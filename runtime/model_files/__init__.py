@@ -1,1 +1,1 @@
-"""Finding a model's files, and reading its config, tokenizer and chat template."""
+"""Finds a model's files (`locate.py`), and reads its tokenizer and templates (`text_files.py`)."""

@@ -1,4 +1,4 @@
-"""A model's settings as typed records, with errors that name the file and the key."""
+"""Parses a model's config values with pydantic. Errors name the file and the key."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,11 +14,11 @@ NumLayers = Annotated[int, Field(ge=1, le=4096)]
 
 
 def parse_config(
-    kind: type[Config], values: Mapping[str, Any], source: str | Path = "config.json"
+    schema: type[Config], values: Mapping[str, Any], source: str | Path = "config.json"
 ) -> Config:
-    """Null is the same as absent."""
+    """Validates `values`, which came from the file `source`. A null counts as a missing key."""
     try:
-        return kind.model_validate({k: v for k, v in values.items() if v is not None})
+        return schema.model_validate({k: v for k, v in values.items() if v is not None})
     except ValidationError as errors:
         error = errors.errors()[0]
         key = ".".join(map(str, error["loc"]))
@@ -29,5 +29,5 @@ def parse_config(
 
 
 def with_prefix(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Those whose keys begin with it, under the rest of their keys."""
+    """Returns the entries whose keys start with `prefix`, with the prefix removed."""
     return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}

@@ -1,14 +1,16 @@
-"""A folder of a model's files, in Hugging Face's format."""
+"""Reads the text and JSON files of a model folder in Hugging Face's format."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from baton.runtime.errors import ModelError
-from baton.runtime.text_encoding import read_text
 
-TEMPLATE_FOLDER = "additional_chat_templates"  # NAME.jinja for each named chat template.
+Content = TypeVar("Content")
+
+TEMPLATE_FOLDER = "additional_chat_templates"  # It holds NAME.jinja for each named template.
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -18,24 +20,30 @@ class ModelFolder:
     path: Path
 
     def text(self, name: str) -> str | None:
-        """None when there is no such file."""
-        file = self.path / name
-        if not file.exists():
-            return None
-        text = read_text(file, ModelError)
-        refuse_lfs_pointer(file)
-        return text
+        """Reads a UTF-8 file. Returns None if there is no such file."""
+        return self._read(name, lambda file: file.read_text("utf-8-sig"))
 
     def json(self, name: str, *, keeps_nulls: bool = False) -> dict[str, Any]:
-        """Empty when there is no such file."""
-        text = self.text(name)
+        """Reads a JSON object. Returns an empty one if there is no such file."""
+        raw = self._read(name, Path.read_bytes)
         try:
-            content = {} if text is None else json.loads(text)
+            content = {} if raw is None else json.loads(raw)
         except (ValueError, RecursionError) as error:
             raise ModelError(f"{self.path / name} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise ModelError(f"{self.path / name} must hold a JSON object")
         return {key: value for key, value in content.items() if keeps_nulls or value is not None}
+
+    def _read(self, name: str, read: Callable[[Path], Content]) -> Content | None:
+        if not (file := self.path / name).exists():
+            return None
+        try:
+            refuse_lfs_pointer(file)
+            return read(file)
+        except OSError as error:
+            raise ModelError(f"cannot read {file}: {error.strerror}") from error
+        except UnicodeDecodeError as error:
+            raise ModelError(f"{file} is not UTF-8 ({error}); save it as UTF-8") from error
 
 
 def refuse_lfs_pointer(path: Path) -> None:

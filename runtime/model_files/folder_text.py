@@ -1,4 +1,4 @@
-"""What a model's folder says of text: its tokenizer, template, special tokens and sampling."""
+"""Reads a model folder's tokenizer, chat templates, EOS ids and sampling defaults."""
 
 from functools import cached_property
 
@@ -15,9 +15,11 @@ class FolderText:
         self.path, self._folder = folder.path, folder
 
     def tokenizer(self) -> tuple[str, dict[str, str]]:
+        """Returns the tokenizer in tokenizer.json's format, and its special tokens by name."""
         return FolderTokenizer(self._folder, self._config).read()
 
     def chat_templates(self) -> list[dict[str, object]]:
+        """Returns the templates by name for each place that can hold some, by precedence."""
         files = {"default": self._folder.text("chat_template.jinja")}
         for name in ("default", "tool_use"):
             files[name] = self._folder.text(f"{TEMPLATE_FOLDER}/{name}.jinja") or files.get(name)
@@ -28,15 +30,14 @@ class FolderText:
         return self._folder.json("generation_config.json")
 
     def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
-        named = [
-            id_ for id_ in map(tokenizer.token_to_id, self._config.eos_texts) if id_ is not None
-        ]
+        ids = map(tokenizer.token_to_id, self._config.eos_texts)
+        named = [id_ for id_ in ids if id_ is not None]
         return named + self._eos_ids("config.json") + self._eos_ids("generation_config.json")
 
-    def fits(self, tokenizer: Tokenizer) -> bool:
-        """Whether another tokenizer could be this model's."""
-        num_rows = self._folder.json("config.json").get("vocab_size")
-        return not isinstance(num_rows, int) or tokenizer.get_vocab_size(False) <= num_rows
+    def is_compatible(self, tokenizer: Tokenizer) -> bool:
+        """Whether a tokenizer from `--tokenizer` could belong to this model."""
+        vocab_size = self._folder.json("config.json").get("vocab_size")
+        return not isinstance(vocab_size, int) or tokenizer.get_vocab_size(False) <= vocab_size
 
     @cached_property
     def _config(self) -> TokenizerConfig:
@@ -47,7 +48,7 @@ class FolderText:
         ids = value if isinstance(value, list) else [value]
         if not all(type(token) is int and token < 2**32 for token in ids):
             raise ModelError(f"{self.path / name}: eos_token_id must be ids, not {value!r}")
-        return [token for token in ids if token >= 0]  # Some write -1 for none.
+        return [token for token in ids if token >= 0]  # Some configs write -1 for no EOS.
 
 
 def _by_name(templates: object) -> dict[str, object]:

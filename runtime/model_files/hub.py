@@ -1,6 +1,6 @@
-"""Files from the Hugging Face hub. Its client reads HF_ENDPOINT, HF_TOKEN and HF_HUB_OFFLINE.
+"""Downloads files from the Hugging Face hub, honouring HF_ENDPOINT, HF_TOKEN and HF_HUB_OFFLINE.
 
-That client is imported late, since a model on disk should not wait for it.
+`huggingface_hub` is imported lazily, so that a model on disk starts without it.
 """
 
 import logging
@@ -15,8 +15,8 @@ from baton.runtime.errors import ModelError, one_line
 
 log = logging.getLogger(__name__)
 
-# Gives the names that are needed, of those that there are. Raises `ModelError` if some are missing.
-Choose = Callable[[Sequence[str]], list[str]]
+# Selects the needed files from a repository's listing. Raises `ModelError` if some are missing.
+SelectFiles = Callable[[Sequence[str]], list[str]]
 
 _TIMEOUT_S = 10
 _PARALLEL_DOWNLOADS = 8
@@ -33,43 +33,46 @@ class Repo:
     id: str
     revision: str | None = None
 
-    def fetch(self, choose: Choose) -> tuple[Path, list[str]]:
-        """A folder of the cache, and the names chosen. If the hub fails, an old copy will do."""
-        cached = self._cached(choose)
+    def fetch(self, select: SelectFiles) -> tuple[Path, list[str]]:
+        """Downloads the selected files, and returns their folder in the cache and their names.
+
+        If the hub cannot be reached, a complete copy in the cache is used.
+        """
+        cached = self._cached(select)
         try:
-            names = choose(self._list())
+            names = select(self._list())
             return self._download(names), names
         except ModelError:
             raise
-        except Exception as error:  # The client raises its own, its transport's and the disk's.
+        except Exception as error:  # The client raises hub, HTTP and file system errors alike.
             if cached:
                 log.debug("using the cached copy of %s: %s", self.id, one_line(error))
                 return cached
-            raise self._failure(error) from error
+            raise self._explain(error) from error
 
-    def measure(self, choose: Choose) -> HubFiles:
+    def measure(self, select: SelectFiles) -> HubFiles:
         from huggingface_hub import hf_hub_download
 
         try:
             files = [
                 hf_hub_download(self.id, name, revision=self.revision, dry_run=True)
-                for name in choose(self._list())
+                for name in select(self._list())
             ]
         except ModelError:
             raise
         except Exception as error:
-            raise self._failure(error) from error
+            raise self._explain(error) from error
         missing = (file.file_size or 0 for file in files if file.will_download)
         return HubFiles(sum(file.file_size or 0 for file in files), sum(missing))
 
     def _list(self) -> list[str]:
-        """Unlike a download, this has a time limit on a dead network."""
+        """Lists the repository's files. Unlike a download, this times out on a dead network."""
         from huggingface_hub import model_info
 
         files = model_info(self.id, revision=self.revision, timeout=_TIMEOUT_S).siblings
         return [file.rfilename for file in files or ()]
 
-    def _cached(self, choose: Choose) -> tuple[Path, list[str]] | None:
+    def _cached(self, select: SelectFiles) -> tuple[Path, list[str]] | None:
         from huggingface_hub import errors, snapshot_download
 
         try:
@@ -82,22 +85,22 @@ class Repo:
         except OSError:
             return None
         with suppress(ModelError):
-            return Path(folder), choose(names_under(Path(folder)))
+            return Path(folder), select(names_under(Path(folder)))
         return None
 
     def _download(self, names: Sequence[str]) -> Path:
-        """File by file, since a mirror's listing may name a commit that it cannot serve whole."""
+        """Avoids `snapshot_download`, as a mirror may list a commit that it cannot serve whole."""
         from huggingface_hub import hf_hub_download
 
         first, *others = names
         file = hf_hub_download(self.id, first, revision=self.revision)
         folder = Path(file).parents[first.count("/")]
-        # The folder is named for its commit, so a push meanwhile cannot mix two versions.
+        # The folder's name is the commit. Pinning it keeps a concurrent push from mixing versions.
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(partial(hf_hub_download, self.id, revision=folder.name), others))
         return folder
 
-    def _failure(self, error: Exception) -> ModelError:
+    def _explain(self, error: Exception) -> ModelError:
         from huggingface_hub import errors
 
         if isinstance(error, errors.RevisionNotFoundError):
@@ -120,6 +123,6 @@ class Repo:
 
 
 def names_under(folder: Path) -> list[str]:
-    """As the hub lists them. Models nest no deeper than this."""
+    """Lists a folder's files as the hub would, down to the one level of subfolders models use."""
     files = (file for pattern in ("*", "*/*") for file in folder.glob(pattern) if file.is_file())
     return sorted(file.relative_to(folder).as_posix() for file in files)

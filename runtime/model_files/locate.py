@@ -1,4 +1,4 @@
-"""From what a user calls a model to its files: a folder or a GGUF file, on disk or on the hub."""
+"""Resolves a model's path or hub id to its files: a Hugging Face folder or a GGUF file."""
 
 import os
 import re
@@ -22,40 +22,40 @@ _TEXT_FILES = (
     *(f"{TEMPLATE_FOLDER}/default.jinja", f"{TEMPLATE_FOLDER}/tool_use.jinja"),
 )
 _OLDER_TOKENIZER_FILES = "vocab.json", "merges.txt", "vocab.txt"
-# The first that a model has is taken. Each names one file, or an index and its shards.
+# In order of preference: the file that identifies a format, and the pattern of its weight files.
 WEIGHT_FORMATS = {
     "model.safetensors": "model.safetensors",
     "model.safetensors.index.json": "model*.safetensors",
     "pytorch_model.bin": "pytorch_model.bin",
     "pytorch_model.bin.index.json": "pytorch_model*.bin",
 }
-_USUAL_QUANT = "Q4_K_M"
+_DEFAULT_QUANT = "Q4_K_M"
 _CACHED_SNAPSHOT = re.compile(r"models--([^/]+?)--([^/]+)/snapshots/\w+/?$")
 
 
 def default_names(model: str) -> tuple[str, ...]:
-    """What a model answers to without `--served-model-name`: as given, and its last part."""
+    """Returns the default served names: the id or path as given, and its last component."""
     last_part = Path(os.path.normpath(Path(model).absolute())).name
-    in_cache = _CACHED_SNAPSHOT.search(model)  # Its last part is a commit: add its hub id.
+    in_cache = _CACHED_SNAPSHOT.search(model)  # Such a path ends in a commit, so add the hub id.
     names = model, last_part, in_cache and f"{in_cache[1]}/{in_cache[2]}"
     return tuple(dict.fromkeys(name for name in names if name))
 
 
 def find_model(model: str, revision: str | None = None, *, weights: bool) -> ModelFiles:
-    """Downloads it if need be. A GGUF file comes whole, whether or not `weights` are wanted."""
-    return _Wanted(model, weights).find(revision)
+    """Downloads the model if necessary. A GGUF file is downloaded even without `weights`."""
+    return _Search(model, weights).find(revision)
 
 
 def find_description(model: str, revision: str | None) -> ModelFiles:
-    """For a model whose weights another engine reads, whatever their format."""
-    return _Wanted(model, weights=False, read=read_gguf_metadata).find(revision)
+    """Finds only the config and tokenizer, for an external engine that reads the weights itself."""
+    return _Search(model, weights=False, read=read_gguf_metadata).find(revision)
 
 
 def find_tokenizer(tokenizer: str) -> ModelFiles:
     path = Path(tokenizer).expanduser()
     if path.name == "tokenizer.json" and path.is_file():
         return ModelFolder(path.parent)
-    return _Wanted(tokenizer, False, is_tokenizer=True, read=read_gguf_metadata).find(None)
+    return _Search(tokenizer, False, is_tokenizer=True, read=read_gguf_metadata).find(None)
 
 
 def measure_on_hub(model: str, revision: str | None) -> HubFiles:
@@ -67,34 +67,36 @@ def is_on_disk(model: str) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class _Wanted:
+class _Search:
+    """A search for the files of `name`: a path or hub id, optionally followed by `:QUANT`."""
+
     name: str
     weights: bool
     is_tokenizer: bool = False
     read: Callable[[Path], GgufModel] = read_gguf
 
     def find(self, revision: str | None) -> ModelFiles:
-        place, quant = _split_quant(self.name)
-        if (path := Path(place).expanduser()).is_file():
+        location, quant = _split_quant(self.name)
+        if (path := Path(location).expanduser()).is_file():
             if quant:
-                raise ModelError(f"{place} is one file; leave out :{quant}, or give its folder")
-            # Other tools keep GGUF files under names of their own, so the content decides.
+                raise ModelError(f"{location} is one file; leave out :{quant}, or give its folder")
+            # Other tools store GGUF files without the suffix, so any other file is tried as GGUF.
             if path.suffix in (".json", ".safetensors", ".bin"):
                 remedy = "give the folder with config.json, or a GGUF file"
                 raise ModelError(f"{path} is a file; {remedy}")
             return self.read(path)
         if path.is_dir():
             names = names_under(path)
-        elif place.startswith((".", "/", "~")) or place.count("/") > 1 or _is_gguf(place):
-            kind = "file" if _is_gguf(place) else "folder"
-            raise ModelError(f"there is no {kind} {place}; give a model's path or its hub id")
-        else:  # The cache may hold more than was asked for this time.
-            path, names = Repo(place, revision).fetch(self._choose)
+        elif location.startswith((".", "/", "~")) or location.count("/") > 1 or _is_gguf(location):
+            kind = "file" if _is_gguf(location) else "folder"
+            raise ModelError(f"there is no {kind} {location}; give a model's path or its hub id")
+        else:  # Use the selected names, since the cached folder may hold other files too.
+            path, names = Repo(location, revision).fetch(self._select_files)
         if parts := self._gguf_parts(names):
             return self.read(path / parts[0])
         return ModelFolder(path)
 
-    def _choose(self, names: Sequence[str]) -> list[str]:
+    def _select_files(self, names: Sequence[str]) -> list[str]:
         if parts := self._gguf_parts(names):
             return parts
         texts = _TEXT_FILES + _OLDER_TOKENIZER_FILES * ("tokenizer.json" not in names)
@@ -103,33 +105,29 @@ class _Wanted:
         return [name for name in texts if name in names] + pooling + weights
 
     def _gguf_parts(self, names: Sequence[str]) -> list[str]:
-        """Empty for a model in Hugging Face's format."""
-        place, quant = _split_quant(self.name)
+        """Returns the files of the wanted GGUF model, or none for Hugging Face's format."""
+        location, quant = _split_quant(self.name)
         models: dict[str, list[str]] = {}
         for name in sorted(filter(_is_gguf, names)):
             if "mmproj" not in name:  # That is a vision encoder.
                 models.setdefault(PART.sub("", name), []).append(name)
-        marks = (
-            ("tokenizer.json", *_OLDER_TOKENIZER_FILES) if self.is_tokenizer else ["config.json"]
-        )
-        is_enough = self.is_tokenizer or any(name in names for name in WEIGHT_FORMATS)
-        if not quant and any(mark in names for mark in marks) and (is_enough or not models):
+        keys = ["tokenizer.json", *_OLDER_TOKENIZER_FILES] if self.is_tokenizer else ["config.json"]
+        is_complete = self.is_tokenizer or any(name in names for name in WEIGHT_FORMATS)
+        if not quant and any(key in names for key in keys) and (is_complete or not models):
             return []
         if not models:
-            lacking = "GGUF file" if quant else f"{marks[0]} and no GGUF file"
-            raise ModelError(f"{place} has no {lacking}; give a model in one of those formats")
-        found = list(models) if len(models) == 1 and not quant else _named(models, quant)
+            lacking = "GGUF file" if quant else f"{keys[0]} and no GGUF file"
+            raise ModelError(f"{location} has no {lacking}; give a model in one of those formats")
+        found = list(models) if len(models) == 1 and not quant else _with_quant(models, quant)
         if len(found) != 1:
             problem = f"no single {quant} file" if quant else "several GGUF files"
-            raise ModelError(
-                f"{place} has {problem}; write {place}:QUANT, with the end of one of these names: "
-                + ", ".join(found or models)
-            )
-        return found if found[0] in names else models[found[0]]  # Some have it whole and split.
+            remedy = f"write {location}:QUANT, with the end of one of these names"
+            raise ModelError(f"{location} has {problem}; {remedy}: {', '.join(found or models)}")
+        return found if found[0] in names else models[found[0]]  # Prefer an unsplit copy.
 
 
-def _named(models: dict[str, list[str]], quant: str | None) -> list[str]:
-    ending = re.escape((quant or _USUAL_QUANT).removesuffix(".gguf"))
+def _with_quant(models: dict[str, list[str]], quant: str | None) -> list[str]:
+    ending = re.escape((quant or _DEFAULT_QUANT).removesuffix(".gguf"))
     return [name for name in models if re.search(rf"(?i)(^|[-._/]){ending}\.gguf$", name)]
 
 
@@ -141,9 +139,9 @@ def _weight_files(model: str, names: Sequence[str]) -> list[str]:
 
 
 def _split_quant(model: str) -> tuple[str, str | None]:
-    place, _, quant = model.rpartition(":")
-    is_plain = not (place and quant) or Path(model).expanduser().exists()
-    return (model, None) if is_plain else (place, quant)
+    location, _, quant = model.rpartition(":")
+    is_plain = not (location and quant) or Path(model).expanduser().exists()
+    return (model, None) if is_plain else (location, quant)
 
 
 def _is_gguf(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""The part of a model that concerns text: its tokenizer, chat template and special tokens."""
+"""Loads a model's tokenizer, chat templates, special tokens and sampling defaults."""
 
 import json
 import os.path
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Self
 
 from tokenizers import Tokenizer
 
@@ -17,9 +17,10 @@ from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.gguf_text import GgufText
 from baton.runtime.model_files.locate import ModelFiles, find_tokenizer
 from baton.runtime.model_files.vocabularies import parse_tokenizer
-from baton.runtime.text_encoding import read_text
 
-# What a model may set, each with its range.
+_Source = FolderText | GgufText
+
+# The sampling defaults that a model's files may set, with their valid ranges.
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -31,20 +32,22 @@ _SAMPLING_RANGES = {
 
 @dataclass(frozen=True)
 class TextFiles:
+    """All that is needed to convert between text and tokens. Workers send it to frontends."""
+
     tokenizer_json: str
     chat_template: str | None
-    special_tokens: Mapping[str, str]  # As templates name them: "bos_token" and so on.
+    special_tokens: Mapping[str, str]  # By the names that templates use, such as "bos_token".
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
-    tool_use_template: str | None = None  # If the model has another one for chats with tools.
+    tool_use_template: str | None = None  # A separate template for chats with tools.
 
     def with_template(self, chat_template: str) -> Self:
-        """With one template in place of all of its own."""
+        """Returns a copy in which this template replaces both of the model's."""
         return replace(self, chat_template=chat_template, tool_use_template=None)
 
     @cached_property
     def digest(self) -> str:
-        """Of all that decides a request's tokens and its default sampling."""
+        """A hash of everything that determines a request's tokens and its default sampling."""
         parts = (
             self.tokenizer_digest,
             self.chat_template,
@@ -61,7 +64,7 @@ class TextFiles:
 
     @cached_property
     def tokenizer_digest(self) -> str:
-        """The same however the file was indented or its keys ordered."""
+        """A hash of the tokenizer that does not depend on its file's indentation or key order."""
         return blake2b(self.tokenizer.to_str().encode(), digest_size=8).hexdigest()
 
     @cached_property
@@ -69,33 +72,15 @@ class TextFiles:
         return int(max(self.tokenizer.get_vocab().values())) + 1
 
 
-class _Source(Protocol):
-    """Some files' word on each part. What is `object` has not been checked."""
-
-    path: Path
-
-    def tokenizer(self) -> tuple[str, dict[str, str]]:
-        """As tokenizer.json would have it, and its special tokens by name."""
-
-    def fits(self, tokenizer: Tokenizer) -> bool: ...
-
-    def chat_templates(self) -> list[dict[str, object]]:
-        """By name, for each place that can hold some. The place that overrules comes first."""
-
-    def eos_ids(self, tokenizer: Tokenizer) -> list[int]: ...
-
-    def sampling_defaults(self) -> dict[str, object]: ...
-
-
 def load_text_files(
     model: ModelFiles, chat_template: str | None = None, tokenizer: str | None = None
 ) -> TextFiles:
-    """The last two are the settings of those names. What they give comes before the model's own."""
+    """`chat_template` and `tokenizer` are the flags of those names, and override the model's."""
     own = _source(model)
     sources = [_source(find_tokenizer(tokenizer)), own] if tokenizer else [own]
     tokenizer_json, special_tokens = sources[0].tokenizer()
     parsed = parse_tokenizer(tokenizer_json)
-    if tokenizer and not own.fits(parsed):
+    if tokenizer and not own.is_compatible(parsed):
         raise SettingsError(
             f"--tokenizer {tokenizer} has other tokens than {model.path}; give the model's original"
         )
@@ -104,17 +89,23 @@ def load_text_files(
     if (eos := parsed.token_to_id(special_tokens.get("eos_token", ""))) is not None:
         eos_token_ids.add(eos)
     template, tool_use = (
-        (read_chat_template(chat_template), None) if chat_template else _own_templates(sources)
+        (read_chat_template(chat_template), None) if chat_template else _find_templates(sources)
     )
     defaults = _sampling_defaults(sources[0]) | _sampling_defaults(own)
-    ends = frozenset(eos_token_ids)
-    return TextFiles(tokenizer_json, template, special_tokens, ends, defaults, tool_use)
+    eos_ids = frozenset(eos_token_ids)
+    return TextFiles(tokenizer_json, template, special_tokens, eos_ids, defaults, tool_use)
 
 
 def read_chat_template(setting: str) -> str:
+    """Resolves `--chat-template`, which is either a path or the template itself."""
     path = os.path.expanduser(setting)  # noqa: PTH111 (pathlib raises on text that is no path)
     if os.path.exists(path):  # noqa: PTH110
-        return read_text(Path(path), SettingsError)
+        try:
+            return Path(path).read_text("utf-8-sig")
+        except OSError as error:
+            raise SettingsError(f"cannot read {path}: {error.strerror}") from error
+        except UnicodeDecodeError as error:
+            raise SettingsError(f"{path} is not UTF-8 ({error}); save it as UTF-8") from error
     if "{{" in setting or "{%" in setting:
         return setting
     raise SettingsError(f"--chat-template {setting} is neither a file nor a Jinja template")
@@ -129,20 +120,17 @@ def _sampling_defaults(source: _Source) -> dict[str, float]:
     for name, value in source.sampling_defaults().items():
         if name not in _SAMPLING_RANGES:
             continue
-        least, most = _SAMPLING_RANGES[name]
-        if isinstance(value, bool) or not (
-            isinstance(value, int | float) and least <= value <= most
-        ):
+        low, high = _SAMPLING_RANGES[name]
+        if isinstance(value, bool) or not (isinstance(value, int | float) and low <= value <= high):
             file = source.path if source.path.is_file() else source.path / "generation_config.json"
-            raise ModelError(
-                f"{file}: {name} must be a number from {least} to {most}, not {value!r:.80}"
-            )
+            problem = f"{name} must be a number from {low} to {high}, not {value!r:.80}"
+            raise ModelError(f"{file}: {problem}")
         defaults[name] = value
     return defaults
 
 
-def _own_templates(sources: Sequence[_Source]) -> tuple[str | None, str | None]:
-    """The default one and the one for tools. A default overrules both of every later place."""
+def _find_templates(sources: Sequence[_Source]) -> tuple[str | None, str | None]:
+    """Returns the default and `tool_use` templates. The search ends at the first default."""
     tool_use = None
     for source in sources:
         for named in source.chat_templates():

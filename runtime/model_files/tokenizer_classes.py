@@ -1,7 +1,7 @@
-"""The classes of transformers' tokenizers, as far as they overrule what tokenizer.json says.
+"""The ways in which transformers' tokenizer classes override a tokenizer.json.
 
-A class has default special tokens, and builds some steps anew from its options. Each leaves alone
-a file of another kind, since models often name a class that is not theirs.
+A class, such as `LlamaTokenizer`, has default special tokens, and rebuilds some pipeline steps from
+tokenizer_config.json. Models often name the wrong class, so it applies only to a matching file.
 """
 
 import copy
@@ -10,17 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import BaseModel
-from tokenizers import Tokenizer, decoders, models, normalizers, processors
-from tokenizers import pre_tokenizers as splitters
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from baton.runtime.model_files.vocabularies import SPLITTINGS, Splitting, sentencepiece_steps
+from baton.runtime.model_files.vocabularies import SPLIT_RULES, SplitRules, sentencepiece_steps
 
-Steps = dict[str, Any]  # By the attribute of `Tokenizer` that holds each.
-Markers = Mapping[str, tuple[str, int]]  # Each special token and its id, by name.
+Steps = dict[str, Any]  # Pipeline steps by their attribute of `Tokenizer`, such as "normalizer".
+SpecialIds = Mapping[str, tuple[str, int]]  # From a name like "bos_token" to its text and id.
 
 
 class Options(BaseModel):
-    """Of tokenizer_config.json."""
+    """The keys of tokenizer_config.json that affect tokenization, apart from the tokens."""
 
     tokenizer_class: str | None = None
     add_prefix_space: bool | None = None
@@ -36,65 +35,67 @@ class Options(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class TokenizerClass:
-    special_tokens: Mapping[str, str] = field(default_factory=dict)
-    fits: Callable[[Tokenizer], bool] = lambda _: True
-    steps: Callable[[Tokenizer, Options, Markers], Steps] = lambda *_: {}
-    splitting: Splitting | None = None  # If it can be read from vocab.json and merges.txt.
-    resets_special_tokens: bool = False  # They lose such flags as `lstrip`.
+    special_tokens: Mapping[str, str] = field(default_factory=dict)  # The class's defaults.
+    matches: Callable[[Tokenizer], bool] = lambda _: True  # Whether it applies to this file.
+    steps: Callable[[Tokenizer, Options, SpecialIds], Steps] = lambda *_: {}
+    split_rules: SplitRules | None = None  # Set if it can be built from vocab.json and merges.txt.
+    resets_special_tokens: bool = False  # Whether special tokens lose flags such as `lstrip`.
 
 
-def _byte_level_steps(splitter: Any) -> list[splitters.ByteLevel]:
-    steps: Any = splitter if isinstance(splitter, splitters.Sequence) else [splitter]
-    return [step for step in steps if isinstance(step, splitters.ByteLevel)]
+def _byte_level_steps(pre_tokenizer: Any) -> list[pre_tokenizers.ByteLevel]:
+    is_sequence = isinstance(pre_tokenizer, pre_tokenizers.Sequence)
+    steps = pre_tokenizer if is_sequence else [pre_tokenizer]
+    return [step for step in steps if isinstance(step, pre_tokenizers.ByteLevel)]
 
 
 def _is_byte_level(tokenizer: Tokenizer) -> bool:
     return bool(_byte_level_steps(tokenizer.pre_tokenizer))
 
 
-def _gpt2(tokenizer: Tokenizer, options: Options, _: Markers) -> Steps:
-    """The file's way of finding words stays: SmolLM names this class, but was trained on digits."""
-    splitter = copy.deepcopy(tokenizer.pre_tokenizer)
-    for step in _byte_level_steps(splitter):
+def _gpt2(tokenizer: Tokenizer, options: Options, _: SpecialIds) -> Steps:
+    """Keeps the file's pre-tokenizer: SmolLM names this class, but also needs digits split."""
+    pre_tokenizer = copy.deepcopy(tokenizer.pre_tokenizer)
+    for step in _byte_level_steps(pre_tokenizer):
         step.add_prefix_space = bool(options.add_prefix_space)
-    return {"pre_tokenizer": splitter}
+    return {"pre_tokenizer": pre_tokenizer}
 
 
-def _roberta(tokenizer: Tokenizer, options: Options, markers: Markers) -> Steps:
-    steps = _gpt2(tokenizer, options, markers)
-    if (first := markers.get("cls_token")) and (last := markers.get("sep_token")):
+def _roberta(tokenizer: Tokenizer, options: Options, special: SpecialIds) -> Steps:
+    steps = _gpt2(tokenizer, options, special)
+    if (first := special.get("cls_token")) and (last := special.get("sep_token")):
         adds_space = bool(options.add_prefix_space)
         steps["post_processor"] = processors.RobertaProcessing(last, first, True, adds_space)
     return steps
 
 
-def _llama(_: Tokenizer, options: Options, __: Markers) -> Steps:
+def _llama(_: Tokenizer, options: Options, __: SpecialIds) -> Steps:
     return sentencepiece_steps(options.add_prefix_space is not False, options.legacy)
 
 
-def _code_llama(_: Tokenizer, options: Options, __: Markers) -> Steps:
+def _code_llama(_: Tokenizer, options: Options, __: SpecialIds) -> Steps:
     return sentencepiece_steps(options.add_prefix_space is not False)
 
 
-def _bert(_: Tokenizer, options: Options, markers: Markers) -> Steps:
+def _bert(_: Tokenizer, options: Options, special: SpecialIds) -> Steps:
     normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=options.tokenize_chinese_chars,
         strip_accents=options.strip_accents,
         lowercase=options.do_lower_case,
     )
-    steps = {"normalizer": normalizer, "pre_tokenizer": splitters.BertPreTokenizer()}
-    around = _around(markers.get("cls_token"), markers.get("sep_token"), has_types=True)
+    steps = {"normalizer": normalizer, "pre_tokenizer": pre_tokenizers.BertPreTokenizer()}
+    around = _around(special.get("cls_token"), special.get("sep_token"), has_types=True)
     return steps | {"decoder": decoders.WordPiece()} | around
 
 
-def _xlm_roberta(_: Tokenizer, options: Options, markers: Markers) -> Steps:
+def _xlm_roberta(_: Tokenizer, options: Options, special: SpecialIds) -> Steps:
     scheme = "never" if options.add_prefix_space is False else "always"
-    splitter = splitters.Sequence([splitters.WhitespaceSplit(), splitters.Metaspace("▁", scheme)])
-    around = _around(markers.get("bos_token"), markers.get("eos_token"), has_types=False)
-    return {"pre_tokenizer": splitter} | around
+    steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace("▁", scheme)]
+    around = _around(special.get("bos_token"), special.get("eos_token"), has_types=False)
+    return {"pre_tokenizer": pre_tokenizers.Sequence(steps)} | around
 
 
 def _around(first: tuple[str, int] | None, last: tuple[str, int] | None, has_types: bool) -> Steps:
+    """Returns a post-processor that puts `first` and `last` around a text or a pair."""
     if not (first and last):
         return {}
     single = [first[0], "$A", last[0]]
@@ -114,38 +115,38 @@ _END = "<|endoftext|>"
 _GPT2_TOKENS = _tokens(bos=_END, eos=_END, unk=_END)
 _LLAMA_TOKENS = _tokens(bos="<s>", eos="</s>", unk="<unk>")
 _ROBERTA_TOKENS = _LLAMA_TOKENS | _tokens(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
-_FILLING_TOKENS = _tokens(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>")
+_INFILL_TOKENS = _tokens(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>")
 
-PLAIN = TokenizerClass()  # It takes tokenizer.json as it is.
+PLAIN = TokenizerClass()  # It uses tokenizer.json unchanged.
 BERT = TokenizerClass(
     _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
     lambda tokenizer: isinstance(tokenizer.model, models.WordPiece),
     _bert,
 )
-# By name, less "Tokenizer".
+# By class name, without the suffix "Tokenizer".
 CLASSES = {
     "Bert": BERT,
     "DistilBert": BERT,
     "Electra": BERT,
-    "GPT2": TokenizerClass(_GPT2_TOKENS, _is_byte_level, _gpt2, SPLITTINGS["gpt-2"]),
+    "GPT2": TokenizerClass(_GPT2_TOKENS, _is_byte_level, _gpt2, SPLIT_RULES["gpt-2"]),
     "Qwen2": TokenizerClass(
-        _tokens(eos=_END, unk=_END, pad=_END), _is_byte_level, _gpt2, SPLITTINGS["qwen2"], True
+        _tokens(eos=_END, unk=_END, pad=_END), _is_byte_level, _gpt2, SPLIT_RULES["qwen2"], True
     ),
-    "Roberta": TokenizerClass(_ROBERTA_TOKENS, _is_byte_level, _roberta, SPLITTINGS["gpt-2"]),
+    "Roberta": TokenizerClass(_ROBERTA_TOKENS, _is_byte_level, _roberta, SPLIT_RULES["gpt-2"]),
     "XLMRoberta": TokenizerClass(
         _ROBERTA_TOKENS, lambda tokenizer: isinstance(tokenizer.model, models.Unigram), _xlm_roberta
     ),
     "Llama": TokenizerClass(_LLAMA_TOKENS, _has_byte_fallback, _llama),
-    "CodeLlama": TokenizerClass(_LLAMA_TOKENS | _FILLING_TOKENS, _has_byte_fallback, _code_llama),
+    "CodeLlama": TokenizerClass(_LLAMA_TOKENS | _INFILL_TOKENS, _has_byte_fallback, _code_llama),
 }
-# By `model_type`: the class if the files name none, and the class whatever they name.
-_USUAL = {"gpt2": "GPT2", "opt": "GPT2", "qwen3": "Qwen2"}
-_USUAL |= {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
-_FIXED = {"qwen2": "Qwen2", "mistral": "PreTrained"}
+# By `model_type`: the class to use if the files name none, and the class that overrides the files.
+_DEFAULT_CLASSES = {"gpt2": "GPT2", "opt": "GPT2", "qwen3": "Qwen2"}
+_DEFAULT_CLASSES |= {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+_FORCED_CLASSES = {"qwen2": "Qwen2", "mistral": "PreTrained"}
 
 
 def class_name(options: Options, model_config: Mapping[str, Any]) -> str:
     model_type = str(model_config.get("model_type"))
     named = options.tokenizer_class or model_config.get("tokenizer_class")
-    name = _FIXED.get(model_type) or named or _USUAL.get(model_type, model_type)
+    name = _FORCED_CLASSES.get(model_type) or named or _DEFAULT_CLASSES.get(model_type, model_type)
     return str(name).removesuffix("Fast").removesuffix("Tokenizer")

@@ -1,6 +1,6 @@
-"""What the files beside a vocabulary say of its tokens, read as transformers reads them.
+"""Reads the special and added tokens from a tokenizer's side files, with transformers' rules.
 
-They are tokenizer_config.json and the older special_tokens_map.json and added_tokens.json.
+These are tokenizer_config.json and the older special_tokens_map.json and added_tokens.json.
 """
 
 from collections.abc import Mapping
@@ -14,8 +14,8 @@ from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.tokenizer_classes import Options, TokenizerClass
 
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-# In the order in which they get ids, if the vocabulary lacks them.
-_USUAL_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+# Those that the vocabulary lacks get new ids in this order.
+_STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
 
 class _Token(BaseModel, frozen=True):
@@ -24,7 +24,7 @@ class _Token(BaseModel, frozen=True):
     lstrip: bool = False
     rstrip: bool = False
     special: bool = False
-    normalized: bool | None = None  # Unless it is special.
+    normalized: bool | None = None  # By default, only non-special tokens are normalized.
 
     def as_special(self) -> "_Token":
         return self.model_copy(update={"special": True})
@@ -33,11 +33,11 @@ class _Token(BaseModel, frozen=True):
         return AddedToken(**self.model_dump(exclude_none=True))
 
 
-def _spelled_out(token: object) -> object:
+def _as_token_dict(token: object) -> object:
     return {"content": token, "special": True} if isinstance(token, str) else token
 
 
-_SpecialToken = Annotated[_Token, BeforeValidator(_spelled_out)]
+_SpecialToken = Annotated[_Token, BeforeValidator(_as_token_dict)]
 
 
 class _Lists(BaseModel):
@@ -52,52 +52,53 @@ class _AddedIds(BaseModel):
 
 class TokenizerConfig:
     def __init__(self, folder: ModelFolder) -> None:
-        values = folder.json(_CONFIG, keeps_nulls=True)  # A null token undoes its class's default.
+        values = folder.json(_CONFIG, keeps_nulls=True)  # A null cancels the class's default token.
         self.options = parse_config(Options, values, folder.path / _CONFIG)
         self._folder = folder
         self._named, lists = _read_tokens(values, folder, _CONFIG)
+        # None and an empty list differ: only None lets special_tokens_map.json supply the list.
         listed = lists.extra_special_tokens or lists.additional_special_tokens
         listed = lists.extra_special_tokens if listed is None else listed
         self._declared = lists.added_tokens_decoder
         in_map, map_lists = _read_tokens(folder.json(_MAP, keeps_nulls=True), folder, _MAP)
-        ends = self._named.get("eos_token"), in_map.get("eos_token")
-        self.eos_texts = {token.content for token in ends if token}
+        eos_tokens = self._named.get("eos_token"), in_map.get("eos_token")
+        self.eos_texts = {token.content for token in eos_tokens if token}
         self._listed, self._added = listed or [], dict[int, _Token]()
-        if self._declared is None:  # It took the place of both older files.
+        if self._declared is None:  # `added_tokens_decoder` supersedes both older files.
             self._named |= in_map
             self._listed += [token.as_special() for token in map_lists.extra_special_tokens or ()]
-            # A token that the config gives with flags does not count as special there.
-            names = [n for n in _USUAL_NAMES if n in in_map or isinstance(values.get(n), str)]
+            # In added_tokens.json, a token that the config gives with flags is not special.
+            names = [n for n in _STANDARD_NAMES if n in in_map or isinstance(values.get(n), str)]
             self._added = self._older_added_tokens([*map(self._named.get, names), *self._listed])
             if listed is None and not self._listed:
                 self._listed = map_lists.additional_special_tokens or []
 
-    def special_tokens(self, kind: TokenizerClass) -> dict[str, str]:
-        """By the names that templates use."""
-        return {name: token.content for name, token in self._with_defaults(kind).items()}
+    def special_tokens(self, class_: TokenizerClass) -> dict[str, str]:
+        """Returns the special tokens by the names that templates use, such as "bos_token"."""
+        return {name: token.content for name, token in self._with_defaults(class_).items()}
 
-    def added_tokens(self, saved: Tokenizer, kind: TokenizerClass) -> list[AddedToken]:
-        """Those that `saved` lacks or has with other flags. New ones take the next ids in turn."""
-        held = saved.get_added_tokens_decoder()
-        in_file = {id_: _Token(**token.__getstate__()) for id_, token in held.items()}
-        named, listed = self._with_defaults(kind).values(), self._listed
+    def added_tokens(self, saved: Tokenizer, class_: TokenizerClass) -> list[AddedToken]:
+        """Returns the tokens that `saved` lacks or has with other flags, in id order."""
+        existing = saved.get_added_tokens_decoder()
+        in_file = {id_: _Token(**token.__getstate__()) for id_, token in existing.items()}
+        named, listed = self._with_defaults(class_).values(), self._listed
         by_id = self._added | in_file if self._declared is None else self._declared
         declared = {token.content: token for _, token in sorted(by_id.items())}
         tokens = dict(declared)
         special = [declared.get(token.content, token).as_special() for token in named]
         others = [token for token in listed if token.content not in declared]
         tokens |= {token.content: token for token in dict.fromkeys([*special, *others])}
-        if kind.resets_special_tokens:
+        if class_.resets_special_tokens:
             tokens |= {
                 t.content: _Token(content=t.content, special=True) for t in (*named, *listed)
             }
-        states = {token.content: token.__getstate__() for token in held.values()}
+        states = {token.content: token.__getstate__() for token in existing.values()}
         wanted = (token.added() for token in tokens.values() if token.content)
         return [token for token in wanted if token.__getstate__() != states.get(token.content)]
 
-    def _with_defaults(self, kind: TokenizerClass) -> dict[str, _Token]:
-        defaults = {name: _Token(content=text) for name, text in kind.special_tokens.items()}
-        named = dict.fromkeys(_USUAL_NAMES) | defaults | self._named
+    def _with_defaults(self, class_: TokenizerClass) -> dict[str, _Token]:
+        defaults = {name: _Token(content=text) for name, text in class_.special_tokens.items()}
+        named = dict.fromkeys(_STANDARD_NAMES) | defaults | self._named
         return {name: token for name, token in named.items() if token}
 
     def _older_added_tokens(self, special_tokens: list[_Token | None]) -> dict[int, _Token]:
@@ -113,11 +114,11 @@ class TokenizerConfig:
 def _read_tokens(
     values: Mapping[str, Any], folder: ModelFolder, name: str
 ) -> tuple[dict[str, _Token | None], _Lists]:
-    """Those that have a name, such as "eos_token", and those that are only listed."""
+    """Returns one file's named tokens, such as "eos_token", and its lists of unnamed ones."""
     named = {
         key: value
         for key, value in values.items()
-        if key in _USUAL_NAMES or (key.endswith("_token") and isinstance(value, str | dict))
+        if key in _STANDARD_NAMES or (key.endswith("_token") and isinstance(value, str | dict))
     }
     if isinstance(extra := values.get("extra_special_tokens"), dict):
         named, values = named | extra, {**values, "extra_special_tokens": None}

@@ -1,69 +1,69 @@
-"""Tokenizers from bare vocabularies, as GGUF files and older checkpoints hold them."""
+"""Builds `tokenizers` objects from bare vocabularies, as in GGUF files and older checkpoints."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
-from tokenizers import pre_tokenizers as splitters
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, PreTokenizer, Split
+from tokenizers.pre_tokenizers import Sequence as PreTokenizerSequence
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_MARKS = r" ?[^\s\p{L}\p{N}]+"
+_PUNCT = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
 @dataclass(frozen=True, slots=True)
-class Splitting:
-    """How a text is cut into words before they are merged. A vocabulary does not tell."""
+class SplitRules:
+    """How a BPE tokenizer splits text into words before merging. A vocabulary does not say."""
 
-    pattern: str | None = None  # None: that of GPT-2.
+    pattern: str | None = None  # None means GPT-2's pattern.
     splits_digits: bool = False
-    composes: bool = False  # To Unicode's NFC.
-    takes_whole_words: bool = False  # One that is in the vocabulary skips the merges.
-    adds_bos: bool = False  # Unless the file says otherwise.
+    normalizes_to_nfc: bool = False
+    ignores_merges: bool = False  # A word that is in the vocabulary becomes one token.
+    adds_bos: bool = False  # The default, for a file without `add_bos_token`.
 
 
 def _words(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}|{_MARKS}[\r\n]*|{_SPACES}"
+    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}|{_PUNCT}[\r\n]*|{_SPACES}"
 
 
-_LLAMA3 = Splitting(_words(r"\p{N}{1,3}"), takes_whole_words=True, adds_bos=True)
-_QWEN2 = Splitting(_words(r"\p{N}"), composes=True)
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_MARKS}[\r\n/]*|{_SPACES}"
+_LLAMA3 = SplitRules(_words(r"\p{N}{1,3}"), ignores_merges=True, adds_bos=True)
+_QWEN2 = SplitRules(_words(r"\p{N}"), normalizes_to_nfc=True)
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_PUNCT}[\r\n/]*|{_SPACES}"
 
-# Under the names that GGUF files use. The frontend relies on this: no pattern matches a space
-# together with a word before it.
-SPLITTINGS = {
-    "gpt-2": Splitting(),
-    "smollm": Splitting(splits_digits=True),
+# By the names that GGUF files use in `tokenizer.ggml.pre`.
+SPLIT_RULES = {
+    "gpt-2": SplitRules(),
+    "smollm": SplitRules(splits_digits=True),
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
-    "tekken": Splitting(_TEKKEN, takes_whole_words=True, adds_bos=True),
+    "tekken": SplitRules(_TEKKEN, ignores_merges=True, adds_bos=True),
 }
 
 
-def byte_level_bpe(ids: Mapping[str, int], merges: Sequence[str], how: Splitting) -> Tokenizer:
-    """A merge is two tokens with a space between."""
+def byte_level_bpe(ids: Mapping[str, int], merges: Sequence[str], rules: SplitRules) -> Tokenizer:
+    """Each merge is two tokens with a space between them, as in merges.txt."""
     pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    tokenizer = Tokenizer(models.BPE(dict(ids), pairs, ignore_merges=how.takes_whole_words))
-    steps: list[splitters.PreTokenizer] = []
-    if how.splits_digits:
-        steps.append(splitters.Digits(individual_digits=True))
-    if how.pattern:
-        steps.append(splitters.Split(Regex(how.pattern), "isolated"))
-    steps.append(splitters.ByteLevel(add_prefix_space=False, use_regex=not how.pattern))
-    tokenizer.pre_tokenizer, tokenizer.decoder = splitters.Sequence(steps), decoders.ByteLevel()
-    if how.composes:
+    tokenizer = Tokenizer(models.BPE(dict(ids), pairs, ignore_merges=rules.ignores_merges))
+    steps: list[PreTokenizer] = []
+    if rules.splits_digits:
+        steps.append(Digits(individual_digits=True))
+    if rules.pattern:
+        steps.append(Split(Regex(rules.pattern), "isolated"))
+    steps.append(ByteLevel(add_prefix_space=False, use_regex=not rules.pattern))
+    tokenizer.pre_tokenizer, tokenizer.decoder = PreTokenizerSequence(steps), decoders.ByteLevel()
+    if rules.normalizes_to_nfc:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
 def implied_merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
-    """SentencePiece joins the neighbours that make the piece with the best score."""
+    """Derives BPE merges from SentencePiece scores: the pieces with the best scores merge first."""
     return [
         (piece[:cut], piece[cut:])
         for piece in sorted(scores, key=lambda piece: -scores[piece])
@@ -73,13 +73,13 @@ def implied_merges(scores: Mapping[str, float]) -> list[tuple[str, str]]:
 
 
 def sentencepiece_steps(adds_space: bool, is_legacy: bool = False) -> dict[str, object]:
-    """As transformers has them. The legacy way adds a space after each marker too."""
+    """Returns transformers' pipeline steps. Legacy mode also adds a space after special tokens."""
     scheme = ("always" if is_legacy else "first") if adds_space else "never"
-    spelling = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     return {
         "normalizer": None,
-        "pre_tokenizer": splitters.Metaspace("▁", scheme, split=False),
-        "decoder": decoders.Sequence(spelling + [decoders.Strip(" ", left=1)] * adds_space),
+        "pre_tokenizer": Metaspace("▁", scheme, split=False),
+        "decoder": decoders.Sequence(decoding + [decoders.Strip(" ", left=1)] * adds_space),
     }
 
 
@@ -94,15 +94,15 @@ def sentencepiece_bpe(
     return tokenizer
 
 
-def add_markers(tokenizer: Tokenizer, is_special: Mapping[str, bool]) -> None:
-    """Markers are never split, and special ones not shown."""
-    markers = is_special.items()
-    tokenizer.add_tokens([AddedToken(text, special=s, normalized=False) for text, s in markers])
+def add_unsplit_tokens(tokenizer: Tokenizer, is_special: Mapping[str, bool]) -> None:
+    """Adds tokens that are never split. The special ones are left out of decoded text."""
+    tokens = is_special.items()
+    tokenizer.add_tokens([AddedToken(text, special=s, normalized=False) for text, s in tokens])
 
 
-def surround(tokenizer: Tokenizer, bos: str | None, eos: str | None) -> None:
-    """Makes a text begin with `bos` and end with `eos`, where they are given."""
-    # Under names of their own, since a template cannot hold every text.
+def add_bos_and_eos(tokenizer: Tokenizer, bos: str | None, eos: str | None) -> None:
+    """Makes the tokenizer put `bos` before each text and `eos` after it, unless they are None."""
+    # The template refers to them by alias, since its syntax cannot express every token's text.
     ends = [
         {"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]}
         for name, text in (("bos", bos), ("eos", eos))
@@ -113,10 +113,10 @@ def surround(tokenizer: Tokenizer, bos: str | None, eos: str | None) -> None:
         tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=ends)
 
 
-@lru_cache(2)  # A process asks for the same several times as it starts. Nobody may change it.
+@lru_cache(2)  # Start-up parses the same text several times. Do not modify the shared result.
 def parse_tokenizer(tokenizer_json: str) -> Tokenizer:
     tokenizer: Tokenizer = Tokenizer.from_str(tokenizer_json)
-    # Left over from training in some files, these would cut or pad prompts without a word.
+    # Some files keep these settings from training, which would silently truncate or pad prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

@@ -11,7 +11,7 @@ from baton.runtime.errors import ModelError
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.text_files import load_text_files
-from baton.runtime.model_files.vocabularies import SPLITTINGS, byte_level_bpe, sentencepiece_bpe
+from baton.runtime.model_files.vocabularies import SPLIT_RULES, byte_level_bpe, sentencepiece_bpe
 from support import ggufs
 from support.encoders import write_files
 from support.models import BOS, END_OF_TURN, EOS, VOCAB_SIZE, byte_level_tokenizer, edit_json
@@ -27,7 +27,7 @@ WORDS += ["日本", "ab", "<", ">", "[", "]", "s", "sep"]
 
 
 def qwen():
-    tokenizer = byte_level_bpe(BPE["vocab"], MERGES, SPLITTINGS["qwen2"])
+    tokenizer = byte_level_bpe(BPE["vocab"], MERGES, SPLIT_RULES["qwen2"])
     tokenizer.add_special_tokens(["<s>", "</s>", "<|end|>"])
     return tokenizer
 
