@@ -99,13 +99,15 @@ class Stage:
     def direct(self, worker):
         backend = worker.engine.step_thread.backend
 
-        def favourite(_, draw):
-            position = len(draw.tokens) - draw.num_prompt_tokens
+        def scripted_token(_, inputs):
+            position = len(inputs.tokens) - inputs.num_prompt_tokens
             if position == 0:
-                self.prompts.append(self._tokenizer.decode(draw.tokens, skip_special_tokens=False))
+                self.prompts.append(
+                    self._tokenizer.decode(inputs.tokens, skip_special_tokens=False)
+                )
             return self._script[position] if position < len(self._script) else models.EOS
 
-        backend._favourite = favourite
+        backend._likeliest_token = scripted_token
 
     async def chat(self, **fields):
         """The plain reply's choice, once the SDK has gathered the same from the stream."""
