@@ -34,7 +34,7 @@ class Library(Extension):
         super().__init__(
             name=f"baton.kernels.native.{RECIPE['library_name'](instruction_set)}",
             sources=[str(NATIVE / "csrc/library.cpp")],
-            depends=sorted(str(header) for header in NATIVE.glob("csrc/*.h")),
+            depends=sorted(str(header) for header in NATIVE.glob("csrc/**/*.h")),
             extra_compile_args=RECIPE["FLAGS"] + RECIPE["INSTRUCTION_SETS"][instruction_set],
             extra_link_args=["-pthread"],
             language="c++",

@@ -1,8 +1,8 @@
-"""How the workers of a host share its cores.
+"""Divides a host's cores among its workers.
 
-They map one table, in which each writes the time until which it counts as busy. The cores are
-divided evenly among the busy ones, so a worker whose neighbours are idle has them all. The native
-kernels apply this rule after every task, in `csrc/core_share.h`.
+All workers map one shared table, in which each writes the time until which it counts as busy. The
+cores are divided evenly among the busy ones, so a worker has them all while the others are idle.
+The native kernels apply the same rule after every task, in `csrc/core_share.h`.
 """
 
 import time
@@ -12,8 +12,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-_LEASE_NS = 1_000_000_000  # A model on PyTorch renews it only once in each layer.
-_STALE_NS = 2_000_000_000  # A later time is from before a reboot.
+_LEASE_NS = 1_000_000_000  # Long, because a model on PyTorch renews it only between layers.
+_STALE_NS = 2_000_000_000  # A deadline further off than this predates a reboot.
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,12 +22,12 @@ class CoreShare:
     is_prefilling: NDArray[np.int64]  # For each slot: whether its last step sampled no token.
     slot: int
     num_cores: int
-    least_threads: int
-    most_threads: int
+    min_threads: int
+    max_threads: int
 
     @classmethod
     def of(cls, threads: Self | int) -> Self:
-        """A number stands for that many threads, with no neighbours."""
+        """Turn a number into a fixed share of that many threads."""
         if isinstance(threads, int):
             return cls(np.zeros(1, np.int64), np.zeros(1, np.int64), 0, threads, threads, threads)
         return threads
@@ -36,9 +36,9 @@ class CoreShare:
         """Marks this worker as busy, and returns the number of threads that it may use now."""
         self.busy_until_ns[self.slot] = _now_ns() + _LEASE_NS
         is_busy = self._busy_neighbours()
-        place, num_busy = int(is_busy[: self.slot].sum()), int(is_busy.sum()) + 1
-        share = self.num_cores * (place + 1) // num_busy - self.num_cores * place // num_busy
-        return min(max(share, self.least_threads), self.most_threads)
+        index, num_busy = int(is_busy[: self.slot].sum()), int(is_busy.sum()) + 1
+        share = self.num_cores * (index + 1) // num_busy - self.num_cores * index // num_busy
+        return min(max(share, self.min_threads), self.max_threads)
 
     def release(self) -> None:
         self.busy_until_ns[self.slot] = 0

@@ -1,4 +1,4 @@
-"""A rank's blocks on a device, and copies to it that the host does not wait for."""
+"""A rank's KV blocks on a GPU, and asynchronous uploads to it."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from baton.kernels.layout import KvLayout, KvMemory
 
 
 class DeviceMemory:
-    """Arranged exactly as `KvMemory` is."""
+    """Has the same layout as `KvMemory`."""
 
     def __init__(self, layout: KvLayout, num_blocks: int, device: torch.device) -> None:
         self.layout = layout
@@ -27,6 +27,6 @@ def pool_of(memory: DeviceMemory | KvMemory) -> torch.Tensor:
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """torch keeps the pinned copy until the device has read it."""
+    """Copy without waiting. torch keeps the pinned buffer alive until the device has read it."""
     tensor = torch.from_numpy(np.ascontiguousarray(array))
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""How KV lies in memory. Every back end and every transport agrees on this."""
+"""The memory layout of KV blocks, which all back ends and transports share."""
 
 import mmap
 from contextlib import suppress
@@ -13,7 +13,7 @@ from baton.kernels.split import RankCoords, Split
 
 LAYOUT_VERSION = 1
 
-# Attention loads whole vectors, so the last row of values may be read up to one vector too far.
+# Attention loads whole vectors, so it may read up to one vector past the last block.
 _SLACK_BYTES = 64
 
 
@@ -40,7 +40,7 @@ class KvLayout:
         return is_even and split.pipeline <= self.num_layers
 
     def shard(self, split: Split, coords: RankCoords) -> "KvLayout":
-        """One rank's share of each of its blocks."""
+        """The layout of the layers and heads that one rank holds."""
         layers = split.layers(coords.pp_rank, self.num_layers)
         heads = split.heads(coords.tp_rank, self.num_kv_heads)
         return replace(self, num_layers=len(layers), num_kv_heads=len(heads))
@@ -55,7 +55,7 @@ class KvLayout:
 
     @property
     def signature(self) -> str:
-        """Equal for two workers exactly when a block's bytes have the same arrangement."""
+        """A string that is equal for two workers exactly when their blocks have the same shape."""
         return f"v{LAYOUT_VERSION}:{self.num_layers}x{self.num_kv_heads}x{self.head_dim}"
 
 
@@ -67,7 +67,7 @@ class BlockMemory(Protocol):
 
 
 class KvMemory:
-    """Blocks on the host. Pages cost nothing until they are first written."""
+    """KV blocks in host memory. A page takes no memory until it is first written."""
 
     def __init__(self, layout: KvLayout, num_blocks: int) -> None:
         self.layout = layout
@@ -77,7 +77,7 @@ class KvMemory:
 
 
 def map_zeros(num_bytes: int) -> NDArray[np.uint8]:
-    """Page-aligned memory, in huge pages where there are any: both weights and KV are streamed."""
+    """Map page-aligned zeros, in huge pages if possible, which speed up streaming reads."""
     memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""A matrix of weights that is read a slab of rows at a time, as floats or as codes."""
+"""Weight matrices that are read lazily, a slab of rows at a time, as floats or quantized."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,74 +15,74 @@ _SLAB_WEIGHTS = 1 << 21
 class QuantLayout:
     """A weight is `scale * code + offset`, with a scale and an offset for each group of a row.
 
-    Codes of 8 bits are signed, and those of 4 are not. Every file format maps onto one of these.
+    8-bit codes are signed, and 4-bit codes are not. Every file format maps onto a layout below.
     """
 
     bits: int
     group_size: int
     has_offsets: bool
-    levels: tuple[float, ...] = ()  # If given, a code stands for one of these 16, within ±1.
+    levels: tuple[float, ...] = ()  # If set, a code indexes these 16 values in [-1, 1].
 
     @property
     def bytes_per_weight(self) -> float:
         return self.bits / 8 + 2 * (1 + self.has_offsets) / self.group_size
 
 
-INT8 = QuantLayout(8, 32, has_offsets=False)
-INT8_FINE = QuantLayout(8, 16, has_offsets=False)
-INT8_OFFSET = QuantLayout(8, 32, has_offsets=True)
-INT4 = QuantLayout(4, 32, has_offsets=True)
-INT4_FINE = QuantLayout(4, 16, has_offsets=True)
+INT8 = QuantLayout(8, 32, has_offsets=False)  # 8.5 bits a weight: Q8_0, Q5_0, --quantization int8
+INT8_FINE = QuantLayout(8, 16, has_offsets=False)  # 9 bits: Q6_K
+INT8_OFFSET = QuantLayout(8, 32, has_offsets=True)  # 9 bits: Q5_1, Q5_K, 8-bit GPTQ
+INT4 = QuantLayout(4, 32, has_offsets=True)  # 5 bits: Q4_0, Q4_1, Q4_K, AWQ, 2- and 4-bit GPTQ
+INT4_FINE = QuantLayout(4, 16, has_offsets=True)  # 6 bits: Q2_K, Q3_K
 
 
 def int4_levels(levels: tuple[float, ...]) -> QuantLayout:
-    return QuantLayout(4, 32, has_offsets=False, levels=levels)
+    return QuantLayout(4, 32, has_offsets=False, levels=levels)  # 4.5 bits: bitsandbytes, IQ4_NL
 
 
 @dataclass(frozen=True, slots=True)
 class QuantizedRows:
     """Rows of a quantized matrix."""
 
-    coding: QuantLayout
+    layout: QuantLayout
     codes: NDArray[np.int8]  # [row, column]
     scales: Floats  # [row, group]
     offsets: Floats | None = None
 
     def __getitem__(self, rows: slice | Indices) -> "QuantizedRows":
         offsets = None if self.offsets is None else self.offsets[rows]
-        return QuantizedRows(self.coding, self.codes[rows], self.scales[rows], offsets)
+        return QuantizedRows(self.layout, self.codes[rows], self.scales[rows], offsets)
 
     def columns(self, wanted: range) -> "QuantizedRows":
-        """They begin with a group."""
-        size = self.coding.group_size
+        """`wanted` must start at a group boundary."""
+        size = self.layout.group_size
         groups = np.s_[:, wanted.start // size : -(-wanted.stop // size)]
         codes = self.codes[:, wanted.start : wanted.stop]
         offsets = None if self.offsets is None else self.offsets[groups]
-        return QuantizedRows(self.coding, codes, self.scales[groups], offsets)
+        return QuantizedRows(self.layout, codes, self.scales[groups], offsets)
 
     def floats(self) -> Floats:
         def spread(factors: Floats) -> Floats:
-            return factors.repeat(self.coding.group_size, axis=1)[:, : self.codes.shape[1]]
+            return factors.repeat(self.layout.group_size, axis=1)[:, : self.codes.shape[1]]
 
-        levels = np.array(self.coding.levels, np.float32)
+        levels = np.array(self.layout.levels, np.float32)
         weights: Floats = spread(self.scales) * (levels[self.codes] if len(levels) else self.codes)
         return weights if self.offsets is None else weights + spread(self.offsets)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Matrix:
-    """Holds no weights, so that a model never sits in memory twice."""
+    """Reads its weights on demand, so that loading never holds a model in memory twice."""
 
     shape: tuple[int, int]  # Outputs and inputs.
-    form: str | QuantLayout  # Of what `read` gives: one of DTYPES, or a coding.
+    form: str | QuantLayout  # What `read` returns: one of DTYPES, or a quantized layout.
     read: Callable[[slice], Tensor | QuantizedRows]
-    order: Indices | None = None  # The input that each column takes, if not its own.
+    order: Indices | None = None  # GPTQ's act-order: the input that each column multiplies.
 
     @staticmethod
     def of(rows: Tensor | QuantizedRows) -> "Matrix":
         if isinstance(rows, QuantizedRows):
             height, width = rows.codes.shape
-            return Matrix((height, width), rows.coding, rows.__getitem__)
+            return Matrix((height, width), rows.layout, rows.__getitem__)
         return Matrix((len(rows), rows.shape[1]), rows.dtype.name, rows.__getitem__)
 
     def slabs(self) -> Iterator[slice]:
@@ -90,7 +90,7 @@ class Matrix:
         return (slice(start, min(start + step, height)) for start in range(0, height, step))
 
     def floats(self, rows: slice) -> Floats:
-        """With the columns in the inputs' order."""
+        """Read rows as float32, with any act-order undone."""
         slab = self.read(rows)
         values = (
             slab.floats()
@@ -105,7 +105,7 @@ class Matrix:
         )
 
     def columns(self, wanted: range) -> "Matrix":
-        """Some of the columns of a matrix that has no `order`. Codes part only between groups."""
+        """Select columns of a matrix with no `order`. Cutting a group dequantizes it to float16."""
         if isinstance(self.form, QuantLayout) and wanted.start % self.form.group_size:
             return self.as_floats("float16").columns(wanted)
 
@@ -120,7 +120,7 @@ class Matrix:
         return Matrix((self.shape[0], len(wanted)), self.form, read)
 
     def take(self, rows: NDArray[np.integer]) -> "Matrix":
-        """Some of its rows. A slab of them should lie close together."""
+        """Select rows. They should be close together, since all rows between them are read."""
 
         def read(wanted: slice) -> Tensor | QuantizedRows:
             chosen = rows[wanted].astype(np.int32)
@@ -129,11 +129,11 @@ class Matrix:
 
         return replace(self, shape=(len(rows), self.shape[1]), read=read)
 
-    def held_as(self, quantization: Quantization | None) -> str | QuantLayout:
-        """Weights that are quantized already stay as they are."""
+    def loaded_form(self, quantization: Quantization | None) -> str | QuantLayout:
+        """The form in memory. `quantization` leaves weights that are already quantized alone."""
         return INT8 if quantization and isinstance(self.form, str) else self.form
 
     def num_bytes(self, quantization: Quantization | None) -> int:
-        form = self.held_as(quantization)
+        form = self.loaded_form(quantization)
         size = DTYPES[form].itemsize if isinstance(form, str) else form.bytes_per_weight
         return round(self.shape[0] * self.shape[1] * size)

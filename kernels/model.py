@@ -1,4 +1,4 @@
-"""The contract of the arithmetic: a flat, ragged batch goes through a range of stages."""
+"""The `Model` protocol that all kernels implement, its `Batch`, and the forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -20,7 +20,7 @@ class ScheduledChunk:
     tokens: Sequence[int]
     start: int
     blocks: Sequence[int]
-    wants_logits: bool  # Those of the last token.
+    wants_logits: bool  # For the last token.
     wants_all_logits: bool = False
 
     @property
@@ -30,30 +30,30 @@ class ScheduledChunk:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Spans laid end to end. A row is a token."""
+    """The chunks of a step, packed end to end. Each row is one token."""
 
     tokens: Indices
     positions: Indices
-    row_starts: Indices  # One more than there are spans, like `block_starts`.
+    row_starts: Indices  # Each chunk's first row, and then the total. Likewise `block_starts`.
     blocks: Indices
     block_starts: Indices
     logit_rows: Indices
-    # Set when `blocks` are only some of each sequence's. Places then count through those alone,
-    # and each row has three: where its window begins, where its view ends, and whether the last
-    # place in view is its own.
+    # Set under context parallelism, where `blocks` are only this rank's. Each row then has three
+    # numbers, counted over those blocks: the start of its window, the end of what it attends to,
+    # and whether this rank stores its KV.
     held: Indices | None = None
 
     @classmethod
     def of(cls, chunks: Sequence[ScheduledChunk]) -> Self:
-        row_starts = [0, *accumulate(len(span.tokens) for span in chunks)]
+        row_starts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
         ends = zip(chunks, row_starts[1:], strict=True)
         arrays = (
-            chain.from_iterable(span.tokens for span in chunks),
+            chain.from_iterable(chunk.tokens for chunk in chunks),
             chain.from_iterable(range(s.start, s.start + len(s.tokens)) for s in chunks),
             row_starts,
-            chain.from_iterable(span.blocks for span in chunks),
-            accumulate((len(span.blocks) for span in chunks), initial=0),
-            chain.from_iterable(range(end - span.num_logit_rows, end) for span, end in ends),
+            chain.from_iterable(chunk.blocks for chunk in chunks),
+            accumulate((len(chunk.blocks) for chunk in chunks), initial=0),
+            chain.from_iterable(range(end - chunk.num_logit_rows, end) for chunk, end in ends),
         )
         return cls(*(np.fromiter(array, np.int32) for array in arrays))
 
@@ -64,20 +64,24 @@ class Batch:
     def from_bytes(cls, arrays: Sequence[bytes]) -> Self:
         return cls(*(np.frombuffer(bytearray(array), np.int32) for array in arrays))
 
-    def held_by(self, copy: int, num_copies: int, block_size: int, window: int) -> "Batch":
-        """As one of several copies of a model sees it. `Split` says which blocks each has."""
-        is_own = self.blocks % num_copies == copy
+    def for_context_rank(
+        self, cp_rank: int, num_copies: int, block_size: int, window: int
+    ) -> "Batch":
+        """The batch as one context-parallel rank sees it. `Split` says which blocks it has."""
+        is_own = self.blocks % num_copies == cp_rank
         num_before = np.concatenate([[0], is_own.cumsum()])
         first = self.block_starts[:-1].repeat(np.diff(self.row_starts))
 
-        def places(positions: Indices) -> tuple[Indices, Indices]:
-            """How many own places come before each, and whether it is one."""
+        def local_positions(positions: Indices) -> tuple[Indices, Indices]:
+            """How many of this rank's positions precede each one, and whether it is this rank's."""
             block, slot = first + positions // block_size, positions % block_size
             whole = (num_before[block] - num_before[first]) * block_size
             return whole + slot * is_own[block], is_own[block]
 
-        begins, _ = places(np.maximum(self.positions + 1 - window, 0) if window else 0 * first)
-        before, is_written = places(self.positions)
+        begins, _ = local_positions(
+            np.maximum(self.positions + 1 - window, 0) if window else 0 * first
+        )
+        before, is_written = local_positions(self.positions)
         return replace(
             self,
             blocks=self.blocks[is_own] // num_copies,
@@ -86,7 +90,7 @@ class Batch:
         )
 
     def for_logits(self) -> "Batch":
-        """The tokens whose logits are wanted, each as a span."""
+        """A batch of only the tokens whose logits are wanted, each as its own chunk."""
         chunks = []
         for index, row in zip(
             self.row_starts.searchsorted(self.logit_rows, "right"), self.logit_rows, strict=True
@@ -99,24 +103,24 @@ class Batch:
 
 
 class Model(Protocol[Hidden]):
-    """Weights, and the KV memory that they fill. One thread uses a model at a time."""
+    """A model's weights and KV memory. Only one thread may use it at a time."""
 
     spec: ModelSpec
 
     @property
     def num_stages_run(self) -> int:
-        """It rises within a call to `run`, and any thread may read it."""
+        """A counter that rises during `run`. Any thread may read it."""
 
     def embed(self, batch: Batch) -> Hidden:
-        """Zeros, if the model has no embedding."""
+        """Look up the embeddings. A later pipeline stage has none, and returns zeros."""
 
     def residual(self, hidden: Hidden) -> Any:
-        """Its rows themselves, as an array or a tensor, for ranks to exchange between stages."""
+        """The residual stream, as an array or tensor that collectives modify in place."""
 
     def attended(self, hidden: Hidden) -> tuple[Any, Any]:
-        """The same after attention over `held` blocks: [row, head, head_dim], and [row, head].
+        """Attention's output, [row, head, head_dim], and log-sum-exp, [row, head].
 
-        The second is the log of the sum of e^score. Where nothing was in view, it is -inf.
+        For context parallelism. The log-sum-exp is -inf where this rank had nothing to attend to.
         """
 
     def run(self, batch: Batch, hidden: Hidden, stages: range) -> None:
@@ -126,22 +130,22 @@ class Model(Protocol[Hidden]):
         """
 
     def select(self, hidden: Hidden, rows: Indices) -> Hidden:
-        """A copy of some rows, between two layers."""
+        """Copy some rows of `hidden`. Call only between layers."""
 
     def logits(self, hidden: Hidden) -> Floats:
-        """A model on a device gives `DeviceLogits` in the array's place, and takes them back."""
+        """Apply the final norm and the head. A GPU model returns `DeviceLogits`."""
 
-    def sample(self, logits: Floats, choices: Sequence[RowSampling]) -> list[int | None]:
+    def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
         """A token for each row, or None where the logits are not finite."""
 
 
 def forward(model: Model[Hidden], batch: Batch) -> Floats:
-    """Fill the batch's blocks, and return the logits of the spans that want them."""
+    """Write the batch's KV, and return the logits of the rows that want them."""
     spec, hidden = model.spec, model.embed(batch)
     if len(batch.logit_rows) == len(batch.tokens):
         model.run(batch, hidden, spec.all_stages)
         return model.logits(hidden)
-    # Most of the last layer serves only the logits, so only their rows go through all of it.
+    # After its KV is written, the last layer matters only for logits. So only those rows finish it.
     model.run(batch, hidden, spec.kv_stages)
     if len(batch.logit_rows) == 0:
         return np.empty((0, spec.vocab_size), np.float32)

@@ -11,7 +11,7 @@ from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
 
 def random_weights(spec: ModelSpec, *forms: str | QuantLayout) -> Weights:
-    """Of a Llama with a tied head. The matrices take the forms in turn."""
+    """Weights for a Llama with a tied head. Its matrices cycle through `forms`."""
     rng, turns, hidden = np.random.default_rng(0), cycle(forms), spec.hidden_size
     heads, kv_heads = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
 
@@ -41,7 +41,7 @@ def random_weights(spec: ModelSpec, *forms: str | QuantLayout) -> Weights:
 def random_matrix(
     rng: np.random.Generator, shape: Sequence[int], form: str | QuantLayout
 ) -> Matrix:
-    """It keeps the size of its inputs, roughly."""
+    """A matrix whose outputs have about the same magnitude as its inputs."""
     height, width = shape
     if isinstance(form, str):
         weights = rng.standard_normal((height, width), np.float32) * width**-0.5

@@ -1,6 +1,6 @@
-"""The PyTorch reference: slow, plain, and the standard that other kernels are held to.
+"""The PyTorch reference: a slow, plain implementation that other kernels are tested against.
 
-Like the native kernels it sums in fp32, whatever type the weights and the cache are stored in.
+Like the native kernels, it sums in fp32 whatever the types of the weights and the KV cache.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +34,7 @@ def _to_floats(tensor: Tensor) -> torch.Tensor:
 
 
 class _Table:
-    """A matrix in memory, as small as it was read."""
+    """A matrix in memory. It keeps its stored type, and is converted to fp32 on each use."""
 
     def __init__(self, matrix: Matrix) -> None:
         rows = matrix.read(slice(0, matrix.shape[0]))
@@ -87,7 +87,7 @@ class _Layer:
 @dataclass(slots=True)
 class Activations:
     residual: torch.Tensor
-    heads: torch.Tensor  # Queries after the QKV stage, and what they gathered after attention.
+    heads: torch.Tensor  # The queries after the QKV stage, and then attention's output.
     log_sums: torch.Tensor | None = None
 
 
@@ -96,7 +96,7 @@ class ReferenceModel:
         self, spec: ModelSpec, weights: Weights, memory: KvMemory, threads: CoreShare | int
     ) -> None:
         self._cores = CoreShare.of(threads)
-        torch.set_num_threads(self._cores.most_threads)
+        torch.set_num_threads(self._cores.max_threads)
         self.spec = spec
         self.num_stages_run = 0
         self._embedding = weights.embedding and _Projection(Linear(weights.embedding))
@@ -140,10 +140,10 @@ class ReferenceModel:
                 case Stage.ATTENTION:
                     hidden.heads, hidden.log_sums = self._attend(batch, index, hidden.heads)
                 case Stage.OUTPUT:
-                    kept = self._kept(hidden.residual, layer.attention_norm)
+                    kept = self._skip_connection(hidden.residual, layer.attention_norm)
                     hidden.residual = kept + layer.output(hidden.heads.flatten(1))
                 case Stage.MLP:
-                    kept = self._kept(hidden.residual, layer.mlp_norm)
+                    kept = self._skip_connection(hidden.residual, layer.mlp_norm)
                     hidden.residual = kept + layer.mlp(layer.mlp_norm(hidden.residual))
             self.num_stages_run += 1
         self._cores.release()
@@ -155,13 +155,13 @@ class ReferenceModel:
         assert self._head, "only rank 0 has the head"
         return self._head(self._final_norm(hidden.residual)).numpy()
 
-    def sample(self, logits: Floats, choices: Sequence[RowSampling]) -> list[int | None]:
-        return [sample_row(*pair) for pair in zip(logits, choices, strict=True)]
+    def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
+        return [sample_row(*pair) for pair in zip(logits, params, strict=True)]
 
-    def _kept(
+    def _skip_connection(
         self, residual: torch.Tensor, norm: Callable[[torch.Tensor], torch.Tensor]
     ) -> torch.Tensor:
-        """What a block's result is added to."""
+        """The tensor that an attention or MLP block's output is added to."""
         if not self.spec.keeps_residual:
             return torch.zeros_like(residual)
         return norm(residual) if self.spec.is_post_norm else residual
@@ -179,11 +179,11 @@ class ReferenceModel:
         x = layer.attention_norm(residual)
         queries, keys, values = (p(x).view(len(x), -1, self.spec.head_dim) for p in layer.qkv)
         queries, keys = layer.query_norm(queries), layer.key_norm(keys)
-        _, ends, is_written = _views(batch, window=0)
+        _, ends, is_written = _attention_ranges(batch, window=0)
         largest = torch.finfo(self._keys.dtype).max
         for cache, new in (self._keys, self._rotate(keys, positions)), (self._values, values):
             stored = new.clamp(-largest, largest).to(cache.dtype)
-            for rows, table in _spans(batch):
+            for rows, table in _sequences(batch):
                 places = ends[rows][is_written[rows]] - 1
                 blocks, slots = table[places // self._block_size], places % self._block_size
                 cache[blocks, index, slots] = stored[rows][is_written[rows]]
@@ -192,12 +192,12 @@ class ReferenceModel:
     def _attend(
         self, batch: Batch, index: int, queries: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        begins, ends, _ = _views(batch, self.spec.window(index))
+        begins, ends, _ = _attention_ranges(batch, self.spec.window(index))
         grouped = (
             torch.unflatten(queries, 1, (self.spec.num_kv_heads, -1)) * self.spec.head_dim**-0.5
         )
         gathered, log_sums = [], []
-        for rows, table in _spans(batch):
+        for rows, table in _sequences(batch):
             places = torch.arange(int(ends[rows][-1]))
             keys, values = (
                 cache[table, index].flatten(0, 1)[: len(places)].float()
@@ -212,8 +212,8 @@ class ReferenceModel:
         return torch.cat(gathered), torch.cat(log_sums)
 
 
-def _views(batch: Batch, window: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each row: where its view begins, where it ends, and whether its own place is the last."""
+def _attention_ranges(batch: Batch, window: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """For each row: the start and end of what it attends to, and whether to store its KV."""
     if batch.held is not None:
         begins, ends, is_written = torch.from_numpy(batch.held).long().T
         return begins * bool(window), ends, is_written.bool()
@@ -221,7 +221,7 @@ def _views(batch: Batch, window: int) -> tuple[torch.Tensor, torch.Tensor, torch
     return (ends - window).clamp(min=0) * bool(window), ends, ends > 0
 
 
-def _spans(batch: Batch) -> Iterator[tuple[slice, torch.Tensor]]:
+def _sequences(batch: Batch) -> Iterator[tuple[slice, torch.Tensor]]:
     """Each sequence's rows and block table."""
     for rows, table in zip(pairwise(batch.row_starts), pairwise(batch.block_starts), strict=True):
         yield slice(*rows), torch.from_numpy(batch.blocks[slice(*table)]).long()

@@ -1,4 +1,4 @@
-"""One rank's share of a model, as a smaller model. No weight is read for it."""
+"""Describes one rank's shard of a model as a smaller model, without reading any weights."""
 
 from dataclasses import replace
 
@@ -8,22 +8,25 @@ from baton.kernels.spec import ModelSpec
 from baton.kernels.split import RankCoords, Split
 from baton.kernels.weights import LayerWeights, Linear, Weights
 
-_GROUP = 32  # Of quantized columns, which stay together.
+_GROUP = 32  # Quantization groups are not split between ranks.
 
 
 def shard_of(
-    spec: ModelSpec, weights: Weights, split: Split, place: RankCoords
+    spec: ModelSpec, weights: Weights, split: Split, coords: RankCoords
 ) -> tuple[ModelSpec, Weights]:
-    """The output and MLP stages of a layer's parts add up to those of the whole layer."""
-    layers = split.layers(place.pp_rank, spec.num_layers)
-    heads, kv_heads = (split.heads(place.tp_rank, n) for n in (spec.num_heads, spec.num_kv_heads))
-    mlp = _mlp_columns(spec.mlp_size, split.tensor, place.tp_rank)
+    """Every rank of the first pipeline stage has all embeddings, and rank 0 has the head."""
+    layers = split.layers(coords.pp_rank, spec.num_layers)
+    heads, kv_heads = (split.heads(coords.tp_rank, n) for n in (spec.num_heads, spec.num_kv_heads))
+    mlp = _mlp_columns(spec.mlp_size, split.tensor, coords.tp_rank)
     own = list(weights.layers[layers.start : layers.stop])
     if split.tensor > 1:
-        wide, narrow = (
+        query_rows, kv_rows = (
             range(h.start * spec.head_dim, h.stop * spec.head_dim) for h in (heads, kv_heads)
         )
-        own = [_part_of(layer, wide, narrow, mlp, is_first=place.tp_rank == 0) for layer in own]
+        own = [
+            _shard_layer(layer, query_rows, kv_rows, mlp, is_first=coords.tp_rank == 0)
+            for layer in own
+        ]
     spec = replace(
         spec,
         num_layers=len(layers),
@@ -31,28 +34,28 @@ def shard_of(
         num_heads=len(heads),
         num_kv_heads=len(kv_heads),
         windows=spec.windows[layers.start : layers.stop],
-        keeps_residual=place.tp_rank == 0,
+        keeps_residual=coords.tp_rank == 0,
     )
     weights = replace(weights, layers=own)
-    if split.rank(place) != 0:
+    if split.rank(coords) != 0:
         weights = replace(weights, head=None)
-    if place.pp_rank > 0:
-        head = (weights.head or weights.embedding) if split.rank(place) == 0 else None
+    if coords.pp_rank > 0:
+        head = (weights.head or weights.embedding) if split.rank(coords) == 0 else None
         weights = replace(weights, embedding=None, positions=None, head=head)
     return spec, weights
 
 
-def _mlp_columns(size: int, num_parts: int, part: int) -> range:
-    unit = _GROUP if size >= _GROUP * num_parts else 1
-    start, stop = (size // unit * edge // num_parts * unit for edge in (part, part + 1))
-    return range(start, size if part == num_parts - 1 else stop)
+def _mlp_columns(size: int, tp_size: int, tp_rank: int) -> range:
+    unit = _GROUP if size >= _GROUP * tp_size else 1
+    start, stop = (size // unit * edge // tp_size * unit for edge in (tp_rank, tp_rank + 1))
+    return range(start, size if tp_rank == tp_size - 1 else stop)
 
 
-def _part_of(
+def _shard_layer(
     layer: LayerWeights, heads: range, kv_heads: range, mlp: range, is_first: bool
 ) -> LayerWeights:
     output, down = layer.output.weight, layer.down.weight
-    # The MLP's columns may be dealt out in the order in which they are stored. Heads may not.
+    # With act-order, the MLP can be split in its stored order. Heads cannot, so they dequantize.
     inner = np.array(mlp) if down.order is None else down.order[mlp.start : mlp.stop]
     output = output if output.order is None else output.as_floats("float16")
     return replace(

@@ -1,4 +1,4 @@
-"""What the arithmetic knows of a model: shapes and options, but never a family's name."""
+"""`ModelSpec`: the shapes and options of a model. The kernels never know its family."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -33,7 +33,7 @@ class Stage(IntEnum):
 
 @dataclass(frozen=True, slots=True)
 class Rope:
-    """Rotary positions: elements `i` and `i + head_dim / 2` turn by `frequencies[i]` a token."""
+    """RoPE rotates elements `i` and `i + head_dim / 2` by `frequencies[i]` for each position."""
 
     frequencies: tuple[float, ...]
     scale: float = 1.0  # Multiplies queries and keys alike.
@@ -57,13 +57,14 @@ class ModelSpec:
     rope: Rope | None
     norm: NormKind = "rms"
     activation: Activation = "silu"
-    is_post_norm: bool = False  # A norm's result also takes the residual's place.
-    windows: tuple[int, ...] = ()  # For each layer, the most positions that a query sees. 0: all.
-    keeps_residual: bool = True  # Of ranks whose results are summed, only one does.
+    is_post_norm: bool = False  # The normalized value also replaces the residual.
+    windows: tuple[int, ...] = ()  # Each layer's sliding window, or 0 for full attention.
+    # False on all tensor-parallel ranks but one, as outputs are summed.
+    keeps_residual: bool = True
 
     @property
     def window_size(self) -> int:
-        """The layers that have a window all have this one."""
+        """The size of the sliding window, which is the same in all layers that have one."""
         return max(self.windows, default=0)
 
     def window(self, layer: int) -> int:
@@ -79,5 +80,5 @@ class ModelSpec:
 
     @property
     def kv_stages(self) -> range:
-        """The stages that fill the cache. Later ones only serve the logits."""
+        """The stages up to the last KV write. Later ones matter only for the logits."""
         return range((self.num_layers - 1) * len(Stage) + Stage.QKV + 1)

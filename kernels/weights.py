@@ -1,4 +1,4 @@
-"""A model's weights, by the part that each plays."""
+"""A model's weights, named by their role in a layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,10 +33,10 @@ class LayerWeights:
     value: Linear
     output: Linear
     mlp_norm: Norm | None
-    gate: Linear | None  # With it the MLP is `down(activation(gate) * up)`, else `up` is activated.
+    gate: Linear | None  # The MLP is `down(act(gate) * up)`, or without it `down(act(up))`.
     up: Linear
     down: Linear
-    query_norm: Norm | None = None  # Over each head, before it is rotated.
+    query_norm: Norm | None = None  # Applied to each head, before RoPE.
     key_norm: Norm | None = None
 
     def linears(self) -> list[Linear]:
@@ -46,10 +46,10 @@ class LayerWeights:
 
 @dataclass(frozen=True, slots=True)
 class Weights:
-    embedding: Matrix | None  # None only for a rank that is given its inputs by another.
+    embedding: Matrix | None  # None in later pipeline stages.
     layers: Sequence[LayerWeights]
     final_norm: Norm | None
-    head: Matrix | None = None  # None: the embedding is the head.
+    head: Matrix | None = None  # None if it is tied to the embedding.
     positions: Matrix | None = None  # A row for each position, added to a token's embedding.
 
     def matrices(self) -> list[Matrix]:
@@ -57,5 +57,5 @@ class Weights:
         return [each for each in (self.embedding, *inner, self.head, self.positions) if each]
 
     def num_bytes(self, quantization: Quantization | None) -> int:
-        """What the native kernels hold, but for the few vectors."""
+        """The memory that the native kernels need, ignoring norms and biases."""
         return sum(matrix.num_bytes(quantization) for matrix in self.matrices())

@@ -50,7 +50,7 @@ class RankModel(Generic[Hidden]):
     def run(self, batch: Batch, hidden: Hidden, stages: range) -> None:
         own, start = batch, stages.start
         if (copies := self._split.copies) > 1:
-            own = batch.held_by(
+            own = batch.for_context_rank(
                 self._coords.cp_rank, copies, self._block_size, self.spec.window_size
             )
         for number in (n for n in stages if n % len(Stage) in self._collective_stages):

@@ -1,4 +1,4 @@
-"""The records of `csrc/abi.h` and the functions of `csrc/library.cpp`, for ctypes."""
+"""The ctypes declarations of the structs in `csrc/abi.h` and the functions in `library.cpp`."""
 
 from ctypes import (
     CDLL,
@@ -113,11 +113,11 @@ class CoreTable(Structure):
         ("num_slots", c_int32),
         ("slot", c_int32),
         ("num_cores", c_int32),
-        ("least_threads", c_int32),
+        ("min_threads", c_int32),
     )
 
 
-class Choice(Structure):
+class RowSampling(Structure):
     _fields_ = (
         ("fraction", c_double),
         ("temperature", c_float),

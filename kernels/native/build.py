@@ -5,7 +5,7 @@ import platform
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = ["-DBATON_ISA_AVX512", "-mavx512f", "-mavx512bw", *_AVX2]
 
-# Narrowest first: a set's place here is the level that `baton_processor_level` reports.
+# Narrowest first, because `baton_processor_level` returns an index into this order.
 SETS_BY_MACHINE: dict[str, dict[str, list[str]]] = {
     "x86_64": {
         "portable": [],
@@ -35,5 +35,5 @@ def library_name(instruction_set: str) -> str:
 
 
 def failure_name(instruction_set: str) -> str:
-    """The file that stands in for a library that did not compile, and holds the reason."""
+    """The file that holds the compiler's error, if the library did not compile."""
     return f"{library_name(instruction_set)}.failed"

@@ -1,4 +1,4 @@
-"""Choosing the widest library that was built, that the processor runs, and that computes right."""
+"""Chooses the widest instruction set that compiled, runs on this CPU and passes a self-test."""
 
 from collections.abc import Sequence
 from ctypes import CDLL
@@ -30,9 +30,9 @@ _PROBE = ModelSpec(
     norm_eps=1e-5,
     rope=Rope(tuple(0.5**i for i in range(10))),
 )
-# Logits are near 1. A last-bit difference can move a bf16 key by 0.4%, and a fault moves far more.
+# Logits are about 1. A last-bit difference can move a bf16 key by 0.4%, and a bug moves far more.
 _PROBE_TOLERANCE = 0.02
-_PROBED: dict[str, Sequence[str | QuantLayout]] = {dtype: [dtype] for dtype in DTYPES} | {
+_PROBED_FORMS: dict[str, Sequence[str | QuantLayout]] = {dtype: [dtype] for dtype in DTYPES} | {
     "quantized weights": [
         *("float32", matrices.INT8_FINE, matrices.INT8_OFFSET, matrices.INT4, matrices.INT4_FINE),
         matrices.int4_levels(tuple(np.linspace(-1, 1, 16).tolist())),
@@ -41,14 +41,14 @@ _PROBED: dict[str, Sequence[str | QuantLayout]] = {dtype: [dtype] for dtype in D
 
 
 class NativeUnavailable(Exception):
-    """The message says why."""
+    """The native kernels cannot be used. The message gives the reason."""
 
 
 @dataclass(frozen=True, slots=True)
 class NativeKernels:
     instruction_set: str
     library: CDLL
-    passed_over: tuple[str, ...] = ()  # Why wider sets that the processor has are not in use.
+    passed_over: tuple[str, ...] = ()  # Why each wider set that this CPU has is not used.
 
 
 def choose_kernels(wanted: str = "auto", folder: Path = INSTALLED) -> NativeKernels:
@@ -81,11 +81,11 @@ def _open(name: str, folder: Path) -> CDLL:
 
 
 def _check(name: str, library: CDLL, portable: CDLL) -> None:
-    for kind, forms in _PROBED.items():
+    for kind, forms in _PROBED_FORMS.items():
         kv_dtype = kind if kind in DTYPES else "float32"
         ours, theirs = (_probe(each, kv_dtype, forms) for each in (library, portable))
         error = np.abs(ours - theirs).max()
-        if not error < _PROBE_TOLERANCE * (1 if kind in DTYPES else 5):  # Its steps are coarser.
+        if not error < _PROBE_TOLERANCE * (1 if kind in DTYPES else 5):  # Quantized is coarser.
             raise NativeUnavailable(
                 f"the {name} kernels differ from the portable ones by {error:.2g} in {kind}"
             )
@@ -100,4 +100,4 @@ def _probe(library: CDLL, kv_dtype: str, forms: Sequence[str | QuantLayout]) -> 
         ScheduledChunk(range(40), 0, [2, 0, 1], True),
         ScheduledChunk([100], 40, [2, 0, 1], True),
     )
-    return np.concatenate([forward(model, Batch.of([span])) for span in chunks])
+    return np.concatenate([forward(model, Batch.of([chunk])) for chunk in chunks])

@@ -1,4 +1,4 @@
-"""A model on the C++ kernels. Nothing here imports torch."""
+"""The `Model` that runs on the C++ kernels. Each method is one call into `csrc/library.cpp`."""
 
 import weakref
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization
 from baton.kernels.weights import Weights
 
-BLOCK_SIZE_UNIT = 16  # The widest vector of keys, which must not span two blocks.
+BLOCK_SIZE_UNIT = 16  # The widest vector of keys. One must not span two blocks.
 
 
 class NativeModel:
@@ -30,7 +30,9 @@ class NativeModel:
     ) -> None:
         layout = memory.layout
         if layout.block_size % BLOCK_SIZE_UNIT:
-            raise ValueError(f"block size {layout.block_size} is no multiple of {BLOCK_SIZE_UNIT}")
+            raise ValueError(
+                f"block size {layout.block_size} must be a multiple of {BLOCK_SIZE_UNIT}"
+            )
         self.spec = spec
         self._library, self._memory = library, memory
         self._packer = packer = Packer(library, quantization)
@@ -63,11 +65,11 @@ class NativeModel:
             keeps_residual=spec.keeps_residual,
         )
         self._cores = cores = CoreShare.of(threads)
-        self._runner = library.baton_open(record, cores.most_threads)
+        self._runner = library.baton_open(record, cores.max_threads)
         _require_memory(self._runner is not None)
         table = cores.busy_until_ns.ctypes.data, len(cores.busy_until_ns), cores.slot
         library.baton_share_cores(
-            self._runner, abi.CoreTable(*table, cores.num_cores, cores.least_threads)
+            self._runner, abi.CoreTable(*table, cores.num_cores, cores.min_threads)
         )
         # Not at exit, when another thread may still be inside a step.
         weakref.finalize(self, library.baton_close, self._runner).atexit = False
@@ -118,9 +120,9 @@ class NativeModel:
         )
         return out[:, : self.spec.vocab_size]
 
-    def sample(self, logits: Floats, choices: Sequence[RowSampling]) -> list[int | None]:
+    def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
         count = len(logits)
-        records = (abi.Choice * count)(*(abi.Choice(*choice) for choice in choices))
+        records = (abi.RowSampling * count)(*(abi.RowSampling(*row) for row in params))
         tokens = (c_int32 * count)()
         _require_memory(
             self._library.baton_choose(self._runner, _rows(logits), *logits.shape, records, tokens)
@@ -129,7 +131,7 @@ class NativeModel:
 
 
 def _padded(width: int) -> int:
-    """Tiles store whole panels. This is the widest, so that unlike processors can exchange rows."""
+    """Pad to the widest panel of any instruction set, so that all ranks' rows have one width."""
     return width + -width % 32
 
 
@@ -143,7 +145,7 @@ def _rows(array: Floats) -> abi.Rows:
 
 
 def _require_below(indices: Indices, limit: int, what: str) -> None:
-    """The C++ trusts its indices, so a wrong one must stop here."""
+    """The C++ does not check indices, so they are checked here."""
     if indices.view(np.uint32).max(initial=0) >= limit:
         raise IndexError(f"a {what} id is outside 0 to {limit - 1}")
 

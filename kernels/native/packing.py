@@ -1,4 +1,4 @@
-"""Rearranging weights, once, into the panels that the C++ tiles read front to back."""
+"""Repacks weights at load time into the panels that the C++ matmul reads sequentially."""
 
 from collections.abc import Sequence
 from ctypes import CDLL
@@ -28,7 +28,7 @@ class Packer:
         self._spare = np.empty(0, np.uint8)
 
     def keep(self, values: ArrayLike | None, dtype: DTypeLike = np.float32) -> int | None:
-        """The address of a copy."""
+        """Copy `values` into memory that this packer owns, and return the address."""
         if values is None:
             return None
         flat = np.ravel(values)
@@ -40,18 +40,18 @@ class Packer:
         return abi.Norm(self.keep(norm.weight), self.keep(norm.bias)) if norm else abi.Norm()
 
     def layer(self, layer: LayerWeights, window: int) -> abi.Layer:
-        qkv = groupby((layer.query, layer.key, layer.value), self._kind)
+        qkv = groupby((layer.query, layer.key, layer.value), self._storage)
         record = abi.Layer(
             attention_norm=self.norm(layer.attention_norm),
             query_norm=self.norm(layer.query_norm),
             key_norm=self.norm(layer.key_norm),
             mlp_norm=self.norm(layer.mlp_norm),
-            qkv=tuple(self.stacked(*alike) for _, alike in qkv),
+            qkv=tuple(self.stacked(*group) for _, group in qkv),
             output=self.stacked(layer.output),
             window=window,
         )
-        if layer.gate and self._kind(layer.gate) == self._kind(layer.up):
-            record.gate_up = self._paired(layer.gate, layer.up)
+        if layer.gate and self._storage(layer.gate) == self._storage(layer.up):
+            record.gate_up = self._interleaved(layer.gate, layer.up)
         else:
             record.gate = self.stacked(layer.gate) if layer.gate else abi.Matrix()
             record.up = self.stacked(layer.up)
@@ -66,20 +66,22 @@ class Packer:
         edges = accumulate((part.weight.shape[0] for part in parts), initial=0)
         return self._matrix(parts, [np.arange(*ends, dtype=np.int32) for ends in pairwise(edges)])
 
-    def _paired(self, first: Linear, second: Linear) -> abi.Matrix:
+    def _interleaved(self, first: Linear, second: Linear) -> abi.Matrix:
         """One matrix whose panels each hold a vector of `first` and the same one of `second`."""
         index = np.arange(first.weight.shape[0], dtype=np.int32)
         columns = index + index // self._lanes * self._lanes
         return self._matrix((first, second), [columns, columns + self._lanes])
 
-    def _kind(self, part: Linear) -> tuple[str | QuantLayout, bytes | None]:
-        """Equal for those that can share a matrix."""
+    def _storage(self, part: Linear) -> tuple[str | QuantLayout, bytes | None]:
+        """Two matrices can be fused if this is equal for both."""
         order = part.weight.order
-        return part.weight.held_as(self._quantization), None if order is None else order.tobytes()
+        return part.weight.loaded_form(
+            self._quantization
+        ), None if order is None else order.tobytes()
 
     def _matrix(self, parts: Sequence[Linear], columns: Sequence[Indices]) -> abi.Matrix:
         first, width = parts[0].weight, int(columns[-1][-1]) + 1
-        form, num_panels = first.held_as(self._quantization), -(-width // (2 * self._lanes))
+        form, num_panels = first.loaded_form(self._quantization), -(-width // (2 * self._lanes))
         depth, code = first.shape[1], abi.dtype_code(form)
         panels = self._allocate(num_panels * self._library.baton_panel_bytes(code, depth))
         levels = form.levels if isinstance(form, QuantLayout) else ()
@@ -93,33 +95,33 @@ class Packer:
             dtype=code,
         )
         bias = np.zeros(num_panels * 2 * self._lanes, np.float32)
-        for part, places in zip(parts, columns, strict=True):
+        for part, targets in zip(parts, columns, strict=True):
             for rows in part.weight.slabs():
-                self._pack(part.weight.read(rows), places[rows], matrix)
+                self._pack(part.weight.read(rows), targets[rows], matrix)
             if part.bias is not None:
-                bias[places] = part.bias
+                bias[targets] = part.bias
         if bias.any():
             matrix.bias = self.keep(bias)
         return matrix
 
-    def _pack(self, slab: Tensor | QuantizedRows, places: Indices, matrix: abi.Matrix) -> None:
-        """The C++ trusts its sizes, which is what each `reshape` checks."""
-        count = len(places)
+    def _pack(self, slab: Tensor | QuantizedRows, targets: Indices, matrix: abi.Matrix) -> None:
+        """The C++ does not check sizes, so each `reshape` here does."""
+        count = len(targets)
         if not isinstance(slab, QuantizedRows):
             rows = np.ascontiguousarray(slab).reshape(count, matrix.depth)
             source = rows.ctypes.data, abi.dtype_code(rows.dtype.name)
-            self._library.baton_pack(*source, places.ctypes.data, count, matrix)
+            self._library.baton_pack(*source, targets.ctypes.data, count, matrix)
             return
-        groups = count, -(-matrix.depth // slab.coding.group_size)
-        scales = slab.scales / _LARGEST_LEVEL if slab.coding.levels else slab.scales
-        offsets = scales if slab.offsets is None else slab.offsets  # Then they are not read.
+        groups = count, -(-matrix.depth // slab.layout.group_size)
+        scales = slab.scales / _LARGEST_LEVEL if slab.layout.levels else slab.scales
+        offsets = scales if slab.offsets is None else slab.offsets  # If None, they are not read.
         arrays = [np.ascontiguousarray(slab.codes, np.int8).reshape(count, matrix.depth)]
         arrays += (np.ascontiguousarray(a, np.float32).reshape(groups) for a in (scales, offsets))
         codes = abi.Codes(*(array.ctypes.data for array in arrays))
-        self._library.baton_pack_codes(codes, places.ctypes.data, count, matrix)
+        self._library.baton_pack_codes(codes, targets.ctypes.data, count, matrix)
 
     def _allocate(self, num_bytes: int) -> Tensor:
-        """Zeros. Matrices share slabs, since most are too small to get huge pages of their own."""
+        """Return zeros. Matrices share slabs, as most are too small for their own huge pages."""
         if num_bytes > len(self._spare):
             self._spare = map_zeros(max(num_bytes, _SLAB_BYTES))
             self._slabs.append(self._spare)

@@ -1,1 +1,6 @@
-"""The GPU back end. With TRITON_INTERPRET=1 set before triton is imported, it runs on a CPU."""
+"""The GPU kernels. With TRITON_INTERPRET=1 set before triton is imported, they run on a CPU.
+
+Start at `model.py`. A step waits for the device once, for its tokens, and once more if a request
+has a grammar, a logit bias, `min_tokens` or logprobs. Sums depend on the batch's shape, so unlike
+on a CPU, a request's tokens may vary with the rest of the batch.
+"""

@@ -1,4 +1,4 @@
-"""Paged attention. Prefill takes tiles of rows; decode splits each row's view, and merges it."""
+"""Paged attention. Prefill works on tiles of rows, and decode splits each context into parts."""
 
 import math
 
@@ -10,7 +10,7 @@ from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import count_processors, dot, tile_size
 from baton.kernels.triton.operands import Attention
 
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 4
 
 
@@ -21,7 +21,7 @@ def _attend(
     HAS_WINDOW: tl.constexpr, IS_SPLIT: tl.constexpr,
     LANES: tl.constexpr, PLACES: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    # A lane is one query head of one row. All that share a KV head read it together.
+    # A lane is one query head of one row. Heads that share a KV head read it together.
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     lanes, dims = tl.arange(0, LANES), tl.arange(0, DIMS)
@@ -65,12 +65,12 @@ def _attend(
         shift = tl.where(new_best == float("-inf"), 0.0, new_best)
         weights, fade = tl.exp2(scores - shift[:, None]), tl.exp2(best - shift)
         value_at = (starts + (BLOCK_SIZE + slots) * HEAD_DIM)[:, None] + dims[None, :]
-        # What was never written may be NaN, which a weight of 0 would not hide.
+        # Unwritten memory may hold NaN, which a weight of 0 would not cancel.
         values = tl.load(head_pool + value_at, (places < end)[:, None] & is_dim[None, :], 0.0)
         sums = dot(weights.to(values.dtype), values, sums * fade[:, None])
         best, total = new_best, total * fade + tl.sum(weights, 1)
 
-    total = tl.where(total == 0, 1.0, total)  # With nothing in view, `best` is still -inf.
+    total = tl.where(total == 0, 1.0, total)  # If no position was visible, `best` is -inf.
     tl.store(out + at[:, None] * HEAD_DIM + dims[None, :], sums / total[:, None], is_real)
     tl.store(log_sums + at, (best + tl.log2(total)) * 0.6931471805599453, is_lane)
 
@@ -97,7 +97,7 @@ def _merge(
 
 
 def _fitting(most: int, head_dim: int, dtype: torch.dtype) -> int:
-    """How many heads a tile takes. Wide ones are fewer, to stay within 64 KiB of shared memory."""
+    """Reduce a tile's size for wide heads, so that it fits in 64 KiB of shared memory."""
     return max(min(most, most * 256 // (tile_size(head_dim) * dtype.itemsize)), 16)
 
 
@@ -106,34 +106,36 @@ def _prefill_lanes(group: int, head_dim: int, dtype: torch.dtype) -> int:
 
 
 def prefill_tile_rows(group: int, head_dim: int, dtype: torch.dtype) -> int:
-    """For the plan. `group` query heads share each KV head, and `dtype` is the pool's."""
+    """`group` query heads share each KV head, and `dtype` is the KV pool's."""
     return _prefill_lanes(group, head_dim, dtype) // group
 
 
-def prefill(work: Attention, plan: BatchMetadata) -> None:
+def prefill(work: Attention, metadata: BatchMetadata) -> None:
     _, num_heads, head_dim = work.queries.shape
     lanes = _prefill_lanes(num_heads // work.pool.shape[1], head_dim, work.pool.dtype)
-    _launch(work, plan, plan.prefill_tiles, lanes, None, work.gathered, work.log_sums)
+    _launch(work, metadata, metadata.prefill_tiles, lanes, None, work.gathered, work.log_sums)
 
 
-def decode(work: Attention, plan: BatchMetadata) -> None:
-    """The number of splits does not depend on the contexts' lengths, so a graph can hold it."""
-    tiles, (_, num_heads, head_dim) = plan.decode_tiles, work.queries.shape
+def decode(work: Attention, metadata: BatchMetadata) -> None:
+    """The number of splits does not depend on context lengths, so a CUDA graph can capture it."""
+    tiles, (_, num_heads, head_dim) = metadata.decode_tiles, work.queries.shape
     num_kv_heads = work.pool.shape[1]
     wanted = _PROGRAMS_PER_PROCESSOR * count_processors(tiles.device)
-    num_splits = min(triton.cdiv(wanted, len(tiles) * num_kv_heads), _MOST_SPLITS)
+    num_splits = min(triton.cdiv(wanted, len(tiles) * num_kv_heads), _MAX_SPLITS)
     parts = work.log_sums.new_empty(len(tiles), num_heads, num_splits, head_dim)
     log_sums = work.log_sums.new_empty(len(tiles), num_heads, num_splits)
-    _launch(work, plan, tiles, tile_size(num_heads // num_kv_heads), num_splits, parts, log_sums)
+    _launch(
+        work, metadata, tiles, tile_size(num_heads // num_kv_heads), num_splits, parts, log_sums
+    )
     _merge[len(tiles), num_heads](
         parts, log_sums, work.gathered, work.log_sums, tiles, num_splits,
-        num_heads, head_dim, _MOST_SPLITS, tile_size(head_dim),
+        num_heads, head_dim, _MAX_SPLITS, tile_size(head_dim),
     )  # fmt: skip
 
 
 def _launch(
     work: Attention,
-    plan: BatchMetadata,
+    metadata: BatchMetadata,
     tiles: torch.Tensor,
     lanes: int,
     num_splits: int | None,
@@ -143,7 +145,7 @@ def _launch(
     pool, (_, num_heads, head_dim) = work.pool, work.queries.shape
     _attend[len(tiles), pool.shape[1], num_splits or 1](
         work.queries, pool, pool.stride(0), out, log_sums,
-        tiles, plan.begins, plan.ends, plan.tables, plan.blocks,
+        tiles, metadata.begins, metadata.ends, metadata.tables, metadata.blocks,
         head_dim**-0.5 * math.log2(math.e),
         num_heads, num_heads // pool.shape[1], head_dim, pool.shape[3] // head_dim,
         work.has_window, num_splits is not None,

@@ -1,4 +1,4 @@
-"""A batch as the kernels read it: worked out on the host, and uploaded in one piece."""
+"""The index arrays that the kernels read. They are built on the host and uploaded together."""
 
 from dataclasses import dataclass
 from itertools import accumulate
@@ -14,17 +14,17 @@ from baton.kernels.spec import Indices
 
 @dataclass(frozen=True, slots=True)
 class BatchMetadata:
-    """A row of padding has nothing in view, and writes nothing."""
+    """A padding row attends to nothing, and writes no KV."""
 
-    buffer: torch.Tensor  # What follows are views of it.
+    buffer: torch.Tensor  # The other fields are views of this.
     tokens: torch.Tensor
     positions: torch.Tensor
-    begins: torch.Tensor  # The first place in each row's view, in layers that have a window.
+    begins: torch.Tensor  # The first position that each row attends to, in sliding-window layers.
     ends: torch.Tensor
-    writes: torch.Tensor  # 1 where the last place in view is the row's own.
+    writes: torch.Tensor  # 1 if this rank stores the row's KV.
     tables: torch.Tensor  # Where each row's blocks begin in `blocks`.
-    decode_tiles: torch.Tensor  # [tile, (first row, number of rows)], for spans of one row.
-    prefill_tiles: torch.Tensor  # The same for longer spans, cut to size.
+    decode_tiles: torch.Tensor  # [tile, (first row, number of rows)], for chunks of one token.
+    prefill_tiles: torch.Tensor  # The same for longer chunks, cut into tiles.
     blocks: torch.Tensor
 
     @classmethod
@@ -57,8 +57,8 @@ class BatchMetadata:
         ]
         sections = [
             *(np.concatenate([column, padding]) for column in columns),
-            _alone(np.concatenate([singles, np.arange(num_padding) + num_rows])),
-            np.array(tiles[::-1], np.int32).ravel(),  # The latest see most, so they start first.
+            _single_row_tiles(np.concatenate([singles, np.arange(num_padding) + num_rows])),
+            np.array(tiles[::-1], np.int32).ravel(),  # Later tiles attend to more, so go first.
             batch.blocks,
         ]
         buffer, (*views, decode, prefill, blocks) = _pack(sections, device)
@@ -69,12 +69,12 @@ class BatchMetadata:
     def blank(cls, num_rows: int, num_blocks: int, device: torch.device) -> Self:
         """A decode step of nothing but padding, with room for `num_blocks` in its tables."""
         zeros = [np.zeros(size, np.int32) for size in (*[num_rows] * 6, 0, num_blocks)]
-        sections = [*zeros[:6], _alone(np.arange(num_rows)), *zeros[6:]]
+        sections = [*zeros[:6], _single_row_tiles(np.arange(num_rows)), *zeros[6:]]
         buffer, (*views, decode, prefill, blocks) = _pack(sections, device)
         return cls(buffer, *views, decode.view(-1, 2), prefill.view(-1, 2), blocks)  # type: ignore[call-arg]
 
 
-def _alone(rows: np.ndarray) -> Indices:
+def _single_row_tiles(rows: np.ndarray) -> Indices:
     return np.stack([rows, np.ones_like(rows)], axis=1).astype(np.int32).ravel()
 
 

@@ -1,4 +1,4 @@
-"""The check at start-up. A kernel that fails to compile or to match gives way to its twin."""
+"""Tests each kernel at start-up. One that fails to compile or to match falls back to PyTorch."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -22,12 +22,12 @@ from baton.kernels.weights import Norm
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 # No width here fills a tile.
 _SPEC = ModelSpec(1, 8, 72, 100, 6, 2, 22, 1e-5, Rope(tuple(0.5**i for i in range(11)), 1.1))
-_SPANS = (
+_CHUNKS = (
     ScheduledChunk([0] * 23, 50, [5, 0, 3, 1, 4], False),
     ScheduledChunk([0], 130, range(6, 15), False),
     ScheduledChunk([0], 0, [2], False),
 )
-_CODINGS = (
+_LAYOUTS = (
     matrices.INT8,
     matrices.INT8_FINE,
     matrices.INT8_OFFSET,
@@ -41,23 +41,26 @@ _CODINGS = (
 class DeviceKernels:
     normalize: Callable[[torch.Tensor, torch.Tensor | None, DeviceNorm, torch.dtype], torch.Tensor]
     activate: Callable[[torch.Tensor, Activation, bool], torch.Tensor]
-    place: Callable[[torch.Tensor, HeadOptions, torch.Tensor, BatchMetadata], torch.Tensor]
+    write_kv: Callable[[torch.Tensor, HeadOptions, torch.Tensor, BatchMetadata], torch.Tensor]
     prefill: Callable[[Attention, BatchMetadata], None]
     decode: Callable[[Attention, BatchMetadata], None]
     multiply: Multiply
-    warnings: tuple[str, ...] = ()  # One for each kernel that gave way.
+    warnings: tuple[str, ...] = ()  # One for each kernel that fell back.
 
     @property
     def can_be_captured(self) -> bool:
-        """These two twins read the plan on the host, which a graph cannot do."""
-        return self.place is not torch_fallbacks.place and self.decode is not torch_fallbacks.decode
+        """These two fallbacks read metadata on the host, which a CUDA graph cannot do."""
+        return (
+            self.write_kv is not torch_fallbacks.write_kv
+            and self.decode is not torch_fallbacks.decode
+        )
 
 
 def unchecked_kernels() -> DeviceKernels:
     return DeviceKernels(
         rowwise.normalize,
         rowwise.activate,
-        rowwise.place,
+        rowwise.write_kv,
         attention.prefill,
         attention.decode,
         products.multiply,
@@ -70,13 +73,13 @@ def check_kernels(device: torch.device, dtype: torch.dtype = torch.float16) -> D
         raise RuntimeError("on a CPU, Triton's kernels need TRITON_INTERPRET=1 set at start")
     kernels = unchecked_kernels()
     for name, (title, trial) in _TRIALS.items():
-        twin = getattr(torch_fallbacks, name)
+        fallback = getattr(torch_fallbacks, name)
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            expected = list(trial(twin, _Inputs(device, dtype)))
+            expected = list(trial(fallback, _Inputs(device, dtype)))
             fault = _fault(trial(getattr(kernels, name), _Inputs(device, dtype)), expected, dtype)
         if fault:
             warning = f"Triton's {title} {fault}, so PyTorch computes it, more slowly"
-            kernels = replace(kernels, **{name: twin}, warnings=(*kernels.warnings, warning))
+            kernels = replace(kernels, **{name: fallback}, warnings=(*kernels.warnings, warning))
     return kernels
 
 
@@ -89,20 +92,20 @@ def _fault(
                 error = (actual - wanted).nan_to_num(0).abs().max()
                 return f"does not match the reference (off by {error:.2g})"
     except Exception as error:  # A compiler for an unusual card may raise anything.
-        gist = str(error).strip().rpartition("\n")[2][:200]
-        return f"does not run ({type(error).__name__}: {gist})"
+        summary = str(error).strip().rpartition("\n")[2][:200]
+        return f"does not run ({type(error).__name__}: {summary})"
     return None
 
 
 class _Inputs:
-    """The same every time."""
+    """Seeded inputs, so that a kernel and its fallback get the same ones."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.rng, self.dtype = np.random.default_rng(0), dtype
         self.loader = Loader(_SPEC, device, dtype)
         tile_rows = attention.prefill_tile_rows(3, _SPEC.head_dim, dtype)
-        self.plan = BatchMetadata.of(Batch.of(_SPANS), 40, tile_rows, device)
-        self.num_rows = len(self.plan.tokens)
+        self.metadata = BatchMetadata.of(Batch.of(_CHUNKS), 40, tile_rows, device)
+        self.num_rows = len(self.metadata.tokens)
         self.pool = self.normal(15, 2, 2, 2, _SPEC.head_dim * 16)[:, 1]
 
     def normal(self, *shape: int) -> torch.Tensor:
@@ -129,9 +132,9 @@ def _try_activation(activate: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
         yield activate(inputs.normal(9, 100), kind, kind == "silu")
 
 
-def _try_place(place: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+def _try_write_kv(write_kv: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
     options = inputs.loader.head_options(inputs.norm(22, False), inputs.norm(22, False))
-    yield place(inputs.normal(inputs.num_rows, 10 * 22), options, inputs.pool, inputs.plan)
+    yield write_kv(inputs.normal(inputs.num_rows, 10 * 22), options, inputs.pool, inputs.metadata)
     yield inputs.pool
 
 
@@ -140,13 +143,13 @@ def _try_attention(attend: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
         queries = inputs.normal(inputs.num_rows, 6, 22)
         log_sums = queries.new_zeros(inputs.num_rows, 6, dtype=torch.float32)
         work = Attention(queries, inputs.pool, has_window, torch.zeros_like(queries), log_sums)
-        attend(work, inputs.plan)
+        attend(work, inputs.metadata)
         yield from (work.gathered, work.log_sums)
 
 
 def _try_product(multiply: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
-    for coding, num_rows in (*((coding, 3) for coding in _CODINGS), (matrices.INT4, 35)):
-        linear = inputs.loader.table(random_matrix(inputs.rng, (37, 140), coding))
+    for layout, num_rows in (*((layout, 3) for layout in _LAYOUTS), (matrices.INT4, 35)):
+        linear = inputs.loader.table(random_matrix(inputs.rng, (37, 140), layout))
         assert linear
         yield multiply(inputs.normal(num_rows, 140), linear.weight, inputs.normal(37))
 
@@ -154,7 +157,7 @@ def _try_product(multiply: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
 _TRIALS: dict[str, tuple[str, Callable[[Any, _Inputs], Iterator[torch.Tensor]]]] = {
     "normalize": ("norm", _try_norm),
     "activate": ("activation", _try_activation),
-    "place": ("RoPE and KV write", _try_place),
+    "write_kv": ("RoPE and KV write", _try_write_kv),
     "prefill": ("prefill attention", _try_attention),
     "decode": ("decode attention", _try_attention),
     "multiply": ("quantized product", _try_product),

@@ -1,4 +1,4 @@
-"""The product of two tiles, and what tiles are sized by."""
+"""The matmul of two tiles, and the sizing of tiles."""
 
 import torch
 import triton
@@ -20,7 +20,7 @@ def dot(a, b, sums):
 
 
 def tile_size(size: int) -> int:
-    """A power of two, and no less than a product of tiles takes."""
+    """Round up to a power of two, and to the minimum of 16 that `tl.dot` accepts."""
     return max(1 << (size - 1).bit_length(), 16)
 
 

@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: one launch for all layers, on buffers that never move."""
+"""CUDA graphs for decode-only steps. A batch is padded to the next captured size."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,13 +37,13 @@ def padded_sizes(max_num_seqs: int) -> list[int]:
 
 @dataclass(frozen=True, slots=True)
 class _Graph:
-    plan: BatchMetadata
+    metadata: BatchMetadata
     residual: torch.Tensor
     replay: Replay
 
 
 class DecodeGraphs:
-    """`layers` takes a plan and a residual through every stage, in place."""
+    """`layers` runs every layer on a residual, in place."""
 
     def __init__(
         self,
@@ -55,25 +55,25 @@ class DecodeGraphs:
         """`residual` is the buffer for the largest batch."""
         self._graphs: dict[int, _Graph] = {}
         for size in reversed(padded_sizes(len(residual))):  # Small ones reuse large ones' memory.
-            plan, rows = (
+            metadata, rows = (
                 BatchMetadata.blank(size, size * blocks_per_seq, residual.device),
                 residual[:size],
             )
-            self._graphs[size] = _Graph(plan, rows, record(partial(layers, plan, rows)))
+            self._graphs[size] = _Graph(metadata, rows, record(partial(layers, metadata, rows)))
 
     def size_for(self, batch: Batch) -> int:
-        """The rows to pad its plan to, or 0 if no graph takes it."""
+        """The number of rows to pad the batch to, or 0 if no graph fits it."""
         num_rows = len(batch.tokens)
         if batch.held is not None or num_rows != len(batch.row_starts) - 1:
             return 0
         size = min((size for size in self._graphs if size >= num_rows), default=0)
-        return size if size and len(batch.blocks) <= len(self._graphs[size].plan.blocks) else 0
+        return size if size and len(batch.blocks) <= len(self._graphs[size].metadata.blocks) else 0
 
-    def run(self, size: int, plan: BatchMetadata, residual: torch.Tensor) -> None:
+    def run(self, size: int, metadata: BatchMetadata, residual: torch.Tensor) -> None:
         graph, num_rows = self._graphs[size], len(residual)
-        graph.plan.buffer[: len(plan.buffer)] = plan.buffer
+        graph.metadata.buffer[: len(metadata.buffer)] = metadata.buffer
         graph.residual[:num_rows] = residual
         if num_rows < size:
-            graph.residual[num_rows:].zero_()  # Or they would grow from step to step.
+            graph.residual[num_rows:].zero_()  # Or padding rows would grow with each step.
         graph.replay()
         residual.copy_(graph.residual[:num_rows])

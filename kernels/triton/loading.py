@@ -1,4 +1,4 @@
-"""Weights on a device. They cross a slab at a time, so the host never holds a whole matrix."""
+"""Uploads weights to a GPU a slab at a time, so that the host never holds a whole matrix."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ class DeviceLinear:
         return functional.linear(x, self.weight, self.bias)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """A copy, in fp32."""
+        """Copy rows out in fp32, for an embedding lookup."""
         if isinstance(self.weight, CodedMatrix):
             return self.weight.floats(indices).contiguous()
         return self.weight.index_select(0, indices).float()
@@ -38,7 +38,7 @@ class DeviceLinear:
 
 @dataclass(frozen=True, slots=True)
 class DeviceLayer:
-    """Each list's outputs lie side by side. Matrices that are stored alike have become one."""
+    """Matrices with the same storage type are fused. The outputs of a list are concatenated."""
 
     attention_norm: DeviceNorm | None
     qkv: list[DeviceLinear]
@@ -53,10 +53,10 @@ class DeviceLayer:
 def product_type(
     weights: Weights, quantization: Quantization | None, device: torch.device
 ) -> torch.dtype:
-    """The type of most of the weights. Codes expand to bfloat16, whose range is fp32's."""
+    """The dtype of most weights. Quantized ones expand to bfloat16, or float16 before sm_80."""
     sizes: Counter[str | None] = Counter()
     for matrix in (linear.weight for layer in weights.layers for linear in layer.linears()):
-        form = matrix.held_as(quantization)
+        form = matrix.loaded_form(quantization)
         sizes[form if isinstance(form, str) else None] += matrix.shape[0] * matrix.shape[1]
     if name := sizes.most_common(1)[0][0]:
         dtype: torch.dtype = getattr(torch, name)
@@ -105,13 +105,13 @@ class Loader:
     def _joined(self, *linears: Linear) -> list[DeviceLinear]:
         def storage(linear: Linear) -> object:
             order = linear.weight.order
-            return linear.weight.held_as(self.quantization), order is None or order.tobytes()
+            return linear.weight.loaded_form(self.quantization), order is None or order.tobytes()
 
-        return [self._linear(list(alike)) for _, alike in groupby(linears, storage)]
+        return [self._linear(list(group)) for _, group in groupby(linears, storage)]
 
     def _linear(self, parts: Sequence[Linear]) -> DeviceLinear:
         first, height = parts[0].weight, sum(part.weight.shape[0] for part in parts)
-        form, width = first.held_as(self.quantization), first.shape[1]
+        form, width = first.loaded_form(self.quantization), first.shape[1]
         weight = (
             self._blank(form, height, width)
             if isinstance(form, QuantLayout)
@@ -128,16 +128,16 @@ class Loader:
         order = None if first.order is None else self._tensor(first.order)
         return DeviceLinear(weight, bias if has_bias else None, order)
 
-    def _blank(self, coding: QuantLayout, height: int, width: int) -> CodedMatrix:
+    def _blank(self, layout: QuantLayout, height: int, width: int) -> CodedMatrix:
         def zeros(columns: int, dtype: torch.dtype) -> torch.Tensor:
             return torch.zeros(height, columns, dtype=dtype, device=self.device)
 
         padded = width + -width % CODED_COLUMNS
-        codes = zeros(padded, torch.int8) if coding.bits == 8 else zeros(padded // 2, torch.uint8)
-        scales = zeros(padded // coding.group_size, torch.float16)
-        offsets = torch.zeros_like(scales) if coding.has_offsets else None
-        levels = self._tensor(np.array(coding.levels, np.float32)) if coding.levels else None
-        return CodedMatrix(coding, width, codes, scales, offsets, levels)
+        codes = zeros(padded, torch.int8) if layout.bits == 8 else zeros(padded // 2, torch.uint8)
+        scales = zeros(padded // layout.group_size, torch.float16)
+        offsets = torch.zeros_like(scales) if layout.has_offsets else None
+        levels = self._tensor(np.array(layout.levels, np.float32)) if layout.levels else None
+        return CodedMatrix(layout, width, codes, scales, offsets, levels)
 
     def _fill(
         self, weight: torch.Tensor | CodedMatrix, rows: slice, slab: Tensor | QuantizedRows
@@ -150,7 +150,7 @@ class Loader:
             return
         assert isinstance(weight, CodedMatrix)
         codes = functional.pad(self._tensor(slab.codes), (0, -weight.width % CODED_COLUMNS))
-        if weight.coding.bits == 4:
+        if weight.layout.bits == 4:
             codes = codes.to(torch.uint8)
             codes = codes[:, ::2] | codes[:, 1::2] << 4
         weight.codes[rows] = codes

@@ -1,4 +1,4 @@
-"""Logits that stay on their device, and `kernels/sampling.py` for all of their rows at once."""
+"""Sampling on the GPU: the rules of `kernels/sampling.py`, applied to all rows at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from baton.kernels.spec import Floats
 
 @dataclass(frozen=True, slots=True)
 class TensorLogits:
-    """A `DeviceLogits`. Only `choose` and `__array__` wait for the device."""
+    """A `DeviceLogits`. Only `sample` and `__array__` wait for the device."""
 
     tensor: torch.Tensor
 
@@ -37,12 +37,12 @@ class TensorLogits:
         scores = torch.where(scores > 0, scores / factors, scores * factors)
         self.tensor[rows, tokens] = scores - terms
 
-    def sample(self, choices: Sequence[RowSampling]) -> list[int | None]:
+    def sample(self, params: Sequence[RowSampling]) -> list[int | None]:
         best, tokens = self.tensor.max(dim=1)
-        if drawn := [row for row, choice in enumerate(choices) if choice.temperature]:
-            rows = self._rows(drawn)
+        if random_rows := [row for row, options in enumerate(params) if options.temperature]:
+            rows = self._rows(random_rows)
             shifted = self.tensor[rows] - best[rows][:, None]
-            tokens[rows] = _draw(shifted, [choices[row] for row in drawn])
+            tokens[rows] = _sample_rows(shifted, [params[row] for row in random_rows])
         chosen = torch.where(best.isfinite(), tokens, -1).tolist()
         return [token if token >= 0 else None for token in chosen]
 
@@ -50,10 +50,10 @@ class TensorLogits:
         return upload(np.array(rows, np.int64), self.tensor.device)
 
 
-def _draw(shifted: torch.Tensor, choices: list[RowSampling]) -> torch.Tensor:
-    """From logits whose best is 0. Gives -1 where no token is kept."""
+def _sample_rows(shifted: torch.Tensor, params: list[RowSampling]) -> torch.Tensor:
+    """Sample from logits whose maximum is 0. Returns -1 for a row that keeps no token."""
     width = shifted.shape[1]
-    table = np.array(choices, np.float64)
+    table = np.array(params, np.float64)
     fraction, temperature, top_p, min_p, top_k = upload(table.T, shifted.device)[..., None]
     least, floor = (LEAST_EXPONENT * temperature).float(), min_p.float()
 
@@ -61,7 +61,7 @@ def _draw(shifted: torch.Tensor, choices: list[RowSampling]) -> torch.Tensor:
         exponents = torch.clamp(logits / temperature.float(), min=LEAST_EXPONENT)
         return torch.where(logits >= least, exponents.exp(), 0)
 
-    if any(choice.top_p < 1 or 0 < choice.top_k < width for choice in choices):
+    if any(options.top_p < 1 or 0 < options.top_k < width for options in params):
         ranked = shifted.sort(dim=1, descending=True).values
         count = torch.where(top_k > 0, top_k, width).clamp(max=width).long()
         least = least.maximum(ranked.gather(1, count - 1))
@@ -71,7 +71,7 @@ def _draw(shifted: torch.Tensor, choices: list[RowSampling]) -> torch.Tensor:
         floor = floor.maximum(heaviest.gather(1, last) * (top_p < 1))
     weights = weigh(shifted)
     weights *= weights >= floor
-    # A parallel sum may creep up over tokens of no weight, and they must never be chosen.
+    # Rounding in a parallel cumsum can rise over a token of weight 0, which must never be sampled.
     ends = weights.cumsum(1, dtype=torch.float64) * (weights > 0)
     is_past = ends > fraction.clamp(max=1 - 2**-52) * ends.amax(1, keepdim=True)
     is_found, tokens = is_past.to(torch.uint8).max(dim=1)

@@ -1,4 +1,4 @@
-"""A model on Triton's kernels. Its calls only queue work, until `choose` waits for it."""
+"""The `Model` that runs on Triton's kernels. Its calls only queue work, until `sample` waits."""
 
 import threading
 from collections.abc import Sequence
@@ -24,19 +24,21 @@ from baton.kernels.triton.operands import Attention, DeviceNorm
 from baton.kernels.weights import Weights
 
 _CPU = torch.device("cpu")
-_INTERPRETER = threading.RLock()  # It patches Triton's language for as long as a kernel runs.
+_INTERPRETER = threading.RLock()  # The interpreter patches Triton's globals while a kernel runs.
 
 
 @dataclass(slots=True)
 class Activations:
     residual: torch.Tensor  # In fp32.
-    update: torch.Tensor | None = None  # Within `run`, a block's result that the next norm adds.
-    heads: torch.Tensor | None = None  # Queries after QKV, and what they gathered after attention.
+    # A block's output, which the next norm adds to the residual.
+    update: torch.Tensor | None = None
+    # The queries after the QKV stage, and then attention's output.
+    heads: torch.Tensor | None = None
     log_sums: torch.Tensor | None = None
 
 
 class TritonModel:
-    """Without `memory`, it runs nothing but `profile` until it is given one by `attach`."""
+    """If `memory` is None, only `profile` works until `attach` is called."""
 
     def __init__(
         self,
@@ -71,15 +73,12 @@ class TritonModel:
 
         self._pools: Sequence[torch.Tensor] = ()  # One for each layer.
         self._graphs: DecodeGraphs | None = None
-        self._planned: tuple[Batch, BatchMetadata, int] | None = None
+        self._last_metadata: tuple[Batch, BatchMetadata, int] | None = None
         if memory is not None:
             self.attach(memory)
 
     def profile(self, layout: KvLayout, max_num_batched_tokens: int) -> int:
-        """The most bytes that steps take beside the weights and the pool. A CPU counts none.
-
-        Call it before `attach`.
-        """
+        """Measure the peak memory of a step, beyond weights and KV. Call this before `attach`."""
         num_rows = max(max_num_batched_tokens, self._max_num_seqs)
         length = min(num_rows, self._max_model_len)
         blocks = range(-(-length // layout.block_size))
@@ -91,8 +90,8 @@ class TritonModel:
         ]
         replies = [ScheduledChunk([0], 0, blocks, True)] * self._max_num_seqs
         peak = self._peak_bytes(prompts, is_sampled=True)
-        decode_peak = self._peak_bytes(replies, is_sampled=False)  # Graphs keep theirs apart.
-        self._pools, self._planned = (), None
+        decode_peak = self._peak_bytes(replies, is_sampled=False)  # Graphs have their own memory.
+        self._pools, self._last_metadata = (), None
         torch.cuda.empty_cache()
         return peak + (0 if self._is_eager else decode_peak)
 
@@ -104,14 +103,14 @@ class TritonModel:
         blocks_per_seq = self._max_model_len // memory.layout.block_size + 1
         residual = torch.zeros(self._max_num_seqs, self.spec.hidden_size, device=self.device)
 
-        def layers(plan: BatchMetadata, rows: torch.Tensor) -> None:
-            self._run(plan, Activations(rows), self.spec.all_stages)
+        def layers(metadata: BatchMetadata, rows: torch.Tensor) -> None:
+            self._run(metadata, Activations(rows), self.spec.all_stages)
 
         with self._using_device():
             self._graphs = DecodeGraphs(layers, record or cuda_recorder(), residual, blocks_per_seq)
 
     def synchronize(self) -> None:
-        """Wait until what has been run is done, and its blocks may be read."""
+        """Wait until all queued work is done, so that its KV blocks may be read."""
         if self.device.type == "cuda":
             torch.cuda.current_stream(self.device).synchronize()
 
@@ -119,10 +118,10 @@ class TritonModel:
         if not self._embedding:
             shape = len(batch.tokens), self.spec.hidden_size
             return Activations(torch.zeros(shape, device=self.device))
-        plan, _ = self._plan(batch)
-        rows = self._embedding.rows(plan.tokens)
+        metadata, _ = self._metadata(batch)
+        rows = self._embedding.rows(metadata.tokens)
         if self._positions:
-            rows += self._positions.rows(plan.positions)
+            rows += self._positions.rows(metadata.positions)
         return Activations(rows)
 
     def residual(self, hidden: Activations) -> torch.Tensor:
@@ -132,13 +131,13 @@ class TritonModel:
         return hidden.heads, hidden.log_sums
 
     def run(self, batch: Batch, hidden: Activations, stages: range) -> None:
-        plan, graph_size = self._plan(batch)
+        metadata, graph_size = self._metadata(batch)
         with self._using_device():
             if self._graphs and graph_size and stages == self.spec.all_stages:
-                self._graphs.run(graph_size, plan, hidden.residual)
+                self._graphs.run(graph_size, metadata, hidden.residual)
                 self.num_stages_run += len(stages)
             else:
-                self._run(plan, hidden, stages)
+                self._run(metadata, hidden, stages)
 
     def select(self, hidden: Activations, rows: Indices) -> Activations:
         return Activations(hidden.residual.index_select(0, upload(rows, self.device)))
@@ -151,15 +150,15 @@ class TritonModel:
             return TensorLogits(self._project([self._head], normed).float())
 
     def sample(
-        self, logits: Floats | TensorLogits, choices: Sequence[RowSampling]
+        self, logits: Floats | TensorLogits, params: Sequence[RowSampling]
     ) -> list[int | None]:
-        """Waits for the step even with nothing to choose, since its blocks may then be lent."""
-        if not choices:
+        """Wait for the step even with nothing to sample, since a peer may read its blocks next."""
+        if not params:
             self.synchronize()
             return []
         if not isinstance(logits, TensorLogits):
             logits = TensorLogits(upload(logits, self.device))
-        return logits.sample(choices)
+        return logits.sample(params)
 
     def _using_device(self) -> AbstractContextManager[object]:
         """Triton launches on the thread's current device, whatever its tensors are on."""
@@ -169,7 +168,7 @@ class TritonModel:
         pool = pool_of(memory)
         if pool.device.type != self.device.type:
             raise ValueError(f"the model is on {self.device}, but its KV is on {pool.device}")
-        self._pools, self._graphs, self._planned = pool.unbind(1), None, None
+        self._pools, self._graphs, self._last_metadata = pool.unbind(1), None, None
 
     def _peak_bytes(self, chunks: Sequence[ScheduledChunk], is_sampled: bool) -> int:
         is_counted = self.device.type == "cuda"
@@ -192,18 +191,18 @@ class TritonModel:
             torch.cuda.max_memory_allocated(self.device) - allocated,
         )
 
-    def _plan(self, batch: Batch) -> tuple[BatchMetadata, int]:
-        """With the size of the graph that takes it, or 0. Calls for one batch share an upload."""
-        if self._planned is None or self._planned[0] is not batch:
+    def _metadata(self, batch: Batch) -> tuple[BatchMetadata, int]:
+        """Upload a batch's metadata once. Also returns the size of its CUDA graph, or 0."""
+        if self._last_metadata is None or self._last_metadata[0] is not batch:
             assert self._pools, "the model has no KV memory yet"
             spec, size = self.spec, self._graphs.size_for(batch) if self._graphs else 0
             group = spec.num_heads // spec.num_kv_heads
             tile_rows = prefill_tile_rows(group, spec.head_dim, self._pools[0].dtype)
-            plan = BatchMetadata.of(batch, spec.window_size, tile_rows, self.device, size)
-            self._planned = batch, plan, size
-        return self._planned[1:]
+            metadata = BatchMetadata.of(batch, spec.window_size, tile_rows, self.device, size)
+            self._last_metadata = batch, metadata, size
+        return self._last_metadata[1:]
 
-    def _run(self, plan: BatchMetadata, hidden: Activations, stages: range) -> None:
+    def _run(self, metadata: BatchMetadata, hidden: Activations, stages: range) -> None:
         for number in stages:
             index, stage = divmod(number, len(Stage))
             layer = self._layers[index]
@@ -211,9 +210,11 @@ class TritonModel:
                 case Stage.QKV:
                     normed = self._normalize(hidden, layer.attention_norm, self.dtype)
                     qkv = self._project(layer.qkv, normed)
-                    hidden.heads = self.kernels.place(qkv, layer.heads, self._pools[index], plan)
+                    hidden.heads = self.kernels.write_kv(
+                        qkv, layer.heads, self._pools[index], metadata
+                    )
                 case Stage.ATTENTION:
-                    self._attend(plan, index, hidden)
+                    self._attend(metadata, index, hidden)
                 case Stage.OUTPUT:
                     assert hidden.heads is not None
                     update = self._project(layer.output, hidden.heads.flatten(1))
@@ -229,7 +230,7 @@ class TritonModel:
     def _normalize(
         self, hidden: Activations, norm: DeviceNorm | None, dtype: torch.dtype
     ) -> torch.Tensor:
-        """Of the residual, once it has taken the last block's result."""
+        """Add the last block's output to the residual, and return the norm of the sum."""
         update, hidden.update = hidden.update, None
         if norm is None:
             return torch_fallbacks.normalize(hidden.residual, update, None, dtype)
@@ -249,13 +250,13 @@ class TritonModel:
         parts = [linear.apply(x, self.kernels.multiply) for linear in linears]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
-    def _attend(self, plan: BatchMetadata, index: int, hidden: Activations) -> None:
+    def _attend(self, metadata: BatchMetadata, index: int, hidden: Activations) -> None:
         queries, has_window = hidden.heads, self.spec.window(index) > 0
         assert queries is not None
         hidden.heads = torch.empty_like(queries, dtype=self.dtype)
         hidden.log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
         work = Attention(queries, self._pools[index], has_window, hidden.heads, hidden.log_sums)
-        if len(plan.prefill_tiles):
-            self.kernels.prefill(work, plan)
-        if len(plan.decode_tiles):
-            self.kernels.decode(work, plan)
+        if len(metadata.prefill_tiles):
+            self.kernels.prefill(work, metadata)
+        if len(metadata.decode_tiles):
+            self.kernels.decode(work, metadata)

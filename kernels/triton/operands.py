@@ -1,4 +1,4 @@
-"""What the kernels and their twins take, beside tensors and a plan."""
+"""The argument types that the Triton kernels and their PyTorch fallbacks share."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class DeviceNorm:
 
 @dataclass(frozen=True, slots=True)
 class HeadOptions:
-    """What is done to queries and keys between their product and attention."""
+    """The norms and RoPE that apply to queries and keys before attention."""
 
     head_dim: int
     frequencies: torch.Tensor | None
@@ -30,7 +30,7 @@ class HeadOptions:
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """One layer's. The results are written to `gathered` and `log_sums`."""
+    """One layer's attention. The results are written to `gathered` and `log_sums`."""
 
     queries: torch.Tensor  # [row, head, head_dim], in the pool's type.
     pool: torch.Tensor  # [block, kv head, K or V, head_dim * block_size]
@@ -41,7 +41,7 @@ class Attention:
 
 @dataclass(frozen=True, slots=True)
 class CodedMatrix:
-    coding: QuantLayout
+    layout: QuantLayout
     width: int
     codes: torch.Tensor  # int8, or uint8 with an even column's code in the low four bits.
     scales: torch.Tensor  # [row, group], fp16 like the offsets.
@@ -50,10 +50,10 @@ class CodedMatrix:
 
     def floats(self, rows: slice | torch.Tensor) -> torch.Tensor:
         codes = self.codes[rows]
-        if self.coding.bits == 4:
+        if self.layout.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)
         values = codes.float() if self.levels is None else self.levels[codes.int()]
-        groups = values.view(len(values), -1, self.coding.group_size) * self.scales[rows][..., None]
+        groups = values.view(len(values), -1, self.layout.group_size) * self.scales[rows][..., None]
         if self.offsets is not None:
             groups += self.offsets[rows][..., None]
         return groups.flatten(1)[:, : self.width]

@@ -1,4 +1,4 @@
-"""Products with quantized weights, which are expanded in registers, a tile at a time."""
+"""Matmul with quantized weights, which are dequantized in registers a tile at a time."""
 
 import torch
 import triton
@@ -47,12 +47,12 @@ def _multiply(
 def multiply(inputs: torch.Tensor, matrix: CodedMatrix, bias: torch.Tensor | None) -> torch.Tensor:
     num_rows, (height, num_groups) = len(inputs), matrix.scales.shape
     out = inputs.new_empty(num_rows, height)
-    # Few rows wait on memory, and want many programs. Many rows want to expand each weight seldom.
+    # Small batches are memory-bound and need many programs. Large ones should reuse each tile.
     rows, outputs, depth = (16, 32, 256) if num_rows <= 32 else (128, 64, 64)
-    stages = 2 if matrix.levels is None else 1  # Levels fetched ahead overflow shared memory.
+    stages = 2 if matrix.levels is None else 1  # Prefetching levels overflows shared memory.
     _multiply[triton.cdiv(num_rows, rows), triton.cdiv(height, outputs)](
         inputs, matrix.codes, matrix.scales, matrix.offsets, matrix.levels, bias, out,
-        num_rows, height, matrix.width, num_groups, matrix.coding.group_size, matrix.coding.bits,
+        num_rows, height, matrix.width, num_groups, matrix.layout.group_size, matrix.layout.bits,
         rows, outputs, depth * 2 // inputs.element_size(), num_stages=stages,
     )  # fmt: skip
     return out

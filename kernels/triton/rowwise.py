@@ -1,4 +1,4 @@
-"""Kernels that take each row alone: norms, activations, and RoPE with the KV write."""
+"""Kernels that work on each row separately: norms, activations, and RoPE with the KV write."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ _TILE_ELEMENTS = 1024
 
 @triton.jit
 def _moments(x, is_real, eps, WIDTH: tl.constexpr, IS_CENTERED: tl.constexpr):
-    """What to subtract from each row, and what to multiply it by then."""
+    """Return each row's mean, and the factor that normalizes it."""
     mean = tl.zeros([x.shape[0], 1], tl.float32)
     if IS_CENTERED:
         mean = tl.sum(x, 1)[:, None] / WIDTH
@@ -94,7 +94,7 @@ def activate(inputs: torch.Tensor, kind: Activation, is_gated: bool) -> torch.Te
 
 
 @triton.jit(do_not_specialize=["num_rows"])
-def _place(
+def _write_kv(
     qkv, queries, pool, block_stride, positions, ends, writes, tables, blocks, num_rows,
     frequencies, rope_scale, query_weight, query_bias, key_weight, key_bias, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
@@ -127,22 +127,22 @@ def _place(
         angles = tl.load(positions + rows, is_row, 0).to(tl.float32) * turns
         x = (x * tl.cos(angles) + tl.where(is_low, -partner, partner) * tl.sin(angles)) * rope_scale
     x = tl.where(is_value, raw, x)
-    if pool.dtype.element_ty == tl.float16:  # By comparisons, so that a NaN stays one.
+    if pool.dtype.element_ty == tl.float16:  # Clamp by comparisons, which preserve NaN.
         x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
     tl.store(queries + (rows * HEADS + heads) * HEAD_DIM + dims, x, is_real & is_query)
 
     is_kept = (heads >= HEADS) & (tl.load(writes + rows, is_row, 0) != 0)
     place = tl.load(ends + rows, is_kept, 1) - 1
     block = tl.load(blocks + tl.load(tables + rows, is_kept, 0) + place // BLOCK_SIZE, is_kept, 0)
-    piece = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))
+    plane = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))
     slot = place % BLOCK_SIZE
     inside = tl.where(is_value, slot * HEAD_DIM + dims, dims * BLOCK_SIZE + slot)
-    start = block.to(tl.int64) * block_stride + piece * (HEAD_DIM * BLOCK_SIZE)
+    start = block.to(tl.int64) * block_stride + plane * (HEAD_DIM * BLOCK_SIZE)
     tl.store(pool + start + inside, x, is_kept & is_dim)
 
 
-def place(
-    qkv: torch.Tensor, options: HeadOptions, pool: torch.Tensor, plan: BatchMetadata
+def write_kv(
+    qkv: torch.Tensor, options: HeadOptions, pool: torch.Tensor, metadata: BatchMetadata
 ) -> torch.Tensor:
     """Norm and rotate the heads, write keys and values to one layer's pool, and return queries."""
     num_rows, num_kv_heads, head_dim = len(qkv), pool.shape[1], options.head_dim
@@ -151,10 +151,10 @@ def place(
     norms = options.query_norm, options.key_norm
     vectors = [part for n in norms for part in ((n.weight, n.bias) if n else (None, None))]
     norm, lanes = norms[0] or norms[1], max(_TILE_ELEMENTS // dims, 1)
-    _place[(triton.cdiv(num_rows * all_heads, lanes),)](
+    _write_kv[(triton.cdiv(num_rows * all_heads, lanes),)](
         qkv, queries, pool, pool.stride(0),
-        plan.positions, plan.ends, plan.writes, plan.tables, plan.blocks, num_rows,
-        options.frequencies, options.rope_scale, *vectors, norm.eps if norm else 0.0,
+        metadata.positions, metadata.ends, metadata.writes, metadata.tables, metadata.blocks,
+        num_rows, options.frequencies, options.rope_scale, *vectors, norm.eps if norm else 0.0,
         queries.shape[1], num_kv_heads, head_dim, pool.shape[3] // head_dim,
         bool(norm and norm.is_centered), lanes, dims,
     )  # fmt: skip

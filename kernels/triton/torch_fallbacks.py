@@ -1,4 +1,4 @@
-"""Each kernel in plain PyTorch: what it is checked against, and what stands in if it fails."""
+"""Each Triton kernel in plain PyTorch, to check it at start-up and to replace it if it fails."""
 
 from itertools import groupby
 
@@ -10,7 +10,7 @@ from baton.kernels.spec import Activation
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.operands import Attention, CodedMatrix, DeviceNorm, HeadOptions
 
-# These bound the memory that a twin takes, whatever the size of the model or the context.
+# These bound a fallback's memory, whatever the size of the model or the context.
 _SLAB_WEIGHTS = 1 << 24
 _SLAB_SCORES = 1 << 24
 
@@ -46,13 +46,13 @@ def _keys_and_values(pool: torch.Tensor, head_dim: int) -> tuple[torch.Tensor, t
     return keys, torch.unflatten(pool[:, :, 1], -1, (-1, head_dim)).permute(0, 2, 1, 3)
 
 
-def place(
-    qkv: torch.Tensor, options: HeadOptions, pool: torch.Tensor, plan: BatchMetadata
+def write_kv(
+    qkv: torch.Tensor, options: HeadOptions, pool: torch.Tensor, metadata: BatchMetadata
 ) -> torch.Tensor:
     def rotated(x: torch.Tensor) -> torch.Tensor:
         if options.frequencies is None:
             return x
-        angles = plan.positions[:, None, None] * options.frequencies
+        angles = metadata.positions[:, None, None] * options.frequencies
         (low, high), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1) * options.rope_scale
 
@@ -62,40 +62,40 @@ def place(
 
     heads, count = qkv.float().view(len(qkv), -1, options.head_dim), pool.shape[1]
     queries, keys, values = heads.tensor_split([-2 * count, -count], dim=1)
-    rows, block_size = plan.writes.nonzero()[:, 0], pool.shape[3] // options.head_dim
-    places = plan.ends[rows] - 1
-    at = plan.blocks[plan.tables[rows] + places // block_size], places % block_size
+    rows, block_size = metadata.writes.nonzero()[:, 0], pool.shape[3] // options.head_dim
+    places = metadata.ends[rows] - 1
+    at = metadata.blocks[metadata.tables[rows] + places // block_size], places % block_size
     key_pool, value_pool = _keys_and_values(pool, options.head_dim)
     key_pool[at] = stored(rotated(_normed(keys, options.key_norm)))[rows]
     value_pool[at] = stored(values)[rows]
     return stored(rotated(_normed(queries, options.query_norm))).contiguous()
 
 
-def prefill(work: Attention, plan: BatchMetadata) -> None:
-    _attend(work, plan, plan.prefill_tiles)
+def prefill(work: Attention, metadata: BatchMetadata) -> None:
+    _attend(work, metadata, metadata.prefill_tiles)
 
 
-def decode(work: Attention, plan: BatchMetadata) -> None:
-    _attend(work, plan, plan.decode_tiles)
+def decode(work: Attention, metadata: BatchMetadata) -> None:
+    _attend(work, metadata, metadata.decode_tiles)
 
 
-def _attend(work: Attention, plan: BatchMetadata, tiles: torch.Tensor) -> None:
+def _attend(work: Attention, metadata: BatchMetadata, tiles: torch.Tensor) -> None:
     _, num_heads, head_dim = work.queries.shape
-    ends, tables = plan.ends.tolist(), plan.tables.tolist()
+    ends, tables = metadata.ends.tolist(), metadata.tables.tolist()
     caches = _keys_and_values(work.pool, head_dim)
     _, block_size, num_kv_heads, _ = caches[0].shape
     # Neighbouring tiles of one sequence gather its blocks once.
     for table, group in groupby(tiles.tolist(), lambda tile: tables[tile[0]]):
         own = list(group)
         end = max(ends[first + count - 1] for first, count in own)
-        blocks = plan.blocks[table : table - (-end // block_size)]
+        blocks = metadata.blocks[table : table - (-end // block_size)]
         keys, values = (cache[blocks].flatten(0, 1)[:end].float() for cache in caches)
         places = torch.arange(end, device=keys.device)
         step = max(_SLAB_SCORES // (num_heads * max(end, 1)), 1)
         for rows in (slice(r, min(r + step, f + n)) for f, n in own for r in range(f, f + n, step)):
-            is_hidden = places >= plan.ends[rows, None]
+            is_hidden = places >= metadata.ends[rows, None]
             if work.has_window:
-                is_hidden |= places < plan.begins[rows, None]
+                is_hidden |= places < metadata.begins[rows, None]
             is_hidden = is_hidden[:, None, None]
             queries = torch.unflatten(work.queries[rows].float(), 1, (num_kv_heads, -1))
             scores = torch.einsum("rkgd,pkd->rkgp", queries * head_dim**-0.5, keys)

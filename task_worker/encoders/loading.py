@@ -52,7 +52,7 @@ def load_encoder(settings: EncoderSettings) -> LoadedEncoder:
     with slot.planning_memory():
         slot.reserve(4 * spec.config.num_weights)
     cores = share_cores(slot, settings.threads)
-    ops = _choose_ops(cores.most_threads)
+    ops = _choose_ops(cores.max_threads)
     model = Bert(spec, files, ops, cores)
     slot.keep_for(model)
     # Workers with one fingerprint must give the same vectors, so it covers the pooling too.

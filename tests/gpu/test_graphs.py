@@ -51,7 +51,7 @@ def test_other_steps_run_eagerly(graphed):
         (Batch.of([ScheduledChunk([1, 2], 0, [0], True)]), SMALL.all_stages),
         (Batch.of([ScheduledChunk([1], 0, [block], True) for block in range(5)]), SMALL.all_stages),
         (Batch.of([ScheduledChunk([1], 0, range(9), True)]), SMALL.all_stages),
-        (one.held_by(0, 2, 16, 0), SMALL.all_stages),
+        (one.for_context_rank(0, 2, 16, 0), SMALL.all_stages),
         (one, range(3)),
     ]:
         hidden = model.embed(batch)

@@ -152,7 +152,7 @@ def test_a_ranks_share_matches_the_reference_after_every_stage(build, copy):
     weights = replace(random_weights(spec, "float32"), embedding=None)
     model, standard = build(spec, weights)[0], reference(spec, weights)[0]
     for whole in MIXED:
-        batch = whole.held_by(copy, 2, 16, spec.window_size)
+        batch = whole.for_context_rank(copy, 2, 16, spec.window_size)
         ours, theirs = model.embed(batch), standard.embed(batch)
         assert not model.residual(ours).any()
         standard.residual(theirs).normal_(generator=torch.Generator().manual_seed(0))

@@ -24,7 +24,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(target):
     command = [sys.executable, "-P", HERE / "ahead_of_time.py", target]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = json.loads(printed)
-    names = {"_norm", "_activate", "_place", "_attend", "_merge", "_multiply"}
+    names = {"_norm", "_activate", "_write_kv", "_attend", "_merge", "_multiply"}
     assert {name for name, _, binary_bytes in kernels if binary_bytes} == names
     assert [each for each in kernels if each[1] > SHARED_KIB[target] * 1024] == []
 

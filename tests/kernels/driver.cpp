@@ -121,7 +121,7 @@ int main(int num_arguments, char**) {
     baton_logits(runner, &last, 1, &out);
     std::fwrite(out.data, sizeof(float), h.vocab_size, stdout);
   }
-  baton_choose(runner, &logits, h.num_cuts, h.vocab_size, take<Choice>(h.num_cuts), chosen.data());
+  baton_choose(runner, &logits, h.num_cuts, h.vocab_size, take<RowSampling>(h.num_cuts), chosen.data());
   std::fwrite(chosen.data(), sizeof(int32_t), h.num_cuts, stdout);
   baton_close(runner);
 }

@@ -52,7 +52,7 @@ def matrix_input(*parts):
     slabs = [part.read(slice(None)) for part in parts]
     if not isinstance(slabs[0], QuantizedRows):
         return slabs
-    scales = [slab.scales / (127 if slab.coding.levels else 1) for slab in slabs]
+    scales = [slab.scales / (127 if slab.layout.levels else 1) for slab in slabs]
     offsets = [slab.scales if slab.offsets is None else slab.offsets for slab in slabs]
     return [*(slab.codes for slab in slabs), *scales, *offsets]
 

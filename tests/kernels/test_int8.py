@@ -105,7 +105,7 @@ def codes_of(coding, depth):
 
 def exactly(codes):
     """The weights that codes stand for, one by one."""
-    levels, size = codes.coding.levels, codes.coding.group_size
+    levels, size = codes.layout.levels, codes.layout.group_size
     weights = np.zeros(codes.codes.shape)
     for (row, column), code in np.ndenumerate(codes.codes):
         offset = 0 if codes.offsets is None else codes.offsets[row, column // size]

@@ -1,12 +1,12 @@
-// The records that cross the C boundary. `abi.py` mirrors them field for field.
-// Python owns every pointer, and has checked every index.
+// The structs of the C interface. `abi.py` mirrors them field for field. Python owns all the memory
+// that they point to, and has checked every index.
 #pragma once
 
 #include <cstdint>
 
 namespace baton {
 
-// Those after the floating types are for weights only. `code_panels.h` says what they mean.
+// The quantized types are for weights only. `packing.h` gives the layout of each.
 enum class DType : int32_t {
   kFloat32,
   kFloat16,
@@ -25,12 +25,12 @@ enum class Activation : int32_t { kSilu, kRelu, kGeluTanh };
 // Stage `s` of layer `l` has the number `l * kStagesPerLayer + s`.
 enum Stage : int32_t { kQkv, kAttention, kOutput, kMlp, kStagesPerLayer };
 
-// A weight matrix cut into panels, each two vectors of output columns wide and `depth` inputs
-// long. Columns past the real ones are zero. One that a model lacks has no panels.
+// A weight matrix, packed into panels. A panel is two vectors of output columns wide and `depth`
+// inputs long, and is padded with zeros. `panels` is null if the model has no such matrix.
 struct Matrix {
   char* panels;
   const float* bias;     // In the panels' column order, or null.
-  const int32_t* order;  // The input that each step of the depth takes. Null: as they come.
+  const int32_t* order;  // GPTQ's act-order permutation of the inputs, or null.
   int8_t levels[16];     // What the codes of `kInt4Levels` stand for.
   int32_t num_panels;
   int32_t width;
@@ -55,13 +55,13 @@ struct Layer {
   Norm query_norm;
   Norm key_norm;
   Norm mlp_norm;
-  Matrix qkv[3];  // Side by side. Neighbours that are stored alike are one matrix.
+  Matrix qkv[3];  // Adjacent ones with the same storage type are fused into one.
   Matrix output;
   Matrix gate_up;  // A panel is one vector of gate columns and the matching up columns.
-  Matrix gate;     // These two stand in for `gate_up` when they are not stored alike,
-  Matrix up;       // and this alone when the MLP has no gate.
+  Matrix gate;     // Used in place of `gate_up` if the two have different storage types.
+  Matrix up;       // Also used, alone, if the MLP has no gate.
   Matrix down;
-  int32_t window;  // The most positions that a query sees, its own among them. 0: all.
+  int32_t window;  // The sliding window, including the query's own position. 0 means none.
 };
 
 // Blocks of [layer][kv head][K, V], with K as [head_dim][block_size] and V as its transpose.
@@ -75,7 +75,7 @@ struct KvPool {
 struct Model {
   const Layer* layers;
   Norm final_norm;
-  const float* rope_frequencies;  // Null: nothing is rotated.
+  const float* rope_frequencies;  // Null if the model has no RoPE.
   Matrix embedding;
   Matrix positions;
   Matrix head;
@@ -93,10 +93,10 @@ struct Model {
   int32_t keeps_residual;
 };
 
-// What a row sees, counted through a block table that has only some of its sequence's blocks.
-struct Held {
+// Under context parallelism, the part of this rank's blocks that a row attends to.
+struct LocalView {
   int32_t window_begin, end;
-  int32_t is_written;  // Whether the last place that it sees is its own.
+  int32_t is_written;  // Whether this rank stores the row's own KV, at `end - 1`.
 };
 
 // Rows are tokens. Those of one sequence are adjacent, at consecutive positions.
@@ -105,7 +105,7 @@ struct Batch {
   const int32_t* row_starts;    // [sequence + 1], into the rows
   const int32_t* blocks;        // Every sequence's block table, end to end
   const int32_t* block_starts;  // [sequence + 1], into `blocks`
-  const Held* held;             // [row], or null when the tables are whole
+  const LocalView* held;             // [row], or null without context parallelism
   int32_t num_sequences;
 
   int end_of_view(int row) const { return held ? held[row].end : positions[row] + 1; }
@@ -118,12 +118,12 @@ struct Batch {
 struct CoreTable {
   int64_t* busy_until_ns;  // [slot], in memory that the workers share
   int32_t num_slots, slot;
-  int32_t num_cores, least_threads;
+  int32_t num_cores, min_threads;
 };
 
-// How to choose a token from one row of logits.
-struct Choice {
-  double fraction;    // In [0, 1): where in the kept tokens' total weight the choice falls.
+// The sampler's options for one row of logits. See `kernels/sampling.py`.
+struct RowSampling {
+  double fraction;    // The random number, in [0, 1).
   float temperature;  // 0 is greedy.
   float top_p;
   float min_p;

@@ -1,7 +1,7 @@
 // Attention over one segment of paged KV, for a tile of queries that share a KV head.
 //
-// Keys and values are always read as stored, the current token's too. Positions that a query may
-// not see get a weight of exactly 0, so its result does not depend on its neighbours in the tile.
+// Keys and values are always read from the cache, including the current token's. Masked positions
+// get a weight of exactly 0, so a query's result does not depend on the others in its tile.
 #pragma once
 
 #include <limits>
@@ -11,19 +11,19 @@
 
 namespace baton {
 
-// A context is always cut at the same places, so it is the same sum on one thread or on many.
+// Contexts are always split at multiples of this, so the thread count never changes a sum.
 inline constexpr int kSegment = 256;
 
-// A weighted sum of values that is not yet divided by the weights' total.
-struct Gathered {
-  float* row;  // Of `size` floats: the sum padded to whole pairs, and then the two below.
+// Online-softmax state: a weighted sum of values, not yet divided by the weights' total.
+struct PartialAttention {
+  float* row;  // `size` floats: the sum, padded to whole pairs, then `peak` and `total`.
   int size;
 
   static int size_for(int head_dim) { return round_up(head_dim, kPairWidth) + 2; }
   float& peak() const { return row[size - 2]; }  // The weights are e^(score - peak).
   float& total() const { return row[size - 1]; }
 
-  void absorb(Gathered later) const {
+  void merge(PartialAttention later) const {
     const float highest = std::max(peak(), later.peak());
     const Vec factors = exp(Vec{peak() - highest, later.peak() - highest});
     const float ours = factors[0], theirs = factors[1];
@@ -38,10 +38,10 @@ struct Gathered {
 // The tile's width in pairs: a few queries leave registers for more.
 constexpr int pairs_for(int num_queries) { return 2 * num_queries <= kTileRows ? 2 : 1; }
 
-// Blocks are scattered, so the processor cannot guess what comes next. It is told this far ahead.
+// How many positions ahead to prefetch. Blocks are scattered, so the hardware cannot predict them.
 inline constexpr int kLead = 32;
 
-// The keys at `position`, or past the segment's end, the values that are read after its keys.
+// The address to prefetch: keys, or past the segment's end, the values that are read next.
 template <class T>
 const T* read_after(const KvView<T>& kv, Range positions, int position) {
   if (position < positions.end) return kv.key(position);
@@ -53,7 +53,7 @@ template <int NumQueries, class T>
 [[gnu::noinline]] void score_keys(const KvView<T>& kv, Rows queries, Range positions, Rows scores) {
   constexpr int kPairs = pairs_for(NumQueries);
   const ptrdiff_t stride = kv.block_size;
-  const int last = (positions.end - 1) / kLanes * kLanes;  // Past it, a tile repeats this vector.
+  const int last = (positions.end - 1) / kLanes * kLanes;  // Later loads repeat this last vector.
   for (int position = positions.begin; position < positions.end; position += kPairs * kPairWidth) {
     const T* keys[kPairs][2];
     const T* later[kPairs];
@@ -74,7 +74,7 @@ template <int NumQueries, class T>
 }
 
 // Turns the `visible` scores into weights and the rest into zeros.
-inline void exponentiate(float* scores, Range visible, int length, Gathered out) {
+inline void exponentiate(float* scores, Range visible, int length, PartialAttention out) {
   constexpr float kMasked = -std::numeric_limits<float>::infinity();
   const int padded = round_up(length, kPairWidth);
   std::fill(scores, scores + visible.begin, kMasked);
@@ -94,7 +94,7 @@ inline void exponentiate(float* scores, Range visible, int length, Gathered out)
   out.total() = sum_of_lanes(total);
 }
 
-// Lanes of `out` past `head_dim` hold nothing of use.
+// Elements of `out` past `head_dim` are garbage.
 template <int NumQueries, int NumPairs, class T>
 [[gnu::noinline]] void weigh_values(const KvView<T>& kv, Rows weights, Range positions, int d,
                                     Rows out) {
@@ -116,8 +116,8 @@ template <int NumQueries, int NumPairs, class T>
   tile.for_each([&](int q, int pair, Pair sums) { store(out[q] + d + pair * kPairWidth, sums); });
 }
 
-// `visible[q]` are the positions that a query attends to, and rise with `q`. Each row of `out`
-// becomes a `Gathered`, which is of no use if that query sees nothing of this segment.
+// `visible[q]` is the range that query `q` attends to, and must not decrease with `q`. Each row of
+// `out` becomes a `PartialAttention`, which is garbage if the query sees nothing of this segment.
 template <class T>
 void attend(const KvView<T>& kv, Rows queries, const Range* visible, int num_queries, int segment,
             Rows out) {
@@ -130,7 +130,8 @@ void attend(const KvView<T>& kv, Rows queries, const Range* visible, int num_que
     for (int q = 0; q < Height; ++q) {
       const int end = std::clamp(visible[q].end - begin, 1, positions.size());
       const Range seen = {std::clamp(visible[q].begin - begin, 0, end - 1), end};
-      exponentiate(scores[q], seen, positions.size(), {out[q], Gathered::size_for(kv.head_dim)});
+      exponentiate(scores[q], seen, positions.size(),
+                   {out[q], PartialAttention::size_for(kv.head_dim)});
     }
     constexpr int kPairs = pairs_for(Height);
     int d = 0;

@@ -1,8 +1,8 @@
-// Quantized weights: `scale * code + offset`, with a scale and an offset for each group of a column.
-// Inputs are quantized in the same groups. Every file format is repacked into one of these.
+// Matmul with quantized weights. A weight is `scale * code + offset`, with a scale and an offset
+// for each group of a column. The inputs are quantized to bytes in the same groups.
 //
-// A group's products are summed exactly, as integers, and groups are added in order. So here too
-// a row's result does not depend on its tile.
+// A group's products are summed exactly, as integers, and the groups are added in order. So, as
+// with floats, a row's result does not depend on its tile.
 #pragma once
 
 #include "float_panels.h"
@@ -27,7 +27,8 @@ struct CodePanels {
 
   struct Weights {
     Half factors[1 + HasOffsets][kPairWidth];  // Scales, and then offsets.
-    // A byte of nibbles holds a code of the pair's low vector, and above it one of the high.
+    // With 4-bit codes, a byte's low nibble is for the pair's low vector, and its high for the
+    // high.
     uint8_t codes[kSteps][Kind == Code::kByte ? kPairWidth : kLanes][kCodesPerLane];
   };
 
@@ -41,7 +42,7 @@ struct CodePanels {
     quantize_row(row, depth, size, to);
   }
 
-  // Takes row `row` of `from`. The panel must have begun as zeros.
+  // Packs row `row` of `from` into a column of the panel, which must start as zeros.
   static void pack(const Codes& from, ptrdiff_t row, int depth, int column, char* panel) {
     auto* to = reinterpret_cast<Weights*>(panel);
     for (int at = 0; at < depth; at += GroupSize, ++to) {
@@ -62,7 +63,7 @@ struct CodePanels {
     auto* to = reinterpret_cast<Weights*>(panel);
     for (int at = 0; at < depth; at += GroupSize, ++to) {
       const Group<GroupSize> group(values + at, depth - at);
-      // With the smallest half added, the largest code rounds to 127 however the scale is rounded.
+      // Adding the smallest fp16 keeps every code within 127, however the scale is rounded.
       const Half scale = to->factors[0][column] = factor(group.scale(abs) + 0x1p-24f);
       int8_t codes[GroupSize];
       group.encode(widen(scale), codes);
@@ -124,7 +125,7 @@ struct CodePanels {
   }
 
  private:
-  // One that a half cannot hold must spoil the result, and not pass for another.
+  // A factor too large for fp16 becomes NaN, so that it cannot silently give a wrong result.
   static Half factor(float value) { return to_half(std::fabs(value) <= kLargestHalf ? value : NAN); }
 
   static void put(const int8_t* codes, int column, Weights& to) {
@@ -142,7 +143,7 @@ struct CodePanels {
     }
   }
 
-  // In each 16 bytes of the vector, as `look_up` wants them.
+  // Repeats the 16 levels across the vector, as `look_up` expects.
   static Ints levels_of(const Matrix& matrix) {
     int8_t levels[sizeof(Ints)];
     for (size_t i = 0; i < sizeof levels; ++i) levels[i] = matrix.levels[i % 16] + kWeightOffset;

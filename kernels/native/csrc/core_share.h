@@ -1,5 +1,4 @@
-// How many threads a worker may use now, given which of its neighbours are computing.
-// `kernels/cores.py` applies the same rule for models on PyTorch.
+// Divides a host's cores among the workers that are computing. See `kernels/cores.py`.
 #pragma once
 
 #include <time.h>
@@ -13,16 +12,16 @@ namespace baton {
 
 class CoreShare {
  public:
-  explicit CoreShare(int most_threads) : most_threads_(most_threads), num_threads_(most_threads) {}
+  explicit CoreShare(int max_threads) : max_threads_(max_threads), num_threads_(max_threads) {}
 
   void join(const CoreTable& table) { table_ = table; }
 
-  // Marks this worker as busy. It is cheap enough to call after every task.
+  // Marks this worker as busy, and returns its thread count. Cheap enough to call after every task.
   int claim() {
     if (!table_.busy_until_ns) return num_threads_;
     const int64_t now = now_ns();
-    if (now < next_look_ns_) return num_threads_;
-    next_look_ns_ = now + kLookNs;
+    if (now < next_check_ns_) return num_threads_;
+    next_check_ns_ = now + kCheckIntervalNs;
     mark_busy_until(now + kLeaseNs);
     int num_busy = 1, num_before = 0;
     for (int slot = 0; slot < table_.num_slots; ++slot) {
@@ -32,19 +31,19 @@ class CoreShare {
       num_before += slot < table_.slot;
     }
     const int share = Range{0, table_.num_cores}.share(num_before, num_busy).size();
-    return num_threads_ = std::clamp(share, table_.least_threads, most_threads_);
+    return num_threads_ = std::clamp(share, table_.min_threads, max_threads_);
   }
 
   // Frees this worker's cores after `linger_ns`, unless it claims them again by then.
   void release(int64_t linger_ns) {
     if (table_.busy_until_ns) mark_busy_until(now_ns() + linger_ns);
-    next_look_ns_ = 0;
+    next_check_ns_ = 0;
   }
 
  private:
-  static constexpr int64_t kLookNs = 100'000;
-  static constexpr int64_t kLeaseNs = 100'000'000;  // A dead or frozen worker's cores are then free.
-  static constexpr int64_t kStaleNs = 2'000'000'000;  // A later time is from before a reboot.
+  static constexpr int64_t kCheckIntervalNs = 100'000;
+  static constexpr int64_t kLeaseNs = 100'000'000;  // Frees a dead or frozen worker's cores.
+  static constexpr int64_t kStaleNs = 2'000'000'000;  // A deadline further off predates a reboot.
 
   static int64_t now_ns() {
     timespec now;
@@ -56,10 +55,10 @@ class CoreShare {
     __atomic_store_n(table_.busy_until_ns + table_.slot, time_ns, __ATOMIC_RELAXED);
   }
 
-  const int most_threads_;
+  const int max_threads_;
   int num_threads_;
   CoreTable table_ = {};
-  int64_t next_look_ns_ = 0;
+  int64_t next_check_ns_ = 0;
 };
 
 }  // namespace baton

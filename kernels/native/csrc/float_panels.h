@@ -1,4 +1,4 @@
-// Weights that keep their floating type. They widen in registers, and sums are fp32.
+// Matmul with fp32, fp16 or bf16 weights. They are widened in registers, and summed in fp32.
 #pragma once
 
 #include "tile.h"
@@ -10,7 +10,7 @@ inline Pair load_pair(const T* from) {
   return {load(from), load(from + kLanes)};
 }
 
-// bf16 keeps the two vectors in the two halves of each lane, so that each widens in one step.
+// bf16 interleaves a pair's two vectors in each 32-bit lane, so one instruction widens each.
 inline Pair load_pair(const BFloat* from) {
   Bits both;
   std::memcpy(&both, from, sizeof both);

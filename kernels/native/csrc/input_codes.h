@@ -1,4 +1,4 @@
-// Activations as bytes, with a scale for each group of a row, to meet quantized weights.
+// Quantizes activations to bytes, with a scale for each group, for matmul with quantized weights.
 #pragma once
 
 #include <limits>
@@ -7,7 +7,7 @@
 
 namespace baton {
 
-// Some numbers of a row or a column, with zeros past its end.
+// One quantization group of a row or a column, padded with zeros.
 template <int Size>
 class Group {
  public:
@@ -21,7 +21,7 @@ class Group {
     for (int i = 0; i < kVectors; ++i) vectors_[i] = load(values + i * kLanes);
   }
 
-  // The step between codes that keeps `size` of every number within 127. NaN if one is not finite.
+  // The scale that keeps `size(x)` within 127 codes for every x. NaN if any x is not finite.
   template <class SizeOf>
   float scale(SizeOf size) const {
     Vec largest = {}, taint = {};
@@ -30,7 +30,7 @@ class Group {
     return std::max(scale, std::numeric_limits<float>::min());
   }
 
-  // Each number as the nearest multiple of `scale`. Returns the sum of the codes.
+  // Rounds each number to the nearest multiple of `scale`. Returns the sum of the codes.
   int encode(float scale, int8_t* __restrict to) const {
     const float inverse = 1 / scale;
     alignas(Vec) float rounded[Size];
@@ -49,8 +49,9 @@ class Group {
   Vec vectors_[kVectors];
 };
 
-// Without VNNI, x86 adds the products of two neighbours in 16 bits, and saturates. A scale that
-// keeps the neighbours' sum within 127 too rules that out, at no cost in the inner loop.
+// Without VNNI, x86 adds each two adjacent products in 16 bits, which can saturate. Choosing a
+// scale that also keeps each two inputs' sum within 127 prevents that, at no cost in the inner
+// loop.
 inline Vec size_with_neighbour(Vec inputs) {
   using Couples = uint64_t __attribute__((vector_size(sizeof(Vec))));
   return max(abs(inputs), abs(inputs + Vec(Couples(inputs) >> 32)));
@@ -60,8 +61,8 @@ template <int Size>
 struct InputGroup {
   int8_t codes[Size];
   float scale;
-  float sum;           // Of the numbers that the codes stand for. A weight's offset multiplies it.
-  int32_t correction;  // What takes `kWeightOffset` out of a sum of products again.
+  float sum;           // The dequantized inputs' sum, which a weight's offset multiplies.
+  int32_t correction;  // Added to a sum of products to cancel `kWeightOffset`.
 };
 
 // Rows of `InputGroup`s, in the memory of rows of floats.

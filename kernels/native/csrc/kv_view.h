@@ -7,7 +7,7 @@
 
 namespace baton {
 
-// So many positions, from a multiple of it, are always in one block.
+// An aligned run of this many positions never crosses a block.
 inline constexpr int kKeyRun = 16;
 
 template <class T>

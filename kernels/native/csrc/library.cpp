@@ -26,8 +26,8 @@ bool guarded(Body body) {
   }
 }
 
-// A worker keeps its cores over the gaps between the calls of one step. After it has chosen
-// tokens, it keeps them until the next step is likely to begin.
+// How long a worker keeps its cores after a call: until the step's next call, or after sampling,
+// until the next step is likely to begin.
 constexpr int64_t kCallGapNs = 1'000'000, kStepGapNs = 3'000'000;
 
 template <class Body>
@@ -39,8 +39,8 @@ bool compute(Runner* runner, int64_t linger_ns, Body body) {
 
 }  // namespace
 
-// The widest set that this processor runs, as a place in `INSTRUCTION_SETS` of `build.py`.
-// Ask the portable library, since no code in the others is safe until the answer is known.
+// The widest instruction set that this CPU runs, as an index into `INSTRUCTION_SETS` in `build.py`.
+// Call it in the portable library, since any code in the others may be illegal on this CPU.
 BATON_EXPORT int32_t baton_processor_level() {
 #if defined(__x86_64__)
   unsigned eax, ebx, ecx, edx;
@@ -110,7 +110,7 @@ BATON_EXPORT bool baton_logits(Runner* runner, const Rows* hidden, int32_t num_r
 }
 
 BATON_EXPORT bool baton_choose(Runner* runner, const Rows* logits, int32_t num_rows,
-                               int32_t num_tokens, const Choice* choices, int32_t* tokens) {
+                               int32_t num_tokens, const RowSampling* row_params, int32_t* tokens) {
   return compute(runner, kStepGapNs,
-                 [&] { runner->choose_tokens(*logits, num_rows, num_tokens, choices, tokens); });
+                 [&] { runner->sample(*logits, num_rows, num_tokens, row_params, tokens); });
 }

@@ -1,4 +1,4 @@
-// Products of activations with packed weights, cut into tiles and dealt out to threads.
+// Matmul of activations with packed weights: splits it into tiles, and spreads them over threads.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@ class Multiplier {
  public:
   explicit Multiplier(ThreadPool& threads) : threads_(threads) {}
 
-  // Hands x * matrix + bias to `finish(row, panel, sums)`, a panel's width at a time.
+  // Computes x * matrix + bias, and calls `finish(row, panel, sums)` for each panel of each row.
   template <class Finish>
   void run(const Matrix& matrix, Rows x, int num_rows, Finish finish) {
     const auto finish_tile = [&](Range rows, int panel, const Pair* sums, int stride) {
@@ -21,14 +21,14 @@ class Multiplier {
         finish(row, panel, matrix.bias ? *sums + load_pair(matrix.bias + panel * kPairWidth) : *sums);
       }
     };
-    deal_out(matrix, x, num_rows, std::cref(finish_tile));
+    run_tiles(matrix, x, num_rows, std::cref(finish_tile));
   }
 
  private:
-  // Its type is erased, so that the code below is compiled once for each type of weights.
+  // Type-erased, so that the code below is compiled once for each weight type, and not per caller.
   using FinishTile = std::function<void(Range rows, int panel, const Pair* sums, int stride)>;
 
-  void deal_out(const Matrix& matrix, Rows x, int num_rows, const FinishTile& finish) {
+  void run_tiles(const Matrix& matrix, Rows x, int num_rows, const FinishTile& finish) {
     const int across = ceil_div(matrix.num_panels, kPanelsPerTask);
     const int down = ceil_div(num_rows, kRowsPerTask);
     with_panels(matrix.dtype, [&]<class Panels>() {
@@ -48,7 +48,7 @@ class Multiplier {
   // A task's inputs stay in the L2 cache while a thread goes through its panels.
   static constexpr int kRowsPerTask = 48;
 
-  // In whole tiles, but for the last.
+  // The rows of one band of tasks. Only the last band may end in a partial tile.
   template <class Panels>
   static Range share_of_rows(int num_rows, int band, int num_bands) {
     const Range tiles = Range{0, ceil_div(num_rows, Panels::kRows)}.share(band, num_bands);
@@ -96,13 +96,13 @@ class Multiplier {
       return;
     }
 
-    // Each tile fetches its share of the next panel, so that memory and multipliers work at once.
+    // Each tile prefetches a part of the next panel, to overlap memory reads with arithmetic.
     const int num_tiles = ceil_div(rows.size(), Panels::kRows);
     const ptrdiff_t fetch_stride = (panel_bytes / num_steps + num_tiles - 1) / num_tiles;
     for (int panel = panels.begin; panel < panels.end; ++panel) {
       const char* weights = matrix.panels + panel * panel_bytes;
       for (int index = 0; index < num_tiles; ++index) {
-        const Range tile = rows.share(index, num_tiles);  // A short last one would be slow.
+        const Range tile = rows.share(index, num_tiles);  // Even heights, as a short tile is slow.
         const Lookahead ahead = {weights + panel_bytes + panel_bytes * index / num_tiles,
                                  fetch_stride};
         with_height<Panels::kRows>(tile.size(), [&]<int Height>() {

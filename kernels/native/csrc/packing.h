@@ -1,4 +1,4 @@
-// Which panels hold each type of weights, and the way into them and out again.
+// Maps each weight type to its panel layout, and packs and unpacks weights.
 #pragma once
 
 #include "code_panels.h"
@@ -6,7 +6,7 @@
 
 namespace baton {
 
-// Calls `body.operator()<Panels>()` with the way in which weights of this type are packed.
+// Calls `body.operator()<Panels>()` with the panel layout for `dtype`.
 template <class Body>
 inline void with_panels(DType dtype, Body body) {
   switch (dtype) {
@@ -56,8 +56,8 @@ inline void pack_codes(const Codes& source, const int32_t* columns, int count, c
   });
 }
 
-// Copies out the weights of one output column. This is how a token finds its embedding, so a
-// model with a tied head holds that table once.
+// Copies out the weights of one output column. Embedding lookup uses this, so a model with a tied
+// head stores that table only once.
 inline void unpack_column(const Matrix& matrix, int column, float* to) {
   with_panels(matrix.dtype, [&]<class Panels>() {
     Panels::unpack(matrix, panel_of<Panels>(matrix, column), column % kPairWidth, to);

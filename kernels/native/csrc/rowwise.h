@@ -1,4 +1,4 @@
-// What is done to one row at a time: norms, rotation and activations.
+// Operations on one row at a time: norms, RoPE and activations.
 #pragma once
 
 #include "vec.h"

@@ -1,10 +1,10 @@
-// A model's stages, with the threads and scratch memory that they run on.
+// The forward pass: runs a model's layers, and owns their threads and scratch memory.
 #pragma once
 
 #include <atomic>
 #include <vector>
 
-#include "attender.h"
+#include "batch_attention.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "sampler.h"
@@ -39,7 +39,7 @@ class Runner {
           project_qkv(batch, layer, hidden);
           break;
         case kAttention:
-          attender_.run(batch, layer, qkv_, attended_, log_sums_);
+          attention_.run(batch, layer, qkv_, attended_, log_sums_);
           break;
         case kOutput:
           keep_residual(hidden, num_rows, weights.attention_norm);
@@ -53,45 +53,45 @@ class Runner {
     }
   }
 
-  // Of the last attention stage. They may be changed until the next stage runs.
+  // The output of the last attention stage. The caller may modify it before the next stage.
   Rows attended() const { return attended_; }
   Rows log_sums() const { return log_sums_; }
 
-  // Any thread may ask.
+  // Safe to call from any thread.
   int64_t num_stages_run() const { return num_stages_run_.load(std::memory_order_relaxed); }
 
   void logits(Rows hidden, int num_rows, Rows out) {
     store_product(model_.head, normed(hidden, num_rows, model_.final_norm), num_rows, out);
   }
 
-  void choose_tokens(Rows logits, int num_rows, int num_tokens, const Choice* choices,
+  void sample(Rows logits, int num_rows, int num_tokens, const RowSampling* row_params,
                      int32_t* tokens) {
     const int padded = round_up(num_tokens, kSamplerRun);
     const Rows copies = sampler_memory_.rows(threads_.size(), 2 * padded);
     threads_.run(num_rows, [&](int row, int thread) {
       float* copy = copies[thread];
       std::fill(std::copy_n(logits[row], num_tokens, copy), copy + padded, kLowest);
-      tokens[row] = choose({copy, size_t(padded)}, choices[row], copy + padded);
+      tokens[row] = sample_row({copy, size_t(padded)}, row_params[row], copy + padded);
     });
   }
 
  private:
-  // What every layer of a batch shares.
+  // Sets up what all layers share for this batch: buffers, RoPE angles and attention tiles.
   void prepare(const Batch& batch) {
     const int num_rows = batch.num_rows(), half = model_.head_dim / 2;
     const int qkv_size = (model_.num_heads + 2 * model_.num_kv_heads) * model_.head_dim;
     qkv_ = qkv_memory_.rows(num_rows, qkv_size + kPairWidth);  // Tiles store whole panels.
     attended_ = attended_memory_.rows(num_rows, model_.num_heads * model_.head_dim);
     log_sums_ = log_sum_memory_.rows(num_rows, model_.num_heads);
-    turns_ = turn_memory_.rows(num_rows, model_.head_dim);
+    cos_sin_ = cos_sin_memory_.rows(num_rows, model_.head_dim);
     each_row(threads_, model_.rope_frequencies ? num_rows : 0, [&](int row) {
       for (int i = 0; i < half; ++i) {
         const double angle = float(batch.positions[row]) * model_.rope_frequencies[i];
-        turns_[row][i] = float(std::cos(angle)) * model_.rope_scale;
-        turns_[row][half + i] = float(std::sin(angle)) * model_.rope_scale;
+        cos_sin_[row][i] = float(std::cos(angle)) * model_.rope_scale;
+        cos_sin_[row][half + i] = float(std::sin(angle)) * model_.rope_scale;
       }
     });
-    attender_.prepare(batch);
+    attention_.prepare(batch);
     sequence_of_row_.clear();
     for (int sequence = 0; sequence < batch.num_sequences; ++sequence) {
       sequence_of_row_.resize(batch.row_starts[sequence + 1], sequence);
@@ -113,7 +113,7 @@ class Runner {
           float* values = qkv_[row] + head * dim;
           const Norm norm = head < model_.num_heads ? weights.query_norm : weights.key_norm;
           if (norm.weight) normalize(model_, norm, values, dim, values);
-          if (model_.rope_frequencies) rotate(values, turns_[row], dim / 2);
+          if (model_.rope_frequencies) rotate(values, cos_sin_[row], dim / 2);
         }
         if (!batch.is_written(row)) return;
         const float* keys = qkv_[row] + model_.num_heads * dim;
@@ -128,13 +128,13 @@ class Runner {
 
   void feed_forward(const Layer& weights, int num_rows, Rows hidden) {
     const Rows wide = wide_memory_.rows(num_rows, weights.down.depth + kPairWidth);
-    widen_rows(weights, normed(hidden, num_rows, weights.mlp_norm), num_rows, wide);
+    project_up(weights, normed(hidden, num_rows, weights.mlp_norm), num_rows, wide);
     keep_residual(hidden, num_rows, weights.mlp_norm);
     add_product(weights.down, wide, num_rows, hidden);
   }
 
-  // The first half of the MLP.
-  void widen_rows(const Layer& weights, Rows x, int num_rows, Rows out) {
+  // The MLP's gate and up projections, and its activation.
+  void project_up(const Layer& weights, Rows x, int num_rows, Rows out) {
     const Activation kind = model_.activation;
     if (weights.gate_up.panels) {
       return multiplier_.run(weights.gate_up, x, num_rows, [=](int row, int panel, Pair sums) {
@@ -173,7 +173,8 @@ class Runner {
     return out;
   }
 
-  // Leaves what a block's result is added to. Done late, so that the QKV stage can be run again.
+  // Turns `hidden` into the residual that a block's output is added to. This is done late, so that
+  // the last layer's QKV stage can run twice.
   void keep_residual(Rows hidden, int num_rows, Norm norm) {
     if (!model_.keeps_residual) {
       for (int row = 0; row < num_rows; ++row) std::fill_n(hidden[row], model_.hidden_size, 0.0f);
@@ -187,10 +188,10 @@ class Runner {
   const Model model_;
   ThreadPool threads_;
   Multiplier multiplier_{threads_};
-  Attender attender_{model_, threads_};
-  Scratch normed_memory_, qkv_memory_, attended_memory_, wide_memory_, turn_memory_,
+  BatchAttention attention_{model_, threads_};
+  Scratch normed_memory_, qkv_memory_, attended_memory_, wide_memory_, cos_sin_memory_,
       log_sum_memory_, sampler_memory_;
-  Rows qkv_ = {}, attended_ = {}, log_sums_ = {}, turns_ = {};
+  Rows qkv_ = {}, attended_ = {}, log_sums_ = {}, cos_sin_ = {};
   std::vector<int> sequence_of_row_;
   std::atomic<int64_t> num_stages_run_ = 0;
 };

@@ -1,4 +1,4 @@
-// Choosing a token from one row of logits, as `kernels/sampling.py` does, but with no sorting.
+// Samples a token from one row of logits. It follows `kernels/sampling.py`, but never sorts.
 #pragma once
 
 #include <limits>
@@ -12,7 +12,7 @@ inline constexpr int kNoToken = -1;
 inline constexpr int kSamplerRun = 256;  // Rows are padded to a multiple of it.
 inline constexpr float kLowest = -std::numeric_limits<float>::infinity();
 
-// The sum of `term` over some whole runs. Four chains of additions keep the adders busy.
+// Sums `term` over a multiple of `kSamplerRun` values. Four accumulators hide the add latency.
 template <class Term>
 inline float sum_over(std::span<const float> values, Term term) {
   Vec sums[4] = {};
@@ -22,17 +22,18 @@ inline float sum_over(std::span<const float> values, Term term) {
   return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
-// Integers in the order of the floats that they stand for. It is its own inverse.
+// Maps a float's bits to an integer that sorts like the float. It is its own inverse.
 inline int32_t ordered(int32_t bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
 
-// A floor between `low` and `high` that keeps the fewest values whose `worth` adds up to `goal`.
-// `total` is the worth of all that are at least `low`.
+// Bisects for the threshold in [low, high] that keeps the fewest values whose `worth` reaches
+// `goal`. Worth is 1 for top-k, and the weight for top-p. `total` is the worth of all from `low`
+// up.
 template <class Worth>
 float find_floor(std::span<const float> values, float low, float high, float total, float goal,
                  Worth worth) {
   int64_t kept = ordered(bit_cast<int32_t>(low)), lost = ordered(bit_cast<int32_t>(high)) + 1;
   float worth_kept = total, worth_lost = 0;
-  // It is enough to know that only one value lies between the two.
+  // Stop early once only one value lies between the bounds.
   while (lost - kept > 1 && worth_kept - worth_lost >= 2 * worth(broadcast(low))[0]) {
     const int32_t middle = int32_t((kept + lost) >> 1);
     const float floor = bit_cast<float>(ordered(middle));
@@ -46,7 +47,7 @@ float find_floor(std::span<const float> values, float low, float high, float tot
   return low;
 }
 
-// The vectors of `weights` in which some reach `floor`, copied to `to` and padded to whole runs.
+// Copies to `to` each vector that has a weight of at least `floor`, and pads to whole runs.
 inline std::span<const float> shortlist(std::span<const float> weights, float floor, float* to) {
   int count = 0;
   for (size_t at = 0; at < weights.size(); at += kLanes) {
@@ -57,7 +58,7 @@ inline std::span<const float> shortlist(std::span<const float> weights, float fl
   return {to, size_t(round_up(count, kSamplerRun))};
 }
 
-// The token at `fraction` of the weights that reach `floor`: first its run, then its place there.
+// Inverse-CDF sampling over the weights of at least `floor`: finds the run, and then the token.
 inline int pick(std::span<const float> weights, float floor, double fraction) {
   const auto weight_of_run = [&](size_t at) {
     return sum_over(weights.subspan(at, kSamplerRun),
@@ -77,9 +78,9 @@ inline int pick(std::span<const float> weights, float floor, double fraction) {
   return token;
 }
 
-// `kNoToken` if the logits are not finite. `row` holds them, padded with `kLowest`, and is spoilt.
-// `spare` is as long as `row`.
-inline int choose(std::span<float> row, const Choice& choice, float* spare) {
+// Returns `kNoToken` if the logits are not finite. `row` holds them, padded with `kLowest`, and is
+// overwritten. `spare` is scratch memory of the same length.
+inline int sample_row(std::span<float> row, const RowSampling& params, float* spare) {
   Vec largest = broadcast(kLowest);
   const float num_nans = sum_over(row, [&](Vec v) {
     largest = max(largest, v);
@@ -87,31 +88,31 @@ inline int choose(std::span<float> row, const Choice& choice, float* spare) {
   });
   const float best = largest_lane(largest);
   if (num_nans > 0 || !std::isfinite(best)) return kNoToken;
-  if (choice.temperature == 0) return int(std::find(row.begin(), row.end(), best) - row.begin());
+  if (params.temperature == 0) return int(std::find(row.begin(), row.end(), best) - row.begin());
 
-  // The bound keeps clear of subnormal numbers, which are slow. No draw could land below it.
-  float least = best - 60 * choice.temperature;
-  if (choice.top_k > 0) {
+  // This bound avoids subnormal numbers, which are slow. Tokens below it could never be sampled.
+  float least = best - 60 * params.temperature;
+  if (params.top_k > 0) {
     const auto one = [](Vec) { return broadcast(1); };
-    least = find_floor(row, least, best, float(row.size()), float(choice.top_k), one);
+    least = find_floor(row, least, best, float(row.size()), float(params.top_k), one);
   }
-  const float sharpness = 1 / choice.temperature;
+  const float sharpness = 1 / params.temperature;
   for (size_t at = 0; at < row.size(); at += kLanes) {
     const Vec logits = load(&row[at]);
     store(&row[at],
           logits >= least ? exp(max((logits - best) * sharpness, broadcast(-60))) : Vec{});
   }
 
-  float floor = choice.min_p;  // The best token weighs 1.
-  if (choice.top_p < 1) {
+  float floor = params.min_p;  // The likeliest token has a weight of 1.
+  if (params.top_p < 1) {
     const auto itself = [](Vec weights) { return weights; };
     const float total = sum_over(row, itself);
-    // All lighter ones together weigh less than what is left out.
-    const float light = std::min(1.0f, (1 - choice.top_p) * total / row.size());
+    // Tokens lighter than `light` together weigh less than 1 - top_p, so the search skips them.
+    const float light = std::min(1.0f, (1 - params.top_p) * total / row.size());
     const auto heavy = shortlist(row, light, spare);
-    floor = std::max(floor, find_floor(heavy, light, 1, total, choice.top_p * total, itself));
+    floor = std::max(floor, find_floor(heavy, light, 1, total, params.top_p * total, itself));
   }
-  return pick(row, floor, choice.fraction);
+  return pick(row, floor, params.fraction);
 }
 
 }  // namespace baton

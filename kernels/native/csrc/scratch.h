@@ -1,4 +1,4 @@
-// Memory that a stage works in, kept from step to step.
+// Scratch memory that is reused from step to step.
 #pragma once
 
 #include <vector>
@@ -11,7 +11,7 @@ class Scratch {
  public:
   // Grows to fit. Asking again for the same shape gives the same rows.
   Rows rows(size_t num_rows, int width) {
-    // Rows start on cache lines, and an odd number apart: else a tile's rows share a cache set.
+    // Rows are an odd number of cache lines apart, so that a tile's rows use different cache sets.
     const size_t lines_per_row = ceil_div(width, kFloatsPerLine) | 1;
     if (lines_.size() < num_rows * lines_per_row) lines_.resize(num_rows * lines_per_row);
     return {reinterpret_cast<float*>(lines_.data()), ptrdiff_t(lines_per_row * kFloatsPerLine)};

@@ -1,12 +1,12 @@
-// Runs numbered tasks on a fixed set of threads, the caller's among them.
+// A work-stealing thread pool. The calling thread works too.
 //
-// Each thread starts on a stretch of tasks of its own, so that it can fetch ahead and keeps its
-// rows in its own cache. Workers share cores with other processes, so there is no barrier: a thread
-// that is done claims others' tasks, and the caller waits only for tasks that were claimed. A
-// thread that has lost its core costs at most the task that it holds.
+// Each thread starts on its own range of tasks, so that it can prefetch and keeps its rows in its
+// own cache. Cores are shared with other processes, so there is no barrier: an idle thread steals
+// tasks, and the caller waits only for tasks in progress. A descheduled thread delays one task at
+// most.
 //
-// Only as many threads are active as the worker's share of the cores allows. The caller checks
-// that after each of its tasks, so a borrowed core goes back within a task or two.
+// The worker's share of the cores limits how many threads are active. The caller checks it after
+// each of its tasks, so another worker gets its cores back within a task or two.
 #pragma once
 
 #include <atomic>
@@ -60,14 +60,14 @@ class Signal {
 
 class ThreadPool {
  public:
-  explicit ThreadPool(int num_threads) : cores_(num_threads), stretches_(num_threads) {
+  explicit ThreadPool(int num_threads) : cores_(num_threads), ranges_(num_threads) {
     helpers_.reserve(num_threads);  // Growing could throw with threads already running.
     try {
       for (int thread = 1; thread < num_threads; ++thread) {
         helpers_.emplace_back([this, thread] { help(thread); });
       }
     } catch (const std::system_error&) {
-      // The system allows no more threads. The others claim their stretches.
+      // The system allows no more threads. The existing ones steal the missing ones' tasks.
     }
   }
 
@@ -78,7 +78,7 @@ class ThreadPool {
     for (std::thread& helper : helpers_) helper.join();
   }
 
-  int size() const { return int(stretches_.size()); }
+  int size() const { return int(ranges_.size()); }
   CoreShare& cores() { return cores_; }
 
   // Calls `body(task, thread)` for each task below `num_tasks`. `body` must not throw.
@@ -96,17 +96,17 @@ class ThreadPool {
     unfinished_ = num_tasks;
     for (int thread = 0; thread < num_active; ++thread) {
       const Range tasks = Range{0, num_tasks}.share(thread, num_active);
-      stretches_[thread].end = tasks.end;
-      stretches_[thread].unclaimed.store(tasks.size(), std::memory_order_release);
+      ranges_[thread].end = tasks.end;
+      ranges_[thread].unclaimed.store(tasks.size(), std::memory_order_release);
     }
-    ++num_jobs_;
+    ++num_runs_;
     work_.notify();
     claim_tasks(0);
     done_.wait([this] { return unfinished_ == 0; }, Spin::kBusy);
   }
 
  private:
-  struct alignas(64) Stretch {
+  struct alignas(64) TaskRange {
     std::atomic<int> unclaimed = 0;
     int end = 0;
   };
@@ -124,24 +124,24 @@ class ThreadPool {
     for (uint64_t seen = 0; !stopping_;) {
       const auto is_active = [&] { return thread < num_active_ || stopping_; };
       if (!is_active()) activated_.sleep_until(is_active);
-      // When another program takes a core, a helper may land on the caller's, and must not hold it.
-      work_.wait([&] { return num_jobs_ != seen || stopping_; }, Spin::kYielding);
-      seen = num_jobs_;
+      // Yield while spinning, because the OS may have put this thread on the caller's core.
+      work_.wait([&] { return num_runs_ != seen || stopping_; }, Spin::kYielding);
+      seen = num_runs_;
       claim_tasks(thread);
     }
   }
 
-  // The job's fields are read only under a claim, and `run` cannot return while one is held.
+  // `body_` and `call_` are read only while holding a task, and `run` cannot return until it ends.
   void claim_tasks(int thread) {
     for (int turn = 0; turn < size(); ++turn) {
-      Stretch& stretch = stretches_[(thread + turn) % size()];
+      TaskRange& range = ranges_[(thread + turn) % size()];
       int num_done = 0;
-      for (int left = stretch.unclaimed; left > 0 && thread < num_active_;) {
-        if (!stretch.unclaimed.compare_exchange_weak(left, left - 1)) continue;
-        call_(body_, stretch.end - left, thread);
+      for (int left = range.unclaimed; left > 0 && thread < num_active_;) {
+        if (!range.unclaimed.compare_exchange_weak(left, left - 1)) continue;
+        call_(body_, range.end - left, thread);
         ++num_done;
         if (thread == 0) update_active();
-        left = stretch.unclaimed;
+        left = range.unclaimed;
       }
       if (num_done && (unfinished_ -= num_done) == 0) done_.notify();
     }
@@ -150,8 +150,8 @@ class ThreadPool {
   CoreShare cores_;
   alignas(64) const void* body_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
-  std::vector<Stretch> stretches_;
-  std::atomic<uint64_t> num_jobs_ = 0;
+  std::vector<TaskRange> ranges_;
+  std::atomic<uint64_t> num_runs_ = 0;
   std::atomic<bool> stopping_ = false;
   alignas(64) std::atomic<int> num_active_ = 1;
   alignas(64) std::atomic<int> unfinished_ = 0;

@@ -1,8 +1,8 @@
-// The one inner loop: a block of sums that stays in registers. Matrix products, attention scores
-// and weighted values are all this loop over different operands.
+// The only inner loop: a tile of sums that stays in registers. Matmuls, attention scores and
+// weighted values are all this loop over different operands.
 //
-// Every sum takes its terms one at a time, in order. So a row's result depends neither on the
-// tile's shape nor on the rows beside it, which is what makes batching and chunking exact.
+// Every sum adds its terms one at a time, in order. So a row's result depends neither on the tile's
+// shape nor on the other rows, and batching and chunking never change a token.
 #pragma once
 
 #include <cstddef>
@@ -28,7 +28,7 @@ struct Rows {
   Rows from(ptrdiff_t row, ptrdiff_t column = 0) const { return {(*this)[row] + column, stride}; }
 };
 
-// Asks for memory that a later loop will read, a little with each step of this one.
+// Prefetches what a later loop will read, a little in each iteration of this one.
 struct Lookahead {
   const char* at;
   ptrdiff_t stride;

@@ -1,8 +1,8 @@
-// The vector type of this build, and everything on it that all instruction sets share.
+// Includes this build's instruction set from `isa/`, and defines the operations that all share.
 //
-// Each instruction set is a library of its own, so that no code built for one can run on a
-// processor that lacks it. All are built with -ffp-contract=off: a product and a sum fuse only
-// where `fma` says so, and thus round the same way in every tile shape.
+// Each instruction set is compiled into its own library, so that its code never runs on a CPU that
+// lacks it. All use -ffp-contract=off: only an explicit `fma` fuses a multiply and an add, so
+// rounding is the same in every tile shape.
 #pragma once
 
 #include <algorithm>
@@ -10,13 +10,13 @@
 #include <utility>
 
 #if defined(BATON_ISA_AVX512)
-#include "isa_avx512.h"
+#include "isa/avx512.h"
 #elif defined(BATON_ISA_AVX2)
-#include "isa_avx2.h"
+#include "isa/avx2.h"
 #elif defined(BATON_ISA_NEON)
-#include "isa_neon.h"
+#include "isa/neon.h"
 #else
-#include "isa_portable.h"
+#include "isa/portable.h"
 #endif
 
 namespace baton {
@@ -52,7 +52,7 @@ inline Vec load(const BFloat* from) {
 
 inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 
-// Halves saturate: one infinity in the cache would turn every later token into NaN.
+// fp16 saturates, because one infinity in the KV cache would turn every later token into NaN.
 template <class T>
 inline T narrow(float value) {
   if constexpr (std::is_same_v<T, Half>) {
@@ -64,7 +64,7 @@ inline T narrow(float value) {
   }
 }
 
-// Combines lanes as a tree: each with the one `Distance` away, and then at half that distance.
+// Reduces the lanes as a tree: each with the one `Distance` away, and then at half that distance.
 template <int Distance = kLanes / 2, class Combine>
 inline float fold(Vec value, Combine combine) {
   if constexpr (Distance == 0) {
@@ -86,7 +86,7 @@ inline float largest_lane(Vec value) {
 // e^x as 2^n * e^r, with e^r from its Taylor series. Exactly 0 below -87, which masks rely on.
 inline Vec exp(Vec x) {
   constexpr float kLog2e = 1.44269504f, kLn2High = 0x1.63p-1f, kLn2Low = -2.12194440e-4f;
-  const Vec bounded = min(broadcast(88), max(broadcast(-87), x));  // In this order, NaN stays.
+  const Vec bounded = min(broadcast(88), max(broadcast(-87), x));  // This order preserves NaN.
   const Vec rounded = fma(bounded, broadcast(kLog2e), broadcast(kRounder));
   const Vec n = rounded - kRounder;
   const Vec r = fma(n, broadcast(-kLn2Low), fma(n, broadcast(-kLn2High), bounded));

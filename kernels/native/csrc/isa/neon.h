@@ -1,14 +1,15 @@
-// What the kernels need from 64-bit Arm with the dot product extension.
+// The vector operations for AArch64 with the dot product extension. `portable.h` documents them.
 #pragma once
 
 #include <arm_neon.h>
 
-#include "numbers.h"
+#include "../numbers.h"
 
 namespace baton {
 
 inline constexpr int kLanes = 4;
-inline constexpr int kTileRows = 8;  // 16 sums, of 32 registers: each input needs one to itself.
+// 16 accumulators of 32 registers, as each input needs one too.
+inline constexpr int kTileRows = 8;
 inline constexpr int kInt8TileRows = 4;
 inline constexpr int kFewRows = 2;
 

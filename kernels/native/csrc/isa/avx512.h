@@ -1,16 +1,16 @@
-// What the kernels need from AVX-512 F and BW, with or without VNNI.
+// The vector operations for AVX-512 F and BW, with or without VNNI. `portable.h` documents them.
 #pragma once
 
 #include <immintrin.h>
 
-#include "numbers.h"
+#include "../numbers.h"
 
 namespace baton {
 
 inline constexpr int kLanes = 16;
-inline constexpr int kTileRows = 12;     // 24 sums, of 32 registers.
-inline constexpr int kInt8TileRows = 6;  // 12 sums and their 12 totals.
-inline constexpr int kFewRows = 4;       // As many sums, across three panels.
+inline constexpr int kTileRows = 12;     // 24 accumulators, out of 32 registers.
+inline constexpr int kInt8TileRows = 6;  // 12 integer accumulators and 12 float totals.
+inline constexpr int kFewRows = 4;       // The same number of accumulators, over three panels.
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

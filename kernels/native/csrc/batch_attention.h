@@ -1,4 +1,4 @@
-// A batch's attention, cut into tiles of queries and dealt out to threads.
+// Attention for a whole batch: splits the queries into tiles, and spreads them over threads.
 #pragma once
 
 #include <vector>
@@ -9,15 +9,15 @@
 
 namespace baton {
 
-class Attender {
+class BatchAttention {
  public:
-  Attender(const Model& model, ThreadPool& threads)
+  BatchAttention(const Model& model, ThreadPool& threads)
       : model_(model),
         threads_(threads),
         group_(model.num_heads / model.num_kv_heads),
-        width_(Gathered::size_for(model.head_dim)) {}
+        width_(PartialAttention::size_for(model.head_dim)) {}
 
-  // What every layer of a batch shares.
+  // Plans the tiles. Call once for each batch, since all layers share the plan.
   void prepare(const Batch& batch) {
     tiles_.clear();
     for (int sequence = 0; sequence < batch.num_sequences; ++sequence) {
@@ -31,7 +31,7 @@ class Attender {
         }
       }
     }
-    // With too few tiles to keep the threads level, each segment is a task of its own.
+    // With too few tiles to keep all threads busy, each segment becomes a task of its own.
     parts_.clear();
     if (threads_.size() > 1 && int(tiles_.size()) < kTilesPerThread * threads_.size()) {
       for (QueryTile& tile : tiles_) {
@@ -46,27 +46,27 @@ class Attender {
 
   // A row of `queries` or of `out` is [head][head_dim]. One of `log_sums` is [head].
   void run(const Batch& batch, int layer, Rows queries, Rows out, Rows log_sums) {
-    const Job job = {batch, layer, queries, out, log_sums};
+    const LayerCall call = {batch, layer, queries, out, log_sums};
     if (parts_.empty()) {
       return threads_.run(int(tiles_.size()), [&](int task, int thread) {
         const Rows scratch = per_thread_.from(thread * 3 * kTileRows);
-        finish(job, tiles_[task], [&](int segment) {
-          const bool is_first = segment == first_segment(job, tiles_[task], 0);
+        finish(call, tiles_[task], [&](int segment) {
+          const bool is_first = segment == first_segment(call, tiles_[task], 0);
           const Rows sums = scratch.from(is_first ? kTileRows : 2 * kTileRows);
-          gather(job, tiles_[task], segment, scratch, sums);
+          attend_segment(call, tiles_[task], segment, scratch, sums);
           return sums;
         });
       });
     }
     threads_.run(int(parts_.size()), [&](int task, int thread) {
       const auto [tile, segment] = parts_[task];
-      if (segment < first_segment(job, *tile, 0)) return;
+      if (segment < first_segment(call, *tile, 0)) return;
       const Rows scratch = per_thread_.from(thread * 3 * kTileRows);
-      gather(job, *tile, segment, scratch, part_sums_.from(task * kTileRows));
+      attend_segment(call, *tile, segment, scratch, part_sums_.from(task * kTileRows));
     });
     each_row(threads_, int(tiles_.size()), [&](int index) {
       const QueryTile& tile = tiles_[index];
-      finish(job, tile,
+      finish(call, tile,
              [&](int segment) { return part_sums_.from((tile.first_part + segment) * kTileRows); });
     });
   }
@@ -74,7 +74,7 @@ class Attender {
  private:
   static constexpr int kTilesPerThread = 4;
 
-  // Some of one sequence's queries on one KV head, counted as row * group + head.
+  // Consecutive queries of one sequence that share a KV head, indexed as row * group + head.
   struct QueryTile {
     int sequence, kv_head;
     Range queries;
@@ -86,7 +86,7 @@ class Attender {
     int segment;
   };
 
-  struct Job {
+  struct LayerCall {
     const Batch& batch;
     int layer;
     Rows queries, out, log_sums;
@@ -97,60 +97,61 @@ class Attender {
     return rows[index / group_] + (tile.kv_head * group_ + index % group_) * model_.head_dim;
   }
 
-  Range visible_to(const Job& job, const QueryTile& tile, int q) const {
-    const int row = (tile.queries.begin + q) / group_, end = job.batch.end_of_view(row);
-    const int window = model_.layers[job.layer].window;
+  Range visible_to(const LayerCall& call, const QueryTile& tile, int q) const {
+    const int row = (tile.queries.begin + q) / group_, end = call.batch.end_of_view(row);
+    const int window = model_.layers[call.layer].window;
     if (!window) return {0, end};
-    return {job.batch.held ? job.batch.held[row].window_begin : std::max(end - window, 0), end};
+    return {call.batch.held ? call.batch.held[row].window_begin : std::max(end - window, 0), end};
   }
 
-  int first_segment(const Job& job, const QueryTile& tile, int q) const {
-    return visible_to(job, tile, q).begin / kSegment;
+  int first_segment(const LayerCall& call, const QueryTile& tile, int q) const {
+    return visible_to(call, tile, q).begin / kSegment;
   }
 
-  void gather(const Job& job, const QueryTile& tile, int segment, Rows scaled, Rows sums) const {
+  void attend_segment(const LayerCall& call, const QueryTile& tile, int segment, Rows scaled,
+                      Rows sums) const {
     const int dim = model_.head_dim;
     const float scale = 1 / std::sqrt(float(dim));
     Range visible[kTileRows];
     for (int q = 0; q < tile.queries.size(); ++q) {
-      const float* query = head_of(job.queries, tile, q);
+      const float* query = head_of(call.queries, tile, q);
       for (int d = 0; d < dim; ++d) scaled[q][d] = query[d] * scale;
-      visible[q] = visible_to(job, tile, q);
+      visible[q] = visible_to(call, tile, q);
     }
     with_type(model_.pool.dtype, [&]<class T>() {
-      const KvView<T> kv(model_, job.batch.block_table(tile.sequence), job.layer, tile.kv_head);
+      const KvView<T> kv(model_, call.batch.block_table(tile.sequence), call.layer, tile.kv_head);
       attend(kv, scaled, visible, tile.queries.size(), segment, sums);
     });
   }
 
-  // Adds up `sums_of(segment)`, in order, in the rows of the first.
+  // Merges `sums_of(segment)` over all segments in order, and writes the normalized result.
   template <class SumsOf>
-  void finish(const Job& job, const QueryTile& tile, SumsOf sums_of) const {
-    const int first = first_segment(job, tile, 0);
+  void finish(const LayerCall& call, const QueryTile& tile, SumsOf sums_of) const {
+    const int first = first_segment(call, tile, 0);
     const Rows totals = first < tile.num_segments ? sums_of(first) : Rows{};
     for (int segment = first + 1; segment < tile.num_segments; ++segment) {
       const Rows sums = sums_of(segment);
       for (int q = 0; q < tile.queries.size(); ++q) {
-        if (segment <= first_segment(job, tile, q)) {
-          std::copy_n(sums[q], width_, totals[q]);  // Its window held nothing of those before.
-        } else if (segment * kSegment < visible_to(job, tile, q).end) {
-          Gathered{totals[q], width_}.absorb({sums[q], width_});
+        if (segment <= first_segment(call, tile, q)) {
+          std::copy_n(sums[q], width_, totals[q]);  // Earlier segments were outside its window.
+        } else if (segment * kSegment < visible_to(call, tile, q).end) {
+          PartialAttention{totals[q], width_}.merge({sums[q], width_});
         }
       }
     }
     for (int q = 0; q < tile.queries.size(); ++q) {
       const int index = tile.queries.begin + q;
-      float* result = head_of(job.out, tile, q);
-      float& log_sum = job.log_sums[index / group_][tile.kv_head * group_ + index % group_];
-      if (visible_to(job, tile, q).size() == 0) {
+      float* result = head_of(call.out, tile, q);
+      float& log_sum = call.log_sums[index / group_][tile.kv_head * group_ + index % group_];
+      if (visible_to(call, tile, q).size() == 0) {
         std::fill_n(result, model_.head_dim, 0.0f);
         log_sum = -std::numeric_limits<float>::infinity();
         continue;
       }
-      const Gathered sums = {totals[q], width_};
+      const PartialAttention sums = {totals[q], width_};
       const float inverse = 1 / sums.total();
       for (int d = 0; d < model_.head_dim; ++d) result[d] = sums.row[d] * inverse;
-      if (job.batch.held) log_sum = sums.peak() + std::log(sums.total());
+      if (call.batch.held) log_sum = sums.peak() + std::log(sums.total());
     }
   }
 
@@ -161,7 +162,7 @@ class Attender {
   std::vector<Part> parts_;
   Scratch part_memory_, thread_memory_;
   Rows part_sums_ = {};
-  Rows per_thread_ = {};  // For each: a tile of queries, one of totals, and one of a later segment.
+  Rows per_thread_ = {};  // Three tiles for each thread: queries, totals and one segment's sums.
 };
 
 }  // namespace baton

@@ -1,14 +1,14 @@
-// What the kernels need from AVX2, FMA and F16C.
+// The vector operations for AVX2 with FMA and F16C. `portable.h` documents them.
 #pragma once
 
 #include <immintrin.h>
 
-#include "numbers.h"
+#include "../numbers.h"
 
 namespace baton {
 
 inline constexpr int kLanes = 8;
-inline constexpr int kTileRows = 6;  // 12 sums, of 16 registers.
+inline constexpr int kTileRows = 6;  // 12 accumulators, out of 16 registers.
 inline constexpr int kInt8TileRows = 4;
 inline constexpr int kFewRows = 1;
 
