@@ -1,9 +1,11 @@
 """A health check for containers: `python -m baton.probe TARGET`.
 
-TARGET is a frontend's URL, or the gRPC host:port of a worker or router. This runs every few
-seconds, so it imports only what its target needs. It never goes through a proxy. It takes
-TLS settings from the BATON_* variables, which a container shares with its service, and with
-none it uses this user's local secret.
+TARGET is a frontend's URL, or the gRPC host:port of a worker or router. The probe reads its TLS
+settings from the BATON_* variables, which a container shares with its service, so give those as
+variables and not as flags. With none, it uses this user's local secret. It uses HTTPS if
+BATON_SSL_CERTFILE is set, without verifying the certificate, and never goes through a proxy.
+
+It runs every few seconds, so it imports only what its target needs.
 """
 
 import os
@@ -25,7 +27,7 @@ _USAGE = "give one target: http://HOST:PORT/health for a frontend, or HOST:PORT 
 
 
 def check_http(url: str) -> str | None:
-    """What is wrong, if anything."""
+    """Returns what is wrong, or None if the service is healthy."""
     from http.client import HTTPException
 
     try:
@@ -52,21 +54,21 @@ def _connection(address: str, is_tls: bool) -> "HTTPConnection":
 
 
 def check_grpc(address: str) -> str | None:
-    """What is wrong, if anything."""
+    """Returns what is wrong, or None if the service is healthy."""
     from baton.runtime.errors import SetupError
 
     try:
         trust = _trust()
     except SetupError as error:
         return str(error)
-    problem = _ask(address, trust.identity)
+    problem = _call_health(address, trust.identity)
     if trust.is_local and "WRONG_VERSION_NUMBER" in (problem or ""):
-        return _ask(address, None)  # It was given --cluster-trust insecure as a flag.
+        return _call_health(address, None)  # The service has --cluster-trust insecure as a flag.
     return problem
 
 
 def _trust() -> "Trust":
-    """That of the service, if it has the same variables and user."""
+    """The service's own credentials, provided that it has the same variables and user."""
     from baton.runtime.host.local_secret import existing_local_secret
     from baton.runtime.rpc.trust import Trust
     from baton.runtime.settings.commands import ServiceSettings
@@ -79,13 +81,13 @@ def _trust() -> "Trust":
     return Trust.local(secret) if (secret := existing_local_secret()) else Trust()
 
 
-def _ask(address: str, own: "Identity | None") -> str | None:
+def _call_health(address: str, identity: "Identity | None") -> str | None:
     import grpc
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
     try:
-        with _channel(address, own) as channel:
+        with _channel(address, identity) as channel:
             stub = HealthStub(channel)
             reply = stub.Check(HealthCheckRequest(), timeout=TIMEOUT_S)  # type: ignore[attr-defined]
     except grpc.RpcError as error:
@@ -94,22 +96,22 @@ def _ask(address: str, own: "Identity | None") -> str | None:
     return None if status == "SERVING" else f"it answers {status}"
 
 
-def _channel(address: str, own: "Identity | None") -> "grpc.Channel":
+def _channel(address: str, identity: "Identity | None") -> "grpc.Channel":
     import grpc
 
     options: list[tuple[str, int | str]] = [("grpc.enable_http_proxy", 0)]
-    if not own:
+    if not identity:
         return grpc.insecure_channel(address, options)
-    if name := own.own_name():  # The service has this same name, whatever the address.
+    if name := identity.own_name():  # The service's certificate has this name too.
         options.append(("grpc.ssl_target_name_override", name))
-    credentials = grpc.ssl_channel_credentials(own.authority, own.key, own.chain)
+    credentials = grpc.ssl_channel_credentials(identity.authority, identity.key, identity.chain)
     return grpc.secure_channel(address, credentials, options)
 
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if os.environ.get("BATON_NODE_RANK", "0") not in ("", "0"):
-        return  # A worker's other hosts serve nothing, and end when its first does.
+        return  # Only node 0 of a multi-node worker serves. The others exit when it does.
     match sys.argv[1:]:
         case [target] if target.startswith(("http://", "https://")):
             problem = check_http(target)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from baton.runtime.host import resources
-from baton.runtime.settings.key_variables import LOCKING_VARIABLES
+from baton.runtime.settings.key_variables import KEY_VARIABLES
 from support import models
 
 settings.register_profile(
@@ -24,7 +24,7 @@ settings.load_profile("seeded")
 # A developer's own settings must not reach the servers under test.
 for name in [name for name in os.environ if name.startswith(("BATON_", "OTEL_"))]:
     del os.environ[name]
-for name in LOCKING_VARIABLES:
+for name in KEY_VARIABLES:
     os.environ.pop(name, None)
 # Nor may the secret that they make for themselves land in the developer's home.
 _state = tempfile.TemporaryDirectory(prefix="baton-state-")

@@ -1,4 +1,4 @@
-"""The `baton` command. Imports wait until a command is chosen, so that help comes at once."""
+"""The `baton` command. A subcommand is imported only once chosen, so that `--help` is quick."""
 
 import argparse
 import gc
@@ -12,16 +12,14 @@ from typing import NamedTuple, NoReturn
 from baton import __version__
 from baton.runtime.errors import BatonError, SettingsError
 
-# Between collections. Imports make no garbage, and a step's messages to a thousand streams are
-# fewer, and gone without one.
-_YOUNG_OBJECTS = 20_000
+# Allocations between garbage collections. Python's default of 700 wastes time: imports make no
+# garbage, and the messages of a step with a thousand streams are freed by reference counting.
+_GC_THRESHOLD = 20_000
 
 
 class Command(NamedTuple):
     summary: str
-    function: str = (
-        "baton.wiring.process:run_service"  # It takes an empty parser, and the arguments.
-    )
+    function: str = "baton.wiring.process:run_service"  # Called with (parser, arguments).
 
 
 COMMANDS = {
@@ -31,7 +29,7 @@ COMMANDS = {
         "baton.cli.run.command:run_model",
     ),
     "frontend": Command("Run the HTTP API and its router."),
-    "router": Command("Run a router of its own, for several frontends to share."),
+    "router": Command("Run a standalone router, for several frontends to share."),
     "prefill-worker": Command("Run a worker that computes prompts for decode workers."),
     "decode-worker": Command("Run a worker that generates replies."),
     "embed-worker": Command("Run a worker that embeds or reranks texts."),
@@ -40,18 +38,18 @@ COMMANDS = {
         "baton.cli.status:run_status",
     ),
     "drain": Command(
-        "Move a worker's requests to others, and then end it.", "baton.cli.workers:run_drain"
+        "Move a worker's requests to others, and then stop it.", "baton.cli.workers:run_drain"
     ),
     "role": Command(
         "Switch a worker between prefill and decode, keeping its weights and cache.",
         "baton.cli.workers:run_role",
     ),
     "autoscale": Command(
-        "Fit the pools to the traffic: switch roles, and say how many workers it takes.",
+        "Size the pools for the traffic: switch roles, and report how many workers are needed.",
         "baton.cli.autoscale:run_autoscale",
     ),
     "doctor": Command(
-        "Check this machine, and say how to mend what is wrong.",
+        "Check this machine, and say how to fix what is wrong.",
         "baton.cli.doctor.command:run_doctor",
     ),
     "replay": Command(
@@ -59,7 +57,7 @@ COMMANDS = {
         "baton.cli.replay:run_replay",
     ),
     "bench": Command(
-        "Put load on any OpenAI-compatible server, and measure it.",
+        "Run a load test against any OpenAI-compatible server.",
         "baton.cli.bench:run_bench",
     ),
 }
@@ -76,7 +74,7 @@ def main() -> None:
     # Ctrl-C must end a download or a load at once. A running service sets its own handler.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(_GC_THRESHOLD)
     try:
         command, arguments = _choose_command(sys.argv[1:])
         _run(command, arguments)
@@ -86,7 +84,7 @@ def main() -> None:
         sys.exit(f"baton: {printable(str(error))}")
     except KeyboardInterrupt:
         sys.exit(130)
-    except BrokenPipeError:  # As after `| head`. Python would try the pipe once more as it exits.
+    except BrokenPipeError:  # As after `| head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
 

@@ -1,4 +1,4 @@
-"""Writes `docs/settings.md` from the settings model."""
+"""Prints docs/settings.md, from the sections in runtime/settings/."""
 
 from baton.cli.flags import shown_default
 from baton.runtime.settings.commands import COMMAND_SETTINGS, SECTIONS, LLMSettings
@@ -9,13 +9,13 @@ _INTRODUCTION = """\
 
 <!-- Written by `make settings-page` from runtime/settings/. -->
 
-Each setting has three names. A flag wins over a variable, and a variable over the file.
+Each setting has three names. A flag overrides a variable, and a variable overrides the file.
 
 | Source | Example | Rule |
 |---|---|---|
-| Flag | `--max-num-seqs 32` | `baton COMMAND --help` lists a command's own. |
-| Variable | `BATON_MAX_NUM_SEQS=32` | The flag's first name in capitals. Empty is unset. |
-| TOML file | `max_num_seqs = 32` | Named by `--config`. `[router]` reloads. |
+| Flag | `--max-num-seqs 32` | `baton COMMAND --help` lists each command's flags. |
+| Variable | `BATON_MAX_NUM_SEQS=32` | The flag in capitals. An empty one counts as unset. |
+| TOML file | `max_num_seqs = 32` | Given with `--config`. Edits to `[router]` apply live. |
 
 One file can serve a whole cluster: each command with `--config` takes its own keys and
 skips the others. An unknown key is an error, and a service warns of a misspelt variable.
@@ -34,13 +34,11 @@ disaggregation = "always"
 
 def render() -> str:
     lines = [_INTRODUCTION]
-    users = {
-        name: options_of(cls) for name, cls in (COMMAND_SETTINGS | {"LLM": LLMSettings}).items()
-    }
+    classes = COMMAND_SETTINGS | {"LLM": LLMSettings}
     for section in SECTIONS:
         options = options_of(section)
-        commands = ", ".join(f"`{name}`" for name in users if options[0] in users[name])
-        lines += [f"## {section.title}", "", f"For {commands}.", ""]
+        commands = [f"`{n}`" for n, cls in classes.items() if options[0] in options_of(cls)]
+        lines += [f"## {section.title}", "", f"For {', '.join(commands)}.", ""]
         lines += ["| Flag | Key | Default | Meaning |", "|---|---|---|---|"]
         lines += map(_row, options)
         lines.append("")

@@ -28,7 +28,7 @@ from baton.runtime.host.network import is_loopback, join_address, listen
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.commands import FrontendSettings
-from baton.runtime.settings.key_variables import holders_of
+from baton.runtime.settings.key_variables import variables_holding
 from baton.runtime.tasks import in_background
 from baton.wiring.connections import open_bus, open_discovery, open_tracer
 
@@ -93,7 +93,7 @@ async def _serve(
         url = f"{'https' if tls else 'http'}://{address}"
         where = "etcd" if settings.uses_etcd else settings.discovery_folder
         log.info("listening on %s, for workers in %s", url, where)
-        for name in holders_of(settings.api_key, os.environ):
+        for name in variables_holding(settings.api_key, os.environ):
             log.info("the API needs the key that %s holds", name)
         if not (settings.api_key or is_loopback(settings.host)):
             log.warning(

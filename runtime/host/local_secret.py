@@ -1,4 +1,14 @@
-"""The secret that one user's services on a machine share when they are given none."""
+"""The secret for mutual TLS that one user's services share when they have no --cluster-secret.
+
+`baton serve` generates a secret for each run, and passes it to its children in their environment.
+Separately started services use the file `~/.local/state/baton/cluster-secret`, which the first of
+them creates and only its user can read. `baton serve` uses that file too if other services may
+join it, through --discovery-dir, etcd or --router-endpoint.
+
+`XDG_STATE_HOME` moves the folder. If the folder is not writable, belongs to another user, or holds
+a secret that others can read, `baton-state-UID` in the temporary folder is used instead. These
+secrets are accepted on loopback only.
+"""
 
 import os
 import secrets
@@ -9,9 +19,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from baton.runtime.errors import SetupError
-from baton.runtime.settings.cluster import state_folder
+from baton.runtime.host.private_files import state_folder
 
-RUN_VARIABLE = "_BATON_RUN_SECRET"  # From `baton serve`, for a cluster that no other service joins.
+RUN_VARIABLE = "_BATON_RUN_SECRET"  # How `baton serve` passes the secret of one run.
 
 _NAME = "cluster-secret"
 _NUM_BYTES = 32
@@ -27,7 +37,7 @@ def new_secret() -> str:
 
 
 def local_secret() -> str:
-    """The first service to start makes it."""
+    """Returns the secret, and creates it if this is the first service to start."""
     if secret := os.environ.get(RUN_VARIABLE):
         return secret
     problems = []
@@ -37,8 +47,7 @@ def local_secret() -> str:
             _require_own(folder)
             if (mode := stat.S_IMODE(folder.stat().st_mode)) & _OTHERS:
                 folder.chmod(mode & ~_OTHERS)  # The default discovery folder is in it too.
-            if not os.path.lexists(folder / _NAME):
-                _make(folder / _NAME)
+            create_secret_file(folder / _NAME)
             return _read(folder / _NAME)
         except OSError as error:
             problems.append(f"{folder}: {error.strerror}")
@@ -46,7 +55,7 @@ def local_secret() -> str:
             problems.append(str(error))
     raise SetupError(
         f"cannot keep a secret for this user's services ({'; '.join(problems)}); "
-        "set XDG_STATE_HOME to a folder of this user's, or give each the same --cluster-secret"
+        "set XDG_STATE_HOME to a folder that this user owns, or give them one --cluster-secret"
     )
 
 
@@ -59,7 +68,7 @@ def existing_local_secret() -> str | None:
 
 
 def _folders() -> Iterator[Path]:
-    """Service accounts and containers often have no home that they can write."""
+    """The second is for service accounts and containers, which often have no writable home."""
     with suppress(RuntimeError):
         yield state_folder().expanduser()
     with suppress(FileNotFoundError):
@@ -71,11 +80,14 @@ def _require_own(folder: Path) -> None:
         raise _Unusable(f"{folder} belongs to another user")
 
 
-def _make(file: Path) -> None:
+def create_secret_file(file: Path) -> None:
+    """Writes a new secret atomically, unless the file exists."""
+    if os.path.lexists(file):
+        return
     with tempfile.NamedTemporaryFile(dir=file.parent, buffering=0) as draft:
         draft.write(new_secret().encode())
         os.fsync(draft.fileno())
-        with suppress(FileExistsError):  # Of several services that start at once, one wins.
+        with suppress(FileExistsError):  # If several services start at once, the first one wins.
             os.link(draft.name, file)
 
 

@@ -1,4 +1,4 @@
-"""Addresses and listening sockets."""
+"""Classifies and formats network addresses, and opens listening sockets."""
 
 import errno
 import ipaddress
@@ -24,11 +24,12 @@ def is_loopback(host: str) -> bool:
 
 
 def interface_of(host: str) -> str | None:
-    import psutil  # Few processes need it.
+    """The name of the network interface that has this address, such as "eth0"."""
+    import psutil  # Imported here, because few processes need it.
 
     addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
     if any(address.startswith("127.") for address in addresses):
-        addresses.add("127.0.0.1")  # The whole range is on the interface that lists this one.
+        addresses.add("127.0.0.1")  # Loopback serves all of 127/8, but lists only this address.
     for name, assigned in psutil.net_if_addrs().items():
         if addresses & {entry.address.partition("%")[0] for entry in assigned}:
             return name
@@ -36,12 +37,12 @@ def interface_of(host: str) -> str | None:
 
 
 def describe_address(host: str) -> str:
-    """Of this machine."""
+    """Describes a local address for an error, as in "10.0.0.5 on eth0"."""
     return f"{host} on {interface_of(host) or 'no interface'}"
 
 
 def listen(host: str, port: int, port_flag: str, host_flag: str = "--host") -> socket.socket:
-    """A listening socket, or a `SetupError` that names the flag to change."""
+    """Returns a listening socket, or raises a `SetupError` that names the flag to change."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=2048)

@@ -1,4 +1,7 @@
-"""Files and folders that tell of prompts. They are their owner's alone, whatever the umask."""
+"""Creates files and folders that only their owner can read, whatever the umask.
+
+They hold secrets, or data that reveals prompts: KV blocks, traces and chat history.
+"""
 
 import errno
 import logging
@@ -14,8 +17,13 @@ _FILE_MODE, _FOLDER_MODE = 0o600, 0o700
 _LONGEST_SOCKET_PARENT = 64  # A socket's whole path has at most 107 bytes.
 
 
+def state_folder() -> Path:
+    """The folder for this user's secret, discovery and history. The caller expands the tilde."""
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
+
+
 def private_opener(path: str | Path, flags: int) -> int:
-    """For `open`. Pipes and devices are left as they are."""
+    """An `opener` for `open` that makes the file private. Pipes and devices keep their mode."""
     descriptor = os.open(path, flags, _FILE_MODE)
     try:
         make_private(path, descriptor)
@@ -26,7 +34,7 @@ def private_opener(path: str | Path, flags: int) -> int:
 
 
 def make_private_folder(folder: Path) -> None:
-    """Parents that are missing are made private too, and those that exist are left as they are."""
+    """Missing parents are created private too. Existing parents keep their mode."""
     if not folder.parent.exists():
         make_private_folder(folder.parent)
     folder.mkdir(_FOLDER_MODE, exist_ok=True)
@@ -42,7 +50,7 @@ def socket_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def make_private(path: str | Path, descriptor: int | None = None) -> None:
-    """Raises `OSError` if that cannot be done, because it is another user's."""
+    """Restricts a file or folder to its owner. Raises `OSError` if another user owns it."""
     target = path if descriptor is None else descriptor
     found = os.stat(target)  # noqa: PTH116
     mode = {stat.S_IFREG: _FILE_MODE, stat.S_IFDIR: _FOLDER_MODE}.get(stat.S_IFMT(found.st_mode))

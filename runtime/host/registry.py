@@ -1,7 +1,14 @@
-"""How one user's workers on a host learn of each other, to share its cores and memory.
+"""A registry through which one user's workers on a host share its cores and memory.
 
-Each worker locks a numbered slot file in a private folder, and writes there how much memory it has
-reserved. The lock ends with the process, so a dead worker reserves nothing.
+It is a private folder in /dev/shm, so it works however the workers were started, and includes
+containers that share that folder. Each worker locks a numbered slot file. The lock is released
+when the process ends, so a dead worker holds nothing.
+
+- Memory. A worker writes its reservation into its slot file, and later workers size their default
+  KV pools from what is left. A draining worker does not shrink its replacement's pool.
+- Cores. Workers mark themselves busy in a memory-mapped table, and the busy ones divide the cores
+  evenly (`kernels/cores.py`). Workers that are pinned to different CPUs, or have separate quotas,
+  use separate tables.
 """
 
 import fcntl
@@ -31,8 +38,8 @@ _LEAST_FREE_BYTES = 2**20
 class MemoryBudget:
     limit_bytes: int  # The host's memory, or the container's limit if that is less.
     host_bytes: int
-    unreserved_bytes: int  # What other workers have left of both.
-    draining_bytes: int = 0  # How much more is left once the draining ones have ended.
+    unreserved_bytes: int  # What other workers leave free, within both of those.
+    draining_bytes: int = 0  # How much more will be free once draining workers have exited.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +50,7 @@ class _Reservation:
 
 
 class HostSlot:
-    """A worker's entry in the registry. It is given up when this object is collected."""
+    """A worker's entry in the registry. It is released when this object is garbage collected."""
 
     def __init__(self) -> None:
         self._folder = self._open_folder()
@@ -57,7 +64,7 @@ class HostSlot:
 
     @contextmanager
     def planning_memory(self) -> Iterator[MemoryBudget]:
-        """Call `reserve` inside. Workers that start together plan one after another."""
+        """Yields the budget under a lock, so that workers plan in turn. Call `reserve` inside."""
         limit, host_bytes = resources.memory_limit(), resources.host_memory_bytes()
 
         def bytes_left_by(reserved: list[_Reservation]) -> int:
@@ -78,15 +85,15 @@ class HostSlot:
         os.write(self._file, b" draining")
 
     def release(self) -> None:
-        """Ends the reservation now, since a notebook or a traceback may keep its owner for long."""
+        """Frees the reservation now, because a notebook or traceback may keep its owner alive."""
         os.ftruncate(self._file, 0)
 
     def keep_for(self, owner: object) -> None:
-        """Keeps the entry until `owner`, which holds the reserved memory, is collected."""
+        """Keeps the entry until `owner`, which holds the reserved memory, is garbage collected."""
         weakref.finalize(owner, lambda: self)
 
     def map_core_table(self) -> mmap.mmap:
-        """Workers share a table if they have the same CPUs, and the same quota of them if any."""
+        """Maps the table of busy workers, shared by those with the same CPUs and CPU quota."""
         cores = repr((resources.allowed_cpus(), resources.core_limit())).encode()
         path = self._folder / f"cores-{blake2b(cores, digest_size=8).hexdigest()}"
         with path.open("a+b") as file:
@@ -113,7 +120,7 @@ class HostSlot:
         found = folder.lstat()
         if found.st_uid == os.getuid() and stat.S_ISDIR(found.st_mode):
             return folder
-        log.warning("%s is not this user's folder, so this worker ignores its neighbours", folder)
+        log.warning("%s belongs to another user, so this worker cannot share the host", folder)
         self._own_folder = tempfile.TemporaryDirectory(dir=parent)
         return Path(self._own_folder.name)
 
@@ -127,7 +134,7 @@ def _has_room(folder: Path) -> bool:
 
 
 def _try_lock(path: Path) -> int | None:
-    """The open and locked file, or None if a living worker has locked it."""
+    """Returns the locked file's descriptor, or None if a live worker holds the lock."""
     file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, which a container makes fewer than it sees."""
+"""Finds the cores and memory that this process may use, within any cgroup limits."""
 
 import math
 import os
@@ -37,7 +37,7 @@ def allowed_cpus() -> list[int]:
 
 
 def core_limit() -> Limit:
-    """Physical cores: two threads on one core share its multipliers."""
+    """Counts physical cores, because hyperthreads share their core's arithmetic units."""
     num_allowed = len(allowed_cpus())
     limits = [Limit(min(psutil.cpu_count(logical=False) or num_allowed, num_allowed))]
     for group in _cgroups("cpu"):
@@ -56,7 +56,7 @@ def memory_limit() -> Limit:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's control groups and their parents, in versions 2 and 1. Any can set a limit."""
+    """Yields this process's cgroups (v1 and v2) and their parents. Any of them can set a limit."""
     lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
     for _, controllers, path in (line.split(":", 2) for line in lines):
         if not controllers or controller in controllers.split(","):

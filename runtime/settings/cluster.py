@@ -1,16 +1,12 @@
 """Settings for how services find, reach and authenticate each other."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
 from baton.runtime.errors import SettingsError
+from baton.runtime.host.private_files import state_folder
 from baton.runtime.settings.section import Secret, Section
 from baton.runtime.settings.values import CommaList, Port, Text, UserPath
-
-
-def state_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "baton")
 
 
 class RpcSection(Section):
@@ -35,11 +31,12 @@ class TrustSection(Section):
     """The secret from which services derive their certificates for mutual TLS. Give every service
     the same one. Default: a secret generated for this user, which works on loopback only."""
     cluster_ca_file: UserPath | None = None
-    """The CA certificate, for mutual TLS with your own certificates."""
+    """The CA certificate, for mutual TLS with your own certificates. This file and the next two
+    are PEM, and are read once, at startup."""
     cluster_cert_file: UserPath | None = None
     """This service's certificate, signed by that CA."""
     cluster_key_file: UserPath | None = None
-    """The private key of --cluster-cert-file."""
+    """The private key of --cluster-cert-file, with no passphrase."""
     cluster_trust: Literal["auto", "insecure"] = "auto"
     """insecure lets services talk without a secret or TLS, even on addresses other than
     loopback."""
@@ -54,20 +51,24 @@ class DiscoverySection(Section):
     """The folder where workers register. Default: ~/.local/state/baton/discovery, or a private
     folder under `baton serve`."""
     etcd_endpoints: CommaList = ()
-    """Comma-separated etcd servers, each as host:port or a URL."""
+    """Comma-separated etcd servers, each as host:port, http://host:port or https://host:port.
+    Baton uses the first that answers, and moves on to the next if it fails."""
     etcd_username: Text | None = None
-    """The user name for etcd's authentication."""
+    """An etcd user who may read and write the prefix /baton/workers/. Routers only read it."""
     etcd_password: Annotated[Text | None, Secret()] = None
     """The password of --etcd-username."""
     etcd_ca_file: UserPath | None = None
-    """The CA certificate to verify etcd with."""
+    """The PEM certificate of the CA that signed etcd's. With any of the --etcd-*-file flags,
+    host:port means TLS and http:// is refused."""
     etcd_cert_file: UserPath | None = None
-    """A client certificate, for mutual TLS with etcd."""
+    """A PEM client certificate, for mutual TLS with etcd. It is read once, at startup."""
     etcd_key_file: UserPath | None = None
-    """The private key of --etcd-cert-file."""
+    """The private key of --etcd-cert-file, with no passphrase."""
     nats_server: Annotated[CommaList, Secret()] = ()
-    """Comma-separated URLs of NATS servers, which carry the workers' reports. Default: routers get
-    reports from each worker over gRPC."""
+    """Comma-separated NATS servers to carry the workers' reports, each as nats://host:port or
+    tls://host:port. Credentials go before the host, percent-encoded, as user:password@ or token@.
+    TLS trusts the system's CAs, or those in SSL_CERT_FILE. Name every member of a NATS cluster,
+    because Baton connects to no others. Default: routers get reports from each worker over gRPC."""
 
     @property
     def uses_etcd(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from baton.runtime.settings.section import Secret, Section
-from baton.runtime.settings.values import Count, Device, Seconds, ServerUrl, Share, Text, Timeout
+from baton.runtime.settings.values import Count, Device, Fraction, Seconds, ServerUrl, Text, Timeout
 
 
 class EngineSection(Section):
@@ -22,7 +22,8 @@ class EngineSection(Section):
     """The instruction set of the native kernels. auto picks the widest that the CPU supports."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the KV cache and of unquantized weights. float32 also dequantizes quantized
-    weights. auto keeps the weights as they were saved, and uses float16 for KV."""
+    weights, and rounds no inputs. auto keeps the weights as they were saved and uses float16 for
+    KV, which saturates at 65,504."""
     quantization: Literal["none", "int8"] = "none"
     """int8 quantizes the weights as they load, which halves their size and runs faster. The torch
     kernels do not support it."""
@@ -36,12 +37,12 @@ class EngineSection(Section):
     kv_cache_tokens: Count | None = None
     """The size of each worker's KV cache, in tokens. On a GPU the default is all the memory that
     is left. On a CPU it is four full contexts and at least 32,768 tokens, limited to an eighth of
-    the host's memory and to what other workers leave free. The default grows to hold
-    --max-model-len."""
-    cpu_memory_utilization: Share = 0.7
+    the host's memory and to half of what other workers leave free. It exceeds those limits only to
+    hold 8,192 tokens, or --max-model-len."""
+    cpu_memory_utilization: Fraction = 0.7
     """The fraction of host memory that weights and KV cache may use. `baton serve` divides it
     among its workers."""
-    gpu_memory_utilization: Share = 0.9
+    gpu_memory_utilization: Fraction = 0.9
     """The fraction of each GPU's memory that a worker may use. The KV cache gets what the model
     leaves of it."""
     enforce_eager: bool = False
@@ -73,20 +74,23 @@ class ExternalEngineSection(Section):
     engine_url: ServerUrl = None
     """The URL of a running vLLM or llama.cpp server to use as the engine."""
     engine_command: Text | None = None
-    """In place of --engine-url, a command that starts the server. Baton supervises the server and
-    chooses its port, so leave the port out."""
+    """In place of --engine-url, a command that starts the server, which Baton then supervises. It
+    is split into words, and no shell runs it. `{model}` stands for the model or its GGUF file, and
+    `{worker}` for the worker's number under `baton serve` (0 elsewhere). Baton chooses the address,
+    so leave out --host, --port and --uds."""
     engine_api_key: Annotated[Text | None, Secret()] = None
     """The --api-key that the server was started with."""
     engine_timeout: Seconds = 5.0
-    """Seconds to wait at startup for --engine-url to answer. An answer that it is still loading
-    counts."""
+    """Seconds to wait at startup for --engine-url to answer. Once the server answers that it is
+    loading, the worker waits without a limit."""
 
 
 class ParallelSection(Section):
     title = "Several ranks"
 
     tensor_parallel_size: Count = 1
-    """The number of ranks that each layer is split across."""
+    """The number of ranks that each layer is split across. It must divide the model's attention
+    heads, and either divide its KV heads or be a multiple of them."""
     pipeline_parallel_size: Count = 1
     """The number of pipeline stages that the layers are divided into."""
     kv_cache_distributed_size: Count | None = None

@@ -60,9 +60,9 @@ class AccessSection(Section):
     allowed_hosts: HostNames = ()
     """Comma-separated public DNS names of this frontend, such as *.example.com."""
     ssl_certfile: UserPath | None = None
-    """A PEM certificate with its chain. Giving one turns on HTTPS."""
+    """A PEM certificate with its chain. Giving one turns on HTTPS. It is read once, at startup."""
     ssl_keyfile: UserPath | None = None
-    """The certificate's private key, if it is not in the same file."""
+    """The certificate's private key, as PEM with no passphrase, if it is not in the same file."""
 
 
 class AdminKeySection(Section):

@@ -1,48 +1,60 @@
-"""The variables with which people lock vLLM's and llama.cpp's servers. They lock Baton's too."""
+"""The variables that secure vLLM's and llama.cpp's servers, which secure Baton's API too.
+
+Someone who moves from those servers must not end up with an open API. The variables apply unless
+a flag, a `BATON_*` variable or the config file gives the same setting:
+
+- `VLLM_API_KEY` holds one key.
+- `LLAMA_API_KEY` holds comma-separated keys.
+- `LLAMA_ARG_API_KEY_FILE` names a file with one key per line. Lines starting with # are skipped.
+- `LLAMA_ARG_SSL_CERT_FILE` and `LLAMA_ARG_SSL_KEY_FILE` act as --ssl-certfile and --ssl-keyfile.
+
+If several of them hold keys, all of the keys work. `baton status`, `drain`, `role` and `autoscale`
+read them too. `baton run` and `baton bench` do not, and an --engine-command does not inherit them.
+"""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from baton.runtime.errors import SettingsError
-from baton.runtime.text_encoding import read_text
 
 _ONE_KEY, _KEY_LIST, _KEY_FILE = "VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"
 TLS_VARIABLES = {"ssl_certfile": "LLAMA_ARG_SSL_CERT_FILE", "ssl_keyfile": "LLAMA_ARG_SSL_KEY_FILE"}
-LOCKING_VARIABLES = _ONE_KEY, _KEY_LIST, _KEY_FILE, *TLS_VARIABLES.values()
+KEY_VARIABLES = _ONE_KEY, _KEY_LIST, _KEY_FILE, *TLS_VARIABLES.values()
 
 
 def api_keys_in(environ: Mapping[str, str]) -> dict[str, list[str]]:
-    """By variable, each read as its own server reads it."""
+    """Returns the keys of each variable that is set."""
     keys = {}
     if text := environ.get(_ONE_KEY):
-        keys[_ONE_KEY] = [_whole(text, _ONE_KEY)]
+        keys[_ONE_KEY] = [_without_comma(text, _ONE_KEY)]
     if text := environ.get(_KEY_LIST):
         keys[_KEY_LIST] = text.split(",")
-    if text := environ.get(_KEY_FILE):
+    if path := environ.get(_KEY_FILE):
         try:
-            lines = [line.strip() for line in read_text(Path(text), SettingsError).split("\n")]
-        except SettingsError as error:
-            raise SettingsError(f"{_KEY_FILE}: {error}") from error
+            lines = Path(path).read_text("utf-8-sig").split("\n")
+        except (OSError, UnicodeDecodeError) as error:
+            reason = getattr(error, "strerror", "it is not UTF-8")
+            raise SettingsError(f"{_KEY_FILE}: cannot read {path}: {reason}") from None
         keys[_KEY_FILE] = [
-            _whole(line, f"{_KEY_FILE}: {text}, line {number},")
+            _without_comma(line, f"{_KEY_FILE}: {path}, line {number},")
             for number, line in enumerate(lines, start=1)
-            if not line.startswith("#")
+            if not line.strip().startswith("#")
         ]
     keys = {name: [key.strip() for key in found if key.strip()] for name, found in keys.items()}
     for name in (name for name, found in keys.items() if not found):
-        raise SettingsError(f"{name} holds no key; give one, or unset it to serve without")
+        raise SettingsError(f"{name} holds no key; give one, or unset it to serve without a key")
     return keys
 
 
-def holders_of(keys: Collection[str], environ: Mapping[str, str]) -> list[str]:
-    """For the log, since such a variable may have been set for another program."""
+def variables_holding(keys: Collection[str], environ: Mapping[str, str]) -> list[str]:
+    """Names the variables that supplied `keys`. They may have been set for another program."""
     texts = {name: environ.get(name, "") for name in (_ONE_KEY, _KEY_LIST)}
     return [name for name, text in texts.items() if text.partition(",")[0].strip() in keys]
 
 
-def _whole(key: str, origin: str) -> str:
+def _without_comma(key: str, origin: str) -> str:
     if "," in key:
         raise SettingsError(
-            f"{origin} has a key with a comma, which Baton would take for two; choose another key"
+            f"{origin} has a key with a comma, which Baton would read as two; choose another key"
         )
     return key

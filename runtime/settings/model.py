@@ -14,7 +14,9 @@ class ModelSection(Section):
     title = "Model"
 
     model: Annotated[Text | None, Flag(aliases=("--model-path",))] = None
-    """A Hugging Face id, a folder, a GGUF file, or `repo:quant` for a GGUF file on the hub."""
+    """A Hugging Face id, a folder, a GGUF file, or `repo:quant` for a GGUF file on the hub. A
+    frontend needs none, because it gets the tokenizer from its workers. If it has one, it lists
+    that model before any worker joins, and assigns it the workers whose path, id or name match."""
     revision: Text | None = None
     """The branch, tag or commit of the model on the hub. Default: main."""
     tokenizer: Text | None = None
@@ -35,4 +37,5 @@ class LocalClusterSection(Section):
     """The number of decode workers to start."""
     embedding_model: Names = ()
     """An embedding model or reranker to serve beside the main model. Repeat the flag for
-    several."""
+    several; each gets one worker. --revision, --served-model-name, --tokenizer and --max-model-len
+    apply to the main model only."""

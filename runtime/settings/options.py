@@ -1,5 +1,7 @@
 """Describes each setting as users see it: a flag, a `BATON_*` variable and a config key."""
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, Literal, get_args, get_origin
@@ -68,7 +70,18 @@ _ALL = [Option(section, name) for section in SECTIONS for name in section.model_
 OPTIONS = {option.key: option for option in _ALL}
 
 
-def options_of(settings_class: type[Section]) -> list[Option]:
-    router = settings_class.model_fields.get("router")
-    tables = settings_class.__mro__ + (router.annotation.__mro__ if router else ())  # type: ignore[union-attr]
-    return [option for option in _ALL if option.section in tables]
+def options_of(cls: type[Section]) -> list[Option]:
+    """The options of the sections that `cls` inherits, or that its `router` field does."""
+    router = cls.model_fields.get("router")
+    classes = cls, router.annotation if router and router.annotation else cls
+    return [option for option in _ALL if any(issubclass(each, option.section) for each in classes)]
+
+
+def did_you_mean(word: str, valid: Iterable[str]) -> str:
+    """A suggestion to append to an error, or "" if nothing in `valid` is close to `word`."""
+    # Only the last part of a dotted key is compared, which also finds a key in the wrong table.
+    spellings = {each.rpartition(".")[2]: each for each in valid}
+    word = word[:100].lower().rpartition(".")[2]
+    cutoff = 0.7 if len(word) > 2 else 0.5  # One typo in two letters leaves only half in common.
+    nearest = difflib.get_close_matches(word, spellings, 1, cutoff)
+    return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""

@@ -1,62 +1,63 @@
-"""Gathering settings from flags, `BATON_*` variables and a TOML file, in that precedence."""
+"""Builds settings from flags, `BATON_*` variables and the config file, in that precedence.
+
+pydantic-settings cannot do this as documented. It does not record where a value came from, which
+errors and policy reloads need, and it cannot give a key of `[router]` a flat flag and variable.
+"""
 
 import difflib
-import re
-import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from baton.runtime.errors import RequestError, SettingsError
 from baton.runtime.settings.commands import EngineSettings, LLMSettings, RunSettings
+from baton.runtime.settings.config_file import RawValue, read_config_file
 from baton.runtime.settings.key_variables import TLS_VARIABLES, api_keys_in
-from baton.runtime.settings.options import OPTIONS, options_of
+from baton.runtime.settings.options import OPTIONS, did_you_mean, options_of
 from baton.runtime.settings.router import PolicySettings, RouterSettings
 from baton.runtime.settings.section import Section
-from baton.runtime.text_encoding import read_text
 
-S = TypeVar("S", bound=Section)
-
-
-class _Given(NamedTuple):
-    value: Any
-    origin: str  # As an error names it.
+SettingsT = TypeVar("SettingsT", bound=Section)
 
 
-def load_settings(cls: type[S], flags: Mapping[str, Any], environ: Mapping[str, str]) -> S:
-    """`flags` is by key. One file can serve a cluster: each command reads its own settings."""
-    options, given = options_of(cls), {}
-    for option in options:
-        if flags.get(option.key) is not None:
-            given[option.key] = _Given(flags[option.key], option.flag)
+def load_settings(
+    cls: type[SettingsT], flags: Mapping[str, Any], environ: Mapping[str, str]
+) -> SettingsT:
+    """`flags` holds the parsed flags by config key.
+
+    Keys in the file that `cls` does not have are skipped, so one file can serve every command.
+    """
+    options, given = {option.key: option for option in options_of(cls)}, {}
+    for key, option in options.items():
+        if flags.get(key) is not None:
+            given[key] = RawValue(flags[key], option.flag)
         elif environ.get(option.variable):
-            given[option.key] = _Given(environ[option.variable], option.variable)
-    pinned = frozenset(key for key in given if OPTIONS[key].is_policy)
+            given[key] = RawValue(environ[option.variable], option.variable)
+    pinned = frozenset(key for key in given if options[key].is_policy)
     if file := given.get("config"):
-        in_file = _read_file(Path(file.value).expanduser())
-        given = {o.key: in_file[o.key] for o in options if o.key in in_file} | given
-    given |= _from_peer_variables(cls, {o.key for o in options} - given.keys(), environ)
+        in_file = read_config_file(Path(file.value).expanduser())
+        given = {key: value for key, value in in_file.items() if key in options} | given
+
+    # vLLM's and llama.cpp's variables come last. `baton run` may be pointed at anybody's server,
+    # so it must not send their keys. A certificate and its key always come from the same source.
+    unset = options.keys() - given.keys()
+    if "api_key" in unset and cls is not RunSettings and (keys := api_keys_in(environ)):
+        given["api_key"] = RawValue([*chain(*keys.values())], " and ".join(keys))
+    if unset.issuperset(TLS_VARIABLES):
+        given |= {k: RawValue(environ[v], v) for k, v in TLS_VARIABLES.items() if environ.get(v)}
+
     settings = _validate(cls, given)
     return settings.replace(pinned_policy=pinned) if issubclass(cls, PolicySettings) else settings
 
 
-def _from_peer_variables(
-    cls: type[Section], unset: set[str], environ: Mapping[str, str]
-) -> dict[str, _Given]:
-    found = {}
-    # `baton run` may be pointed at anybody's server, which must not be sent these keys.
-    if "api_key" in unset and cls is not RunSettings and (keys := api_keys_in(environ)):
-        found["api_key"] = _Given([*chain(*keys.values())], " and ".join(keys))
-    if unset.issuperset(TLS_VARIABLES):  # A certificate and its key come from one place.
-        found |= {k: _Given(environ[v], v) for k, v in TLS_VARIABLES.items() if environ.get(v)}
-    return found
-
-
 def misspelt_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    """Each with the one that was meant. Kubernetes sets BATON_* too, so only near misses count."""
+    """Yields each variable that is close to one of Baton's, with the name that was probably meant.
+
+    Other unknown `BATON_*` variables are ignored, because Kubernetes sets some of its own.
+    """
     known = {option.variable.removeprefix("BATON_"): option.variable for option in OPTIONS.values()}
     for name in environ:
         prefix, _, rest = name.upper().partition("_")
@@ -66,47 +67,47 @@ def misspelt_variables(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 
 
 def settings_from_keywords(keywords: Mapping[str, Any]) -> EngineSettings:
-    """For `LLM`. Variables and files have no say."""
+    """Validates the keyword arguments of `LLM`, which reads no variables and no config file."""
     known = [option.key for option in options_of(LLMSettings)]
     for key in keywords.keys() - known:
         if key in OPTIONS:
             raise SettingsError(f"{key} is for Baton's services, and would do nothing in an LLM")
-        hint = _nearest(key, known) or "; see docs/settings.md"
+        hint = did_you_mean(key, known) or "; see docs/settings.md"
         raise SettingsError(f"there is no setting {key}{hint}")
-    return _validate(
-        EngineSettings, {k: _Given(value, k) for k, value in keywords.items() if value is not None}
-    )
+    given = {key: RawValue(value, key) for key, value in keywords.items() if value is not None}
+    return _validate(EngineSettings, given)
 
 
 def reload_policy(settings: PolicySettings) -> RouterSettings:
-    """The file's policy as it is now, under what flags and variables set."""
+    """Reads the `[router]` table again. Keys that flags or variables set keep their values."""
     assert settings.config is not None
-    given = {k: v for k, v in _read_file(settings.config).items() if OPTIONS[k].is_policy}
-    given |= {key: _Given(OPTIONS[key].value(settings), key) for key in settings.pinned_policy}
+    given = {k: v for k, v in read_config_file(settings.config).items() if OPTIONS[k].is_policy}
+    given |= {key: RawValue(OPTIONS[key].value(settings), key) for key in settings.pinned_policy}
     return _validate(PolicySettings, given).router
 
 
 def change_policy(policy: RouterSettings, changes: Mapping[str, Any]) -> RouterSettings:
-    """`changes` has keys of the `[router]` table. Null changes nothing."""
-    given = {f"router.{name}": _Given(value, name) for name, value in policy}
+    """Applies `changes`, such as `{"mode": "kv"}`. A key whose value is None is left as it is."""
+    given = {f"router.{name}": RawValue(value, name) for name, value in policy}
     for name, value in changes.items():
         if name not in RouterSettings.model_fields:
-            hint = _nearest(name.removeprefix("router_"), RouterSettings.model_fields)
+            hint = did_you_mean(name.removeprefix("router_"), RouterSettings.model_fields)
             hint = hint or "; see docs/guides/tuning.md"
             raise RequestError(f"unknown policy key {name[:100]}{hint}", name[:100])
         if value is not None:
-            given[f"router.{name}"] = _Given(value, name)
+            given[f"router.{name}"] = RawValue(value, name)
     try:
         return _validate(PolicySettings, given).router
     except SettingsError as error:
         raise RequestError(str(error)) from None
 
 
-def _validate(cls: type[S], given: Mapping[str, _Given]) -> S:
+def _validate(cls: type[SettingsT], given: Mapping[str, RawValue]) -> SettingsT:
+    """Raises a one-line error that names the flag, variable or line of the first bad value."""
     values: dict[str, Any] = {}
     for key, (value, origin) in given.items():
         option = OPTIONS[key]
-        if isinstance(value, bool) and not option.is_switch:  # It would pass for a number.
+        if isinstance(value, bool) and not option.is_switch:  # pydantic would take it for 0 or 1.
             raise SettingsError(f"{origin} cannot be true or false")
         (values.setdefault("router", {}) if option.is_policy else values)[option.name] = value
     try:
@@ -117,77 +118,8 @@ def _validate(cls: type[S], given: Mapping[str, _Given]) -> S:
         option = OPTIONS[".".join(map(str, error["loc"][:depth]))]
         value, origin = given[option.key]
         shown = "wrong" if option.is_secret else repr(value)[:200]
-        within = "".join(f"{part}: " for part in error["loc"][depth:][:1])
-        problem = within + error["msg"].replace("Input should", "it must")
+        item = "".join(f"{part}: " for part in error["loc"][depth:][:1])  # Of a list or of JSON.
+        problem = item + error["msg"].replace("Input should", "it must")
         problem = problem.replace("Value error, ", "").partition(", unable to parse")[0]
-        hint = _nearest(str(value), option.choices)
+        hint = did_you_mean(str(value), option.choices)
         raise SettingsError(f"{origin} is {shown}; {problem}{hint}") from None
-
-
-def _read_file(file: Path) -> dict[str, _Given]:
-    text = read_text(file, SettingsError)
-    try:
-        content = list(_flatten(tomllib.loads(text)))
-    except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{file} is not valid TOML: {error}{_culprit(error, text)}") from error
-    values: dict[str, _Given] = {}
-    for written, value in content:
-        key, where = written.replace("-", "_"), f"{file}, line {_line_of(written, text)}"
-        if key not in OPTIONS or key == "config":
-            raise SettingsError(f"{where}: unknown setting {written}{_suggest_key(key)}")
-        if key in values:
-            raise SettingsError(f"{where}: this sets {key} twice; keep one")
-        values[key] = _Given(value, f"{where}: {key}")
-    return values
-
-
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in table.items():
-        key = f"{prefix}{name}".replace("-", "_")
-        if isinstance(value, dict) and key not in OPTIONS and (value or key == "router"):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
-
-
-def _culprit(error: Exception, text: str) -> str:
-    if not (where := re.search(r"at line (\d+)", str(error))):
-        return ""
-    line = text.split("\n")[int(where[1]) - 1].partition("#")[0].strip()
-    key, _, value = (part.strip() for part in line.partition("="))
-    if any(o.is_secret and key.replace("-", "_") == o.key for o in OPTIONS.values()):
-        return f", in {key}"
-    hint = f'; did you mean {key} = "{value}"?' if re.fullmatch(r"[A-Za-z][\w-]*", value) else ""
-    return f", in {key[:100]}{hint}"
-
-
-def _line_of(key: str, text: str) -> int:
-    """The TOML reader keeps no positions. This finds the key, or the table that it is in."""
-    table, best = "", 1
-    for number, line in enumerate(text.split("\n"), start=1):
-        if match := re.match(r"(\[)?([^\[\]=#]+)(?(1)\]|=)", re.sub(r"[\s\"']", "", line)):
-            here = match[2] if match[1] else table + match[2]
-            table = f"{here}." if match[1] else table
-            if here == key:
-                return number
-            if key.startswith(f"{here}."):
-                best = number
-    return best
-
-
-def _suggest_key(key: str) -> str:
-    """A flag's name is the likeliest slip."""
-    keys = {key: option for key, option in OPTIONS.items() if key != "config"}
-    for option in keys.values():
-        if f"--{key.replace('_', '-')}" in option.flags:
-            return f"; did you mean {option.key}?"
-    return _nearest(key, [*keys, "router"]) or "; see docs/settings.md"
-
-
-def _nearest(word: str, valid: Iterable[str]) -> str:
-    """A key in the wrong table is found by its last part."""
-    spellings = {each.rpartition(".")[2]: each for each in valid}
-    word = word[:100].lower().rpartition(".")[2]
-    likeness = 0.7 if len(word) > 2 else 0.5  # One slip in two letters leaves only half.
-    nearest = difflib.get_close_matches(word, spellings, 1, likeness)
-    return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""The kinds of value that settings have, read as people write them."""
+"""The types of settings, with the validators that parse and check what users write."""
 
 import json
 import re
@@ -10,18 +10,18 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
 def _comma_separated(value: Any) -> Any:
-    if not (isinstance(value := _listed(value), list) and all(isinstance(v, str) for v in value)):
+    if not (isinstance(value := _as_list(value), list) and all(isinstance(v, str) for v in value)):
         return value
     return [item.strip() for item in ",".join(value).split(",") if item.strip()]
 
 
 def _expanded(path: Path) -> Path:
-    with suppress(RuntimeError):  # No such user: then the tilde is part of a name.
+    with suppress(RuntimeError):  # If ~name is no user, the tilde is part of the file name.
         return path.expanduser()
     return path
 
@@ -36,20 +36,20 @@ def _networks(ranges: tuple[str, ...]) -> tuple[str, ...]:
 
 def _keys(value: Any) -> Any:
     keys = _comma_separated(value)
-    if value not in ((), []) and keys == []:  # As from `--api-key "$UNSET"`: that must not open it.
+    if value not in ((), []) and keys == []:  # `--api-key "$UNSET"` must not leave the API open.
         raise ValueError("a key must not be empty")
     return keys
 
 
 def _origin_list(value: Any) -> Any:
-    match _listed(value):
+    match _as_list(value):
         case [str(text)] if text.startswith("["):  # vLLM takes JSON.
             return json.loads(text)
     return _comma_separated(value)
 
 
 def _origins(origins: tuple[str, ...]) -> tuple[str, ...]:
-    """As a browser writes them."""
+    """Normalizes origins to the form that a browser sends: lower case, and no default port."""
     plain = [each.lower().removesuffix("/") for each in origins]
     if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", each) for each in plain):
         raise ValueError("each must be * or like https://chat.example.com, with no path")
@@ -87,11 +87,11 @@ UserPath = Annotated[Path, AfterValidator(_expanded)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
-Share = Annotated[float, Field(gt=0, le=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
 Timeout = Annotated[float, Field(gt=0, le=1e6)]
-Names = Annotated[tuple[Text, ...], BeforeValidator(_listed)]  # They may hold commas.
+Names = Annotated[tuple[Text, ...], BeforeValidator(_as_list)]  # Not split: a name may hold commas.
 CommaList = Annotated[tuple[Text, ...], BeforeValidator(_comma_separated)]
 Keys = Annotated[tuple[Text, ...], BeforeValidator(_keys)]
 Networks = Annotated[CommaList, AfterValidator(_networks)]

@@ -30,7 +30,7 @@ from baton.kernels.layout import KvLayout
 from baton.runtime.errors import SetupError
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.hub import HubFiles
-from baton.runtime.settings.commands import COMMAND_SETTINGS, ServeSettings
+from baton.runtime.settings.commands import COMMAND_SETTINGS, KvWorkerSettings, ServeSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
 from support.engines import needs_ucx
 from support.models import edit_json
@@ -478,7 +478,7 @@ def test_nats_with_a_wrong_password_fails_without_showing_it():
 
 def test_the_pool_and_longest_sequence_are_those_of_a_worker(tiny_model):
     settings = ServeSettings(model=str(tiny_model), kv_cache_tokens=500, threads=1, prefill=0)
-    capacity = load_engine(settings, lambda _: None).capacity
+    capacity = load_engine(KvWorkerSettings.take_from(settings), lambda _: None).capacity
     text = said(examine_model(settings, settings.model), "fit")
     assert (capacity.num_blocks, capacity.max_model_len) == (31, 496)
     assert "(496 tokens)" in text

@@ -209,7 +209,7 @@ def test_a_registry_folder_that_is_not_the_users_own_is_left_alone(host, tmp_pat
     (tmp_path / f"baton-workers-v1-{os.getuid()}").symlink_to(planted)
     start_worker()
     assert not list(planted.iterdir())
-    assert "ignores its neighbours" in caplog.text
+    assert "cannot share the host" in caplog.text
 
 
 def test_a_worker_starts_when_shared_memory_is_full(tiny_model, tmp_path):

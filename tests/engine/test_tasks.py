@@ -6,7 +6,7 @@ import transformers
 from baton.cli.doctor.model import examine_model
 from baton.engine.loading.loader import find_decoder
 from baton.runtime.errors import ModelError
-from baton.runtime.settings.commands import ServeSettings, WorkerSettings
+from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings, WorkerSettings
 from baton.supervisor.cluster import plan_cluster
 from baton.task_worker.encoders.loading import load_encoder
 from baton.worker.adapters.connect import expect_model
@@ -17,9 +17,9 @@ from support.models import edit_json, save_model
 
 def assert_refused_by_all(model, message):
     settings = ServeSettings(model=str(model), http_port=0)
-    adopting = ServeSettings(model=str(model), engine="llamacpp", engine_command="llama-server")
+    adopting = KvWorkerSettings(model=str(model), engine="llamacpp", engine_command="llama-server")
     for attempt in (
-        lambda: find_decoder(settings),
+        lambda: find_decoder(KvWorkerSettings(model=str(model))),
         lambda: plan_cluster(settings),
         lambda: expect_model(adopting, "decode"),
     ):
@@ -52,7 +52,7 @@ def test_files_that_state_the_usual_generate(qwen3, tmp_path, model_copy):
     write_files(model_copy, {"modules.json": []})
     edit_json(model_copy / "config.json", is_causal=True, use_bidirectional_attention=False)
     for model in ggufs.convert(qwen3, tmp_path / "a.gguf", keys=keys), model_copy:
-        assert find_decoder(ServeSettings(model=str(model)))[2].spec.num_layers == 2
+        assert find_decoder(KvWorkerSettings(model=str(model)))[2].spec.num_layers == 2
 
 
 @pytest.mark.parametrize(
@@ -92,9 +92,10 @@ def with_head(folder, head, family="bert", **options):
 )
 def test_an_encoder_with_another_head_does_not_embed(tmp_path, head, family, message):
     settings = with_head(tmp_path, head, family)
-    for attempt in load_encoder, plan_cluster, find_decoder:
+    worker = KvWorkerSettings.take_from(settings)
+    for attempt, own in (load_encoder, worker), (plan_cluster, settings), (find_decoder, worker):
         with pytest.raises(ModelError, match=message):
-            attempt(settings)
+            attempt(own)
     write_files(tmp_path, modules("Pooling"))  # As when it has been trained on for embeddings.
     assert load_encoder(settings).card.encoder.task == "embed"
 

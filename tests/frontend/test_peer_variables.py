@@ -43,7 +43,7 @@ def test_batons_own_settings_win_and_an_empty_variable_is_unset(tmp_path):
     assert keys_of({"VLLM_API_KEY": ""}) == keys_of(theirs, "run") == ()
 
 
-def test_a_variable_that_cannot_lock_it_as_meant_is_refused(tmp_path):
+def test_a_variable_that_cannot_secure_the_api_as_meant_is_refused(tmp_path):
     (comments := tmp_path / "keys").write_text("# none yet\n")
     for name, value in [
         ("VLLM_API_KEY", "hunter,2"),

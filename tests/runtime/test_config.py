@@ -7,8 +7,13 @@ from baton.cli.flags import parse_settings, to_flags, to_secret_variables
 from baton.cli.main import COMMANDS, Parser
 from baton.cli.settings_page import render
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings, ServeSettings
-from baton.runtime.settings.options import OPTIONS
+from baton.runtime.settings.commands import (
+    COMMAND_SETTINGS,
+    FrontendSettings,
+    KvWorkerSettings,
+    ServeSettings,
+)
+from baton.runtime.settings.options import OPTIONS, options_of
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.settings.sources import misspelt_variables
 
@@ -43,7 +48,7 @@ def test_a_misspelt_variable_is_found(name):
 
 def test_no_variable_of_ours_or_of_kubernetes_is_taken_for_a_misspelt_one():
     names = [option.variable for option in OPTIONS.values()]
-    names += ["BATON_URL", "BATON_LIFELINE", "API_KEY", "OPENAI_API_KEY"]
+    names += ["BATON_URL", "API_KEY", "OPENAI_API_KEY"]
     for service in "BATON", "BATON_FRONTEND", "BATON_ETCD", "BATON_NATS":
         names += [f"{service}_{end}" for end in ("PORT", "SERVICE_HOST", "SERVICE_PORT")]
     assert not list(misspelt_variables(dict.fromkeys(names, "a")))
@@ -88,7 +93,7 @@ def test_a_file_reads_the_same_however_it_was_saved(config, encoding, line_end):
         pytest.param(b"a." * 2000 + b"a = 1", "not valid TOML", id="endless key"),
         (b"port = 1", "did you mean http_port"),
         (b"router_mode = 'kv'", "did you mean router.mode"),
-        (b"\x1f\x8b\x08", "compressed"),
+        (b"\x1f\x8b\x08", "not UTF-8"),
         (b"threads = true", "cannot be true or false"),
         (b"threads = 1\nthreads", "not valid TOML.*"),
         (b"block-size = 16\nblock_size = 32", "sets block_size twice"),
@@ -168,6 +173,19 @@ def test_every_command_has_help(command, capsys):
         resolve_name(COMMANDS[command].function)(Parser(f"baton {command}"), ["--help"])
     way_in = "--url" if command == "autoscale" else "--discovery-dir"
     assert way_in in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cls", dict.fromkeys(COMMAND_SETTINGS.values()))
+def test_every_field_is_an_option_with_help(cls):
+    options = options_of(cls)
+    fields = cls.model_fields.keys() - {"router", "pinned_policy"}
+    assert {option.name for option in options if not option.is_policy} == fields
+    assert [option.key for option in options if not option.help] == []
+
+
+def test_a_service_does_not_hold_the_settings_of_others(config):
+    assert not hasattr(parse("--config", config, command="frontend"), "max_num_seqs")
+    assert not hasattr(parse("--config", config, command="decode-worker"), "router")
 
 
 def test_the_settings_page_is_current():

@@ -21,7 +21,7 @@ from baton.runtime.errors import EngineError, SettingsError, SetupError, Unavail
 from baton.runtime.host.private_files import socket_folder
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.settings.commands import KvWorkerSettings
-from baton.runtime.settings.key_variables import LOCKING_VARIABLES
+from baton.runtime.settings.key_variables import KEY_VARIABLES
 from baton.worker.adapters.dialect import Expected
 from baton.worker.adapters.server import UNIX_URL, Loading, Server
 
@@ -49,7 +49,7 @@ def keeping(
     model = _model_for(settings.engine, command, expected)
     command = [word.replace("{model}", model).replace("{worker}", "0") for word in command]
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("BATON_", "_BATON_"))}
-    variables = {k: v for k, v in variables.items() if k not in LOCKING_VARIABLES}  # The API's.
+    variables = {k: v for k, v in variables.items() if k not in KEY_VARIABLES}  # The API's.
     with socket_folder() as folder:
         events, flags = settings.kv_events_config, {word.partition("=")[0] for word in command}
         # Every user could reach a port, and vLLM's key leaves several of its routes open.

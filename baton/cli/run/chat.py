@@ -13,8 +13,7 @@ from rich.console import Console
 
 from baton.cli.run.server import Json, Server
 from baton.runtime.errors import RequestError, Unavailable
-from baton.runtime.host.private_files import make_private_folder, private_opener
-from baton.runtime.settings.cluster import state_folder
+from baton.runtime.host.private_files import make_private_folder, private_opener, state_folder
 
 CHAT_HELP = "/clear forgets the conversation, and /exit or Ctrl-D leaves. Alt-Enter adds a line."
 # Control characters are replaced, so that a model cannot send escape sequences to the terminal.
