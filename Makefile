@@ -7,21 +7,12 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 TREE := $(VENV)/tree
 FOLDERS := $(filter-out baton,$(patsubst %/__init__.py,%,$(wildcard */__init__.py)))
 
-QUICK := tests/router tests/docs tests/released tests/kvtransfer/test_plan.py \
-	$(patsubst %,tests/engine/test_%.py,engine pool sampler scheduler) \
-	$(patsubst %,tests/frontend/test_%.py,parsers text turns words) \
-	$(patsubst %,tests/kernels/test_%.py,native sampling) \
-	$(patsubst %,tests/runtime/test_%.py,blocks config tasks)
-
-# The tests start hundreds of processes, and each would compile the sources again.
-unexport PYTHONDONTWRITEBYTECODE
-
 # The default model on the native kernels does not need torch, which takes 5 GB. Other flags or
 # another model may need it, as does a GPU, or a machine on which no kernels compiled.
 GPU_DRIVERS := $(wildcard /dev/nvidiactl /dev/kfd /dev/dxg)
 NEEDS_TORCH = $(or $(filter-out file,$(origin ARGS)),$(GPU_DRIVERS),$(if $(shell find kernels/native -name '*.so'),,yes))
 
-.PHONY: serve torch setup test quick lint format bench gpu-check chaos tree protos settings-page surface clean
+.PHONY: serve torch setup test test-slow lint format bench gpu-check chaos tree protos settings-page surface clean
 
 # Left to itself, the router would see no reason to disaggregate on an idle cluster.
 serve: ARGS ?= --disaggregation always
@@ -33,11 +24,11 @@ torch: $(VENV)/.torch  ## For GPUs, PyTorch's .bin checkpoints, and ranks on sev
 
 setup: $(VENV)/.dev $(VENV)/link tree  ## Install everything, the development tools too.
 
-test: setup
+test: setup  ## All but the slow tests. A path in ARGS runs every test in it, slow or not.
 	$(BIN)/pytest --numprocesses auto $(ARGS)
 
-quick: setup  ## The cores, the text layer, the manual and the surface.
-	$(BIN)/pytest -m "not slow" $(QUICK) $(ARGS)
+test-slow: setup  ## Installs, sanitizers, emulation, fuzzing, chaos, real models and real timeouts.
+	$(BIN)/pytest --numprocesses auto -m slow $(ARGS)
 
 bench: setup  ## The headline figures of docs/performance.md. ARGS names other benchmarks.
 	$(BIN)/python benchmarks/run.py $(ARGS)

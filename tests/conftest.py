@@ -1,3 +1,5 @@
+"""The environment that all tests run in, the choice of which tests run, and the shared fixtures."""
+
 import atexit
 import gc
 import os
@@ -11,6 +13,7 @@ from hypothesis import HealthCheck, settings
 from baton.runtime.host import resources
 from baton.runtime.settings.key_variables import KEY_VARIABLES
 from support import models
+from support.overrides import Overrides
 
 settings.register_profile(
     "seeded",
@@ -26,17 +29,18 @@ for name in [name for name in os.environ if name.startswith(("BATON_", "OTEL_"))
     del os.environ[name]
 for name in KEY_VARIABLES:
     os.environ.pop(name, None)
-# Nor may the secret that they make for themselves land in the developer's home.
+# The cluster secret that services generate must not end up in the developer's home folder.
 _state = tempfile.TemporaryDirectory(prefix="baton-state-")
 os.environ["XDG_STATE_HOME"] = _state.name
 atexit.register(_state.cleanup)
 os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
 # Triton reads this when it is first imported, which transformers may do. Only `make gpu-check`
-# turns it off. Otherwise cards are hidden, so that the suite is the same on every machine.
+# turns it off. Otherwise GPUs are hidden, so that the suite is the same on every machine.
 if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
 # Tests run side by side, and torch's idle threads would spin on the others' cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # For the tests that ask for more threads.
 # The tests start hundreds of processes, and without cached bytecode each compiles the sources anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
@@ -44,14 +48,20 @@ sys.dont_write_bytecode = False
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    """Leaves out the slow tests, unless a path or a `-m` on the command line chooses otherwise."""
+    if config.args_source != pytest.Config.ArgsSource.ARGS and not config.option.markexpr:
+        config.option.markexpr = "not slow"
+
+
 def pytest_xdist_auto_num_workers():
-    """Tests also wait, so there are more processes than cores. Each may take 3 GB."""
+    """More processes than cores, because tests spend time waiting. Each may take 3 GB."""
     return min(resources.count_cores() + 1, 8, max(1, resources.memory_bytes() // (3 << 30)))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """The libraries that tests import are a million objects, which no collection need visit."""
+    """Tests import libraries with a million objects. Keep the garbage collector away from them."""
     gc.disable()
     try:
         return (yield)
@@ -60,15 +70,32 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Files with slow tests go first, so that no process is left alone with one at the end."""
+    """Starts the longest files first, so that no process is left alone with one at the end.
+
+    As an estimate, those are the files that have slow tests, even if these are deselected.
+    """
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_discovery():
+    """In-process clusters wait for a poll of the discovery folder each time that a worker joins."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("baton.runtime.discovery.file._POLL_S", 0.04)
+        yield
+
+
+@pytest.fixture
+def overrides(monkeypatch, tmp_path_factory):
+    return Overrides(monkeypatch, tmp_path_factory.mktemp("overrides"))
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """A random Llama with a byte-level tokenizer and a chat template. Read it, never change it."""
+    """A random Llama with a byte-level tokenizer and a chat template. Tests must not change it."""
     folder = tmp_path_factory.mktemp("models") / "tiny"
     models.save_tiny(folder)
     return folder

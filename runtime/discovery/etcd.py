@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from baton.runtime.cards import WorkerCard
+from baton.runtime.discovery import protocol
 from baton.runtime.discovery.etcd_client import AccessDenied, EtcdClient, LeaseId, Listing, Login
 from baton.runtime.discovery.etcd_endpoints import open_channel, read_certificates
 from baton.runtime.discovery.protocol import Discovery, Members, card_from_record, card_to_record
@@ -42,7 +43,6 @@ async def open_etcd(
     ca_file: Path | None = None,
     cert_file: Path | None = None,
     key_file: Path | None = None,
-    lease_s: float = 5.0,
 ) -> AsyncIterator[Discovery]:
     """Connect to etcd. Raises `SetupError` if it cannot be used now."""
     if not endpoints:
@@ -58,12 +58,12 @@ async def open_etcd(
         }
         client = EtcdClient(channels, login, _PREFIX.encode())
         await _connect(client)
-        yield EtcdDiscovery(client, lease_s)
+        yield EtcdDiscovery(client)
 
 
 class EtcdDiscovery:
-    def __init__(self, client: EtcdClient, lease_s: float) -> None:
-        self._client, self._lease_s = client, lease_s
+    def __init__(self, client: EtcdClient) -> None:
+        self._client, self._lease_s = client, protocol.LEASE_S
         self._unreadable: set[bytes] = set()
         self._failing: set[object] = set()  # Registrations and watches whose last call failed.
 

@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from baton.runtime.cards import WorkerCard
+from baton.runtime.discovery import protocol
 from baton.runtime.discovery.protocol import Members, card_from_record, card_to_record
 from baton.runtime.errors import SetupError
 from baton.runtime.tasks import in_background
@@ -19,12 +20,13 @@ from baton.runtime.tasks import in_background
 log = logging.getLogger(__name__)
 
 _SUFFIX = ".worker.json"
+_POLL_S = 0.2
 _DELETE_AFTER_LEASES = 12  # Watchers delete the files that dead workers left behind.
 
 
 class FileDiscovery:
-    def __init__(self, folder: Path, lease_s: float = 5.0, poll_s: float = 0.2) -> None:
-        self._folder, self._lease_s, self._poll_s = folder, lease_s, poll_s
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._lease_s = folder, protocol.LEASE_S
         self._unreadable: set[Path] = set()
         try:
             self._make_folder()
@@ -55,7 +57,7 @@ class FileDiscovery:
             if (members := await asyncio.to_thread(self._list)) != known:
                 known = members
                 yield members
-            await asyncio.sleep(self._poll_s)
+            await asyncio.sleep(_POLL_S)
 
     async def _renew_lease(self, path: Path, card: WorkerCard) -> None:
         while True:

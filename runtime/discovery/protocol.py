@@ -15,6 +15,8 @@ from baton.runtime.cards import WorkerCard, WorkerId
 
 Members = Mapping[WorkerId, WorkerCard]
 
+LEASE_S = 5.0  # A worker renews its registration five times in this period.
+
 
 class Discovery(Protocol):
     @property

@@ -5,6 +5,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import pytest
 
+from baton.runtime.discovery import protocol
 from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.discovery.file import FileDiscovery
 from support.cards import worker_card
@@ -18,13 +19,13 @@ LEASE_S = 1
 
 @asynccontextmanager
 async def file_backend(folder):
-    yield FileDiscovery(folder / "members", lease_s=LEASE_S, poll_s=0.01)
+    yield FileDiscovery(folder / "members")
 
 
 @asynccontextmanager
 async def etcd_backend(_):
     with Etcd() as etcd:
-        async with open_etcd([etcd.endpoint], lease_s=LEASE_S) as discovery:
+        async with open_etcd([etcd.endpoint]) as discovery:
             yield discovery
 
 
@@ -32,7 +33,8 @@ BACKENDS = {"file": file_backend, "etcd": etcd_backend}
 
 
 @pytest.fixture(params=BACKENDS)
-async def discovery(request, tmp_path):
+async def discovery(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(protocol, "LEASE_S", LEASE_S)
     async with BACKENDS[request.param](tmp_path) as discovery:
         yield discovery
 

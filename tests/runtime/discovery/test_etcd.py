@@ -10,6 +10,7 @@ import grpc
 import pytest
 from aetcd import rpc as pb
 
+from baton.runtime.discovery import protocol
 from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.discovery.etcd_client import EtcdClient
 from baton.runtime.discovery.protocol import card_to_record
@@ -29,8 +30,9 @@ def etcd():
 
 
 @pytest.fixture
-async def discovery(etcd):
-    async with open_etcd([etcd.endpoint], lease_s=1) as discovery:
+async def discovery(etcd, monkeypatch):
+    monkeypatch.setattr(protocol, "LEASE_S", 1)
+    async with open_etcd([etcd.endpoint]) as discovery:
         yield discovery
 
 
@@ -77,14 +79,16 @@ async def is_stored(etcd, name):
     return (reply := await read(etcd, name)) and reply.count == 1
 
 
-async def test_a_change_is_seen_at_once_and_not_at_the_next_listing(etcd):
-    async with open_etcd([etcd.endpoint], lease_s=60) as discovery, watching(discovery) as seen:
+async def test_a_change_is_seen_at_once_and_not_at_the_next_listing(etcd, monkeypatch):
+    monkeypatch.setattr(protocol, "LEASE_S", 60)
+    async with open_etcd([etcd.endpoint]) as discovery, watching(discovery) as seen:
         async with discovery.register(ONE):
             await until(lambda: seen[-1] == {"one": ONE}, patience_s=5)
         await until(lambda: seen[-1] == {}, patience_s=5)
 
 
 async def test_a_quiet_cluster_is_not_polled(etcd, monkeypatch):
+    monkeypatch.setattr(protocol, "LEASE_S", 60)
     listings = []
 
     def counted(client, list_keys=EtcdClient.list):
@@ -92,7 +96,7 @@ async def test_a_quiet_cluster_is_not_polled(etcd, monkeypatch):
         return list_keys(client)
 
     monkeypatch.setattr(EtcdClient, "list", counted)
-    async with open_etcd([etcd.endpoint], lease_s=60) as discovery, watching(discovery):
+    async with open_etcd([etcd.endpoint]) as discovery, watching(discovery):
         await call(etcd, "Put", pb.PutRequest(key=b"/baton/workers-of-another-kind"))
         await asyncio.sleep(0.3)
     assert len(listings) == 1
@@ -154,6 +158,7 @@ async def test_a_member_may_join_and_leave_during_an_outage(etcd, discovery):
 
 
 async def test_changes_compacted_while_the_watch_was_cut_are_seen(etcd, monkeypatch):
+    monkeypatch.setattr(protocol, "LEASE_S", 60)
     await put(etcd, "one", card_to_record(ONE))
     reconnect = asyncio.Event()
 
@@ -162,7 +167,7 @@ async def test_changes_compacted_while_the_watch_was_cut_are_seen(etcd, monkeypa
         await wait(client, *arguments, **options)
 
     monkeypatch.setattr(EtcdClient, "wait_for_change", cut_off)
-    async with open_etcd([etcd.endpoint], lease_s=60) as discovery, watching(discovery) as seen:
+    async with open_etcd([etcd.endpoint]) as discovery, watching(discovery) as seen:
         await delete(etcd, "one")
         await put(etcd, "two", card_to_record(TWO))
         now = (await call(etcd, "Put", pb.PutRequest(key=b"other"))).header.revision

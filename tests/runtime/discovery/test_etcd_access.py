@@ -10,6 +10,7 @@ from unittest.mock import patch
 import pytest
 from aetcd import rpc as pb
 
+from baton.runtime.discovery import protocol
 from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.errors import BatonError, SetupError
 from baton.runtime.rpc.client import open_channel
@@ -140,11 +141,12 @@ async def test_a_wrong_password_or_a_missing_permission_is_refused():
             assert all(part in line for part in (etcd.endpoint, reason, "--etcd-password"))
 
 
-async def test_a_password_outlives_restarts():
+async def test_a_password_outlives_restarts(monkeypatch):
+    monkeypatch.setattr(protocol, "LEASE_S", 1)
     with Etcd("--bcrypt-cost=4") as etcd:
         await require_password(etcd)
         async with (
-            open_etcd([etcd.endpoint], lease_s=1, **ANN) as discovery,
+            open_etcd([etcd.endpoint], **ANN) as discovery,
             discovery.register(ONE),
         ):
             for empty in False, True:
@@ -153,12 +155,13 @@ async def test_a_password_outlives_restarts():
                 assert await until(lambda: members(discovery)) == {"one": ONE}
 
 
-async def test_an_expired_token_is_replaced_without_a_warning(pems, caplog):
+async def test_an_expired_token_is_replaced_without_a_warning(pems, caplog, monkeypatch):
+    monkeypatch.setattr(protocol, "LEASE_S", 2)
     jwt = f"--auth-token=jwt,priv-key={pems / 'server.key'},sign-method=ES256,ttl=1s"
     with Etcd("--bcrypt-cost=4", jwt) as etcd:
         await require_password(etcd)
         async with (
-            open_etcd([etcd.endpoint], lease_s=2, **ANN) as discovery,
+            open_etcd([etcd.endpoint], **ANN) as discovery,
             discovery.register(ONE),
             aclosing(discovery.watch()) as changes,
         ):

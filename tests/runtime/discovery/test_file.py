@@ -8,6 +8,7 @@ from contextlib import aclosing
 
 import pytest
 
+from baton.runtime.discovery import protocol
 from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.errors import SetupError
 from support.cards import worker_card
@@ -31,8 +32,9 @@ async def test_the_file_of_a_dead_member_lapses_and_is_swept(tmp_path):
         assert (await members(discovery), file.exists()) == (expected, kept)
 
 
-async def test_a_member_comes_back_when_the_folder_is_deleted(tmp_path):
-    discovery = FileDiscovery(tmp_path / "members", lease_s=1)
+async def test_a_member_comes_back_when_the_folder_is_deleted(tmp_path, monkeypatch):
+    monkeypatch.setattr(protocol, "LEASE_S", 1)
+    discovery = FileDiscovery(tmp_path / "members")
     async with discovery.register(ONE):
         shutil.rmtree(tmp_path / "members")
         assert await until(lambda: members(discovery)) == {"one": ONE}
