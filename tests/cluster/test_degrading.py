@@ -22,8 +22,6 @@ from support.processes import started
 from support.servers import Etcd, Nats, free_ports
 from support.waiting import until
 
-pytestmark = pytest.mark.slow
-
 
 class Service:
     """A `baton` process with the controls of a test server."""
@@ -83,7 +81,9 @@ async def admits_to(http, parts, down):
     await until(does)
 
 
-@pytest.mark.parametrize(("blow", "cure"), [("stop", "start"), ("freeze", "thaw")])
+@pytest.mark.parametrize(
+    ("blow", "cure"), [("stop", "start"), pytest.param("freeze", "thaw", marks=pytest.mark.slow)]
+)
 async def test_each_part_goes_in_turn_until_none_is_left_and_then_comes_back(
     tiny_model, tmp_path, spares, blow, cure
 ):

@@ -214,7 +214,6 @@ async def test_a_healthy_step_of_ten_seconds_causes_no_failover(tiny_model, tmp_
         assert record["ms"]["compute"] > 10_000
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("blow", "cause"), [("SIGKILL", "lost"), ("SIGSTOP", "lost"), ("SIGTERM", "moved")]
 )
@@ -282,7 +281,6 @@ async def test_a_frozen_frontends_requests_end_and_go_on_when_it_thaws(tiny_mode
                 assert (await asked).answer == right.answer
 
 
-@pytest.mark.slow
 async def test_workers_that_freeze_together_cost_one_attempt(tiny_model, tmp_path):
     flags = "--engine=mock", "--kv-transport=tcp", "--mock-speedup=0.1", "--discovery-dir", tmp_path
     async with (

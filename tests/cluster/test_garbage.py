@@ -38,8 +38,6 @@ from support.garbage import FLOATS, noise, spoil
 from support.servers import Nats
 from support.waiting import until
 
-pytestmark = pytest.mark.slow
-
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 
 

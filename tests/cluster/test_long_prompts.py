@@ -4,8 +4,6 @@ import asyncio
 import threading
 from contextlib import aclosing
 
-import pytest
-
 from baton.engine.mock import MockBackend
 from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime import blocks
@@ -15,8 +13,6 @@ from support.aftermath import clean_afterwards, text_of, undisturbed_texts
 from support.engines import complete, random_prompt, running_cluster
 from support.models import edit_json
 from support.waiting import PATIENCE_S, until
-
-pytestmark = pytest.mark.slow
 
 LONG = 60_000
 PROMPTS = [bytes(token % 256 for token in random_prompt(LONG // 2, seed)).hex() for seed in (1, 2)]

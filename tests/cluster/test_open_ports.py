@@ -18,8 +18,6 @@ from support.listeners import family_of, ports_of
 from support.processes import serving, started, workers
 from support.waiting import PATIENCE_S, wait_for
 
-pytestmark = pytest.mark.slow
-
 MEMBER = "member.baton.invalid"  # What a secret's certificates name.
 
 

@@ -19,8 +19,6 @@ from support.processes import refusal
 from support.quantized import quantize
 from support.servers import Etcd, Nats
 
-pytestmark = pytest.mark.slow
-
 SPLITS = {
     "whole": {},
     "tensor": {"tensor_parallel_size": 2},
@@ -66,7 +64,10 @@ def covering_cases(seed=0):
             best = max(best, tuple(each[rng.random() < 0.3] for each in changes), key=worth)
         if worth(best):
             left -= pairs_of(best)
-            yield pytest.param(*best, marks=[needs_ucx] * ("ucx" in best))
+            # Starting ranks and interpreting Triton take seconds each.
+            is_slow = "whole" not in best or "triton" in best
+            marks = [needs_ucx] * ("ucx" in best) + [pytest.mark.slow] * is_slow
+            yield pytest.param(*best, marks=marks)
 
 
 def save(folder, form):

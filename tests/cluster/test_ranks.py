@@ -46,7 +46,6 @@ def has_ended(process):
     return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_blocks_cross_between_unlike_splits_both_ways(tiny_model, tmp_path, transport):
     own = REAL | {"kv_transport": transport}
@@ -68,7 +67,6 @@ async def test_blocks_cross_between_unlike_splits_both_ways(tiny_model, tmp_path
     assert not ranks_of()
 
 
-@pytest.mark.slow
 async def test_ranks_meet_although_the_temporary_folder_is_too_long_for_a_socket(
     tiny_model, tmp_path, monkeypatch
 ):
@@ -80,7 +78,6 @@ async def test_ranks_meet_although_the_temporary_folder_is_too_long_for_a_socket
     assert answer.tokens == await undisturbed(tiny_model, asked, **REAL)
 
 
-@pytest.mark.slow
 async def test_a_pipeline_has_a_step_in_each_stage_and_survives_preemption(tiny_model):
     requests = [request(random_prompt(20, seed), max_tokens=40) for seed in range(4)]
     async with running_engine(
@@ -101,7 +98,6 @@ async def test_a_pipeline_has_a_step_in_each_stage_and_survives_preemption(tiny_
     ]
 
 
-@pytest.mark.slow
 def test_a_prompt_three_times_one_ranks_pool_is_answered_at_context_4(tiny_model):
     prompt, params = random_prompt(770), SamplingParams(temperature=0, ignore_eos=True)
     (expected,) = LLM(tiny_model, dtype="float32").generate(prompt, params)
@@ -111,7 +107,6 @@ def test_a_prompt_three_times_one_ranks_pool_is_answered_at_context_4(tiny_model
     wait_for(lambda: not ranks_of())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["kill", "suspend"])
 async def test_a_dead_or_frozen_rank_takes_its_worker_out_and_no_token_is_lost(
     tiny_model, tmp_path, fault
@@ -185,7 +180,6 @@ def test_a_missing_rank_times_out_naming_the_address_and_interface(two_nodes, no
     assert all(word in line for word in words), line
 
 
-@pytest.mark.slow
 def test_hosts_with_unlike_flags_are_refused_by_name(two_nodes):
     with started(*two_nodes, "--node-rank=1", "--block-size=32") as other:
         assert "--block-size differs (16 and 32)" in refusal(*two_nodes, "--log-level=error")

@@ -13,6 +13,7 @@ import nats as nats_client
 import pytest
 
 from baton.protos import worker_pb2 as pb
+from baton.runtime.discovery import protocol
 from baton.runtime.settings.commands import RouterServiceSettings
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.tasks import in_background
@@ -32,8 +33,6 @@ from support.engines import (
 from support.processes import refusal, serving, started
 from support.servers import Etcd, Nats, free_ports
 from support.waiting import until
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -170,12 +169,15 @@ async def test_a_warm_worker_that_restarts_on_its_port_is_credited_with_nothing(
                 assert text_of((await complete(http, prompt))[0]) == text_of(warm)
 
 
-async def test_requests_go_on_while_etcd_is_down_for_three_leases(cluster, etcd, shared, tmp_path):
+async def test_requests_go_on_while_etcd_is_down_for_three_leases(
+    cluster, etcd, shared, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(protocol, "LEASE_S", 1)
     async with cluster("decode", "prefill") as (http, *workers), clean_afterwards(http, *workers):
         async with steady_traffic(http) as records:
             await more_of(records)
             await asyncio.to_thread(etcd.stop)
-            back_at = time.monotonic() + 15
+            back_at = time.monotonic() + 3 * protocol.LEASE_S
             await until(lambda: time.monotonic() > back_at)
             await asyncio.to_thread(etcd.start, empty=True)
             async with running_frontend(tmp_path, **shared) as newcomer:
@@ -204,7 +206,11 @@ def flags(shared):
     return "--etcd-endpoints", *shared["etcd_endpoints"], "--nats-server", *shared["nats_server"]
 
 
-@pytest.mark.parametrize("roles", [["decode"] * 4, ["decode", "prefill"] * 2], ids=["4+0", "2+2"])
+@pytest.mark.parametrize(
+    "roles",
+    [pytest.param(["decode"] * 4, marks=pytest.mark.slow), ["decode", "prefill"] * 2],
+    ids=["4+0", "2+2"],
+)
 async def test_a_burst_with_one_system_prompt_is_spread_and_shares_its_prefix(
     cluster, roles, tiny_model
 ):
@@ -327,7 +333,9 @@ def test_serve_and_the_router_command_run_on_etcd_and_nats(tiny_model, shared):
 
 @pytest.mark.parametrize("flag", ["--etcd-endpoints", "--nats-server"])
 @pytest.mark.parametrize("command", ["serve", "router"])
-def test_an_unreachable_server_is_named_at_start_up(tiny_model, tmp_path, command, flag):
+def test_an_unreachable_server_is_named_at_start_up(tiny_model, tmp_path, overrides, command, flag):
+    overrides.set("baton.runtime.discovery.etcd._STARTUP_TIMEOUT_S", 0)
+    overrides.set("baton.runtime.events.nats_connection._STARTUP_TIMEOUT_S", 0)
     address = f"127.0.0.1:{free_ports(1)[0]}"
     rest = (
         [tiny_model, "--port=0", "--prefill=0"]

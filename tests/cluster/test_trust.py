@@ -218,7 +218,6 @@ async def test_nothing_is_dialled_off_loopback_without_trust(tmp_path, monkeypat
         assert "--cluster-secret" in listed["problem"]
 
 
-@pytest.mark.slow
 def test_a_cluster_listens_only_on_its_host_and_shows_its_secret_nowhere(tiny_model):
     variables = {k: v for k, v in os.environ.items() if not k.startswith("UCX_")}
     flags = "--engine=mock", "--log-level=debug", "--disaggregation=always"
@@ -238,7 +237,6 @@ def test_a_cluster_listens_only_on_its_host_and_shows_its_secret_nowhere(tiny_mo
     assert SECRET not in "".join([*pages, *arguments, record.text, log])
 
 
-@pytest.mark.slow
 def test_with_the_opt_out_a_worker_serves_on_its_host_and_on_no_other(tiny_model):
     require_namespaces()
     with (

@@ -48,7 +48,6 @@ def run(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=100, **options)
 
 
-@pytest.mark.slow
 def test_a_batch_goes_on_when_the_frontend_is_killed_and_when_it_is_drained(tiny_model, tmp_path):
     folder, output = ("--discovery-dir", tmp_path / "pool"), tmp_path / "out.jsonl"
     mock = "--model", tiny_model, "--engine=mock", "--kv-transport=tcp", "--mock-speedup=0.5"
@@ -68,7 +67,6 @@ def test_a_batch_goes_on_when_the_frontend_is_killed_and_when_it_is_drained(tiny
     assert (succeeded(tmp_path), len(results_in(tmp_path))) == (list(range(120)), 120)
 
 
-@pytest.mark.slow
 def test_results_are_resumed_only_by_what_gave_them(tiny_model, tmp_path):
     command = tiny_model, *requests_in(tmp_path, 2)
     assert run(*command, "--engine=mock").returncode == 0
@@ -80,7 +78,6 @@ def test_results_are_resumed_only_by_what_gave_them(tiny_model, tmp_path):
     assert (tmp_path / "out.jsonl").read_text() == before
 
 
-@pytest.mark.slow
 def test_results_that_state_no_origin_are_kept_with_a_word(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "tiny")
     shutil.copy(STORED / "results.v1.jsonl", tmp_path / "out.jsonl")

@@ -10,8 +10,6 @@ from support import models
 from support.processes import serving, workers
 from support.waiting import wait_for
 
-pytestmark = pytest.mark.slow
-
 CHAT = {"messages": [{"role": "user", "content": "Q"}], "max_tokens": 1}
 
 
@@ -30,6 +28,7 @@ def test_an_edited_template_comes_with_the_next_worker(tiny_model, tmp_path):
         assert count_prompt_tokens() == 3
 
 
+@pytest.mark.slow
 def test_a_reply_ends_with_an_error_when_its_worker_comes_back_with_other_weights(
     model_copy, tmp_path
 ):

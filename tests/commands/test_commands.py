@@ -20,8 +20,6 @@ from support.models import edit_json
 from support.processes import refusal, serving, started, workers
 from support.waiting import wait_for
 
-pytestmark = pytest.mark.slow
-
 
 def is_gone(process):
     try:
@@ -122,6 +120,7 @@ def test_serve_restarts_a_dead_worker_and_its_stream_goes_on_there_or_raises(tin
         assert "was killed by signal 9; starting it again" in process.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frontend_first", [True, False])
 def test_eight_workers_need_no_port_flags_and_any_order_works(tiny_model, tmp_path, frontend_first):
     with ExitStack() as stack:

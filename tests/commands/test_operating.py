@@ -12,8 +12,6 @@ from support.engines import random_prompt
 from support.processes import BATON, await_rest, refusal, serving, started, workers
 from support.waiting import wait_for
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model):

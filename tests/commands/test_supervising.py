@@ -1,7 +1,6 @@
 """`baton serve` replaces children that freeze, hang or drain, and no others."""
 
 import json
-import os
 import time
 from contextlib import suppress
 
@@ -12,8 +11,6 @@ import pytest
 from support.processes import serving, started, workers
 from support.waiting import wait_for
 
-pytestmark = pytest.mark.slow
-
 MOCK = "--engine=mock", "--kv-transport=tcp", "--prefill=0"
 BODY = {"prompt": "a", "max_tokens": 300, "ignore_eos": True, "temperature": 0}
 # Loaded by every child. A file named after its pid makes it hang in the way that the file says.
@@ -21,7 +18,7 @@ HANGING = """
 import os, pathlib, sys, threading
 
 def hang_if(way):
-    order = pathlib.Path(__file__).with_name(str(os.getpid()))
+    order = pathlib.Path(FOLDER, str(os.getpid()))
     if order.exists() and order.read_text() == way:
         threading.Event().wait()
 
@@ -33,6 +30,19 @@ if "decode-worker" in sys.orig_argv:
     MockBackend.run = lambda *given: hang_if("engine") or step(*given)
     StepThread.run = lambda *given: hang_if("loop") or submit(*given)
 """
+
+
+@pytest.fixture
+def short_timeouts(overrides):
+    """The watchdog counts only the time for which a child is stopped or stalled, not slow."""
+    overrides.set("baton.supervisor.watchdog.FROZEN_S", 1.0)
+    overrides.set("baton.supervisor.watchdog.HUNG_S", 3.0)
+
+
+@pytest.fixture(params=["short", pytest.param("real", marks=pytest.mark.slow)])
+def short_and_real_timeouts(request):
+    if request.param == "short":
+        request.getfixturevalue("short_timeouts")
 
 
 def text_of(response):
@@ -63,6 +73,7 @@ def is_healthy(http):
     return False
 
 
+@pytest.mark.usefixtures("short_and_real_timeouts")
 def test_a_frozen_worker_and_a_frozen_frontend_are_replaced_and_named(tiny_model):
     with serving(tiny_model, *MOCK) as (process, http):
         worker, frontend = child_of(process, "decode-worker"), child_of(process, "frontend")
@@ -79,10 +90,10 @@ def test_a_frozen_worker_and_a_frozen_frontend_are_replaced_and_named(tiny_model
 
 
 @pytest.mark.parametrize("way", ["engine", "loop"])
-def test_a_hung_worker_is_replaced_in_time_for_its_stream(tiny_model, tmp_path, way):
-    (tmp_path / "sitecustomize.py").write_text(HANGING)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    with serving(tiny_model, *MOCK, env=environment) as (process, http):
+@pytest.mark.usefixtures("short_and_real_timeouts")
+def test_a_hung_worker_is_replaced_in_time_for_its_stream(tiny_model, tmp_path, overrides, way):
+    overrides.run_in_children(f"FOLDER = {str(tmp_path)!r}{HANGING}")
+    with serving(tiny_model, *MOCK) as (process, http):
         (worker,) = workers(http)
         with streaming(http) as response:
             (tmp_path / str(worker["pid"])).write_text(way)
@@ -90,6 +101,7 @@ def test_a_hung_worker_is_replaced_in_time_for_its_stream(tiny_model, tmp_path, 
         assert f"with pid {worker['pid']} is killed and replaced: it" in process.log
 
 
+@pytest.mark.usefixtures("short_timeouts")
 def test_a_frozen_rank_is_named_and_its_worker_replaced_before_any_request_comes(tiny_model):
     flags = "--tensor-parallel-size=2", "--kv-transport=tcp", "--prefill=0"
     with serving(tiny_model, *flags) as (process, http):
@@ -104,6 +116,7 @@ def test_a_frozen_rank_is_named_and_its_worker_replaced_before_any_request_comes
         assert undisturbed(http, max_tokens=3)
 
 
+@pytest.mark.usefixtures("short_timeouts")
 def test_a_worker_that_freezes_as_it_loads_is_replaced(tiny_model):
     with started("serve", tiny_model, *MOCK, "--port=0") as process:
         worker = wait_for(lambda: child_of(process, "decode-worker"))
@@ -112,6 +125,7 @@ def test_a_worker_that_freezes_as_it_loads_is_replaced(tiny_model):
         assert f"pid {worker.pid} has been frozen" in process.log
 
 
+@pytest.mark.slow
 def test_suspending_everything_replaces_nothing(tiny_model):
     with serving(tiny_model, *MOCK) as (process, http):
         supervisor = psutil.Process(process.pid)

@@ -15,8 +15,6 @@ from baton.worker.adapters.connect import expect_model
 from support.compose import read_config, user_of
 from support.dockerfile import ROOT, read_stages
 
-pytestmark = pytest.mark.slow
-
 ALWAYS = {"etcd", "nats", "jaeger", "frontend", "router", "pod", "prefill", "decode"}
 PROFILES = {
     "monitoring": {"prometheus", "grafana"},

@@ -14,8 +14,6 @@ from baton.cli.flags import parse_settings
 from support.dockerfile import ROOT, read_stages
 from support.kubernetes import CHART, api_server, documented_values, has_torch, helm, render
 
-pytestmark = pytest.mark.slow
-
 TEMPLATE = '{{ "$(HOME): #" }}\n'
 LARGE = {
     "models": [
@@ -199,6 +197,7 @@ def test_wrong_values_fail_by_name(values, words):
     assert words in result.stderr
 
 
+@pytest.mark.slow
 def test_a_real_api_server_takes_it_in_a_restricted_namespace(tmp_path):
     with api_server(tmp_path) as (http, kubeconfig):
         labels = {"pod-security.kubernetes.io/warn": "restricted"}

@@ -164,6 +164,7 @@ def test_the_doctor_judges_encoders(folder, tiny_model):
         assert words in report
 
 
+@pytest.mark.slow
 def test_serve_starts_an_encoder_with_no_flags_and_the_console_shows_it(folder):
     with serving(folder / "reranker") as (process, http), chromium() as browser:
         line = process.await_log(r"curl .*")[0]

@@ -15,7 +15,6 @@ def keys_of(environ, command="serve", **flags):
     return load_settings(COMMAND_SETTINGS[command], flags, environ).api_key
 
 
-@pytest.mark.slow
 def test_serve_requires_vllms_key_and_says_so_without_showing_it(tiny_model):
     variables = os.environ | {"VLLM_API_KEY": "hunter2"}
     with serving(tiny_model, "--engine=mock", "--prefill=0", env=variables) as (process, http):

@@ -77,7 +77,6 @@ async def test_a_wrong_or_missing_file_leaves_the_old_policy_in_force(tmp_path, 
         await mode_becomes(http, "random")
 
 
-@pytest.mark.slow
 def test_serve_hands_its_file_and_its_flags_to_the_frontend(tiny_model, tmp_path):
     (config := tmp_path / "baton.toml").write_text(
         'engine = "mock"\nhttp_port = 1\n' + policy_text("kv")

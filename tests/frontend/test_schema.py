@@ -32,6 +32,7 @@ def http(tiny_model):
         assert "Traceback" not in process.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", GenerationMode)
 def test_no_generated_request_gets_a_5xx(http, mode):
     schema = schemathesis.openapi.from_dict(http.get("/openapi.json").json())

@@ -20,7 +20,6 @@ EXACT = {"engine": "builtin", "dtype": "float32", "kv_cache_tokens": 256}
 TRITON, NATIVE = EXACT | {"kernels": "triton"}, EXACT | {"kernels": "native"}
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("transport", ["tcp", "auto"] if torch.cuda.is_available() else ["tcp"])
 async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(

@@ -13,11 +13,8 @@ def test_overrides_reach_a_child_process_when_it_imports_their_module(overrides)
         "import sys; print('baton' in sys.modules);"
         "from baton.supervisor.watchdog import FROZEN_S, HUNG_S; print(FROZEN_S, HUNG_S)"
     )
-    assert subprocess.check_output([sys.executable, "-Pc", code]).split() == [
-        b"False",
-        b"0.25",
-        b"0.5",
-    ]
+    output = subprocess.check_output([sys.executable, "-Pc", code], text=True)
+    assert output.split() == ["False", "0.25", "0.5"]
 
 
 def test_an_override_of_a_missing_constant_fails(overrides):

@@ -29,9 +29,12 @@ from support.processes import started
 from support.waiting import until, wait_for
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.parametrize("transport", TRANSPORTS),
-    pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"]),
+    pytest.mark.parametrize(
+        "blow",
+        [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
+        ids=["killed", "frozen"],
+    ),
 ]
 
 JOB = request(random_prompt(200))

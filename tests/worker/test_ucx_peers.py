@@ -17,7 +17,7 @@ from support.engines import needs_ucx
 from support.processes import started
 from support.waiting import wait_for
 
-pytestmark = [pytest.mark.slow, needs_ucx]
+pytestmark = needs_ucx
 
 SIZE = 9000
 LENDER = f"""

@@ -193,7 +193,6 @@ async def test_a_restart_with_a_lower_max_payload_is_survived(server, caplog):
     assert (caplog.text.count("is unavailable"), caplog.text.count("is back")) == (2, 2)
 
 
-@pytest.mark.slow
 async def test_a_frozen_server_is_given_up_and_then_used_again(server, caplog):
     source = Source()
     async with publishing(source, server.url) as bus:
