@@ -96,9 +96,7 @@ def overrides(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A random Llama with a byte-level tokenizer and a chat template. Tests must not change it."""
-    folder = tmp_path_factory.mktemp("models") / "tiny"
-    models.save_tiny(folder)
-    return folder
+    return models.copy(models.cached_tiny(), tmp_path_factory.mktemp("models") / "tiny")
 
 
 @pytest.fixture

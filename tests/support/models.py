@@ -1,7 +1,13 @@
 """Tiny models, written by transformers as real ones are."""
 
+import hashlib
 import json
 import shutil
+import sys
+import tempfile
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -101,6 +107,23 @@ def save_llama(folder, **changes):
 def save_tiny(folder):
     save_tokenizer(folder)
     save_llama(folder)
+
+
+def cached_tiny():
+    """The folder of `save_tiny`, kept in the virtual environment between runs.
+
+    Writing it takes torch and transformers, whose import takes longer than most test files.
+    """
+    versions = [version(name) for name in ("torch", "transformers", "tokenizers")]
+    digest = hashlib.sha256(f"{versions}{Path(__file__).read_text()}".encode()).hexdigest()
+    folder = Path(sys.prefix, "built", f"tiny-{digest[:16]}")
+    if not folder.exists():
+        folder.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            save_tiny(draft := Path(scratch, "tiny"))
+            with suppress(OSError):  # Another test process may have been quicker.
+                draft.rename(folder)
+    return folder
 
 
 def logits_from(oracle, tokens, cuts):

@@ -30,11 +30,7 @@ from support.waiting import until, wait_for
 
 pytestmark = [
     pytest.mark.parametrize("transport", TRANSPORTS),
-    pytest.mark.parametrize(
-        "blow",
-        [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)],
-        ids=["killed", "frozen"],
-    ),
+    pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"]),
 ]
 
 JOB = request(random_prompt(200))
@@ -54,6 +50,7 @@ def strike(process, blow):
         wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
 
 
+@pytest.mark.slow
 async def test_the_sender_at_each_stage(tiny_model, tmp_path, transport, blow, caplog, monkeypatch):
     async def lose(lender, card, stage, decode):
         gate = GatedTransport.install(decode)
