@@ -22,14 +22,14 @@ from baton.kvtransfer.transport import Transport
 from baton.kvtransfer.ucx import UcxTransport
 from baton.kvtransfer.ucx_setup import UcxUnavailable
 from baton.runtime.errors import SettingsError
-from baton.runtime.rpc.trust import ANYONE, Trust
+from baton.runtime.rpc.trust import LOOPBACK_ONLY, Trust
 
 log = logging.getLogger(__name__)
 
 
 @contextmanager
 def open_transports(
-    wanted: str, memory: BlockMemory, host: str, advertise_host: str, trust: Trust = ANYONE
+    wanted: str, memory: BlockMemory, host: str, advertise_host: str, trust: Trust = LOOPBACK_ONLY
 ) -> Iterator[dict[str, Transport]]:
     """Yields the transports by name, in order of preference."""
     pool = pool_of(memory)

@@ -107,9 +107,9 @@ def _examine(settings: ServeSettings) -> ExampleRoute:
     """Raises if the model is not supported."""
     assert settings.model
     if settings.uses_external_engine:
-        from baton.worker.adapters.connect import expect_model  # With aiohttp and ZeroMQ.
+        from baton.worker.adapters.connect import load_expected_model  # With aiohttp and ZeroMQ.
 
-        text_files = expect_model(KvWorkerSettings.take_from(settings), "decode").text_files
+        text_files = load_expected_model(KvWorkerSettings.take_from(settings), "decode").text_files
     else:
         files = find_model(settings.model, settings.revision, weights=False)
         if is_encoder(files):

@@ -10,12 +10,12 @@ from baton.runtime.errors import Unavailable
 from baton.runtime.events.reports import Report
 from baton.runtime.rpc import wire
 from baton.runtime.rpc.client import addressed_to, open_channel, rpc_errors_as
-from baton.runtime.rpc.trust import ANYONE, Trust
+from baton.runtime.rpc.trust import LOOPBACK_ONLY, Trust
 
 
 @dataclass(frozen=True, slots=True)
 class GrpcEventBus:
-    trust: Trust = ANYONE
+    trust: Trust = LOOPBACK_ONLY
     is_up = True
 
     async def reports(self, worker: Peer) -> AsyncGenerator[Report]:

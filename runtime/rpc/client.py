@@ -11,7 +11,7 @@ import grpc
 from baton.runtime.cards import Peer
 from baton.runtime.errors import BatonError
 from baton.runtime.rpc.options import MESSAGE_SIZE_OPTIONS, WORKER_ID_HEADER
-from baton.runtime.rpc.trust import ANYONE, Trust
+from baton.runtime.rpc.trust import LOOPBACK_ONLY, Trust
 from baton.runtime.tasks import keep_cancellation
 
 _IDLE_CHANNEL_S = 30.0
@@ -38,7 +38,7 @@ _CONNECTION_ERRORS = {
 }
 
 
-def open_channel(address: str, trust: Trust = ANYONE) -> grpc.aio.Channel:
+def open_channel(address: str, trust: Trust = LOOPBACK_ONLY) -> grpc.aio.Channel:
     """Raises `Untrusted` if the address is on another host and `trust` covers only loopback."""
     trust.check_peer(address)
     if not (identity := trust.identity):

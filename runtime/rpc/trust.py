@@ -1,4 +1,8 @@
-"""How services know each other: by mutual TLS, under a secret that is given or made for them."""
+"""How services authenticate each other: by mutual TLS, from a shared secret or certificates.
+
+If the settings give neither, services use a secret that is generated for their user on this host.
+That secret is accepted only on loopback.
+"""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
@@ -11,20 +15,20 @@ from baton.runtime.settings.cluster import TrustSection
 if TYPE_CHECKING:
     from baton.runtime.rpc.certificates import Identity
 
-REMEDY = (
+_REMEDY = (
     "give every service the same --cluster-secret (or --cluster-ca-file, --cluster-cert-file and "
     "--cluster-key-file), or on a private network use --cluster-trust insecure"
 )
 
 
 class Untrusted(Unavailable):
-    """The peer is on another machine, and nothing would show who it is."""
+    """The peer is on another host, and there is no secret or certificate to verify it with."""
 
 
 @dataclass(frozen=True, slots=True)
 class Trust:
-    identity: "Identity | None" = None  # With one, every connection is mutual TLS.
-    is_local: bool = True  # Whether it is good on loopback only.
+    identity: "Identity | None" = None  # If set, every connection uses mutual TLS.
+    is_local: bool = True  # If so, only loopback addresses are allowed.
 
     @classmethod
     def of(cls, settings: TrustSection) -> Self:
@@ -32,13 +36,14 @@ class Trust:
 
     @classmethod
     def given_in(cls, settings: TrustSection) -> Self | None:
+        """The trust that the settings give explicitly, or None if they give none."""
         identity = _identity(settings)
         is_given = identity or settings.cluster_trust == "insecure"
         return cls(identity, is_local=False) if is_given else None
 
     @classmethod
     def local(cls, secret: str) -> Self:
-        """Under a secret that was made on this machine, and that no other has."""
+        """Trust from a secret that was generated on this host, which other hosts do not have."""
         from baton.runtime.rpc.certificates import derive_identity
 
         return cls(derive_identity(secret))
@@ -47,16 +52,16 @@ class Trust:
         return not self.is_local or is_loopback(host)
 
     def check_own(self, host: str, flag: str) -> None:
-        """For an address at which this service is to be reached."""
+        """Checks an address that this service will listen on or advertise."""
         if not self.allows(host):
-            raise SettingsError(f"{flag} {host} is for other hosts, which need a secret; {REMEDY}")
+            raise SettingsError(f"{flag} {host} is for other hosts, which need a secret; {_REMEDY}")
 
     def check_peer(self, address: str) -> None:
         if not self.allows(address.rpartition(":")[0].strip("[]")):
-            raise Untrusted(f"{address} is off loopback, where anyone could answer; {REMEDY}")
+            raise Untrusted(f"{address} is off loopback, where anyone could answer; {_REMEDY}")
 
 
-ANYONE = Trust()  # On this machine, that is.
+LOOPBACK_ONLY = Trust()  # No TLS, and no address other than loopback.
 
 
 def _identity(settings: TrustSection) -> "Identity | None":
@@ -74,7 +79,7 @@ def _identity(settings: TrustSection) -> "Identity | None":
         raise SettingsError(f"{' and '.join(ways)} exclude each other; give one of them")
     if not secret and (missing := [flag for flag in files if flag not in given]):
         raise SettingsError(f"{ways[0]} is one of three files; add {' and '.join(missing)}")
-    # Only now, since `cryptography` costs each process time and memory.
+    # Imported late, because `cryptography` costs a process time and memory.
     from baton.runtime.rpc.certificates import derive_identity, read_identity
 
     return derive_identity(secret) if secret else read_identity(*given.values())

@@ -1,14 +1,16 @@
-"""What every `Engine` promises."""
+"""The contract of the `Engine` protocol, checked on every implementation."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
 import pytest
 
+from baton.runtime.cards import Peer
 from baton.runtime.errors import RequestError
+from baton.runtime.requests import Route
 from support.adapters import running_adapter
-from support.engines import generate, request, running_engine
+from support.engines import generate, request, running_worker
 from support.vllm import Vllm
 from support.waiting import until
 
@@ -25,18 +27,15 @@ def running(request, tiny_model, tmp_path):
 
     @asynccontextmanager
     async def running():
-        if kind == "llamacpp":
-            async with running_adapter(kind, llama, gguf, tmp_path) as adapter:
-                yield adapter.engine
-        elif kind == "vllm":
-            async with (
-                Vllm(tiny_model) as server,
-                running_adapter(kind, server, tiny_model, tmp_path) as adapter,
-            ):
-                yield adapter.engine
-        else:
-            async with running_engine(tiny_model, engine=kind) as engine:
-                yield engine
+        async with AsyncExitStack() as stack:
+            if kind == "llamacpp":
+                worker = running_adapter(kind, llama, gguf, tmp_path)
+            elif kind == "vllm":
+                server = await stack.enter_async_context(Vllm(tiny_model))
+                worker = running_adapter(kind, server, tiny_model, tmp_path)
+            else:
+                worker = running_worker(tiny_model, "decode", tmp_path, engine=kind)
+            yield (await stack.enter_async_context(worker)).engine
 
     return running
 
@@ -49,19 +48,19 @@ async def outputs_of(engine, request):
 
 async def test_a_reply_ends_at_its_limit_or_its_stop_token_and_can_be_continued(running):
     async with running() as engine:
-        asked = request(PROMPT, max_tokens=6)
-        outputs = await outputs_of(engine, asked)
+        sent = request(PROMPT, max_tokens=6)
+        outputs = await outputs_of(engine, sent)
         tokens = [token for output in outputs for token in output.tokens]
         assert len(tokens) == 6
         assert [output.finish_reason for output in outputs][-2:] == [None, "length"]
         assert [bool(output.prompt) for output in outputs] == [True] + [False] * (len(outputs) - 1)
-        assert {output.request_id for output in outputs} == {asked.id}
+        assert {output.request_id for output in outputs} == {sent.id}
 
-        stopped = await outputs_of(engine, replace(asked, stop_token_ids=frozenset(tokens[3:4])))
+        stopped = await outputs_of(engine, replace(sent, stop_token_ids=frozenset(tokens[3:4])))
         until_stop = tokens[: tokens.index(tokens[3]) + 1]
         assert [token for output in stopped for token in output.tokens] == until_stop
         assert stopped[-1].finish_reason == "stop"
-        assert (await generate(engine, replace(asked, output=tokens[:2]))).tokens == tokens[2:]
+        assert (await generate(engine, replace(sent, output=tokens[:2]))).tokens == tokens[2:]
 
 
 async def test_a_repeated_prompt_is_found_in_the_cache(running):
@@ -75,8 +74,8 @@ async def test_a_repeated_prompt_is_found_in_the_cache(running):
 
 async def test_it_reports_a_request_until_that_is_cancelled(running):
     async with running() as engine:
-        asked, outputs = request(PROMPT, max_tokens=200), []
-        task = asyncio.create_task(engine.generate(asked, outputs.append))
+        sent, outputs = request(PROMPT, max_tokens=200), []
+        task = asyncio.create_task(engine.generate(sent, outputs.append))
         await until(lambda: engine.load().streams == 1)
         assert engine.load().stream_tokens >= len(PROMPT)
         task.cancel()
@@ -92,3 +91,30 @@ async def test_what_does_not_fit_is_refused(running):
         for wrong in request([]), request([card.vocab_size]), request([5], card.max_model_len):
             with pytest.raises(RequestError):
                 await generate(engine, wrong)
+
+
+async def test_a_failed_kv_fetch_is_reported_and_the_prompt_is_computed_locally(running):
+    # An empty host is not loopback, so it is refused before any socket is made.
+    route = Route(prefill=Peer("w-untrusted", ":1"))
+    async with running() as engine:
+        outputs = []
+        await engine.generate(request(PROMPT, max_tokens=4), outputs.append, route)
+        assert "--cluster-secret" in outputs[0].prompt.fallback
+        tokens = [token for output in outputs for token in output.tokens]
+        assert tokens == (await generate(engine, request(PROMPT, max_tokens=4))).tokens
+
+
+async def test_it_is_idle_only_once_a_paused_request_is_cancelled(running):
+    async with running() as engine:
+        engine.pause("unknown")
+        await engine.wait_until_idle()
+        sent = request(PROMPT, max_tokens=400)
+        task = asyncio.create_task(engine.generate(sent, lambda _: None))
+        await until(lambda: engine.load().streams == 1)
+        engine.pause(sent.id)
+        idle = asyncio.create_task(engine.wait_until_idle())
+        await asyncio.sleep(0)
+        assert not idle.done()
+        task.cancel()
+        await idle
+        assert engine.load().streams == 0

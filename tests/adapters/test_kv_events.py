@@ -1,4 +1,4 @@
-"""vLLM's events, under the names that a router computes for the same prompts."""
+"""vLLM's events, under the block hashes that a router computes for the same prompts."""
 
 from contextlib import asynccontextmanager, suppress
 
@@ -11,7 +11,7 @@ from baton.runtime.blocks import block_hashes, root_hash
 from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.runtime.tasks import in_background
 from baton.worker.adapters.cache_mirror import CacheMirror
-from baton.worker.adapters.kv_events import KvEvents
+from baton.worker.adapters.kv_events import KvEventSubscriber
 from support.cards import FINGERPRINT
 from support.engines import random_prompt
 from support.vllm import Publisher
@@ -20,16 +20,16 @@ from support.waiting import until
 FIRST, SECOND, THIRD = (random_prompt(48, seed) for seed in range(3))
 
 
-def names(*prompts, salt=""):
+def hashes_of(*prompts, salt=""):
     return [n for each in prompts for n in block_hashes(root_hash(FINGERPRINT, salt), each, 16)]
 
 
 @asynccontextmanager
 async def listening(publisher):
     mirror, source = CacheMirror(FINGERPRINT), KvEventsConfig(**publisher.config("127.0.0.1"))
-    async with in_background(KvEvents(source, mirror, lambda: None).follow()):
+    async with in_background(KvEventSubscriber(source, mirror, lambda: None).follow()):
         await publisher.await_subscriber()
-        yield mirror, lambda expected: until(lambda: set(mirror.names()) == set(expected))
+        yield mirror, lambda expected: until(lambda: set(mirror.hashes()) == set(expected))
 
 
 @pytest.mark.parametrize("old", [False, True])
@@ -38,13 +38,13 @@ async def test_the_cache_is_followed_from_before_the_start_and_over_a_gap(old):
         await publisher.store(FIRST[:32])
         async with listening(publisher) as (mirror, holds):
             await publisher.store(FIRST)
-            await holds(names(FIRST))
+            await holds(hashes_of(FIRST))
             publisher.is_deaf = True
             await publisher.evict(1)
             await publisher.store(SECOND, salt="mine")
             publisher.is_deaf = False
             await publisher.store(THIRD)
-            await holds(expected := names(FIRST[:32], THIRD) + names(SECOND, salt="mine"))
+            await holds(expected := hashes_of(FIRST[:32], THIRD) + hashes_of(SECOND, salt="mine"))
             assert set(mirror.changes.take()[0]) == set(expected)
             await publisher.publish("SomethingNew", size=1)
             await publisher.publish("AllBlocksCleared")
@@ -54,22 +54,22 @@ async def test_the_cache_is_followed_from_before_the_start_and_over_a_gap(old):
 async def test_after_a_gap_that_no_replay_fills_nothing_old_is_believed():
     async with Publisher(buffer_steps=1).running() as publisher, listening(publisher) as (_, holds):
         await publisher.store(FIRST)
-        await holds(names(FIRST))
+        await holds(hashes_of(FIRST))
         publisher.is_deaf = True
         await publisher.evict(3)
         publisher.is_deaf = False
         await publisher.store(SECOND)
-        await holds(names(SECOND))
+        await holds(hashes_of(SECOND))
 
 
 async def test_blocks_behind_a_prefix_that_was_never_heard_of_are_placed_by_our_own_prompts():
     async with Publisher(buffer_steps=0).running() as publisher:
         await publisher.store(FIRST)
         async with listening(publisher) as (mirror, holds):
-            assert mirror.expect(FIRST + SECOND, names(FIRST + SECOND)) == 0
+            assert mirror.note_prompt(FIRST + SECOND, hashes_of(FIRST + SECOND)) == 0
             await publisher.store(FIRST + SECOND)
-            await holds(names(FIRST + SECOND))
-            assert mirror.expect(FIRST + THIRD, names(FIRST + THIRD)) == 48
+            await holds(hashes_of(FIRST + SECOND))
+            assert mirror.note_prompt(FIRST + THIRD, hashes_of(FIRST + THIRD)) == 48
             await publisher.evict(4)
             await holds([])
 
@@ -93,7 +93,7 @@ STORED |= {"token_ids": FIRST[:16], "block_size": 16}
 def test_only_blocks_that_our_requests_could_reuse_are_kept(change, is_kept):
     mirror = CacheMirror(FINGERPRINT)
     mirror.apply(msgspec.msgpack.encode([0.0, [STORED | change]]))
-    assert mirror.names() == names(FIRST[:16]) * is_kept
+    assert mirror.hashes() == hashes_of(FIRST[:16]) * is_kept
 
 
 VALUES = st.recursive(

@@ -15,7 +15,7 @@ from baton.runtime.errors import SetupError
 from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.worker.adapters import load_tracker
 from support import ggufs, llamacpp
-from support.adapters import adopting, has_generated, latest, running_adapter
+from support.adapters import external_cluster, has_generated, latest, running_adapter
 from support.engines import complete, running_worker, workers_in_state
 from support.listeners import ports_of
 from support.llamacpp import llama_server
@@ -32,7 +32,7 @@ CHAT = {"messages": [{"role": "user", "content": "Name a fruit."}], "temperature
 
 
 async def test_greedy_text_and_usage_are_the_servers_own(llama, real_gguf, tmp_path):
-    async with adopting("llamacpp", real_gguf, tmp_path, [llama]) as (http, _):
+    async with external_cluster("llamacpp", real_gguf, tmp_path, [llama]) as (http, _):
         for prompt, limit in ("A relay race is", 12), (PARTY, 18), (PARTY, 19), (PARTY, 20):
             reply, _ = await complete(http, prompt, max_tokens=limit, ignore_eos=False)
             tokens = llama.complete(prompt, 30 if prompt == PARTY else limit)["tokens"][:limit]
@@ -46,7 +46,7 @@ async def test_tokens_that_end_inside_characters_have_their_logprobs(llama, real
     from transformers import AutoModelForCausalLM
 
     oracle = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype="float32")
-    async with adopting("llamacpp", real_gguf, tmp_path, [llama]) as (http, _):
+    async with external_cluster("llamacpp", real_gguf, tmp_path, [llama]) as (http, _):
         # The second is forced, so that its tokens are far down the list of candidates.
         for prompt, text, fields in [
             (PARTY, PARTY[:3], {"ignore_eos": False}),
@@ -67,8 +67,8 @@ async def test_tokens_that_end_inside_characters_have_their_logprobs(llama, real
             assert all(len(top) >= 2 for top in choice["logprobs"]["top_logprobs"])
 
 
-async def test_shapes_and_logprobs_are_passed_on_and_the_rest_is_refused(llama, tmp_path):
-    async with adopting("llamacpp", DEFAULT_MODEL, tmp_path, [llama]) as (http, adapter):
+async def test_grammars_and_logprobs_are_passed_on_and_the_rest_is_refused(llama, tmp_path):
+    async with external_cluster("llamacpp", DEFAULT_MODEL, tmp_path, [llama]) as (http, adapter):
 
         async def chat(**fields):
             return (await http.post("/v1/chat/completions", json=CHAT | fields)).json()
@@ -105,7 +105,7 @@ async def test_shapes_and_logprobs_are_passed_on_and_the_rest_is_refused(llama, 
 
 async def test_a_request_goes_to_a_worker_that_can_serve_it(llama, tmp_path):
     async with (
-        adopting("llamacpp", DEFAULT_MODEL, tmp_path, [llama]) as (http, _),
+        external_cluster("llamacpp", DEFAULT_MODEL, tmp_path, [llama]) as (http, _),
         running_worker(DEFAULT_MODEL, "decode", tmp_path) as own,
     ):
         await workers_in_state(http, "ready", 2)
@@ -120,7 +120,7 @@ async def test_a_request_goes_to_a_worker_that_can_serve_it(llama, tmp_path):
 
 async def test_requests_that_would_overflow_a_shared_context_take_turns(real_gguf, tmp_path):
     with llama_server(real_gguf, sizes=["-c", "256"]) as small:
-        async with adopting("llamacpp", real_gguf, tmp_path, [small]) as (http, adapter):
+        async with external_cluster("llamacpp", real_gguf, tmp_path, [small]) as (http, adapter):
             assert adapter.card.max_num_seqs == 4
             prompts = [[500 + n] * 100 for n in range(4)]
             replies = await asyncio.gather(*(complete(http, p, max_tokens=8) for p in prompts))
@@ -135,7 +135,7 @@ async def test_replies_that_outgrow_a_shared_context_go_on_in_turn(
     )  # Or the replies would have to be long.
     prompt = "1, 2, 3, " * 12
     with llama_server(real_gguf, sizes=["-c", "256"]) as small:
-        async with adopting("llamacpp", real_gguf, tmp_path, [small]) as (http, _):
+        async with external_cluster("llamacpp", real_gguf, tmp_path, [small]) as (http, _):
             prompts = [f"{start}{prompt}1" for start in ("Go: ", "Up: ")]
             replies = await asyncio.gather(*(complete(http, p, max_tokens=36) for p in prompts))
     assert [reply["choices"][0]["text"] for reply, _ in replies] == [", 2, 3, 1" * 4] * 2
@@ -143,7 +143,7 @@ async def test_replies_that_outgrow_a_shared_context_go_on_in_turn(
 
 async def test_a_client_that_leaves_frees_the_servers_slot(llama, real_gguf, tmp_path):
     async with (
-        adopting("llamacpp", real_gguf, tmp_path, [llama]) as (http, _),
+        external_cluster("llamacpp", real_gguf, tmp_path, [llama]) as (http, _),
         httpx.AsyncClient(base_url=llama.url) as direct,
     ):
         task = asyncio.create_task(stream(http, "Once", max_tokens=500, temperature=0))
@@ -158,11 +158,13 @@ async def test_a_client_that_leaves_frees_the_servers_slot(llama, real_gguf, tmp
         assert last["next_token"][0]["n_decoded"] < 100
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-async def test_a_server_lost_inside_a_character_loses_no_text(llama, real_gguf, tmp_path, blow):
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_server_lost_inside_a_character_loses_no_text(
+    llama, real_gguf, tmp_path, signal_number
+):
     fields = {"max_tokens": 48, "temperature": 0}
     with llama_server(real_gguf) as doomed:
-        async with adopting("llamacpp", real_gguf, tmp_path, [doomed]) as (http, adapter):
+        async with external_cluster("llamacpp", real_gguf, tmp_path, [doomed]) as (http, adapter):
             expected = await stream(http, PARTY, **fields)
             task = asyncio.create_task(stream(http, PARTY, **fields | {"user": "second"}))
             first_id = (await latest(http))["id"]
@@ -171,7 +173,7 @@ async def test_a_server_lost_inside_a_character_loses_no_text(llama, real_gguf, 
                 return (record := await has_generated(http, 7)) and record["id"] != first_id
 
             await until(is_midway)
-            doomed.popen.send_signal(blow)
+            doomed.popen.send_signal(signal_number)
             async with running_adapter("llamacpp", llama, real_gguf, tmp_path):
                 assert (await task).answer[:2] == expected.answer[:2]
                 assert "你好🙂世界🎉你好🙂" in expected.answer[0]
@@ -181,7 +183,10 @@ async def test_a_server_lost_inside_a_character_loses_no_text(llama, real_gguf, 
 
 async def test_another_model_or_tokenizer_is_refused_by_name(llama, tiny_model, tmp_path):
     other = ggufs.write(tmp_path / "other.gguf", "new-family", ggufs.tokenizer_keys())
-    for model, words in (tiny_model, "serves smol.gguf, of width 576"), (other, "tokenizer of"):
+    for model, words in (
+        (tiny_model, "serves smol.gguf, with hidden size 576"),
+        (other, "tokenizer of"),
+    ):
         with pytest.raises(SetupError, match=words):
             async with running_adapter("llamacpp", llama, model, tmp_path):
                 pass

@@ -2,7 +2,7 @@ import pytest
 
 from baton.frontend.text.grammar.json_schemas import with_real_dates
 from baton.runtime.errors import RequestError
-from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
+from baton.worker.adapters.llamacpp_schemas import require_supported_schema
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
 def test_a_keyword_that_would_be_skipped_is_named_wherever_it_stands(part, keyword):
     for schema in part, {"$defs": {"a": {"anyOf": [True, {"properties": {"b": {"items": part}}}]}}}:
         with pytest.raises(RequestError, match=keyword):
-            refuse_unheeded(schema)
+            require_supported_schema(schema)
 
 
 def test_known_keywords_pass_and_so_do_names_and_values_that_look_like_others():
@@ -36,4 +36,6 @@ def test_known_keywords_pass_and_so_do_names_and_values_that_look_like_others():
         "when": with_real_dates({"type": "string", "format": "date-time"}),
         "list": {"type": "array", "uniqueItems": False},
     }
-    assert refuse_unheeded({"properties": properties, "additionalProperties": False}) is None
+    assert (
+        require_supported_schema({"properties": properties, "additionalProperties": False}) is None
+    )

@@ -4,14 +4,14 @@ from hypothesis import strategies as st
 
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.text_files import load_text_files
-from baton.worker.adapters.lost_tokens import Speller
+from baton.worker.adapters.lost_tokens import TokenRecoverer
 from support.models import EOS
 
 
 @pytest.fixture(scope="module")
 def parts(tiny_model):
     files = load_text_files(ModelFolder(tiny_model))
-    return files.tokenizer, Speller.of(files)
+    return files.tokenizer, TokenRecoverer.of(files)
 
 
 @given(st.text(st.sampled_from("a 日本語テ🙂🎉é你") | st.characters(codec="utf-8"), max_size=12))

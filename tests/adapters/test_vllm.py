@@ -1,4 +1,4 @@
-"""Against a stand-in for vLLM, whose sums are those of Baton's own engine."""
+"""Against a stand-in for vLLM, which computes with Baton's own engine."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from baton.runtime.errors import SetupError
 from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 from baton.supervisor.placement import place_adapters
 from baton.worker.adapters import engine
-from support.adapters import adopting, has_generated, latest, running_adapter
+from support.adapters import external_cluster, has_generated, latest, running_adapter
 from support.engines import (
     complete,
     random_prompt,
@@ -48,13 +48,13 @@ OWN = "decode", {"engine": "builtin"}
 async def test_a_reply_is_what_our_own_engine_gives(vllm, tiny_model, tmp_path, fields):
     async with running_cluster(tiny_model, tmp_path / "own", OWN) as (http, _):
         expected, _ = await complete(http, PROMPT, **fields)
-    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
+    async with external_cluster("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
         reply, _ = await complete(http, PROMPT, **fields)
     assert (reply["choices"], reply["usage"]) == (expected["choices"], expected["usage"])
 
 
 async def test_every_token_of_an_echoed_prompt_has_its_logprob(vllm, tiny_model, tmp_path):
-    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
+    async with external_cluster("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
         for length, limit in (9, 1), (9, 0), (1, 2):
             reply, _ = await complete(
                 http, PROMPT[:length], max_tokens=limit, echo=True, logprobs=1
@@ -65,7 +65,7 @@ async def test_every_token_of_an_echoed_prompt_has_its_logprob(vllm, tiny_model,
 
 @pytest.mark.parametrize("echo", [False, True])
 async def test_a_wrong_count_of_logprobs_is_an_error(vllm, tiny_model, tmp_path, echo):
-    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
+    async with external_cluster("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
         for spoil in (
             lambda _: None,
             lambda given: {key: values[1:] for key, values in given.items()},
@@ -85,7 +85,10 @@ async def test_a_forced_tool_call_goes_as_one_lark_grammar(vllm, tiny_model, tmp
     body["tool_choice"] = {"type": "function", "function": {"name": "f"}}
     body["max_tokens"] = 100
     template = {"chat_template": "{{ messages[0].content }}{{ tools[0].function.name if tools }}"}
-    async with adopting("vllm", tiny_model, tmp_path, [vllm], workers=template) as (http, _):
+    async with external_cluster("vllm", tiny_model, tmp_path, [vllm], workers=template) as (
+        http,
+        _,
+    ):
         reply = await http.post("/v1/chat/completions", json=body)
     assert reply.is_success, reply.text
     (choice,) = reply.json()["choices"]
@@ -99,7 +102,10 @@ async def test_requests_follow_a_cache_that_another_client_filled(vllm, tiny_mod
         await warm.events.store(PROMPT)
         given = {"kv_events_config": warm.events.config()} if old else {}
         async with (
-            adopting("vllm", tiny_model, tmp_path, [vllm], router={"mode": "kv"}) as (http, _),
+            external_cluster("vllm", tiny_model, tmp_path, [vllm], router={"mode": "kv"}) as (
+                http,
+                _,
+            ),
             running_adapter("vllm", warm, tiny_model, tmp_path, **given) as adapter,
         ):
 
@@ -115,7 +121,7 @@ async def test_requests_follow_a_cache_that_another_client_filled(vllm, tiny_mod
 
 async def test_the_card_and_the_load_come_from_the_server(vllm, tiny_model, tmp_path):
     vllm.num_foreign = 3
-    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
+    async with external_cluster("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
 
         async def busy():
             (worker,) = await workers_in_state(http, "ready", 1)
@@ -135,15 +141,19 @@ async def pair(tiny_model, tmp_path):
     async with (
         Vllm(tiny_model, has_nixl=True) as decode,
         Vllm(tiny_model, has_nixl=True) as prefill,
-        adopting("vllm", tiny_model, tmp_path, [decode], [prefill], **ALWAYS) as (http, _, lender),
+        external_cluster("vllm", tiny_model, tmp_path, [decode], [prefill], **ALWAYS) as (
+            http,
+            _,
+            sender,
+        ),
     ):
-        yield SimpleNamespace(http=http, decode=decode, prefill=prefill, lender=lender)
+        yield SimpleNamespace(http=http, decode=decode, prefill=prefill, sender=sender)
 
 
-async def test_the_prefill_servers_word_reaches_the_decode_server_and_a_clients_never(pair):
+async def test_only_the_prefill_servers_kv_params_reach_the_decode_server(pair):
     _, record = await complete(pair.http, PROMPT, cache_salt="mine")
     assert (record["prefill_worker"], record["tokens"]["transferred"]) == (
-        pair.lender.card.id,
+        pair.sender.card.id,
         70,
     )
     assert pair.prefill.bodies[-1]["cache_salt"] == "mine"
@@ -182,7 +192,7 @@ async def test_a_client_that_leaves_is_cancelled_on_either_server(pair):
 async def test_workers_pair_only_with_their_own_kind_of_handoff(tiny_model, tmp_path):
     async with (
         Vllm(tiny_model, has_nixl=True) as server,
-        adopting("vllm", tiny_model, tmp_path, [server], **ALWAYS) as (http, _),
+        external_cluster("vllm", tiny_model, tmp_path, [server], **ALWAYS) as (http, _),
         running_worker(tiny_model, "prefill", tmp_path),
     ):
         await workers_in_state(http, "ready", 2)
@@ -198,7 +208,7 @@ async def test_a_reply_goes_on_elsewhere_with_the_same_text(
 ):
     async with (
         Vllm(tiny_model) as doomed,
-        adopting("vllm", tiny_model, tmp_path, [doomed]) as (http, adapter),
+        external_cluster("vllm", tiny_model, tmp_path, [doomed]) as (http, adapter),
     ):
         expected = await stream(http, PROMPT, **fields)
         doomed.tokens_allowed, first_id = 5, (await latest(http))["id"]
@@ -222,11 +232,11 @@ async def test_a_reply_goes_on_elsewhere_with_the_same_text(
             assert (await latest(http))["attempts"] == 2
 
 
-async def test_a_server_that_comes_back_is_adopted_under_a_new_id(tiny_model, tmp_path):
+async def test_a_server_that_comes_back_registers_under_a_new_id(tiny_model, tmp_path):
     (port,) = free_ports(1)
     async with (
         Vllm(tiny_model, port=port) as first,
-        adopting("vllm", tiny_model, tmp_path, [first]) as (http, adapter),
+        external_cluster("vllm", tiny_model, tmp_path, [first]) as (http, adapter),
     ):
         old_id = adapter.card.id
         await first.kill()
@@ -241,7 +251,7 @@ async def test_a_stream_leaves_a_server_that_hangs_while_healthy(
 ):
     monkeypatch.setattr(engine, "_STALL_S", 2.0)
     fields = {"max_tokens": 8, "temperature": 0}
-    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, adapter):
+    async with external_cluster("vllm", tiny_model, tmp_path, [vllm]) as (http, adapter):
         expected, _ = await complete(http, PROMPT, **fields)
         vllm.tokens_allowed = 3
         task = asyncio.create_task(complete(http, PROMPT, **fields))
@@ -253,7 +263,7 @@ async def test_a_stream_leaves_a_server_that_hangs_while_healthy(
 
 
 async def test_the_engines_errors_come_in_openais_envelope(vllm, tiny_model, tmp_path):
-    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
+    async with external_cluster("vllm", tiny_model, tmp_path, [vllm]) as (http, _):
         vllm.max_logprobs = 2
         refused = await http.post("/v1/completions", json={"prompt": "a", "logprobs": 3})
         vllm.failure = "out of luck"
@@ -265,14 +275,14 @@ async def test_the_engines_errors_come_in_openais_envelope(vllm, tiny_model, tmp
 
 
 async def test_a_healthy_servers_503_fails_that_request_alone(vllm, tiny_model, tmp_path):
-    async with adopting("vllm", tiny_model, tmp_path, [vllm]) as (http, adapter):
+    async with external_cluster("vllm", tiny_model, tmp_path, [vllm]) as (http, adapter):
         worker_id, vllm.is_overloaded = adapter.card.id, True
         assert "too many requests" in (await stream(http, "a")).error
         vllm.is_overloaded = False
         assert (await complete(http, PROMPT))[1]["decode_worker"] == worker_id
 
 
-async def test_the_doctor_meets_the_server_and_asks_it_for_nothing(vllm, tiny_model):
+async def test_the_doctor_checks_the_server_without_generating(vllm, tiny_model):
     settings = KvWorkerSettings(engine="vllm", engine_url=vllm.url, model=str(tiny_model))
     healthy = await asyncio.to_thread(examine_external_engine, settings)
     await vllm.kill()
@@ -297,11 +307,11 @@ def test_serve_numbers_its_servers():
         ({"api_key": "key"}, {}, "--engine-api-key"),
         ({}, {"role": "prefill"}, "has no NixlConnector"),
         ({}, {"max_model_len": 513}, "takes 512"),
-        ({}, {"engine": "llamacpp"}, "cannot be adopted as llamacpp"),
+        ({}, {"engine": "llamacpp"}, "cannot use .* as llamacpp"),
         ({}, {"tensor_parallel_size": 2}, "--tensor-parallel-size is for Baton's own engine"),
         ({}, {"enforce_eager": True}, "--enforce-eager is for Baton's own engine"),
         ({}, {"engine_command": "vllm serve"}, "either --engine-url or --engine-command"),
-        ({}, {"kv_events_config": {"endpoint": "5557"}}, "5557, which is no ZeroMQ endpoint"),
+        ({}, {"kv_events_config": {"endpoint": "5557"}}, "5557, which is not a ZeroMQ endpoint"),
     ],
 )
 async def test_what_disagrees_is_refused_at_the_start(
@@ -334,7 +344,7 @@ def test_a_wrong_url_or_command_is_one_line(tiny_model, tmp_path):
         ),
         (["--engine=vllm", "--engine-url=vllm serve"], "a command goes in --engine-command"),
         ([f"--engine-url={url}"], "--engine vllm or llamacpp"),
-        (["--engine=vllm", "--engine-command=no-such-vllm serve"], "no program here"),
+        (["--engine=vllm", "--engine-command=no-such-vllm serve"], "not an installed program"),
         (["--engine=llamacpp", "--engine-command=true -m {model}"], "reads only GGUF"),
         (
             ["--engine=vllm", "--engine-command=sh -c 'echo no memory; exit 3'"],

@@ -1,10 +1,10 @@
-"""The versions of models behind outside servers."""
+"""The versions of models on external engines."""
 
 import os
 
 from baton.worker.adapters.weights import identify_weights
 from support import models
-from support.adapters import adopting
+from support.adapters import external_cluster
 from support.engines import workers_in_state
 from support.vllm import Vllm
 
@@ -18,7 +18,7 @@ async def test_checkpoints_with_one_folder_name_are_versions_by_their_files(tiny
         Vllm(tiny_model) as first,
         Vllm(copy) as second,
         Vllm(tuned) as third,
-        adopting("vllm", tiny_model, tmp_path, [first, second, third]) as (http, *adapters),
+        external_cluster("vllm", tiny_model, tmp_path, [first, second, third]) as (http, *adapters),
     ):
         listed = {each["id"]: each["version"] for each in await workers_in_state(http, "ready", 3)}
         original, copied, changed = (listed[adapter.card.id] for adapter in adapters)

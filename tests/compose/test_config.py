@@ -11,7 +11,7 @@ from baton.cli.flags import parse_settings
 from baton.runtime.settings.commands import ServeSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.supervisor.channel import GRACE_S
-from baton.worker.adapters.connect import expect_model
+from baton.worker.adapters.connect import load_expected_model
 from support.compose import read_config, user_of
 from support.dockerfile import ROOT, read_stages
 
@@ -120,7 +120,10 @@ def test_an_adapter_takes_its_profiles_flags_and_variables(
         monkeypatch.setenv(name, value or "")
     command, *flags = *service["command"], f"--model={tiny_model}"
     settings = parse_settings(argparse.ArgumentParser(f"baton {command}"), flags)
-    assert (settings.engine, expect_model(settings, "decode").source) == (engine, str(tiny_model))
+    assert (settings.engine, load_expected_model(settings, "decode").source) == (
+        engine,
+        str(tiny_model),
+    )
 
 
 def test_keys_reach_only_the_services_that_use_them():

@@ -9,7 +9,7 @@ from baton.runtime.errors import ModelError
 from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings, WorkerSettings
 from baton.supervisor.cluster import plan_cluster
 from baton.task_worker.encoders.loading import load_encoder
-from baton.worker.adapters.connect import expect_model
+from baton.worker.adapters.connect import load_expected_model
 from support import ggufs
 from support.encoders import modules, save_encoder, write_files
 from support.models import edit_json, save_model
@@ -17,11 +17,11 @@ from support.models import edit_json, save_model
 
 def assert_refused_by_all(model, message):
     settings = ServeSettings(model=str(model), http_port=0)
-    adopting = KvWorkerSettings(model=str(model), engine="llamacpp", engine_command="llama-server")
+    external = KvWorkerSettings(model=str(model), engine="llamacpp", engine_command="llama-server")
     for attempt in (
         lambda: find_decoder(KvWorkerSettings(model=str(model))),
         lambda: plan_cluster(settings),
-        lambda: expect_model(adopting, "decode"),
+        lambda: load_expected_model(external, "decode"),
     ):
         with pytest.raises(ModelError, match=message):
             attempt()

@@ -43,11 +43,11 @@ def test_each_layer_head_and_position_lands_exactly_once(
     assert {byte for pool in meant for byte in pool} == set(pools(layout, Split())[0])
 
     landed = [[[] for _ in pool] for pool in meant]
-    for (lender, reader), ranges in plan_copy(
+    for (sender, reader), ranges in plan_copy(
         layout, sources[:count], targets[:count], theirs, ours
     ).items():
         for piece, at in ((each, n) for each in ranges for n in range(each.size)):
-            landed[reader][piece.target + at].append(held[lender][piece.source + at])
+            landed[reader][piece.target + at].append(held[sender][piece.source + at])
     source_of = dict(zip(targets[:count], sources, strict=False))
     assert landed == [
         [[(source_of[block], *rest)] if block in source_of else [] for block, *rest in pool]

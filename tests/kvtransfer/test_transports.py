@@ -47,14 +47,14 @@ def open_pool():
 @pytest.mark.parametrize("is_staged", [False, True], ids=["host", "as on a device"])
 def test_reads_at_once_copy_their_ranges_and_nothing_else(open_pool, name, is_staged, monkeypatch):
     monkeypatch.setattr("baton.kvtransfer.pool.STAGING_BYTES", 50_000)
-    (theirs, lender), (ours, borrower) = open_pool(name, is_staged), open_pool(name, is_staged)
+    (theirs, sender), (ours, receiver) = open_pool(name, is_staged), open_pool(name, is_staged)
     theirs[:] = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
     plans = [
         [ByteRange(SIZE - 1, 0, 1), ByteRange(7, 101, 70_001)],
         [ByteRange(0, SIZE // 2, SIZE // 2)],
         *([ByteRange(1000 * n, 100_000 + 10 * n, 9)] for n in range(40)),
     ]
-    for read in [borrower.read(lender.endpoint, ranges) for ranges in plans]:
+    for read in [receiver.read(sender.endpoint, ranges) for ranges in plans]:
         read.result(timeout=30)
     expected = np.zeros(SIZE, np.uint8)
     for source, target, size in (piece for ranges in plans for piece in ranges):
@@ -64,13 +64,13 @@ def test_reads_at_once_copy_their_ranges_and_nothing_else(open_pool, name, is_st
 
 @pytest.mark.parametrize("name", TRANSPORTS)
 def test_a_bad_read_fails_alone(open_pool, name):
-    (theirs, lender), (ours, borrower) = open_pool(name), open_pool(name)
+    (theirs, sender), (ours, receiver) = open_pool(name), open_pool(name)
     theirs[:] = 7
-    for endpoint, source in (lender.endpoint, SIZE - 4), (b"not an endpoint", 0):
+    for endpoint, source in (sender.endpoint, SIZE - 4), (b"not an endpoint", 0):
         with pytest.raises(TransferError):
-            borrower.read(endpoint, [ByteRange(source, 0, 8)]).result(timeout=30)
+            receiver.read(endpoint, [ByteRange(source, 0, 8)]).result(timeout=30)
     assert not ours.any()
-    borrower.read(lender.endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
+    receiver.read(sender.endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
     assert ours[:9].tolist() == [7] * 8 + [0]
 
 
@@ -82,9 +82,9 @@ def test_ucx_reads_far_apart_leave_no_connections_behind(open_pool, monkeypatch)
 
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * hour)
     monkeypatch.setattr(ucx, "time", clock)
-    (_, borrower), *lenders = (open_pool("ucx") for _ in range(3))
+    (_, receiver), *senders = (open_pool("ucx") for _ in range(3))
     for hour in range(24):
-        borrower.read(lenders[hour % 2][1].endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
+        receiver.read(senders[hour % 2][1].endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
         if hour == 3:
             at_first = num_held()
     assert num_held() <= at_first
@@ -93,20 +93,20 @@ def test_ucx_reads_far_apart_leave_no_connections_behind(open_pool, monkeypatch)
 @needs_ucx
 def test_ucx_remembers_only_its_latest_peers_and_finds_the_others_again(open_pool, monkeypatch):
     monkeypatch.setattr(ucx, "_MAX_PEERS", 2)
-    (ours, borrower), *lenders = (open_pool("ucx") for _ in range(4))
+    (ours, receiver), *senders = (open_pool("ucx") for _ in range(4))
     for value, number in enumerate([0, 1, 2, 0, 2, 1], start=1):
-        theirs, lender = lenders[number]
+        theirs, sender = senders[number]
         theirs[0] = value
-        borrower.read(lender.endpoint, [ByteRange(0, 0, 1)]).result(timeout=30)
+        receiver.read(sender.endpoint, [ByteRange(0, 0, 1)]).result(timeout=30)
         assert ours[0] == value
-    wait_for(lambda: list(borrower._peers) == [lenders[n][1].endpoint for n in (2, 1)])
+    wait_for(lambda: list(receiver._peers) == [senders[n][1].endpoint for n in (2, 1)])
 
 
 def test_tcp_gives_nothing_to_a_reader_without_the_key(open_pool):
-    (_, lender), (_, borrower) = open_pool("tcp"), open_pool("tcp")
-    host, port, _ = json.loads(lender.endpoint)
+    (_, sender), (_, receiver) = open_pool("tcp"), open_pool("tcp")
+    host, port, _ = json.loads(sender.endpoint)
     with pytest.raises(TransferError):
-        borrower.read(json.dumps([host, port, "00" * 16]).encode(), [ByteRange(0, 0, 8)]).result()
+        receiver.read(json.dumps([host, port, "00" * 16]).encode(), [ByteRange(0, 0, 8)]).result()
     with socket.create_connection((host, port)) as stranger:
         stranger.sendall(b"GET / HTTP/1.0\r\n\r\n\r\n")
         assert stranger.recv(100) == b""
@@ -138,13 +138,13 @@ def test_idle_connections_neither_pile_up_nor_keep_a_tcp_reader_out(open_pool, m
         return sum(thread.name == "tcp-serve" for thread in threading.enumerate())
 
     monkeypatch.setattr(heartbeats, "SILENCE_S", 600)
-    (theirs, lender), (ours, borrower) = open_pool("tcp", **own), open_pool("tcp", **own)
+    (theirs, sender), (ours, receiver) = open_pool("tcp", **own), open_pool("tcp", **own)
     theirs[:] = 7
-    host, port, _ = json.loads(lender.endpoint)
+    host, port, _ = json.loads(sender.endpoint)
     with ExitStack() as stack:
         for _ in range(2 * tcp.MAX_UNAUTHENTICATED):
             stack.enter_context(socket.create_connection((host, port)))
-        borrower.read(lender.endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
+        receiver.read(sender.endpoint, [ByteRange(0, 0, 8)]).result(timeout=30)
         assert ours[:8].all()
         wait_for(lambda: num_threads() <= tcp.MAX_UNAUTHENTICATED)
     wait_for(lambda: num_threads() == 1)  # The reader's.

@@ -1,4 +1,4 @@
-"""Workers that adopt servers, on the test's own event loop."""
+"""Workers on external engines, on the test's own event loop."""
 
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -13,7 +13,9 @@ def running_adapter(engine, server, model, folder, role="decode", **settings):
 
 
 @asynccontextmanager
-async def adopting(engine, model, folder, decode, prefill=(), workers=None, **frontend_settings):
+async def external_cluster(
+    engine, model, folder, decode, prefill=(), workers=None, **frontend_settings
+):
     """Gives a client of a frontend, and then an adapter for each server."""
     async with AsyncExitStack() as stack:
         adapters = [

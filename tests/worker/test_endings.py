@@ -28,7 +28,9 @@ from support.waiting import until
 REQUEST = request(random_prompt(40), max_tokens=30)
 
 
-async def test_in_every_order_and_twice(tiny_model, tmp_path, monkeypatch, caplog):
+async def test_a_request_ends_cleanly_whatever_the_order_of_its_endings(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(frontend_streams, "_MAX_PAUSE_S", 0.001)
     expected = await undisturbed(tiny_model, REQUEST)
 

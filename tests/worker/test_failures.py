@@ -1,4 +1,4 @@
-"""Real worker processes, killed and frozen in the middle of a borrow."""
+"""Real worker processes, killed and frozen in the middle of a KV transfer."""
 
 import asyncio
 import signal
@@ -30,10 +30,12 @@ from support.waiting import until, wait_for
 
 pytestmark = [
     pytest.mark.parametrize("transport", TRANSPORTS),
-    pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"]),
+    pytest.mark.parametrize(
+        "signal_number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"]
+    ),
 ]
 
-JOB = request(random_prompt(200))
+REQUEST = request(random_prompt(200))
 STAGES = ["before", "queued", "first read", "confirming", "computing", "later read"]
 
 
@@ -42,89 +44,101 @@ def worker_process(role, model, folder, transport, *flags):
     return started(f"{role}-worker", "--model", model, *flags)
 
 
-def strike(process, blow):
-    process.popen.send_signal(blow)
-    if blow == signal.SIGKILL:
+def kill_or_freeze(process, signal_number):
+    process.popen.send_signal(signal_number)
+    if signal_number == signal.SIGKILL:
         process.popen.wait()
     else:
         wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_STOPPED)
 
 
 @pytest.mark.slow
-async def test_the_sender_at_each_stage(tiny_model, tmp_path, transport, blow, caplog, monkeypatch):
-    async def lose(lender, card, stage, decode):
+async def test_a_sender_lost_at_any_stage_costs_only_a_recompute(
+    tiny_model, tmp_path, transport, signal_number, caplog, monkeypatch
+):
+    async def lose(sender, card, stage, decode):
         gate = GatedTransport.install(decode)
         when = {"first read": ("before_read", 1), "confirming": ("after_read", 1)}
         when["later read"] = "before_read", 2
         if stage in when:
             hook, number = when[stage]
-            setattr(gate, hook, lambda: gate.reads == number and strike(lender, blow))
+            setattr(
+                gate, hook, lambda: gate.reads == number and kill_or_freeze(sender, signal_number)
+            )
         if stage == "before":
-            strike(lender, blow)
+            kill_or_freeze(sender, signal_number)
         others = [request(random_prompt(1000, seed=1))] * (stage == "queued")
-        answers = asyncio.gather(*(ask(decode.card, job, card) for job in [*others, JOB]))
+        answers = asyncio.gather(*(ask(decode.card, sent, card) for sent in [*others, REQUEST]))
         if stage in ("queued", "computing"):
             await until(lambda: decode.engine.cached_hashes())
-            strike(lender, blow)
+            kill_or_freeze(sender, signal_number)
         answer = (await answers)[-1]
         # A read of a frozen peer may hold its blocks until that peer dies or thaws.
-        lender.popen.send_signal(signal.SIGKILL if stage == "first read" else signal.SIGCONT)
+        sender.popen.send_signal(signal.SIGKILL if stage == "first read" else signal.SIGCONT)
         await at_rest(decode)
         return answer
 
-    async def run(lender, card, stage):
+    async def run(sender, card, stage):
         async with running_worker(tiny_model, "decode", tmp_path, kv_transport=transport) as decode:
             await all_started.wait()
-            return await lose(lender, card, stage, decode)
+            return await lose(sender, card, stage, decode)
 
     # The handler outlives the test, so its filter must not.
-    only_the_jobs = [lambda _: tracing.current().request_id == JOB.id]
-    monkeypatch.setattr(caplog.handler, "filters", only_the_jobs)
+    only_this_request = [lambda _: tracing.current().request_id == REQUEST.id]
+    monkeypatch.setattr(caplog.handler, "filters", only_this_request)
     flags = "--mock-speedup", 0.03, "--max-num-batched-tokens", 32, "--max-num-seqs", 1
     with ExitStack() as stack:
-        lenders = [
+        senders = [
             stack.enter_context(worker_process("prefill", tiny_model, tmp_path, transport, *flags))
             for _ in STAGES
         ]
-        cards, all_started = [p.card(tmp_path) for p in lenders], asyncio.Barrier(len(STAGES))
-        answers = await asyncio.gather(*map(run, lenders, cards, STAGES))
+        cards, all_started = [p.card(tmp_path) for p in senders], asyncio.Barrier(len(STAGES))
+        answers = await asyncio.gather(*map(run, senders, cards, STAGES))
 
-    right = await undisturbed(tiny_model, JOB)
+    expected_tokens = await undisturbed(tiny_model, REQUEST)
     for stage, answer in zip(STAGES, answers, strict=True):
-        assert (stage, answer.tokens, bool(answer.prompt.fallback)) == (stage, right, True)
+        assert (stage, answer.tokens, bool(answer.prompt.fallback)) == (
+            stage,
+            expected_tokens,
+            True,
+        )
         kept_some = stage in ("computing", "later read")
         assert stage == "queued" or (answer.prompt.transferred_tokens > 0) == kept_some
     assert caplog.text.count("the request falls back") == len(STAGES)
 
 
 async def test_a_fallback_is_counted_and_the_sender_leaves_routing(
-    tiny_model, tmp_path, transport, blow
+    tiny_model, tmp_path, transport, signal_number
 ):
     decode = "decode", {"kv_transport": transport}
     always = RouterSettings(disaggregation="always")
-    (right,) = await undisturbed_texts(tiny_model, [JOB.prompt])
+    (expected_tokens,) = await undisturbed_texts(tiny_model, [REQUEST.prompt])
     async with running_cluster(tiny_model, tmp_path, decode, router=always) as (http, decode):
-        with worker_process("prefill", tiny_model, tmp_path, transport) as lender:
+        with worker_process("prefill", tiny_model, tmp_path, transport) as sender:
             await workers_in_state(http, "ready", 2)
             async with clean_afterwards(http, decode):
-                GatedTransport.install(decode).before_read = lambda: strike(lender, blow)
-                reply, record = await complete(http, JOB.prompt)
-                assert (bool(record["fallback"]), text_of(reply)) == (True, right)
+                GatedTransport.install(decode).before_read = lambda: kill_or_freeze(
+                    sender, signal_number
+                )
+                reply, record = await complete(http, REQUEST.prompt)
+                assert (bool(record["fallback"]), text_of(reply)) == (True, expected_tokens)
                 metrics = (await http.get("/metrics")).text
                 assert f'baton_prefill_fallbacks_total{{model="{tiny_model}"}} 1.0' in metrics
                 await workers_in_state(http, "ready", 1)
                 _, record = await complete(http, random_prompt(100, seed=2))
                 assert (record["fallback"], record["prefill_worker"]) == (None, None)
-                if blow == signal.SIGSTOP:
-                    lender.popen.send_signal(signal.SIGCONT)
+                if signal_number == signal.SIGSTOP:
+                    sender.popen.send_signal(signal.SIGCONT)
                     await workers_in_state(http, "ready", 2)
-            lender.popen.kill()  # A drain would wait for the frontend, whose loop we would block.
+            sender.popen.kill()  # A drain would wait for the frontend, whose loop we would block.
 
 
-async def test_the_borrower_while_blocks_are_held_for_it(tiny_model, tmp_path, transport, blow):
+async def test_a_lost_receiver_releases_the_blocks_pinned_for_it(
+    tiny_model, tmp_path, transport, signal_number
+):
     settings = {"kv_transport": transport, "mock_speedup": 0.1, "max_num_batched_tokens": 16}
-    with worker_process("decode", tiny_model, tmp_path, transport) as borrower:
-        card = borrower.card(tmp_path)
+    with worker_process("decode", tiny_model, tmp_path, transport) as receiver:
+        card = receiver.card(tmp_path)
         async with (
             running_worker(tiny_model, "prefill", tmp_path, **settings) as prefill,
             clean_afterwards(None, prefill),
@@ -132,10 +146,10 @@ async def test_the_borrower_while_blocks_are_held_for_it(tiny_model, tmp_path, t
             asked = asyncio.create_task(ask(card, request(random_prompt(900)), prefill.card))
             await until(lambda: prefill.engine.load().steps >= 3)
             assert prefill.engine.load().used_blocks == 56
-            strike(borrower, blow)
+            kill_or_freeze(receiver, signal_number)
             await asyncio.wait_for(at_rest(prefill), 15)
             with pytest.raises(Unavailable):
                 await asked
-            job = request(random_prompt(40), max_tokens=2)  # It finds the blocks that were held.
-            answer = await generate(prefill.engine, job)
-    assert (answer.tokens, answer.prompt.cached_tokens) == (await undisturbed(tiny_model, job), 32)
+            sent = request(random_prompt(40), max_tokens=2)  # It finds the blocks that were held.
+            answer = await generate(prefill.engine, sent)
+    assert (answer.tokens, answer.prompt.cached_tokens) == (await undisturbed(tiny_model, sent), 32)

@@ -24,14 +24,14 @@ from support.engines import (
 )
 from support.waiting import until
 
-JOB, OTHER = (request(random_prompt(100, seed), max_tokens=4) for seed in (0, 1))
+REQUEST, OTHER = (request(random_prompt(100, seed), max_tokens=4) for seed in (0, 1))
 FILE_BYTES = 16 * 2 * 2 * 2 * 12 * 2 + 40
-SMALL = {"kv_cache_tokens": 112, "mock_speedup": 1}  # So that OTHER evicts all of JOB.
+SMALL = {"kv_cache_tokens": 112, "mock_speedup": 1}  # So that OTHER evicts all of REQUEST.
 
 
 @pytest.fixture
-async def right(tiny_model):
-    return await undisturbed(tiny_model, JOB)
+async def expected_tokens(tiny_model):
+    return await undisturbed(tiny_model, REQUEST)
 
 
 @pytest.fixture
@@ -46,8 +46,8 @@ def worker(tiny_model, tmp_path):
     return started
 
 
-async def serve(worker, job, prefill=None):
-    answer = await ask(worker.card, job, prefill and prefill.card)
+async def serve(worker, sent, prefill=None):
+    answer = await ask(worker.card, sent, prefill and prefill.card)
     await at_rest(*filter(None, [worker, prefill]))
     return answer
 
@@ -59,31 +59,33 @@ def files(tmp_path):
 @pytest.mark.parametrize(
     "where", [{}, {"disk_cache_dir": None, "host_cache_size": "1MB"}], ids=["disk", "host"]
 )
-async def test_evicted_blocks_come_back(worker, right, where):
+async def test_evicted_blocks_come_back(worker, expected_tokens, where):
     async with worker(**where) as decode:
-        for job in JOB, OTHER:
-            await serve(decode, job)
-        again = await serve(decode, JOB)
+        for sent in REQUEST, OTHER:
+            await serve(decode, sent)
+        again = await serve(decode, REQUEST)
         assert (again.tokens, again.prompt.cached_tokens, again.prompt.restored_tokens) == (
-            right,
+            expected_tokens,
             96,
             96,
         )
 
 
-async def test_the_disk_survives_a_restart_but_serves_no_other_model(worker, right):
+async def test_the_disk_survives_a_restart_but_serves_no_other_model(worker, expected_tokens):
     for dtype, cached in ("float16", 0), ("bfloat16", 0), ("float16", 96):
         async with worker(dtype=dtype) as decode:
-            answer = await serve(decode, JOB)
-            assert (answer.tokens, answer.prompt.cached_tokens) == (right, cached)
+            answer = await serve(decode, REQUEST)
+            assert (answer.tokens, answer.prompt.cached_tokens) == (expected_tokens, cached)
 
 
-async def test_workers_share_a_folder_and_a_prefill_worker_restores_too(worker, right, tmp_path):
+async def test_workers_share_a_folder_and_a_prefill_worker_restores_too(
+    worker, expected_tokens, tmp_path
+):
     async with worker("prefill") as first, worker("prefill") as second:
         for prefill, cached in (first, 0), (second, 0), (first, 96):
             async with worker(disk_cache_dir=None) as decode:
-                answer = await serve(decode, JOB, prefill)
-                assert (answer.tokens, answer.prompt.cached_tokens) == (right, cached)
+                answer = await serve(decode, REQUEST, prefill)
+                assert (answer.tokens, answer.prompt.cached_tokens) == (expected_tokens, cached)
                 await serve(decode, OTHER, prefill)
     assert {path.parent.name for path in files(tmp_path)} == {"prefill-0", "prefill-1"}
 
@@ -98,57 +100,70 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
-async def test_a_damaged_block_is_computed_and_saved_again(worker, right, tmp_path, damage):
+async def test_a_damaged_block_is_computed_and_saved_again(
+    worker, expected_tokens, tmp_path, damage
+):
     async with worker() as decode:
-        await serve(decode, JOB)
+        await serve(decode, REQUEST)
     third = files(tmp_path)[2]
     whole = third.read_bytes()
     third.write_bytes(damage(whole))
     async with worker() as decode:
-        answer = await serve(decode, JOB)
-    assert (answer.tokens, answer.prompt.cached_tokens, third.read_bytes()) == (right, 32, whole)
+        answer = await serve(decode, REQUEST)
+    assert (answer.tokens, answer.prompt.cached_tokens, third.read_bytes()) == (
+        expected_tokens,
+        32,
+        whole,
+    )
 
 
-async def test_a_folder_that_is_cleared_under_a_worker_fills_again_at_once(worker, right, tmp_path):
+async def test_a_folder_that_is_cleared_under_a_worker_fills_again_at_once(
+    worker, expected_tokens, tmp_path
+):
     async with worker() as decode:
-        for job in JOB, OTHER:
-            await serve(decode, job)
+        for sent in REQUEST, OTHER:
+            await serve(decode, sent)
         shutil.rmtree(tmp_path / "kv")
-        answers = [await serve(decode, job) for job in (JOB, OTHER, JOB)][::2]
-    assert [(a.tokens, a.prompt.restored_tokens) for a in answers] == [(right, 0), (right, 96)]
+        answers = [await serve(decode, sent) for sent in (REQUEST, OTHER, REQUEST)][::2]
+    assert [(a.tokens, a.prompt.restored_tokens) for a in answers] == [
+        (expected_tokens, 0),
+        (expected_tokens, 96),
+    ]
 
 
-async def test_a_disk_that_hangs_costs_one_read_and_is_used_again_later(worker, right, monkeypatch):
+async def test_a_disk_that_hangs_costs_one_read_and_is_used_again_later(
+    worker, expected_tokens, monkeypatch
+):
     async with worker(kv_cache_tokens=224) as decode:
         evictors = [request(random_prompt(210, seed), 4) for seed in (2, 3)]
-        for job in JOB, evictors[0]:
-            await serve(decode, job)
+        for sent in REQUEST, evictors[0]:
+            await serve(decode, sent)
         thawed, read = threading.Event(), DiskStore.read
         monkeypatch.setattr(DiskStore, "read", lambda *args: thawed.wait(60) and read(*args))
         with monkeypatch.context() as patch:
             patch.setattr(tier, "read_timeout_s", lambda *_: 0.05)
-            assert (await ask(decode.card, JOB)).tokens == right
+            assert (await ask(decode.card, REQUEST)).tokens == expected_tokens
             await ask(decode.card, request(evictors[0].prompt[:100], 4))
         assert decode.engine.load().quarantined_blocks == 6
         thawed.set()
         await serve(decode, evictors[1])
-        assert (await serve(decode, JOB)).prompt.restored_tokens == 96
+        assert (await serve(decode, REQUEST)).prompt.restored_tokens == 96
 
 
-async def test_the_cap_holds_and_keeps_the_heads_of_prefixes(worker, right, tmp_path):
+async def test_the_cap_holds_and_keeps_the_heads_of_prefixes(worker, expected_tokens, tmp_path):
     async with worker(disk_cache_size=8 * FILE_BYTES) as decode:
-        for job in JOB, OTHER:
-            await serve(decode, job)
+        for sent in REQUEST, OTHER:
+            await serve(decode, sent)
         assert sum(path.stat().st_size for path in files(tmp_path)) == 8 * FILE_BYTES
-        answer = await serve(decode, JOB)
-        assert (answer.tokens, answer.prompt.restored_tokens) == (right, 32)
+        answer = await serve(decode, REQUEST)
+        assert (answer.tokens, answer.prompt.restored_tokens) == (expected_tokens, 32)
     async with worker(disk_cache_size=3 * FILE_BYTES) as decode:
         await until(lambda: len(files(tmp_path)) == 3)
-        assert (await serve(decode, JOB)).prompt.restored_tokens == 48
+        assert (await serve(decode, REQUEST)).prompt.restored_tokens == 48
 
 
 async def test_a_full_disk_is_logged_once_and_harms_no_request(
-    worker, right, tmp_path, monkeypatch, caplog
+    worker, expected_tokens, tmp_path, monkeypatch, caplog
 ):
     def open_on_full_disk(path, mode="r", *others, real=Path.open, **options):
         if path.suffix == ".kv" and mode == "wb":
@@ -158,18 +173,22 @@ async def test_a_full_disk_is_logged_once_and_harms_no_request(
 
     monkeypatch.setattr(Path, "open", open_on_full_disk)
     async with worker() as decode:
-        answers = [await serve(decode, job) for job in (JOB, OTHER, JOB)]
-    assert (answers[-1].tokens, answers[-1].prompt.cached_tokens, files(tmp_path)) == (right, 0, [])
+        answers = [await serve(decode, sent) for sent in (REQUEST, OTHER, REQUEST)]
+    assert (answers[-1].tokens, answers[-1].prompt.cached_tokens, files(tmp_path)) == (
+        expected_tokens,
+        0,
+        [],
+    )
     assert caplog.text.count("No space left") == 1
 
 
 async def test_blocks_that_a_cancelled_restore_may_still_write_are_kept_apart(worker, monkeypatch):
     async with worker() as decode:
-        for job in JOB, OTHER:
-            await serve(decode, job)
+        for sent in REQUEST, OTHER:
+            await serve(decode, sent)
         reading, may_read = threading.Event(), threading.Event()
         monkeypatch.setattr(DiskStore, "read", lambda *_: reading.set() or not may_read.wait(60))
-        cancelled = asyncio.create_task(ask(decode.card, JOB))
+        cancelled = asyncio.create_task(ask(decode.card, REQUEST))
         await until(reading.is_set)
         cancelled.cancel()
         await until(lambda: decode.engine.load().quarantined_blocks == 6)
@@ -178,10 +197,10 @@ async def test_blocks_that_a_cancelled_restore_may_still_write_are_kept_apart(wo
 
 async def test_the_router_knows_what_a_restarted_workers_disk_holds(worker, tiny_model, tmp_path):
     async with worker() as decode:
-        await serve(decode, JOB)
+        await serve(decode, REQUEST)
     warm = "decode", SMALL | {"disk_cache_dir": tmp_path / "kv"}
     async with running_cluster(tiny_model, tmp_path, ("decode", SMALL), warm) as (http, _, warm):
-        _, record = await complete(http, JOB.prompt)
+        _, record = await complete(http, REQUEST.prompt)
         assert (record["decode_worker"], record["plan"]["cached_tokens"]) == (warm.card.id, 96)
         assert record["restored_tokens"] == 96
 

@@ -20,7 +20,7 @@ from support.waiting import wait_for
 pytestmark = needs_ucx
 
 SIZE = 9000
-LENDER = f"""
+SENDER = f"""
 import signal, sys
 from baton.kvtransfer.pool import HostPool
 from baton.kvtransfer.ucx import UcxTransport
@@ -36,7 +36,7 @@ def test_a_first_read_of_a_frozen_peer_stalls_no_other_and_ends_with_the_freeze(
     monkeypatch.setattr(ucx, "_PROBE_GAP_S", 0.05)
     pool = bytearray(3 * SIZE)
     with ExitStack() as stack:
-        peers = [stack.enter_context(started("-Pc", LENDER, program=sys.executable)) for _ in "ab"]
+        peers = [stack.enter_context(started("-Pc", SENDER, program=sys.executable)) for _ in "ab"]
         frozen, healthy = (bytes.fromhex(p.await_log(r"endpoint (\w+)\n")[1]) for p in peers)
         transport = stack.enter_context(
             closing(ucx.UcxTransport(HostPool(memoryview(pool)), "127.0.0.1"))
@@ -59,7 +59,7 @@ def test_a_broken_connection_to_a_live_peer_costs_one_read_at_most(monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
     pool, whole = bytearray(SIZE), [ByteRange(0, 0, SIZE)]
     with (
-        started("-Pc", LENDER, "tcp", program=sys.executable) as peer,
+        started("-Pc", SENDER, "tcp", program=sys.executable) as peer,
         closing(ucx.UcxTransport(HostPool(memoryview(pool)), "127.0.0.1", True)) as transport,
     ):
         endpoint = bytes.fromhex(peer.await_log(r"endpoint (\w+)\n")[1])

@@ -1,1 +1,1 @@
-"""Other projects' servers as engines: each is asked over HTTP, in token ids."""
+"""Adapters that run a vLLM or llama.cpp server as a worker's engine, over HTTP with token ids."""

@@ -1,4 +1,8 @@
-"""vLLM's cache under Baton's names for its blocks, from its KV events. No I/O."""
+"""Mirrors the contents of vLLM's prefix cache from its KV events. It does no I/O.
+
+vLLM hashes blocks differently from Baton. Its events list each block's tokens and parent, from
+which this module computes the hashes that routers look up.
+"""
 
 from array import array
 from collections import Counter, deque
@@ -12,13 +16,13 @@ from baton.runtime.blocks import BlockHash, CacheChanges, block_hashes, root_has
 from baton.runtime.cards import Fingerprint
 
 _RECENT_PROMPTS = 64
-_Hash = bytes | int
-_Key = tuple[int | None, _Hash]  # With its group of layers.
+_VllmHash = bytes | int
+_Key = tuple[int | None, _VllmHash]  # vLLM's KV cache group, and its hash of the block.
 
 
 class _Stored(msgspec.Struct, tag="BlockStored"):
-    block_hashes: list[_Hash]
-    parent_block_hash: _Hash | None
+    block_hashes: list[_VllmHash]
+    parent_block_hash: _VllmHash | None
     token_ids: list[int]
     block_size: int
     lora_id: int | None = None
@@ -30,7 +34,7 @@ class _Stored(msgspec.Struct, tag="BlockStored"):
 
 
 class _Removed(msgspec.Struct, tag="BlockRemoved"):
-    block_hashes: list[_Hash]
+    block_hashes: list[_VllmHash]
     medium: str | None = None
     group_idx: int | None = None
 
@@ -39,7 +43,7 @@ class _Cleared(msgspec.Struct, tag="AllBlocksCleared"):
     pass
 
 
-_KINDS: dict[object, type[msgspec.Struct]] = {
+_EVENT_TYPES: dict[object, type[msgspec.Struct]] = {
     kind.__struct_config__.tag: kind for kind in (_Stored, _Removed, _Cleared)
 }
 
@@ -48,27 +52,27 @@ class CacheMirror:
     def __init__(self, fingerprint: Fingerprint) -> None:
         self.changes = CacheChanges()
         self._fingerprint, self._block_size = fingerprint, fingerprint.block_size
-        # A block's name is last. Before it come any that are known only as its ancestors.
+        # Baton's hash of each block comes last, after any ancestors that no event announced.
         self._blocks: dict[_Key, Sequence[BlockHash]] = {}
         self._counts: Counter[BlockHash] = Counter()
         self._prompts: deque[tuple[bytes, Sequence[BlockHash]]] = deque(maxlen=_RECENT_PROMPTS)
 
-    def names(self) -> list[BlockHash]:
+    def hashes(self) -> list[BlockHash]:
         return list(self._counts)
 
     def __len__(self) -> int:
         return len(self._counts)
 
-    def expect(self, prompt: Sequence[int], names: Sequence[BlockHash]) -> int:
-        """Told of a prompt on its way to the server, gives how many of its tokens are cached."""
-        self._prompts.appendleft((array("I", prompt).tobytes(), names))
-        reusable = names[: (len(prompt) - 1) // self._block_size]
+    def note_prompt(self, prompt: Sequence[int], hashes: Sequence[BlockHash]) -> int:
+        """Remembers a prompt that is about to be sent, and returns its cached tokens."""
+        self._prompts.appendleft((array("I", prompt).tobytes(), hashes))
+        reusable = hashes[: (len(prompt) - 1) // self._block_size]
         return self._block_size * sum(1 for _ in takewhile(self._counts.__contains__, reusable))
 
     def apply(self, payload: bytes) -> None:
-        """Raises `ValueError` if it is no batch of events."""
+        """Applies one batch of events. Raises `ValueError` if the payload is not one."""
         try:
-            events = list(map(_read, msgspec.msgpack.decode(payload)[1]))
+            events = list(map(_parse_event, msgspec.msgpack.decode(payload)[1]))
         except (TypeError, LookupError, RecursionError) as error:
             raise ValueError(str(error)) from error
         for event in events:
@@ -76,8 +80,8 @@ class CacheMirror:
                 case _Stored(medium=None | "GPU"):
                     self._store(event)
                 case _Removed(medium=None | "GPU"):
-                    for hash_ in event.block_hashes:
-                        self._drop((event.group_idx, hash_))
+                    for vllm_hash in event.block_hashes:
+                        self._drop((event.group_idx, vllm_hash))
                 case _Cleared():
                     self.clear()
 
@@ -90,7 +94,7 @@ class CacheMirror:
         keys = [key for each in event.extra_keys or () for key in each or ()]
         salt = keys.pop() if keys and event.parent_block_hash is None else ""
         if (
-            keys  # Images, say, which no request of ours has.
+            keys  # Such as image hashes, which Baton's requests never have.
             or not isinstance(salt, str)
             or event.lora_id is not None
             or event.kv_cache_spec_kind not in (None, "full_attention", "mla_attention")
@@ -100,48 +104,52 @@ class CacheMirror:
             return
         if event.parent_block_hash is None:
             parent = root_hash(self._fingerprint, salt)
-        elif line := self._blocks.get(key := (group, event.parent_block_hash)):
-            parent = line[-1]
-        elif line := self._ancestors(tokens):
-            self._hold(key, line)
-            parent = line[-1]
+        elif chain := self._blocks.get(key := (group, event.parent_block_hash)):
+            parent = chain[-1]
+        elif chain := self._ancestors(tokens):
+            self._add(key, chain)
+            parent = chain[-1]
         else:
             return
-        for hash_, name in zip(event.block_hashes, block_hashes(parent, tokens, size), strict=True):
-            self._hold((group, hash_), [name])
+        for vllm_hash, block_hash in zip(
+            event.block_hashes, block_hashes(parent, tokens, size), strict=True
+        ):
+            self._add((group, vllm_hash), [block_hash])
 
     def _ancestors(self, tokens: Sequence[int]) -> Sequence[BlockHash]:
-        """Of blocks whose parent was stored before we listened, if they fit only one prefix.
+        """Finds the hashes of the prefix before `tokens`, by searching the recent prompts.
 
-        Without this, nothing behind an old system prompt would ever be known.
+        It is needed when a block's parent was stored before the worker subscribed. Otherwise no
+        block after a long-cached system prompt would ever be known. An ambiguous match returns
+        nothing.
         """
-        wanted, step, lines = array("I", tokens).tobytes(), 4 * self._block_size, {}
-        for prompt, names in self._prompts:
+        wanted, step, chains = array("I", tokens).tobytes(), 4 * self._block_size, {}
+        for prompt, hashes in self._prompts:
             at = prompt.find(wanted[:step], step)
             if at > 0 and at % step == 0 and wanted.startswith(prompt[at : at + len(wanted)]):
-                lines[names[at // step - 1]] = names[: at // step]
-        return lines.popitem()[1] if len(lines) == 1 else ()
+                chains[hashes[at // step - 1]] = hashes[: at // step]
+        return chains.popitem()[1] if len(chains) == 1 else ()
 
-    def _hold(self, key: _Key, line: Sequence[BlockHash]) -> None:
+    def _add(self, key: _Key, chain: Sequence[BlockHash]) -> None:
         if key not in self._blocks:
-            self._blocks[key] = line
-            for name in line:
-                if name not in self._counts:
-                    self.changes.note(name, stored=True)
-                self._counts[name] += 1
+            self._blocks[key] = chain
+            for block_hash in chain:
+                if block_hash not in self._counts:
+                    self.changes.note(block_hash, stored=True)
+                self._counts[block_hash] += 1
 
     def _drop(self, key: _Key) -> None:
-        for name in self._blocks.pop(key, ()):
-            self._counts[name] -= 1
-            if not self._counts[name]:
-                del self._counts[name]
-                self.changes.note(name, stored=False)
+        for block_hash in self._blocks.pop(key, ()):
+            self._counts[block_hash] -= 1
+            if not self._counts[block_hash]:
+                del self._counts[block_hash]
+                self.changes.note(block_hash, stored=False)
 
 
-def _read(event: Any) -> object:
-    """Up to release 0.23 an event is a list: its tag, then its fields in order."""
-    is_listed = isinstance(event, list)
-    if (kind := _KINDS.get(event[0] if is_listed else event["type"])) is None:
+def _parse_event(event: Any) -> object:
+    """Up to vLLM 0.23, an event is an array of its tag and fields. After that it is a map."""
+    is_array = isinstance(event, list)
+    if (kind := _EVENT_TYPES.get(event[0] if is_array else event["type"])) is None:
         return None
-    fields = dict(zip(kind.__struct_fields__, event[1:], strict=False)) if is_listed else event
+    fields = dict(zip(kind.__struct_fields__, event[1:], strict=False)) if is_array else event
     return msgspec.convert(fields, kind, builtin_types=[bytes])

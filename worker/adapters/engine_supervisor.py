@@ -1,4 +1,8 @@
-"""Waiting for a server to be healthy, and starting it if that falls to the worker."""
+"""Waits for an external server to be healthy. With `--engine-command`, it also runs the server.
+
+The command is split into words, and no shell runs it. `{model}` stands for the model, or its GGUF
+file. `{worker}` is the worker's number under `baton serve`, and 0 elsewhere.
+"""
 
 import asyncio
 import logging
@@ -22,74 +26,82 @@ from baton.runtime.host.private_files import socket_folder
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.settings.key_variables import KEY_VARIABLES
-from baton.worker.adapters.dialect import Expected
+from baton.worker.adapters.protocol import ExpectedModel
 from baton.worker.adapters.server import UNIX_URL, Loading, Server
 
 log = logging.getLogger(__name__)
 
 _POLL_S = 0.1
-_RECOVERY_S = 10.0  # Its streams wait for --failover-timeout, and its replacement must load.
+# How long a server may stay unhealthy before it is replaced. It is short, because its requests wait
+# only for --failover-timeout, and the replacement must load the model in that time.
+_RECOVERY_S = 10.0
 _LAST_LINES = 4
 
 
 class EngineSupervisor(Protocol):
-    async def await_health(self, server: Server) -> None:
-        """Raises `SetupError` if it does not come. It may be called again."""
+    async def wait_until_healthy(self, server: Server) -> None:
+        """Raises `SetupError` if the server does not become healthy. It can be called again."""
 
 
 @contextmanager
-def keeping(
-    settings: KvWorkerSettings, expected: Expected
+def supervise_server(
+    settings: KvWorkerSettings, expected: ExpectedModel
 ) -> Iterator[tuple[EngineSupervisor, KvWorkerSettings]]:
-    """With settings that name the server's URL."""
+    """Yields the supervisor, and settings that have the server's URL and event endpoints."""
     if settings.engine_url:
-        yield _Adopted(settings.engine_timeout), settings
+        yield _ExistingServer(settings.engine_timeout), settings
         return
     command = parse_command(settings.engine_command or "")
     model = _model_for(settings.engine, command, expected)
     command = [word.replace("{model}", model).replace("{worker}", "0") for word in command]
     variables = {k: v for k, v in os.environ.items() if not k.startswith(("BATON_", "_BATON_"))}
-    variables = {k: v for k, v in variables.items() if k not in KEY_VARIABLES}  # The API's.
+    # Variables such as VLLM_API_KEY hold the key of Baton's API, and must not lock the server.
+    variables = {k: v for k, v in variables.items() if k not in KEY_VARIABLES}
     with socket_folder() as folder:
         events, flags = settings.kv_events_config, {word.partition("=")[0] for word in command}
-        # Every user could reach a port, and vLLM's key leaves several of its routes open.
-        socket_file = Path(folder, "server.sock")  # llama-server knows one by this ending.
+        # The server listens on a private Unix socket. Any local user could reach a port, and vLLM's
+        # API key leaves several routes unprotected.
+        socket_file = Path(folder, "server.sock")  # llama-server requires this suffix.
         command += ["--host" if settings.engine == "llamacpp" else "--uds", str(socket_file)]
         if settings.engine == "llamacpp":
             command += ["--metrics"] * ("--metrics" not in flags)
         else:
             variables.setdefault("VLLM_NIXL_SIDE_CHANNEL_PORT", str(_free_port()))
             if events.enable_kv_cache_events and "--kv-events-config" not in flags:
-                places = {key: f"ipc://{folder}/{key}" for key in ("endpoint", "replay_endpoint")}
-                events = events.model_copy(update=places)
+                endpoints = {
+                    key: f"ipc://{folder}/{key}" for key in ("endpoint", "replay_endpoint")
+                }
+                events = events.model_copy(update=endpoints)
                 command += ["--kv-events-config", events.model_dump_json()]
-        found = {"engine_url": f"{UNIX_URL}{socket_file}", "kv_events_config": events}
-        with closing(_Supervised(command, variables, socket_file)) as keeper:
-            yield keeper, settings.model_copy(update=found)
+        changes = {"engine_url": f"{UNIX_URL}{socket_file}", "kv_events_config": events}
+        with closing(_ManagedServer(command, variables, socket_file)) as supervisor:
+            yield supervisor, settings.model_copy(update=changes)
 
 
-def _model_for(engine: str, command: list[str], expected: Expected) -> str:
+def _model_for(engine: str, command: list[str], expected: ExpectedModel) -> str:
     if isinstance(expected.files, GgufModel):
         return str(expected.files.path)
     if engine == "llamacpp" and {("-m", "{model}"), ("--model", "{model}")} & {*pairwise(command)}:
         raise SettingsError(
-            f"llama-server reads only GGUF, and {expected.source} is not that; "
+            f"llama-server reads only GGUF, and {expected.source} is not GGUF; "
             "give a .gguf file or a repo:quant as the model"
         )
     return expected.source
 
 
-class _Adopted:
+class _ExistingServer:
+    """A server at `--engine-url`. It has `--engine-timeout` to answer, and any time to load."""
+
     def __init__(self, timeout_s: float) -> None:
         self._timeout_s = timeout_s
 
-    async def await_health(self, server: Server) -> None:
-        deadline, has_told = time.monotonic() + self._timeout_s, False
-        while problem := await _trouble(server):
+    async def wait_until_healthy(self, server: Server) -> None:
+        deadline, has_logged = time.monotonic() + self._timeout_s, False
+        while problem := await _health_error(server):
             if isinstance(problem, Loading):
-                if not has_told:
+                if not has_logged:
                     log.info("waiting for %s: %s", server.url, problem)
-                has_told = True
+                has_logged = True
             elif isinstance(problem, EngineError) or time.monotonic() > deadline:
                 raise SettingsError(
                     f"there is no healthy server at --engine-url {server.url} ({problem}); "
@@ -98,17 +110,19 @@ class _Adopted:
             await asyncio.sleep(_POLL_S)
 
 
-class _Supervised:
+class _ManagedServer:
+    """A server that the worker starts, and replaces if it exits or stays unhealthy."""
+
     def __init__(self, command: list[str], variables: dict[str, str], socket_file: Path) -> None:
         self._command, self._variables, self._socket_file = command, variables, socket_file
         self._process: subprocess.Popen[bytes] | None = None
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
 
-    async def await_health(self, server: Server) -> None:
-        """A model may take any time to load, but a server that has served must soon recover."""
+    async def wait_until_healthy(self, server: Server) -> None:
+        """A new server may take any time to load. One that has served gets `_RECOVERY_S`."""
         deadline = time.monotonic() + _RECOVERY_S
         while self._process and self._process.poll() is None:
-            if not (problem := await _trouble(server)):
+            if not (problem := await _health_error(server)):
                 return
             if time.monotonic() > deadline:
                 group = self._process.pid
@@ -116,12 +130,12 @@ class _Supervised:
                 break
             await asyncio.sleep(_POLL_S)
         await asyncio.to_thread(self.close)
-        process, relay = self._start()
-        while await _trouble(server):
+        process, logger = self._start()
+        while await _health_error(server):
             if process.poll() is not None:
-                await asyncio.to_thread(relay.join, 1)
-                said = "; ".join(self._last_lines)
-                raise SetupError(f"{Path(self._command[0]).name} ended before it served: {said}")
+                await asyncio.to_thread(logger.join, 1)
+                output = "; ".join(self._last_lines)
+                raise SetupError(f"{Path(self._command[0]).name} ended before it served: {output}")
             await asyncio.sleep(_POLL_S)
 
     def close(self) -> None:
@@ -133,7 +147,7 @@ class _Supervised:
     def _start(self) -> tuple[subprocess.Popen[bytes], threading.Thread]:
         log.info("starting %s", self._command[0])
         self._last_lines.clear()
-        self._socket_file.unlink(missing_ok=True)  # Neither server binds over an old one.
+        self._socket_file.unlink(missing_ok=True)  # Neither server replaces an old socket.
         self._process = process = subprocess.Popen(
             [sys.executable, "-I", Path(__file__).with_name("parent_watchdog.py"), *self._command],
             stdin=subprocess.PIPE,
@@ -142,18 +156,18 @@ class _Supervised:
             env=self._variables,
             start_new_session=True,
         )
-        relay = threading.Thread(target=self._relay, args=[process.stdout], daemon=True)
-        relay.start()
-        return process, relay
+        logger = threading.Thread(target=self._log_output, args=[process.stdout], daemon=True)
+        logger.start()
+        return process, logger
 
-    def _relay(self, output: IO[bytes]) -> None:
+    def _log_output(self, output: IO[bytes]) -> None:
         with output:
             for line in filter(None, (each.decode(errors="replace").strip() for each in output)):
                 self._last_lines.append(line[:200])
                 log.debug("engine: %s", line)
 
 
-async def _trouble(server: Server) -> Exception | None:
+async def _health_error(server: Server) -> Exception | None:
     try:
         await server.check_health()
     except (Unavailable, EngineError) as error:
@@ -164,7 +178,7 @@ async def _trouble(server: Server) -> Exception | None:
 
 
 def parse_command(command: str) -> list[str]:
-    """As a shell would split it, but nothing is expanded other than a leading ~."""
+    """Splits the command as a shell would, but expands nothing except a leading ~."""
     try:
         words = [os.path.expanduser(word) for word in shlex.split(command)]  # noqa: PTH111
     except ValueError as error:
@@ -172,10 +186,10 @@ def parse_command(command: str) -> list[str]:
     if not shutil.which(program := words[0] if words else ""):
         advice = "put env before it" if "=" in program else "give its path"
         raise SettingsError(
-            f"--engine-command starts with {program!r}, which is no program here; {advice}"
+            f"--engine-command starts with {program!r}, which is not an installed program; {advice}"
         )
     if taken := {word.partition("=")[0] for word in words} & {"--host", "--port", "--uds"}:
-        raise SettingsError(f"--engine-command has {min(taken)}; leave that to the worker")
+        raise SettingsError(f"--engine-command has {min(taken)}; remove it, as the worker sets it")
     return words
 
 

@@ -1,4 +1,8 @@
-"""llama.cpp's `llama-server`, through its own `/completion` route."""
+"""The adapter for llama.cpp's `llama-server`, which uses its native `/completion` route.
+
+The server has no KV events, so routers guess its cache from what they sent it. It reports only a
+model's size, so a fine-tune cannot be told from its base model by the checks here.
+"""
 
 import asyncio
 import json
@@ -15,20 +19,26 @@ from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles
 from baton.runtime.requests import PlainGrammar, Request, Sampling, Score
 from baton.runtime.settings.commands import KvWorkerSettings
-from baton.worker.adapters.dialect import Chunk, ContextFull, Expected, Facts, Gauges
-from baton.worker.adapters.llamacpp_schemas import refuse_unheeded
-from baton.worker.adapters.lost_tokens import Speller
+from baton.worker.adapters.llamacpp_schemas import require_supported_schema
+from baton.worker.adapters.lost_tokens import TokenRecoverer
+from baton.worker.adapters.protocol import (
+    ContextFull,
+    ExpectedModel,
+    OutputChunk,
+    ServerInfo,
+    ServerMetrics,
+)
 from baton.worker.adapters.server import Json, Server
 from baton.worker.adapters.weights import identify_weights
 
 log = logging.getLogger(__name__)
 
-_LEAST_LOGPROB = -9999.0
-_UNKNOWN = Score(_LEAST_LOGPROB, (), ())  # Stands for a logprob until it has been asked for again.
-_LIKELY_RANK = 256  # Most tokens that are drawn are among so many candidates.
+_MIN_LOGPROB = -9999.0
+_UNKNOWN = Score(_MIN_LOGPROB, (), ())  # A placeholder for a logprob that the server left out.
+_LIKELY_RANK = 256  # A sampled token is nearly always among this many top candidates.
 _SLACK_TOKENS = 8
 _DEFAULT_SLOTS = 4
-_CONTEXT_FULL = "Context size has been exceeded"  # It has no code of its own.
+_CONTEXT_FULL = "Context size has been exceeded"  # The server has no error code for this.
 
 
 class _Meta(msgspec.Struct):
@@ -79,31 +89,35 @@ class _Event(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class LlamaCpp:
+class LlamaCppAdapter:
     server: Server
-    facts: Facts
-    speller: Speller
+    info: ServerInfo
+    recoverer: TokenRecoverer
     end_tokens: frozenset[int]
     has_metrics: bool
 
     @classmethod
-    async def meet(cls, server: Server, expected: Expected, settings: KvWorkerSettings) -> Self:
+    async def connect(
+        cls, server: Server, expected: ExpectedModel, settings: KvWorkerSettings
+    ) -> Self:
         props = await server.call("/props", _Props)
         (model,) = (await server.call("/v1/models", _Models)).data
-        meta, texts = model.meta, expected.text_files
-        if (width := _width(expected.files)) not in (None, meta.n_embd):
+        meta, text_files = model.meta, expected.text_files
+        if (width := _hidden_size(expected.files)) not in (None, meta.n_embd):
             raise ModelError(
-                f"{server.url} serves {model.id}, of width {meta.n_embd}, and not "
-                f"{expected.source}, of width {width}; give its model as --model"
+                f"{server.url} serves {model.id}, with hidden size {meta.n_embd}, and not "
+                f"{expected.source}, with hidden size {width}; give its model as --model"
             )
         if not props.endpoint_metrics:
             log.warning("%s has no --metrics, so its other clients' load is unknown", server.url)
         context, slots = props.default_generation_settings.n_ctx, props.total_slots
-        # Left to itself it has one context for all of its slots, and /props does not tell.
+        # By default the server has four slots that share one context, and `-np N` gives each slot
+        # its own. /props does not say which, so four slots are assumed to share. With `-np 4` or
+        # `--kv-unified`, the user gives the real size as --kv-cache-tokens.
         is_shared = slots == _DEFAULT_SLOTS
         pool_tokens = settings.kv_cache_tokens or (context if is_shared else slots * context)
         weights = await asyncio.to_thread(identify_weights, props.model_path or model.id)
-        facts = Facts(
+        info = ServerInfo(
             weights=f"{weights} ({meta.n_params} in {meta.size} bytes)",
             kv_dtype="auto",
             max_model_len=context,
@@ -115,8 +129,8 @@ class LlamaCpp:
             capabilities=("json_schema", "choice", "gbnf", "logprobs"),
             shared_tokens=pool_tokens if pool_tokens < slots * context else None,
         )
-        speller = await asyncio.to_thread(Speller.of, texts)
-        return cls(server, facts, speller, texts.eos_token_ids, props.endpoint_metrics)
+        recoverer = await asyncio.to_thread(TokenRecoverer.of, text_files)
+        return cls(server, info, recoverer, text_files.eos_token_ids, props.endpoint_metrics)
 
     async def tokenize(self, text: str) -> list[int]:
         return (await self.server.call("/tokenize", _Event, {"content": text})).tokens
@@ -124,19 +138,19 @@ class LlamaCpp:
     async def detokenize(self, tokens: list[int]) -> str:
         return (await self.server.call("/detokenize", _Event, {"tokens": tokens})).content
 
-    async def gauges(self) -> Gauges:
+    async def metrics(self) -> ServerMetrics:
         samples = await self.server.samples("llamacpp:") if self.has_metrics else []
         values = {each.name.removeprefix("llamacpp:"): each.value for each in samples}
         names = "requests_processing", "requests_deferred", "n_decode_total"
         running, waiting, steps = (int(values.get(name, 0)) for name in names)
-        return Gauges(running, waiting, steps=steps)
+        return ServerMetrics(running, waiting, steps=steps)
 
     async def prefill(self, request: Request) -> str:
-        raise EngineError("llama-server hands over no KV")
+        raise EngineError("llama-server cannot transfer KV")
 
-    async def stream(self, request: Request, handoff: str | None) -> AsyncGenerator[Chunk]:
+    async def stream(self, request: Request, kv_params: str | None) -> AsyncGenerator[OutputChunk]:
         try:
-            async with aclosing(self._reply(request)) as chunks:
+            async with aclosing(self._limited_chunks(request)) as chunks:
                 async for chunk in chunks:
                     yield chunk
         except EngineError as error:
@@ -144,17 +158,19 @@ class LlamaCpp:
                 raise ContextFull(str(error)) from error
             raise
 
-    async def _reply(self, request: Request) -> AsyncGenerator[Chunk]:
+    async def _limited_chunks(self, request: Request) -> AsyncGenerator[OutputChunk]:
+        """Applies `max_tokens` and the request's stop tokens to the server's stream."""
         known, num_left = list(request.prompt), request.max_tokens
-        # A reply that its limit cuts inside a character ends with tokens that never come. Those
-        # are asked for again, with room to finish the character. A grammar cannot be taken up so.
+        # If `max_tokens` ends the reply inside a character, the server never sends the last tokens.
+        # They are requested again, with room to finish the character. That is not possible with a
+        # grammar, which would restart.
         for slack in (0,) if request.grammar else (0, _SLACK_TOKENS):
             rest = replace(request, prompt=known, max_tokens=num_left + slack)
             async with aclosing(self._scored_chunks(rest)) as chunks:
                 async for chunk in chunks:
                     tokens = chunk.tokens[:num_left]
                     stops = (n for n, each in enumerate(tokens) if each in request.stop_token_ids)
-                    if (stop := next(stops, None)) is not None:  # It knows only its own.
+                    if (stop := next(stops, None)) is not None:  # The server ignores these.
                         chunk = chunk._replace(finish_reason="stop")
                         tokens = tokens[: stop + 1]
                     elif len(tokens) == num_left:
@@ -165,20 +181,23 @@ class LlamaCpp:
                     yield chunk._replace(tokens=tokens, scores=chunk.scores[: len(tokens)])
                     if chunk.finish_reason:
                         return
-        yield Chunk((), "length")
+        yield OutputChunk((), "length")
 
-    async def _scored_chunks(self, request: Request) -> AsyncGenerator[Chunk]:
-        """It gives no logprob for a token that ends inside a character, nor always for a draft's.
+    async def _scored_chunks(self, request: Request) -> AsyncGenerator[OutputChunk]:
+        """Fills in the logprobs that the server leaves out.
 
-        Those are asked for once the reply has ended, when its slot is free and has it cached. A
-        request beside it would need the prompt's KV again, which could fill a shared context.
+        It gives none for a token that ends inside a character, and sometimes none for a speculative
+        token. From the first such token on, chunks are held until the reply ends, and the missing
+        logprobs are then requested one by one. By then the slot is free and has the reply cached. A
+        concurrent request would need the prompt's KV a second time, and could overflow a shared
+        context.
         """
-        known, held = list(request.prompt), list[Chunk]()
+        known, held = list(request.prompt), list[OutputChunk]()
         async with aclosing(self._chunks(request)) as chunks:
             async for chunk in chunks:
                 if held or _UNKNOWN in chunk.scores:
                     held.append(chunk)
-                    yield Chunk(())  # A sign of life.
+                    yield OutputChunk(())  # It shows that the server is alive.
                 else:
                     known += chunk.tokens
                     yield chunk
@@ -191,33 +210,38 @@ class LlamaCpp:
             yield chunk._replace(scores=scores)
 
     async def _score(self, request: Request, prompt: list[int], token: int) -> Score:
-        """Its candidates are the model's own, whichever token it is then made to write."""
+        """Requests the logprob of `token` after `prompt`. The grammar does not affect logprobs."""
         body = self._body(Request(request.id, prompt, Sampling(0), 1))
         body |= {"stream": False, "response_fields": ["completion_probabilities"]}
-        body["grammar"] = 'root ::= "a"'  # A whole character, or it would list no candidates.
-        for count in _LIKELY_RANK, self.facts.vocab_size:
+        # The server lists no candidates unless it outputs a whole character, so one is forced.
+        body["grammar"] = 'root ::= "a"'
+        for count in _LIKELY_RANK, self.info.vocab_size:
             event = await self.server.call("/completion", _Event, body | {"n_probs": count})
-            for place in event.completion_probabilities[:1]:
-                if own := next((each for each in place.top_logprobs if each.id == token), None):
-                    return _as_score(own, place.top_logprobs[: request.num_logprobs])
+            for position in event.completion_probabilities[:1]:
+                if own := next((each for each in position.top_logprobs if each.id == token), None):
+                    return _as_score(own, position.top_logprobs[: request.num_logprobs])
         raise EngineError(f"the engine gave no logprob for token {token}")
 
-    async def _chunks(self, request: Request) -> AsyncGenerator[Chunk]:
+    async def _chunks(self, request: Request) -> AsyncGenerator[OutputChunk]:
         num_seen, cached = 0, 0
-        async with aclosing(self.server.events("/completion", _Event, self._body(request))) as all_:
-            async for event in all_:
+        async with aclosing(
+            self.server.events("/completion", _Event, self._body(request))
+        ) as events:
+            async for event in events:
                 if event.stop:
-                    yield Chunk((), "stop" if event.stop_type == "eos" else "length")
+                    yield OutputChunk((), "stop" if event.stop_type == "eos" else "length")
                     return
                 if event.prompt_progress:
                     cached = event.prompt_progress.cache
-                    yield Chunk(())  # A sign of life.
+                    yield OutputChunk(())  # It shows that the server is alive.
                     continue
                 tokens, count = event.tokens, event.tokens_predicted - num_seen
                 if count > len(tokens) == 1:
-                    tokens = self.speller.recover(event.content, tokens[0], count)
+                    tokens = self.recoverer.recover(event.content, tokens[0], count)
                 num_seen = event.tokens_predicted
-                yield Chunk(tokens, None, _scores(event, tokens, request), cached_tokens=cached)
+                yield OutputChunk(
+                    tokens, None, _scores(event, tokens, request), cached_tokens=cached
+                )
 
     def _body(self, request: Request) -> Json:
         sampling, wants_scores = request.sampling, request.num_logprobs is not None
@@ -227,16 +251,16 @@ class LlamaCpp:
             "stream": True,
             "return_tokens": True,
             "return_progress": True,
-            "response_fields": ["stop", "stop_type"],  # Of the last event.
+            "response_fields": ["stop", "stop_type"],  # The fields of the final event.
             "cache_prompt": True,
             "stop": [],
             "ignore_eos": self.end_tokens.isdisjoint(request.stop_token_ids),
-            # In Baton's order, and without any that the server's own flags turn on.
+            # Baton's order. Listing them also turns off any that the server's flags enable.
             "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
             "mirostat": 0,
             "dynatemp_range": 0,
             "temperature": sampling.temperature,
-            # Even at temperature 0, it would take a softmax over all that top-k leaves.
+            # At temperature 0, the server would still run a softmax over all that top-k keeps.
             "top_k": sampling.top_k if sampling.temperature else 1,
             "top_p": sampling.top_p,
             "min_p": sampling.min_p,
@@ -251,18 +275,18 @@ class LlamaCpp:
         }
 
 
-def _width(files: ModelFiles) -> object:
+def _hidden_size(files: ModelFiles) -> object:
     if isinstance(files, GgufModel):
         return files.metadata.get(f"{files.metadata.get('general.architecture')}.embedding_length")
     config = files.json("config.json")
     return config.get("hidden_size", config.get("n_embd"))
 
 
-def _constraint(shape: PlainGrammar | None) -> Json:
-    """A grammar that begins with %llguidance aborts most builds, but that one is Lark."""
-    match shape:
+def _constraint(grammar_spec: PlainGrammar | None) -> Json:
+    """Lark grammars never get here. One that starts with %llguidance would abort most builds."""
+    match grammar_spec:
         case PlainGrammar("json_schema", text):
-            refuse_unheeded(schema := json.loads(text))
+            require_supported_schema(schema := json.loads(text))
             return {"json_schema": schema}
         case PlainGrammar("choice", text):
             return {"grammar": "root ::= " + " | ".join(map(_literal, json.loads(text)))}
@@ -280,12 +304,12 @@ def _scores(event: _Event, tokens: list[int], request: Request) -> list[Score]:
         return []
     scores = [_UNKNOWN] * len(tokens)
     for last in event.completion_probabilities[-1:]:
-        # Some builds give a draft's tokens no candidates, and a logprob of 0.
+        # Some builds give speculative tokens no candidates, and a logprob of 0.
         if tokens[-1:] == [last.id] and last.top_logprobs:
             scores[-1] = _as_score(last, last.top_logprobs[: request.num_logprobs])
     return scores
 
 
 def _as_score(own: _Logprob, top: Sequence[_Logprob]) -> Score:
-    logprob, *others = (max(each.logprob, _LEAST_LOGPROB) for each in (own, *top))
+    logprob, *others = (max(each.logprob, _MIN_LOGPROB) for each in (own, *top))
     return Score(logprob, [each.id for each in top], others)

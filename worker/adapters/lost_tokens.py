@@ -1,4 +1,8 @@
-"""llama-server streams no id for a token that ends inside a character. Its text comes later."""
+"""Recovers the token ids that llama-server leaves out of its stream.
+
+The server sends nothing for a token that ends inside a UTF-8 character. A later event has the text
+of several tokens, their count, and only the last one's id.
+"""
 
 from collections.abc import Mapping
 from typing import Self
@@ -6,44 +10,48 @@ from typing import Self
 from baton.runtime.grammars import Grammars
 from baton.runtime.model_files.text_files import TextFiles
 
-_MOST_TOKEN_BYTES = 64
+_MAX_TOKEN_BYTES = 64
 
 
-class Speller:
-    def __init__(self, spellings: Mapping[int, bytes]) -> None:
-        """Special tokens are left out, as they are from the server's text."""
-        self._spellings = spellings
-        self._ids = {spelling: id_ for id_, spelling in spellings.items()}
+class TokenRecoverer:
+    def __init__(self, token_bytes: Mapping[int, bytes]) -> None:
+        """`token_bytes` must leave out special tokens, as the server's text does."""
+        self._token_bytes = token_bytes
+        self._ids = {data: id_ for id_, data in token_bytes.items()}
 
     @classmethod
     def of(cls, files: TextFiles) -> Self:
-        """Blocks."""
+        """Reads the whole vocabulary, which blocks."""
         vocabulary = Grammars(files).vocabulary()
         ordinary = (n for n in range(files.num_token_ids) if not vocabulary.is_special_token(n))
         return cls({id_: vocabulary.decode_bytes([id_]) for id_ in ordinary})
 
     def recover(self, text: str, last: int, count: int) -> list[int]:
-        """Tokens that spell `text`. If they can, there are `count`, and they end with `last`."""
-        data, tail = text.encode(), self._spellings.get(last, b"")
+        """Returns tokens that decode to `text`: if possible, `count` of them, ending in `last`."""
+        data, tail = text.encode(), self._token_bytes.get(last, b"")
         if data.endswith(tail):
-            return [*self._spell(data.removesuffix(tail), count - 1), last]
-        return self._spell(data, count)  # The server has put U+FFFD for bytes that are no text.
+            return [*self._tokenize(data.removesuffix(tail), count - 1), last]
+        return self._tokenize(data, count)  # The server replaced invalid UTF-8 with U+FFFD.
 
-    def _spell(self, data: bytes, count: int) -> list[int]:
-        """The lost tokens all ended inside characters, so such a spelling is tried first."""
+    def _tokenize(self, data: bytes, count: int) -> list[int]:
+        """Prefers tokens that end inside characters, since all of the lost ones did."""
         cuts = [end for end in range(1, len(data)) if data[end] & 0xC0 == 0x80]
-        ways = self._ways(data, [*cuts, len(data)]) or self._ways(data, [*range(1, len(data) + 1)])
-        return ways[min(ways, key=lambda length: abs(length - count))] if ways else []
+        options = self._tokenizations(data, [*cuts, len(data)]) or self._tokenizations(
+            data, [*range(1, len(data) + 1)]
+        )
+        return options[min(options, key=lambda length: abs(length - count))] if options else []
 
-    def _ways(self, data: bytes, ends: list[int]) -> dict[int, list[int]]:
-        """A spelling of each length that there is one of, by tokens that end at `ends`."""
+    def _tokenizations(self, data: bytes, ends: list[int]) -> dict[int, list[int]]:
+        """One tokenization of each possible length, using only tokens that end at `ends`."""
         reached: dict[int, dict[int, list[int]]] = {0: {0: []}}
         for end in filter(None, ends):
             here = reached[end] = {}
-            for start in range(max(0, end - _MOST_TOKEN_BYTES), end):
+            for start in range(max(0, end - _MAX_TOKEN_BYTES), end):
                 if (token := self._ids.get(data[start:end])) is not None:
                     for length, tokens in reached.get(start, {}).items():
                         if length + 1 not in here:
                             here[length + 1] = [*tokens, token]
-            reached = {at: ways for at, ways in reached.items() if at >= end - _MOST_TOKEN_BYTES}
+            reached = {
+                at: options for at, options in reached.items() if at >= end - _MAX_TOKEN_BYTES
+            }
         return reached.get(len(data), {})

@@ -1,4 +1,4 @@
-"""Carrying on another worker's reply, at a server that knows only prompts."""
+"""Resumes a request that another worker began, on a server that accepts only prompts."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,14 +7,15 @@ from xxhash import xxh64_intdigest
 
 from baton.runtime.errors import EngineError
 from baton.runtime.requests import Request
-from baton.worker.adapters.dialect import Chunk
+from baton.worker.adapters.protocol import OutputChunk
 
 
-class Resumption:
-    """The reply so far joins the prompt.
+class ResumedRequest:
+    """`request` is what to send to the server: the prompt with the reply so far appended.
 
-    A grammar would then start again in mid-reply. So such a reply is written anew with the same
-    seed, and goes on only if it comes out the same.
+    That does not work with a grammar, which would restart in the middle of the reply. A constrained
+    reply is instead generated again with the same seed, and continues only if it comes out the
+    same.
     """
 
     def __init__(self, request: Request) -> None:
@@ -31,14 +32,15 @@ class Resumption:
             sampling=replace(sampling, seed=seed),
         )
 
-    def new_part(self, chunk: Chunk) -> Chunk:
+    def new_part(self, chunk: OutputChunk) -> OutputChunk:
+        """Removes the tokens that the client already has. Raises `EngineError` if they differ."""
         if not self._repeated:
             return chunk
         count = min(len(self._repeated), len(chunk.tokens))
         expected, self._repeated = self._repeated[:count], self._repeated[count:]
         if list(chunk.tokens[:count]) != list(expected) or (chunk.finish_reason and self._repeated):
             raise EngineError(
-                "its first worker was lost, and this engine cannot take up a constrained reply "
-                "from there; send the request again"
+                "the request's first worker was lost, and this engine cannot resume a constrained "
+                "reply where it stopped; send the request again"
             )
         return chunk._replace(tokens=chunk.tokens[count:], scores=chunk.scores[count:])

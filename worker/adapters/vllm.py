@@ -1,4 +1,9 @@
-"""vLLM's server, through `/v1/completions`. Written from the source of its release 0.36.0."""
+"""The adapter for vLLM's server, which uses `/v1/completions`.
+
+It follows the source of vLLM 0.36.0, and is tested only against a stand-in. For disaggregation,
+both servers need the NixlConnector: the prefill server's `kv_transfer_params` are passed to the
+decode server, and a client's never are.
+"""
 
 import asyncio
 import json
@@ -19,27 +24,31 @@ from baton.runtime.model_files.locate import default_names
 from baton.runtime.requests import FinishReason, PlainGrammar, Request, Score
 from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.settings.kv_cache import KvEventsConfig
-from baton.worker.adapters.dialect import Chunk, Expected, Facts, Gauges
+from baton.worker.adapters.protocol import ExpectedModel, OutputChunk, ServerInfo, ServerMetrics
 from baton.worker.adapters.server import Json, Server
 from baton.worker.adapters.weights import identify_weights
 
 log = logging.getLogger(__name__)
 
-_GAUGES = (
+_METRIC_NAMES = (
     "vllm:num_requests_running",
     "vllm:num_requests_waiting",
     "vllm:kv_cache_usage_perc",
     "vllm:iteration_tokens_total_count",
     "vllm:num_preemptions_total",
 )
-_LEAST_TOP_P = 1e-9  # vLLM takes no 0.
-_ENDINGS: dict[str | None, FinishReason | None] = {None: None, "stop": "stop", "length": "length"}
+_MIN_TOP_P = 1e-9  # vLLM refuses 0.
+_FINISH_REASONS: dict[str | None, FinishReason | None] = {
+    None: None,
+    "stop": "stop",
+    "length": "length",
+}
 
 
 class _Model(msgspec.Struct):
     id: str
     root: str | None = None
-    parent: str | None = None  # A LoRA adapter's.
+    parent: str | None = None  # Set for a LoRA adapter.
     max_model_len: int | None = None
 
 
@@ -79,13 +88,15 @@ class _Completion(msgspec.Struct):
 
 
 @dataclass(frozen=True, slots=True)
-class Vllm:
+class VllmAdapter:
     server: Server
-    facts: Facts
-    model: str  # Its own name for it.
+    info: ServerInfo
+    model: str  # The name under which the server serves the model.
 
     @classmethod
-    async def meet(cls, server: Server, expected: Expected, settings: KvWorkerSettings) -> Self:
+    async def connect(
+        cls, server: Server, expected: ExpectedModel, settings: KvWorkerSettings
+    ) -> Self:
         model = _find_model((await server.call("/v1/models", _Models)).data, expected, server.url)
         if not model.max_model_len:
             raise EngineError("its /v1/models gives no max_model_len")
@@ -94,7 +105,7 @@ class Vllm:
         block_size, num_blocks = (cache.get(key, "") for key in ("block_size", "num_gpu_blocks"))
         if not (block_size.isdigit() and num_blocks.isdigit()):
             raise EngineError("its /metrics has no cache figures; leave out --disable-log-stats")
-        facts = Facts(
+        info = ServerInfo(
             weights=await asyncio.to_thread(identify_weights, model.root or model.id),
             kv_dtype=cache.get("cache_dtype", "auto"),
             max_model_len=model.max_model_len,
@@ -106,7 +117,7 @@ class Vllm:
             capabilities=ALL_CAPABILITIES,
             kv_events=await _find_events(server, settings.kv_events_config),
         )
-        return cls(server, facts, model.id)
+        return cls(server, info, model.id)
 
     async def tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}
@@ -116,12 +127,12 @@ class Vllm:
         body = {"model": self.model, "tokens": tokens}
         return (await self.server.call("/detokenize", _Text, body)).prompt
 
-    async def gauges(self) -> Gauges:
-        """With data parallelism, each rank has a sample."""
-        samples = await self.server.samples(*_GAUGES)
-        found = [[each.value for each in samples if each.name == name] for name in _GAUGES]
+    async def metrics(self) -> ServerMetrics:
+        """Sums over ranks, since with data parallelism each has its own sample."""
+        samples = await self.server.samples(*_METRIC_NAMES)
+        found = [[each.value for each in samples if each.name == name] for name in _METRIC_NAMES]
         running, waiting, _, steps, preemptions = (int(sum(values)) for values in found)
-        return Gauges(running, waiting, max(found[2], default=None), steps, preemptions)
+        return ServerMetrics(running, waiting, max(found[2], default=None), steps, preemptions)
 
     async def prefill(self, request: Request) -> str:
         body = self._prompt(request) | {"max_tokens": 1, "stream": False}
@@ -131,10 +142,10 @@ class Vllm:
             raise EngineError("the engine gave no kv_transfer_params")
         return json.dumps(completion.kv_transfer_params)
 
-    async def stream(self, request: Request, handoff: str | None) -> AsyncGenerator[Chunk]:
+    async def stream(self, request: Request, kv_params: str | None) -> AsyncGenerator[OutputChunk]:
         body = self._prompt(request) | _sampling(request) | {"stream": True}
-        if handoff:
-            body["kv_transfer_params"] = json.loads(handoff)
+        if kv_params:
+            body["kv_transfer_params"] = json.loads(kv_params)
         num_echoed = len(request.prompt) * request.scores_prompt
         async with aclosing(self.server.events("/v1/completions", _Completion, body)) as events:
             async for event in events:
@@ -149,8 +160,8 @@ class Vllm:
         return body | ({"cache_salt": request.cache_salt} if request.cache_salt else {})
 
 
-def _find_model(models: list[_Model], expected: Expected, url: str) -> _Model:
-    """By what it was loaded from. Only where that is some folder do its served names count."""
+def _find_model(models: list[_Model], expected: ExpectedModel, url: str) -> _Model:
+    """Matches the hub id or path that vLLM loaded. Served names count only for a local folder."""
     sources, names = (
         {name.lower() for name in each} for each in (default_names(expected.source), expected.names)
     )
@@ -166,37 +177,41 @@ def _find_model(models: list[_Model], expected: Expected, url: str) -> _Model:
 
 
 async def _find_events(server: Server, given: KvEventsConfig) -> KvEventsConfig | None:
+    """Uses the endpoints in `--kv-events-config`, or else asks the server for its own."""
     if not given.enable_kv_cache_events:
         return None
     if not given.endpoint:
         sources = {}
-        with suppress(EngineError):  # Older releases do not say.
+        with suppress(EngineError):  # Older releases do not have this route.
             sources = await server.call("/kv_event_sources", dict[str, _Source])
-        if len(sources) != 1:  # With several ranks, it is vLLM that chooses among their caches.
-            log.warning("%s has no single source of KV events, so routers guess", server.url)
+        if len(sources) != 1:  # With data parallelism, vLLM itself picks a rank's cache.
+            log.warning(
+                "%s has no single source of KV events, so routers guess its cache", server.url
+            )
             return None
         given = KvEventsConfig(**msgspec.structs.asdict(*sources.values()))
 
-    def dialled(endpoint: str) -> str:
-        place, _, port = endpoint.rpartition(":")
-        if place not in ("tcp://*", "tcp://0.0.0.0", "tcp://[::]"):
+    def reachable(endpoint: str) -> str:
+        """Replaces a wildcard host, as in tcp://*:5557, with the host of `--engine-url`."""
+        address, _, port = endpoint.rpartition(":")
+        if address not in ("tcp://*", "tcp://0.0.0.0", "tcp://[::]"):
             return endpoint
         return f"tcp://{join_address(urlsplit(server.url).hostname or '', int(port))}"
 
     endpoints = {"endpoint": given.endpoint, "replay_endpoint": given.replay_endpoint}
-    return given.model_copy(update={k: dialled(v) for k, v in endpoints.items() if v})
+    return given.model_copy(update={k: reachable(v) for k, v in endpoints.items() if v})
 
 
 def _sampling(request: Request) -> Json:
-    """All of it, or the server would put in its model's defaults."""
+    """Sets every parameter, since vLLM would fill in the model's defaults for any left out."""
     sampling = request.sampling
     body: Json = {
         "max_tokens": request.max_tokens,
         "min_tokens": request.min_tokens,
-        "ignore_eos": True,  # Those that should end the reply are among the stop tokens.
+        "ignore_eos": True,  # Any EOS that should end the reply is in `stop_token_ids`.
         "stop_token_ids": sorted(request.stop_token_ids),
         "temperature": sampling.temperature,
-        "top_p": max(sampling.top_p, _LEAST_TOP_P),
+        "top_p": max(sampling.top_p, _MIN_TOP_P),
         "top_k": sampling.top_k,
         "min_p": sampling.min_p,
         "presence_penalty": sampling.presence_penalty,
@@ -209,15 +224,15 @@ def _sampling(request: Request) -> Json:
     if request.num_logprobs is not None or request.scores_prompt:
         body |= {"logprobs": request.num_logprobs or 0, "return_tokens_as_token_ids": True}
     if request.scores_prompt:
-        # With `return_token_ids` it would leave the prompt out. The logprobs name each id too.
+        # With `return_token_ids`, vLLM would not echo the prompt. The logprobs have the ids anyway.
         body |= {"echo": True, "return_token_ids": False}
     if request.grammar:
         body["structured_outputs"] = _constraint(request.plain_grammar, request.grammar)
     return body
 
 
-def _constraint(shape: PlainGrammar | None, grammar: str) -> Json:
-    match shape:
+def _constraint(grammar_spec: PlainGrammar | None, grammar: str) -> Json:
+    match grammar_spec:
         case PlainGrammar("json_schema", text):
             return {"json": text}
         case PlainGrammar("choice", text):
@@ -227,16 +242,16 @@ def _constraint(shape: PlainGrammar | None, grammar: str) -> Json:
     return {"grammar": as_lark(grammar)}
 
 
-def _chunk(choice: _Choice, request: Request, num_echoed: int) -> Chunk:
-    """Its logprobs begin with those of `num_echoed` tokens of the prompt."""
-    if choice.finish_reason == "abort":  # As it shuts down, while /health still passes.
+def _chunk(choice: _Choice, request: Request, num_echoed: int) -> OutputChunk:
+    """The choice's logprobs start with those of `num_echoed` prompt tokens."""
+    if choice.finish_reason == "abort":  # vLLM is shutting down, though /health still passes.
         raise Unavailable("it aborted a reply")
-    if choice.finish_reason not in _ENDINGS:
+    if choice.finish_reason not in _FINISH_REASONS:
         raise EngineError(f"the engine ended the reply with {choice.finish_reason!r:.40}")
     logprobs = choice.logprobs or _Logprobs([], [], [])
     named = [_token_id(name) for name in logprobs.tokens[num_echoed:]]
     if (tokens := named if request.scores_prompt else choice.token_ids) is None:
-        raise EngineError("the engine gave no token_ids; it must take return_token_ids")
+        raise EngineError("the engine gave no token_ids; it must support return_token_ids")
     scores = _scores(logprobs, request.num_logprobs or 0)
     of_prompt, of_reply = (
         [score for score in part if score]  # The prompt's first token has none.
@@ -244,7 +259,7 @@ def _chunk(choice: _Choice, request: Request, num_echoed: int) -> Chunk:
     )
     if num_echoed and [*map(_token_id, logprobs.tokens[1:num_echoed])] != [*request.prompt[1:]]:
         raise EngineError(f"the engine gave no logprobs for the prompt's {num_echoed} tokens")
-    return Chunk(tokens, _ENDINGS[choice.finish_reason], of_reply, of_prompt)
+    return OutputChunk(tokens, _FINISH_REASONS[choice.finish_reason], of_reply, of_prompt)
 
 
 def _scores(logprobs: _Logprobs, num_top: int) -> list[Score | None]:
@@ -259,5 +274,7 @@ def _scores(logprobs: _Logprobs, num_top: int) -> list[Score | None]:
 def _token_id(name: str) -> int:
     prefix, _, number = name.partition(":")
     if prefix != "token_id" or not number.isdecimal():
-        raise EngineError("the engine names no ids; it must take return_tokens_as_token_ids")
+        raise EngineError(
+            "the engine gave no token ids; it must support return_tokens_as_token_ids"
+        )
     return int(number)

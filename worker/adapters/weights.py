@@ -1,4 +1,8 @@
-"""Telling an outside server's weights from others. It says only where it loaded them from."""
+"""Identifies an external server's weights, so that the frontend can tell model versions apart.
+
+A server reports only where it loaded them from. If the worker cannot read that path, the path or
+hub id itself is the identity, so new weights need a new path. It is computed at each connection.
+"""
 
 from hashlib import blake2b
 from pathlib import Path
@@ -8,7 +12,7 @@ _NUM_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
 def identify_weights(location: str) -> str:
-    """A digest of the files at this path, or else the path or hub id as it is. It blocks."""
+    """A digest of the weight files at `location`, or `location` if it has none. It blocks."""
     path, digest = Path(location), blake2b(digest_size=16)
     try:
         files = sorted(path.iterdir()) if path.is_dir() else [path]
@@ -21,11 +25,11 @@ def identify_weights(location: str) -> str:
 
 
 def _sample(file: Path) -> bytes:
-    """Training changes whole matrices, so pieces tell as much as hundreds of gigabytes would."""
+    """Reads 4 MB from across the file. That is enough, since training changes whole matrices."""
     size = file.stat().st_size
     with file.open("rb", buffering=0) as opened:
-        pieces = [str(size).encode()]
+        samples = [str(size).encode()]
         for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
             opened.seek(offset)
-            pieces.append(opened.read(_SAMPLE_BYTES))
-    return b"".join(pieces)
+            samples.append(opened.read(_SAMPLE_BYTES))
+    return b"".join(samples)

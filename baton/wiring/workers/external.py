@@ -21,12 +21,12 @@ from baton.runtime.rpc.client import ChannelPool
 from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.tasks import in_background
 from baton.wiring.workers.lifecycle import Worker, WorkerParts
-from baton.worker.adapters.connect import PROBE, adopt, expect_model
-from baton.worker.adapters.dialect import Expected
+from baton.worker.adapters.connect import PROBE_TEXT, connect_engine, load_expected_model
 from baton.worker.adapters.engine import ExternalEngine
-from baton.worker.adapters.engine_supervisor import keeping
+from baton.worker.adapters.engine_supervisor import supervise_server
 from baton.worker.adapters.prefill_client import PrefillClient
 from baton.worker.adapters.prefill_service import PrefillerService
+from baton.worker.adapters.protocol import ExpectedModel
 from baton.worker.adapters.server import Server
 from baton.worker.frontend_streams import FrontendStreams
 
@@ -36,27 +36,27 @@ _FIRST_RETRY_S, _MAX_RETRY_S = 0.5, 10.0
 
 
 def prepare(worker: Worker, settings: KvWorkerSettings) -> AbstractAsyncContextManager[None]:
-    return _run(worker, settings, expect_model(settings, worker.role))
+    return _run(worker, settings, load_expected_model(settings, worker.role))
 
 
 @asynccontextmanager
 async def _run(
-    worker: Worker, settings: KvWorkerSettings, expected: Expected
+    worker: Worker, settings: KvWorkerSettings, expected: ExpectedModel
 ) -> AsyncIterator[None]:
     has_registered = asyncio.Event()
 
     @asynccontextmanager
     async def join_cluster() -> AsyncIterator[None]:
-        await supervisor.await_health(server)
-        engine = await adopt(server, expected, settings, worker.role)
+        await supervisor.wait_until_healthy(server)
+        engine = await connect_engine(server, expected, settings, worker.role)
         async with in_background(engine.run()), aclosing(ChannelPool(worker.trust)) as channels:
             tokenizer = expected.text_files.tokenizer
-            await engine.calibrate(tokenizer.encode(PROBE, add_special_tokens=False).ids)
+            await engine.calibrate(tokenizer.encode(PROBE_TEXT, add_special_tokens=False).ids)
             engine.prefill_client = PrefillClient(channels, settings.prefill_queue_timeout)
             async with worker.register(_parts(engine, settings.engine, server.url, expected)):
                 yield
 
-    with keeping(settings, expected) as (supervisor, settings):
+    with supervise_server(settings, expected) as (supervisor, settings):
         async with (
             Server(settings.engine_url or "", settings.engine_api_key) as server,
             in_background(_stay_registered(worker, join_cluster, has_registered, server.url)),
@@ -91,8 +91,8 @@ async def _stay_registered(
         retry_s = min(2 * retry_s, _MAX_RETRY_S)
 
 
-def _parts(engine: ExternalEngine, kind: str, url: str, expected: Expected) -> WorkerParts:
-    facts = engine.facts
+def _parts(engine: ExternalEngine, kind: str, url: str, expected: ExpectedModel) -> WorkerParts:
+    info = engine.info
 
     def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:
         decoder = DecoderService(engine, streams)
@@ -106,12 +106,12 @@ def _parts(engine: ExternalEngine, kind: str, url: str, expected: Expected) -> W
         engine=kind,
         kernels=kind,
         instruction_set=None,
-        transports=() if facts.handoff == "none" else ("nixl",),
-        num_blocks=facts.num_blocks,
-        sends_kv_events=facts.kv_events is not None,
-        max_num_seqs=facts.max_num_seqs,
-        handoff=facts.handoff,
-        capabilities=facts.capabilities,
+        transports=() if info.handoff == "none" else ("nixl",),
+        num_blocks=info.num_blocks,
+        sends_kv_events=info.kv_events is not None,
+        max_num_seqs=info.max_num_seqs,
+        handoff=info.handoff,
+        capabilities=info.capabilities,
     )
     return WorkerParts(
         engine,
@@ -119,6 +119,6 @@ def _parts(engine: ExternalEngine, kind: str, url: str, expected: Expected) -> W
         make_card,
         add_services,
         f"from {kind} at {url}, for sequences of up to {engine.card.max_model_len} tokens",
-        has_fixed_role=facts.handoff == "none",
+        has_fixed_role=info.handoff == "none",
         wait_until_idle=engine.wait_until_idle,
     )
