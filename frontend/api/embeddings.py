@@ -1,4 +1,4 @@
-"""OpenAI's embeddings, and reranking as Cohere, Jina and vLLM have it: bodies and replies."""
+"""Bodies and replies of OpenAI's embeddings API, and of the Cohere, Jina and vLLM rerank API."""
 
 import base64
 from typing import Annotated, Any, Literal
@@ -6,37 +6,41 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, Tag
 
-from baton.frontend.api.fields import AsObject, AsText, Fields, Items, by
+from baton.frontend.api.fields import AsObject, AsText, Fields, Items, ModelName, tagged_by
 from baton.frontend.text.encoder_inputs import MAX_INPUTS, EncoderInputBuilder
 from baton.frontend.text.request import Json
 from baton.runtime.cards import EncoderCard
 from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.runtime.errors import RequestError
 
-_Counted = Field(min_length=1, max_length=MAX_INPUTS)
+_InputCount = Field(min_length=1, max_length=MAX_INPUTS)
 
 
-def _input_kind(value: Any) -> str | None:
+def _input_tag(value: Any) -> str | None:
     if not isinstance(value, list):
         return "<text>" if isinstance(value, str) else None
     return {int: "<ids>", list: "<lists>"}.get(type(value[0]), "<texts>") if value else "<texts>"
 
 
 class EncoderBody(Fields):
-    model: str | None = Field(None, max_length=4096, description="Optional with one of its kind.")
+    model: ModelName = None
     truncate_prompt_tokens: int | None = Field(
-        None, ge=-1, description="Cut each input to this many tokens. -1 is the model's limit."
+        None,
+        ge=-1,
+        description="Keep at most this many tokens from the start of each input. -1 is "
+        "the model's limit. In a pair, the longer text is cut first. "
+        "By default, a longer input gets a 400.",
     )
 
     def num_characters(self) -> int:
-        """The characters to tokenize."""
+        """The amount of text to tokenize."""
         raise NotImplementedError
 
     def to_inputs(self, builder: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
         raise NotImplementedError
 
     def format_results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
-        """The reply, but for its id, model and usage."""
+        """The reply, apart from its id, model and usage."""
         raise NotImplementedError
 
 
@@ -48,13 +52,24 @@ class EmbeddingBody(EncoderBody):
 
     input: Annotated[
         AsText[str]
-        | Annotated[Items[str], _Counted, Tag("<texts>")]
+        | Annotated[Items[str], _InputCount, Tag("<texts>")]
         | Annotated[Items[int], Tag("<ids>")]
-        | Annotated[Items[Items[int]], _Counted, Tag("<lists>")],
-        by(_input_kind, "text, token ids, or a list of either"),
+        | Annotated[Items[Items[int]], _InputCount, Tag("<lists>")],
+        tagged_by(_input_tag, "text, token ids, or a list of either"),
+        Field(
+            description="Text, token ids, or a list of either. No special tokens are added to ids, "
+            "so they must begin with the model's own, as those from `/tokenize` do."
+        ),
     ]
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, ge=1, description="Keep this many of the first numbers.")
+    encoding_format: Literal["float", "base64"] = Field(
+        "float", description="`base64` encodes little-endian float32."
+    )
+    dimensions: int | None = Field(
+        None,
+        ge=1,
+        description="Keep only the first dimensions, normalized again if the model normalizes. "
+        "Only a model that was trained for this keeps its quality.",
+    )
 
     def num_characters(self) -> int:
         return sum(map(len, self._items()))
@@ -71,14 +86,16 @@ class EmbeddingBody(EncoderBody):
             vectors = vectors[:, : self.dimensions]
             if encoder.is_normalized:
                 vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-        is_text = self.encoding_format == "base64"
-        rows = (base64.b64encode(v.tobytes()).decode() if is_text else v.tolist() for v in vectors)
+        is_base64 = self.encoding_format == "base64"
+        rows = (
+            base64.b64encode(v.tobytes()).decode() if is_base64 else v.tolist() for v in vectors
+        )
         data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
         return {"object": "list", "data": data}
 
     def _items(self) -> list[Any]:
-        is_one = isinstance(self.input, str) or isinstance(self.input[0], int)
-        return [self.input] if is_one else list(self.input)
+        is_single = isinstance(self.input, str) or isinstance(self.input[0], int)
+        return [self.input] if is_single else list(self.input)
 
 
 class Document(Fields):
@@ -95,10 +112,14 @@ class RerankBody(EncoderBody):
 
     query: str
     documents: Annotated[
-        Items[Annotated[AsText[str] | AsObject[Document], by(wanted="text, or an object with it")]],
-        _Counted,
+        Items[
+            Annotated[
+                AsText[str] | AsObject[Document], tagged_by(wanted="text, or an object with it")
+            ]
+        ],
+        _InputCount,
     ]
-    top_n: int = Field(0, ge=0, description="0 is all of them.")
+    top_n: int = Field(0, ge=0, description="How many results to return. 0 means all.")
     return_documents: bool = True
 
     def num_characters(self) -> int:
@@ -125,7 +146,7 @@ class InputUsage(BaseModel):
 
 
 class _Reply(BaseModel):
-    """As `/docs` describes it. It is written as a dict, which is cheaper."""
+    """For `/docs` only. The routes build replies as dicts, which is faster."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -138,7 +159,7 @@ class _Reply(BaseModel):
 class Embedding(BaseModel):
     object: Literal["embedding"]
     index: int
-    embedding: list[float] | str = Field(description="As base64, it is little-endian float32.")
+    embedding: list[float] | str = Field(description="Base64 encodes little-endian float32.")
 
 
 class EmbeddingList(_Reply):
@@ -148,9 +169,9 @@ class EmbeddingList(_Reply):
 
 class Ranked(BaseModel):
     index: int
-    relevance_score: float
+    relevance_score: float = Field(description="The model's own score, not always from 0 to 1.")
     document: Document | None = None
 
 
 class Ranking(_Reply):
-    results: list[Ranked] = Field(description="The most relevant first.")
+    results: list[Ranked] = Field(description="Sorted with the most relevant first.")

@@ -1,8 +1,8 @@
-"""The plain replies as `/docs` describes them. They are written as dicts, which is cheaper."""
+"""Schemas of the non-streamed replies, for `/docs`. Replies are built as dicts, which is faster."""
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class _Closed(BaseModel):
@@ -10,7 +10,10 @@ class _Closed(BaseModel):
 
 
 class CachedTokens(_Closed):
-    cached_tokens: int
+    cached_tokens: int = Field(
+        description="Prompt tokens that no worker computed for this request. Caching is by whole "
+        "blocks, and the last token is always computed."
+    )
 
 
 class Usage(_Closed):
@@ -140,7 +143,7 @@ class OutputText(_Closed):
 
 
 class OutputItem(_Closed):
-    """A call has the last three fields, and the others have `content`."""
+    """A function call has `call_id`, `name` and `arguments`. The other types have `content`."""
 
     type: Literal["message", "reasoning", "function_call"]
     id: str
@@ -162,7 +165,7 @@ class ResponseUsage(_Closed):
 
 
 class Response(BaseModel):
-    """It also repeats the request's settings."""
+    """A response also repeats the request's settings, such as `temperature` and `tools`."""
 
     id: str
     object: Literal["response"]

@@ -1,4 +1,7 @@
-"""Who may ask for what, decided from a request's head, before any of its body is read."""
+"""Access control: API and admin keys, CORS, and the `Host` check.
+
+It uses only a request's headers and address, so a refused request's body is never read.
+"""
 
 import hmac
 from collections.abc import Sequence
@@ -11,12 +14,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.frontend.api.errors import AccessDenied, to_response
 from baton.frontend.http.forwarding import is_forwarded
-from baton.frontend.http.origins import Headers, Hosts, is_same_origin
+from baton.frontend.http.origins import Headers, HostPolicy, is_same_origin
 from baton.runtime.host.network import is_loopback
 from baton.runtime.settings.commands import FrontendSettings
 
 PROBES = frozenset({"/health", "/live", "/metrics"})
-_PAGES = frozenset({"/", "/docs", "/openapi.json"})
+_PUBLIC_PAGES = frozenset({"/", "/docs", "/openapi.json"})
 
 
 def is_admin(path: str) -> bool:
@@ -24,10 +27,10 @@ def is_admin(path: str) -> bool:
 
 
 class AuthMiddleware:
-    """A path that is not known to be open needs the key, so a new route is guarded from birth."""
+    """Every path needs the API key unless it is listed as public, so new routes are protected."""
 
     def __init__(self, app: ASGIApp, settings: FrontendSettings) -> None:
-        self._app, self._hosts = app, Hosts(settings)
+        self._app, self._hosts = app, HostPolicy(settings)
         self._api_keys = _digests(settings.api_key)
         self._admin_keys = _digests([settings.admin_key] if settings.admin_key else [])
         self._has_keys = bool(self._api_keys or self._admin_keys)
@@ -37,12 +40,12 @@ class AuthMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = dict(scope["headers"]), self._app
         origin = headers.get(b"origin")
-        is_foreign = origin is not None and not is_same_origin(origin, headers)
+        is_cross_origin = origin is not None and not is_same_origin(origin, headers)
         try:
-            if is_foreign:
+            if is_cross_origin:
                 self._check_origin(headers[b"origin"], scope["path"])
-                send = _readable_by(headers[b"origin"], send)
-            if is_foreign and scope["method"] == "OPTIONS":  # A preflight carries no key.
+                send = _with_cors_headers(headers[b"origin"], send)
+            if is_cross_origin and scope["method"] == "OPTIONS":  # A preflight carries no key.
                 app = _preflight(headers)
             else:
                 self._check_client(scope, headers)
@@ -51,65 +54,69 @@ class AuthMiddleware:
         await app(scope, receive, send)
 
     def _check_origin(self, origin: bytes, path: str) -> None:
-        # Opening the API to every site must not let each of them drain the workers.
+        # Without a key, `*` does not cover /admin, or any site could drain the workers.
         admits_any = b"*" in self._origins and (self._has_keys or not is_admin(path))
         if not (admits_any or origin in self._origins):
-            problem = f"a page from {_shown(origin)} may not call this; see --allowed-origins"
+            problem = f"a page from {_for_message(origin)} may not call this; see --allowed-origins"
             raise AccessDenied(403, problem, "origin_not_allowed")
 
     def _check_client(self, scope: Scope, headers: Headers) -> None:
         path = scope["path"]
         given = _given_keys(headers) if self._has_keys else ()
-        is_operator, is_user = _holds(given, self._admin_keys), _holds(given, self._api_keys)
-        if is_operator:
+        has_admin_key, has_api_key = (
+            _matches_any(given, self._admin_keys),
+            _matches_any(given, self._api_keys),
+        )
+        if has_admin_key:
             return
-        is_page = path in _PAGES or path.startswith("/console/")
+        is_page = path in _PUBLIC_PAGES or path.startswith("/console/")
         if is_admin(path):
-            self._check_operator(scope, is_user)
-        elif self._api_keys and not (is_user or is_page or path in PROBES):
-            raise _without_api_key()
-        # A rebinding page has no key. The console's files come first, to ask for one.
-        if not (is_user or (is_page and self._has_keys) or scope["scheme"] == "https"):
+            self._check_admin_without_key(scope, has_api_key)
+        elif self._api_keys and not (has_api_key or is_page or path in PROBES):
+            raise _missing_api_key()
+        # A DNS rebinding page has neither a key nor HTTPS. The console's files are exempt when
+        # keys are set, because the console must load before it can ask for one.
+        if not (has_api_key or (is_page and self._has_keys) or scope["scheme"] == "https"):
             self._check_host(headers, path)
-        if is_admin(path) and is_forwarded(scope):  # The address that passed is only the proxy's.
+        if is_admin(path) and is_forwarded(scope):  # The trusted address was only the proxy's.
             problem = "through a proxy, /admin needs a frontend with --admin-key"
             raise AccessDenied(403, problem, "admin_key_required")
 
-    def _check_operator(self, scope: Scope, is_user: bool) -> None:
-        """For a client without the admin key."""
+    def _check_admin_without_key(self, scope: Scope, has_api_key: bool) -> None:
+        """Check a request to /admin that does not carry the admin key."""
         if self._admin_keys:
             problem = "/admin needs the header Authorization: Bearer <the --admin-key>"
             raise AccessDenied(
-                401, problem, "admin_key_required" if is_user else "invalid_admin_key"
+                401, problem, "admin_key_required" if has_api_key else "invalid_admin_key"
             )
-        if self._api_keys and not is_user:
-            raise _without_api_key()
-        if not (scope.get("client") and self._trusts(scope["client"][0])):
+        if self._api_keys and not has_api_key:
+            raise _missing_api_key()
+        if not (scope.get("client") and self._is_admin_address(scope["client"][0])):
             problem = "off loopback, /admin needs a frontend with --admin-key or --admin-networks"
             raise AccessDenied(403, problem, "admin_key_required")
 
     def _check_host(self, headers: Headers, path: str) -> None:
         host = headers.get(b"host", b"")
-        if self._hosts.knows(host.decode("latin-1")):
+        if self._hosts.is_known(host.decode("latin-1")):
             return
-        if is_admin(path) or not self._hosts.excuses(headers):
-            problem = f"this frontend is not known as {_shown(host)}; see --allowed-hosts"
+        if is_admin(path) or not self._hosts.allows_unknown(headers):
+            problem = f"this frontend is not known as {_for_message(host)}; see --allowed-hosts"
             raise AccessDenied(403, problem, "host_not_allowed")
 
-    def _trusts(self, host: str) -> bool:
+    def _is_admin_address(self, host: str) -> bool:
         with suppress(ValueError):
             if any(ip_address(host) in network for network in self._networks):
                 return True
         return is_loopback(host)
 
 
-def _without_api_key() -> AccessDenied:
+def _missing_api_key() -> AccessDenied:
     problem = "this needs the header Authorization: Bearer <the --api-key>"
     return AccessDenied(401, problem, "invalid_api_key")
 
 
 def _digests(keys: Sequence[str]) -> list[bytes]:
-    """They are all of one length, so a comparison does not even give away the key's."""
+    """Digests all have the same length, so comparing them does not leak a key's length."""
     return [sha256(key.encode()).digest() for key in keys]
 
 
@@ -119,27 +126,26 @@ def _given_keys(headers: Headers) -> list[bytes]:
     return [sha256(key.strip()).digest() for key in keys if key]
 
 
-def _holds(given: Sequence[bytes], keys: Sequence[bytes]) -> bool:
+def _matches_any(given: Sequence[bytes], keys: Sequence[bytes]) -> bool:
     return bool(keys) and sum(hmac.compare_digest(g, key) for g in given for key in keys) > 0
 
 
-def _shown(value: bytes) -> str:
+def _for_message(value: bytes) -> str:
     return value[:200].decode("latin-1")
 
 
 def _preflight(headers: Headers) -> Response:
+    requested = headers.get(b"access-control-request-headers", b"").decode("latin-1")
     allowed = {
         "access-control-allow-methods": "GET, POST, PUT, PATCH",
-        "access-control-allow-headers": headers.get(b"access-control-request-headers", b"").decode(
-            "latin-1"
-        ),
+        "access-control-allow-headers": requested,
         "access-control-max-age": "600",
     }
     return Response(status_code=204, headers=allowed)
 
 
-def _readable_by(origin: bytes, send: Send) -> Send:
-    async def send_with_consent(message: Message) -> None:
+def _with_cors_headers(origin: bytes, send: Send) -> Send:
+    async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":
             message["headers"] = [
                 *message["headers"],
@@ -149,4 +155,4 @@ def _readable_by(origin: bytes, send: Send) -> Send:
             ]
         await send(message)
 
-    return send_with_consent
+    return send_with_headers

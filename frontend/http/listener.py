@@ -1,6 +1,8 @@
-"""Accepting connections, and never holding more than a fixed number.
+"""Accepting connections, while keeping the number of open ones under a limit.
 
-The event loop's own server would not do: it shows a TLS connection only after its handshake.
+At most `--max-connections` plus 256 are open. At that limit, the one that has waited longest for a
+complete request is closed. uvicorn's server cannot do this: it uses `loop.create_server`, which
+reveals a TLS connection only after its handshake, so stalled handshakes would go uncounted.
 """
 
 import asyncio
@@ -11,22 +13,23 @@ import ssl
 from collections.abc import Callable
 from contextlib import suppress
 
-from baton.frontend.http.connection import Clients, Connection
+from baton.frontend.http.connection import Connection, OpenConnections
 
 log = logging.getLogger(__name__)
 
-_SPARE = 256  # Connections beyond those served: for probes, and for telling the others so.
-_OWN_DESCRIPTORS = 256  # For workers, discovery and files.
-_BATCH = 64  # Well under the spare, so that one is read before later ones can push it out.
-_PAUSE_S = 0.1
-# Left to itself, the kernel takes megabytes for a client that has stopped reading.
+_SPARE_CONNECTIONS = 256  # Beyond `--max-connections`, for probes and for sending 429s.
+_RESERVED_DESCRIPTORS = 256  # Kept for worker links, discovery and files.
+# This is well under the spare, so a new connection is read before newer ones can evict it.
+_ACCEPTS_PER_TURN = 64
+_ACCEPT_RETRY_S = 0.1
+# By default, the kernel buffers megabytes for each client that has stopped reading.
 _SEND_BUFFER_BYTES = 128 << 10
 
 
-def affordable(max_connections: int) -> int:
-    """As many of them as this process may open."""
+def fit_to_ulimit(max_connections: int) -> int:
+    """Lower `--max-connections` to what this process's limit on open files allows."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    room = max(1, descriptors - _SPARE - _OWN_DESCRIPTORS)
+    room = max(1, descriptors - _SPARE_CONNECTIONS - _RESERVED_DESCRIPTORS)
     if descriptors == resource.RLIM_INFINITY or max_connections <= room:
         return max_connections
     log.warning("serving %d connections at most; raise `ulimit -n` for --max-connections", room)
@@ -38,13 +41,13 @@ class Listener:
         self,
         listening: socket.socket,
         tls: ssl.SSLContext | None,
-        clients: Clients,
+        connections: OpenConnections,
         make_connection: Callable[[], Connection],
     ) -> None:
         self._socket, self._tls = listening, tls
-        self._clients, self._make_connection = clients, make_connection
+        self._connections, self._make_connection = connections, make_connection
         self._loop = asyncio.get_running_loop()
-        self._opening: dict[asyncio.Task[None], None] = {}  # Oldest first.
+        self._opening: dict[asyncio.Task[None], None] = {}  # An ordered set, oldest first.
         listening.setblocking(False)
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._listen()
@@ -53,7 +56,8 @@ class Listener:
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket.fileno())
             self._socket.close()
-        # A plain one opens within two turns. Cancelled, it would never hear that it was closed.
+        # Without TLS, a connection opens within two turns of the event loop. It is left to do so,
+        # because cancelling it would skip its `connection_lost`.
         if self._tls:
             for task in self._opening:
                 task.cancel()
@@ -66,15 +70,15 @@ class Listener:
             self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
-        for _ in range(_BATCH):
+        for _ in range(_ACCEPTS_PER_TURN):
             try:
                 accepted, _ = self._socket.accept()
             except (BlockingIOError, ConnectionError):
                 return
-            except OSError as error:  # Out of descriptors or memory. At once, it would only spin.
+            except OSError as error:  # Out of descriptors or memory. Retrying at once would spin.
                 log.warning("cannot accept a connection: %s", error.strerror)
                 self._loop.remove_reader(self._socket.fileno())
-                self._loop.call_later(_PAUSE_S, self._listen)
+                self._loop.call_later(_ACCEPT_RETRY_S, self._listen)
                 return
             if not self._make_room():
                 accepted.close()
@@ -84,21 +88,21 @@ class Listener:
             self._opening[task] = None
 
     def _make_room(self) -> bool:
-        """Whoever has been silent longest goes, so that idle connections lock nobody out."""
-        waiting, opening = self._clients.waiting, self._opening
-        room = self._clients.max_served + _SPARE - len(self._clients.served)
+        """Evict the oldest waiting connection if needed. Returns whether a new one may open."""
+        waiting, opening = self._connections.waiting, self._opening
+        room = self._connections.max_active + _SPARE_CONNECTIONS - len(self._connections.active)
         if len(waiting) + len(opening) < room:
             return True
-        if self._tls and len(opening) > len(waiting):  # Only a handshake can stay there for long.
+        if self._tls and len(opening) > len(waiting):  # Only a TLS handshake can stall there.
             del opening[oldest := next(iter(opening))]
             oldest.cancel()
         elif waiting:
-            next(iter(waiting)).drop()
+            next(iter(waiting)).abort()
         return room > 0
 
     async def _open(self, accepted: socket.socket) -> None:
-        timeout_s = self._clients.timeout_s if self._tls else None
-        with suppress(OSError):  # A failed handshake is the client's affair.
+        timeout_s = self._connections.client_timeout_s if self._tls else None
+        with suppress(OSError):  # A failed handshake is the client's problem, and is not logged.
             await self._loop.connect_accepted_socket(
                 self._make_connection, accepted, ssl=self._tls, ssl_handshake_timeout=timeout_s
             )

@@ -1,15 +1,12 @@
-"""What `/openapi.json` must say that the framework cannot know: keys, and each error's status."""
-
-from typing import Any
+"""Adding to `/openapi.json` what FastAPI cannot infer: authentication and error statuses."""
 
 from fastapi import FastAPI
 
 from baton.frontend.http.auth import PROBES, is_admin
+from baton.frontend.text.request import Json
 
-Json = dict[str, Any]
-
-# Swagger UI matches no range such as 4XX, and calls a status without an entry undocumented.
-_MEANINGS = {
+# Swagger UI ignores ranges such as 4XX, and labels any status without an entry "Undocumented".
+_STATUS_DESCRIPTIONS = {
     400: "The request is wrong. The message says how.",
     401: "The frontend has a key, and the request has none or a wrong one.",
     403: "The client's address, origin or Host header is not allowed.",
@@ -35,7 +32,7 @@ _ANTHROPIC_ERROR = {
 
 
 def complete_openapi(app: FastAPI, has_keys: bool) -> None:
-    """Every route must already have the error body as its response to 4XX."""
+    """Every route must already declare the error body as its 4XX and 5XX response."""
     describe = app.openapi
 
     def describe_completely() -> Json:
@@ -60,7 +57,9 @@ def _describe_errors(path: str, operation: Json) -> None:
         for others in responses["4XX"], responses["5XX"]:
             others["content"] = {"application/json": {"schema": _ANTHROPIC_ERROR}}
     for status in _statuses(path, operation):
-        responses.setdefault(str(status), responses["4XX"] | {"description": _MEANINGS[status]})
+        responses.setdefault(
+            str(status), responses["4XX"] | {"description": _STATUS_DESCRIPTIONS[status]}
+        )
     if path == "/health":
         responses["503"] = responses["200"] | {"description": "Nothing can be served."}
     operation["responses"] = dict(sorted(responses.items()))

@@ -1,7 +1,17 @@
-"""Keeping other sites' pages out: `Origin` against plain requests, `Host` against rebinding.
+"""Checks that keep other sites' web pages from calling this server.
 
-A rebinding page has its own name resolve to this server, and so passes for the same origin. Its
-name in `Host` is all that gives it away. It cannot use HTTPS, since no certificate would match.
+The `Origin` header identifies an ordinary cross-origin request. In a DNS rebinding attack, a page
+makes its own domain resolve to this server, so its requests look same-origin and only `Host`
+reveals them. These requests cannot be such an attack, and always pass the `Host` check:
+
+- Those with a valid key, and those over the frontend's own HTTPS (see `auth.py`).
+- Those to an IP address, a name without a dot, this machine's host name, or `--host`.
+- Those to a private domain such as `.local` or `.svc`, or to a name in `--allowed-hosts`.
+
+With any other `Host`, a request to `/admin` is refused, and so is one from a browser over plain
+HTTP. A request from a program, or from a browser through a proxy's HTTPS, passes in two cases: the
+frontend listens off loopback and has no `--admin-networks`, or a proxy has added one of its
+headers. A proxy that serves plain HTTP and rewrites `Host` must check the name itself.
 """
 
 import re
@@ -13,41 +23,44 @@ from baton.runtime.settings.commands import FrontendSettings
 
 Headers = Mapping[bytes, bytes]
 
-# Public DNS has no such names, so no site can own one. Nor can it own one without a dot.
+# Public DNS has no names under these domains, so no site can own one.
 _PRIVATE_DOMAINS = ".localhost .local .localdomain .internal .lan .home .home.arpa .corp .svc"
 _ADDRESS = re.compile(r"\[[0-9a-f:.]+(%[\w.-]+)?\](:\d*)?|[0-9.]+(:\d*)?")
 _PROXY_HEADERS = b"forwarded", b"x-forwarded-for", b"x-forwarded-proto", b"x-real-ip"
 
 
-class Hosts:
+class HostPolicy:
     def __init__(self, settings: FrontendSettings) -> None:
         listed = settings.allowed_hosts
         self._names = {socket.gethostname().lower(), settings.host.lower(), *listed}
-        self._endings = (*_PRIVATE_DOMAINS.split(), *(n[1:] for n in listed if n.startswith("*")))
-        # With --admin-networks, it may be a container whose port is published on loopback alone.
+        self._suffixes = (*_PRIVATE_DOMAINS.split(), *(n[1:] for n in listed if n.startswith("*")))
+        # `--admin-networks` suggests a container whose port is published on loopback only.
         self._is_local = is_loopback(settings.host) or bool(settings.admin_networks)
 
-    def knows(self, host: str) -> bool:
-        """Whether this `Host` cannot be another site's."""
+    def is_known(self, host: str) -> bool:
+        """Whether this `Host` is certain not to be another site's domain."""
         if _ADDRESS.fullmatch(host := host.lower()):
             return True
         name = host.partition(":")[0].removesuffix(".")
-        return "." not in name or name in self._names or name.endswith(self._endings)
+        return "." not in name or name in self._names or name.endswith(self._suffixes)
 
-    def excuses(self, headers: Headers) -> bool:
-        """Whether an unknown name is to be expected, and no rebinding page can have sent this."""
+    def allows_unknown(self, headers: Headers) -> bool:
+        """Whether a request with an unknown `Host` may pass, by the rules at the top."""
         if self._is_local and not any(name in headers for name in _PROXY_HEADERS):
             return False
-        # A page can add a proxy's headers. But it can neither remove `Accept-Language`, nor add
-        # `Sec-Fetch-Mode`, which browsers send to a name like this over HTTPS only.
+        # A page can forge a proxy's headers. But it cannot remove `Accept-Language`, and it
+        # cannot add `Sec-Fetch-Mode`, which browsers send to a public domain only over HTTPS.
         is_browser = b"origin" in headers or b"accept-language" in headers
         is_browser = is_browser or headers.get(b"user-agent", b"").startswith(b"Mozilla/")
         return not is_browser or b"sec-fetch-mode" in headers
 
 
 def is_same_origin(origin: bytes, headers: Headers) -> bool:
-    """A proxy may have changed the scheme and `Host`. Another origin's page can set neither header
-    that then decides: the one is the browser's own, and the other needs a preflight.
+    """Whether the request comes from one of this server's own pages.
+
+    A proxy may have changed the scheme and `Host`, so two other headers are consulted. A foreign
+    page can forge neither: only the browser sets `Sec-Fetch-Site`, and setting `X-Forwarded-Host`
+    needs a CORS preflight.
     """
     if site := headers.get(b"sec-fetch-site"):
         return site == b"same-origin"

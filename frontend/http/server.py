@@ -1,4 +1,17 @@
-"""Serving an app, inside a process that has its own event loop and signals, and ending well."""
+"""Running the HTTP server on the process's event loop, and stopping it gracefully.
+
+On SIGTERM the frontend drains, within `--drain-timeout`:
+
+1. `/health` answers 503 with `draining`. A load balancer takes time to notice, so new requests are
+   still accepted, and their replies carry `Connection: close`.
+2. When the requests that were in flight at the signal have ended, the port closes.
+3. When the later requests have ended too, the process exits.
+
+At the timeout, open streams end with an error event. Ctrl-C or a second SIGTERM does the same after
+1.5 s. `uvicorn.Server` is not used, because it cannot bound open connections (see `listener.py`),
+and its drain lasts for a fixed time. Requests are never pipelined: if one arrives before the last
+has been answered, that answer closes the connection (see `connection.py`).
+"""
 
 import asyncio
 import socket
@@ -12,16 +25,16 @@ from starlette.types import ASGIApp
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from baton.frontend.http.connection import KEEP_ALIVE_S, Clients, Connection
-from baton.frontend.http.listener import Listener, affordable
+from baton.frontend.http.connection import Connection, OpenConnections
+from baton.frontend.http.listener import Listener, fit_to_ulimit
 from baton.runtime.drain import Drain
 from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.settings.frontend import HttpSection
 from baton.runtime.tasks import Job, in_background
 
-_GRACE_S = 1.5  # For replies in progress, at a stop.
-_FAREWELL_S = 0.4  # For the errors that end the rest to reach their clients.
-_CHECK_S, _POLL_S = 1.0, 0.01
+_GRACE_S = 1.5  # How long running replies may continue after Ctrl-C.
+_FLUSH_S = 0.4  # How long the error events that end the others have to reach their clients.
+_SWEEP_S, _POLL_S = 1.0, 0.01
 
 
 @asynccontextmanager
@@ -33,18 +46,22 @@ async def serving(
     drain: Drain,
     settings: FrontendSettings,
 ) -> AsyncIterator[None]:
-    """`backend` is what replies depend on. Stopping it ends the late ones with a proper error."""
+    """Serve `app` during the context.
+
+    `backend` keeps the links to the workers. It is stopped before the connections are closed, so
+    that unfinished replies end with an error event instead of being cut off.
+    """
     with closing(_Server(app, listening, tls, settings)) as server:
         try:
             draining = drain.carry_out(server.drain, settings.drain_timeout)
-            async with in_background(backend, server.check_clients(), draining):
+            async with in_background(backend, server.sweep_connections(), draining):
                 try:
                     yield
                 finally:
                     await server.finish(0 if drain.ended.is_set() else _GRACE_S)
         finally:
-            await server.finish(_FAREWELL_S)
-            await server.abandon()
+            await server.finish(_FLUSH_S)
+            await server.abort()
 
 
 class _Server:
@@ -61,55 +78,58 @@ class _Server:
             ws="none",
             log_config=None,
             access_log=False,
-            proxy_headers=False,  # Or a client could claim to be on loopback.
-            timeout_keep_alive=KEEP_ALIVE_S,
+            proxy_headers=False,  # With them, a client could claim to be on loopback.
+            timeout_keep_alive=0,  # `Connection` has its own idle timeout.
         )
         config.load()
         self._state = state = ServerState()
-        clients = Clients(affordable(settings.max_connections), settings.client_timeout)
-        self._clients = clients
+        connections = OpenConnections(
+            fit_to_ulimit(settings.max_connections), settings.client_timeout
+        )
+        self._connections = connections
         self._listener = Listener(
-            listening, tls, clients, lambda: Connection(config, state, clients)
+            listening, tls, connections, lambda: Connection(config, state, connections)
         )
 
     def close(self) -> None:
         self._listener.close()
 
-    async def check_clients(self) -> None:
+    async def sweep_connections(self) -> None:
         while True:
             self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
-            now = time.monotonic()
-            for connection in self._clients.all():
-                connection.check(now)
-            await asyncio.sleep(min(_CHECK_S, self._clients.timeout_s / 4))
+            now_s = time.monotonic()
+            for connection in self._connections.all():
+                connection.enforce_timeouts(now_s)
+            await asyncio.sleep(min(_SWEEP_S, self._connections.client_timeout_s / 4))
 
     async def drain(self) -> None:
-        """A load balancer lags, so requests are still taken while those in flight finish."""
-        self._clients.is_draining = True
-        for connection in self._clients.all():
-            connection.close_after_reply()
+        self._state.lame_duck = True  # uvicorn then closes new connections after one reply.
+        for connection in self._connections.all():
+            connection.retire(within=0)
         if in_flight := set(self._state.tasks):
             await asyncio.wait(in_flight)
         await self.finish(None)
 
     async def finish(self, timeout_s: float | None) -> None:
-        """Take no more requests, and wait until the replies have been sent."""
+        """Close the port, and wait until the remaining replies have been sent."""
         self._listener.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self._close_idle() or self._listener.is_opening():  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_S)
 
-    async def abandon(self) -> None:
-        for connection in self._clients.all():
-            connection.drop()
-        if tasks := set(self._state.tasks):  # Most end by themselves, once their client is gone.
+    async def abort(self) -> None:
+        for connection in self._connections.all():
+            connection.abort()
+        if tasks := set(self._state.tasks):  # Most tasks end when they see the disconnect.
             for task in (await asyncio.wait(tasks, timeout=10 * _POLL_S))[1]:
                 task.cancel()
 
     def _close_idle(self) -> bool:
-        """Whether anything is left to send."""
-        connections = self._clients.all()
+        """Close idle connections, and return whether any reply is unfinished."""
+        connections = self._connections.all()
         for connection in connections:
             connection.shutdown()
-        return bool(self._state.tasks) or any(each.has_unsent_bytes() for each in connections)
+        # This does not wait for the sockets to close, which over TLS depends on the client.
+        has_unsent = any(each.transport.get_write_buffer_size() for each in connections)
+        return has_unsent or bool(self._state.tasks)

@@ -1,4 +1,4 @@
-"""The certificate for HTTPS."""
+"""Loading the certificate and key for HTTPS."""
 
 import ssl
 from typing import NoReturn
@@ -8,7 +8,7 @@ from baton.runtime.settings.frontend import AccessSection
 
 
 def load_tls(settings: AccessSection) -> ssl.SSLContext | None:
-    """None for plain HTTP. OpenSSL's errors name no file, so each is tried on its own first."""
+    """None means plain HTTP. OpenSSL's errors name no file, so each file is checked first."""
     certificate, key = settings.ssl_certfile, settings.ssl_keyfile
     if certificate is None:
         if key:
@@ -24,7 +24,7 @@ def load_tls(settings: AccessSection) -> ssl.SSLContext | None:
     except ssl.SSLError as error:
         raise SettingsError(f"--ssl-certfile {certificate} holds no PEM certificate") from error
 
-    def refuse_passphrase() -> NoReturn:  # Or OpenSSL would ask on the terminal.
+    def refuse_passphrase() -> NoReturn:  # OpenSSL would otherwise prompt on the terminal.
         raise SettingsError(
             f"{key or certificate} has a passphrase; give --ssl-keyfile without one"
         )
@@ -37,6 +37,6 @@ def load_tls(settings: AccessSection) -> ssl.SSLContext | None:
         reason = f" ({error.reason.lower().replace('_', ' ')})" if error.reason else ""
         raise SettingsError(
             f"{key or certificate} holds no usable PEM key for the certificate{reason}; "
-            "give its own as --ssl-keyfile"
+            "pass the certificate's key as --ssl-keyfile"
         ) from error
     return context

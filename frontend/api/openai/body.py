@@ -1,24 +1,23 @@
-"""The bodies of OpenAI's chat and completions, with the extra fields that vLLM's clients send."""
+"""Request bodies of OpenAI's Chat Completions and Completions APIs, with vLLM's extra fields."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, Tag, field_validator
 
-from baton.frontend.api import fields
+from baton.frontend.api import chat, fields
+from baton.frontend.api.body import Body
 from baton.frontend.api.fields import (
     ANY_OBJECT,
     AsList,
     AsObject,
     AsText,
-    Body,
     ClosedFields,
     Fields,
-    Format,
     Items,
+    OutputFormatFields,
     Stops,
-    ToolName,
-    by,
-    shape_of,
+    json_type_tag,
+    tagged_by,
 )
 from baton.frontend.text.request import (
     MAX_CHOICES,
@@ -35,9 +34,9 @@ from baton.frontend.text.request import (
 )
 from baton.runtime.errors import RequestError
 
-_DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI. A chat has no such limit.
+_DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default. A chat may use the rest of the context.
 
-Schema = Annotated[AsObject[Json] | AsText[str], by(wanted="a JSON Schema")]
+Schema = Annotated[AsObject[Json] | AsText[str], tagged_by(wanted="a JSON Schema")]
 Choices = Annotated[Items[str], Field(min_length=1)]
 TokenIds = Annotated[Items[int], Field(max_length=1024)]
 Biases = Annotated[
@@ -47,15 +46,15 @@ Biases = Annotated[
 
 
 class StreamOptions(Fields):
-    include_usage: bool = False
+    include_usage: bool = Field(False, description="Send usage in a last chunk with no choices.")
 
 
 class NamedSchema(Fields):
     schema_: Json = Field(alias="schema")
 
 
-class ResponseFormat(Format):
-    WITHIN: ClassVar = "response_format."
+class ResponseFormat(OutputFormatFields):
+    PATH: ClassVar = "response_format."
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
@@ -64,11 +63,11 @@ class ResponseFormat(Format):
         nested = self.json_schema
         if nested and self.schema_ is not None:
             raise RequestError("response_format has two schemas; give one", "response_format")
-        return self._checked(nested.schema_ if nested else self.schema_, "json_schema")
+        return self._check_schema(nested.schema_ if nested else self.schema_, "json_schema")
 
 
 class StructuredOutputs(ClosedFields):
-    WITHIN: ClassVar = "structured_outputs."
+    PATH: ClassVar = "structured_outputs."
     UNSUPPORTED: ClassVar = {
         "structural_tag": (),
         "whitespace_pattern": (),
@@ -85,7 +84,7 @@ class StructuredOutputs(ClosedFields):
 
 
 _UNCONSTRAINED = StructuredOutputs()
-# The ways to ask for a schema: ours and vLLM's, the other dialects', and llama.cpp's.
+# Every field that asks for a JSON schema: in chats and vLLM, in the other APIs, and in llama.cpp.
 SCHEMA_FIELDS = {
     *("response_format", "structured_outputs", "guided_json"),
     *("text", "output_config", "output_format", "json_schema"),
@@ -93,6 +92,8 @@ SCHEMA_FIELDS = {
 
 
 class GenerationBody(Body):
+    """The fields that chats and completions have in common."""
+
     UNSUPPORTED: ClassVar = {
         "best_of": (1,),
         "prompt_logprobs": (),
@@ -119,16 +120,24 @@ class GenerationBody(Body):
         "max_output_tokens": "max_tokens",
     }
 
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1, description="Wins over `max_tokens`.")
-    min_tokens: int = Field(0, ge=0, lt=2**31)
+    n: int = Field(
+        1,
+        ge=1,
+        le=MAX_CHOICES,
+        description="Choices per prompt. The prompt is computed and counted once.",
+    )
+    max_tokens: int | None = Field(None, ge=1, description="By default, the rest of the context.")
+    max_completion_tokens: int | None = Field(None, ge=1, description="Overrides `max_tokens`.")
+    min_tokens: int = Field(
+        0, ge=0, lt=2**31, description="Until then, no stop token or stop string ends the reply."
+    )
     stop: Annotated[
-        Annotated[Stops, Tag("<list>")] | AsText[Annotated[str, Field(max_length=1024)]], by()
-    ] = []
-    stop_token_ids: TokenIds = []
-    logit_bias: Biases = {}
-    skip_special_tokens: bool = True
+        Annotated[Stops, Tag("<list>")] | AsText[Annotated[str, Field(max_length=1024)]],
+        tagged_by(),
+    ] = Field([], description="Strings that end the reply. The match is not returned.")
+    stop_token_ids: TokenIds = Field([], description="Tokens that end the reply, as EOS does.")
+    logit_bias: Biases = Field({}, description="From -100 to 100, by token id.")
+    skip_special_tokens: bool = Field(True, description="If false, their text is in the reply.")
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -137,8 +146,8 @@ class GenerationBody(Body):
     guided_choice: Choices | None = None
     guided_grammar: str | None = None
 
-    def _ask(self, **more: Any) -> GenerationRequest:
-        return super()._ask(
+    def _build_request(self, **api_fields: Any) -> GenerationRequest:
+        return super()._build_request(
             n=self.n,
             max_tokens=self.max_completion_tokens or self.max_tokens,
             min_tokens=self.min_tokens,
@@ -146,35 +155,35 @@ class GenerationBody(Body):
             stop_token_ids=self.stop_token_ids,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             skip_special_tokens=self.skip_special_tokens,
-            structured_output=self._shape(),
-            **more,
+            structured_output=self._structured_output(),
+            **api_fields,
         )
 
-    def _shape(self) -> StructuredOutput | None:
-        own, form = self.structured_outputs or _UNCONSTRAINED, self.response_format
-        if self.structured_outputs and own == _UNCONSTRAINED:
+    def _structured_output(self) -> StructuredOutput | None:
+        outputs, response_format = self.structured_outputs or _UNCONSTRAINED, self.response_format
+        if self.structured_outputs and outputs == _UNCONSTRAINED:
             problem = "structured_outputs needs one of json, json_object, regex, choice and grammar"
             raise RequestError(problem, "structured_outputs")
         given: tuple[tuple[Any, Any, str], ...] = (
-            ("json", form.to_schema() if form else None, "response_format"),
-            ("json", own.json_, "structured_outputs.json"),
-            ("json", ANY_OBJECT if own.json_object else None, "structured_outputs.json_object"),
-            ("regex", own.regex, "structured_outputs.regex"),
-            ("choice", own.choice, "structured_outputs.choice"),
-            ("grammar", own.grammar, "structured_outputs.grammar"),
+            ("json", response_format.to_schema() if response_format else None, "response_format"),
+            ("json", outputs.json_, "structured_outputs.json"),
+            ("json", ANY_OBJECT if outputs.json_object else None, "structured_outputs.json_object"),
+            ("regex", outputs.regex, "structured_outputs.regex"),
+            ("choice", outputs.choice, "structured_outputs.choice"),
+            ("grammar", outputs.grammar, "structured_outputs.grammar"),
             ("json", self.guided_json, "guided_json"),
             ("regex", self.guided_regex, "guided_regex"),
             ("choice", self.guided_choice, "guided_choice"),
             ("grammar", self.guided_grammar, "guided_grammar"),
         )
-        shapes = [StructuredOutput(*each) for each in given if each[1] is not None]
-        if len(shapes) > 1:
-            first, second = shapes[0].param, shapes[1].param
+        constraints = [StructuredOutput(*each) for each in given if each[1] is not None]
+        if len(constraints) > 1:
+            first, second = constraints[0].param, constraints[1].param
             raise RequestError(f"{first} and {second} exclude each other; give one", second)
-        return shapes[0] if shapes else None
+        return constraints[0] if constraints else None
 
 
-# What the other dialects refuse, lest a field that works in a chat be ignored there.
+# Responses and Messages refuse these, so that a field that works in a chat is not silently ignored.
 CHAT_ONLY = GenerationBody.UNSUPPORTED | {
     **dict.fromkeys(["guided_regex", "guided_choice", "guided_grammar", "grammar"], ()),
     "response_format": ({"type": "text"},),
@@ -198,7 +207,7 @@ class TextPart(Fields):
 
 class PastFunction(Fields):
     name: str
-    arguments: Annotated[AsText[str] | AsObject[Json], by(wanted="JSON text")] = ""
+    arguments: Annotated[AsText[str] | AsObject[Json], tagged_by(wanted="JSON text")] = ""
 
 
 class PastCall(Fields):
@@ -211,7 +220,7 @@ class ChatMessage(Fields):
     UNSUPPORTED: ClassVar = {"function_call": ()}
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[AsList[TextPart] | AsText[str], by()] = ""
+    content: Annotated[AsList[TextPart] | AsText[str], tagged_by()] = ""
     name: str | None = None
     tool_calls: Items[PastCall] | None = None
     tool_call_id: str | None = None
@@ -219,24 +228,24 @@ class ChatMessage(Fields):
     reasoning: str | None = None
 
     def for_template(self) -> Message:
-        content, calls = self.content, self.tool_calls or ()
+        calls = self.tool_calls or ()
         optional = {
             "name": self.name,
             "tool_calls": [
-                fields.past_call(c.id, c.function.name, c.function.arguments) for c in calls
+                chat.past_tool_call(c.id, c.function.name, c.function.arguments) for c in calls
             ],
             "tool_call_id": self.tool_call_id,
             "reasoning_content": self.reasoning_content or self.reasoning,
         }
         return {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
+            "content": chat.join_text(self.content),
             **{key: value for key, value in optional.items() if value},
         }
 
 
 class Function(Fields):
-    name: ToolName
+    name: chat.ToolName
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
@@ -260,35 +269,41 @@ class NamedChoice(Fields):
 
 
 class ChatFields(Fields):
-    """All that decides a chat's prompt."""
+    """The fields that determine a chat's prompt."""
 
     messages: Items[ChatMessage] = Field(min_length=1)
     tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         AsText[Literal["none", "auto", "required"]] | AsObject[NamedChoice],
-        fields.by_tool_choice('{"type": "function", "function": {"name": NAME}}'),
+        fields.tagged_by_tool_choice('{"type": "function", "function": {"name": NAME}}'),
     ] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = Field(None, description="For the template. `none`: no thinking.")
-    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = Field(
+        None,
+        description="A template variable. `none` also sets `enable_thinking` to false, "
+        "and any other value sets it to true.",
+    )
+    chat_template_kwargs: chat.TemplateKwargs = {}
     add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    continue_final_message: bool = Field(
+        False, description="Leave the last message open, for the model to continue."
+    )
 
     @field_validator("messages", mode="before")
     @classmethod
-    def _count_first(cls, messages: Any) -> Any:
-        return fields.count_first(messages, "messages")
+    def _limit_messages(cls, messages: Any) -> Any:
+        return chat.limit_messages(messages, "messages")
 
     def to_chat(self) -> Chat:
         choice, tools = self.tool_choice, [tool.function.to_tool() for tool in self.tools]
-        mode, only = (
+        mode, forced_name = (
             (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
         )
-        implied = fields.effort_variables(self.reasoning_effort)
+        implied = chat.reasoning_effort_kwargs(self.reasoning_effort)
         return Chat(
             [message.for_template() for message in self.messages],
-            fields.toolbox(tools, mode, only, self.parallel_tool_calls),
-            fields.template_variables(self.chat_template_kwargs, **implied),
+            chat.tool_options(tools, mode, forced_name, self.parallel_tool_calls),
+            chat.template_kwargs(self.chat_template_kwargs, **implied),
             self.add_generation_prompt,
             self.continue_final_message,
         )
@@ -309,12 +324,14 @@ class ChatBody(GenerationBody, ChatFields):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         num_logprobs = self.top_logprobs if self.logprobs else None
-        return self._ask(prompts=[self.to_chat()], param="messages", num_logprobs=num_logprobs)
+        return self._build_request(
+            prompts=[self.to_chat()], param="messages", num_logprobs=num_logprobs
+        )
 
 
-def _prompt_shape(value: Any) -> str | None:
+def _prompt_tag(value: Any) -> str | None:
     is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
-    return f"<batch of {type(value[0]).__name__}>" if is_batch else shape_of(value)
+    return f"<batch of {type(value[0]).__name__}>" if is_batch else json_type_tag(value)
 
 
 class CompletionBody(GenerationBody):
@@ -328,17 +345,19 @@ class CompletionBody(GenerationBody):
         | AsList[int]
         | Annotated[Items[str], Field(max_length=MAX_SEQUENCES), Tag("<batch of str>")]
         | Annotated[Items[Items[int]], Field(max_length=MAX_SEQUENCES), Tag("<batch of list>")],
-        by(_prompt_shape),
+        tagged_by(_prompt_tag),
         Field(description="Text or token ids, or a list of either."),
     ]
-    max_tokens: int | None = Field(None, ge=0, description="0 only scores or echoes the prompt.")
-    echo: bool = False
+    max_tokens: int | None = Field(
+        None, ge=0, description="16 by default. With 0, the prompt is only scored or echoed."
+    )
+    echo: bool = Field(False, description="Put the prompt at the start of the text.")
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
 
     @field_validator("logprobs", mode="before")
     @classmethod
     def _allow_false(cls, logprobs: Any) -> Any:
-        """Clients that share their code with chats send it."""
+        """Clients that use the same code for chats send false, which is the chat API's default."""
         return None if logprobs is False else logprobs
 
     def to_generation_request(self) -> GenerationRequest:
@@ -348,7 +367,7 @@ class CompletionBody(GenerationBody):
         if len(prompts) * self.n > MAX_SEQUENCES:
             problem = f"{len(prompts)} prompts times n is over the limit of {MAX_SEQUENCES} choices"
             raise RequestError(problem, "n")
-        return self._ask(
+        return self._build_request(
             prompts=prompts,
             param="prompt",
             soft_max_tokens=_DEFAULT_COMPLETION_TOKENS,

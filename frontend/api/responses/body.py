@@ -1,20 +1,20 @@
-"""The body of OpenAI's Responses API. Nothing is stored, so each request brings its history."""
+"""The request body of OpenAI's Responses API. Nothing is stored, so it holds the whole history."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, Tag, field_validator
 
-from baton.frontend.api import fields
+from baton.frontend.api import chat, fields
+from baton.frontend.api.body import Body
 from baton.frontend.api.fields import (
     AsList,
     AsObject,
     AsText,
-    Body,
     Fields,
-    Format,
     Items,
-    by,
-    by_type,
+    OutputFormatFields,
+    tagged_by,
+    tagged_by_type,
 )
 from baton.frontend.api.openai.body import CHAT_ONLY, SCHEMA_FIELDS, Function
 from baton.frontend.text.request import (
@@ -33,7 +33,7 @@ class InputText(Fields):
     text: str
 
 
-Text = Annotated[AsList[InputText] | AsText[str], by()]
+Text = Annotated[AsList[InputText] | AsText[str], tagged_by()]
 
 
 class InputMessage(Fields):
@@ -61,7 +61,9 @@ InputItem = Annotated[
     | Annotated[FunctionCall, Tag("<function_call>")]
     | Annotated[FunctionCallOutput, Tag("<function_call_output>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")],
-    by_type("message", "function_call", "function_call_output", "reasoning", default="message"),
+    tagged_by_type(
+        "message", "function_call", "function_call_output", "reasoning", default="message"
+    ),
 ]
 
 
@@ -74,12 +76,12 @@ class FlatChoice(Fields):
     name: str
 
 
-class TextFormat(Format):
-    WITHIN: ClassVar = "text.format."
+class TextFormat(OutputFormatFields):
+    PATH: ClassVar = "text.format."
 
 
 class TextConfig(Fields):
-    WITHIN: ClassVar = "text."
+    PATH: ClassVar = "text."
     INSTEAD: ClassVar = dict.fromkeys(["type", "schema", "json_schema"], "text.format")
 
     format: TextFormat = TextFormat()
@@ -106,13 +108,13 @@ class ResponsesBody(Body):
         json_schema_extra={"examples": [{"input": "Hello!", "max_output_tokens": 64}]}
     )
 
-    input: Annotated[Annotated[AsList[InputItem], Field(min_length=1)] | AsText[str], by()]
+    input: Annotated[Annotated[AsList[InputItem], Field(min_length=1)] | AsText[str], tagged_by()]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     tools: Items[FlatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Annotated[
         AsText[Literal["none", "auto", "required"]] | AsObject[FlatChoice],
-        fields.by_tool_choice('{"type": "function", "name": NAME}'),
+        fields.tagged_by_tool_choice('{"type": "function", "name": NAME}'),
     ] = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
@@ -120,44 +122,43 @@ class ResponsesBody(Body):
     include: Items[str] = Field([], max_length=64)
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     metadata: dict[str, str] = Field({}, max_length=16)
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: chat.TemplateKwargs = {}
     previous_response_id: None = Field(None, description="Refused: nothing is stored.")
-    conversation: None = Field(None, description="Refused, likewise.")
+    conversation: None = Field(None, description="Refused: nothing is stored.")
 
     @field_validator("previous_response_id", "conversation", mode="before")
     @classmethod
-    def _refuse_state(cls, _: Any, about: Any) -> None:
-        problem = f"{about.field_name} is not supported, since nothing is stored here"
-        raise RequestError(f"{problem}; send the whole conversation as input", about.field_name)
+    def _refuse_state(cls, _: Any, info: Any) -> None:
+        problem = f"{info.field_name} is not supported, since nothing is stored here"
+        raise RequestError(f"{problem}; send the whole conversation as input", info.field_name)
 
     @field_validator("input", mode="before")
     @classmethod
-    def _count_first(cls, items: Any) -> Any:
-        return fields.count_first(items, "input")
+    def _limit_messages(cls, items: Any) -> Any:
+        return chat.limit_messages(items, "input")
 
     def to_generation_request(self) -> GenerationRequest:
         choice, schema = self.tool_choice, self.text.format.to_schema()
-        mode, only = (choice, None) if isinstance(choice, str) else ("required", choice.name)
+        mode, forced_name = (choice, None) if isinstance(choice, str) else ("required", choice.name)
         tools = [tool.to_tool() for tool in self.tools]
-        implied = fields.effort_variables(self.reasoning.effort)
-        chat = Chat(
+        implied = chat.reasoning_effort_kwargs(self.reasoning.effort)
+        prompt = Chat(
             self._messages(),
-            fields.toolbox(tools, mode, only, self.parallel_tool_calls),
-            fields.template_variables(self.chat_template_kwargs, **implied),
+            chat.tool_options(tools, mode, forced_name, self.parallel_tool_calls),
+            chat.template_kwargs(self.chat_template_kwargs, **implied),
         )
-        scores = self.top_logprobs or "message.output_text.logprobs" in self.include
-        return self._ask(
-            prompts=[chat],
+        has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
+        constraint = None if schema is None else StructuredOutput("json", schema, "text.format")
+        return self._build_request(
+            prompts=[prompt],
             param="input",
             max_tokens=self.max_output_tokens,
-            structured_output=None
-            if schema is None
-            else StructuredOutput("json", schema, "text.format"),
-            num_logprobs=self.top_logprobs if scores else None,
+            structured_output=constraint,
+            num_logprobs=self.top_logprobs if has_logprobs else None,
         )
 
     def _messages(self) -> list[Json]:
-        """Reasoning, text and calls that follow each other are one turn of the assistant's."""
+        """Consecutive reasoning, text and function call items become one assistant message."""
         messages: list[Json] = []
 
         def assistant() -> Json:
@@ -173,22 +174,18 @@ class ResponsesBody(Body):
                 case InputMessage(role="assistant"):
                     turn = assistant()
                     turn["content"] = "\n".join(
-                        filter(None, [turn["content"], _joined(item.content)])
+                        filter(None, [turn["content"], chat.join_text(item.content)])
                     )
                 case InputMessage():
                     role = "system" if item.role == "developer" else item.role
-                    messages.append({"role": role, "content": _joined(item.content)})
+                    messages.append({"role": role, "content": chat.join_text(item.content)})
                 case FunctionCall():
-                    call = fields.past_call(item.call_id, item.name, item.arguments)
+                    call = chat.past_tool_call(item.call_id, item.name, item.arguments)
                     assistant().setdefault("tool_calls", []).append(call)
                 case FunctionCallOutput():
-                    result = {"content": _joined(item.output), "tool_call_id": item.call_id}
+                    result = {"content": chat.join_text(item.output), "tool_call_id": item.call_id}
                     messages.append({"role": "tool", **result})
                 case ReasoningItem():
-                    thoughts = assistant().get("reasoning_content"), _joined(item.content)
+                    thoughts = assistant().get("reasoning_content"), chat.join_text(item.content)
                     assistant()["reasoning_content"] = "\n".join(filter(None, thoughts))
         return messages
-
-
-def _joined(text: str | list[InputText]) -> str:
-    return text if isinstance(text, str) else "\n".join(part.text for part in text)

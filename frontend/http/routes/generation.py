@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from baton.frontend.api import reply_schemas as schemas
 from baton.frontend.api.anthropic.body import MessagesBody
 from baton.frontend.api.anthropic.reply import MessagesReply
-from baton.frontend.api.fields import Body
+from baton.frontend.api.body import Body
 from baton.frontend.api.openai.body import ChatBody, CompletionBody
 from baton.frontend.api.openai.reply import ChatReply, CompletionReply
 from baton.frontend.api.reply import Reply

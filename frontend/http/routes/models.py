@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
 
-from baton.frontend.api.anthropic.body import CountBody
-from baton.frontend.api.fields import Fields, Items
+from baton.frontend.api.anthropic.body import CountTokensBody
+from baton.frontend.api.fields import Fields, Items, ModelName
 from baton.frontend.api.openai.body import ChatFields
 from baton.frontend.cluster.catalog import Catalog, ServedModel
 from baton.frontend.cluster.versions import Version
@@ -40,13 +40,13 @@ class ModelList(BaseModel):
 class TextToTokenize(Fields):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt": "Hello!"}]})
 
-    model: str | None = Field(None, max_length=4096)
+    model: ModelName = None
     prompt: str
     add_special_tokens: bool = True
 
 
 class ChatToTokenize(ChatFields):
-    model: str | None = Field(None, max_length=4096)
+    model: ModelName = None
     add_special_tokens: bool = False
 
 
@@ -69,7 +69,7 @@ class Tokens(BaseModel):
 class DetokenizeBody(Fields):
     model_config = ConfigDict(json_schema_extra={"examples": [{"tokens": [40, 41, 42]}]})
 
-    model: str | None = Field(None, max_length=4096)
+    model: ModelName = None
     tokens: Items[int]
 
 
@@ -112,7 +112,7 @@ def model_routes(catalog: Catalog, pool: TokenizerPool) -> APIRouter:
         return _entry(catalog.find(name, task=None))
 
     @routes.post("/v1/messages/count_tokens", tags=["Anthropic"])
-    async def count_tokens(body: CountBody) -> TokenCount:
+    async def count_tokens(body: CountTokensBody) -> TokenCount:
         tokens = await encode(
             find(body.model, "generate"), body.to_chat(), add_special_tokens=False
         )

@@ -1,0 +1,72 @@
+"""The base class of every generation API's request body, with the sampling parameters."""
+
+from typing import Any
+
+from pydantic import Field
+
+from baton.frontend.api.fields import Fields, ModelName
+from baton.frontend.text.request import GenerationRequest
+
+_MODEL_DEFAULT = "The default is from the model's `generation_config.json`, or else"
+
+
+class SamplingFields(Fields):
+    """Each field is passed to the field of the same name in `runtime.requests.Sampling`."""
+
+    temperature: float | None = Field(
+        None, ge=0, le=2, description=f"0 is greedy. {_MODEL_DEFAULT} 1."
+    )
+    top_k: int | None = Field(
+        None,
+        ge=-1,
+        lt=2**31,
+        description=f"Applied after the temperature. 0 and -1 are off. {_MODEL_DEFAULT} off.",
+    )
+    top_p: float | None = Field(
+        None, ge=0, le=1, description=f"Applied after `top_k`. {_MODEL_DEFAULT} off."
+    )
+    min_p: float | None = Field(
+        None, ge=0, le=1, description=f"Applied after `top_p`. {_MODEL_DEFAULT} off."
+    )
+    presence_penalty: float | None = Field(
+        None, ge=-2, le=2, description="Counts the reply's tokens only. The default is 0."
+    )
+    frequency_penalty: float | None = Field(
+        None, ge=-2, le=2, description="Counts the reply's tokens only. The default is 0."
+    )
+    repetition_penalty: float | None = Field(
+        None, ge=0.01, le=100, description=f"Counts the prompt's tokens too. {_MODEL_DEFAULT} 1."
+    )
+
+
+class Body(SamplingFields):
+    """The fields that every generation API accepts, including vLLM's extensions."""
+
+    model: ModelName = None
+    stream: bool = False
+    seed: int | None = Field(
+        None,
+        ge=-(2**63),
+        lt=2**64,
+        description="Random by default. On the native kernels, a seed gives the same text under "
+        "any load and on any route.",
+    )
+    ignore_eos: bool = Field(False, description="Generate until the token limit.")
+    cache_salt: str = Field(
+        "", max_length=1024, description="Requests share cached KV only if their salts are equal."
+    )
+    priority: int = Field(0, ge=-(2**31), lt=2**31, description="Lower goes first, as in vLLM.")
+
+    def to_generation_request(self) -> GenerationRequest:
+        """Raises `RequestError` if some fields contradict each other."""
+        raise NotImplementedError
+
+    def _build_request(self, **api_fields: Any) -> GenerationRequest:
+        return GenerationRequest(
+            sampling={name: getattr(self, name) for name in SamplingFields.model_fields},
+            seed=self.seed,
+            ignore_eos=self.ignore_eos,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+            **api_fields,
+        )

@@ -1,0 +1,72 @@
+"""Converting the messages, tools and template options of any API into the parts of a `Chat`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Protocol
+
+import pydantic_core
+from pydantic import Field
+
+from baton.frontend.text.request import MAX_MESSAGES, Json, Message, Tool, ToolOptions
+from baton.runtime.errors import RequestError
+
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+TemplateKwargs = Annotated[Json, Field(description="Extra variables for the chat template.")]
+
+_RESERVED_TEMPLATE_KWARGS = frozenset({"messages", "tools", "add_generation_prompt"})
+
+
+class _HasText(Protocol):
+    @property
+    def text(self) -> str: ...
+
+
+def join_text(content: str | Sequence[_HasText]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+def limit_messages(messages: Any, param: str) -> Any:
+    """Count messages and their parts before validating them, which blocks the event loop."""
+    count, level = 0, [messages]
+    while level and count <= MAX_MESSAGES:
+        lists = [each for each in level if isinstance(each, list)]
+        count += sum(map(len, lists))
+        objects = (each for items in lists for each in items if isinstance(each, dict))
+        keys = "content", "tool_calls", "output", "summary"
+        level = [] if count > MAX_MESSAGES else [each.get(k) for each in objects for k in keys]
+    if count > MAX_MESSAGES:
+        raise RequestError(f"there are over {MAX_MESSAGES} messages and parts, the limit", param)
+    return messages
+
+
+def template_kwargs(given: Mapping[str, Any], **implied: Any) -> Json:
+    """Merge `chat_template_kwargs` over the values that other fields imply, ignoring Nones."""
+    if clashes := _RESERVED_TEMPLATE_KWARGS & given.keys():
+        problem = f"{min(clashes)} is a field of its own, and not for chat_template_kwargs"
+        raise RequestError(problem, "chat_template_kwargs")
+    return {name: value for name, value in implied.items() if value is not None} | dict(given)
+
+
+def reasoning_effort_kwargs(effort: str | None) -> Json:
+    return {"reasoning_effort": effort, "enable_thinking": effort and effort != "none"}
+
+
+def tool_options(
+    tools: Sequence[Tool], mode: str, forced_name: str | None, is_parallel: bool
+) -> ToolOptions | None:
+    """`mode` is "none", "auto" or "required". With "none", the prompt includes no tools."""
+    if mode == "required" and not tools:
+        raise RequestError("tool_choice asks for a call, but there are no tools", "tool_choice")
+    if len({tool.name for tool in tools}) < len(tools):
+        raise RequestError("two tools have the same name", "tools")
+    if not tools or mode == "none":
+        return None
+    return ToolOptions(tools, mode == "required", forced_name, is_parallel)
+
+
+def past_tool_call(id_: str, name: str, arguments: str | Json) -> Message:
+    """Templates expect the arguments as an object. Text that is not JSON is passed unchanged."""
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False)
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
