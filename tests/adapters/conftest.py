@@ -1,7 +1,7 @@
 import pytest
 
-from support import llamacpp
-from support.vllm import Vllm
+from support.fakes.vllm import Vllm
+from support.programs import llamacpp
 
 
 @pytest.fixture(scope="session")

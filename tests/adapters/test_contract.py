@@ -10,8 +10,8 @@ from baton.runtime.cards import Peer
 from baton.runtime.errors import RequestError
 from baton.runtime.requests import Route
 from support.adapters import running_adapter
-from support.engines import generate, request, running_worker
-from support.vllm import Vllm
+from support.fakes.vllm import Vllm
+from support.in_process import generate, request, running_worker
 from support.waiting import until
 
 PROMPT = [*range(260, 300)]

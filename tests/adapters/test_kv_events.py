@@ -12,9 +12,9 @@ from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.runtime.tasks import in_background
 from baton.worker.adapters.cache_mirror import CacheMirror
 from baton.worker.adapters.kv_events import KvEventSubscriber
-from support.cards import FINGERPRINT
-from support.engines import random_prompt
-from support.vllm import Publisher
+from support.fakes.vllm import Publisher
+from support.in_process import random_prompt
+from support.inputs.cards import FINGERPRINT
 from support.waiting import until
 
 FIRST, SECOND, THIRD = (random_prompt(48, seed) for seed in range(3))

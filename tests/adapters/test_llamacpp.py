@@ -14,15 +14,16 @@ import pytest
 from baton.runtime.errors import SetupError
 from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.worker.adapters import load_tracker
-from support import ggufs, llamacpp
 from support.adapters import external_cluster, has_generated, latest, running_adapter
-from support.engines import complete, running_worker, workers_in_state
-from support.listeners import ports_of
-from support.llamacpp import llama_server
+from support.in_process import complete, running_worker, workers_in_state
+from support.inputs import ggufs
 from support.models import logits_from
-from support.mortals import stream
+from support.open_ports import ports_of
 from support.processes import serving, workers
+from support.programs import llamacpp
+from support.programs.llamacpp import llama_server
 from support.waiting import until, wait_for
+from support.worker_pool import stream
 
 pytestmark = pytest.mark.slow
 

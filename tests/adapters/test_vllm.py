@@ -15,19 +15,19 @@ from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 from baton.supervisor.placement import place_adapters
 from baton.worker.adapters import engine
 from support.adapters import external_cluster, has_generated, latest, running_adapter
-from support.engines import (
+from support.fakes.vllm import MAX_MODEL_LEN, NUM_BLOCKS, Vllm
+from support.in_process import (
     complete,
     random_prompt,
     running_cluster,
     running_worker,
     workers_in_state,
 )
-from support.listeners import family_of
-from support.mortals import stream
+from support.open_ports import process_tree
 from support.processes import refusal, serving
-from support.servers import free_ports
-from support.vllm import MAX_MODEL_LEN, NUM_BLOCKS, Vllm
+from support.programs.servers import free_ports
 from support.waiting import until
+from support.worker_pool import stream
 
 PROMPT = random_prompt(70)
 ALWAYS = {"router": {"disaggregation": "always"}}
@@ -355,7 +355,7 @@ def test_a_wrong_url_or_command_is_one_line(tiny_model, tmp_path):
 
 
 def test_serve_starts_the_server_on_a_private_socket_with_events_turned_on(tiny_model):
-    command = f"{sys.executable} -m support.vllm {tiny_model}"
+    command = f"{sys.executable} -m support.fakes.vllm {tiny_model}"
     paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     variables["VLLM_API_KEY"] = "key"  # It is for the API, and the server needs none.
@@ -364,6 +364,6 @@ def test_serve_starts_the_server_on_a_private_socket_with_events_turned_on(tiny_
         body, key = {"prompt": "a", "max_tokens": 3}, {"authorization": "Bearer key"}
         assert http.post("/v1/completions", json=body).status_code == 401
         assert http.post("/v1/completions", json=body, headers=key).is_success
-        *_, server = (p for p in family_of(process.pid) if "support.vllm" in p.cmdline())
+        *_, server = (p for p in process_tree(process.pid) if "support.fakes.vllm" in p.cmdline())
         (socket_file,) = {end.laddr for end in server.net_connections("unix") if end.laddr}
         assert Path(socket_file).parent.stat().st_mode & 0o077 == 0

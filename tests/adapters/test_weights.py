@@ -5,8 +5,8 @@ import os
 from baton.worker.adapters.weights import identify_weights
 from support import models
 from support.adapters import external_cluster
-from support.engines import workers_in_state
-from support.vllm import Vllm
+from support.fakes.vllm import Vllm
+from support.in_process import workers_in_state
 
 
 async def test_checkpoints_with_one_folder_name_are_versions_by_their_files(tiny_model, tmp_path):

@@ -11,7 +11,7 @@ from baton.runtime.model_files.locate import find_model
 from baton.runtime.settings.model import DEFAULT_MODEL
 from chaos.trial import Trial, run
 from support import models
-from support.namespaces import require_namespaces
+from support.deployment.namespaces import require_namespaces
 
 
 def mock_trial(folder, seed, num_requests=10_000, num_faults=100):

@@ -9,9 +9,9 @@ import httpx
 import psutil
 
 from chaos.network import FragileNetwork
-from support.namespaces import end
+from support.deployment.namespaces import end
 from support.processes import BATON
-from support.servers import find_program
+from support.programs.servers import find_program
 from support.waiting import until
 
 NUM_DECODE, NUM_PREFILL = 3, 2

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from itertools import product
 
-from support.namespaces import Network, check, enter
+from support.deployment.namespaces import Network, check, enter
 
 _NOBODY = "02:00:00:00:00:01"  # A hardware address that no host has.
 

@@ -6,7 +6,7 @@ import pytest
 from chaos.__main__ import mock_trial
 from chaos.faults import Faults
 from chaos.trial import run
-from support.namespaces import require_namespaces
+from support.deployment.namespaces import require_namespaces
 
 
 @pytest.mark.slow

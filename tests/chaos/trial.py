@@ -12,8 +12,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from chaos.cluster import running_cluster
 from chaos.faults import MOST_AT_ONCE, Faults
-from support.mortals import stream
 from support.processes import serving
+from support.worker_pool import stream
 
 WORDS = [
     "the",

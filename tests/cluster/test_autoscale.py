@@ -13,10 +13,10 @@ from baton.planner.autoscale.controller import AutoscaleController
 from baton.runtime.errors import Unavailable
 from baton.runtime.settings.commands import AdminClientSettings
 from baton.runtime.tasks import in_background
-from support.engines import random_prompt, running_frontend, workers_in_state
-from support.mortals import running_pool, stream
+from support.in_process import random_prompt, running_frontend, workers_in_state
 from support.processes import refusal, started
 from support.waiting import until
+from support.worker_pool import running_pool, stream
 
 # A step takes 64 ms, and a prompt of 200 tokens twice that.
 SLOW = {"mock_speedup": 0.1, "max_num_seqs": 2, "max_num_batched_tokens": 64}

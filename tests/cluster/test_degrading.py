@@ -10,8 +10,8 @@ import pytest
 
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.tasks import in_background
-from support.aftermath import clean_afterwards, text_of, undisturbed_texts
-from support.engines import (
+from support.fault_checks import assert_no_leaks, text_of, undisturbed_texts
+from support.in_process import (
     complete,
     random_prompt,
     running_frontend,
@@ -19,7 +19,7 @@ from support.engines import (
     workers_in_state,
 )
 from support.processes import started
-from support.servers import Etcd, Nats, free_ports
+from support.programs.servers import Etcd, Nats, free_ports
 from support.waiting import until
 
 
@@ -109,7 +109,7 @@ async def test_each_part_goes_in_turn_until_none_is_left_and_then_comes_back(
         running_worker(tiny_model, "decode", tmp_path, **shared) as decode,
     ):
         await workers_in_state(http, "ready", 2)
-        async with clean_afterwards(http, decode), in_background(client()):
+        async with assert_no_leaks(http, decode), in_background(client()):
             await until(is_disaggregated)
             for name, part in parts.items():
                 await asyncio.to_thread(getattr(part, blow))

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from baton.runtime.settings.router import RouterSettings
-from support.engines import TRANSPORTS, random_prompt, running_frontend, workers_in_state
-from support.gates import GatedTransport
-from support.mortals import alone, running_pool, stream
+from support.fakes.gated_transport import GatedTransport
+from support.in_process import TRANSPORTS, random_prompt, running_frontend, workers_in_state
 from support.waiting import until
+from support.worker_pool import alone, running_pool, stream
 
 PROMPT = random_prompt(300)
 ALWAYS = RouterSettings(disaggregation="always")
@@ -16,13 +16,13 @@ SLOW = {"mock_speedup": 0.05}  # So that a reply outlasts whatever the test does
 LONG = {"max_tokens": 400}
 
 
-async def drain(pool, mortal):
-    response = await pool.http.post(f"/admin/workers/{mortal.id}/drain")
+async def drain(pool, worker):
+    response = await pool.http.post(f"/admin/workers/{worker.id}/drain")
     assert response.status_code == 202, response.text
 
 
-async def give_role(pool, mortal, role):
-    return await pool.http.put(f"/admin/workers/{mortal.id}/role", json={"role": role})
+async def give_role(pool, worker, role):
+    return await pool.http.put(f"/admin/workers/{worker.id}/role", json={"role": role})
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -42,7 +42,7 @@ async def test_a_drain_moves_a_reply_with_its_kv(tiny_model, tmp_path, transport
         assert (handover["cause"], handover["target"]) == ("moved", new.id)
         # Of 325 tokens, 320 fill blocks. The last one's KV was never computed.
         assert (handover["recomputed_tokens"], new.num_computed) == (4, 4 + 15)
-        await old.life
+        await old.task
         await pool.at_rest()
 
 
@@ -55,9 +55,9 @@ async def test_the_last_decode_worker_finishes_its_replies_before_it_goes(tiny_m
         await drain(pool, only)
         assert (await pool.http.get("/health")).status_code == 503
         assert "no decode worker" in (await stream(pool.http, PROMPT)).error
-        only.allow(None)
+        only.allow_steps(None)
         assert (await asked).answer == right.answer
-        await only.life
+        await only.task
 
 
 async def test_replies_move_as_soon_as_a_replacement_comes(tiny_model, tmp_path):
@@ -71,7 +71,7 @@ async def test_replies_move_as_soon_as_a_replacement_comes(tiny_model, tmp_path)
         assert (await asked).answer == right.answer
         (handover,) = (await pool.latest())["handovers"]
         assert handover["recomputed_tokens"] < 16
-        await old.life
+        await old.task
 
 
 async def test_blocks_stay_pinned_until_they_have_been_fetched(tiny_model, tmp_path):
@@ -84,10 +84,10 @@ async def test_blocks_stay_pinned_until_they_have_been_fetched(tiny_model, tmp_p
         await drain(pool, old)
         await until(lambda: len(new.engine.cached_hashes()) >= 18)
         load = old.engine.load()
-        assert (load.running, load.used_blocks >= 19, old.life.done()) == (0, True, False)
-        new.allow(None)
+        assert (load.running, load.used_blocks >= 19, old.task.done()) == (0, True, False)
+        new.allow_steps(None)
         assert (await asked).answer == right.answer
-        await old.life
+        await old.task
 
 
 @pytest.mark.parametrize("victim", ["source", "target"])
@@ -122,7 +122,7 @@ async def test_a_drain_in_the_middle_of_a_transfer(tiny_model, tmp_path):
         assert (await asked).answer == right.answer
         assert prefill.num_computed + new.num_computed == 300 + 39
         gate.open()
-        await old.life
+        await old.task
         await pool.at_rest()
 
 
@@ -133,10 +133,10 @@ async def test_a_draining_prefill_worker_finishes_its_loans(tiny_model, tmp_path
         asked = asyncio.create_task(stream(pool.http, PROMPT))
         await until(lambda: decode.engine.cached_hashes())
         await drain(pool, prefill)
-        prefill.allow(None)
+        prefill.allow_steps(None)
         assert (await asked).answer == right.answer
         assert (prefill.num_computed, (await pool.latest())["fallback"]) == (288, None)
-        await prefill.life
+        await prefill.task
         assert (await pool.http.get("/health")).json()["status"] == "healthy"
 
 
@@ -149,7 +149,7 @@ async def test_a_drain_waits_for_every_frontend_but_not_for_ever(tiny_model, tmp
         await until(lambda: old.num_computed > 300)
         await drain(pool, old)
         await workers_in_state(second, "draining", 1)
-        await old.life
+        await old.task
         await pool.add()
         assert (await asked).answer == right.answer
 
@@ -209,7 +209,7 @@ async def test_one_death_after_a_move_makes_no_suspect(tiny_model, tmp_path):
         await pool.http.get("/live")
         await target.kill()
         for each in workers:
-            each.allow(None)
+            each.allow_steps(None)
         assert (await asked).error is None
 
 
@@ -224,5 +224,5 @@ async def test_a_worker_with_a_shorter_context_is_the_last_resort(
         await pool.serving_at(5)
         await pool.add(max_model_len=512)
         await (drain(pool, long) if blow == "drain" else long.kill())
-        long.allow(None)
+        long.allow_steps(None)
         assert (await asked).answer == right.answer

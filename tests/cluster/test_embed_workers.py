@@ -15,8 +15,8 @@ from baton.runtime.settings.router import RouterSettings
 from baton.task_worker.encoders.bert import Bert
 from baton.wiring.frontend import prepare_frontend
 from baton.wiring.worker import prepare_worker
-from support.collector import collecting
-from support.encoders import TEXTS, save_encoder
+from support.fakes.otlp_collector import collecting
+from support.inputs.encoders import TEXTS, save_encoder
 from support.processes import started
 from support.waiting import until
 

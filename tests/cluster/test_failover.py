@@ -13,10 +13,10 @@ from baton.engine import step_thread
 from baton.runtime.errors import EngineError
 from baton.runtime.settings.router import RouterSettings
 from baton.worker import status
-from support.engines import random_prompt, workers_in_state
-from support.mortals import alone, running_pool, stream
+from support.in_process import random_prompt, workers_in_state
 from support.processes import started
 from support.waiting import until
+from support.worker_pool import alone, running_pool, stream
 
 PROMPT = random_prompt(70)
 REAL = {"engine": "builtin"}
@@ -33,12 +33,12 @@ async def test_a_death_after_every_token_changes_neither_text_nor_usage(tiny_mod
     fields = {"presence_penalty": 1.5, "frequency_penalty": 1, "repetition_penalty": 1.3}
     free = await alone(tiny_model, tmp_path, PROMPT, REAL, **fields)
     # One stop is begun and broken off, and the other is matched across tokens.
-    pieces = [piece for piece in free.pieces if piece]
+    pieces = [piece for piece in free.deltas if piece]
     fields["stop"] = [pieces[3] + pieces[4] + "\x00never", pieces[11] + pieces[12] + pieces[13][0]]
     right = await alone(tiny_model, tmp_path, PROMPT, REAL, **fields)
     length = right.usage["completion_tokens"]
     assert right.finish_reason == "stop"
-    assert len(free.pieces) < 40, "some tokens must end within a character"
+    assert len(free.deltas) < 40, "some tokens must end within a character"
 
     async with running_pool(tiny_model, tmp_path, REAL, max_attempts=100) as pool:
         await asyncio.gather(*(pool.add(steps=1) for _ in range(length)))
@@ -51,7 +51,7 @@ async def test_a_death_after_every_token_changes_neither_text_nor_usage(tiny_mod
         assert record["attempts"] == length
         metrics = (await pool.http.get("/metrics")).text
         assert f'handovers_total{{cause="lost",model="{tiny_model}"}} {length - 1}.0' in metrics
-        (await pool.serving_at(length)).allow(None)
+        (await pool.serving_at(length)).allow_steps(None)
         await pool.at_rest()
 
 
@@ -113,19 +113,19 @@ async def test_a_client_may_leave_while_its_request_waits_for_a_worker(tiny_mode
 async def test_a_request_that_kills_its_workers_leaves_some_standing(
     tiny_model, tmp_path, pool_size, num_killed, flag
 ):
-    async def poison(mortal):
-        await until(lambda: mortal.engine.load().running)
+    async def poison(worker):
+        await until(lambda: worker.engine.load().running)
         await asyncio.sleep(0.1)  # As a step that ends in a crash would take.
-        await mortal.kill()
+        await worker.kill()
 
     async with running_pool(tiny_model, tmp_path, failover_timeout=0.3) as pool:
         workers = await asyncio.gather(*(pool.add(steps=0) for _ in range(pool_size)))
         poisons = [asyncio.create_task(poison(each)) for each in workers]
         assert flag in (await stream(pool.http, PROMPT)).error
-        await until(lambda: sum(each.life.done() for each in workers) == num_killed)
-        for task, mortal in zip(poisons, workers, strict=True):
+        await until(lambda: sum(each.task.done() for each in workers) == num_killed)
+        for task, worker in zip(poisons, workers, strict=True):
             task.cancel()
-            mortal.allow(None)
+            worker.allow_steps(None)
         assert (await stream(pool.http, PROMPT)).finish_reason == "length"
         await pool.at_rest()
 
@@ -142,10 +142,10 @@ async def test_a_stuck_engine_leaves_routing_and_comes_back(tiny_model, tmp_path
         plan = (await pool.http.post("/admin/route", json={"prompt": PROMPT})).json()
         assert {each["decode"] for each in plan["candidates"]} == {other.id}
 
-        stuck.allow(None)
+        stuck.allow_steps(None)
         await pool.await_state(stuck, "ready")
         await other.kill()
-        assert (await stream(pool.http, PROMPT)).pieces == right.pieces
+        assert (await stream(pool.http, PROMPT)).deltas == right.deltas
         await pool.at_rest()
 
 
@@ -157,7 +157,7 @@ async def test_a_request_may_return_to_the_engine_that_hung_under_it(
         only = await pool.add(steps=10)
         asked = asyncio.create_task(stream(pool.http, PROMPT))
         await pool.await_state(only, "stuck")
-        only.allow(None)
+        only.allow_steps(None)
         assert (await asked).answer == right.answer
         assert (await pool.latest())["attempts"] == 2
         await pool.at_rest()
@@ -171,7 +171,7 @@ async def test_a_stuck_lender_is_done_without(tiny_model, tmp_path, impatient):
         assert "stuck" in (await pool.latest())["fallback"]
         await pool.await_state(lender, "stuck")
         assert (await pool.http.get("/health")).json()["missing"] == ["prefill"]
-        lender.allow(None)
+        lender.allow_steps(None)
         await pool.at_rest()
 
 
@@ -183,7 +183,7 @@ async def test_an_engine_that_stays_stuck_ends_its_worker(
         only = await pool.add(steps=0)
         await stream(pool.http, PROMPT)
         with pytest.raises(EngineError, match="stuck"):
-            await only.life
+            await only.task
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])
@@ -250,8 +250,8 @@ async def test_a_signal_to_a_real_worker_under_many_streams(tiny_model, tmp_path
             await other.kill()
             again = await stream(pool.http, prompts[0], max_tokens=10)
             assert (
-                again.pieces
-                == (await alone(tiny_model, tmp_path, prompts[0], max_tokens=10)).pieces
+                again.deltas
+                == (await alone(tiny_model, tmp_path, prompts[0], max_tokens=10)).deltas
             )
 
             async def is_clean():

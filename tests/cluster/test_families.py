@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from support import ggufs
-from support.encoders import save_encoder
-from support.engines import complete, random_prompt, running_cluster
+from support.in_process import complete, random_prompt, running_cluster
+from support.inputs import ggufs
+from support.inputs.encoders import save_encoder
 from support.models import FAMILIES, TEMPLATE, VOCAB_SIZE, edit_json, save_model, save_tokenizer
 from support.processes import started
 

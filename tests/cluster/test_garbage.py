@@ -25,8 +25,7 @@ from baton.runtime.tasks import in_background
 from baton.runtime.timing import Timing
 from baton.wiring.router import serve_router
 from baton.wiring.workers.lifecycle import Worker
-from support.certificates import SECRET
-from support.engines import (
+from support.in_process import (
     at_rest,
     is_idle,
     member_channel,
@@ -34,8 +33,9 @@ from support.engines import (
     request,
     running_cluster,
 )
-from support.garbage import FLOATS, noise, spoil
-from support.servers import Nats
+from support.inputs.certificates import SECRET
+from support.inputs.corruption import FLOATS, corrupt_bytes, corrupt_message
+from support.programs.servers import Nats
 from support.waiting import until
 
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
@@ -139,7 +139,7 @@ async def test_bytes_at_the_grpc_and_transfer_ports(unharmed, shared):
             )
             openings[port] = bytes.fromhex(key) + struct.pack("<I2Q", 2, 0, 64)
         await in_batches(
-            [send_bytes(p, noise(random, valid)) for p, valid in [*openings.items()] * 60]
+            [send_bytes(p, corrupt_bytes(random, valid)) for p, valid in [*openings.items()] * 60]
         )
 
 
@@ -159,9 +159,9 @@ async def test_nonsense_calls_to_workers(unharmed):
                 pairing=target.model.pairing,
                 transports=["tcp"],
             )
-            borrow = pb.ReceiverMessage(request=spoil(random, opening, 0.12))
-            commands = spoil(random, pb.Commands(starts=[start]), 0.12)
-            wish = spoil(random, pb.Status(role="nobody"), 0.5)
+            borrow = pb.ReceiverMessage(request=corrupt_message(random, opening, 0.12))
+            commands = corrupt_message(random, pb.Commands(starts=[start]), 0.12)
+            wish = corrupt_message(random, pb.Status(role="nobody"), 0.5)
             for method, message in {
                 "Decoder/Generate": commands,
                 "KvTransfer/Fetch": borrow,
@@ -170,7 +170,7 @@ async def test_nonsense_calls_to_workers(unharmed):
                 data = message.SerializeToString()
                 # Noise could spell a wish to drain, which is no garbage but an order.
                 if number % 6 == 0 and method != "Worker/Change":
-                    data = noise(random, data)
+                    data = corrupt_bytes(random, data)
                 jobs.append(
                     call(target.address, method, [data, data], addressed_to(target.peer), 3)
                 )
@@ -214,12 +214,16 @@ async def test_nonsense_calls_to_the_router(unharmed):
             )
             policy = router_pb2.Policy(json=json.dumps({"ageing": random.choice(FLOATS[:4])}))
             for method, message in {
-                "Router/Choose": spoil(random, prompt, 0.15),
-                "Router/ChangePolicy": spoil(random, policy, 0.7),
+                "Router/Choose": corrupt_message(random, prompt, 0.15),
+                "Router/ChangePolicy": corrupt_message(random, policy, 0.7),
             }.items():
                 data = message.SerializeToString()
                 jobs.append(
-                    call(cluster.router, method, [data if number % 6 else noise(random, data)])
+                    call(
+                        cluster.router,
+                        method,
+                        [data if number % 6 else corrupt_bytes(random, data)],
+                    )
                 )
         await in_batches(jobs)
 
@@ -254,8 +258,8 @@ async def test_nonsense_on_the_event_subjects(unharmed):
                 await forge(client, subject, worker, cluster.http)
                 (valid,) = split_report(next(impossible_reports(worker.engine)), 1 << 20)
                 for _ in range(200):
-                    await client.publish(subject, noise(random, valid))
-                    asking = noise(random, b"\x91\x01")
+                    await client.publish(subject, corrupt_bytes(random, valid))
+                    asking = corrupt_bytes(random, b"\x91\x01")
                     await client.publish(f"baton.snapshot-requests.{worker.card.id}", asking)
             await client.flush()
 

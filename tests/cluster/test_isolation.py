@@ -7,15 +7,15 @@ import pytest
 
 from baton.runtime.errors import ModelError
 from baton.runtime.settings.router import RouterSettings
-from support.dockerfile import ROOT
-from support.engines import (
-    ask,
+from support.deployment.dockerfile import ROOT
+from support.in_process import (
     at_rest,
     complete,
     random_prompt,
     request,
     running_cluster,
     running_worker,
+    send_request,
 )
 from support.models import edit_json
 from support.waiting import until
@@ -48,9 +48,9 @@ async def test_a_peer_lends_nothing_across_salts(tiny_model, tmp_path):
         running_worker(tiny_model, "decode", tmp_path) as holder,
         running_worker(tiny_model, "decode", tmp_path) as borrower,
     ):
-        await ask(holder.card, OURS)
+        await send_request(holder.card, OURS)
         for job, transferred in (THEIRS, 0), (UNSALTED, 0), (OURS, 96):
-            answer = await ask(borrower.card, job, holder=holder.card)
+            answer = await send_request(borrower.card, job, holder=holder.card)
             assert answer.prompt.transferred_tokens == transferred
 
 
@@ -60,7 +60,7 @@ async def test_a_tier_restores_nothing_across_salts(tiny_model, tmp_path, tier):
     small = {"kv_cache_tokens": 112, "mock_speedup": 1}  # Each request evicts the one before.
     async with running_worker(tiny_model, "decode", tmp_path, **where, **small) as worker:
         for job, restored in (OURS, 0), (THEIRS, 0), (UNSALTED, 0), (OURS, 96):
-            assert (await ask(worker.card, job)).prompt.restored_tokens == restored
+            assert (await send_request(worker.card, job)).prompt.restored_tokens == restored
             await at_rest(worker)
 
 

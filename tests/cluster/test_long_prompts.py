@@ -9,8 +9,8 @@ from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime import blocks
 from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.tasks import in_background
-from support.aftermath import clean_afterwards, text_of, undisturbed_texts
-from support.engines import complete, random_prompt, running_cluster
+from support.fault_checks import assert_no_leaks, text_of, undisturbed_texts
+from support.in_process import complete, random_prompt, running_cluster
 from support.models import edit_json
 from support.waiting import PATIENCE_S, until
 
@@ -57,7 +57,7 @@ async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
     monkeypatch.setattr(MockBackend, "run", run)
     async with (
         running_cluster(model_copy, tmp_path, ("decode", {"mock_speedup": 10})) as (http, worker),
-        clean_afterwards(http, worker),
+        assert_no_leaks(http, worker),
         in_background(stream(), watch()),
     ):
         await until(heard.is_set)

@@ -12,9 +12,9 @@ import httpx
 import pytest
 
 from baton.runtime.rpc.certificates import derive_identity
-from support.certificates import OTHER_SECRET
-from support.engines import needs_ucx, random_prompt
-from support.listeners import family_of, ports_of
+from support.in_process import needs_ucx, random_prompt
+from support.inputs.certificates import OTHER_SECRET
+from support.open_ports import ports_of, process_tree
 from support.processes import serving, started, workers
 from support.waiting import PATIENCE_S, wait_for
 
@@ -75,9 +75,9 @@ def test_every_other_port_of_baton_serve_refuses_strangers(tiny_model, tmp_path,
     variables = os.environ | {"XDG_STATE_HOME": str(tmp_path)}
     with serving(tiny_model, "--disaggregation=always", *flags, env=variables) as (process, http):
         assert transport_of_a_prompt(http) == "ucx"
-        ports = ports_of(*family_of(process.pid)) - {("127.0.0.1", http.base_url.port)}
+        ports = ports_of(*process_tree(process.pid)) - {("127.0.0.1", http.base_url.port)}
         assert len(ports) == num_ports  # Each worker's gRPC, and each rank's TCP transport.
-        children = family_of(process.pid)[1:]
+        children = process_tree(process.pid)[1:]
         (secret,) = {child.environ()["_BATON_RUN_SECRET"] for child in children}
         assert_closed_to_strangers(ports, secret)
         assert secret not in process.log + str([child.cmdline() for child in children])
@@ -115,10 +115,10 @@ def test_services_started_apart_share_a_secret_and_refuse_strangers(tiny_model, 
             worker.await_log("serves")
         wait_for(lambda: [worker["state"] for worker in workers(http)] == ["ready"] * 2)
         assert transport_of_a_prompt(http)
-        ports = ports_of(*(each for service in services for each in family_of(service.pid)))
+        ports = ports_of(*(each for service in services for each in process_tree(service.pid)))
         assert len(ports) == 5
         assert_closed_to_strangers(ports, (tmp_path / "baton/cluster-secret").read_text())
-        assert ports_of(*family_of(frontend.pid)) == {("127.0.0.1", http.base_url.port)}
+        assert ports_of(*process_tree(frontend.pid)) == {("127.0.0.1", http.base_url.port)}
 
         probe = [sys.executable, "-P", "-m", "baton.probe", router]
         assert subprocess.run(probe, env=variables).returncode == 0

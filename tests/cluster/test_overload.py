@@ -7,10 +7,10 @@ import pytest
 from baton.runtime.settings.commands import RouterServiceSettings
 from baton.runtime.settings.router import RouterSettings
 from baton.wiring.router import serve_router
-from support.engines import random_prompt
-from support.mortals import running_pool, stream
-from support.servers import free_ports
+from support.in_process import random_prompt
+from support.programs.servers import free_ports
 from support.waiting import until
+from support.worker_pool import running_pool, stream
 
 TINY = {"kv_cache_tokens": 512, "max_model_len": 256, "max_num_seqs": 4}
 
@@ -29,7 +29,7 @@ async def test_ten_times_a_tiny_pool_is_served_or_refused_and_then_all_is_well(
         asked = [asyncio.create_task(stream(pool.http, prompt)) for prompt in prompts]
         # No step has run, so the refusals have waited for nothing.
         await until(lambda: sum(task.done() for task in asked) >= len(prompts) - 4 - 8)
-        decode.allow(None)
+        decode.allow_steps(None)
         answers = [each.answer for each in await asyncio.gather(*asked)]
         refused = [n for n, answer in enumerate(answers) if answer != right[n]]
         assert all("overloaded" in answers[n][-1] for n in refused)
@@ -72,6 +72,6 @@ async def test_a_lower_priority_number_is_served_first(tiny_model, tmp_path):
         for priority in 9, 2, 0, -3, 1:
             asked.append(asyncio.create_task(ask(priority)))
             await until(lambda: only.engine.load().streams == len(asked))
-        only.allow(None)
+        only.allow_steps(None)
         await asyncio.gather(*asked)
     assert order == [9, -3, 0, 1, 2]

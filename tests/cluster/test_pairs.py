@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import torch
 
-from support import ggufs
-from support.engines import complete, needs_ucx, random_prompt
+from support.in_process import complete, needs_ucx, random_prompt
+from support.inputs import ggufs
+from support.inputs.quantized import quantize
 from support.models import VOCAB_SIZE, save_model, save_tokenizer
-from support.mortals import running_pool
 from support.processes import refusal
-from support.quantized import quantize
-from support.servers import Etcd, Nats
+from support.programs.servers import Etcd, Nats
+from support.worker_pool import running_pool
 
 SPLITS = {
     "whole": {},
@@ -156,7 +156,7 @@ async def test_a_cluster_with_all_of_these_answers_alike_whatever_befalls_it(
         if output == "schema":
             jsonschema.validate(json.loads(text), SCHEMA)
         if failover != "calm":
-            first.allow(2)
+            first.allow_steps(2)
             again = asyncio.create_task(answer(pool.http, dialect, body))
             await pool.latest(lambda r: r["id"] != record["id"] and r["tokens"]["generated"] == 2)
             await pool.add(**SPLITS[split])
@@ -165,8 +165,8 @@ async def test_a_cluster_with_all_of_these_answers_alike_whatever_befalls_it(
             else:
                 await pool.http.post(f"/admin/workers/{first.id}/drain")
             same, moved = await again
-            first.allow(None)
-            await asyncio.wait([first.life])
+            first.allow_steps(None)
+            await asyncio.wait([first.task])
             assert (same, moved["tokens"]["generated"]) == (text, record["tokens"]["generated"])
             cause = {"kill": "lost", "drain": "moved"}[failover]
             assert [(h["cause"], h["at_token"]) for h in moved["handovers"]] == [(cause, 2)]

@@ -12,22 +12,22 @@ import pytest
 from baton import LLM, SamplingParams
 from baton.engine.loading.loader import load_engine
 from baton.runtime.errors import SettingsError
-from support.engines import (
+from support.deployment.namespaces import Network, end, require_namespaces
+from support.in_process import (
     TRANSPORTS,
-    ask,
     at_rest,
     generate,
     random_prompt,
     request,
     running_engine,
     running_worker,
+    send_request,
     settings_for,
     undisturbed,
 )
-from support.mortals import alone, running_pool, stream
-from support.namespaces import Network, end, require_namespaces
 from support.processes import BATON, refusal, started
 from support.waiting import until, wait_for
+from support.worker_pool import alone, running_pool, stream
 
 REAL = {"engine": "builtin", "dtype": "float32"}
 PROMPT = random_prompt(100)
@@ -60,7 +60,7 @@ async def test_blocks_cross_between_unlike_splits_both_ways(tiny_model, tmp_path
         assert len(ranks_of()) == 1 + 3
         for seed, (decode, prefill) in enumerate([(one, other), (other, one)]):
             asked = request(random_prompt(100, seed))
-            answer = await ask(decode.card, asked, prefill.card)
+            answer = await send_request(decode.card, asked, prefill.card)
             assert (answer.prompt.transferred_tokens, answer.prompt.transport) == (96, transport)
             assert answer.tokens == await undisturbed(tiny_model, asked, **REAL)
         await at_rest(one, other)
@@ -74,7 +74,7 @@ async def test_ranks_meet_although_the_temporary_folder_is_too_long_for_a_socket
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     asked, split = request(PROMPT), {"tensor_parallel_size": 2}
     async with running_worker(tiny_model, "decode", tmp_path, **REAL, **split) as worker:
-        answer = await ask(worker.card, asked)
+        answer = await send_request(worker.card, asked)
     assert answer.tokens == await undisturbed(tiny_model, asked, **REAL)
 
 

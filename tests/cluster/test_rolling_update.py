@@ -5,9 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from support.engines import complete, running_cluster, running_frontend
+from support.in_process import complete, running_cluster, running_frontend
 from support.processes import started
-from support.rolling import Load, replace_workers
+from support.rolling_update import ClientLoad, replace_workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
@@ -42,7 +42,7 @@ async def test_three_real_models_replace_each_other_with_no_error(tmp_path):
 
     async with running_frontend(tmp_path, router={"disaggregation": "always"}) as http:
         with ExitStack() as processes:
-            load = Load(http, PROMPTS, model="m", **FIELDS)
+            load = ClientLoad(http, PROMPTS, model="m", **FIELDS)
             versions = await replace_workers(http, load, MODELS, start, patience_s=300)
         records = (await http.get("/admin/requests?limit=1000")).json()["requests"]
     counts = [load.count_by_version()[version] for version in versions]

@@ -18,8 +18,8 @@ from baton.runtime.settings.commands import RouterServiceSettings
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.tasks import in_background
 from baton.wiring.router import serve_router
-from support.aftermath import clean_afterwards, text_of, undisturbed_texts
-from support.engines import (
+from support.fault_checks import assert_no_leaks, text_of, undisturbed_texts
+from support.in_process import (
     complete,
     generate,
     is_idle,
@@ -31,7 +31,7 @@ from support.engines import (
     workers_in_state,
 )
 from support.processes import refusal, serving, started
-from support.servers import Etcd, Nats, free_ports
+from support.programs.servers import Etcd, Nats, free_ports
 from support.waiting import until
 
 
@@ -122,7 +122,7 @@ async def test_neither_the_longest_prompt_nor_its_kv_rides_the_bus(cluster, nats
         await listener.flush()
         always = RouterSettings(disaggregation="always")
         async with cluster("decode", "prefill", router=always) as (http, decode, prefill):
-            async with clean_afterwards(http, decode, prefill):
+            async with assert_no_leaks(http, decode, prefill):
                 assert (await complete(http, prompt))[1]["tokens"]["transferred"] == 1008
             names = decode.engine.cached_hashes()
             await until(lambda: sum(name in b"".join(carried) for name in names) > len(names) / 2)
@@ -161,7 +161,7 @@ async def test_a_warm_worker_that_restarts_on_its_port_is_credited_with_nothing(
             for event in old_events:
                 await listener.publish(event.subject, event.data)
             await listener.flush()
-            async with clean_afterwards(http, successor):
+            async with assert_no_leaks(http, successor):
                 # Its own event follows the old ones, so those have been heard by then.
                 await generate(successor.engine, request(other := random_prompt(100, seed=1)))
                 await believes(http, other, 96)
@@ -173,7 +173,7 @@ async def test_requests_go_on_while_etcd_is_down_for_three_leases(
     cluster, etcd, shared, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(protocol, "LEASE_S", 1)
-    async with cluster("decode", "prefill") as (http, *workers), clean_afterwards(http, *workers):
+    async with cluster("decode", "prefill") as (http, *workers), assert_no_leaks(http, *workers):
         async with steady_traffic(http) as records:
             await more_of(records)
             await asyncio.to_thread(etcd.stop)
@@ -222,7 +222,7 @@ async def test_a_burst_with_one_system_prompt_is_spread_and_shares_its_prefix(
     system = random_prompt(800)
     async with cluster(*roles, worker={"mock_speedup": 1}) as (http, *workers):
         prompts = [system + random_prompt(40, seed) for seed in range(200)]
-        async with clean_afterwards(http, *workers):
+        async with assert_no_leaks(http, *workers):
             answers = await asyncio.gather(*map(send, prompts))
     right = await undisturbed_texts(tiny_model, prompts[::20], max_tokens=50)
     assert [text_of(reply) for reply, _ in answers[::20]] == right
@@ -249,7 +249,7 @@ async def test_frontends_agree_on_load_and_forget_one_that_is_killed(cluster, sh
             await client.post("/v1/completions", json=body)
 
     slow = cluster("decode", "decode", worker={"mock_speedup": 0.1})
-    async with slow as (http, *workers), clean_afterwards(http, *workers):
+    async with slow as (http, *workers), assert_no_leaks(http, *workers):
         with started("frontend", "--port", 0, *flags(shared)) as process:
             url = (await asyncio.to_thread(process.await_log, r"listening on (\S+),"))[1]
             async with httpx.AsyncClient(base_url=url, timeout=120) as other:

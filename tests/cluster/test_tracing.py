@@ -12,10 +12,10 @@ from opentelemetry.sdk.trace import ReadableSpan
 
 from baton.frontend.telemetry import attributes
 from baton.wiring.connections import open_tracer
-from support.collector import collecting
-from support.engines import complete, random_prompt, running_cluster, running_frontend
+from support.fakes.otlp_collector import collecting
+from support.in_process import complete, random_prompt, running_cluster, running_frontend
 from support.processes import refusal, started
-from support.servers import Jaeger, free_ports
+from support.programs.servers import Jaeger, free_ports
 from support.waiting import until, wait_for
 
 TRACE_ID, CALLER_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"

@@ -9,7 +9,8 @@ import pytest
 
 from baton.runtime.errors import TransferError
 from baton.runtime.settings.router import RouterSettings
-from support.engines import (
+from support.deployment.namespaces import end, require_namespaces
+from support.in_process import (
     at_rest,
     complete,
     needs_ucx,
@@ -17,7 +18,6 @@ from support.engines import (
     running_cluster,
     workers_in_state,
 )
-from support.namespaces import end, require_namespaces
 from support.processes import BATON, started
 
 pytestmark = needs_ucx

@@ -25,9 +25,8 @@ from baton.runtime.settings.commands import KvWorkerSettings, RouterServiceSetti
 from baton.runtime.settings.router import RouterSettings
 from baton.wiring.router import serve_router
 from baton.wiring.worker import prepare_worker
-from support.cards import worker_card
-from support.certificates import OTHER_SECRET, SECRET, Authority
-from support.engines import (
+from support.deployment.namespaces import Network, end, require_namespaces
+from support.in_process import (
     at_rest,
     complete,
     random_prompt,
@@ -36,7 +35,8 @@ from support.engines import (
     running_worker,
     workers_in_state,
 )
-from support.namespaces import Network, end, require_namespaces
+from support.inputs.cards import worker_card
+from support.inputs.certificates import OTHER_SECRET, SECRET, Authority
 from support.processes import BATON, refusal, serving, started
 from support.waiting import until
 

@@ -16,16 +16,16 @@ from baton.runtime.settings.commands import RouterServiceSettings
 from baton.runtime.settings.router import RouterSettings
 from baton.wiring.router import serve_router
 from support import models
-from support.engines import (
+from support.in_process import (
     complete,
     random_prompt,
     running_frontend,
     settings_for,
 )
 from support.models import edit_json
-from support.mortals import Pool, alone, running_pool, stream
-from support.rolling import Load, replace_workers
+from support.rolling_update import ClientLoad, replace_workers
 from support.waiting import until
+from support.worker_pool import Pool, alone, running_pool, stream
 
 NAMED = {"served_model_name": ["m"]}
 REAL = NAMED | {"engine": "builtin"}
@@ -66,17 +66,17 @@ async def chat(http, **fields):
     return (await http.post("/v1/chat/completions", json=CHAT | fields)).raise_for_status().json()
 
 
-async def drain(pool, mortal):
-    (await pool.http.post(f"/admin/workers/{mortal.id}/drain")).raise_for_status()
+async def drain(pool, worker):
+    (await pool.http.post(f"/admin/workers/{worker.id}/drain")).raise_for_status()
 
 
-async def kill(pool, mortal):
+async def kill(pool, worker):
     """Returns once the frontend knows."""
-    await mortal.kill()
+    await worker.kill()
 
     async def has_gone():
         workers = (await pool.http.get("/admin/cluster")).json()["workers"]
-        return (mortal.id, "ready") not in [(each["id"], each["state"]) for each in workers]
+        return (worker.id, "ready") not in [(each["id"], each["state"]) for each in workers]
 
     await until(has_gone)
 
@@ -108,11 +108,11 @@ async def test_new_sampling_defaults_and_end_tokens_come_with_their_worker(model
     greedy = await alone(model_copy, tmp_path, TEXT, REAL, temperature=0)
     async with running_pool(model_copy, tmp_path, REAL) as pool:
         old = await pool.add()
-        assert (await stream(pool.http, TEXT)).pieces != greedy.pieces
+        assert (await stream(pool.http, TEXT)).deltas != greedy.deltas
         edit_json(model_copy / "generation_config.json", temperature=0, eos_token_id=[*range(331)])
         await pool.add()
         await kill(pool, old)
-        assert (await stream(pool.http, TEXT)).pieces == greedy.pieces
+        assert (await stream(pool.http, TEXT)).deltas == greedy.deltas
         assert (await stream(pool.http, TEXT, ignore_eos=False)).usage["completion_tokens"] == 1
 
 
@@ -162,9 +162,9 @@ async def test_the_last_workers_of_a_version_finish_its_replies_as_they_drain(
         for old in sorted(olds, key=lambda each: each is not first):
             await drain(pool, old)
         planned.set()
-        first.allow(None)
+        first.allow_steps(None)
         assert ((await asked).answer, new.num_computed) == (right.answer, 0)
-        await asyncio.gather(*(old.life for old in olds))
+        await asyncio.gather(*(old.task for old in olds))
 
 
 @pytest.mark.parametrize("fields", [{}, {"n": 3}, {"echo": True, "logprobs": 1}], ids=str)
@@ -209,7 +209,7 @@ async def test_a_choice_that_has_begun_follows_the_others_to_another_version(
         await drain(pool, old)
         has_drained.set()
         await until(lambda: new.num_computed)
-        old.allow(None)
+        old.allow_steps(None)
         reply, _ = await asked
     assert reply["choices"] == right["choices"]
 
@@ -286,11 +286,11 @@ async def test_a_chat_leaves_a_version_that_is_far_busier_than_another(tiny_mode
             return (await pool.http.post("/admin/route", json=body)).json()["version"]
 
         assert await next_turn_goes_to() == ids[busy.id]
-        busy.allow(0)
+        busy.allow_steps(0)
         asked = asyncio.create_task(stream(pool.http, TEXT, model="busy", n=8))
         await pool.latest(lambda record: record["id"].endswith("+7") and record["decode_worker"])
         assert await next_turn_goes_to() == ids[idle.id]
-        busy.allow(None)
+        busy.allow_steps(None)
         await asked
 
 
@@ -321,13 +321,13 @@ async def test_a_version_that_is_full_leaves_requests_to_another(tiny_model, tmp
     no_queue = RouterSettings(max_queued=0, admission="patient")
     async with running_pool(tiny_model, tmp_path, NAMED, router=no_queue) as pool:
         full = await pool.add(steps=0, max_num_seqs=1)
-        full.allow(1)
+        full.allow_steps(1)
         asked = asyncio.create_task(stream(pool.http, TEXT))
         await pool.serving_at(1)
         free = await pool.add(chat_template="{{ 'a' }}")
         for _ in range(15):
             assert (await complete(pool.http, TEXT))[1]["decode_worker"] == free.id
-        full.allow(None)
+        full.allow_steps(None)
         await asked
 
 
@@ -425,7 +425,7 @@ async def test_replacing_workers_under_load_gives_no_error_and_no_mixed_reply(
         async with running_pool(folder, tmp_path / "alone", REAL) as pool:
             await pool.add()
             right.append(
-                {p: "".join((await stream(pool.http, p, **fields)).pieces) for p in prompts}
+                {p: "".join((await stream(pool.http, p, **fields)).deltas) for p in prompts}
             )
     assert all(len({texts[prompt] for texts in right}) == 3 for prompt in prompts)
 
@@ -433,7 +433,7 @@ async def test_replacing_workers_under_load_gives_no_error_and_no_mixed_reply(
         return (await pool.add(role, model=folder)).id
 
     async with running_pool(tiny_model, tmp_path, REAL, router=ALWAYS) as pool:
-        load = Load(pool.http, prompts, **fields)
+        load = ClientLoad(pool.http, prompts, **fields)
         in_turn = await replace_workers(pool.http, load, folders, start)
     assert load.errors == []
     for version, prompt, text in load.replies:

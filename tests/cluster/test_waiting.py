@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from baton.frontend.cluster.catalog import Catalog
-from support.engines import random_prompt, running_frontend, running_worker, workers_in_state
-from support.mortals import alone, running_pool, stream
+from support.in_process import random_prompt, running_frontend, running_worker, workers_in_state
 from support.waiting import until
+from support.worker_pool import alone, running_pool, stream
 
 PROMPT = random_prompt(70)
 BODY = {"model": "tiny", "prompt": "a", "messages": [{"role": "user", "content": "Q"}]}
@@ -38,7 +38,7 @@ async def test_a_long_drain_does_not_use_up_its_time(tiny_model, tmp_path):
         await pool.serving_at(1)
         await pool.http.post(f"/admin/workers/{only.id}/drain")
         await until(is_refused_at_once)
-        only.allow(None)
+        only.allow_steps(None)
         await asked
         await workers_in_state(pool.http, "draining", 0)
         assert "none came" in (await stream(pool.http, PROMPT)).error

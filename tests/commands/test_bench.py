@@ -8,7 +8,7 @@ from baton.cli.bench_flags import parse_bench
 from baton.cli.main import Parser
 from baton.runtime.errors import SettingsError
 from support.processes import BATON, refusal, serving, started
-from support.servers import free_ports
+from support.programs.servers import free_ports
 from support.waiting import wait_for
 
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from baton.runtime.host.network import listen
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.models import edit_json
 from support.processes import refusal, serving, started, workers
 from support.waiting import wait_for

@@ -32,10 +32,10 @@ from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.hub import HubFiles
 from baton.runtime.settings.commands import COMMAND_SETTINGS, KvWorkerSettings, ServeSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
-from support.engines import needs_ucx
+from support.in_process import needs_ucx
 from support.models import edit_json
 from support.processes import BATON, refusal
-from support.servers import Etcd, Nats, free_ports
+from support.programs.servers import Etcd, Nats, free_ports
 
 GB = 10**9
 NO_TORCH = "import sys; sys.modules['torch'] = None\n"

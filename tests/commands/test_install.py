@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from support import compile_once
 from support.kernels import COMPILER
 from support.processes import refusal, serving, workers
+from support.programs import compile_once
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 from baton import LLM, SamplingParams, StructuredOutputsParams
 from baton.runtime.errors import SettingsError, Unavailable
-from support.scripts import HELLO, TOOLS
+from support.fakes.scripted_model import HELLO, TOOLS
 from support.waiting import wait_for
 
 PROMPTS = ["the runner hands", "a prompt is computed in one process", "日本語"]

@@ -8,7 +8,7 @@ import httpx
 import psutil
 import pytest
 
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.processes import BATON, await_rest, refusal, serving, started, workers
 from support.waiting import wait_for
 

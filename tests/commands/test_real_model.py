@@ -19,7 +19,7 @@ from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.settings.model import DEFAULT_MODEL
-from support.engines import complete, needs_ucx, running_cluster
+from support.in_process import complete, needs_ucx, running_cluster
 from support.kernels import weights_of
 from support.pages import PAGES, blocks, command_lines
 from support.processes import BATON, await_rest, serving, workers

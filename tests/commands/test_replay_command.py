@@ -11,8 +11,8 @@ from baton.planner.replay.sweep import SweepRun, best_run
 from baton.runtime.errors import BatonError
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B
+from support.inputs.traces import as_lines, conversations
 from support.processes import refusal
-from support.traces import as_lines, conversations
 
 LINES = as_lines(conversations(40))
 SHORT = '"timestamp": 1, "input_length": 64, "output_length": 1, "hash_ids": []'

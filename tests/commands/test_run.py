@@ -12,8 +12,8 @@ from contextlib import suppress
 
 import pytest
 
+from support.fakes.scripted_model import scripted_cluster
 from support.processes import BATON, refusal, serving, started
-from support.scripts import staged
 from support.waiting import wait_for
 
 GREEDY = "--temperature=0", "--max-tokens=12"
@@ -88,27 +88,27 @@ class Terminal:
 
 
 async def test_a_conversation_in_a_terminal(tiny_model, tmp_path):
-    async with staged(tiny_model, tmp_path, "thinker") as stage:
-        stage.says("hm</think>Yes\x1b[2J and the runner hands the baton on")
-        terminal = Terminal(str(stage.http.base_url), tmp_path)
+    async with scripted_cluster(tiny_model, tmp_path, "thinker") as scripted:
+        scripted.says("hm</think>Yes\x1b[2J and the runner hands the baton on")
+        terminal = Terminal(str(scripted.http.base_url), tmp_path)
         try:
             await terminal.enter("frst\x02\x02\x02i\r")
             shown = await terminal.read_to("a second")
             assert ("\x1b[2mh" in shown, "Yes\ufffd[2J and" in shown) == (True, True)
 
-            stage.decode.allow(25)
+            scripted.decode.allow_steps(25)
             await terminal.enter("\x1b[A\r")
             await terminal.read_to("Yes")
-            assert stage.prompts[-1].count("user: first") == 2
-            assert "assistant: Yes" in stage.prompts[-1]
+            assert scripted.prompts[-1].count("user: first") == 2
+            assert "assistant: Yes" in scripted.prompts[-1]
             terminal.popen.send_signal(signal.SIGINT)
-            await stage.pool.latest(lambda record: record["outcome"] == "cancelled")
-            stage.decode.allow(None)
+            await scripted.pool.latest(lambda record: record["outcome"] == "cancelled")
+            scripted.decode.allow_steps(None)
 
             await terminal.enter("/clear\r")
             await terminal.enter("again\r")
             await terminal.read_to("a second")
-            assert "first" not in stage.prompts[-1]
+            assert "first" not in scripted.prompts[-1]
             await terminal.enter("\x04")
             assert await asyncio.to_thread(terminal.popen.wait, 60) == 0
         finally:
@@ -246,16 +246,16 @@ async def test_a_batch_keeps_its_output_to_itself_and_says_where_it_stopped(tiny
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text(line("a"))
     output.write_text("\n")  # So that it is replaced, as when a run resumes.
-    async with staged(tiny_model, tmp_path, "plain") as stage:
-        stage.says("the runner hands the baton")
-        stage.decode.allow(1)
-        command = "run", "model", f"--url={stage.http.base_url}", "--batch", source, "-o", output
+    async with scripted_cluster(tiny_model, tmp_path, "plain") as scripted:
+        scripted.says("the runner hands the baton")
+        scripted.decode.allow_steps(1)
+        command = "run", "model", f"--url={scripted.http.base_url}", "--batch", source, "-o", output
         first = await asyncio.create_subprocess_exec(BATON, *command, stderr=subprocess.PIPE)
         try:
-            await stage.pool.latest(lambda record: record["outcome"] == "running")
+            await scripted.pool.latest(lambda record: record["outcome"] == "running")
             assert "another run" in await asyncio.to_thread(refusal, *command)
         finally:
             first.send_signal(signal.SIGINT)
             _, said = await first.communicate()
-            stage.decode.allow(None)
+            scripted.decode.allow_steps(None)
     assert (first.returncode, said) == (130, b"stopped with 0 of 1 done; run it again to resume\n")

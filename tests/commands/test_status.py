@@ -11,9 +11,9 @@ import pytest
 from rich.console import Console
 
 from baton.cli.status_view import render_status
-from support.collector import collecting
+from support.fakes.otlp_collector import collecting
 from support.processes import BATON, refusal, serving, started, workers
-from support.servers import free_ports
+from support.programs.servers import free_ports
 
 NAME = "[bold]tiny[/]\x1b[2J"
 

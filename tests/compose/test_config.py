@@ -12,8 +12,8 @@ from baton.runtime.settings.commands import ServeSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.supervisor.channel import GRACE_S
 from baton.worker.adapters.connect import load_expected_model
-from support.compose import read_config, user_of
-from support.dockerfile import ROOT, read_stages
+from support.deployment.compose import read_config, user_of
+from support.deployment.dockerfile import ROOT, read_stages
 
 ALWAYS = {"etcd", "nats", "jaeger", "frontend", "router", "pod", "prefill", "decode"}
 PROFILES = {

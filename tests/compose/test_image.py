@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from baton.kernels.native.build import failure_name
-from support.dockerfile import ROOT, is_in_context, read_stages
+from support.deployment.dockerfile import ROOT, is_in_context, read_stages
 
 INSTALL = ROOT / "compose/install.py"
 

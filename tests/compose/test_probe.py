@@ -19,8 +19,8 @@ from baton import probe
 from baton.runtime.rpc.server import bind_server, run_server
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.cluster import TrustSection
-from support.certificates import OTHER_SECRET, SECRET, Authority
-from support.servers import free_ports
+from support.inputs.certificates import OTHER_SECRET, SECRET, Authority
+from support.programs.servers import free_ports
 
 
 def run_probe(*arguments, **settings):

@@ -16,10 +16,10 @@ import psutil
 import pytest
 
 from support import models
-from support.compose import read_config, up
-from support.dockerfile import ROOT
+from support.deployment.compose import read_config, up
+from support.deployment.dockerfile import ROOT
 from support.processes import workers
-from support.servers import find_program
+from support.programs.servers import find_program
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]

@@ -10,9 +10,9 @@ import pytest
 from playwright.sync_api import expect
 
 from support import models
-from support.browser import chromium, opened
 from support.console import ALONE, PAIRED, frontend
 from support.processes import started, workers
+from support.programs.browser import chromium, opened
 from support.waiting import PATIENCE_S, wait_for
 
 expect.set_options(timeout=30_000)

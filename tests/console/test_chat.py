@@ -5,8 +5,8 @@ import random
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import fix_reply_length
 from support.console import ALONE, PAIRED, say
+from support.programs.browser import fix_reply_length
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,9 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import fix_reply_length, opened
 from support.console import frontend
 from support.processes import serving
+from support.programs.browser import fix_reply_length, opened
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import fix_reply_length
 from support.console import ALONE, MARKUP, PAIRED, say
+from support.programs.browser import fix_reply_length
 
 
 def test_the_pools_show_each_worker_under_its_model_and_role(tab, cluster):

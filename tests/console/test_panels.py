@@ -10,9 +10,9 @@ import pytest
 from playwright.sync_api import expect
 
 from support import models
-from support.browser import fix_reply_length, opened
 from support.console import MARKUP, PAIRED, amend_answers, complete, frontend, refuse, say
 from support.processes import started, workers
+from support.programs.browser import fix_reply_length, opened
 from support.waiting import PATIENCE_S, wait_for
 
 pytestmark = pytest.mark.slow

@@ -8,7 +8,6 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import fix_reply_length, opened
 from support.console import (
     ALONE,
     PAIRED,
@@ -20,6 +19,7 @@ from support.console import (
     say,
 )
 from support.processes import started
+from support.programs.browser import fix_reply_length, opened
 
 pytestmark = pytest.mark.slow
 

@@ -11,8 +11,15 @@ import yaml
 
 from baton import __version__
 from baton.cli.flags import parse_settings
-from support.dockerfile import ROOT, read_stages
-from support.kubernetes import CHART, api_server, documented_values, has_torch, helm, render
+from support.deployment.dockerfile import ROOT, read_stages
+from support.deployment.kubernetes import (
+    CHART,
+    api_server,
+    documented_values,
+    has_torch,
+    helm,
+    render,
+)
 
 TEMPLATE = '{{ "$(HOME): #" }}\n'
 LARGE = {

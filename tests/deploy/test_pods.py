@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from support import models
-from support.encoders import save_encoder
-from support.kubernetes import Pod, documented_values, render, write_config_map
-from support.namespaces import Network, require_namespaces
-from support.servers import find_program
+from support.deployment.kubernetes import Pod, documented_values, render, write_config_map
+from support.deployment.namespaces import Network, require_namespaces
+from support.inputs.encoders import save_encoder
+from support.programs.servers import find_program
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]

@@ -8,7 +8,7 @@ from baton.engine.loading.loader import load_engine
 from baton.engine.mock import MockBackend
 from baton.runtime.errors import ContextLengthExceeded, EngineError, RankLost, RequestError
 from support import models
-from support.engines import (
+from support.in_process import (
     generate,
     random_prompt,
     request,

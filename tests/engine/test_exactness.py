@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from support import engines
-from support.engines import ask, generate, random_prompt, running_engine, running_worker
+from support import in_process
+from support.in_process import generate, random_prompt, running_engine, running_worker, send_request
 
 SAMPLINGS = {
     "greedy": {},
@@ -26,18 +26,18 @@ def engine_kind(request):
 
 @pytest.fixture(params=SAMPLINGS.values(), ids=SAMPLINGS)
 def job(request):
-    return engines.request(random_prompt(100), max_tokens=60, **request.param)
+    return in_process.request(random_prompt(100), max_tokens=60, **request.param)
 
 
 @pytest.fixture
 async def alone(tiny_model, engine_kind, job):
-    tokens = await engines.undisturbed(tiny_model, job, **engine_kind)
+    tokens = await in_process.undisturbed(tiny_model, job, **engine_kind)
     assert len(set(tokens)) > 5, "a model that repeats itself would hide mistakes"
     return tokens
 
 
 def among_others(engine, job):
-    others = [engines.request(random_prompt(20 + 9 * n, seed=n + 1), 70) for n in range(4)]
+    others = [in_process.request(random_prompt(20 + 9 * n, seed=n + 1), 70) for n in range(4)]
     return asyncio.gather(*(generate(engine, each) for each in [*others, job]))
 
 
@@ -55,7 +55,7 @@ async def test_chunked(tiny_model, engine_kind, job, alone):
 
 async def test_across_attention_segments(tiny_model, engine_kind, job):
     job = replace(job, prompt=random_prompt(740))  # The reply crosses into a fourth.
-    alone = await engines.undisturbed(tiny_model, job, **engine_kind)
+    alone = await in_process.undisturbed(tiny_model, job, **engine_kind)
     settings = engine_kind | {"threads": 3, "max_num_batched_tokens": 100}
     async with running_engine(tiny_model, **settings) as engine:
         assert (await among_others(engine, job))[-1].tokens == alone
@@ -63,7 +63,7 @@ async def test_across_attention_segments(tiny_model, engine_kind, job):
 
 async def test_preempted(tiny_model, engine_kind, job, alone):
     async with running_engine(tiny_model, kv_cache_tokens=224, **engine_kind) as engine:
-        older = engines.request(random_prompt(60, seed=1), max_tokens=160)
+        older = in_process.request(random_prompt(60, seed=1), max_tokens=160)
         _, answer = await asyncio.gather(generate(engine, older), generate(engine, job))
         assert answer.tokens == alone
         assert engine.load().preemptions > 0
@@ -78,14 +78,14 @@ async def test_from_the_cache(tiny_model, engine_kind, job, alone):
         assert (salted.tokens, salted.prompt.cached_tokens) == (alone, 0)
 
 
-@pytest.mark.parametrize("transport", engines.TRANSPORTS)
+@pytest.mark.parametrize("transport", in_process.TRANSPORTS)
 async def test_disaggregated(tiny_model, tmp_path, engine_kind, job, alone, transport):
     settings = engine_kind | {"kv_transport": transport, "max_num_batched_tokens": 40}
     async with (
         running_worker(tiny_model, "prefill", tmp_path, **settings) as prefill,
         running_worker(tiny_model, "decode", tmp_path, **settings) as decode,
     ):
-        answer = await ask(decode.card, job, prefill.card)
+        answer = await send_request(decode.card, job, prefill.card)
         assert answer.tokens == alone
         assert (answer.prompt.transferred_tokens, answer.prompt.transport) == (96, transport)
         assert decode.engine.load().steps == 60

@@ -12,8 +12,8 @@ from baton.kernels.reference import ReferenceModel
 from baton.runtime.errors import ModelError, SetupError
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.locate import find_model
-from support import ggufs
-from support.engines import random_prompt, settings_for
+from support.in_process import random_prompt, settings_for
+from support.inputs import ggufs
 from support.kernels import logits_of, weights_of
 from support.models import logits_from, save_model
 

@@ -19,9 +19,9 @@ from baton.runtime.host import registry, resources
 from baton.runtime.host.registry import HostSlot, MemoryBudget
 from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 from baton.supervisor.cluster import plan_cluster
-from support.engines import running_worker
+from support.deployment.namespaces import require_namespaces
+from support.in_process import running_worker
 from support.models import edit_json
-from support.namespaces import require_namespaces
 from support.processes import started
 from support.waiting import until
 

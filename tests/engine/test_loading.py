@@ -17,7 +17,7 @@ from baton.runtime.host.registry import MemoryBudget
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.settings.commands import KvWorkerSettings
 from support import models
-from support.engines import settings_for
+from support.in_process import settings_for
 from support.kernels import supported_sets
 from support.models import edit_json
 from support.processes import refusal

@@ -11,7 +11,7 @@ from baton.engine.pacing import BurstPacer
 from baton.engine.scheduler import Scheduler
 from baton.kernels.cores import CoreShare
 from baton.runtime.timing import Timing
-from support.engines import request, settings_for
+from support.in_process import request, settings_for
 from support.schedulers import sequence_of
 
 # A full step of 90 prompt tokens takes 300 ms.

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from baton.runtime.errors import ModelError
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.kernels import logits_of
 from support.models import logits_from, save_model
 

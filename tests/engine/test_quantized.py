@@ -7,10 +7,10 @@ from safetensors.numpy import load_file, save_file
 from baton.kernels.reference import ReferenceModel
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.folder import ModelFolder
-from support.engines import random_prompt
+from support.in_process import random_prompt
+from support.inputs.quantized import SCHEMES, quantize
 from support.kernels import logits_of, weights_of
 from support.models import logits_from
-from support.quantized import SCHEMES, quantize
 
 TOKENS, CUTS = random_prompt(40), [1, 17, 39, 40]
 

@@ -2,7 +2,7 @@ from baton.engine.block_pool import BlockPool
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import State
 from baton.runtime.requests import PRIORITY_MS, Route
-from support.engines import request
+from support.in_process import request
 from support.schedulers import sequence_of
 
 

@@ -20,11 +20,11 @@ from baton.kernels.reference import ReferenceModel
 from baton.kernels.sharding import shard_of
 from baton.kernels.split import Split
 from baton.runtime.model_files.locate import find_model
-from support import ggufs
-from support.engines import random_prompt
+from support.in_process import random_prompt
+from support.inputs import ggufs
+from support.inputs.quantized import quantize
 from support.kernels import weights_of
 from support.models import save_model
-from support.quantized import quantize
 
 NATIVE = partial(NativeModel, choose_kernels().library)
 SPLITS = {

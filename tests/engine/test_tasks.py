@@ -10,8 +10,8 @@ from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings, Wor
 from baton.supervisor.cluster import plan_cluster
 from baton.task_worker.encoders.loading import load_encoder
 from baton.worker.adapters.connect import load_expected_model
-from support import ggufs
-from support.encoders import modules, save_encoder, write_files
+from support.inputs import ggufs
+from support.inputs.encoders import modules, save_encoder, write_files
 from support.models import edit_json, save_model
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from baton.engine.timing_fit import LinearFit, TimingFit
 from baton.runtime.timing import StepWork, Timing
-from support.engines import generate, random_prompt, request, running_engine
+from support.in_process import generate, random_prompt, request, running_engine
 
 TRUTH = Timing(8, 1.2, 4e-4, 1e-3, 0, 0, step_tokens=256)
 

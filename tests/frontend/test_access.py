@@ -10,7 +10,7 @@ from baton.frontend.http.auth import AuthMiddleware
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.settings.sources import load_settings
-from support.engines import running_cluster, running_frontend
+from support.in_process import running_cluster, running_frontend
 
 LOCAL, FAR = "127.0.0.1", "203.0.113.9"
 WIDE = {"host": "0.0.0.0"}  # Settings for the gate only: nothing here listens.

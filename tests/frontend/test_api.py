@@ -10,7 +10,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.processes import await_rest, serving, workers
 
 LIMIT = 256

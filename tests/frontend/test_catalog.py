@@ -18,8 +18,7 @@ from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.telemetry.tracing import Tracer
 from support import models
-from support.cards import MODEL, worker_card
-from support.engines import (
+from support.in_process import (
     complete,
     is_idle,
     random_prompt,
@@ -30,6 +29,7 @@ from support.engines import (
     undisturbed,
     workers_in_state,
 )
+from support.inputs.cards import MODEL, worker_card
 from support.models import edit_json
 from support.waiting import until
 

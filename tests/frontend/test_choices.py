@@ -10,9 +10,9 @@ from transformers import AutoTokenizer, LlamaForCausalLM
 
 from baton.runtime.settings.router import RouterSettings
 from support import models
-from support.engines import random_prompt
-from support.mortals import running_pool
-from support.scripts import HELLO, staged
+from support.fakes.scripted_model import HELLO, scripted_cluster
+from support.in_process import random_prompt
+from support.worker_pool import running_pool
 
 PROMPT = random_prompt(70)
 
@@ -115,12 +115,12 @@ async def test_logprobs_are_the_models_own_with_one_entry_for_each_token(pool, t
 async def test_held_text_and_its_logprobs_are_released_together(
     tiny_model, tmp_path, last, text, tokens
 ):
-    async with staged(tiny_model, tmp_path, "plain") as stage:
-        stage.says("ok E", "ND", last)
-        choice = await stage.chat(stop=["END!"], logprobs=True)
+    async with scripted_cluster(tiny_model, tmp_path, "plain") as scripted:
+        scripted.says("ok E", "ND", last)
+        choice = await scripted.chat(stop=["END!"], logprobs=True)
         assert (choice.message.content, choice.finish_reason) == (text, "stop")
         assert "".join(entry.token for entry in choice.logprobs.content) == tokens
-        for part in (chunk.choices[0] for chunk in stage.chunks):
+        for part in (chunk.choices[0] for chunk in scripted.chunks):
             entries = part.logprobs.content if part.logprobs else []
             assert "".join(entry.token for entry in entries) == (part.delta.content or "")
 
@@ -160,7 +160,7 @@ async def test_choices_and_their_scores_outlive_a_worker(pool):
         "logit_bias": {"1": 50},
     }
     right = await post(pool, **fields)
-    pool.decode.allow(12)
+    pool.decode.allow_steps(12)
     asked = asyncio.create_task(post(pool, **fields))
     await pool.latest(
         lambda record: record["outcome"] == "running" and record["tokens"]["generated"] > 3

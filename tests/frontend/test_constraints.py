@@ -12,9 +12,9 @@ from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime.errors import RequestError
 from baton.runtime.grammars import as_lark
 from baton.runtime.model_files.text_files import TextFiles
-from support.cards import MODEL
+from support.fakes.scripted_model import HELLO, TOOLS, gist, scripted_cluster
+from support.inputs.cards import MODEL
 from support.models import EOS, TEMPLATE, byte_level_tokenizer
-from support.scripts import HELLO, TOOLS, gist, staged
 
 TOKENIZER = byte_level_tokenizer()
 CODEC = ModelTokenizer(
@@ -86,15 +86,15 @@ async def test_workers_finish_a_begun_answer_or_call(tiny_model, tmp_path, has_m
     def after(begun):
         return [*HELLO, {"role": "assistant", "content": begun}]
 
-    async with staged(tiny_model, tmp_path, "hermes", has_marks) as stage:
+    async with scripted_cluster(tiny_model, tmp_path, "hermes", has_marks) as scripted:
         form = {"format": {"type": "json_schema", "schema": OK}}
         body = {"messages": after('{"ok":'), "max_tokens": 20, "output_config": form}
-        reply = (await stage.http.post("/v1/messages", json=body)).json()
+        reply = (await scripted.http.post("/v1/messages", json=body)).json()
         assert reply["content"][0]["text"] == " true}"
 
-        stage.says('lo"}}\n</tool_call>')
+        scripted.says('lo"}}\n</tool_call>')
         begun = 'Wait.\n<tool_call>\n{"name": "weather", "arguments": {"city": "Os'
-        choice = await stage.chat(
+        choice = await scripted.chat(
             messages=after(begun),
             tools=TOOLS,
             tool_choice="required",

@@ -9,9 +9,9 @@ import pytest
 
 from baton.engine.mock import MockBackend
 from baton.runtime.settings.router import RouterSettings
-from support.aftermath import clean_afterwards, text_of, undisturbed_texts
-from support.engines import at_rest, complete, random_prompt, running_cluster
-from support.gates import GatedTransport
+from support.fakes.gated_transport import GatedTransport
+from support.fault_checks import assert_no_leaks, text_of, undisturbed_texts
+from support.in_process import at_rest, complete, random_prompt, running_cluster
 from support.waiting import until
 
 ALWAYS = RouterSettings(disaggregation="always")
@@ -55,14 +55,14 @@ def in_hand(*workers):
 async def test_a_running_request(tiny_model, tmp_path, monkeypatch, stream, stage, steps_first):
     steps, chunked = Steps(monkeypatch), {"max_num_batched_tokens": 32}
     cluster = running_cluster(tiny_model, tmp_path, "decode", ("prefill", chunked), router=ALWAYS)
-    async with cluster as (http, decode, prefill), clean_afterwards(http, decode, prefill):
+    async with cluster as (http, decode, prefill), assert_no_leaks(http, decode, prefill):
         gate = GatedTransport.install(decode, is_open=stage != "transfer")
         with await connect(http, random_prompt(100), stream):
-            steps.allow(steps_first)
+            steps.allow_steps(steps_first)
             await until(lambda: steps.begun == steps_first + (stage != "transfer") and gate.reads)
         await until(lambda: in_hand(decode, prefill) == 0)
         begun = steps.begun
-        steps.allow()
+        steps.allow_steps()
         gate.open()
         await at_rest(decode, prefill)
         assert steps.begun == begun
@@ -79,14 +79,14 @@ async def test_a_queued_request(tiny_model, tmp_path, monkeypatch, stream, queue
         (role, {"max_num_seqs": 1 if role == queued_at else 8}) for role in ("decode", "prefill")
     ]
     cluster = running_cluster(tiny_model, tmp_path, *workers, router=ALWAYS)
-    async with cluster as (http, *both), clean_afterwards(http, *both):
+    async with cluster as (http, *both), assert_no_leaks(http, *both):
         queue = both[queued_at == "prefill"].engine
         ahead = asyncio.create_task(complete(http, random_prompt(40)))
         await until(lambda: steps.begun)
         with await connect(http, random_prompt(100, seed=1), stream):
             await until(lambda: queue.load().waiting == 1)
         await until(lambda: queue.load().waiting == 0)
-        steps.allow()
+        steps.allow_steps()
         reply, _ = await ahead
         await at_rest(*both)
         assert steps.begun == 1 + 8

@@ -9,9 +9,9 @@ import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from baton.frontend.api.embeddings import EmbeddingList, Ranking
-from support.browser import chromium, opened
-from support.encoders import TEXTS, modules, save_encoder
+from support.inputs.encoders import TEXTS, modules, save_encoder
 from support.processes import BATON, await_rest, refusal, serving, workers
+from support.programs.browser import chromium, opened
 
 LONG = "the race goes on " * 20
 RERANK = {"query": "the race", "documents": TEXTS[:4]}

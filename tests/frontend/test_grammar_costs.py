@@ -15,7 +15,7 @@ from baton.frontend.text.grammar import precheck
 from baton.frontend.text.request import Chat, GenerationRequest, Tool, ToolOptions
 from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.runtime.requests import Request, Sampling
-from support.scripts import HELLO
+from support.fakes.scripted_model import HELLO
 
 
 def error_after(grammar, text):

@@ -10,9 +10,9 @@ from baton.frontend.telemetry.history import Handover, Record
 from baton.frontend.telemetry.waterfall import frontend_ms, stages
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import now_ms
-from support.engines import random_prompt
-from support.mortals import running_pool, stream
+from support.in_process import random_prompt
 from support.waiting import until
+from support.worker_pool import running_pool, stream
 
 PROMPT = random_prompt(70)
 ROUNDING_MS = 0.05
@@ -30,13 +30,13 @@ def names(record):
     return [stage["name"] for stage in record["stages"]]
 
 
-async def kill_in_first_step(mortal):
+async def kill_in_first_step(worker):
     """Returns a time for which the worker surely had the request."""
-    await until(lambda: mortal.engine.load().running)
+    await until(lambda: worker.engine.load().running)
     began_ms = now_ms()
     await asyncio.sleep(0.1)  # The time to be accounted for.
     held_ms = now_ms() - began_ms
-    await mortal.kill()
+    await worker.kill()
     return held_ms
 
 
@@ -62,7 +62,7 @@ async def test_a_death_before_the_first_token_is_not_routing_a_pause_or_recomput
             held_ms.append(await kill_in_first_step(worker))
             worker, gap_ms = await replace_worker(pool, death, steps=0)
             vacant_ms.append(gap_ms)
-        worker.allow(None)
+        worker.allow_steps(None)
         assert (await asked).error is None
         record = await whole_record(pool)
 

@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from baton.frontend.telemetry.activity import ACTIVITY_S, Activity, Tally
 from baton.frontend.telemetry.history import History, Record
-from support.engines import complete, random_prompt, running_cluster, running_frontend
-from support.servers import find_program
+from support.in_process import complete, random_prompt, running_cluster, running_frontend
+from support.programs.servers import find_program
 from support.waiting import until
 
 

@@ -9,7 +9,7 @@ from baton.frontend.api import reply_schemas
 from baton.frontend.api.openai.body import ChatBody
 from baton.frontend.api.responses.body import ResponsesBody
 from baton.frontend.text.request import StructuredOutput
-from support.scripts import HELLO, TOOLS, WEATHER, hermes, staged
+from support.fakes.scripted_model import HELLO, TOOLS, WEATHER, hermes, scripted_cluster
 
 SCRIPT = (
     f"<think>hm 🙂</think>Let me look.\n{hermes('weather', {'city': '東京'})}{hermes('time', {})}"
@@ -31,9 +31,9 @@ class Verdict(pydantic.BaseModel):
 
 
 @pytest.fixture
-async def stage(tiny_model, tmp_path):
-    async with staged(tiny_model, tmp_path, "hermes", failover_timeout=0) as stage:
-        yield stage
+async def scripted(tiny_model, tmp_path):
+    async with scripted_cluster(tiny_model, tmp_path, "hermes", failover_timeout=0) as scripted:
+        yield scripted
 
 
 def without_ids(items):
@@ -45,10 +45,10 @@ def without_ids(items):
     ]
 
 
-async def respond(stage, **fields):
+async def respond(scripted, **fields):
     fields = {"model": "model", "input": "the race"} | fields
-    plain = await stage.openai.responses.create(**fields)
-    async with stage.openai.responses.stream(**fields) as stream:
+    plain = await scripted.openai.responses.create(**fields)
+    async with scripted.openai.responses.stream(**fields) as stream:
         events = [event async for event in stream]
     assert [event.sequence_number for event in events] == list(range(len(events)))
     assert without_ids(events[-1].response.output) == without_ids(plain.output)
@@ -59,9 +59,9 @@ async def respond(stage, **fields):
     return plain
 
 
-async def message(stage, **fields):
-    plain = await stage.anthropic.messages.create(**ASKING | fields)
-    async with stage.anthropic.messages.stream(**ASKING | fields) as stream:
+async def message(scripted, **fields):
+    plain = await scripted.anthropic.messages.create(**ASKING | fields)
+    async with scripted.anthropic.messages.stream(**ASKING | fields) as stream:
         streamed = await stream.get_final_message()
     assert without_ids(streamed.content) == without_ids(plain.content)
     assert (streamed.stop_reason, streamed.usage.output_tokens) == (
@@ -71,9 +71,9 @@ async def message(stage, **fields):
     return plain
 
 
-async def test_a_response_has_reasoning_text_and_calls_and_takes_them_back(stage):
-    stage.says(SCRIPT)
-    reply = await respond(stage, tools=FLAT_TOOLS, instructions="Be brief.")
+async def test_a_response_has_reasoning_text_and_calls_and_takes_them_back(scripted):
+    scripted.says(SCRIPT)
+    reply = await respond(scripted, tools=FLAT_TOOLS, instructions="Be brief.")
     thought, _, weather, time = reply.output
     assert (thought.content[0].text, reply.output_text) == ("hm 🙂", "Let me look.")
     assert (weather.name, weather.arguments, time.arguments) == (
@@ -82,10 +82,10 @@ async def test_a_response_has_reasoning_text_and_calls_and_takes_them_back(stage
         "{}",
     )
     assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens
-    assert (await stage.http.get(f"/admin/requests/{reply.id}")).json()["outcome"] == "stop"
+    assert (await scripted.http.get(f"/admin/requests/{reply.id}")).json()["outcome"] == "stop"
 
     result = {"type": "function_call_output", "call_id": weather.call_id, "output": "Rain"}
-    await respond(stage, tools=FLAT_TOOLS, input=[*HELLO, *reply.output, result])
+    await respond(scripted, tools=FLAT_TOOLS, input=[*HELLO, *reply.output, result])
     calls = [
         {"id": "c", "function": {"name": c.name, "arguments": c.arguments}} for c in (weather, time)
     ]
@@ -93,13 +93,13 @@ async def test_a_response_has_reasoning_text_and_calls_and_takes_them_back(stage
         {"role": "assistant", "content": "Let me look.", "tool_calls": calls},
         {"role": "tool", "content": "Rain", "tool_call_id": weather.call_id},
     ]
-    await stage.chat(tools=TOOLS, messages=HELLO + turns)
-    assert stage.prompts[-1] == stage.prompts[-3]
+    await scripted.chat(tools=TOOLS, messages=HELLO + turns)
+    assert scripted.prompts[-1] == scripted.prompts[-3]
 
 
-async def test_a_response_can_be_cut_short_scored_parsed_or_forced(stage):
-    stage.says("the runner hands the baton")
-    reply = await respond(stage, max_output_tokens=2, top_logprobs=2)
+async def test_a_response_can_be_cut_short_scored_parsed_or_forced(scripted):
+    scripted.says("the runner hands the baton")
+    reply = await respond(scripted, max_output_tokens=2, top_logprobs=2)
     assert (reply.incomplete_details.reason, reply.output[0].status) == (
         "max_output_tokens",
         "incomplete",
@@ -107,10 +107,11 @@ async def test_a_response_can_be_cut_short_scored_parsed_or_forced(stage):
     assert "".join(each.token for each in reply.output[0].content[0].logprobs) == reply.output_text
     fields = {"model": "model", "input": "a", "reasoning": {"effort": "none"}}
     assert isinstance(
-        (await stage.openai.responses.parse(**fields, text_format=Verdict)).output_parsed, Verdict
+        (await scripted.openai.responses.parse(**fields, text_format=Verdict)).output_parsed,
+        Verdict,
     )
     forced = await respond(
-        stage, **fields, tools=FLAT_TOOLS, tool_choice={"type": "function", "name": "time"}
+        scripted, **fields, tools=FLAT_TOOLS, tool_choice={"type": "function", "name": "time"}
     )
     assert [(item.name, item.arguments) for item in forced.output] == [("time", "{}")]
 
@@ -128,9 +129,9 @@ async def test_a_response_can_be_cut_short_scored_parsed_or_forced(stage):
         ),
     ],
 )
-async def test_what_a_response_cannot_have_is_named(stage, fields, param):
+async def test_what_a_response_cannot_have_is_named(scripted, fields, param):
     with pytest.raises(openai.BadRequestError) as raised:
-        await stage.openai.responses.create(
+        await scripted.openai.responses.create(
             **{"model": "model", "input": "a", "stream": True} | fields
         )
     assert raised.value.param == param
@@ -171,15 +172,15 @@ MISPLACED = [
 ]
 
 
-async def test_a_misplaced_field_is_refused_unless_it_changes_nothing(stage):
-    stage.says("the runner")
+async def test_a_misplaced_field_is_refused_unless_it_changes_nothing(scripted):
+    scripted.says("the runner")
     for route, fields, words in MISPLACED:
-        response = await stage.http.post(f"/v1/{route}", json=BODIES[route] | fields)
+        response = await scripted.http.post(f"/v1/{route}", json=BODIES[route] | fields)
         assert response.status_code == 400, (route, fields)
         assert words in response.json()["error"]["message"]
     harmless = {"n": 1, "stop": [], "logit_bias": {}, "response_format": {"type": "text"}}
     for route, body in BODIES.items():
-        assert (await stage.http.post(f"/v1/{route}", json=body | harmless)).status_code == 200
+        assert (await scripted.http.post(f"/v1/{route}", json=body | harmless)).status_code == 200
 
 
 @pytest.mark.parametrize("kind", ["json_object", "json_schema"])
@@ -195,17 +196,19 @@ def test_a_schema_beside_its_type_is_enforced(kind):
     )
 
 
-async def test_a_missing_or_doubled_v1_is_told_the_base_url(stage):
-    root = str(stage.http.base_url).rstrip("/")
+async def test_a_missing_or_doubled_v1_is_told_the_base_url(scripted):
+    root = str(scripted.http.base_url).rstrip("/")
     for path, base in ("/responses", "/v1"), ("/v1/v1/completions", "/v1"), ("/v1/v1/messages", ""):
-        response = await stage.http.post(path, json={})
+        response = await scripted.http.post(path, json={})
         assert response.status_code == 404
         assert response.json()["error"]["message"].endswith(f"base URL {root}{base}")
 
 
-async def test_a_message_has_thinking_text_and_calls_and_takes_them_back(stage):
-    stage.says(SCRIPT)
-    reply = await message(stage, tools=CLAUDE_TOOLS, system=[{"type": "text", "text": "Be brief."}])
+async def test_a_message_has_thinking_text_and_calls_and_takes_them_back(scripted):
+    scripted.says(SCRIPT)
+    reply = await message(
+        scripted, tools=CLAUDE_TOOLS, system=[{"type": "text", "text": "Be brief."}]
+    )
     thought, text, weather, time = reply.content
     assert (thought.thinking, text.text, reply.stop_reason) == ("hm 🙂", "Let me look.", "tool_use")
     assert (weather.name, weather.input, time.input) == ("weather", {"city": "東京"}, {})
@@ -219,66 +222,66 @@ async def test_a_message_has_thinking_text_and_calls_and_takes_them_back(stage):
         {"role": "assistant", "content": reply.content},
         {"role": "user", "content": results},
     ]
-    usage = (await message(stage, tools=CLAUDE_TOOLS, messages=turns)).usage
-    assert f"</tool_call><|end|>tool: Rain{weather.id}<|end|>user: So?" in stage.prompts[-1]
-    counted = await stage.anthropic.messages.count_tokens(
+    usage = (await message(scripted, tools=CLAUDE_TOOLS, messages=turns)).usage
+    assert f"</tool_call><|end|>tool: Rain{weather.id}<|end|>user: So?" in scripted.prompts[-1]
+    counted = await scripted.anthropic.messages.count_tokens(
         model="model", tools=CLAUDE_TOOLS, messages=turns
     )
     assert counted.input_tokens == usage.input_tokens + usage.cache_read_input_tokens
 
 
-async def test_a_message_can_be_stopped_continued_parsed_or_forced(stage):
-    stage.says("the runner hands the baton")
-    reply = await message(stage, stop_sequences=["never", "nds t"], max_tokens=8000)
+async def test_a_message_can_be_stopped_continued_parsed_or_forced(scripted):
+    scripted.says("the runner hands the baton")
+    reply = await message(scripted, stop_sequences=["never", "nds t"], max_tokens=8000)
     assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
         "the runner ha",
         "stop_sequence",
         "nds t",
     )
-    assert (await message(stage, max_tokens=1)).stop_reason == "max_tokens"
-    await message(stage, messages=[*HELLO, {"role": "assistant", "content": "Well,"}])
-    assert stage.prompts[-1].endswith("assistant: Well,")
+    assert (await message(scripted, max_tokens=1)).stop_reason == "max_tokens"
+    await message(scripted, messages=[*HELLO, {"role": "assistant", "content": "Well,"}])
+    assert scripted.prompts[-1].endswith("assistant: Well,")
     off = {"thinking": {"type": "disabled"}}
-    parsed = await stage.anthropic.messages.parse(**ASKING, **off, output_format=Verdict)
+    parsed = await scripted.anthropic.messages.parse(**ASKING, **off, output_format=Verdict)
     assert isinstance(parsed.parsed_output, Verdict)
     forced = await message(
-        stage, **off, tools=CLAUDE_TOOLS, tool_choice={"type": "tool", "name": "time"}
+        scripted, **off, tools=CLAUDE_TOOLS, tool_choice={"type": "tool", "name": "time"}
     )
     assert [(block.name, block.input) for block in forced.content] == [("time", {})]
 
 
 async def test_errors_on_the_messages_routes_have_anthropics_shape(tiny_model, tmp_path):
     image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
-    async with staged(tiny_model, tmp_path, "plain") as stage:
+    async with scripted_cluster(tiny_model, tmp_path, "plain") as scripted:
         with pytest.raises(
             anthropic.BadRequestError, match=r"messages\[0\].content\[0\]"
         ) as raised:
-            await stage.anthropic.messages.create(**ASKING | {"messages": image})
+            await scripted.anthropic.messages.create(**ASKING | {"messages": image})
         assert (raised.value.body["type"], raised.value.body["error"]["type"]) == (
             "error",
             "invalid_request_error",
         )
         with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
-            await stage.anthropic.messages.count_tokens(model="claude", messages=HELLO)
-        foreign = await stage.http.post("/v1/messages", headers={"origin": "null"})
+            await scripted.anthropic.messages.count_tokens(model="claude", messages=HELLO)
+        foreign = await scripted.http.post("/v1/messages", headers={"origin": "null"})
         assert foreign.json()["error"]["type"] == "permission_error"
 
 
 @pytest.mark.parametrize("dialect", ["responses", "messages"])
-async def test_a_stream_that_cannot_go_on_makes_the_client_raise(stage, dialect):
-    stage.says("the runner hands the baton")
-    stage.decode.allow(2)
+async def test_a_stream_that_cannot_go_on_makes_the_client_raise(scripted, dialect):
+    scripted.says("the runner hands the baton")
+    scripted.decode.allow_steps(2)
     if dialect == "responses":
-        events = await stage.openai.responses.create(model="model", input="a", stream=True)
+        events = await scripted.openai.responses.create(model="model", input="a", stream=True)
     else:
-        events = await stage.anthropic.messages.create(**ASKING, stream=True)
-    await stage.decode.kill()
+        events = await scripted.anthropic.messages.create(**ASKING, stream=True)
+    await scripted.decode.kill()
     with pytest.raises((openai.APIError, anthropic.APIError), match="--failover-timeout"):
         _ = [event async for event in events]
 
 
-async def test_replies_are_as_the_api_description_says(stage):
-    stage.says(SCRIPT)
+async def test_replies_are_as_the_api_description_says(scripted):
+    scripted.says(SCRIPT)
     for route, schema, body in [
         (
             "chat/completions",
@@ -290,5 +293,5 @@ async def test_replies_are_as_the_api_description_says(stage):
         ("messages", reply_schemas.Message, ASKING | {"tools": CLAUDE_TOOLS}),
     ]:
         schema.model_validate(
-            (await stage.http.post(f"/v1/{route}", json=body)).json(), strict=True
+            (await scripted.http.post(f"/v1/{route}", json=body)).json(), strict=True
         )

@@ -4,8 +4,8 @@ import httpx
 import pytest
 from playwright.sync_api import sync_playwright
 
-from support.browser import _QUIET, find_chromium
 from support.processes import started
+from support.programs.browser import _QUIET, find_chromium
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ from baton.planner.replay.profile import read_profile
 from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.settings.sources import load_settings
 from baton.runtime.traffic_trace import read_traffic_trace
-from support.engines import complete, random_prompt, running_cluster, running_frontend
+from support.in_process import complete, random_prompt, running_cluster, running_frontend
 from support.processes import serving
 from support.waiting import until, wait_for
 

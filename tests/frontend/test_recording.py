@@ -7,8 +7,8 @@ import pytest
 from baton.cli.main import Parser
 from baton.cli.replay import run_replay
 from baton.runtime.traffic_trace import read_traffic_trace
-from support.engines import random_prompt
-from support.mortals import running_pool
+from support.in_process import random_prompt
+from support.worker_pool import running_pool
 
 
 async def record(model, folder, block_size=16, **settings):

@@ -10,10 +10,10 @@ import pytest
 
 from baton.runtime.grammars import Grammars
 from baton.runtime.settings.router import RouterSettings
-from support.engines import random_prompt
-from support.json_schemas import SCHEMAS
-from support.mortals import alone, running_pool, stream
-from support.scripts import HELLO, TOOLS
+from support.fakes.scripted_model import HELLO, TOOLS
+from support.in_process import random_prompt
+from support.inputs.json_schemas import SCHEMAS
+from support.worker_pool import alone, running_pool, stream
 
 REAL = {"engine": "builtin"}
 

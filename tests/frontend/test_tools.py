@@ -9,7 +9,15 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
-from support.scripts import HELLO, TEMPLATES, TOOLS, WEATHER, gist, hermes, staged
+from support.fakes.scripted_model import (
+    HELLO,
+    TEMPLATES,
+    TOOLS,
+    WEATHER,
+    gist,
+    hermes,
+    scripted_cluster,
+)
 
 MARKS = pytest.mark.parametrize("has_marks", [False, True], ids=["text marks", "special marks"])
 OSLO = '{"city": "Oslo"}'
@@ -26,30 +34,30 @@ SCRIPTS["plain"] = SCRIPTS["hermes"]
 @MARKS
 @pytest.mark.parametrize("template", SCRIPTS)
 async def test_each_format_is_parsed_and_can_be_forced(tiny_model, tmp_path, template, has_marks):
-    async with staged(tiny_model, tmp_path, template, has_marks) as stage:
-        stage.says(SCRIPTS[template])
-        choice = await stage.chat(tools=TOOLS)
+    async with scripted_cluster(tiny_model, tmp_path, template, has_marks) as scripted:
+        scripted.says(SCRIPTS[template])
+        choice = await scripted.chat(tools=TOOLS)
         assert gist(choice) == ("", "", [("weather", OSLO), ("time", "{}")], "tool_calls")
-        assert "Tells the weather." in stage.prompts[-1]
-        deltas = [d for chunk in stage.chunks for d in chunk.choices[0].delta.tool_calls or ()]
+        assert "Tells the weather." in scripted.prompts[-1]
+        deltas = [d for chunk in scripted.chunks for d in chunk.choices[0].delta.tool_calls or ()]
         assert [d.index for d in deltas] == sorted(d.index for d in deltas)
         firsts = [deltas[0], next(d for d in deltas if d.index == 1)]
         assert [d for d in deltas if d.id] == [d for d in deltas if d.function.name] == firsts
         assert firsts[0].id != firsts[1].id
 
-        choice = await stage.chat(tools=TOOLS, parallel_tool_calls=False)
+        choice = await scripted.chat(tools=TOOLS, parallel_tool_calls=False)
         assert gist(choice) == ("", "", [("weather", OSLO)], "tool_calls")
 
-        stage.says("I would rather talk about the race")
-        assert gist(await stage.chat(tools=TOOLS))[1:] == (
+        scripted.says("I would rather talk about the race")
+        assert gist(await scripted.chat(tools=TOOLS))[1:] == (
             "I would rather talk about the race",
             [],
             "stop",
         )
-        choice = await stage.chat(tools=TOOLS, tool_choice="required")
+        choice = await scripted.chat(tools=TOOLS, tool_choice="required")
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
         named = {"type": "function", "function": {"name": "weather"}}
-        (call,) = (await stage.chat(tools=TOOLS, tool_choice=named)).message.tool_calls
+        (call,) = (await scripted.chat(tools=TOOLS, tool_choice=named)).message.tool_calls
         assert call.function.name == "weather"
         jsonschema.validate(json.loads(call.function.arguments), WEATHER["parameters"])
 
@@ -58,17 +66,17 @@ async def test_each_format_is_parsed_and_can_be_forced(tiny_model, tmp_path, tem
             choice.message,
             {"role": "tool", "tool_call_id": call.id, "content": "Rain"},
         ]
-        await stage.chat(tools=TOOLS, messages=history)
-        assert "Rain" in stage.prompts[-1]
-        assert stage.prompts[-1].count(choice.message.tool_calls[0].function.name) >= 2
+        await scripted.chat(tools=TOOLS, messages=history)
+        assert "Rain" in scripted.prompts[-1]
+        assert scripted.prompts[-1].count(choice.message.tool_calls[0].function.name) >= 2
 
 
 async def test_with_tool_choice_none_or_no_tools_a_call_is_plain_content(tiny_model, tmp_path):
-    async with staged(tiny_model, tmp_path, "hermes") as stage:
-        stage.says(text := hermes("time", {}))
+    async with scripted_cluster(tiny_model, tmp_path, "hermes") as scripted:
+        scripted.says(text := hermes("time", {}))
         for fields in {"tools": TOOLS, "tool_choice": "none"}, {"tools": []}, {}:
-            assert gist(await stage.chat(**fields)) == ("", text, [], "stop")
-            assert "weather" not in stage.prompts[-1]
+            assert gist(await scripted.chat(**fields)) == ("", text, [], "stop")
+            assert "weather" not in scripted.prompts[-1]
 
 
 @MARKS
@@ -77,11 +85,11 @@ async def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(
     tiny_model, tmp_path, template, has_marks
 ):
     strict = [{"type": "function", "function": WEATHER | {"strict": True}}]
-    async with staged(tiny_model, tmp_path, template, has_marks) as stage:
-        stage.says("No need <to> call")
-        assert gist(await stage.chat(tools=strict)) == ("", "No need <to> call", [], "stop")
-        stage.says(SCRIPTS[template].replace("Oslo", "Rome"))
-        calls = (await stage.chat(tools=strict)).message.tool_calls
+    async with scripted_cluster(tiny_model, tmp_path, template, has_marks) as scripted:
+        scripted.says("No need <to> call")
+        assert gist(await scripted.chat(tools=strict)) == ("", "No need <to> call", [], "stop")
+        scripted.says(SCRIPTS[template].replace("Oslo", "Rome"))
+        calls = (await scripted.chat(tools=strict)).message.tool_calls
         assert calls
         for call in calls:
             jsonschema.validate(json.loads(call.function.arguments), WEATHER["parameters"])
@@ -89,36 +97,40 @@ async def test_a_strict_tool_may_be_left_alone_but_not_called_wrongly(
 
 @MARKS
 async def test_a_forced_llama_call_may_have_its_tag_or_not(tiny_model, tmp_path, has_marks):
-    async with staged(tiny_model, tmp_path, "llama", has_marks) as stage:
+    async with scripted_cluster(tiny_model, tmp_path, "llama", has_marks) as scripted:
         for tag in "", "<|python_tag|>":
-            stage.says(f'{tag}{{"name": "weather", "parameters": {OSLO}}}')
-            choice = await stage.chat(tools=TOOLS, tool_choice="required")
+            scripted.says(f'{tag}{{"name": "weather", "parameters": {OSLO}}}')
+            choice = await scripted.chat(tools=TOOLS, tool_choice="required")
             assert gist(choice) == ("", "", [("weather", OSLO)], "tool_calls")
 
 
 @pytest.mark.parametrize("demand", [{"required": ["city"]}, {"minProperties": 1}])
 async def test_a_forced_call_may_need_properties_that_are_not_listed(tiny_model, tmp_path, demand):
     function = {"name": "f", "parameters": {"properties": {}} | demand}
-    async with staged(tiny_model, tmp_path, "hermes") as stage:
-        stage.says(hermes("f", {"city": "Oslo"}))
+    async with scripted_cluster(tiny_model, tmp_path, "hermes") as scripted:
+        scripted.says(hermes("f", {"city": "Oslo"}))
         tools = [{"type": "function", "function": function}]
-        assert gist(await stage.chat(tools=tools, tool_choice="required"))[2] == [("f", OSLO)]
+        assert gist(await scripted.chat(tools=tools, tool_choice="required"))[2] == [("f", OSLO)]
 
 
 async def test_stop_strings_leave_forced_calls_and_json_whole(tiny_model, tmp_path):
-    async with staged(tiny_model, tmp_path, "hermes") as stage:
-        stage.says(hermes("time", {}))
-        choice = await stage.chat(tools=TOOLS, tool_choice="required", stop=["\n"])
+    async with scripted_cluster(tiny_model, tmp_path, "hermes") as scripted:
+        scripted.says(hermes("time", {}))
+        choice = await scripted.chat(tools=TOOLS, tool_choice="required", stop=["\n"])
         assert gist(choice) == ("", "", [("time", "{}")], "tool_calls")
-        stage.says(OSLO)
-        assert gist(await stage.chat(response_format={"type": "json_object"}, stop=":"))[1] == OSLO
-        assert gist(await stage.chat(extra_body={"guided_regex": ".*"}, stop=":"))[1] == '{"city"'
+        scripted.says(OSLO)
+        assert (
+            gist(await scripted.chat(response_format={"type": "json_object"}, stop=":"))[1] == OSLO
+        )
+        assert (
+            gist(await scripted.chat(extra_body={"guided_regex": ".*"}, stop=":"))[1] == '{"city"'
+        )
 
 
 async def test_a_limit_inside_a_call_ends_with_length(tiny_model, tmp_path):
-    async with staged(tiny_model, tmp_path, "hermes") as stage:
-        stage.says(hermes("weather", {"city": "x" * 100}))
-        choice = await stage.chat(tools=TOOLS, max_tokens=80)
+    async with scripted_cluster(tiny_model, tmp_path, "hermes") as scripted:
+        scripted.says(hermes("weather", {"city": "x" * 100}))
+        choice = await scripted.chat(tools=TOOLS, max_tokens=80)
         assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments[-2:]) == (
             "length",
             "xx",
@@ -136,18 +148,18 @@ async def test_past_calls_are_rendered_as_transformers_renders_them(tiny_model, 
 
     oracle = AutoTokenizer.from_pretrained(tiny_model)
     options = {"chat_template": TEMPLATES["hermes"], "tokenize": False}
-    async with staged(tiny_model, tmp_path, "hermes") as stage:
+    async with scripted_cluster(tiny_model, tmp_path, "hermes") as scripted:
         sent = history('{"é":[1,2]}')
         sent[1]["content"] = None
-        await stage.chat(messages=sent, tools=TOOLS)
+        await scripted.chat(messages=sent, tools=TOOLS)
         right = oracle.apply_chat_template(
             history({"é": [1, 2]}), TOOLS, add_generation_prompt=True, **options
         )
-        assert stage.prompts[-1] == right
+        assert scripted.prompts[-1] == right
 
         begun = [*HELLO, {"role": "assistant", "content": "the baton "}]
-        await stage.chat(messages=begun, extra_body={"continue_final_message": True})
-        assert stage.prompts[-1] == oracle.apply_chat_template(
+        await scripted.chat(messages=begun, extra_body={"continue_final_message": True})
+        assert scripted.prompts[-1] == oracle.apply_chat_template(
             begun, continue_final_message=True, **options
         )
 
@@ -156,17 +168,22 @@ async def test_past_calls_are_rendered_as_transformers_renders_them(tiny_model, 
 async def test_the_parser_starts_where_the_rendered_prompt_leaves_off(
     tiny_model, tmp_path, has_marks
 ):
-    async with staged(tiny_model, tmp_path / "a", "thinker", has_marks) as stage:
-        stage.says("hm\n</think>\n\nYes")
-        assert gist(await stage.chat()) == ("hm", "Yes", [], "stop")
-    async with staged(tiny_model, tmp_path / "b", "hermes", has_marks) as stage:
-        stage.says(f"<think>\nwhich?\n</think>\n\n{hermes('time', {})}")
-        assert gist(await stage.chat(tools=TOOLS)) == ("which?", "", [("time", "{}")], "tool_calls")
-        stage.says("Yes")
+    async with scripted_cluster(tiny_model, tmp_path / "a", "thinker", has_marks) as scripted:
+        scripted.says("hm\n</think>\n\nYes")
+        assert gist(await scripted.chat()) == ("hm", "Yes", [], "stop")
+    async with scripted_cluster(tiny_model, tmp_path / "b", "hermes", has_marks) as scripted:
+        scripted.says(f"<think>\nwhich?\n</think>\n\n{hermes('time', {})}")
+        assert gist(await scripted.chat(tools=TOOLS)) == (
+            "which?",
+            "",
+            [("time", "{}")],
+            "tool_calls",
+        )
+        scripted.says("Yes")
         off = {"chat_template_kwargs": {"enable_thinking": False}}
         for fields in {"extra_body": off}, {"reasoning_effort": "none"}:
-            assert gist(await stage.chat(**fields)) == ("", "Yes", [], "stop")
-            assert stage.prompts[-1].endswith("</think>\n\n")
+            assert gist(await scripted.chat(**fields)) == ("", "Yes", [], "stop")
+            assert scripted.prompts[-1].endswith("</think>\n\n")
 
 
 @MARKS
@@ -174,9 +191,9 @@ async def test_the_parser_starts_where_the_rendered_prompt_leaves_off(
 async def test_a_schema_binds_the_answer_and_leaves_the_reasoning_free(
     tiny_model, tmp_path, template, opening, has_marks
 ):
-    async with staged(tiny_model, tmp_path, template, has_marks) as stage:
-        stage.says(f"{opening}not {{JSON}} at all</think>", "three")
-        reasoning, content, _, ending = gist(await stage.chat(response_format=ONE_OR_TWO))
+    async with scripted_cluster(tiny_model, tmp_path, template, has_marks) as scripted:
+        scripted.says(f"{opening}not {{JSON}} at all</think>", "three")
+        reasoning, content, _, ending = gist(await scripted.chat(response_format=ONE_OR_TWO))
         assert (reasoning, content in ("1", "2"), ending) == ("not {JSON} at all", True, "stop")
 
 
@@ -184,13 +201,13 @@ async def test_the_sdk_parses_answers_and_calls_into_models(tiny_model, tmp_path
     class Verdict(pydantic.BaseModel):
         is_fast: bool
 
-    async with staged(tiny_model, tmp_path, "plain") as stage:
-        chats, fields = stage.openai.chat.completions, {"model": "model", "messages": HELLO}
+    async with scripted_cluster(tiny_model, tmp_path, "plain") as scripted:
+        chats, fields = scripted.openai.chat.completions, {"model": "model", "messages": HELLO}
         assert isinstance(
             (await chats.parse(**fields, response_format=Verdict)).choices[0].message.parsed,
             Verdict,
         )
-        stage.says(hermes("Verdict", {"is_fast": True}))
+        scripted.says(hermes("Verdict", {"is_fast": True}))
         async with chats.stream(**fields, tools=[openai.pydantic_function_tool(Verdict)]) as stream:
             (call,) = (await stream.get_final_completion()).choices[0].message.tool_calls
         assert call.function.parsed_arguments == Verdict(is_fast=True)
@@ -200,8 +217,8 @@ async def test_the_sdk_parses_answers_and_calls_into_models(tiny_model, tmp_path
 async def test_a_death_within_reasoning_or_a_forced_call_changes_nothing(
     tiny_model, tmp_path, position
 ):
-    async with staged(tiny_model, tmp_path, "thinker") as stage:
-        stage.says("let me see</think>", "no")
+    async with scripted_cluster(tiny_model, tmp_path, "thinker") as scripted:
+        scripted.says("let me see</think>", "no")
         fields = {
             "model": "model",
             "messages": HELLO,
@@ -209,14 +226,14 @@ async def test_a_death_within_reasoning_or_a_forced_call_changes_nothing(
             "tool_choice": "required",
             "parallel_tool_calls": False,
         }
-        right = await stage.openai.chat.completions.create(**fields)
-        await stage.pool.at_rest()
-        stage.decode.allow(position)
-        asked = asyncio.create_task(stage.openai.chat.completions.create(**fields))
-        await stage.pool.latest(
+        right = await scripted.openai.chat.completions.create(**fields)
+        await scripted.pool.at_rest()
+        scripted.decode.allow_steps(position)
+        asked = asyncio.create_task(scripted.openai.chat.completions.create(**fields))
+        await scripted.pool.latest(
             lambda r: r["outcome"] == "running" and r["tokens"]["generated"] == position
         )
-        stage.direct((await stage.pool.add()).worker)
-        await stage.decode.kill()
+        scripted.attach((await scripted.pool.add()).worker)
+        await scripted.decode.kill()
         assert gist((await asked).choices[0]) == gist(right.choices[0])
         assert right.choices[0].finish_reason == "tool_calls"

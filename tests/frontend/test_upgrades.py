@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from support.engines import complete, running_cluster
+from support.in_process import complete, running_cluster
 
 HEAD = (
     b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: Upgrade, HTTP2-Settings\r\n"

@@ -11,7 +11,7 @@ from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.triton import attention, products, torch_fallbacks
 from baton.kernels.triton.checking import DeviceKernels, check_kernels, unchecked_kernels
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.kernels import SPEC, logits_at, make
 
 NAMES = [field.name for field in fields(DeviceKernels) if field.name != "warnings"]

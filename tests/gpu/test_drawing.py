@@ -19,7 +19,7 @@ from baton.kernels.sampling import RowSampling, sample_row
 from baton.kernels.triton.logits import TensorLogits
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.requests import Sampling
-from support.engines import random_prompt, request
+from support.in_process import random_prompt, request
 from support.kernels import SPEC, make, weights_of
 from support.models import save_llama
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from baton.runtime.errors import SettingsError
-from support.engines import (
-    ask,
+from support.in_process import (
     generate,
     random_prompt,
     request,
     running_engine,
     running_worker,
+    send_request,
     undisturbed,
 )
 
@@ -36,7 +36,7 @@ async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(
         assert decode.card.kernels == "triton"
         alone, handed = (
             await generate(decode.engine, sampled),
-            await ask(decode.card, biased, prefill.card),
+            await send_request(decode.card, biased, prefill.card),
         )
     assert alone.tokens == await undisturbed(tiny_model, sampled, **NATIVE)
     assert handed.tokens == await undisturbed(tiny_model, biased, **NATIVE)

@@ -17,7 +17,7 @@ from baton.kernels.triton.checking import unchecked_kernels
 from baton.kernels.triton.model import TritonModel
 from baton.kernels.weights import Linear, Norm
 from baton.runtime.model_files.folder import ModelFolder
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.kernels import CODINGS, SPEC, logits_at, weights_of
 from support.models import FAMILIES, logits_from, save_model
 

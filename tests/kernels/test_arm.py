@@ -17,9 +17,9 @@ from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.random_weights import random_weights
 from baton.kernels.sampling import RowSampling, sample_row
-from support.debian import require_programs
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.kernels import CODINGS, SPEC, compile_each, logits_at, make
+from support.programs.debian import require_programs
 
 pytestmark = [
     pytest.mark.slow,

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.reference import ReferenceModel
 from baton.runtime.model_files.folder import ModelFolder
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.kernels import logits_at, weights_of
 from support.models import FAMILIES, save_llama, save_model
 

@@ -15,7 +15,7 @@ from baton.kernels.random_weights import random_weights
 from baton.kernels.sampling import RowSampling
 from baton.kernels.spec import DTYPES
 from baton.kernels.weights import Linear
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.kernels import CODINGS, SPEC, logits_at, make
 
 TOKENS = random_prompt(60)

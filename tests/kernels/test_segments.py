@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from baton.kernels.model import Batch, ScheduledChunk, forward
-from support.engines import random_prompt
+from support.in_process import random_prompt
 from support.kernels import SPEC, logits_at, make
 
 # One layer computes the attention of only the rows that need logits, which keeps emulation quick.

@@ -22,8 +22,8 @@ from baton.runtime.errors import SettingsError, TransferError
 from baton.runtime.rpc import heartbeats
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.cluster import TrustSection
-from support.certificates import OTHER_SECRET, SECRET, Authority
-from support.engines import TRANSPORTS, needs_ucx
+from support.in_process import TRANSPORTS, needs_ucx
+from support.inputs.certificates import OTHER_SECRET, SECRET, Authority
 from support.waiting import wait_for
 
 LAYOUT = KvLayout(num_layers=4, num_kv_heads=4, head_dim=64, block_size=16, dtype="float16")

@@ -6,7 +6,7 @@ from baton.planner.replay.simulation import Scenario, replay
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B, Timing
-from support.traces import conversations, traced
+from support.inputs.traces import conversations, traced
 
 PLAIN = Timing(10, 0.1, 0, 0, transfer_base_ms=1, transfer_token_ms=0.01, step_tokens=1024)
 ALWAYS = {"disaggregation": "always"}

@@ -12,8 +12,8 @@ from baton.planner.replay.capacity import plan_capacity
 from baton.planner.replay.simulation import Scenario, replay
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import H100_8B
+from support.inputs.traces import as_lines, traced
 from support.processes import BATON, refusal
-from support.traces import as_lines, traced
 
 SLOW = replace(H100_8B.timing, base_ms=64, token_ms=0.27, attention_ms=1.2e-5, context_ms=5.2e-4)
 ALWAYS = Scenario(2, 2, 1 << 17, 8, SLOW, RouterSettings(disaggregation="always"))

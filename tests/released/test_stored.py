@@ -17,7 +17,7 @@ from baton.runtime.discovery.protocol import card_from_record
 from baton.runtime.events.nats_messages import ReportJoiner
 from baton.runtime.timing import Timing
 from baton.runtime.traffic_trace import read_traffic_trace
-from support.engines import ask, request, running_worker, undisturbed
+from support.in_process import request, running_worker, send_request, undisturbed
 
 STORED = Path(__file__).with_name("stored")
 TIMING = Timing(
@@ -98,6 +98,6 @@ async def test_blocks_on_disk_keep_their_names_and_their_layout(model_copy, tmp_
     model, job = with_fixed_weights(model_copy), request(PROMPT)
     cache = shutil.copytree(STORED / "blocks", tmp_path / "blocks")
     async with running_worker(model, "decode", tmp_path, disk_cache_dir=cache, **REAL) as worker:
-        answer = await ask(worker.card, job)
+        answer = await send_request(worker.card, job)
     assert answer.prompt.restored_tokens == 32
     assert answer.tokens == await undisturbed(model, job, **REAL)

@@ -8,7 +8,7 @@ from baton.runtime.errors import Overloaded
 from baton.runtime.events.reports import PendingPrefill, Report, WorkerLoad
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import Timing
-from support.cards import FINGERPRINT, worker_card
+from support.inputs.cards import FINGERPRINT, worker_card
 
 # A step takes 10 ms and 1 ms a token. So the prompt takes 27 ms, and a lone reply's step 11.
 TIMING = Timing(10, 1, 0, 0, transfer_base_ms=0, transfer_token_ms=0.25, step_tokens=4096)

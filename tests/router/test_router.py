@@ -11,7 +11,7 @@ from baton.runtime.errors import Unavailable
 from baton.runtime.events.reports import PendingPrefill, Report, TierReport, WorkerLoad
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import Timing
-from support.cards import FINGERPRINT, MODEL, worker_card
+from support.inputs.cards import FINGERPRINT, MODEL, worker_card
 
 # A block takes 16 ms to compute and 4 to move, and a step 10 ms besides.
 TIMING = Timing(10, 1, 0, 0, transfer_base_ms=0, transfer_token_ms=0.25, step_tokens=4096)

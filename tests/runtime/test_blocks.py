@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.runtime.blocks import block_hashes, hash_prompt, root_hash
-from support.cards import FINGERPRINT
+from support.inputs.cards import FINGERPRINT
 
 ROOT = root_hash(FINGERPRINT, "")
 TOKENS = st.lists(st.integers(0, 2), max_size=14)

@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from support import ggufs
+from support.inputs import ggufs
 
 MAIN, OLD = "a" * 40, "b" * 40
 FIND = """

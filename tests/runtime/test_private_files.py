@@ -8,7 +8,7 @@ from baton.cli.run.batch import open_batch
 from baton.cli.run.chat import open_history
 from baton.kvtransfer.disk_store import open_disk_store
 from baton.runtime.errors import SettingsError
-from support.engines import running_frontend
+from support.in_process import running_frontend
 
 
 @pytest.fixture(autouse=True)

@@ -12,8 +12,8 @@ from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.text_files import load_text_files
 from baton.runtime.model_files.vocabularies import SPLIT_RULES, byte_level_bpe, sentencepiece_bpe
-from support import ggufs
-from support.encoders import write_files
+from support.inputs import ggufs
+from support.inputs.encoders import write_files
 from support.models import BOS, END_OF_TURN, EOS, VOCAB_SIZE, byte_level_tokenizer, edit_json
 
 MARKERS = ["<s>", "</s>", "<|end|>", "<|turn|>", "<Tool>", "[SEP]", "<|endoftext|>"]

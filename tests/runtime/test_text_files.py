@@ -10,7 +10,7 @@ from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.locate import default_names, find_model
 from baton.runtime.model_files.text_files import TextFiles, load_text_files
-from support import ggufs
+from support.inputs import ggufs
 from support.models import END_OF_TURN, EOS, TEMPLATE, byte_level_tokenizer, edit_json
 
 

@@ -13,7 +13,7 @@ from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.text_files import load_text_files
-from support import ggufs
+from support.inputs import ggufs
 from support.models import (
     BOS,
     END_OF_TURN,

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from baton.runtime.settings.commands import KvWorkerSettings
 from baton.wiring.worker import prepare_worker
-from support.engines import running_frontend, workers_in_state
+from support.in_process import running_frontend, workers_in_state
 
 
 def running_adapter(engine, server, model, folder, role="decode", **settings):

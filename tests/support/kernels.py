@@ -21,7 +21,7 @@ from baton.kernels.native.model import NativeModel
 from baton.kernels.random_weights import random_weights
 from baton.kernels.spec import ModelSpec, Rope
 from baton.runtime.model_files.locate import find_model
-from support import compile_once
+from support.programs import compile_once
 
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 SOURCES = INSTALLED / "csrc"

@@ -32,7 +32,7 @@ from baton.runtime.settings.commands import LLMSettings
 from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.runtime.settings.options import OPTIONS, options_of
 from support import models
-from support.engines import complete, random_prompt, running_cluster
+from support.in_process import complete, random_prompt, running_cluster
 from support.pages import PAGES, ROOT
 from support.processes import BATON
 

@@ -11,9 +11,8 @@ from baton.runtime.requests import UNPLANNED
 from baton.runtime.rpc import wire
 from baton.runtime.rpc.client import addressed_to
 from baton.worker import frontend_streams
-from support.aftermath import clean_afterwards, text_of, undisturbed_texts
-from support.engines import (
-    ask,
+from support.fault_checks import assert_no_leaks, text_of, undisturbed_texts
+from support.in_process import (
     at_rest,
     complete,
     member_channel,
@@ -21,6 +20,7 @@ from support.engines import (
     request,
     running_cluster,
     running_worker,
+    send_request,
     undisturbed,
 )
 from support.waiting import until
@@ -53,7 +53,7 @@ async def test_a_request_ends_cleanly_whatever_the_order_of_its_endings(
 
     async with (
         running_worker(tiny_model, "decode", tmp_path, mock_speedup=10) as worker,
-        clean_afterwards(None, worker),
+        assert_no_leaks(None, worker),
         member_channel(worker.card.address) as channel,
     ):
         call, heard = DecoderStub(channel).Generate(metadata=addressed_to(worker.card.peer)), {}
@@ -68,7 +68,7 @@ async def test_a_request_ends_cleanly_whatever_the_order_of_its_endings(
             await at_rest(worker)
         call.cancel()
         assert all(tokens == expected[: len(tokens)] for tokens in heard.values())
-        assert (await ask(worker.card, REQUEST)).tokens == expected
+        assert (await send_request(worker.card, REQUEST)).tokens == expected
     errors = [record.getMessage() for record in caplog.records if record.levelname == "ERROR"]
     assert all(error.endswith("failed, so its requests fail too") for error in errors)
     assert errors
@@ -78,7 +78,7 @@ async def test_two_live_requests_with_one_id_are_kept_apart(tiny_model, tmp_path
     prompts = [random_prompt(40, seed) for seed in range(3)]
     async with (
         running_cluster(tiny_model, tmp_path, ("decode", {"mock_speedup": 1})) as (http, worker),
-        clean_afterwards(http, worker),
+        assert_no_leaks(http, worker),
     ):
         http.headers["x-request-id"] = "mine"
         *kept, left = (asyncio.create_task(complete(http, p, max_tokens=100)) for p in prompts)

@@ -10,10 +10,10 @@ import pytest
 from baton.runtime.errors import Unavailable
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.telemetry import tracing
-from support.aftermath import clean_afterwards, text_of, undisturbed_texts
-from support.engines import (
+from support.fakes.gated_transport import GatedTransport
+from support.fault_checks import assert_no_leaks, text_of, undisturbed_texts
+from support.in_process import (
     TRANSPORTS,
-    ask,
     at_rest,
     complete,
     generate,
@@ -21,10 +21,10 @@ from support.engines import (
     request,
     running_cluster,
     running_worker,
+    send_request,
     undisturbed,
     workers_in_state,
 )
-from support.gates import GatedTransport
 from support.processes import started
 from support.waiting import until, wait_for
 
@@ -68,7 +68,9 @@ async def test_a_sender_lost_at_any_stage_costs_only_a_recompute(
         if stage == "before":
             kill_or_freeze(sender, signal_number)
         others = [request(random_prompt(1000, seed=1))] * (stage == "queued")
-        answers = asyncio.gather(*(ask(decode.card, sent, card) for sent in [*others, REQUEST]))
+        answers = asyncio.gather(
+            *(send_request(decode.card, sent, card) for sent in [*others, REQUEST])
+        )
         if stage in ("queued", "computing"):
             await until(lambda: decode.engine.cached_hashes())
             kill_or_freeze(sender, signal_number)
@@ -116,7 +118,7 @@ async def test_a_fallback_is_counted_and_the_sender_leaves_routing(
     async with running_cluster(tiny_model, tmp_path, decode, router=always) as (http, decode):
         with worker_process("prefill", tiny_model, tmp_path, transport) as sender:
             await workers_in_state(http, "ready", 2)
-            async with clean_afterwards(http, decode):
+            async with assert_no_leaks(http, decode):
                 GatedTransport.install(decode).before_read = lambda: kill_or_freeze(
                     sender, signal_number
                 )
@@ -141,9 +143,11 @@ async def test_a_lost_receiver_releases_the_blocks_pinned_for_it(
         card = receiver.card(tmp_path)
         async with (
             running_worker(tiny_model, "prefill", tmp_path, **settings) as prefill,
-            clean_afterwards(None, prefill),
+            assert_no_leaks(None, prefill),
         ):
-            asked = asyncio.create_task(ask(card, request(random_prompt(900)), prefill.card))
+            asked = asyncio.create_task(
+                send_request(card, request(random_prompt(900)), prefill.card)
+            )
             await until(lambda: prefill.engine.load().steps >= 3)
             assert prefill.engine.load().used_blocks == 56
             kill_or_freeze(receiver, signal_number)

@@ -10,17 +10,17 @@ from baton.kvtransfer import chunks
 from baton.prefill_worker import kv_sender
 from baton.runtime.cards import Fingerprint
 from baton.runtime.rpc import heartbeats
-from support.aftermath import clean_afterwards
-from support.engines import (
+from support.fakes.gated_transport import GatedTransport
+from support.fault_checks import assert_no_leaks
+from support.in_process import (
     TRANSPORTS,
-    ask,
     generate,
     random_prompt,
     request,
     running_worker,
+    send_request,
     undisturbed,
 )
-from support.gates import GatedTransport
 from support.waiting import until
 
 PROMPT = random_prompt(100)
@@ -39,7 +39,7 @@ def pair(tiny_model, tmp_path):
         async with (
             running_worker(tiny_model, "decode", tmp_path, **both | (decode or {})) as receiver,
             running_worker(tiny_model, "prefill", tmp_path, **both | (prefill or {})) as sender,
-            clean_afterwards(None, receiver, sender),
+            assert_no_leaks(None, receiver, sender),
         ):
             yield receiver, sender
 
@@ -53,7 +53,7 @@ async def test_reading_overlaps_computing(pair, expected_tokens):
     ):
         gate, steps_at_read = GatedTransport.install(decode), []
         gate.after_read = lambda: steps_at_read.append(prefill.engine.load().steps)
-        assert (await ask(decode.card, REQUEST, prefill.card)).tokens == expected_tokens
+        assert (await send_request(decode.card, REQUEST, prefill.card)).tokens == expected_tokens
         assert steps_at_read[0] < steps_at_read[-1] == 6
 
 
@@ -62,7 +62,7 @@ async def test_a_cached_prefix_is_cut_into_chunks_too(pair, expected_tokens, mon
         monkeypatch.setattr(chunks, "_CHUNK_BYTES", 2 * decode.engine.memory.layout.block_bytes)
         await generate(prefill.engine, REQUEST)
         gate = GatedTransport.install(decode)
-        assert (await ask(decode.card, REQUEST, prefill.card)).tokens == expected_tokens
+        assert (await send_request(decode.card, REQUEST, prefill.card)).tokens == expected_tokens
         assert gate.reads == 3
 
 
@@ -76,7 +76,7 @@ async def test_cached_counts_the_tokens_that_no_worker_computed(
     async with pair() as (decode, prefill):
         for worker, length in (decode, at_decode), (prefill, at_prefill):
             await generate(worker.engine, request(PROMPT[: length + 1], max_tokens=1))
-        answer = await ask(decode.card, REQUEST, prefill.card)
+        answer = await send_request(decode.card, REQUEST, prefill.card)
         assert (answer.prompt.cached_tokens, answer.prompt.transferred_tokens) == (
             cached,
             transferred,
@@ -87,7 +87,7 @@ async def test_cached_counts_the_tokens_that_no_worker_computed(
 async def test_a_fetch_takes_what_exists_and_computes_nothing(pair, expected_tokens):
     async with pair() as (decode, holder):
         await generate(holder.engine, request(PROMPT[:50], max_tokens=1))
-        answer = await ask(decode.card, REQUEST, holder=holder.card)
+        answer = await send_request(decode.card, REQUEST, holder=holder.card)
         assert (answer.tokens, answer.prompt.fallback) == (expected_tokens, None)
         assert (answer.prompt.cached_tokens, answer.prompt.transferred_tokens) == (48, 48)
         assert holder.engine.load().steps == 1
@@ -96,7 +96,7 @@ async def test_a_fetch_takes_what_exists_and_computes_nothing(pair, expected_tok
 async def test_a_sender_fetches_a_prefix_and_computes_the_rest(pair, expected_tokens):
     async with pair(prefill={"max_num_batched_tokens": 16}) as (decode, prefill):
         await generate(decode.engine, request(PROMPT[:50], max_tokens=1))
-        answer = await ask(decode.card, REQUEST, prefill.card, holder=decode.card)
+        answer = await send_request(decode.card, REQUEST, prefill.card, holder=decode.card)
         assert (answer.tokens, answer.prompt.cached_tokens) == (expected_tokens, 48)
         assert prefill.engine.load().steps == 3
 
@@ -109,7 +109,9 @@ async def test_a_holder_that_has_lost_the_prefix_or_gone_costs_only_a_recompute(
         gone = replace(prefill.card, id="w-gone")
         for salt, holder in ("a", prefill.card), ("b", gone):
             each = replace(REQUEST, cache_salt=salt)
-            answer = await ask(decode.card, each, prefill.card if disaggregated else None, holder)
+            answer = await send_request(
+                decode.card, each, prefill.card if disaggregated else None, holder
+            )
             assert (answer.tokens, answer.prompt.cached_tokens) == (expected_tokens, 0)
 
 
@@ -119,9 +121,9 @@ async def test_a_prompt_that_yields_is_passed_by_a_later_one_at_its_prefill_work
         prefill,
     ):
         each = request(random_prompt(900, seed=1))
-        long = asyncio.create_task(ask(decode.card, each, prefill.card, yield_ms=60_000))
+        long = asyncio.create_task(send_request(decode.card, each, prefill.card, yield_ms=60_000))
         await until(lambda: prefill.engine.load().steps)
-        await ask(decode.card, REQUEST, prefill.card)
+        await send_request(decode.card, REQUEST, prefill.card)
         assert not long.done()
         long.cancel()
 
@@ -133,7 +135,9 @@ async def test_a_burst_far_past_tiny_pools_gives_every_answer(pair, tiny_model, 
     ]
     expected = [await undisturbed(tiny_model, each) for each in requests]
     async with pair(kv_cache_tokens=192, kv_transport=transport) as (decode, prefill):
-        answers = await asyncio.gather(*(ask(decode.card, each, prefill.card) for each in requests))
+        answers = await asyncio.gather(
+            *(send_request(decode.card, each, prefill.card) for each in requests)
+        )
         assert [answer.tokens for answer in answers] == expected
         assert not any(answer.prompt.fallback for answer in answers)
         assert decode.engine.load().preemptions > 0
@@ -150,7 +154,7 @@ async def test_a_sender_refuses_what_it_should_not_be_asked(
     pair, expected_tokens, prefill_settings, reason
 ):
     async with pair(prefill=prefill_settings) as (decode, prefill):
-        answer = await ask(decode.card, REQUEST, prefill.card)
+        answer = await send_request(decode.card, REQUEST, prefill.card)
         assert (answer.tokens, answer.prompt.transferred_tokens) == (expected_tokens, 0)
         assert reason in answer.prompt.fallback
 
@@ -169,7 +173,7 @@ async def test_a_sender_that_differs_in_one_field_names_it_and_sends_nothing(
         else:
             card = replace(card, **{field: 32})
         prefill.engine.card = card
-        answer = await ask(decode.card, REQUEST, prefill.card)
+        answer = await send_request(decode.card, REQUEST, prefill.card)
         assert (answer.tokens, answer.prompt.transferred_tokens) == (expected_tokens, 0)
         assert re.findall(r"(\w+) differs", answer.prompt.fallback) == [field]
 
@@ -178,7 +182,7 @@ async def test_past_its_queue_deadline_the_receiver_computes(pair, expected_toke
     async with pair({"prefill_queue_timeout": 0.05}, {"kv_cache_tokens": 128}) as (decode, prefill):
         async with prefill.engine.lease_computed("x", random_prompt(64, seed=1), "") as crowding:
             await crowding.blocks_from(0)
-            answer = await ask(decode.card, REQUEST, prefill.card)
+            answer = await send_request(decode.card, REQUEST, prefill.card)
         assert answer.tokens == expected_tokens
         assert "--prefill-queue-timeout" in answer.prompt.fallback
 
@@ -190,7 +194,7 @@ async def test_a_late_read_cannot_harm_the_next_request(pair, tiny_model, monkey
     first, second = request(PROMPT[:40], 1), request(random_prompt(40, seed=1), 40)
     async with pair({"kv_cache_tokens": 128, "mock_speedup": 1}) as (decode, prefill):
         gate = GatedTransport.install(decode, is_open=False)
-        stalled = asyncio.create_task(ask(decode.card, first, prefill.card))
+        stalled = asyncio.create_task(send_request(decode.card, first, prefill.card))
         await until(lambda: gate.reads)
         if given_up_by == "cancel":
             stalled.cancel()
@@ -199,7 +203,7 @@ async def test_a_late_read_cannot_harm_the_next_request(pair, tiny_model, monkey
         assert decode.engine.load().quarantined_blocks == 2
 
         steps = decode.engine.load().steps
-        running = asyncio.create_task(ask(decode.card, second))
+        running = asyncio.create_task(send_request(decode.card, second))
         await until(lambda: decode.engine.load().steps > steps)
         gate.open()
         assert (await running).tokens == await undisturbed(tiny_model, second)
@@ -211,7 +215,7 @@ async def test_blocks_read_after_the_sender_gave_up_are_not_used(
     monkeypatch.setattr(kv_sender, "read_timeout_s", lambda *_: 0.05 - heartbeats.SILENCE_S)
     async with pair(prefill={"kv_cache_tokens": 112}) as (decode, prefill):
         gate = GatedTransport.install(decode, is_open=False)
-        slow = asyncio.create_task(ask(decode.card, REQUEST, prefill.card))
+        slow = asyncio.create_task(send_request(decode.card, REQUEST, prefill.card))
         await until(lambda: gate.reads)
         await generate(prefill.engine, request(random_prompt(100, seed=1)))  # Reuses the blocks.
         gate.open()

@@ -3,7 +3,7 @@ from contextlib import aclosing
 
 from baton.runtime.tasks import in_background
 from baton.worker.reporting import Reporter
-from support.engines import generate, random_prompt, request, running_engine
+from support.in_process import generate, random_prompt, request, running_engine
 
 
 async def test_replies_that_only_grow_are_reported_seldom_and_their_end_is_reported(tiny_model):

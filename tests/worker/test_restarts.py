@@ -9,8 +9,8 @@ import pytest
 from baton.kvtransfer import tcp
 from baton.runtime.rpc import client
 from baton.runtime.settings.router import RouterSettings
-from support.aftermath import clean_afterwards, text_of, undisturbed_texts
-from support.engines import (
+from support.fault_checks import assert_no_leaks, text_of, undisturbed_texts
+from support.in_process import (
     TRANSPORTS,
     complete,
     random_prompt,
@@ -18,7 +18,7 @@ from support.engines import (
     running_worker,
     workers_in_state,
 )
-from support.servers import free_ports
+from support.programs.servers import free_ports
 from support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ async def test_transfers_resume_each_time_and_nothing_piles_up(
             http,
             decode,
         ),
-        clean_afterwards(http, decode),
+        assert_no_leaks(http, decode),
     ):
         for number, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
             async with running_worker(tiny_model, "prefill", tmp_path, rpc_port=port, **settings):

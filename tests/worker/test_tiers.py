@@ -12,14 +12,14 @@ import pytest
 from baton.kvtransfer.disk_store import DiskStore
 from baton.runtime.errors import SettingsError
 from baton.worker import tier
-from support.engines import (
-    ask,
+from support.in_process import (
     at_rest,
     complete,
     random_prompt,
     request,
     running_cluster,
     running_worker,
+    send_request,
     undisturbed,
 )
 from support.waiting import until
@@ -47,7 +47,7 @@ def worker(tiny_model, tmp_path):
 
 
 async def serve(worker, sent, prefill=None):
-    answer = await ask(worker.card, sent, prefill and prefill.card)
+    answer = await send_request(worker.card, sent, prefill and prefill.card)
     await at_rest(*filter(None, [worker, prefill]))
     return answer
 
@@ -142,8 +142,8 @@ async def test_a_disk_that_hangs_costs_one_read_and_is_used_again_later(
         monkeypatch.setattr(DiskStore, "read", lambda *args: thawed.wait(60) and read(*args))
         with monkeypatch.context() as patch:
             patch.setattr(tier, "read_timeout_s", lambda *_: 0.05)
-            assert (await ask(decode.card, REQUEST)).tokens == expected_tokens
-            await ask(decode.card, request(evictors[0].prompt[:100], 4))
+            assert (await send_request(decode.card, REQUEST)).tokens == expected_tokens
+            await send_request(decode.card, request(evictors[0].prompt[:100], 4))
         assert decode.engine.load().quarantined_blocks == 6
         thawed.set()
         await serve(decode, evictors[1])
@@ -188,7 +188,7 @@ async def test_blocks_that_a_cancelled_restore_may_still_write_are_kept_apart(wo
             await serve(decode, sent)
         reading, may_read = threading.Event(), threading.Event()
         monkeypatch.setattr(DiskStore, "read", lambda *_: reading.set() or not may_read.wait(60))
-        cancelled = asyncio.create_task(ask(decode.card, REQUEST))
+        cancelled = asyncio.create_task(send_request(decode.card, REQUEST))
         await until(reading.is_set)
         cancelled.cancel()
         await until(lambda: decode.engine.load().quarantined_blocks == 6)

@@ -13,7 +13,7 @@ from baton.kvtransfer import ucx
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import HostPool
 from baton.runtime.errors import TransferError
-from support.engines import needs_ucx
+from support.in_process import needs_ucx
 from support.processes import started
 from support.waiting import wait_for
 

@@ -8,8 +8,8 @@ import pytest
 from baton.runtime.discovery import protocol
 from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.discovery.file import FileDiscovery
-from support.cards import worker_card
-from support.servers import Etcd
+from support.inputs.cards import worker_card
+from support.programs.servers import Etcd
 
 ONE, TWO = worker_card("one"), worker_card("two", "prefill")
 

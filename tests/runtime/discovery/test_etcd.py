@@ -16,8 +16,8 @@ from baton.runtime.discovery.etcd_client import EtcdClient
 from baton.runtime.discovery.protocol import card_to_record
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.tasks import in_background
-from support.cards import worker_card
-from support.servers import Etcd, free_ports
+from support.inputs.cards import worker_card
+from support.programs.servers import Etcd, free_ports
 from support.waiting import until
 
 ONE, TWO = worker_card("one"), worker_card("two", "prefill")

@@ -16,8 +16,8 @@ from baton.runtime.errors import BatonError, SetupError
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.settings.cluster import DiscoverySection
 from baton.wiring.connections import open_discovery
-from support.cards import worker_card
-from support.servers import Etcd, free_ports
+from support.inputs.cards import worker_card
+from support.programs.servers import Etcd, free_ports
 from support.waiting import PATIENCE_S, until
 
 ONE, TWO = worker_card("one"), worker_card("two", "prefill")

@@ -11,7 +11,7 @@ import pytest
 from baton.runtime.discovery import protocol
 from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.errors import SetupError
-from support.cards import worker_card
+from support.inputs.cards import worker_card
 from support.waiting import until
 
 ONE = worker_card("one")

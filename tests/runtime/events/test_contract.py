@@ -13,8 +13,8 @@ from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.cluster import TrustSection
 from baton.runtime.tasks import in_background
 from baton.worker.reporting import Reporter
-from support.engines import generate, random_prompt, request, running_worker
-from support.servers import Nats
+from support.in_process import generate, random_prompt, request, running_worker
+from support.programs.servers import Nats
 from support.waiting import until
 
 

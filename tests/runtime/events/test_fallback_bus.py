@@ -9,8 +9,8 @@ from baton.runtime.events import fallback_bus
 from baton.runtime.events.fallback_bus import FallbackBus
 from baton.runtime.events.nats_bus import open_nats
 from baton.runtime.tasks import in_background
-from support.reports import PEER, Mirror, Source
-from support.servers import Nats
+from support.fakes.reports import PEER, Mirror, Source
+from support.programs.servers import Nats
 from support.waiting import until
 
 

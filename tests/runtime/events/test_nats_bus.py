@@ -18,8 +18,8 @@ from baton.runtime.events.nats_bus import open_nats
 from baton.runtime.events.nats_connection import NatsConnection
 from baton.runtime.events.nats_messages import ReportJoiner, split_report
 from baton.runtime.tasks import in_background
-from support.reports import PEER, Mirror, Source, report
-from support.servers import Nats, free_ports
+from support.fakes.reports import PEER, Mirror, Source, report
+from support.programs.servers import Nats, free_ports
 from support.waiting import PATIENCE_S, until
 
 SUBJECT = f"baton.reports.{PEER.id}"

@@ -15,10 +15,10 @@ from pathlib import Path
 import httpx
 import yaml
 
-from support.dockerfile import ROOT, read_stages
-from support.namespaces import end
+from support.deployment.dockerfile import ROOT, read_stages
+from support.deployment.namespaces import end
 from support.processes import Process, started
-from support.servers import Etcd, find_conda_program, find_program, free_ports
+from support.programs.servers import Etcd, find_conda_program, find_program, free_ports
 from support.waiting import wait_for
 
 CHART = ROOT / "deploy/baton"

@@ -3,7 +3,7 @@
 import psutil
 
 
-def family_of(pid):
+def process_tree(pid):
     return [parent := psutil.Process(pid), *parent.children(recursive=True)]
 
 

@@ -18,26 +18,26 @@ _VALUES = {
 }
 
 
-def noise(random, valid):
+def corrupt_bytes(random, valid):
     """Random bytes, or `valid` cut short, damaged or continued."""
     at = random.randrange(len(valid) + 1)
     tail = random.randbytes(random.choice([1, 20, 5000]))
     return random.choice([tail, valid[:at], valid[:at] + tail, valid + tail])
 
 
-def spoil(random, message, rate):
+def corrupt_message(random, message, rate):
     """Give about this share of its fields, at any depth, values that no service would send."""
     for field in message.DESCRIPTOR.fields:
         value, kind = getattr(message, field.name), field.message_type
         if kind and not kind.GetOptions().map_entry:
             if not field.is_repeated:
                 if message.HasField(field.name) or random.random() < rate:
-                    spoil(random, value, rate)
+                    corrupt_message(random, value, rate)
             else:
                 if value and random.random() < rate:
                     value.add().CopyFrom(value[0])
                 for each in value:
-                    spoil(random, each, rate)
+                    corrupt_message(random, each, rate)
         elif random.random() < rate:
             pool = _VALUES[kind.fields_by_name["value"].type if kind else field.type]
             if kind:

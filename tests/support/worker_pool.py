@@ -6,11 +6,11 @@ import threading
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-from support.engines import at_rest, is_idle, running_frontend, running_worker
+from support.in_process import at_rest, is_idle, running_frontend, running_worker
 from support.waiting import PATIENCE_S, until
 
 
-class Mortal:
+class ControlledWorker:
     """As in a process, the worker stops once it has drained."""
 
     def __init__(self, model, role, folder, settings):
@@ -20,9 +20,9 @@ class Mortal:
 
     async def __aenter__(self):
         started = asyncio.get_running_loop().create_future()
-        self.life = asyncio.create_task(self._live(started))
-        await asyncio.wait([started, self.life], return_when=asyncio.FIRST_COMPLETED)
-        self.worker = started.result() if started.done() else self.life.result()
+        self.task = asyncio.create_task(self._run(started))
+        await asyncio.wait([started, self.task], return_when=asyncio.FIRST_COMPLETED)
+        self.worker = started.result() if started.done() else self.task.result()
         self.id, self.engine = self.worker.card.id, self.worker.engine
         run = self.worker.engine.step_thread.backend.run
         self.worker.engine.step_thread.backend.run = lambda step: self._gate(step) or run(step)
@@ -32,11 +32,11 @@ class Mortal:
         await self.kill()
 
     async def kill(self):
-        self.life.cancel()
-        await asyncio.wait([self.life])
-        self.allow(None)
+        self.task.cancel()
+        await asyncio.wait([self.task])
+        self.allow_steps(None)
 
-    def allow(self, num_steps):
+    def allow_steps(self, num_steps):
         """After that many more, its engine's thread hangs. None is for ever."""
         self._steps_left = num_steps
         self._may_step.set()
@@ -49,33 +49,35 @@ class Mortal:
             self._steps_left -= 1
         self.num_computed += step.work().num_tokens
 
-    async def _live(self, started):
+    async def _run(self, started):
         async with self._serving as worker:
             started.set_result(worker)
             await worker.drain.ended.wait()
 
 
-class Pool(AsyncExitStack):
+class WorkerPool(AsyncExitStack):
     def __init__(self, model, folder, settings):
         super().__init__()
         self._model, self._folder, self._settings = model, folder, settings
-        self.workers, self.http, self._asking = {}, None, asyncio.Lock()
+        self.workers, self.http, self._polling = {}, None, asyncio.Lock()
 
     async def add(self, role="decode", steps=None, model=None, **settings):
         """Returns once the frontend has it."""
-        mortal = Mortal(model or self._model, role, self._folder, self._settings | settings)
-        await self.enter_async_context(mortal)
-        mortal.allow(steps)
-        self.workers[mortal.id] = mortal
-        await self.await_state(mortal, "ready")
-        return mortal
+        controlled = ControlledWorker(
+            model or self._model, role, self._folder, self._settings | settings
+        )
+        await self.enter_async_context(controlled)
+        controlled.allow_steps(steps)
+        self.workers[controlled.id] = controlled
+        await self.await_state(controlled, "ready")
+        return controlled
 
-    async def await_state(self, mortal, state):
+    async def await_state(self, controlled, state):
         async def has_it():
             workers = (await self.http.get("/admin/cluster")).json()["workers"]
-            return (mortal.id, state) in [(each["id"], each["state"]) for each in workers]
+            return (controlled.id, state) in [(each["id"], each["state"]) for each in workers]
 
-        async with self._asking:  # Dozens that ask at once would starve the workers.
+        async with self._polling:  # Dozens that ask at once would starve the workers.
             await until(has_it)
 
     async def latest(self, condition=lambda record: True):
@@ -93,21 +95,21 @@ class Pool(AsyncExitStack):
         return self.workers[record["decode_worker"]]
 
     async def at_rest(self):
-        await at_rest(*(each for each in self.workers.values() if not each.life.done()))
+        await at_rest(*(each for each in self.workers.values() if not each.task.done()))
         await until(lambda: is_idle(self.http))
 
 
 @asynccontextmanager
 async def running_pool(model, folder, workers=None, **frontend_settings):
     """`workers` holds the settings that all share."""
-    async with Pool(model, folder, workers or {}) as pool:
+    async with WorkerPool(model, folder, workers or {}) as pool:
         pool.http = await pool.enter_async_context(running_frontend(folder, **frontend_settings))
         yield pool
 
 
 @dataclass
 class Streamed:
-    pieces: list[str]
+    deltas: list[str]
     finish_reason: str | None
     usage: dict | None
     error: str | None
@@ -115,7 +117,7 @@ class Streamed:
 
     @property
     def answer(self):
-        return "".join(self.pieces), self.finish_reason, self.usage, self.error
+        return "".join(self.deltas), self.finish_reason, self.usage, self.error
 
 
 async def stream(http, prompt, **fields):

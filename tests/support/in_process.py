@@ -78,7 +78,7 @@ def member_channel(address):
     return open_channel(address, Trust.of(TrustSection()))
 
 
-async def ask(decode, request, prefill=None, holder=None, yield_ms=0):
+async def send_request(decode, request, prefill=None, holder=None, yield_ms=0):
     """Send one request to a worker as a frontend does. Workers are given by their cards."""
     route = Route(prefill and prefill.peer, holder and holder.peer, yield_ms=yield_ms)
     async with member_channel(decode.address) as channel:

@@ -24,8 +24,8 @@ from baton.runtime.model_files.locate import find_model
 from baton.runtime.model_files.text_files import load_text_files
 from baton.runtime.requests import Request, Sampling
 from baton.runtime.tasks import in_background
-from support.engines import running_engine
-from support.servers import free_ports
+from support.in_process import running_engine
+from support.programs.servers import free_ports
 
 BLOCK_SIZE, NUM_BLOCKS, MAX_MODEL_LEN = 16, 500, 512
 _LEASES = {}  # What prefill servers hold for decode servers, by request.

@@ -5,13 +5,13 @@ import itertools
 from collections import Counter
 from contextlib import AsyncExitStack
 
-from support.mortals import stream
 from support.waiting import until
+from support.worker_pool import stream
 
 ROLES = "prefill", "decode", "decode"
 
 
-class Load:
+class ClientLoad:
     """A client for each prompt. Every other one streams."""
 
     def __init__(self, http, prompts, **fields):
@@ -29,7 +29,7 @@ class Load:
         while not self.is_over:
             if number % 2:
                 streamed = await stream(self._http, prompt, **self._fields)
-                error, version, text = streamed.error, streamed.version, "".join(streamed.pieces)
+                error, version, text = streamed.error, streamed.version, "".join(streamed.deltas)
             else:
                 reply = (await self._http.post("/v1/completions", json=body)).json()
                 error, version = reply.get("error"), reply.get("system_fingerprint")

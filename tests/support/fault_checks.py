@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from support.engines import at_rest, complete, random_prompt, running_cluster
+from support.in_process import at_rest, complete, random_prompt, running_cluster
 from support.waiting import until
 
 
@@ -22,7 +22,7 @@ def text_of(reply):
 
 
 @asynccontextmanager
-async def clean_afterwards(http, *workers):
+async def assert_no_leaks(http, *workers):
     """After the block no block, pin, transfer, task or booking is left. `http` may be None."""
 
     async def has_no_bookings():

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from graphlib import TopologicalSorter
 from pathlib import Path
 
-from support.dockerfile import ROOT, read_stages
-from support.namespaces import Network, end, require_namespaces
+from support.deployment.dockerfile import ROOT, read_stages
+from support.deployment.namespaces import Network, end, require_namespaces
 from support.processes import Process
-from support.servers import find_conda_program, find_jaeger, find_program
+from support.programs.servers import find_conda_program, find_jaeger, find_program
 from support.waiting import wait_for
 
 _RETRY_S = 0.5  # Checks without a pause would take a core from the services that are starting.

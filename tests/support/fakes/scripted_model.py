@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from baton.runtime.settings.router import RouterSettings
 from support import models
-from support.mortals import running_pool
+from support.worker_pool import running_pool
 
 # Each is in the manner of a family's own, with the marks by which that is known.
 _TURNS = (
@@ -76,7 +76,7 @@ def model_with(tiny_model, folder, template, has_marks=False):
     return model
 
 
-class Stage:
+class ScriptedCluster:
     """The model prefers its script, token by token, and a grammar may overrule it."""
 
     def __init__(self, pool, model):
@@ -96,7 +96,7 @@ class Stage:
         encodings = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
         self._script = [token for each in encodings for token in each.ids]
 
-    def direct(self, worker):
+    def attach(self, worker):
         backend = worker.engine.step_thread.backend
 
         def scripted_token(_, inputs):
@@ -141,16 +141,16 @@ def hermes(name, arguments):
 
 
 @asynccontextmanager
-async def staged(tiny_model, folder, template, has_marks=False, **frontend_settings):
+async def scripted_cluster(tiny_model, folder, template, has_marks=False, **frontend_settings):
     """Disaggregated."""
     model, always = (
         model_with(tiny_model, folder, template, has_marks),
         RouterSettings(disaggregation="always"),
     )
     async with running_pool(model, folder, router=always, **frontend_settings) as pool:
-        stage = Stage(pool, model)
-        stage.decode = await pool.add()
-        stage.direct(stage.decode.worker)
+        scripted = ScriptedCluster(pool, model)
+        scripted.decode = await pool.add()
+        scripted.attach(scripted.decode.worker)
         await pool.add("prefill")
-        async with stage.openai, stage.anthropic:
-            yield stage
+        async with scripted.openai, scripted.anthropic:
+            yield scripted

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from playwright.sync_api import sync_playwright
 
-from support.debian import require_programs
+from support.programs.debian import require_programs
 
 _NAMES = "chromium", "chromium-browser", "google-chrome"
 # Or it would call its maker's servers at every start.

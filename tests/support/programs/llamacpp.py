@@ -10,9 +10,9 @@ from tokenizers import Tokenizer
 
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.settings.model import DEFAULT_MODEL
-from support import ggufs
+from support.inputs import ggufs
 from support.processes import started
-from support.servers import find_conda_program, free_ports
+from support.programs.servers import find_conda_program, free_ports
 from support.waiting import wait_for
 
 TWO_SLOTS = "-np", "2", "-c", "1024"

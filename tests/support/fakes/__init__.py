@@ -1,0 +1,1 @@
+"""Stand-ins for servers and components, which a test can inspect and control."""

@@ -1,0 +1,1 @@
+"""Inputs that tests generate: model files, certificates, traces and malformed messages."""

@@ -1,0 +1,1 @@
+"""Fetches and runs the third-party programs that tests need, such as etcd and Chromium."""
