@@ -1,1 +1,6 @@
-"""Planning where each request runs, from what workers have cached and how busy they are."""
+"""The KV-aware router: it decides which workers prefill and decode each request.
+
+Start at `Router.plan` in `router.py`. It looks up the request's block hashes in the `KvIndex`, has
+the `CostModel` estimate each worker's latency, lets the mode's `Policy` choose a plan, and then
+applies admission control.
+"""

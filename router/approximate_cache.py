@@ -1,4 +1,8 @@
-"""A guess at the cache of a worker that sends no KV events, from what was routed to it."""
+"""Approximates the prefix cache of a worker that sends no KV events.
+
+The worker is assumed to hold the prompts that this router sent it most recently, up to the size of
+its pool. That misses generated blocks, KV tiers, and requests from other routers.
+"""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -9,12 +13,12 @@ from baton.runtime.blocks import BlockHash
 class ApproximateCache:
     def __init__(self, num_blocks: int) -> None:
         self._num_blocks = num_blocks
-        self._names: OrderedDict[BlockHash, None] = OrderedDict()  # Next to be evicted first.
+        self._hashes: OrderedDict[BlockHash, None] = OrderedDict()  # In order of eviction.
 
-    def add(self, names: Sequence[BlockHash]) -> list[BlockHash]:
-        """Returns those that a pool of this size would evict for them."""
-        for name in reversed(names):
-            self._names[name] = None
-            self._names.move_to_end(name)
-        excess = len(self._names) - self._num_blocks
-        return [self._names.popitem(last=False)[0] for _ in range(excess)]
+    def add(self, hashes: Sequence[BlockHash]) -> list[BlockHash]:
+        """Record a prompt's blocks, and return those that an LRU pool would evict for them."""
+        for block_hash in reversed(hashes):
+            self._hashes[block_hash] = None
+            self._hashes.move_to_end(block_hash)
+        excess = len(self._hashes) - self._num_blocks
+        return [self._hashes.popitem(last=False)[0] for _ in range(excess)]

@@ -1,4 +1,26 @@
-"""The cost model: what one prompt would take on each worker, in milliseconds."""
+"""The cost model: it predicts, in milliseconds, what a request would cost on each worker.
+
+    cost = predicted time to first token (TTFT) + the delay added to other requests
+
+Predictions use the timing model that each worker fits to its own steps and sends in its reports.
+On the worker that would compute the prompt, TTFT is made up of:
+
+- the rest of the current step, and the queued prompts that are due before this one;
+- computing the tokens that are not cached. Blocks that this router's earlier requests are still
+  computing there count as cached, but the request waits for them;
+- loading from a KV tier, or fetching from the peer with the longest prefix, where that is faster
+  than computing;
+- with a prefill worker, transferring the last chunk, and the decode worker's first step.
+
+The delay to others is the sum of:
+
+- its compute time, for each queued prompt that it overtakes;
+- `interference_weight` times its compute and fetch time, for prompts that have yet to arrive;
+- `stream_weight` times its compute time, for each reply that pauses while a decode worker
+  computes the prompt. A "stream" is a request that a decode worker is serving;
+- `stream_weight` times `reply_tokens` times its own decode step, including what it adds to the
+  steps of the other streams.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,110 +33,135 @@ from baton.runtime.cards import WorkerId
 from baton.runtime.requests import PRIORITY_MS
 from baton.runtime.settings.router import RouterSettings
 
-Depths = Mapping[WorkerId, int]  # How many of the prompt's leading blocks each worker has.
+Overlaps = Mapping[WorkerId, int]  # How many of the prompt's leading blocks each worker caches.
 
-_LEADERS = 4
+_SHORTLIST_SIZE = 4  # The workers that the shortlist takes by each of its three criteria.
 
 
 @dataclass(slots=True)
 class Estimate:
-    """One worker's part in any plan."""
+    """What the request would cost on one worker, whichever plan that worker is part of."""
 
     view: WorkerView
-    num_whole: int  # The prompt's tokens that can come from elsewhere: whole blocks, not the last.
-    num_here: int  # Of those, the ones in its pool.
-    # If it computes the prompt:
-    holder: WorkerId | None
+    num_transferable: int  # The prompt's tokens in whole blocks, excluding its last token.
+    num_local: int  # How many of those are already in this worker's pool.
+    # If this worker computes the prompt:
+    holder: WorkerId | None  # The peer that it would fetch a prefix from.
     num_cached: int
     compute_ms: float
-    ready_ms: float
+    ready_ms: float  # The time until the prompt is computed, including waits.
     delay_ms: float
-    # If it writes the reply:
+    # If this worker decodes:
     stream_ms: float
 
 
 class CostModel:
-    """For one prompt, and the workers that share one fingerprint."""
+    """Estimates one request on the workers that share one model fingerprint."""
 
     def __init__(
         self,
         settings: RouterSettings,
-        prompt: RoutingRequest,
-        names: Sequence[BlockHash],
+        request: RoutingRequest,
+        block_hashes: Sequence[BlockHash],
         block_size: int,
-        pools: Depths,
-        tiers: Mapping[str, Depths],
+        pool_overlaps: Overlaps,
+        tier_overlaps: Mapping[str, Overlaps],
         now_ms: float,
     ) -> None:
-        self._settings, self._prompt, self._now_ms = settings, prompt, now_ms
-        self._arrival_ms = now_ms + prompt.priority * PRIORITY_MS  # As queues will count it.
-        self._names = names[: (prompt.num_tokens - 1) // block_size]
-        self._block_size, self._pools, self._tiers = block_size, pools, tiers
-        self._num_whole = (prompt.num_tokens - 1) // block_size * block_size
-        self._looks_ahead = settings.mode == "latency"
-        self._holders = sorted(pools, key=pools.__getitem__, reverse=True) * self._looks_ahead
+        self._settings, self._request, self._now_ms = settings, request, now_ms
+        # Queues treat a priority as an earlier or later time of arrival.
+        self._arrival_ms = now_ms + request.priority * PRIORITY_MS
+        self._block_hashes = block_hashes[: (request.num_tokens - 1) // block_size]
+        self._block_size, self._pool_overlaps, self._tier_overlaps = (
+            block_size,
+            pool_overlaps,
+            tier_overlaps,
+        )
+        self._num_transferable = (request.num_tokens - 1) // block_size * block_size
+        self._is_latency_mode = settings.mode == "latency"
+        self._holders = (
+            sorted(pool_overlaps, key=pool_overlaps.__getitem__, reverse=True)
+            * self._is_latency_mode
+        )
         self._ageing = settings.ageing if settings.sorts_queues else 0.0
-        self._stream_weight = settings.stream_weight * min(prompt.max_tokens, settings.reply_tokens)
+        self._stream_weight = settings.stream_weight * min(
+            request.max_tokens, settings.reply_tokens
+        )
 
     def shortlist(self, pool: list[WorkerView]) -> list[WorkerView]:
-        """Of a large pool, the few that lead on queue, on cache and on streams.
+        """Cut a large pool down to the workers with the best queue, cache overlap or decode load.
 
-        The full estimate for every one of a hundred workers would take over a millisecond.
+        A full estimate for each of a hundred workers would take over a millisecond.
         """
-        if not self._looks_ahead or len(pool) <= 3 * _LEADERS:
+        if not self._is_latency_mode or len(pool) <= 3 * _SHORTLIST_SIZE:
             return pool
-        num_tokens, now_ms, names = self._prompt.num_tokens, self._now_ms, self._names
+        num_tokens, now_ms, block_hashes = (
+            self._request.num_tokens,
+            self._now_ms,
+            self._block_hashes,
+        )
 
         def done_ms(view: WorkerView) -> float:
             start_ms = view.idle_at_ms if view.idle_at_ms > now_ms else now_ms  # `max` is slow.
             return start_ms + view.timing.token_ms * num_tokens
 
-        soonest = sorted(pool, key=done_ms)  # Ties in the other two go to these.
-        depths = {v: v.coming(names, self._pools.get(v.card.id, 0))[0] for v in pool}
-        for tier in self._tiers.values():
-            depths = {v: max(depth, tier.get(v.card.id, 0)) for v, depth in depths.items()}
-        warmest = sorted(soonest, key=depths.__getitem__, reverse=True)
-        lightest = sorted(soonest, key=attrgetter("stream_tokens"))
-        return list(dict.fromkeys(soonest[:_LEADERS] + warmest[:_LEADERS] + lightest[:_LEADERS]))
+        by_queue = sorted(pool, key=done_ms)  # This order also breaks ties in the other two.
+        overlaps = {
+            v: v.overlap_with_in_flight(block_hashes, self._pool_overlaps.get(v.card.id, 0))[0]
+            for v in pool
+        }
+        for tier in self._tier_overlaps.values():
+            overlaps = {v: max(overlap, tier.get(v.card.id, 0)) for v, overlap in overlaps.items()}
+        by_overlap = sorted(by_queue, key=overlaps.__getitem__, reverse=True)
+        by_decode_load = sorted(by_queue, key=attrgetter("stream_tokens"))
+        return list(
+            dict.fromkeys(
+                by_queue[:_SHORTLIST_SIZE]
+                + by_overlap[:_SHORTLIST_SIZE]
+                + by_decode_load[:_SHORTLIST_SIZE]
+            )
+        )
 
     def estimate(self, view: WorkerView) -> Estimate:
         settings, timing, size = self._settings, view.timing, self._block_size
-        depth = min(self._pools.get(view.card.id, 0), len(self._names))
-        num_here, supplier = depth * size, None
-        if self._looks_ahead:
-            depth, supplier = view.coming(self._names, depth)
-        num_cached, gather_ms, holder = self._gather(view, depth * size)
+        overlap = min(self._pool_overlaps.get(view.card.id, 0), len(self._block_hashes))
+        num_local, awaited = overlap * size, None
+        if self._is_latency_mode:
+            overlap, awaited = view.overlap_with_in_flight(self._block_hashes, overlap)
+        num_cached, fetch_ms, holder = self._fetch_prefix(view, overlap * size)
 
-        decodes = self._prompt.workers[view.card.id] == "decode"
-        end = self._prompt.num_tokens if decodes else self._num_whole
+        decodes = self._request.workers[view.card.id] == "decode"
+        end = self._request.num_tokens if decodes else self._num_transferable
         compute_ms = timing.prefill_ms(num_cached, end)
-        due_ms, supplied_ms = self._arrival_ms + self._ageing * compute_ms, 0.0
-        if supplier:
-            due_ms = max(due_ms, supplier.due_ms)
-            supplied_ms = supplier.lands_ms - self._now_ms if supplier.lands_ms else 0.0
-        wait_ms, num_passed, passed_ms = max(0.0, view.step_end_ms - self._now_ms), 0, 0.0
+        due_ms, awaited_ms = self._arrival_ms + self._ageing * compute_ms, 0.0
+        if awaited:
+            due_ms = max(due_ms, awaited.due_ms)
+            awaited_ms = awaited.kv_arrival_ms - self._now_ms if awaited.kv_arrival_ms else 0.0
+        wait_ms, num_overtaken, overtaken_ms = max(0.0, view.step_end_ms - self._now_ms), 0, 0.0
         for other_due_ms, work_ms in view.queue:
             if other_due_ms <= due_ms:
                 wait_ms += work_ms
             else:
-                num_passed, passed_ms = num_passed + 1, passed_ms + work_ms
-        # Prompts that it passes fill the rest of its last step.
-        filling_ms = min(passed_ms, (num_cached - end) % timing.step_tokens * timing.token_ms)
-        ready_ms = max(wait_ms, gather_ms, supplied_ms) + compute_ms + filling_ms
-        delay_ms = (compute_ms + gather_ms) * settings.interference_weight + compute_ms * num_passed
+                num_overtaken, overtaken_ms = num_overtaken + 1, overtaken_ms + work_ms
+        # The prompts that it overtakes fill the rest of its last step, and so lengthen it.
+        filling_ms = min(overtaken_ms, (num_cached - end) % timing.step_tokens * timing.token_ms)
+        ready_ms = max(wait_ms, fetch_ms, awaited_ms) + compute_ms + filling_ms
+        delay_ms = (
+            compute_ms + fetch_ms
+        ) * settings.interference_weight + compute_ms * num_overtaken
 
         stream_ms = 0.0
         if decodes:
-            theirs_ms = timing.streams_ms(view.streams, view.stream_tokens)
-            ready_ms += theirs_ms * -(-(end - num_cached) // timing.step_tokens)
+            streams_ms = timing.streams_ms(view.streams, view.stream_tokens)
+            ready_ms += streams_ms * -(-(end - num_cached) // timing.step_tokens)
             delay_ms += settings.stream_weight * view.streams * compute_ms
-            # Each of its steps takes as long as the batch does, and slows the others' steps too.
-            step_ms = timing.base_ms + theirs_ms + (view.streams + 1) * timing.streams_ms(1, end)
+            # Its decode steps last as long as the whole batch, and also slow every other stream.
+            step_ms = timing.base_ms + streams_ms + (view.streams + 1) * timing.streams_ms(1, end)
             stream_ms = self._stream_weight * step_ms
         return Estimate(
             view,
-            self._num_whole,
-            num_here,
+            self._num_transferable,
+            num_local,
             holder,
             num_cached,
             compute_ms,
@@ -123,23 +170,27 @@ class CostModel:
             stream_ms,
         )
 
-    def _gather(self, view: WorkerView, start: int) -> tuple[int, float, WorkerId | None]:
-        """How far its tiers and then a peer take it, how long they take, and which peer."""
-        gather_ms = 0.0
+    def _fetch_prefix(self, view: WorkerView, start: int) -> tuple[int, float, WorkerId | None]:
+        """Extend a cached prefix of `start` tokens from the worker's tiers, and then from a peer.
+
+        Returns the new length, the time that loading takes, and the peer, if one is used.
+        """
+        fetch_ms = 0.0
         for tier, token_ms in view.tier_token_ms.items():
             end = min(
-                self._tiers.get(tier, {}).get(view.card.id, 0) * self._block_size, self._num_whole
+                self._tier_overlaps.get(tier, {}).get(view.card.id, 0) * self._block_size,
+                self._num_transferable,
             )
             if end > start and token_ms * (end - start) < view.timing.prefill_ms(start, end):
-                start, gather_ms = end, gather_ms + token_ms * (end - start)
+                start, fetch_ms = end, fetch_ms + token_ms * (end - start)
         holders = self._holders if view.card.handoff == "blocks" else ()
         if holder := next(filter(view.partners.__contains__, holders), None):
-            end = min(self._pools[holder] * self._block_size, self._num_whole)
+            end = min(self._pool_overlaps[holder] * self._block_size, self._num_transferable)
             if end > start:
-                fetch_ms = view.timing.transfer_ms(end - start)
-                if fetch_ms < view.timing.prefill_ms(start, end) - view.timing.base_ms:
-                    return end, gather_ms + fetch_ms, holder
-        return start, gather_ms, None
+                peer_ms = view.timing.transfer_ms(end - start)
+                if peer_ms < view.timing.prefill_ms(start, end) - view.timing.base_ms:
+                    return end, fetch_ms + peer_ms, holder
+        return start, fetch_ms, None
 
 
 def aggregated(decode: Estimate) -> Candidate:
@@ -148,26 +199,32 @@ def aggregated(decode: Estimate) -> Candidate:
 
 
 def disaggregated(decode: Estimate, prefill: Estimate, num_tokens: int, now_ms: float) -> Candidate:
-    ttft_ms, delay_ms = handoff(decode, prefill, num_tokens, now_ms)
+    """The plan in which a prefill worker computes the prompt and transfers its KV."""
+    ttft_ms, delay_ms = disaggregated_cost(decode, prefill, num_tokens, now_ms)
     return _candidate(prefill, decode, ttft_ms, delay_ms)
 
 
-def handoff(
+def disaggregated_cost(
     decode: Estimate, prefill: Estimate, num_tokens: int, now_ms: float
 ) -> tuple[float, float]:
-    """The time to first token and the delay, with the prompt computed by `prefill`."""
-    view, timing, whole = decode.view, decode.view.timing, decode.num_whole
-    missing = whole - decode.num_here
-    # Reading overlaps computing, but for the last step's blocks.
-    last_chunk = min(missing, whole - prefill.num_cached, prefill.view.timing.step_tokens)
-    landed_ms = max(prefill.ready_ms + timing.transfer_ms(last_chunk), timing.transfer_ms(missing))
-    tail_ms = timing.prefill_ms(whole, num_tokens)
-    if view.streams:  # The tail waits for half a step of theirs, and then shares one.
-        theirs_ms = timing.streams_ms(view.streams, view.stream_tokens)
-        tail_ms += (timing.base_ms + theirs_ms) / 2 + theirs_ms
-    # The same holds for full steps, while the decode worker is computing prompts of its own.
-    backlog_ms = max(0.0, view.idle_at_ms - now_ms - landed_ms)
-    ttft_ms = landed_ms + min(backlog_ms, 1.5 * timing.step_tokens * timing.token_ms) + tail_ms
+    """Return the TTFT and the delay to others, if `prefill` computes the prompt for `decode`."""
+    view, timing, num_transferable = decode.view, decode.view.timing, decode.num_transferable
+    missing = num_transferable - decode.num_local
+    # The transfer overlaps the prefill, except for the blocks of the last step.
+    last_chunk = min(
+        missing, num_transferable - prefill.num_cached, prefill.view.timing.step_tokens
+    )
+    received_ms = max(
+        prefill.ready_ms + timing.transfer_ms(last_chunk), timing.transfer_ms(missing)
+    )
+    # The decode worker computes the tail: the tokens after the last transferred block.
+    tail_ms = timing.prefill_ms(num_transferable, num_tokens)
+    if view.streams:  # It waits half a decode step on average, and then shares a step.
+        streams_ms = timing.streams_ms(view.streams, view.stream_tokens)
+        tail_ms += (timing.base_ms + streams_ms) / 2 + streams_ms
+    # Likewise it waits up to 1.5 full steps if the decode worker is computing other prompts.
+    backlog_ms = max(0.0, view.idle_at_ms - now_ms - received_ms)
+    ttft_ms = received_ms + min(backlog_ms, 1.5 * timing.step_tokens * timing.token_ms) + tail_ms
     return ttft_ms, prefill.delay_ms + decode.stream_ms
 
 

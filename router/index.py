@@ -1,4 +1,7 @@
-"""Which workers hold which blocks. A hint: a worker's own pool has the last word."""
+"""The index of which workers cache which KV blocks.
+
+It is only a hint, because a worker always checks its own pool when a request arrives.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import compress
@@ -8,63 +11,63 @@ from baton.runtime.cards import WorkerId
 
 
 class KvIndex:
-    """A name stands for its whole prefix, so a flat map does the work of a radix tree."""
+    """A block hash covers its whole prefix, so a flat map does the work of a radix tree."""
 
     def __init__(self) -> None:
-        self._holders: dict[BlockHash, int] = {}  # A bit for each worker.
+        self._holders: dict[BlockHash, int] = {}  # A bitmask, with one bit for each worker.
         self._bits: dict[WorkerId, int] = {}
-        self._slots: list[WorkerId] = []  # The worker of each bit, or "" where one has left.
-        self._held: dict[WorkerId, set[BlockHash]] = {}
+        self._slots: list[WorkerId] = []  # The worker at each bit position, or "" if it is free.
+        self._hashes_by_worker: dict[WorkerId, set[BlockHash]] = {}
 
     def update(
         self, worker: WorkerId, stored: Sequence[BlockHash], removed: Iterable[BlockHash]
     ) -> None:
-        """A name that is both stored and removed ends up removed."""
+        """A block that is in both `stored` and `removed` ends up removed."""
         if worker not in self._bits:
             slot = self._slots.index("") if "" in self._slots else len(self._slots)
             self._slots[slot : slot + 1], self._bits[worker] = [worker], 1 << slot
-            self._held[worker] = set()
-        self._held[worker].update(stored)
+            self._hashes_by_worker[worker] = set()
+        self._hashes_by_worker[worker].update(stored)
         bit = self._bits[worker]
-        for name in stored:
-            self._holders[name] = self._holders.get(name, 0) | bit
+        for block_hash in stored:
+            self._holders[block_hash] = self._holders.get(block_hash, 0) | bit
         self._remove(worker, removed)
 
     def forget(self, worker: WorkerId) -> None:
         if worker in self._bits:
-            self._remove(worker, list(self._held[worker]))
+            self._remove(worker, list(self._hashes_by_worker[worker]))
             self._slots[self._slots.index(worker)] = ""
-            del self._bits[worker], self._held[worker]
+            del self._bits[worker], self._hashes_by_worker[worker]
 
-    def overlaps(self, names: Sequence[BlockHash]) -> dict[WorkerId, int]:
-        """How many of a prompt's leading blocks each worker holds. Those with none are left out.
+    def overlaps(self, hashes: Sequence[BlockHash]) -> dict[WorkerId, int]:
+        """Count the leading blocks of a prompt that each worker caches, omitting zero counts.
 
-        Caches evict a prefix from its tail, so a worker that holds a block holds those before it,
-        and each place where workers drop out can be found by bisection.
+        Caches evict a prefix from its tail, so a worker that has a block also has those before it.
+        A binary search can therefore find each position at which some workers stop matching.
         """
-        depths: dict[WorkerId, int] = {}
+        overlaps: dict[WorkerId, int] = {}
         holders = self._holders
-        depth, remaining = 0, holders.get(names[0], 0) if names else 0
+        overlap, remaining = 0, holders.get(hashes[0], 0) if hashes else 0
         while remaining:
-            low, high = depth + 1, len(names)
+            low, high = overlap + 1, len(hashes)
             while low < high:
                 middle = (low + high) // 2
-                if holders.get(names[middle], 0) & remaining == remaining:
+                if holders.get(hashes[middle], 0) & remaining == remaining:
                     low = middle + 1
                 else:
                     high = middle
-            depth = low
-            staying = holders.get(names[depth], 0) & remaining if depth < len(names) else 0
+            overlap = low
+            staying = holders.get(hashes[overlap], 0) & remaining if overlap < len(hashes) else 0
             leaving = map("1".__eq__, reversed(f"{remaining ^ staying:b}"))
-            depths.update(dict.fromkeys(compress(self._slots, leaving), depth))
+            overlaps.update(dict.fromkeys(compress(self._slots, leaving), overlap))
             remaining = staying
-        return depths
+        return overlaps
 
-    def _remove(self, worker: WorkerId, names: Iterable[BlockHash]) -> None:
-        held, bit = self._held[worker], self._bits[worker]
-        for name in names:
-            if name in held:
-                held.remove(name)
-                self._holders[name] ^= bit
-                if not self._holders[name]:
-                    del self._holders[name]
+    def _remove(self, worker: WorkerId, hashes: Iterable[BlockHash]) -> None:
+        hashes_held, bit = self._hashes_by_worker[worker], self._bits[worker]
+        for block_hash in hashes:
+            if block_hash in hashes_held:
+                hashes_held.remove(block_hash)
+                self._holders[block_hash] ^= bit
+                if not self._holders[block_hash]:
+                    del self._holders[block_hash]

@@ -1,4 +1,4 @@
-"""What the router is asked, and what it answers."""
+"""The router's input (`RoutingRequest`) and its output (`RoutingPlan`)."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,37 +14,37 @@ class RoutingRequest:
     request_id: str
     num_tokens: int
     max_tokens: int
-    # Names are rooted in a fingerprint, and a model's workers differ in theirs during an upgrade.
-    names: Mapping[Fingerprint, Sequence[BlockHash]]
-    workers: Mapping[WorkerId, Role]  # Those of its model that its frontend finds ready.
+    # Block hashes are seeded with a fingerprint, and during an upgrade a model has several.
+    block_hashes: Mapping[Fingerprint, Sequence[BlockHash]]
+    workers: Mapping[WorkerId, Role]  # The model's workers that the frontend sees as ready.
     priority: int = 0
-    may_be_refused: bool = False
+    may_be_refused: bool = False  # Whether admission control applies.
 
 
 class Candidate(NamedTuple):
-    """One way to serve a prompt. The counts are those of the worker that would compute it."""
+    """One way to serve a request. Its load figures are those of the worker that would prefill."""
 
     decode: WorkerId
-    prefill: WorkerId | None  # None: the decode worker computes the prompt itself.
-    prefix_holder: WorkerId | None  # Whose cached prefix is fetched first.
-    cached_tokens: int  # Those that need no computing: here, on their way, or to be fetched.
-    queued_tokens: int  # Those of other prompts that it has yet to compute.
-    active_tokens: int  # Those of the prompts whose replies it is writing.
+    prefill: WorkerId | None  # None if the decode worker computes the prompt itself.
+    prefix_holder: WorkerId | None  # A peer whose cached prefix is fetched first.
+    cached_tokens: int  # Prompt tokens that are cached there, in flight, or can be fetched.
+    queued_tokens: int  # Tokens of other prompts that the worker has yet to compute.
+    active_tokens: int  # Prompt tokens of the requests that the worker is decoding.
     requests: int
-    compute_ms: float
+    compute_ms: float  # The prefill time alone, without any waiting.
     ttft_ms: float
-    delay_ms: float  # What it adds to other prompts and to replies, weighted by the policy.
-    cost: float  # What the mode compares.
+    delay_ms: float  # The delay that this plan adds to other requests, weighted by the policy.
+    cost: float  # What the mode minimizes: milliseconds for `latency`, or else the mode's score.
 
 
 @dataclass(frozen=True, slots=True)
 class RoutingPlan:
     chosen: Candidate
-    yield_ms: float  # For how long prompts that arrive later may pass it in the queue.
+    yield_ms: float  # For this long, prompts that arrive later may overtake it in the queue.
     candidates: Sequence[Candidate]
 
     def route(self, find: Callable[[WorkerId], Peer | None], priority: int = 0) -> Route:
-        """`find` gives None for a worker that has left since, whose part is then done without."""
+        """Resolve worker ids to addresses. A worker that `find` no longer knows is left out."""
         prefill, holder = self.chosen.prefill, self.chosen.prefix_holder
         return Route(
             prefill=find(prefill) if prefill else None,

@@ -1,4 +1,16 @@
-"""The modes: each picks one plan, given an estimate for every worker."""
+"""The routing modes. Each chooses one plan, given an `Estimate` for every worker.
+
+`latency` compares whole plans by the cost model. The other modes choose a decode worker and then a
+prefill worker by a single score, where lower is better:
+
+- `kv`: NVIDIA Dynamo's formula, `kv_overlap_score_weight * (queued + uncached) + active` blocks;
+- `least-loaded`: the number of running and waiting requests;
+- `round-robin`: when the worker was last chosen;
+- `random`: a random number.
+
+Those modes never fetch a prefix from a peer. With `disaggregation = "auto"`, they still use the
+cost model to decide whether the prefill worker is worth using.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -6,15 +18,15 @@ from itertools import count
 from random import Random
 from typing import Protocol
 
-from baton.router.cost_model import Estimate, aggregated, disaggregated, handoff
+from baton.router.cost_model import Estimate, aggregated, disaggregated, disaggregated_cost
 from baton.router.plan import Candidate
 from baton.runtime.cards import WorkerId
 from baton.runtime.settings.router import Disaggregation, RouterSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Pools:
-    """Each in random order, or every router would fill the same idle worker first."""
+class PoolEstimates:
+    """The order within a pool is random, or every router would fill the same idle worker first."""
 
     decode: Sequence[Estimate]
     prefill: Sequence[Estimate]
@@ -22,8 +34,8 @@ class Pools:
     now_ms: float
 
     def partners_of(self, decode: Estimate) -> list[Estimate]:
-        """The prefill workers that could do something for it."""
-        if decode.num_here == decode.num_whole:
+        """The prefill workers that `decode` can pair with; none if it has the prompt cached."""
+        if decode.num_local == decode.num_transferable:
             return []
         return [other for other in self.prefill if other.view.card.id in decode.view.partners]
 
@@ -32,26 +44,29 @@ class Pools:
 
 
 class Policy(Protocol):
-    def choose(self, pools: Pools, commit: bool) -> tuple[Candidate, list[Candidate]]:
-        """The choice, and all that it was compared with. Without `commit`, it leaves no mark."""
+    def choose(self, pools: PoolEstimates, commit: bool) -> tuple[Candidate, list[Candidate]]:
+        """Return the choice and all candidates. Without `commit`, no state may change."""
 
 
 @dataclass(frozen=True, slots=True)
-class Latency:
-    """The whole plan with the least time to first token plus delay to others."""
+class LatencyPolicy:
+    """Chooses the plan with the lowest sum of TTFT and delay to other requests."""
 
     disaggregation: Disaggregation
 
-    def choose(self, pools: Pools, commit: bool) -> tuple[Candidate, list[Candidate]]:
-        # A prefill worker's own share of the cost is the same whoever decodes. So each decode
-        # worker is tried with its best partner only, and then the best of them with every one.
+    def choose(self, pools: PoolEstimates, commit: bool) -> tuple[Candidate, list[Candidate]]:
+        # A prefill worker's part of the cost does not depend on the decode worker. So each decode
+        # worker is paired only with its best prefill worker, and just the winner with all of them.
         ranked = sorted(pools.prefill, key=lambda prefill: prefill.ready_ms + prefill.delay_ms)
         candidates, pairs = [], []
         for decode in pools.decode:
             prefill = _first_partner(decode, ranked)
             if prefill:
                 pairs.append(
-                    (sum(handoff(decode, prefill, pools.num_tokens, pools.now_ms)), decode)
+                    (
+                        sum(disaggregated_cost(decode, prefill, pools.num_tokens, pools.now_ms)),
+                        decode,
+                    )
                 )
             if not prefill or self.disaggregation != "always":
                 candidates.append(aggregated(decode))
@@ -62,14 +77,14 @@ class Latency:
 
 
 @dataclass(frozen=True, slots=True)
-class ByScore:
-    """The decode worker with the lowest score, and then the prefill worker with the lowest."""
+class ScorePolicy:
+    """Chooses the decode worker with the lowest score, and then likewise the prefill worker."""
 
     score: Callable[[Estimate], float]
     disaggregation: Disaggregation
     on_chosen: Callable[[WorkerId], None] = lambda _: None
 
-    def choose(self, pools: Pools, commit: bool) -> tuple[Candidate, list[Candidate]]:
+    def choose(self, pools: PoolEstimates, commit: bool) -> tuple[Candidate, list[Candidate]]:
         local = [aggregated(each)._replace(cost=self.score(each)) for each in pools.decode]
         chosen = min(local, key=_cost)
         decode = pools.decode[local.index(chosen)]
@@ -77,50 +92,50 @@ class ByScore:
         remote = [pools.plan(decode, each)._replace(cost=self.score(each)) for each in partners]
         if remote:
             best = min(remote, key=_cost)
-            pays = best.ttft_ms + best.delay_ms < chosen.ttft_ms + chosen.delay_ms
-            chosen = best if pays or self.disaggregation == "always" else chosen
+            is_cheaper = best.ttft_ms + best.delay_ms < chosen.ttft_ms + chosen.delay_ms
+            chosen = best if is_cheaper or self.disaggregation == "always" else chosen
         for worker in filter(None, [chosen.decode, chosen.prefill] * commit):
             self.on_chosen(worker)
         return chosen, local + remote
 
 
 @dataclass(slots=True)
-class _Turns:
-    """Round-robin as "waited longest", so that workers may come, go and sit a turn out."""
+class _RoundRobin:
+    """Scores a worker by when it was last chosen, which copes with workers that come and go."""
 
-    last: dict[WorkerId, int] = field(default_factory=dict)
-    numbers: "count[int]" = field(default_factory=count)
+    last_chosen: dict[WorkerId, int] = field(default_factory=dict)
+    counter: "count[int]" = field(default_factory=count)
 
     def score(self, estimate: Estimate) -> float:
-        return self.last.get(estimate.view.card.id, -1)
+        return self.last_chosen.get(estimate.view.card.id, -1)
 
-    def take(self, worker: WorkerId) -> None:
-        self.last[worker] = next(self.numbers)
+    def mark_chosen(self, worker: WorkerId) -> None:
+        self.last_chosen[worker] = next(self.counter)
 
 
 def make_policy(settings: RouterSettings, random: Random) -> Policy:
-    def blocks(estimate: Estimate) -> float:
+    def kv_score(estimate: Estimate) -> float:
         view = estimate.view
-        to_compute = view.queued_tokens + estimate.num_whole - estimate.num_cached
+        to_compute = view.queued_tokens + estimate.num_transferable - estimate.num_cached
         tokens = settings.kv_overlap_score_weight * to_compute + view.stream_tokens
         return tokens / view.card.model.fingerprint.block_size
 
     match settings.mode:
         case "latency":
-            return Latency(settings.disaggregation)
+            return LatencyPolicy(settings.disaggregation)
         case "kv":
-            return ByScore(blocks, settings.disaggregation)
+            return ScorePolicy(kv_score, settings.disaggregation)
         case "least-loaded":
-            return ByScore(lambda estimate: estimate.view.requests, settings.disaggregation)
+            return ScorePolicy(lambda estimate: estimate.view.requests, settings.disaggregation)
         case "random":
-            return ByScore(lambda _: random.random(), settings.disaggregation)
+            return ScorePolicy(lambda _: random.random(), settings.disaggregation)
         case "round-robin":
-            turns = _Turns()
-            return ByScore(turns.score, settings.disaggregation, turns.take)
+            round_robin = _RoundRobin()
+            return ScorePolicy(round_robin.score, settings.disaggregation, round_robin.mark_chosen)
 
 
 def _first_partner(decode: Estimate, ranked: Sequence[Estimate]) -> Estimate | None:
-    if decode.num_here < decode.num_whole:
+    if decode.num_local < decode.num_transferable:
         for prefill in ranked:
             if prefill.view.card.id in decode.view.partners:
                 return prefill

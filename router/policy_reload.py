@@ -1,4 +1,4 @@
-"""Taking up edits to the `[router]` table of `--config`."""
+"""Applies edits to the `[router]` table of the `--config` file while the process runs."""
 
 import asyncio
 import logging
@@ -16,24 +16,24 @@ _POLL_S = 0.25
 
 
 async def reload_on_change(
-    settings: PolicySettings, adopt: Callable[[RouterSettings], None]
+    settings: PolicySettings, set_policy: Callable[[RouterSettings], None]
 ) -> None:
-    """The file is read by name each time, which sees through renames and swapped links."""
+    """Poll the file by its path, which still works after a rename or a ConfigMap's symlink swap."""
     if settings.config is None:
         return
-    in_file, read, checked = settings.router, None, None
+    file_policy, content, last_loaded = settings.router, None, None
     while True:
-        previous, read = read, await asyncio.to_thread(_content, settings.config)
-        # Seen twice, so that an editor is not caught between emptying the file and writing it.
-        if read == previous != checked:
-            is_first, checked = checked is None, read
+        previous, content = content, await asyncio.to_thread(_content, settings.config)
+        # Two polls must agree, so that a file that an editor is still writing is not loaded.
+        if content == previous != last_loaded:
+            is_first, last_loaded = last_loaded is None, content
             try:
                 policy = await asyncio.to_thread(reload_policy, settings)
             except SettingsError as error:
                 log.error("the old policy stays in force: %s", error)
             else:
-                if policy != in_file:  # An edit elsewhere in the file does not undo a PATCH.
-                    adopt(in_file := policy)
+                if policy != file_policy:  # Other edits must not undo a PATCH /admin/router.
+                    set_policy(file_policy := policy)
                 elif not is_first:
                     log.info(
                         "%s changed, but not the policy: flags and variables win over it, "
@@ -44,6 +44,7 @@ async def reload_on_change(
 
 
 def _content(file: Path) -> tuple[bytes, ...]:
+    """An empty tuple means that the file cannot be read, which counts as a change too."""
     with suppress(OSError):
         return (file.read_bytes(),)
     return ()

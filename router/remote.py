@@ -1,4 +1,4 @@
-"""Both ends of the call to a standalone router."""
+"""The gRPC service of a standalone router, and the client that frontends call it with."""
 
 import asyncio
 import json
@@ -26,7 +26,7 @@ from baton.runtime.telemetry import tracing
 log = logging.getLogger(__name__)
 
 _PLAN_TIMEOUT_S = 1.0
-_PROBE_GAP_S = 0.5
+_PROBE_INTERVAL_S = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +35,9 @@ class RouterService:
     tracer: tracing.Tracer
 
     async def Choose(self, request: pb.Prompt, context: RpcContext) -> pb.Plan:
-        if not _makes_sense(request):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the prompt makes no sense")
-        names = {
+        if not _is_valid(request):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the routing request is invalid")
+        block_hashes = {
             wire.record(Fingerprint, each.fingerprint): split_hashes(each.names)
             for each in request.names
         }
@@ -45,12 +45,12 @@ class RouterService:
             request.request_id,
             request.num_tokens,
             request.max_tokens,
-            names,
+            block_hashes,
             cast(dict[str, Role], dict(request.workers)),
             request.priority,
             request.may_be_refused,
         )
-        tracer = self.tracer if request.commit else tracing.Tracer()  # A dry run has no trace.
+        tracer = self.tracer if request.commit else tracing.Tracer()  # A dry run gets no span.
         try:
             with tracer.serving("plan", request.request_id, request.trace):
                 plan = await self.routing.plan(prompt, request.commit)
@@ -69,7 +69,7 @@ class RouterService:
         return pb.Policy(json=policy.model_dump_json())
 
 
-def _makes_sense(prompt: pb.Prompt) -> bool:
+def _is_valid(prompt: pb.Prompt) -> bool:
     return (
         prompt.num_tokens > 0
         and set(prompt.workers.values()) <= set(get_args(KvRole))
@@ -85,7 +85,7 @@ def _read_changes(text: str) -> dict[str, Any]:
 
 
 class RemoteRouting:
-    """While the standalone router does not answer, `fallback` plans in its place."""
+    """Calls a standalone router, and uses `fallback` while that router does not answer."""
 
     def __init__(self, channel: grpc.aio.Channel, address: str, fallback: Routing) -> None:
         self._stub, self._address, self._fallback = RouterStub(channel), address, fallback
@@ -94,25 +94,25 @@ class RemoteRouting:
     async def plan(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan:
         if self.is_up:
             try:
-                if plan := await self._ask(prompt, commit):
+                if plan := await self._plan_remotely(prompt, commit):
                     return plan
             except Unavailable as error:
-                self._note_failure(error)
+                self._mark_down(error)
         return await self._fallback.plan(prompt, commit)
 
     async def watch(self) -> NoReturn:
-        """Finds out when the router goes or comes back, so that no request has to."""
+        """Probe the router, so that no request has to time out to learn whether it is up."""
         while True:
             try:
                 with rpc_errors_as(Unavailable):
                     await self._stub.ChangePolicy(pb.Policy(json="{}"), timeout=_PLAN_TIMEOUT_S)
             except Unavailable as error:
-                self._note_failure(error)
+                self._mark_down(error)
             else:
                 if not self.is_up:
-                    log.info("the router at %s is planning again", self._address)
+                    log.info("the router at %s is reachable again", self._address)
                 self.is_up = True
-            await asyncio.sleep(_PROBE_GAP_S)
+            await asyncio.sleep(_PROBE_INTERVAL_S)
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
         request = pb.Policy(json=json.dumps(changes))
@@ -124,15 +124,15 @@ class RemoteRouting:
             raise Unavailable(f"the router at {self._address} does not answer") from error
         return RouterSettings.model_validate_json(reply.json, extra="ignore")
 
-    async def _ask(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan | None:
-        """None if it has yet to hear from the workers that could serve this."""
+    async def _plan_remotely(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan | None:
+        """Return None if the router does not yet know the workers that could serve the request."""
         request = pb.Prompt(
             request_id=prompt.request_id,
             num_tokens=prompt.num_tokens,
             max_tokens=prompt.max_tokens,
             names=[
-                pb.BlockHashes(fingerprint=pb.Fingerprint(**asdict(key)), names=b"".join(names))
-                for key, names in prompt.names.items()
+                pb.BlockHashes(fingerprint=pb.Fingerprint(**asdict(key)), names=b"".join(hashes))
+                for key, hashes in prompt.block_hashes.items()
             ],
             workers=prompt.workers,
             priority=prompt.priority,
@@ -152,7 +152,9 @@ class RemoteRouting:
         )
         return RoutingPlan(chosen, plan.yield_ms, candidates)
 
-    def _note_failure(self, error: Unavailable) -> None:
+    def _mark_down(self, error: Unavailable) -> None:
         if self.is_up:
-            log.warning("planning here, for the router at %s: %s", self._address, error)
+            log.warning(
+                "routing locally, because the router at %s failed: %s", self._address, error
+            )
         self.is_up = False

@@ -1,14 +1,18 @@
-"""The router. No I/O and no clock: it is told of workers, reports and the time, and gives plans."""
+"""The router's core: it tracks workers' caches and load, and plans where each request runs.
+
+It does no I/O and reads no clock. Callers pass in workers, reports and the time, so that tests and
+`baton replay` can drive it directly.
+"""
 
 from collections import defaultdict
 from random import Random
 
-from baton.router.admission import Admission
+from baton.router.admission import AdmissionControl
 from baton.router.approximate_cache import ApproximateCache
 from baton.router.cost_model import CostModel, Estimate
 from baton.router.index import KvIndex
 from baton.router.plan import RoutingPlan, RoutingRequest
-from baton.router.policies import Pools, make_policy
+from baton.router.policies import PoolEstimates, make_policy
 from baton.router.worker_view import InFlightPrefill, WorkerView
 from baton.runtime.cards import Role, WorkerCard, WorkerId
 from baton.runtime.errors import Unavailable
@@ -23,10 +27,10 @@ class Router:
     ) -> None:
         self.views: dict[WorkerId, WorkerView] = {}
         self._random, self._trusts_events = random or Random(), trusts_events
-        self._pools = KvIndex()
-        self._tiers: defaultdict[str, KvIndex] = defaultdict(KvIndex)
-        self._guesses: dict[WorkerId, ApproximateCache] = {}
-        self._admission = Admission(self.views)
+        self._pool_index = KvIndex()
+        self._tier_indexes: defaultdict[str, KvIndex] = defaultdict(KvIndex)
+        self._approximate_caches: dict[WorkerId, ApproximateCache] = {}
+        self._admission = AdmissionControl(self.views)
         self.configure(settings)
 
     def configure(self, settings: RouterSettings) -> None:
@@ -41,94 +45,99 @@ class Router:
                 other.partners.add(card.id)
         self.views[card.id] = added
         if not (card.sends_kv_events and self._trusts_events):
-            self._guesses[card.id] = ApproximateCache(card.num_blocks)
+            self._approximate_caches[card.id] = ApproximateCache(card.num_blocks)
         self.apply(card.id, snapshot, now_ms)
 
     def remove(self, worker: WorkerId) -> None:
         self._forget_cache(worker)
-        self._guesses.pop(worker, None)
+        self._approximate_caches.pop(worker, None)
         for partner in self.views.pop(worker).partners:
             self.views[partner].partners.remove(worker)
 
     def apply(self, worker: WorkerId, report: Report, now_ms: float) -> None:
-        """A report from a worker that is not here, such as one that has restarted, is ignored."""
+        """Apply a worker's report. One from an unknown worker, such as a dead one, is ignored."""
         if worker not in self.views:
             return
         self.views[worker].apply(report, now_ms)
-        if worker in self._guesses:
+        if worker in self._approximate_caches:
             return
         if report.is_snapshot:
             self._forget_cache(worker)
-        self._pools.update(worker, report.stored, report.removed)
+        self._pool_index.update(worker, report.stored, report.removed)
         for tier in report.tiers:
-            self._tiers[tier.name].update(worker, tier.stored, tier.removed)
+            self._tier_indexes[tier.name].update(worker, tier.stored, tier.removed)
 
-    def plan(self, prompt: RoutingRequest, now_ms: float, commit: bool = True) -> RoutingPlan:
-        """With `commit`, later plans count this one until its workers report it themselves.
+    def plan(self, request: RoutingRequest, now_ms: float, commit: bool = True) -> RoutingPlan:
+        """Choose the workers for a request.
+
+        With `commit`, the request counts toward their load until their own reports include it.
 
         Raises:
-            Unavailable: No decode worker can take the prompt.
-            Overloaded: The prompt may be refused, and no plan would serve it in time.
+            Unavailable: No decode worker can take the request.
+            Overloaded: Admission control applies, and no plan would serve the request in time.
         """
-        decode, prefill = self._estimate(prompt, now_ms)
+        decode, prefill = self._estimate(request, now_ms)
         if not decode:
             raise Unavailable("no decode worker is ready for this request")
         if self.settings.disaggregation == "never":
             prefill = []
-        pools = Pools(decode, prefill, prompt.num_tokens, now_ms)
+        pools = PoolEstimates(decode, prefill, request.num_tokens, now_ms)
         chosen, candidates = self._policy.choose(pools, commit)
-        if prompt.may_be_refused:
-            chosen = self._admission.admit(self.settings, prompt, chosen, candidates, now_ms)
+        if request.may_be_refused:
+            chosen = self._admission.admit(self.settings, request, chosen, candidates, now_ms)
         yield_ms = self.settings.ageing * chosen.compute_ms * self.settings.sorts_queues
         plan = RoutingPlan(chosen, yield_ms, candidates)
         if commit:
-            self._book(prompt, plan, now_ms)
+            self._track(request, plan, now_ms)
         return plan
 
     def _estimate(
-        self, prompt: RoutingRequest, now_ms: float
+        self, request: RoutingRequest, now_ms: float
     ) -> tuple[list[Estimate], list[Estimate]]:
-        """The decode workers' estimates, and the prefill workers'."""
-        views = [self.views[worker] for worker in prompt.workers if worker in self.views]
-        turn = self._random.randrange(len(views) or 1)
-        able = [v for v in views[turn:] + views[:turn] if prompt.num_tokens < v.max_model_len]
+        """Return the estimates for the decode workers, and those for the prefill workers."""
+        views = [self.views[worker] for worker in request.workers if worker in self.views]
+        # A random rotation makes ties fall on different workers.
+        offset = self._random.randrange(len(views) or 1)
+        eligible = [
+            v for v in views[offset:] + views[:offset] if request.num_tokens < v.max_model_len
+        ]
         estimates: dict[Role, list[Estimate]] = {"decode": [], "prefill": []}
-        for fingerprint, names in prompt.names.items():
-            digest, held = fingerprint.digest(), self._pools.overlaps(names)
-            alike = [view for view in able if view.fingerprint == digest]
+        for fingerprint, block_hashes in request.block_hashes.items():
+            digest, overlaps = fingerprint.digest(), self._pool_index.overlaps(block_hashes)
+            compatible = [view for view in eligible if view.fingerprint == digest]
             model = CostModel(
                 self.settings,
-                prompt,
-                names,
+                request,
+                block_hashes,
                 fingerprint.block_size,
-                {view.card.id: held.get(view.card.id, 0) for view in alike},
-                {tier: index.overlaps(names) for tier, index in self._tiers.items()},
+                {view.card.id: overlaps.get(view.card.id, 0) for view in compatible},
+                {tier: index.overlaps(block_hashes) for tier, index in self._tier_indexes.items()},
                 now_ms,
             )
             for role, found in estimates.items():
-                pool = [view for view in alike if prompt.workers[view.card.id] == role]
+                pool = [view for view in compatible if request.workers[view.card.id] == role]
                 found += map(model.estimate, model.shortlist(pool))
         return estimates["decode"], estimates["prefill"]
 
-    def _book(self, prompt: RoutingRequest, plan: RoutingPlan, now_ms: float) -> None:
-        chosen, booking = plan.chosen, None
+    def _track(self, request: RoutingRequest, plan: RoutingPlan, now_ms: float) -> None:
+        chosen, pending = plan.chosen, None
         for worker in filter(None, [chosen.prefill, chosen.decode]):
             view, computes = self.views[worker], worker == (chosen.prefill or chosen.decode)
-            names = prompt.names[view.card.model.fingerprint]
-            booking = InFlightPrefill(
-                names,
-                booked_ms=now_ms,
-                due_ms=now_ms + prompt.priority * PRIORITY_MS + plan.yield_ms,
+            block_hashes = request.block_hashes[view.card.model.fingerprint]
+            pending = InFlightPrefill(
+                block_hashes,
+                routed_ms=now_ms,
+                due_ms=now_ms + request.priority * PRIORITY_MS + plan.yield_ms,
                 work_ms=chosen.compute_ms * computes,
-                num_tokens=(prompt.num_tokens - chosen.cached_tokens) * computes,
-                stream_tokens=prompt.num_tokens * (worker == chosen.decode),
-                lands_ms=None if computes else now_ms + chosen.ttft_ms,
-                at_prefill=booking,
+                num_tokens=(request.num_tokens - chosen.cached_tokens) * computes,
+                stream_tokens=request.num_tokens * (worker == chosen.decode),
+                kv_arrival_ms=None if computes else now_ms + chosen.ttft_ms,
+                at_prefill=pending,
             )
-            view.track(prompt.request_id, booking)
-            if guess := self._guesses.get(worker):
-                self._pools.update(worker, names, removed=guess.add(names))
+            view.track(request.request_id, pending)
+            if cache := self._approximate_caches.get(worker):
+                self._pool_index.update(worker, block_hashes, removed=cache.add(block_hashes))
 
     def _forget_cache(self, worker: WorkerId) -> None:
-        for index in self._pools, *self._tiers.values():
+        for index in self._pool_index, *self._tier_indexes.values():
             index.forget(worker)

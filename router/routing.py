@@ -1,4 +1,4 @@
-"""The router as a frontend uses it, whether it is in the same process or not."""
+"""The interface that a frontend routes through, and its implementation for an embedded router."""
 
 import logging
 from collections.abc import Mapping
@@ -16,16 +16,16 @@ log = logging.getLogger(__name__)
 
 class Routing(Protocol):
     async def plan(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan:
-        """Raises as `Router.plan` does."""
+        """See `Router.plan`."""
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
-        """Returns the policy now in force. A `RequestError` leaves it as it was."""
+        """Apply changes, and return the new policy. After a `RequestError`, nothing has changed."""
 
 
 @dataclass(frozen=True, slots=True)
 class EmbeddedRouting:
     router: Router
-    subject: str = "the policy"  # As the log calls it.
+    subject: str = "the policy"  # How log lines refer to this policy.
 
     async def plan(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan:
         return self.router.plan(prompt, now_ms(), commit)

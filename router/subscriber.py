@@ -1,4 +1,4 @@
-"""Keeping a standalone router told of every worker's reports."""
+"""Subscribes a standalone router to the KV events and load reports of every worker."""
 
 import asyncio
 import logging
@@ -17,37 +17,38 @@ log = logging.getLogger(__name__)
 
 
 async def subscribe_to_workers(router: Router, discovery: Discovery, bus: EventBus) -> None:
-    roster = WorkerTasks(discovery)
+    workers = WorkerTasks(discovery)
 
-    async def follow(card: WorkerCard) -> None:
-        told = None
-        while roster.is_registered(card.id):
-            if card.role == "embed":  # Frontends choose among those themselves.
+    async def subscribe(card: WorkerCard) -> None:
+        last_logged = None
+        while workers.is_registered(card.id):
+            if card.role == "embed":  # Frontends route to embed workers themselves.
                 await asyncio.sleep(RETRY_S)
                 continue
             try:
-                await _relay(router, card, bus)
+                await _apply_reports(router, card, bus)
             except Unavailable as error:
                 await asyncio.sleep(RETRY_S)
-                if str(error) != told and roster.is_registered(
-                    card.id
-                ):  # Or it left in good order.
-                    told = str(error)
-                    log.warning("worker %s at %s is unreachable: %s", card.id, card.address, told)
+                # A worker that has deregistered meanwhile shut down cleanly.
+                if str(error) != last_logged and workers.is_registered(card.id):
+                    last_logged = str(error)
+                    log.warning(
+                        "worker %s at %s is unreachable: %s", card.id, card.address, last_logged
+                    )
 
-    await roster.run(follow)
+    await workers.run(subscribe)
 
 
-async def _relay(router: Router, card: WorkerCard, bus: EventBus) -> None:
+async def _apply_reports(router: Router, card: WorkerCard, bus: EventBus) -> None:
     async with aclosing(bus.reports(card.peer)) as reports:
         async with silence_timeout(Unavailable):
             snapshot = await anext(reports)
         router.add(card, snapshot, now_ms())
         log.info("%s worker %s has joined", card.role, card.id)
         try:
-            async with silence_timeout(Unavailable) as heard:
+            async with silence_timeout(Unavailable) as reset_timeout:
                 async for report in reports:
-                    heard()
+                    reset_timeout()
                     router.apply(card.id, report, now_ms())
         finally:
             router.remove(card.id)

@@ -1,7 +1,8 @@
-"""One worker as a router sees it: its last report, plus what this router has sent it since.
+"""The router's view of a worker's load: its last report, plus the requests routed to it since.
 
-Reports cover every frontend's requests, so routers agree without talking to each other, and one
-that dies leaves nothing behind. But reports lag, and alone would send a burst to a single worker.
+A report counts the requests of every frontend, so several routers agree without talking to each
+other, and one that dies leaves no stale state. But reports lag, so a router that relied on them
+alone would send a whole burst to one worker.
 """
 
 from collections.abc import Sequence
@@ -12,35 +13,34 @@ from baton.runtime.blocks import BlockHash, count_shared, is_worth_awaiting
 from baton.runtime.cards import WorkerCard, WorkerId
 from baton.runtime.events.reports import Report
 
-_PATIENCE_MS = 2000  # A request that a worker has not reported by then was never sent.
+_REPORT_TIMEOUT_MS = 2000  # A request not reported by then is assumed never to have been sent.
 
 
 @dataclass(slots=True)
 class InFlightPrefill:
-    """A prompt sent to a worker, until the worker has all of its blocks."""
+    """A request that was routed to a worker, tracked until the worker has the prompt's KV."""
 
-    names: Sequence[BlockHash]
-    booked_ms: float
-    due_ms: float
-    work_ms: float
-    num_tokens: int  # To compute here.
-    stream_tokens: int  # 0 on a prefill worker.
-    lands_ms: float | None = None  # When its blocks are expected, if a prefill worker makes them.
+    block_hashes: Sequence[BlockHash]
+    routed_ms: float
+    due_ms: float  # Its position in the worker's queue, which is sorted by due time.
+    work_ms: float  # The time to compute it on this worker.
+    num_tokens: int  # The tokens to compute on this worker.
+    stream_tokens: int  # The prompt's length on a decode worker, and 0 on a prefill worker.
+    kv_arrival_ms: float | None = None  # When its KV is expected, if a prefill worker computes it.
     is_reported: bool = False
-    # A decode worker that lacks room holds a prompt back, so its prefill worker cannot report it.
+    # A decode worker with no free blocks queues a request before it contacts the prefill worker.
+    # The prefill worker cannot report it yet, so its entry there must not time out meanwhile.
     at_prefill: "InFlightPrefill | None" = None
-    held_back_ms: float = -inf
+    held_back_ms: float = -inf  # When the decode worker last reported the request as queued.
 
 
 class WorkerView:
     def __init__(self, card: WorkerCard, snapshot: Report, now_ms: float) -> None:
         self.card = card
-        self.fingerprint, self.max_model_len = (
-            card.model.fingerprint.digest(),
-            card.model.max_model_len,
-        )
-        self.partners: set[WorkerId] = set()  # Those that it can exchange blocks with.
-        self.bookings: dict[str, InFlightPrefill] = {}
+        self.fingerprint = card.model.fingerprint.digest()
+        self.max_model_len = card.model.max_model_len
+        self.partners: set[WorkerId] = set()  # The workers that it can exchange KV blocks with.
+        self.in_flight: dict[str, InFlightPrefill] = {}
         self.apply(snapshot, now_ms)
 
     def apply(self, report: Report, now_ms: float) -> None:
@@ -50,45 +50,58 @@ class WorkerView:
         self.step_end_ms = now_ms + load.step_left_ms
         self.requests = load.running + load.waiting
         self.streams, self.stream_tokens = load.streams, load.stream_tokens
-        self.queued_tokens = sum(job.num_tokens for job in load.queue)
-        # Each with its due time and its work.
-        self.queue = [(now_ms + job.due_ms, job.work_ms) for job in load.queue if job.work_ms]
+        self.queued_tokens = sum(prompt.num_tokens for prompt in load.queue)
+        # The due time and the compute time of each queued prompt.
+        self.queue = [
+            (now_ms + prompt.due_ms, prompt.work_ms) for prompt in load.queue if prompt.work_ms
+        ]
         self.idle_at_ms = self.step_end_ms + sum(work_ms for _, work_ms in self.queue)
 
-        arrived, queued = set(report.arrived), {job.request_id for job in load.queue}
-        for request_id, booking in list(self.bookings.items()):
+        arrived, queued = set(report.arrived), {prompt.request_id for prompt in load.queue}
+        for request_id, pending in list(self.in_flight.items()):
             if request_id in queued:
-                booking.is_reported = True
-                if booking.at_prefill:
-                    booking.at_prefill.held_back_ms = now_ms
+                pending.is_reported = True
+                if pending.at_prefill:
+                    pending.at_prefill.held_back_ms = now_ms
             elif (
-                booking.is_reported
+                pending.is_reported
                 or request_id in arrived
-                or now_ms - max(booking.booked_ms, booking.held_back_ms) > _PATIENCE_MS
+                or now_ms - max(pending.routed_ms, pending.held_back_ms) > _REPORT_TIMEOUT_MS
             ):
-                del self.bookings[request_id]
+                del self.in_flight[request_id]
             else:
-                self._count(booking)
+                self._add_to_load(pending)
 
-    def track(self, request_id: str, booking: InFlightPrefill) -> None:
-        self.bookings[request_id] = booking
-        self._count(booking)
+    def track(self, request_id: str, pending: InFlightPrefill) -> None:
+        self.in_flight[request_id] = pending
+        self._add_to_load(pending)
 
-    def coming(self, names: Sequence[BlockHash], depth: int) -> tuple[int, InFlightPrefill | None]:
-        """How far past `depth` the prompts in hand will take these names, and which one will."""
-        supplier = None
-        for booking in self.bookings.values():
-            theirs = booking.names
-            if depth < len(names) and depth < len(theirs) and theirs[depth] == names[depth]:
-                shared = count_shared(names, theirs)
-                if booking.lands_ms is None or is_worth_awaiting(depth, shared, len(theirs)):
-                    depth, supplier = shared, booking
-        return depth, supplier
+    def overlap_with_in_flight(
+        self, block_hashes: Sequence[BlockHash], overlap: int
+    ) -> tuple[int, InFlightPrefill | None]:
+        """Extend `overlap` by the blocks that in-flight prompts will produce here.
 
-    def _count(self, booking: InFlightPrefill) -> None:
+        Returns the new overlap, and the in-flight prompt to wait for, if there is one.
+        """
+        awaited = None
+        for pending in self.in_flight.values():
+            other_hashes = pending.block_hashes
+            if (
+                overlap < len(block_hashes)
+                and overlap < len(other_hashes)
+                and other_hashes[overlap] == block_hashes[overlap]
+            ):
+                shared = count_shared(block_hashes, other_hashes)
+                if pending.kv_arrival_ms is None or is_worth_awaiting(
+                    overlap, shared, len(other_hashes)
+                ):
+                    overlap, awaited = shared, pending
+        return overlap, awaited
+
+    def _add_to_load(self, pending: InFlightPrefill) -> None:
         self.requests += 1
-        self.streams += booking.stream_tokens > 0
-        self.stream_tokens += booking.stream_tokens
-        self.queued_tokens += booking.num_tokens
-        self.queue.append((booking.due_ms, booking.work_ms))
-        self.idle_at_ms = max(self.idle_at_ms, booking.booked_ms) + booking.work_ms
+        self.streams += pending.stream_tokens > 0
+        self.stream_tokens += pending.stream_tokens
+        self.queued_tokens += pending.num_tokens
+        self.queue.append((pending.due_ms, pending.work_ms))
+        self.idle_at_ms = max(self.idle_at_ms, pending.routed_ms) + pending.work_ms

@@ -29,6 +29,11 @@ def number(kind: type[float], minimum: float, maximum: float) -> Callable[[str],
     return parse
 
 
+def flag_adder(group: argparse._ActionsContainer) -> Callable[..., object]:
+    """`group.add_argument`, but with the help text as its second argument."""
+    return lambda flag, text, **options: group.add_argument(flag, help=text, **options)
+
+
 def parse_url(text: str) -> URL:
     """Parse `--url`. The scheme is optional, and a trailing `/v1` or API route is dropped."""
     text = re.sub(r"/v1((/chat)?/completions)?$", "", text.strip().rstrip("/"))

@@ -4,11 +4,9 @@ import argparse
 import json
 import os
 import secrets
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from baton.cli.arguments import PLOT_SUFFIXES, check_plot, number
+from baton.cli.arguments import PLOT_SUFFIXES, check_plot, flag_adder, number
 from baton.runtime.errors import SettingsError
 
 _DEFAULT_URL = "http://127.0.0.1:8000"
@@ -81,10 +79,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = _EPILOG
     count, length, positive = number(int, 1, 10**6), number(int, 1, 2**24), number(float, 1e-6, 1e9)
 
-    def add_to(group: argparse._ActionsContainer, flag: str, text: str, **options: Any) -> None:
-        group.add_argument(flag, help=text, **options)
-
-    add = partial(add_to, parser.add_argument_group("Server"))
+    add = flag_adder(parser.add_argument_group("Server"))
     add("--url", f"The scheme and /v1 are optional. Default: BATON_URL, or {_DEFAULT_URL}.")
     add("--model", "Default: the only model that /v1/models lists.", metavar="NAME")
     add("--api-key", "Never printed. Default: BATON_API_KEY, or OPENAI_API_KEY.", metavar="KEY")
@@ -95,7 +90,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", text, metavar="S", type=positive, default=600)
 
     load = parser.add_argument_group("Load")
-    add = partial(add_to, load.add_mutually_exclusive_group())
+    add = flag_adder(load.add_mutually_exclusive_group())
     text = f"Keep N conversations in flight. Default: {_CONCURRENCY}, or a trace's own times."
     add("--concurrency", text, metavar="N", type=count)
     text = "Start R conversations a second at Poisson times, however far behind the server is."
@@ -104,9 +99,9 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         f"The total to send. Default: 4 rounds of the concurrency and at least {_MIN_REQUESTS}, "
         "or the whole trace."
     )
-    add_to(load, "--requests", text, metavar="N", type=count)
+    load.add_argument("--requests", metavar="N", type=count, help=text)
 
-    add = partial(add_to, parser.add_argument_group("Workload"))
+    add = flag_adder(parser.add_argument_group("Workload"))
     add("--workload", "Default: random, or trace if --trace is given.", choices=_WORKLOADS)
     add("--input-length", "Tokens in a prompt or turn. Default: 256.", metavar="N", type=length)
     add("--output-length", "Tokens in a reply. Default: 64.", metavar="N", type=length)
@@ -122,7 +117,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "A folder or hub id. Prompts are then words of exactly one token each."
     add("--tokenizer", text, metavar="MODEL")
 
-    add = partial(add_to, parser.add_argument_group("Report"))
+    add = flag_adder(parser.add_argument_group("Report"))
     text = "target for goodput. Default: 5 times the idle server's."
     add("--ttft-ms", f"The TTFT {text}", metavar="MS", type=positive)
     add("--itl-ms", f"The mean ITL {text}", metavar="MS", type=positive)

@@ -1,4 +1,4 @@
-"""`baton replay`."""
+"""`baton replay`: its flags, and its two modes: comparing policies and finding a cluster size."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from typing import get_args
 from rich.console import Console
 from rich.progress import track
 
-from baton.cli.arguments import PLOT_SUFFIXES, check_plot, number
+from baton.cli.arguments import PLOT_SUFFIXES, check_folder_exists, check_plot, flag_adder, number
 from baton.cli.flags import parse_command
 from baton.planner.autoscale.autoscaler import AutoscaleConfig
 from baton.planner.replay import charts
@@ -33,7 +33,7 @@ from baton.runtime.telemetry.logs import printable
 from baton.runtime.timing import H100_8B
 from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
 
-Trace = list[RecordedRequest]
+TrafficTrace = list[RecordedRequest]
 
 _POOL_SIZE = 4
 
@@ -41,12 +41,11 @@ _POOL_SIZE = 4
 def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _add_arguments(parser)
     settings, args = parse_command(parser, arguments, ReplaySettings)
-    expand_sweep(
-        RouterSettings.take_from(settings.router), _axes(args)
-    )  # What is wrong there is refused before the trace is read.
+    policy = RouterSettings.take_from(settings.router)
+    expand_sweep(policy, _axes(args))  # Refuse a bad sweep before reading a large file.
     _check_outputs(args)
     profile = read_profile(args.profile) if args.profile else H100_8B
-    trace = read_traffic_trace(args.trace, args.limit)
+    traffic = read_traffic_trace(args.trace, args.limit)
     step_tokens = args.max_num_batched_tokens or profile.timing.step_tokens
     scenario = Scenario(
         num_prefill=_POOL_SIZE if args.prefill is None else args.prefill,
@@ -54,30 +53,32 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         kv_cache_tokens=args.kv_cache_tokens,
         max_num_seqs=args.max_num_seqs,
         timing=replace(profile.timing, step_tokens=step_tokens),
-        router=RouterSettings.take_from(settings.router),
+        router=policy,
         speedup=args.speedup,
         sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
-        rules=AutoscaleConfig.of(settings),
+        config=AutoscaleConfig.of(settings),
         autoscales=args.autoscale,
     )
     try:
-        (_size if args.find_size else _compare)(args, trace, scenario, profile.description)
+        (_find_size if args.find_size else _compare)(args, traffic, scenario, profile.description)
     except OSError as error:
         if not error.filename:
             raise
         raise SettingsError(f"cannot write {error.filename}: {error.strerror}") from error
 
 
-def _size(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: str) -> None:
+def _find_size(
+    args: argparse.Namespace, traffic: TrafficTrace, scenario: Scenario, profile: str
+) -> None:
     with Console(stderr=True).status("Replaying") as status:
         capacity = plan_capacity(
-            trace,
+            traffic,
             scenario,
             args.attainment,
             args.max_workers,
             lambda prefill, decode: status.update(f"Replaying on {prefill} + {decode} workers"),
         )
-    title = printable(f"{len(trace)} requests at {args.speedup:g}x. Timing: {profile}")
+    title = printable(f"{len(traffic)} requests at {args.speedup:g}x. Timing: {profile}")
     if args.json:
         sizes = [
             {"workers": each.workers, "prefill": each.prefill, "decode": each.decode}
@@ -105,25 +106,27 @@ def _size(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: s
         print(f"The fewest that keep {goal}: {split}")
 
 
-def _compare(args: argparse.Namespace, trace: Trace, scenario: Scenario, profile: str) -> None:
+def _compare(
+    args: argparse.Namespace, traffic: TrafficTrace, scenario: Scenario, profile: str
+) -> None:
     policies = expand_sweep(scenario.router, _axes(args))
-    errors = Console(stderr=True)
-    shown = track(
+    stderr = Console(stderr=True)
+    with_progress = track(
         policies.items(),
         "Replaying",
-        console=errors,
+        console=stderr,
         transient=True,
-        disable=not errors.is_terminal,
+        disable=not stderr.is_terminal,
     )
 
     def summarize(policy: RouterSettings) -> Summary:
-        return replay(trace, replace(scenario, router=policy))
+        return replay(traffic, replace(scenario, router=policy))
 
-    runs = [SweepRun(label, policy, summarize(policy)) for label, policy in shown]
+    runs = [SweepRun(label, policy, summarize(policy)) for label, policy in with_progress]
     best, tied = keep_defaults_on_ties(runs, args.objective, scenario.router, summarize)
     verdict = _verdict(args, best, tied)
     title = printable(
-        f"{len(trace)} requests at {args.speedup:g}x, on {scenario.num_prefill} prefill and "
+        f"{len(traffic)} requests at {args.speedup:g}x, on {scenario.num_prefill} prefill and "
         f"{scenario.num_decode} decode workers{' at first' * args.autoscale}. Timing: {profile}"
     )
     _print(args, runs, best, title, profile)
@@ -147,34 +150,43 @@ def _verdict(args: argparse.Namespace, best: SweepRun, tied: list[str]) -> str:
 
 def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s TRACE [options]"
-    parser.add_argument(
-        "trace", metavar="TRACE", type=Path, help="JSON Lines: see docs/guides/tuning.md."
-    )
-    add = parser.add_argument_group("Replay").add_argument
-    count, default = number(int, 1, 2**31), "Default: %(default)s."
-    pool = f"Default: {_POOL_SIZE}."
-    add("--limit", metavar="N", type=count, help="Only the first N requests.")
-    add("--speedup", metavar="X", type=number(float, 1e-6, 1e6), default=1.0, help=default)
-    add("--prefill", metavar="N", type=number(int, 0, 4096), help=pool)
-    add("--decode", metavar="N", type=number(int, 1, 4096), help=pool)
-    add("--kv-cache-tokens", metavar="N", type=count, default=1 << 20, help=default)
-    add("--max-num-seqs", metavar="N", type=count, default=256, help=default)
-    add("--max-num-batched-tokens", metavar="N", type=count, help="Default: the profile's.")
-    add("--profile", metavar="FILE", type=Path, help=f"Default: {H100_8B.description}.")
-    add("--autoscale", action="store_true", help="Switch roles as `baton autoscale` would.")
-    add = parser.add_argument_group("Capacity planning").add_argument
-    add("--find-size", action="store_true", help="Find the fewest workers, and their best split.")
-    share = f"Of requests, that must meet both targets. {default}"
-    add("--attainment", metavar="SHARE", type=number(float, 0.01, 1), default=0.9, help=share)
-    add("--max-workers", metavar="N", type=number(int, 1, 4096), default=64, help=default)
-    add = parser.add_argument_group("Comparing").add_argument
-    modes = ",".join(get_args(RouterMode))
-    add("--compare", metavar="MODES", nargs="?", const=modes, help="Between commas. Bare: all.")
-    add("--sweep", metavar="KEY=A,B", action="append", default=[], help="A [router] key's values.")
-    add("--objective", choices=OBJECTIVES, default="goodput", help=f"What is best. {default}")
-    add("--write-config", metavar="FILE", type=Path, help="Write the best policy to a new file.")
-    add("--plot", metavar="FILE", type=Path, help=f"A {' or '.join(PLOT_SUFFIXES)} file.")
-    add("--json", action="store_true", help="The best run's figures, and with several, all runs.")
+    text = "Recorded traffic in JSON Lines: see docs/guides/tuning.md."
+    parser.add_argument("trace", metavar="TRACE", type=Path, help=text)
+    count = number(int, 1, 2**31)
+
+    add = flag_adder(parser.add_argument_group("Replay"))
+    add("--limit", "Replay only the first N requests.", metavar="N", type=count)
+    text = "Divide the time between arrivals by X. Default: 1."
+    add("--speedup", text, metavar="X", type=number(float, 1e-6, 1e6), default=1.0)
+    text = f"workers to simulate. Default: {_POOL_SIZE}."
+    add("--prefill", f"Prefill {text}", metavar="N", type=number(int, 0, 4096))
+    add("--decode", f"Decode {text}", metavar="N", type=number(int, 1, 4096))
+    text = "of each worker. Default: %(default)s."
+    add("--kv-cache-tokens", f"The KV pool {text}", metavar="N", type=count, default=1 << 20)
+    add("--max-num-seqs", f"The batch size {text}", metavar="N", type=count, default=256)
+    text = "The token budget of a step. Default: the profile's."
+    add("--max-num-batched-tokens", text, metavar="N", type=count)
+    text = f"A worker's timing profile. Default: {H100_8B.description}."
+    add("--profile", text, metavar="FILE", type=Path)
+    add("--autoscale", "Switch roles as `baton autoscale` would.", action="store_true")
+
+    add = flag_adder(parser.add_argument_group("Capacity planning"))
+    add("--find-size", "Find the fewest workers, and their best split.", action="store_true")
+    text = "The share of requests that must meet both targets. Default: 0.9."
+    add("--attainment", text, metavar="SHARE", type=number(float, 0.01, 1), default=0.9)
+    text = "The largest size to try. Default: 64."
+    add("--max-workers", text, metavar="N", type=number(int, 1, 4096), default=64)
+
+    add = flag_adder(parser.add_argument_group("Comparing"))
+    text = "Comma-separated router modes. With no value, all of them."
+    add("--compare", text, metavar="MODES", nargs="?", const=",".join(get_args(RouterMode)))
+    text = "Values to try for a key of [router]. If repeated, every combination is run."
+    add("--sweep", text, metavar="KEY=A,B", action="append", default=[])
+    text = "How the best run is chosen. Default: goodput."
+    add("--objective", text, choices=OBJECTIVES, default="goodput")
+    add("--write-config", "Write the best policy to a new file.", metavar="FILE", type=Path)
+    add("--plot", f"Plot to a {' or '.join(PLOT_SUFFIXES)} file.", metavar="FILE", type=Path)
+    add("--json", "Print the best run as JSON, with all runs under `runs`.", action="store_true")
 
 
 def _axes(args: argparse.Namespace) -> dict[str, list[str]]:
@@ -189,7 +201,7 @@ def _axes(args: argparse.Namespace) -> dict[str, list[str]]:
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    """Before the replays, which may take long."""
+    """Refuse conflicting flags and unwritable outputs before the replays, which may be slow."""
     if args.find_size and (args.compare or args.sweep or args.write_config):
         raise SettingsError(
             "--find-size takes one policy; leave out --compare, --sweep and --write-config"
@@ -201,19 +213,18 @@ def _check_outputs(args: argparse.Namespace) -> None:
     if path := args.write_config:
         if path.exists():
             raise SettingsError(f"{path} exists; --write-config needs a new file")
-        if not path.parent.is_dir():
-            raise SettingsError(f"cannot write {path}: there is no folder {path.parent}")
+        check_folder_exists(path)
 
 
 def _print(
     args: argparse.Namespace, runs: list[SweepRun], best: SweepRun, title: str, profile: str
 ) -> None:
-    def figures(run: SweepRun) -> dict[str, object]:
+    def as_json(run: SweepRun) -> dict[str, object]:
         return asdict(run.summary) | {"router": run.policy.model_dump()}
 
     if args.json:
-        others = {"runs": [figures(run) for run in runs]} if len(runs) > 1 else {}
-        print(json.dumps(figures(best) | {"profile": profile} | others, indent=2))
+        others = {"runs": [as_json(run) for run in runs]} if len(runs) > 1 else {}
+        print(json.dumps(as_json(best) | {"profile": profile} | others, indent=2))
         return
     print(title)
     Console().print(charts.table(runs))

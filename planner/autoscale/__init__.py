@@ -1,1 +1,1 @@
-"""`baton autoscale`: sizing the pools of a live cluster."""
+"""`baton autoscale`: sizes the prefill and decode pools of a live cluster."""

@@ -1,4 +1,12 @@
-"""Sizing one model's pools. No I/O and no clock: it is shown workers, and gives decisions."""
+"""Decides the roles of one model's workers, and how many workers it wants.
+
+Roles move toward the split that minimizes the utilization of the busier pool. They switch at most
+once in a window, and only if a pool is over 70% utilized and the switch relieves it by a tenth. The
+wanted size puts each pool at 90% utilization or less.
+
+It reacts to traffic and does not forecast. It does not see refused requests, so under heavy
+overload the wanted size rises in steps. It does no I/O and reads no clock.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,130 +28,148 @@ from baton.runtime.timing import Timing
 
 POLLS_PER_WINDOW = 10
 
-_UTILIZATION = 0.9  # Of the workers that are asked for.
-# Roles switch only to relieve a pool that is this loaded, and only by this much or more.
-_LEAST_PRESSURE, _LEAST_GAIN = 0.7, 0.1
-# An empty pool gets a worker at the first need, in workers, and loses it only under the second.
+_TARGET_UTILIZATION = 0.9  # The utilization that the wanted sizes aim for.
+# Roles switch only if a pool is this utilized, and its utilization would fall by this share.
+_MIN_UTILIZATION, _MIN_GAIN = 0.7, 0.1
+# Hysteresis: the prefill pool opens at the first need (in workers), and closes below the second.
 _FIRST_PREFILL_NEED, _LAST_PREFILL_NEED = 0.5, 0.25
 
 
 @dataclass(frozen=True, slots=True)
 class AutoscaleConfig:
-    goals: LatencyTargets = field(default_factory=LatencyTargets)
+    targets: LatencyTargets = field(default_factory=LatencyTargets)
     min_prefill: int = 1
     min_decode: int = 1
     window_ms: float = 10_000
 
     @classmethod
     def of(cls, settings: SizingSection) -> Self:
-        goals, window_ms = (
-            LatencyTargets(settings.ttft_ms, settings.itl_ms),
-            1000 * settings.autoscale_window,
+        targets = LatencyTargets(settings.ttft_ms, settings.itl_ms)
+        return cls(
+            targets, settings.min_prefill, settings.min_decode, 1000 * settings.autoscale_window
         )
-        return cls(goals, settings.min_prefill, settings.min_decode, window_ms)
 
 
 @dataclass(frozen=True, slots=True)
 class Decision:
     reason: str
     switches: Mapping[WorkerId, KvRole] = field(default_factory=dict)
-    wanted: Mapping[KvRole, int] | None = None  # None: it cannot say, so nothing should change.
+    wanted: Mapping[KvRole, int] | None = None  # None if unknown. Nothing should then scale.
     is_out_of_reach: bool = False
 
 
 class Autoscaler:
-    def __init__(self, rules: AutoscaleConfig) -> None:
-        self._rules, self._meter = rules, TrafficMeter(rules.window_ms)
+    def __init__(self, config: AutoscaleConfig) -> None:
+        self._config, self._meter = config, TrafficMeter(config.window_ms)
         self._switched_ms = -math.inf
 
     def decide(
         self, workers: Sequence[WorkerSnapshot], now_ms: float, disaggregates: bool = True
     ) -> Decision:
-        """Call it `POLLS_PER_WINDOW` times in a window, and carry out its switches at once."""
-        rules, traffic = self._rules, self._meter.observe(workers, now_ms)
-        if not (staying := [each for each in workers if not each.is_leaving]):
+        """Call this `POLLS_PER_WINDOW` times in a window, and apply the switches at once."""
+        config, traffic = self._config, self._meter.observe(workers, now_ms)
+        if not (active := [worker for worker in workers if not worker.is_draining]):
             return Decision("there is no worker")
-        num_able = sum(each.can_prefill for each in staying) if disaggregates else 0
-        most = max(0, min(num_able, len(staying) - rules.min_decode))
-        allowed, now = range(min(rules.min_prefill, most), most + 1), _count(staying, "prefill")
+        num_can_prefill = sum(worker.can_prefill for worker in active) if disaggregates else 0
+        max_prefill = max(0, min(num_can_prefill, len(active) - config.min_decode))
+        allowed, num_now = (
+            range(min(config.min_prefill, max_prefill), max_prefill + 1),
+            _count(active, "prefill"),
+        )
         wanted: dict[KvRole, int] | None
-        best, wanted, is_out_of_reach = min(max(now, allowed[0]), most), None, False
-        reason = "it has not yet watched for a whole window"
+        best, wanted, is_out_of_reach = min(max(num_now, allowed[0]), max_prefill), None, False
+        reason = "the first window has not ended yet"
         if traffic:
             try:
                 needs = required_workers(
-                    traffic, _typical(staying), rules.goals, now, len(staying) - now
+                    traffic, _typical_worker(active), config.targets, num_now, len(active) - num_now
                 )
             except TargetOutOfReach as error:
                 reason, is_out_of_reach = str(error), True
             else:
-                needs = needs if num_able else RequiredWorkers(0, needs.prefill + needs.decode)
+                needs = (
+                    needs if num_can_prefill else RequiredWorkers(0, needs.prefill + needs.decode)
+                )
                 wanted = {
-                    "prefill": _whole(needs.prefill, rules.min_prefill if num_able else 0),
-                    "decode": _whole(needs.decode, rules.min_decode),
+                    "prefill": _round_up(
+                        needs.prefill, config.min_prefill if num_can_prefill else 0
+                    ),
+                    "decode": _round_up(needs.decode, config.min_decode),
                 }
                 reason = (
                     f"{1000 * traffic.prompts_per_ms:.3g} prompts a second take "
                     f"{needs.prefill:.2f} prefill workers, and {traffic.replies:.0f} replies "
                     f"take {needs.decode:.2f} decode workers"
                 )
-                if now_ms - self._switched_ms >= rules.window_ms:
-                    best = _balance(needs, len(staying), best, allowed)
-        if now not in allowed:
-            sizes = f"{rules.min_prefill} prefill and, first, {rules.min_decode} decode workers"
-            cause = f"the least sizes are {sizes}" if num_able else "prefill workers have no use"
+                if now_ms - self._switched_ms >= config.window_ms:
+                    best = _balance(needs, len(active), best, allowed)
+        if num_now not in allowed:
+            sizes = f"{config.min_decode} decode and then {config.min_prefill} prefill workers"
+            cause = (
+                f"the minimum is {sizes}" if num_can_prefill else "prefill workers cannot be used"
+            )
             reason = f"{cause}; {reason}"
-        if best != now:
+        if best != num_now:
             self._switched_ms = now_ms
-        return Decision(reason, _switches(staying, best - now), wanted, is_out_of_reach)
+        return Decision(reason, _switches(active, best - num_now), wanted, is_out_of_reach)
 
 
 def _count(workers: Sequence[WorkerSnapshot], role: KvRole) -> int:
-    return sum(each.role == role for each in workers)
+    return sum(worker.role == role for worker in workers)
 
 
-def _whole(need: float, least: int) -> int:
-    return max(least, math.ceil(need / _UTILIZATION))
+def _round_up(need: float, minimum: int) -> int:
+    return max(minimum, math.ceil(need / _TARGET_UTILIZATION))
 
 
-def _typical(workers: Sequence[WorkerSnapshot]) -> WorkerCapacity:
-    """A role's timing is from its own workers, since each has fitted the steps that it runs."""
+def _typical_worker(workers: Sequence[WorkerSnapshot]) -> WorkerCapacity:
+    """Take medians. Each role's timing comes from its own workers, which fit their own steps."""
 
     def timing(role: KvRole, num_tokens: int) -> Timing:
-        timings = [each.timing for each in workers if each.role == role]
-        timings = timings or [each.timing for each in workers]
-        return sorted(timings, key=lambda each: each.prefill_ms(0, num_tokens))[len(timings) // 2]
+        timings = [worker.timing for worker in workers if worker.role == role]
+        timings = timings or [worker.timing for worker in workers]
+        return sorted(timings, key=lambda worker: worker.prefill_ms(0, num_tokens))[
+            len(timings) // 2
+        ]
 
     return WorkerCapacity(
         timing("prefill", 1024),
         timing("decode", 16),
-        median_low(each.max_num_seqs for each in workers),
-        median_low(each.kv_cache_tokens for each in workers),
+        median_low(worker.max_num_seqs for worker in workers),
+        median_low(worker.kv_cache_tokens for worker in workers),
     )
 
 
-def _balance(needs: RequiredWorkers, total: int, now: int, allowed: range) -> int:
-    """The number of prefill workers that leaves the busier pool least busy."""
+def _balance(needs: RequiredWorkers, total: int, num_now: int, allowed: range) -> int:
+    """Choose the number of prefill workers that minimizes the busier pool's utilization."""
 
-    def pressure(num_prefill: int) -> float:
+    def utilization(num_prefill: int) -> float:
         if not num_prefill:
             return (needs.prefill + needs.decode) / total
         return max(needs.prefill / num_prefill, needs.decode / (total - num_prefill))
 
-    # No pool at all always looks best, since this leaves out what prompts do to streams.
-    is_needless = needs.prefill < (_LAST_PREFILL_NEED if now else _FIRST_PREFILL_NEED)
-    split = [count for count in allowed if count or is_needless] or [0]
-    best = min(split, key=lambda count: (pressure(count), abs(count - now)))
-    if pressure(now) < _LEAST_PRESSURE:
-        return now
-    return best if now not in split or pressure(best) <= (1 - _LEAST_GAIN) * pressure(now) else now
+    # Zero prefill workers always scores best, as `utilization` ignores how prefill stalls decoding.
+    is_prefill_unneeded = needs.prefill < (_LAST_PREFILL_NEED if num_now else _FIRST_PREFILL_NEED)
+    split = [count for count in allowed if count or is_prefill_unneeded] or [0]
+    best = min(split, key=lambda count: (utilization(count), abs(count - num_now)))
+    if utilization(num_now) < _MIN_UTILIZATION:
+        return num_now
+    return (
+        best
+        if num_now not in split or utilization(best) <= (1 - _MIN_GAIN) * utilization(num_now)
+        else num_now
+    )
 
 
 def _switches(workers: Sequence[WorkerSnapshot], more_prefill: int) -> dict[WorkerId, KvRole]:
-    """Those with least in hand go, since their replies must move."""
+    """Switch the least loaded workers, because the requests on them must migrate."""
     role: KvRole = "prefill" if more_prefill > 0 else "decode"
-    able = [each for each in workers if each.role != role and each.can_prefill]
-    able.sort(
-        key=lambda each: (each.load.reply_tokens, each.load.running + each.load.waiting, each.id)
+    eligible = [worker for worker in workers if worker.role != role and worker.can_prefill]
+    eligible.sort(
+        key=lambda worker: (
+            worker.load.reply_tokens,
+            worker.load.running + worker.load.waiting,
+            worker.id,
+        )
     )
-    return {each.id: role for each in able[: abs(more_prefill)]}
+    return {worker.id: role for worker in eligible[: abs(more_prefill)]}

@@ -1,4 +1,14 @@
-"""Autoscalers on a live cluster: reading a frontend's `/admin`, and acting through it."""
+"""Runs an `Autoscaler` for each model of a live cluster, through a frontend's `/admin` routes.
+
+It switches no role for load and exports no wanted size, so that nothing scales on a guess: in its
+first window, while the frontend does not answer, while a worker is unreachable, stuck or over 5 s
+late with its report, and while a target is out of reach. A model with no reachable decode worker
+still gets one from its prefill pool.
+
+If several autoscalers run, a lease lets one of them control each model. The lease is stored on the
+model's worker with the lowest id, which all frontends agree on, so it may change hands when that
+worker changes. It lasts 15 s, and is released at shutdown. A dry run takes no lease.
+"""
 
 import logging
 import math
@@ -34,25 +44,25 @@ class Admin(Protocol):
 @dataclass(eq=False)
 class AutoscaleController(Collector):
     admin: Admin
-    rules: AutoscaleConfig
-    name: str  # As other autoscalers are told.
+    config: AutoscaleConfig
+    name: str  # Identifies this autoscaler as the holder of a lease.
     only_model: str | None = None
     dry_run: bool = False
     pool_label: str = ""
     decisions: Mapping[str, Decision] = field(default_factory=dict)  # The latest, by model.
     _autoscalers: dict[str, Autoscaler] = field(default_factory=dict)
-    _told: dict[str, tuple[object, float]] = field(default_factory=dict)
-    _keepers: dict[str, str] = field(default_factory=dict)  # The worker with each model's lease.
+    _last_logged: dict[str, tuple[object, float]] = field(default_factory=dict)
+    _lease_workers: dict[str, str] = field(default_factory=dict)  # By model.
     _disaggregates: bool = True
 
     def poll(self, now_ms: float) -> None:
-        """Raises if the frontend cannot be asked. Nothing is then published."""
+        """Decide and act for every model. If the frontend fails, clear the metrics and raise."""
         try:
             workers = self.admin.get("cluster")["workers"]
         except BatonError:
             self.decisions, self._autoscalers = {}, {}
             raise
-        with suppress(Unavailable):  # Frontends serve on while a router is away.
+        with suppress(Unavailable):  # Serving goes on while a standalone router is down.
             self._disaggregates = self.admin.get("router")["disaggregation"] != "never"
         models = defaultdict[str, list[Json]](
             list, {self.only_model: []} if self.only_model else {}
@@ -61,33 +71,33 @@ class AutoscaleController(Collector):
             if worker["role"] != "embed" and self.only_model in (None, worker["model"]):
                 models[worker["model"]].append(worker)
         decisions, served = {}, sorted({worker["model"] for worker in workers})
-        for model, listed in models.items():
+        for model, workers_of_model in models.items():
             try:
-                if not listed:
+                if not workers_of_model:
                     raise Unavailable(f"it has no worker; the models are {served}")
-                decisions[model] = self._steer(model, listed, now_ms)
-            except BatonError as error:  # What it has watched so far has a hole in it now.
+                decisions[model] = self._decide_and_act(model, workers_of_model, now_ms)
+            except BatonError as error:  # The traffic window now has a gap, so start a new one.
                 self._autoscalers.pop(model, None)
                 decisions[model] = Decision(str(error))
-            self._tell(model, decisions[model], now_ms)
+            self._log_decision(model, decisions[model], now_ms)
         self.decisions = decisions
 
     def close(self) -> None:
-        """Give up the leases, so that a successor need not wait them out."""
+        """Release the leases, so that a successor need not wait for them to expire."""
         with suppress(BatonError):
-            for keeper in self._keepers.values():
-                self._claim(keeper, seconds=0)
+            for lease_worker in self._lease_workers.values():
+                self._claim_lease(lease_worker, seconds=0)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        """While it holds still a model has no figure, and so nothing scales it."""
+        """A model with no wanted size has no sample, so that nothing scales it."""
 
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(
                 f"baton_autoscale_{name}", text, labels=["model", "pool", *labels]
             )
 
-        total = gauge("wanted_workers", "Prefill and decode workers together.")
-        pools = gauge("wanted_pool_workers", "The same, by role.", "role")
+        total = gauge("wanted_workers", "The wanted number of prefill and decode workers.")
+        pools = gauge("wanted_pool_workers", "The wanted number of workers in each role.", "role")
         missed = gauge("out_of_reach", "1 if no size could meet the targets.")
         for model, decision in self.decisions.items():
             labels = [model, self.pool_label]
@@ -98,58 +108,72 @@ class AutoscaleController(Collector):
                 pools.add_metric([*labels, role], count)
         yield from (total, pools, missed)
 
-    def _steer(self, model: str, listed: list[Json], now_ms: float) -> Decision:
-        linked = [
-            each for each in listed if each["state"] in ("ready", "draining") and each["timing"]
+    def _decide_and_act(self, model: str, workers_of_model: list[Json], now_ms: float) -> Decision:
+        connected = [
+            each
+            for each in workers_of_model
+            if each["state"] in ("ready", "draining") and each["timing"]
         ]
-        if lost := [each for each in listed if each["state"] in ("unreachable", "stuck")]:
-            if not linked or any(each["role"] == "decode" for each in linked):
-                raise Unavailable(f"{lost[0]['id']} is {lost[0]['state']}")
-            # Nothing can reply. One that knows no traffic only fills pools to their least sizes.
+        if failed := [
+            each for each in workers_of_model if each["state"] in ("unreachable", "stuck")
+        ]:
+            if not connected or any(each["role"] == "decode" for each in connected):
+                raise Unavailable(f"{failed[0]['id']} is {failed[0]['state']}")
+            # No decode worker is left. A fresh autoscaler only refills pools to their minimum.
             self._autoscalers.pop(model, None)
-        elif any(each["state"] == "connecting" for each in listed):  # Its view is partial.
+        elif any(
+            each["state"] == "connecting" for each in workers_of_model
+        ):  # The list is incomplete.
             return replace(self.decisions.get(model, Decision("workers are joining")), switches={})
-        if stale := [each["id"] for each in linked if each["report_age_ms"] > _STALE_MS]:
+        if stale := [each["id"] for each in connected if each["report_age_ms"] > _STALE_MS]:
             raise Unavailable(f"the reports of {stale[0]} are stale")
-        if linked and not self.dry_run:
-            self._keepers[model] = keeper = min(each["id"] for each in linked)
-            if (holder := self._claim(keeper, LEASE_S)) != self.name:
+        if connected and not self.dry_run:
+            self._lease_workers[model] = lease_worker = min(each["id"] for each in connected)
+            if (holder := self._claim_lease(lease_worker, LEASE_S)) != self.name:
                 raise Unavailable(f"the autoscaler {holder} is in charge")
-        autoscaler = self._autoscalers.setdefault(model, Autoscaler(self.rules))
-        decision = autoscaler.decide(list(map(_seen, linked)), now_ms, self._disaggregates)
+        autoscaler = self._autoscalers.setdefault(model, Autoscaler(self.config))
+        decision = autoscaler.decide(list(map(_snapshot, connected)), now_ms, self._disaggregates)
         for id_, role in () if self.dry_run else decision.switches.items():
             self.admin.send("PUT", f"workers/{id_}/role", {"role": role})
         return decision
 
-    def _claim(self, keeper: str, seconds: float) -> str:
-        """Returns who has the lease."""
+    def _claim_lease(self, lease_worker: str, seconds: float) -> str:
+        """Try to take or renew the lease, and return the name of its holder."""
         claim = {"holder": self.name, "seconds": seconds}
-        return str(self.admin.send("PUT", f"workers/{keeper}/lease", claim)["holder"])
+        return str(self.admin.send("PUT", f"workers/{lease_worker}/lease", claim)["holder"])
 
-    def _tell(self, model: str, decision: Decision, now_ms: float) -> None:
-        """Whatever is new. A wanted size may flicker, so that is told once in a window."""
+    def _log_decision(self, model: str, decision: Decision, now_ms: float) -> None:
+        """Log a decision that differs. Wanted sizes may flicker, so log those once a window."""
         wanted, switches = decision.wanted, decision.switches
-        gist: object = wanted or (decision.is_out_of_reach or decision.reason)
-        told, told_ms = self._told.get(model, (None, -math.inf))
+        summary: object = wanted or (decision.is_out_of_reach or decision.reason)
+        logged, logged_ms = self._last_logged.get(model, (None, -math.inf))
         is_due = (
-            not isinstance(told, dict) or not wanted or now_ms - told_ms >= self.rules.window_ms
+            not isinstance(logged, dict)
+            or not wanted
+            or now_ms - logged_ms >= self.config.window_ms
         )
-        if self.dry_run and switches:  # They come again at every look.
-            gist, is_due = sorted(switches.values()), True
-        if not ((switches and not self.dry_run) or (gist != told and is_due)):
+        if self.dry_run and switches:  # A dry run proposes the same switches at every poll.
+            summary, is_due = sorted(switches.values()), True
+        if not ((switches and not self.dry_run) or (summary != logged and is_due)):
             return
-        self._told[model] = gist, now_ms
+        self._last_logged[model] = summary, now_ms
         verb = "would switch" if self.dry_run else "switched"
-        deeds = [f"{verb} {worker} to {role}" for worker, role in switches.items()]
+        actions = [f"{verb} {worker} to {role}" for worker, role in switches.items()]
         if wanted:
-            deeds.append(f"wants {wanted['prefill']} prefill and {wanted['decode']} decode workers")
+            actions.append(
+                f"wants {wanted['prefill']} prefill and {wanted['decode']} decode workers"
+            )
         level = logging.WARNING if decision.is_out_of_reach else logging.INFO
         log.log(
-            level, "%s: %s, because %s", model, ", ".join(deeds) or "holding still", decision.reason
+            level,
+            "%s: %s, because %s",
+            model,
+            ", ".join(actions) or "making no changes",
+            decision.reason,
         )
 
 
-def _seen(worker: Json) -> WorkerSnapshot:
+def _snapshot(worker: Json) -> WorkerSnapshot:
     counts = {
         key: worker[key] for key in ("running", "waiting", "streams", "replies", "reply_tokens")
     }
@@ -160,6 +184,6 @@ def _seen(worker: Json) -> WorkerSnapshot:
         Timing(**worker["timing"]),
         worker["max_num_seqs"],
         worker["kv_cache_tokens"],
-        is_leaving=worker["state"] == "draining",
+        is_draining=worker["state"] == "draining",
         can_prefill=worker["handoff"] != "none",
     )

@@ -1,16 +1,26 @@
-"""How many workers some traffic takes, in fractions of one. Arithmetic only."""
+"""A queueing model of how many prefill and decode workers some traffic needs, in fractions.
+
+Prefill needs the time that the uncached tokens of arriving prompts take, plus enough headroom that
+nine prompts in ten meet the TTFT target.
+
+Decode needs a batch slot for each reply. A worker has as many slots as the ITL target, its KV pool
+and `--max-num-seqs` allow. It also computes the tail of each prompt (the last, partial block), and
+receives one prompt's KV at a time, so a slow link can decide the size.
+
+A backlog raises both needs so that it clears in a minute, but at most doubles them.
+"""
 
 import math
 from dataclasses import dataclass
 
 from baton.runtime.timing import Timing
 
-TARGET_SLACK = 5  # A latency with no target of its own may be this many times its idle figure.
+TARGET_SLACK = 5  # A default latency target is this many times the idle latency.
 
-_LATE_SHARE = 0.1  # Of prompts, those that may miss their target for queueing.
-_BACKLOG_MS = 60_000  # A queue should be gone within this.
-_FULL = 0.85
-_MOST_UNSEEN = 2  # What is guessed of work that has yet to begin at most doubles a need.
+_LATE_SHARE = 0.1  # The share of prompts that may miss the TTFT target by queueing.
+_BACKLOG_MS = 60_000  # A backlog should clear within this time.
+_FULL = 0.85  # The utilization at which a pool counts as full.
+_MAX_BACKLOG_FACTOR = 2  # The most that queued work may multiply a need by.
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,31 +28,31 @@ class LatencyTargets:
     ttft_ms: float | None = None
     itl_ms: float | None = None
 
-    def for_first_token(self, idle_ms: float) -> float:
+    def ttft_target_ms(self, idle_ms: float) -> float:
         return self.ttft_ms or TARGET_SLACK * idle_ms
 
-    def for_gap(self, idle_ms: float) -> float:
+    def itl_target_ms(self, idle_ms: float) -> float:
         return self.itl_ms or TARGET_SLACK * idle_ms
 
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
-    """One model's, over a while."""
+    """One model's traffic, averaged over a window."""
 
     prompts_per_ms: float
-    prompt_tokens: float  # Of a mean prompt, and only those that need computing.
-    prompt_attended: float
-    prompt_tail: float  # Of those tokens, the ones that its decode worker computes.
-    replies: float  # In progress.
-    reply_context: float  # Of a mean reply.
-    tokens_per_ms: float  # That replies are growing by.
-    queued: float  # Requests without a first token.
+    prompt_tokens: float  # The uncached tokens of a mean prompt.
+    prompt_attended: float  # The positions that those tokens attend to, in total.
+    prompt_tail: float  # How many of those tokens the decode worker computes.
+    replies: float  # Requests that are decoding.
+    reply_context: float  # Their mean context length.
+    tokens_per_ms: float  # Output tokens.
+    queued: float  # Requests that have no first token yet.
     queue_growth_per_ms: float
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerCapacity:
-    """A typical worker."""
+    """The timing and the limits of a typical worker."""
 
     prefill: Timing
     decode: Timing
@@ -57,76 +67,76 @@ class RequiredWorkers:
 
 
 class TargetOutOfReach(Exception):
-    """An idle worker would miss a target, so no number of them would meet it."""
+    """Even an idle worker would miss a target, so no number of workers can meet it."""
 
 
 def required_workers(
     traffic: Traffic,
-    machine: WorkerCapacity,
-    goals: LatencyTargets,
+    worker: WorkerCapacity,
+    targets: LatencyTargets,
     num_prefill: int,
     num_decode: int,
 ) -> RequiredWorkers:
-    seats, rate = _seats(traffic, machine, goals), traffic.prompts_per_ms
-    step_ms = machine.decode.base_ms + seats * _reply_ms(traffic, machine)
-    # With seats to spare, replies end sooner and are fewer, so their number says too little.
-    decode = max(traffic.tokens_per_ms * step_ms, traffic.replies) / seats
+    slots, rate = _decode_slots(traffic, worker, targets), traffic.prompts_per_ms
+    step_ms = worker.decode.base_ms + slots * _reply_ms(traffic, worker)
+    # With spare slots, replies finish sooner, so their count alone would understate the need.
+    decode = max(traffic.tokens_per_ms * step_ms, traffic.replies) / slots
     if not rate:  # Prompts from before the window may still be keeping workers busy.
         return RequiredWorkers(min(num_prefill, traffic.queued), decode)
-    alone_ms, shared_ms, slack_ms = _prompt_ms(traffic, machine, goals)
-    # A full decode pool holds requests back, and their replies are missing from what it reports.
-    begun = max(rate - max(0, traffic.queue_growth_per_ms), rate / _MOST_UNSEEN)
-    is_prefill_full = num_prefill and begun * shared_ms >= _FULL * num_prefill
-    if traffic.replies >= _FULL * seats * num_decode and not is_prefill_full:
-        decode *= rate / begun
+    alone_ms, shared_ms, slack_ms = _prompt_ms(traffic, worker, targets)
+    # A full decode pool queues requests, so scale its need up from the rate that it admits.
+    admitted_rate = max(rate - max(0, traffic.queue_growth_per_ms), rate / _MAX_BACKLOG_FACTOR)
+    is_prefill_full = num_prefill and admitted_rate * shared_ms >= _FULL * num_prefill
+    if traffic.replies >= _FULL * slots * num_decode and not is_prefill_full:
+        decode *= rate / admitted_rate
     if num_prefill:
-        decode += rate * _tail_ms(traffic, machine, goals)
+        decode += rate * _tail_ms(traffic, worker, targets)
         # A decode worker's link takes one prompt's KV at a time.
-        decode = max(decode, rate * machine.decode.transfer_ms(round(traffic.prompt_tokens)))
+        decode = max(decode, rate * worker.decode.transfer_ms(round(traffic.prompt_tokens)))
     # In heavy traffic, P(wait > t) is about exp(-2 t (workers - busy) / service time).
     busy = rate * shared_ms
-    spare = min(busy, -math.log(_LATE_SHARE) * shared_ms / (2 * slack_ms))
-    # What is queued needs both pools, so it changes the total and not the split.
-    backlog = min(1 + max(0, traffic.queued / rate - alone_ms) / _BACKLOG_MS, _MOST_UNSEEN)
-    return RequiredWorkers((busy + spare) * backlog, decode * backlog)
+    headroom = min(busy, -math.log(_LATE_SHARE) * shared_ms / (2 * slack_ms))
+    # Queued requests need both pools, so they change the total but not the split.
+    backlog = min(1 + max(0, traffic.queued / rate - alone_ms) / _BACKLOG_MS, _MAX_BACKLOG_FACTOR)
+    return RequiredWorkers((busy + headroom) * backlog, decode * backlog)
 
 
-def _reply_ms(traffic: Traffic, machine: WorkerCapacity) -> float:
-    return machine.decode.streams_ms(1, round(traffic.reply_context))
+def _reply_ms(traffic: Traffic, worker: WorkerCapacity) -> float:
+    return worker.decode.streams_ms(1, round(traffic.reply_context))
 
 
-def _tail_ms(traffic: Traffic, machine: WorkerCapacity, goals: LatencyTargets) -> float:
-    """A tail's part of a decode worker, which has only what each step's base leaves of the gap."""
-    timing, context = machine.decode, 2 * traffic.prompt_attended / traffic.prompt_tokens
+def _tail_ms(traffic: Traffic, worker: WorkerCapacity, targets: LatencyTargets) -> float:
+    """The decode worker time that a tail takes, given that each step also pays `base_ms`."""
+    timing, context = worker.decode, 2 * traffic.prompt_attended / traffic.prompt_tokens
     work_ms = traffic.prompt_tail * (timing.token_ms + timing.attention_ms * context)
-    gap_ms = goals.for_gap(timing.base_ms + _reply_ms(traffic, machine))
-    return work_ms * gap_ms / (gap_ms - timing.base_ms) if gap_ms > timing.base_ms else work_ms
+    itl_ms = targets.itl_target_ms(timing.base_ms + _reply_ms(traffic, worker))
+    return work_ms * itl_ms / (itl_ms - timing.base_ms) if itl_ms > timing.base_ms else work_ms
 
 
-def _seats(traffic: Traffic, machine: WorkerCapacity, goals: LatencyTargets) -> float:
-    """The replies that one worker can write at once within the target."""
-    base_ms, reply_ms = machine.decode.base_ms, _reply_ms(traffic, machine)
-    allowed_ms = goals.for_gap(base_ms + reply_ms)
+def _decode_slots(traffic: Traffic, worker: WorkerCapacity, targets: LatencyTargets) -> float:
+    """How many replies one worker can decode at once within the ITL target."""
+    base_ms, reply_ms = worker.decode.base_ms, _reply_ms(traffic, worker)
+    allowed_ms = targets.itl_target_ms(base_ms + reply_ms)
     if traffic.replies and allowed_ms < base_ms + reply_ms:
-        alone = f"a reply alone has gaps of {base_ms + reply_ms:,.1f} ms"
+        alone = f"a reply alone has an ITL of {base_ms + reply_ms:,.1f} ms"
         raise TargetOutOfReach(f"no size can meet --itl-ms {allowed_ms:g}: {alone}")
     by_time = (allowed_ms - base_ms) / reply_ms if reply_ms else math.inf
-    by_room = machine.kv_cache_tokens / max(1, traffic.reply_context)
-    return max(1, min(by_time, by_room, machine.max_num_seqs))
+    by_memory = worker.kv_cache_tokens / max(1, traffic.reply_context)
+    return max(1, min(by_time, by_memory, worker.max_num_seqs))
 
 
 def _prompt_ms(
-    traffic: Traffic, machine: WorkerCapacity, goals: LatencyTargets
+    traffic: Traffic, worker: WorkerCapacity, targets: LatencyTargets
 ) -> tuple[float, float, float]:
-    """A mean prompt's time alone, its part of a busy worker's time, and how long it may wait."""
-    timing, tokens, attended = machine.prefill, traffic.prompt_tokens, traffic.prompt_attended
+    """Return a mean prompt's time alone, its share of a busy worker's time, and its slack."""
+    timing, tokens, attended = worker.prefill, traffic.prompt_tokens, traffic.prompt_attended
     work_ms = timing.token_ms * tokens + timing.attention_ms * attended
     step_ms = timing.base_ms + timing.context_ms * attended / tokens
     steps_ms = step_ms * math.ceil(tokens / timing.step_tokens)
     alone_ms = work_ms + steps_ms
-    if (slack_ms := goals.for_first_token(alone_ms) - alone_ms) <= 0:
+    if (slack_ms := targets.ttft_target_ms(alone_ms) - alone_ms) <= 0:
         alone = f"a mean prompt alone takes {alone_ms:,.0f} ms"
-        raise TargetOutOfReach(f"no size can meet --ttft-ms {goals.ttft_ms:g}: {alone}")
+        raise TargetOutOfReach(f"no size can meet --ttft-ms {targets.ttft_ms:g}: {alone}")
     # Short prompts share steps, as far as their slack lets them wait for each other.
     sharing = max(1, min(timing.step_tokens / tokens, slack_ms / 2 / max(work_ms, 1e-9)))
     return alone_ms, work_ms + steps_ms / sharing, slack_ms

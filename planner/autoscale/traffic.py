@@ -1,4 +1,4 @@
-"""One model's traffic, from its workers' reports. They count what every frontend has sent."""
+"""Measures a model's traffic from its workers' counters, which cover every frontend."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from baton.runtime.timing import Timing
 
 @dataclass(frozen=True, slots=True)
 class WorkerSnapshot:
-    """A worker, at one look."""
+    """A worker's state at one poll."""
 
     id: WorkerId
     role: KvRole
@@ -22,13 +22,13 @@ class WorkerSnapshot:
     timing: Timing
     max_num_seqs: int
     kv_cache_tokens: int
-    is_leaving: bool = False
+    is_draining: bool = False
     can_prefill: bool = True
 
 
-class _Look(NamedTuple):
+class _Sample(NamedTuple):
     since_ms: float
-    prompts: int  # These four came between then and the look.
+    prompts: int  # This and the next three count arrivals between `since_ms` and the poll.
     tokens: int
     attended: int
     tail_tokens: int
@@ -42,32 +42,37 @@ class _Look(NamedTuple):
 class TrafficMeter:
     def __init__(self, window_ms: float) -> None:
         self._window_ms = window_ms
-        self._looks: deque[_Look] = deque()
+        self._samples: deque[_Sample] = deque()
         self._demands: dict[WorkerId, Demand] = {}
         self._last_ms: float | None = None
 
     def observe(self, workers: Sequence[WorkerSnapshot], now_ms: float) -> Traffic | None:
-        """None until it has watched for a whole window."""
+        """Record a poll, and return the mean traffic, or None until a whole window has passed."""
         before, self._demands = self._demands, {each.id: each.load.demand for each in workers}
         since_ms, self._last_ms = self._last_ms, now_ms
         if since_ms is None:
             return None
-        # What a worker had counted when it was first seen may be of any age.
+        # A new worker's counters are of unknown age, so they only set a baseline.
         pairs = [(astuple(d), astuple(before.get(id_, d))) for id_, d in self._demands.items()]
         arrived = [sum(new[n] - old[n] for new, old in pairs) for n in range(len(fields(Demand)))]
-        loads, looks = [each.load for each in workers], self._looks
+        loads, samples = [each.load for each in workers], self._samples
         replies = sum(load.replies for load in loads)
         reply_tokens = sum(load.reply_tokens for load in loads)
-        queued, rate = sum(load.streams for load in loads) - replies, sum(map(_rate, workers))
-        growth = queued - looks[-1].queued if looks else 0
-        looks.append(_Look._make([since_ms, *arrived, replies, reply_tokens, rate, queued, growth]))
-        while len(looks) > 1 and now_ms - looks[1].since_ms >= self._window_ms:
-            looks.popleft()
-        if (span_ms := now_ms - looks[0].since_ms) < self._window_ms:
+        queued, rate = (
+            sum(load.streams for load in loads) - replies,
+            sum(map(_output_tokens_per_ms, workers)),
+        )
+        growth = queued - samples[-1].queued if samples else 0
+        samples.append(
+            _Sample._make([since_ms, *arrived, replies, reply_tokens, rate, queued, growth])
+        )
+        while len(samples) > 1 and now_ms - samples[1].since_ms >= self._window_ms:
+            samples.popleft()
+        if (span_ms := now_ms - samples[0].since_ms) < self._window_ms:
             return None
-        mean = _Look(*map(fmean, zip(*looks, strict=True)))  # type: ignore[arg-type]
+        mean = _Sample(*map(fmean, zip(*samples, strict=True)))  # type: ignore[arg-type]
         return Traffic(
-            prompts_per_ms=mean.prompts * len(looks) / span_ms,
+            prompts_per_ms=mean.prompts * len(samples) / span_ms,
             prompt_tokens=mean.tokens / mean.prompts if mean.prompts else 0,
             prompt_attended=mean.attended / mean.prompts if mean.prompts else 0,
             prompt_tail=mean.tail_tokens / mean.prompts if mean.prompts else 0,
@@ -75,11 +80,11 @@ class TrafficMeter:
             reply_context=mean.reply_tokens / mean.replies if mean.replies else 0,
             tokens_per_ms=mean.tokens_per_ms,
             queued=mean.queued,
-            queue_growth_per_ms=mean.queue_growth * len(looks) / span_ms,
+            queue_growth_per_ms=mean.queue_growth * len(samples) / span_ms,
         )
 
 
-def _rate(worker: WorkerSnapshot) -> float:
+def _output_tokens_per_ms(worker: WorkerSnapshot) -> float:
     load = worker.load
     if not load.replies:
         return 0.0

@@ -1,1 +1,1 @@
-"""`baton replay`: recorded traffic through the real router and schedulers, on a virtual clock."""
+"""`baton replay`: runs recorded traffic through the real router and schedulers, in simulation."""

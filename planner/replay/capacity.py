@@ -1,4 +1,9 @@
-"""The fewest workers that serve a trace within its targets, and their best split."""
+"""`--find-size`: searches for the fewest workers that meet the targets, and their best split.
+
+It bisects the total, and hill-climbs to the best split of each total. So it assumes that more
+workers never do worse, and that a total has a single best split. It respects `--min-decode`, and
+also `--min-prefill` if disaggregation is `always`. With `--autoscale`, it gives the initial split.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,102 +34,103 @@ class ClusterSize:
 
 @dataclass(frozen=True, slots=True)
 class CapacityPlan:
-    fewest: ClusterSize | None  # None: no size up to the limit is enough.
+    fewest: ClusterSize | None  # None if no size up to the limit is enough.
     tried: Sequence[ClusterSize]  # The best split of each total, smallest first.
 
 
 def plan_capacity(
-    trace: Sequence[RecordedRequest],
+    traffic: Sequence[RecordedRequest],
     scenario: Scenario,
     attainment: float,
     max_workers: int,
     on_replay: Callable[[int, int], object] = lambda *_: None,
 ) -> CapacityPlan:
-    """It takes for granted that more workers do no worse, and that a size has one best split."""
-    search = _Search(trace, scenario, on_replay)
-    least = search.least_prefill + scenario.rules.min_decode
-    too_few, enough = least - 1, max_workers + 1
-    total = min(max(search.guess, least), max_workers)
+    search = _SizeSearch(traffic, scenario, on_replay)
+    min_total = search.min_prefill + scenario.config.min_decode
+    too_few, enough = min_total - 1, max_workers + 1
+    total = min(max(search.initial_total, min_total), max_workers)
     while enough - too_few > 1:
-        if search.best(total).summary.attainment >= attainment:
+        if search.best_split(total).summary.attainment >= attainment:
             enough = total
         else:
             too_few = total
         # Far too few workers make long queues, which are slow to replay.
         total = min(math.ceil(1.5 * total), max_workers) if enough > max_workers else enough
         total = total if enough > max_workers else max((too_few + enough) // 2, int(0.7 * enough))
-    if enough < max_workers:  # So that the picture shows what more would bring.
-        search.best(min(max_workers, max(enough + 1, round(1.25 * enough))))
+    if enough < max_workers:  # Try one larger size, so that the plot shows what it would gain.
+        search.best_split(min(max_workers, max(enough + 1, round(1.25 * enough))))
     return CapacityPlan(
         search.sizes.get(enough), [size for _, size in sorted(search.sizes.items())]
     )
 
 
 @dataclass(slots=True)
-class _Search:
-    trace: Sequence[RecordedRequest]
+class _SizeSearch:
+    traffic: Sequence[RecordedRequest]
     scenario: Scenario
     on_replay: Callable[[int, int], object]
     sizes: dict[int, ClusterSize] = field(default_factory=dict)
-    guess: int = 1
+    initial_total: int = 1
     prefill_share: float = 0.5
 
     def __post_init__(self) -> None:
         scenario, timing = self.scenario, self.scenario.timing
-        machine = WorkerCapacity(timing, timing, scenario.max_num_seqs, scenario.kv_cache_tokens)
+        worker = WorkerCapacity(timing, timing, scenario.max_num_seqs, scenario.kv_cache_tokens)
         try:
             needs = required_workers(
-                self._traffic(), machine, scenario.rules.goals, num_prefill=1, num_decode=1
+                self._mean_traffic(), worker, scenario.config.targets, num_prefill=1, num_decode=1
             )
-        except (
-            TargetOutOfReach
-        ):  # By the means, and with nothing cached. Only a replay can be sure.
+        except TargetOutOfReach:  # This estimate ignores caching, so a replay may still succeed.
             return
         if total := needs.prefill + needs.decode:
-            self.guess, self.prefill_share = math.ceil(total), needs.prefill / total
+            self.initial_total, self.prefill_share = math.ceil(total), needs.prefill / total
 
     @property
-    def least_prefill(self) -> int:
-        """Only where every prompt must be disaggregated is there a need for any."""
+    def min_prefill(self) -> int:
+        """Prefill workers are required only if every prompt must be disaggregated."""
         is_needed = self.scenario.router.disaggregation == "always"
-        return self.scenario.rules.min_prefill if is_needed else 0
+        return self.scenario.config.min_prefill if is_needed else 0
 
-    def best(self, total: int) -> ClusterSize:
-        """Climbs from the last best share of prefill workers. None at all is tried too."""
+    def best_split(self, total: int) -> ClusterSize:
+        """Hill-climb from the previous best share of prefill workers, and also try none at all."""
         scenario, tried = self.scenario, dict[int, ClusterSize]()
-        most = 0 if scenario.router.disaggregation == "never" else total - scenario.rules.min_decode
-        allowed = range(self.least_prefill, most + 1)
+        max_prefill = (
+            0 if scenario.router.disaggregation == "never" else total - scenario.config.min_decode
+        )
+        allowed = range(self.min_prefill, max_prefill + 1)
 
         def score(prefill: int) -> tuple[float, float]:
             if prefill not in tried:
                 self.on_replay(prefill, total - prefill)
                 sized = replace(scenario, num_prefill=prefill, num_decode=total - prefill)
-                tried[prefill] = ClusterSize(prefill, total - prefill, replay(self.trace, sized))
+                tried[prefill] = ClusterSize(prefill, total - prefill, replay(self.traffic, sized))
             return tried[prefill].summary.attainment, -tried[prefill].summary.ttft_ms.mean
 
-        here = min(max(round(self.prefill_share * total), allowed[0]), most)
+        current = min(max(round(self.prefill_share * total), allowed[0]), max_prefill)
         stride = 0 if scenario.autoscales else max(1, total // 8)
-        while stride and score(here)[0] < 1:
-            near = [each for each in (here, here - stride, here + stride) if each in allowed]
+        while stride and score(current)[0] < 1:
+            near = [
+                each for each in (current, current - stride, current + stride) if each in allowed
+            ]
             best = max(near, key=score)
-            here, stride = best, stride // 2 if best == here else stride
-        self.prefill_share = here / total
-        if score(here)[0] < 1 and 0 in allowed and not scenario.autoscales:
-            here = max(here, 0, key=score)
-        self.sizes[total] = tried[here]
-        return tried[here]
+            current, stride = best, stride // 2 if best == current else stride
+        self.prefill_share = current / total
+        if score(current)[0] < 1 and 0 in allowed and not scenario.autoscales:
+            current = max(current, 0, key=score)
+        self.sizes[total] = tried[current]
+        return tried[current]
 
-    def _traffic(self) -> Traffic:
-        trace = self.trace
-        span_ms = max(1000, (trace[-1].timestamp - trace[0].timestamp) / self.scenario.speedup)
-        generated = max(1, sum(each.output_length for each in trace))
-        context = sum(r.output_length * (r.input_length + r.output_length / 2) for r in trace)
+    def _mean_traffic(self) -> Traffic:
+        traffic = self.traffic
+        span_ms = max(1000, (traffic[-1].timestamp - traffic[0].timestamp) / self.scenario.speedup)
+        generated = max(1, sum(each.output_length for each in traffic))
+        context = sum(r.output_length * (r.input_length + r.output_length / 2) for r in traffic)
         return Traffic(
-            prompts_per_ms=len(trace) / span_ms,
-            prompt_tokens=sum(each.input_length for each in trace) / len(trace),
-            prompt_attended=sum(each.input_length**2 for each in trace) / 2 / len(trace),
-            prompt_tail=fmean((each.input_length - 1) % each.block_size + 1 for each in trace),
-            replies=0,  # Their number follows from the size.
+            prompts_per_ms=len(traffic) / span_ms,
+            prompt_tokens=sum(each.input_length for each in traffic) / len(traffic),
+            prompt_attended=sum(each.input_length**2 for each in traffic) / 2 / len(traffic),
+            prompt_tail=fmean((each.input_length - 1) % each.block_size + 1 for each in traffic),
+            replies=0,  # This depends on the size, so only the token rate is used.
             reply_context=context / generated,
             tokens_per_ms=generated / span_ms,
             queued=0,

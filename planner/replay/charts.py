@@ -1,4 +1,4 @@
-"""Replays side by side, as a table and as a picture."""
+"""Tables and plots that compare policies, or cluster sizes."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ def table(runs: Sequence[SweepRun]) -> Table:
 
 
 def plot(runs: Sequence[SweepRun], title: str, path: Path) -> None:
-    """The format follows the file's suffix."""
+    """Save a figure, in the format that the suffix of `path` names."""
     from matplotlib.figure import Figure  # It takes most of a second to import.
 
     width = 12 + 0.085 * max(len(run.label) for run in runs)

@@ -1,10 +1,10 @@
-"""A virtual clock, and processes that wait on it."""
+"""A small discrete-event simulator: a virtual clock, and generator processes that wait on it."""
 
 import heapq
 from collections.abc import Callable, Generator
 from itertools import count
 
-# A process yields what it waits for: a function that is given the means to resume it.
+# A process waits by yielding a function, which is then called with a callback that resumes it.
 Wait = Callable[[Callable[[], None]], None]
 Process = Generator[Wait]
 
@@ -29,7 +29,7 @@ class VirtualClock:
         resume()
 
     def run(self) -> None:
-        """Until nothing is left to happen."""
+        """Run events in order of time until none is left."""
         while self._events:
             self.now_ms, _, action = heapq.heappop(self._events)
             action()

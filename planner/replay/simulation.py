@@ -1,7 +1,14 @@
-"""A trace through the real router, schedulers and pools, on a virtual clock."""
+"""Simulates a cluster on a traffic trace, with the real router, schedulers and block pools.
+
+Only the forward pass and the network are replaced, by a timing profile. The results are optimistic:
+reports reach the router at once, its timing model is exact, and nothing fails or is refused. There
+are no KV tiers, and each worker sends one transfer and receives one at a time. On the other hand,
+a traffic trace without `block_ids` has blocks of 512 tokens, so decode workers compute longer
+prompt tails than they would live.
+"""
 
 from collections.abc import Callable, Hashable
-from collections.abc import Sequence as Many
+from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from random import Random
@@ -38,16 +45,16 @@ class Scenario:
     router: RouterSettings
     speedup: float = 1.0
     sends_kv_events: bool = True
-    rules: AutoscaleConfig = field(default_factory=AutoscaleConfig)  # Its goals are goodput's too.
-    autoscales: bool = False  # Roles switch, and the total stays.
-    jumps: bool = True  # Changes nothing but how long the replay takes.
+    config: AutoscaleConfig = field(default_factory=AutoscaleConfig)  # Its targets define goodput.
+    autoscales: bool = False  # Whether roles switch. The total number of workers is fixed.
+    merges_steps: bool = True  # This speeds up the replay without changing its results.
 
 
 @dataclass(eq=False)
-class _TracedSequence(Sequence):
-    """Its reply's blocks take the names that the trace has for them, so a next turn finds them."""
+class _RecordedSequence(Sequence):
+    """Its generated blocks get their recorded hashes, so that the next turn finds them cached."""
 
-    traced_names: Many[BlockHash] = ()
+    recorded_hashes: SequenceOf[BlockHash] = ()
     scores_prompt: bool = False
 
     @property
@@ -56,49 +63,49 @@ class _TracedSequence(Sequence):
 
     def append(self, token: int) -> None:
         super().append(token)
-        if len(self.tokens) % self.block_size == 0 and len(self.hashes) <= len(self.traced_names):
-            self.hashes[-1] = self.traced_names[len(self.hashes) - 1]
+        if len(self.tokens) % self.block_size == 0 and len(self.hashes) <= len(
+            self.recorded_hashes
+        ):
+            self.hashes[-1] = self.recorded_hashes[len(self.hashes) - 1]
 
 
-def replay(trace: Many[RecordedRequest], scenario: Scenario) -> Summary:
-    block_size = common_block_size(trace)
+def replay(traffic: SequenceOf[RecordedRequest], scenario: Scenario) -> Summary:
+    block_size = common_block_size(traffic)
     capacity = scenario.kv_cache_tokens // block_size * block_size
-    if (longest := max(r.input_length + max(r.output_length, 1) for r in trace)) > capacity:
+    if (longest := max(r.input_length + max(r.output_length, 1) for r in traffic)) > capacity:
         raise SettingsError(
             f"the trace has a request of {longest} tokens, but a worker holds {capacity}; "
             "raise --kv-cache-tokens"
         )
-    return Replay(scenario, block_size).run(trace)
+    return Simulation(scenario, block_size).run(traffic)
 
 
-class Replay:
-    """Reports reach the router at once, and nothing fails."""
-
+class Simulation:
     def __init__(self, scenario: Scenario, block_size: int = TRACE_BLOCK_SIZE) -> None:
         self._scenario, self._clock, self._block_size = scenario, VirtualClock(), block_size
         self._fingerprint = Fingerprint("replay", "", "", "", block_size)
         self._router = Router(scenario.router, Random(0))
         self._workers: dict[str, VirtualWorker] = {}
         self._block_numbers: dict[Hashable, int] = {}
-        # By the first block of each reply that is being written: the next turns that wait for it.
+        # The next turns that wait for each unfinished reply, by the hash of its first block.
         self._next_turns: dict[BlockHash, list[Callable[[], None]]] = {}
-        self._replies: set[BlockHash] = set()  # Nobody waits for a reply that repeats one of these.
+        self._replies: set[BlockHash] = set()  # No turn waits for a repeat of one of these.
         self._outcomes: list[RequestOutcome] = []
         self._is_arriving, self._next_arrival_ms, self._num_switches = True, 0.0, 0
-        self._prefill_pool = [(0.0, scenario.num_prefill)]  # Each size, with when it began.
+        self._prefill_pool = [(0.0, scenario.num_prefill)]  # Each change: (time, new size).
         for _ in range(scenario.num_prefill):
             self._add_worker("prefill")
         for _ in range(scenario.num_decode):
             self._add_worker("decode")
 
-    def run(self, trace: Many[RecordedRequest]) -> Summary:
-        self._clock.start(self._arrive(trace))
+    def run(self, traffic: SequenceOf[RecordedRequest]) -> Summary:
+        self._clock.start(self._arrive(traffic))
         if (scenario := self._scenario).autoscales:
             self._clock.start(self._autoscale())
         self._clock.run()
-        assert len(self._outcomes) == len(trace)
+        assert len(self._outcomes) == len(traffic)
         summary = summarize(
-            self._outcomes, self._prefill_busy(), scenario.timing, scenario.rules.goals
+            self._outcomes, self._prefill_busy(), scenario.timing, scenario.config.targets
         )
         return replace(summary, role_switches=self._num_switches)
 
@@ -112,24 +119,24 @@ class Replay:
 
     def _autoscale(self) -> Process:
         scenario, clock, workers = self._scenario, self._clock, self._workers
-        autoscaler, room = (
-            Autoscaler(scenario.rules),
-            (scenario.max_num_seqs, scenario.kv_cache_tokens),
-        )
+        autoscaler = Autoscaler(scenario.config)
+        limits = scenario.max_num_seqs, scenario.kv_cache_tokens
         disaggregates = scenario.router.disaggregation != "never"
         while self._is_arriving:
-            seen = [
-                WorkerSnapshot(name, w.role, w.load(), w.timing, *room)
+            snapshots = [
+                WorkerSnapshot(name, w.role, w.load(), w.timing, *limits)
                 for name, w in workers.items()
             ]
-            for name, role in autoscaler.decide(seen, clock.now_ms, disaggregates).switches.items():
+            for name, role in autoscaler.decide(
+                snapshots, clock.now_ms, disaggregates
+            ).switches.items():
                 workers[name].change_role(role)
                 self._num_switches += 1
                 size = sum(worker.role == "prefill" for worker in workers.values())
                 self._prefill_pool.append((clock.now_ms, size))
-            # A long silence in the trace is one look, or it could take years to replay.
-            is_idle = not any(each.load.running or each.load.waiting for each in seen)
-            next_ms = clock.now_ms + scenario.rules.window_ms / POLLS_PER_WINDOW
+            # Skip the polls of an idle period, which in a traffic trace could last years.
+            is_idle = not any(each.load.running or each.load.waiting for each in snapshots)
+            next_ms = clock.now_ms + scenario.config.window_ms / POLLS_PER_WINDOW
             yield clock.until(max(next_ms, self._next_arrival_ms if is_idle else 0))
 
     def _add_worker(self, role: Role) -> None:
@@ -142,45 +149,49 @@ class Replay:
         scheduler = Scheduler(
             BlockPool(num_blocks), scenario.max_num_seqs, scenario.timing.step_tokens
         )
-        worker = VirtualWorker(card, scheduler, scenario.timing, self._clock, scenario.jumps)
+        worker = VirtualWorker(card, scheduler, scenario.timing, self._clock, scenario.merges_steps)
         self._workers[name] = worker
         self._router.add(card, worker.report(), 0.0)
 
-    def _arrive(self, trace: Many[RecordedRequest]) -> Process:
-        for number, traced in enumerate(trace):
-            self._next_arrival_ms = (traced.timestamp - trace[0].timestamp) / self._scenario.speedup
+    def _arrive(self, traffic: SequenceOf[RecordedRequest]) -> Process:
+        for number, recorded in enumerate(traffic):
+            self._next_arrival_ms = (
+                recorded.timestamp - traffic[0].timestamp
+            ) / self._scenario.speedup
             yield self._clock.until(self._next_arrival_ms)
-            self._clock.start(self._serve(number, traced))
+            self._clock.start(self._serve(number, recorded))
         self._is_arriving = False
 
-    def _serve(self, number: int, traced: RecordedRequest) -> Process:
-        """A prompt that quotes a reply cannot come before that has ended, however late it does."""
-        names = self._names(traced)
-        num_in_prompt = traced.input_length // self._block_size
-        for name in names[:num_in_prompt] if self._next_turns else ():
-            if name in self._next_turns:
-                yield self._next_turns[name].append
-        first = names[num_in_prompt] if len(names) > num_in_prompt else None
+    def _serve(self, number: int, recorded: RecordedRequest) -> Process:
+        """Run a request. If its prompt contains an earlier reply, first wait for that to finish."""
+        hashes = self._block_hashes(recorded)
+        num_in_prompt = recorded.input_length // self._block_size
+        for block_hash in hashes[:num_in_prompt] if self._next_turns else ():
+            if block_hash in self._next_turns:
+                yield self._next_turns[block_hash].append
+        first = hashes[num_in_prompt] if len(hashes) > num_in_prompt else None
         if first is None or first in self._replies:
-            yield from self._generate(number, traced, names)
+            yield from self._generate(number, recorded, hashes)
             return
         self._replies.add(first)
         self._next_turns[first] = []
-        yield from self._generate(number, traced, names)
+        yield from self._generate(number, recorded, hashes)
         for resume in self._next_turns.pop(first):
             self._clock.at(self._clock.now_ms, resume)
 
-    def _generate(self, number: int, traced: RecordedRequest, known: list[BlockHash]) -> Process:
-        arrived_ms, length = self._clock.now_ms, traced.input_length
+    def _generate(
+        self, number: int, recorded: RecordedRequest, all_hashes: list[BlockHash]
+    ) -> Process:
+        arrived_ms, length = self._clock.now_ms, recorded.input_length
         request = Request(
-            str(number), [0] * length, Sampling(seed=number + 1), max(traced.output_length, 1)
+            str(number), [0] * length, Sampling(seed=number + 1), max(recorded.output_length, 1)
         )
-        names = known[: length // self._block_size]
-        plan = self._plan(request, names, decodes_only=traced.scores_prompt)
+        hashes = all_hashes[: length // self._block_size]
+        plan = self._plan(request, hashes, decodes_only=recorded.scores_prompt)
         decode = self._workers[plan.chosen.decode]
         route = plan.route(lambda name: self._workers[name].card.peer)
-        sequence = _TracedSequence([0] * length, self._block_size, _ROOT, list(names), request)
-        sequence.traced_names, sequence.scores_prompt = known, traced.scores_prompt
+        sequence = _RecordedSequence([0] * length, self._block_size, _ROOT, list(hashes), request)
+        sequence.recorded_hashes, sequence.scores_prompt = all_hashes, recorded.scores_prompt
         yield from self._admit(decode, sequence, request.id, route)
         yield from decode.until(sequence, lambda: len(sequence.tokens) > length)
         first_token_ms = self._clock.now_ms
@@ -192,8 +203,8 @@ class Replay:
             )
         )
 
-    def _finish(self, worker: VirtualWorker, sequence: _TracedSequence) -> Process:
-        """If its worker leaves the decode pool, the reply moves with its KV."""
+    def _finish(self, worker: VirtualWorker, sequence: _RecordedSequence) -> Process:
+        """Wait for the reply. If its worker switches to prefill, migrate it with its KV."""
         yield from worker.until(
             sequence, lambda: sequence.finish_reason or sequence.state is State.PAUSED
         )
@@ -202,26 +213,26 @@ class Replay:
             rest = replace(request, id=f"{request.id}.", output=output, priority=-1)
             target = self._workers[self._plan(rest, sequence.hashes, True).chosen.decode]
             route = Route(prefix_holder=worker.card.peer, priority=rest.priority)
-            tokens, names = sequence.tokens[:], sequence.hashes[:]
-            moved = _TracedSequence(tokens, self._block_size, _ROOT, names, rest)
-            moved.traced_names = sequence.traced_names
+            tokens, hashes = sequence.tokens[:], sequence.hashes[:]
+            moved = _RecordedSequence(tokens, self._block_size, _ROOT, hashes, rest)
+            moved.recorded_hashes = sequence.recorded_hashes
             if target is worker:
                 worker.remove(sequence)
             yield from self._admit(target, moved, rest.id, route)
             worker.remove(sequence)
             yield from self._finish(target, moved)
 
-    def _names(self, traced: RecordedRequest) -> list[BlockHash]:
-        ids, numbers = traced.whole_blocks(self._block_size), self._block_numbers
-        # The tail of a line with larger blocks has no ids, and so is shared with none.
-        tail = (object() for _ in range(len(ids), traced.input_length // self._block_size))
+    def _block_hashes(self, recorded: RecordedRequest) -> list[BlockHash]:
+        ids, numbers = recorded.whole_blocks(self._block_size), self._block_numbers
+        # A request recorded with larger blocks has no ids for its tail, which is thus unique.
+        tail = (object() for _ in range(len(ids), recorded.input_length // self._block_size))
         tokens = [numbers.setdefault(id_, len(numbers)) for id_ in (*ids, *tail)]
         return block_hashes(_ROOT, tokens, 1)
 
-    def _plan(self, request: Request, names: list[BlockHash], decodes_only: bool) -> RoutingPlan:
+    def _plan(self, request: Request, hashes: list[BlockHash], decodes_only: bool) -> RoutingPlan:
         for name, worker in self._workers.items():
             self._router.apply(name, worker.report(), self._clock.now_ms)
-        # A reply's length is not known in advance, so the router is not told the trace's.
+        # A reply's length is not known in advance, so the router is not told it.
         limit = self._scenario.kv_cache_tokens
         workers: dict[str, Role] = {
             name: worker.role
@@ -229,38 +240,46 @@ class Replay:
             if worker.role == "decode" or not decodes_only
         }
         prompt = RoutingRequest(
-            request.id, request.num_known, limit, {self._fingerprint: names}, workers
+            request.id, request.num_known, limit, {self._fingerprint: hashes}, workers
         )
         return self._router.plan(prompt, self._clock.now_ms)
 
     def _admit(self, worker: VirtualWorker, sequence: Sequence, id_: str, route: Route) -> Process:
-        """Queue a sequence, and gather what its route says can be had from a peer."""
+        """Queue a sequence, and fetch its KV from the peer that `route` names, if there is one."""
         source = route.prefill or route.prefix_holder
         sequence.id, sequence.fetches_kv = id_, source is not None
         sequence.apply_route(route, self._clock.now_ms)
         worker.add(sequence)
         yield from worker.until(sequence, lambda: sequence.num_cached is not None)
         if source and sequence.state is State.RECEIVING:
-            yield from self._borrow(worker, sequence, self._workers[source.id], route)
+            yield from self._fetch_kv(worker, sequence, self._workers[source.id], route)
 
-    def _borrow(
-        self, worker: VirtualWorker, sequence: Sequence, lender: VirtualWorker, route: Route
+    def _fetch_kv(
+        self, worker: VirtualWorker, sequence: Sequence, source_worker: VirtualWorker, route: Route
     ) -> Process:
-        names = sequence.reusable_hashes
+        hashes = sequence.reusable_hashes
         if not route.prefill:
-            names = names[: len(lender.scheduler.pool.match(names))]
-        loan = Sequence([0] * len(names) * self._block_size, self._block_size, _ROOT, list(names))
-        onward = (sequence.id, replace(route, prefill=None)) if route.prefill else ("", UNPLANNED)
-        self._clock.start(self._admit(lender, loan, *onward))
+            hashes = hashes[: len(source_worker.scheduler.pool.match(hashes))]
+        lease = Sequence(
+            [0] * len(hashes) * self._block_size, self._block_size, _ROOT, list(hashes)
+        )
+        source_request = (
+            (sequence.id, replace(route, prefill=None)) if route.prefill else ("", UNPLANNED)
+        )
+        self._clock.start(self._admit(source_worker, lease, *source_request))
 
-        landing = ReceiveBuffer(sequence, worker.scheduler, worker.wake)
-        while sequence.num_full_blocks < len(names):
-            yield from lender.until(loan, lambda: loan.num_full_blocks > sequence.num_full_blocks)
-            num_blocks, cached = loan.num_full_blocks - sequence.num_full_blocks, loan.num_cached
-            start_ms = max(self._clock.now_ms, lender.sends_until_ms, worker.receives_until_ms)
+        buffer = ReceiveBuffer(sequence, worker.scheduler, worker.wake)
+        while sequence.num_full_blocks < len(hashes):
+            yield from source_worker.until(
+                lease, lambda: lease.num_full_blocks > sequence.num_full_blocks
+            )
+            num_blocks, cached = lease.num_full_blocks - sequence.num_full_blocks, lease.num_cached
+            start_ms = max(
+                self._clock.now_ms, source_worker.sends_until_ms, worker.receives_until_ms
+            )
             end_ms = start_ms + worker.timing.transfer_ms(num_blocks * self._block_size)
-            lender.sends_until_ms = worker.receives_until_ms = end_ms
+            source_worker.sends_until_ms = worker.receives_until_ms = end_ms
             yield self._clock.until(end_ms)
-            landing.accept(num_blocks, cached or 0)
-        lender.remove(loan)
-        landing.close()
+            buffer.accept(num_blocks, cached or 0)
+        source_worker.remove(lease)
+        buffer.close()

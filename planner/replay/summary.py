@@ -1,4 +1,8 @@
-"""A replay's figures."""
+"""The results of a replay. The fields of `Summary` are the keys of `baton replay --json`.
+
+A latency target that is not given is five times the request's latency on an idle worker with an
+empty cache.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +30,7 @@ class RequestOutcome:
 
     @property
     def itl_ms(self) -> float:
-        """The mean gap between its tokens."""
+        """The mean inter-token latency."""
         return (self.finished_ms - self.first_token_ms) / max(1, self.output_tokens - 1)
 
 
@@ -42,20 +46,20 @@ class Distribution:
 @dataclass(frozen=True, slots=True)
 class Summary:
     requests: int
-    hit_rate: float
-    goodput: float
-    attainment: float  # The share of requests that met both targets.
-    prefill_busy: float
-    disaggregated: float  # The share of requests.
+    hit_rate: float  # The share of prompt tokens that no worker computed for their request.
+    goodput: float  # Requests a second within both targets, from first arrival to last token.
+    attainment: float  # The share of requests within both targets.
+    prefill_busy: float  # The utilization of prefill workers, until the last prompt is computed.
+    disaggregated: float  # The share of requests that were routed to a prefill worker.
     ttft_ms: Distribution
-    mean_itl_ms: Distribution
-    role_switches: int = 0
+    mean_itl_ms: Distribution  # Over each request's mean inter-token latency.
+    role_switches: int = 0  # How often the autoscaler changed a worker's role.
 
 
 def summarize(
-    outcomes: Sequence[RequestOutcome], prefill_busy: float, timing: Timing, goals: LatencyTargets
+    outcomes: Sequence[RequestOutcome], prefill_busy: float, timing: Timing, targets: LatencyTargets
 ) -> Summary:
-    num_good = sum(_is_good(outcome, timing, goals) for outcome in outcomes)
+    num_good = sum(_is_good(outcome, timing, targets) for outcome in outcomes)
     return Summary(
         requests=len(outcomes),
         hit_rate=sum(o.cached_tokens for o in outcomes) / sum(o.prompt_tokens for o in outcomes),
@@ -70,12 +74,12 @@ def summarize(
     )
 
 
-def _is_good(outcome: RequestOutcome, timing: Timing, goals: LatencyTargets) -> bool:
+def _is_good(outcome: RequestOutcome, timing: Timing, targets: LatencyTargets) -> bool:
     context = outcome.prompt_tokens + outcome.output_tokens // 2
     idle_ttft_ms = timing.prefill_ms(0, outcome.prompt_tokens)
     idle_itl_ms = timing.step_ms(1, context, context)
-    is_prompt = outcome.ttft_ms <= goals.for_first_token(idle_ttft_ms)
-    return is_prompt and outcome.itl_ms <= goals.for_gap(idle_itl_ms)
+    meets_ttft = outcome.ttft_ms <= targets.ttft_target_ms(idle_ttft_ms)
+    return meets_ttft and outcome.itl_ms <= targets.itl_target_ms(idle_itl_ms)
 
 
 def distribution(values: Sequence[float]) -> Distribution:

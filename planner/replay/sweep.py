@@ -1,4 +1,9 @@
-"""Several policies on one trace: which to try, and which was best."""
+"""Parameter sweeps: expands `--compare` and `--sweep` into policies, and picks the best run.
+
+Every combination is run, up to 1,000. Among the runs within 0.1% of the best objective, the lowest
+mean TTFT wins. If that ties too, the keys on which the runs differ keep their defaults, which are
+the values from the flags and `--config`.
+"""
 
 import json
 import math
@@ -31,7 +36,7 @@ class SweepRun:
 
 
 def best_run(runs: Sequence[SweepRun], objective: str) -> SweepRun:
-    """Of those that tie, the one with the quickest first tokens."""
+    """Return the best run by `objective`, breaking ties by mean TTFT."""
     score = OBJECTIVES[objective]
     lowest = min(score(run.summary) for run in runs)
     tied = (run for run in runs if score(run.summary) <= lowest + _TIE * abs(lowest))
@@ -44,9 +49,9 @@ def keep_defaults_on_ties(
     defaults: RouterSettings,
     summarize: Callable[[RouterSettings], Summary],
 ) -> tuple[SweepRun, list[str]]:
-    """The best run, but with the default of each key whose values tie. It also gives those keys.
+    """Return the best run with each tied key reset to its default, and the keys that were reset.
 
-    A default that was not among the values is replayed, and kept unless it does worse.
+    A default that the sweep left out gets a replay of its own, and is kept unless it does worse.
     """
     best = chosen = best_run(runs, objective)
     scores = OBJECTIVES[objective], OBJECTIVES["ttft"]
@@ -77,7 +82,7 @@ def label_of(changes: Mapping[str, object]) -> str:
 def expand_sweep(
     base: RouterSettings, axes: Mapping[str, Sequence[str]]
 ) -> dict[str, RouterSettings]:
-    """Every combination of the axes' values, by label. All are checked before any is run."""
+    """Return a validated policy for each combination of the axes' values, by label."""
     if (count := math.prod(map(len, axes.values()))) > MAX_RUNS:
         raise SettingsError(f"that makes {count} replays; the limit is {MAX_RUNS}")
     policies = {}

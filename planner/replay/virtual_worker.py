@@ -1,4 +1,4 @@
-"""The real scheduler and pool, with a timing model and a virtual clock in place of arithmetic."""
+"""A simulated worker: the real scheduler and block pool, and a timing model for each step."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -16,7 +16,7 @@ from baton.runtime.timing import Timing
 
 
 class VirtualWorker:
-    """With `jumps`, a run of steps that only add tokens to replies is one event."""
+    """With `merges_steps`, consecutive decode-only steps are simulated as a single event."""
 
     def __init__(
         self,
@@ -24,17 +24,17 @@ class VirtualWorker:
         scheduler: Scheduler,
         timing: Timing,
         clock: VirtualClock,
-        jumps: bool,
+        merges_steps: bool,
     ) -> None:
         self.card, self.scheduler, self.timing = card, scheduler, timing
         self.role: KvRole = "prefill" if card.role == "prefill" else "decode"
         self.prefill_busy_ms = 0.0
-        self.sends_until_ms = self.receives_until_ms = 0.0  # Its link does one read at a time.
-        self._clock, self._jumps = clock, jumps
+        self.sends_until_ms = self.receives_until_ms = 0.0  # One transfer at a time each way.
+        self._clock, self._merges_steps = clock, merges_steps
         self._arrived: list[str] = []
         self._waiters: defaultdict[Sequence, list[Callable[[], None]]] = defaultdict(list)
         self._is_idle = True
-        self._step_ends_ms: list[float] = []  # Of the run of steps in progress.
+        self._step_ends_ms: list[float] = []  # The end of each merged step in progress.
         self._finish: Callable[[int], None] = lambda _: None
 
     def load(self) -> WorkerLoad:
@@ -65,18 +65,18 @@ class VirtualWorker:
             yield self._waiters[sequence].append
 
     def wake(self) -> None:
-        """Call after any change to the scheduler."""
+        """This must be called after any change to the scheduler's state."""
         self._announce()
         if self._is_idle:
             self._is_idle = False
-            self._clock.at(self._clock.now_ms, self._begin)
+            self._clock.at(self._clock.now_ms, self._start_step)
         elif ends_ms := self._step_ends_ms:
             current = bisect_left(ends_ms, self._clock.now_ms)
-            if current < len(ends_ms) - 1:  # The steps after this one may no longer be alike.
+            if current < len(ends_ms) - 1:  # The batch may change, so drop the later merged steps.
                 self._end_at(ends_ms[: current + 1])
 
-    def _begin(self) -> None:
-        if self.role == "prefill":  # Its replies must move. It does so only between steps.
+    def _start_step(self) -> None:
+        if self.role == "prefill":  # After a role switch, replies migrate between steps.
             for sequence in [each for each in self.scheduler.sequences() if each.is_replying]:
                 self.scheduler.pause(sequence)
                 self._resume(sequence)
@@ -87,26 +87,26 @@ class VirtualWorker:
             return
         num_tokens, num_attended, num_context = step.work()
         ends_ms, end_ms = [], self._clock.now_ms
-        for later in range(0, self._count_alike(step) * num_tokens, num_tokens):
+        for later in range(0, self._count_mergeable_steps(step) * num_tokens, num_tokens):
             end_ms += self.timing.step_ms(num_tokens, num_attended + later, num_context + later)
             ends_ms.append(end_ms)
         self._finish = partial(self._complete, self._clock.now_ms)
         self._end_at(ends_ms)
 
-    def _count_alike(self, step: Step) -> int:
-        """The steps from this one up to the first that fills a block or ends a reply."""
-        stepping = self.scheduler.sequences_in_flight()
-        only_replies = all(s.num_uncomputed == 1 and s.is_replying for s in stepping)
+    def _count_mergeable_steps(self, step: Step) -> int:
+        """Count the mergeable steps: up to the first that fills a block or ends a reply."""
+        in_flight = self.scheduler.sequences_in_flight()
+        only_replies = all(s.num_uncomputed == 1 and s.is_replying for s in in_flight)
         has_room = len(step.chunks) < self.timing.step_tokens and not self.scheduler.num_waiting
-        if not (self._jumps and only_replies and has_room):
+        if not (self._merges_steps and only_replies and has_room):
             return 1
         return min(
-            min(len(s.blocks) * s.block_size - s.num_computed, s.num_tokens_left) for s in stepping
+            min(len(s.blocks) * s.block_size - s.num_computed, s.num_tokens_left) for s in in_flight
         )
 
     def _end_at(self, ends_ms: list[float]) -> None:
         def end() -> None:
-            if self._step_ends_ms is ends_ms:  # Otherwise the run was cut short.
+            if self._step_ends_ms is ends_ms:  # Otherwise `wake` has rescheduled the end.
                 self._step_ends_ms = []
                 self._finish(len(ends_ms))
 
@@ -118,12 +118,12 @@ class VirtualWorker:
         tokens = []
         for sequence in self.scheduler.sequences_in_flight():
             if sequence.request and sequence.num_uncomputed == self.scheduler.num_in_step(sequence):
-                tokens.append(sequence.request.sampling.seed)  # So that no two replies are alike.
+                tokens.append(sequence.request.sampling.seed)  # This makes each reply unique.
                 for _ in range(num_steps - 1):
                     sequence.append(tokens[-1])
                 sequence.num_computed += num_steps - 1
         self.scheduler.complete(tokens)
-        self._begin()
+        self._start_step()
 
     def _announce(self) -> None:
         for sequence in self.scheduler.take_changed():

@@ -102,7 +102,7 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
                     worker["report_age_ms"] = 60_000
                 return answer
 
-        first.admin, first.rules = Stale(), AutoscaleConfig(min_prefill=2)
+        first.admin, first.config = Stale(), AutoscaleConfig(min_prefill=2)
         await asyncio.to_thread(first.poll, 20_000)
         assert (wanted(first), await roles(pool.http)) == ([], ["d", "d", "p"])
         assert ["stale" in each.reason for each in first.decisions.values()] == [True]

@@ -299,7 +299,7 @@ async def test_frontends_share_a_standalone_router_and_outlive_it(
             refused = await http.patch("/admin/router", json={"mode": "kw"})
             assert (refused.status_code, "did you mean kv" in refused.text) == (400, True)
         assert not await is_disaggregated()
-        assert "planning here" in caplog.text
+        assert "routing locally" in caplog.text
         assert (await http.get("/admin/router")).status_code == 503
         async with serve_router(own):
             await until(is_disaggregated)

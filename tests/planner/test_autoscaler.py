@@ -18,13 +18,13 @@ TIMING = Timing(10, 1, 0, 0, 0, 0, step_tokens=1000)
 
 
 class Cluster:
-    def __init__(self, prefill, decode, **rules):
+    def __init__(self, prefill, decode, **config):
         roles = ["prefill"] * prefill + ["decode"] * decode
         self.workers = {
             f"w{n}": WorkerSnapshot(f"w{n}", r, WorkerLoad(), TIMING, 64, 10**6)
             for n, r in enumerate(roles)
         }
-        self.autoscaler, self.now_ms, self.prompts = Autoscaler(AutoscaleConfig(**rules)), 0, 0.0
+        self.autoscaler, self.now_ms, self.prompts = Autoscaler(AutoscaleConfig(**config)), 0, 0.0
         self.switched_ms = []
 
     @property
@@ -71,8 +71,8 @@ def test_roles_follow_the_work_and_then_stay():
 
 def test_it_asks_for_more_workers_than_there_are_and_for_more_under_a_tighter_target():
     totals = [
-        sum(Cluster(1, 1, goals=goals).run(20, prompts_per_s=9, replies=45).wanted.values())
-        for goals in (
+        sum(Cluster(1, 1, targets=targets).run(20, prompts_per_s=9, replies=45).wanted.values())
+        for targets in (
             LatencyTargets(),
             LatencyTargets(ttft_ms=1300),
             LatencyTargets(ttft_ms=1300, itl_ms=20),
@@ -118,20 +118,20 @@ def test_a_light_load_or_a_small_gain_moves_nothing():
 
 
 @pytest.mark.parametrize(
-    ("goals", "words"),
+    ("targets", "words"),
     [
         (LatencyTargets(ttft_ms=900), "--ttft-ms 900: a mean prompt alone takes 1,000 ms"),
-        (LatencyTargets(itl_ms=10), "--itl-ms 10: a reply alone has gaps of 11.0 ms"),
+        (LatencyTargets(itl_ms=10), "--itl-ms 10: a reply alone has an ITL of 11.0 ms"),
     ],
 )
-def test_a_target_that_no_size_meets_is_said_and_changes_nothing(goals, words):
-    cluster = Cluster(1, 7, goals=goals)
+def test_a_target_that_no_size_meets_is_said_and_changes_nothing(targets, words):
+    cluster = Cluster(1, 7, targets=targets)
     decision = cluster.run(20, prompts_per_s=6, replies=20)
     assert (decision.is_out_of_reach, decision.wanted, cluster.split) == (True, None, (1, 7))
     assert words in decision.reason
 
 
-def test_a_pool_that_has_lost_its_workers_is_refilled_at_the_first_look():
+def test_a_pool_that_has_lost_its_workers_is_refilled_at_the_first_poll():
     cluster = Cluster(3, 0)
     cluster.run(1)
     assert cluster.split == (2, 1)
@@ -165,7 +165,7 @@ def test_without_disaggregation_every_worker_decodes():
         max_size=8,
     ),
 )
-def test_least_sizes_and_the_pause_between_switches_always_hold(min_prefill, min_decode, phases):
+def test_minimum_sizes_and_the_pause_between_switches_always_hold(min_prefill, min_decode, phases):
     cluster = Cluster(4, 4, min_prefill=min_prefill, min_decode=min_decode)
     for phase in phases:
         cluster.run(*phase)

@@ -61,11 +61,13 @@ def test_ageing_bounds_how_long_a_flood_of_short_prompts_keeps_a_long_one_waitin
     ],
     ids=["latency", "kv", "always", "tight pools", "guessed caches"],
 )
-def test_jumping_over_steps_changes_nothing(setting):
+def test_merging_steps_changes_nothing(setting):
     trace = conversations(80)
-    jumped, stepped = (asdict(replay(trace, replace(setting, jumps=j))) for j in (True, False))
-    assert jumped.pop("prefill_busy") == pytest.approx(stepped.pop("prefill_busy"))
-    assert jumped == stepped
+    merged, stepped = (
+        asdict(replay(trace, replace(setting, merges_steps=j))) for j in (True, False)
+    )
+    assert merged.pop("prefill_busy") == pytest.approx(stepped.pop("prefill_busy"))
+    assert merged == stepped
 
 
 @pytest.mark.parametrize("seed", [1, 2])

@@ -35,7 +35,9 @@ def test_switching_roles_beats_every_fixed_split_and_loses_no_request():
     assert ours.goodput > 1.1 * max(each.goodput for each in fixed)
     assert (ours.requests, ours.hit_rate) == (len(trace), 0)
     assert 3 <= ours.role_switches <= 12
-    assert replay(trace, replace(ALWAYS, autoscales=True, jumps=False)).requests == len(trace)
+    assert replay(trace, replace(ALWAYS, autoscales=True, merges_steps=False)).requests == len(
+        trace
+    )
 
 
 def test_a_silence_of_years_costs_nothing():

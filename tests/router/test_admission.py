@@ -65,7 +65,7 @@ def test_a_long_wait_is_refused_with_that_wait_as_the_time_to_retry():
 
 
 @pytest.mark.parametrize("scarce", [{"max_num_seqs": 2}, {"num_blocks": 9}])
-def test_waiting_for_a_place_or_for_blocks_counts(scarce):
+def test_waiting_for_a_slot_or_for_blocks_counts(scarce):
     door = Door(max_wait=5, **scarce)  # Two run at once, for some 1.2 s.
     door.load(8)
     assert door.ask() == "d"
@@ -90,7 +90,7 @@ def test_another_worker_is_tried_before_a_refusal():
     assert {door.ask() for _ in range(20)} == {"e"}
 
 
-def test_auto_queues_a_burst_but_is_strict_from_an_overflow_until_the_flood_ends():
+def test_auto_queues_a_burst_but_is_strict_from_an_overflow_until_the_overload_ends():
     door = Door(max_queued=100)
     door.load(100)
     assert door.ask() == "d"
@@ -106,7 +106,7 @@ def test_auto_queues_a_burst_but_is_strict_from_an_overflow_until_the_flood_ends
     assert door.ask() == "d"
 
 
-def test_a_flood_is_forgotten_after_a_silence():
+def test_an_overload_is_forgotten_after_a_silence():
     door = Door(max_queued=100)
     door.load(200)
     assert isinstance(door.ask(), Overloaded)

@@ -97,7 +97,7 @@ def test_a_busy_holders_prefix_is_borrowed_only_if_that_beats_computing_it():
     assert cluster.choice(20) == ("idle", None, None)
 
 
-def test_blocks_still_being_computed_draw_their_prefix_and_are_waited_for():
+def test_blocks_still_being_computed_attract_their_prefix_and_are_waited_for():
     cluster = Cluster("d1", "d2")
     first = cluster.plan(50, commit=True).chosen
     second = cluster.plan(51).chosen
@@ -224,10 +224,10 @@ def test_a_request_counts_once_from_its_plan_until_its_worker_is_done_with_it():
     ):
         cluster.report("d", **report)
         seen.append(cluster.plan(1).chosen.requests)
-    assert (seen, cluster.router.views["d"].bookings) == ([1, 1, 1, 1, 0], {})
+    assert (seen, cluster.router.views["d"].in_flight) == ([1, 1, 1, 1, 0], {})
 
 
-def test_a_booking_ends_if_its_request_came_and_went_or_was_never_sent():
+def test_a_request_is_no_longer_tracked_if_it_came_and_went_or_was_never_sent():
     cluster = Cluster("d")
     for _ in range(2):
         cluster.plan(5, commit=True)
@@ -265,7 +265,7 @@ def test_a_snapshot_replaces_what_was_believed():
 
 
 @pytest.mark.parametrize("turned_off_at", ["worker", "router"])
-def test_without_events_caches_are_guessed_from_decisions_and_the_pools_size(turned_off_at):
+def test_without_events_caches_are_approximated_from_decisions_and_the_pools_size(turned_off_at):
     cluster = Cluster(trusts_events=turned_off_at != "router")
     cluster.add("d", num_blocks=12, sends_kv_events=turned_off_at != "worker")
     for topic, expected in ("x", 8), ("other", 4):
