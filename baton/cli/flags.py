@@ -71,7 +71,7 @@ def _add_flags(parser: argparse.ArgumentParser, cls: type[Section]) -> None:
 def to_flags(settings: ServiceSettings) -> list[str]:
     """Returns the flags that give a service these settings. Secrets are left out."""
     arguments: list[str] = []
-    pinned = settings.pinned_policy if isinstance(settings, PolicySettings) else frozenset()
+    pinned = settings.pinned_policy if isinstance(settings, PolicySettings) else frozenset[str]()
     for option in options_of(type(settings)):
         value = option.value(settings)
         if settings.config:

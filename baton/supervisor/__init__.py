@@ -1,1 +1,1 @@
-"""`baton serve`: planning a cluster on this machine, and supervising it."""
+"""`baton serve`: plans a cluster on this machine (`plan.py`) and supervises it (`cluster.py`)."""

@@ -1,7 +1,7 @@
-"""A child's end of the socket to `baton serve`.
+"""A child's end of the socket that connects it to `baton serve`.
 
-News of its start and its status goes up it, a JSON object a line, and an empty one is a heartbeat.
-When it closes, the supervisor is gone, however it died, and the child follows.
+The child sends its progress and status as one JSON object per line, and `{}` as a heartbeat. The
+socket closes when the supervisor dies, for whatever reason, and the child then stops too.
 """
 
 import asyncio
@@ -18,28 +18,29 @@ from typing import Self
 
 from baton.runtime.cards import Status
 
-VARIABLE = "_BATON_LIFELINE"
+# These variables hold the numbers of the file descriptors that the child inherits.
+CHANNEL_VARIABLE = "_BATON_CHANNEL"
 LISTENER_VARIABLE = "_BATON_LISTENER"
-# SIGTERM would begin a drain, and SIGINT may be ignored. This also ends one that is still loading.
+# Stops a child at once, even while it loads. SIGTERM would drain it, and SIGINT may be ignored.
 STOP_SIGNAL = signal.SIGUSR1
-GRACE_S = 3.0  # From that to SIGKILL.
-_HEARTBEAT_S = 0.4  # More often than the supervisor looks.
+GRACE_S = 3.0  # Between STOP_SIGNAL and SIGKILL.
+_HEARTBEAT_S = 0.4  # Shorter than the watchdog's interval.
 _PR_SET_PDEATHSIG = 1
 
 
 class SupervisorChannel:
-    """Without a supervisor, reports go nowhere."""
+    """Reports to the supervisor. If there is none, reports are dropped."""
 
     def __init__(self, connection: socket.socket | None) -> None:
         self._connection = connection
 
     @classmethod
     def inherit(cls) -> Self:
-        if (descriptor := os.environ.pop(VARIABLE, None)) is None:
+        if (descriptor := os.environ.pop(CHANNEL_VARIABLE, None)) is None:
             return cls(None)
         connection = socket.socket(fileno=int(descriptor))
         wake_when_orphaned()
-        threading.Thread(target=_die_with, args=[connection], daemon=True).start()
+        threading.Thread(target=_stop_when_closed, args=[connection], daemon=True).start()
         return cls(connection)
 
     def report_progress(self, fraction: float) -> None:
@@ -55,26 +56,26 @@ class SupervisorChannel:
         self._send(draining=True)
 
     async def send_heartbeats(self) -> None:
-        """From the event loop, since a thread's would go on while the loop hangs."""
+        """Runs on the event loop, so that the heartbeats stop if the loop hangs."""
         while self._connection:
             with suppress(OSError):  # The socket fills up while the supervisor is suspended.
                 self._connection.send(b"{}\n", socket.MSG_DONTWAIT)
             await asyncio.sleep(_HEARTBEAT_S)
 
     def report_failure(self, message: str) -> bool:
-        """True if a supervisor has taken the message, and will print it."""
+        """Returns True if a supervisor received the message, in which case it prints it."""
         return self._send(failure=message)
 
-    def _send(self, **news: object) -> bool:
+    def _send(self, **fields: object) -> bool:
         if self._connection:
             with suppress(OSError):
-                self._connection.sendall(json.dumps(news).encode() + b"\n")
+                self._connection.sendall(json.dumps(fields).encode() + b"\n")
                 return True
         return False
 
 
 def inherit_listener() -> socket.socket | None:
-    """The API's port. The supervisor keeps it open, so clients queue while a frontend restarts."""
+    """The API's socket, which the supervisor keeps open while a frontend restarts."""
     if (descriptor := os.environ.pop(LISTENER_VARIABLE, None)) is None:
         return None
     listener = socket.socket(fileno=int(descriptor))
@@ -83,12 +84,12 @@ def inherit_listener() -> socket.socket | None:
 
 
 def wake_when_orphaned() -> None:
-    """A child that is stopped must wake, to see that its parent has gone."""
+    """Asks for SIGCONT when the parent dies, so that a stopped child can wake and exit."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGCONT)
 
 
-def _die_with(connection: socket.socket) -> None:
+def _stop_when_closed(connection: socket.socket) -> None:
     with suppress(OSError):
         connection.recv(1)
     os.kill(os.getpid(), STOP_SIGNAL)

@@ -1,4 +1,10 @@
-"""One supervised service: starting it, replacing it, and making sure that it ends."""
+"""Supervises one service of `baton serve`: starts it, replaces it and stops it.
+
+A child that dies is restarted after a pause that doubles from 0.5 s to 30 s. One that the watchdog
+finds hung is killed and replaced at once. One that drains is replaced while it finishes its
+work, unless it holds something that its replacement needs. A new worker takes the role that the
+old one had last.
+"""
 
 import asyncio
 import codecs
@@ -20,7 +26,7 @@ from baton.runtime.settings.commands import KvWorkerSettings, ServiceSettings
 from baton.runtime.tasks import in_background
 from baton.supervisor import channel
 from baton.supervisor.process_tree import ProcessTree
-from baton.supervisor.watchdog import HUNG_S, LOOK_S, Watchdog
+from baton.supervisor.watchdog import CHECK_INTERVAL_S, HUNG_S, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -29,17 +35,19 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
 
 @dataclass(slots=True)
 class _Run:
-    """One process of a child. While it drains, the next may be running already."""
+    """One process of a child. While it drains, its replacement may already be running."""
 
     watchdog: Watchdog
-    needs_successor: asyncio.Event = field(default_factory=asyncio.Event)
+    needs_replacement: asyncio.Event = field(default_factory=asyncio.Event)
     process: asyncio.subprocess.Process | None = None
     name: str = ""
-    has_changed: bool = False  # Since the last look, so that it may have other processes.
+    has_reported: bool = (
+        False  # It sent a report since the last check, so it may have new children.
+    )
     is_draining: bool = False
-    failure: str | None = None  # In its own words.
+    failure: str | None = None  # The error that the process itself reported.
     hang: str | None = None  # Why the watchdog killed it.
-    ending: str | None = None
+    ending: str | None = None  # How the process exited, once it has.
 
 
 class Child:
@@ -51,9 +59,9 @@ class Child:
         listener: socket.socket | None = None,
         variables: Mapping[str, str] | None = None,
     ) -> None:
-        """Each of its processes inherits `listener` and `variables`."""
+        """Every process of this child inherits `listener` and `variables`."""
         self.command, self._listener, self._variables = command, listener, dict(variables or {})
-        self.progress = 0.0  # Of its start-up, from 0 to 1.
+        self.progress = 0.0  # How far it has loaded, from 0 to 1.
         self.ready = asyncio.Event()
         self._settings, self._rank_timeout = settings, rank_timeout
         self._held_output: list[str] | None = []
@@ -61,14 +69,14 @@ class Child:
         self._is_retired = False
 
     def release_output(self) -> None:
-        """Until this, its log is held back, so that a failure to start is one clear line."""
+        """Shows the log, which is held back at first so that a failed start prints one line."""
         held, self._held_output = self._held_output, None
         self._show("".join(held or ()))
 
     async def retire(self) -> None:
-        """Let it drain, and never start it again."""
+        """Drains the child, and does not restart it."""
         self._is_retired = True
-        if self._listener:  # Nobody would answer a client that came after the last process.
+        if self._listener:  # No process would accept a client that connected from now on.
             self._listener.close()
         running = [(run, run.process) for run in self._runs if run.process]
         for run, process in running:
@@ -79,7 +87,7 @@ class Child:
             await process.wait()
 
     async def supervise(self) -> None:
-        """Raises `SetupError` if the first start fails. After that it restarts, with back-off."""
+        """Raises `SetupError` if the first start fails. Later failures cause a restart."""
         async with asyncio.TaskGroup() as group:
             problem = await self._keep_running(group)
         if problem:
@@ -90,16 +98,16 @@ class Child:
         pause_s = _FIRST_PAUSE_S
         while not self._is_retired:
             started = time.monotonic()
-            # At the start, a worker may wait for the ranks of other hosts.
+            # A starting worker may be idle while it waits for its other ranks.
             run = _Run(Watchdog(self._rank_timeout + HUNG_S))
             self._runs = [*(each for each in self._runs if each.ending is None), run]
             group.create_task(self._run(run))
-            await run.needs_successor.wait()
+            await run.needs_replacement.wait()
             if self._is_retired:
                 break
             if run.is_draining or time.monotonic() - started > 2 * _LONGEST_PAUSE_S:
                 pause_s = _FIRST_PAUSE_S
-            if run.hang:  # It has cost time enough, and streams are waiting.
+            if run.hang:  # There is no pause, because streams have already waited for the watchdog.
                 log.warning("%s is killed and replaced: %s", run.name, run.hang)
             elif run.ending is None:
                 log.info("%s is draining; starting its replacement", run.name)
@@ -121,43 +129,43 @@ class Child:
                 run.process, run.name = process, f"the {self.command} with pid {process.pid}"
                 async for line in lines:
                     run.watchdog.note_heartbeat()
-                    if news := json.loads(line):
-                        self._hear(run, process.pid, news)
+                    if report := json.loads(line):
+                        self._on_report(run, process.pid, report)
                 status = await process.wait()
         if run.failure is None:
-            self.release_output()  # It crashed, and its log is all there is to go on.
+            self.release_output()  # It reported no error, so only its log can explain the exit.
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         run.ending = run.failure or f"{run.name} {how}"
-        if status and (run.needs_successor.is_set() or (self._is_retired and run.hang)):
+        if status and (run.needs_replacement.is_set() or (self._is_retired and run.hang)):
             log.warning("%s while it drained%s", run.ending, f": {run.hang}" if run.hang else "")
-        run.needs_successor.set()
+        run.needs_replacement.set()
 
-    def _hear(self, run: _Run, pid: int, news: dict[str, Any]) -> None:
-        run.has_changed, run.failure = True, news.get("failure", run.failure)
+    def _on_report(self, run: _Run, pid: int, report: dict[str, Any]) -> None:
+        run.has_reported, run.failure = True, report.get("failure", run.failure)
         if run is self._runs[-1]:
-            self.progress = news.get("progress", 1.0)
-        if role := news.get("role"):
-            run.name = f"the {role}-worker {news['id']} with pid {pid}"
-            run.watchdog.is_stuck = news["state"] == "stuck"
-            if run is self._runs[-1]:  # Its successor must fill the same place.
+            self.progress = report.get("progress", 1.0)
+        if role := report.get("role"):
+            run.name = f"the {role}-worker {report['id']} with pid {pid}"
+            run.watchdog.is_stuck = report["state"] == "stuck"
+            if run is self._runs[-1]:  # Its replacement must start in the same role.
                 self.command = f"{role}-worker"
-        if news.get("ready"):
+        if report.get("ready"):
             run.watchdog.note_ready()
             self.ready.set()
-        if news.get("draining"):
+        if report.get("draining"):
             run.is_draining = True
-            if can_run_twice(self._settings):
-                run.needs_successor.set()
+            if can_overlap(self._settings):
+                run.needs_replacement.set()
 
     @asynccontextmanager
-    async def _process(self, its_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
+    async def _process(self, child_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
         secrets = to_secret_variables(self._settings) | self._variables
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
-        sockets = {channel.VARIABLE: its_end, channel.LISTENER_VARIABLE: self._listener}
+        sockets = {channel.CHANNEL_VARIABLE: child_end, channel.LISTENER_VARIABLE: self._listener}
         passed = {name: s.fileno() for name, s in sockets.items() if s and s.fileno() >= 0}
-        with its_end:
+        with child_end:
             process = await asyncio.create_subprocess_exec(
-                # With -P, a folder in the working directory cannot pass for a package.
+                # -P keeps a folder in the working directory from shadowing a package.
                 *(sys.executable, "-P", "-m", "baton", self.command),
                 *to_flags(self._settings),
                 env=inherited | secrets | {name: str(fd) for name, fd in passed.items()},
@@ -165,7 +173,7 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C reaches the supervisor alone.
+                start_new_session=True,  # So that Ctrl-C reaches only the supervisor.
             )
         assert process.stdout is not None
         async with asyncio.TaskGroup() as group:
@@ -184,12 +192,12 @@ class Child:
         if self._held_output is not None:
             self._held_output.append(text)
         else:
-            with suppress(OSError):  # A closed terminal must not take the cluster with it.
+            with suppress(OSError):  # A closed terminal must not bring the cluster down.
                 print(text, end="", file=sys.stderr, flush=True)
 
 
-def can_run_twice(settings: ServiceSettings) -> bool:
-    """Not if it holds what its replacement needs: a port, a GPU's memory or a slot on disk."""
+def can_overlap(settings: ServiceSettings) -> bool:
+    """Whether a replacement can start during a drain: not if they need one port, GPU or folder."""
     if not isinstance(settings, KvWorkerSettings):
         return True
     has_port = settings.rpc_port or settings.nnodes > 1
@@ -203,12 +211,12 @@ async def _watch(run: _Run, pid: int) -> None:
     tree, watchdog = ProcessTree(pid), run.watchdog
     while not run.hang:
         began_s = time.monotonic()
-        await asyncio.sleep(LOOK_S)
-        if watchdog.is_loading or run.has_changed:
-            run.has_changed = False
+        await asyncio.sleep(CHECK_INTERVAL_S)
+        if watchdog.is_loading or run.has_reported:
+            run.has_reported = False
             tree.find_descendants()
-        usages = tree.usages(with_threads=watchdog.is_suspicious)
-        run.hang = watchdog.look(usages, time.monotonic() - began_s)
+        samples = tree.samples(with_threads=watchdog.is_suspicious)
+        run.hang = watchdog.check(samples, time.monotonic() - began_s)
     tree.kill()
 
 

@@ -1,4 +1,4 @@
-"""The curl line that `baton serve` prints. It works as pasted, and shows no key."""
+"""Builds the example curl command that `baton serve` prints. It works as is, and shows no key."""
 
 import base64
 import hashlib
@@ -23,12 +23,12 @@ _BODIES: dict[ExampleRoute, dict[str, object]] = {
 def curl_line(
     url: str, model_name: str, route: ExampleRoute, settings: FrontendSettings, private: Path
 ) -> str:
-    """`private` is a folder that only this user can read, and that goes with the cluster."""
+    """`private` is a folder that only this user can read, and is deleted with the cluster."""
     body = {"model": model_name, **_BODIES[route]}
     words = ["curl", f"{url}/v1/{route}"]
-    if settings.ssl_certfile:  # The certificate need not name this address, so its key is checked.
+    if settings.ssl_certfile:  # The certificate may not name this address, so pin its key.
         words += ["--insecure", "--pinnedpubkey", _pin(settings.ssl_certfile)]
-    if settings.api_key:  # Not a variable, which another terminal would not have.
+    if settings.api_key:  # A file, because another terminal would not see a variable.
         header = private / "authorization"
         header.touch(mode=0o600)
         header.write_bytes(f"Authorization: Bearer {settings.api_key[0]}\n".encode())

@@ -1,6 +1,7 @@
-"""Which workers `baton serve` starts, and each one's part of the machine."""
+"""Decides which KV workers `baton serve` starts, and their GPUs or share of host memory."""
 
 from dataclasses import dataclass
+from itertools import cycle, islice
 
 from baton.engine.loading.devices import gpus_for, usable_gpus
 from baton.engine.ranks.topology import Topology
@@ -10,56 +11,50 @@ from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    workers: list[tuple[str, KvWorkerSettings]]  # Each with its command.
-    remark: str | None = None  # Where that is not what the settings say.
+    workers: list[tuple[str, KvWorkerSettings]]  # Such as ("decode-worker", settings).
+    note: str | None = None  # For the user, if there are fewer workers than the defaults say.
 
 
 def place_workers(settings: ServeSettings) -> Placement:
+    """Assigns GPUs round-robin. Workers on the same GPUs divide --gpu-memory-utilization."""
     commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * settings.prefill
-    each = Topology.of(KvWorkerSettings.take_from(settings)).split.num_ranks
-    if not gpus_for(settings, each):
+    worker = KvWorkerSettings.take_from(settings)
+    num_ranks = Topology.of(worker).split.num_ranks
+    if not gpus_for(settings, num_ranks):
         return Placement([(command, share_memory(settings)) for command in commands])
-    gpus, remark = usable_gpus(settings), None
-    seats = gpus[: len(gpus) // each * each : each]  # Each a worker's first card.
-    if len(seats) == 1 and not settings.model_fields_set & {"prefill", "decode"}:
+    gpus, note = usable_gpus(settings), None
+    first_gpus = gpus[: len(gpus) // num_ranks * num_ranks : num_ranks]  # Of each whole group.
+    if len(first_gpus) == 1 and not settings.model_fields_set & {"prefill", "decode"}:
         commands = commands[:1]
-        remark = (
-            f"Separate pools would take {2 * each} GPUs and there are {len(gpus)}, so one worker "
-            "does both prefill and decode. With --prefill 1, two would share."
+        note = (
+            f"Separate pools need {2 * num_ranks} GPUs and there are {len(gpus)}, so one worker "
+            "does both prefill and decode. With --prefill 1, two workers would share the GPUs."
         )
-    taken = [seats[index % len(seats)] for index in range(len(commands))]
-    share = settings.gpu_memory_utilization
-    workers = [
-        (
-            command,
-            KvWorkerSettings.take_from(
-                settings, device=f"cuda:{n}", gpu_memory_utilization=share / taken.count(n)
-            ),
-        )
-        for command, n in zip(commands, taken, strict=True)
-    ]
-    return Placement(workers, remark)
+    assigned, workers = list(islice(cycle(first_gpus), len(commands))), []
+    for command, gpu in zip(commands, assigned, strict=True):
+        fraction = settings.gpu_memory_utilization / assigned.count(gpu)
+        own = worker.replace(device=f"cuda:{gpu}", gpu_memory_utilization=fraction)
+        workers.append((command, own))
+    return Placement(workers, note)
 
 
 def place_adapters(settings: ServeSettings) -> list[tuple[str, KvWorkerSettings]]:
-    """There is no prefill worker unless one is asked for, since a server must be set up for it."""
+    """Places workers for an external engine. `{worker}` in its command becomes each one's number.
+
+    There is no prefill worker unless --prefill is given, because the server must be set up for it.
+    """
     num_prefill = settings.prefill if "prefill" in settings.model_fields_set else 0
     commands = ["decode-worker"] * settings.decode + ["prefill-worker"] * num_prefill
     if settings.engine_url and len(commands) > 1:
         raise SettingsError("--engine-url is one worker's server; for more, give --engine-command")
-    own = (_numbered(settings, number) for number in range(len(commands)))
-    return list(zip(commands, own, strict=True))
+    template, workers = settings.engine_command, []
+    for number, command in enumerate(commands):
+        own = template and template.replace("{worker}", str(number))
+        workers.append((command, KvWorkerSettings.take_from(settings, engine_command=own)))
+    return workers
 
 
 def share_memory(settings: ServeSettings) -> KvWorkerSettings:
-    """With one worker's part of the host's memory."""
-    share = settings.cpu_memory_utilization / (settings.prefill + settings.decode)
-    return KvWorkerSettings.take_from(settings, cpu_memory_utilization=share)
-
-
-def _numbered(settings: ServeSettings, number: int) -> KvWorkerSettings:
-    """So that a command can give each server a card of its own."""
-    command = settings.engine_command
-    return KvWorkerSettings.take_from(
-        settings, engine_command=command and command.replace("{worker}", str(number))
-    )
+    """One CPU worker's settings, with its equal share of --cpu-memory-utilization."""
+    fraction = settings.cpu_memory_utilization / (settings.prefill + settings.decode)
+    return KvWorkerSettings.take_from(settings, cpu_memory_utilization=fraction)

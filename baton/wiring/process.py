@@ -78,7 +78,8 @@ def _prepare(
     """Does the blocking part of start-up. It runs before the loop, so any signal can end it."""
     # Each command imports only its own code, because every import costs the process memory.
     if isinstance(settings, ServeSettings):
-        from baton.supervisor.cluster import open_cluster, plan_cluster
+        from baton.supervisor.cluster import open_cluster
+        from baton.supervisor.plan import plan_cluster
 
         return open_cluster(plan_cluster(settings), drain)
     if isinstance(settings, FrontendSettings):

@@ -73,7 +73,7 @@ OPTIONS = {option.key: option for option in _ALL}
 def options_of(cls: type[Section]) -> list[Option]:
     """The options of the sections that `cls` inherits, or that its `router` field does."""
     router = cls.model_fields.get("router")
-    classes = cls, router.annotation if router and router.annotation else cls
+    classes: list[Any] = [cls, router.annotation] if router else [cls]
     return [option for option in _ALL if any(issubclass(each, option.section) for each in classes)]
 
 

@@ -4,7 +4,7 @@ import argparse
 
 import pytest
 
-from baton.cli.doctor.placement import judge_seats, socket_of
+from baton.cli.doctor.placement import judge_placement, socket_of
 from baton.cli.flags import parse_settings, to_flags
 from baton.engine.loading import devices
 from baton.engine.loading.devices import Gpus, gpus_for
@@ -42,14 +42,15 @@ def parsed(*flags, command="serve"):
         ),
     ],
 )
-def test_serve_deals_out_the_cards(pretend, count, flags, expected):
+def test_serve_assigns_gpus_to_workers(pretend, count, flags, expected):
     pretend(count)
-    seating = place_workers(parsed(*flags))
+    placement = place_workers(parsed(*flags))
     seen = [
-        (c.removesuffix("-worker"), s.device, s.gpu_memory_utilization) for c, s in seating.workers
+        (c.removesuffix("-worker"), s.device, s.gpu_memory_utilization)
+        for c, s in placement.workers
     ]
     assert seen == expected
-    assert ("one worker does both" in (seating.remark or "")) == (len(expected) == 1)
+    assert ("one worker does both" in (placement.note or "")) == (len(expected) == 1)
 
 
 @pytest.mark.parametrize(
@@ -95,8 +96,8 @@ def test_a_tensor_group_across_sockets_is_warned_of(tmp_path):
     sockets = {n: socket_of(f"0000:{'17' if n < 2 else 'b3'}:00.0", tmp_path) for n in range(4)}
 
     def levels(**split):
-        seats = [("decode-worker", KvWorkerSettings(device="cuda:0", **split))]
-        return [finding.level for finding in judge_seats(seats, sockets)]
+        workers = [("decode-worker", KvWorkerSettings(device="cuda:0", **split))]
+        return [finding.level for finding in judge_placement(workers, sockets)]
 
     assert levels(tensor_parallel_size=2, pipeline_parallel_size=2) == ["ok"]
     assert levels(tensor_parallel_size=4) == ["ok", "warning"]

@@ -1,4 +1,4 @@
-"""`baton doctor`. Cards and RDMA ports are made-up files and programs, in the real ones' shapes."""
+"""`baton doctor`. GPUs and RDMA ports are simulated by files and programs in the real formats."""
 
 import json
 import os
@@ -14,15 +14,15 @@ from safetensors.numpy import load_file
 
 from baton.cli.doctor import model as doctor_model
 from baton.cli.doctor.checks import run_checks
-from baton.cli.doctor.compute import Native, Torch, judge_compute
-from baton.cli.doctor.finding import Finding, from_refusal, size
-from baton.cli.doctor.gpus import Card, Vendor, gather_gpus, judge_gpus
+from baton.cli.doctor.compute import NativeKernels, TorchBuild, judge_compute
+from baton.cli.doctor.finding import Finding, failure_from_error, format_size
+from baton.cli.doctor.gpus import Gpu, GpuPlatform, gather_gpus, judge_gpus
 from baton.cli.doctor.host import gather_host, judge_host
-from baton.cli.doctor.model import Needs, Room, examine_model, judge_fit
-from baton.cli.doctor.probe import Broken, read, run_apart
+from baton.cli.doctor.isolation import ProbeFailure, run_isolated, try_read
+from baton.cli.doctor.model import HostCapacity, ModelNeeds, examine_model, judge_fit
 from baton.cli.doctor.services import check_discovery, check_nats
 from baton.cli.doctor.tracing import check_tracing, collector_address
-from baton.cli.doctor.transfer import Fabric, Ucx, gather_fabric, gather_ucx, judge_transfer
+from baton.cli.doctor.transfer import FabricInfo, UcxInfo, gather_fabric, gather_ucx, judge_transfer
 from baton.cli.doctor.trust import check_https, check_trust
 from baton.cli.doctor.write_checks import check_disk_tier, check_port, check_recording
 from baton.engine.loading.loader import load_engine
@@ -69,8 +69,8 @@ def doctor(*arguments, env):
     return result
 
 
-def said(findings, check=None):
-    """As text, for a test to search."""
+def as_text(findings, check=None):
+    """The findings as text, for a test to search."""
     chosen = (f for f in findings if check in (None, f.check))
     return "\n".join(f"{f.level}: {f.message}; {f.remedy}" for f in chosen)
 
@@ -89,7 +89,7 @@ def test_a_sound_machine_passes_with_its_servers_and_a_model(tiny_model, tmp_pat
     assert {tuple(f) for f in report["findings"]} == {("level", "check", "message", "remedy")}
     findings = [Finding(**finding) for finding in report["findings"]]
     for check in "python", "kernels", "torch", "etcd", "nats", "model", "fit":
-        assert levels(findings, check) == ["ok"], said(findings)
+        assert levels(findings, check) == ["ok"], as_text(findings)
     assert {"processor", "machine", "gpu", "ucx", "rdma", "shm", "memlock"} < {
         finding.check for finding in findings
     }
@@ -155,7 +155,7 @@ def test_without_a_model_the_default_is_checked_unless_the_hub_is_out_of_reach(
 def test_a_port_in_use_fails_and_may_be_a_running_baton():
     with socket.create_server(("127.0.0.1", 0)) as holder:
         settings = ServeSettings(http_port=holder.getsockname()[1])
-        text = said(check_port(settings))
+        text = as_text(check_port(settings))
     assert text.startswith(f"failure: 127.0.0.1:{settings.http_port} is already in use")
     assert "baton status" in text
     assert levels(check_port(settings)) == ["ok"]
@@ -178,11 +178,11 @@ def test_a_wrong_otel_variable_fails_and_a_dead_collector_is_a_warning(monkeypat
         where = f"127.0.0.1:{collector.getsockname()[1]}"
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", f"http://ann:sesame@{where}")
         assert levels(check_tracing()) == ["ok"]
-    text = said(check_tracing())
+    text = as_text(check_tracing())
     assert text.startswith(f"warning: nothing accepts a connection at {where}")
     assert "sesame" not in text
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "sometimes")
-    assert said(check_tracing()).startswith("failure: OTEL_TRACES_SAMPLER must be")
+    assert as_text(check_tracing()).startswith("failure: OTEL_TRACES_SAMPLER must be")
     monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
     assert levels(check_tracing()) == ["note"]
 
@@ -208,7 +208,9 @@ def test_a_probe_that_hangs_is_ended(tmp_path, monkeypatch):
     write(tmp_path, {"sitecustomize.py": "import time; time.sleep(60)"})
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     before = set(psutil.Process().children())
-    assert run_apart(partial(read, tmp_path), timeout_s=0.2) == Broken("it gave no answer in 0.2 s")
+    assert run_isolated(partial(try_read, tmp_path), timeout_s=0.2) == ProbeFailure(
+        "it gave no answer in 0.2 s"
+    )
     assert set(psutil.Process().children()) <= before
 
 
@@ -224,11 +226,13 @@ def test_a_probe_that_hangs_is_ended(tmp_path, monkeypatch):
     ],
 )
 def test_trust_between_services_is_judged(settings, expected):
-    assert expected in said(check_trust(ServeSettings(**settings)))
+    assert expected in as_text(check_trust(ServeSettings(**settings)))
 
 
 def test_a_certificate_that_is_not_there_is_named(tmp_path):
-    assert "--ssl-certfile" in said(check_https(ServeSettings(ssl_certfile=tmp_path / "cert.pem")))
+    assert "--ssl-certfile" in as_text(
+        check_https(ServeSettings(ssl_certfile=tmp_path / "cert.pem"))
+    )
 
 
 def test_a_check_that_raises_keeps_what_it_found_and_stops_no_other():
@@ -245,8 +249,11 @@ def test_every_warning_and_failure_has_a_remedy():
     for level in "warning", "failure":
         with pytest.raises(ValueError, match="no remedy"):
             Finding(level, "check", "it is wrong")
-    assert from_refusal("c", SetupError("bad (a; b); mend it (so)"), "x").remedy == "mend it (so)"
-    assert from_refusal("c", SetupError("bad (a; b)"), "x").remedy == "x"
+    assert (
+        failure_from_error("c", SetupError("bad (a; b); mend it (so)"), "x").remedy
+        == "mend it (so)"
+    )
+    assert failure_from_error("c", SetupError("bad (a; b)"), "x").remedy == "x"
 
 
 @pytest.mark.parametrize(
@@ -277,28 +284,28 @@ def test_a_narrow_processor_and_too_many_threads_are_warned_of(tmp_path, flags, 
 def test_the_widest_set_of_the_processor_is_named(tmp_path, architecture, line, expected):
     write(tmp_path, {"proc/cpuinfo": f"processor\t: 0\n{line}\n"})
     host = replace(gather_host(tmp_path), architecture=architecture)
-    assert expected in said(judge_host(ServeSettings(), host), "processor")
+    assert expected in as_text(judge_host(ServeSettings(), host), "processor")
 
 
-MISSING, CPU_TORCH = Native(None, "they did not compile"), Torch("2.10.0+cpu")
+MISSING, CPU_TORCH = NativeKernels(None, "they did not compile"), TorchBuild("2.10.0+cpu")
 
 
 @pytest.mark.parametrize(
     ("settings", "native", "torch", "expected"),
     [
-        ({}, Native("avx2"), None, ["ok", "note"]),
-        ({}, Native("avx2"), Torch("2.8.1"), ["ok", "warning"]),
-        ({}, Native("avx2", "avx512 differs"), CPU_TORCH, ["warning", "ok"]),
+        ({}, NativeKernels("avx2"), None, ["ok", "note"]),
+        ({}, NativeKernels("avx2"), TorchBuild("2.8.1"), ["ok", "warning"]),
+        ({}, NativeKernels("avx2", "avx512 differs"), CPU_TORCH, ["warning", "ok"]),
         ({}, MISSING, CPU_TORCH, ["warning", "ok"]),
         ({"kernels": "native"}, MISSING, CPU_TORCH, ["failure", "ok"]),
         ({"instruction_set": "avx512"}, MISSING, CPU_TORCH, ["failure", "ok"]),
-        ({"kernels": "torch"}, Native("avx2"), None, ["ok", "failure"]),
-        ({"kernels": "torch"}, Broken("crash"), Broken("hang"), ["warning", "failure"]),
-        ({"quantization": "int8"}, Native("neon"), None, ["ok", "note"]),
+        ({"kernels": "torch"}, NativeKernels("avx2"), None, ["ok", "failure"]),
+        ({"kernels": "torch"}, ProbeFailure("crash"), ProbeFailure("hang"), ["warning", "failure"]),
+        ({"quantization": "int8"}, NativeKernels("neon"), None, ["ok", "note"]),
         ({"quantization": "int8"}, MISSING, CPU_TORCH, ["failure", "ok"]),
         (
             {"quantization": "int8", "kernels": "torch"},
-            Native("avx2"),
+            NativeKernels("avx2"),
             CPU_TORCH,
             ["failure", "ok"],
         ),
@@ -325,7 +332,7 @@ def test_nvidia_cards_are_listed(tmp_path, nvidia_smi):
     assert gather_gpus(tmp_path) == []
     h100 = "echo 'NVIDIA H100 80GB HBM3, 81559 MiB, 9.0, 580.82.07'\n"
     nvidia_smi(h100 * 2 + "echo 'NVIDIA GB10, [N/A], 12.1, 580.82.07'")
-    text = said(judge_gpus(gather_gpus(tmp_path), None))
+    text = as_text(judge_gpus(gather_gpus(tmp_path), None))
     assert "2 x NVIDIA H100 80GB HBM3, 85.52 GB, sm_90, driver 580.82.07" in text
     assert "1 x NVIDIA GB10, sm_121" in text
 
@@ -344,7 +351,7 @@ def test_a_missing_broken_or_hung_driver_is_a_warning(tmp_path, nvidia_smi, scri
         nvidia_smi(script)
     findings = list(judge_gpus(gather_gpus(tmp_path, timeout_s=1), CPU_TORCH))
     assert levels(findings) == ["warning"]
-    assert expected in said(findings)
+    assert expected in as_text(findings)
 
 
 @pytest.mark.parametrize(
@@ -362,19 +369,19 @@ def test_a_missing_broken_or_hung_driver_is_a_warning(tmp_path, nvidia_smi, scri
         ("580.82.07", "sm_70", "13.0", "sm_75 compute_120", True, "includes sm_70"),
     ],
 )
-def test_a_cuda_build_is_held_against_driver_and_card(
+def test_a_cuda_build_is_checked_against_driver_and_card(
     driver, card, cuda, built, sees_gpu, expected
 ):
-    torch = Torch("2.10.0", cuda, None, tuple(built.split()), sees_gpu)
-    findings = list(judge_gpus([Vendor("CUDA", (Card("card", card),), driver)], torch))
-    assert expected in said(findings)
+    torch = TorchBuild("2.10.0", cuda, None, tuple(built.split()), sees_gpu)
+    findings = list(judge_gpus([GpuPlatform("CUDA", (Gpu("card", card),), driver)], torch))
+    assert expected in as_text(findings)
     assert "failure" not in levels(findings)
 
 
 def test_an_amd_card_needs_its_devices_and_a_build_for_it(tmp_path, nvidia_smi, monkeypatch):
     def verdict(**changes):
-        torch = Torch("2.10.0", None, "7.0.51831", ("gfx90a:xnack-", "gfx942"), True)
-        return said(judge_gpus(gather_gpus(tmp_path), replace(torch, **changes)))
+        torch = TorchBuild("2.10.0", None, "7.0.51831", ("gfx90a:xnack-", "gfx942"), True)
+        return as_text(judge_gpus(gather_gpus(tmp_path), replace(torch, **changes)))
 
     nodes = {"0/properties": "gfx_target_version 0\n", "1/properties": "gfx_target_version 90010\n"}
     write(tmp_path / "sys/class/kfd/kfd/topology/nodes", nodes)
@@ -398,8 +405,8 @@ def test_ucx_is_really_started_and_its_own_reason_is_given(monkeypatch):
     assert "asked nonesuch" in gather_ucx(allows_tcp=False).problem
 
 
-UCX = Ucx("1.23.0", ("tcp/lo", "cma/memory", "rc_mlx5/mlx5_0:1"))
-FABRIC = Fabric((), ptrace_scope=1, shm_free_bytes=64 << 20, lockable_bytes=8 << 20)
+UCX = UcxInfo("1.23.0", ("tcp/lo", "cma/memory", "rc_mlx5/mlx5_0:1"))
+FABRIC = FabricInfo((), ptrace_scope=1, shm_free_bytes=64 << 20, lockable_bytes=8 << 20)
 
 
 @pytest.mark.parametrize(
@@ -408,8 +415,8 @@ FABRIC = Fabric((), ptrace_scope=1, shm_free_bytes=64 << 20, lockable_bytes=8 <<
         ("auto", UCX, ["ok", "ok"]),
         ("auto", None, ["note"]),
         ("ucx", None, ["failure"]),
-        ("auto", Ucx(problem="no start"), ["warning"]),
-        ("ucx", Ucx(problem="no start"), ["failure"]),
+        ("auto", UcxInfo(problem="no start"), ["warning"]),
+        ("ucx", UcxInfo(problem="no start"), ["failure"]),
     ],
 )
 def test_ucx_fails_only_where_a_worker_would_not_fall_back(wanted, ucx, expected):
@@ -434,14 +441,16 @@ def test_rdma_ports_are_read_and_make_locked_memory_matter(tmp_path, states, rdm
     fabric = replace(FABRIC, ports=gather_fabric(tmp_path).ports)
     findings = list(judge_transfer(ServeSettings(), UCX, fabric))
     assert (levels(findings, "rdma"), levels(findings, "memlock")) == (rdma, [memlock])
-    assert said(findings).count("(InfiniBand, 200 Gb/sec (4X HDR))") == len(states)
+    assert as_text(findings).count("(InfiniBand, 200 Gb/sec (4X HDR))") == len(states)
 
 
-def test_a_locked_down_host_is_told_what_to_loosen(tmp_path):
+def test_a_locked_down_host_is_told_what_to_allow(tmp_path):
     files = {"sys/kernel/yama/ptrace_scope": "2\n", "self/status": "CapEff:\t0000000000004000\n"}
     write(tmp_path / "proc", files)
-    findings = list(judge_transfer(ServeSettings(), Ucx("1", ("tcp/lo",)), gather_fabric(tmp_path)))
-    assert "ptrace_scope is 2" in said(findings, "ucx")
+    findings = list(
+        judge_transfer(ServeSettings(), UcxInfo("1", ("tcp/lo",)), gather_fabric(tmp_path))
+    )
+    assert "ptrace_scope is 2" in as_text(findings, "ucx")
     assert (levels(findings, "shm"), levels(findings, "memlock")) == (["warning"], ["ok"])
     assert levels(judge_transfer(ServeSettings(decode=20), UCX, FABRIC), "shm") == ["warning"]
 
@@ -463,14 +472,16 @@ def test_a_dead_etcd_fails_and_a_dead_spare_is_a_warning():
         assert levels(findings) == ["ok", "warning"]
         assert dead in findings[1].message
     login = {"etcd_username": "ann", "etcd_password": "sesame"}
-    text = said(check_discovery(ServeSettings(etcd_endpoints=etcd.endpoint, **login)))
+    text = as_text(check_discovery(ServeSettings(etcd_endpoints=etcd.endpoint, **login)))
     assert text.startswith("failure: cannot reach etcd")
     assert "sesame" not in text
 
 
 def test_nats_with_a_wrong_password_fails_without_showing_it():
     with Nats("authorization { user: ann, password: right }") as nats:
-        text = said(check_nats(ServeSettings(nats_server=nats.url.replace("//", "//ann:sesame@"))))
+        text = as_text(
+            check_nats(ServeSettings(nats_server=nats.url.replace("//", "//ann:sesame@")))
+        )
     assert text.startswith("failure: cannot use NATS")
     assert "Authorization" in text
     assert "sesame" not in text
@@ -479,7 +490,7 @@ def test_nats_with_a_wrong_password_fails_without_showing_it():
 def test_the_pool_and_longest_sequence_are_those_of_a_worker(tiny_model):
     settings = ServeSettings(model=str(tiny_model), kv_cache_tokens=500, threads=1, prefill=0)
     capacity = load_engine(KvWorkerSettings.take_from(settings), lambda _: None).capacity
-    text = said(examine_model(settings, settings.model), "fit")
+    text = as_text(examine_model(settings, settings.model), "fit")
     assert (capacity.num_blocks, capacity.max_model_len) == (31, 496)
     assert "(496 tokens)" in text
     assert "the longest sequence is 496" in text
@@ -500,7 +511,7 @@ def test_a_model_that_would_not_load_or_fit_fails(model_copy, config, settings, 
     edit_json(model_copy / "config.json", **config)
     findings = examine_model(ServeSettings(**settings), str(model_copy))
     assert levels(findings)[-1] == "failure"
-    assert expected in said(findings)
+    assert expected in as_text(findings)
 
 
 @pytest.mark.parametrize("is_on_hub", [False, True])
@@ -514,11 +525,11 @@ def test_int8_weights_take_a_byte_and_a_sixteenth(model_copy, monkeypatch, is_on
     findings = examine_model(
         ServeSettings(quantization="int8"), "a/b" if is_on_hub else str(model_copy)
     )
-    assert f"with {size(round(count * 17 / 16))} of weights" in said(findings, "fit")
+    assert f"with {format_size(round(count * 17 / 16))} of weights" in as_text(findings, "fit")
 
 
 def test_a_missing_model_fails_and_only_the_mock_needs_no_weights(model_copy):
-    assert "failure: there is no folder" in said(
+    assert "failure: there is no folder" in as_text(
         examine_model(ServeSettings(), f"{model_copy}/none")
     )
     (model_copy / "model.safetensors").unlink()
@@ -529,21 +540,21 @@ def test_a_missing_model_fails_and_only_the_mock_needs_no_weights(model_copy):
 @pytest.mark.parametrize(
     ("settings", "room", "expected"),
     [
-        ({}, Room(64 * GB, 60 * GB, 17 * GB), ["ok", "ok"]),
-        ({}, Room(64 * GB, 30 * GB, 15 * GB), ["warning", "failure"]),
-        ({}, Room(32 * GB, 32 * GB, 17 * GB), ["failure", "ok"]),
-        ({"prefill": 0}, Room(32 * GB, 32 * GB, 17 * GB), ["ok", "ok"]),
+        ({}, HostCapacity(64 * GB, 60 * GB, 17 * GB), ["ok", "ok"]),
+        ({}, HostCapacity(64 * GB, 30 * GB, 15 * GB), ["warning", "failure"]),
+        ({}, HostCapacity(32 * GB, 32 * GB, 17 * GB), ["failure", "ok"]),
+        ({"prefill": 0}, HostCapacity(32 * GB, 32 * GB, 17 * GB), ["ok", "ok"]),
         # 16 GB and 100,000 tokens of 131,072 bytes fit once, but not twice.
-        ({"kv_cache_tokens": 100_000}, Room(50 * GB, 50 * GB, 17 * GB), ["failure", "ok"]),
+        ({"kv_cache_tokens": 100_000}, HostCapacity(50 * GB, 50 * GB, 17 * GB), ["failure", "ok"]),
     ],
 )
 def test_every_worker_of_an_8b_model_needs_its_own_memory(settings, room, expected):
-    needs = Needs(KvLayout(32, 8, 128, 16, "float16"), 8192, 16 * GB, download_bytes=16 * GB)
+    needs = ModelNeeds(KvLayout(32, 8, 128, 16, "float16"), 8192, 16 * GB, download_bytes=16 * GB)
     assert levels(judge_fit(ServeSettings(**settings), needs, room)) == expected
 
 
 @pytest.mark.slow
-def test_a_model_on_the_hub_is_weighed_without_its_weights(tmp_path):
+def test_a_model_on_the_hub_is_sized_without_its_weights(tmp_path):
     env = environment(tmp_path, NO_TORCH) | {"HF_HUB_OFFLINE": "0"}
     result = doctor(DEFAULT_MODEL, "--dtype", "float32", "--kv-transport", "tcp", env=env)
     text = " ".join(result.stdout.split())

@@ -18,7 +18,7 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.host import registry, resources
 from baton.runtime.host.registry import HostSlot, MemoryBudget
 from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
-from baton.supervisor.cluster import plan_cluster
+from baton.supervisor.plan import plan_cluster
 from support.deployment.namespaces import require_namespaces
 from support.in_process import running_worker
 from support.models import edit_json

@@ -7,7 +7,7 @@ from baton.cli.doctor.model import examine_model
 from baton.engine.loading.loader import find_decoder
 from baton.runtime.errors import ModelError
 from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings, WorkerSettings
-from baton.supervisor.cluster import plan_cluster
+from baton.supervisor.plan import plan_cluster
 from baton.task_worker.encoders.loading import load_encoder
 from baton.worker.adapters.connect import load_expected_model
 from support.inputs import ggufs

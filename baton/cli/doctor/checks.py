@@ -1,4 +1,4 @@
-"""Every check, run side by side and reported in order."""
+"""The list of all checks. They run in parallel, and are reported in this order."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ from baton.cli.doctor.compute import gather_native, gather_torch, judge_compute
 from baton.cli.doctor.finding import Finding
 from baton.cli.doctor.gpus import gather_gpus, judge_gpus
 from baton.cli.doctor.host import check_python, gather_host, judge_host
-from baton.cli.doctor.probe import Broken, describe, run_apart
+from baton.cli.doctor.isolation import ProbeFailure, describe_error, run_isolated
 from baton.cli.doctor.services import check_discovery, check_nats
 from baton.cli.doctor.tracing import check_tracing
 from baton.cli.doctor.transfer import gather_fabric, gather_ucx, judge_transfer
@@ -29,7 +29,7 @@ def examine(settings: ServeSettings) -> Iterator[Finding]:
                 "machine": lambda: judge_host(settings, gather_host()),
                 "kernels": lambda: judge_compute(settings, gather_native(settings), torch.result()),
                 "gpu": lambda: judge_gpus(gather_gpus(), torch.result()),
-                "device": partial(_check_seats, settings),
+                "device": partial(_check_placement, settings),
                 "ucx": partial(_check_transfer, settings),
                 "discovery": partial(check_discovery, settings),
                 "nats": partial(check_nats, settings),
@@ -54,8 +54,8 @@ def _run_check(name: str, check: Check) -> list[Finding]:
     findings: list[Finding] = []
     try:
         findings.extend(check())
-    except Exception as error:  # A fault of the doctor's says nothing against the machine.
-        message = f"this check could not finish ({describe(error)})"
+    except Exception as error:  # A bug in the doctor does not mean that the machine is unfit.
+        message = f"this check could not finish ({describe_error(error)})"
         findings.append(Finding("warning", name, message, "report this as a bug in Baton"))
     return findings
 
@@ -65,31 +65,31 @@ def _check_transfer(settings: ServeSettings) -> Iterator[Finding]:
     return judge_transfer(settings, ucx, gather_fabric())
 
 
-def _check_seats(settings: ServeSettings) -> list[Finding]:
-    findings = run_apart(partial(_examine_seats, settings))
-    if isinstance(findings, Broken):
+def _check_placement(settings: ServeSettings) -> list[Finding]:
+    findings = run_isolated(partial(_examine_placement, settings))
+    if isinstance(findings, ProbeFailure):
         message = f"choosing a device did not finish ({findings.reason})"
-        return [Finding("failure", "device", message, "mend the driver, or give --device cpu")]
+        return [Finding("failure", "device", message, "fix the driver, or give --device cpu")]
     return findings
 
 
-def _examine_seats(settings: ServeSettings) -> list[Finding]:
-    from baton.cli.doctor.placement import examine_seats
+def _examine_placement(settings: ServeSettings) -> list[Finding]:
+    from baton.cli.doctor.placement import examine_placement
 
-    return examine_seats(settings)
+    return examine_placement(settings)
 
 
 def _check_model(settings: ServeSettings) -> Iterator[Finding]:
-    yield from _check_apart(_examine_model, settings, settings.model or DEFAULT_MODEL)
+    yield from _check_isolated(_examine_model, settings, settings.model or DEFAULT_MODEL)
     for model in settings.embedding_model:
-        yield from _check_apart(_examine_embedding_model, settings, model)
+        yield from _check_isolated(_examine_embedding_model, settings, model)
 
 
-def _check_apart(
+def _check_isolated(
     check: Callable[[ServeSettings, str], list[Finding]], settings: ServeSettings, model: str
 ) -> list[Finding]:
-    findings = run_apart(partial(check, settings, model))
-    if isinstance(findings, Broken):
+    findings = run_isolated(partial(check, settings, model))
+    if isinstance(findings, ProbeFailure):
         message = f"cannot examine {model} ({findings.reason})"
         return [Finding("failure", "model", message, "check its path and files, and the network")]
     return findings
@@ -107,6 +107,6 @@ def _examine_model(settings: ServeSettings, model: str) -> list[Finding]:
 
 def _examine_embedding_model(settings: ServeSettings, model: str) -> list[Finding]:
     from baton.cli.doctor.model import judge_encoder
-    from baton.supervisor.cluster import embedding_settings
+    from baton.supervisor.plan import embedding_settings
 
     return [judge_encoder(embedding_settings(settings, model))]

@@ -1,4 +1,4 @@
-"""`baton doctor`."""
+"""The command line of `baton doctor`, and its report as text or JSON."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from baton.cli.doctor.checks import examine
-from baton.cli.doctor.finding import Finding, counted
+from baton.cli.doctor.finding import Finding, pluralize
 from baton.cli.flags import parse_command
 from baton.runtime.settings.commands import ServeSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
@@ -20,14 +20,19 @@ from baton.runtime.telemetry.logs import printable
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "bold yellow", "failure": "bold red"}
 _LEVEL_WIDTH, _CHECK_WIDTH = 8, 10
-_LEAST_TEXT_WIDTH = 20
+_MIN_TEXT_WIDTH = 20
 
 
 def run_doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s [MODEL] [options]"
-    parser.epilog = "Give it the settings that you would serve with: see docs/guides/laptop.md."
-    parser.add_argument("MODEL", nargs="?", help=f"As --model. Default: {DEFAULT_MODEL}.")
-    parser.add_argument("--json", action="store_true", help="The same findings, as JSON.")
+    parser.epilog = (
+        "Give it the flags, variables or --config that you would serve with. A warning means that "
+        "Baton starts, but something is slow, unused or at risk. A failure means that it would not "
+        "start or would run out of memory, and makes the exit status 1. Beside a running Baton, "
+        "give --port 0. To check a machine with one worker, give --prefill 0."
+    )
+    parser.add_argument("MODEL", nargs="?", help=f"Same as --model. Default: {DEFAULT_MODEL}.")
+    parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
     settings, args = parse_command(parser, arguments, ServeSettings)
     findings = examine(settings)
     if not (_print_json if args.json else _print_text)(findings):
@@ -35,7 +40,7 @@ def run_doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
 
 def _print_json(findings: Iterable[Finding]) -> bool:
-    """Returns whether there was no failure."""
+    """Returns True if no finding is a failure."""
     listed = list(findings)
     is_ok = all(finding.level != "failure" for finding in listed)
     print(json.dumps({"ok": is_ok, "findings": [asdict(each) for each in listed]}, indent=2))
@@ -43,12 +48,12 @@ def _print_json(findings: Iterable[Finding]) -> bool:
 
 
 def _print_text(findings: Iterable[Finding]) -> bool:
-    """Each as it comes. Returns whether there was no failure."""
+    """Prints each finding as it arrives. Returns True if none is a failure."""
     console, levels = Console(soft_wrap=True), Counter[str]()
     for finding in findings:
         console.print(_render(finding, console.width))
         levels[finding.level] += 1
-    totals = ", ".join(counted(levels[level], level) for level in ("failure", "warning"))
+    totals = ", ".join(pluralize(levels[level], level) for level in ("failure", "warning"))
     console.print(Text(f"\n{totals}."))
     return not levels["failure"]
 
@@ -58,7 +63,7 @@ def _render(finding: Finding, width: int) -> Text:
     newline = "\n" + " " * margin
     # A flag or a path is never split, so that it can be copied.
     wrapper = textwrap.TextWrapper(
-        max(width - margin, _LEAST_TEXT_WIDTH), break_long_words=False, break_on_hyphens=False
+        max(width - margin, _MIN_TEXT_WIDTH), break_long_words=False, break_on_hyphens=False
     )
     text = Text.assemble(
         (finding.level.ljust(_LEVEL_WIDTH), _STYLES[finding.level]),

@@ -1,4 +1,7 @@
-"""What a worker would compute with: the native kernels, or torch."""
+"""Checks that the native kernels load and agree with the portable ones, and checks torch's build.
+
+A missing torch is normal. It is a failure only with --kernels torch, or without native kernels.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,21 +9,21 @@ from functools import partial
 from importlib.util import find_spec
 
 from baton.cli.doctor.finding import Finding, Level
-from baton.cli.doctor.probe import Broken, run_apart
+from baton.cli.doctor.isolation import ProbeFailure, run_isolated
 from baton.runtime.settings.engine import EngineSection
 
-_LEAST_TORCH = (2, 9)
+_MIN_TORCH = (2, 9)
 _REBUILD = "install a C++20 compiler, then install Baton again"
 
 
 @dataclass(frozen=True, slots=True)
-class Native:
-    instruction_set: str | None  # None: no set can be used.
-    problem: str = ""  # Why not, or why not a wider one.
+class NativeKernels:
+    instruction_set: str | None  # None if no instruction set works.
+    problem: str = ""  # Why none works, or why a wider one was skipped.
 
 
 @dataclass(frozen=True, slots=True)
-class Torch:
+class TorchBuild:
     version: str
     cuda: str | None = None
     rocm: str | None = None
@@ -32,38 +35,40 @@ class Torch:
         return f"CUDA {self.cuda}" if self.cuda else f"ROCm {self.rocm}" if self.rocm else "CPUs"
 
 
-def gather_native(settings: EngineSection) -> Native | Broken:
-    return run_apart(partial(_load_native, settings.instruction_set))
+def gather_native(settings: EngineSection) -> NativeKernels | ProbeFailure:
+    return run_isolated(partial(_load_native, settings.instruction_set))
 
 
-def _load_native(wanted: str) -> Native:
+def _load_native(wanted: str) -> NativeKernels:
     from baton.kernels.native.choice import NativeUnavailable, choose_kernels
 
     try:
         kernels = choose_kernels(wanted)
     except NativeUnavailable as error:
-        return Native(None, str(error))
-    return Native(kernels.instruction_set, "; ".join(kernels.passed_over))
+        return NativeKernels(None, str(error))
+    return NativeKernels(kernels.instruction_set, "; ".join(kernels.passed_over))
 
 
-def gather_torch() -> Torch | Broken | None:
-    """None when it is not installed."""
-    return run_apart(_load_torch) if find_spec("torch") else None
+def gather_torch() -> TorchBuild | ProbeFailure | None:
+    """Returns None if torch is not installed."""
+    return run_isolated(_load_torch) if find_spec("torch") else None
 
 
-def _load_torch() -> Torch:
+def _load_torch() -> TorchBuild:
     import torch
 
     cuda, rocm = torch.version.cuda, torch.version.hip
     if not (cuda or rocm):
-        return Torch(str(torch.__version__))
+        return TorchBuild(str(torch.__version__))
     # In some releases `get_arch_list` is empty unless the driver works.
     architectures = tuple((torch._C._cuda_getArchFlags() or "").split())
-    return Torch(str(torch.__version__), cuda, rocm, architectures, torch.cuda.is_available())
+    return TorchBuild(str(torch.__version__), cuda, rocm, architectures, torch.cuda.is_available())
 
 
 def judge_compute(
-    settings: EngineSection, native: Native | Broken, torch: Torch | Broken | None
+    settings: EngineSection,
+    native: NativeKernels | ProbeFailure,
+    torch: TorchBuild | ProbeFailure | None,
 ) -> Iterator[Finding]:
     computes = settings.engine != "mock"
     uses_native = computes and settings.kernels != "torch"
@@ -71,12 +76,12 @@ def judge_compute(
     is_quantized = settings.quantization != "none"
     needs_native = f"--quantization {settings.quantization} needs the native kernels"
     may_fall_back = not (is_forced or is_quantized)
-    is_missing = isinstance(native, Native) and not native.instruction_set
+    is_missing = isinstance(native, NativeKernels) and not native.instruction_set
     needs_torch = computes and (settings.kernels == "torch" or (may_fall_back and is_missing))
 
     if computes and is_quantized and not uses_native:
         yield Finding("failure", "kernels", needs_native, "leave --kernels on auto")
-    elif isinstance(native, Broken):
+    elif isinstance(native, ProbeFailure):
         yield Finding(
             "failure" if uses_native else "warning",
             "kernels",
@@ -90,7 +95,7 @@ def judge_compute(
             level, remedy = "failure", f"leave --kernels and --instruction-set on auto, or {remedy}"
         elif uses_native and is_quantized:
             level, message = "failure", f"{needs_native}, but {message}"
-        elif uses_native and isinstance(torch, Torch):
+        elif uses_native and isinstance(torch, TorchBuild):
             message += ", so workers would take the slow path (PyTorch)"
         elif uses_native:
             level = "failure"
@@ -104,18 +109,18 @@ def judge_compute(
     yield _judge_torch(torch, needs_torch)
 
 
-def _judge_torch(torch: Torch | Broken | None, is_needed: bool) -> Finding:
+def _judge_torch(torch: TorchBuild | ProbeFailure | None, is_needed: bool) -> Finding:
     level: Level = "failure" if is_needed else "warning"
-    install = "install torch {}.{} or later".format(*_LEAST_TORCH)
+    install = "install torch {}.{} or later (`make torch` does)".format(*_MIN_TORCH)
     use = "workers need it" if is_needed else "these settings do not need it"
     if torch is None and not is_needed:
-        return Finding("note", "torch", f"torch is not installed, and {use}")
+        return Finding("note", "torch", f"torch is not installed, and {use} (`make torch` adds it)")
     if torch is None:
         remedy = f"{install}, or use the native kernels"
         return Finding(level, "torch", f"torch is not installed, and {use}", remedy)
-    if isinstance(torch, Broken):
+    if isinstance(torch, ProbeFailure):
         message = f"torch does not load ({torch.reason}), and {use}"
         return Finding(level, "torch", message, f"uninstall it, then {install}")
-    if tuple(map(int, torch.version.split(".")[:2])) < _LEAST_TORCH:
+    if tuple(map(int, torch.version.split(".")[:2])) < _MIN_TORCH:
         return Finding(level, "torch", f"torch {torch.version} is too old, and {use}", install)
     return Finding("ok", "torch", f"torch {torch.version}, built for {torch.build}")

@@ -1,8 +1,8 @@
-"""Whether another project's server could be adopted. It is asked to generate nothing."""
+"""Checks that a vLLM or llama.cpp server is usable as the engine, without generating anything."""
 
 import asyncio
 
-from baton.cli.doctor.finding import Finding, from_refusal
+from baton.cli.doctor.finding import Finding, failure_from_error
 from baton.runtime.errors import SettingsError, SetupError, Unavailable
 from baton.runtime.settings.commands import KvWorkerSettings
 from baton.worker.adapters.connect import connect_engine, load_expected_model
@@ -14,7 +14,7 @@ def examine_external_engine(settings: KvWorkerSettings) -> Finding:
     try:
         return asyncio.run(_examine(settings))
     except SetupError as error:
-        return from_refusal("model", error, otherwise="check --model and --engine-url")
+        return failure_from_error("model", error, default_remedy="check --model and --engine-url")
 
 
 async def _examine(settings: KvWorkerSettings) -> Finding:

@@ -1,4 +1,4 @@
-"""What a check reports."""
+"""A finding is one line of the doctor's report."""
 
 import re
 from dataclasses import dataclass
@@ -6,12 +6,14 @@ from typing import Literal
 
 Level = Literal["ok", "note", "warning", "failure"]
 
-_REFUSAL = re.compile(r"(.*); (?![^(]*\))(.*)", re.DOTALL)  # The last "; " outside parentheses.
+_PROBLEM_AND_REMEDY = re.compile(
+    r"(.*); (?![^(]*\))(.*)", re.DOTALL
+)  # The last "; " outside parentheses.
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """A failure stops Baton with these settings. A warning slows it, or wastes hardware."""
+    """A failure would stop Baton from starting. With a warning it is slow or at risk."""
 
     level: Level
     check: str
@@ -23,16 +25,16 @@ class Finding:
             raise ValueError(f"no remedy for: {self.message}")
 
 
-def from_refusal(check: str, error: Exception, otherwise: str) -> Finding:
-    """In a worker's own words, which mostly end with their remedy. `otherwise` is for the rest."""
-    if parts := _REFUSAL.fullmatch(str(error)):
+def failure_from_error(check: str, error: Exception, default_remedy: str) -> Finding:
+    """Splits an error of the form "problem; remedy". Other errors get `default_remedy`."""
+    if parts := _PROBLEM_AND_REMEDY.fullmatch(str(error)):
         return Finding("failure", check, parts[1], parts[2])
-    return Finding("failure", check, str(error), otherwise)
+    return Finding("failure", check, str(error), default_remedy)
 
 
-def size(num_bytes: int) -> str:
+def format_size(num_bytes: int) -> str:
     return f"{num_bytes / 1e9:,.2f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:,.1f} MB"
 
 
-def counted(count: int, noun: str) -> str:
+def pluralize(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"

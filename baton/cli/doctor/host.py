@@ -1,4 +1,7 @@
-"""Python and its libraries, the processor, cores and memory."""
+"""Checks that Baton's libraries import, the CPU's instruction sets, and cores and memory.
+
+Cores and memory are those that a container allows, and are compared with the workers' --threads.
+"""
 
 import importlib
 import platform
@@ -9,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton import __version__
-from baton.cli.doctor.finding import Finding, counted, size
-from baton.cli.doctor.probe import ROOT, Broken, read, run_apart
+from baton.cli.doctor.finding import Finding, format_size, pluralize
+from baton.cli.doctor.isolation import ROOT, ProbeFailure, run_isolated, try_read
 from baton.runtime.host import resources
 from baton.runtime.settings.commands import ServeSettings
 
@@ -24,7 +27,7 @@ _SETS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
+class HostInfo:
     architecture: str
     processor: str
     flags: frozenset[str]  # Empty where the system does not list them.
@@ -34,7 +37,7 @@ class Host:
 
 def check_python() -> Iterator[Finding]:
     python = f"Python {platform.python_version()} at {sys.executable}"
-    if isinstance(outcome := run_apart(_import_services), Broken):
+    if isinstance(outcome := run_isolated(_import_services), ProbeFailure):
         yield Finding(
             "failure",
             "python",
@@ -50,9 +53,9 @@ def _import_services() -> None:
         importlib.import_module(name)
 
 
-def gather_host(root: Path = ROOT) -> Host:
-    fields = dict(re.findall(r"^(\w[\w ]*?)\s*: (.*)", read(root / "proc/cpuinfo"), re.M))
-    return Host(
+def gather_host(root: Path = ROOT) -> HostInfo:
+    fields = dict(re.findall(r"^(\w[\w ]*?)\s*: (.*)", try_read(root / "proc/cpuinfo"), re.M))
+    return HostInfo(
         architecture=platform.machine(),
         processor=fields.get("model name", platform.machine()),
         flags=frozenset(fields.get("flags", fields.get("Features", "")).split()),  # x86, or Arm
@@ -61,7 +64,7 @@ def gather_host(root: Path = ROOT) -> Host:
     )
 
 
-def judge_host(settings: ServeSettings, host: Host) -> Iterator[Finding]:
+def judge_host(settings: ServeSettings, host: HostInfo) -> Iterator[Finding]:
     sets = _SETS.get(host.architecture, {})
     if widest := next((name for name, flags in sets.items() if flags <= host.flags), None):
         yield Finding("ok", "processor", f"{host.processor}, with {widest}")
@@ -79,14 +82,14 @@ def judge_host(settings: ServeSettings, host: Host) -> Iterator[Finding]:
 
     num_workers = settings.prefill + settings.decode
     num_threads = num_workers * (settings.threads or 1)
-    room = f"{counted(host.num_cores, 'core')} and {size(host.memory_bytes)} of memory"
-    room += f" for {counted(num_workers, 'worker')}"
+    summary = f"{pluralize(host.num_cores, 'core')} and {format_size(host.memory_bytes)} of memory"
+    summary += f" for {pluralize(num_workers, 'worker')}"
     if num_threads > host.num_cores and settings.engine != "mock":
         yield Finding(
             "warning",
             "machine",
-            f"{room}, whose {num_threads} threads would wait for each other",
+            f"{summary}, whose {num_threads} threads would wait for each other",
             "lower --threads, --prefill or --decode, or give the container more cores",
         )
     else:
-        yield Finding("ok", "machine", room)
+        yield Finding("ok", "machine", summary)

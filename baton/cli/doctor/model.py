@@ -1,4 +1,10 @@
-"""Whether a model is supported and fits, by a worker's own rules but without its weights."""
+"""Checks that a model is supported and fits in memory and on disk, without loading its weights.
+
+For a hub id, only the config and tokenizer are downloaded, and sizes come from the hub. A GGUF file
+is downloaded whole, since it holds its own config. If the weights are on disk, each tensor's name,
+shape and type is checked against the config. The KV pool is sized by the worker's own code. The
+total counts weights and full pools, but not the processes' own memory or --host-cache-size.
+"""
 
 import errno
 import shutil
@@ -7,7 +13,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from baton.cli.doctor.finding import Finding, counted, from_refusal, size
+from baton.cli.doctor.finding import Finding, failure_from_error, format_size, pluralize
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.loading.devices import quantization_of, usable_gpus
 from baton.engine.loading.sizing import capacity_of, count_blocks, plan_layout
@@ -39,7 +45,7 @@ _DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.E
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
+class ModelNeeds:
     layout: KvLayout
     max_positions: int
     weight_bytes: int
@@ -47,7 +53,7 @@ class Needs:
 
 
 @dataclass(frozen=True, slots=True)
-class Room:
+class HostCapacity:
     memory_bytes: int
     available_bytes: int
     disk_bytes: int
@@ -66,32 +72,38 @@ def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
         )
         topology.check(architecture.spec, layout)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
-        weight_bytes, download_bytes = _weigh(settings, model, files, architecture)
+        weight_bytes, download_bytes = _weight_sizes(settings, model, files, architecture)
     except SetupError as error:
         if model == DEFAULT_MODEL and not settings.model and _is_hub_unreachable(error):
-            message = f"the hub is out of reach, so the default, {model}, goes unchecked"
+            message = f"the hub is unreachable, so the default model, {model}, is not checked"
             return [Finding("note", "model", f"{message}; `baton doctor FOLDER` checks your own")]
-        return [from_refusal("model", error, otherwise="mend that file, or fetch it again")]
+        return [
+            failure_from_error("model", error, default_remedy="fix that file, or download it again")
+        ]
     findings = [Finding("ok", "model", f"{model} is supported")]
     if not text_files.chat_template:
         message = "it has no chat template, so only completions work"
         findings.append(Finding("warning", "model", message, "give one with --chat-template"))
     weight_bytes *= topology.split.copies
-    needs = Needs(layout, architecture.max_positions, weight_bytes, download_bytes)
+    needs = ModelNeeds(layout, architecture.max_positions, weight_bytes, download_bytes)
     available_bytes = psutil.virtual_memory().available
-    room = Room(resources.memory_bytes(), available_bytes, shutil.disk_usage(files.path).free)
-    return [*findings, *judge_fit(settings, needs, room)]
+    host = HostCapacity(
+        resources.memory_bytes(), available_bytes, shutil.disk_usage(files.path).free
+    )
+    return [*findings, *judge_fit(settings, needs, host)]
 
 
 def judge_encoder(settings: EncoderSettings) -> Finding:
     try:
-        recipe, _ = examine_encoder(settings)
+        spec, _ = examine_encoder(settings)
     except SetupError as error:
-        return from_refusal("model", error, otherwise="mend that file, or fetch it again")
-    kind = "a reranker" if recipe.card.task == "rerank" else "an embedding model"
+        return failure_from_error(
+            "model", error, default_remedy="fix that file, or download it again"
+        )
+    kind = "a reranker" if spec.card.task == "rerank" else "an embedding model"
     message = (
-        f"{settings.model} is supported, as {kind} for up to {recipe.max_tokens:,} tokens, "
-        f"with {size(4 * recipe.config.num_weights)} of weights"
+        f"{settings.model} is supported, as {kind} for up to {spec.max_tokens:,} tokens, "
+        f"with {format_size(4 * spec.config.num_weights)} of weights"
     )
     return Finding("ok", "model", message)
 
@@ -101,10 +113,10 @@ def _is_hub_unreachable(error: SetupError) -> bool:
     return str(error).startswith("cannot download") and not is_disks_fault
 
 
-def _weigh(
+def _weight_sizes(
     settings: LLMSettings, model: str, files: ModelFiles, architecture: Architecture
 ) -> tuple[int, int]:
-    """The bytes that the weights take in memory, and those still to download."""
+    """Returns the bytes that the weights take in memory, and the bytes still to download."""
     if settings.engine == "mock":
         return 0, 0
     try:
@@ -114,12 +126,14 @@ def _weigh(
             raise
         if not (hub := measure_on_hub(model, settings.revision)).missing_bytes:
             raise
-        return _estimate(settings, architecture, hub.file_bytes), hub.missing_bytes
+        return _estimate_weight_bytes(settings, architecture, hub.file_bytes), hub.missing_bytes
     return architecture.weights(checkpoint).num_bytes(quantization_of(settings)), 0
 
 
-def _estimate(settings: EngineSection, architecture: Architecture, file_bytes: int) -> int:
-    """From the config and the size of the files, for weights that are not here yet."""
+def _estimate_weight_bytes(
+    settings: EngineSection, architecture: Architecture, file_bytes: int
+) -> int:
+    """Estimates the size of weights that are not downloaded, from the config and file sizes."""
     if settings.quantization == "int8" and not architecture.quant_method:
         return round(architecture.num_weights * INT8.bytes_per_weight)
     if settings.dtype == "float32" or (settings.dtype != "auto" and not architecture.quant_method):
@@ -127,46 +141,45 @@ def _estimate(settings: EngineSection, architecture: Architecture, file_bytes: i
     return file_bytes
 
 
-def judge_fit(settings: ServeSettings, needs: Needs, room: Room) -> Iterator[Finding]:
-    yield _judge_memory(settings, needs, room)
+def judge_fit(settings: ServeSettings, needs: ModelNeeds, host: HostCapacity) -> Iterator[Finding]:
+    yield _judge_memory(settings, needs, host)
     if needs.download_bytes:
-        message = f"the download takes {size(needs.download_bytes)}, "
-        message += f"and the hub's cache has {size(room.disk_bytes)} free"
-        if needs.download_bytes > room.disk_bytes:
+        message = f"the download takes {format_size(needs.download_bytes)}, "
+        message += f"and the hub's cache has {format_size(host.disk_bytes)} free"
+        if needs.download_bytes > host.disk_bytes:
             yield Finding("failure", "disk", message, "free some, or set HF_HOME to a larger disk")
         else:
             yield Finding("ok", "disk", message)
 
 
-def _judge_memory(settings: ServeSettings, needs: Needs, room: Room) -> Finding:
+def _judge_memory(settings: ServeSettings, needs: ModelNeeds, host: HostCapacity) -> Finding:
     layout, weight_bytes = needs.layout, needs.weight_bytes
+    weights = f"{format_size(weight_bytes)} of weights"
     try:
         if usable_gpus(settings):
-            message = (
-                f"each worker has {size(weight_bytes)} of weights, and sizes its pool as it starts"
-            )
+            message = f"each worker has {weights}, and sizes its KV pool as it starts"
             return Finding("note", "fit", message)
-        host_bytes = max(resources.host_memory_bytes(), room.memory_bytes)
-        budget = MemoryBudget(room.memory_bytes, host_bytes, unreserved_bytes=room.memory_bytes)
+        host_bytes = max(resources.host_memory_bytes(), host.memory_bytes)
+        budget = MemoryBudget(host.memory_bytes, host_bytes, unreserved_bytes=host.memory_bytes)
         each = share_memory(settings)
         num_blocks = count_blocks(each, layout, needs.max_positions, weight_bytes, budget)
         capacity = capacity_of(each, needs.max_positions, num_blocks)
     except SetupError as error:
-        return from_refusal("fit", error, otherwise="raise it, or leave it unset")
+        return failure_from_error("fit", error, default_remedy="raise it, or leave it unset")
     num_workers = settings.prefill + settings.decode
     pool_bytes = capacity.num_blocks * layout.block_bytes
     total_bytes = num_workers * (weight_bytes + pool_bytes)
     message = (
-        f"{counted(num_workers, 'worker')} with {size(weight_bytes)} of weights and a KV pool of "
-        f"{size(pool_bytes)} ({capacity.num_blocks * layout.block_size:,} tokens) each: "
-        f"{size(total_bytes)} of {size(room.memory_bytes)}"
+        f"{pluralize(num_workers, 'worker')} with {weights} and a KV pool of "
+        f"{format_size(pool_bytes)} ({capacity.num_blocks * layout.block_size:,} tokens) each: "
+        f"{format_size(total_bytes)} of {format_size(host.memory_bytes)}"
     )
     shrink = "lower --kv-cache-tokens, --prefill or --decode"
-    # A worker holds --kv-cache-tokens against the whole machine, knowing nothing of the others.
-    if total_bytes > room.memory_bytes:
+    # Each worker checks --kv-cache-tokens against the whole machine, so only this checks the sum.
+    if total_bytes > host.memory_bytes:
         return Finding("failure", "fit", message, shrink)
-    if total_bytes > room.available_bytes:
-        message += f", but only {size(room.available_bytes)} is free now"
+    if total_bytes > host.available_bytes:
+        message += f", but only {format_size(host.available_bytes)} is free now"
         return Finding("warning", "fit", message, f"stop other programs, or {shrink}")
     longest = f"the longest sequence is {capacity.max_model_len:,} ({capacity.limited_by})"
     return Finding("ok", "fit", f"{message}; {longest}")

@@ -1,33 +1,33 @@
-"""Where `baton serve` would put each worker."""
+"""Shows the devices that `baton serve` would use, and warns of tensor groups across sockets."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from baton.cli.doctor.finding import Finding, from_refusal
-from baton.cli.doctor.probe import ROOT, read
+from baton.cli.doctor.finding import Finding, failure_from_error
+from baton.cli.doctor.isolation import ROOT, try_read
 from baton.engine.ranks.topology import Topology
 from baton.runtime.errors import SetupError
 from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 from baton.supervisor.placement import place_workers
 
 
-def examine_seats(settings: ServeSettings) -> list[Finding]:
-    """It may load torch, so it is for a process of its own."""
+def examine_placement(settings: ServeSettings) -> list[Finding]:
+    """This may import torch, so call it through `run_isolated`."""
     try:
-        seating = place_workers(settings)
+        placement = place_workers(settings)
     except SetupError as error:
-        return [from_refusal("device", error, otherwise="leave --device on auto")]
-    findings = [Finding("note", "device", seating.remark)] if seating.remark else []
-    if not seating.workers[0][1].device.startswith("cuda"):
+        return [failure_from_error("device", error, default_remedy="leave --device on auto")]
+    findings = [Finding("note", "device", placement.note)] if placement.note else []
+    if not placement.workers[0][1].device.startswith("cuda"):
         return [Finding("ok", "device", "workers would compute on the CPU")]
-    return [*judge_seats(seating.workers, _sockets_of_gpus()), *findings]
+    return [*judge_placement(placement.workers, _sockets_of_gpus()), *findings]
 
 
-def judge_seats(
+def judge_placement(
     workers: list[tuple[str, KvWorkerSettings]], sockets: Mapping[int, str]
 ) -> Iterator[Finding]:
-    """`sockets` has, for each GPU where that is known, the processor that it hangs on."""
+    """`sockets` maps each GPU to the CPU socket that it is attached to, where that is known."""
     for command, own in workers:
         split, first = Topology.of(own).split, int(own.device.removeprefix("cuda:"))
         gpus = range(first, first + split.num_ranks)
@@ -45,10 +45,11 @@ def judge_seats(
 
 
 def socket_of(pci_address: str, root: Path = ROOT) -> str | None:
-    nearby = read(root / "sys/bus/pci/devices" / pci_address / "local_cpulist")
+    nearby = try_read(root / "sys/bus/pci/devices" / pci_address / "local_cpulist")
     first_cpu = nearby.partition(",")[0].partition("-")[0]
     return (
-        read(root / f"sys/devices/system/cpu/cpu{first_cpu}/topology/physical_package_id") or None
+        try_read(root / f"sys/devices/system/cpu/cpu{first_cpu}/topology/physical_package_id")
+        or None
     )
 
 

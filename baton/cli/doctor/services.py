@@ -1,4 +1,8 @@
-"""Discovery and the event bus: etcd and NATS where they are configured, else the folder."""
+"""Checks etcd and NATS if they are configured, and otherwise that discovery's folder is writable.
+
+It connects to each address with the user's credentials, which it never shows. It writes nothing to
+etcd or NATS, so write permission is not checked.
+"""
 
 import asyncio
 import tempfile
@@ -6,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import aclosing
 from functools import partial
 
-from baton.cli.doctor.finding import Finding, counted, from_refusal
-from baton.cli.doctor.probe import Broken, nearest_existing, run_apart
+from baton.cli.doctor.finding import Finding, failure_from_error, pluralize
+from baton.cli.doctor.isolation import ProbeFailure, nearest_existing, run_isolated
 from baton.runtime.errors import SetupError
 from baton.runtime.settings.cluster import DiscoverySection
 
@@ -41,48 +45,50 @@ def _check_folder(settings: DiscoverySection) -> Finding:
 
 
 def _check_service(check: str, settings: DiscoverySection, key: str) -> list[Finding]:
-    """`key` is the setting that lists its addresses."""
-    findings = run_apart(partial(_try_addresses, check, settings, key))
-    if isinstance(findings, Broken):
+    """`key` names the setting that lists the service's addresses."""
+    findings = run_isolated(partial(_try_addresses, check, settings, key))
+    if isinstance(findings, ProbeFailure):
         remedy = f"check {_flag(key)}, and that Baton's libraries load"
         return [Finding("failure", check, f"the client failed ({findings.reason})", remedy)]
     return findings
 
 
 def _try_addresses(check: str, settings: DiscoverySection, key: str) -> list[Finding]:
-    dial = {"etcd": _dial_etcd, "nats": _dial_nats}[check]
+    connect = {"etcd": _connect_etcd, "nats": _connect_nats}[check]
 
     async def attempt(*addresses: str) -> Finding:
         try:
-            return Finding("ok", check, await dial(settings.model_copy(update={key: addresses})))
+            return Finding("ok", check, await connect(settings.replace(**{key: addresses})))
         except SetupError as error:
-            return from_refusal(check, error, otherwise=f"correct {_flag(key)} and its options")
+            return failure_from_error(
+                check, error, default_remedy=f"correct {_flag(key)} and its options"
+            )
 
     async def attempt_all(addresses: tuple[str, ...]) -> list[Finding]:
         together = await attempt(*addresses)
         if together.level != "ok" or len(addresses) == 1:
             return [together]
-        # One live address is enough for a worker, so a dead spare would go unnoticed.
+        # One live address is enough for a worker, so try each to find a dead spare.
         each = await asyncio.gather(*map(attempt, addresses))
         return [Finding("warning", check, f.message, f.remedy) if f.remedy else f for f in each]
 
     return asyncio.run(attempt_all(getattr(settings, key)))
 
 
-async def _dial_etcd(settings: DiscoverySection) -> str:
+async def _connect_etcd(settings: DiscoverySection) -> str:
     from baton.wiring.connections import open_discovery
 
     async with open_discovery(settings) as discovery, aclosing(discovery.watch()) as listings:
-        workers = counted(len(await anext(listings)), "worker")
+        workers = pluralize(len(await anext(listings)), "worker")
     return f"etcd at {', '.join(settings.etcd_endpoints)} answers, and lists {workers}"
 
 
-async def _dial_nats(settings: DiscoverySection) -> str:
+async def _connect_nats(settings: DiscoverySection) -> str:
     from baton.runtime.events.nats_connection import NatsConnection
 
     connection = NatsConnection(settings.nats_server)
     async with connection.opened():
-        return f"{connection.name} lets us in"  # The name leaves out the URL's credentials.
+        return f"{connection.name} accepts the connection"  # The name has no credentials.
 
 
 def _flag(key: str) -> str:

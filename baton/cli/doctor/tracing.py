@@ -1,4 +1,7 @@
-"""The `OTEL_*` variables, and whether anything listens where they send spans."""
+"""Checks the `OTEL_*` variables, if any are set, and that the collector accepts a TCP connection.
+
+A wrong variable is a failure, and a silent collector a warning. No span is sent and no proxy used.
+"""
 
 import os
 import socket
@@ -7,7 +10,7 @@ from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 from baton.cli.doctor.finding import Finding
-from baton.cli.doctor.probe import Broken, run_apart
+from baton.cli.doctor.isolation import ProbeFailure, run_isolated
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.network import join_address
 
@@ -17,8 +20,8 @@ _CONNECT_TIMEOUT_S = 3.0
 def check_tracing() -> Iterator[Finding]:
     if not any(name.startswith("OTEL_") for name in os.environ):
         return
-    finding = run_apart(_try_tracer)
-    if isinstance(finding, Broken):
+    finding = run_isolated(_try_tracer)
+    if isinstance(finding, ProbeFailure):
         remedy = "check the OTEL_* variables, and that Baton's libraries load"
         finding = Finding("failure", "tracing", f"the exporter failed ({finding.reason})", remedy)
     yield finding
@@ -36,10 +39,10 @@ def _try_tracer() -> Finding:
     remedy = "start the collector, or correct the OTEL_EXPORTER_* endpoint"
     try:
         address = collector_address(os.environ)
-    except ValueError:  # Its words could quote credentials.
+    except ValueError:  # Its message is not shown, because it could quote credentials.
         return Finding("warning", "tracing", "the collector's host or port is malformed", remedy)
     if address is None:
-        return Finding("note", "tracing", "the collector is not at one TCP address, so not tried")
+        return Finding("note", "tracing", "the collector has no single TCP address to check")
     where = join_address(*address)
     try:
         socket.create_connection(address, _CONNECT_TIMEOUT_S).close()
@@ -51,7 +54,7 @@ def _try_tracer() -> Finding:
 
 
 def collector_address(variables: Mapping[str, str]) -> tuple[str, int] | None:
-    """Given that tracing is on. None for gRPC's other kinds of target, such as a Unix socket."""
+    """Where spans would go. Returns None for gRPC targets such as a Unix socket."""
 
     def given(*names: str) -> str:
         return next(filter(None, (variables.get(f"OTEL_{name}", "").strip() for name in names)), "")

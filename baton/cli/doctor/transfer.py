@@ -1,4 +1,8 @@
-"""How blocks would move: UCX, RDMA ports, shared memory and the locked-memory limit."""
+"""Checks what KV transfers need: UCX, RDMA ports, room in /dev/shm and the locked-memory limit.
+
+UCX is started as a worker would start it, unless --kv-transport is tcp. The check lists its
+transports, and whether it can use cross-memory attach and each RDMA port.
+"""
 
 import ctypes
 import os
@@ -12,8 +16,8 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-from baton.cli.doctor.finding import Finding, size
-from baton.cli.doctor.probe import ROOT, Broken, read, run_apart
+from baton.cli.doctor.finding import Finding, format_size
+from baton.cli.doctor.isolation import ROOT, ProbeFailure, run_isolated, try_read
 from baton.runtime.settings.commands import ServeSettings
 
 _SHM_BYTES_PER_WORKER = 5_000_000  # UCX 1.23 takes 4.3 MB.
@@ -22,7 +26,7 @@ _USE_TCP = "use --kv-transport tcp"
 
 
 @dataclass(frozen=True, slots=True)
-class Ucx:
+class UcxInfo:
     version: str = ""
     transports: tuple[str, ...] = ()  # Each with its device, as in rc_mlx5/mlx5_0:1.
     problem: str | None = None  # Why it does not start.
@@ -37,69 +41,69 @@ class RdmaPort:
 
 
 @dataclass(frozen=True, slots=True)
-class Fabric:
+class FabricInfo:
     ports: tuple[RdmaPort, ...]
     ptrace_scope: int
-    shm_free_bytes: int | None  # None: missing, or not writable.
-    lockable_bytes: int | None  # None: no limit.
+    shm_free_bytes: int | None  # None if /dev/shm is missing or not writable.
+    lockable_bytes: int | None  # None if there is no limit.
 
 
-def gather_ucx(allows_tcp: bool) -> Ucx | Broken | None:
-    """None when it is not installed."""
-    return run_apart(partial(_start_ucx, allows_tcp)) if find_spec("nixl_cu12") else None
+def gather_ucx(allows_tcp: bool) -> UcxInfo | ProbeFailure | None:
+    """Returns None if UCX is not installed."""
+    return run_isolated(partial(_start_ucx, allows_tcp)) if find_spec("nixl_cu12") else None
 
 
-def _start_ucx(allows_tcp: bool) -> Ucx:
+def _start_ucx(allows_tcp: bool) -> UcxInfo:
     from baton.kvtransfer.pool import HostPool
     from baton.kvtransfer.ucx import UcxTransport
     from baton.kvtransfer.ucx_setup import UcxUnavailable
 
     problem = None
     with tempfile.NamedTemporaryFile() as file:
-        # NIXL passes on neither UCX's transports nor its reasons. Only the log has them.
+        # NIXL exposes neither UCX's transports nor its errors, so they are read from its log.
         os.environ.update(UCX_LOG_LEVEL="debug", UCX_LOG_FILE=file.name)
         try:
             UcxTransport(HostPool(memoryview(bytearray(1 << 16))), "127.0.0.1", allows_tcp).close()
         except UcxUnavailable as error:
             problem = str(error)
         ctypes.CDLL(None).fflush(None)
-        log = read(Path(file.name))
+        log = try_read(Path(file.name))
     if problem:
         reason = re.search(r"UCX\s+ERROR\s+(.*)", log)
-        return Ucx(problem=f"{problem}: {reason[1]}" if reason else problem)
+        return UcxInfo(problem=f"{problem}: {reason[1]}" if reason else problem)
     version = re.search(r"Version (\S+)", log)
     transports = re.findall(r"created interface\S+ using (\S+)", log)
-    return Ucx(version[1] if version else "", tuple(dict.fromkeys(transports)))
+    return UcxInfo(version[1] if version else "", tuple(dict.fromkeys(transports)))
 
 
-def gather_fabric(root: Path = ROOT) -> Fabric:
+def gather_fabric(root: Path = ROOT) -> FabricInfo:
     ports = tuple(
         RdmaPort(
             name=f"{port.parent.parent.name}:{port.name}",
-            state=read(port / "state").rpartition(" ")[2],  # As in "4: ACTIVE".
-            link_layer=read(port / "link_layer"),
-            rate=read(port / "rate"),
+            state=try_read(port / "state").rpartition(" ")[2],  # As in "4: ACTIVE".
+            link_layer=try_read(port / "link_layer"),
+            rate=try_read(port / "rate"),
         )
         for port in sorted(root.glob("sys/class/infiniband/*/ports/*"))
     )
     shm = root / "dev/shm"
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    powers = re.search(r"CapEff:\s*(\w+)", read(root / "proc/self/status"))
-    is_exempt = powers and int(powers[1], 16) & _CAP_IPC_LOCK
-    return Fabric(
+    capabilities = re.search(r"CapEff:\s*(\w+)", try_read(root / "proc/self/status"))
+    is_exempt = capabilities and int(capabilities[1], 16) & _CAP_IPC_LOCK
+    return FabricInfo(
         ports,
-        ptrace_scope=int(read(root / "proc/sys/kernel/yama/ptrace_scope") or 0),
+        ptrace_scope=int(try_read(root / "proc/sys/kernel/yama/ptrace_scope") or 0),
         shm_free_bytes=shutil.disk_usage(shm).free if os.access(shm, os.W_OK) else None,
         lockable_bytes=None if is_exempt or limit == resource.RLIM_INFINITY else limit,
     )
 
 
 def judge_transfer(
-    settings: ServeSettings, ucx: Ucx | Broken | None, fabric: Fabric
+    settings: ServeSettings, ucx: UcxInfo | ProbeFailure | None, fabric: FabricInfo
 ) -> Iterator[Finding]:
     has_rdma = any(port.state == "ACTIVE" for port in fabric.ports)
     yield _judge_ucx(settings.kv_transport, ucx, has_rdma)
-    running = ucx if isinstance(ucx, Ucx) and not ucx.problem else None
+    running = ucx if isinstance(ucx, UcxInfo) and not ucx.problem else None
     if running:
         yield _judge_attach(running, fabric.ptrace_scope)
     if not fabric.ports:
@@ -110,12 +114,12 @@ def judge_transfer(
     yield _judge_memlock(fabric.lockable_bytes, matters=bool(running) and has_rdma)
 
 
-def _judge_ucx(wanted: str, ucx: Ucx | Broken | None, has_rdma: bool) -> Finding:
+def _judge_ucx(wanted: str, ucx: UcxInfo | ProbeFailure | None, has_rdma: bool) -> Finding:
     if wanted == "tcp":
         return Finding("note", "ucx", "not tried, since --kv-transport is tcp")
-    if isinstance(ucx, Broken):  # A worker would go the same way, and not fall back.
+    if isinstance(ucx, ProbeFailure):  # A worker would crash too, and not fall back to TCP.
         remedy = f"install Baton's `ucx` extra again, or {_USE_TCP}"
-        return Finding("failure", "ucx", f"UCX breaks as it starts ({ucx.reason})", remedy)
+        return Finding("failure", "ucx", f"UCX fails at startup ({ucx.reason})", remedy)
     if ucx and not ucx.problem:
         return Finding("ok", "ucx", f"UCX {ucx.version} starts, with {', '.join(ucx.transports)}")
     problem, remedy = "UCX is not installed", "install Baton's `ucx` extra"
@@ -128,7 +132,7 @@ def _judge_ucx(wanted: str, ucx: Ucx | Broken | None, has_rdma: bool) -> Finding
     return Finding("note", "ucx", f"{problem}, so blocks move over TCP")
 
 
-def _judge_attach(ucx: Ucx, ptrace_scope: int) -> Finding:
+def _judge_attach(ucx: UcxInfo, ptrace_scope: int) -> Finding:
     if "cma/memory" in ucx.transports:
         return Finding("ok", "ucx", "cross-memory attach is on, for direct copies within this host")
     problem = "cross-memory attach is off, so copies within this host are slower"
@@ -140,7 +144,7 @@ def _judge_attach(ucx: Ucx, ptrace_scope: int) -> Finding:
     return Finding("warning", "ucx", f"{problem}: ptrace_scope is {ptrace_scope}", remedy + reboot)
 
 
-def _judge_port(port: RdmaPort, ucx: Ucx | None, has_rdma: bool) -> Finding:
+def _judge_port(port: RdmaPort, ucx: UcxInfo | None, has_rdma: bool) -> Finding:
     state = f"{port.name} is {port.state} ({port.link_layer}, {port.rate})"
     if port.state != "ACTIVE":
         if has_rdma:  # A card's second port often has no cable.
@@ -160,7 +164,11 @@ def _judge_port(port: RdmaPort, ucx: Ucx | None, has_rdma: bool) -> Finding:
 
 
 def _judge_shm(free_bytes: int | None, num_workers: int, is_used: bool) -> Finding:
-    state = "is missing or not writable" if free_bytes is None else f"has {size(free_bytes)} free"
+    state = (
+        "is missing or not writable"
+        if free_bytes is None
+        else f"has {format_size(free_bytes)} free"
+    )
     needed = num_workers * _SHM_BYTES_PER_WORKER
     if not is_used:
         return Finding("note", "shm", f"/dev/shm {state}; only UCX uses it")
@@ -169,7 +177,7 @@ def _judge_shm(free_bytes: int | None, num_workers: int, is_used: bool) -> Findi
     return Finding(
         "warning",
         "shm",
-        f"/dev/shm {state}, and UCX would take {size(needed)} for these workers",
+        f"/dev/shm {state}, and UCX would take {format_size(needed)} for these workers",
         "mount a larger tmpfs there; start a container with --shm-size 1g",
     )
 
@@ -177,7 +185,7 @@ def _judge_shm(free_bytes: int | None, num_workers: int, is_used: bool) -> Findi
 def _judge_memlock(lockable_bytes: int | None, matters: bool) -> Finding:
     if lockable_bytes is None:
         return Finding("ok", "memlock", "locked memory has no limit")
-    limit = f"locked memory is limited to {size(lockable_bytes)}"
+    limit = f"locked memory is limited to {format_size(lockable_bytes)}"
     if not matters:
         return Finding("note", "memlock", f"{limit}, which matters only with RDMA")
     return Finding(

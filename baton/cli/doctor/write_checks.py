@@ -1,4 +1,7 @@
-"""What serving would open for writing: the API's port, the disk tier and the recorded trace."""
+"""Checks that the API's port is free, and that the disk tier and the traffic trace are writable.
+
+The disk tier also needs file locks. No file or folder is created or changed.
+"""
 
 import errno
 import fcntl
@@ -9,8 +12,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from baton.cli.doctor.finding import Finding, from_refusal
-from baton.cli.doctor.probe import Broken, nearest_existing, run_apart
+from baton.cli.doctor.finding import Finding, failure_from_error
+from baton.cli.doctor.isolation import ProbeFailure, nearest_existing, run_isolated
 from baton.runtime.errors import SetupError
 from baton.runtime.host.network import join_address, listen
 from baton.runtime.settings.commands import FrontendSettings, ServeSettings
@@ -29,7 +32,7 @@ def check_port(settings: FrontendSettings) -> Iterator[Finding]:
             )
             yield Finding("failure", "port", f"{where} is already in use", remedy)
         else:
-            yield from_refusal("port", error, otherwise="check --host and --http-port")
+            yield failure_from_error("port", error, default_remedy="check --host and --http-port")
     else:
         yield Finding("ok", "port", f"the API can listen on {where}")
 
@@ -38,17 +41,17 @@ def check_disk_tier(settings: ServeSettings) -> Iterator[Finding]:
     if not (folder := settings.disk_cache_dir):
         return
     roles = ("decode", "prefill") if settings.prefill else ("decode",)
-    problem = run_apart(partial(_try_slots, folder, roles))
+    problem = run_isolated(partial(_try_slots, folder, roles))
     if problem is None:
         yield Finding("ok", "tier", f"workers can keep blocks in {folder}")
         return
-    reason = problem.reason if isinstance(problem, Broken) else problem
+    reason = problem.reason if isinstance(problem, ProbeFailure) else problem
     remedy = "give a --disk-cache-dir that this user can write, on a disk that has file locks"
     yield Finding("failure", "tier", f"cannot use {folder} for the disk tier ({reason})", remedy)
 
 
 def _try_slots(folder: Path, roles: tuple[str, ...]) -> str | None:
-    """Why not. It locks a nameless file, since a locked slot would turn a starting worker away."""
+    """Returns the problem, if any. It locks a temporary file, so as not to block a real slot."""
     from baton.kvtransfer.disk_store import FORMAT_VERSION
 
     try:
@@ -74,7 +77,7 @@ def check_recording(settings: HttpSection) -> Iterator[Finding]:
 
 
 def _try_appending(path: Path) -> None:
-    """Neither makes the file nor changes it."""
+    """Raises `OSError` if the file cannot be appended to. It is neither created nor changed."""
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:
@@ -82,5 +85,5 @@ def _try_appending(path: Path) -> None:
         return
     if not stat.S_ISFIFO(mode):
         os.close(os.open(path, os.O_RDWR | os.O_APPEND | os.O_NONBLOCK))
-    elif not os.access(path, os.R_OK | os.W_OK):  # To open and close a pipe would end its reader.
+    elif not os.access(path, os.R_OK | os.W_OK):  # Opening and closing a pipe would end its reader.
         raise OSError(errno.EACCES, os.strerror(errno.EACCES))
