@@ -1,4 +1,4 @@
-"""`make chaos`."""
+"""The command behind `make chaos`. The package's docstring describes a trial."""
 
 import argparse
 import asyncio
@@ -34,7 +34,11 @@ TRIALS = {"mock": mock_trial, "real": real_trial}
 
 
 def main():
-    parser = argparse.ArgumentParser("make chaos ARGS=", description=sys.modules["chaos"].__doc__)
+    parser = argparse.ArgumentParser(
+        "make chaos ARGS=",
+        description=sys.modules["chaos"].__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--only", choices=TRIALS)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 import httpx
 import psutil
 
-from chaos.network import FragileNetwork
+from chaos.network import PartitionableNetwork
 from support.deployment.namespaces import end
 from support.processes import BATON
 from support.programs.servers import find_program
@@ -19,7 +19,7 @@ PATIENCE_S = 120
 
 
 class Service:
-    """It is started again whenever it ends, as an orchestrator would do."""
+    """A process that is restarted whenever it exits, as an orchestrator would do."""
 
     def __init__(self, host, arguments, environment, log_file):
         self.host, self.name, self.arguments = host, host.name, arguments
@@ -92,13 +92,13 @@ class Cluster:
             return {"status": "starting", "workers": []}
 
     async def member(self, worker):
-        """The frontend's view of it, if that is "ready"."""
+        """The worker's entry in `/admin/cluster`, or None unless it is ready."""
         members = (await self.describe())["workers"]
         ready = (each for each in members if each["state"] == "ready")
         return next((each for each in ready if each["host"] == worker.host.address), None)
 
     async def wait(self, condition):
-        """`condition` gives an awaitable. It is asked seldom, since asking loads the frontend."""
+        """Polls an async `condition`, slowly, because each poll adds to the frontend's load."""
         async with asyncio.timeout(PATIENCE_S):
             while not (result := await condition()):  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
@@ -121,7 +121,7 @@ class Cluster:
 
 @asynccontextmanager
 async def running_cluster(folder, model, mounts, worker_flags):
-    with FragileNetwork(folder) as network:
+    with PartitionableNetwork(folder) as network:
         cluster = Cluster(network, folder, model, mounts, worker_flags)
         async with cluster.http, asyncio.TaskGroup() as group:
             tasks = [group.create_task(service.supervise()) for service in cluster.services]

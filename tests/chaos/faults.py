@@ -1,4 +1,4 @@
-"""What goes wrong. Each fault ends once what it hit is back."""
+"""The kinds of fault. Each returns once the service that it hit is available again."""
 
 import asyncio
 import random
@@ -8,19 +8,19 @@ from contextlib import asynccontextmanager
 
 from chaos.cluster import NUM_DECODE
 
-MOST_AT_ONCE = 2  # With three decode workers or more, one is always left.
+MAX_CONCURRENT_FAULTS = 2  # With three decode workers or more, one is always left.
 
 
 class Faults:
     def __init__(self, cluster, seed):
         self.counts = Counter()
         self._cluster, self._random = cluster, random.Random(seed)
-        self._busy, self._deck = set(), []
+        self._busy, self._upcoming = set(), []
 
-    def draw(self):
+    def next_fault(self):
         """The next fault. Every kind comes once before any comes again."""
-        self._deck = self._deck or self._random.sample(self.KINDS, len(self.KINDS))
-        kind = self._deck.pop()
+        self._upcoming = self._upcoming or self._random.sample(self.KINDS, len(self.KINDS))
+        kind = self._upcoming.pop()
         self.counts[kind.__name__] += 1
         return kind(self, random.Random(self._random.random()))
 
@@ -34,7 +34,7 @@ class Faults:
 
     async def drain(self, rng):
         async with self._worker(rng) as worker:
-            await self._replace(worker, lambda id_: self._tell("POST", f"{id_}/drain"))
+            await self._replace(worker, lambda id_: self._admin_request("POST", f"{id_}/drain"))
 
     async def freeze(self, rng):
         async with self._worker(rng) as worker:
@@ -43,14 +43,14 @@ class Faults:
             worker.signal(signal.SIGCONT)
 
     async def switch_role(self, rng):
-        async with self._holding("the roles"):
+        async with self._exclusive("the roles"):
             workers = self._cluster.workers
             num_decode = sum(worker.arguments[1] == "decode-worker" for worker in workers)
             old, new = ("decode", "prefill") if num_decode > NUM_DECODE else ("prefill", "decode")
             able = [worker for worker in workers if worker.arguments[1] == f"{old}-worker"]
             async with self._worker(rng, able) as worker:
                 member = await self._await_ready(worker)
-                await self._tell("PUT", f"{member['id']}/role", json={"role": new})
+                await self._admin_request("PUT", f"{member['id']}/role", json={"role": new})
                 worker.arguments[1] = f"{new}-worker"
 
     async def isolate_worker(self, rng):
@@ -60,13 +60,13 @@ class Faults:
 
     async def cut_worker_from_frontend(self, rng):
         async with self._worker(rng) as worker:
-            with self._cluster.network.parted([worker.host], [self._cluster.frontend.host]):
+            with self._cluster.network.partitioned([worker.host], [self._cluster.frontend.host]):
                 await _outage(rng)
 
     async def cut_worker_from_workers(self, rng):
-        async with self._holding("the links between workers"), self._worker(rng) as worker:
+        async with self._exclusive("the links between workers"), self._worker(rng) as worker:
             others = [other.host for other in self._cluster.workers if other is not worker]
-            with self._cluster.network.parted([worker.host], others):
+            with self._cluster.network.partitioned([worker.host], others):
                 await _outage(rng)
 
     async def restart_router(self, rng):
@@ -80,7 +80,7 @@ class Faults:
 
     async def isolate_server(self, rng):
         server = rng.choice([self._cluster.router, self._cluster.etcd, self._cluster.nats])
-        async with self._holding(server):
+        async with self._exclusive(server):
             with self._cluster.network.isolated(server.host):
                 await _outage(rng)
 
@@ -91,15 +91,15 @@ class Faults:
     )
 
     async def _restart(self, server, rng):
-        async with self._holding(server):
+        async with self._exclusive(server):
             server.may_start.clear()
             server.signal(signal.SIGKILL)
             await _outage(rng)
             server.may_start.set()
 
-    async def _replace(self, worker, blow):
+    async def _replace(self, worker, stop):
         old = (await self._await_ready(worker))["id"]
-        await blow(old)
+        await stop(old)
 
         async def is_new():
             member = await self._cluster.member(worker)
@@ -107,7 +107,7 @@ class Faults:
 
         await self._cluster.wait(is_new)
 
-    async def _tell(self, method, path, **body):
+    async def _admin_request(self, method, path, **body):
         (
             await self._cluster.http.request(method, f"/admin/workers/{path}", **body)
         ).raise_for_status()
@@ -117,16 +117,16 @@ class Faults:
 
     @asynccontextmanager
     async def _worker(self, rng, among=None):
-        """One that no other fault has. It counts as down until the frontend has it again."""
+        """Reserves a worker that no other fault is using, until the frontend lists it as ready."""
         among = among or self._cluster.workers
         worker = rng.choice([each for each in among if each not in self._busy] or among)
-        async with self._holding(worker):
+        async with self._exclusive(worker):
             yield worker
-            await asyncio.sleep(1)  # A silence that ended just now may yet be noticed.
+            await asyncio.sleep(1)  # The frontend may still time out on an outage that just ended.
             await self._await_ready(worker)
 
     @asynccontextmanager
-    async def _holding(self, target):
+    async def _exclusive(self, target):
         while target in self._busy:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
         self._busy.add(target)

@@ -1,4 +1,4 @@
-"""A network that can be cut. Packets are dropped without a word, as by a dead switch."""
+"""A network that can be partitioned. Packets are dropped silently, as by a dead switch."""
 
 from contextlib import ExitStack, contextmanager
 from itertools import product
@@ -8,7 +8,7 @@ from support.deployment.namespaces import Network, check, enter
 _NOBODY = "02:00:00:00:00:01"  # A hardware address that no host has.
 
 
-class FragileNetwork(Network):
+class PartitionableNetwork(Network):
     def __init__(self, folder):
         super().__init__(folder)
         self._hosts, self._cuts = [], []
@@ -18,18 +18,18 @@ class FragileNetwork(Network):
         return self._hosts[-1]
 
     def isolated(self, host):
-        return self.parted([host], [other for other in self._hosts if other is not host])
+        return self.partitioned([host], [other for other in self._hosts if other is not host])
 
     @contextmanager
-    def parted(self, ours, theirs):
+    def partitioned(self, ours, theirs):
         with ExitStack() as stack:
             for one, other in product(ours, theirs):
-                stack.enter_context(self._deaf(one, other))
-                stack.enter_context(self._deaf(other, one))
+                stack.enter_context(self._drop_packets(one, other))
+                stack.enter_context(self._drop_packets(other, one))
             yield
 
     @contextmanager
-    def _deaf(self, sender, receiver):
+    def _drop_packets(self, sender, receiver):
         ip = *enter(sender.pid, "--net"), "ip", "neighbour"
         entry = receiver.address, "dev", "eth0"
         check(*ip, "replace", *entry, "lladdr", _NOBODY, "nud", "permanent")

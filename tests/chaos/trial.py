@@ -1,4 +1,4 @@
-"""One trial: the same requests to an undisturbed worker and to a cluster in trouble."""
+"""One trial: sends the same requests to a worker with no faults and to a cluster with faults."""
 
 import asyncio
 import random
@@ -11,7 +11,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from chaos.cluster import running_cluster
-from chaos.faults import MOST_AT_ONCE, Faults
+from chaos.faults import MAX_CONCURRENT_FAULTS, Faults
 from support.processes import serving
 from support.worker_pool import stream
 
@@ -42,8 +42,8 @@ class Trial:
     num_faults: int
     concurrency: int
     seed: int
-    flags: tuple[str, ...]  # Of every worker.
-    pace: tuple[str, ...] = ()  # Of those in the cluster, so that replies last.
+    flags: tuple[str, ...]  # For every worker.
+    pace: tuple[str, ...] = ()  # Slow the cluster's workers, so that faults hit replies.
     mounts: dict = field(default_factory=dict)
     model_within: Path | None = None  # Where `mounts` puts it.
 
@@ -62,7 +62,7 @@ class Outcome:
 
 
 def make_requests(count, seed):
-    """Some share a long start, so that caches and fetches have a part to play."""
+    """Some prompts share a long prefix, so that caching and KV fetches are exercised."""
     rng = random.Random(seed)
 
     def text(num_words):
@@ -84,13 +84,13 @@ def make_requests(count, seed):
 
 async def run(trial, folder):
     requests, outcome = make_requests(trial.num_requests, trial.seed), Outcome()
-    right = await _undisturbed(trial, requests)
+    expected = await _undisturbed(trial, requests)
     model, flags = trial.model_within or trial.model, (*trial.flags, *trial.pace)
     async with running_cluster(folder, model, trial.mounts, flags) as cluster:
         faults = Faults(cluster, trial.seed)
         answers = await _under_faults(trial, cluster, faults, requests)
         outcome.errors = [answer[-1] for answer in answers if answer[-1]]
-        outcome.changed = [n for n, got in enumerate(answers) if not got[-1] and got != right[n]]
+        outcome.changed = [n for n, got in enumerate(answers) if not got[-1] and got != expected[n]]
         outcome.faults, outcome.leaks = faults.counts, await _leaks(cluster)
         outcome.counts = _counts((await cluster.http.get("/metrics")).text)
     return outcome
@@ -106,51 +106,54 @@ async def _answer(http, request):
 
 
 async def _undisturbed(trial, requests):
-    async def ask(request):
-        async with places:
+    async def send(request):
+        async with slots:
             return await _answer(http, request)
 
     flags = "--prefill=0", "--mock-speedup=1000", "--log-level=warning", *trial.flags
     with serving(trial.model, *flags) as (_, client):
         async with httpx.AsyncClient(base_url=client.base_url, timeout=300) as http:
-            places = asyncio.Semaphore(8)
-            answers = await asyncio.gather(*map(ask, requests))
+            slots = asyncio.Semaphore(8)
+            answers = await asyncio.gather(*map(send, requests))
     assert not any(answer[-1] for answer in answers)
     return answers
 
 
 async def _under_faults(trial, cluster, faults, requests):
     """Each fault strikes as its share of the requests is under way."""
-    places, turns = asyncio.Semaphore(trial.concurrency), asyncio.Semaphore(MOST_AT_ONCE)
-    share, asked = len(requests) // trial.num_faults, []
+    slots, fault_slots = (
+        asyncio.Semaphore(trial.concurrency),
+        asyncio.Semaphore(MAX_CONCURRENT_FAULTS),
+    )
+    share, sent = len(requests) // trial.num_faults, []
     strikes_at = {n * share + min(share, trial.concurrency) - 1 for n in range(trial.num_faults)}
 
-    async def ask(request):
+    async def send(request):
         answer = await _answer(cluster.http, request)
-        places.release()
+        slots.release()
         return answer
 
     async def strike():
         await asyncio.sleep(0.2)  # Until the latest requests have reached their workers.
-        await faults.draw()
-        turns.release()
+        await faults.next_fault()
+        fault_slots.release()
 
     async with asyncio.TaskGroup() as group:
         for number, request in enumerate(requests):
             if number % share == 0 and number < share * trial.num_faults:
-                await turns.acquire()
+                await fault_slots.acquire()
                 # Handoffs should be hit too, and left alone the router plans few of them.
                 policy = {"disaggregation": ["always", "auto"][number // share % 3 == 2]}
                 await cluster.http.patch("/admin/router", json=policy)
                 print(
                     f"\r{number} requests, {faults.counts.total()} faults", end="", file=sys.stderr
                 )
-            await places.acquire()
-            asked.append(group.create_task(ask(request)))
+            await slots.acquire()
+            sent.append(group.create_task(send(request)))
             if number in strikes_at:
                 group.create_task(strike())
     print(file=sys.stderr)
-    return [task.result() for task in asked]
+    return [task.result() for task in sent]
 
 
 async def _leaks(cluster):

@@ -112,7 +112,7 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
 
 
 class Shown:
-    """A frontend's /admin, with some workers in other states, and its router away."""
+    """A frontend's /admin API that can misreport workers' states, and the router as down."""
 
     def __init__(self, admin, **states):
         self._admin, self._states, self.send = admin, states, admin.send

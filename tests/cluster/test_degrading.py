@@ -1,4 +1,4 @@
-"""Serving goes on without each part that it can spare, and says so."""
+"""Serving continues when an optional service is down, and `/health` names that service."""
 
 import asyncio
 import re
@@ -45,8 +45,8 @@ class Service:
 
 
 @pytest.fixture
-def spares(tiny_model):
-    """The parts by their names in /health, the shared settings, and the router's address."""
+def optional_services(tiny_model):
+    """The services by their names in /health, the shared settings, and the router's address."""
     with ExitStack() as stack:
         etcd, nats = stack.enter_context(Etcd()), stack.enter_context(Nats())
         (port,), flags = (
@@ -66,7 +66,7 @@ def spares(tiny_model):
         yield parts, shared, f"127.0.0.1:{port}"
 
 
-async def admits_to(http, parts, down):
+async def reports_down(http, parts, down):
     async def does():
         health, metrics = await http.get("/health"), (await http.get("/metrics")).text
         assert health.status_code == 200
@@ -82,20 +82,20 @@ async def admits_to(http, parts, down):
 
 
 @pytest.mark.parametrize(
-    ("blow", "cure"), [("stop", "start"), pytest.param("freeze", "thaw", marks=pytest.mark.slow)]
+    ("fault", "repair"), [("stop", "start"), pytest.param("freeze", "thaw", marks=pytest.mark.slow)]
 )
 async def test_each_part_goes_in_turn_until_none_is_left_and_then_comes_back(
-    tiny_model, tmp_path, spares, blow, cure
+    tiny_model, tmp_path, optional_services, fault, repair
 ):
-    (parts, shared, router), down, answers = spares, set(), []
+    (parts, shared, router), down, answers = optional_services, set(), []
 
     async def client():
         for seed in count():
             answers.append(await complete(http, random_prompt(100, seed)))
             await asyncio.sleep(0.1)
 
-    async def serves_on():
-        await admits_to(http, parts, down)
+    async def keeps_serving():
+        await reports_down(http, parts, down)
         target = len(answers) + 2
         await until(lambda: len(answers) >= target)
 
@@ -112,13 +112,13 @@ async def test_each_part_goes_in_turn_until_none_is_left_and_then_comes_back(
         async with assert_no_leaks(http, decode), in_background(client()):
             await until(is_disaggregated)
             for name, part in parts.items():
-                await asyncio.to_thread(getattr(part, blow))
+                await asyncio.to_thread(getattr(part, fault))
                 down.add(name)
-                await serves_on()
+                await keeps_serving()
             for name, part in reversed(parts.items()):
-                await asyncio.to_thread(getattr(part, cure))
+                await asyncio.to_thread(getattr(part, repair))
                 down.remove(name)
-                await serves_on()
+                await keeps_serving()
             await until(is_disaggregated)
     prompts = (random_prompt(100, seed) for seed in range(len(answers)))
     assert [text_of(reply) for reply, _ in answers] == await undisturbed_texts(tiny_model, prompts)

@@ -126,7 +126,7 @@ async def test_a_drain_in_the_middle_of_a_transfer(tiny_model, tmp_path):
         await pool.at_rest()
 
 
-async def test_a_draining_prefill_worker_finishes_its_loans(tiny_model, tmp_path):
+async def test_a_draining_prefill_worker_finishes_its_kv_transfers(tiny_model, tmp_path):
     right = await alone(tiny_model, tmp_path, PROMPT)
     async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
         decode, prefill = await pool.add(), await pool.add("prefill", steps=1)
@@ -179,7 +179,7 @@ async def test_two_workers_swap_roles_under_a_reply_and_keep_their_caches(tiny_m
             assert roles == {one.id: "prefill", two.id: "decode"}
 
 
-async def test_wishes_that_make_no_sense_are_refused(tiny_model, tmp_path):
+async def test_invalid_drain_and_role_requests_are_refused(tiny_model, tmp_path):
     async with running_pool(tiny_model, tmp_path) as pool:
         only = await pool.add()
         assert (await pool.http.post("/admin/workers/w-0/drain")).status_code == 404
@@ -198,7 +198,9 @@ async def test_a_worker_that_dies_while_it_drains_is_not_called_drained(tiny_mod
         await pool.await_state(busy, "unreachable")
 
 
-async def test_one_death_after_a_move_makes_no_suspect(tiny_model, tmp_path):
+async def test_one_death_after_a_move_does_not_mark_the_request_as_crashing_workers(
+    tiny_model, tmp_path
+):
     async with running_pool(tiny_model, tmp_path, failover_timeout=1) as pool:
         workers = await asyncio.gather(*(pool.add(steps=0) for _ in range(3)))
         asked = asyncio.create_task(stream(pool.http, PROMPT))

@@ -27,7 +27,7 @@ def model(tmp_path_factory):
 
 
 class Gate:
-    """Steps of this process's workers wait here while it is shut."""
+    """While this gate is closed, it blocks the steps of all workers in this process."""
 
     def __init__(self):
         self.opened, self.num_inputs = threading.Event(), 0

@@ -1,4 +1,4 @@
-"""A worker dies or hangs under a request, and the client does not find out."""
+"""Failover: a worker dies or hangs during a request, and the client's reply is unchanged."""
 
 import asyncio
 import signal
@@ -32,12 +32,12 @@ def impatient(monkeypatch):
 async def test_a_death_after_every_token_changes_neither_text_nor_usage(tiny_model, tmp_path):
     fields = {"presence_penalty": 1.5, "frequency_penalty": 1, "repetition_penalty": 1.3}
     free = await alone(tiny_model, tmp_path, PROMPT, REAL, **fields)
-    # One stop is begun and broken off, and the other is matched across tokens.
-    pieces = [piece for piece in free.deltas if piece]
-    fields["stop"] = [pieces[3] + pieces[4] + "\x00never", pieces[11] + pieces[12] + pieces[13][0]]
-    right = await alone(tiny_model, tmp_path, PROMPT, REAL, **fields)
-    length = right.usage["completion_tokens"]
-    assert right.finish_reason == "stop"
+    # The first stop string matches only in part. The second matches across several tokens.
+    deltas = [delta for delta in free.deltas if delta]
+    fields["stop"] = [deltas[3] + deltas[4] + "\x00never", deltas[11] + deltas[12] + deltas[13][0]]
+    expected = await alone(tiny_model, tmp_path, PROMPT, REAL, **fields)
+    length = expected.usage["completion_tokens"]
+    assert expected.finish_reason == "stop"
     assert len(free.deltas) < 40, "some tokens must end within a character"
 
     async with running_pool(tiny_model, tmp_path, REAL, max_attempts=100) as pool:
@@ -45,7 +45,7 @@ async def test_a_death_after_every_token_changes_neither_text_nor_usage(tiny_mod
         asked = asyncio.create_task(stream(pool.http, PROMPT, **fields))
         for position in range(1, length):
             await (await pool.serving_at(position)).kill()
-        assert (await asked).answer == right.answer
+        assert (await asked).answer == expected.answer
         record = await pool.latest()
         assert [each["at_token"] for each in record["handovers"]] == list(range(1, length))
         assert record["attempts"] == length
@@ -56,7 +56,7 @@ async def test_a_death_after_every_token_changes_neither_text_nor_usage(tiny_mod
 
 
 async def test_a_request_waits_for_the_only_worker_to_be_replaced(tiny_model, tmp_path):
-    right = await alone(tiny_model, tmp_path, PROMPT)
+    expected = await alone(tiny_model, tmp_path, PROMPT)
     async with running_pool(tiny_model, tmp_path) as pool:
         await pool.add(steps=20)
         asked = asyncio.create_task(stream(pool.http, PROMPT))
@@ -64,21 +64,21 @@ async def test_a_request_waits_for_the_only_worker_to_be_replaced(tiny_model, tm
         await workers_in_state(pool.http, "ready", 0)
         assert (await pool.http.get("/health")).status_code == 503
         await pool.add()
-        assert (await asked).answer == right.answer
+        assert (await asked).answer == expected.answer
         (handover,) = (await pool.latest())["handovers"]
         assert (handover["cause"], handover["recomputed_tokens"]) == ("lost", 70 + 19)
         await pool.at_rest()
 
 
 async def test_blocks_computed_for_a_lost_attempt_are_no_cache_hit(tiny_model, tmp_path):
-    right = await alone(tiny_model, tmp_path, PROMPT)
+    expected = await alone(tiny_model, tmp_path, PROMPT)
     async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
         prefill, first = await pool.add("prefill"), await pool.add(steps=0)
         asked = asyncio.create_task(stream(pool.http, PROMPT))
         await until(lambda: len(first.engine.cached_hashes()) == 4)
         await first.kill()
         await pool.add()
-        assert (await asked).answer == right.answer
+        assert (await asked).answer == expected.answer
         assert prefill.num_computed == 64
         await pool.at_rest()
 
@@ -110,12 +110,12 @@ async def test_a_client_may_leave_while_its_request_waits_for_a_worker(tiny_mode
 @pytest.mark.parametrize(
     ("pool_size", "num_killed", "flag"), [(3, 2, "--failover-timeout"), (6, 4, "--max-attempts")]
 )
-async def test_a_request_that_kills_its_workers_leaves_some_standing(
+async def test_a_request_that_kills_its_workers_is_not_retried_on_all_of_them(
     tiny_model, tmp_path, pool_size, num_killed, flag
 ):
     async def poison(worker):
         await until(lambda: worker.engine.load().running)
-        await asyncio.sleep(0.1)  # As a step that ends in a crash would take.
+        await asyncio.sleep(0.1)  # The duration of the step that crashes.
         await worker.kill()
 
     async with running_pool(tiny_model, tmp_path, failover_timeout=0.3) as pool:
@@ -131,13 +131,13 @@ async def test_a_request_that_kills_its_workers_leaves_some_standing(
 
 
 async def test_a_stuck_engine_leaves_routing_and_comes_back(tiny_model, tmp_path, impatient):
-    right = await alone(tiny_model, tmp_path, PROMPT)
+    expected = await alone(tiny_model, tmp_path, PROMPT)
     async with running_pool(tiny_model, tmp_path) as pool:
         stuck = await pool.add(steps=10)
         asked = asyncio.create_task(stream(pool.http, PROMPT))
         await pool.serving_at(10)
         other = await pool.add()
-        assert (await asked).answer == right.answer
+        assert (await asked).answer == expected.answer
         await pool.await_state(stuck, "stuck")
         plan = (await pool.http.post("/admin/route", json={"prompt": PROMPT})).json()
         assert {each["decode"] for each in plan["candidates"]} == {other.id}
@@ -145,29 +145,31 @@ async def test_a_stuck_engine_leaves_routing_and_comes_back(tiny_model, tmp_path
         stuck.allow_steps(None)
         await pool.await_state(stuck, "ready")
         await other.kill()
-        assert (await stream(pool.http, PROMPT)).deltas == right.deltas
+        assert (await stream(pool.http, PROMPT)).deltas == expected.deltas
         await pool.at_rest()
 
 
 async def test_a_request_may_return_to_the_engine_that_hung_under_it(
     tiny_model, tmp_path, impatient
 ):
-    right = await alone(tiny_model, tmp_path, PROMPT)
+    expected = await alone(tiny_model, tmp_path, PROMPT)
     async with running_pool(tiny_model, tmp_path) as pool:
         only = await pool.add(steps=10)
         asked = asyncio.create_task(stream(pool.http, PROMPT))
         await pool.await_state(only, "stuck")
         only.allow_steps(None)
-        assert (await asked).answer == right.answer
+        assert (await asked).answer == expected.answer
         assert (await pool.latest())["attempts"] == 2
         await pool.at_rest()
 
 
-async def test_a_stuck_lender_is_done_without(tiny_model, tmp_path, impatient):
-    right = await alone(tiny_model, tmp_path, PROMPT)
+async def test_a_request_falls_back_when_its_prefill_worker_is_stuck(
+    tiny_model, tmp_path, impatient
+):
+    expected = await alone(tiny_model, tmp_path, PROMPT)
     async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
         lender, _ = await pool.add("prefill", steps=0), await pool.add()
-        assert (await stream(pool.http, PROMPT)).answer == right.answer
+        assert (await stream(pool.http, PROMPT)).answer == expected.answer
         assert "stuck" in (await pool.latest())["fallback"]
         await pool.await_state(lender, "stuck")
         assert (await pool.http.get("/health")).json()["missing"] == ["prefill"]
@@ -215,13 +217,15 @@ async def test_a_healthy_step_of_ten_seconds_causes_no_failover(tiny_model, tmp_
 
 
 @pytest.mark.parametrize(
-    ("blow", "cause"), [("SIGKILL", "lost"), ("SIGSTOP", "lost"), ("SIGTERM", "moved")]
+    ("signal_name", "cause"), [("SIGKILL", "lost"), ("SIGSTOP", "lost"), ("SIGTERM", "moved")]
 )
-async def test_a_signal_to_a_real_worker_under_many_streams(tiny_model, tmp_path, blow, cause):
+async def test_a_signal_to_a_real_worker_under_many_streams(
+    tiny_model, tmp_path, signal_name, cause
+):
     prompts = [random_prompt(50 + 40 * n, seed=n) for n in range(8)]
     async with running_pool(tiny_model, tmp_path / "alone") as pool:
         await pool.add()
-        right = [(await stream(pool.http, each, max_tokens=300)).answer for each in prompts]
+        expected = [(await stream(pool.http, each, max_tokens=300)).answer for each in prompts]
 
     flags = "--engine=mock", "--kv-transport=tcp", "--mock-speedup=0.1", "--discovery-dir", tmp_path
     async with running_pool(tiny_model, tmp_path) as pool, AsyncExitStack() as stack:
@@ -237,14 +241,14 @@ async def test_a_signal_to_a_real_worker_under_many_streams(tiny_model, tmp_path
 
         await until(all_are_replying)
         other = await pool.add()
-        victim.popen.send_signal(getattr(signal, blow))
-        assert [each.answer for each in await asked] == right
+        victim.popen.send_signal(getattr(signal, signal_name))
+        assert [each.answer for each in await asked] == expected
         assert {h["cause"] for each in await records() for h in each["handovers"]} == {cause}
 
-        if blow == "SIGTERM":
+        if signal_name == "SIGTERM":
             await until(lambda: victim.popen.poll() is not None)
             assert victim.popen.returncode == 0
-        if blow == "SIGSTOP":
+        if signal_name == "SIGSTOP":
             victim.popen.send_signal(signal.SIGCONT)
             await workers_in_state(pool.http, "ready", 2)
             await other.kill()
@@ -264,7 +268,7 @@ async def test_a_signal_to_a_real_worker_under_many_streams(tiny_model, tmp_path
 
 @pytest.mark.slow
 async def test_a_frozen_frontends_requests_end_and_go_on_when_it_thaws(tiny_model, tmp_path):
-    right = await alone(tiny_model, tmp_path, PROMPT, max_tokens=900)
+    expected = await alone(tiny_model, tmp_path, PROMPT, max_tokens=900)
     async with running_pool(tiny_model, tmp_path) as pool:
         only = await pool.add(mock_speedup=0.05)
         with started("frontend", "--port=0", "--discovery-dir", tmp_path) as frontend:
@@ -278,7 +282,7 @@ async def test_a_frozen_frontends_requests_end_and_go_on_when_it_thaws(tiny_mode
                 await only.kill()
                 await pool.add()
                 frontend.popen.send_signal(signal.SIGCONT)
-                assert (await asked).answer == right.answer
+                assert (await asked).answer == expected.answer
 
 
 async def test_workers_that_freeze_together_cost_one_attempt(tiny_model, tmp_path):
@@ -294,7 +298,7 @@ async def test_workers_that_freeze_together_cost_one_attempt(tiny_model, tmp_pat
         await pool.latest(lambda record: record["tokens"]["generated"])
         for process in host:
             process.popen.send_signal(signal.SIGSTOP)
-            await asyncio.sleep(0.1)  # So that they are given up one after another.
+            await asyncio.sleep(0.1)  # So that the frontend times them out one after another.
         await workers_in_state(pool.http, "ready", 0)
         await pool.add()
         assert [each.error for each in await asked] == [None] * 3

@@ -40,7 +40,7 @@ async def test_a_family_gives_the_logprobs_of_transformers_disaggregated(tmp_pat
 
 
 async def test_a_quantized_gguf_file_serves_alone(tmp_path):
-    oracle = save_model(tmp_path / "twin", "qwen3", head_dim=32, **ggufs.WIDE)
+    oracle = save_model(tmp_path / "reference", "qwen3", head_dim=32, **ggufs.WIDE)
     path = ggufs.convert(oracle, tmp_path / "модель 1.gguf", ["Q4_K", "Q6_K", "Q3_K"])
     async with cluster(path, tmp_path) as (http, *_):
         await assert_like(oracle, http)

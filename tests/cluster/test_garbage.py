@@ -1,4 +1,4 @@
-"""Garbage at each port of a cluster, while a client goes on asking for the same text."""
+"""Malformed input at each port of a cluster does not disturb a client's requests."""
 
 import asyncio
 import json
@@ -49,7 +49,7 @@ class Cluster:
 
 
 @pytest.fixture
-def unharmed(tiny_model, tmp_path, caplog):
+def checked_cluster(tiny_model, tmp_path, caplog):
     """Fails if a reply fails or changes, our code raises, or a block is left in use."""
 
     @asynccontextmanager
@@ -66,11 +66,11 @@ def unharmed(tiny_model, tmp_path, caplog):
         ):
             texts = []
 
-            async def ask_for_ever():
+            async def request_repeatedly():
                 while True:
                     texts.append(await streamed_text(http, cache_salt=str(len(texts))))
 
-            async with in_background(ask_for_ever()):
+            async with in_background(request_repeatedly()):
                 await until(lambda: texts)
                 yield Cluster(http, running, router)
                 target = len(texts) + 2
@@ -106,7 +106,7 @@ async def send_bytes(port, data):
 
 
 async def call(address, method, messages, metadata=(), replies=1):
-    """Send these, and hang up once the service has had its say."""
+    """Sends the messages, reads up to `replies` replies, and ends the call."""
     async with member_channel(address) as channel:
         await channel.channel_ready()  # The handshake must not use up the call's time.
         opened = channel.stream_stream(f"/baton.v1.{method}")(metadata=metadata, timeout=0.5)
@@ -120,17 +120,17 @@ async def call(address, method, messages, metadata=(), replies=1):
                 await opened.read()
 
 
-async def in_batches(jobs):
-    for start in range(0, len(jobs), 25):
-        await asyncio.gather(*jobs[start : start + 25])
+async def in_batches(calls):
+    for start in range(0, len(calls), 25):
+        await asyncio.gather(*calls[start : start + 25])
 
 
 @pytest.mark.parametrize(
     "shared", [{"cluster_trust": "insecure"}, {"cluster_secret": SECRET}], ids=["plain", "tls"]
 )
-async def test_bytes_at_the_grpc_and_transfer_ports(unharmed, shared):
+async def test_bytes_at_the_grpc_and_transfer_ports(checked_cluster, shared):
     random = Random(0)
-    async with unharmed(**shared) as cluster:
+    async with checked_cluster(**shared) as cluster:
         addresses = [cluster.router, *(worker.card.address for worker in cluster.workers)]
         openings = {int(address.rpartition(":")[2]): HTTP2_PREFACE for address in addresses}
         for worker in cluster.workers:
@@ -144,16 +144,18 @@ async def test_bytes_at_the_grpc_and_transfer_ports(unharmed, shared):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Nonsense penalties overflow the logits.
-async def test_nonsense_calls_to_workers(unharmed):
-    random, jobs = Random(0), []
-    async with unharmed() as cluster:
+async def test_malformed_calls_to_workers(checked_cluster):
+    random, calls = Random(0), []
+    async with checked_cluster() as cluster:
         for number in range(120):
             target, other = (worker.card for worker in random.sample(cluster.workers, 2))
-            job = replace(request(random_prompt(40, number), 3, temperature=1), id=f"r{number}")
+            generation = replace(
+                request(random_prompt(40, number), 3, temperature=1), id=f"r{number}"
+            )
             peers = random.choice([{}, {"prefill": other.peer}, {"prefix_holder": target.peer}])
-            start = wire.start_to_wire(job, Route(**peers))
+            start = wire.start_to_wire(generation, Route(**peers))
             opening = pb.FetchRequest(
-                tokens=job.prompt,
+                tokens=generation.prompt,
                 compute=random.choice([None, start.route]),
                 queue_timeout_s=1,
                 pairing=target.model.pairing,
@@ -161,20 +163,20 @@ async def test_nonsense_calls_to_workers(unharmed):
             )
             borrow = pb.ReceiverMessage(request=corrupt_message(random, opening, 0.12))
             commands = corrupt_message(random, pb.Commands(starts=[start]), 0.12)
-            wish = corrupt_message(random, pb.Status(role="nobody"), 0.5)
+            status = corrupt_message(random, pb.Status(role="nobody"), 0.5)
             for method, message in {
                 "Decoder/Generate": commands,
                 "KvTransfer/Fetch": borrow,
-                "Worker/Change": pb.ChangeRequest(role=wish.role),
+                "Worker/Change": pb.ChangeRequest(role=status.role),
             }.items():
                 data = message.SerializeToString()
-                # Noise could spell a wish to drain, which is no garbage but an order.
+                # Random bytes could happen to form a valid request to drain.
                 if number % 6 == 0 and method != "Worker/Change":
                     data = corrupt_bytes(random, data)
-                jobs.append(
+                calls.append(
                     call(target.address, method, [data, data], addressed_to(target.peer), 3)
                 )
-        await in_batches(jobs)
+        await in_batches(calls)
 
 
 @pytest.mark.parametrize(
@@ -182,8 +184,10 @@ async def test_nonsense_calls_to_workers(unharmed):
     [([b"\xff"], grpc.StatusCode.UNKNOWN), ([], grpc.StatusCode.OK)],
     ids=["garbled", "empty"],
 )
-async def test_a_session_that_ends_during_its_first_write_gets_a_status(unharmed, messages, status):
-    async with unharmed() as cluster:
+async def test_a_session_that_ends_during_its_first_write_gets_a_status(
+    checked_cluster, messages, status
+):
+    async with checked_cluster() as cluster:
         card = cluster.workers[0].card
         async with member_channel(card.address) as channel:
             generate = channel.stream_stream("/baton.v1.Decoder/Generate")
@@ -198,9 +202,9 @@ async def test_a_session_that_ends_during_its_first_write_gets_a_status(unharmed
             assert set(await asyncio.gather(*(outcome() for _ in range(100)))) == {status}
 
 
-async def test_nonsense_calls_to_the_router(unharmed):
-    random, jobs = Random(0), []
-    async with unharmed() as cluster:
+async def test_malformed_calls_to_the_router(checked_cluster):
+    random, calls = Random(0), []
+    async with checked_cluster() as cluster:
         cards = [worker.card for worker in cluster.workers]
         fingerprint = router_pb2.Fingerprint(**asdict(cards[0].model.fingerprint))
         for number in range(150):
@@ -218,14 +222,14 @@ async def test_nonsense_calls_to_the_router(unharmed):
                 "Router/ChangePolicy": corrupt_message(random, policy, 0.7),
             }.items():
                 data = message.SerializeToString()
-                jobs.append(
+                calls.append(
                     call(
                         cluster.router,
                         method,
                         [data if number % 6 else corrupt_bytes(random, data)],
                     )
                 )
-        await in_batches(jobs)
+        await in_batches(calls)
 
 
 def impossible_reports(engine):
@@ -241,16 +245,16 @@ def impossible_reports(engine):
     yield replace(true, timing=Timing(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, step_tokens=1))
     for value in FLOATS[:3]:
         yield replace(
-            true, load=replace(true.load, queue=(PendingPrefill("twin", value, value, 1),) * 2)
+            true, load=replace(true.load, queue=(PendingPrefill("same", value, value, 1),) * 2)
         )
         yield replace(true, tiers=[TierReport("disk", value, [], [])])
 
 
-async def test_nonsense_on_the_event_subjects(unharmed):
+async def test_malformed_messages_on_the_event_subjects(checked_cluster):
     random = Random(0)
     with Nats() as server:
         async with (
-            unharmed(nats_server=[server.url]) as cluster,
+            checked_cluster(nats_server=[server.url]) as cluster,
             await nats.connect(server.url) as client,
         ):
             for worker in cluster.workers:
@@ -265,7 +269,7 @@ async def test_nonsense_on_the_event_subjects(unharmed):
 
 
 async def forge(client, subject, worker, http):
-    """Each bears the worker's next number, so that nothing but its values can give it away."""
+    """Publishes impossible reports, each correctly numbered, so that only its values are wrong."""
     joiner, number = ReportJoiner(), 0
 
     async def overhear(message):

@@ -49,8 +49,8 @@ async def test_a_peer_lends_nothing_across_salts(tiny_model, tmp_path):
         running_worker(tiny_model, "decode", tmp_path) as borrower,
     ):
         await send_request(holder.card, OURS)
-        for job, transferred in (THEIRS, 0), (UNSALTED, 0), (OURS, 96):
-            answer = await send_request(borrower.card, job, holder=holder.card)
+        for salted, transferred in (THEIRS, 0), (UNSALTED, 0), (OURS, 96):
+            answer = await send_request(borrower.card, salted, holder=holder.card)
             assert answer.prompt.transferred_tokens == transferred
 
 
@@ -59,8 +59,8 @@ async def test_a_tier_restores_nothing_across_salts(tiny_model, tmp_path, tier):
     where = {"disk_cache_dir": tmp_path / "kv"} if tier == "disk" else {"host_cache_size": "1MB"}
     small = {"kv_cache_tokens": 112, "mock_speedup": 1}  # Each request evicts the one before.
     async with running_worker(tiny_model, "decode", tmp_path, **where, **small) as worker:
-        for job, restored in (OURS, 0), (THEIRS, 0), (UNSALTED, 0), (OURS, 96):
-            assert (await send_request(worker.card, job)).prompt.restored_tokens == restored
+        for salted, restored in (OURS, 0), (THEIRS, 0), (UNSALTED, 0), (OURS, 96):
+            assert (await send_request(worker.card, salted)).prompt.restored_tokens == restored
             await at_rest(worker)
 
 

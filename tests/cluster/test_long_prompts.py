@@ -26,7 +26,7 @@ async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
     heard, held, steps, listings = threading.Event(), [], [], []
 
     def hold(owner, name):
-        """Long work there waits for a chunk of the stream, which cannot come if it blocks that."""
+        """Makes long calls wait for a stream chunk, which never comes if they block the loop."""
         work = getattr(owner, name)
 
         def waiting(first, data, *rest, **named):

@@ -62,7 +62,7 @@ async def test_a_refusal_is_a_429_that_says_when_to_try_again(tiny_model, tmp_pa
 
 
 async def test_a_lower_priority_number_is_served_first(tiny_model, tmp_path):
-    async def ask(priority):
+    async def send(priority):
         await stream(pool.http, random_prompt(20, seed=priority), priority=priority)
         order.append(priority)
 
@@ -70,7 +70,7 @@ async def test_a_lower_priority_number_is_served_first(tiny_model, tmp_path):
     async with running_pool(tiny_model, tmp_path, {"max_num_seqs": 1}) as pool:
         only = await pool.add(steps=0, mock_speedup=5)
         for priority in 9, 2, 0, -3, 1:
-            asked.append(asyncio.create_task(ask(priority)))
+            asked.append(asyncio.create_task(send(priority)))
             await until(lambda: only.engine.load().streams == len(asked))
         only.allow_steps(None)
         await asyncio.gather(*asked)

@@ -1,4 +1,4 @@
-"""Every two features, together: a seeded set of clusters in which each pair of values occurs."""
+"""Pairwise tests: a seeded set of clusters in which every two features' values occur together."""
 
 import asyncio
 import json
@@ -47,12 +47,12 @@ def pairs_of(case):
 
 
 def covering_cases(seed=0):
-    """Greedily: each is the best of some random ones, of which the later are small changes."""
+    """Picks cases greedily, each by hill climbing from a random one, until all pairs occur."""
     rng, columns = random.Random(seed), list(FEATURES.values())
     left = {(a, b) for x, y in combinations(columns, 2) for a in x for b in y} - REFUSED.keys()
 
     def worth(case):
-        """The pairs that it adds, for about the time that it takes."""
+        """The number of new pairs in a case, divided by its estimated run time."""
         num_decode, num_ranks = 2 - ("calm" in case), 2 - ("whole" in case)
         cost = (2 + num_decode * num_ranks) * (2 if "triton" in case else 1)
         return len(pairs_of(case) & left) / cost * (not pairs_of(case) & REFUSED.keys())
@@ -71,7 +71,7 @@ def covering_cases(seed=0):
 
 
 def save(folder, form):
-    """Returns the model's path, and its twin in transformers."""
+    """Returns the model's path, and the same model in transformers."""
     save_tokenizer(folder)
     if form == "gguf":
         oracle = save_model(folder, "llama", hidden_size=96, intermediate_size=128, **SHAPE)
@@ -101,7 +101,7 @@ def body_of(dialect, output):
 
 
 async def answer(http, dialect, body):
-    """Its text, and the frontend's record."""
+    """Sends a request. Returns the reply's text and the frontend's record."""
     response = await http.post(f"/v1/{dialect}", json=body)
     assert response.status_code == 200, response.text
     record = (await http.get(f"/admin/requests/{response.headers['x-request-id']}")).json()
@@ -135,7 +135,7 @@ def servers():
     ("form", "kernels", "transport", "discovery", "split", "dialect", "output", "failover"),
     list(covering_cases()),
 )
-async def test_a_cluster_with_all_of_these_answers_alike_whatever_befalls_it(
+async def test_a_cluster_with_all_of_these_gives_the_same_reply_after_failover(
     tmp_path, servers, form, kernels, transport, discovery, split, dialect, output, failover
 ):
     model, oracle = save(tmp_path / "model", form)
@@ -150,7 +150,7 @@ async def test_a_cluster_with_all_of_these_answers_alike_whatever_befalls_it(
         )
         await pool.add("prefill", kernels="native" if kernels == "triton" else kernels)
         first = await pool.add(**SPLITS[split])
-        await assert_like(oracle, pool.http, 0.02 if form == "safetensors" else 0.3)  # They round.
+        await assert_like(oracle, pool.http, 0.02 if form == "safetensors" else 0.3)  # Quantized.
         text, record = await answer(pool.http, dialect, body)
         assert (record["transport"], record["fallback"]) == (transport, None)
         if output == "schema":

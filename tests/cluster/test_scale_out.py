@@ -43,7 +43,7 @@ def etcd():
 
 @pytest.fixture
 def nats():
-    with Nats(config="max_payload: 1024") as server:  # Less than one long prompt's names.
+    with Nats(config="max_payload: 1024") as server:  # Less than a long prompt's block hashes.
         yield server
 
 
@@ -65,7 +65,7 @@ async def candidates(http, prompt):
     return (await http.post("/admin/route", json={"prompt": prompt})).json()["candidates"]
 
 
-async def believes(http, prompt, num_cached):
+async def router_predicts(http, prompt, num_cached):
     async def does():
         return max(each["cached_tokens"] for each in await candidates(http, prompt)) == num_cached
 
@@ -74,7 +74,7 @@ async def believes(http, prompt, num_cached):
 
 @asynccontextmanager
 async def steady_traffic(http):
-    """Any request that fails, or whose text changes, fails the block. Gives their records."""
+    """Sends requests within the block and yields their records. Any error or new text fails."""
     records, texts = [], {}
 
     async def client(number):
@@ -100,15 +100,15 @@ async def test_the_index_follows_the_longest_prompt_through_a_restart_of_nats(
     first, second = random_prompt(1020), random_prompt(1020, seed=1)
     async with cluster("decode", worker={"kv_cache_tokens": 1024}) as (http, worker):
         await generate(worker.engine, request(first, 1))
-        await believes(http, first, 1008)
+        await router_predicts(http, first, 1008)
         assert "directly" not in caplog.text
         nats.stop()
         await generate(worker.engine, request(second, 1))
-        await believes(http, first, 0)
+        await router_predicts(http, first, 0)
         nats.start()
         await generate(worker.engine, request(first, 1))
-        await believes(http, first, 1008)
-        await believes(http, second, 0)
+        await router_predicts(http, first, 1008)
+        await router_predicts(http, second, 0)
 
 
 async def test_neither_the_longest_prompt_nor_its_kv_rides_the_bus(cluster, nats):
@@ -153,7 +153,7 @@ async def test_a_warm_worker_that_restarts_on_its_port_is_credited_with_nothing(
         async with worker():
             await workers_in_state(http, "ready", 1)
             warm, _ = await complete(http, prompt)
-            await believes(http, prompt, 96)
+            await router_predicts(http, prompt, 96)
         await subscription.drain()
         await workers_in_state(http, "ready", 0)
         async with worker() as successor:
@@ -164,7 +164,7 @@ async def test_a_warm_worker_that_restarts_on_its_port_is_credited_with_nothing(
             async with assert_no_leaks(http, successor):
                 # Its own event follows the old ones, so those have been heard by then.
                 await generate(successor.engine, request(other := random_prompt(100, seed=1)))
-                await believes(http, other, 96)
+                await router_predicts(http, other, 96)
                 assert [each["cached_tokens"] for each in await candidates(http, prompt)] == [0]
                 assert text_of((await complete(http, prompt))[0]) == text_of(warm)
 
@@ -303,7 +303,7 @@ async def test_frontends_share_a_standalone_router_and_outlive_it(
         assert (await http.get("/admin/router")).status_code == 503
         async with serve_router(own):
             await until(is_disaggregated)
-            await believes(http, prompt, 96)
+            await router_predicts(http, prompt, 96)
 
 
 async def test_without_kv_events_a_chat_still_returns_to_its_worker(cluster):
@@ -318,7 +318,7 @@ async def test_without_kv_events_a_chat_still_returns_to_its_worker(cluster):
             await complete(http, prompt)
             await until(lambda: is_idle(http))
             assert (await complete(http, [*prompt, 5]))[1]["tokens"]["cached"] == 288
-        await believes(http, unseen, 0)
+        await router_predicts(http, unseen, 0)
 
 
 def test_serve_and_the_router_command_run_on_etcd_and_nats(tiny_model, shared):

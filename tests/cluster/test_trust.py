@@ -1,4 +1,4 @@
-"""Mutual TLS between services: who is let in, who is not, and what each is told."""
+"""Mutual TLS between services: which callers are accepted, and the errors that the others get."""
 
 import os
 import sys
@@ -60,7 +60,7 @@ def foreign(tmp_path_factory):
 
 @pytest.fixture(params=["secret", "files"])
 def member(request, authority):
-    """Gives the settings of one more service. Copies of a secret differ, as from a file."""
+    """Makes the settings of one more service. Copies of the secret differ in whitespace."""
     if request.param == "files":
         return authority.issue
     return lambda name: {"cluster_secret": f"{SECRET}\n" if name == "decode" else SECRET}

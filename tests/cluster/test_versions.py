@@ -57,7 +57,7 @@ def stranger(tiny_model, tmp_path_factory):
 
 
 async def versions(http):
-    """Of each worker."""
+    """The version of each worker."""
     workers = (await http.get("/admin/cluster")).json()["workers"]
     return {worker["id"]: worker["version"] for worker in workers}
 
@@ -71,7 +71,7 @@ async def drain(pool, worker):
 
 
 async def kill(pool, worker):
-    """Returns once the frontend knows."""
+    """Kills a worker, and waits until the frontend has noticed."""
     await worker.kill()
 
     async def has_gone():

@@ -24,7 +24,7 @@ from support.programs.servers import free_ports
 
 
 def run_probe(*arguments, **settings):
-    """Gives its complaint, if any. A proxy is set that nothing can pass through."""
+    """Returns the probe's error, if any. It runs with a dead proxy, which it must ignore."""
     proxy = f"http://127.0.0.1:{free_ports(1)[0]}"
     variables = {name: text for name, text in os.environ.items() if "proxy" not in name.lower()}
     variables |= {"http_proxy": proxy, "grpc_proxy": proxy}
@@ -83,9 +83,9 @@ async def test_a_service_under_mutual_tls_is_asked_with_its_own_settings(tmp_pat
     for own in {"cluster_secret": SECRET}, files:
         server, port = bind_server("127.0.0.1", 0, Trust.of(TrustSection(**own)))
         async with run_server(server):
-            ask = partial(asyncio.to_thread, run_probe, f"127.0.0.1:{port}")
-            assert await ask(**own) == ""
-            assert "is not healthy" in await ask(cluster_secret=OTHER_SECRET)
+            check = partial(asyncio.to_thread, run_probe, f"127.0.0.1:{port}")
+            assert await check(**own) == ""
+            assert "is not healthy" in await check(cluster_secret=OTHER_SECRET)
 
 
 def test_a_frozen_service_is_not_waited_for(monkeypatch):

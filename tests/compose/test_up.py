@@ -48,7 +48,7 @@ def project(checkout, tiny_model, volumes):
         MODEL="/models/tiny",
         FRONTEND_PORT=str(FRONTEND),
         JAEGER_PORT=str(JAEGER),
-        OTEL_TRACES_EXPORTER="zipkin",  # The Jaeger at hand is older than OTLP.
+        OTEL_TRACES_EXPORTER="zipkin",  # conda-forge's Jaeger is older than OTLP.
     )
     del services["grafana"]  # Debian has none.
     with up(services, volumes, scale={"decode": 2}) as project:
@@ -194,7 +194,7 @@ def test_no_other_port_is_open_to_the_network(project):
     expected = {"pod": set(), "etcd": {2379}, "nats": {4222}, "router": {7000}, "frontend": {8000}}
     for name, ports in expected.items():
         assert project.containers[name][0].host.open_ports() == ports, name
-    # The Jaeger at hand still has an agent, on 5778, and no OTLP.
+    # conda-forge's Jaeger still has an agent, on 5778, and no OTLP.
     assert project.containers["jaeger"][0].host.open_ports() - {5778, 4318} == {9411, 16686}
     for worker in *project.containers["prefill"], *project.containers["decode"]:
         assert len(worker.host.open_ports() - {7000}) == 1  # That of the TCP transport.
@@ -224,7 +224,7 @@ def test_kv_moves_again_after_a_restart_with_the_same_credentials(project, http,
 
 
 def test_no_health_check_passes_without_its_service(project):
-    """Last, since it ends them."""
+    """This test must come last, because it stops the services."""
     for name, (container, *_) in project.containers.items():
         if name == "pod":  # It runs nothing that could fail while the container lives.
             continue

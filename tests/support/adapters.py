@@ -1,4 +1,4 @@
-"""Workers on external engines, on the test's own event loop."""
+"""In-process workers in front of external engines (vLLM and llama.cpp servers)."""
 
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -16,7 +16,7 @@ def running_adapter(engine, server, model, folder, role="decode", **settings):
 async def external_cluster(
     engine, model, folder, decode, prefill=(), workers=None, **frontend_settings
 ):
-    """Gives a client of a frontend, and then an adapter for each server."""
+    """Yields an HTTP client of a frontend, followed by one worker for each server."""
     async with AsyncExitStack() as stack:
         adapters = [
             await stack.enter_async_context(

@@ -1,4 +1,4 @@
-"""Driving the console."""
+"""Helpers for the browser tests of the console."""
 
 import os
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from support.processes import started
 MARKUP = "<img src=x onerror=alert(1)><em>hi</em>"
 PAIRED, ALONE = "paired", MARKUP  # The models' names. The first has a prefill worker.
 
-# Texts that are cut by the page's edge or by a box around them, sideways, or are not drawn at all.
+# Finds texts that are clipped horizontally by the page or an enclosing element, or are invisible.
 _CUT_TEXTS = """root => [...root.querySelectorAll("td, dd, span.number, .tag, .id")].filter(e => {
     const range = new Range();
     range.selectNodeContents(e);
@@ -27,7 +27,7 @@ def frontend(folder, *flags, port=0, **options):
 
 
 def amend_answers(page, pattern, change):
-    """For states that a healthy cluster does not reach."""
+    """Rewrites the frontend's JSON responses, to show states that a healthy cluster never has."""
     page.route(pattern, lambda route: route.fulfill(json=change(route.fetch().json())))
 
 
@@ -42,7 +42,7 @@ def say(page, text):
 
 
 def complete(cluster):
-    """A request from some other client. Its prompt is new, so it is disaggregated."""
+    """Sends a request from outside the browser. Its prompt is new, so it is disaggregated."""
     body = {"model": PAIRED, "prompt": os.urandom(40).hex(), "max_tokens": 4, "ignore_eos": True}
     return cluster.http.post("/v1/completions", json=body).headers["x-request-id"]
 

@@ -1,4 +1,4 @@
-"""The two checks that follow a fault: the same answer, and nothing left behind."""
+"""The two checks after an injected fault: the reply is unchanged, and no resource has leaked."""
 
 import asyncio
 import tempfile
@@ -11,7 +11,7 @@ from support.waiting import until
 
 
 async def undisturbed_texts(model, prompts, **fields):
-    """What a fresh worker on its own replies to each."""
+    """The reference reply to each prompt, from a single new worker with no faults."""
     with tempfile.TemporaryDirectory() as folder:
         async with running_cluster(model, Path(folder), "decode") as (http, _):
             return [text_of((await complete(http, prompt, **fields))[0]) for prompt in prompts]
@@ -23,9 +23,9 @@ def text_of(reply):
 
 @asynccontextmanager
 async def assert_no_leaks(http, *workers):
-    """After the block no block, pin, transfer, task or booking is left. `http` may be None."""
+    """Checks on exit that no KV block, task or routed request remains. `http` may be None."""
 
-    async def has_no_bookings():
+    async def router_is_idle():
         plan = await http.post("/admin/route", json={"prompt": random_prompt(40, seed=-1)})
         candidates = plan.json()["candidates"]
         return not any(each["requests"] or each["queued_tokens"] for each in candidates)
@@ -35,7 +35,7 @@ async def assert_no_leaks(http, *workers):
     await at_rest(*workers)
     await until(lambda: not any(worker.engine._handles for worker in workers))
     if http:
-        await until(has_no_bookings)
+        await until(router_is_idle)
     try:
         await until(lambda: not _tasks() - before)
     except AssertionError:
@@ -43,6 +43,6 @@ async def assert_no_leaks(http, *workers):
 
 
 def _tasks():
-    """By their function, since a connection that is made again has new ones."""
+    """Counts tasks by function name, because a reconnect replaces them with new tasks."""
     others = asyncio.all_tasks() - {asyncio.current_task()}
     return Counter(getattr(task.get_coro(), "__qualname__", "") for task in others)

@@ -5,8 +5,7 @@ import sys
 
 
 class _SetOnImport:
-    """Sets a module's constant as soon as it is imported. A process that never needs the module
-    does not pay for importing it."""
+    """Sets a module's constant right after its import, without causing that import itself."""
 
     def __init__(self, dotted_name, value):
         self._module, _, self._constant = dotted_name.rpartition(".")

@@ -1,4 +1,4 @@
-"""Real engines, workers and frontends on the test's own event loop."""
+"""Runs real engines, workers and frontends on the test's own event loop."""
 
 import random
 import secrets
@@ -64,7 +64,7 @@ async def generate(engine, request):
 
 
 async def undisturbed(model, request, **settings):
-    """The tokens that one fresh worker gives."""
+    """The reference tokens for a request, from a single new engine with no faults."""
     async with running_engine(model, **settings) as engine:
         return (await generate(engine, request)).tokens
 
@@ -74,7 +74,7 @@ def running_worker(model, role, folder, **settings):
 
 
 def member_channel(address):
-    """As a service with default settings would open it."""
+    """Opens a gRPC channel with the credentials of a service that has default settings."""
     return open_channel(address, Trust.of(TrustSection()))
 
 
@@ -102,7 +102,7 @@ async def at_rest(*workers):
 async def running_frontend(folder, **settings):
     async with (
         prepare_frontend(FrontendSettings(discovery_dir=folder, http_port=0, **settings)) as url,
-        # Loading the authorities takes longer than most tests.
+        # Loading the CA certificates would take longer than most tests.
         httpx.AsyncClient(base_url=url, timeout=60, verify=url.startswith("https")) as http,
     ):
         yield http
@@ -119,7 +119,7 @@ async def workers_in_state(http, state, count):
 
 @asynccontextmanager
 async def running_cluster(model, folder, *workers, **frontend_settings):
-    """Each worker is a role, or a role and its settings. Gives a client, then the workers."""
+    """Each worker is a role, or a role and its settings. Yields an HTTP client and the workers."""
     async with AsyncExitStack() as stack:
         started = []
         for worker in workers:
@@ -132,13 +132,13 @@ async def running_cluster(model, folder, *workers, **frontend_settings):
 
 
 async def is_idle(http):
-    """As the frontend's router sees it."""
+    """Whether the frontend's router counts no request on any worker."""
     plan = (await http.post("/admin/route", json={"prompt": "a"})).json()
     return not any(candidate["requests"] for candidate in plan["candidates"])
 
 
 async def complete(http, prompt, **fields):
-    """The reply, and the frontend's record of it."""
+    """Sends a completion request. Returns the reply and the frontend's record of the request."""
     body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True} | fields
     response = await http.post("/v1/completions", json=body)
     assert response.status_code == 200, response.text

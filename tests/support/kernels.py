@@ -30,7 +30,7 @@ EMULATED = {
     "avx512": ["-DBATON_ISA_AVX512", "-Wno-psabi", "-I", _SHIM],
     "avx512vnni": ["-DBATON_ISA_AVX512", "-DBATON_VNNI", "-Wno-psabi", "-I", _SHIM],
 }
-# Names a folder of sanitized libraries, which then stand in for all others.
+# An environment variable. It names a folder of sanitized libraries to test in place of the others.
 SANITIZED = "SANITIZED_KERNELS"
 
 # No width here is a multiple of a tile's, or of a group of int8 weights.
@@ -51,7 +51,7 @@ def supported_sets():
 
 
 def compile_each(flags_by_output, source=SOURCES / "library.cpp", compiler=COMPILER):
-    """Side by side and unoptimized, since every tile is compiled for every height and type."""
+    """Compiles in parallel, with -O0, as optimizing every template instance takes minutes."""
     commands = [
         [
             *compile_once.COMMAND,
@@ -85,7 +85,7 @@ def weights_of(files, dtype="auto"):
 
 
 def logits_of(path, tokens, cuts, build=None, dtype="auto"):
-    """Of the model in a folder or a file, by default on the native kernels."""
+    """`logits_at` for the model in a folder or a file, by default on the native kernels."""
     spec, weights = weights_of(find_model(str(path), weights=True), dtype)
     build, count = build or partial(NativeModel, choose_kernels().library), len(tokens) // 16 + 1
     model, _ = make(build, 2, "float32", weights, count, spec)
@@ -93,7 +93,7 @@ def logits_of(path, tokens, cuts, build=None, dtype="auto"):
 
 
 def logits_at(model, tokens, cuts, blocks):
-    """Those of the last token before each cut, computing the tokens cut by cut."""
+    """Runs the tokens in chunks that end at `cuts`. Returns each chunk's last logits."""
     spans = (
         ScheduledChunk(tokens[start:end], start, blocks, True)
         for start, end in pairwise([0, *cuts])

@@ -1,4 +1,4 @@
-"""Tiny models, written by transformers as real ones are."""
+"""Tiny random models and tokenizers, saved by transformers in the same format as real ones."""
 
 import hashlib
 import json
@@ -91,7 +91,7 @@ def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes)
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(model_type, **config | own | changes)
     )
-    # The usual start has zero biases and unit norms, which would hide mistakes in both.
+    # The default initialization has zero biases and unit norms, which would hide bugs in both.
     for name, weight in model.named_parameters():
         spread = 0.3 if weight.dim() == 1 else 1.5 * weight.shape[1] ** -0.5
         is_scale = name.endswith("weight") and weight.dim() == 1
@@ -127,7 +127,7 @@ def cached_tiny():
 
 
 def logits_from(oracle, tokens, cuts):
-    """Those of the last token before each cut."""
+    """The logits that transformers gives for the last token before each position in `cuts`."""
     import torch
 
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""The sockets on which a test's own processes wait for callers."""
+"""Lists the ports on which a test's own processes listen."""
 
 import psutil
 

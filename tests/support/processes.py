@@ -1,4 +1,4 @@
-"""`baton` as real processes."""
+"""Runs the `baton` command as real processes."""
 
 import json
 import re
@@ -37,7 +37,7 @@ class Process:
         return wait_for(found, patience_s)
 
     def card(self, discovery_dir):
-        """A worker's, once it has registered."""
+        """Waits until this worker has registered, and returns its card."""
         worker_id = self.await_log(r"(w-\w+) serves")[1]
         record = json.loads((discovery_dir / f"{worker_id}.worker.json").read_text())
         return TypeAdapter(WorkerCard).validate_python(record["worker"])
@@ -45,6 +45,7 @@ class Process:
 
 @contextmanager
 def started(*arguments, program=BATON, **options):
+    """Runs a command within the block. Its log is printed at the end, for a failure to show."""
     with tempfile.NamedTemporaryFile() as log:
         command = [program, *map(str, arguments)]
         popen = subprocess.Popen(command, stdout=log, stderr=log, **options)
@@ -64,7 +65,7 @@ def started(*arguments, program=BATON, **options):
 
 @contextmanager
 def serving(*arguments, **options):
-    """`baton serve`, once ready. Gives the process and a client."""
+    """Runs `baton serve` until it is ready. Yields the process and an HTTP client."""
     with started("serve", *arguments, "--port", 0, **options) as process:
         url = process.await_log(r"curl (http://[^/]+)", patience_s=280)[1]
         with httpx.Client(base_url=url, timeout=120) as http:
@@ -85,6 +86,8 @@ def workers(http):
 
 
 def await_rest(http):
+    """Waits until no ready worker has a request or a KV block in use."""
+
     def is_clean(worker):
         return worker["blocks"]["in_use"] == worker["running"] == worker["waiting"] == 0
 

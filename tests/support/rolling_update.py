@@ -1,4 +1,4 @@
-"""Replacing a model's workers one by one, while clients keep asking."""
+"""Replaces a model's workers one by one, while clients keep sending requests."""
 
 import asyncio
 import itertools
@@ -12,19 +12,19 @@ ROLES = "prefill", "decode", "decode"
 
 
 class ClientLoad:
-    """A client for each prompt. Every other one streams."""
+    """One looping client for each prompt. Half of the clients stream."""
 
     def __init__(self, http, prompts, **fields):
         self._http, self._prompts, self._fields = http, prompts, fields
         self.replies, self.errors, self.is_over = [], [], False
 
     async def run(self):
-        await asyncio.gather(*map(self._ask, itertools.count(), self._prompts))
+        await asyncio.gather(*map(self._send_repeatedly, itertools.count(), self._prompts))
 
     def count_by_version(self):
         return Counter(version for version, _, _ in self.replies)
 
-    async def _ask(self, number, prompt):
+    async def _send_repeatedly(self, number, prompt):
         body = {"prompt": prompt, "ignore_eos": True, "seed": 7} | self._fields
         while not self.is_over:
             if number % 2:

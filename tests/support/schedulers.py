@@ -1,4 +1,4 @@
-"""Schedulers with no back end, and a memory in which every read can be checked."""
+"""Drives a scheduler without a model, on a fake KV memory in which every read is checked."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ ROOT = b"root"
 
 
 def sequence_of(tokens, request=None, fetches_kv=False):
-    """Without a request it is a loan."""
+    """Without a request, the sequence is a prefill for another worker."""
     tokens = list(tokens)
     return Sequence(tokens, BLOCK, ROOT, block_hashes(ROOT, tokens, BLOCK), request, fetches_kv)
 
@@ -44,7 +44,7 @@ class CheckedWorker:
         self.scheduler.add(sequence)
 
     def remove(self, sequence):
-        """Twice, which must be harmless."""
+        """Removes the sequence twice, which must be harmless."""
         if sequence in self.live:
             self.live.remove(sequence)
         self.scheduler.remove(sequence)
@@ -54,19 +54,19 @@ class CheckedWorker:
         """Begin a step or end one, so that other events also fall in the middle of steps."""
         if (len(self.steps) < self._depth and self._begin_step()) or not self.steps:
             return
-        drawn = []
-        for span in self.steps.pop(0).chunks:
-            tokens = self._read(span.blocks, span.start) + list(span.tokens)
-            for at in range(span.start, len(tokens)):
-                self.memory[span.blocks[at // BLOCK]][at % BLOCK] = tokens[: at + 1]
-            drawn += [next_token(tokens)] * span.wants_logits
-        self.scheduler.complete(drawn)
+        sampled = []
+        for chunk in self.steps.pop(0).chunks:
+            tokens = self._read(chunk.blocks, chunk.start) + list(chunk.tokens)
+            for at in range(chunk.start, len(tokens)):
+                self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] = tokens[: at + 1]
+            sampled += [next_token(tokens)] * chunk.wants_logits
+        self.scheduler.complete(sampled)
 
     def fail_step(self):
-        """It may have written anything."""
-        for span in self.steps.pop(0).chunks:
-            for at in range(span.start, span.start + len(span.tokens)):
-                self.memory[span.blocks[at // BLOCK]][at % BLOCK] = None
+        """Fails the oldest step, which leaves garbage in the slots that it was to write."""
+        for chunk in self.steps.pop(0).chunks:
+            for at in range(chunk.start, chunk.start + len(chunk.tokens)):
+                self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] = None
         self.scheduler.fail("broken")
 
     def check(self, quarantined):
@@ -94,9 +94,9 @@ class CheckedWorker:
         stepping = set(self.scheduler.sequences_in_flight())
         step = self.scheduler.schedule()
         self.steps += [step] * bool(step)
-        spans = step.chunks if step else []
-        assert sum(len(span.tokens) for span in spans) <= self.BUDGET
-        assert not any(self.pool.holds_in_quarantine(span.blocks) for span in spans)
+        chunks = step.chunks if step else []
+        assert sum(len(chunk.tokens) for chunk in chunks) <= self.BUDGET
+        assert not any(self.pool.holds_in_quarantine(chunk.blocks) for chunk in chunks)
         assert paused.isdisjoint(set(self.scheduler.sequences_in_flight()) - stepping)
         assert all(sequence.blocks[: len(blocks)] == blocks for sequence, blocks in lent.items())
         # One that was preempted has a new list of blocks, even if it is running again.

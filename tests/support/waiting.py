@@ -1,4 +1,4 @@
-"""Waiting for conditions."""
+"""Polls a condition until it is true, and returns its value. Tests use this in place of sleeps."""
 
 import asyncio
 import inspect
@@ -8,7 +8,7 @@ PATIENCE_S = 60
 
 
 def _pauses_s(patience_s, condition):
-    """They grow with the wait, since asking takes processor time from what is awaited."""
+    """The pauses grow, because polling takes CPU time from the work that is being waited for."""
     began_s = time.monotonic()
     while (waited_s := time.monotonic() - began_s) < patience_s:
         yield min(0.002 + waited_s / 10, 0.05)
@@ -24,7 +24,7 @@ def wait_for(condition, patience_s=PATIENCE_S):
 
 
 async def until(condition, patience_s=PATIENCE_S):
-    """`condition` may return an awaitable."""
+    """The async form of `wait_for`. `condition` may return an awaitable."""
     for pause_s in _pauses_s(patience_s, condition):
         result = condition()
         if result := await result if inspect.isawaitable(result) else result:

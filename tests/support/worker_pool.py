@@ -1,4 +1,4 @@
-"""Workers on the test's own event loop, whose steps it holds back and whose lives it ends."""
+"""An in-process cluster whose workers a test can pause after any step, or kill."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from support.waiting import PATIENCE_S, until
 
 
 class ControlledWorker:
-    """As in a process, the worker stops once it has drained."""
+    """A worker that runs in a task of its own. Like a worker process, it exits once drained."""
 
     def __init__(self, model, role, folder, settings):
         self._serving = running_worker(model, role, folder, **settings)
@@ -37,7 +37,7 @@ class ControlledWorker:
         self.allow_steps(None)
 
     def allow_steps(self, num_steps):
-        """After that many more, its engine's thread hangs. None is for ever."""
+        """Blocks the engine's step thread after this many more steps. None removes the limit."""
         self._steps_left = num_steps
         self._may_step.set()
 
@@ -62,7 +62,7 @@ class WorkerPool(AsyncExitStack):
         self.workers, self.http, self._polling = {}, None, asyncio.Lock()
 
     async def add(self, role="decode", steps=None, model=None, **settings):
-        """Returns once the frontend has it."""
+        """Starts a worker, and waits until the frontend lists it as ready."""
         controlled = ControlledWorker(
             model or self._model, role, self._folder, self._settings | settings
         )
@@ -77,7 +77,7 @@ class WorkerPool(AsyncExitStack):
             workers = (await self.http.get("/admin/cluster")).json()["workers"]
             return (controlled.id, state) in [(each["id"], each["state"]) for each in workers]
 
-        async with self._polling:  # Dozens that ask at once would starve the workers.
+        async with self._polling:  # Dozens of concurrent polls would starve the workers.
             await until(has_it)
 
     async def latest(self, condition=lambda record: True):
@@ -90,7 +90,7 @@ class WorkerPool(AsyncExitStack):
         return await until(found)
 
     async def serving_at(self, num_tokens):
-        """The worker that has brought the latest reply to this length."""
+        """Waits until the latest reply has this many tokens, and returns its decode worker."""
         record = await self.latest(lambda record: record["tokens"]["generated"] >= num_tokens)
         return self.workers[record["decode_worker"]]
 
@@ -101,7 +101,7 @@ class WorkerPool(AsyncExitStack):
 
 @asynccontextmanager
 async def running_pool(model, folder, workers=None, **frontend_settings):
-    """`workers` holds the settings that all share."""
+    """Yields a `WorkerPool` with only a frontend. `workers` has the workers' default settings."""
     async with WorkerPool(model, folder, workers or {}) as pool:
         pool.http = await pool.enter_async_context(running_frontend(folder, **frontend_settings))
         yield pool
@@ -138,7 +138,7 @@ async def stream(http, prompt, **fields):
 
 
 async def alone(model, folder, prompt, workers=None, **fields):
-    """What one undisturbed worker streams."""
+    """The reference stream for a prompt, from a single new worker with no faults."""
     async with running_pool(model, folder / "alone", workers) as pool:
         await pool.add()
         streamed = await stream(pool.http, prompt, **fields)

@@ -1,4 +1,4 @@
-"""`docker compose up` without an engine: each service's own command, in namespaces of its own."""
+"""Imitates `docker compose up` without Docker, by running each service's command in namespaces."""
 
 import json
 import os

@@ -57,8 +57,8 @@ def enter(pid, *kinds):
 
 
 @contextmanager
-def _holding(unshare, steps, has_own_pids=True):
-    """Run `steps` in new namespaces, and keep those. Gives the id of a process within."""
+def _keep_namespaces(unshare, steps, has_own_pids=True):
+    """Run `steps` in new namespaces, and keep those. Yields the pid of a process in them."""
     script = "\n".join([*(shlex.join(map(str, step)) for step in steps), "echo", "exec cat"])
     command = [*unshare, *["--pid", "--fork"] * has_own_pids, "sh", "-ec", script]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -77,11 +77,11 @@ class Host:
         self.user_pid = user_pid  # Of a process whose user namespace every command joins.
 
     def command(self, arguments, user, environment):
-        """What runs `arguments` here, as `user` (uid[:gid]) and without capabilities."""
+        """A command to run `arguments` here, as `user` (uid[:gid]) and without capabilities."""
         if self.user_pid:
             become = [*enter(self.user_pid), f"--root={self.root}", f"--wd={self.root}"]
         else:
-            become = [*_becoming(user), f"--root={self.root}"]
+            become = [*_as_user(user), f"--root={self.root}"]
         variables = (f"{name}={value}" for name, value in environment.items())
         return [*enter(self.pid, *_ALL), *become, "/usr/bin/env", "-i", *variables, *arguments]
 
@@ -93,7 +93,7 @@ class Host:
         return {int(port, 16) for address, port in listening if address not in _LOOPBACKS}
 
 
-def _becoming(user):
+def _as_user(user):
     uid, _, gid = user.partition(":")
     unshare = shutil.which("unshare", path=_TOOLS_PATH)
     return [unshare, f"--map-user={uid}", f"--map-group={gid or 0}"]
@@ -113,7 +113,9 @@ class Network(ExitStack):
             ["ip", "link", "add", "name", "bridge0", "up", "type", "bridge"],
             ["ip", "address", "add", f"{_SUBNET}.1/24", "dev", "bridge0"],
         ]
-        self._pid = self.enter_context(_holding(["unshare", "--map-root-user", "--net"], steps))
+        self._pid = self.enter_context(
+            _keep_namespaces(["unshare", "--map-root-user", "--net"], steps)
+        )
         return self
 
     def add_host(self, names, mounts, beside=None):
@@ -131,7 +133,7 @@ class Network(ExitStack):
             unshare = [*enter(beside.pid, *_ALL), "unshare", "--net", "--uts", "--mount"]
         else:
             unshare = [*outside, "unshare", *_ALL]
-        pid = self.enter_context(_holding(unshare, steps, has_own_pids=not beside))
+        pid = self.enter_context(_keep_namespaces(unshare, steps, has_own_pids=not beside))
         link = "name", f"veth{self._num_hosts}", "master", "bridge0", "up"
         check(
             *outside, "ip", "link", "add", *link, "type", "veth", "peer", "eth0", "netns", f"{pid}"
@@ -147,10 +149,12 @@ class Network(ExitStack):
 
     def share_user(self, host, user):
         """Docker's containers have one user namespace, and may read each other's memory only so."""
-        host.user_pid = self.enter_context(_holding([*enter(self._pid), *_becoming(user)], []))
+        host.user_pid = self.enter_context(
+            _keep_namespaces([*enter(self._pid), *_as_user(user)], [])
+        )
 
     def _make_root(self, root, mounts, beside):
-        """The steps. The root is in memory, so that removing `folder` can follow no mount."""
+        """Yields the commands. The root is a tmpfs, so deleting `folder` cannot follow a mount."""
         root.mkdir()
         yield "mount", "-t", "tmpfs", "tmpfs", root
         assert not _SHARED & {Path(target).parts[1] for target in mounts}, "it would be made here"
@@ -176,7 +180,7 @@ class Network(ExitStack):
         return self.enter_context(client)
 
     def relay(self, port, host, target_port):
-        """The socket file behind such a client."""
+        """Starts a relay to a host's port, and returns the Unix socket on which it listens."""
         socket_file = self._folder / f"{port}.socket"
         relay = sys.executable, "-P", Path(__file__).with_name("relay.py")
         within = enter(self._pid, "--net", "--pid")

@@ -1,4 +1,4 @@
-"""A real transport whose reads a test can delay and act around."""
+"""Wraps a real KV transport, so that a test can block its reads and run code around them."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor

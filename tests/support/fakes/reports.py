@@ -1,4 +1,4 @@
-"""Both ends of an event bus, without a worker or a router."""
+"""A fake worker (`Source`) and a fake router (`Mirror`) for the two ends of an event bus."""
 
 import asyncio
 import random
@@ -53,7 +53,7 @@ class Source:
 
 
 class Mirror:
-    """What a router would believe. It fails on a hole in the numbers."""
+    """Rebuilds the cache from reports, as a router does. It fails on a gap in their numbers."""
 
     def __init__(self):
         self.names, self.number, self.snapshots = set(), None, 0

@@ -1,4 +1,4 @@
-"""A live cluster whose model says what a test tells it to, and templates that know of tools."""
+"""A live cluster whose mock model generates a given text, and chat templates with tool calls."""
 
 import json
 from contextlib import asynccontextmanager
@@ -11,7 +11,7 @@ from baton.runtime.settings.router import RouterSettings
 from support import models
 from support.worker_pool import running_pool
 
-# Each is in the manner of a family's own, with the marks by which that is known.
+# Each template imitates a model family's, with the markers by which Baton detects that family.
 _TURNS = (
     "{% if tools %}<|end|>{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ m.tool_call_id }}"
@@ -64,7 +64,7 @@ HELLO = [{"role": "user", "content": "the race"}]
 
 
 def model_with(tiny_model, folder, template, has_marks=False):
-    """For the mock. With `has_marks`, the marks are special tokens, and otherwise plain text."""
+    """A model folder for the mock engine. With `has_marks`, the markers are special tokens."""
     model = models.copy(tiny_model, folder / "model")
     models.edit_json(model / "tokenizer_config.json", chat_template=TEMPLATES[template])
     models.edit_json(model / "config.json", max_position_embeddings=4096)
@@ -77,7 +77,7 @@ def model_with(tiny_model, folder, template, has_marks=False):
 
 
 class ScriptedCluster:
-    """The model prefers its script, token by token, and a grammar may overrule it."""
+    """Its model generates the text given to `says`, except where a grammar forbids a token."""
 
     def __init__(self, pool, model):
         self.pool, self.http, self.prompts = pool, pool.http, []
@@ -92,7 +92,7 @@ class ScriptedCluster:
         )
 
     def says(self, *texts):
-        """Each text is tokenized by itself."""
+        """Sets the next replies' text. Each argument is tokenized separately."""
         encodings = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
         self._script = [token for each in encodings for token in each.ids]
 
@@ -110,7 +110,7 @@ class ScriptedCluster:
         backend._likeliest_token = scripted_token
 
     async def chat(self, **fields):
-        """The plain reply's choice, once the SDK has gathered the same from the stream."""
+        """Returns a non-streamed reply's choice, after checking that streaming gives the same."""
         fields = {"model": "model", "messages": HELLO, "temperature": 0} | fields
         (plain,) = (await self.openai.chat.completions.create(**fields)).choices
         state = openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -124,7 +124,7 @@ class ScriptedCluster:
 
 
 def _plain(sdk):
-    """Its own client, without the time to load authorities that HTTP has no use for."""
+    """The SDK's own HTTP client, without the slow loading of CA certificates."""
     return sdk.DefaultAsyncHttpxClient(verify=False)
 
 
@@ -142,7 +142,7 @@ def hermes(name, arguments):
 
 @asynccontextmanager
 async def scripted_cluster(tiny_model, folder, template, has_marks=False, **frontend_settings):
-    """Disaggregated."""
+    """Yields a `ScriptedCluster` with one prefill worker and one decode worker."""
     model, always = (
         model_with(tiny_model, folder, template, has_marks),
         RouterSettings(disaggregation="always"),

@@ -1,6 +1,6 @@
 """A stand-in for vLLM's server, after the source of its release 0.36.0.
 
-It takes only the fields that vLLM has, within vLLM's ranges. Baton's own engine does its sums.
+It takes only the fields that vLLM has, within vLLM's ranges. Baton's engine generates the tokens.
 """
 
 import asyncio
@@ -90,7 +90,7 @@ class Publisher:
         return {"enable_kv_cache_events": True, "endpoint": endpoint, "replay_endpoint": replay}
 
     async def store(self, tokens, salt=None):
-        """Gives how many tokens were cached already."""
+        """Publishes the prompt's blocks. Returns how many tokens were already cached."""
         chain = [None]
         for end in range(BLOCK_SIZE, len(tokens) + 1, BLOCK_SIZE):
             digest = sha256(repr((salt, tokens[:end])).encode()).digest()
@@ -140,7 +140,7 @@ class Vllm:
         self.is_dead, self.failure, self.events = False, None, Publisher(old)
         self.max_logprobs, self.is_overloaded = 20, False
         self.spoil_logprobs = lambda logprobs: logprobs
-        self.tokens_allowed = None  # After that many more, its streams wait.
+        self.tokens_allowed = None  # If set, streams pause after this many more tokens.
         self._model, self._root, self._has_nixl = model, root or str(model), has_nixl
         self._api_key, self._port = api_key, port or free_ports(1)[0]
         self._tokenizer = load_text_files(find_model(str(model), weights=False)).tokenizer
@@ -236,7 +236,7 @@ class Vllm:
 
     async def _prefill(self, body):
         assert (body.max_tokens, body.kv_transfer_params["do_remote_decode"]) == (1, True)
-        await self._await_leave()
+        await self._wait_until_allowed()
         if self.failure:
             return web.json_response(_error(500, self.failure), status=500)
         params = {"do_remote_prefill": True, "do_remote_decode": False, "remote_host": "127.0.0.1"}
@@ -253,7 +253,7 @@ class Vllm:
         outputs = []
         await self._engine.generate(_request(body), outputs.append)
         for index, output in enumerate(outputs):
-            await self._await_leave()
+            await self._wait_until_allowed()
             if self.failure == "abort":
                 choice = {"index": 0, "text": "", "token_ids": [], "finish_reason": "abort"}
                 await response.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
@@ -270,7 +270,7 @@ class Vllm:
         await response.write(b"data: [DONE]\n\n")
         return response
 
-    async def _await_leave(self):
+    async def _wait_until_allowed(self):
         while self.tokens_allowed == 0 and not self.failure:  # noqa: ASYNC110
             await asyncio.sleep(0.005)
         if self.tokens_allowed:
@@ -325,7 +325,7 @@ def _logprobs(body, output):
 
 
 async def _serve(model, *flags):
-    """As `vllm serve MODEL --uds FILE --kv-events-config JSON`, but for its events."""
+    """Acts as `vllm serve MODEL --uds FILE --kv-events-config JSON`, without the IPC events."""
     given = dict(zip(flags[::2], flags[1::2], strict=True))
     assert json.loads(given["--kv-events-config"])["endpoint"].startswith("ipc://")
     async with Vllm(model, uds=given["--uds"], api_key=os.environ.get("VLLM_API_KEY")):

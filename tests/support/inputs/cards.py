@@ -1,3 +1,5 @@
+"""Worker cards for tests that run no worker."""
+
 from dataclasses import replace
 
 from baton.runtime.cards import Fingerprint, ModelCard, WorkerCard

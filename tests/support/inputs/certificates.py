@@ -1,4 +1,4 @@
-"""An operator's own certificate authority."""
+"""A certificate authority for tests, like one that an operator would provide."""
 
 import ipaddress
 from datetime import UTC, datetime, timedelta
@@ -18,7 +18,7 @@ class Authority:
         self.file = self._write("ca", self._key, 1, x509.BasicConstraints(True, None))
 
     def issue(self, name, host="127.0.0.1", days=1, purposes=None):
-        """The settings of a service that holds the new certificate."""
+        """Issues a certificate, and returns the settings with which a service uses it."""
         key, key_file = ec.generate_private_key(ec.SECP256R1()), self._folder / f"{name}.key"
         key_file.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
         extensions = [x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(host))])]

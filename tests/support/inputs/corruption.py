@@ -1,4 +1,4 @@
-"""Seeded nonsense: bytes, and protobuf messages that are well formed and mean nothing."""
+"""Seeded malformed input: damaged bytes, and valid protobuf messages with meaningless values."""
 
 import math
 
@@ -12,8 +12,8 @@ _VALUES = {
     Field.TYPE_UINT32: [0, 1, 7, 2**31 - 1, 2**31, 2**32 - 1],
     Field.TYPE_UINT64: [0, 1, 2**63, 2**64 - 1],
     Field.TYPE_SINT64: [0, -1, -(2**63), 2**63 - 1],
-    # As addresses, all are refused before anything is dialled.
-    Field.TYPE_STRING: ["", "twin", "twin", "\0", "%s\n", "é" * 5000, "[" * 5000, "[]", "null"],
+    # None of these is a valid address, so none can cause a connection.
+    Field.TYPE_STRING: ["", "same", "same", "\0", "%s\n", "é" * 5000, "[" * 5000, "[]", "null"],
     Field.TYPE_BYTES: [b"", b"x", b"x" * 17, b"x" * 16_001],
 }
 

@@ -1,4 +1,4 @@
-"""Tiny random encoders, written by transformers as real ones are."""
+"""Tiny random encoders, saved by transformers in the same format as real ones."""
 
 import json
 

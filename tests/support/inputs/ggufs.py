@@ -1,4 +1,4 @@
-"""GGUF twins of tiny models, written by the `gguf` package as llama.cpp's converter would."""
+"""GGUF versions of tiny models, written by the `gguf` package as llama.cpp's converter would."""
 
 import json
 

@@ -79,7 +79,7 @@ SCHEMES = {
 
 
 def quantize(folder, scheme, family="qwen2", **changes):
-    """Returns its twin in floats."""
+    """Returns the same model with float weights."""
     (pack, values), rng = SCHEMES[scheme], np.random.default_rng(0)
     sizes = {"hidden_size": 96, "n_inner" if family == "gpt2" else "intermediate_size": 160}
     oracle = save_model(folder, family, **sizes | changes)

@@ -1,3 +1,5 @@
+"""Seeded traffic traces for the replay and sizing tests."""
+
 import json
 import random
 from itertools import count

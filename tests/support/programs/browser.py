@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 from support.programs.debian import require_programs
 
 _NAMES = "chromium", "chromium-browser", "google-chrome"
-# Or it would call its maker's servers at every start.
+# Without these, Chromium contacts Google's servers at every start.
 _QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -36,7 +36,7 @@ def chromium():
 
 
 class Tab:
-    """A page, with what it has fetched and what it has complained of."""
+    """A page, with the URLs that it has fetched, its console errors and its exceptions."""
 
     def __init__(self, page):
         self.page, self.urls, self.errors, self.exceptions = page, [], [], []

@@ -1,7 +1,7 @@
-"""`compile_once.py COMPILER ARGUMENTS...` compiles, unless it has built the same before.
+"""A compiler cache: `compile_once.py COMPILER ARGUMENTS...` reuses the output of an identical call.
 
-The kernels take minutes to compile for every use that the tests have. What is built is kept in the
-environment, under a digest of the compiler, its flags and the preprocessed source.
+The tests need several builds of the kernels, which take minutes in total. Outputs are kept in the
+virtual environment, under a digest of the compiler, its flags and the preprocessed source.
 """
 
 import fcntl

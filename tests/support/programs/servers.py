@@ -16,7 +16,7 @@ import pytest
 
 from support.waiting import wait_for
 
-_PORT_NUMBERS = itertools.count(os.getpid() * 211)  # So that two test runs keep apart.
+_PORT_NUMBERS = itertools.count(os.getpid() * 211)  # Parallel test runs start at different ports.
 
 
 @functools.cache
@@ -75,7 +75,7 @@ def find_jaeger():
 
 
 def free_ports(count):
-    """From below the range that the kernel deals out, so that no `bind(0)` takes them meanwhile."""
+    """Ports below the ephemeral range, so that no `bind(0)` takes one before it is used."""
     ports = []
     while len(ports) < count:
         port = 20_000 + next(_PORT_NUMBERS) % 12_000
@@ -104,7 +104,7 @@ class _Server:
         shutil.rmtree(self.folder)
 
     def stop(self):
-        """As a crash would."""
+        """Kills the server, as in a crash."""
         if self._popen:
             self._popen.kill()
             self._popen.wait()
@@ -144,7 +144,7 @@ class Etcd(_Server):
 
     @classmethod
     def cluster(cls, size):
-        """Members of one cluster, each still to be entered."""
+        """The members of one etcd cluster. Start each with its own `with`."""
         members = [cls() for _ in range(size)]
         for member in members:
             member._cluster = members
