@@ -22,7 +22,7 @@ from support.inputs.encoders import TEXTS, modules, save_encoder, write_files
 from support.waiting import until
 
 LONG = "the race goes on and on " * 10
-RECIPES = {
+VARIANTS = {
     "no files": {},
     "older cls": modules("Pooling", "Normalize", pooling_mode_cls_token=True),
     "older, two": modules("Pooling", pooling_mode_mean_tokens=True, pooling_mode_max_tokens=True),
@@ -62,9 +62,9 @@ async def assert_embeds_alike(folder):
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "roberta"])
-@pytest.mark.parametrize("recipe", RECIPES)
-async def test_embeddings_follow_the_models_files(tmp_path, family, recipe, kernels):
-    await assert_embeds_alike(save_encoder(tmp_path, family, files=RECIPES[recipe]))
+@pytest.mark.parametrize("variant", VARIANTS)
+async def test_embeddings_follow_the_models_files(tmp_path, family, variant, kernels):
+    await assert_embeds_alike(save_encoder(tmp_path, family, files=VARIANTS[variant]))
     assert load(tmp_path).kernels == kernels
 
 
@@ -92,7 +92,7 @@ async def test_weights_of_any_float_type_are_read(tmp_path, dtype):
 
 
 async def test_a_model_that_sentence_transformers_saved_itself_is_read(tmp_path):
-    folder = save_encoder(tmp_path / "old", files=RECIPES["older cls"], hidden_act="gelu_new")
+    folder = save_encoder(tmp_path / "old", files=VARIANTS["older cls"], hidden_act="gelu_new")
     model = SentenceTransformer(str(folder), device="cpu", truncate_dim=7)
     model.max_seq_length = 11
     model.save(str(tmp_path / "new"), create_model_card=False)
@@ -187,8 +187,8 @@ def test_requests_share_steps_within_the_budget_and_a_small_one_goes_at_once():
     batcher.add(small)
     while batcher:
         steps.append(batcher.take())
-    assert {ticket for ticket, _ in steps[1]} == {large, small}
-    assert sorted(i for step in steps for ticket, i in step if ticket is large) == [*range(10)]
+    assert {pending for pending, _ in steps[1]} == {large, small}
+    assert sorted(i for step in steps for pending, i in step if pending is large) == [*range(10)]
     assert steps[-1] == [(large, 9)]
     assert all(sum(len(t.inputs[i].tokens) for t, i in step) <= 30 for step in steps[:-1])
 

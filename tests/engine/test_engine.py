@@ -28,9 +28,11 @@ def kind(request):
 
 async def test_a_stop_token_ends_the_reply(tiny_model, kind):
     async with running_engine(tiny_model, **kind) as engine:
-        job = request(random_prompt(20), max_tokens=12)
-        tokens, outputs = (await generate(engine, job)).tokens, []
-        await engine.generate(replace(job, stop_token_ids=frozenset([tokens[5]])), outputs.append)
+        wanted = request(random_prompt(20), max_tokens=12)
+        tokens, outputs = (await generate(engine, wanted)).tokens, []
+        await engine.generate(
+            replace(wanted, stop_token_ids=frozenset([tokens[5]])), outputs.append
+        )
         assert [token for o in outputs for token in o.tokens] == tokens[
             : tokens.index(tokens[5]) + 1
         ]
@@ -85,14 +87,14 @@ def test_a_step_that_leaves_the_gpu_unusable_ends_the_worker(tiny_model, monkeyp
 
 @pytest.mark.parametrize("offset", [0, -1], ids=["first byte", "last byte"])
 async def test_a_damaged_block_changes_the_mocks_text(tiny_model, offset):
-    job = request(random_prompt(40))
+    wanted = request(random_prompt(40))
     async with running_engine(tiny_model) as engine:
-        right = (await generate(engine, job)).tokens
+        right = (await generate(engine, wanted)).tokens
         engine.memory.bytes[: engine.memory.layout.block_bytes][offset] ^= 1
-        assert (await generate(engine, job)).tokens != right
+        assert (await generate(engine, wanted)).tokens != right
 
 
 async def test_ids_past_the_tokenizers_are_never_sampled(model_copy):
     models.save_llama(model_copy, vocab_size=1000)
-    job = request([999, 5], max_tokens=50, temperature=2, repetition_penalty=1.1)
-    assert max(await undisturbed(model_copy, job, engine="builtin")) < models.VOCAB_SIZE
+    wanted = request([999, 5], max_tokens=50, temperature=2, repetition_penalty=1.1)
+    assert max(await undisturbed(model_copy, wanted, engine="builtin")) < models.VOCAB_SIZE

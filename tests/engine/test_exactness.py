@@ -25,67 +25,67 @@ def engine_kind(request):
 
 
 @pytest.fixture(params=SAMPLINGS.values(), ids=SAMPLINGS)
-def job(request):
+def subject(request):
     return in_process.request(random_prompt(100), max_tokens=60, **request.param)
 
 
 @pytest.fixture
-async def alone(tiny_model, engine_kind, job):
-    tokens = await in_process.undisturbed(tiny_model, job, **engine_kind)
+async def alone(tiny_model, engine_kind, subject):
+    tokens = await in_process.undisturbed(tiny_model, subject, **engine_kind)
     assert len(set(tokens)) > 5, "a model that repeats itself would hide mistakes"
     return tokens
 
 
-def among_others(engine, job):
+def among_others(engine, subject):
     others = [in_process.request(random_prompt(20 + 9 * n, seed=n + 1), 70) for n in range(4)]
-    return asyncio.gather(*(generate(engine, each) for each in [*others, job]))
+    return asyncio.gather(*(generate(engine, each) for each in [*others, subject]))
 
 
-async def test_in_a_batch(tiny_model, engine_kind, job, alone):
+async def test_in_a_batch(tiny_model, engine_kind, subject, alone):
     async with running_engine(tiny_model, threads=3, **engine_kind) as engine:
-        assert (await among_others(engine, job))[-1].tokens == alone
+        assert (await among_others(engine, subject))[-1].tokens == alone
         assert engine.load().steps < 80
 
 
-async def test_chunked(tiny_model, engine_kind, job, alone):
+async def test_chunked(tiny_model, engine_kind, subject, alone):
     async with running_engine(tiny_model, max_num_batched_tokens=7, **engine_kind) as engine:
-        assert (await generate(engine, job)).tokens == alone
+        assert (await generate(engine, subject)).tokens == alone
         assert engine.load().steps == 15 + 59
 
 
-async def test_across_attention_segments(tiny_model, engine_kind, job):
-    job = replace(job, prompt=random_prompt(740))  # The reply crosses into a fourth.
-    alone = await in_process.undisturbed(tiny_model, job, **engine_kind)
+async def test_across_attention_segments(tiny_model, engine_kind, subject):
+    subject = replace(subject, prompt=random_prompt(740))  # The reply crosses into a fourth.
+    alone = await in_process.undisturbed(tiny_model, subject, **engine_kind)
     settings = engine_kind | {"threads": 3, "max_num_batched_tokens": 100}
     async with running_engine(tiny_model, **settings) as engine:
-        assert (await among_others(engine, job))[-1].tokens == alone
+        assert (await among_others(engine, subject))[-1].tokens == alone
 
 
-async def test_preempted(tiny_model, engine_kind, job, alone):
+async def test_preempted(tiny_model, engine_kind, subject, alone):
     async with running_engine(tiny_model, kv_cache_tokens=224, **engine_kind) as engine:
         older = in_process.request(random_prompt(60, seed=1), max_tokens=160)
-        _, answer = await asyncio.gather(generate(engine, older), generate(engine, job))
+        _, answer = await asyncio.gather(generate(engine, older), generate(engine, subject))
         assert answer.tokens == alone
         assert engine.load().preemptions > 0
 
 
-async def test_from_the_cache(tiny_model, engine_kind, job, alone):
+async def test_from_the_cache(tiny_model, engine_kind, subject, alone):
     async with running_engine(tiny_model, **engine_kind) as engine:
-        await generate(engine, job)
-        again = await generate(engine, job)
+        await generate(engine, subject)
+        again = await generate(engine, subject)
         assert (again.tokens, again.prompt.cached_tokens) == (alone, 96)
-        salted = await generate(engine, replace(job, cache_salt="another tenant"))
+        salted = await generate(engine, replace(subject, cache_salt="another tenant"))
         assert (salted.tokens, salted.prompt.cached_tokens) == (alone, 0)
 
 
 @pytest.mark.parametrize("transport", in_process.TRANSPORTS)
-async def test_disaggregated(tiny_model, tmp_path, engine_kind, job, alone, transport):
+async def test_disaggregated(tiny_model, tmp_path, engine_kind, subject, alone, transport):
     settings = engine_kind | {"kv_transport": transport, "max_num_batched_tokens": 40}
     async with (
         running_worker(tiny_model, "prefill", tmp_path, **settings) as prefill,
         running_worker(tiny_model, "decode", tmp_path, **settings) as decode,
     ):
-        answer = await send_request(decode.card, job, prefill.card)
+        answer = await send_request(decode.card, subject, prefill.card)
         assert answer.tokens == alone
         assert (answer.prompt.transferred_tokens, answer.prompt.transport) == (96, transport)
         assert decode.engine.load().steps == 60

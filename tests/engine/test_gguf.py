@@ -1,4 +1,4 @@
-"""GGUF models against their twins in transformers, and each type against the `gguf` package."""
+"""GGUF models against the same models in transformers, and each type against the `gguf` package."""
 
 import gguf
 import numpy as np
@@ -25,7 +25,7 @@ def load(path, **settings):
     return load_engine(settings_for(path, engine="builtin", **settings), lambda _: None)
 
 
-def assert_twins(path, oracle, tolerance=1e-4, **options):
+def assert_same_logits(path, oracle, tolerance=1e-4, **options):
     expected = logits_from(oracle, TOKENS, CUTS)
     np.testing.assert_allclose(logits_of(path, TOKENS, CUTS, **options), expected, 0, tolerance)
 
@@ -40,10 +40,12 @@ def test_each_type_holds_the_weights_that_the_gguf_package_finds(tmp_path, name)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral, no window", "qwen2", "qwen3", "gpt2"])
-def test_each_family_matches_its_twin(tmp_path, family):
+def test_each_family_matches_the_original(tmp_path, family):
     """Llama's rows of Q and K are reordered, and Qwen2's head is its embedding."""
     oracle = save_model(tmp_path, family, **{"attention_bias": True} if family == "llama" else {})
-    assert_twins(ggufs.convert(oracle, tmp_path / "twin.gguf", ["F32", "F16", "BF16"]), oracle)
+    assert_same_logits(
+        ggufs.convert(oracle, tmp_path / "same.gguf", ["F32", "F16", "BF16"]), oracle
+    )
 
 
 def test_llama3s_scaling_is_read_from_its_tensor(tmp_path):
@@ -53,7 +55,7 @@ def test_llama3s_scaling_is_read_from_its_tensor(tmp_path):
     factors = 500.0 ** -(np.arange(6) / 6) / oracle.model.rotary_emb.inv_freq.numpy()
     more = [("rope_freqs.weight", np.float32(factors), "F32")]
     assert factors.max() == pytest.approx(8)
-    assert_twins(ggufs.convert(oracle, tmp_path / "twin.gguf", more=more), oracle)
+    assert_same_logits(ggufs.convert(oracle, tmp_path / "same.gguf", more=more), oracle)
 
 
 @pytest.mark.parametrize("kind", ["linear", "yarn"])
@@ -65,7 +67,7 @@ def test_other_scaling_is_read_from_its_keys(tmp_path, kind):
     keys = {"type": kind, "factor": 4.0, "original_context_length": 256}
     keys["yarn_attn_factor"] = 0.88  # Neither transformers nor llama.cpp heeds it here.
     keys = {f"{{}}.rope.scaling.{key}": value for key, value in keys.items()}
-    assert_twins(ggufs.convert(oracle, tmp_path / "twin.gguf", keys=keys), oracle)
+    assert_same_logits(ggufs.convert(oracle, tmp_path / "same.gguf", keys=keys), oracle)
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +77,10 @@ def mixed(tmp_path_factory):
     return ggufs.convert(oracle, folder / "mixed.gguf", ggufs.TYPES[::-1]), oracle
 
 
-def test_a_file_of_every_type_matches_its_twin(mixed):
-    assert_twins(*mixed, build=ReferenceModel)
-    assert_twins(*mixed, dtype="float32")
-    assert_twins(*mixed, tolerance=0.25)  # Logits are about 1.5, and here inputs have 8 bits.
+def test_a_file_of_every_type_matches_the_original(mixed):
+    assert_same_logits(*mixed, build=ReferenceModel)
+    assert_same_logits(*mixed, dtype="float32")
+    assert_same_logits(*mixed, tolerance=0.25)  # Logits are about 1.5, and here inputs have 8 bits.
 
 
 def test_quantized_weights_stay_small_unless_float32_is_asked_for(tmp_path):

@@ -1,4 +1,4 @@
-"""GPTQ, AWQ and bitsandbytes checkpoints against their twins in floats."""
+"""GPTQ, AWQ and bitsandbytes checkpoints against the same models in floats."""
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ TOKENS, CUTS = random_prompt(40), [1, 17, 39, 40]
 @pytest.mark.parametrize(
     ("scheme", "family"), [*((each, "qwen2") for each in SCHEMES), ("gptq, act-order", "gpt2")]
 )
-def test_a_checkpoint_matches_its_twin(tmp_path, monkeypatch, scheme, family):
+def test_a_checkpoint_matches_the_original(tmp_path, monkeypatch, scheme, family):
     monkeypatch.setattr("baton.kernels.matrices._SLAB_WEIGHTS", 1300)  # No word ends with a slab.
     expected = logits_from(quantize(tmp_path, scheme, family), TOKENS, CUTS)
     for options in {"build": ReferenceModel}, {"dtype": "float32"}:

@@ -1,4 +1,4 @@
-"""Two workers with pools that are too small, borrowing from each other while anything fails.
+"""Two workers with pools that are too small, fetching KV from each other while anything fails.
 
 The schedulers, pools and landings are real. The call between them is played move by move.
 """
@@ -21,19 +21,19 @@ PROMPTS = st.builds(
 )
 # Where blocks come from: nowhere, the peer's cache, the peer's engine, or that after a fetch back.
 SOURCES = st.sampled_from(["compute", "fetch", "relay", None])
-JOBS = st.tuples(st.integers(0, 1), PROMPTS, st.integers(1, 9), SOURCES, st.integers(-1, 1))
+ARRIVALS = st.tuples(st.integers(0, 1), PROMPTS, st.integers(1, 9), SOURCES, st.integers(-1, 1))
 PICKS = st.integers(0, 7)
 
 
 @dataclass(eq=False)
-class Borrow:
-    borrower: CheckedWorker
-    lender: CheckedWorker
+class Transfer:
+    receiver: CheckedWorker
+    sender: CheckedWorker
     sequence: Sequence
-    loan: Sequence
-    landing: ReceiveBuffer
+    lease: Sequence
+    buffer: ReceiveBuffer
     chunk: list = field(default_factory=list)  # Each a source and a target, once announced.
-    has_landed: bool = False
+    is_copied: bool = False
 
     @property
     def targets(self):
@@ -41,7 +41,7 @@ class Borrow:
 
     def copy(self):
         for source, target in self.chunk:
-            self.borrower.memory[target] = list(self.lender.memory[source])
+            self.receiver.memory[target] = list(self.sender.memory[source])
 
 
 def pick(choices, number):
@@ -56,19 +56,19 @@ class Traffic(RuleBasedStateMachine):
         super().__init__()
         self.workers = CheckedWorker(num_blocks=7), CheckedWorker(num_blocks=8, depth=self.DEPTH)
         self.sources = {}  # By sequence.
-        self.borrows = {}  # By the sequence that borrows.
+        self.transfers = {}  # By the sequence that receives.
         self.late_reads = []
         self.holders = {}  # For a request that has moved, its paused self.
         self.now_ms = 0
 
-    @initialize(jobs=st.lists(JOBS, min_size=3, max_size=6))
-    def begin_busy(self, jobs):
-        for job in jobs:
-            self.request(job)
+    @initialize(arrivals=st.lists(ARRIVALS, min_size=3, max_size=6))
+    def begin_busy(self, arrivals):
+        for arrival in arrivals:
+            self.request(arrival)
 
-    @rule(job=JOBS)
-    def request(self, job):
-        at, prompt, max_tokens, source, priority = job
+    @rule(arrival=ARRIVALS)
+    def request(self, arrival):
+        at, prompt, max_tokens, source, priority = arrival
         request = Request("r", prompt, Sampling(), max_tokens, priority=priority)
         self._start(self.workers[at], sequence_of(prompt, request), source, priority)
 
@@ -81,44 +81,44 @@ class Traffic(RuleBasedStateMachine):
     @rule(times=st.integers(1, 12))
     def go_on(self, times):
         for _ in range(times):
-            for borrow in list(self.borrows.values()):
-                self._move(borrow)
+            for transfer in list(self.transfers.values()):
+                self._move(transfer)
             for at in 0, 1:
                 self.turn(at, 1)
 
-    @precondition(lambda self: self.borrows)
+    @precondition(lambda self: self.transfers)
     @rule(number=PICKS, times=st.integers(1, 3))
     def move_a_borrow(self, number, times):
-        for borrow in pick(list(self.borrows.values()), number) * times:
-            self._move(borrow)
+        for transfer in pick(list(self.transfers.values()), number) * times:
+            self._move(transfer)
 
-    @precondition(lambda self: self.borrows)
+    @precondition(lambda self: self.transfers)
     @rule(
         number=PICKS,
         stage=st.sampled_from(["reading", "confirming", "any"]),
-        blow=st.sampled_from(["timeout", "cancel", "lender"]),
+        fault=st.sampled_from(["timeout", "cancel", "sender"]),
     )
-    def break_a_borrow(self, number, stage, blow):
-        for borrow in pick(list(self.borrows.values()), number):
+    def break_a_borrow(self, number, stage, fault):
+        for transfer in pick(list(self.transfers.values()), number):
             for _ in range(8 * (stage != "any")):
-                if not borrow.chunk or borrow.has_landed != (stage == "confirming"):
-                    self.turn(self.workers.index(borrow.lender), 1)
-                    self._move(borrow)
-            if blow == "lender":  # The borrower hears of it only with the next message.
-                self._remove(borrow.lender, borrow.loan)
-            elif blow == "cancel":
-                self._remove(borrow.borrower, borrow.sequence)
-            elif borrow.sequence in self.borrows:
-                self._end(borrow)
+                if not transfer.chunk or transfer.is_copied != (stage == "confirming"):
+                    self.turn(self.workers.index(transfer.sender), 1)
+                    self._move(transfer)
+            if fault == "sender":  # The receiver hears of it only with the next message.
+                self._remove(transfer.sender, transfer.lease)
+            elif fault == "cancel":
+                self._remove(transfer.receiver, transfer.sequence)
+            elif transfer.sequence in self.transfers:
+                self._end(transfer)
         self._settle()
 
     @precondition(lambda self: self.late_reads)
     @rule()
     def land_a_late_read(self):
-        borrow = self.late_reads.pop(0)
-        for target in borrow.targets:  # The lender may have put anything there by now.
-            borrow.borrower.memory[target] = [None] * BLOCK
-        borrow.borrower.pool.lift_quarantine(borrow.targets)
+        transfer = self.late_reads.pop(0)
+        for target in transfer.targets:  # The sender may have put anything there by now.
+            transfer.receiver.memory[target] = [None] * BLOCK
+        transfer.receiver.pool.lift_quarantine(transfer.targets)
 
     @rule(number=PICKS)
     def cancel(self, number):
@@ -151,7 +151,7 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def blocks_hold_their_tokens_and_each_hold_has_an_owner(self):
         for worker in self.workers:
-            late = (read for read in self.late_reads if read.borrower is worker)
+            late = (read for read in self.late_reads if read.receiver is worker)
             worker.check(quarantined=[block for read in late for block in read.targets])
 
     def teardown(self):
@@ -169,16 +169,16 @@ class Traffic(RuleBasedStateMachine):
                 self._pass_deadlines()
         self.go_on(self.DEPTH)
         self.blocks_hold_their_tokens_and_each_hold_has_an_owner()
-        assert not self.borrows
+        assert not self.transfers
         for worker in self.workers:
             assert (worker.live, list(worker.scheduler.sequences())) == ([], [])
             assert worker.pool.num_used == 0
 
     def _pass_deadlines(self):
-        """Two full pools can wait for each other. Only a queued loan and a pause have a limit."""
-        for borrow in list(self.borrows.values()):
-            if borrow.loan.state is State.WAITING:
-                self._remove(borrow.lender, borrow.loan)
+        """Two full pools can wait for each other. Only a queued lease and a pause have a limit."""
+        for transfer in list(self.transfers.values()):
+            if transfer.lease.state is State.WAITING:
+                self._remove(transfer.sender, transfer.lease)
         for worker, sequence in self._requests():
             if sequence.state is State.PAUSED:
                 self._remove(worker, sequence)
@@ -197,8 +197,8 @@ class Traffic(RuleBasedStateMachine):
         self._settle()
 
     def _remove(self, worker, sequence):
-        if borrow := self.borrows.get(sequence):
-            self._hang_up(borrow)
+        if transfer := self.transfers.get(sequence):
+            self._hang_up(transfer)
         worker.remove(sequence)
         self._release_holder(worker, sequence)
 
@@ -210,7 +210,7 @@ class Traffic(RuleBasedStateMachine):
         """What the coroutine that owns each sequence does when it is woken."""
         for worker in self.workers:
             for sequence in list(worker.live):
-                if sequence.state is State.RECEIVING and sequence not in self.borrows:
+                if sequence.state is State.RECEIVING and sequence not in self.transfers:
                     self._open(worker, sequence)
                 if sequence.is_replying:
                     self._release_holder(worker, sequence)
@@ -221,43 +221,43 @@ class Traffic(RuleBasedStateMachine):
                     self._remove(worker, sequence)
 
     def _open(self, worker, sequence):
-        landing = ReceiveBuffer(sequence, worker.scheduler, wake=lambda: None)
-        lender, source, tokens = self._peer(worker), self.sources[sequence], landing.tokens
+        buffer = ReceiveBuffer(sequence, worker.scheduler, wake=lambda: None)
+        sender, source, tokens = self._peer(worker), self.sources[sequence], buffer.tokens
         if source == "fetch":
-            tokens = tokens[: BLOCK * len(lender.pool.match(sequence.reusable_hashes))]
-        loan = sequence_of(tokens)
-        self.borrows[sequence] = Borrow(worker, lender, sequence, loan, landing)
-        self._start(lender, loan, "fetch" if source == "relay" else None, sequence.priority)
-        assert source != "fetch" or loan.num_uncomputed == 0  # A fetch never waits.
+            tokens = tokens[: BLOCK * len(sender.pool.match(sequence.reusable_hashes))]
+        lease = sequence_of(tokens)
+        self.transfers[sequence] = Transfer(worker, sender, sequence, lease, buffer)
+        self._start(sender, lease, "fetch" if source == "relay" else None, sequence.priority)
+        assert source != "fetch" or lease.num_uncomputed == 0  # A fetch never waits.
 
-    def _move(self, borrow):
+    def _move(self, transfer):
         """The next of a chunk's moves: it is announced, read, and confirmed."""
-        if borrow.sequence not in self.borrows:
+        if transfer.sequence not in self.transfers:
             return
-        landing, loan = borrow.landing, borrow.loan
-        if borrow.chunk and not borrow.has_landed:
-            borrow.copy()
-            borrow.has_landed = True
-        elif loan not in borrow.lender.live or landing.num_filled >= len(loan.hashes):
-            self._end(borrow)
-        elif borrow.chunk:
-            landing.accept(len(borrow.chunk), loan.num_cached)
-            borrow.chunk, borrow.has_landed = [], False
+        buffer, lease = transfer.buffer, transfer.lease
+        if transfer.chunk and not transfer.is_copied:
+            transfer.copy()
+            transfer.is_copied = True
+        elif lease not in transfer.sender.live or buffer.num_filled >= len(lease.hashes):
+            self._end(transfer)
+        elif transfer.chunk:
+            buffer.accept(len(transfer.chunk), lease.num_cached)
+            transfer.chunk, transfer.is_copied = [], False
         else:
-            ready = loan.blocks[landing.num_filled : loan.num_full_blocks][:2]
-            borrow.chunk = list(zip(ready, landing.empty_blocks, strict=False))
+            ready = lease.blocks[buffer.num_filled : lease.num_full_blocks][:2]
+            transfer.chunk = list(zip(ready, buffer.empty_blocks, strict=False))
         self._settle()
 
-    def _hang_up(self, borrow):
-        del self.borrows[borrow.sequence]
-        if borrow.chunk and not borrow.has_landed:
-            borrow.borrower.pool.quarantine(borrow.targets)
-            self.late_reads.append(borrow)
-        self._remove(borrow.lender, borrow.loan)
+    def _hang_up(self, transfer):
+        del self.transfers[transfer.sequence]
+        if transfer.chunk and not transfer.is_copied:
+            transfer.receiver.pool.quarantine(transfer.targets)
+            self.late_reads.append(transfer)
+        self._remove(transfer.sender, transfer.lease)
 
-    def _end(self, borrow):
-        self._hang_up(borrow)
-        borrow.landing.close()
+    def _end(self, transfer):
+        self._hang_up(transfer)
+        transfer.buffer.close()
 
 
 class PipelinedTraffic(Traffic):

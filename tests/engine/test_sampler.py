@@ -26,8 +26,8 @@ def pick(request):
     model, _ = make(partial(NativeModel, choose_kernels().library) if is_native else ReferenceModel)
 
     def pick(logits, tokens=(0,), num_prompt_tokens=1, **sampling):
-        draw = SamplingInput(Sampling(**sampling), tokens, num_prompt_tokens)
-        return sample(model, np.array([logits], np.float32), [draw])[0]
+        inputs = SamplingInput(Sampling(**sampling), tokens, num_prompt_tokens)
+        return sample(model, np.array([logits], np.float32), [inputs])[0]
 
     return pick
 
@@ -106,7 +106,7 @@ def test_logits_that_are_not_numbers_give_no_token(pick):
     assert pick([0.0, np.nan], temperature=0) is None
 
 
-def test_a_large_vocabulary_is_drawn_from_by_its_running_sum(pick):
+def test_a_large_vocabulary_is_sampled_from_by_its_running_sum(pick):
     logits = np.random.default_rng(1).normal(0, 1, 1000)
     ends = np.exp(logits).cumsum() / np.exp(logits).sum()
     for seed in range(200):

@@ -10,7 +10,7 @@ def sequence(tokens, max_tokens=3, fetches_kv=False):
     return sequence_of(tokens, request(list(tokens), max_tokens), fetches_kv)
 
 
-def loan(tokens):
+def lease(tokens):
     return sequence_of(tokens)
 
 
@@ -22,10 +22,10 @@ def scheduler_of(*sequences, blocks=16, seqs=8, budget=64):
 
 
 def step(scheduler):
-    """Run one step, and give the (start, length) of each span."""
+    """Run one step, and give the (start, length) of each chunk."""
     scheduled = scheduler.schedule()
     scheduler.complete([0] * len(scheduled.sampling_inputs))
-    return [(span.start, len(span.tokens)) for span in scheduled.chunks]
+    return [(chunk.start, len(chunk.tokens)) for chunk in scheduled.chunks]
 
 
 def test_a_long_prompt_is_cut_into_chunks_behind_running_requests():
@@ -58,8 +58,8 @@ def test_prompts_go_by_due_time_even_past_one_that_has_begun_but_never_past_a_re
     ]
 
 
-def test_loans_of_one_prefix_wait_for_the_one_that_is_fetching_it():
-    first, second = loan(range(8)), loan(range(8))
+def test_leases_of_one_prefix_wait_for_the_one_that_is_fetching_it():
+    first, second = lease(range(8)), lease(range(8))
     first.fetches_kv = True
     scheduler = scheduler_of(first, second)
     assert scheduler.schedule() is None
@@ -91,11 +91,11 @@ def test_generated_blocks_are_reused_by_the_next_turn():
 
 
 def test_a_request_waits_for_a_prefix_that_is_being_computed_and_others_pass_it():
-    twins = sequence([*range(8), 50]), sequence([*range(8), 60])
-    scheduler = scheduler_of(*twins, sequence([70]))
+    sharing = sequence([*range(8), 50]), sequence([*range(8), 60])
+    scheduler = scheduler_of(*sharing, sequence([70]))
     assert step(scheduler) == [(0, 9), (0, 1)]
     assert step(scheduler) == [(9, 1), (1, 1), (8, 1)]
-    assert twins[1].num_cached == 8
+    assert sharing[1].num_cached == 8
 
 
 def test_the_youngest_request_is_preempted_and_then_goes_first():
@@ -120,8 +120,8 @@ def test_blocks_that_a_step_is_writing_outlive_a_cancel():
     assert scheduler.schedule() is None
 
 
-def test_a_queued_loan_holds_nothing_until_its_whole_prefix_fits():
-    first, second = loan(range(12)), loan([*range(4), *range(20, 28)])
+def test_a_queued_lease_holds_nothing_until_its_whole_prefix_fits():
+    first, second = lease(range(12)), lease([*range(4), *range(20, 28)])
     scheduler = scheduler_of(first, second, blocks=4)
     step(scheduler)
     assert scheduler.schedule() is None
@@ -130,14 +130,14 @@ def test_a_queued_loan_holds_nothing_until_its_whole_prefix_fits():
     assert step(scheduler) == [(4, 8)]
 
 
-def test_a_loan_of_what_exists_passes_the_queue():
+def test_a_lease_of_what_exists_passes_the_queue():
     scheduler = scheduler_of(sequence(range(9), 9), sequence([30]), seqs=1)
     step(scheduler)
-    scheduler.add(fetch := loan(range(8)))
+    scheduler.add(fetch := lease(range(8)))
     assert (fetch.state, fetch.num_full_blocks) == (State.DONE, 2)
 
 
-def test_borrows_take_at_most_half_the_pool_unless_there_is_only_one():
+def test_fetches_take_at_most_half_the_pool_unless_there_is_only_one():
     large, small, third = (
         sequence(range(n, n + k), fetches_kv=True) for n, k in [(0, 21), (30, 7), (50, 7)]
     )
@@ -150,7 +150,7 @@ def test_borrows_take_at_most_half_the_pool_unless_there_is_only_one():
     assert (small.state, third.state, scheduler.num_waiting) == (State.RECEIVING,) * 2 + (1,)
 
 
-def test_local_work_passes_a_borrow_that_waits_for_other_borrows():
+def test_local_work_passes_a_fetch_that_waits_for_other_fetches():
     fetches_kv = (sequence(range(n, n + 17), fetches_kv=True) for n in (0, 20))
     assert step(scheduler_of(*fetches_kv, sequence([50]), blocks=16)) == [(0, 1)]
 
@@ -170,13 +170,13 @@ def test_a_request_that_quarantine_leaves_no_room_for_holds_up_nobody():
 def test_requests_waiting_for_one_prefix_are_not_matched_again_at_each_arrival(monkeypatch):
     scheduler, matches = scheduler_of(), []
     match = scheduler.pool.match
-    monkeypatch.setattr(scheduler.pool, "match", lambda names: matches.append(1) or match(names))
+    monkeypatch.setattr(scheduler.pool, "match", lambda hashes: matches.append(1) or match(hashes))
     for _ in range(50):
         scheduler.add(sequence(range(21), fetches_kv=True))
     assert len(matches) == 50
 
 
-def test_a_draw_that_fails_ends_its_own_request_only():
+def test_a_sampling_that_fails_ends_its_own_request_only():
     broken, healthy = sequence([1]), sequence([2])
     scheduler = scheduler_of(broken, healthy)
     scheduler.schedule()
@@ -185,13 +185,13 @@ def test_a_draw_that_fails_ends_its_own_request_only():
     assert step(scheduler) == [(1, 1)]
 
 
-def test_a_short_prompt_does_not_wait_for_one_block_of_a_long_borrow():
+def test_a_short_prompt_does_not_wait_for_one_block_of_a_long_fetch():
     scheduler = scheduler_of(sequence(range(41), fetches_kv=True), sequence([*range(4), 99]))
     assert step(scheduler) == [(0, 5)]
 
 
-def test_a_loan_does_not_wait_for_a_borrow_of_the_same_prefix():
-    scheduler = scheduler_of(sequence(range(9), fetches_kv=True), loan(range(8)))
+def test_a_lease_does_not_wait_for_a_fetch_of_the_same_prefix():
+    scheduler = scheduler_of(sequence(range(9), fetches_kv=True), lease(range(8)))
     assert step(scheduler) == [(0, 8)]
 
 

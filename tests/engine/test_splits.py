@@ -56,13 +56,13 @@ def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8, store=None
     spec, weights = model
 
     def run(rank):
-        place = split.coords(rank)
-        layout = KvLayout.of(spec, 16, "float32").shard(split, place)
+        coords = split.coords(rank)
+        layout = KvLayout.of(spec, 16, "float32").shard(split, coords)
         memory = KvMemory(layout, -(-num_blocks // split.copies))
         memory.bytes[:] = 0xFF  # NaN: what has not been written must not count.
-        share = build(*shard_of(spec, weights, split, place), memory, 2)
-        groups = Communicators(store or Path(folder), split, place, "127.0.0.1", timeout_s=60)
-        whole = RankModel(share, groups, split, place, block_size=16)
+        shard = build(*shard_of(spec, weights, split, coords), memory, 2)
+        groups = Communicators(store or Path(folder), split, coords, "127.0.0.1", timeout_s=60)
+        whole = RankModel(shard, groups, split, coords, block_size=16)
         # The groups are kept until every rank has ended.
         return [whole.run_as_follower(b) if rank else forward(whole, b) for b in batches], groups
 
@@ -105,11 +105,11 @@ def test_a_context_of_several_segments_on_each_copy(tmp_path, window):
     save_model(tmp_path, "mistral", sliding_window=window, hidden_size=24)
     model, tokens = weights_of(find_model(str(tmp_path), weights=True)), random_prompt(600)
     blocks, cuts = np.random.default_rng(0).permutation(38).tolist(), [0, 250, 520, 599, 600]
-    spans = (
+    chunks = (
         ScheduledChunk(tokens[a:b], a, blocks, True, wants_all_logits=True)
         for a, b in pairwise(cuts)
     )
-    run = partial(logits, model, batches=[Batch.of([span]) for span in spans], num_blocks=38)
+    run = partial(logits, model, batches=[Batch.of([chunk]) for chunk in chunks], num_blocks=38)
     np.testing.assert_allclose(run(Split(copies=2)), run(Split()), rtol=0, atol=1e-4)
 
 
@@ -118,7 +118,7 @@ def assert_close_with_rounded_inputs(model, split):
     assert np.linalg.norm(logits(model, split) - whole) < 0.04 * np.linalg.norm(whole)
 
 
-def test_quantized_shares_stay_quantized(tmp_path):
+def test_quantized_shards_stay_quantized(tmp_path):
     oracle = save_model(tmp_path, "llama", **ggufs.WIDE)
     model = weights_of(
         find_model(
@@ -128,9 +128,9 @@ def test_quantized_shares_stay_quantized(tmp_path):
     split = Split(tensor=2)
     assert_close_with_rounded_inputs(model, split)
     for rank in 0, 1:
-        share = shard_of(*model, split, split.coords(rank))[1]
+        shard = shard_of(*model, split, split.coords(rank))[1]
         for whole, half in zip(
-            model[1].layers[1].linears(), share.layers[1].linears(), strict=True
+            model[1].layers[1].linears(), shard.layers[1].linears(), strict=True
         ):
             assert 2 * half.weight.num_bytes(None) == whole.weight.num_bytes(None)
 

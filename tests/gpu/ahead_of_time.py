@@ -36,14 +36,14 @@ def launch_attention(head_dim, kv_dtype, is_plain):
     batch = Batch.of(
         [ScheduledChunk([0] * 255, 0, range(16), True), ScheduledChunk([0], 0, [16], True)]
     )
-    plan = BatchMetadata.of(batch, 0, attention.prefill_tile_rows(4, head_dim, kv_dtype), META)
+    metadata = BatchMetadata.of(batch, 0, attention.prefill_tile_rows(4, head_dim, kv_dtype), META)
     pool = blank(20_000, 32, 8, 2, head_dim * 16, dtype=kv_dtype)[:, 1]
     norm = None if is_plain else DeviceNorm(blank(head_dim), None, 1e-6, False)
     options = HeadOptions(head_dim, blank(head_dim // 2), 1.0, norm, norm)
-    queries = rowwise.write_kv(blank(256, 48 * head_dim, dtype=BF16), options, pool, plan)
+    queries = rowwise.write_kv(blank(256, 48 * head_dim, dtype=BF16), options, pool, metadata)
     work = Attention(queries, pool, not is_plain, queries.to(BF16), blank(256, 32))
-    attention.prefill(work, plan)
-    attention.decode(work, plan)
+    attention.prefill(work, metadata)
+    attention.decode(work, metadata)
 
 
 def launch_all():

@@ -1,4 +1,4 @@
-"""The check at start-up, and the twins that it falls back on."""
+"""The check at start-up, and the PyTorch fallbacks."""
 
 from dataclasses import fields
 
@@ -22,7 +22,7 @@ def fallen(kernels):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_every_kernel_matches_its_twin(device, dtype):
+def test_every_kernel_matches_its_fallback(device, dtype):
     assert check_kernels(device, dtype) == unchecked_kernels()
 
 
@@ -39,8 +39,8 @@ def test_a_kernel_that_does_not_compile_falls_back_alone(device, monkeypatch):
 
 
 def test_a_kernel_that_is_wrong_falls_back_alone(device, monkeypatch):
-    def skewed(work, plan, decode=attention.decode):
-        decode(work, plan)
+    def skewed(work, metadata, decode=attention.decode):
+        decode(work, metadata)
         work.gathered.mul_(1.1)
 
     monkeypatch.setattr(attention, "decode", skewed)
@@ -51,7 +51,7 @@ def test_a_kernel_that_is_wrong_falls_back_alone(device, monkeypatch):
     assert "decode attention does not match" in warning
 
 
-def test_a_model_of_nothing_but_twins_matches_the_reference(build, monkeypatch):
+def test_a_model_of_nothing_but_fallbacks_matches_the_reference(build, monkeypatch):
     monkeypatch.setattr(torch_fallbacks, "_SLAB_WEIGHTS", 500)
     monkeypatch.setattr(torch_fallbacks, "_SLAB_SCORES", 2000)
     weights = random_weights(SPEC, "float32", "float32", INT4)

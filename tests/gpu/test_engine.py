@@ -47,9 +47,9 @@ async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(
 async def test_two_ranks_generate_what_one_does(tiny_model, device):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("this needs two cards")
-    job = request(random_prompt(20), 3)
-    split = await undisturbed(tiny_model, job, pipeline_parallel_size=2, **TRITON)
-    assert split == await undisturbed(tiny_model, job, **NATIVE)
+    wanted = request(random_prompt(20), 3)
+    split = await undisturbed(tiny_model, wanted, pipeline_parallel_size=2, **TRITON)
+    assert split == await undisturbed(tiny_model, wanted, **NATIVE)
 
 
 async def test_on_a_cpu_it_is_refused_outside_the_interpreter(tiny_model, monkeypatch):

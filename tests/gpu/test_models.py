@@ -128,13 +128,13 @@ def test_long_contexts_and_odd_shapes_match_the_reference(build, changes):
     first, second = (Norm(*rng.random((2, spec.head_dim), np.float32)) for _ in range(2))
     layer = replace(weights.layers[0], query_norm=first, key_norm=second)
     weights = replace(weights, layers=[layer])
-    spans = [
+    chunks = [
         ScheduledChunk(TOKENS[:90], 0, BLOCKS, False),
         ScheduledChunk(TOKENS[90:139], 90, BLOCKS, True, wants_all_logits=True),
         ScheduledChunk(TOKENS[139:], 139, BLOCKS, True),
     ]
     models = build(spec, weights)[0], reference(spec, weights)[0]
-    assert_close(*(np.concatenate([forward(m, Batch.of([s])) for s in spans]) for m in models))
+    assert_close(*(np.concatenate([forward(m, Batch.of([s])) for s in chunks]) for m in models))
 
 
 def test_the_heads_of_real_models_match_the_reference(build):
@@ -146,7 +146,7 @@ def test_the_heads_of_real_models_match_the_reference(build):
 
 
 @pytest.mark.parametrize("copy", [0, 1])
-def test_a_ranks_share_matches_the_reference_after_every_stage(build, copy):
+def test_a_ranks_shard_matches_the_reference_after_every_stage(build, copy):
     """Copy 1 holds nothing of the short sequence, and copy 0 nothing of the long one's start."""
     spec = replace(SPEC, windows=(9, 0), keeps_residual=bool(copy), is_post_norm=True)
     weights = replace(random_weights(spec, "float32"), embedding=None)

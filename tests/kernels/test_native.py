@@ -40,8 +40,8 @@ def test_a_row_is_the_same_bits_whatever_the_batch_chunks_and_threads(
     before = ScheduledChunk(random_prompt(neighbours[0], seed=1), 0, [4, 5, 6], False)
     after = ScheduledChunk(random_prompt(neighbours[1], seed=2), 0, [7, 8, 9], False)
     for start, end in pairwise([0, *sorted(cuts), 60]):
-        span = ScheduledChunk(TOKENS[start:end], start, [0, 1, 2, 3], wants_logits=end == 60)
-        among_others = forward(model, Batch.of([before, span, after]))
+        chunk = ScheduledChunk(TOKENS[start:end], start, [0, 1, 2, 3], wants_logits=end == 60)
+        among_others = forward(model, Batch.of([before, chunk, after]))
 
     assert among_others.tobytes() == alone.tobytes()
     size = 4 * memory.layout.block_bytes
@@ -148,7 +148,7 @@ def test_an_activation_that_is_not_finite_costs_only_its_own_sequence(native, qu
 
 
 @pytest.mark.parametrize(
-    "span",
+    "chunk",
     [
         ScheduledChunk([331], 0, [0], True),
         ScheduledChunk([-1], 0, [0], True),
@@ -156,9 +156,9 @@ def test_an_activation_that_is_not_finite_costs_only_its_own_sequence(native, qu
         ScheduledChunk([1], 16, [0], True),
     ],
 )
-def test_a_wrong_index_never_reaches_the_cpp(native, span):
+def test_a_wrong_index_never_reaches_the_cpp(native, chunk):
     with pytest.raises(IndexError):
-        forward(make(native)[0], Batch.of([span]))
+        forward(make(native)[0], Batch.of([chunk]))
 
 
 def only_portable(folder):

@@ -69,7 +69,7 @@ CHOICES = st.builds(
 
 @settings(max_examples=300)
 @given(logits=rows(), choice=CHOICES)
-def test_both_samplers_choose_the_token_at_the_drawn_fraction(model, logits, choice):
+def test_both_samplers_choose_the_token_at_the_random_fraction(model, logits, choice):
     assert set(both(model, logits, choice)) <= allowed(logits, choice)
 
 

@@ -28,12 +28,12 @@ def filled(native, request):
     return with_threads
 
 
-def span(start, end):
+def chunk(start, end):
     return ScheduledChunk(TOKENS[start:end], start, BLOCKS, True)
 
 
 def residuals(model, start, end):
-    batch = Batch.of([span(start, end)])
+    batch = Batch.of([chunk(start, end)])
     hidden = model.embed(batch)
     model.run(batch, hidden, model.spec.all_stages)
     return hidden
@@ -53,7 +53,7 @@ def test_rows_around_an_edge_are_the_same_bits_alone_and_in_a_chunk(filled, edge
 def test_sequences_of_unlike_lengths_are_the_same_bits_together(filled, threads):
     ends = [700, 3, 257, 512]
     serial = filled(1)
-    expected = b"".join(forward(serial, Batch.of([span(e - 1, e)])).tobytes() for e in ends)
+    expected = b"".join(forward(serial, Batch.of([chunk(e - 1, e)])).tobytes() for e in ends)
     # Each writes its own token's KV again, at a position that no other does.
-    together = forward(filled(threads), Batch.of([span(e - 1, e) for e in ends]))
+    together = forward(filled(threads), Batch.of([chunk(e - 1, e) for e in ends]))
     assert together.tobytes() == expected

@@ -3,8 +3,10 @@ import pytest
 from baton.engine.block_pool import BlockPool
 
 
-def store(pool, *names):
-    blocks = [pool.publish(block, name) for name in names for block in pool.allocate(1)]
+def store(pool, *hashes):
+    blocks = [
+        pool.publish(block, block_hash) for block_hash in hashes for block in pool.allocate(1)
+    ]
     pool.release(blocks)
     return blocks
 

@@ -54,20 +54,24 @@ def backend_of(model, memory):
     return ModelBackend(model, memory, RankGroup(memory.layout, memory.num_blocks), 320)
 
 
-def generate(backend, requests, guides, count):
+def generate(backend, requests, processors, count):
     known = [list(each.prompt) for each in requests]
-    readers = {row: guide for row, guide in enumerate(guides) if guide and guide.scores_prompt}
+    scorers = {
+        row: processor
+        for row, processor in enumerate(processors)
+        if processor and processor.scores_prompt
+    }
     for _ in range(count):
-        spans, draws = [], []
+        chunks, inputs = [], []
         for row, (tokens, each) in enumerate(zip(known, requests, strict=True)):
             start = 0 if len(tokens) == len(each.prompt) else len(tokens) - 1
-            spans.append(
-                ScheduledChunk(tokens[start:], start, [2 * row, 2 * row + 1], True, row in readers)
+            chunks.append(
+                ScheduledChunk(tokens[start:], start, [2 * row, 2 * row + 1], True, row in scorers)
             )
-            draws.append(SamplingInput(each.sampling, tokens, len(each.prompt), guides[row]))
-        for tokens, token in zip(known, backend.run(Step(spans, draws, readers)), strict=True):
+            inputs.append(SamplingInput(each.sampling, tokens, len(each.prompt), processors[row]))
+        for tokens, token in zip(known, backend.run(Step(chunks, inputs, scorers)), strict=True):
             tokens.append(token)
-        readers = {}
+        scorers = {}
     return known
 
 
@@ -93,9 +97,9 @@ def test_penalties_biases_and_logprobs_are_those_of_the_host(build):
     ]
 
     def outcome(backend):
-        guide = LogitsProcessor(requests[2], None)
-        tokens = generate(backend, requests, [None, None, guide, None], 5)
-        scores = guide.take_scores(5, with_prompt=True)
+        processor = LogitsProcessor(requests[2], None)
+        tokens = generate(backend, requests, [None, None, processor, None], 5)
+        scores = processor.take_scores(5, with_prompt=True)
         return tokens, [score.logprob for score in (*scores.prompt, *scores.tokens)]
 
     tokens, logprobs = outcome(backend_of(*build(spec, weights)))
@@ -131,9 +135,9 @@ def counted_waits(device, monkeypatch):
 def test_a_step_waits_for_the_device_once(build, device, monkeypatch):
     backend = backend_of(*build(SPEC, random_weights(SPEC, "float32")))
     sampling = Sampling(temperature=1, top_k=5, top_p=0.9, repetition_penalty=1.2)
-    spans = [ScheduledChunk([4, 5, 6], 0, [0], True), ScheduledChunk([4], 0, [1], True)]
+    chunks = [ScheduledChunk([4, 5, 6], 0, [0], True), ScheduledChunk([4], 0, [1], True)]
     step = Step(
-        spans,
+        chunks,
         [SamplingInput(sampling, [4, 5, 6], 3), SamplingInput(Sampling(temperature=0), [4], 1)],
     )
     backend.run(step)
