@@ -84,13 +84,12 @@ class BuiltinEngine:
                 await self._run_steps()
 
     async def generate(self, request: Request, emit: Emit, route: Route = UNPLANNED) -> None:
+        """Queue the request, and emit its tokens as `_run_steps` produces them."""
         known = request.known_tokens()
         check_fits(self.card, known, max(1, request.max_tokens - len(request.output)))
         sequence = await self._make_sequence(known, request.cache_salt)
         sequence.id, sequence.request = request.id, request
-        sequence.logits_processor = processor = (
-            await self._make_logits_processor(request) if needs_logits_processor(request) else None
-        )
+        sequence.logits_processor = processor = await self._make_logits_processor(request)
         with self._scheduled(sequence, route) as handle:
             report: PromptReport | None = await self._prefill(handle, route)
             num_sent = request.num_known
@@ -113,7 +112,7 @@ class BuiltinEngine:
 
     async def wait_until_idle(self) -> None:
         """Wait until the engine has no request and no KV lease."""
-        while self._handles:  # noqa: ASYNC110 (an event would cost every request something)
+        while self._handles:  # noqa: ASYNC110 (polling keeps this off the request path)
             await asyncio.sleep(_POLL_S)
 
     @asynccontextmanager
@@ -127,11 +126,7 @@ class BuiltinEngine:
 
     @asynccontextmanager
     async def lease_computed(
-        self,
-        request_id: str,
-        tokens: list[int],
-        cache_salt: str,
-        route: Route = UNPLANNED,
+        self, request_id: str, tokens: list[int], cache_salt: str, route: Route = UNPLANNED
     ) -> AsyncIterator[KvLease]:
         """Lease every whole block of a prefix, fetching or computing those that are missing."""
         check_fits(self.card, tokens, max_tokens=0)
@@ -213,9 +208,9 @@ class BuiltinEngine:
             self._scheduler.complete(tokens)
             self.timing_fit.observe_step(work, without_freeze(now_ms() - began_ms, predicted_ms))
 
-    async def _make_logits_processor(self, request: Request) -> LogitsProcessor:
+    async def _make_logits_processor(self, request: Request) -> LogitsProcessor | None:
         if not request.grammar:
-            return LogitsProcessor(request, None)
+            return LogitsProcessor(request, None) if needs_logits_processor(request) else None
         return await asyncio.wrap_future(
             self._compilers.submit(LogitsProcessor.of, request, self._grammars)
         )

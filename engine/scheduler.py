@@ -146,9 +146,8 @@ class Scheduler:
             self._advance(sequence, num_tokens)
             if sequence.request and sequence.num_uncomputed == 0:
                 if (token := next(sampled)) is None:
-                    sequence.error = (
-                        sequence.logits_processor and sequence.logits_processor.error
-                    ) or _NOT_FINITE
+                    processor = sequence.logits_processor
+                    sequence.error = (processor and processor.error) or _NOT_FINITE
                 else:
                     sequence.append(token)
             if sequence.state is State.DONE or sequence.finish_reason or sequence.error:
@@ -186,11 +185,8 @@ class Scheduler:
         self.num_preemptions += 1
         self._running.remove(sequence)
         self._release(sequence)
-        sequence.state, sequence.fetches_kv, sequence.due_ms = (
-            State.WAITING,
-            False,
-            _FIRST_IN_QUEUE_MS,
-        )
+        sequence.state, sequence.fetches_kv = State.WAITING, False
+        sequence.due_ms = _FIRST_IN_QUEUE_MS
         self._waiting.appendleft(sequence)
 
     def _admit(self, budget: int, due_before_ms: float = inf) -> int:
@@ -282,11 +278,8 @@ class Scheduler:
             tokens = sequence.tokens[start : start + num_tokens]
             if (processor := sequence.logits_processor) and processor.scores_prompt:
                 prompt_scorers[len(chunks)] = processor
-            chunks.append(
-                ScheduledChunk(
-                    tokens, start, sequence.blocks, bool(request), len(chunks) in prompt_scorers
-                )
-            )
+            wants_all = len(chunks) in prompt_scorers
+            chunks.append(ScheduledChunk(tokens, start, sequence.blocks, bool(request), wants_all))
             if request:
                 sampling_inputs.append(
                     SamplingInput(request.sampling, sequence.tokens, len(request.prompt), processor)

@@ -1,4 +1,4 @@
-"""A rank's KV blocks on a GPU, and asynchronous uploads to it."""
+"""A rank's KV blocks on a GPU, and the ways from NumPy arrays to tensors."""
 
 from typing import Any
 
@@ -24,6 +24,12 @@ def pool_of(memory: DeviceMemory | KvMemory) -> torch.Tensor:
     flat = torch.from_numpy(memory.bytes) if isinstance(memory, KvMemory) else memory.tensor
     shape = memory.num_blocks, layout.num_layers, layout.num_kv_heads, 2, -1
     return flat.view(getattr(torch, layout.dtype)).view(shape)
+
+
+def to_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """Like `torch.from_numpy`, but by way of bytes, so that it also takes bfloat16."""
+    as_bytes = torch.from_numpy(np.require(array, requirements=["C", "W"]).view(np.uint8))
+    return as_bytes.view(getattr(torch, array.dtype.name))
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:

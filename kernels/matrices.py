@@ -33,6 +33,7 @@ INT8_FINE = QuantLayout(8, 16, has_offsets=False)  # 9 bits: Q6_K
 INT8_OFFSET = QuantLayout(8, 32, has_offsets=True)  # 9 bits: Q5_1, Q5_K, 8-bit GPTQ
 INT4 = QuantLayout(4, 32, has_offsets=True)  # 5 bits: Q4_0, Q4_1, Q4_K, AWQ, 2- and 4-bit GPTQ
 INT4_FINE = QuantLayout(4, 16, has_offsets=True)  # 6 bits: Q2_K, Q3_K
+LINEAR_LAYOUTS = INT8, INT8_FINE, INT8_OFFSET, INT4, INT4_FINE  # In the order of `DType` in abi.h.
 
 
 def int4_levels(levels: tuple[float, ...]) -> QuantLayout:
@@ -111,11 +112,9 @@ class Matrix:
 
         def read(rows: slice) -> Tensor | QuantizedRows:
             slab = self.read(rows)
-            return (
-                slab.columns(wanted)
-                if isinstance(slab, QuantizedRows)
-                else slab[:, wanted.start : wanted.stop]
-            )
+            if isinstance(slab, QuantizedRows):
+                return slab.columns(wanted)
+            return slab[:, wanted.start : wanted.stop]
 
         return Matrix((self.shape[0], len(wanted)), self.form, read)
 
@@ -132,6 +131,10 @@ class Matrix:
     def loaded_form(self, quantization: Quantization | None) -> str | QuantLayout:
         """The form in memory. `quantization` leaves weights that are already quantized alone."""
         return INT8 if quantization and isinstance(self.form, str) else self.form
+
+    def storage_key(self, quantization: Quantization | None) -> object:
+        """Two matrices can be fused into one if their keys are equal."""
+        return self.loaded_form(quantization), None if self.order is None else self.order.tobytes()
 
     def num_bytes(self, quantization: Quantization | None) -> int:
         form = self.loaded_form(quantization)

@@ -92,9 +92,8 @@ class Batch:
     def for_logits(self) -> "Batch":
         """A batch of only the tokens whose logits are wanted, each as its own chunk."""
         chunks = []
-        for index, row in zip(
-            self.row_starts.searchsorted(self.logit_rows, "right"), self.logit_rows, strict=True
-        ):
+        indices = self.row_starts.searchsorted(self.logit_rows, "right")
+        for index, row in zip(indices, self.logit_rows, strict=True):
             blocks = self.blocks[self.block_starts[index - 1] : self.block_starts[index]]
             chunks.append(
                 ScheduledChunk([self.tokens[row]], self.positions[row], blocks.tolist(), True)

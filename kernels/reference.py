@@ -13,6 +13,7 @@ import torch
 from torch.nn import functional
 
 from baton.kernels.cores import CoreShare
+from baton.kernels.device_memory import pool_of, to_tensor
 from baton.kernels.layout import KvMemory
 from baton.kernels.matrices import Matrix, QuantizedRows
 from baton.kernels.model import Batch
@@ -28,9 +29,7 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def _to_floats(tensor: Tensor) -> torch.Tensor:
-    # torch cannot read NumPy's bfloat16, so every type crosses as bytes.
-    as_bytes = torch.from_numpy(np.ascontiguousarray(tensor).view(np.uint8))
-    return as_bytes.view(getattr(torch, tensor.dtype.name)).float()
+    return to_tensor(tensor).float()
 
 
 class _Table:
@@ -106,9 +105,7 @@ class ReferenceModel:
         self._head = _Projection(Linear(weights.head)) if weights.head else self._embedding
 
         self._block_size = memory.layout.block_size
-        pool = torch.from_numpy(memory.bytes).view(getattr(torch, memory.layout.dtype))
-        heads = memory.num_blocks, spec.num_layers, spec.num_kv_heads
-        pool = pool.view(*heads, 2, -1)
+        pool, heads = pool_of(memory), (memory.num_blocks, spec.num_layers, spec.num_kv_heads)
         # Both as [block, layer, slot, kv head, head_dim].
         self._keys = pool[..., 0, :].view(*heads, spec.head_dim, -1).permute(0, 1, 4, 2, 3)
         self._values = pool[..., 1, :].view(*heads, -1, spec.head_dim).permute(0, 1, 3, 2, 4)

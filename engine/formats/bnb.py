@@ -57,10 +57,8 @@ class BitsAndBytes(BaseModel):
 
 class _BlockScales:
     def __init__(self, tensors: TensorIndex, name: str, state: _QuantState) -> None:
-        count, nested = (
-            -(-state.shape[0] * state.shape[1] // state.blocksize),
-            state.nested_blocksize,
-        )
+        count = -(-state.shape[0] * state.shape[1] // state.blocksize)
+        nested = state.nested_blocksize
         self._state = state
         self._absmax = tensors.find(f"{name}.absmax", (count,), ["uint8"] if nested else DTYPES)
         if nested:

@@ -36,7 +36,7 @@ class DeviceLoader(Protocol):
     @property
     def cores(self) -> CoreShare | None: ...
     @property
-    def synchronize(self) -> Callable[[], None] | None: ...  # Waits for the GPU. None on a CPU.
+    def synchronize(self) -> Callable[[], None] | None: ...  # Waits for a GPU's queued work.
 
     def load(self, num_blocks: int) -> tuple[Model[Any], BlockMemory]: ...
 

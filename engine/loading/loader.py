@@ -55,7 +55,7 @@ def find_decoder(settings: EngineSettings) -> tuple[str, ModelFiles, Architectur
 
 
 def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]) -> LoadedEngine:
-    """Block until the weights are in memory. Every check that can come first does.
+    """Block until the weights are in memory. Bad settings are refused before any are read.
 
     The processes of other ranks end when the engine's `run` does, or with this process.
     """
@@ -82,28 +82,22 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
         else:
             if not isinstance(files, GgufModel):
                 files = find_model(name, settings.revision, weights=True)
-            rank_processes = on_failure.enter_context(ExitStack())
-            found = settings.model_copy(update={"model": str(files.path)})
+            processes = on_failure.enter_context(ExitStack())
+            found = settings.replace(model=str(files.path))
             # Start the other ranks first: on a GPU, `Shard` blocks while it loads the weights.
-            channels = gather_ranks(rank_processes, found, Topology.of(settings))
+            channels = gather_ranks(processes, found, Topology.of(settings))
             shard = Shard(settings, files, architecture, rank=0, on_progress=on_progress)
-            if slot := shard.loader.slot:
+            loader, weights_type = shard.loader, shard.weights_type
+            kernels, cores, slot = loader.kernels, loader.cores, loader.slot
+            if slot:
                 on_failure.callback(slot.release)
-            plan = partial(capacity_of, settings, max_positions)
-            loaded = load_ranks(found, shard, channels, check_pool=plan)
-            capacity = plan(loaded.memory.num_blocks * shard.split.copies)
-            ranks = RankGroup(
-                layout, capacity.num_blocks, shard.split, channels, rank_processes.close
-            )
-            kernels, cores, sync = (
-                shard.loader.kernels,
-                shard.loader.cores,
-                shard.loader.synchronize,
-            )
+            check_pool = partial(capacity_of, settings, max_positions)
+            model, pool, weights = load_ranks(found, shard, channels, check_pool)
+            capacity = check_pool(pool.num_blocks * shard.split.copies)
+            ranks = RankGroup(layout, capacity.num_blocks, shard.split, channels, processes.close)
             backend = ModelBackend(
-                loaded.model, loaded.memory, ranks, num_token_ids, max_positions, sync
+                model, pool, ranks, num_token_ids, max_positions, loader.synchronize
             )
-            weights, weights_type = loaded.digest, shard.weights_type
             on_progress(1)
 
         card = ModelCard(

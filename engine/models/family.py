@@ -51,9 +51,8 @@ class Architecture:
         spec = self.spec
         heads = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
         layer = heads + spec.mlp_size * (3 if self.names.gate else 2)
-        tables = spec.vocab_size * (2 - self.is_tied) + self.max_positions * bool(
-            self.names.positions
-        )
+        positions = self.max_positions if self.names.positions else 0
+        tables = spec.vocab_size * (1 if self.is_tied else 2) + positions
         return (spec.num_layers * layer + tables) * spec.hidden_size
 
     def weights(self, checkpoint: Checkpoint) -> Weights:
@@ -78,9 +77,8 @@ class WeightsReader:
         model, spec, names, matrix = self._model, self._spec, self._names, self._checkpoint.matrix
         table = spec.vocab_size, model.embedding_size or spec.hidden_size
         embedding, positions = self._base + names.embedding, None
-        if model.is_tied and not any(
-            n.startswith(f"{embedding}.") for n in self._checkpoint.tensors
-        ):
+        has_embedding = any(name.startswith(f"{embedding}.") for name in self._checkpoint.tensors)
+        if model.is_tied and not has_embedding:
             embedding = names.head  # Tied weights are saved once, by some tools as the head.
         # Some fine-tunes untie the head, but leave `tie_word_embeddings` set.
         pair = f"{embedding}.weight", f"{names.head}.weight"

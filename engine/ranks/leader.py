@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,28 +20,20 @@ from baton.runtime.host.private_files import socket_folder
 from baton.runtime.settings.commands import EngineSettings
 
 
-@dataclass(frozen=True, slots=True)
-class LoadedRanks:
-    model: Model[Any]  # Rank 0's shard, which behaves like the whole model.
-    memory: BlockMemory
-    digest: str
-
-
 def load_ranks(
     settings: EngineSettings,
     shard: Shard,
     channels: Sequence[RankChannel],
     check_pool: Callable[[int], object],
-) -> LoadedRanks:
-    """Load every rank. `check_pool` is given the pool's size first, and may raise."""
-    if shard.split.num_ranks == 1:
-        check_pool(shard.loader.max_blocks)
-        return LoadedRanks(*shard.loader.load(shard.loader.max_blocks), shard.digest())
+) -> tuple[Model[Any], BlockMemory, str]:
+    """Load every rank, and return rank 0's model, its KV memory and the weights' digest.
 
-    num_blocks = min(
-        shard.loader.max_blocks, *(_check_rank(shard, channel) for channel in channels)
-    )
+    `check_pool` is given the pool's size before anything is loaded, and may raise.
+    """
+    num_blocks = min([shard.loader.max_blocks, *(_check_rank(shard, each) for each in channels)])
     check_pool(num_blocks * shard.split.copies)
+    if not channels:
+        return *shard.loader.load(num_blocks), shard.digest()
 
     with ExitStack() as stack:
         if settings.master_addr and settings.nnodes > 1:
@@ -66,8 +57,7 @@ def load_ranks(
         # NCCL uses the store again when two ranks first send to each other.
         if shard.gpu is not None:
             weakref.finalize(groups, stack.pop_all().close)
-    whole = RankModel(model, groups, shard.split, shard.coords, settings.block_size)
-    return LoadedRanks(whole, memory, digest)
+    return RankModel(model, groups, shard.split, shard.coords, settings.block_size), memory, digest
 
 
 def _check_rank(shard: Shard, channel: RankChannel) -> int:

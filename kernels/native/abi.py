@@ -16,14 +16,9 @@ from ctypes import (
 from dataclasses import replace
 from pathlib import Path
 
-from baton.kernels import matrices
-from baton.kernels.matrices import QuantLayout
+from baton.kernels.matrices import LINEAR_LAYOUTS, QuantLayout, int4_levels
 
-_FORMS = (
-    *("float32", "float16", "bfloat16"),
-    *(matrices.INT8, matrices.INT8_FINE, matrices.INT8_OFFSET),
-    *(matrices.INT4, matrices.INT4_FINE, matrices.int4_levels(())),
-)
+_FORMS = "float32", "float16", "bfloat16", *LINEAR_LAYOUTS, int4_levels(())
 NORM_CODES = {"rms": 0, "layer": 1}
 ACTIVATION_CODES = {"silu": 0, "relu": 1, "gelu_tanh": 2}
 

@@ -72,12 +72,8 @@ class Packer:
         columns = index + index // self._lanes * self._lanes
         return self._matrix((first, second), [columns, columns + self._lanes])
 
-    def _storage(self, part: Linear) -> tuple[str | QuantLayout, bytes | None]:
-        """Two matrices can be fused if this is equal for both."""
-        order = part.weight.order
-        return part.weight.loaded_form(
-            self._quantization
-        ), None if order is None else order.tobytes()
+    def _storage(self, part: Linear) -> object:
+        return part.weight.storage_key(self._quantization)
 
     def _matrix(self, parts: Sequence[Linear], columns: Sequence[Indices]) -> abi.Matrix:
         first, width = parts[0].weight, int(columns[-1][-1]) + 1

@@ -29,12 +29,7 @@ class BatchMetadata:
 
     @classmethod
     def of(
-        cls,
-        batch: Batch,
-        window: int,
-        tile_rows: int,
-        device: torch.device,
-        padded_rows: int = 0,
+        cls, batch: Batch, window: int, tile_rows: int, device: torch.device, padded_rows: int = 0
     ) -> Self:
         """With `padded_rows`, the buffer is laid out as for `blank(padded_rows, ...)`."""
         num_rows, counts = len(batch.tokens), np.diff(batch.row_starts)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from baton.kernels import matrices
+from baton.kernels.matrices import INT4, LINEAR_LAYOUTS, int4_levels
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.random_weights import random_matrix
 from baton.kernels.spec import Activation, ModelSpec, Rope
@@ -27,14 +27,7 @@ _CHUNKS = (
     ScheduledChunk([0], 130, range(6, 15), False),
     ScheduledChunk([0], 0, [2], False),
 )
-_LAYOUTS = (
-    matrices.INT8,
-    matrices.INT8_FINE,
-    matrices.INT8_OFFSET,
-    matrices.INT4,
-    matrices.INT4_FINE,
-    matrices.int4_levels(tuple((n / 8 - 1) ** 3 for n in range(16))),
-)
+_LAYOUTS = *LINEAR_LAYOUTS, int4_levels(tuple((n / 8 - 1) ** 3 for n in range(16)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,7 +141,7 @@ def _try_attention(attend: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
 
 
 def _try_product(multiply: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
-    for layout, num_rows in (*((layout, 3) for layout in _LAYOUTS), (matrices.INT4, 35)):
+    for layout, num_rows in (*((layout, 3) for layout in _LAYOUTS), (INT4, 35)):
         linear = inputs.loader.table(random_matrix(inputs.rng, (37, 140), layout))
         assert linear
         yield multiply(inputs.normal(num_rows, 140), linear.weight, inputs.normal(37))

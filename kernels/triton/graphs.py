@@ -55,10 +55,8 @@ class DecodeGraphs:
         """`residual` is the buffer for the largest batch."""
         self._graphs: dict[int, _Graph] = {}
         for size in reversed(padded_sizes(len(residual))):  # Small ones reuse large ones' memory.
-            metadata, rows = (
-                BatchMetadata.blank(size, size * blocks_per_seq, residual.device),
-                residual[:size],
-            )
+            metadata = BatchMetadata.blank(size, size * blocks_per_seq, residual.device)
+            rows = residual[:size]
             self._graphs[size] = _Graph(metadata, rows, record(partial(layers, metadata, rows)))
 
     def size_for(self, batch: Batch) -> int:

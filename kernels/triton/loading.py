@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from baton.kernels.device_memory import to_tensor
 from baton.kernels.matrices import INT8, Matrix, QuantizedRows, QuantLayout
 from baton.kernels.spec import ModelSpec, Quantization, Tensor
 from baton.kernels.triton.operands import CODED_COLUMNS, CodedMatrix, DeviceNorm, HeadOptions
@@ -103,11 +104,8 @@ class Loader:
         return self._linear([Linear(matrix)]) if matrix else None
 
     def _joined(self, *linears: Linear) -> list[DeviceLinear]:
-        def storage(linear: Linear) -> object:
-            order = linear.weight.order
-            return linear.weight.loaded_form(self.quantization), order is None or order.tobytes()
-
-        return [self._linear(list(group)) for _, group in groupby(linears, storage)]
+        groups = groupby(linears, lambda linear: linear.weight.storage_key(self.quantization))
+        return [self._linear(list(group)) for _, group in groups]
 
     def _linear(self, parts: Sequence[Linear]) -> DeviceLinear:
         first, height = parts[0].weight, sum(part.weight.shape[0] for part in parts)
@@ -159,11 +157,7 @@ class Loader:
                 target[rows, : factors.shape[1]] = self._tensor(factors)
 
     def _tensor(self, array: Tensor | torch.Tensor) -> torch.Tensor:
-        if isinstance(array, torch.Tensor):
-            return array.to(self.device)
-        # torch cannot read NumPy's bfloat16, so every type crosses as bytes.
-        as_bytes = torch.from_numpy(np.require(array, requirements=["C", "W"]).view(np.uint8))
-        return as_bytes.view(getattr(torch, array.dtype.name)).to(self.device)
+        return (array if isinstance(array, torch.Tensor) else to_tensor(array)).to(self.device)
 
 
 def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

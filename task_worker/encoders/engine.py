@@ -111,7 +111,7 @@ class EncoderEngine:
         running = len(self._running & self._results.keys())
         return WorkerLoad(running, len(self._results) - running, steps=self._num_steps)
 
-    # What a router would plan by. An encoder keeps no KV.
+    # The rest of `EngineStats` is empty, because an encoder has no KV cache.
 
     def timing(self) -> Timing:
         return Timing(0, 0, 0, 0, 0, 0, STEP_TOKENS)

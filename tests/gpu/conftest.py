@@ -20,7 +20,7 @@ def device():
 
 @pytest.fixture(scope="session")
 def build(device):
-    """Makes a model and its memory. It is unchecked, so that no fallback can hide a broken kernel."""
+    """Makes a model and its memory. It is unchecked, so no fallback can hide a broken kernel."""
     from baton.kernels.device_memory import DeviceMemory
     from baton.kernels.layout import KvLayout
     from baton.kernels.triton.checking import unchecked_kernels
