@@ -4,9 +4,9 @@ The `KvTransfer.Fetch` call carries only control messages. The KV itself is read
 pool over a `Transport`. The sender's side is prefill_worker/kv_sender.py.
 """
 
+import asyncio
 import logging
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import grpc
@@ -145,9 +145,7 @@ class KvReceiver:
             raise KvFetchError(f"it offered {offer.transport}, which this worker lacks")
         ranks, targets = self.engine.ranks, buffer.empty_blocks[: len(chunk.blocks)]
         if not 0 < len(chunk.blocks) == len(targets):
-            raise KvFetchError(
-                f"it sent {len(chunk.blocks)} blocks, which does not match the request"
-            )
+            raise KvFetchError(f"it sent {len(chunk.blocks)} blocks, which were not requested")
         layout, endpoints, reads = ranks.layout, [offer.endpoint, *offer.other_endpoints], []
         plan = plan_copy(layout, chunk.blocks, targets, _split_of(offer, ranks), ranks.split)
         for (sender_rank, own_rank), ranges in plan.items():
@@ -155,13 +153,16 @@ class KvReceiver:
                 reads.append(self.transports[offer.transport].read(endpoints[sender_rank], ranges))
             else:
                 reads.append(ranks.read(own_rank, offer.transport, endpoints[sender_rank], ranges))
-        read = reads[0] if len(reads) == 1 else _when_all_done(reads)
+        # Even if one read fails, the others may still write to the blocks, so wait for them all.
+        all_done = asyncio.gather(*map(asyncio.wrap_future, reads), return_exceptions=True)
         timeout_s = read_timeout_s(layout.block_bytes, len(targets))
         try:
-            await buffer.wait_for_read(read, targets, timeout_s)
+            outcomes = await buffer.wait_for_read(all_done, targets, timeout_s)
         except TimeoutError:
             problem = f"the {offer.transport} read stalled for {timeout_s:.1f} s"
             raise TransferError(problem) from None
+        if error := next(filter(None, outcomes), None):
+            raise TransferError(str(error) or "the read was cancelled") from error
 
 
 def _split_of(offer: pb.Offer, ranks: RankGroup) -> Split:
@@ -170,28 +171,6 @@ def _split_of(offer: pb.Offer, ranks: RankGroup) -> Split:
     if split.num_ranks != 1 + len(offer.other_endpoints) or not ranks.layout.can_split(split):
         raise KvFetchError(f"its parallel layout, {split}, does not fit this model's KV blocks")
     return split
-
-
-def _when_all_done(reads: Sequence[Future[None]]) -> Future[None]:
-    """Ends only after every read has, even if one fails, since the others may still write."""
-    combined: Future[None] = Future()
-    combined.set_running_or_notify_cancel()
-
-    def wait_from(index: int) -> None:
-        pending = next((n for n in range(index, len(reads)) if not reads[n].done()), None)
-        if pending is not None:
-            reads[pending].add_done_callback(lambda _: wait_from(pending + 1))
-        elif failed := [each for each in reads if each.cancelled() or each.exception()]:
-            combined.set_exception(
-                TransferError(
-                    "the read was cancelled" if failed[0].cancelled() else failed[0].exception()
-                )
-            )
-        else:
-            combined.set_result(None)
-
-    wait_from(0)
-    return combined
 
 
 def _trace_reads(result: FetchResult, sender: Peer) -> None:
@@ -220,10 +199,8 @@ async def _receive(call: _Call, result: FetchResult) -> pb.SenderMessage | None:
         if not isinstance(message, pb.SenderMessage):
             return None
         if message.queue_ms:
-            result.sender_queue_ms, result.sender_compute_ms = (
-                message.queue_ms,
-                message.compute_ms,
-            )
+            result.sender_queue_ms = message.queue_ms
+            result.sender_compute_ms = message.compute_ms
         if not message.HasField("heartbeat"):
             return message
 

@@ -123,7 +123,7 @@ class ReceiveBuffer:
         self._wake()
 
     async def wait_for_read(
-        self, read: Future[Result], blocks: list[int], timeout_s: float
+        self, read: Future[Result] | asyncio.Future[Result], blocks: list[int], timeout_s: float
     ) -> Result:
         """Wait for a read into `blocks`, or raise `TimeoutError`.
 

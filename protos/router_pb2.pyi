@@ -65,7 +65,7 @@ class Prompt(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     NUM_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
-    NAMES_FIELD_NUMBER: _builtins.int
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
@@ -79,7 +79,7 @@ class Prompt(_message.Message):
     priority: _builtins.int
     may_be_refused: _builtins.bool
     @_builtins.property
-    def names(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockHashes]: ...
+    def block_hashes(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockHashes]: ...
     @_builtins.property
     def workers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The role of each worker that the plan may use, by its id."""
@@ -94,7 +94,7 @@ class Prompt(_message.Message):
         request_id: _builtins.str = ...,
         num_tokens: _builtins.int = ...,
         max_tokens: _builtins.int = ...,
-        names: _abc.Iterable[Global___BlockHashes] | None = ...,
+        block_hashes: _abc.Iterable[Global___BlockHashes] | None = ...,
         workers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         commit: _builtins.bool = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
@@ -103,7 +103,7 @@ class Prompt(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["commit", b"commit", "max_tokens", b"max_tokens", "may_be_refused", b"may_be_refused", "names", b"names", "num_tokens", b"num_tokens", "priority", b"priority", "request_id", b"request_id", "trace", b"trace", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "commit", b"commit", "max_tokens", b"max_tokens", "may_be_refused", b"may_be_refused", "num_tokens", b"num_tokens", "priority", b"priority", "request_id", b"request_id", "trace", b"trace", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -116,20 +116,20 @@ class BlockHashes(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FINGERPRINT_FIELD_NUMBER: _builtins.int
-    NAMES_FIELD_NUMBER: _builtins.int
-    names: _builtins.bytes
-    """The hashes, concatenated."""
+    HASHES_FIELD_NUMBER: _builtins.int
+    hashes: _builtins.bytes
+    """Concatenated."""
     @_builtins.property
     def fingerprint(self) -> Global___Fingerprint: ...
     def __init__(
         self,
         *,
         fingerprint: Global___Fingerprint | None = ...,
-        names: _builtins.bytes = ...,
+        hashes: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "names", b"names"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "hashes", b"hashes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -685,7 +685,7 @@ class Request(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     NUM_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORES_PROMPT_FIELD_NUMBER: _builtins.int
-    SHAPE_FIELD_NUMBER: _builtins.int
+    PLAIN_GRAMMAR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     max_tokens: _builtins.int
     cache_salt: _builtins.str
@@ -707,7 +707,9 @@ class Request(_message.Message):
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
-    def shape(self) -> Global___PlainGrammar: ...
+    def plain_grammar(self) -> Global___PlainGrammar:
+        """The same constraint, in a form for external engines."""
+
     def __init__(
         self,
         *,
@@ -723,11 +725,11 @@ class Request(_message.Message):
         grammar: _builtins.str = ...,
         num_logprobs: _builtins.int | None = ...,
         scores_prompt: _builtins.bool = ...,
-        shape: Global___PlainGrammar | None = ...,
+        plain_grammar: Global___PlainGrammar | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs", "num_logprobs", b"num_logprobs", "sampling", b"sampling", "shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs", "num_logprobs", b"num_logprobs", "plain_grammar", b"plain_grammar", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "num_logprobs", b"num_logprobs", "output", b"output", "prompt", b"prompt", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "shape", b"shape", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs", "cache_salt", b"cache_salt", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "num_logprobs", b"num_logprobs", "output", b"output", "plain_grammar", b"plain_grammar", "prompt", b"prompt", "sampling", b"sampling", "scores_prompt", b"scores_prompt", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__num_logprobs: _TypeAlias = _typing.Literal["num_logprobs"]  # noqa: Y015
     _WhichOneofArgType__num_logprobs: _TypeAlias = _typing.Literal["_num_logprobs", b"_num_logprobs"]  # noqa: Y015

@@ -38,8 +38,8 @@ class RouterService:
         if not _is_valid(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the routing request is invalid")
         block_hashes = {
-            wire.record(Fingerprint, each.fingerprint): split_hashes(each.names)
-            for each in request.names
+            wire.record(Fingerprint, each.fingerprint): split_hashes(each.hashes)
+            for each in request.block_hashes
         }
         prompt = RoutingRequest(
             request.request_id,
@@ -73,7 +73,9 @@ def _is_valid(prompt: pb.Prompt) -> bool:
     return (
         prompt.num_tokens > 0
         and set(prompt.workers.values()) <= set(get_args(KvRole))
-        and all(n.fingerprint.block_size and not len(n.names) % HASH_BYTES for n in prompt.names)
+        and all(
+            n.fingerprint.block_size and not len(n.hashes) % HASH_BYTES for n in prompt.block_hashes
+        )
     )
 
 
@@ -130,8 +132,8 @@ class RemoteRouting:
             request_id=prompt.request_id,
             num_tokens=prompt.num_tokens,
             max_tokens=prompt.max_tokens,
-            names=[
-                pb.BlockHashes(fingerprint=pb.Fingerprint(**asdict(key)), names=b"".join(hashes))
+            block_hashes=[
+                pb.BlockHashes(fingerprint=pb.Fingerprint(**asdict(key)), hashes=b"".join(hashes))
                 for key, hashes in prompt.block_hashes.items()
             ],
             workers=prompt.workers,

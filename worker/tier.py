@@ -129,7 +129,7 @@ class Tier:
             self._changes.note(block_hash, stored=False)
 
     def _read(self, hashes: list[BlockHash], blocks: list[int]) -> tuple[int, float]:
-        """Runs on a thread. Returns how many blocks it read before any failure, and the ms."""
+        """Runs on a thread. Returns the number of blocks read, and the time taken in ms."""
         began_ms, count = now_ms(), 0
         for block_hash, block in zip(hashes, blocks, strict=False):
             with self._pool.writing(block * self._block_bytes, self._block_bytes) as into:

@@ -75,7 +75,7 @@ async def _serve(
 
         membership, recorder = Membership(catalog, router, discovery, bus, trust), None
         if trace := settings.record_trace:
-            # With certificates or no trust at all, the cluster has no secret.
+            # A cluster that uses certificates, or is insecure, has no secret, so one is made.
             secret = settings.cluster_secret or (local_secret() if trust.is_local else new_secret())
             recorder = stack.enter_context(open_recorder(trace, secret, membership.members))
         dependencies: dict[str, Dependency] = {"discovery": discovery}

@@ -62,10 +62,10 @@ def rpc_errors_as(error_type: type[BatonError]) -> Iterator[None]:
         yield
     except grpc.aio.AioRpcError as error:
         keep_cancellation()
-        raise error_type(explain_rpc_error(error.details() or error.code().name)) from error
+        raise error_type(_explain(error.details() or error.code().name)) from error
 
 
-def explain_rpc_error(details: str) -> str:
+def _explain(details: str) -> str:
     if details.startswith("Stream removed"):
         return "the connection broke"
     if not details.startswith("failed to connect"):

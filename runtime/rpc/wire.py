@@ -81,24 +81,12 @@ def status_to_wire(status: Status) -> pb.Status:
 
 
 def start_to_wire(request: Request, route: Route, wants_ack: bool = False) -> pb.Start:
+    values = _values(request)
+    del values["priority"]  # It is sent in the route.
+    values["sampling"] = _values(request.sampling)
+    values["plain_grammar"] = request.plain_grammar and _values(request.plain_grammar)
     return pb.Start(
-        request=pb.Request(
-            id=request.id,
-            prompt=request.prompt,
-            sampling=pb.Sampling(**_values(request.sampling)),
-            max_tokens=request.max_tokens,
-            stop_token_ids=request.stop_token_ids,
-            cache_salt=request.cache_salt,
-            output=request.output,
-            min_tokens=request.min_tokens,
-            logit_bias=request.logit_bias,
-            grammar=request.grammar,
-            num_logprobs=request.num_logprobs,
-            scores_prompt=request.scores_prompt,
-            shape=pb.PlainGrammar(**_values(request.plain_grammar))
-            if request.plain_grammar
-            else None,
-        ),
+        request=pb.Request(**values),
         route=route_to_wire(route),
         trace=tracing.carrier(),
         wants_ack=wants_ack,
@@ -106,22 +94,21 @@ def start_to_wire(request: Request, route: Route, wants_ack: bool = False) -> pb
 
 
 def start_from_wire(start: pb.Start) -> tuple[Request, Route]:
+    message, plain_grammar = start.request, field(start.request, "plain_grammar")
     request = Request(
-        id=start.request.id,
-        prompt=list(start.request.prompt),
-        sampling=record(Sampling, start.request.sampling),
-        max_tokens=start.request.max_tokens,
-        stop_token_ids=frozenset(start.request.stop_token_ids),
-        cache_salt=start.request.cache_salt,
-        output=list(start.request.output),
-        min_tokens=start.request.min_tokens,
-        logit_bias=dict(start.request.logit_bias),
-        grammar=start.request.grammar,
-        num_logprobs=field(start.request, "num_logprobs"),
-        scores_prompt=start.request.scores_prompt,
-        plain_grammar=record(PlainGrammar, start.request.shape)
-        if start.request.HasField("shape")
-        else None,
+        id=message.id,
+        prompt=list(message.prompt),
+        sampling=record(Sampling, message.sampling),
+        max_tokens=message.max_tokens,
+        stop_token_ids=frozenset(message.stop_token_ids),
+        cache_salt=message.cache_salt,
+        output=list(message.output),
+        min_tokens=message.min_tokens,
+        logit_bias=dict(message.logit_bias),
+        grammar=message.grammar,
+        num_logprobs=field(message, "num_logprobs"),
+        scores_prompt=message.scores_prompt,
+        plain_grammar=plain_grammar and record(PlainGrammar, plain_grammar),
     )
     return request, route_from_wire(start.route)
 
@@ -166,24 +153,15 @@ def _scores_from_wire(scores: pb.Scores) -> Scores:
 
 
 def report_to_wire(report: Report) -> pb.Report:
-    return pb.Report(
-        number=report.number,
-        is_snapshot=report.is_snapshot,
-        stored=b"".join(report.stored),
-        removed=b"".join(report.removed),
-        load=pb.Load(**asdict(report.load)),
-        timing=pb.Timing(**_values(report.timing)),
-        arrived=report.arrived,
-        tiers=[
-            pb.TierReport(
-                name=tier.name,
-                token_ms=tier.token_ms,
-                stored=b"".join(tier.stored),
-                removed=b"".join(tier.removed),
-            )
-            for tier in report.tiers
-        ],
-    )
+    values = _with_joined_hashes(report)
+    values["load"], values["timing"] = asdict(report.load), _values(report.timing)
+    values["tiers"] = [_with_joined_hashes(tier) for tier in report.tiers]
+    return pb.Report(**values)
+
+
+def _with_joined_hashes(report: Report | TierReport) -> dict[str, Any]:
+    joined = {"stored": b"".join(report.stored), "removed": b"".join(report.removed)}
+    return _values(report) | joined
 
 
 def report_from_wire(report: pb.Report) -> Report:

@@ -212,7 +212,9 @@ async def test_malformed_calls_to_the_router(checked_cluster):
                 request_id=f"r{number}",
                 num_tokens=40,
                 max_tokens=4,
-                names=[router_pb2.Names(fingerprint=fingerprint, names=random.randbytes(32))],
+                block_hashes=[
+                    router_pb2.BlockHashes(fingerprint=fingerprint, hashes=random.randbytes(32))
+                ],
                 workers={card.id: card.role for card in cards},
                 commit=True,
             )

@@ -66,9 +66,8 @@ class ExternalEngine:
         """
         watchers = [self._watch_health(), self._poll_metrics(), self._watch_progress()]
         if source := self.info.kv_events:
-            watchers.append(
-                KvEventSubscriber(source, self._mirror, self.notifier.note_change).follow()
-            )
+            subscriber = KvEventSubscriber(source, self._mirror, self.notifier.note_change)
+            watchers.append(subscriber.follow())
         async with in_background(*watchers):
             raise await self._server_errors.get()
 
@@ -87,9 +86,8 @@ class ExternalEngine:
         self._tracker.is_calibrated = True
 
     async def generate(self, request: Request, emit: Emit, route: Route = UNPLANNED) -> None:
-        check_fits(
-            self.card, request.known_tokens(), max(1, request.max_tokens - len(request.output))
-        )
+        tokens_left = max(1, request.max_tokens - len(request.output))
+        check_fits(self.card, request.known_tokens(), tokens_left)
         if unsupported := set(request.needs()).difference(self.info.capabilities):
             raise RequestError(f"this engine does not take {min(unsupported)}")
         if not request.output:
@@ -217,7 +215,9 @@ class ExternalEngine:
         report: PromptReport | None,
         emit: Emit,
     ) -> None:
-        request, tracked.since_ms = resumed.request, (began_ms := now_ms())
+        """Streams one attempt from the server. `report` is sent with the first output."""
+        request = resumed.request
+        tracked.since_ms = began_ms = now_ms()
         is_scored = request.num_logprobs is not None or request.scores_prompt
         async with aclosing(self._adapter.stream(request, kv_params)) as chunks:
             async for chunk in chunks:
@@ -232,9 +232,8 @@ class ExternalEngine:
                 if not (new.tokens or new.finish_reason):
                     continue
                 if is_scored:
-                    _check_scores(
-                        new, (len(request.prompt) - 1) * bool(report and request.scores_prompt)
-                    )
+                    has_prompt_scores = report and request.scores_prompt
+                    _check_scores(new, len(request.prompt) - 1 if has_prompt_scores else 0)
                 if report:
                     report = replace(report, compute_ms=self._heard_ms - began_ms)
                     # Unless the server reported a count, this is only the router's guess.
@@ -266,10 +265,8 @@ class ExternalEngine:
             await asyncio.sleep(_POLL_S)
             expects_tokens = any(tracked.is_decoding for tracked in self._tracker.requests)
             latest = self._heard_ms, self._tracker.num_steps
-            seen, stalled_s = (
-                latest,
-                (stalled_s + _POLL_S if expects_tokens and latest == seen else 0.0),
-            )
+            stalled_s = stalled_s + _POLL_S if expects_tokens and latest == seen else 0.0
+            seen = latest
         raise Unavailable(f"its requests have had no new token for {_STALL_S:.0f} s")
 
     async def _poll_metrics(self) -> NoReturn:

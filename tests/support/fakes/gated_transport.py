@@ -17,10 +17,8 @@ class GatedTransport:
 
     @classmethod
     def install(cls, worker, is_open=True):
-        name = worker.card.transports[0]
-        gated = worker.engine.kv_connector.receiver.transports[name] = cls(
-            worker.engine.kv_connector.receiver.transports[name]
-        )
+        name, transports = worker.card.transports[0], worker.engine.kv_connector.receiver.transports
+        gated = transports[name] = cls(transports[name])
         if is_open:
             gated.open()
         return gated
