@@ -100,10 +100,7 @@ def _refusal_reason(
         return f"its queues are full (--max-queued {settings.max_queued})"
     if prediction.wait_ms > 1000 * settings.max_wait:
         return f"this request would wait {prediction.wait_ms / 1000:.3g} s (--max-wait)"
-    if (
-        is_strict
-        and not is_urgent
-        and prediction.slowdown > max(1, _MARGIN * settings.max_slowdown)
-    ):
+    max_slowdown = max(1, _MARGIN * settings.max_slowdown)
+    if is_strict and not is_urgent and prediction.slowdown > max_slowdown:
         return f"this request would be {prediction.slowdown:.1f} times as slow (--max-slowdown)"
     return None

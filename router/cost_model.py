@@ -72,21 +72,16 @@ class CostModel:
         # Queues treat a priority as an earlier or later time of arrival.
         self._arrival_ms = now_ms + request.priority * PRIORITY_MS
         self._block_hashes = block_hashes[: (request.num_tokens - 1) // block_size]
-        self._block_size, self._pool_overlaps, self._tier_overlaps = (
-            block_size,
-            pool_overlaps,
-            tier_overlaps,
-        )
+        self._block_size = block_size
+        self._pool_overlaps, self._tier_overlaps = pool_overlaps, tier_overlaps
         self._num_transferable = (request.num_tokens - 1) // block_size * block_size
         self._is_latency_mode = settings.mode == "latency"
-        self._holders = (
-            sorted(pool_overlaps, key=pool_overlaps.__getitem__, reverse=True)
-            * self._is_latency_mode
-        )
+        # The peers that a prefix could be fetched from, longest prefix first.
+        holders = pool_overlaps if self._is_latency_mode else {}
+        self._holders = sorted(holders, key=holders.__getitem__, reverse=True)
         self._ageing = settings.ageing if settings.sorts_queues else 0.0
-        self._stream_weight = settings.stream_weight * min(
-            request.max_tokens, settings.reply_tokens
-        )
+        num_output = min(request.max_tokens, settings.reply_tokens)
+        self._stream_weight = settings.stream_weight * num_output
 
     def shortlist(self, pool: list[WorkerView]) -> list[WorkerView]:
         """Cut a large pool down to the workers with the best queue, cache overlap or decode load.
@@ -95,32 +90,21 @@ class CostModel:
         """
         if not self._is_latency_mode or len(pool) <= 3 * _SHORTLIST_SIZE:
             return pool
-        num_tokens, now_ms, block_hashes = (
-            self._request.num_tokens,
-            self._now_ms,
-            self._block_hashes,
-        )
+        num_tokens, now_ms, hashes = self._request.num_tokens, self._now_ms, self._block_hashes
 
         def done_ms(view: WorkerView) -> float:
             start_ms = view.idle_at_ms if view.idle_at_ms > now_ms else now_ms  # `max` is slow.
             return start_ms + view.timing.token_ms * num_tokens
 
         by_queue = sorted(pool, key=done_ms)  # This order also breaks ties in the other two.
-        overlaps = {
-            v: v.overlap_with_in_flight(block_hashes, self._pool_overlaps.get(v.card.id, 0))[0]
-            for v in pool
-        }
+        cached = self._pool_overlaps
+        overlaps = {v: v.overlap_with_in_flight(hashes, cached.get(v.card.id, 0))[0] for v in pool}
         for tier in self._tier_overlaps.values():
             overlaps = {v: max(overlap, tier.get(v.card.id, 0)) for v, overlap in overlaps.items()}
         by_overlap = sorted(by_queue, key=overlaps.__getitem__, reverse=True)
         by_decode_load = sorted(by_queue, key=attrgetter("stream_tokens"))
-        return list(
-            dict.fromkeys(
-                by_queue[:_SHORTLIST_SIZE]
-                + by_overlap[:_SHORTLIST_SIZE]
-                + by_decode_load[:_SHORTLIST_SIZE]
-            )
-        )
+        n = _SHORTLIST_SIZE
+        return list(dict.fromkeys(by_queue[:n] + by_overlap[:n] + by_decode_load[:n]))
 
     def estimate(self, view: WorkerView) -> Estimate:
         settings, timing, size = self._settings, view.timing, self._block_size
@@ -146,9 +130,8 @@ class CostModel:
         # The prompts that it overtakes fill the rest of its last step, and so lengthen it.
         filling_ms = min(overtaken_ms, (num_cached - end) % timing.step_tokens * timing.token_ms)
         ready_ms = max(wait_ms, fetch_ms, awaited_ms) + compute_ms + filling_ms
-        delay_ms = (
-            compute_ms + fetch_ms
-        ) * settings.interference_weight + compute_ms * num_overtaken
+        interference_ms = (compute_ms + fetch_ms) * settings.interference_weight
+        delay_ms = interference_ms + compute_ms * num_overtaken
 
         stream_ms = 0.0
         if decodes:
@@ -177,10 +160,8 @@ class CostModel:
         """
         fetch_ms = 0.0
         for tier, token_ms in view.tier_token_ms.items():
-            end = min(
-                self._tier_overlaps.get(tier, {}).get(view.card.id, 0) * self._block_size,
-                self._num_transferable,
-            )
+            overlap = self._tier_overlaps.get(tier, {}).get(view.card.id, 0)
+            end = min(overlap * self._block_size, self._num_transferable)
             if end > start and token_ms * (end - start) < view.timing.prefill_ms(start, end):
                 start, fetch_ms = end, fetch_ms + token_ms * (end - start)
         holders = self._holders if view.card.handoff == "blocks" else ()
@@ -208,17 +189,14 @@ def disaggregated_cost(
     decode: Estimate, prefill: Estimate, num_tokens: int, now_ms: float
 ) -> tuple[float, float]:
     """Return the TTFT and the delay to others, if `prefill` computes the prompt for `decode`."""
-    view, timing, num_transferable = decode.view, decode.view.timing, decode.num_transferable
-    missing = num_transferable - decode.num_local
+    view, timing, end = decode.view, decode.view.timing, decode.num_transferable
+    missing = end - decode.num_local
     # The transfer overlaps the prefill, except for the blocks of the last step.
-    last_chunk = min(
-        missing, num_transferable - prefill.num_cached, prefill.view.timing.step_tokens
-    )
-    received_ms = max(
-        prefill.ready_ms + timing.transfer_ms(last_chunk), timing.transfer_ms(missing)
-    )
+    last_chunk = min(missing, end - prefill.num_cached, prefill.view.timing.step_tokens)
+    last_chunk_ms = prefill.ready_ms + timing.transfer_ms(last_chunk)
+    received_ms = max(last_chunk_ms, timing.transfer_ms(missing))
     # The decode worker computes the tail: the tokens after the last transferred block.
-    tail_ms = timing.prefill_ms(num_transferable, num_tokens)
+    tail_ms = timing.prefill_ms(end, num_tokens)
     if view.streams:  # It waits half a decode step on average, and then shares a step.
         streams_ms = timing.streams_ms(view.streams, view.stream_tokens)
         tail_ms += (timing.base_ms + streams_ms) / 2 + streams_ms

@@ -98,9 +98,8 @@ class Router:
         views = [self.views[worker] for worker in request.workers if worker in self.views]
         # A random rotation makes ties fall on different workers.
         offset = self._random.randrange(len(views) or 1)
-        eligible = [
-            v for v in views[offset:] + views[:offset] if request.num_tokens < v.max_model_len
-        ]
+        rotated = views[offset:] + views[:offset]
+        eligible = [view for view in rotated if request.num_tokens < view.max_model_len]
         estimates: dict[Role, list[Estimate]] = {"decode": [], "prefill": []}
         for fingerprint, block_hashes in request.block_hashes.items():
             digest, overlaps = fingerprint.digest(), self._pool_index.overlaps(block_hashes)

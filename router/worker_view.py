@@ -52,9 +52,7 @@ class WorkerView:
         self.streams, self.stream_tokens = load.streams, load.stream_tokens
         self.queued_tokens = sum(prompt.num_tokens for prompt in load.queue)
         # The due time and the compute time of each queued prompt.
-        self.queue = [
-            (now_ms + prompt.due_ms, prompt.work_ms) for prompt in load.queue if prompt.work_ms
-        ]
+        self.queue = [(now_ms + each.due_ms, each.work_ms) for each in load.queue if each.work_ms]
         self.idle_at_ms = self.step_end_ms + sum(work_ms for _, work_ms in self.queue)
 
         arrived, queued = set(report.arrived), {prompt.request_id for prompt in load.queue}
@@ -77,7 +75,7 @@ class WorkerView:
         self._add_to_load(pending)
 
     def overlap_with_in_flight(
-        self, block_hashes: Sequence[BlockHash], overlap: int
+        self, hashes: Sequence[BlockHash], overlap: int
     ) -> tuple[int, InFlightPrefill | None]:
         """Extend `overlap` by the blocks that in-flight prompts will produce here.
 
@@ -85,16 +83,10 @@ class WorkerView:
         """
         awaited = None
         for pending in self.in_flight.values():
-            other_hashes = pending.block_hashes
-            if (
-                overlap < len(block_hashes)
-                and overlap < len(other_hashes)
-                and other_hashes[overlap] == block_hashes[overlap]
-            ):
-                shared = count_shared(block_hashes, other_hashes)
-                if pending.kv_arrival_ms is None or is_worth_awaiting(
-                    overlap, shared, len(other_hashes)
-                ):
+            other = pending.block_hashes
+            if overlap < len(hashes) and overlap < len(other) and other[overlap] == hashes[overlap]:
+                shared = count_shared(hashes, other)
+                if pending.kv_arrival_ms is None or is_worth_awaiting(overlap, shared, len(other)):
                     overlap, awaited = shared, pending
         return overlap, awaited
 

@@ -6,7 +6,7 @@ import gc
 import json
 import signal
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import uvloop
 from rich.console import Console
@@ -61,10 +61,8 @@ async def _bench(args: argparse.Namespace) -> None:
     targets = GoodputTargets(args.ttft_ms, args.itl_ms)
     if args.ttft_ms is None or args.itl_ms is None:
         if stderr.is_terminal:
-            stderr.print("Timing the idle server, for goodput's targets.", style="dim")
-        targets = GoodputTargets(
-            args.ttft_ms, args.itl_ms, await measure_idle(server, prompts, dataset)
-        )
+            stderr.print("Timing the idle server, to set the goodput targets.", style="dim")
+        targets = replace(targets, idle=await measure_idle(server, prompts, dataset))
     workload, pace = _schedule(args, dataset, traffic)
     measured = await _measure_with_progress(server, workload, stderr)
 
@@ -118,9 +116,8 @@ def _schedule(
     if args.rate:
         times_s = poisson_arrivals(len(conversations), args.rate, args.seed)
         return open_loop(conversations, times_s), f"{args.rate:g} a second"
-    return open_loop(
-        conversations, recorded_arrivals(traffic, args.speedup)
-    ), f"at {args.speedup:g}x"
+    times_s = recorded_arrivals(traffic, args.speedup)
+    return open_loop(conversations, times_s), f"at {args.speedup:g}x"
 
 
 async def _measure_with_progress(

@@ -1,4 +1,4 @@
-"""`baton replay`: its flags, and its two modes: comparing policies and finding a cluster size."""
+"""`baton replay`: compares routing policies, or finds a cluster size, on recorded traffic."""
 
 import argparse
 import json
@@ -56,7 +56,7 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         router=policy,
         speedup=args.speedup,
         sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
-        config=AutoscaleConfig.of(settings),
+        sizing=AutoscaleConfig.of(settings),
         autoscales=args.autoscale,
     )
     try:
@@ -86,9 +86,8 @@ def _find_size(
             for each in capacity.tried
         ]
         fewest = sizes[capacity.tried.index(capacity.fewest)] if capacity.fewest else {}
-        print(
-            json.dumps({"workers": None} | fewest | {"profile": profile, "sizes": sizes}, indent=2)
-        )
+        result = {"workers": None} | fewest | {"profile": profile, "sizes": sizes}
+        print(json.dumps(result, indent=2))
     else:
         print(title)
         Console().print(charts.sizes_table(capacity))
@@ -98,12 +97,12 @@ def _find_size(
     if not (size := capacity.fewest):
         best = max((each.summary.attainment for each in capacity.tried), default=0)
         raise SettingsError(
-            f"no size up to {args.max_workers} workers keeps {goal}, the best only {best:.0%}; "
+            f"no size up to {args.max_workers} workers keeps {goal} (the best keeps {best:.0%}); "
             "raise --ttft-ms, --itl-ms or --max-workers"
         )
     if not args.json:
         split = f"--prefill {size.prefill} --decode {size.decode}{' --autoscale' * args.autoscale}"
-        print(f"The fewest that keep {goal}: {split}")
+        print(f"The fewest workers that keep {goal}: {split}")
 
 
 def _compare(

@@ -41,7 +41,7 @@ _HEALTH_WARNINGS = {
 _MISSING_SERVICE_EFFECTS = {
     "discovery": "discovery: known workers go on, but new ones cannot join",
     "nats": "NATS: workers report to the router directly",
-    "router": "the standalone router: this frontend plans by itself",
+    "router": "the standalone router: this frontend routes by itself",
     "prefill": "the prefill pool: decode workers compute their own prompts",
 }
 
@@ -92,7 +92,7 @@ def _version(version: str | None, weights: str, workers: list[Json]) -> Renderab
             cells += [
                 _text(worker["running"]),
                 _text(worker["waiting"]),
-                _kv_usage_bar(worker["blocks"]),
+                _kv_bar(worker["blocks"]),
             ]
         table.add_row(*cells)
     shortened = _LONG_DIGEST.sub(r"\1", weights)
@@ -114,7 +114,7 @@ def _unpaired(workers: list[Json]) -> Iterator[Text]:
             )
 
 
-def _kv_usage_bar(blocks: Json) -> Text:
+def _kv_bar(blocks: Json) -> Text:
     if not blocks["total"]:  # An embed worker keeps no KV.
         return Text("-", "dim")
     in_use, cached = (blocks[kind] / blocks["total"] for kind in ("in_use", "cached"))

@@ -31,8 +31,8 @@ POLLS_PER_WINDOW = 10
 _TARGET_UTILIZATION = 0.9  # The utilization that the wanted sizes aim for.
 # Roles switch only if a pool is this utilized, and its utilization would fall by this share.
 _MIN_UTILIZATION, _MIN_GAIN = 0.7, 0.1
-# Hysteresis: the prefill pool opens at the first need (in workers), and closes below the second.
-_FIRST_PREFILL_NEED, _LAST_PREFILL_NEED = 0.5, 0.25
+# The prefill pool opens when half a worker is needed, and closes only below a quarter.
+_OPEN_PREFILL_NEED, _CLOSE_PREFILL_NEED = 0.5, 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +45,8 @@ class AutoscaleConfig:
     @classmethod
     def of(cls, settings: SizingSection) -> Self:
         targets = LatencyTargets(settings.ttft_ms, settings.itl_ms)
-        return cls(
-            targets, settings.min_prefill, settings.min_decode, 1000 * settings.autoscale_window
-        )
+        window_ms = 1000 * settings.autoscale_window
+        return cls(targets, settings.min_prefill, settings.min_decode, window_ms)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,12 +71,11 @@ class Autoscaler:
             return Decision("there is no worker")
         num_can_prefill = sum(worker.can_prefill for worker in active) if disaggregates else 0
         max_prefill = max(0, min(num_can_prefill, len(active) - config.min_decode))
-        allowed, num_now = (
-            range(min(config.min_prefill, max_prefill), max_prefill + 1),
-            _count(active, "prefill"),
-        )
-        wanted: dict[KvRole, int] | None
-        best, wanted, is_out_of_reach = min(max(num_now, allowed[0]), max_prefill), None, False
+        allowed = range(min(config.min_prefill, max_prefill), max_prefill + 1)
+        num_now = sum(worker.role == "prefill" for worker in active)  # Prefill workers.
+        best = min(max(num_now, allowed[0]), max_prefill)
+        wanted: dict[KvRole, int] | None = None
+        is_out_of_reach = False
         reason = "the first window has not ended yet"
         if traffic:
             try:
@@ -87,13 +85,11 @@ class Autoscaler:
             except TargetOutOfReach as error:
                 reason, is_out_of_reach = str(error), True
             else:
-                needs = (
-                    needs if num_can_prefill else RequiredWorkers(0, needs.prefill + needs.decode)
-                )
+                min_prefill = config.min_prefill
+                if not num_can_prefill:  # Decode workers then compute the prompts too.
+                    needs, min_prefill = RequiredWorkers(0, needs.prefill + needs.decode), 0
                 wanted = {
-                    "prefill": _round_up(
-                        needs.prefill, config.min_prefill if num_can_prefill else 0
-                    ),
+                    "prefill": _round_up(needs.prefill, min_prefill),
                     "decode": _round_up(needs.decode, config.min_decode),
                 }
                 reason = (
@@ -105,17 +101,11 @@ class Autoscaler:
                     best = _balance(needs, len(active), best, allowed)
         if num_now not in allowed:
             sizes = f"{config.min_decode} decode and then {config.min_prefill} prefill workers"
-            cause = (
-                f"the minimum is {sizes}" if num_can_prefill else "prefill workers cannot be used"
-            )
+            cause = f"the minimum is {sizes}" if num_can_prefill else "no worker can prefill"
             reason = f"{cause}; {reason}"
         if best != num_now:
             self._switched_ms = now_ms
         return Decision(reason, _switches(active, best - num_now), wanted, is_out_of_reach)
-
-
-def _count(workers: Sequence[WorkerSnapshot], role: KvRole) -> int:
-    return sum(worker.role == role for worker in workers)
 
 
 def _round_up(need: float, minimum: int) -> int:
@@ -128,9 +118,8 @@ def _typical_worker(workers: Sequence[WorkerSnapshot]) -> WorkerCapacity:
     def timing(role: KvRole, num_tokens: int) -> Timing:
         timings = [worker.timing for worker in workers if worker.role == role]
         timings = timings or [worker.timing for worker in workers]
-        return sorted(timings, key=lambda worker: worker.prefill_ms(0, num_tokens))[
-            len(timings) // 2
-        ]
+        timings.sort(key=lambda each: each.prefill_ms(0, num_tokens))
+        return timings[len(timings) // 2]
 
     return WorkerCapacity(
         timing("prefill", 1024),
@@ -149,27 +138,18 @@ def _balance(needs: RequiredWorkers, total: int, num_now: int, allowed: range) -
         return max(needs.prefill / num_prefill, needs.decode / (total - num_prefill))
 
     # Zero prefill workers always scores best, as `utilization` ignores how prefill stalls decoding.
-    is_prefill_unneeded = needs.prefill < (_LAST_PREFILL_NEED if num_now else _FIRST_PREFILL_NEED)
-    split = [count for count in allowed if count or is_prefill_unneeded] or [0]
-    best = min(split, key=lambda count: (utilization(count), abs(count - num_now)))
+    is_prefill_unneeded = needs.prefill < (_CLOSE_PREFILL_NEED if num_now else _OPEN_PREFILL_NEED)
+    options = [count for count in allowed if count or is_prefill_unneeded] or [0]
+    best = min(options, key=lambda count: (utilization(count), abs(count - num_now)))
     if utilization(num_now) < _MIN_UTILIZATION:
         return num_now
-    return (
-        best
-        if num_now not in split or utilization(best) <= (1 - _MIN_GAIN) * utilization(num_now)
-        else num_now
-    )
+    is_worthwhile = utilization(best) <= (1 - _MIN_GAIN) * utilization(num_now)
+    return best if is_worthwhile or num_now not in options else num_now
 
 
 def _switches(workers: Sequence[WorkerSnapshot], more_prefill: int) -> dict[WorkerId, KvRole]:
     """Switch the least loaded workers, because the requests on them must migrate."""
     role: KvRole = "prefill" if more_prefill > 0 else "decode"
     eligible = [worker for worker in workers if worker.role != role and worker.can_prefill]
-    eligible.sort(
-        key=lambda worker: (
-            worker.load.reply_tokens,
-            worker.load.running + worker.load.waiting,
-            worker.id,
-        )
-    )
+    eligible.sort(key=lambda w: (w.load.reply_tokens, w.load.running + w.load.waiting, w.id))
     return {worker.id: role for worker in eligible[: abs(more_prefill)]}

@@ -12,7 +12,6 @@ worker changes. It lasts 15 s, and is released at shutdown. A dry run takes no l
 
 import logging
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -64,12 +63,10 @@ class AutoscaleController(Collector):
             raise
         with suppress(Unavailable):  # Serving goes on while a standalone router is down.
             self._disaggregates = self.admin.get("router")["disaggregation"] != "never"
-        models = defaultdict[str, list[Json]](
-            list, {self.only_model: []} if self.only_model else {}
-        )
+        models: dict[str, list[Json]] = {self.only_model: []} if self.only_model else {}
         for worker in workers:
             if worker["role"] != "embed" and self.only_model in (None, worker["model"]):
-                models[worker["model"]].append(worker)
+                models.setdefault(worker["model"], []).append(worker)
         decisions, served = {}, sorted({worker["model"] for worker in workers})
         for model, workers_of_model in models.items():
             try:
@@ -108,22 +105,14 @@ class AutoscaleController(Collector):
                 pools.add_metric([*labels, role], count)
         yield from (total, pools, missed)
 
-    def _decide_and_act(self, model: str, workers_of_model: list[Json], now_ms: float) -> Decision:
-        connected = [
-            each
-            for each in workers_of_model
-            if each["state"] in ("ready", "draining") and each["timing"]
-        ]
-        if failed := [
-            each for each in workers_of_model if each["state"] in ("unreachable", "stuck")
-        ]:
-            if not connected or any(each["role"] == "decode" for each in connected):
+    def _decide_and_act(self, model: str, workers: list[Json], now_ms: float) -> Decision:
+        connected = [w for w in workers if w["state"] in ("ready", "draining") and w["timing"]]
+        if failed := [w for w in workers if w["state"] in ("unreachable", "stuck")]:
+            if not connected or any(w["role"] == "decode" for w in connected):
                 raise Unavailable(f"{failed[0]['id']} is {failed[0]['state']}")
             # No decode worker is left. A fresh autoscaler only refills pools to their minimum.
             self._autoscalers.pop(model, None)
-        elif any(
-            each["state"] == "connecting" for each in workers_of_model
-        ):  # The list is incomplete.
+        elif any(w["state"] == "connecting" for w in workers):  # Their load is not known yet.
             return replace(self.decisions.get(model, Decision("workers are joining")), switches={})
         if stale := [each["id"] for each in connected if each["report_age_ms"] > _STALE_MS]:
             raise Unavailable(f"the reports of {stale[0]} are stale")
@@ -143,15 +132,12 @@ class AutoscaleController(Collector):
         return str(self.admin.send("PUT", f"workers/{lease_worker}/lease", claim)["holder"])
 
     def _log_decision(self, model: str, decision: Decision, now_ms: float) -> None:
-        """Log a decision that differs. Wanted sizes may flicker, so log those once a window."""
+        """Log a decision only if it changed. Wanted sizes may flicker, so they wait a window."""
         wanted, switches = decision.wanted, decision.switches
         summary: object = wanted or (decision.is_out_of_reach or decision.reason)
         logged, logged_ms = self._last_logged.get(model, (None, -math.inf))
-        is_due = (
-            not isinstance(logged, dict)
-            or not wanted
-            or now_ms - logged_ms >= self.config.window_ms
-        )
+        is_resize = isinstance(logged, dict) and bool(wanted)
+        is_due = not is_resize or now_ms - logged_ms >= self.config.window_ms
         if self.dry_run and switches:  # A dry run proposes the same switches at every poll.
             summary, is_due = sorted(switches.values()), True
         if not ((switches and not self.dry_run) or (summary != logged and is_due)):
@@ -164,13 +150,8 @@ class AutoscaleController(Collector):
                 f"wants {wanted['prefill']} prefill and {wanted['decode']} decode workers"
             )
         level = logging.WARNING if decision.is_out_of_reach else logging.INFO
-        log.log(
-            level,
-            "%s: %s, because %s",
-            model,
-            ", ".join(actions) or "making no changes",
-            decision.reason,
-        )
+        action = ", ".join(actions) or "making no changes"
+        log.log(level, "%s: %s, because %s", model, action, decision.reason)
 
 
 def _snapshot(worker: Json) -> WorkerSnapshot:

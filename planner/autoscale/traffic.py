@@ -58,10 +58,8 @@ class TrafficMeter:
         loads, samples = [each.load for each in workers], self._samples
         replies = sum(load.replies for load in loads)
         reply_tokens = sum(load.reply_tokens for load in loads)
-        queued, rate = (
-            sum(load.streams for load in loads) - replies,
-            sum(map(_output_tokens_per_ms, workers)),
-        )
+        queued = sum(load.streams for load in loads) - replies
+        rate = sum(map(_output_tokens_per_ms, workers))
         growth = queued - samples[-1].queued if samples else 0
         samples.append(
             _Sample._make([since_ms, *arrived, replies, reply_tokens, rate, queued, growth])

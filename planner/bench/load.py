@@ -14,6 +14,7 @@ from typing import Self
 from baton.planner.bench.client import BenchClient, BenchRequest, BenchServer, RequestResult
 from baton.runtime.errors import Unavailable
 
+# With these, a benchmark script needs only this module.
 __all__ = [
     "BenchRequest",
     "BenchServer",
@@ -51,9 +52,8 @@ def open_loop(
     requests: Iterable[BenchRequest | Conversation], arrival_times_s: Iterable[float]
 ) -> Workload:
     """Start each conversation at its arrival time, however far behind the server is."""
-    pairs = sorted(
-        zip(arrival_times_s, _as_conversations(requests), strict=True), key=lambda p: p[0]
-    )
+    conversations = _as_conversations(requests)
+    pairs = sorted(zip(arrival_times_s, conversations, strict=True), key=lambda pair: pair[0])
     return Workload([turns for _, turns in pairs], len(pairs), [time_s for time_s, _ in pairs])
 
 

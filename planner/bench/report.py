@@ -100,10 +100,8 @@ def _caveats(measured: Measurement) -> list[str]:
     if num_short := sum(reply.output_tokens < reply.max_tokens for reply in successes):
         notes.append(f"{num_short} of {len(successes)} replies were shorter than asked for.")
     num_events = sum(len(reply.token_times_s) for reply in successes)
-    if (
-        successes
-        and (tokens_per_event := sum(r.output_tokens for r in successes) / max(1, num_events)) > 1.1
-    ):
+    tokens_per_event = sum(reply.output_tokens for reply in successes) / max(1, num_events)
+    if tokens_per_event > 1.1:
         notes.append(
             f"An event held {tokens_per_event:.1f} tokens on average, and ITL is between events."
         )

@@ -46,7 +46,7 @@ def plan_capacity(
     on_replay: Callable[[int, int], object] = lambda *_: None,
 ) -> CapacityPlan:
     search = _SizeSearch(traffic, scenario, on_replay)
-    min_total = search.min_prefill + scenario.config.min_decode
+    min_total = search.min_prefill + scenario.sizing.min_decode
     too_few, enough = min_total - 1, max_workers + 1
     total = min(max(search.initial_total, min_total), max_workers)
     while enough - too_few > 1:
@@ -54,14 +54,14 @@ def plan_capacity(
             enough = total
         else:
             too_few = total
-        # Far too few workers make long queues, which are slow to replay.
-        total = min(math.ceil(1.5 * total), max_workers) if enough > max_workers else enough
-        total = total if enough > max_workers else max((too_few + enough) // 2, int(0.7 * enough))
+        if enough > max_workers:
+            total = min(math.ceil(1.5 * total), max_workers)
+        else:  # Shrink by 30% at most: far too few workers make long queues, which replay slowly.
+            total = max((too_few + enough) // 2, int(0.7 * enough))
     if enough < max_workers:  # Try one larger size, so that the plot shows what it would gain.
         search.best_split(min(max_workers, max(enough + 1, round(1.25 * enough))))
-    return CapacityPlan(
-        search.sizes.get(enough), [size for _, size in sorted(search.sizes.items())]
-    )
+    tried = [size for _, size in sorted(search.sizes.items())]
+    return CapacityPlan(search.sizes.get(enough), tried)
 
 
 @dataclass(slots=True)
@@ -78,7 +78,7 @@ class _SizeSearch:
         worker = WorkerCapacity(timing, timing, scenario.max_num_seqs, scenario.kv_cache_tokens)
         try:
             needs = required_workers(
-                self._mean_traffic(), worker, scenario.config.targets, num_prefill=1, num_decode=1
+                self._mean_traffic(), worker, scenario.sizing.targets, num_prefill=1, num_decode=1
             )
         except TargetOutOfReach:  # This estimate ignores caching, so a replay may still succeed.
             return
@@ -89,14 +89,13 @@ class _SizeSearch:
     def min_prefill(self) -> int:
         """Prefill workers are required only if every prompt must be disaggregated."""
         is_needed = self.scenario.router.disaggregation == "always"
-        return self.scenario.config.min_prefill if is_needed else 0
+        return self.scenario.sizing.min_prefill if is_needed else 0
 
     def best_split(self, total: int) -> ClusterSize:
         """Hill-climb from the previous best share of prefill workers, and also try none at all."""
         scenario, tried = self.scenario, dict[int, ClusterSize]()
-        max_prefill = (
-            0 if scenario.router.disaggregation == "never" else total - scenario.config.min_decode
-        )
+        disaggregates = scenario.router.disaggregation != "never"
+        max_prefill = total - scenario.sizing.min_decode if disaggregates else 0
         allowed = range(self.min_prefill, max_prefill + 1)
 
         def score(prefill: int) -> tuple[float, float]:
@@ -109,9 +108,7 @@ class _SizeSearch:
         current = min(max(round(self.prefill_share * total), allowed[0]), max_prefill)
         stride = 0 if scenario.autoscales else max(1, total // 8)
         while stride and score(current)[0] < 1:
-            near = [
-                each for each in (current, current - stride, current + stride) if each in allowed
-            ]
+            near = [n for n in (current, current - stride, current + stride) if n in allowed]
             best = max(near, key=score)
             current, stride = best, stride // 2 if best == current else stride
         self.prefill_share = current / total

@@ -30,7 +30,7 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.requests import UNPLANNED, Request, Route, Sampling
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import Timing
-from baton.runtime.traffic_trace import TRACE_BLOCK_SIZE, RecordedRequest, common_block_size
+from baton.runtime.traffic_trace import RecordedRequest, common_block_size
 
 _ROOT = b"replay"
 
@@ -45,7 +45,7 @@ class Scenario:
     router: RouterSettings
     speedup: float = 1.0
     sends_kv_events: bool = True
-    config: AutoscaleConfig = field(default_factory=AutoscaleConfig)  # Its targets define goodput.
+    sizing: AutoscaleConfig = field(default_factory=AutoscaleConfig)  # Its targets define goodput.
     autoscales: bool = False  # Whether roles switch. The total number of workers is fixed.
     merges_steps: bool = True  # This speeds up the replay without changing its results.
 
@@ -63,10 +63,9 @@ class _RecordedSequence(Sequence):
 
     def append(self, token: int) -> None:
         super().append(token)
-        if len(self.tokens) % self.block_size == 0 and len(self.hashes) <= len(
-            self.recorded_hashes
-        ):
-            self.hashes[-1] = self.recorded_hashes[len(self.hashes) - 1]
+        num_blocks = len(self.hashes)
+        if len(self.tokens) % self.block_size == 0 and num_blocks <= len(self.recorded_hashes):
+            self.hashes[-1] = self.recorded_hashes[num_blocks - 1]
 
 
 def replay(traffic: SequenceOf[RecordedRequest], scenario: Scenario) -> Summary:
@@ -81,7 +80,7 @@ def replay(traffic: SequenceOf[RecordedRequest], scenario: Scenario) -> Summary:
 
 
 class Simulation:
-    def __init__(self, scenario: Scenario, block_size: int = TRACE_BLOCK_SIZE) -> None:
+    def __init__(self, scenario: Scenario, block_size: int) -> None:
         self._scenario, self._clock, self._block_size = scenario, VirtualClock(), block_size
         self._fingerprint = Fingerprint("replay", "", "", "", block_size)
         self._router = Router(scenario.router, Random(0))
@@ -105,7 +104,7 @@ class Simulation:
         self._clock.run()
         assert len(self._outcomes) == len(traffic)
         summary = summarize(
-            self._outcomes, self._prefill_busy(), scenario.timing, scenario.config.targets
+            self._outcomes, self._prefill_busy(), scenario.timing, scenario.sizing.targets
         )
         return replace(summary, role_switches=self._num_switches)
 
@@ -113,13 +112,12 @@ class Simulation:
         end_ms = max(outcome.first_token_ms for outcome in self._outcomes)
         spans = pairwise([*self._prefill_pool, (end_ms, 0)])
         offered_ms = sum(size * (until_ms - since_ms) for (since_ms, size), (until_ms, _) in spans)
-        return (
-            sum(w.prefill_busy_ms for w in self._workers.values()) / offered_ms if offered_ms else 0
-        )
+        busy_ms = sum(worker.prefill_busy_ms for worker in self._workers.values())
+        return busy_ms / offered_ms if offered_ms else 0
 
     def _autoscale(self) -> Process:
         scenario, clock, workers = self._scenario, self._clock, self._workers
-        autoscaler = Autoscaler(scenario.config)
+        autoscaler = Autoscaler(scenario.sizing)
         limits = scenario.max_num_seqs, scenario.kv_cache_tokens
         disaggregates = scenario.router.disaggregation != "never"
         while self._is_arriving:
@@ -127,16 +125,15 @@ class Simulation:
                 WorkerSnapshot(name, w.role, w.load(), w.timing, *limits)
                 for name, w in workers.items()
             ]
-            for name, role in autoscaler.decide(
-                snapshots, clock.now_ms, disaggregates
-            ).switches.items():
+            decision = autoscaler.decide(snapshots, clock.now_ms, disaggregates)
+            for name, role in decision.switches.items():
                 workers[name].change_role(role)
                 self._num_switches += 1
                 size = sum(worker.role == "prefill" for worker in workers.values())
                 self._prefill_pool.append((clock.now_ms, size))
             # Skip the polls of an idle period, which in a traffic trace could last years.
             is_idle = not any(each.load.running or each.load.waiting for each in snapshots)
-            next_ms = clock.now_ms + scenario.config.window_ms / POLLS_PER_WINDOW
+            next_ms = clock.now_ms + scenario.sizing.window_ms / POLLS_PER_WINDOW
             yield clock.until(max(next_ms, self._next_arrival_ms if is_idle else 0))
 
     def _add_worker(self, role: Role) -> None:
@@ -155,9 +152,8 @@ class Simulation:
 
     def _arrive(self, traffic: SequenceOf[RecordedRequest]) -> Process:
         for number, recorded in enumerate(traffic):
-            self._next_arrival_ms = (
-                recorded.timestamp - traffic[0].timestamp
-            ) / self._scenario.speedup
+            offset_ms = recorded.timestamp - traffic[0].timestamp
+            self._next_arrival_ms = offset_ms / self._scenario.speedup
             yield self._clock.until(self._next_arrival_ms)
             self._clock.start(self._serve(number, recorded))
         self._is_arriving = False
@@ -197,11 +193,8 @@ class Simulation:
         first_token_ms = self._clock.now_ms
         yield from self._finish(decode, sequence)
         times_ms = arrived_ms, first_token_ms, self._clock.now_ms
-        self._outcomes.append(
-            RequestOutcome(
-                length, sequence.num_cached or 0, request.max_tokens, plan.chosen, *times_ms
-            )
-        )
+        counts = length, sequence.num_cached or 0, request.max_tokens
+        self._outcomes.append(RequestOutcome(*counts, plan.chosen, *times_ms))
 
     def _finish(self, worker: VirtualWorker, sequence: _RecordedSequence) -> Process:
         """Wait for the reply. If its worker switches to prefill, migrate it with its KV."""
@@ -255,31 +248,26 @@ class Simulation:
             yield from self._fetch_kv(worker, sequence, self._workers[source.id], route)
 
     def _fetch_kv(
-        self, worker: VirtualWorker, sequence: Sequence, source_worker: VirtualWorker, route: Route
+        self, worker: VirtualWorker, sequence: Sequence, sender: VirtualWorker, route: Route
     ) -> Process:
         hashes = sequence.reusable_hashes
         if not route.prefill:
-            hashes = hashes[: len(source_worker.scheduler.pool.match(hashes))]
-        lease = Sequence(
-            [0] * len(hashes) * self._block_size, self._block_size, _ROOT, list(hashes)
-        )
-        source_request = (
-            (sequence.id, replace(route, prefill=None)) if route.prefill else ("", UNPLANNED)
-        )
-        self._clock.start(self._admit(source_worker, lease, *source_request))
+            hashes = hashes[: len(sender.scheduler.pool.match(hashes))]
+        # The sender holds the blocks in a sequence of its own. A prefill worker also computes them.
+        lease = Sequence([0] * len(hashes) * self._block_size, self._block_size, _ROOT, hashes[:])
+        if route.prefill:
+            self._clock.start(self._admit(sender, lease, sequence.id, replace(route, prefill=None)))
+        else:
+            self._clock.start(self._admit(sender, lease, "", UNPLANNED))
 
         buffer = ReceiveBuffer(sequence, worker.scheduler, worker.wake)
         while sequence.num_full_blocks < len(hashes):
-            yield from source_worker.until(
-                lease, lambda: lease.num_full_blocks > sequence.num_full_blocks
-            )
+            yield from sender.until(lease, lambda: lease.num_full_blocks > sequence.num_full_blocks)
             num_blocks, cached = lease.num_full_blocks - sequence.num_full_blocks, lease.num_cached
-            start_ms = max(
-                self._clock.now_ms, source_worker.sends_until_ms, worker.receives_until_ms
-            )
+            start_ms = max(self._clock.now_ms, sender.sends_until_ms, worker.receives_until_ms)
             end_ms = start_ms + worker.timing.transfer_ms(num_blocks * self._block_size)
-            source_worker.sends_until_ms = worker.receives_until_ms = end_ms
+            sender.sends_until_ms = worker.receives_until_ms = end_ms
             yield self._clock.until(end_ms)
             buffer.accept(num_blocks, cached or 0)
-        source_worker.remove(lease)
+        sender.remove(lease)
         buffer.close()

@@ -40,13 +40,8 @@ class Conversation:
     async def _stream_answer(self, question: str) -> None:
         turns, texts = [*self.turns, {"role": "user", "content": question}], list[str]()
         body = self.fields | {"messages": self.system_messages + turns}
-        started_s, first_s, usage, finish_reason, has_reasoned = (
-            time.monotonic(),
-            0.0,
-            None,
-            None,
-            False,
-        )
+        started_s, first_s = time.monotonic(), 0.0
+        usage, finish_reason, has_reasoned = None, None, False
         try:
             async with aclosing(self.server.stream_chat(body)) as chunks:
                 async for chunk in chunks:

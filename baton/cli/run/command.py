@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from baton.cli.arguments import number, parse_url
+from baton.cli.arguments import number
 from baton.cli.flags import parse_command
 from baton.cli.run.batch import Batch, open_batch, run_batch
 from baton.cli.run.chat import CHAT_HELP, Conversation, run_chat
@@ -64,10 +64,9 @@ def _question(prompt: str | None) -> str | None:
     is_piped = sys.stdin is not None and not sys.stdin.isatty()
     if prompt is None and not is_piped:
         return None
+    content = sys.stdin.buffer.read() if is_piped else b""
     try:
-        piped = (
-            sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n") if is_piped else ""
-        )
+        piped = content.decode("utf-8-sig").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise SettingsError(f"standard input is not UTF-8 text (at byte {error.start})") from error
     if not (question := "\n\n".join(filter(None, [prompt, piped.strip()]))):
@@ -107,7 +106,6 @@ def _progress_message(batch: Batch, output: Path | None) -> str:
 def _open_server(settings: RunSettings, url: str | None) -> Iterator[Server]:
     with ExitStack() as stack:
         if url:
-            parse_url(url)
             server = Server(url, next(iter(settings.api_key), None), settings.model)
         else:
             from baton.cli.run.local import serving_locally  # This import loads the engine.

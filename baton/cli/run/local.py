@@ -29,10 +29,7 @@ def serving_locally(settings: RunSettings) -> Iterator[tuple[str, str]]:
         raise SetupError(f"--engine {settings.engine} is for `baton serve` and for workers")
     key = secrets.token_hex(24)
     with tempfile.TemporaryDirectory(prefix="baton-") as folder:
-        shared = {
-            "discovery_dir": Path(folder),
-            "cluster_secret": secrets.token_hex(32),
-        }
+        shared = {"discovery_dir": Path(folder), "cluster_secret": secrets.token_hex(32)}
         with Console(stderr=True).status("Loading the model"):
             worker = prepare_worker(
                 KvWorkerSettings.take_from(settings, kv_transport="tcp", **shared), "decode"
