@@ -1,32 +1,40 @@
-# docs/guides/kubernetes.md explains these. No image is published, so build and push the Dockerfile's.
+# The reference for the chart's values. docs/guides/kubernetes.md shows how to use them.
+
+# No image is published, so build the Dockerfile and push it to your own registry.
 image:
   repository: baton
-  tag: ""  # Empty: the chart's appVersion.
+  tag: ""  # If empty, the chart's appVersion.
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 models:
-  - name: smol  # For Kubernetes objects.
+  - name: smol  # Used in the names of Kubernetes objects.
     model: HuggingFaceTB/SmolLM2-135M-Instruct
-    # servedName: what clients call it. Unset: `model`.
-    # worker, prefill, decode: each takes the keys of `worker` below, and the later wins.
-    # embed: the same, in their place, for an embedding model or a reranker. It inherits
-    #   neither settings nor nodes.
+    # Optional keys:
+    # servedName: the model's name in the API. The default is `model`.
+    # worker, prefill, decode: each takes the keys of the top-level `worker`. A pool starts from
+    #   the top-level `worker`, then applies this model's `worker`, then its `prefill` or `decode`.
+    # embed: in place of those three, for an embedding model or a reranker. It takes the same keys,
+    #   but has no `nodes` and does not inherit `settings`.
     # autoscale: this model's own ttftMs, itlMs, minPrefill, minDecode and maxWorkers.
 
-# The defaults of every pool.
+# The defaults for every pool of workers.
 worker:
   replicas: 1
-  nodes: 1  # Pods that make up one worker.
-  gpus: 0  # For each pod.
+  # The number of pods that make up one worker. With more than one, each worker is a StatefulSet,
+  # and its ranks are divided among the pods. Ranks need torch, which the cpu image lacks.
+  nodes: 1
+  # GPUs for each pod. They need the Dockerfile's nvidia or rocm target as `image`, and a pod whose
+  # image cannot use them fails. The nvidia image also finds the driver where GKE mounts it.
+  gpus: 0
   gpuResource: nvidia.com/gpu
-  rdmaResource: ""  # As a device plugin names it, such as rdma/hca_shared_devices_a.
-  loadTimeoutSeconds: 1800  # To download and load the model.
+  rdmaResource: ""  # An RDMA device, as its device plugin names it: rdma/hca_shared_devices_a, say.
+  loadTimeoutSeconds: 1800  # How long a pod may take to download and load the model.
   sharedMemory: 2Gi
-  image: ""  # A whole name, where a pool needs another, as for GPUs.
-  runtimeClassName: ""  # Such as nvidia, where that is not the default runtime of the nodes.
-  groups: []  # Ids of the host's groups that own the devices, as video and render do for ROCm.
-  settings: {}  # Keys of docs/settings.md, such as tensor_parallel_size.
+  image: ""  # A full image name with its tag, for a pool that needs another image.
+  runtimeClassName: ""  # Set it to nvidia where that is not the nodes' default runtime, as on k3s.
+  groups: []  # Ids of the host's groups that own the devices. ROCm needs video and render.
+  settings: {}  # Config keys from docs/settings.md, such as tensor_parallel_size.
   env: {}
   resources: {requests: {cpu: "1", memory: 2Gi}}
   podAnnotations: {}
@@ -44,58 +52,78 @@ frontend:
   affinity: {}
 
 router:
-  enabled: true  # Without it, each frontend plans alone.
+  enabled: true  # If false, each frontend routes requests by itself.
   resources: {requests: {cpu: 500m, memory: 512Mi}}
 
-policy: {}  # The [router] table. A change takes effect without a restart.
+# The config file's [router] table, kept in a ConfigMap. After `helm upgrade`, a change takes effect
+# without a restart, once the kubelet has copied it.
+policy: {}
+# How long a terminating pod has to hand over its requests. Disruption budgets let one pod of each
+# pool go at a time.
 drainSeconds: 30
-env: {}  # For all of Baton's containers, such as OTEL_EXPORTER_OTLP_ENDPOINT.
+env: {}  # Variables for all of Baton's containers, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 clusterDomain: cluster.local
 
-# Without a claim, each pod downloads its model to a volume of its own.
+# A claim that all workers share. It is mounted at /models and holds the Hugging Face cache, and
+# `model` may be a path in it. Without one, each pod downloads its model to a volume of its own.
 modelVolume:
   existingClaim: ""
-  size: ""  # Makes a claim, which all workers share.
-  storageClass: ""
+  size: ""  # Give a size to have the chart create the claim.
+  storageClass: ""  # It must offer ReadWriteMany, which the default class of most clouds does not.
   accessMode: ReadWriteMany
 
 secrets:
-  # One of your own, with cluster-secret and admin-key, and perhaps api-key, hf-token,
-  # etcd-username, etcd-password and nats-server. Otherwise the first two are made at random.
+  # Your own Secret. It must have cluster-secret and admin-key, and may have api-key, hf-token,
+  # etcd-username, etcd-password and nats-server. Without it, the chart generates the first two.
   existingSecret: ""
   apiKey: ""
   hfToken: ""
 
+# The chart's own etcd and NATS are single pods that store nothing. Serving continues while one of
+# them restarts.
 etcd:
-  endpoints: []  # Of an existing one. Empty: the chart runs its own.
+  endpoints: []  # The endpoints of an existing etcd. If empty, the chart runs its own.
   image: baton-etcd:0.1.0  # The Dockerfile's etcd target.
   resources: {requests: {cpu: 100m, memory: 128Mi}}
 
 nats:
-  servers: []  # Likewise. [secret] takes them from nats-server in the existing secret.
+  # Existing NATS servers. If empty, the chart runs its own. The value [secret] reads them from
+  # nats-server in secrets.existingSecret.
+  servers: []
   image: nats:2.11.8-alpine
   resources: {requests: {cpu: 100m, memory: 64Mi}}
 
 networkPolicy:
   enabled: true
-  clients: []  # Peers that may call the API. Empty: any.
-  monitors: []  # Peers that may read metrics, where `clients` is not empty.
+  clients: []  # NetworkPolicy peers that may call the API. If empty, anyone may.
+  monitors: []  # Further peers that may read metrics, when `clients` is not empty.
 
+# Frontends publish the workers' metrics along with their own.
 prometheus:
-  annotations: false  # prometheus.io/scrape
-  podMonitor: false  # For the Prometheus operator.
-  labels: {}  # Of the PodMonitor.
+  annotations: false  # Add prometheus.io/scrape annotations.
+  podMonitor: false  # Create a PodMonitor for the Prometheus operator.
+  labels: {}  # The PodMonitor's labels.
 
+# Each model gets an autoscaler, which Prometheus must scrape. Under a scaler, all of a model's
+# workers are one Deployment, configured by `worker` and `decode`, so leave out its `prefill`. A pod
+# starts as a decode worker, and the autoscaler assigns its role. The scaler overrides `replicas`:
+# a new release starts with minPrefill plus minDecode pods, and an upgrade with those that run.
 autoscale:
   enabled: false
-  scaler: hpa  # Or keda. With none, roles switch and the number of workers stays.
-  prometheusUrl: ""  # For keda.
+  # What sets the number of workers:
+  # hpa: follows baton_autoscale_wanted_workers, which an adapter such as prometheus-adapter must
+  #   serve as an external metric, with its `pool` label.
+  # keda: follows the same metric, which KEDA reads from prometheusUrl.
+  # none: the pools keep their `replicas`, and workers only switch roles. This also applies with
+  #   dryRun, and to workers with several `nodes`.
+  scaler: hpa
+  prometheusUrl: ""
   dryRun: false
-  ttftMs: 0  # 0: five times the idle figure.
-  itlMs: 0
+  ttftMs: 0  # The target time to first token. 0 means five times that on an idle cluster.
+  itlMs: 0  # The same for the mean inter-token latency.
   minPrefill: 1
   minDecode: 1
   maxWorkers: 8
   windowSeconds: 10
-  scaleDownSeconds: 300
+  scaleDownSeconds: 300  # After this delay, the number of workers falls by one pod a minute.
   resources: {requests: {cpu: 100m, memory: 128Mi}}

@@ -1,10 +1,10 @@
 {{- define "baton.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-baton" .Release.Name) (contains "baton" .Release.Name) -}}
-{{- if gt (len $name) 22 }}{{ fail (printf "the release's name makes %s, which is over 22 characters" $name) }}{{ end -}}
+{{- if gt (len $name) 22 }}{{ fail (printf "the release's name gives the prefix %s, which is over 22 characters; choose a shorter name" $name) }}{{ end -}}
 {{- $name -}}
 {{- end }}
 
-{{/* These take a list: the root, and a part's name. */}}
+{{/* The next three templates take (list root component), such as (list $ "router"). */}}
 {{- define "baton.selector" -}}
 app.kubernetes.io/name: baton
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
@@ -36,7 +36,7 @@ spec:
       {{- include "baton.selector" . | nindent 6 }}
 {{- end }}
 
-{{/* The root, a part's name, and its port. */}}
+{{/* A Service. Takes (list root component port). */}}
 {{- define "baton.service" -}}
 apiVersion: v1
 kind: Service
@@ -52,12 +52,12 @@ spec:
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
-{{/* The root, and values that may say where the pod goes. */}}
+{{/* The common part of a pod spec. Takes (list root values), where values may have nodeSelector and the like. */}}
 {{- define "baton.pod" -}}
 {{- $root := first . -}}
 automountServiceAccountToken: false
-enableServiceLinks: false  # A service's BATON_* variables could pass for settings.
-shareProcessNamespace: true  # So that no service is process 1, which signals pass by.
+enableServiceLinks: false  # The BATON_* variables of a Service could be mistaken for settings.
+shareProcessNamespace: true  # So that Baton is not PID 1, which ignores signals that it has no handler for.
 terminationGracePeriodSeconds: {{ add $root.Values.drainSeconds 15 }}
 securityContext:
   runAsNonRoot: true
@@ -82,7 +82,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{/* The root, an image, and resources. */}}
+{{/* The common part of a container. Takes (list root image resources). */}}
 {{- define "baton.container" -}}
 image: {{ index . 1 | default (include "baton.image" (first .)) | quote }}
 imagePullPolicy: {{ (first .).Values.image.pullPolicy }}
@@ -93,7 +93,7 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* A value as Kubernetes must be given it, or it would fill in $(NAME). */}}
+{{/* A value as text, with $ escaped so that Kubernetes does not expand $(NAME). */}}
 {{- define "baton.text" -}}
 {{- kindIs "string" . | ternary (toString .) (toJson .) | replace "$" "$$" -}}
 {{- end }}
@@ -111,7 +111,7 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* The root, a map of plain variables, and the keys of the secret that it reads. */}}
+{{/* A container's variables. Takes (list root plainVariables secretKeys). */}}
 {{- define "baton.env" -}}
 {{- $root := first . -}}
 {{- $plain := dict "HOME" "/tmp" "BATON_HOST" "0.0.0.0" "BATON_DRAIN_TIMEOUT" $root.Values.drainSeconds -}}
@@ -130,7 +130,7 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* Which of etcd and nats the chart both runs and makes credentials for, as JSON. */}}
+{{/* A JSON list of those of etcd and nats that the chart runs and generates credentials for. */}}
 {{- define "baton.guarded" -}}
 {{- $names := list -}}
 {{- if not .Values.secrets.existingSecret }}
@@ -140,7 +140,7 @@ securityContext:
 {{- toJson $names -}}
 {{- end }}
 
-{{/* The root, and etcd or nats. These give list items: the files that it takes, if any. */}}
+{{/* The mount and the volume for the credentials of "etcd" or "nats", if it has any. Both take (list root name). */}}
 {{- define "baton.credentialsMount" -}}
 {{- if has (last .) (include "baton.guarded" (first .) | fromJsonArray) -}}
 - {name: credentials, mountPath: /credentials, readOnly: true}
@@ -159,7 +159,7 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* As baton.env, for a service that joins the cluster. */}}
+{{/* Like baton.env, plus the secret and the addresses that a service needs to join the cluster. */}}
 {{- define "baton.clusterEnv" -}}
 {{- $root := first . -}}
 {{- $plain := deepCopy (index . 1) -}}
@@ -179,7 +179,7 @@ securityContext:
 {{- include "baton.env" (list $root $plain $keys) }}
 {{- end }}
 
-{{/* Kubernetes' own gRPC probe cannot speak TLS. This takes the seconds allowed for starting. */}}
+{{/* Probes that run baton.probe, because Kubernetes' own gRPC probe has no TLS. Takes the seconds allowed for startup. */}}
 {{- define "baton.grpcProbes" -}}
 {{- $check := dict "exec" (dict "command" (list "python" "-m" "baton.probe" "127.0.0.1:7000")) "timeoutSeconds" 10 -}}
 startupProbe: {{ merge (dict "periodSeconds" 5 "failureThreshold" (div (add . 4) 5)) $check | toJson }}
@@ -194,7 +194,7 @@ prometheus.io/port: {{ last . | quote }}
 {{- end }}
 {{- end }}
 
-{{/* The root and a model. Gives, as JSON, its pools by role and its autoscaling, if it has any. */}}
+{{/* A model's merged values as JSON: its pools by role, its autoscaling and its served name. Takes (list root model). */}}
 {{- define "baton.model" -}}
 {{- $values := (first .).Values -}}
 {{- $model := last . -}}

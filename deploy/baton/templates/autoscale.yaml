@@ -3,7 +3,7 @@
 {{- $made := include "baton.model" (list $ $model) | fromJson }}
 {{- with $made.scaling }}
 {{- $part := list $ (printf "%s-autoscale" $model.name) }}
-{{- /* Its metric's label. A model's own name may not be a valid one for Kubernetes. */}}
+{{- /* The pool label of its metrics. The served name may not be a valid label value. */}}
 {{- $label := printf "%s-%s" $model.name (printf "%s/%s" $.Release.Namespace $name | sha256sum | trunc 8) }}
 {{- $settings := dict "pool_label" $label "autoscale_model" $made.servedName "min_prefill" .minPrefill "min_decode" .minDecode "autoscale_window" .windowSeconds "dry_run" .dryRun }}
 {{- with .ttftMs }}{{ $_ := set $settings "ttft_ms" . }}{{ end }}
@@ -22,7 +22,7 @@ spec:
     metadata:
       labels:
         {{- include "baton.selector" $part | nindent 8 }}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8001"}  # A scaler needs it.
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8001"}  # The scaler needs these metrics.
     spec:
       {{- include "baton.pod" (list $ $.Values.frontend) | nindent 6 }}
       containers:
@@ -76,7 +76,7 @@ spec:
         serverAddress: {{ .prometheusUrl | quote }}
         query: max(baton_autoscale_wanted_workers{pool="{{ $label }}"})
         threshold: "1"
-        ignoreNullValues: "false"  # No figure means to hold still, and not 0.
+        ignoreNullValues: "false"  # A missing value must keep the current size, and not count as 0.
 {{- end }}
 {{- end }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- /* What the schema cannot say. */}}
+{{- /* Checks of the values that values.schema.json cannot express. */}}
 {{- if regexMatch ":[^/]*$" .Values.image.repository }}{{ fail "image.repository has a tag; give that as image.tag" }}{{ end }}
 {{- $names := list }}
 {{- $served := list }}
@@ -31,7 +31,7 @@
 {{- if has $made.servedName $served }}{{ fail (printf "models: two are served as %s, and only one could be autoscaled; set servedName" $made.servedName) }}{{ end }}
 {{- $served = append $served $made.servedName }}
 {{- if lt (int .maxWorkers) (add .minPrefill .minDecode) }}
-{{- fail (printf "autoscale.maxWorkers of %s is under minPrefill plus minDecode" $model.name) }}
+{{- fail (printf "autoscale.maxWorkers of %s is less than minPrefill plus minDecode" $model.name) }}
 {{- end }}
 {{- if and (eq .scaler "keda") (not .prometheusUrl) }}{{ fail "autoscale.prometheusUrl is needed for keda" }}{{ end }}
 {{- end }}

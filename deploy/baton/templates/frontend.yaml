@@ -15,7 +15,7 @@ spec:
       labels:
         {{- include "baton.selector" $part | nindent 8 }}
       annotations:
-        baton/api-key: {{ sha256sum (print $name .Values.secrets.apiKey) | trunc 4 | quote }}  # A new one needs new pods.
+        baton/api-key: {{ sha256sum (print $name .Values.secrets.apiKey) | trunc 4 | quote }}  # Restarts the pods when the key changes.
         {{- include "baton.scraped" (list . 8000) | indent 8 }}
     spec:
       {{- include "baton.pod" (list . $own) | nindent 6 }}
@@ -36,11 +36,11 @@ spec:
           readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /live, port: http}, timeoutSeconds: 10, failureThreshold: 6}
           lifecycle:
-            preStop: {exec: {command: [sleep, "5"]}}  # Until the Service has stopped sending it requests.
+            preStop: {exec: {command: [sleep, "5"]}}  # Waits for the Service to stop sending requests here.
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             {{- include "baton.credentialsMount" (list . "etcd") | nindent 12 }}
-            - {name: policy, mountPath: /etc/baton, readOnly: true}  # With a subPath it would never change.
+            - {name: policy, mountPath: /etc/baton, readOnly: true}  # No subPath, because such a mount is never updated.
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- include "baton.credentialsVolume" (list . "etcd") | nindent 8 }}
@@ -57,7 +57,8 @@ spec:
     {{- include "baton.selector" $part | nindent 4 }}
   ports: [{name: http, port: {{ $own.service.port }}, targetPort: http}]
 ---
-# For operators and autoscalers, who need a frontend most when it has no workers and is not ready.
+# A second Service for operators and autoscalers, who must reach a frontend even when it has no
+# workers and so is not ready.
 apiVersion: v1
 kind: Service
 metadata:

@@ -9,7 +9,7 @@ spec:
   podSelector: {matchLabels: {{ toJson $all }}}
   policyTypes: [Ingress]
   ingress:
-    # On any port, since KV and ranks take free ones.
+    # Any port is allowed, because KV transfers and ranks pick free ports.
     - from: [{podSelector: {matchLabels: {{ toJson $all }}}}]
     # Only frontends and autoscalers have a port of this name.
     - ports: [{port: http}]

@@ -5,7 +5,7 @@ kind: Deployment
 metadata:
   {{- include "baton.metadata" $part | nindent 2 }}
 spec:
-  replicas: 1  # While it is away, frontends plan alone.
+  replicas: 1  # While it is down, each frontend routes by itself.
   selector:
     matchLabels:
       {{- include "baton.selector" $part | nindent 6 }}

@@ -1,4 +1,4 @@
-{{- /* One small etcd and one NATS. Neither holds anything that workers do not bring again. */}}
+{{- /* One small etcd and one NATS. They need no storage, because workers register and report again. */}}
 {{- $servers := dict }}
 {{- $guarded := include "baton.guarded" . | fromJsonArray }}
 {{- if not .Values.etcd.endpoints }}
@@ -25,7 +25,7 @@ metadata:
   {{- include "baton.metadata" $part | nindent 2 }}
 spec:
   replicas: 1
-  strategy: {type: Recreate}  # Two at once would each have half of the cluster.
+  strategy: {type: Recreate}  # Two running at once would split the cluster.
   selector:
     matchLabels:
       {{- include "baton.selector" $part | nindent 6 }}

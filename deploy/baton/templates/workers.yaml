@@ -1,4 +1,4 @@
-{{- /* A dict of root, model, servedName, role, pool, labels and, on several hosts, master. */}}
+{{- /* A worker's pod template. Takes a dict of root, model, servedName, role, pool, labels and, for several nodes, master. */}}
 {{- define "baton.workerPod" -}}
 {{- $pool := .pool -}}
 {{- $resources := deepCopy $pool.resources -}}
@@ -8,7 +8,7 @@
 {{- $_ := set $resources "limits" $limits -}}
 {{- $settings := dict "model" .model.model "served_model_name" .servedName "rpc_port" 7000 -}}
 {{- if and $pool.gpus (ne .role "embed") (eq ($pool.settings.engine | default "builtin") "builtin") }}
-{{- /* An image that cannot use the cards would otherwise serve on the CPU. */}}
+{{- /* Without this, an image that cannot use the GPUs would silently serve on the CPU. */}}
 {{- $_ := set $settings "device" "cuda" -}}
 {{- end -}}
 {{- with .master }}
@@ -73,7 +73,7 @@ spec:
   {{- if eq ($made.scaling.scaler | default "none") "none" }}
   replicas: {{ $pool.replicas }}
   {{- else }}
-  {{- /* An upgrade that turns the scaler on would otherwise leave one pod of both pools. */}}
+  {{- /* Without this, an upgrade that turns the scaler on would shrink both pools to one pod in all. */}}
   {{- $running := 0 }}
   {{- range list "prefill" "decode" }}
   {{- with lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s-%s" (include "baton.name" $) $model.name .) }}
@@ -86,7 +86,7 @@ spec:
   {{- end }}
   progressDeadlineSeconds: {{ add $pool.loadTimeoutSeconds 600 }}
   {{- if $pool.gpus }}
-  strategy: {rollingUpdate: {maxUnavailable: 1, maxSurge: 1}}  # There may be no card to spare.
+  strategy: {rollingUpdate: {maxUnavailable: 1, maxSurge: 1}}  # There may be no GPU to spare.
   {{- end }}
   selector:
     matchLabels: {{ toJson $labels }}
@@ -101,7 +101,7 @@ metadata:
   {{- include "baton.metadata" $part | nindent 2 }}
 spec:
   clusterIP: None
-  publishNotReadyAddresses: true  # The first host is not ready until the others have found it.
+  publishNotReadyAddresses: true  # Node 0 is not ready until the other nodes have found it.
   selector: {{ toJson $labels }}
 {{- range $number := until (int $pool.replicas) }}
 {{- $own := merge (dict "baton/worker" (toString $number)) $labels }}
