@@ -1,5 +1,6 @@
 """`from baton import LLM, SamplingParams`."""
 
+import io
 import json
 import signal
 import subprocess
@@ -32,7 +33,9 @@ def llm(tiny_model):
         yield llm
 
 
-def test_a_script_needs_no_main_guard_and_shows_progress(tiny_model, tmp_path):
+def test_a_script_needs_no_main_guard_and_redirected_output_has_no_progress_bar(
+    tiny_model, tmp_path
+):
     (script := tmp_path / "script.py").write_text(SCRIPT)
     ended = subprocess.run(
         [sys.executable, script, tiny_model], capture_output=True, text=True, timeout=100
@@ -40,11 +43,20 @@ def test_a_script_needs_no_main_guard_and_shows_progress(tiny_model, tmp_path):
     assert ended.stdout.splitlines() == [
         f"'{p}' True <class 'str'>" for p in ("the race", "a baton")
     ]
-    assert (ended.returncode, "2/2" in ended.stderr, "Traceback" in ended.stderr) == (
-        0,
-        True,
-        False,
-    )
+    assert ended.returncode == 0
+    assert "Generating" not in ended.stderr
+    assert "Traceback" not in ended.stderr
+
+
+@pytest.mark.parametrize("use_tqdm", [True, False])
+def test_a_terminal_shows_progress_unless_that_is_turned_off(llm, monkeypatch, use_tqdm):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    llm.generate(["the race", "a baton"], SamplingParams(max_tokens=1), use_tqdm=use_tqdm)
+    assert ("2/2" in terminal.getvalue()) == use_tqdm
 
 
 async def test_greedy_tokens_are_those_of_transformers_even_inside_a_running_loop(llm, tiny_model):

@@ -32,7 +32,7 @@ TOKENIZER = with_marks()
 
 
 @cache
-def codec_of(template, tokenizer=TOKENIZER):
+def wrap(template, tokenizer=TOKENIZER):
     return ModelTokenizer(
         TextFiles(tokenizer.to_str(), template, {"eos_token": "</s>"}, frozenset())
     )
@@ -41,8 +41,8 @@ def codec_of(template, tokenizer=TOKENIZER):
 def encode(template, *messages, tokenizer=TOKENIZER, **fields):
     """A text is a user's message."""
     messages = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
-    codec, chat = codec_of(template, tokenizer), Chat(messages, **fields)
-    return codec.encode_chat(chat, 10_000, "messages")
+    model_tokenizer, chat = wrap(template, tokenizer), Chat(messages, **fields)
+    return model_tokenizer.encode_chat(chat, 10_000, "messages")
 
 
 def markers_in(ids, tokenizer=TOKENIZER):

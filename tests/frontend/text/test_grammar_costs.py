@@ -21,14 +21,16 @@ from support.fakes.scripted_model import HELLO
 def error_after(grammar, text):
     vocabulary = LLTokenizer("byte")
     request = Request(id="r", prompt=[1], sampling=Sampling(seed=0), max_tokens=len(text))
-    guided = logits_processor.LogitsProcessor(request, LLMatcher(vocabulary, grammar, log_level=0))
+    processor = logits_processor.LogitsProcessor(
+        request, LLMatcher(vocabulary, grammar, log_level=0)
+    )
     for token in text.encode():
-        guided.apply(logits := np.zeros(vocabulary.vocab_size, np.float32))
-        if guided.error:
+        processor.apply(logits := np.zeros(vocabulary.vocab_size, np.float32))
+        if processor.error:
             assert np.isnan(logits).all()
             break
-        guided.accept_token(token)
-    return guided.error
+        processor.accept_token(token)
+    return processor.error
 
 
 @pytest.mark.parametrize(
@@ -47,7 +49,7 @@ def test_a_large_enum_is_not_too_costly():
 
 
 @pytest.mark.parametrize(
-    ("toolbox", "lane"),
+    ("tool_options", "pool_name"),
     [
         (ToolOptions([Tool("f")]), "short"),
         (ToolOptions([Tool("f", "long " * 10_000)]), "long"),
@@ -55,10 +57,12 @@ def test_a_large_enum_is_not_too_costly():
         (ToolOptions([Tool("f")], must_call=True), "long"),
     ],
 )
-async def test_tools_wait_with_long_prompts_only_if_long_or_bound(monkeypatch, toolbox, lane):
+async def test_tools_wait_with_long_prompts_only_if_long_or_constrained(
+    monkeypatch, tool_options, pool_name
+):
     monkeypatch.setattr(preprocess, "prepare_choices", lambda *_: threading.current_thread().name)
-    assert lane in await TokenizerPool().prepare_choices(
-        None, None, GenerationRequest([Chat(HELLO, toolbox)], "messages"), "r"
+    assert pool_name in await TokenizerPool().prepare_choices(
+        None, None, GenerationRequest([Chat(HELLO, tool_options)], "messages"), "r"
     )
 
 

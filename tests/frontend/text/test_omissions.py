@@ -31,7 +31,7 @@ LATER_SYSTEMS = {
     "refuses": each(when("m.role == 'system' and not loop.first", REFUSE) + TURN),
 }
 ALTERNATING = each(when("(m.role == 'user') != (loop.index0 is even)", REFUSE) + TURN)
-BOX = ToolOptions([Tool("weather")])
+TOOL_OPTIONS = ToolOptions([Tool("weather")])
 
 
 def says(role, content, **more):
@@ -45,19 +45,19 @@ CALLER = says("assistant", "Wait", tool_calls=[CALL])
 RESULT = says("tool", "Rain", tool_call_id="123456789")
 
 
-def render(template, *messages, toolbox=None):
-    return ChatTemplate(template, {}).render(Chat(messages, toolbox))
+def render(template, *messages, tool_options=None):
+    return ChatTemplate(template, {}).render(Chat(messages, tool_options))
 
 
-@pytest.mark.parametrize("habit", LATER_SYSTEMS)
-def test_a_later_system_message_comes_in_its_place_and_changes_nothing_before(habit):
-    template = LATER_SYSTEMS[habit]
+@pytest.mark.parametrize("behaviour", LATER_SYSTEMS)
+def test_a_later_system_message_comes_in_its_place_and_changes_nothing_before(behaviour):
+    template = LATER_SYSTEMS[behaviour]
     assert render(template, RULES, HI, NOTE) == "s:RULES|u:Hi|u:Note|"
     assert render(template, HI, ANSWER, NOTE, NOTE, MORE) == "u:Hi|a:Yes|u:Note\n\nNote|u:More|"
-    before = render(template, RULES, HI, toolbox=BOX)
+    before = render(template, RULES, HI, tool_options=TOOL_OPTIONS)
     assert "RULES" in before
     assert "weather" in before
-    assert render(template, RULES, HI, NOTE, toolbox=BOX) == before + "u:Note|"
+    assert render(template, RULES, HI, NOTE, tool_options=TOOL_OPTIONS) == before + "u:Note|"
 
 
 def test_a_template_that_shows_a_later_system_message_keeps_it_as_one():
@@ -75,7 +75,7 @@ def test_a_system_message_neither_parts_a_call_from_its_result_nor_moves_the_too
     calls = "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}{% endfor %}"
     turn = when("tools and m == last", "{{ tools[0].function.name }};") + calls + TURN
     template = last + each(when("m.role == 'system'", REFUSE) + turn)
-    text = render(template, HI, CALLER, NOTE, RESULT, toolbox=BOX)
+    text = render(template, HI, CALLER, NOTE, RESULT, tool_options=TOOL_OPTIONS)
     assert text == "weather;u:Hi|[TOOL_CALLS]weathera:Wait|t:Rain\n\nNote|"
 
 
@@ -88,7 +88,7 @@ def test_text_beside_calls_goes_before_them_where_a_template_shows_only_the_call
 @pytest.mark.parametrize("shown", ["true", "m.role != 'tool'"])
 def test_tools_calls_and_results_that_a_template_ignores_are_written_as_text(shown):
     template = when("tools", "Use <tool_call>.") + each(TURN, shown)
-    text = render(template, HI, CALLER, RESULT, toolbox=ToolOptions([Tool("clock")]))
+    text = render(template, HI, CALLER, RESULT, tool_options=ToolOptions([Tool("clock")]))
     assert '{"name": "clock"}' in text
     assert 'a:Wait\n<tool_call>\n{"name": "weather", "arguments": {}}\n</tool_call>|' in text
     assert "Rain" in text
@@ -116,9 +116,9 @@ def test_a_message_that_is_only_moved_or_changed_is_not_refused():
 def test_a_chat_with_tools_takes_the_models_template_for_them(mark):
     for_tools = mark + "{{ tools[0].function.name }};" + each(TURN)
     tokenizer = byte_level_tokenizer().to_str()
-    codec = ModelTokenizer(
+    model_tokenizer = ModelTokenizer(
         TextFiles(tokenizer, each(TURN), {}, frozenset(), tool_use_template=for_tools)
     )
-    assert codec.render(Chat([HI])) == "u:Hi|"
-    assert codec.render(Chat([HI], BOX)) == f"{mark}weather;u:Hi|"
-    assert (codec.tool_format == MISTRAL) == bool(mark)
+    assert model_tokenizer.render(Chat([HI])) == "u:Hi|"
+    assert model_tokenizer.render(Chat([HI], TOOL_OPTIONS)) == f"{mark}weather;u:Hi|"
+    assert (model_tokenizer.tool_format == MISTRAL) == bool(mark)

@@ -74,7 +74,7 @@ async def test_json_mode_gives_an_object(pool):
         assert isinstance(json.loads(text), dict)
 
 
-async def test_a_least_length_gives_way_at_the_end_of_a_grammar(pool):
+async def test_min_tokens_gives_way_at_the_end_of_a_grammar(pool):
     assert await sample(pool, n=1, guided_choice=["a"], min_tokens=9) == ["a"]
 
 
@@ -98,7 +98,7 @@ REFUSED = [
     ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice", "exclude"),
     ({"tools": [*TOOLS, UNIQUE_TOOL], "tool_choice": "required"}, "tools[2]", "uniqueItems"),
     ({"tool_choice": "required"}, "tool_choice", "no tools"),
-    ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "tool_choice", "no tool"),
+    ({"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "tool_choice", "not in tools"),
     ({"tools": TOOLS * 2}, "tools", "same name"),
 ]
 
@@ -129,7 +129,7 @@ async def test_other_requests_go_on_while_a_schema_compiles(pool, monkeypatch, m
     assert await asked == [["a"]] * 8
 
 
-async def test_a_death_after_every_third_token_of_a_schema_changes_nothing(tiny_model, tmp_path):
+async def test_a_failover_after_every_third_token_of_a_schema_changes_nothing(tiny_model, tmp_path):
     prompt, fields = (
         random_prompt(40),
         as_format(SCHEMAS[13]) | {"max_tokens": 200, "presence_penalty": 1},

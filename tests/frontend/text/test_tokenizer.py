@@ -1,7 +1,9 @@
+"""Encoding prompts, and decoding replies as they stream, with stop strings."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoTokenizer
 
 from baton.frontend.text.output.deltas import OutputDelta
@@ -29,12 +31,12 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def codec_of(tokenizer):
+def wrap(tokenizer):
     return ModelTokenizer(TextFiles(tokenizer.to_str(), None, {}, frozenset()))
 
 
 BYTES, PIECES = byte_level_tokenizer(), sentencepiece_tokenizer()
-CODECS = {BYTES: codec_of(BYTES), PIECES: codec_of(PIECES)}
+MODEL_TOKENIZERS = {BYTES: wrap(BYTES), PIECES: wrap(PIECES)}
 
 
 def ids(text, tokenizer=BYTES):
@@ -42,13 +44,13 @@ def ids(text, tokenizer=BYTES):
 
 
 def streamed(tokens, tokenizer=BYTES, continues_prompt=False):
-    detokenizer = CODECS[tokenizer].detokenizer(continues_prompt=continues_prompt)
+    detokenizer = MODEL_TOKENIZERS[tokenizer].detokenizer(continues_prompt=continues_prompt)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
-@pytest.mark.parametrize("tokenizer", CODECS, ids=["byte-level", "sentencepiece"])
+@pytest.mark.parametrize("tokenizer", MODEL_TOKENIZERS, ids=["byte-level", "sentencepiece"])
 @given(text=st.text("ab é日本🙂\n"))
-def test_streamed_text_is_the_text_and_no_piece_holds_half_a_character(tokenizer, text):
+def test_streamed_text_is_the_text_and_no_chunk_holds_half_a_character(tokenizer, text):
     assert "".join(streamed(ids(text, tokenizer), tokenizer)) == text
 
 
@@ -58,7 +60,7 @@ def test_any_tokens_stream_to_what_they_decode_to(tokens):
 
 
 @given(st.lists(st.sampled_from(range(5)), max_size=8), st.booleans())
-def test_a_token_is_spelled_by_its_place_and_not_by_an_earlier_reply(tokens, continues_prompt):
+def test_a_token_is_decoded_by_its_position_and_not_by_an_earlier_reply(tokens, continues_prompt):
     prompt = ids("b", PIECES) * continues_prompt
     expected = PIECES.decode(prompt + tokens).removeprefix(PIECES.decode(prompt))
     assert "".join(streamed(tokens, PIECES, continues_prompt)) == expected
@@ -69,8 +71,8 @@ def test_a_character_cut_by_the_limit_becomes_a_replacement():
 
 
 def test_bytes_that_are_no_character_are_not_held_for_ever():
-    pieces = streamed(ids("𝄞")[1:2] * 50)
-    assert ("".join(pieces), pieces[-1]) == ("\ufffd" * 50, "\ufffd" * 3)
+    chunks = streamed(ids("𝄞")[1:2] * 50)
+    assert ("".join(chunks), chunks[-1]) == ("\ufffd" * 50, "\ufffd" * 3)
 
 
 def test_a_completion_keeps_its_first_space_and_a_chat_reply_does_not():
@@ -79,10 +81,10 @@ def test_a_completion_keeps_its_first_space_and_a_chat_reply_does_not():
 
 
 @given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", max_size=4), max_size=3))
-def test_a_stop_falls_in_the_same_place_however_the_text_is_cut(pieces, stops):
-    matcher, sent, text = StopMatcher(stops), "", "".join(pieces)
-    for piece in pieces:
-        sent += "" if matcher.matched else matcher.push(piece)
+def test_a_stop_falls_in_the_same_place_however_the_text_is_cut(chunks, stops):
+    matcher, sent, text = StopMatcher(stops), "", "".join(chunks)
+    for chunk in chunks:
+        sent += "" if matcher.matched else matcher.push(chunk)
     sent += matcher.flush()
     for end in range(len(text) + 1):
         if lengths := [len(stop) for stop in stops if stop and text[:end].endswith(stop)]:
@@ -92,14 +94,14 @@ def test_a_stop_falls_in_the_same_place_however_the_text_is_cut(pieces, stops):
 
 
 def reply_to(*texts, stops, finish_reason=None):
-    reply = OutputProcessor(CODECS[BYTES].detokenizer(continues_prompt=False), stops)
+    reply = OutputProcessor(MODEL_TOKENIZERS[BYTES].detokenizer(continues_prompt=False), stops)
     finishes = [None] * (len(texts) - 1) + [finish_reason]
     return [reply.push(Output("", ids(t), f)) for t, f in zip(texts, finishes, strict=True)], reply
 
 
 def test_a_stop_string_over_three_steps_is_never_sent():
-    pieces, reply = reply_to("ok E", "ND", "!x", stops=["END!"])
-    assert pieces == [OutputDelta("ok "), OutputDelta(""), OutputDelta("", "stop")]
+    chunks, reply = reply_to("ok E", "ND", "!x", stops=["END!"])
+    assert chunks == [OutputDelta("ok "), OutputDelta(""), OutputDelta("", "stop")]
     assert reply.tokens == ids("ok E") + ids("ND") + ids("!")
 
 
@@ -110,8 +112,8 @@ def test_held_text_is_released_when_the_match_fails_or_the_reply_ends():
 
 
 def test_the_token_that_ends_a_reply_is_counted_and_not_shown():
-    pieces, reply = reply_to("x", "Q", stops=[], finish_reason="stop")
-    assert (pieces, len(reply.tokens)) == ([OutputDelta("x"), OutputDelta("", "stop")], 2)
+    chunks, reply = reply_to("x", "Q", stops=[], finish_reason="stop")
+    assert (chunks, len(reply.tokens)) == ([OutputDelta("x"), OutputDelta("", "stop")], 2)
 
 
 MESSAGES = [{"role": "system", "content": "<b>é</b> {{ 1 }}"}, {"role": "user", "content": "日本"}]
@@ -126,15 +128,27 @@ FANCY = """{{ bos_token }}
 
 @pytest.mark.parametrize("template", [None, FANCY])
 def test_prompts_have_one_bos_and_the_ids_of_transformers(tiny_model, template):
-    codec = ModelTokenizer(load_text_files(ModelFolder(tiny_model), template))
+    model_tokenizer = ModelTokenizer(load_text_files(ModelFolder(tiny_model), template))
     oracle = AutoTokenizer.from_pretrained(tiny_model)
-    chat = codec.encode(codec.render(Chat(MESSAGES)), 1000, "messages", add_special_tokens=False)
+    chat = model_tokenizer.encode(
+        model_tokenizer.render(Chat(MESSAGES)), 1000, "messages", add_special_tokens=False
+    )
     assert chat == oracle.apply_chat_template(
         MESSAGES, chat_template=template, add_generation_prompt=True, return_dict=False
     )
     assert (chat.count(BOS), chat.count(EOS)) == (1, template is not None)
-    assert codec.encode("the race", 1000, "prompt", True) == oracle("the race").input_ids
-    assert codec.encode("", 1000, "prompt", True) == [BOS]
+    assert model_tokenizer.encode("the race", 1000, "prompt", True) == oracle("the race").input_ids
+    assert model_tokenizer.encode("", 1000, "prompt", True) == [BOS]
+
+
+@pytest.mark.parametrize("text", ["", "a", "the race"])
+def test_a_chat_gets_the_special_tokens_on_both_sides_if_asked(text):
+    tokenizer, ends = Tokenizer.from_str(BYTES.to_str()), [("<s>", BOS), ("</s>", EOS)]
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=ends)
+    files = TextFiles(tokenizer.to_str(), "{{ messages[0].content }}", {}, frozenset())
+    chat = Chat([{"role": "user", "content": text}])
+    tokens = ModelTokenizer(files).encode_chat(chat, 100, "messages", add_special_tokens=True)
+    assert tokens == [BOS, *ids(text), EOS]
 
 
 def test_truncation_left_in_a_tokenizer_cuts_no_prompt(model_copy):
@@ -152,20 +166,20 @@ def test_truncation_left_in_a_tokenizer_cuts_no_prompt(model_copy):
 
 def test_a_text_that_cannot_fit_is_refused_before_it_is_tokenized():
     with pytest.raises(ContextLengthExceeded, match="1000000 characters"):
-        CODECS[BYTES].encode("x" * 10**6, 1024, "prompt", True)
+        MODEL_TOKENIZERS[BYTES].encode("x" * 10**6, 1024, "prompt", True)
 
 
 def test_templates_that_are_broken_or_reach_outside_are_refused(tiny_model):
     with pytest.raises(ModelError, match="syntax error on line 2"):
         ModelTokenizer(load_text_files(ModelFolder(tiny_model), "{{ a }}\n{% if %}"))
-    codec = ModelTokenizer(
+    model_tokenizer = ModelTokenizer(
         load_text_files(ModelFolder(tiny_model), "{{ messages.__class__.__mro__ }}")
     )
     with pytest.raises(RequestError, match="unsafe"):
-        codec.render(Chat(MESSAGES))
+        model_tokenizer.render(Chat(MESSAGES))
 
 
-def test_each_of_the_256_bytes_is_the_spelling_of_a_token(tiny_model):
+def test_each_of_the_256_bytes_is_the_bytes_of_a_token(tiny_model):
     files = load_text_files(ModelFolder(tiny_model))
     spellings = set(map(ModelTokenizer(files).token_bytes, range(files.num_token_ids)))
     assert {bytes([byte]) for byte in range(256)} <= spellings

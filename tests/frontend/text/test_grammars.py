@@ -1,4 +1,4 @@
-"""What a request's grammar allows, asked of its matcher."""
+"""Which texts a request's grammar allows, checked with its matcher."""
 
 import calendar
 import json
@@ -17,7 +17,7 @@ from support.inputs.cards import MODEL
 from support.models import EOS, TEMPLATE, byte_level_tokenizer
 
 TOKENIZER = byte_level_tokenizer()
-CODEC = ModelTokenizer(
+MODEL_TOKENIZER = ModelTokenizer(
     TextFiles(TOKENIZER.to_str(), TEMPLATE + "{# <think> #}", {}, frozenset([EOS]))
 )
 CARD = replace(MODEL, vocab_size=TOKENIZER.get_vocab_size(), max_model_len=1024)
@@ -25,14 +25,14 @@ CARD = replace(MODEL, vocab_size=TOKENIZER.get_vocab_size(), max_model_len=1024)
 
 def request_for(kind, content, begun=""):
     chat = Chat([*HELLO, {"role": "assistant", "content": begun}], continue_final_message=True)
-    ask = GenerationRequest(
+    generation = GenerationRequest(
         [chat], "messages", structured_output=StructuredOutput(kind, content, "shape")
     )
-    return prepare_choices(CODEC, CARD, ask, "id")[0].request
+    return prepare_choices(MODEL_TOKENIZER, CARD, generation, "id")[0].request
 
 
 def allows(request, text):
-    matcher = CODEC.grammars.matcher(request.grammar)
+    matcher = MODEL_TOKENIZER.grammars.matcher(request.grammar)
     tokens = TOKENIZER.encode(text, add_special_tokens=False).ids
     return matcher.consume_tokens(tokens) and matcher.compute_logit_bias()[EOS] > 0
 
@@ -70,7 +70,7 @@ def test_a_continued_message_that_breaks_its_grammar_is_refused(kind, content, b
         request_for(kind, content, begun)
 
 
-def test_outside_engines_get_the_rest_of_a_choice_and_no_grammar_to_begin_again():
+def test_external_engines_get_the_rest_of_a_choice_and_no_grammar_to_begin_again():
     assert json.loads(request_for("choice", ["ab", "ac", "b"], "a").plain_grammar.text) == [
         "b",
         "c",

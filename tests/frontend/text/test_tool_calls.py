@@ -188,7 +188,7 @@ async def test_the_parser_starts_where_the_rendered_prompt_leaves_off(
 
 @MARKS
 @pytest.mark.parametrize(("template", "opening"), [("thinker", ""), ("hermes", "<think>")])
-async def test_a_schema_binds_the_answer_and_leaves_the_reasoning_free(
+async def test_a_schema_constrains_the_answer_and_leaves_the_reasoning_free(
     tiny_model, tmp_path, template, opening, has_marks
 ):
     async with scripted_cluster(tiny_model, tmp_path, template, has_marks) as scripted:
@@ -214,7 +214,7 @@ async def test_the_sdk_parses_answers_and_calls_into_models(tiny_model, tmp_path
 
 
 @pytest.mark.parametrize("position", [5, 30, 60])
-async def test_a_death_within_reasoning_or_a_forced_call_changes_nothing(
+async def test_a_failover_within_reasoning_or_a_forced_call_changes_nothing(
     tiny_model, tmp_path, position
 ):
     async with scripted_cluster(tiny_model, tmp_path, "thinker") as scripted:

@@ -25,7 +25,7 @@ BIG = "{% set big = 'x' * 10**6 %}{% set many = [big] * 400 %}{% set ns = namesp
         BIG + "{% for a in range(99999) if 'xy' in big %}{% endfor %}",
     ],
 )
-def test_a_template_that_runs_on_is_stopped(source, monkeypatch):
+def test_a_template_that_runs_too_long_is_stopped(source, monkeypatch):
     monkeypatch.setattr(chat_template, "_TIME_LIMIT_S", 0.05)
     with pytest.raises(RequestError, match="past the limit of"):
         ChatTemplate(source, {}).render(Chat(MESSAGES))
@@ -85,12 +85,12 @@ def test_the_limits_change_no_text():
 
 
 async def test_long_prompts_hold_up_neither_short_ones_nor_the_loops_threads():
-    lanes, release = TokenizerPool(), threading.Event()
-    long = [asyncio.create_task(lanes.run(10**5, lambda: release.wait(60))) for _ in range(100)]
+    pool, release = TokenizerPool(), threading.Event()
+    long = [asyncio.create_task(pool.run(10**5, lambda: release.wait(60))) for _ in range(100)]
     await asyncio.sleep(0)
     try:
         async with asyncio.timeout(30):
-            assert await lanes.run(1, lambda: [1]) == [1]
+            assert await pool.run(1, lambda: [1]) == [1]
             assert await asyncio.to_thread(int) == 0
     finally:
         release.set()

@@ -22,18 +22,18 @@ def cut(text, offsets):
     return [text[start:end] for start, end in zip(ends, ends[1:], strict=False)]  # noqa: RUF007
 
 
-def parse(form, pieces, is_parallel=True):
-    parser = ToolCallParser(form, ToolOptions(TOOLS, is_parallel=is_parallel))
-    results = [*map(parser.push, pieces), parser.push("", is_last=True)]
+def parse(tool_format, chunks, is_parallel=True):
+    parser = ToolCallParser(tool_format, ToolOptions(TOOLS, is_parallel=is_parallel))
+    results = [*map(parser.push, chunks), parser.push("", is_last=True)]
     whole = join_deltas(
         [OutputDelta(text, None, DeltaExtras(tool_calls=calls)) for text, calls in results]
     )
     return whole.text, [(call.name, call.arguments) for call in whole.tool_calls], parser.num_ended
 
 
-def split(thinking, pieces):
-    splitter = ReasoningParser(thinking)
-    return tuple(map("".join, zip(*map(splitter.push, pieces), splitter.flush(), strict=True)))
+def split(thinking, chunks):
+    parser = ReasoningParser(thinking)
+    return tuple(map("".join, zip(*map(parser.push, chunks), parser.flush(), strict=True)))
 
 
 F = '{"name": "f", "arguments": {"a": "}\\""}}'
@@ -75,10 +75,10 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("form", "output", "text", "calls"), CASES)
-def test_calls_are_found_wherever_the_output_is_cut(form, output, text, calls):
-    for pieces in list(output), *(cut(output, [at]) for at in range(len(output))):
-        assert parse(form, pieces) == (text, calls, len(calls))
+@pytest.mark.parametrize(("tool_format", "output", "text", "calls"), CASES)
+def test_calls_are_found_wherever_the_output_is_cut(tool_format, output, text, calls):
+    for chunks in list(output), *(cut(output, [at]) for at in range(len(output))):
+        assert parse(tool_format, chunks) == (text, calls, len(calls))
 
 
 def test_a_call_that_is_cut_short_has_not_ended():
@@ -90,32 +90,44 @@ def test_a_closer_ends_arguments_that_were_left_open():
     assert parse(HERMES, [output]) == ("Bye", [("f", '{"a": 1')], 0)
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_a_forced_call_is_no_text_wherever_it_is_cut_short(form):
-    output = write(form, [("f", "{}"), ("g", "{}")])
+@pytest.mark.parametrize("tool_format", FORMATS)
+def test_a_forced_call_is_no_text_wherever_it_is_cut_short(tool_format):
+    output = write(tool_format, [("f", "{}"), ("g", "{}")])
     for end in range(len(output)):
         assert (
-            ToolCallParser(form, ToolOptions(TOOLS, must_call=True)).push(output[:end], True)[0]
+            ToolCallParser(tool_format, ToolOptions(TOOLS, must_call=True)).push(
+                output[:end], True
+            )[0]
             == ""
         )
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_nothing_is_read_after_the_one_call_that_is_allowed(form):
-    assert parse(form, [write(form, [("f", "{}"), ("g", "{}")]) + " more"], False) == (
+@pytest.mark.parametrize("tool_format", FORMATS)
+def test_nothing_is_read_after_the_one_call_that_is_allowed(tool_format):
+    assert parse(
+        tool_format, [write(tool_format, [("f", "{}"), ("g", "{}")]) + " more"], False
+    ) == (
         "",
         [("f", "{}")],
         1,
     )
 
 
-def write(form, calls):
-    objects = [f'{{"name": "{name}", "{form.arguments_key}": {text}}}' for name, text in calls]
-    if form.name_end:
-        return "".join(f"{form.opener}{name}{form.name_end}{text}" for name, text in calls)
-    if form.closer:
-        return "\n".join(f"{form.opener}\n{each}\n{form.closer}" for each in objects)
-    return f"{form.opener} [{', '.join(objects)}]" if form.is_json_list else "; ".join(objects)
+def write(tool_format, calls):
+    objects = [
+        f'{{"name": "{name}", "{tool_format.arguments_key}": {text}}}' for name, text in calls
+    ]
+    if tool_format.name_end:
+        return "".join(
+            f"{tool_format.opener}{name}{tool_format.name_end}{text}" for name, text in calls
+        )
+    if tool_format.closer:
+        return "\n".join(f"{tool_format.opener}\n{each}\n{tool_format.closer}" for each in objects)
+    return (
+        f"{tool_format.opener} [{', '.join(objects)}]"
+        if tool_format.is_json_list
+        else "; ".join(objects)
+    )
 
 
 TRICKY = st.text('{}[]"\\,: aé<') | st.sampled_from(["</tool_call>", "[TOOL_CALLS]"])
@@ -132,8 +144,8 @@ CALLS = st.lists(
 
 
 @given(st.sampled_from(FORMATS), CALLS, CUTS)
-def test_any_arguments_come_back_as_they_were_written(form, calls, offsets):
-    assert parse(form, cut(write(form, calls), offsets)) == ("", calls, len(calls))
+def test_any_arguments_come_back_as_they_were_written(tool_format, calls, offsets):
+    assert parse(tool_format, cut(write(tool_format, calls), offsets)) == ("", calls, len(calls))
 
 
 SCRAPS = [
@@ -153,12 +165,14 @@ JUMBLE = st.lists(st.sampled_from(SCRAPS), max_size=25).map("".join)
 
 @settings(max_examples=500)
 @given(st.sampled_from(FORMATS), JUMBLE, CUTS, st.booleans())
-def test_cuts_change_nothing_in_a_jumble_and_without_a_call_it_is_all_text(
-    form, output, offsets, is_parallel
+def test_chunking_changes_nothing_in_random_output_and_without_a_call_it_is_all_text(
+    tool_format, output, offsets, is_parallel
 ):
-    text, calls, _ = whole = parse(form, [output], is_parallel)
-    assert parse(form, cut(output, offsets), is_parallel) == whole
-    assert calls or text == (output.replace(form.opener, "") if form.is_opener_optional else output)
+    text, calls, _ = whole = parse(tool_format, [output], is_parallel)
+    assert parse(tool_format, cut(output, offsets), is_parallel) == whole
+    assert calls or text == (
+        output.replace(tool_format.opener, "") if tool_format.is_opener_optional else output
+    )
 
 
 @pytest.mark.parametrize(
@@ -172,12 +186,12 @@ def test_cuts_change_nothing_in_a_jumble_and_without_a_call_it_is_all_text(
         ("begun", "cut short </thi", ("cut short </thi", "")),
     ],
 )
-def test_reasoning_comes_apart_wherever_the_output_is_cut(thinking, output, expected):
-    for pieces in list(output), *(cut(output, [at]) for at in range(len(output))):
-        assert split(thinking, pieces) == expected
+def test_reasoning_is_separated_wherever_the_output_is_cut(thinking, output, expected):
+    for chunks in list(output), *(cut(output, [at]) for at in range(len(output))):
+        assert split(thinking, chunks) == expected
 
 
 @settings(max_examples=300)
 @given(st.sampled_from(["possible", "begun"]), JUMBLE, CUTS)
-def test_cuts_change_no_reasoning_in_a_jumble(thinking, output, offsets):
+def test_chunking_changes_no_reasoning_in_random_output(thinking, output, offsets):
     assert split(thinking, cut(output, offsets)) == split(thinking, [output])

@@ -96,6 +96,20 @@ def test_a_damaged_file_is_named(model_copy, name, content, message):
         load_text_files(ModelFolder(model_copy))
 
 
+def test_a_file_that_cannot_be_read_is_named_with_the_cause(model_copy):
+    (template := model_copy / "chat_template.jinja").write_text("{{ 'é' }}", "latin-1")
+    with pytest.raises(ModelError, match=r"chat_template\.jinja is not UTF-8.*0xe9"):
+        load_text_files(ModelFolder(model_copy))
+    with pytest.raises(SettingsError, match=r"chat_template\.jinja is not UTF-8.*0xe9"):
+        load_text_files(ModelFolder(model_copy), str(template))
+    template.unlink()
+    template.mkdir()
+    with pytest.raises(ModelError, match=r"cannot read .*\.jinja: Is a directory"):
+        load_text_files(ModelFolder(model_copy))
+    with pytest.raises(SettingsError, match=r"cannot read .*\.jinja: Is a directory"):
+        load_text_files(ModelFolder(model_copy), str(template))
+
+
 def test_what_is_not_a_model_is_refused_without_the_network(tiny_model, tmp_path):
     for model, message in [
         (tmp_path / "missing", "there is no folder"),
