@@ -117,7 +117,7 @@ class ToolCallParser:
         yield from self._end_call(" \n\r\t")
 
     def _hermes_call(self) -> Parsing[None]:
-        """Parses Hermes's format. After the name, all up to the closer belongs to the call."""
+        """Parses Hermes's format. After the name, nothing before the closer is text."""
         while True:
             try:
                 yield from self._call_object()

@@ -23,7 +23,7 @@ _CALL = {"id": _ID, "type": "function", "function": {"name": f"f{sentinel(1)}", 
 _SYSTEM, _USER, _ANSWER = _message("system", 2), _message("user", 3), _message("assistant", 4)
 _CALLER = _message("assistant", 5, tool_calls=[_CALL], reasoning_content="A thought.")
 _RESULT, _NEXT_USER = _message("tool", 6, tool_call_id=_ID), _message("user", 7)
-_LAST_ANSWER, _INSERTED_TAG = _message("assistant", 8), 9
+_LAST_ANSWER, _INSERTED_NUMBER = _message("assistant", 8), 9
 # For each role: a chat that ends with a message of that role, and the message that would follow.
 _CHATS = {
     "user": ([_USER, _ANSWER, _NEXT_USER], _LAST_ANSWER),
@@ -79,7 +79,7 @@ class TemplateCapabilities:
         """Whether a `role` message after an `after` message stays there, and changes nothing
         before it. This is probed with and without a leading system message and a following one.
         """
-        (before, following), inserted = _CHATS[after], _message(role, _INSERTED_TAG)
+        (before, following), inserted = _CHATS[after], _message(role, _INSERTED_NUMBER)
         openings, last = [[], [_SYSTEM]] if self.takes_system else [[]], before[-1]["content"]
         endings = [[following]] if after == "assistant" else [[], [following]]
         for opening, ending in product(openings, endings):

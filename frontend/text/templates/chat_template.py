@@ -164,8 +164,8 @@ def _capabilities(render: Callable[..., str]) -> dict[bool, TemplateCapabilities
 
 def _cut_at_last_message(text: str) -> str:
     """Cuts the prompt at the end of the last message, trimmed if the template trims messages."""
-    before, mark, after = text.rpartition(_CONTINUE_HERE.strip())
-    if not mark:
+    before, found, after = text.rpartition(_CONTINUE_HERE.strip())
+    if not found:
         problem = "the chat template leaves out the last message, so it cannot be continued"
         raise RequestError(problem, "continue_final_message")
     return text[: len(before if after.startswith(" ") else before.rstrip())]

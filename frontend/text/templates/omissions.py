@@ -87,22 +87,22 @@ def render_with_text_before_calls(
     def mark_message(message: Message) -> Message:
         if not ((calls := message.get("tool_calls")) and message["content"].strip()):
             return message
-        texts.append((mark := sentinel(next(numbers)), message["content"]))
-        first = _renamed(calls[0], mark + calls[0]["function"]["name"])
+        texts.append((tag := sentinel(next(numbers)), message["content"]))
+        first = _renamed(calls[0], tag + calls[0]["function"]["name"])
         return {**message, "content": "", "tool_calls": [first, *calls[1:]]}
 
     text = render(list(map(mark_message, messages)), tools)
 
     def segments() -> Iterator[str]:
         at = 0
-        for mark, content in texts:
-            if (found := text.find(mark, at)) < 0:
+        for tag, content in texts:
+            if (found := text.find(tag, at)) < 0:
                 break
             if (opener := provenance.mask_of(text).rfind(tool_format.opener, at, found)) >= 0:
                 yield from (text[at:opener], content, "\n" * bool(tool_format.closer))
                 at = opener
             yield text[at:found]
-            at = found + len(mark)
+            at = found + len(tag)
         yield text[at:]
 
     return provenance.concat(list(segments())) if texts else text
