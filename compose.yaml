@@ -1,12 +1,13 @@
 # A whole cluster on this machine: `docker compose up`, then http://localhost:8000.
-# docs/guides/compose.md has the variables, the profiles and scaling.
-# On Linux, every user of the machine can reach a container's address, published or not. So a port
-# either asks for credentials or listens on the container's loopback. The pages are the exceptions.
+# docs/guides/compose.md describes the variables, the profiles and scaling.
+# On Linux, every user of the machine can reach a container's address, published or not. So each
+# port either asks for credentials or listens on the container's loopback. The exceptions are the
+# frontend, Jaeger (its page and its two ports for spans), Prometheus and Grafana.
 name: baton
 
 x-service: &service
   init: true
-  restart: unless-stopped  # Whatever the exit status, so a worker that was drained comes back.
+  restart: unless-stopped  # For any exit status, so that a drained worker is started again.
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
@@ -54,11 +55,11 @@ x-grpc-check: &grpc-check
   test: [CMD, python, -m, baton.with_secret, /secret/cluster,
          python, -m, baton.probe, "127.0.0.1:7000"]
 
-# The folder and not the file: an editor saves by renaming, which a mounted file would not follow.
+# Mount the folder, because editors save by renaming, and a mounted file would keep the old text.
 x-policy: &policy ./compose/policy:/etc/baton:ro,z
 
-# No fixed name and no published port, so that a pool can be scaled. Each worker advertises its
-# container's host name, which Docker resolves for the others.
+# Workers have no fixed name and no published port, so that a pool can be scaled. Each advertises
+# its container's host name, which Docker resolves for the others.
 x-worker: &worker
   <<: *baton
   pid: service:pod
@@ -106,7 +107,7 @@ services:
     <<: *baton
     command:
       - frontend
-      - --config=/etc/baton/policy.toml  # Its own plan, while the router is away.
+      - --config=/etc/baton/policy.toml  # It plans by this policy while the router is down.
       - --router-endpoint=router:7000
       - --trace-url=http://localhost:${JAEGER_PORT:-16686}/trace/{trace_id}
       # Docker hides a client's address, so /admin and the console must admit any. That is safe
@@ -141,7 +142,8 @@ services:
   prefill-rocm: {<<: *rocm-worker, command: [prefill-worker]}
   decode-rocm: {<<: *rocm-worker, command: [decode-worker]}
 
-  # Each of these starts and supervises a server in its own container.
+  # Each of these workers starts and supervises an external engine's server in its container.
+  # THREADS and GPU_SHARE do not reach that server, so put its flags in --engine-command.
   decode-llamacpp:
     <<: *worker
     profiles: [llamacpp]
@@ -157,11 +159,11 @@ services:
     command: [decode-worker, --engine=vllm, "--engine-command=vllm serve {model}"]
     environment:
       <<: *worker-environment
-      VLLM_HOST_IP: 127.0.0.1  # Its processes would meet on the container's address.
+      VLLM_HOST_IP: 127.0.0.1  # Or vLLM's ranks would listen on the container's address.
 
-  # It holds the namespaces that all workers share, as a Kubernetes pod does: UCX reads another
-  # process's memory by its id, and workers share out cores and memory through /dev/shm. No worker
-  # could hold them, since the others would end whenever it did.
+  # This service only sleeps. It owns the PID and IPC namespaces that all workers share, because UCX
+  # reads another process's memory by its id, and workers divide cores and memory through /dev/shm.
+  # If a worker owned them, the other workers would end whenever it did.
   pod:
     <<: *service
     image: debian:12.11-slim
@@ -174,8 +176,8 @@ services:
       <<: *check
       test: [CMD, test, -w, /dev/shm]
 
-  # It starts first, so it makes the credentials for itself and for NATS. A password would not do
-  # for etcd: it starts without one, and even with one lets anybody compact it or raise an alarm.
+  # etcd starts first, so it generates the credentials for itself and for NATS. It uses mutual TLS,
+  # because it starts without a password, and even with one lets anybody compact it or raise alarms.
   etcd:
     <<: *service
     build: {context: ., target: etcd}
