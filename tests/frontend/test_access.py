@@ -1,4 +1,4 @@
-"""Keys, origins and host names: who gets past the gate."""
+"""Keys, origins and host names: which requests the auth middleware lets through."""
 
 import asyncio
 
@@ -13,18 +13,18 @@ from baton.runtime.settings.sources import load_settings
 from support.in_process import running_cluster, running_frontend
 
 LOCAL, FAR = "127.0.0.1", "203.0.113.9"
-WIDE = {"host": "0.0.0.0"}  # Settings for the gate only: nothing here listens.
+WIDE = {"host": "0.0.0.0"}  # This only configures the middleware. Nothing listens.
 COMPOSE = WIDE | {"admin_networks": "0.0.0.0/0,::/0"}
 PAGE = {"accept-language": ""}  # The least that a page's GET can give away.
 PROXIED = {"x-forwarded-for": FAR, "x-forwarded-proto": "https"}
 OVER_HTTPS = {"sec-fetch-mode": "cors", "sec-fetch-site": "same-origin"}
 
 
-async def ask(flags, request, headers=None, client=LOCAL, url="http://127.0.0.1:8000"):
-    """Through a gate, to an app that answers 200 to anything."""
-    gate = AuthMiddleware(PlainTextResponse("in"), load_settings(FrontendSettings, flags, {}))
+async def send(flags, request, headers=None, client=LOCAL, url="http://127.0.0.1:8000"):
+    """Send a request through the middleware, to an app that always answers 200."""
+    app = AuthMiddleware(PlainTextResponse("in"), load_settings(FrontendSettings, flags, {}))
     method, path = request.split()
-    async with httpx.AsyncClient(transport=httpx.ASGITransport(gate, client=(client, 1))) as http:
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app, client=(client, 1))) as http:
         return await http.request(method, url + path, headers=headers)
 
 
@@ -50,7 +50,7 @@ def bearer(key):
 )
 async def test_any_of_the_keys_opens_the_api_in_either_header(headers, status):
     flags = {"api_key": ["old,new"], "admin_key": "root"}
-    assert (await ask(flags, "GET /v1/models", headers)).status_code == status
+    assert (await send(flags, "GET /v1/models", headers)).status_code == status
 
 
 async def test_only_probes_and_pages_are_open_without_the_key():
@@ -63,9 +63,9 @@ async def test_only_probes_and_pages_are_open_without_the_key():
         "/openapi.json",
         "/console/shared/api.js",
     ):
-        assert (await ask({"api_key": "k"}, f"GET {path}")).status_code == 200
+        assert (await send({"api_key": "k"}, f"GET {path}")).status_code == 200
     for path in "/v1/models", "/tokenize", "/not/built/yet", "/health/x", "/admin/cluster":
-        refused = await ask({"api_key": "k"}, f"GET {path}", bearer("hunter2"))
+        refused = await send({"api_key": "k"}, f"GET {path}", bearer("hunter2"))
         assert (refused.status_code, refused.headers["www-authenticate"]) == (401, "Bearer")
         assert "--api-key" in refused.text
         assert "hunter2" not in refused.text
@@ -83,7 +83,7 @@ async def test_only_probes_and_pages_are_open_without_the_key():
     ],
 )
 async def test_admin_is_never_easier_to_reach_than_the_api(flags, client, key, status):
-    assert (await ask(flags, "GET /admin/cluster", bearer(key), client)).status_code == status
+    assert (await send(flags, "GET /admin/cluster", bearer(key), client)).status_code == status
 
 
 @pytest.mark.parametrize(
@@ -100,11 +100,11 @@ async def test_admin_is_never_easier_to_reach_than_the_api(flags, client, key, s
 async def test_a_forwarded_request_is_not_local_whatever_it_claims(flags, header):
     for claim in FAR, LOCAL, "":
         headers = {header: claim} | bearer("user")
-        refused = await ask(flags, "PATCH /admin/router", headers)
+        refused = await send(flags, "PATCH /admin/router", headers)
         assert (refused.status_code, "--admin-key" in refused.text) == (403, True)
-        assert (await ask(flags, "GET /v1/models", headers)).status_code == 200
+        assert (await send(flags, "GET /v1/models", headers)).status_code == 200
     headers = {header: FAR} | bearer("root")
-    assert (await ask(flags | {"admin_key": "root"}, "PATCH /admin/router", headers)).is_success
+    assert (await send(flags | {"admin_key": "root"}, "PATCH /admin/router", headers)).is_success
 
 
 async def test_every_admin_route_of_a_live_frontend_is_closed_to_a_proxy(tmp_path):
@@ -143,7 +143,7 @@ def test_a_setting_that_would_not_do_what_it_seems_to_is_refused(key, value):
     "request_", ["GET /metrics", "POST /admin/workers/w/drain", "OPTIONS /v1/completions"]
 )
 async def test_a_page_on_another_origin_is_refused(origin, request_):
-    refused = await ask({}, request_, {"origin": origin, "content-type": "text/plain"})
+    refused = await send({}, request_, {"origin": origin, "content-type": "text/plain"})
     assert (refused.status_code, "--allowed-origins" in refused.text) == (403, True)
     assert "access-control-allow-origin" not in refused.headers
 
@@ -151,10 +151,10 @@ async def test_a_page_on_another_origin_is_refused(origin, request_):
 @pytest.mark.parametrize("listed", ["HTTPS://Chat.example:443/", '["https://chat.example"]', "*"])
 async def test_an_allowed_origin_gets_cors_and_still_needs_the_key(listed):
     flags, page = {"allowed_origins": [listed], "api_key": "k"}, {"origin": "https://chat.example"}
-    wish = {"access-control-request-headers": "authorization,x-stainless-os"}
-    preflight = await ask(flags, "OPTIONS /v1/completions", page | wish)
+    asked_for = {"access-control-request-headers": "authorization,x-stainless-os"}
+    preflight = await send(flags, "OPTIONS /v1/completions", page | asked_for)
     assert preflight.headers["access-control-allow-headers"] == "authorization,x-stainless-os"
-    replies = [await ask(flags, "POST /v1/completions", page | bearer(key)) for key in ("k", "x")]
+    replies = [await send(flags, "POST /v1/completions", page | bearer(key)) for key in ("k", "x")]
     for reply, status in zip([preflight, *replies], [204, 200, 401], strict=True):
         assert reply.status_code == status
         assert reply.headers["access-control-allow-origin"] == "https://chat.example"
@@ -162,8 +162,8 @@ async def test_an_allowed_origin_gets_cors_and_still_needs_the_key(listed):
 
 async def test_allowing_every_origin_does_not_open_admin():
     page = {"origin": "http://site.example"}
-    assert (await ask({"allowed_origins": "*"}, "GET /v1/models", page)).status_code == 200
-    assert (await ask({"allowed_origins": "*"}, "GET /admin/cluster", page)).status_code == 403
+    assert (await send({"allowed_origins": "*"}, "GET /v1/models", page)).status_code == 200
+    assert (await send({"allowed_origins": "*"}, "GET /admin/cluster", page)).status_code == 403
 
 
 @pytest.mark.parametrize("flags", [{}, COMPOSE, WIDE, {"allowed_hosts": "*.ours.example"}])
@@ -178,13 +178,13 @@ async def test_a_rebinding_page_is_refused_whatever_it_adds(flags, forged, name)
         ("POST /v1/completions", posted),
         ("POST /admin/workers/w/drain", posted),
     ]:
-        refused = await ask(flags, request, headers | forged, url=url)
+        refused = await send(flags, request, headers | forged, url=url)
         assert (refused.status_code, "--allowed-hosts" in refused.text) == (403, True)
 
 
 @pytest.mark.parametrize("flags", [{}, COMPOSE])
 async def test_a_local_frontend_refuses_an_unknown_name_from_any_client(flags):
-    assert (await ask(flags, "GET /v1/models", url="http://site.example")).status_code == 403
+    assert (await send(flags, "GET /v1/models", url="http://site.example")).status_code == 403
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ async def test_a_local_frontend_refuses_an_unknown_name_from_any_client(flags):
     ],
 )
 async def test_real_deployments_pass(flags, url, path, headers):
-    assert (await ask(flags, f"POST {path}", headers, url=url)).status_code == 200
+    assert (await send(flags, f"POST {path}", headers, url=url)).status_code == 200
 
 
 async def test_a_refused_page_changes_nothing_in_a_live_cluster(tiny_model, tmp_path):

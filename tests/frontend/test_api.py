@@ -242,6 +242,12 @@ def test_a_body_that_is_no_json_object_is_a_400(http, body):
     assert "JSON" in response.json()["error"]["message"]
 
 
+def test_a_body_may_begin_with_a_byte_order_mark(http):
+    body = '{"prompt": "a", "max_tokens": 1}'.encode("utf-8-sig")
+    headers = {"content-type": "application/json"}
+    assert http.post("/v1/completions", content=body, headers=headers).status_code == 200
+
+
 def test_a_body_past_the_limit_is_a_413_with_or_without_a_length(http):
     megabyte = b" " * (1 << 20)
     for content in megabyte * 17, iter([megabyte] * 17):

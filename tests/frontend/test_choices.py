@@ -181,7 +181,7 @@ async def test_a_client_that_leaves_cancels_every_choice(pool):
     }
 
 
-async def test_biases_stop_tokens_and_a_least_length(pool):
+async def test_biases_stop_tokens_and_min_tokens(pool):
     async def run(**fields):
         reply = await post(pool, prompt="a", ignore_eos=False, **fields)
         return reply["choices"][0]["text"], reply["usage"]["completion_tokens"]

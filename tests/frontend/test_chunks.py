@@ -51,7 +51,7 @@ def test_each_text_comes_back_from_its_chunk(kind, model, texts):
 
 @given(model=st.text(min_size=1), texts=st.lists(st.text(min_size=1), max_size=4))
 @example(model="?", texts=["?", '"?"', "\u2028🙂\\"])
-def test_each_thought_comes_back_from_its_chunk(model, texts):
+def test_each_reasoning_delta_comes_back_from_its_chunk(model, texts):
     prepared = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
     reply = ChatReply(
         SimpleNamespace(version="v", id="id", choices=[prepared]), GenerationBody(model=model)

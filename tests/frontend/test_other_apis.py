@@ -267,11 +267,11 @@ async def test_errors_on_the_messages_routes_have_anthropics_shape(tiny_model, t
         assert foreign.json()["error"]["type"] == "permission_error"
 
 
-@pytest.mark.parametrize("dialect", ["responses", "messages"])
-async def test_a_stream_that_cannot_go_on_makes_the_client_raise(scripted, dialect):
+@pytest.mark.parametrize("api", ["responses", "messages"])
+async def test_a_stream_that_cannot_go_on_makes_the_client_raise(scripted, api):
     scripted.says("the runner hands the baton")
     scripted.decode.allow_steps(2)
-    if dialect == "responses":
+    if api == "responses":
         events = await scripted.openai.responses.create(model="model", input="a", stream=True)
     else:
         events = await scripted.anthropic.messages.create(**ASKING, stream=True)

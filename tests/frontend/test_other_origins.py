@@ -1,4 +1,4 @@
-"""What the gate assumes of browsers, checked in a real one."""
+"""What the origin checks assume about browsers, tested in a real browser."""
 
 import httpx
 import pytest

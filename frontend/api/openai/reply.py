@@ -38,7 +38,7 @@ class _ChoicesReply(Reply):
         self._streams_usage = body.stream and body.stream_options.include_usage
         self._has_logprobs = generation.choices[0].request.num_logprobs is not None
         self._created = int(time.time())
-        self._text_templates: dict[int, list[str]] = {}  # By the index of the choice.
+        self._templates: dict[tuple[int, bool], list[str]] = {}
 
     @abstractmethod
     def choice_content(self, output: ChoiceOutput, index: int) -> Json:
@@ -63,16 +63,16 @@ class _ChoicesReply(Reply):
         return self._common_fields | {"choices": choices, "usage": self._usage()}
 
     def delta_events(self, delta: OutputDelta) -> str:
-        if delta.finish_reason or (delta.extras and delta.extras != _NO_EXTRAS):
+        extras = delta.extras or _NO_EXTRAS
+        has_more = extras.tool_calls or extras.logprobs or extras.prompt_logprobs
+        if delta.finish_reason or has_more or (delta.text and extras.reasoning):
             return self._chunk(delta)
-        if not delta.text:
+        if not (text := delta.text or extras.reasoning):
             return ""
-        # Most chunks differ only in their text, so one is serialized with "?" as a placeholder and
-        # reused. The split is from the right, because the model's name may be "?" too.
-        if (template := self._text_templates.get(delta.index)) is None:
-            template = self._chunk(OutputDelta("?", index=delta.index)).rsplit('"?"', 1)
-            self._text_templates[delta.index] = template
-        return encode_basestring_ascii(delta.text).join(template)
+        key = delta.index, bool(extras.reasoning)
+        if key not in self._templates:
+            self._templates[key] = self._make_template(*key)
+        return encode_basestring_ascii(text).join(self._templates[key])
 
     def closing_events(self) -> str:
         done = "data: [DONE]\n\n"
@@ -96,6 +96,15 @@ class _ChoicesReply(Reply):
         if self._streams_usage:
             fields["usage"] = None  # It is null in every chunk but the last.
         return fields
+
+    def _make_template(self, index: int, is_reasoning: bool) -> list[str]:
+        """Most chunks differ only in their text, so the JSON around it is serialized just once.
+
+        The placeholder is split off from the right, because the model's name may be "?" too.
+        """
+        if is_reasoning:  # The text appears in two fields.
+            return self._chunk(OutputDelta("", None, DeltaExtras("?"), index)).rsplit('"?"', 2)
+        return self._chunk(OutputDelta("?", index=index)).rsplit('"?"', 1)
 
     def _chunk(self, delta: OutputDelta) -> str:
         extras = delta.extras or _NO_EXTRAS
@@ -129,10 +138,6 @@ class _ChoicesReply(Reply):
 class ChatReply(_ChoicesReply):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, generation: Generation, body: ChatBody) -> None:
-        super().__init__(generation, body)
-        self._reasoning_templates: dict[int, list[str]] = {}
-
     def opening_events(self) -> str:
         role = {"delta": {"role": "assistant", "content": ""}}
         choices = (self._choice(index, role) for index in range(len(self._generation.choices)))
@@ -156,17 +161,6 @@ class ChatReply(_ChoicesReply):
 
     def format_logprobs(self, positions: Sequence[PositionLogprobs]) -> Json:
         return {"content": format_chat_logprobs(positions), "refusal": None}
-
-    def _chunk(self, delta: OutputDelta) -> str:
-        """A chunk with only reasoning is made from a template too, with two placeholders."""
-        extras = delta.extras or _NO_EXTRAS
-        has_more = delta.text or delta.finish_reason or extras.tool_calls or extras.logprobs
-        if has_more or extras.prompt_logprobs or not extras.reasoning:
-            return super()._chunk(delta)
-        if (template := self._reasoning_templates.get(delta.index)) is None:
-            sample = super()._chunk(OutputDelta("", extras=DeltaExtras("?"), index=delta.index))
-            template = self._reasoning_templates[delta.index] = sample.rsplit('"?"', 2)
-        return encode_basestring_ascii(extras.reasoning).join(template)
 
     def _call(self, choice_index: int, call_index: int, name: str, arguments: str) -> Json:
         id_ = f"call_{self._generation.id}_{choice_index}_{call_index}"
