@@ -154,11 +154,11 @@ async def test_the_last_workers_of_a_version_finish_its_replies_as_they_drain(
         first = await pool.serving_at(5)
         new, planned = await pool.add(model=retrained), asyncio.Event()
 
-        async def name_slowly(*_):  # The second drains while the move to it is being planned.
+        async def hash_slowly(*_):  # The second drains while the move to it is being planned.
             await planned.wait()
             return []
 
-        monkeypatch.setattr("baton.frontend.dispatch.dispatcher.hash_prompt", name_slowly)
+        monkeypatch.setattr("baton.frontend.dispatch.choice.hash_prompt", hash_slowly)
         for old in sorted(olds, key=lambda each: each is not first):
             await drain(pool, old)
         planned.set()
@@ -194,13 +194,13 @@ async def test_a_choice_that_has_begun_follows_the_others_to_another_version(
         right, _ = await complete(pool.http, TEXT, n=2)
     named, has_drained = [], asyncio.Event()
 
-    async def name_slowly(*_):  # The worker drains between the two choices' starts.
+    async def hash_slowly(*_):  # The worker drains between the two choices' starts.
         named.append(1)
         if len(named) > 1:
             await has_drained.wait()
         return []
 
-    monkeypatch.setattr("baton.frontend.dispatch.dispatcher.hash_prompt", name_slowly)
+    monkeypatch.setattr("baton.frontend.dispatch.choice.hash_prompt", hash_slowly)
     async with running_pool(tiny_model, tmp_path, REAL) as pool:
         old = await pool.add(steps=0)
         asked = asyncio.create_task(complete(pool.http, TEXT, n=2))

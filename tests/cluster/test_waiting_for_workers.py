@@ -57,15 +57,15 @@ async def test_its_client_may_leave_meanwhile(tiny_model, tmp_path):
 async def test_it_waits_for_workers_that_a_new_frontend_is_still_calling(
     tiny_model, tmp_path, monkeypatch
 ):
-    loop, make, has_asked = asyncio.get_running_loop(), Catalog.expects, asyncio.Event()
-    make_text_layer = Catalog.make_text_layer
+    loop, make, has_asked = asyncio.get_running_loop(), Catalog.expects_worker, asyncio.Event()
+    load_tokenizer = Catalog.load_tokenizer
 
     def make_slowly(*given):
         asyncio.run_coroutine_threadsafe(has_asked.wait(), loop).result(60)
-        return make_text_layer(*given)
+        return load_tokenizer(*given)
 
-    monkeypatch.setattr(Catalog, "make_text_layer", make_slowly)
-    monkeypatch.setattr(Catalog, "expects", lambda *given: has_asked.set() or make(*given))
+    monkeypatch.setattr(Catalog, "load_tokenizer", make_slowly)
+    monkeypatch.setattr(Catalog, "expects_worker", lambda *given: has_asked.set() or make(*given))
     async with running_worker(tiny_model, "decode", tmp_path), running_frontend(tmp_path) as http:
         await workers_in_state(http, "connecting", 1)
         assert (await stream(http, PROMPT, model="tiny")).finish_reason == "length"

@@ -62,8 +62,8 @@ async def test_a_frontend_is_healthy_only_while_a_decode_worker_is_there(tiny_mo
 async def test_a_frontend_that_meets_many_workers_at_once_reads_their_tokenizer_once(
     tiny_model, tmp_path, monkeypatch
 ):
-    made, make = [], Catalog.make_text_layer
-    monkeypatch.setattr(Catalog, "make_text_layer", lambda *given: made.append(1) or make(*given))
+    made, make = [], Catalog.load_tokenizer
+    monkeypatch.setattr(Catalog, "load_tokenizer", lambda *given: made.append(1) or make(*given))
     async with running_cluster(tiny_model, tmp_path, *["decode"] * 6):
         assert len(made) == 1
 
