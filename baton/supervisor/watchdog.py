@@ -1,10 +1,8 @@
 """Tells a frozen or hung child from one that is only slow. It does no I/O and reads no clock.
 
-| The child                                                        | It is replaced after        |
-|------------------------------------------------------------------|-----------------------------|
-| It, one of its ranks or its engine's server is stopped (SIGSTOP) | 5 s                         |
-| Its event loop sends no heartbeats, or its engine is `stuck`     | 10 s, or 20 s if computing  |
-| It does nothing at all while it starts                           | --rank-timeout plus 10 s    |
+A child is replaced after 5 s if any of its processes is stopped, as by SIGSTOP. It is replaced
+after 10 s if its event loop sends no heartbeats or its engine is `stuck`, or after 20 s if it keeps
+computing. While it loads, it may do nothing at all for --rank-timeout plus 10 s.
 
 Time spent waiting for a core or the disk does not count, so a loaded machine replaces nothing.
 Neither does Ctrl-Z, or suspending the machine. The limits are short enough to leave a replacement

@@ -8,7 +8,7 @@ from baton.cli.doctor.compute import gather_native, gather_torch, judge_compute
 from baton.cli.doctor.finding import Finding
 from baton.cli.doctor.gpus import gather_gpus, judge_gpus
 from baton.cli.doctor.host import check_python, gather_host, judge_host
-from baton.cli.doctor.isolation import ProbeFailure, describe_error, run_isolated
+from baton.cli.doctor.isolation import check_isolated, describe_error
 from baton.cli.doctor.services import check_discovery, check_nats
 from baton.cli.doctor.tracing import check_tracing
 from baton.cli.doctor.transfer import gather_fabric, gather_ucx, judge_transfer
@@ -39,7 +39,7 @@ def examine(settings: ServeSettings) -> Iterator[Finding]:
                 "tier": partial(check_disk_tier, settings),
                 "record": partial(check_recording, settings),
                 "tracing": check_tracing,
-                "model": partial(_check_model, settings),
+                "model": partial(_check_models, settings),
             }
         )
 
@@ -66,11 +66,8 @@ def _check_transfer(settings: ServeSettings) -> Iterator[Finding]:
 
 
 def _check_placement(settings: ServeSettings) -> list[Finding]:
-    findings = run_isolated(partial(_examine_placement, settings))
-    if isinstance(findings, ProbeFailure):
-        message = f"choosing a device did not finish ({findings.reason})"
-        return [Finding("failure", "device", message, "fix the driver, or give --device cpu")]
-    return findings
+    problem, remedy = "choosing a device did not finish", "fix the driver, or give --device cpu"
+    return check_isolated("device", partial(_examine_placement, settings), problem, remedy)
 
 
 def _examine_placement(settings: ServeSettings) -> list[Finding]:
@@ -79,20 +76,12 @@ def _examine_placement(settings: ServeSettings) -> list[Finding]:
     return examine_placement(settings)
 
 
-def _check_model(settings: ServeSettings) -> Iterator[Finding]:
-    yield from _check_isolated(_examine_model, settings, settings.model or DEFAULT_MODEL)
-    for model in settings.embedding_model:
-        yield from _check_isolated(_examine_embedding_model, settings, model)
-
-
-def _check_isolated(
-    check: Callable[[ServeSettings, str], list[Finding]], settings: ServeSettings, model: str
-) -> list[Finding]:
-    findings = run_isolated(partial(check, settings, model))
-    if isinstance(findings, ProbeFailure):
-        message = f"cannot examine {model} ({findings.reason})"
-        return [Finding("failure", "model", message, "check its path and files, and the network")]
-    return findings
+def _check_models(settings: ServeSettings) -> Iterator[Finding]:
+    models = [(_examine_model, settings.model or DEFAULT_MODEL)]
+    models += [(_examine_embedding_model, model) for model in settings.embedding_model]
+    for check, model in models:
+        problem, remedy = f"cannot examine {model}", "check its path and files, and the network"
+        yield from check_isolated("model", partial(check, settings, model), problem, remedy)
 
 
 def _examine_model(settings: ServeSettings, model: str) -> list[Finding]:

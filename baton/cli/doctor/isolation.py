@@ -20,6 +20,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from pydantic import TypeAdapter
 
+from baton.cli.doctor.finding import Finding
 from baton.runtime.errors import one_line
 
 _T = TypeVar("_T")
@@ -103,6 +104,16 @@ def run_isolated(function: Callable[[], _T], timeout_s: float = _TIMEOUT_S) -> _
         ProbeFailure(problem) if problem else output_type.validate_python(value)
     )
     return result
+
+
+def check_isolated(
+    name: str, check: Callable[[], list[Finding]], problem: str, remedy: str
+) -> list[Finding]:
+    """Runs a whole check in a subprocess. If that fails, `problem` and `remedy` are the finding."""
+    found = run_isolated(check)
+    if isinstance(found, ProbeFailure):
+        return [Finding("failure", name, f"{problem} ({found.reason})", remedy)]
+    return found
 
 
 def answer() -> None:

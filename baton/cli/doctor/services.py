@@ -11,9 +11,10 @@ from contextlib import aclosing
 from functools import partial
 
 from baton.cli.doctor.finding import Finding, failure_from_error, pluralize
-from baton.cli.doctor.isolation import ProbeFailure, nearest_existing, run_isolated
+from baton.cli.doctor.isolation import check_isolated, nearest_existing
 from baton.runtime.errors import SetupError
 from baton.runtime.settings.cluster import DiscoverySection
+from baton.runtime.settings.options import OPTIONS
 
 
 def check_discovery(settings: DiscoverySection) -> Iterator[Finding]:
@@ -46,11 +47,9 @@ def _check_folder(settings: DiscoverySection) -> Finding:
 
 def _check_service(check: str, settings: DiscoverySection, key: str) -> list[Finding]:
     """`key` names the setting that lists the service's addresses."""
-    findings = run_isolated(partial(_try_addresses, check, settings, key))
-    if isinstance(findings, ProbeFailure):
-        remedy = f"check {_flag(key)}, and that Baton's libraries load"
-        return [Finding("failure", check, f"the client failed ({findings.reason})", remedy)]
-    return findings
+    remedy = f"check {OPTIONS[key].flag}, and that Baton's libraries load"
+    attempt = partial(_try_addresses, check, settings, key)
+    return check_isolated(check, attempt, "the client failed", remedy)
 
 
 def _try_addresses(check: str, settings: DiscoverySection, key: str) -> list[Finding]:
@@ -61,7 +60,7 @@ def _try_addresses(check: str, settings: DiscoverySection, key: str) -> list[Fin
             return Finding("ok", check, await connect(settings.replace(**{key: addresses})))
         except SetupError as error:
             return failure_from_error(
-                check, error, default_remedy=f"correct {_flag(key)} and its options"
+                check, error, default_remedy=f"correct {OPTIONS[key].flag} and its options"
             )
 
     async def attempt_all(addresses: tuple[str, ...]) -> list[Finding]:
@@ -89,7 +88,3 @@ async def _connect_nats(settings: DiscoverySection) -> str:
     connection = NatsConnection(settings.nats_server)
     async with connection.opened():
         return f"{connection.name} accepts the connection"  # The name has no credentials.
-
-
-def _flag(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
