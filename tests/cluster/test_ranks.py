@@ -107,7 +107,7 @@ def test_a_prompt_three_times_one_ranks_pool_is_answered_at_context_4(tiny_model
     wait_for(lambda: not ranks_of())
 
 
-@pytest.mark.parametrize("fault", ["kill", "suspend"])
+@pytest.mark.parametrize("fault", ["kill", pytest.param("suspend", marks=pytest.mark.slow)])
 async def test_a_dead_or_frozen_rank_takes_its_worker_out_and_no_token_is_lost(
     tiny_model, tmp_path, fault
 ):

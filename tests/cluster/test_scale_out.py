@@ -332,7 +332,7 @@ def test_serve_and_the_router_command_run_on_etcd_and_nats(tiny_model, shared):
 
 
 @pytest.mark.parametrize("flag", ["--etcd-endpoints", "--nats-server"])
-@pytest.mark.parametrize("command", ["serve", "router"])
+@pytest.mark.parametrize("command", [pytest.param("serve", marks=pytest.mark.slow), "router"])
 def test_an_unreachable_server_is_named_at_start_up(tiny_model, tmp_path, overrides, command, flag):
     overrides.set("baton.runtime.discovery.etcd._STARTUP_TIMEOUT_S", 0)
     overrides.set("baton.runtime.events.nats_connection._STARTUP_TIMEOUT_S", 0)

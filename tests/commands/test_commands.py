@@ -50,8 +50,17 @@ def test_serve_prints_a_curl_line_that_works_and_listens_on_loopback_only(tiny_m
         assert {socket.laddr.ip.removeprefix("::ffff:") for socket in sockets} == {"127.0.0.1"}
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("when", ["starting", "ready"])
+@pytest.mark.parametrize(
+    ("number", "when"),
+    [
+        (signal.SIGINT, "starting"),
+        (signal.SIGTERM, "ready"),
+        (signal.SIGKILL, "ready"),
+        pytest.param(signal.SIGINT, "ready", marks=pytest.mark.slow),
+        pytest.param(signal.SIGTERM, "starting", marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, "starting", marks=pytest.mark.slow),
+    ],
+)
 def test_serve_leaves_no_process_behind(tiny_model, tmp_path, number, when):
     options = {
         "env": environ | {"TMPDIR": str(tmp_path)},
@@ -76,8 +85,8 @@ def test_serve_leaves_no_process_behind(tiny_model, tmp_path, number, when):
     ("signals", "timeout_s", "last_event"),
     [
         ([signal.SIGTERM], 60, b"data: [DONE]"),
-        ([signal.SIGTERM], 0, b'data: {"error":'),
-        ([signal.SIGTERM, signal.SIGTERM], 60, b'data: {"error":'),
+        pytest.param([signal.SIGTERM], 0, b'data: {"error":', marks=pytest.mark.slow),
+        pytest.param([signal.SIGTERM] * 2, 60, b'data: {"error":', marks=pytest.mark.slow),
         ([signal.SIGINT], 60, b'data: {"error":'),
     ],
     ids=["drained", "past the timeout", "twice", "Ctrl-C"],
@@ -99,7 +108,7 @@ def test_stopping_serve_finishes_a_stream_or_ends_it_with_an_error(
         assert "Traceback" not in process.log
 
 
-@pytest.mark.parametrize("timeout_s", [60, 0])
+@pytest.mark.parametrize("timeout_s", [60, pytest.param(0, marks=pytest.mark.slow)])
 def test_serve_restarts_a_dead_worker_and_its_stream_goes_on_there_or_raises(tiny_model, timeout_s):
     flags = "--engine=mock", "--kv-transport=tcp", "--prefill=0", "--failover-timeout", timeout_s
     with serving(tiny_model, *flags) as (process, http):

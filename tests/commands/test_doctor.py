@@ -134,6 +134,7 @@ def test_every_flag_of_serve_is_taken():
     assert COMMAND_SETTINGS["doctor"] is COMMAND_SETTINGS["serve"]
 
 
+@pytest.mark.slow
 def test_without_a_model_the_default_is_checked_unless_the_hub_is_out_of_reach(
     tiny_model, tmp_path
 ):

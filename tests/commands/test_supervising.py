@@ -101,6 +101,7 @@ def test_a_hung_worker_is_replaced_in_time_for_its_stream(tiny_model, tmp_path, 
         assert f"with pid {worker['pid']} is killed and replaced: it" in process.log
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_timeouts")
 def test_a_frozen_rank_is_named_and_its_worker_replaced_before_any_request_comes(tiny_model):
     flags = "--tensor-parallel-size=2", "--kv-transport=tcp", "--prefill=0"

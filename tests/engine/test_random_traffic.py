@@ -5,9 +5,17 @@ The schedulers, pools and landings are real. The call between them is played mov
 
 from dataclasses import dataclass, field, replace
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from baton.engine.handoff import ReceiveBuffer
 from baton.engine.sequence import Sequence, State
@@ -264,7 +272,8 @@ class PipelinedTraffic(Traffic):
     DEPTH = 3
 
 
-TestTraffic, TestPipelinedTraffic = Traffic.TestCase, PipelinedTraffic.TestCase
-TestTraffic.settings = TestPipelinedTraffic.settings = settings(
-    max_examples=300, stateful_step_count=30
-)
+@pytest.mark.parametrize("num_examples", [50, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("machine", [Traffic, PipelinedTraffic])
+def test_random_traffic_keeps_every_invariant(machine, num_examples):
+    limits = settings(max_examples=num_examples, stateful_step_count=30)
+    run_state_machine_as_test(machine, settings=limits)

@@ -156,6 +156,7 @@ def test_operators_see_embed_workers_and_their_requests(http):
     assert "is an embed worker" in refusal("role", worker["id"], "decode", *flags)
 
 
+@pytest.mark.slow
 def test_the_doctor_judges_encoders(folder, tiny_model):
     others = (f"--embedding-model={each}" for each in (folder / "reranker", tiny_model))
     command = [BATON, "doctor", folder / "embedder", *others, "--json", "--kv-transport=tcp"]

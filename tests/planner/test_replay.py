@@ -70,6 +70,7 @@ def test_merging_steps_changes_nothing(setting):
     assert merged == stepped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_latency_mode_beats_the_others_on_made_up_chats(seed):
     trace = conversations(300, seed)

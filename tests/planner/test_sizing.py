@@ -28,6 +28,7 @@ def traffic(*phases, seconds=120):
     return trace
 
 
+@pytest.mark.slow
 def test_switching_roles_beats_every_fixed_split_and_loses_no_request():
     trace = traffic(PROMPTS, REPLIES, PROMPTS, seconds=240)
     ours = replay(trace, replace(ALWAYS, autoscales=True))
