@@ -1,16 +1,9 @@
 """Admission control: a request that cannot be served in time gets a 429 before any work is done.
 
-- `patient` refuses a request that would wait over `max_wait`, or behind `max_queued` others.
-- `strict` also refuses one whose TTFT or ITL would come near `max_slowdown` times its idle value.
-- `auto` is patient until that refuses a request. It is then strict until it refuses under a tenth.
-
 A burst or a batch job is best queued. Sustained overload is best refused, because a full queue
 makes every reply late. The two look alike until the queue overflows, which is why `auto` waits for
-that. It must then still work off its queue, which can take a minute or two.
-
-An idle worker accepts any request. A request with a priority below 0 is exempt from `strict`, and
-has a second `max_queued` of its own. Frontends that route independently can overshoot these bounds
-by what they send between two reports.
+that. It is patient until it refuses a request, and then strict until it refuses under a tenth.
+Frontends that route independently can overshoot the bounds by what they send between two reports.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +11,6 @@ from dataclasses import dataclass
 from math import ceil
 from operator import attrgetter
 
-from baton.router.latency_prediction import LatencyPrediction, predict_latency
 from baton.router.plan import Candidate, RoutingRequest
 from baton.router.worker_view import WorkerView
 from baton.runtime.cards import WorkerId
@@ -29,6 +21,50 @@ _MARGIN = 0.85  # The share of `max_slowdown` to use. The rest absorbs later arr
 _MIN_WINDOW_MS, _MAX_WINDOW_MS = 2000.0, 20_000.0
 _OVERLOAD_SHARE = 0.1  # Overload ends after a window that refuses less than this share.
 _MAX_RETRY_AFTER_S = 60
+_TTFT_ALLOWANCE = 1.2  # Behind a full queue, the real TTFT is 10 to 25% longer than predicted.
+
+
+@dataclass(frozen=True, slots=True)
+class LatencyPrediction:
+    num_queued: int  # Requests that wait for a batch slot on the busier worker, including this one.
+    wait_ms: float  # The part of the TTFT that other requests cause.
+    slowdown: float  # TTFT or ITL, whichever is worse, as a multiple of its idle value.
+    idle_ms: float  # How long the whole request would take on an idle cluster.
+
+
+def predict_latency(
+    request: RoutingRequest,
+    plan: Candidate,
+    views: Mapping[WorkerId, WorkerView],
+    reply_tokens: int,
+) -> LatencyPrediction:
+    """Predict the request's own latency, assuming that other replies are as long as its own."""
+    decode, computing = views[plan.decode], views[plan.prefill or plan.decode]
+    card, timing = decode.card, decode.timing
+    num_output = min(request.max_tokens, reply_tokens)
+    idle_ttft_ms = timing.prefill_ms(0, request.num_tokens)
+    idle_itl_ms = timing.base_ms + timing.streams_ms(1, request.num_tokens + num_output // 2)
+    idle_ms = idle_ttft_ms + (num_output - 1) * idle_itl_ms
+    if not (decode.requests or computing.requests):
+        return LatencyPrediction(0, 0.0, 1.0, idle_ms)
+
+    num_streams = decode.streams + 1
+    mean_tokens = (decode.stream_tokens + request.num_tokens) // num_streams + num_output // 2
+    pool_tokens = card.num_blocks * card.model.fingerprint.block_size
+    num_running = min(num_streams, card.max_num_seqs, max(1, pool_tokens // mean_tokens))
+    itl_ms = timing.base_ms + timing.streams_ms(num_running, num_running * mean_tokens)
+    if not plan.prefill:  # Each finished reply is replaced by a prompt, whose prefill adds ITL.
+        itl_ms += (num_running - 1) * max(0.0, plan.compute_ms - timing.base_ms) / num_output
+
+    num_ahead = num_streams - num_running
+    num_queued = max(num_ahead, computing.requests + 1 - computing.card.max_num_seqs)
+    if request.priority < 0:
+        num_ahead = min(num_ahead, 1)
+    slot_wait_ms = num_ahead / num_running * num_output * itl_ms
+    ttft_ms = max(plan.ttft_ms, slot_wait_ms + plan.compute_ms)
+    itl_slowdown = itl_ms / idle_itl_ms if num_output > 1 else 0.0
+    slowdown = max(_TTFT_ALLOWANCE * ttft_ms / idle_ttft_ms, itl_slowdown)
+    return LatencyPrediction(num_queued, ttft_ms - plan.compute_ms, slowdown, idle_ms)
 
 
 @dataclass(slots=True)

@@ -181,14 +181,6 @@ def aggregated(decode: Estimate) -> Candidate:
 
 def disaggregated(decode: Estimate, prefill: Estimate, num_tokens: int, now_ms: float) -> Candidate:
     """The plan in which a prefill worker computes the prompt and transfers its KV."""
-    ttft_ms, delay_ms = disaggregated_cost(decode, prefill, num_tokens, now_ms)
-    return _candidate(prefill, decode, ttft_ms, delay_ms)
-
-
-def disaggregated_cost(
-    decode: Estimate, prefill: Estimate, num_tokens: int, now_ms: float
-) -> tuple[float, float]:
-    """Return the TTFT and the delay to others, if `prefill` computes the prompt for `decode`."""
     view, timing, end = decode.view, decode.view.timing, decode.num_transferable
     missing = end - decode.num_local
     # The transfer overlaps the prefill, except for the blocks of the last step.
@@ -203,7 +195,7 @@ def disaggregated_cost(
     # Likewise it waits up to 1.5 full steps if the decode worker is computing other prompts.
     backlog_ms = max(0.0, view.idle_at_ms - now_ms - received_ms)
     ttft_ms = received_ms + min(backlog_ms, 1.5 * timing.step_tokens * timing.token_ms) + tail_ms
-    return ttft_ms, prefill.delay_ms + decode.stream_ms
+    return _candidate(prefill, decode, ttft_ms, prefill.delay_ms + decode.stream_ms)
 
 
 def _candidate(

@@ -3,6 +3,7 @@
 It is only a hint, because a worker always checks its own pool when a request arrives.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import compress
 
@@ -71,3 +72,22 @@ class KvIndex:
                 self._holders[block_hash] ^= bit
                 if not self._holders[block_hash]:
                     del self._holders[block_hash]
+
+
+class ApproximateCache:
+    """For a worker that sends no KV events: assumes that it holds the prompts last routed to it.
+
+    That misses generated blocks, KV tiers, and requests from other routers.
+    """
+
+    def __init__(self, num_blocks: int) -> None:
+        self._num_blocks = num_blocks
+        self._hashes: OrderedDict[BlockHash, None] = OrderedDict()  # In order of eviction.
+
+    def add(self, hashes: Sequence[BlockHash]) -> list[BlockHash]:
+        """Record a prompt's blocks, and return those that an LRU pool would evict for them."""
+        for block_hash in reversed(hashes):
+            self._hashes[block_hash] = None
+            self._hashes.move_to_end(block_hash)
+        excess = len(self._hashes) - self._num_blocks
+        return [self._hashes.popitem(last=False)[0] for _ in range(excess)]

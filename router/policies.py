@@ -1,27 +1,22 @@
 """The routing modes. Each chooses one plan, given an `Estimate` for every worker.
 
 `latency` compares whole plans by the cost model. The other modes choose a decode worker and then a
-prefill worker by a single score, where lower is better:
-
-- `kv`: NVIDIA Dynamo's formula, `kv_overlap_score_weight * (queued + uncached) + active` blocks;
-- `least-loaded`: the number of running and waiting requests;
-- `round-robin`: when the worker was last chosen;
-- `random`: a random number.
-
-Those modes never fetch a prefix from a peer. With `disaggregation = "auto"`, they still use the
-cost model to decide whether the prefill worker is worth using.
+prefill worker by one score, and use the cost model only to decide whether to disaggregate.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
+from operator import attrgetter
 from random import Random
 from typing import Protocol
 
-from baton.router.cost_model import Estimate, aggregated, disaggregated, disaggregated_cost
+from baton.router.cost_model import Estimate, aggregated, disaggregated
 from baton.router.plan import Candidate
 from baton.runtime.cards import WorkerId
 from baton.runtime.settings.router import Disaggregation, RouterSettings
+
+_cost = attrgetter("cost")
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,11 +28,10 @@ class PoolEstimates:
     num_tokens: int
     now_ms: float
 
-    def partners_of(self, decode: Estimate) -> list[Estimate]:
+    def partners_of(self, decode: Estimate, prefills: Sequence[Estimate]) -> Iterator[Estimate]:
         """The prefill workers that `decode` can pair with; none if it has the prompt cached."""
-        if decode.num_local == decode.num_transferable:
-            return []
-        return [other for other in self.prefill if other.view.card.id in decode.view.partners]
+        if decode.num_local < decode.num_transferable:
+            yield from (each for each in prefills if each.view.card.id in decode.view.partners)
 
     def plan(self, decode: Estimate, prefill: Estimate) -> Candidate:
         return disaggregated(decode, prefill, self.num_tokens, self.now_ms)
@@ -60,19 +54,13 @@ class LatencyPolicy:
         ranked = sorted(pools.prefill, key=lambda prefill: prefill.ready_ms + prefill.delay_ms)
         candidates, pairs = [], []
         for decode in pools.decode:
-            prefill = _first_partner(decode, ranked)
-            if prefill:
-                pairs.append(
-                    (
-                        sum(disaggregated_cost(decode, prefill, pools.num_tokens, pools.now_ms)),
-                        decode,
-                    )
-                )
+            if prefill := next(pools.partners_of(decode, ranked), None):
+                pairs.append((pools.plan(decode, prefill).cost, decode))
             if not prefill or self.disaggregation != "always":
                 candidates.append(aggregated(decode))
         if pairs:
             _, decode = min(pairs, key=lambda pair: pair[0])
-            candidates += [pools.plan(decode, prefill) for prefill in pools.partners_of(decode)]
+            candidates += [pools.plan(decode, p) for p in pools.partners_of(decode, pools.prefill)]
         return min(candidates, key=_cost), candidates
 
 
@@ -88,7 +76,7 @@ class ScorePolicy:
         local = [aggregated(each)._replace(cost=self.score(each)) for each in pools.decode]
         chosen = min(local, key=_cost)
         decode = pools.decode[local.index(chosen)]
-        partners = pools.partners_of(decode)
+        partners = pools.partners_of(decode, pools.prefill)
         remote = [pools.plan(decode, each)._replace(cost=self.score(each)) for each in partners]
         if remote:
             best = min(remote, key=_cost)
@@ -99,22 +87,9 @@ class ScorePolicy:
         return chosen, local + remote
 
 
-@dataclass(slots=True)
-class _RoundRobin:
-    """Scores a worker by when it was last chosen, which copes with workers that come and go."""
-
-    last_chosen: dict[WorkerId, int] = field(default_factory=dict)
-    counter: "count[int]" = field(default_factory=count)
-
-    def score(self, estimate: Estimate) -> float:
-        return self.last_chosen.get(estimate.view.card.id, -1)
-
-    def mark_chosen(self, worker: WorkerId) -> None:
-        self.last_chosen[worker] = next(self.counter)
-
-
 def make_policy(settings: RouterSettings, random: Random) -> Policy:
     def kv_score(estimate: Estimate) -> float:
+        """NVIDIA Dynamo's formula, in blocks."""
         view = estimate.view
         to_compute = view.queued_tokens + estimate.num_transferable - estimate.num_cached
         tokens = settings.kv_overlap_score_weight * to_compute + view.stream_tokens
@@ -130,17 +105,10 @@ def make_policy(settings: RouterSettings, random: Random) -> Policy:
         case "random":
             return ScorePolicy(lambda _: random.random(), settings.disaggregation)
         case "round-robin":
-            round_robin = _RoundRobin()
-            return ScorePolicy(round_robin.score, settings.disaggregation, round_robin.mark_chosen)
-
-
-def _first_partner(decode: Estimate, ranked: Sequence[Estimate]) -> Estimate | None:
-    if decode.num_local < decode.num_transferable:
-        for prefill in ranked:
-            if prefill.view.card.id in decode.view.partners:
-                return prefill
-    return None
-
-
-def _cost(candidate: Candidate) -> float:
-    return candidate.cost
+            # Scoring by when a worker was last chosen copes with workers that come and go.
+            last_chosen, turns = dict[WorkerId, int](), count()
+            return ScorePolicy(
+                lambda estimate: last_chosen.get(estimate.view.card.id, -1),
+                settings.disaggregation,
+                on_chosen=lambda worker: last_chosen.update({worker: next(turns)}),
+            )

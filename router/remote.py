@@ -70,12 +70,11 @@ class RouterService:
 
 
 def _is_valid(prompt: pb.Prompt) -> bool:
+    chains = prompt.block_hashes
     return (
         prompt.num_tokens > 0
         and set(prompt.workers.values()) <= set(get_args(KvRole))
-        and all(
-            n.fingerprint.block_size and not len(n.hashes) % HASH_BYTES for n in prompt.block_hashes
-        )
+        and all(n.fingerprint.block_size and not len(n.hashes) % HASH_BYTES for n in chains)
     )
 
 
@@ -156,7 +155,5 @@ class RemoteRouting:
 
     def _mark_down(self, error: Unavailable) -> None:
         if self.is_up:
-            log.warning(
-                "routing locally, because the router at %s failed: %s", self._address, error
-            )
+            log.warning("routing locally: the router at %s failed: %s", self._address, error)
         self.is_up = False

@@ -8,9 +8,8 @@ from collections import defaultdict
 from random import Random
 
 from baton.router.admission import AdmissionControl
-from baton.router.approximate_cache import ApproximateCache
 from baton.router.cost_model import CostModel, Estimate
-from baton.router.index import KvIndex
+from baton.router.index import ApproximateCache, KvIndex
 from baton.router.plan import RoutingPlan, RoutingRequest
 from baton.router.policies import PoolEstimates, make_policy
 from baton.router.worker_view import InFlightPrefill, WorkerView
@@ -76,12 +75,9 @@ class Router:
             Unavailable: No decode worker can take the request.
             Overloaded: Admission control applies, and no plan would serve the request in time.
         """
-        decode, prefill = self._estimate(request, now_ms)
-        if not decode:
+        pools = self._estimate(request, now_ms)
+        if not pools.decode:
             raise Unavailable("no decode worker is ready for this request")
-        if self.settings.disaggregation == "never":
-            prefill = []
-        pools = PoolEstimates(decode, prefill, request.num_tokens, now_ms)
         chosen, candidates = self._policy.choose(pools, commit)
         if request.may_be_refused:
             chosen = self._admission.admit(self.settings, request, chosen, candidates, now_ms)
@@ -91,10 +87,7 @@ class Router:
             self._track(request, plan, now_ms)
         return plan
 
-    def _estimate(
-        self, request: RoutingRequest, now_ms: float
-    ) -> tuple[list[Estimate], list[Estimate]]:
-        """Return the estimates for the decode workers, and those for the prefill workers."""
+    def _estimate(self, request: RoutingRequest, now_ms: float) -> PoolEstimates:
         views = [self.views[worker] for worker in request.workers if worker in self.views]
         # A random rotation makes ties fall on different workers.
         offset = self._random.randrange(len(views) or 1)
@@ -116,7 +109,8 @@ class Router:
             for role, found in estimates.items():
                 pool = [view for view in compatible if request.workers[view.card.id] == role]
                 found += map(model.estimate, model.shortlist(pool))
-        return estimates["decode"], estimates["prefill"]
+        prefill = [] if self.settings.disaggregation == "never" else estimates["prefill"]
+        return PoolEstimates(estimates["decode"], prefill, request.num_tokens, now_ms)
 
     def _track(self, request: RoutingRequest, plan: RoutingPlan, now_ms: float) -> None:
         chosen, pending = plan.chosen, None

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Routing(Protocol):
-    async def plan(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan:
+    async def plan(self, request: RoutingRequest, commit: bool) -> RoutingPlan:
         """See `Router.plan`."""
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
@@ -27,8 +27,8 @@ class EmbeddedRouting:
     router: Router
     subject: str = "the policy"  # How log lines refer to this policy.
 
-    async def plan(self, prompt: RoutingRequest, commit: bool) -> RoutingPlan:
-        return self.router.plan(prompt, now_ms(), commit)
+    async def plan(self, request: RoutingRequest, commit: bool) -> RoutingPlan:
+        return self.router.plan(request, now_ms(), commit)
 
     async def change_policy(self, changes: Mapping[str, Any]) -> RouterSettings:
         self.set_policy(change_policy(self.router.settings, changes))

@@ -21,6 +21,8 @@ from yarl import URL
 from baton.runtime.errors import SettingsError, one_line
 from baton.runtime.host.network import is_loopback
 
+Json = dict[str, Any]
+
 _MAX_MESSAGE_LENGTH = 300
 
 

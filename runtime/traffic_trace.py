@@ -2,19 +2,15 @@
 
 These have nothing to do with OpenTelemetry traces, which are in `runtime/telemetry/`.
 
-A traffic trace is JSON Lines in the format of Mooncake's traces, with its lines in any order. It
-holds lengths and block ids, but no text. `--record-trace` adds three fields, with which a replay
-gets the same cache hits as the live cluster: `block_size`, `block_ids` and `scores_prompt`.
-
-Recorded ids are hashes keyed by the model's name and version, the request's `cache_salt` and the
-cluster secret. Only someone with that secret can test a guessed prompt against them, and lines that
-were recorded under different secrets share no blocks.
+The format is that of Mooncake's traces, with lines in any order and no text. Recorded ids are
+hashes keyed by the model's name and version, the `cache_salt` and the cluster secret, so only
+someone with that secret can test a guessed prompt against them.
 """
 
 import io
 import json
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -57,12 +53,15 @@ class RecordedRequest(BaseModel):
         return [(id_, part) for id_ in ids for part in range(num_parts)]
 
 
-def common_block_size(trace: Iterable[RecordedRequest]) -> int:
+TrafficTrace = Sequence[RecordedRequest]
+
+
+def common_block_size(trace: TrafficTrace) -> int:
     """The largest size that divides every request's, since a file may join several recordings."""
     return math.gcd(*{request.block_size for request in trace})
 
 
-def read_traffic_trace(path: Path, limit: int | None = None) -> list[RecordedRequest]:
+def read_traffic_trace(path: Path, limit: int | None = None) -> TrafficTrace:
     """Return the first `limit` requests, in order of arrival."""
     try:
         content = path.read_bytes()

@@ -7,10 +7,8 @@ import aiohttp
 
 from baton.cli.arguments import parse_url
 from baton.runtime.errors import SettingsError, Unavailable
-from baton.runtime.http_client import HttpClient, JsonResponse, describe_failure
+from baton.runtime.http_client import HttpClient, Json, JsonResponse, describe_failure
 from baton.runtime.settings.commands import AdminClientSettings
-
-Json = dict[str, Any]
 
 # This is longer than the frontend waits for a worker, so that the frontend's own error arrives.
 _TIMEOUT = aiohttp.ClientTimeout(connect=10, sock_read=10)

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 
 from baton.cli.admin_client import AdminClient
 from baton.cli.flags import SETTINGS_EPILOG, parse_command
-from baton.planner.autoscale.autoscaler import POLLS_PER_WINDOW, AutoscaleConfig
+from baton.planner.autoscale.autoscaler import POLLS_PER_WINDOW
 from baton.planner.autoscale.controller import LEASE_S, AutoscaleController
 from baton.runtime.errors import BatonError, Unavailable
 from baton.runtime.host.network import join_address, listen
@@ -31,14 +31,7 @@ def run_autoscale(parser: argparse.ArgumentParser, arguments: list[str]) -> NoRe
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     listen(settings.host, settings.metrics_port, "--metrics-port").close()
     admin, name = AdminClient(settings), f"a-{secrets.token_hex(5)}"
-    controller = AutoscaleController(
-        admin,
-        AutoscaleConfig.of(settings),
-        name,
-        only_model=settings.autoscale_model,
-        dry_run=settings.dry_run,
-        pool_label=settings.pool_label or "",
-    )
+    controller = AutoscaleController(admin, settings, name)
     (registry := CollectorRegistry()).register(controller)
     server, _ = start_http_server(settings.metrics_port, settings.host, registry)
     address = join_address(settings.host, server.server_port)

@@ -1,11 +1,11 @@
 """`baton bench`: builds a workload from the flags, runs it and prints the report."""
 
-import argparse
 import asyncio
 import gc
 import json
 import signal
 import sys
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 
 import uvloop
@@ -14,37 +14,24 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 
 from baton.cli.arguments import parse_url
 from baton.cli.bench_flags import parse_bench
-from baton.planner.bench import preflight, report_view
-from baton.planner.bench.datasets import (
-    Dataset,
-    PromptGenerator,
-    poisson_arrivals,
-    recorded_arrivals,
-)
+from baton.planner.bench import datasets, preflight, report_view
+from baton.planner.bench.client import BenchServer, RequestResult
+from baton.planner.bench.datasets import Dataset, PromptGenerator
 from baton.planner.bench.goodput import GoodputTargets, measure_idle
-from baton.planner.bench.load import (
-    BenchServer,
-    Measurement,
-    RequestResult,
-    Workload,
-    closed_loop,
-    measure,
-    open_loop,
-)
+from baton.planner.bench.load import Measurement, Workload, closed_loop, measure, open_loop
 from baton.planner.bench.report import Report, report
-from baton.planner.bench.vocabulary import COMMON_WORDS, TOKEN_IDS, Vocabulary, single_token_words
 from baton.runtime.errors import SettingsError, Unavailable
 from baton.runtime.model_files.locate import find_tokenizer
 from baton.runtime.model_files.text_files import load_text_files
 from baton.runtime.telemetry.logs import printable
-from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
+from baton.runtime.traffic_trace import TrafficTrace, read_traffic_trace
 
 
-def run_bench(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+def run_bench(parser: ArgumentParser, arguments: list[str]) -> None:
     uvloop.run(_bench(parse_bench(parser, arguments)))
 
 
-async def _bench(args: argparse.Namespace) -> None:
+async def _bench(args: Namespace) -> None:
     url = str(parse_url(args.url))
     server = BenchServer(url, args.model, args.api_key, args.extra_body, args.chat, args.timeout)
     traffic = read_traffic_trace(args.trace, args.requests) if args.trace else []
@@ -84,16 +71,17 @@ async def _bench(args: argparse.Namespace) -> None:
         raise Unavailable(f"every request failed ({result.failures[0].cause})")
 
 
-def _vocabulary(args: argparse.Namespace) -> Vocabulary:
+def _vocabulary(args: Namespace) -> datasets.Vocabulary:
     if args.tokenizer:
-        return single_token_words(load_text_files(find_tokenizer(args.tokenizer)).tokenizer)
+        return datasets.single_token_words(
+            load_text_files(find_tokenizer(args.tokenizer)).tokenizer
+        )
     # Replies arrive as text, so multi-turn prompts, which include them, must be text too.
-    return COMMON_WORDS if args.text or args.chat or args.workload == "multi-turn" else TOKEN_IDS
+    is_text = args.text or args.chat or args.workload == "multi-turn"
+    return datasets.COMMON_WORDS if is_text else datasets.TOKEN_IDS
 
 
-def _dataset(
-    args: argparse.Namespace, prompts: PromptGenerator, traffic: list[RecordedRequest]
-) -> Dataset:
+def _dataset(args: Namespace, prompts: PromptGenerator, traffic: TrafficTrace) -> Dataset:
     sizes = args.requests, args.input_length, args.output_length
     match args.workload:
         case "trace":
@@ -106,17 +94,15 @@ def _dataset(
             return prompts.random(*sizes)
 
 
-def _schedule(
-    args: argparse.Namespace, dataset: Dataset, traffic: list[RecordedRequest]
-) -> tuple[Workload, str]:
+def _schedule(args: Namespace, dataset: Dataset, traffic: TrafficTrace) -> tuple[Workload, str]:
     """Return the workload, and a description of its arrival pattern for the title."""
     conversations = dataset.conversations
     if args.concurrency:
         return closed_loop(conversations, args.concurrency), f"{args.concurrency} at once"
     if args.rate:
-        times_s = poisson_arrivals(len(conversations), args.rate, args.seed)
+        times_s = datasets.poisson_arrivals(len(conversations), args.rate, args.seed)
         return open_loop(conversations, times_s), f"{args.rate:g} a second"
-    times_s = recorded_arrivals(traffic, args.speedup)
+    times_s = datasets.recorded_arrivals(traffic, args.speedup)
     return open_loop(conversations, times_s), f"at {args.speedup:g}x"
 
 
@@ -147,7 +133,7 @@ async def _measure_with_progress(
         return await measure(server, workload, advance, stop)
 
 
-def _print(args: argparse.Namespace, server: BenchServer, result: Report, title: str) -> None:
+def _print(args: Namespace, server: BenchServer, result: Report, title: str) -> None:
     if args.json:
         setup = {"url": server.public_url, "model": server.model}
         setup |= {key: getattr(args, key) for key in ("workload", "concurrency", "rate", "seed")}

@@ -21,12 +21,10 @@ _WORKLOADS: dict[str, dict[str, float | None]] = {
 _CONCURRENCY = 8
 _MIN_REQUESTS = 64
 _EPILOG = """
-Requests are streamed and greedy, ask for usage, and set ignore_eos; if the server refuses that,
-give --extra-body '{"ignore_eos": null}'. Each request opens a new connection, which counts toward
-its TTFT. Proxy variables are ignored, and SSL_CERT_FILE names a private CA. Give both --ttft-ms and
---itl-ms to compare servers, or the slower one is held to looser targets. Exit status: 0 if any
-request succeeded (scripts should check `failed`); 1 if none did, or a flag or file is wrong; 130
-after SIGINT or SIGTERM, with a report of the requests that had ended. See docs/guides/tuning.md.
+Requests are streamed and greedy. Each opens a new connection, which counts toward its TTFT. Proxy
+variables are ignored, and SSL_CERT_FILE names a private CA. Exit status: 0 if any request
+succeeded; 1 if none did, or a flag or file is wrong; 130 after SIGINT or SIGTERM, with a report of
+the requests that had ended. See docs/guides/tuning.md.
 """
 
 

@@ -1,8 +1,8 @@
 """`baton replay`: compares routing policies, or finds a cluster size, on recorded traffic."""
 
-import argparse
 import json
 import sys
+from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import get_args
@@ -12,37 +12,26 @@ from rich.progress import track
 
 from baton.cli.arguments import PLOT_SUFFIXES, check_folder_exists, check_plot, flag_adder, number
 from baton.cli.flags import parse_command
-from baton.planner.autoscale.autoscaler import AutoscaleConfig
-from baton.planner.replay import charts
+from baton.planner.replay import charts, sweep
 from baton.planner.replay.capacity import plan_capacity
 from baton.planner.replay.profile import read_profile
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
-from baton.planner.replay.sweep import (
-    OBJECTIVES,
-    SweepRun,
-    as_config,
-    expand_sweep,
-    keep_defaults_on_ties,
-    label_of,
-)
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings.commands import ReplaySettings
 from baton.runtime.settings.router import RouterMode, RouterSettings
 from baton.runtime.telemetry.logs import printable
 from baton.runtime.timing import H100_8B
-from baton.runtime.traffic_trace import RecordedRequest, read_traffic_trace
-
-TrafficTrace = list[RecordedRequest]
+from baton.runtime.traffic_trace import TrafficTrace, read_traffic_trace
 
 _POOL_SIZE = 4
 
 
-def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+def run_replay(parser: ArgumentParser, arguments: list[str]) -> None:
     _add_arguments(parser)
     settings, args = parse_command(parser, arguments, ReplaySettings)
     policy = RouterSettings.take_from(settings.router)
-    expand_sweep(policy, _axes(args))  # Refuse a bad sweep before reading a large file.
+    sweep.expand_sweep(policy, _axes(args))  # Refuse a bad sweep before reading a large file.
     _check_outputs(args)
     profile = read_profile(args.profile) if args.profile else H100_8B
     traffic = read_traffic_trace(args.trace, args.limit)
@@ -56,7 +45,7 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         router=policy,
         speedup=args.speedup,
         sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
-        sizing=AutoscaleConfig.of(settings),
+        sizing=settings,
         autoscales=args.autoscale,
     )
     try:
@@ -67,9 +56,7 @@ def run_replay(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         raise SettingsError(f"cannot write {error.filename}: {error.strerror}") from error
 
 
-def _find_size(
-    args: argparse.Namespace, traffic: TrafficTrace, scenario: Scenario, profile: str
-) -> None:
+def _find_size(args: Namespace, traffic: TrafficTrace, scenario: Scenario, profile: str) -> None:
     with Console(stderr=True).status("Replaying") as status:
         capacity = plan_capacity(
             traffic,
@@ -105,24 +92,17 @@ def _find_size(
         print(f"The fewest workers that keep {goal}: {split}")
 
 
-def _compare(
-    args: argparse.Namespace, traffic: TrafficTrace, scenario: Scenario, profile: str
-) -> None:
-    policies = expand_sweep(scenario.router, _axes(args))
+def _compare(args: Namespace, traffic: TrafficTrace, scenario: Scenario, profile: str) -> None:
+    policies = sweep.expand_sweep(scenario.router, _axes(args))
     stderr = Console(stderr=True)
-    with_progress = track(
-        policies.items(),
-        "Replaying",
-        console=stderr,
-        transient=True,
-        disable=not stderr.is_terminal,
-    )
+    hidden = not stderr.is_terminal
+    progress = track(policies.items(), "Replaying", console=stderr, transient=True, disable=hidden)
 
     def summarize(policy: RouterSettings) -> Summary:
         return replay(traffic, replace(scenario, router=policy))
 
-    runs = [SweepRun(label, policy, summarize(policy)) for label, policy in with_progress]
-    best, tied = keep_defaults_on_ties(runs, args.objective, scenario.router, summarize)
+    runs = [sweep.SweepRun(label, policy, summarize(policy)) for label, policy in progress]
+    best, tied = sweep.keep_defaults_on_ties(runs, args.objective, scenario.router, summarize)
     verdict = _verdict(args, best, tied)
     title = printable(
         f"{len(traffic)} requests at {args.speedup:g}x, on {scenario.num_prefill} prefill and "
@@ -134,20 +114,20 @@ def _compare(
     if args.plot:
         charts.plot(runs, title, args.plot)
     if args.write_config:
-        config = as_config(best.policy, f"For {title}", verdict if len(runs) > 1 else "")
+        config = sweep.as_config(best.policy, f"For {title}", verdict if len(runs) > 1 else "")
         args.write_config.write_text(config, encoding="utf-8")
 
 
-def _verdict(args: argparse.Namespace, best: SweepRun, tied: list[str]) -> str:
+def _verdict(args: Namespace, best: sweep.SweepRun, tied: list[str]) -> str:
     if not tied:
         return f"Best by {args.objective}: {best.label}"
     values = {key: getattr(best.policy, key) for key in _axes(args)}
-    kept = label_of({key: values.pop(key) for key in tied})
+    kept = sweep.label_of({key: values.pop(key) for key in tied})
     tie = f"Runs tie by {args.objective} on {' and '.join(tied)}, so the defaults are kept: {kept}"
-    return f"Best by {args.objective}: {label_of(values)}. {tie}" if values else tie
+    return f"Best by {args.objective}: {sweep.label_of(values)}. {tie}" if values else tie
 
 
-def _add_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s TRACE [options]"
     text = "Recorded traffic in JSON Lines: see docs/guides/tuning.md."
     parser.add_argument("trace", metavar="TRACE", type=Path, help=text)
@@ -182,24 +162,24 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     text = "Values to try for a key of [router]. If repeated, every combination is run."
     add("--sweep", text, metavar="KEY=A,B", action="append", default=[])
     text = "How the best run is chosen. Default: goodput."
-    add("--objective", text, choices=OBJECTIVES, default="goodput")
+    add("--objective", text, choices=sweep.OBJECTIVES, default="goodput")
     add("--write-config", "Write the best policy to a new file.", metavar="FILE", type=Path)
     add("--plot", f"Plot to a {' or '.join(PLOT_SUFFIXES)} file.", metavar="FILE", type=Path)
     add("--json", "Print the best run as JSON, with all runs under `runs`.", action="store_true")
 
 
-def _axes(args: argparse.Namespace) -> dict[str, list[str]]:
+def _axes(args: Namespace) -> dict[str, list[str]]:
     axes: dict[str, list[str]] = {}
-    for sweep in [f"mode={args.compare}"] * bool(args.compare) + args.sweep:
-        key, _, listed = sweep.partition("=")
+    for axis in [f"mode={args.compare}"] * bool(args.compare) + args.sweep:
+        key, _, listed = axis.partition("=")
         key = key.strip().replace("-", "_").removeprefix("router.").removeprefix("router_")
         if not (values := [value.strip() for value in listed.split(",") if value.strip()]):
-            raise SettingsError(f"--sweep {sweep} needs values, as in ageing=1,2,4")
+            raise SettingsError(f"--sweep {axis} needs values, as in ageing=1,2,4")
         axes[key] = list(dict.fromkeys(axes.get(key, []) + values))
     return axes
 
 
-def _check_outputs(args: argparse.Namespace) -> None:
+def _check_outputs(args: Namespace) -> None:
     """Refuse conflicting flags and unwritable outputs before the replays, which may be slow."""
     if args.find_size and (args.compare or args.sweep or args.write_config):
         raise SettingsError(
@@ -216,9 +196,9 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 def _print(
-    args: argparse.Namespace, runs: list[SweepRun], best: SweepRun, title: str, profile: str
+    args: Namespace, runs: list[sweep.SweepRun], best: sweep.SweepRun, title: str, profile: str
 ) -> None:
-    def as_json(run: SweepRun) -> dict[str, object]:
+    def as_json(run: sweep.SweepRun) -> dict[str, object]:
         return asdict(run.summary) | {"router": run.policy.model_dump()}
 
     if args.json:

@@ -10,10 +10,11 @@ from contextlib import suppress
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from baton.cli.admin_client import AdminClient, Json
+from baton.cli.admin_client import AdminClient
 from baton.cli.flags import parse_command
 from baton.cli.status_view import render_outage, render_status
 from baton.runtime.errors import Unavailable
+from baton.runtime.http_client import Json
 from baton.runtime.settings.commands import AdminClientSettings
 
 _REFRESH_S = 1.0

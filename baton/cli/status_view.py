@@ -15,7 +15,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from baton.cli.admin_client import Json
+from baton.runtime.http_client import Json
 from baton.runtime.telemetry.logs import printable
 
 _SPARKLINE_LEVELS = " ▁▂▃▄▅▆▇█"
@@ -89,11 +89,7 @@ def _version(version: str | None, weights: str, workers: list[Json]) -> Renderab
     for worker in workers:
         cells = [_text(worker["role"]), _text(worker["id"]), _state(worker["state"])]
         if worker["state"] in ("ready", "draining", "stuck"):  # Other states send no load.
-            cells += [
-                _text(worker["running"]),
-                _text(worker["waiting"]),
-                _kv_bar(worker["blocks"]),
-            ]
+            cells += [_text(worker["running"]), _text(worker["waiting"]), _kv_bar(worker["blocks"])]
         table.add_row(*cells)
     shortened = _LONG_DIGEST.sub(r"\1", weights)
     problems = (_text(f"{w['id']}: {w['problem']}", "red") for w in workers if w["problem"])

@@ -5,10 +5,11 @@ import json
 import time
 from typing import get_args
 
-from baton.cli.admin_client import AdminClient, Json
+from baton.cli.admin_client import AdminClient
 from baton.cli.flags import parse_command
 from baton.runtime.cards import KvRole
 from baton.runtime.errors import SettingsError, Unavailable
+from baton.runtime.http_client import Json
 from baton.runtime.settings.commands import AdminClientSettings
 from baton.runtime.telemetry.logs import printable
 

@@ -16,7 +16,8 @@ from harness.rounds import alternate, ratio_text, table
 from harness.server_load import ONE_WORKER, output_rate, random_prompt
 from harness.servers import BATON, Server, running
 
-from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
+from baton.planner.bench.client import BenchRequest, BenchServer
+from baton.planner.bench.load import closed_loop, measure
 
 _ALONE = "`--prefill 0`"
 _SERVERS = {

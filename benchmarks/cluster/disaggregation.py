@@ -24,15 +24,8 @@ from harness.rounds import alternate, ratio_text, table
 from harness.server_load import ONE_WORKER, random_prompt
 from harness.servers import BATON, Server, running
 
-from baton.planner.bench.load import (
-    BenchRequest,
-    BenchServer,
-    Measurement,
-    RequestResult,
-    closed_loop,
-    measure,
-    open_loop,
-)
+from baton.planner.bench.client import BenchRequest, BenchServer, RequestResult
+from baton.planner.bench.load import Measurement, closed_loop, measure, open_loop
 
 _STREAMS, _LONG_TOKENS, _PROMPTS_PER_ROUND, _LOAD, _CORES = 8, 2000, 2, 0.8, 2
 _SEPARATE = "Separate pools"

@@ -15,7 +15,8 @@ from harness.admin import Admin, open_admin, running_cluster
 from harness.mock_cluster import random_texts
 from harness.rounds import ratio_text, table
 
-from baton.planner.bench.load import BenchRequest, closed_loop, measure
+from baton.planner.bench.client import BenchRequest
+from baton.planner.bench.load import closed_loop, measure
 
 _POOL = "--prefill=0", "--decode=2"
 _FAULTS = {"Kill": "SIGKILL", "Drain": "drain", "Freeze": "SIGSTOP"}

@@ -21,8 +21,9 @@ from harness.mock_cluster import random_texts
 from harness.rounds import table
 
 from baton.planner.autoscale.sizing import TARGET_SLACK
+from baton.planner.bench.client import BenchRequest, RequestResult
 from baton.planner.bench.goodput import GoodputTargets
-from baton.planner.bench.load import BenchRequest, RequestResult, closed_loop, measure, open_loop
+from baton.planner.bench.load import closed_loop, measure, open_loop
 
 # Slow workers, so that ten times their capacity leaves two cores room for the client.
 _CLUSTER = "--engine=mock", "--mock-speedup=0.2", "--prefill=1", "--decode=2"
@@ -53,9 +54,8 @@ def _calls(number: int) -> list[BenchRequest]:
 async def _targets(admin: Admin) -> GoodputTargets:
     idle = (await measure(admin.target, closed_loop(_calls(5), 1))).checked()
     gap_s = float(np.median([reply.mean_gap_s for reply in idle.replies]))
-    return GoodputTargets(
-        1000 * TARGET_SLACK * idle.median_first_token_s, 1000 * TARGET_SLACK * gap_s
-    )
+    ttft_s = float(np.median([reply.first_token_s for reply in idle.replies]))
+    return GoodputTargets(1000 * TARGET_SLACK * ttft_s, 1000 * TARGET_SLACK * gap_s)
 
 
 async def _capacity(admin: Admin) -> float:

@@ -24,7 +24,8 @@ from harness.admin import Admin, Json, open_admin, running_cluster
 from harness.mock_cluster import random_texts
 from harness.rounds import table
 
-from baton.planner.bench.load import BenchRequest, closed_loop, measure
+from baton.planner.bench.client import BenchRequest
+from baton.planner.bench.load import closed_loop, measure
 
 _CLUSTER = "--engine=mock", "--prefill=1", "--decode=3", "--max-queued=16", "--max-num-seqs=32"
 _NUM_WORKERS = 4

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from baton.planner.bench.load import BenchServer
+from baton.planner.bench.client import BenchServer
 from harness.mock_cluster import MODEL
 from harness.servers import BATON, Server, running
 

@@ -14,7 +14,8 @@ from statistics import mean, median
 import psutil
 from tokenizers import Tokenizer
 
-from baton.planner.bench.load import BenchRequest, BenchServer, RequestResult, closed_loop, measure
+from baton.planner.bench.client import BenchRequest, BenchServer, RequestResult
+from baton.planner.bench.load import closed_loop, measure
 from baton.runtime.model_files.locate import find_model
 from harness.servers import BATON, running
 

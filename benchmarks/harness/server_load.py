@@ -8,7 +8,8 @@ from itertools import count
 import psutil
 import uvloop
 
-from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
+from baton.planner.bench.client import BenchRequest, BenchServer
+from baton.planner.bench.load import closed_loop, measure
 from harness.servers import BATON, Server
 
 STREAMS = 16

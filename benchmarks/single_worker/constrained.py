@@ -14,7 +14,8 @@ from harness.admin import running_cluster
 from harness.mock_cluster import MODEL, random_texts
 from harness.rounds import alternate, ratio_text, table
 
-from baton.planner.bench.load import BenchRequest, BenchServer, closed_loop, measure
+from baton.planner.bench.client import BenchRequest, BenchServer
+from baton.planner.bench.load import closed_loop, measure
 
 _STREAMS, _PROMPT_TOKENS, _OUTPUT_TOKENS = 16, 16, 64
 _PERSON = {

@@ -1,21 +1,16 @@
 """Decides the roles of one model's workers, and how many workers it wants.
 
-Roles move toward the split that minimizes the utilization of the busier pool. They switch at most
-once in a window, and only if a pool is over 70% utilized and the switch relieves it by a tenth. The
-wanted size puts each pool at 90% utilization or less.
-
-It reacts to traffic and does not forecast. It does not see refused requests, so under heavy
-overload the wanted size rises in steps. It does no I/O and reads no clock.
+Roles move toward the split that minimizes the utilization of the busier pool. It does not forecast,
+and does not see refused requests, so under heavy overload the wanted size rises in steps. It does
+no I/O and reads no clock.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
-from typing import Self
 
 from baton.planner.autoscale.sizing import (
-    LatencyTargets,
     RequiredWorkers,
     TargetOutOfReach,
     WorkerCapacity,
@@ -36,20 +31,6 @@ _OPEN_PREFILL_NEED, _CLOSE_PREFILL_NEED = 0.5, 0.25
 
 
 @dataclass(frozen=True, slots=True)
-class AutoscaleConfig:
-    targets: LatencyTargets = field(default_factory=LatencyTargets)
-    min_prefill: int = 1
-    min_decode: int = 1
-    window_ms: float = 10_000
-
-    @classmethod
-    def of(cls, settings: SizingSection) -> Self:
-        targets = LatencyTargets(settings.ttft_ms, settings.itl_ms)
-        window_ms = 1000 * settings.autoscale_window
-        return cls(targets, settings.min_prefill, settings.min_decode, window_ms)
-
-
-@dataclass(frozen=True, slots=True)
 class Decision:
     reason: str
     switches: Mapping[WorkerId, KvRole] = field(default_factory=dict)
@@ -58,20 +39,21 @@ class Decision:
 
 
 class Autoscaler:
-    def __init__(self, config: AutoscaleConfig) -> None:
-        self._config, self._meter = config, TrafficMeter(config.window_ms)
+    def __init__(self, settings: SizingSection) -> None:
+        self._settings, self._window_ms = settings, 1000 * settings.autoscale_window
+        self._meter = TrafficMeter(self._window_ms)
         self._switched_ms = -math.inf
 
     def decide(
         self, workers: Sequence[WorkerSnapshot], now_ms: float, disaggregates: bool = True
     ) -> Decision:
         """Call this `POLLS_PER_WINDOW` times in a window, and apply the switches at once."""
-        config, traffic = self._config, self._meter.observe(workers, now_ms)
+        settings, traffic = self._settings, self._meter.observe(workers, now_ms)
         if not (active := [worker for worker in workers if not worker.is_draining]):
             return Decision("there is no worker")
         num_can_prefill = sum(worker.can_prefill for worker in active) if disaggregates else 0
-        max_prefill = max(0, min(num_can_prefill, len(active) - config.min_decode))
-        allowed = range(min(config.min_prefill, max_prefill), max_prefill + 1)
+        max_prefill = max(0, min(num_can_prefill, len(active) - settings.min_decode))
+        allowed = range(min(settings.min_prefill, max_prefill), max_prefill + 1)
         num_now = sum(worker.role == "prefill" for worker in active)  # Prefill workers.
         best = min(max(num_now, allowed[0]), max_prefill)
         wanted: dict[KvRole, int] | None = None
@@ -80,27 +62,27 @@ class Autoscaler:
         if traffic:
             try:
                 needs = required_workers(
-                    traffic, _typical_worker(active), config.targets, num_now, len(active) - num_now
+                    traffic, _typical_worker(active), settings, num_now, len(active) - num_now
                 )
             except TargetOutOfReach as error:
                 reason, is_out_of_reach = str(error), True
             else:
-                min_prefill = config.min_prefill
+                min_prefill = settings.min_prefill
                 if not num_can_prefill:  # Decode workers then compute the prompts too.
                     needs, min_prefill = RequiredWorkers(0, needs.prefill + needs.decode), 0
                 wanted = {
                     "prefill": _round_up(needs.prefill, min_prefill),
-                    "decode": _round_up(needs.decode, config.min_decode),
+                    "decode": _round_up(needs.decode, settings.min_decode),
                 }
                 reason = (
                     f"{1000 * traffic.prompts_per_ms:.3g} prompts a second take "
                     f"{needs.prefill:.2f} prefill workers, and {traffic.replies:.0f} replies "
                     f"take {needs.decode:.2f} decode workers"
                 )
-                if now_ms - self._switched_ms >= config.window_ms:
+                if now_ms - self._switched_ms >= self._window_ms:
                     best = _balance(needs, len(active), best, allowed)
         if num_now not in allowed:
-            sizes = f"{config.min_decode} decode and then {config.min_prefill} prefill workers"
+            sizes = f"{settings.min_decode} decode and then {settings.min_prefill} prefill workers"
             cause = f"the minimum is {sizes}" if num_can_prefill else "no worker can prefill"
             reason = f"{cause}; {reason}"
         if best != num_now:

@@ -1,9 +1,7 @@
 """Runs an `Autoscaler` for each model of a live cluster, through a frontend's `/admin` routes.
 
-It switches no role for load and exports no wanted size, so that nothing scales on a guess: in its
-first window, while the frontend does not answer, while a worker is unreachable, stuck or over 5 s
-late with its report, and while a target is out of reach. A model with no reachable decode worker
-still gets one from its prefill pool.
+When its view of a model is incomplete, it switches no role for load and exports no wanted size. A
+model with no reachable decode worker still gets one from its prefill pool.
 
 If several autoscalers run, a lease lets one of them control each model. The lease is stored on the
 model's worker with the lowest id, which all frontends agree on, so it may change hands when that
@@ -15,20 +13,20 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from baton.planner.autoscale.autoscaler import AutoscaleConfig, Autoscaler, Decision
+from baton.planner.autoscale.autoscaler import Autoscaler, Decision
 from baton.planner.autoscale.traffic import WorkerSnapshot
 from baton.runtime.errors import BatonError, Unavailable
 from baton.runtime.events.reports import Demand, WorkerLoad
+from baton.runtime.http_client import Json
+from baton.runtime.settings.commands import AutoscaleSettings
 from baton.runtime.timing import Timing
 
 log = logging.getLogger(__name__)
-
-Json = dict[str, Any]
 
 LEASE_S = 15.0
 _STALE_MS = 5000  # A worker reports each second.
@@ -43,11 +41,8 @@ class Admin(Protocol):
 @dataclass(eq=False)
 class AutoscaleController(Collector):
     admin: Admin
-    config: AutoscaleConfig
+    settings: AutoscaleSettings
     name: str  # Identifies this autoscaler as the holder of a lease.
-    only_model: str | None = None
-    dry_run: bool = False
-    pool_label: str = ""
     decisions: Mapping[str, Decision] = field(default_factory=dict)  # The latest, by model.
     _autoscalers: dict[str, Autoscaler] = field(default_factory=dict)
     _last_logged: dict[str, tuple[object, float]] = field(default_factory=dict)
@@ -63,9 +58,10 @@ class AutoscaleController(Collector):
             raise
         with suppress(Unavailable):  # Serving goes on while a standalone router is down.
             self._disaggregates = self.admin.get("router")["disaggregation"] != "never"
-        models: dict[str, list[Json]] = {self.only_model: []} if self.only_model else {}
+        only_model = self.settings.autoscale_model
+        models: dict[str, list[Json]] = {only_model: []} if only_model else {}
         for worker in workers:
-            if worker["role"] != "embed" and self.only_model in (None, worker["model"]):
+            if worker["role"] != "embed" and only_model in (None, worker["model"]):
                 models.setdefault(worker["model"], []).append(worker)
         decisions, served = {}, sorted({worker["model"] for worker in workers})
         for model, workers_of_model in models.items():
@@ -97,9 +93,9 @@ class AutoscaleController(Collector):
         pools = gauge("wanted_pool_workers", "The wanted number of workers in each role.", "role")
         missed = gauge("out_of_reach", "1 if no size could meet the targets.")
         for model, decision in self.decisions.items():
-            labels = [model, self.pool_label]
+            labels = [model, self.settings.pool_label or ""]
             missed.add_metric(labels, decision.is_out_of_reach)
-            if decision.wanted and not self.dry_run:
+            if decision.wanted and not self.settings.dry_run:
                 total.add_metric(labels, sum(decision.wanted.values()))
             for role, count in (decision.wanted or {}).items():
                 pools.add_metric([*labels, role], count)
@@ -116,13 +112,13 @@ class AutoscaleController(Collector):
             return replace(self.decisions.get(model, Decision("workers are joining")), switches={})
         if stale := [each["id"] for each in connected if each["report_age_ms"] > _STALE_MS]:
             raise Unavailable(f"the reports of {stale[0]} are stale")
-        if connected and not self.dry_run:
+        if connected and not self.settings.dry_run:
             self._lease_workers[model] = lease_worker = min(each["id"] for each in connected)
             if (holder := self._claim_lease(lease_worker, LEASE_S)) != self.name:
                 raise Unavailable(f"the autoscaler {holder} is in charge")
-        autoscaler = self._autoscalers.setdefault(model, Autoscaler(self.config))
+        autoscaler = self._autoscalers.setdefault(model, Autoscaler(self.settings))
         decision = autoscaler.decide(list(map(_snapshot, connected)), now_ms, self._disaggregates)
-        for id_, role in () if self.dry_run else decision.switches.items():
+        for id_, role in () if self.settings.dry_run else decision.switches.items():
             self.admin.send("PUT", f"workers/{id_}/role", {"role": role})
         return decision
 
@@ -137,13 +133,15 @@ class AutoscaleController(Collector):
         summary: object = wanted or (decision.is_out_of_reach or decision.reason)
         logged, logged_ms = self._last_logged.get(model, (None, -math.inf))
         is_resize = isinstance(logged, dict) and bool(wanted)
-        is_due = not is_resize or now_ms - logged_ms >= self.config.window_ms
-        if self.dry_run and switches:  # A dry run proposes the same switches at every poll.
+        is_due = not is_resize or now_ms - logged_ms >= 1000 * self.settings.autoscale_window
+        if (
+            self.settings.dry_run and switches
+        ):  # A dry run proposes the same switches at every poll.
             summary, is_due = sorted(switches.values()), True
-        if not ((switches and not self.dry_run) or (summary != logged and is_due)):
+        if not ((switches and not self.settings.dry_run) or (summary != logged and is_due)):
             return
         self._last_logged[model] = summary, now_ms
-        verb = "would switch" if self.dry_run else "switched"
+        verb = "would switch" if self.settings.dry_run else "switched"
         actions = [f"{verb} {worker} to {role}" for worker, role in switches.items()]
         if wanted:
             actions.append(

@@ -13,6 +13,7 @@ A backlog raises both needs so that it clears in a minute, but at most doubles t
 import math
 from dataclasses import dataclass
 
+from baton.runtime.settings.autoscale import SizingSection
 from baton.runtime.timing import Timing
 
 TARGET_SLACK = 5  # A default latency target is this many times the idle latency.
@@ -23,16 +24,8 @@ _FULL = 0.85  # The utilization at which a pool counts as full.
 _MAX_BACKLOG_FACTOR = 2  # The most that queued work may multiply a need by.
 
 
-@dataclass(frozen=True, slots=True)
-class LatencyTargets:
-    ttft_ms: float | None = None
-    itl_ms: float | None = None
-
-    def ttft_target_ms(self, idle_ms: float) -> float:
-        return self.ttft_ms or TARGET_SLACK * idle_ms
-
-    def itl_target_ms(self, idle_ms: float) -> float:
-        return self.itl_ms or TARGET_SLACK * idle_ms
+def target_ms(given_ms: float | None, idle_ms: float) -> float:
+    return given_ms or TARGET_SLACK * idle_ms
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +66,7 @@ class TargetOutOfReach(Exception):
 def required_workers(
     traffic: Traffic,
     worker: WorkerCapacity,
-    targets: LatencyTargets,
+    targets: SizingSection,
     num_prefill: int,
     num_decode: int,
 ) -> RequiredWorkers:
@@ -105,18 +98,18 @@ def _reply_ms(traffic: Traffic, worker: WorkerCapacity) -> float:
     return worker.decode.streams_ms(1, round(traffic.reply_context))
 
 
-def _tail_ms(traffic: Traffic, worker: WorkerCapacity, targets: LatencyTargets) -> float:
+def _tail_ms(traffic: Traffic, worker: WorkerCapacity, targets: SizingSection) -> float:
     """The decode worker time that a tail takes, given that each step also pays `base_ms`."""
     timing, context = worker.decode, 2 * traffic.prompt_attended / traffic.prompt_tokens
     work_ms = traffic.prompt_tail * (timing.token_ms + timing.attention_ms * context)
-    itl_ms = targets.itl_target_ms(timing.base_ms + _reply_ms(traffic, worker))
+    itl_ms = target_ms(targets.itl_ms, timing.base_ms + _reply_ms(traffic, worker))
     return work_ms * itl_ms / (itl_ms - timing.base_ms) if itl_ms > timing.base_ms else work_ms
 
 
-def _decode_slots(traffic: Traffic, worker: WorkerCapacity, targets: LatencyTargets) -> float:
+def _decode_slots(traffic: Traffic, worker: WorkerCapacity, targets: SizingSection) -> float:
     """How many replies one worker can decode at once within the ITL target."""
     base_ms, reply_ms = worker.decode.base_ms, _reply_ms(traffic, worker)
-    allowed_ms = targets.itl_target_ms(base_ms + reply_ms)
+    allowed_ms = target_ms(targets.itl_ms, base_ms + reply_ms)
     if traffic.replies and allowed_ms < base_ms + reply_ms:
         alone = f"a reply alone has an ITL of {base_ms + reply_ms:,.1f} ms"
         raise TargetOutOfReach(f"no size can meet --itl-ms {allowed_ms:g}: {alone}")
@@ -126,7 +119,7 @@ def _decode_slots(traffic: Traffic, worker: WorkerCapacity, targets: LatencyTarg
 
 
 def _prompt_ms(
-    traffic: Traffic, worker: WorkerCapacity, targets: LatencyTargets
+    traffic: Traffic, worker: WorkerCapacity, targets: SizingSection
 ) -> tuple[float, float, float]:
     """Return a mean prompt's time alone, its share of a busy worker's time, and its slack."""
     timing, tokens, attended = worker.prefill, traffic.prompt_tokens, traffic.prompt_attended
@@ -134,7 +127,7 @@ def _prompt_ms(
     step_ms = timing.base_ms + timing.context_ms * attended / tokens
     steps_ms = step_ms * math.ceil(tokens / timing.step_tokens)
     alone_ms = work_ms + steps_ms
-    if (slack_ms := targets.ttft_target_ms(alone_ms) - alone_ms) <= 0:
+    if (slack_ms := target_ms(targets.ttft_ms, alone_ms) - alone_ms) <= 0:
         alone = f"a mean prompt alone takes {alone_ms:,.0f} ms"
         raise TargetOutOfReach(f"no size can meet --ttft-ms {targets.ttft_ms:g}: {alone}")
     # Short prompts share steps, as far as their slack lets them wait for each other.

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from http import HTTPStatus
-from itertools import pairwise
+from http.client import responses
+from itertools import cycle, pairwise
+from typing import cast
 
 import aiohttp
 import msgspec
@@ -15,7 +16,7 @@ from yarl import URL
 from baton.planner.bench.sse import EventReader
 from baton.runtime.http_client import HttpClient, describe_failure, error_message, public_url
 
-_MAX_BODY_BYTES = 1 << 24
+Prompt = str | Sequence[int]  # Chats and conversations of several turns need text.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +39,12 @@ class BenchServer:
 
 @dataclass(frozen=True, slots=True)
 class BenchRequest:
-    prompt: str | Sequence[int]
+    prompt: Prompt
     max_tokens: int
+
+
+# Each turn waits for the previous one, and its prompt includes all earlier prompts and replies.
+Conversation = Sequence[BenchRequest]
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,14 +82,24 @@ class BenchClient:
     def __init__(self, server: BenchServer, http: HttpClient) -> None:
         self._server, self._http = server, http
         self._route = "/v1/chat/completions" if server.chat else "/v1/completions"
-        self.started_s = time.perf_counter()
+        self._started_s = time.perf_counter()
 
     def now_s(self) -> float:
-        return time.perf_counter() - self.started_s
+        return time.perf_counter() - self._started_s
 
-    async def send(self, request: BenchRequest, history: Sequence[str] = ()) -> RequestResult:
-        """`history` alternates earlier prompts and replies. Failures are returned, not raised."""
-        body = aiohttp.BytesPayload(self._body(request, history), content_type="application/json")
+    async def send_conversation(self, turns: Conversation) -> AsyncIterator[RequestResult]:
+        """Yield each turn's result. A failure is not retried, and fails the later turns too."""
+        history, has_failed = list[Prompt](), False
+        for turn in turns:
+            if has_failed:
+                yield RequestResult(self.now_s(), turn.max_tokens, error="an earlier turn failed")
+                continue
+            yield (reply := await self._send(self._body(turn, history), turn.max_tokens))
+            history += [turn.prompt, reply.text]
+            has_failed = reply.error is not None
+
+    async def _send(self, data: bytes, max_tokens: int) -> RequestResult:
+        body = aiohttp.BytesPayload(data, content_type="application/json")
         events, request_id, timeout_s = EventReader(), None, self._server.timeout_s
         sent_s = time.perf_counter()
         try:
@@ -106,8 +121,8 @@ class BenchClient:
         usage, times_s = events.usage, events.token_times_s
         details = usage.prompt_tokens_details
         return RequestResult(
-            sent_s=sent_s - self.started_s,
-            max_tokens=request.max_tokens,
+            sent_s=sent_s - self._started_s,
+            max_tokens=max_tokens,
             token_times_s=[time_s - sent_s for time_s in times_s],
             elapsed_s=time.perf_counter() - sent_s,
             prompt_tokens=usage.prompt_tokens,
@@ -118,7 +133,7 @@ class BenchClient:
             error=error,
         )
 
-    def _body(self, request: BenchRequest, history: Sequence[str]) -> bytes:
+    def _body(self, request: BenchRequest, history: Sequence[Prompt]) -> bytes:
         body: dict[str, object] = {
             "model": self._server.model,
             "max_tokens": request.max_tokens,
@@ -127,23 +142,24 @@ class BenchClient:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        if not isinstance(request.prompt, str):
-            if self._server.chat or history:
-                raise ValueError("chats and later turns need text, not token ids")
-            body["prompt"] = list(request.prompt)
-        elif self._server.chat:
-            turns, roles = enumerate([*history, request.prompt]), ("user", "assistant")
-            body["messages"] = [{"role": roles[n % 2], "content": text} for n, text in turns]
+        parts = [*history, request.prompt]
+        if self._server.chat:
+            roles = cycle(["user", "assistant"])
+            body["messages"] = [{"role": next(roles), "content": text} for text in parts]
+        elif history or isinstance(request.prompt, str):
+            body["prompt"] = "".join(cast(list[str], parts))
         else:
-            body["prompt"] = "".join([*history, request.prompt])
+            body["prompt"] = list(request.prompt)
         body |= self._server.extra_body
         return msgspec.json.encode({key: value for key, value in body.items() if value is not None})
 
     async def _http_error(self, response: aiohttp.ClientResponse) -> str:
-        body = await read_body(response)
+        body = b""
+        with suppress(aiohttp.ClientError):  # The status is worth reporting even with no body.
+            body = await response.read()
         if key := self._server.api_key:  # Redact before truncating, which could cut the key in two.
             body = body.replace(key.encode(), b"***")
-        phrase = next((s.phrase for s in HTTPStatus if s == response.status), "no message")
+        phrase = responses.get(response.status, "no message")
         return f"HTTP {response.status}: {error_message(body) or phrase}"
 
 
@@ -164,15 +180,6 @@ async def _read_events(response: aiohttp.ClientResponse, events: EventReader) ->
     if not (events.is_done or (is_complete and events.finish_reason)):
         return "the stream was cut short"
     return None if events.token_times_s else "the stream held no tokens"
-
-
-async def read_body(response: aiohttp.ClientResponse) -> bytes:
-    """Read as much of a body as arrives, up to a limit."""
-    body = bytearray()
-    with suppress(aiohttp.ClientError):
-        while len(body) < _MAX_BODY_BYTES and (data := await response.content.readany()):
-            body += data
-    return bytes(body)
 
 
 def connection_error(error: aiohttp.ClientError) -> str:

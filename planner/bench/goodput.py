@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from baton.planner.autoscale.sizing import TARGET_SLACK
-from baton.planner.bench.client import BenchClient, BenchServer, RequestResult
+from baton.planner.bench.client import BenchServer, RequestResult
 from baton.planner.bench.datasets import Dataset, PromptGenerator
+from baton.planner.bench.load import closed_loop, measure
 from baton.runtime.errors import Unavailable
 
-_NUM_PROBES = 3
 _MAX_PROBE_TOKENS = 16
 
 
@@ -44,7 +44,7 @@ class GoodputTargets:
     def ttft_ms_at(self, prompt_tokens: int | None) -> float:
         if self.ttft_ms is not None:
             return self.ttft_ms
-        points = [(latencies.prompt_tokens, latencies.ttft_ms) for latencies in self.idle]
+        points = [(idle.prompt_tokens, idle.ttft_ms) for idle in self.idle]
         # If the longest probe was refused, extrapolate linearly from the longest that succeeded.
         extrapolation = max(1.0, (prompt_tokens or 0) / points[-1][0]) if points else 1.0
         return extrapolation * _allowed_ms(points, prompt_tokens)
@@ -72,16 +72,12 @@ async def measure_idle(
     longest_reply = max(request.max_tokens for turns in dataset.conversations for request in turns)
     max_tokens = min(longest_reply, _MAX_PROBE_TOKENS)
     latencies, error = list[IdleLatency](), None
-    async with server.client() as http:
-        client = BenchClient(server, http)
-        for length in sorted({min(lengths), statistics.median_low(lengths), max(lengths)}):
-            probes = [
-                prompts.request(("idle", length, n), length, max_tokens) for n in range(_NUM_PROBES)
-            ]
-            replies = [await client.send(request) for request in probes]
-            error = error or replies[0].error
-            if successes := [reply for reply in replies if reply.error is None]:
-                latencies.append(_medians(successes, length))
+    for length in sorted({min(lengths), statistics.median_low(lengths), max(lengths)}):
+        probes = [prompts.request(("idle", length, n), length, max_tokens) for n in range(3)]
+        measured = await measure(server, closed_loop(probes, 1))
+        error = error or measured.replies[0].error
+        if measured.successes:
+            latencies.append(_medians(measured.successes, length))
     if not latencies:
         raise Unavailable(f"the idle server failed prompts of {min(lengths)} tokens ({error})")
     return sorted(latencies, key=lambda idle: idle.prompt_tokens)

@@ -4,10 +4,10 @@ import asyncio
 from dataclasses import replace
 
 import aiohttp
-import msgspec
 
-from baton.planner.bench.client import BenchClient, BenchServer, connection_error, read_body
+from baton.planner.bench.client import BenchServer, connection_error
 from baton.planner.bench.datasets import PromptGenerator
+from baton.planner.bench.load import closed_loop, measure
 from baton.runtime.errors import SettingsError, Unavailable
 
 _LISTING_TIMEOUT_S = 10
@@ -15,25 +15,12 @@ _MAX_NAMES_SHOWN = 8
 _NUM_ATTEMPTS = 4
 
 
-class _Model(msgspec.Struct):
-    id: str
-    task: object = None  # Baton sets this, for example to "embed".
-
-
-class _Listing(msgspec.Struct):
-    data: list[_Model]
-
-
 async def list_models(server: BenchServer) -> list[str]:
     """The server's generative models, or an empty list if it does not list any."""
     timeout_s = min(server.timeout_s, _LISTING_TIMEOUT_S)
     try:
-        async with (
-            server.client() as http,
-            asyncio.timeout(timeout_s),
-            http.stream("GET", "/v1/models") as response,
-        ):
-            body = await read_body(response)
+        async with server.client() as http, asyncio.timeout(timeout_s):
+            listing = (await http.fetch("GET", "/v1/models")).json
     except (aiohttp.ClientError, TimeoutError) as error:
         timed_out = f"no reply in {timeout_s:g} s"
         problem = timed_out if isinstance(error, TimeoutError) else connection_error(error)
@@ -41,10 +28,9 @@ async def list_models(server: BenchServer) -> list[str]:
             f"no server answers at {server.public_url} ({problem}); start one, or give --url"
         ) from error
     try:
-        models = msgspec.json.decode(body, type=_Listing).data
-    except (ValueError, RecursionError):
+        return [m["id"] for m in listing["data"] if m.get("task") not in ("embed", "rerank")]
+    except (LookupError, TypeError, AttributeError):
         return []
-    return [model.id for model in models if model.task not in ("embed", "rerank")]
 
 
 def choose_model(server: BenchServer, models: list[str]) -> BenchServer:
@@ -52,22 +38,20 @@ def choose_model(server: BenchServer, models: list[str]) -> BenchServer:
     if server.model is not None or not models:
         return server
     if len(models) > 1:
-        raise SettingsError(
-            f"{server.public_url} serves {format_models(models)}; choose with --model"
-        )
+        listed = format_models(models)
+        raise SettingsError(f"{server.public_url} serves {listed}; choose with --model")
     return replace(server, model=models[0])
 
 
 async def warm_up(server: BenchServer, prompts: PromptGenerator, models: list[str]) -> None:
     """Require one success, so that a wrong flag gives one clear error and not a failed run."""
-    async with server.client() as http:
-        client, error = BenchClient(server, http), ""
-        for attempt in range(_NUM_ATTEMPTS):  # llama-server fails a reply that is not valid UTF-8.
-            request = prompts.request(("warm-up", attempt), input_length=4, output_length=2)
-            if not (error := (await client.send(request)).error or ""):
-                return
-            if not error.startswith(("HTTP 5", "error event")):
-                break
+    for attempt in range(_NUM_ATTEMPTS):  # llama-server fails a reply that is not valid UTF-8.
+        request = prompts.request(("warm-up", attempt), input_length=4, output_length=2)
+        (reply,) = (await measure(server, closed_loop([request], 1))).replies
+        if not (error := reply.error or ""):
+            return
+        if not error.startswith(("HTTP 5", "error event")):
+            break
     url, status = server.public_url, error.partition(":")[0]
     if status in ("HTTP 401", "HTTP 403"):
         hint = "give its key as --api-key, or in BATON_API_KEY or OPENAI_API_KEY"

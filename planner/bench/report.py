@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from baton.planner.bench.client import RequestResult
 from baton.planner.bench.goodput import GoodputTargets
-from baton.planner.bench.load import Measurement, RequestResult
+from baton.planner.bench.load import Measurement
 from baton.planner.replay.summary import Distribution, distribution
 
 _NOTABLE_LAG_S = 0.05
@@ -102,9 +103,7 @@ def _caveats(measured: Measurement) -> list[str]:
     num_events = sum(len(reply.token_times_s) for reply in successes)
     tokens_per_event = sum(reply.output_tokens for reply in successes) / max(1, num_events)
     if tokens_per_event > 1.1:
-        notes.append(
-            f"An event held {tokens_per_event:.1f} tokens on average, and ITL is between events."
-        )
+        notes.append(f"Events averaged {tokens_per_event:.1f} tokens, and ITL is between events.")
     if measured.max_lag_s > _NOTABLE_LAG_S:
         notes.append(f"This client sent requests up to {1000 * measured.max_lag_s:.0f} ms late.")
     return notes

@@ -18,7 +18,7 @@ from baton.planner.autoscale.sizing import (
 )
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
-from baton.runtime.traffic_trace import RecordedRequest
+from baton.runtime.traffic_trace import TrafficTrace
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class CapacityPlan:
 
 
 def plan_capacity(
-    traffic: Sequence[RecordedRequest],
+    traffic: TrafficTrace,
     scenario: Scenario,
     attainment: float,
     max_workers: int,
@@ -66,7 +66,7 @@ def plan_capacity(
 
 @dataclass(slots=True)
 class _SizeSearch:
-    traffic: Sequence[RecordedRequest]
+    traffic: TrafficTrace
     scenario: Scenario
     on_replay: Callable[[int, int], object]
     sizes: dict[int, ClusterSize] = field(default_factory=dict)
@@ -78,7 +78,7 @@ class _SizeSearch:
         worker = WorkerCapacity(timing, timing, scenario.max_num_seqs, scenario.kv_cache_tokens)
         try:
             needs = required_workers(
-                self._mean_traffic(), worker, scenario.sizing.targets, num_prefill=1, num_decode=1
+                self._mean_traffic(), worker, scenario.sizing, num_prefill=1, num_decode=1
             )
         except TargetOutOfReach:  # This estimate ignores caching, so a replay may still succeed.
             return

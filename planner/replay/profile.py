@@ -1,9 +1,4 @@
-"""Reads a timing profile, as saved from a worker's `/admin/workers/ID/profile`.
-
-The file is JSON with `"version": 1`. In its timing model a step takes `base_ms`, plus `token_ms`
-for each token, `attention_ms` for each position that a token attends to, and `context_ms` for each
-position whose KV is read.
-"""
+"""Reads a timing profile, as saved from a worker's `/admin/workers/ID/profile`."""
 
 import json
 import math

@@ -1,10 +1,7 @@
 """Simulates a cluster on a traffic trace, with the real router, schedulers and block pools.
 
-Only the forward pass and the network are replaced, by a timing profile. The results are optimistic:
-reports reach the router at once, its timing model is exact, and nothing fails or is refused. There
-are no KV tiers, and each worker sends one transfer and receives one at a time. On the other hand,
-a traffic trace without `block_ids` has blocks of 512 tokens, so decode workers compute longer
-prompt tails than they would live.
+Only the forward pass and the network are replaced, by a timing profile. Reports reach the router at
+once, nothing fails, and there are no KV tiers, so the results are optimistic.
 """
 
 from collections.abc import Callable, Hashable
@@ -17,7 +14,7 @@ from baton.engine.block_pool import BlockPool
 from baton.engine.handoff import ReceiveBuffer
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
-from baton.planner.autoscale.autoscaler import POLLS_PER_WINDOW, AutoscaleConfig, Autoscaler
+from baton.planner.autoscale.autoscaler import POLLS_PER_WINDOW, Autoscaler
 from baton.planner.autoscale.traffic import WorkerSnapshot
 from baton.planner.replay.clock import Process, VirtualClock
 from baton.planner.replay.summary import RequestOutcome, Summary, summarize
@@ -28,9 +25,10 @@ from baton.runtime.blocks import BlockHash, block_hashes
 from baton.runtime.cards import Fingerprint, ModelCard, Role, WorkerCard
 from baton.runtime.errors import SettingsError
 from baton.runtime.requests import UNPLANNED, Request, Route, Sampling
+from baton.runtime.settings.autoscale import SizingSection
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import Timing
-from baton.runtime.traffic_trace import RecordedRequest, common_block_size
+from baton.runtime.traffic_trace import RecordedRequest, TrafficTrace, common_block_size
 
 _ROOT = b"replay"
 
@@ -45,7 +43,7 @@ class Scenario:
     router: RouterSettings
     speedup: float = 1.0
     sends_kv_events: bool = True
-    sizing: AutoscaleConfig = field(default_factory=AutoscaleConfig)  # Its targets define goodput.
+    sizing: SizingSection = field(default_factory=SizingSection)  # Its targets define goodput.
     autoscales: bool = False  # Whether roles switch. The total number of workers is fixed.
     merges_steps: bool = True  # This speeds up the replay without changing its results.
 
@@ -68,7 +66,7 @@ class _RecordedSequence(Sequence):
             self.hashes[-1] = self.recorded_hashes[num_blocks - 1]
 
 
-def replay(traffic: SequenceOf[RecordedRequest], scenario: Scenario) -> Summary:
+def replay(traffic: TrafficTrace, scenario: Scenario) -> Summary:
     block_size = common_block_size(traffic)
     capacity = scenario.kv_cache_tokens // block_size * block_size
     if (longest := max(r.input_length + max(r.output_length, 1) for r in traffic)) > capacity:
@@ -97,15 +95,13 @@ class Simulation:
         for _ in range(scenario.num_decode):
             self._add_worker("decode")
 
-    def run(self, traffic: SequenceOf[RecordedRequest]) -> Summary:
+    def run(self, traffic: TrafficTrace) -> Summary:
         self._clock.start(self._arrive(traffic))
         if (scenario := self._scenario).autoscales:
             self._clock.start(self._autoscale())
         self._clock.run()
         assert len(self._outcomes) == len(traffic)
-        summary = summarize(
-            self._outcomes, self._prefill_busy(), scenario.timing, scenario.sizing.targets
-        )
+        summary = summarize(self._outcomes, self._prefill_busy(), scenario.timing, scenario.sizing)
         return replace(summary, role_switches=self._num_switches)
 
     def _prefill_busy(self) -> float:
@@ -133,7 +129,7 @@ class Simulation:
                 self._prefill_pool.append((clock.now_ms, size))
             # Skip the polls of an idle period, which in a traffic trace could last years.
             is_idle = not any(each.load.running or each.load.waiting for each in snapshots)
-            next_ms = clock.now_ms + scenario.sizing.window_ms / POLLS_PER_WINDOW
+            next_ms = clock.now_ms + 1000 * scenario.sizing.autoscale_window / POLLS_PER_WINDOW
             yield clock.until(max(next_ms, self._next_arrival_ms if is_idle else 0))
 
     def _add_worker(self, role: Role) -> None:
@@ -150,7 +146,7 @@ class Simulation:
         self._workers[name] = worker
         self._router.add(card, worker.report(), 0.0)
 
-    def _arrive(self, traffic: SequenceOf[RecordedRequest]) -> Process:
+    def _arrive(self, traffic: TrafficTrace) -> Process:
         for number, recorded in enumerate(traffic):
             offset_ms = recorded.timestamp - traffic[0].timestamp
             self._next_arrival_ms = offset_ms / self._scenario.speedup

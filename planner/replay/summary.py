@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton.planner.autoscale.sizing import LatencyTargets
+from baton.planner.autoscale.sizing import target_ms
 from baton.router.plan import Candidate
+from baton.runtime.settings.autoscale import SizingSection
 from baton.runtime.timing import Timing
 
 
@@ -57,7 +58,7 @@ class Summary:
 
 
 def summarize(
-    outcomes: Sequence[RequestOutcome], prefill_busy: float, timing: Timing, targets: LatencyTargets
+    outcomes: Sequence[RequestOutcome], prefill_busy: float, timing: Timing, targets: SizingSection
 ) -> Summary:
     num_good = sum(_is_good(outcome, timing, targets) for outcome in outcomes)
     return Summary(
@@ -74,12 +75,12 @@ def summarize(
     )
 
 
-def _is_good(outcome: RequestOutcome, timing: Timing, targets: LatencyTargets) -> bool:
+def _is_good(outcome: RequestOutcome, timing: Timing, targets: SizingSection) -> bool:
     context = outcome.prompt_tokens + outcome.output_tokens // 2
     idle_ttft_ms = timing.prefill_ms(0, outcome.prompt_tokens)
     idle_itl_ms = timing.step_ms(1, context, context)
-    meets_ttft = outcome.ttft_ms <= targets.ttft_target_ms(idle_ttft_ms)
-    return meets_ttft and outcome.itl_ms <= targets.itl_target_ms(idle_itl_ms)
+    meets_ttft = outcome.ttft_ms <= target_ms(targets.ttft_ms, idle_ttft_ms)
+    return meets_ttft and outcome.itl_ms <= target_ms(targets.itl_ms, idle_itl_ms)
 
 
 def distribution(values: Sequence[float]) -> Distribution:

@@ -8,10 +8,9 @@ import httpx
 import pytest
 
 from baton.cli.admin_client import AdminClient
-from baton.planner.autoscale.autoscaler import AutoscaleConfig
 from baton.planner.autoscale.controller import AutoscaleController
 from baton.runtime.errors import Unavailable
-from baton.runtime.settings.commands import AdminClientSettings
+from baton.runtime.settings.commands import AdminClientSettings, AutoscaleSettings
 from baton.runtime.tasks import in_background
 from support.in_process import random_prompt, running_frontend, workers_in_state
 from support.processes import refusal, started
@@ -80,9 +79,9 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
         await workers_in_state(other, "ready", 3)
         admin = AdminClient(AdminClientSettings(url=str(pool.http.base_url)))
         other_admin = AdminClient(AdminClientSettings(url=str(other.base_url)))
-        dry = AutoscaleController(admin, AutoscaleConfig(min_prefill=2), "dry", dry_run=True)
-        first = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "first")
-        second = AutoscaleController(other_admin, AutoscaleConfig(min_prefill=2), "second")
+        dry = AutoscaleController(admin, AutoscaleSettings(min_prefill=2, dry_run=True), "dry")
+        first = AutoscaleController(admin, AutoscaleSettings(min_prefill=1), "first")
+        second = AutoscaleController(other_admin, AutoscaleSettings(min_prefill=2), "second")
         for now_ms in 0, 10_000:
             for controller in dry, first, second:
                 await asyncio.to_thread(controller.poll, now_ms)
@@ -102,7 +101,7 @@ async def test_one_autoscaler_acts_and_holds_still_when_it_cannot_see(tiny_model
                     worker["report_age_ms"] = 60_000
                 return answer
 
-        first.admin, first.config = Stale(), AutoscaleConfig(min_prefill=2)
+        first.admin, first.settings = Stale(), AutoscaleSettings(min_prefill=2)
         await asyncio.to_thread(first.poll, 20_000)
         assert (wanted(first), await roles(pool.http)) == ([], ["d", "d", "p"])
         assert ["stale" in each.reason for each in first.decisions.values()] == [True]
@@ -134,7 +133,7 @@ async def test_a_lost_decode_pool_is_refilled_and_one_that_joins_is_awaited(
         for role in "decode", "prefill", "prefill":
             await pool.add(role)
         admin = AdminClient(AdminClientSettings(url=str(pool.http.base_url)))
-        controller = AutoscaleController(Shown(admin, decode=state), AutoscaleConfig(), "only")
+        controller = AutoscaleController(Shown(admin, decode=state), AutoscaleSettings(), "only")
         await asyncio.to_thread(controller.poll, 0)
         assert ("".join(await roles(pool.http)), wanted(controller)) == (expected, [])
 
@@ -148,11 +147,11 @@ async def test_another_autoscaler_takes_over_when_the_lease_ends(
         for _ in range(2):
             await pool.add("decode")
         admin = AdminClient(AdminClientSettings(url=str(pool.http.base_url)))
-        first = AutoscaleController(admin, AutoscaleConfig(min_prefill=0), "first")
+        first = AutoscaleController(admin, AutoscaleSettings(min_prefill=0), "first")
         await asyncio.to_thread(first.poll, 0)
         if is_given_up:
             await asyncio.to_thread(first.close)
-        second = AutoscaleController(admin, AutoscaleConfig(min_prefill=1), "second")
+        second = AutoscaleController(admin, AutoscaleSettings(min_prefill=1), "second")
 
         async def has_acted():
             await asyncio.to_thread(second.poll, 0)

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton.planner.autoscale.autoscaler import AutoscaleConfig, Autoscaler
-from baton.planner.autoscale.sizing import LatencyTargets
+from baton.planner.autoscale.autoscaler import Autoscaler
 from baton.planner.autoscale.traffic import WorkerSnapshot
 from baton.runtime.events.reports import Demand, WorkerLoad
+from baton.runtime.settings.autoscale import SizingSection
 from baton.runtime.timing import Timing
 
 # A prompt of 990 tokens takes a second. At the default target, 55 ms, a worker writes 45 replies.
@@ -24,7 +24,7 @@ class Cluster:
             f"w{n}": WorkerSnapshot(f"w{n}", r, WorkerLoad(), TIMING, 64, 10**6)
             for n, r in enumerate(roles)
         }
-        self.autoscaler, self.now_ms, self.prompts = Autoscaler(AutoscaleConfig(**config)), 0, 0.0
+        self.autoscaler, self.now_ms, self.prompts = Autoscaler(SizingSection(**config)), 0, 0.0
         self.switched_ms = []
 
     @property
@@ -71,11 +71,11 @@ def test_roles_follow_the_work_and_then_stay():
 
 def test_it_asks_for_more_workers_than_there_are_and_for_more_under_a_tighter_target():
     totals = [
-        sum(Cluster(1, 1, targets=targets).run(20, prompts_per_s=9, replies=45).wanted.values())
+        sum(Cluster(1, 1, **targets).run(20, prompts_per_s=9, replies=45).wanted.values())
         for targets in (
-            LatencyTargets(),
-            LatencyTargets(ttft_ms=1300),
-            LatencyTargets(ttft_ms=1300, itl_ms=20),
+            {},
+            {"ttft_ms": 1300},
+            {"ttft_ms": 1300, "itl_ms": 20},
         )
     ]
     assert 13 == totals[0] < totals[1] < totals[2]
@@ -120,12 +120,12 @@ def test_a_light_load_or_a_small_gain_moves_nothing():
 @pytest.mark.parametrize(
     ("targets", "words"),
     [
-        (LatencyTargets(ttft_ms=900), "--ttft-ms 900: a mean prompt alone takes 1,000 ms"),
-        (LatencyTargets(itl_ms=10), "--itl-ms 10: a reply alone has an ITL of 11.0 ms"),
+        ({"ttft_ms": 900}, "--ttft-ms 900: a mean prompt alone takes 1,000 ms"),
+        ({"itl_ms": 10}, "--itl-ms 10: a reply alone has an ITL of 11.0 ms"),
     ],
 )
 def test_a_target_that_no_size_meets_is_said_and_changes_nothing(targets, words):
-    cluster = Cluster(1, 7, targets=targets)
+    cluster = Cluster(1, 7, **targets)
     decision = cluster.run(20, prompts_per_s=6, replies=20)
     assert (decision.is_out_of_reach, decision.wanted, cluster.split) == (True, None, (1, 7))
     assert words in decision.reason

@@ -9,20 +9,17 @@ from contextlib import asynccontextmanager
 import pytest
 
 from baton.planner.bench import preflight
-from baton.planner.bench.datasets import PromptGenerator, poisson_arrivals, recorded_arrivals
-from baton.planner.bench.goodput import GoodputTargets, IdleLatency
-from baton.planner.bench.load import (
-    BenchRequest,
-    BenchServer,
-    Measurement,
-    RequestResult,
-    closed_loop,
-    measure,
-    open_loop,
+from baton.planner.bench.client import BenchRequest, BenchServer, RequestResult
+from baton.planner.bench.datasets import (
+    TOKEN_IDS,
+    PromptGenerator,
+    poisson_arrivals,
+    recorded_arrivals,
 )
+from baton.planner.bench.goodput import GoodputTargets, IdleLatency
+from baton.planner.bench.load import Measurement, closed_loop, measure, open_loop
 from baton.planner.bench.report import Failure, report
 from baton.planner.bench.sse import EventReader
-from baton.planner.bench.vocabulary import TOKEN_IDS
 from baton.runtime.errors import SettingsError, Unavailable
 from baton.runtime.traffic_trace import RecordedRequest
 

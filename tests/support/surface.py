@@ -26,9 +26,9 @@ import baton
 from baton.cli.main import COMMANDS, Parser
 from baton.frontend.text.output.deltas import Call
 from baton.outputs import Logprob
-from baton.planner.autoscale.autoscaler import AutoscaleConfig, Decision
+from baton.planner.autoscale.autoscaler import Decision
 from baton.planner.autoscale.controller import AutoscaleController
-from baton.runtime.settings.commands import LLMSettings
+from baton.runtime.settings.commands import AutoscaleSettings, LLMSettings
 from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.runtime.settings.options import OPTIONS, options_of
 from support import models
@@ -137,7 +137,7 @@ async def live(model, folder):
         for command in ("status",), ("bench", *load), ("role", worker, "decode"):
             lines += await asyncio.to_thread(report, *command, url)
     wanted = {"model": Decision("", wanted={"decode": 1})}
-    families += AutoscaleController(None, AutoscaleConfig(), "name", decisions=wanted).collect()
+    families += AutoscaleController(None, AutoscaleSettings(), "name", decisions=wanted).collect()
     lines += (f"json {path} {key}" for path, answer in answers.items() for key in _keys(answer))
     return [*lines, *_metrics(families)]
 

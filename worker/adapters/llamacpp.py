@@ -15,6 +15,7 @@ from typing import Self
 import msgspec
 
 from baton.runtime.errors import EngineError, ModelError
+from baton.runtime.http_client import Json
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles
 from baton.runtime.requests import PlainGrammar, Request, Sampling, Score
@@ -28,7 +29,7 @@ from baton.worker.adapters.protocol import (
     ServerInfo,
     ServerMetrics,
 )
-from baton.worker.adapters.server import Json, Server
+from baton.worker.adapters.server import Server
 from baton.worker.adapters.weights import identify_weights
 
 log = logging.getLogger(__name__)

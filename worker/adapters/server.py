@@ -13,10 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from baton.runtime.errors import EngineError, RequestError, Unavailable, one_line
-from baton.runtime.http_client import error_message
+from baton.runtime.http_client import Json, error_message
 from baton.runtime.telemetry import tracing
 
-Json = dict[str, Any]
 Body = TypeVar("Body")
 
 UNIX_URL = "unix://localhost"  # The path of a Unix socket follows.

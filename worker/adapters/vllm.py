@@ -20,12 +20,13 @@ from baton.runtime.cards import ALL_CAPABILITIES
 from baton.runtime.errors import EngineError, ModelError, Unavailable
 from baton.runtime.grammars import as_lark
 from baton.runtime.host.network import join_address
+from baton.runtime.http_client import Json
 from baton.runtime.model_files.locate import default_names
 from baton.runtime.requests import FinishReason, PlainGrammar, Request, Score
 from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.worker.adapters.protocol import ExpectedModel, OutputChunk, ServerInfo, ServerMetrics
-from baton.worker.adapters.server import Json, Server
+from baton.worker.adapters.server import Server
 from baton.worker.adapters.weights import identify_weights
 
 log = logging.getLogger(__name__)

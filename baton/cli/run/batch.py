@@ -15,10 +15,11 @@ from tqdm import tqdm
 
 from baton.cli.run import batch_files
 from baton.cli.run.batch_client import BatchClient
-from baton.cli.run.batch_files import InputLine, Json, ModelName, Origin
+from baton.cli.run.batch_files import InputLine, ModelName, Origin
 from baton.cli.run.server import Server
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.private_files import make_private
+from baton.runtime.http_client import Json
 
 
 @dataclass(slots=True)

@@ -17,10 +17,10 @@ from urllib.parse import quote
 import aiohttp
 
 from baton.cli.run import batch_files
-from baton.cli.run.batch_files import InputLine, Json, ModelName, Origin
+from baton.cli.run.batch_files import InputLine, ModelName, Origin
 from baton.cli.run.server import connection_errors_as_unavailable, error_for
 from baton.runtime.errors import SettingsError, Unavailable
-from baton.runtime.http_client import HttpClient, JsonResponse
+from baton.runtime.http_client import HttpClient, Json, JsonResponse
 
 _MAX_TRIES = 8
 _MAX_TRIES_FOR_VERSION = 32  # While several versions are being served, any of them may answer.

@@ -1,8 +1,5 @@
 """Reads and writes a batch's files, which are JSON Lines in the format of OpenAI's Batch API.
 
-Blank lines, CRLF, a byte-order mark and UTF-16 are all accepted. A line that is not a valid request
-gets an error record, and does not stop the other lines.
-
 A result's id is a hash of its input line and of the flags that affect replies. A second run can
 therefore tell which lines are done, even if they were reordered. It keeps the successes and retries
 the failures. If the line of a success has changed or gone, it refuses to run rather than lose it.
@@ -21,8 +18,8 @@ from pydantic_core import from_json
 
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.private_files import private_opener
+from baton.runtime.http_client import Json
 
-Json = dict[str, Any]
 ModelName = str | None  # None means the server's only model.
 
 ROUTES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"

@@ -11,9 +11,10 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from rich.console import Console
 
-from baton.cli.run.server import Json, Server
+from baton.cli.run.server import Server
 from baton.runtime.errors import RequestError, Unavailable
 from baton.runtime.host.private_files import make_private_folder, private_opener, state_folder
+from baton.runtime.http_client import Json
 
 CHAT_HELP = "/clear forgets the conversation, and /exit or Ctrl-D leaves. Alt-Enter adds a line."
 # Control characters are replaced, so that a model cannot send escape sequences to the terminal.

@@ -12,8 +12,9 @@ from baton.cli.arguments import number
 from baton.cli.flags import parse_command
 from baton.cli.run.batch import Batch, open_batch, run_batch
 from baton.cli.run.chat import CHAT_HELP, Conversation, run_chat
-from baton.cli.run.server import Json, Server
+from baton.cli.run.server import Server
 from baton.runtime.errors import SettingsError, Unavailable
+from baton.runtime.http_client import Json
 from baton.runtime.settings.commands import RunSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.runtime.telemetry.logs import configure_logging, printable

@@ -5,7 +5,6 @@ import socket
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import aiohttp
 
@@ -13,13 +12,12 @@ from baton.cli.arguments import parse_url
 from baton.runtime.errors import RequestError, SettingsError, Unavailable
 from baton.runtime.http_client import (
     HttpClient,
+    Json,
     JsonResponse,
     describe_failure,
     public_url,
     read_json,
 )
-
-Json = dict[str, Any]
 
 _TIMEOUT = aiohttp.ClientTimeout(connect=10)  # Reads have no limit: a prompt may take minutes.
 
