@@ -176,7 +176,7 @@ class CostModel:
 
 def aggregated(decode: Estimate) -> Candidate:
     """The plan in which the decode worker computes the prompt."""
-    return _candidate(decode, None, decode.ready_ms, decode.delay_ms + decode.stream_ms)
+    return _candidate(decode, decode, decode.ready_ms, decode.delay_ms + decode.stream_ms)
 
 
 def disaggregated(decode: Estimate, prefill: Estimate, num_tokens: int, now_ms: float) -> Candidate:
@@ -198,13 +198,11 @@ def disaggregated(decode: Estimate, prefill: Estimate, num_tokens: int, now_ms: 
     return _candidate(prefill, decode, ttft_ms, prefill.delay_ms + decode.stream_ms)
 
 
-def _candidate(
-    computing: Estimate, decode: Estimate | None, ttft_ms: float, delay_ms: float
-) -> Candidate:
+def _candidate(computing: Estimate, decode: Estimate, ttft_ms: float, delay_ms: float) -> Candidate:
     view = computing.view
     return Candidate(
-        decode.view.card.id if decode else view.card.id,
-        view.card.id if decode else None,
+        decode.view.card.id,
+        None if computing is decode else view.card.id,
         computing.holder,
         computing.num_cached,
         view.queued_tokens,

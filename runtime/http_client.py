@@ -43,7 +43,7 @@ class HttpClient:
 
     A user and password in the URL are sent as basic authentication, in place of `api_key`.
     Proxy variables apply unless the server is on loopback or `use_proxy` is false.
-    `connector_options` are passed to `aiohttp.TCPConnector`.
+    `connector_options` go to aiohttp's connector, which uses a Unix socket if they have a `path`.
     """
 
     def __init__(
@@ -64,8 +64,10 @@ class HttpClient:
             connector_options["ssl"] = _tls_context()
 
     async def __aenter__(self) -> Self:
+        options = self._connector_options
+        connector = aiohttp.UnixConnector if "path" in options else aiohttp.TCPConnector
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, **self._connector_options),
+            connector=connector(limit=0, **options),
             timeout=self._timeout,
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept-Encoding"],  # Compression would hold back streamed events.
@@ -79,14 +81,11 @@ class HttpClient:
         self, method: str, path: str, **options: Any
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Start a request, and leave its body to the caller. `path` must be percent-encoded."""
-        return self._session.request(
-            method,
-            URL(self.url + path, encoded=True),
-            headers=self.auth_headers,  # A session's default headers would also reach the proxy.
-            proxy=self._proxy,
-            allow_redirects=False,
-            **options,
-        )
+        # The key is not a default header of the session, because those also reach the proxy.
+        options["headers"] = self.auth_headers | options.get("headers", {})
+        url = URL(self.url + path, encoded=True)
+        options |= {"proxy": self._proxy, "allow_redirects": False}
+        return self._session.request(method, url, **options)
 
     async def fetch(self, method: str, path: str, **options: Any) -> JsonResponse:
         async with self.stream(method, path, **options) as response:
@@ -121,12 +120,13 @@ def describe_failure(error: Exception) -> str:
     return one_line(error)
 
 
-class _ErrorBody(msgspec.Struct):
+class ErrorBody(msgspec.Struct):
     """OpenAI and llama.cpp nest the message in `error`, vLLM may not, and FastAPI uses `detail`."""
 
-    error: "_ErrorBody | str | None" = None
+    error: "ErrorBody | str | None" = None
     message: str | None = None
     detail: object = None
+    code: object = None
 
     def __str__(self) -> str:
         return str(self.error or self.message or self.detail or "")
@@ -135,7 +135,7 @@ class _ErrorBody(msgspec.Struct):
 def error_message(body: bytes, max_length: int | None = _MAX_MESSAGE_LENGTH) -> str:
     """The message of a JSON error body, on one line. It is empty for any other body."""
     try:
-        error = msgspec.json.decode(body, type=_ErrorBody)
+        error = msgspec.json.decode(body, type=ErrorBody)
     except (ValueError, RecursionError):
         return ""
     return " ".join(str(error).split())[:max_length]
@@ -166,6 +166,5 @@ def _tls_context() -> ssl.SSLContext:
     try:
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:
-        raise SettingsError(
-            f"SSL_CERT_FILE cannot be used ({ca_file}): {one_line(error)}"
-        ) from error
+        problem = one_line(error)
+        raise SettingsError(f"SSL_CERT_FILE cannot be used ({ca_file}): {problem}") from error

@@ -39,9 +39,8 @@ class AdminClient:
         error_type = Unavailable if response.status >= 500 else SettingsError
         if problem:
             raise error_type(f"{self.url} refused the request: {problem}")
-        raise error_type(
-            f"{self.url} is not a Baton frontend (HTTP {response.status}); check --url"
-        )
+        status = f"HTTP {response.status}"
+        raise error_type(f"{self.url} is not a Baton frontend ({status}); check --url")
 
     async def _fetch(self, method: str, path: str, **options: Any) -> JsonResponse:
         try:

@@ -108,7 +108,14 @@ def _compare(args: Namespace, traffic: TrafficTrace, scenario: Scenario, profile
         f"{len(traffic)} requests at {args.speedup:g}x, on {scenario.num_prefill} prefill and "
         f"{scenario.num_decode} decode workers{' at first' * args.autoscale}. Timing: {profile}"
     )
-    _print(args, runs, best, title, profile)
+    if args.json:
+        others = {"runs": list(map(_as_json, runs))} if len(runs) > 1 else {}
+        print(json.dumps(_as_json(best) | {"profile": profile} | others, indent=2))
+    else:
+        print(title)
+        Console().print(charts.table(runs))
+        if args.autoscale:
+            print(f"Roles switched {best.summary.role_switches} times.")
     if len(runs) > 1 and (tied or not args.json):
         print(verdict, file=sys.stderr if args.json else sys.stdout)
     if args.plot:
@@ -195,17 +202,5 @@ def _check_outputs(args: Namespace) -> None:
         check_folder_exists(path)
 
 
-def _print(
-    args: Namespace, runs: list[sweep.SweepRun], best: sweep.SweepRun, title: str, profile: str
-) -> None:
-    def as_json(run: sweep.SweepRun) -> dict[str, object]:
-        return asdict(run.summary) | {"router": run.policy.model_dump()}
-
-    if args.json:
-        others = {"runs": [as_json(run) for run in runs]} if len(runs) > 1 else {}
-        print(json.dumps(as_json(best) | {"profile": profile} | others, indent=2))
-        return
-    print(title)
-    Console().print(charts.table(runs))
-    if args.autoscale:
-        print(f"Roles switched {best.summary.role_switches} times.")
+def _as_json(run: sweep.SweepRun) -> dict[str, object]:
+    return asdict(run.summary) | {"router": run.policy.model_dump()}

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from rich.console import Console, RenderableType
+from rich.console import Console
 from rich.live import Live
 
 from baton.cli.admin_client import AdminClient
 from baton.cli.flags import parse_command
-from baton.cli.status_view import render_outage, render_status
+from baton.cli.status_view import render_status
 from baton.runtime.errors import Unavailable
 from baton.runtime.http_client import Json
 from baton.runtime.settings.commands import AdminClientSettings
@@ -25,9 +25,7 @@ _NUM_REQUESTS = 8
 def run_status(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s [options]"
     parser.add_argument("--watch", action="store_true", help="Refresh each second, until Ctrl-C.")
-    parser.add_argument(
-        "--json", action="store_true", help="Print JSON; a line a second with --watch."
-    )
+    parser.add_argument("--json", action="store_true", help="Print JSON (JSON Lines with --watch).")
     settings, args = parse_command(parser, arguments, AdminClientSettings)
     admin = AdminClient(settings)
     if args.watch:
@@ -56,9 +54,6 @@ def _poll(admin: AdminClient) -> Iterator[Json]:
 
 
 def _watch(admin: AdminClient, as_json: bool) -> None:
-    def render(status: Json) -> RenderableType:
-        return render_outage(status["error"]) if "error" in status else render_status(status)
-
     for number in signal.SIGINT, signal.SIGTERM:  # Exit cleanly, which restores the terminal.
         signal.signal(number, signal.default_int_handler)
     console = Console()
@@ -69,7 +64,7 @@ def _watch(admin: AdminClient, as_json: bool) -> None:
         elif console.is_terminal:
             with Live(console=console, screen=True, auto_refresh=False) as live:
                 for status in _poll(admin):
-                    live.update(render(status), refresh=True)
+                    live.update(render_status(status), refresh=True)
         else:
             for status in _poll(admin):
-                console.print(render(status), "")
+                console.print(render_status(status), "")

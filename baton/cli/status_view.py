@@ -47,6 +47,8 @@ _MISSING_SERVICE_EFFECTS = {
 
 
 def render_status(status: Json) -> RenderableType:
+    if "error" in status:
+        return _text(f"Trying again: {status['error']}", "red")
     router = status["router"]
     policy = "the router does not answer"
     if router:
@@ -59,10 +61,6 @@ def render_status(status: Json) -> RenderableType:
         *_traffic(status["activity"]),
         *_requests(status["requests"]),
     )
-
-
-def render_outage(problem: str) -> RenderableType:
-    return _text(f"Trying again: {problem}", "red")
 
 
 def _health(status: Json) -> Iterator[RenderableType]:

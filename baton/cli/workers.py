@@ -19,9 +19,7 @@ _POLL_S = 0.1
 def run_drain(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.usage = "%(prog)s WORKER [options]"
     _add_common_arguments(parser)
-    parser.add_argument(
-        "--no-wait", action="store_true", help="Do not wait for the worker to exit."
-    )
+    parser.add_argument("--no-wait", action="store_true", help="Do not wait for it to exit.")
     settings, args = parse_command(parser, arguments, AdminClientSettings)
     admin = AdminClient(settings)
     worker_id = _find_worker(admin, args.WORKER)["id"]

@@ -10,12 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
 
-from baton.planner.autoscale.sizing import (
-    RequiredWorkers,
-    TargetOutOfReach,
-    WorkerCapacity,
-    required_workers,
-)
+from baton.planner.autoscale import sizing
 from baton.planner.autoscale.traffic import TrafficMeter, WorkerSnapshot
 from baton.runtime.cards import KvRole, WorkerId
 from baton.runtime.settings.autoscale import SizingSection
@@ -61,15 +56,15 @@ class Autoscaler:
         reason = "the first window has not ended yet"
         if traffic:
             try:
-                needs = required_workers(
+                needs = sizing.required_workers(
                     traffic, _typical_worker(active), settings, num_now, len(active) - num_now
                 )
-            except TargetOutOfReach as error:
+            except sizing.TargetOutOfReach as error:
                 reason, is_out_of_reach = str(error), True
             else:
                 min_prefill = settings.min_prefill
                 if not num_can_prefill:  # Decode workers then compute the prompts too.
-                    needs, min_prefill = RequiredWorkers(0, needs.prefill + needs.decode), 0
+                    needs, min_prefill = sizing.RequiredWorkers(0, needs.prefill + needs.decode), 0
                 wanted = {
                     "prefill": _round_up(needs.prefill, min_prefill),
                     "decode": _round_up(needs.decode, settings.min_decode),
@@ -94,7 +89,7 @@ def _round_up(need: float, minimum: int) -> int:
     return max(minimum, math.ceil(need / _TARGET_UTILIZATION))
 
 
-def _typical_worker(workers: Sequence[WorkerSnapshot]) -> WorkerCapacity:
+def _typical_worker(workers: Sequence[WorkerSnapshot]) -> sizing.WorkerCapacity:
     """Take medians. Each role's timing comes from its own workers, which fit their own steps."""
 
     def timing(role: KvRole, num_tokens: int) -> Timing:
@@ -103,7 +98,7 @@ def _typical_worker(workers: Sequence[WorkerSnapshot]) -> WorkerCapacity:
         timings.sort(key=lambda each: each.prefill_ms(0, num_tokens))
         return timings[len(timings) // 2]
 
-    return WorkerCapacity(
+    return sizing.WorkerCapacity(
         timing("prefill", 1024),
         timing("decode", 16),
         median_low(worker.max_num_seqs for worker in workers),
@@ -111,7 +106,7 @@ def _typical_worker(workers: Sequence[WorkerSnapshot]) -> WorkerCapacity:
     )
 
 
-def _balance(needs: RequiredWorkers, total: int, num_now: int, allowed: range) -> int:
+def _balance(needs: sizing.RequiredWorkers, total: int, num_now: int, allowed: range) -> int:
     """Choose the number of prefill workers that minimizes the busier pool's utilization."""
 
     def utilization(num_prefill: int) -> float:

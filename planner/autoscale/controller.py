@@ -85,9 +85,8 @@ class AutoscaleController(Collector):
         """A model with no wanted size has no sample, so that nothing scales it."""
 
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(
-                f"baton_autoscale_{name}", text, labels=["model", "pool", *labels]
-            )
+            labels = "model", "pool", *labels
+            return GaugeMetricFamily(f"baton_autoscale_{name}", text, labels=labels)
 
         total = gauge("wanted_workers", "The wanted number of prefill and decode workers.")
         pools = gauge("wanted_pool_workers", "The wanted number of workers in each role.", "role")
@@ -153,13 +152,11 @@ class AutoscaleController(Collector):
 
 
 def _snapshot(worker: Json) -> WorkerSnapshot:
-    counts = {
-        key: worker[key] for key in ("running", "waiting", "streams", "replies", "reply_tokens")
-    }
+    keys = "running", "waiting", "streams", "replies", "reply_tokens"
     return WorkerSnapshot(
         worker["id"],
         worker["role"],
-        WorkerLoad(**counts, demand=Demand(**worker["demand"])),
+        WorkerLoad(**{key: worker[key] for key in keys}, demand=Demand(**worker["demand"])),
         Timing(**worker["timing"]),
         worker["max_num_seqs"],
         worker["kv_cache_tokens"],

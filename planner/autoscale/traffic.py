@@ -57,13 +57,11 @@ class TrafficMeter:
         arrived = [sum(new[n] - old[n] for new, old in pairs) for n in range(len(fields(Demand)))]
         loads, samples = [each.load for each in workers], self._samples
         replies = sum(load.replies for load in loads)
-        reply_tokens = sum(load.reply_tokens for load in loads)
+        context = sum(load.reply_tokens for load in loads)
         queued = sum(load.streams for load in loads) - replies
         rate = sum(map(_output_tokens_per_ms, workers))
         growth = queued - samples[-1].queued if samples else 0
-        samples.append(
-            _Sample._make([since_ms, *arrived, replies, reply_tokens, rate, queued, growth])
-        )
+        samples.append(_Sample._make([since_ms, *arrived, replies, context, rate, queued, growth]))
         while len(samples) > 1 and now_ms - samples[1].since_ms >= self._window_ms:
             samples.popleft()
         if (span_ms := now_ms - samples[0].since_ms) < self._window_ms:

@@ -43,10 +43,6 @@ class BenchRequest:
     max_tokens: int
 
 
-# Each turn waits for the previous one, and its prompt includes all earlier prompts and replies.
-Conversation = Sequence[BenchRequest]
-
-
 @dataclass(frozen=True, slots=True)
 class RequestResult:
     """What one request measured. A request that failed has an `error`."""
@@ -87,7 +83,7 @@ class BenchClient:
     def now_s(self) -> float:
         return time.perf_counter() - self._started_s
 
-    async def send_conversation(self, turns: Conversation) -> AsyncIterator[RequestResult]:
+    async def send_turns(self, turns: Sequence[BenchRequest]) -> AsyncIterator[RequestResult]:
         """Yield each turn's result. A failure is not retried, and fails the later turns too."""
         history, has_failed = list[Prompt](), False
         for turn in turns:

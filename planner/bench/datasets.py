@@ -14,7 +14,8 @@ from itertools import accumulate
 
 from tokenizers import Tokenizer
 
-from baton.planner.bench.client import BenchRequest, Conversation, Prompt
+from baton.planner.bench.client import BenchRequest, Prompt
+from baton.planner.bench.load import Conversation
 from baton.runtime.errors import ModelError
 from baton.runtime.traffic_trace import RecordedRequest, TrafficTrace
 

@@ -7,14 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from baton.planner.bench.client import (
-    BenchClient,
-    BenchRequest,
-    BenchServer,
-    Conversation,
-    RequestResult,
-)
+from baton.planner.bench.client import BenchClient, BenchRequest, BenchServer, RequestResult
 from baton.runtime.errors import Unavailable
+
+# Each turn waits for the previous one, and its prompt includes all earlier prompts and replies.
+Conversation = Sequence[BenchRequest]
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +88,7 @@ async def measure(
         nonlocal max_lag_s
         if is_open_loop and due_s:
             max_lag_s = max(max_lag_s, client.now_s() - due_s)
-        async for reply in client.send_conversation(turns):
+        async for reply in client.send_turns(turns):
             replies.append(reply)
             on_reply(reply)
         slots.release()

@@ -10,12 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from baton.planner.autoscale.sizing import (
-    TargetOutOfReach,
-    Traffic,
-    WorkerCapacity,
-    required_workers,
-)
+from baton.planner.autoscale import sizing
 from baton.planner.replay.simulation import Scenario, replay
 from baton.planner.replay.summary import Summary
 from baton.runtime.traffic_trace import TrafficTrace
@@ -75,12 +70,11 @@ class _SizeSearch:
 
     def __post_init__(self) -> None:
         scenario, timing = self.scenario, self.scenario.timing
-        worker = WorkerCapacity(timing, timing, scenario.max_num_seqs, scenario.kv_cache_tokens)
+        limits = scenario.max_num_seqs, scenario.kv_cache_tokens
+        worker = sizing.WorkerCapacity(timing, timing, *limits)
         try:
-            needs = required_workers(
-                self._mean_traffic(), worker, scenario.sizing, num_prefill=1, num_decode=1
-            )
-        except TargetOutOfReach:  # This estimate ignores caching, so a replay may still succeed.
+            needs = sizing.required_workers(self._mean_traffic(), worker, scenario.sizing, 1, 1)
+        except sizing.TargetOutOfReach:  # This ignores caching, so a replay may still succeed.
             return
         if total := needs.prefill + needs.decode:
             self.initial_total, self.prefill_share = math.ceil(total), needs.prefill / total
@@ -117,12 +111,12 @@ class _SizeSearch:
         self.sizes[total] = tried[current]
         return tried[current]
 
-    def _mean_traffic(self) -> Traffic:
+    def _mean_traffic(self) -> sizing.Traffic:
         traffic = self.traffic
         span_ms = max(1000, (traffic[-1].timestamp - traffic[0].timestamp) / self.scenario.speedup)
         generated = max(1, sum(each.output_length for each in traffic))
         context = sum(r.output_length * (r.input_length + r.output_length / 2) for r in traffic)
-        return Traffic(
+        return sizing.Traffic(
             prompts_per_ms=len(traffic) / span_ms,
             prompt_tokens=sum(each.input_length for each in traffic) / len(traffic),
             prompt_attended=sum(each.input_length**2 for each in traffic) / 2 / len(traffic),

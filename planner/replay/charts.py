@@ -58,11 +58,8 @@ def sizes_table(capacity: CapacityPlan) -> Table:
         result.add_column(title, justify="right")
     for size in capacity.tried:
         summary, counts = size.summary, map(str, (size.workers, size.prefill, size.decode))
-        figures = (
-            f"{summary.attainment:.1%}",
-            f"{summary.goodput:.2f}",
-            f"{summary.ttft_ms.p99:.0f}",
-        )
+        figures = [f"{summary.attainment:.1%}", f"{summary.goodput:.2f}"]
+        figures.append(f"{summary.ttft_ms.p99:.0f}")
         result.add_row(*counts, *figures, style="bold" if size is capacity.fewest else None)
     return result
 

@@ -69,9 +69,7 @@ def summarize(
         prefill_busy=prefill_busy,
         disaggregated=sum(outcome.plan.prefill is not None for outcome in outcomes) / len(outcomes),
         ttft_ms=distribution([outcome.ttft_ms for outcome in outcomes]),
-        mean_itl_ms=distribution(
-            [outcome.itl_ms for outcome in outcomes if outcome.output_tokens > 1]
-        ),
+        mean_itl_ms=distribution([o.itl_ms for o in outcomes if o.output_tokens > 1]),
     )
 
 
@@ -85,6 +83,5 @@ def _is_good(outcome: RequestOutcome, timing: Timing, targets: SizingSection) ->
 
 def distribution(values: Sequence[float]) -> Distribution:
     values = sorted(values) or [0.0]
-    return Distribution(
-        sum(values) / len(values), *np.percentile(values, [50, 90, 99, 100]).tolist()
-    )
+    percentiles = np.percentile(values, [50, 90, 99, 100]).tolist()
+    return Distribution(sum(values) / len(values), *percentiles)

@@ -11,9 +11,10 @@ import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
+from yarl import URL
 
 from baton.runtime.errors import EngineError, RequestError, Unavailable, one_line
-from baton.runtime.http_client import Json, error_message
+from baton.runtime.http_client import ErrorBody, HttpClient, Json, error_message
 from baton.runtime.telemetry import tracing
 
 Body = TypeVar("Body")
@@ -40,24 +41,19 @@ class Server:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = url
-        self._socket_file = url.removeprefix(UNIX_URL) if url.startswith(UNIX_URL) else None
-        self._base_url = "http://localhost" if self._socket_file else url
-        self._headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
-
-    async def __aenter__(self) -> Self:
         # Connections are not reused: an idle one would occupy a thread of llama-server, and
         # closing a connection is how a request is cancelled.
-        connector = (
-            aiohttp.UnixConnector(self._socket_file, limit=0, force_close=True)
-            if self._socket_file
-            else aiohttp.TCPConnector(limit=0, force_close=True)
-        )
-        timeout = aiohttp.ClientTimeout(sock_connect=5)
-        self._session = aiohttp.ClientSession(connector=connector, timeout=timeout)
+        options: Json = {"force_close": True, "timeout": aiohttp.ClientTimeout(sock_connect=5)}
+        if url.startswith(UNIX_URL):
+            url, options["path"] = "http://localhost", url.removeprefix(UNIX_URL)
+        self._http = HttpClient(URL(url), api_key, use_proxy=False, **options)
+
+    async def __aenter__(self) -> Self:
+        await self._http.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._session.close()
+        await self._http.__aexit__()
 
     async def check_health(self) -> None:
         async with self._request("/health", None, timeout=_HEALTH_TIMEOUT):
@@ -78,18 +74,14 @@ class Server:
             raise EngineError(f"the engine's /metrics is garbled: {one_line(error)}") from error
 
     async def events(self, path: str, body_type: type[Body], body: Json) -> AsyncGenerator[Body]:
-        """Yield server-sent events until the caller stops reading.
-
-        The caller must stop at the event that finishes the reply. If the stream ends before
-        that, the reply is incomplete, and this raises.
-        """
+        """Yield server-sent events. The caller must stop at the last: reading on raises."""
         async with self._request(path, body) as response:
             partial = b""
             async for data in response.content.iter_any():
                 *lines, partial = (partial + data).split(b"\n")
                 for field, _, event in (line.partition(b": ") for line in lines):
                     if field == b"error" or event.startswith(b'{"error"'):
-                        raise _error_for(self._decode(event, _ErrorEvent, path).status, event)
+                        raise _error_for(_status_of(self._decode(event, ErrorBody, path)), event)
                     if event.strip() == b"[DONE]":
                         raise EngineError("the engine ended its reply with no reason")
                     if field == b"data":
@@ -100,15 +92,12 @@ class Server:
     async def _request(
         self, path: str, body: Json | None, **options: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = self._headers
         if body is not None:
-            headers = {**headers, **tracing.carrier(), "content-type": "application/json"}
+            options["headers"] = {**tracing.carrier(), "content-type": "application/json"}
             options["data"] = msgspec.json.encode(body)
-        method, url = "GET" if body is None else "POST", self._base_url + path
+        method = "GET" if body is None else "POST"
         try:
-            async with self._session.request(
-                method, url, headers=headers, allow_redirects=False, **options
-            ) as response:
+            async with self._http.stream(method, path, **options) as response:
                 if response.status != 200:
                     raise _error_for(response.status, await response.read())
                 yield response
@@ -125,17 +114,9 @@ class Server:
             raise EngineError(f"the engine's {path} gave something else: {error}") from error
 
 
-class _ErrorCode(msgspec.Struct):
-    code: int | str | None = None
-
-
-class _ErrorEvent(_ErrorCode):
-    error: _ErrorCode | str | None = None
-
-    @property
-    def status(self) -> int:
-        code = self.error.code if isinstance(self.error, _ErrorCode) else self.code
-        return code if isinstance(code, int) else 500
+def _status_of(event: ErrorBody) -> int:
+    code = event.error.code if isinstance(event.error, ErrorBody) else event.code
+    return code if isinstance(code, int) else 500
 
 
 def _error_for(status: int, body: bytes) -> Exception:

@@ -113,7 +113,8 @@ async def run_batch(batch: Batch, server: Server, fields: Json, concurrency: int
             bar.update()
 
     async with server.client() as http:
-        client = BatchClient(http, server.origin_url)
+        # An in-process server has a new port in each run, so its URL is not stored.
+        client = BatchClient(http, None if server.is_in_process else http.url)
         for model, origin in batch.origins:
             await client.require_origin(server.model or model, origin)
         batch.resume()

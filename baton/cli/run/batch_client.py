@@ -11,6 +11,7 @@ served, the run ends.
 
 import asyncio
 import time
+from dataclasses import asdict
 from typing import Any
 from urllib.parse import quote
 
@@ -78,7 +79,7 @@ class BatchClient:
                 return record | {"error": batch_files.failure(line, code, problem)["error"]}
             origin = Origin(self._origin_url, response.headers.get("x-baton-version"))
             if (first := self._origins.setdefault(model, origin)) == origin:
-                return record | origin.to_fields()
+                return record | {"origin": asdict(origin)}
             if first.model_version not in (await self._wait_for_model(model) or ()):
                 raise _origin_mismatch(first, origin)
         return batch_files.failure(line, "other_version", "another version answered every try")

@@ -9,7 +9,7 @@ import codecs
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, Self
@@ -47,9 +47,6 @@ class Origin:
     def __str__(self) -> str:
         model = f"version {self.model_version}" if self.model_version else "a model"
         return f"{model} at {self.url}" if self.url else f"{model} loaded here"
-
-    def to_fields(self) -> Json:
-        return {"origin": asdict(self)}
 
     @classmethod
     def of(cls, record: Json) -> Self | None:

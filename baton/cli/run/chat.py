@@ -10,6 +10,7 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from rich.console import Console
+from rich.text import Text
 
 from baton.cli.run.server import Server
 from baton.runtime.errors import RequestError, Unavailable
@@ -18,9 +19,7 @@ from baton.runtime.http_client import Json
 
 CHAT_HELP = "/clear forgets the conversation, and /exit or Ctrl-D leaves. Alt-Enter adds a line."
 # Control characters are replaced, so that a model cannot send escape sequences to the terminal.
-_CONTROLS = dict.fromkeys(
-    [*range(9), *range(11, 32), *range(127, 160)], "\N{REPLACEMENT CHARACTER}"
-)
+_CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)], "\ufffd")
 
 
 @dataclass
@@ -29,7 +28,7 @@ class Conversation:
     fields: Json  # Sampling fields, sent with every request.
     system_messages: list[Json]
     turns: list[Json] = field(default_factory=list)
-    console: Console = field(default_factory=lambda: Console(stderr=True, highlight=False))
+    console: Console = field(default_factory=lambda: Console(stderr=True))
 
     def answer(self, question: str) -> None:
         """Stream the answer to standard output, and reasoning and speed to standard error.
@@ -70,14 +69,7 @@ class Conversation:
             )
 
     def note(self, text: str, end: str = "\n") -> None:
-        self.console.print(
-            text.translate(_CONTROLS),
-            end=end,
-            style="dim",
-            markup=False,
-            emoji=False,
-            soft_wrap=True,
-        )
+        self.console.print(Text(text.translate(_CONTROLS), "dim"), end=end, soft_wrap=True)
 
 
 def run_chat(conversation: Conversation) -> None:

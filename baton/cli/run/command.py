@@ -108,6 +108,7 @@ def _open_server(settings: RunSettings, url: str | None) -> Iterator[Server]:
     with ExitStack() as stack:
         if url:
             server = Server(url, next(iter(settings.api_key), None), settings.model)
+            server.client()  # A bad URL, key or CA file must fail now, not at the first question.
         else:
             from baton.cli.run.local import serving_locally  # This import loads the engine.
 

@@ -10,14 +10,7 @@ import aiohttp
 
 from baton.cli.arguments import parse_url
 from baton.runtime.errors import RequestError, SettingsError, Unavailable
-from baton.runtime.http_client import (
-    HttpClient,
-    Json,
-    JsonResponse,
-    describe_failure,
-    public_url,
-    read_json,
-)
+from baton.runtime.http_client import HttpClient, Json, JsonResponse, describe_failure, read_json
 
 _TIMEOUT = aiohttp.ClientTimeout(connect=10)  # Reads have no limit: a prompt may take minutes.
 
@@ -29,22 +22,14 @@ class Server:
     model: str | None  # None means the server's only model.
     is_in_process: bool = False
 
-    @property
-    def origin_url(self) -> str | None:
-        """The URL to store with batch results. An in-process server has a new port each run."""
-        return None if self.is_in_process else public_url(parse_url(self.url))
-
     def client(self) -> HttpClient:
         url = parse_url(self.url)
         return HttpClient(url, self.api_key, timeout=_TIMEOUT, socket_factory=_keepalive_socket)
 
     async def stream_chat(self, body: Json) -> AsyncGenerator[Json]:
         """Yield the chunks of a chat completion. Closing the generator cancels the request."""
-        body = body | {
-            "model": self.model,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+        options = {"include_usage": True}
+        body = body | {"model": self.model, "stream": True, "stream_options": options}
         async with self.client() as http:
             with connection_errors_as_unavailable(http):
                 async with http.stream("POST", "/v1/chat/completions", json=body) as response:
