@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from baton.frontend.api import errors
+from baton.frontend.api.fields import MAX_LOGPROBS
 from baton.frontend.api.openai.body import CompletionBody
-from baton.frontend.text.request import MAX_LOGPROBS, GenerationRequest
+from baton.frontend.text.request import GenerationRequest
 from baton.runtime.errors import RequestError
 
 

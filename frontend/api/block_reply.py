@@ -11,12 +11,7 @@ from typing import Any, Literal
 
 from baton.frontend.api.reply import Reply, sse_event
 from baton.frontend.dispatch.generation import Generation
-from baton.frontend.text.output.deltas import (
-    DeltaExtras,
-    OutputDelta,
-    PositionLogprobs,
-    ReplyFinishReason,
-)
+from baton.frontend.text.output.deltas import DeltaExtras, OutputDelta, PositionLogprobs
 from baton.frontend.text.request import Json
 
 BlockKind = Literal["reasoning", "text", "call"]
@@ -42,7 +37,7 @@ class BlockReply(Reply):
     def __init__(self, generation: Generation, body: Any) -> None:
         super().__init__(generation, body)
         self._blocks: list[Block] = []
-        self._finish_reason: ReplyFinishReason | None = None
+        self._finish_reason: str | None = None
 
     @abstractmethod
     def snapshot(self) -> Json:

@@ -7,36 +7,24 @@ from pydantic import Field
 from baton.frontend.api.fields import Fields, ModelName
 from baton.frontend.text.request import GenerationRequest
 
-_MODEL_DEFAULT = "The default is from the model's `generation_config.json`, or else"
-
 
 class SamplingFields(Fields):
     """Each field is passed to the field of the same name in `runtime.requests.Sampling`."""
 
-    temperature: float | None = Field(
-        None, ge=0, le=2, description=f"0 is greedy. {_MODEL_DEFAULT} 1."
-    )
-    top_k: int | None = Field(
-        None,
-        ge=-1,
-        lt=2**31,
-        description=f"Applied after the temperature. 0 and -1 are off. {_MODEL_DEFAULT} off.",
-    )
-    top_p: float | None = Field(
-        None, ge=0, le=1, description=f"Applied after `top_k`. {_MODEL_DEFAULT} off."
-    )
-    min_p: float | None = Field(
-        None, ge=0, le=1, description=f"Applied after `top_p`. {_MODEL_DEFAULT} off."
-    )
-    presence_penalty: float | None = Field(
-        None, ge=-2, le=2, description="Counts the reply's tokens only. The default is 0."
-    )
-    frequency_penalty: float | None = Field(
-        None, ge=-2, le=2, description="Counts the reply's tokens only. The default is 0."
-    )
-    repetition_penalty: float | None = Field(
-        None, ge=0.01, le=100, description=f"Counts the prompt's tokens too. {_MODEL_DEFAULT} 1."
-    )
+    temperature: float | None = Field(None, ge=0, le=2)
+    """0 is greedy. Default: the model's, or else 1."""
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    """Applied after the temperature. 0 and -1 are off. Default: the model's, or else off."""
+    top_p: float | None = Field(None, ge=0, le=1)
+    """Applied after `top_k`. Default: the model's, or else off."""
+    min_p: float | None = Field(None, ge=0, le=1)
+    """Applied after `top_p`. Default: the model's, or else off."""
+    presence_penalty: float | None = Field(None, ge=-2, le=2)
+    """Counts the reply's tokens only. The default is 0."""
+    frequency_penalty: float | None = Field(None, ge=-2, le=2)
+    """Counts the reply's tokens only. The default is 0."""
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    """Counts the prompt's tokens too. Default: the model's, or else 1."""
 
 
 class Body(SamplingFields):
@@ -44,17 +32,12 @@ class Body(SamplingFields):
 
     model: ModelName = None
     stream: bool = False
-    seed: int | None = Field(
-        None,
-        ge=-(2**63),
-        lt=2**64,
-        description="Random by default. On the native kernels, a seed gives the same text under "
-        "any load and on any route.",
-    )
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    """Random by default. On the native kernels, a seed gives the same text under any load and on
+    any route."""
     ignore_eos: bool = Field(False, description="Generate until the token limit.")
-    cache_salt: str = Field(
-        "", max_length=1024, description="Requests share cached KV only if their salts are equal."
-    )
+    cache_salt: str = Field("", max_length=1024)
+    """Requests share cached KV only if their salts are equal."""
     priority: int = Field(0, ge=-(2**31), lt=2**31, description="Lower goes first, as in vLLM.")
 
     def to_generation_request(self) -> GenerationRequest:

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Annotated, Any, Protocol
 
 import pydantic_core
-from pydantic import Field
+from pydantic import Field, ValidationInfo
 
-from baton.frontend.text.request import MAX_MESSAGES, Json, Message, Tool, ToolOptions
+from baton.frontend.api.fields import MAX_MESSAGES
+from baton.frontend.text.request import Json, Message, Tool, ToolOptions
 from baton.runtime.errors import RequestError
 
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
@@ -25,7 +26,7 @@ def join_text(content: str | Sequence[_HasText]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-def limit_messages(messages: Any, param: str) -> Any:
+def limit_messages(messages: Any, info: ValidationInfo) -> Any:
     """Count messages and their parts before validating them, which blocks the event loop."""
     count, level = 0, [messages]
     while level and count <= MAX_MESSAGES:
@@ -35,6 +36,7 @@ def limit_messages(messages: Any, param: str) -> Any:
         keys = "content", "tool_calls", "output", "summary"
         level = [] if count > MAX_MESSAGES else [each.get(k) for each in objects for k in keys]
     if count > MAX_MESSAGES:
+        param = "input" if info.field_name == "input" else "messages"
         raise RequestError(f"there are over {MAX_MESSAGES} messages and parts, the limit", param)
     return messages
 

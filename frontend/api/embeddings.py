@@ -1,6 +1,6 @@
 """Bodies and replies of OpenAI's embeddings API, and of the Cohere, Jina and vLLM rerank API."""
 
-import base64
+from base64 import b64encode
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -22,29 +22,14 @@ def _input_tag(value: Any) -> str | None:
     return {int: "<ids>", list: "<lists>"}.get(type(value[0]), "<texts>") if value else "<texts>"
 
 
-class EncoderBody(Fields):
+class _EncoderBody(Fields):
     model: ModelName = None
-    truncate_prompt_tokens: int | None = Field(
-        None,
-        ge=-1,
-        description="Keep at most this many tokens from the start of each input. -1 is "
-        "the model's limit. In a pair, the longer text is cut first. "
-        "By default, a longer input gets a 400.",
-    )
-
-    def num_characters(self) -> int:
-        """The amount of text to tokenize."""
-        raise NotImplementedError
-
-    def to_inputs(self, builder: EncoderInputBuilder, encoder: EncoderCard) -> list[EncoderInput]:
-        raise NotImplementedError
-
-    def format_results(self, vectors: Vectors, encoder: EncoderCard) -> Json:
-        """The reply, apart from its id, model and usage."""
-        raise NotImplementedError
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    """Keep at most this many tokens from the start of each input. -1 is the model's limit. In a
+    pair, the longer text is cut first. By default, a longer input gets a 400."""
 
 
-class EmbeddingBody(EncoderBody):
+class EmbeddingBody(_EncoderBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["Hello!", "Goodbye."]}]})
     UNSUPPORTED = {"add_special_tokens": (True,), "normalize": (), "stream": (False,)}
     UNSUPPORTED |= {"prompt_name": (), "prompt": ()}
@@ -56,20 +41,14 @@ class EmbeddingBody(EncoderBody):
         | Annotated[Items[int], Tag("<ids>")]
         | Annotated[Items[Items[int]], _InputCount, Tag("<lists>")],
         tagged_by(_input_tag, "text, token ids, or a list of either"),
-        Field(
-            description="Text, token ids, or a list of either. No special tokens are added to ids, "
-            "so they must begin with the model's own, as those from `/tokenize` do."
-        ),
     ]
-    encoding_format: Literal["float", "base64"] = Field(
-        "float", description="`base64` encodes little-endian float32."
-    )
-    dimensions: int | None = Field(
-        None,
-        ge=1,
-        description="Keep only the first dimensions, normalized again if the model normalizes. "
-        "Only a model that was trained for this keeps its quality.",
-    )
+    """Text, token ids, or a list of either. No special tokens are added to ids, so they must begin
+    with the model's own, as those from `/tokenize` do."""
+    encoding_format: Literal["float", "base64"] = "float"
+    """`base64` encodes little-endian float32."""
+    dimensions: int | None = Field(None, ge=1)
+    """Keep only the first dimensions, normalized again if the model normalizes. Only a model that
+    was trained for this keeps its quality."""
 
     def num_characters(self) -> int:
         return sum(map(len, self._items()))
@@ -87,9 +66,7 @@ class EmbeddingBody(EncoderBody):
             if encoder.is_normalized:
                 vectors = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
         is_base64 = self.encoding_format == "base64"
-        rows = (
-            base64.b64encode(v.tobytes()).decode() if is_base64 else v.tolist() for v in vectors
-        )
+        rows = (b64encode(v.tobytes()).decode() if is_base64 else v.tolist() for v in vectors)
         data = [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(rows)]
         return {"object": "list", "data": data}
 
@@ -102,7 +79,12 @@ class Document(Fields):
     text: str
 
 
-class RerankBody(EncoderBody):
+_AnyDocument = Annotated[
+    AsText[str] | AsObject[Document], tagged_by(wanted="text, or an object with it")
+]
+
+
+class RerankBody(_EncoderBody):
     model_config = ConfigDict(
         json_schema_extra={"examples": [{"query": "A fruit", "documents": ["Oak", "Pear"]}]}
     )
@@ -111,14 +93,7 @@ class RerankBody(EncoderBody):
     INSTEAD |= {"top_k": "top_n"}
 
     query: str
-    documents: Annotated[
-        Items[
-            Annotated[
-                AsText[str] | AsObject[Document], tagged_by(wanted="text, or an object with it")
-            ]
-        ],
-        _InputCount,
-    ]
+    documents: Annotated[Items[_AnyDocument], _InputCount]
     top_n: int = Field(0, ge=0, description="How many results to return. 0 means all.")
     return_documents: bool = True
 

@@ -8,14 +8,13 @@ from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, model_val
 from baton.frontend.text.request import Json
 from baton.runtime.errors import RequestError
 
+MAX_MESSAGES, MAX_TOOLS, MAX_LOGPROBS = 20_000, 512, 20
+
 Item = TypeVar("Item")
 # Without `fail_fast`, a list of a million bad items would produce a million errors.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
-ModelName = Annotated[
-    str | None,
-    Field(max_length=4096, description="Optional while only one model of this kind is served."),
-]
+ModelName = Annotated[str | None, Field(max_length=4096, description="Optional with one model.")]
 
 ANY_OBJECT = {"type": "object"}
 
@@ -64,7 +63,10 @@ class Fields(BaseModel):
     """A JSON object in which null is the same as absent, and unknown fields are ignored."""
 
     # It is frozen, so that pydantic need not copy a default that is a model for each request.
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, frozen=True)
+    # The docstring below a field is its description at `/docs`.
+    model_config = ConfigDict(
+        strict=True, allow_inf_nan=False, frozen=True, use_attribute_docstrings=True
+    )
 
     # Fields that get a 400 because they are not implemented, each with the values that are
     # accepted because they change nothing. For example, `best_of` may be 1.
@@ -80,9 +82,8 @@ class Fields(BaseModel):
             return fields
         for name in (cls.UNSUPPORTED.keys() & fields.keys()) | (cls.INSTEAD.keys() & fields.keys()):
             value, harmless = fields[name], cls.UNSUPPORTED.get(name, ())
-            if value is not None and not any(
-                type(value) is type(v) and value == v for v in harmless
-            ):
+            is_harmless = any(type(value) is type(each) and value == each for each in harmless)
+            if value is not None and not is_harmless:
                 param, other = cls.PATH + name, cls.INSTEAD.get(name)
                 advice = f" here; use {other}" if other else "; leave it out"
                 raise RequestError(f"{param} is not supported{advice}", param)

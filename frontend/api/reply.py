@@ -58,13 +58,11 @@ class Reply(Response, ABC):
         """The event that ends a failed stream. It must make the API's official client raise."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        respond = self._stream if self._is_stream else self._send_full
         async with aclosing(self._generation.deltas):
-            sending = (
-                self._stream(send) if self._is_stream else self._send_full(scope, receive, send)
-            )
-            await race(sending, wait_for_disconnect(receive))
+            await race(respond(scope, receive, send), wait_for_disconnect(receive))
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, _: Receive, send: Send) -> None:
         # The headers wait for the first token, so that an earlier failure gets its HTTP status.
         deltas = await anext(self._generation.deltas)
         headers = [*_STREAM_HEADERS, self._version_header()]

@@ -38,7 +38,7 @@ def capable_workers(version: Version, request: Request) -> dict[WorkerId, Role]:
 
 def require_capable(version: Version, request: Request) -> None:
     """Raise `RequestError` unless some decode worker, ready or not, has what the request needs."""
-    cards = [each.card for each in version.workers.values() if each.link.status.role == "decode"]
+    cards = [each.card for each in version.workers.values() if each.status.role == "decode"]
     for need in request.needs() if cards else ():
         engines = " or ".join(sorted({card.engine for card in cards}))
         if not (cards := [card for card in cards if need in card.capabilities]):

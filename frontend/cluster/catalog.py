@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 from baton.frontend.cluster.link import WorkerLink
-from baton.frontend.cluster.versions import LinkedWorker, SharedTokenizer, Version
+from baton.frontend.cluster.versions import Version
 from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime.cards import ModelCard, Task, WorkerCard, WorkerId
 from baton.runtime.errors import ModelError, ModelNotFound, RequestError, Unavailable
@@ -81,10 +81,9 @@ class ServedModel:
         )
 
     @contextmanager
-    def with_worker(
-        self, card: WorkerCard, link: WorkerLink, tokenizer: SharedTokenizer
-    ) -> Iterator[Version]:
+    def with_worker(self, link: WorkerLink, tokenizer: ModelTokenizer) -> Iterator[Version]:
         """Keep a worker in its version during the context. Raises `ModelError` on a clash."""
+        card = link.card
         version = Version(card.model, tokenizer)
         self._check_compatible(card, version.id)
         version = self._versions.setdefault(version.id, version)
@@ -96,7 +95,7 @@ class ServedModel:
         self._learn_names(card.model)
         self.task = card.model.task
         version.names.update(card.model.names)
-        version.workers[card.id] = LinkedWorker(card, link)
+        version.workers[card.id] = link
         try:
             yield version
         finally:
@@ -125,7 +124,7 @@ class ServedModel:
                 raise ModelError(
                     f"{name} is {_TASKS[other.card.task][0]}, unlike its own; {remedy}"
                 )
-            is_leaving = all(w.link.status.state == "draining" for w in other.workers.values())
+            is_leaving = all(w.status.state == "draining" for w in other.workers.values())
             # Clients compare vectors across requests, so only one version may embed at a time.
             if other.card.task == "embed" and other.id != version_id and not is_leaving:
                 raise ModelError(
@@ -177,7 +176,7 @@ class Catalog:
         self.is_closed = False  # Set when the frontend stops. No worker joins after that.
         self.awaits_discovery = False  # True until discovery has listed the workers once.
         self.connecting: dict[WorkerId, WorkerCard] = {}  # Workers on their first connect.
-        self.tokenizers = WeakValueDictionary[str, SharedTokenizer]()  # By `ModelCard.text`.
+        self.tokenizers = WeakValueDictionary[str, ModelTokenizer]()  # By `ModelCard.text`.
         if settings.model:
             self.models.append(LocalModel(settings.model, settings))
             found = find_model(settings.model, settings.revision, weights=False)
@@ -218,11 +217,11 @@ class Catalog:
         is_coming = self.awaits_discovery or any(is_any or name in card.names for card in cards)
         return is_coming and not self.is_closed
 
-    def load_tokenizer(self, files: TextFiles, task: Task = "generate") -> SharedTokenizer:
+    def load_tokenizer(self, files: TextFiles, task: Task = "generate") -> ModelTokenizer:
         """This blocks. The frontend's `--chat-template`, if any, replaces the model's own."""
         if self._template and task == "generate":
             files = files.with_template(self._template)
-        return SharedTokenizer(ModelTokenizer(files), files.digest)
+        return ModelTokenizer(files)
 
     def model_for(self, card: ModelCard) -> ServedModel:
         """The model that a worker with this card serves. A new one is added if none matches."""

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.membership import Membership
 from baton.runtime.drain import Drain
-
-HealthStatus = Literal["healthy", "degraded", "draining", "unavailable"]
 
 
 class Dependency(Protocol):
@@ -28,11 +26,14 @@ class Health:
         parts = {name: dependency.is_up for name, dependency in self.dependencies.items()}
         return parts | {"prefill": not self.membership.has_lost_prefill()}
 
-    def missing(self) -> list[str]:
-        return [name for name, is_up in self.parts().items() if not is_up]
-
     def describe(self) -> dict[str, Any]:
         """The fields that `/health` and `/admin/cluster` have in common."""
+        missing = [name for name, is_up in self.parts().items() if not is_up]
+        status = "degraded" if missing else "healthy"
+        if self.drain.begun.is_set():
+            status = "draining"
+        elif not any(model.is_ready for model in self.catalog.models):
+            status = "unavailable"
         versions = [
             {
                 "model": model.names[0],
@@ -44,11 +45,4 @@ class Health:
             for model in self.catalog.models
             for version in model.versions
         ]
-        return {"status": self.status(), "missing": self.missing(), "versions": versions}
-
-    def status(self) -> HealthStatus:
-        if self.drain.begun.is_set():
-            return "draining"
-        if not any(model.is_ready for model in self.catalog.models):
-            return "unavailable"
-        return "degraded" if self.missing() else "healthy"
+        return {"status": status, "missing": missing, "versions": versions}

@@ -5,9 +5,8 @@ outputs for all of the requests, and the worker's status if that has changed.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from math import inf
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import grpc
@@ -16,25 +15,23 @@ from baton.frontend.cluster.output_stream import Item, Moved, OutputStream, Work
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import DecoderStub, EncoderStub, WorkerStub
 from baton.runtime.cards import Status, WorkerCard
-from baton.runtime.embeddings import EncoderInput, inputs_to_wire
 from baton.runtime.errors import Unavailable
-from baton.runtime.requests import Output, Request, Route
+from baton.runtime.requests import Output
 from baton.runtime.rpc import heartbeats, wire
 from baton.runtime.rpc.client import addressed_to, rpc_errors_as, write_if_open
 from baton.runtime.rpc.heartbeats import silence_timeout
 from baton.runtime.tasks import race
-from baton.runtime.telemetry import tracing
 from baton.runtime.timing import now_ms
 
 
 class WorkerLink:
-    def __init__(self, channel: grpc.aio.Channel, worker: WorkerCard) -> None:
-        self.status = Status(worker.role)
+    def __init__(self, channel: grpc.aio.Channel, card: WorkerCard) -> None:
+        self.card, self.status = card, Status(card.role)
         self.on_status: Callable[[], None] = lambda: None
-        self._worker, self._channel = worker.peer, channel
-        is_encoder = worker.role == "embed"
+        self._metadata, self._channel = addressed_to(card.peer), channel
+        is_encoder = card.role == "embed"
         method = EncoderStub(channel).Encode if is_encoder else DecoderStub(channel).Generate
-        self._call = method(metadata=addressed_to(self._worker))
+        self._call = method(metadata=self._metadata)
         self._unsent = pb.Commands()
         self._has_unsent, self._got_status = asyncio.Event(), asyncio.Event()
         self._streams: dict[str, OutputStream[Any]] = {}
@@ -48,6 +45,10 @@ class WorkerLink:
     @property
     def num_requests(self) -> int:
         return len(self._streams)
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(stream.num_tokens for stream in self._streams.values())
 
     @property
     def is_responsive(self) -> bool:
@@ -67,41 +68,28 @@ class WorkerLink:
         self._call.cancel()
         self._fail_streams("was lost")
 
-    def generate(
-        self,
-        request: Request,
-        route: Route,
-        process: Callable[[Output], Item],
-        wants_ack: bool = False,
-    ) -> AbstractContextManager[OutputStream[Item]]:
-        """Start a request on a decode worker. Its id must not have been used on this link before.
-
-        Leaving the context before the last output cancels the request.
-        """
-        start = wire.start_to_wire(request, route, wants_ack)
-        return self._open(start, OutputStream(request.most_tokens, process))
-
-    def embed(
-        self,
-        request_id: str,
-        inputs: Sequence[EncoderInput],
-        process: Callable[[Output], Item],
-        wants_ack: bool,
-    ) -> AbstractContextManager[OutputStream[Item]]:
-        """Like `generate`, for an embed worker. The request has one output and is never paused."""
-        start = pb.Start(
-            request=pb.Request(id=request_id),
-            inputs=inputs_to_wire(inputs),
-            trace=tracing.carrier(),
-            wants_ack=wants_ack,
-        )
-        return self._open(start, OutputStream(inf, process))
+    @contextmanager
+    def start(
+        self, message: pb.Start, num_tokens: int, process: Callable[[Output], Item]
+    ) -> Iterator[OutputStream[Item]]:
+        """Start a request, whose id must be new to this link. Leaving the context cancels it."""
+        request_id = message.request.id
+        stream = self._streams[request_id] = OutputStream(num_tokens, process)
+        self._next_commands().starts.append(message)
+        if self._is_closed:
+            self._fail_streams("was lost")
+        try:
+            yield stream
+        finally:
+            if self._streams.pop(request_id, None):
+                self._next_commands().cancels.append(request_id)
+            self._report_if_drained()
 
     def pause_requests(self, max_model_len: int) -> None:
         """Pause each request that fits a context of this length, and end its stream in `Moved`."""
         for request_id, stream in self._streams.items():
-            if not stream.has_ended and stream.max_total_tokens <= max_model_len:
-                stream.fail(Moved(f"worker {self._worker.id} handed the request over"))
+            if not stream.has_ended and stream.num_tokens <= max_model_len:
+                stream.fail(Moved(f"worker {self.card.id} handed the request over"))
                 self._next_commands().pauses.append(request_id)
 
     async def request_change(self, change: pb.ChangeRequest) -> None:
@@ -109,7 +97,7 @@ class WorkerLink:
         self._got_status.clear()
         with rpc_errors_as(Unavailable):
             status = await WorkerStub(self._channel).Change(
-                change, metadata=addressed_to(self._worker), timeout=heartbeats.SILENCE_S
+                change, metadata=self._metadata, timeout=heartbeats.SILENCE_S
             )
         # Only the stream delivers statuses in order, so this reply must not set `self.status`.
         if wire.record(Status, status) != self.status:
@@ -120,24 +108,8 @@ class WorkerLink:
         """Claim the worker for an autoscaler, and return the name of the current holder."""
         claim, stub = pb.AutoscalerLease(holder=holder, seconds=seconds), WorkerStub(self._channel)
         with rpc_errors_as(Unavailable):
-            lease = await stub.Claim(
-                claim, metadata=addressed_to(self._worker), timeout=heartbeats.SILENCE_S
-            )
+            lease = await stub.Claim(claim, metadata=self._metadata, timeout=heartbeats.SILENCE_S)
         return lease.holder
-
-    @contextmanager
-    def _open(self, start: pb.Start, stream: OutputStream[Item]) -> Iterator[OutputStream[Item]]:
-        request_id = start.request.id
-        self._streams[request_id] = stream
-        self._next_commands().starts.append(start)
-        if self._is_closed:
-            self._fail_streams("was lost")
-        try:
-            yield stream
-        finally:
-            if self._streams.pop(request_id, None):
-                self._next_commands().cancels.append(request_id)
-            self._report_if_drained()
 
     def _next_commands(self) -> pb.Commands:
         """The next message to the worker, for the caller to add to. This schedules its sending."""
@@ -180,7 +152,7 @@ class WorkerLink:
 
     def _fail_streams(self, reason: str) -> None:
         for stream in self._streams.values():
-            stream.fail(WorkerLost(f"worker {self._worker.id} {reason}"))
+            stream.fail(WorkerLost(f"worker {self.card.id} {reason}"))
 
     def _report_if_drained(self) -> None:
         """A draining worker exits once every frontend has sent `drain_complete`."""

@@ -16,7 +16,8 @@ import grpc
 
 from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.link import WorkerLink
-from baton.frontend.cluster.versions import SharedTokenizer, Version
+from baton.frontend.cluster.versions import Version
+from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import WorkerStub
 from baton.router.router import Router
@@ -79,9 +80,7 @@ class Membership:
     def has_lost_prefill(self) -> bool:
         """Whether a model's prefill workers have all failed, or none has a ready version."""
         for model in filter(lambda model: model.is_ready, self._catalog.models):
-            prefilling = [
-                each for each in model.versions if "prefill" in each.ready_roles().values()
-            ]
+            prefilling = [v for v in model.versions if "prefill" in v.ready_roles().values()]
             should_have = prefilling or self._lost_prefill.intersection(model.names)
             if should_have and not any(version.is_ready for version in prefilling):
                 return True
@@ -132,11 +131,11 @@ class Membership:
 
     @contextmanager
     def _in_service(
-        self, member: Member, tokenizer: SharedTokenizer, link: WorkerLink, snapshot: Report
+        self, member: Member, tokenizer: ModelTokenizer, link: WorkerLink, snapshot: Report
     ) -> Iterator[None]:
         card = member.card
-        member.version = card.model.version(tokenizer.digest)
-        with self._catalog.model_for(card.model).with_worker(card, link, tokenizer) as version:
+        member.version = card.model.version(tokenizer.files_digest)
+        with self._catalog.model_for(card.model).with_worker(link, tokenizer) as version:
             self._catalog.connecting.pop(card.id, None)
             if is_routed := card.role != "embed":
                 self._router.add(card, snapshot, now_ms())
@@ -178,7 +177,7 @@ class Membership:
             report = await anext(reports)
             self._router.apply(member.card.id, report, now_ms())
 
-    async def _get_tokenizer(self, card: WorkerCard, channel: grpc.aio.Channel) -> SharedTokenizer:
+    async def _get_tokenizer(self, card: WorkerCard, channel: grpc.aio.Channel) -> ModelTokenizer:
         """Load the tokenizer from the worker's files, unless one with the same digest is loaded."""
         known = self._catalog.tokenizers
         if tokenizer := known.get(card.model.text):

@@ -34,14 +34,14 @@ class OutputStream(Generic[Item]):
     metrics therefore do not depend on how fast the client reads.
     """
 
-    def __init__(self, max_total_tokens: float, process: Callable[[Output], Item]) -> None:
-        self.max_total_tokens = max_total_tokens  # The context that a worker needs to take it over.
+    def __init__(self, num_tokens: int, process: Callable[[Output], Item]) -> None:
+        self.num_tokens = num_tokens  # The most that the request can reach, with its input.
         self.is_acknowledged = False  # Whether the worker has confirmed that it got the request.
         self.has_ended = False
-        self._process = process
+        self._process, self._loop = process, asyncio.get_running_loop()
         self._items: list[Item] = []
         self._error: Exception | None = None
-        self._is_readable = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None  # This is cheaper than an Event.
 
     def put(self, output: Output) -> None:
         if self.has_ended:  # After a stop string, the worker generates until it is cancelled.
@@ -59,21 +59,25 @@ class OutputStream(Generic[Item]):
         else:
             self.has_ended = item.finish_reason is not None
             self._items.append(item)
-            self._is_readable.set()
+            self._wake_reader()
 
     def fail(self, error: Exception) -> None:
         """End the stream. The reader gets the error after the items that are already queued."""
         if not self.has_ended:
             self.has_ended, self._error = True, error
-            self._is_readable.set()
+            self._wake_reader()
 
     async def read(self) -> list[Item]:
         """Wait for at least one item, and return those that are ready."""
         if not (self._items or self._error):
-            self._is_readable.clear()
-            await self._is_readable.wait()
+            self._waiter = self._loop.create_future()
+            await self._waiter
         if items := self._items[:_MAX_ITEMS_PER_READ]:
             del self._items[:_MAX_ITEMS_PER_READ]
             return items
         assert self._error
         raise self._error
+
+    def _wake_reader(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,12 +1,8 @@
 """Choosing which of a model's ready versions is tried first for a request.
 
-A later turn of a chat goes to the version that served the turn before, because that version has
-the chat in its prefix cache. The exception is a version whose workers are over twice as busy as
-another's. All other requests go by weighted round robin: a version gets more of them if it has
-more decode workers or fewer running requests. The router then chooses among the version's workers.
-
-A frontend remembers only the chats that it served itself while several versions were ready. A chat
-that began earlier, or on another frontend, can therefore change its version.
+A later turn of a chat goes to the version that has the previous turn in its prefix cache, unless
+that version is too busy. A frontend remembers only the chats that it served itself while several
+versions were ready. Other requests go by a round robin that is weighted by capacity.
 """
 
 from collections.abc import Sequence

@@ -5,34 +5,18 @@ that has begun can move between the workers of its version, but never to another
 """
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from math import inf
 
 from baton.frontend.cluster.link import WorkerLink
 from baton.frontend.text.tokenizer import ModelTokenizer
-from baton.runtime.cards import ModelCard, Peer, Role, WorkerCard, WorkerId
+from baton.runtime.cards import ModelCard, Peer, Role, WorkerId
 from baton.runtime.timing import now_ms
 
 
-@dataclass(frozen=True, slots=True)
-class LinkedWorker:
-    card: WorkerCard
-    link: WorkerLink
-
-
-@dataclass(frozen=True, slots=True, weakref_slot=True)
-class SharedTokenizer:
-    """A tokenizer and chat template, shared by the versions that differ only in their weights."""
-
-    tokenizer: ModelTokenizer
-    digest: str  # Of the files that it was loaded from.
-
-
 class Version:
-    def __init__(self, card: ModelCard, shared: SharedTokenizer) -> None:
-        self.id, self.tokenizer = card.version(shared.digest), shared.tokenizer
-        self._shared = shared  # This reference keeps it in `Catalog.tokenizers`.
-        self.workers: dict[WorkerId, LinkedWorker] = {}
+    def __init__(self, card: ModelCard, tokenizer: ModelTokenizer) -> None:
+        self.id, self.tokenizer = card.version(tokenizer.files_digest), tokenizer
+        self.workers: dict[WorkerId, WorkerLink] = {}
         self.names: set[str] = set()  # Every model name that one of its workers was given.
         # The card of the serving worker with the shortest context, so a request that fits this
         # card fits every worker. It is kept after the last worker leaves, for waiting requests.
@@ -43,18 +27,18 @@ class Version:
         self.next_turn = 0.0  # The ready version with the lowest value gets the next request.
         self.recent_chats = OrderedDict[int, None]()  # Hashes of the chats that it has served.
 
-    def serving_workers(self) -> list[LinkedWorker]:
+    def serving_workers(self) -> list[WorkerLink]:
         """The workers that take requests from a frontend: ready decode or embed workers."""
-        return [worker for worker in self.workers.values() if worker.link.status.answers]
+        return [worker for worker in self.workers.values() if worker.status.answers]
 
     def ready_roles(self) -> dict[WorkerId, Role]:
         """The role of each worker that takes new work."""
-        statuses = ((id_, worker.link.status) for id_, worker in self.workers.items())
+        statuses = ((id_, worker.status) for id_, worker in self.workers.items())
         return {id_: status.role for id_, status in statuses if status.state == "ready"}
 
     def count_responsive(self) -> int:
         """Count the serving workers that have not missed their heartbeats."""
-        return sum(worker.link.is_responsive for worker in self.serving_workers())
+        return sum(worker.is_responsive for worker in self.serving_workers())
 
     def longest_context(self) -> int:
         """The largest `max_model_len` of a serving worker, or 0 if there is none."""
@@ -63,13 +47,13 @@ class Version:
     def requests_per_worker(self) -> float:
         """This frontend's mean load on the serving workers. The version must be ready."""
         workers = self.serving_workers()
-        return sum(worker.link.num_requests for worker in workers) / len(workers)
+        return sum(worker.num_requests for worker in workers) / len(workers)
 
     def peer(self, worker: WorkerId) -> Peer | None:
         return self.workers[worker].card.peer if worker in self.workers else None
 
     def remove_worker(self, worker: WorkerId) -> None:
-        role = self.workers.pop(worker).link.status.role
+        role = self.workers.pop(worker).status.role
         self.refresh()
         # Most supervisors start a replacement only when a drained worker has exited, so the wait
         # for that replacement counts from now.
@@ -88,5 +72,5 @@ class Version:
         """Move requests off the workers that have stopped decoding, if others can take them."""
         longest = self.longest_context()
         for worker in self.workers.values():
-            if not worker.link.status.decodes:
-                worker.link.pause_requests(longest)
+            if worker.card.role != "embed" and not worker.status.decodes:
+                worker.pause_requests(longest)

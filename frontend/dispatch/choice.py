@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 
 from baton.frontend.cluster.capabilities import capable_workers, require_capable
+from baton.frontend.cluster.link import WorkerLink
 from baton.frontend.cluster.output_stream import Moved, OutputStream
-from baton.frontend.cluster.versions import LinkedWorker, Version
+from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.failover import Attempt, RequestRunner
 from baton.frontend.telemetry import attributes
 from baton.frontend.telemetry.monitor import RequestMonitor
@@ -23,6 +24,7 @@ from baton.runtime.blocks import hash_prompt, root_hash
 from baton.runtime.cards import Role, Status, WorkerId
 from baton.runtime.errors import Unavailable
 from baton.runtime.requests import Output, Request, Route
+from baton.runtime.rpc.wire import start_to_wire
 from baton.runtime.telemetry import tracing
 
 Workers = Mapping[WorkerId, Role]  # The workers that the router may choose from.
@@ -45,9 +47,6 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
     def choice(self) -> PreparedChoice:
         return self.prepared.inputs[self.index]
 
-    def engine_request(self) -> Request:
-        return self.choice.request
-
     async def select_worker(self) -> RoutedAttempt | None:
         version = self.prepared.version
         for request, workers in self._candidates(version):
@@ -56,7 +55,7 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
         return None
 
     def start(
-        self, attempt: RoutedAttempt, monitor: RequestMonitor
+        self, attempt: RoutedAttempt, monitor: RequestMonitor, wants_ack: bool
     ) -> AbstractContextManager[OutputStream[OutputDelta]]:
         prepared, processor, index = self.prepared, self.choice.processor, self.index
 
@@ -73,7 +72,8 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
         self.admitted.set()
         self.record.prompt_tokens = len(attempt.request.prompt)
         monitor.routed(attempt.plan)
-        return attempt.worker.link.generate(attempt.request, attempt.route, process, self.is_retry)
+        message = start_to_wire(attempt.request, attempt.route, wants_ack)
+        return attempt.worker.start(message, attempt.request.most_tokens, process)
 
     def _candidates(self, version: Version) -> Iterator[tuple[Request, Workers]]:
         """Yield a request to send and the workers that may take it, best option first."""
@@ -113,7 +113,7 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
 
     async def _route(self, version: Version, request: Request, workers: Workers) -> RoutedAttempt:
         """Get a plan from the router. Raises `Unavailable` if none of `workers` is left."""
-        statuses = {id_: version.workers[id_].link.status for id_ in workers}
+        statuses = {id_: version.workers[id_].status for id_ in workers}
         # Admission control applies once to a request: to the first attempt of its first choice.
         may_be_refused = self.index == 0 and not self.admitted.is_set()
         query = await _routing_request(version, request, workers, may_be_refused)
@@ -123,7 +123,7 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
                 tracing.annotate(span, attributes.of_plan(plan))
             chosen = plan.chosen.decode
             worker = version.workers.get(chosen)
-            if worker and worker.link.status == statuses[chosen] and not worker.link.is_drained:
+            if worker and worker.status == statuses[chosen] and not worker.is_drained:
                 route = plan.route(version.peer, request.priority)
                 return self._with_paused_kv(RoutedAttempt(version, worker, request, plan, route))
             # The chosen worker left or changed its status while the plan was being made.
@@ -180,14 +180,14 @@ def _draining_workers(version: Version, request: Request) -> Workers:
     return {
         id_: "decode"
         for id_, worker in version.workers.items()
-        if worker.link.status == Status("decode", "draining")
-        and not worker.link.is_drained
+        if worker.status == Status("decode", "draining")
+        and not worker.is_drained
         and _can_take(worker, request)
         and set(request.needs()) <= set(worker.card.capabilities)
     }
 
 
-def _can_take(worker: LinkedWorker, request: Request) -> bool:
+def _can_take(worker: WorkerLink, request: Request) -> bool:
     # When a host freezes, its workers time out one after another. Skipping those that have missed
     # heartbeats keeps a request from using up its attempts on them.
-    return worker.card.model.max_model_len >= request.most_tokens and worker.link.is_responsive
+    return worker.card.model.max_model_len >= request.most_tokens and worker.is_responsive

@@ -7,13 +7,13 @@ from baton.frontend.cluster.capabilities import require_capable
 from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.choice import ChoiceRunner
-from baton.frontend.dispatch.embeddings import EmbeddingRunner, EmbedWorkerLoads
+from baton.frontend.dispatch.embeddings import EmbeddingRunner
 from baton.frontend.dispatch.generation import Generation
-from baton.frontend.dispatch.prepare import PreparedRequest, prepare, resolve_model
+from baton.frontend.dispatch.prepare import PreparedRequest, prepare
 from baton.frontend.telemetry.history import Record
 from baton.frontend.telemetry.monitor import Monitor
 from baton.frontend.text.preprocess import PreparedChoice
-from baton.frontend.text.request import Chat, GenerationRequest
+from baton.frontend.text.request import GenerationRequest
 from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.router.routing import Routing
 from baton.runtime.embeddings import EncoderInput, Vectors
@@ -27,20 +27,12 @@ class Dispatcher:
     ) -> None:
         self.catalog, self.routing, self.monitor = catalog, routing, monitor
         self.tokenizer_pool = TokenizerPool()
-        self._max_attempts = settings.max_attempts
-        self._embed_loads = EmbedWorkerLoads(settings.router.max_queued)
+        self._max_attempts, self._max_queued = settings.max_attempts, settings.router.max_queued
 
     async def prepare_generation(
-        self,
-        model_name: str | None,
-        request: GenerationRequest,
-        record: Record,
-        commit: bool = True,
+        self, name: str | None, request: GenerationRequest, record: Record, commit: bool = True
     ) -> PreparedRequest[list[PreparedChoice]]:
-        """Choose a version of the model, then render and tokenize the request for that version.
-
-        With `commit=False`, the call does not affect which version later requests get.
-        """
+        """Choose a version of the model, then render and tokenize the request for that version."""
 
         async def preprocess(version: Version) -> list[PreparedChoice]:
             with tracing.span("tokenize"):
@@ -50,11 +42,7 @@ class Dispatcher:
             require_capable(version, choices[0].request)
             return choices
 
-        has_token_ids = bool(request.logit_bias or request.stop_token_ids) or any(
-            not isinstance(prompt, Chat | str) for prompt in request.prompts
-        )
-        model = await resolve_model(self.catalog, model_name, "generate", record, has_token_ids)
-        return await prepare(model, preprocess, request, commit)
+        return await prepare(self.catalog, name, "generate", record, preprocess, request, commit)
 
     def generate(
         self, prepared: PreparedRequest[list[PreparedChoice]], record: Record
@@ -62,18 +50,14 @@ class Dispatcher:
         """Set up a runner for each choice. Nothing is sent until the result is read."""
         records = [record]
         records += (replace(record, id=c.request.id, handovers=[]) for c in prepared.inputs[1:])
-        runners = [
-            ChoiceRunner(
-                self.catalog, self.monitor, self._max_attempts, prepared, each, self.routing, index
-            )
-            for index, each in enumerate(records)
-        ]
-        return Generation(prepared, runners)
+        shared = self.catalog, self.monitor, self._max_attempts, prepared
+        runners = [ChoiceRunner(*shared, each, self.routing, i) for i, each in enumerate(records)]
+        return Generation(runners)
 
     async def embed(self, prepared: PreparedRequest[list[EncoderInput]], record: Record) -> Vectors:
         """Run the inputs on an embed worker. Cancelling the call cancels the work there."""
         runner = EmbeddingRunner(
-            self.catalog, self.monitor, self._max_attempts, prepared, record, self._embed_loads
+            self.catalog, self.monitor, self._max_attempts, prepared, record, self._max_queued
         )
         async with aclosing(runner.run()) as outputs:
             (output,) = await anext(outputs)

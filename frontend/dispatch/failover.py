@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from baton.frontend.cluster.catalog import Catalog
+from baton.frontend.cluster.link import WorkerLink
 from baton.frontend.cluster.output_stream import Item, Moved, OutputStream, WorkerLost
-from baton.frontend.cluster.versions import LinkedWorker, Version
+from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.prepare import WORKER_POLL_S, Inputs, PreparedRequest
 from baton.frontend.telemetry.history import Record
 from baton.frontend.telemetry.monitor import Monitor, RequestMonitor
@@ -30,7 +31,7 @@ class Attempt:
     """One try at running a request, on one worker."""
 
     version: Version
-    worker: LinkedWorker
+    worker: WorkerLink
 
     @property
     def can_send_kv(self) -> bool:
@@ -71,18 +72,9 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
 
     @abstractmethod
     def start(
-        self, attempt: AttemptT, monitor: RequestMonitor
+        self, attempt: AttemptT, monitor: RequestMonitor, wants_ack: bool
     ) -> AbstractContextManager[OutputStream[Item]]:
         """Send the request to the attempt's worker. Leaving the context early cancels it."""
-
-    def engine_request(self) -> Request | None:
-        """The request to describe in traces and traffic recordings, if the task generates text."""
-        return None
-
-    @property
-    def is_retry(self) -> bool:
-        """Whether a worker was lost. `start` must then ask the next one for an acknowledgement."""
-        return self.num_losses > 0
 
     @property
     def min_workers(self) -> int:
@@ -93,17 +85,22 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
         """
         return min(2, self._initial_pool_size) if self.may_crash_workers else 1
 
-    async def run(self) -> AsyncGenerator[list[Item]]:
-        """Yield the outputs, in lists of those that are ready. Closing this cancels the request."""
+    async def run(self, request: Request | None = None) -> AsyncGenerator[list[Item]]:
+        """Yield the outputs, in lists of those that are ready. Closing this cancels the request.
+
+        A text generation passes its `request`, for traces and traffic recordings.
+        """
         with (
-            self.monitor.watching(self.engine_request(), self.record) as monitor,
+            self.monitor.watching(request, self.record) as monitor,
             ExitStack() as paused_stream,  # It keeps the blocks of `self.paused` pinned.
         ):
             while True:
                 attempt, has_output = await self._wait_for_worker(), False
                 self.record.version = attempt.version.id
                 with ExitStack() as running:
-                    stream = running.enter_context(self.start(attempt, monitor))
+                    stream = running.enter_context(
+                        self.start(attempt, monitor, self.num_losses > 0)
+                    )
                     # This must follow the start. If the request is returning to the draining
                     # worker, closing its last stream first would allow that worker to exit.
                     if self.paused and not attempt.can_fetch_kv_from(self.paused):

@@ -6,7 +6,6 @@ from contextlib import aclosing
 from typing import NamedTuple
 
 from baton.frontend.dispatch.choice import ChoiceRunner
-from baton.frontend.dispatch.prepare import PreparedRequest
 from baton.frontend.text.output.deltas import OutputDelta
 from baton.frontend.text.preprocess import PreparedChoice
 
@@ -24,12 +23,11 @@ class Generation:
     it cancels the choices that have not finished.
     """
 
-    def __init__(
-        self, prepared: PreparedRequest[list[PreparedChoice]], runners: Sequence[ChoiceRunner]
-    ) -> None:
-        self._prepared, self._runners = prepared, runners
-        self.id, self.model = runners[0].record.id, runners[0].record.model
-        self.deltas = runners[0].run() if len(runners) == 1 else _run_all(runners)
+    def __init__(self, runners: Sequence[ChoiceRunner]) -> None:
+        first = runners[0]
+        self._prepared, self._runners = first.prepared, runners
+        self.id, self.model = first.record.id, first.record.model
+        self.deltas = first.run(first.choice.request) if len(runners) == 1 else _run_all(runners)
 
     @property
     def version(self) -> str:
@@ -59,7 +57,7 @@ async def _run_all(runners: Sequence[ChoiceRunner]) -> AsyncGenerator[list[Outpu
         if runner is not runners[0]:  # The router admits or refuses the first on behalf of all.
             await runners[0].admitted.wait()
         try:
-            async with aclosing(runner.run()) as outputs:
+            async with aclosing(runner.run(runner.choice.request)) as outputs:
                 async for deltas in outputs:
                     queue.put_nowait(deltas)
         except Exception as error:

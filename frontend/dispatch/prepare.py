@@ -8,13 +8,14 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Generic, TypeVar
 
 from baton.frontend.cluster.catalog import Catalog, ServedModel
 from baton.frontend.cluster.version_choice import choose_version
 from baton.frontend.cluster.versions import Version
 from baton.frontend.telemetry.history import Record
-from baton.frontend.text.request import GenerationRequest
+from baton.frontend.text.request import Chat, GenerationRequest
 from baton.runtime.cards import Task
 from baton.runtime.errors import ModelNotFound, RequestError, Unavailable
 
@@ -23,53 +24,13 @@ Inputs = TypeVar("Inputs")  # What preprocessing produces for a task, such as a 
 WORKER_POLL_S = 0.02  # How often a request that waits for a worker looks again.
 
 
-@dataclass(frozen=True, slots=True)
-class RequestedModel:
-    model: ServedModel
-    name: str | None  # As the client wrote it.
-    has_token_ids: bool  # Whether the request contains token ids, which tie it to a tokenizer.
-
-    def versions(self) -> list[Version]:
-        """The versions to try, in order. Raises `Unavailable` if the model has none."""
-        versions = self.model.serving_versions(self.name)
-        if self.has_token_ids:  # They refer to the oldest version's tokenizer, as `/tokenize` does.
-            tokenizer = versions[0].card.tokenizer
-            versions = [version for version in versions if version.card.tokenizer == tokenizer]
-        return sorted(versions, key=lambda version: version.next_turn)
-
-
-async def resolve_model(
-    catalog: Catalog, name: str | None, task: Task, record: Record, has_token_ids: bool = False
-) -> RequestedModel:
-    """Look up the model. If its workers are still connecting, as at start-up, wait for them."""
-
-    def find() -> RequestedModel | None:
-        try:
-            model = catalog.find(name, task)
-            record.model = model.names[0]
-            model.serving_versions(name)
-        except (ModelNotFound, Unavailable):
-            has_time = record.elapsed_ms() < 1000 * catalog.failover_timeout_s
-            if has_time and catalog.expects_worker(name):
-                return None
-            raise
-        return RequestedModel(model, name, has_token_ids)
-
-    if model := find():
-        return model
-    with record.awaiting_worker():
-        while not (model := find()):  # noqa: ASYNC110
-            await asyncio.sleep(WORKER_POLL_S)
-    return model
-
-
 @dataclass(slots=True)
 class PreparedRequest(Generic[Inputs]):
     """A request, tokenized for one version. All of its prompts and choices use that version."""
 
     version: Version
     inputs: Inputs
-    _model: RequestedModel
+    _list_versions: Callable[[], list[Version]]
     _preprocess: Callable[[Version], Awaitable[Inputs]] | None  # None once the version is pinned.
     _refused_by: set[str] = field(default_factory=set)
     _switching: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -104,7 +65,7 @@ class PreparedRequest(Generic[Inputs]):
         with suppress(Unavailable):
             return [
                 each
-                for each in self._model.versions()
+                for each in self._list_versions()
                 if each.is_ready
                 and each is not self.version
                 and each.id not in self._refused_by
@@ -114,28 +75,64 @@ class PreparedRequest(Generic[Inputs]):
 
 
 async def prepare(
-    model: RequestedModel,
+    catalog: Catalog,
+    name: str | None,
+    task: Task,
+    record: Record,
     preprocess: Callable[[Version], Awaitable[Inputs]],
     request: GenerationRequest | None = None,
     commit: bool = True,
 ) -> PreparedRequest[Inputs]:
-    """Preprocess for the first version that accepts the request.
+    """Preprocess for the first version of the model `name` that accepts the request.
 
     If every version refuses it, this raises the error of the one with the longest context.
-    `request` and `commit` are passed to `choose_version`.
+    With `commit=False`, the call does not affect which version later requests get.
     """
-    versions, errors = model.versions(), dict[Version, RequestError]()
+    if not (model := _find_model(catalog, name, task, record)):
+        with record.awaiting_worker():
+            while not (model := _find_model(catalog, name, task, record)):  # noqa: ASYNC110
+                await asyncio.sleep(WORKER_POLL_S)
+    list_versions = partial(_versions_to_try, model, name, _has_token_ids(request))
+    versions, errors = list_versions(), dict[Version, RequestError]()
     if len(versions) > 1:
         first = choose_version(versions, request, commit)
         versions.sort(key=lambda version: version is not first)
     try:
         for version in versions:
             try:
-                return PreparedRequest(version, await preprocess(version), model, preprocess)
+                inputs = await preprocess(version)
+                return PreparedRequest(version, inputs, list_versions, preprocess)
             except RequestError as error:
                 errors[version] = error
         raise errors[max(versions, key=lambda each: (each.card.max_model_len, each.id))]
     finally:
-        # Their tracebacks refer to this frame. The cycle would keep the request in memory until a
-        # full garbage collection, which is rare.
-        errors.clear()
+        errors.clear()  # Their tracebacks form a cycle with this frame, which holds the request.
+
+
+def _find_model(
+    catalog: Catalog, name: str | None, task: Task, record: Record
+) -> ServedModel | None:
+    """Returns None while the model's workers are still connecting, as they are at start-up."""
+    try:
+        model = catalog.find(name, task)
+        record.model = model.names[0]
+        model.serving_versions(name)
+    except (ModelNotFound, Unavailable):
+        if catalog.expects_worker(name) and record.elapsed_ms() < 1000 * catalog.failover_timeout_s:
+            return None
+        raise
+    return model
+
+
+def _versions_to_try(model: ServedModel, name: str | None, has_token_ids: bool) -> list[Version]:
+    versions = model.serving_versions(name)
+    if has_token_ids:  # They refer to the oldest version's tokenizer, as `/tokenize` does.
+        versions = [each for each in versions if each.card.tokenizer == versions[0].card.tokenizer]
+    return sorted(versions, key=lambda version: version.next_turn)
+
+
+def _has_token_ids(request: GenerationRequest | None) -> bool:
+    if request is None:
+        return False
+    is_text = all(isinstance(prompt, Chat | str) for prompt in request.prompts)
+    return not is_text or bool(request.logit_bias or request.stop_token_ids)

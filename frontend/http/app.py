@@ -12,7 +12,6 @@ from baton.frontend.cluster.health import Health
 from baton.frontend.console.routes import add_console
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.http.auth import AuthMiddleware
-from baton.frontend.http.bodies import BodyBudget
 from baton.frontend.http.openapi import complete_openapi
 from baton.frontend.http.request_context import RequestContextMiddleware
 from baton.frontend.http.routes.embeddings import embedding_routes
@@ -37,7 +36,7 @@ def make_app(
         redoc_url=None,
         responses=errors.OPENAPI_RESPONSES,
     )
-    app.state.body_budget = BodyBudget()
+    app.state.body_bytes = 0  # The part of the budget in `bodies.py` that is in use.
     app.include_router(generation_routes(dispatcher))
     app.include_router(embedding_routes(dispatcher))
     app.include_router(model_routes(dispatcher.catalog, dispatcher.tokenizer_pool))

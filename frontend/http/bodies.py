@@ -11,7 +11,6 @@ out. A body that does not fit gets a 429.
 import codecs
 import traceback
 from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
 from typing import Any
 
 import pydantic_core
@@ -29,11 +28,6 @@ MAX_VALUES = 2_000_000  # Twice what a prompt of a million token ids needs.
 _COST_PER_BYTE, _COST_PER_VALUE = 4, 64  # `[],` is 3 bytes as JSON, and 64 as a Python list.
 _BUDGET_BYTES = 256 << 20
 _SMALL_BODY_BYTES, _SMALL_BODY_RESERVE_BYTES = 256 << 10, 64 << 20
-
-
-@dataclass(slots=True)
-class BodyBudget:
-    used_bytes: int = 0
 
 
 class JsonRoute(APIRoute):
@@ -59,7 +53,6 @@ class JsonRoute(APIRoute):
 class _LimitedRequest(Request):
     def __init__(self, request: Request) -> None:
         super().__init__(request.scope, request.receive)
-        self._budget: BodyBudget = request.app.state.body_budget
         self._charged_bytes = 0
 
     async def read(self) -> None:
@@ -87,15 +80,15 @@ class _LimitedRequest(Request):
             raise HTTPException(400, problem) from error
 
     def release(self) -> None:
-        self._budget.used_bytes -= self._charged_bytes
+        self.app.state.body_bytes -= self._charged_bytes
         self._charged_bytes, self._body = 0, b""
 
     def _charge(self, total_bytes: int) -> None:
-        others = self._budget.used_bytes - self._charged_bytes
+        others = self.app.state.body_bytes - self._charged_bytes
         reserve = _SMALL_BODY_RESERVE_BYTES if total_bytes <= _SMALL_BODY_BYTES else 0
         if others + total_bytes > _BUDGET_BYTES + reserve:
             raise Overloaded("too many large requests are arriving at once; try again", 1)
-        self._budget.used_bytes, self._charged_bytes = others + total_bytes, total_bytes
+        self.app.state.body_bytes, self._charged_bytes = others + total_bytes, total_bytes
 
 
 def _check_size(num_bytes: int, num_values: int) -> None:

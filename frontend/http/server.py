@@ -1,25 +1,17 @@
 """Running the HTTP server on the process's event loop, and stopping it gracefully.
 
-On SIGTERM the frontend drains, within `--drain-timeout`:
-
-1. `/health` answers 503 with `draining`. A load balancer takes time to notice, so new requests are
-   still accepted, and their replies carry `Connection: close`.
-2. When the requests that were in flight at the signal have ended, the port closes.
-3. When the later requests have ended too, the process exits.
-
-At the timeout, open streams end with an error event. Ctrl-C or a second SIGTERM does the same after
-1.5 s. `uvicorn.Server` is not used, because it cannot bound open connections (see `listener.py`),
-and its drain lasts for a fixed time. Requests are never pipelined: if one arrives before the last
-has been answered, that answer closes the connection (see `connection.py`).
+`uvicorn.Server` is not used, because it cannot bound open connections (see `listener.py`), and its
+drain lasts for a fixed time instead of until the requests in flight have ended.
 """
 
 import asyncio
-import socket
-import ssl
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from email.utils import formatdate
+from functools import partial
+from socket import socket
+from ssl import SSLContext
 
 from starlette.types import ASGIApp
 from uvicorn import Config
@@ -40,8 +32,8 @@ _SWEEP_S, _POLL_S = 1.0, 0.01
 @asynccontextmanager
 async def serving(
     app: ASGIApp,
-    listening: socket.socket,
-    tls: ssl.SSLContext | None,
+    listening: socket,
+    tls: SSLContext | None,
     backend: Job,
     drain: Drain,
     settings: FrontendSettings,
@@ -51,26 +43,22 @@ async def serving(
     `backend` keeps the links to the workers. It is stopped before the connections are closed, so
     that unfinished replies end with an error event instead of being cut off.
     """
-    with closing(_Server(app, listening, tls, settings)) as server:
-        try:
-            draining = drain.carry_out(server.drain, settings.drain_timeout)
-            async with in_background(backend, server.sweep_connections(), draining):
-                try:
-                    yield
-                finally:
-                    await server.finish(0 if drain.ended.is_set() else _GRACE_S)
-        finally:
-            await server.finish(_FLUSH_S)
-            await server.abort()
+    server = _Server(app, listening, tls, settings)
+    try:
+        draining = drain.carry_out(server.drain, settings.drain_timeout)
+        async with in_background(backend, server.sweep_connections(), draining):
+            try:
+                yield
+            finally:
+                await server.finish(0 if drain.ended.is_set() else _GRACE_S)
+    finally:
+        await server.finish(_FLUSH_S)
+        await server.abort()
 
 
 class _Server:
     def __init__(
-        self,
-        app: ASGIApp,
-        listening: socket.socket,
-        tls: ssl.SSLContext | None,
-        settings: HttpSection,
+        self, app: ASGIApp, listening: socket, tls: SSLContext | None, settings: HttpSection
     ) -> None:
         config = Config(
             app,
@@ -82,17 +70,11 @@ class _Server:
             timeout_keep_alive=0,  # `Connection` has its own idle timeout.
         )
         config.load()
-        self._state = state = ServerState()
-        connections = OpenConnections(
-            fit_to_ulimit(settings.max_connections), settings.client_timeout
-        )
-        self._connections = connections
-        self._listener = Listener(
-            listening, tls, connections, lambda: Connection(config, state, connections)
-        )
-
-    def close(self) -> None:
-        self._listener.close()
+        self._state = ServerState()
+        max_active = fit_to_ulimit(settings.max_connections)
+        self._connections = OpenConnections(max_active, settings.client_timeout)
+        make_connection = partial(Connection, config, self._state, self._connections)
+        self._listener = Listener(listening, tls, self._connections, make_connection)
 
     async def sweep_connections(self) -> None:
         while True:
@@ -103,6 +85,7 @@ class _Server:
             await asyncio.sleep(min(_SWEEP_S, self._connections.client_timeout_s / 4))
 
     async def drain(self) -> None:
+        """Keep accepting requests while those in flight finish, since a load balancer lags."""
         self._state.lame_duck = True  # uvicorn then closes new connections after one reply.
         for connection in self._connections.all():
             connection.retire(within=0)

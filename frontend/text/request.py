@@ -8,8 +8,6 @@ Json = dict[str, Any]
 # As in transformers: `role` and `content`, and optionally `tool_calls` or `tool_call_id`.
 Message = Mapping[str, Any]
 
-MAX_MESSAGES, MAX_TOOLS, MAX_CHOICES, MAX_SEQUENCES, MAX_LOGPROBS = 20_000, 512, 128, 512, 20
-
 
 @dataclass(frozen=True, slots=True)
 class Tool:

@@ -32,7 +32,7 @@ class ModelTokenizer:
 
     def __init__(self, files: TextFiles) -> None:
         self.eos_token_ids = files.eos_token_ids
-        self.tokenizer_digest = files.tokenizer_digest
+        self.tokenizer_digest, self.files_digest = files.tokenizer_digest, files.digest
         self.tokenizer = tokenizer = files.tokenizer
         self.sampling_defaults, self.grammars = files.sampling_defaults, Grammars(files)
         self._guard, self._decoder = MarkerGuard(tokenizer), TokenDecoder(tokenizer)

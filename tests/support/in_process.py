@@ -14,6 +14,7 @@ from baton.frontend.cluster.link import WorkerLink
 from baton.runtime.requests import PromptReport, Request, Route, Sampling
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
+from baton.runtime.rpc.wire import start_to_wire
 from baton.runtime.settings.cluster import TrustSection
 from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings
 from baton.runtime.tasks import in_background
@@ -81,10 +82,11 @@ def member_channel(address):
 async def send_request(decode, request, prefill=None, holder=None, yield_ms=0):
     """Send one request to a worker as a frontend does. Workers are given by their cards."""
     route = Route(prefill and prefill.peer, holder and holder.peer, yield_ms=yield_ms)
+    message = start_to_wire(request, route)
     async with member_channel(decode.address) as channel:
         with closing(WorkerLink(channel, decode)) as link:
             async with in_background(link.run()):
-                with link.generate(request, route, lambda output: output) as stream:
+                with link.start(message, request.most_tokens, lambda output: output) as stream:
                     outputs = await stream.read()
                     while not outputs[-1].finish_reason:
                         outputs += await stream.read()

@@ -1,31 +1,15 @@
 """Request bodies of Anthropic's Messages API, and of its `count_tokens` route."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, Tag, field_validator
 
 from baton.frontend.api import chat, fields
 from baton.frontend.api.body import Body
-from baton.frontend.api.fields import (
-    AsList,
-    AsText,
-    Fields,
-    Items,
-    Stops,
-    tagged_by,
-    tagged_by_type,
-)
+from baton.frontend.api.fields import AsList, AsText, Fields, Items, tagged_by
 from baton.frontend.api.openai.body import CHAT_ONLY, SCHEMA_FIELDS, TextPart
-from baton.frontend.text.request import (
-    MAX_TOOLS,
-    Chat,
-    GenerationRequest,
-    Json,
-    Message,
-    StructuredOutput,
-    Tool,
-)
+from baton.frontend.text.request import Chat, GenerationRequest, Json, StructuredOutput, Tool
 from baton.runtime.errors import RequestError
 
 Text = Annotated[AsList[TextPart] | AsText[str], tagged_by()]
@@ -56,7 +40,7 @@ ContentBlock = Annotated[
     | Annotated[ToolResult, Tag("<tool_result>")]
     | Annotated[ThinkingBlock, Tag("<thinking>")]
     | Annotated[ThinkingBlock, Tag("<redacted_thinking>")],
-    tagged_by_type("text", "tool_use", "tool_result", "thinking"),
+    fields.tagged_by_type("text", "tool_use", "tool_result", "thinking"),
 ]
 
 
@@ -64,7 +48,7 @@ class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: Annotated[AsList[ContentBlock] | AsText[str], tagged_by()]
 
-    def for_template(self) -> Iterator[Message]:
+    def for_template(self) -> Iterator[Json]:
         """Each tool result becomes a `tool` message, ahead of the rest of the turn."""
         if isinstance(blocks := self.content, str):
             yield {"role": self.role, "content": blocks}
@@ -123,24 +107,20 @@ class CountTokensBody(Fields):
     model: fields.ModelName = None
     messages: Items[Turn] = Field(min_length=1)
     system: Text = ""
-    tools: Items[ClientTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[ClientTool] = Field([], max_length=fields.MAX_TOOLS)
     tool_choice: ToolChoice = ToolChoice()
-    thinking: ThinkingConfig | None = Field(
-        None, description="Sets the template's `enable_thinking`. The budget is not enforced."
-    )
+    thinking: ThinkingConfig | None = None
+    """Sets the template's `enable_thinking`. The budget is not enforced."""
     chat_template_kwargs: chat.TemplateKwargs = {}
 
-    @field_validator("messages", "system", mode="before")
-    @classmethod
-    def _limit_messages(cls, messages: Any) -> Any:
-        return chat.limit_messages(messages, "messages")
+    _limit = field_validator("messages", "system", mode="before")(chat.limit_messages)
 
     def to_chat(self) -> Chat:
         """If the last turn is the assistant's, the model continues it."""
         choice, system = self.tool_choice, chat.join_text(self.system)
         if choice.type == "tool" and not choice.name:
             raise RequestError("a tool_choice of type tool needs a name", "tool_choice.name")
-        messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
         messages += (message for turn in self.messages for message in turn.for_template())
         tools = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools]
         mode = "required" if choice.type in ("any", "tool") else choice.type
@@ -165,10 +145,9 @@ class MessagesBody(CountTokensBody, Body):
     }
     model_config = ConfigDict(json_schema_extra={"examples": [_EXAMPLE | {"max_tokens": 64}]})
 
-    max_tokens: int = Field(
-        ge=1, description="A value past the context is no error: the reply ends there."
-    )
-    stop_sequences: Stops = []
+    max_tokens: int = Field(ge=1)
+    """A value past the context is no error: the reply ends there."""
+    stop_sequences: fields.Stops = []
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
 

@@ -6,34 +6,11 @@ from pydantic import ConfigDict, Field, Tag, field_validator
 
 from baton.frontend.api import chat, fields
 from baton.frontend.api.body import Body
-from baton.frontend.api.fields import (
-    ANY_OBJECT,
-    AsList,
-    AsObject,
-    AsText,
-    ClosedFields,
-    Fields,
-    Items,
-    OutputFormatFields,
-    Stops,
-    json_type_tag,
-    tagged_by,
-)
-from baton.frontend.text.request import (
-    MAX_CHOICES,
-    MAX_LOGPROBS,
-    MAX_SEQUENCES,
-    MAX_TOOLS,
-    Chat,
-    GenerationRequest,
-    Json,
-    Message,
-    Prompt,
-    StructuredOutput,
-    Tool,
-)
+from baton.frontend.api.fields import AsList, AsObject, AsText, Fields, Items, tagged_by
+from baton.frontend.text.request import Chat, GenerationRequest, Json, StructuredOutput, Tool
 from baton.runtime.errors import RequestError
 
+MAX_CHOICES, MAX_SEQUENCES = 128, 512  # The limits on `n`, and on prompts times `n`.
 _DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's default. A chat may use the rest of the context.
 
 Schema = Annotated[AsObject[Json] | AsText[str], tagged_by(wanted="a JSON Schema")]
@@ -53,7 +30,7 @@ class NamedSchema(Fields):
     schema_: Json = Field(alias="schema")
 
 
-class ResponseFormat(OutputFormatFields):
+class ResponseFormat(fields.OutputFormatFields):
     PATH: ClassVar = "response_format."
 
     type: Literal["text", "json_object", "json_schema"]
@@ -66,7 +43,7 @@ class ResponseFormat(OutputFormatFields):
         return self._check_schema(nested.schema_ if nested else self.schema_, "json_schema")
 
 
-class StructuredOutputs(ClosedFields):
+class StructuredOutputs(fields.ClosedFields):
     PATH: ClassVar = "structured_outputs."
     UNSUPPORTED: ClassVar = {
         "structural_tag": (),
@@ -120,19 +97,14 @@ class GenerationBody(Body):
         "max_output_tokens": "max_tokens",
     }
 
-    n: int = Field(
-        1,
-        ge=1,
-        le=MAX_CHOICES,
-        description="Choices per prompt. The prompt is computed and counted once.",
-    )
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    """Choices per prompt. The prompt is computed and counted once."""
     max_tokens: int | None = Field(None, ge=1, description="By default, the rest of the context.")
     max_completion_tokens: int | None = Field(None, ge=1, description="Overrides `max_tokens`.")
-    min_tokens: int = Field(
-        0, ge=0, lt=2**31, description="Until then, no stop token or stop string ends the reply."
-    )
+    min_tokens: int = Field(0, ge=0, lt=2**31)
+    """Until then, no stop token or stop string ends the reply."""
     stop: Annotated[
-        Annotated[Stops, Tag("<list>")] | AsText[Annotated[str, Field(max_length=1024)]],
+        Annotated[fields.Stops, Tag("<list>")] | AsText[Annotated[str, Field(max_length=1024)]],
         tagged_by(),
     ] = Field([], description="Strings that end the reply. The match is not returned.")
     stop_token_ids: TokenIds = Field([], description="Tokens that end the reply, as EOS does.")
@@ -167,7 +139,11 @@ class GenerationBody(Body):
         given: tuple[tuple[Any, Any, str], ...] = (
             ("json", response_format.to_schema() if response_format else None, "response_format"),
             ("json", outputs.json_, "structured_outputs.json"),
-            ("json", ANY_OBJECT if outputs.json_object else None, "structured_outputs.json_object"),
+            (
+                "json",
+                fields.ANY_OBJECT if outputs.json_object else None,
+                "structured_outputs.json_object",
+            ),
             ("regex", outputs.regex, "structured_outputs.regex"),
             ("choice", outputs.choice, "structured_outputs.choice"),
             ("grammar", outputs.grammar, "structured_outputs.grammar"),
@@ -227,7 +203,7 @@ class ChatMessage(Fields):
     reasoning_content: str | None = None
     reasoning: str | None = None
 
-    def for_template(self) -> Message:
+    def for_template(self) -> Json:
         calls = self.tool_calls or ()
         optional = {
             "name": self.name,
@@ -272,33 +248,26 @@ class ChatFields(Fields):
     """The fields that determine a chat's prompt."""
 
     messages: Items[ChatMessage] = Field(min_length=1)
-    tools: Items[FunctionTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[FunctionTool] = Field([], max_length=fields.MAX_TOOLS)
     tool_choice: Annotated[
         AsText[Literal["none", "auto", "required"]] | AsObject[NamedChoice],
         fields.tagged_by_tool_choice('{"type": "function", "function": {"name": NAME}}'),
     ] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str | None = Field(
-        None,
-        description="A template variable. `none` also sets `enable_thinking` to false, "
-        "and any other value sets it to true.",
-    )
+    reasoning_effort: str | None = None
+    """A template variable. `none` also sets `enable_thinking` to false, and any other value sets it
+    to true."""
     chat_template_kwargs: chat.TemplateKwargs = {}
     add_generation_prompt: bool = True
-    continue_final_message: bool = Field(
-        False, description="Leave the last message open, for the model to continue."
-    )
+    continue_final_message: bool = False
+    """Leave the last message open, for the model to continue."""
 
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _limit_messages(cls, messages: Any) -> Any:
-        return chat.limit_messages(messages, "messages")
+    _limit = field_validator("messages", mode="before")(chat.limit_messages)
 
     def to_chat(self) -> Chat:
         choice, tools = self.tool_choice, [tool.function.to_tool() for tool in self.tools]
-        mode, forced_name = (
-            (choice, None) if isinstance(choice, str) else ("required", choice.function.name)
-        )
+        forced_name = None if isinstance(choice, str) else choice.function.name
+        mode = choice if isinstance(choice, str) else "required"
         implied = chat.reasoning_effort_kwargs(self.reasoning_effort)
         return Chat(
             [message.for_template() for message in self.messages],
@@ -318,20 +287,19 @@ class ChatBody(GenerationBody, ChatFields):
     )
 
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=fields.MAX_LOGPROBS)
 
     def to_generation_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         num_logprobs = self.top_logprobs if self.logprobs else None
-        return self._build_request(
-            prompts=[self.to_chat()], param="messages", num_logprobs=num_logprobs
-        )
+        prompts = [self.to_chat()]
+        return self._build_request(prompts=prompts, param="messages", num_logprobs=num_logprobs)
 
 
 def _prompt_tag(value: Any) -> str | None:
     is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
-    return f"<batch of {type(value[0]).__name__}>" if is_batch else json_type_tag(value)
+    return f"<batch of {type(value[0]).__name__}>" if is_batch else fields.json_type_tag(value)
 
 
 class CompletionBody(GenerationBody):
@@ -348,11 +316,10 @@ class CompletionBody(GenerationBody):
         tagged_by(_prompt_tag),
         Field(description="Text or token ids, or a list of either."),
     ]
-    max_tokens: int | None = Field(
-        None, ge=0, description="16 by default. With 0, the prompt is only scored or echoed."
-    )
+    max_tokens: int | None = Field(None, ge=0)
+    """16 by default. With 0, the prompt is only scored or echoed."""
     echo: bool = Field(False, description="Put the prompt at the start of the text.")
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=fields.MAX_LOGPROBS)
 
     @field_validator("logprobs", mode="before")
     @classmethod
@@ -363,7 +330,7 @@ class CompletionBody(GenerationBody):
     def to_generation_request(self) -> GenerationRequest:
         given: Any = self.prompt
         is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
-        prompts: list[Prompt] = given if is_batch else [given]
+        prompts = given if is_batch else [given]
         if len(prompts) * self.n > MAX_SEQUENCES:
             problem = f"{len(prompts)} prompts times n is over the limit of {MAX_SEQUENCES} choices"
             raise RequestError(problem, "n")

@@ -6,25 +6,9 @@ from pydantic import ConfigDict, Field, Tag, field_validator
 
 from baton.frontend.api import chat, fields
 from baton.frontend.api.body import Body
-from baton.frontend.api.fields import (
-    AsList,
-    AsObject,
-    AsText,
-    Fields,
-    Items,
-    OutputFormatFields,
-    tagged_by,
-    tagged_by_type,
-)
+from baton.frontend.api.fields import AsList, AsObject, AsText, Fields, Items, tagged_by
 from baton.frontend.api.openai.body import CHAT_ONLY, SCHEMA_FIELDS, Function
-from baton.frontend.text.request import (
-    MAX_LOGPROBS,
-    MAX_TOOLS,
-    Chat,
-    GenerationRequest,
-    Json,
-    StructuredOutput,
-)
+from baton.frontend.text.request import Chat, GenerationRequest, Json, StructuredOutput
 from baton.runtime.errors import RequestError
 
 
@@ -61,7 +45,7 @@ InputItem = Annotated[
     | Annotated[FunctionCall, Tag("<function_call>")]
     | Annotated[FunctionCallOutput, Tag("<function_call_output>")]
     | Annotated[ReasoningItem, Tag("<reasoning>")],
-    tagged_by_type(
+    fields.tagged_by_type(
         "message", "function_call", "function_call_output", "reasoning", default="message"
     ),
 ]
@@ -76,7 +60,7 @@ class FlatChoice(Fields):
     name: str
 
 
-class TextFormat(OutputFormatFields):
+class TextFormat(fields.OutputFormatFields):
     PATH: ClassVar = "text.format."
 
 
@@ -111,7 +95,7 @@ class ResponsesBody(Body):
     input: Annotated[Annotated[AsList[InputItem], Field(min_length=1)] | AsText[str], tagged_by()]
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Items[FlatTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[FlatTool] = Field([], max_length=fields.MAX_TOOLS)
     tool_choice: Annotated[
         AsText[Literal["none", "auto", "required"]] | AsObject[FlatChoice],
         fields.tagged_by_tool_choice('{"type": "function", "name": NAME}'),
@@ -120,7 +104,7 @@ class ResponsesBody(Body):
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()
     include: Items[str] = Field([], max_length=64)
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0, le=fields.MAX_LOGPROBS)
     metadata: dict[str, str] = Field({}, max_length=16)
     chat_template_kwargs: chat.TemplateKwargs = {}
     previous_response_id: None = Field(None, description="Refused: nothing is stored.")
@@ -132,10 +116,7 @@ class ResponsesBody(Body):
         problem = f"{info.field_name} is not supported, since nothing is stored here"
         raise RequestError(f"{problem}; send the whole conversation as input", info.field_name)
 
-    @field_validator("input", mode="before")
-    @classmethod
-    def _limit_messages(cls, items: Any) -> Any:
-        return chat.limit_messages(items, "input")
+    _limit = field_validator("input", mode="before")(chat.limit_messages)
 
     def to_generation_request(self) -> GenerationRequest:
         choice, schema = self.tool_choice, self.text.format.to_schema()

@@ -41,16 +41,13 @@ class ResponsesReply(BlockReply):
 
     def snapshot(self) -> Json:
         is_truncated = self._finish_reason == "length"
+        status = "completed" if self._finish_reason else "in_progress"
         return {
             "id": f"resp_{self._generation.id}",
             "object": "response",
             "created_at": self._created,
             "model": self._model,
-            "status": "incomplete"
-            if is_truncated
-            else "completed"
-            if self._finish_reason
-            else "in_progress",
+            "status": "incomplete" if is_truncated else status,
             "incomplete_details": {"reason": "max_output_tokens"} if is_truncated else None,
             "error": None,
             "store": False,
@@ -63,58 +60,45 @@ class ResponsesReply(BlockReply):
         return super().format_event(content | {"sequence_number": next(self._sequence_numbers)})
 
     def opening_events(self) -> str:
-        names = "response.created", "response.in_progress"
-        return "".join(
-            self.format_event({"type": name, "response": self.snapshot()}) for name in names
-        )
+        return self._status_event("created") + self._status_event("in_progress")
 
     def block_start(self, block: Block) -> Iterator[Json]:
         item = self._item(block, is_done=False)
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
-            yield {
-                "type": "response.content_part.added",
-                **self._location(block),
-                "part": _part(block),
-            }
+            yield self._event("response.content_part.added", block, part=_part(block))
 
     def block_delta(self, block: Block, text: str, logprobs: Sequence[PositionLogprobs]) -> Json:
-        content = {
-            "type": f"{_PREFIXES[block.kind][1]}.delta",
-            **self._location(block),
-            "delta": text,
-        }
-        return content | _logprobs(block, logprobs)
+        name = f"{_PREFIXES[block.kind][1]}.delta"
+        return self._event(name, block, delta=text) | _logprobs(block, logprobs)
 
     def block_stop(self, block: Block) -> Iterator[Json]:
-        done = {"type": f"{_PREFIXES[block.kind][1]}.done", **self._location(block)}
+        done = self._event(f"{_PREFIXES[block.kind][1]}.done", block)
         if block.kind == "call":
             yield done | {"name": block.tool_name, "arguments": block.text}
         else:
             yield done | {"text": block.text} | _logprobs(block, block.logprobs)
-            yield {
-                "type": "response.content_part.done",
-                **self._location(block),
-                "part": _part(block),
-            }
+            yield self._event("response.content_part.done", block, part=_part(block))
         item = self._item(block, is_done=True)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
     def closing_events(self) -> str:
-        response = self.snapshot()
-        return self.format_event({"type": f"response.{response['status']}", "response": response})
+        return self._status_event("incomplete" if self._finish_reason == "length" else "completed")
 
     def error_event(self, error: BatonError) -> str:
         """The official client raises only if the event has the key `error`."""
         detail = errors.status_and_body(error)[1].error.model_dump()
         return self.format_event(detail | {"type": "error", "error": detail})
 
+    def _status_event(self, status: str) -> str:
+        return self.format_event({"type": f"response.{status}", "response": self.snapshot()})
+
     def _id(self, block: Block) -> str:
         return f"{_PREFIXES[block.kind][0]}_{self._generation.id}_{block.index}"
 
-    def _location(self, block: Block) -> Json:
-        location = {"item_id": self._id(block), "output_index": block.index}
-        return location if block.kind == "call" else location | {"content_index": 0}
+    def _event(self, name: str, block: Block, **fields: object) -> Json:
+        event = {"type": name, "item_id": self._id(block), "output_index": block.index}
+        return event | ({} if block.kind == "call" else {"content_index": 0}) | fields
 
     def _item(self, block: Block, is_done: bool) -> Json:
         status = "completed" if block.is_complete else "incomplete" if is_done else "in_progress"

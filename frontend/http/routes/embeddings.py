@@ -5,17 +5,11 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
-from baton.frontend.api.embeddings import (
-    EmbeddingBody,
-    EmbeddingList,
-    EncoderBody,
-    Ranking,
-    RerankBody,
-)
+from baton.frontend.api.embeddings import EmbeddingBody, EmbeddingList, Ranking, RerankBody
 from baton.frontend.api.reply import wait_for_disconnect
 from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.dispatcher import Dispatcher
-from baton.frontend.dispatch.prepare import prepare, resolve_model
+from baton.frontend.dispatch.prepare import prepare
 from baton.frontend.http.bodies import JsonRoute
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.encoder_inputs import EncoderInputBuilder
@@ -23,6 +17,8 @@ from baton.runtime.cards import Task
 from baton.runtime.embeddings import EncoderInput
 from baton.runtime.tasks import race
 from baton.runtime.telemetry import tracing
+
+EncoderBody = EmbeddingBody | RerankBody
 
 
 def embedding_routes(dispatcher: Dispatcher) -> APIRouter:
@@ -32,12 +28,12 @@ def embedding_routes(dispatcher: Dispatcher) -> APIRouter:
     async def encode(task: Task, operation: str, body: EncoderBody, record: Record) -> Response:
         def tokenize(version: Version) -> list[EncoderInput]:
             assert version.card.encoder
-            builder = EncoderInputBuilder(
-                version.tokenizer.tokenizer, version.card, body.truncate_prompt_tokens
-            )
+            tokenizer = version.tokenizer.tokenizer
+            builder = EncoderInputBuilder(tokenizer, version.card, body.truncate_prompt_tokens)
             return body.to_inputs(builder, version.card.encoder)
 
         async def preprocess(version: Version) -> list[EncoderInput]:
+            span.update_name(f"{operation} {record.model}")
             with tracing.span("tokenize"):
                 return await pool.run(body.num_characters(), partial(tokenize, version))
 
@@ -51,9 +47,7 @@ def embedding_routes(dispatcher: Dispatcher) -> APIRouter:
 
         span = tracing.current().span
         with dispatcher.monitor.receiving(record):
-            model = await resolve_model(dispatcher.catalog, body.model, task, record)
-            span.update_name(f"{operation} {record.model}")
-            prepared = await prepare(model, preprocess)
+            prepared = await prepare(dispatcher.catalog, body.model, task, record, preprocess)
         span_attributes = {"gen_ai.operation.name": operation, "gen_ai.request.model": record.model}
         tracing.annotate(span, span_attributes)
         vectors = await dispatcher.embed(prepared, record)

@@ -12,7 +12,7 @@ from baton.frontend.http.bodies import JsonRoute
 from baton.frontend.http.routes.models import chat_or_text
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.request import Json
-from baton.router.plan import Candidate, RoutingPlan
+from baton.router.plan import RoutingPlan
 from baton.runtime.settings.router import RouterSettings
 
 ChatOrCompletionBody = Annotated[
@@ -50,13 +50,14 @@ def router_routes(dispatcher: Dispatcher) -> APIRouter:
 
 
 def describe_plan(plan: RoutingPlan) -> Json:
-    def describe(candidate: Candidate) -> Json:
-        rounded = (round(value, 2) if isinstance(value, float) else value for value in candidate)
-        return dict(zip(candidate._fields, rounded, strict=True))
-
+    by_cost = sorted(plan.candidates, key=lambda candidate: candidate.cost)
     return {
         "decode_worker": plan.chosen.decode,
         "prefill_worker": plan.chosen.prefill,
-        "plan": describe(plan.chosen),
-        "candidates": [describe(each) for each in sorted(plan.candidates, key=lambda c: c.cost)],
+        "plan": rounded(plan.chosen._asdict()),
+        "candidates": [rounded(candidate._asdict()) for candidate in by_cost],
     }
+
+
+def rounded(values: Json) -> Json:
+    return {name: round(v, 2) if isinstance(v, float) else v for name, v in values.items()}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query
 
-from baton.frontend.http.routes.router import describe_plan
+from baton.frontend.http.routes.router import describe_plan, rounded
 from baton.frontend.telemetry.activity import ACTIVITY_S, Durations, Tally
 from baton.frontend.telemetry.history import HISTORY_LENGTH, Handover, Record
 from baton.frontend.telemetry.monitor import Monitor
@@ -29,7 +29,7 @@ def traffic_routes(monitor: Monitor, trace_url: str | None) -> APIRouter:
         if not (record := monitor.history.get(re.sub(r"^[a-z]+[-_]", "", id))):
             raise HTTPException(404, f"no such request among the last {HISTORY_LENGTH}")
         planned = describe_plan(record.plan) if record.plan else {"plan": None, "candidates": []}
-        waterfall = [_rounded(stage._asdict()) for stage in stages(record)]
+        waterfall = [rounded(stage._asdict()) for stage in stages(record)]
         return planned | _request(record, trace_url) | {"stages": waterfall}
 
     @routes.get("/activity")
@@ -71,7 +71,7 @@ def _request(record: Record, trace_url: str | None) -> Json:
         "fallback": prompt.fallback,
         "attempts": record.attempts,
         "handovers": [_handover(each) for each in record.handovers],
-        "ms": _rounded({name: value for name, value in ms.items() if value is not None}),
+        "ms": rounded({name: value for name, value in ms.items() if value is not None}),
         "tokens": record.tokens,
         "trace_id": trace_id,
         "trace_url": trace_id and trace_url and trace_url.replace("{trace_id}", trace_id),
@@ -80,7 +80,7 @@ def _request(record: Record, trace_url: str | None) -> Json:
 
 def _handover(handover: Handover) -> Json:
     keys = "source", "cause", "at_token", "target", "pause_ms", "recomputed_tokens"
-    return _rounded({key: getattr(handover, key) for key in keys})
+    return rounded({key: getattr(handover, key) for key in keys})
 
 
 def _sample(tally: Tally, epoch_s: int) -> Json:
@@ -107,12 +107,8 @@ def _outcomes(tally: Tally) -> Json:
     def describe(each: Durations) -> Json | None:
         if not each.count:
             return None
-        return _rounded({"mean": each.sum_ms / each.count, "max": each.max_ms})
+        return rounded({"mean": each.sum_ms / each.count, "max": each.max_ms})
 
     latencies = {"ttft_ms": describe(tally.ttft), "itl_ms": describe(tally.itl)}
     counts = {"requests": tally.requests, "errors": tally.errors, "refusals": tally.refusals}
     return counts | latencies
-
-
-def _rounded(values: Json) -> Json:
-    return {name: round(v, 2) if isinstance(v, float) else v for name, v in values.items()}
