@@ -40,33 +40,27 @@ class ModelBackend:
 
     def run(self, step: Step) -> list[int | None]:
         try:
-            return self._run(step)
+            logits = self._forward(step)
+            if step.prompt_scorers:
+                logits = _score_prompts(step, logits)
+            return sample(self.model, logits, step.sampling_inputs)
         except RankLost:
             raise
         except Exception:
-            self._check_device()
+            try:  # After a fault such as an illegal memory access, every call to a GPU fails.
+                if self.synchronize:
+                    self.synchronize()
+            except RuntimeError as error:
+                raise RankLost(f"the GPU has failed: {one_line(error)}") from error
             raise
 
-    def _check_device(self) -> None:
-        """Raise `RankLost` if the GPU is unusable, as it is after an illegal memory access."""
+    def _forward(self, step: Step) -> Floats:
         try:
-            if self.synchronize:
-                self.synchronize()
-        except RuntimeError as error:
-            raise RankLost(f"the GPU has failed: {one_line(error)}") from error
-
-    def _run(self, step: Step) -> list[int | None]:
-        try:
-            logits = forward(self.model, Batch.of(step.chunks))[:, : self.num_token_ids]
+            return forward(self.model, Batch.of(step.chunks))[:, : self.num_token_ids]
         except Exception as error:
             if self.ranks.split.num_ranks > 1:  # The ranks are now out of sync.
                 raise self.ranks.explain(RankLost(f"rank 0 failed: {one_line(error)}")) from error
             raise
-        return sample(
-            self.model,
-            _score_prompts(step, logits) if step.prompt_scorers else logits,
-            step.sampling_inputs,
-        )
 
 
 def _score_prompts(step: Step, logits: Floats) -> Floats:

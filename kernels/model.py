@@ -1,7 +1,7 @@
 """The `Model` protocol that all kernels implement, its `Batch`, and the forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain
 from typing import Any, Protocol, Self, TypeVar
 
@@ -57,12 +57,12 @@ class Batch:
         )
         return cls(*(np.fromiter(array, np.int32) for array in arrays))
 
-    def to_bytes(self) -> list[bytes]:
-        return [getattr(self, each.name).tobytes() for each in fields(self)[:-1]]
-
-    @classmethod
-    def from_bytes(cls, arrays: Sequence[bytes]) -> Self:
-        return cls(*(np.frombuffer(bytearray(array), np.int32) for array in arrays))
+    def attention_ranges(self, window: int) -> tuple[Indices, Indices, Indices]:
+        """The three numbers of `held` for each row, with or without context parallelism."""
+        if self.held is not None:
+            return self.held[:, 0], self.held[:, 1], self.held[:, 2]
+        ends = self.positions + 1
+        return np.maximum(ends - window, 0), ends, np.ones_like(ends)
 
     def for_context_rank(
         self, cp_rank: int, num_copies: int, block_size: int, window: int
@@ -132,7 +132,7 @@ class Model(Protocol[Hidden]):
         """Copy some rows of `hidden`. Call only between layers."""
 
     def logits(self, hidden: Hidden) -> Floats:
-        """Apply the final norm and the head. A GPU model returns `DeviceLogits`."""
+        """Apply the final norm and the head. A GPU model returns `TensorLogits`."""
 
     def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
         """A token for each row, or None where the logits are not finite."""

@@ -210,12 +210,8 @@ class ReferenceModel:
 
 
 def _attention_ranges(batch: Batch, window: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each row: the start and end of what it attends to, and whether to store its KV."""
-    if batch.held is not None:
-        begins, ends, is_written = torch.from_numpy(batch.held).long().T
-        return begins * bool(window), ends, is_written.bool()
-    ends = torch.from_numpy(batch.positions).long() + 1
-    return (ends - window).clamp(min=0) * bool(window), ends, ends > 0
+    begins, ends, writes = (torch.from_numpy(a).long() for a in batch.attention_ranges(window))
+    return begins * bool(window), ends, writes.bool()
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[slice, torch.Tensor]]:

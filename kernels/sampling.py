@@ -1,6 +1,6 @@
 """Samples a token from one row of logits, in NumPy. The C++ and GPU samplers must match this."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,21 +27,6 @@ class Penalties(NamedTuple):
     tokens: NDArray[np.int64]
     factors: Floats
     terms: Floats
-
-
-class DeviceLogits(Protocol):
-    """Logits on a GPU, indexed like an array. `np.asarray` waits, and copies them to the host."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __array__(self) -> Floats: ...
-
-    def __getitem__(self, index: slice | tuple[slice, slice] | list[int]) -> "DeviceLogits": ...
-
-    def __setitem__(self, rows: list[int], values: Floats) -> None: ...
-
-    def penalize(self, penalties: Penalties) -> None: ...
 
 
 def sample_row(logits: Floats, params: RowSampling) -> int | None:

@@ -10,8 +10,7 @@ import numpy as np
 from baton.engine.formats.bnb import BitsAndBytes
 from baton.engine.formats.ggml import BLOCK_TYPES, block_matrix
 from baton.engine.formats.gptq import Awq, Gptq
-from baton.engine.formats.tensor_files import StoredTensor
-from baton.engine.formats.tensor_index import TensorIndex
+from baton.engine.formats.tensor_index import StoredTensor, TensorIndex
 from baton.kernels.matrices import Matrix, QuantizedRows
 from baton.kernels.spec import DTYPES, Tensor
 from baton.runtime.errors import ModelError

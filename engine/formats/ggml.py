@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from baton.engine.formats.tensor_files import StoredTensor
+from baton.engine.formats.tensor_index import StoredTensor
 from baton.kernels.matrices import (
     INT4,
     INT4_FINE,

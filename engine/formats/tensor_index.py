@@ -1,15 +1,44 @@
-"""Looks up a model's tensors by name, checks them, and records which ones are in use."""
+"""Finds a model's tensors by name in safetensors, PyTorch and GGUF files. Data is read lazily."""
 
+import math
+import zipfile
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
 
 import numpy as np
 import xxhash
+from safetensors import SafetensorError, safe_open
 
-from baton.engine.formats.tensor_files import StoredTensor, list_tensors
-from baton.kernels.spec import DTYPES
-from baton.runtime.errors import ModelError
-from baton.runtime.model_files.gguf import GgufModel
-from baton.runtime.model_files.locate import ModelFiles
+from baton.engine.optional_torch import INSTALL_TORCH
+from baton.kernels.spec import DTYPES, Tensor
+from baton.runtime.errors import ModelError, one_line
+from baton.runtime.model_files.folder import ModelFolder, refuse_lfs_pointer
+from baton.runtime.model_files.gguf import GgufModel, GgufTensor
+from baton.runtime.model_files.locate import WEIGHT_FORMATS, ModelFiles
+
+_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPE_NAMES |= {"F64": "float64", "I32": "int32", "U8": "uint8"}
+_SLAB_ITEMS = 1 << 21
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    name: str
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str  # NumPy's name, or a quantized GGUF type, whose rows are read as raw bytes.
+    rows: Callable[[slice], Tensor]
+
+    def whole(self) -> Tensor:
+        return self.rows(slice(0, self.shape[0]))
+
+    def slabs(self) -> Iterator[Tensor]:
+        height, step = self.shape[0], max(_SLAB_ITEMS // max(math.prod(self.shape[1:]), 1), 1)
+        return (self.rows(slice(at, min(at + step, height))) for at in range(0, height, step))
 
 
 class TensorIndex:
@@ -17,7 +46,7 @@ class TensorIndex:
         """`rename` maps a name in the files to the name by which it is looked up."""
         self._path = model.path
         self._config = "the header" if isinstance(model, GgufModel) else "config.json"
-        self._all = {rename(tensor.name): tensor for tensor in list_tensors(model)}
+        self._all = {rename(tensor.name): tensor for tensor in _list_tensors(model)}
         self._found: dict[str, StoredTensor] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -71,3 +100,101 @@ class TensorIndex:
             for slab in self._found[name].slabs():
                 digest.update(np.ascontiguousarray(slab).view(np.uint8).data)
         return digest.digest()
+
+
+def _list_tensors(model: ModelFiles) -> list[StoredTensor]:
+    if isinstance(model, GgufModel):
+        return [_in_gguf(name, tensor) for name, tensor in model.tensors.items()]
+    return [tensor for file in _files(model) for tensor in _list(file)]
+
+
+def _files(folder: ModelFolder) -> list[Path]:
+    entry = next((name for name in WEIGHT_FORMATS if (folder.path / name).exists()), None)
+    if entry is None:
+        raise ModelError(f"{folder.path} has no weights; it needs {' or '.join(WEIGHT_FORMATS)}")
+    if not entry.endswith(".json"):
+        return [folder.path / entry]
+    shards = folder.json(entry).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ModelError(f"{folder.path / entry} has no weight_map; fetch it again")
+    return [folder.path / name for name in sorted({str(name) for name in shards.values()})]
+
+
+def _list(path: Path) -> list[StoredTensor]:
+    try:
+        refuse_lfs_pointer(path)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ModelError(f"cannot read {path} ({reason}); fetch it again") from error
+    return _in_torch_file(path) if path.suffix == ".bin" else _in_safetensors(path)
+
+
+def _in_safetensors(path: Path) -> list[StoredTensor]:
+    def read(name: str, rows: slice) -> Tensor:
+        # Reopened for each read, so that pages do not stay mapped.
+        with safe_open(path, "np") as file:
+            return np.asarray(file.get_slice(name)[rows])
+
+    def describe(name: str, part: Any) -> StoredTensor:
+        dtype = _DTYPE_NAMES.get(part.get_dtype(), part.get_dtype())
+        return StoredTensor(name, path, tuple(part.get_shape()), dtype, partial(read, name))
+
+    try:
+        with safe_open(path, "np") as file:
+            return [describe(name, file.get_slice(name)) for name in file.keys()]  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise _damaged(path, error) from error
+
+
+def _in_torch_file(path: Path) -> list[StoredTensor]:
+    try:
+        import torch  # Only this format needs it.
+    except (ImportError, OSError) as error:
+        raise ModelError(
+            f"reading {path} needs torch, which does not load ({one_line(error)}); "
+            f"{INSTALL_TORCH}, or use the model in safetensors format"
+        ) from error
+
+    def read(tensor: torch.Tensor, rows: slice) -> Tensor:
+        slab = tensor[rows].detach().contiguous()
+        if slab.dtype == torch.bfloat16:  # torch cannot convert this type to NumPy.
+            return slab.view(torch.int16).numpy().view(DTYPES["bfloat16"])
+        return slab.numpy()
+
+    def describe(name: str, tensor: torch.Tensor) -> StoredTensor:
+        # A strided view could claim a huge shape over a few bytes.
+        if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
+            raise ValueError(f"{name} is larger than its data")
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return StoredTensor(name, path, tuple(tensor.shape), dtype, partial(read, tensor))
+
+    try:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return [describe(str(name), tensor) for name, tensor in tensors.items()]
+    except UnpicklingError as error:
+        raise ModelError(
+            f"{path} is damaged, or holds more than tensors and could run code; "
+            "use the model in safetensors format"
+        ) from error
+    except Exception as error:  # A damaged pickle or zip file can raise anything.
+        raise _damaged(path, error) from error
+
+
+def _in_gguf(name: str, tensor: GgufTensor) -> StoredTensor:
+    dtype, height = _DTYPE_NAMES.get(tensor.type, tensor.type), tensor.shape[0]
+
+    def read(rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(height)
+        first, end = (row * tensor.num_bytes // height for row in (start, stop))
+        data = np.fromfile(tensor.file, np.uint8, end - first, offset=tensor.offset + first)
+        if len(data) != end - first:
+            raise ModelError(f"{tensor.file} was cut short while it was read; fetch it again")
+        if dtype in DTYPES:
+            return data.view(DTYPES[dtype]).reshape(-1, *tensor.shape[1:])
+        return data.reshape(stop - start, -1)
+
+    return StoredTensor(name, tensor.file, tensor.shape, dtype, read)
+
+
+def _damaged(path: Path, error: Exception) -> ModelError:
+    return ModelError(f"{path} is cut short or damaged ({one_line(error)}); fetch it again")

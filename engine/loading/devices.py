@@ -1,18 +1,12 @@
-"""Chooses between the CPU and GPUs, and defines `DeviceLoader`, which loads a shard on either."""
+"""Chooses between the CPU and GPUs. `on_cpu.py` and `on_gpu.py` load a shard on each."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Protocol
 
 from baton.engine.optional_torch import INSTALL_TORCH
-from baton.kernels.cores import CoreShare
-from baton.kernels.layout import BlockMemory
-from baton.kernels.model import Model
 from baton.kernels.spec import Quantization
 from baton.runtime.errors import SettingsError
-from baton.runtime.host.registry import HostSlot
 from baton.runtime.settings.engine import EngineSection
 
 _DRIVERS = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"  # The last is WSL's.
@@ -23,22 +17,6 @@ class KernelInfo:
     name: str
     instruction_set: str | None = None
     warning: str | None = None  # Why these kernels are slower than this machine could be.
-
-
-class DeviceLoader(Protocol):
-    """Ranks agree on a pool size between making a loader and calling its `load`."""
-
-    kernels: KernelInfo
-    max_blocks: int  # The largest KV pool that this rank has room for.
-
-    @property
-    def slot(self) -> HostSlot | None: ...  # None on a GPU, like `cores`.
-    @property
-    def cores(self) -> CoreShare | None: ...
-    @property
-    def synchronize(self) -> Callable[[], None] | None: ...  # Waits for a GPU's queued work.
-
-    def load(self, num_blocks: int) -> tuple[Model[Any], BlockMemory]: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from hashlib import blake2b
 
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.loading.devices import DeviceLoader, gpus_for, quantization_of
+from baton.engine.loading.devices import gpus_for, quantization_of
 from baton.engine.loading.on_cpu import CpuLoader
 from baton.engine.loading.sizing import plan_layout
 from baton.engine.models.family import Architecture
@@ -17,7 +17,10 @@ from baton.runtime.settings.commands import EngineSettings
 
 
 class Shard:
-    """Checks the weights against the config and the memory. `loader.load` then loads them."""
+    """Checks the weights against the config and the memory.
+
+    The ranks then agree on a pool of at most `loader.max_blocks`, and call `loader.load`.
+    """
 
     def __init__(
         self,
@@ -40,14 +43,13 @@ class Shard:
         names = "+".join(sorted({f if isinstance(f, str) else f"{f.bits}-bit" for f in forms}))
         self.weights_type = f"{quantization} of {names}" if quantization else names
 
-        self.loader: DeviceLoader
         arguments = settings, spec, weights, self._layout, architecture.max_positions
-        if self.gpu is None:
-            self.loader = CpuLoader(*arguments)
-        else:
+        if self.gpu is not None:
             from baton.engine.loading.on_gpu import GpuLoader  # It imports torch and Triton.
 
-            self.loader = GpuLoader(*arguments, self.gpu)
+            self.loader: GpuLoader | CpuLoader = GpuLoader(*arguments, self.gpu)
+        else:
+            self.loader = CpuLoader(*arguments)
 
     @property
     def shared_config(self) -> dict[str, str]:

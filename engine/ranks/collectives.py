@@ -1,7 +1,7 @@
 """How ranks exchange activations. Every operation works in place, on an array or a tensor."""
 
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,14 +10,8 @@ from baton.kernels.split import RankCoords, Split
 from baton.runtime.errors import RankLost, one_line
 from baton.runtime.host.network import describe_address
 
-
-class Communicator(Protocol):
-    size: int
-
-    def all_reduce(self, rows: Any) -> None: ...
-    def all_gather(self, everyone: Any, own: Any) -> None: ...
-    def send(self, rows: Any, to: int) -> None: ...
-    def receive(self, rows: Any, source: int) -> None: ...
+if TYPE_CHECKING:
+    from baton.engine.ranks.torch_group import TorchGroup
 
 
 class Communicators:
@@ -36,9 +30,9 @@ class Communicators:
 
         `rendezvous` is a private folder if all ranks are on one host, and otherwise a torch store.
         """
-        self._coords = coords
+        self.split, self.coords = split, coords
 
-        def join(axis: str, size: int) -> Communicator | None:
+        def join(axis: str, size: int) -> "SocketGroup | TorchGroup | None":
             if size == 1:
                 return None
             name, rank = "_".join(map(str, coords._replace(**{axis: -1}))), getattr(coords, axis)
@@ -81,11 +75,11 @@ class Communicators:
 
     def send_to_next_stage(self, rows: Any) -> None:
         assert self._pipeline
-        self._pipeline.send(rows, self._coords.pp_rank + 1)
+        self._pipeline.send(rows, self.coords.pp_rank + 1)
 
     def receive_from_previous_stage(self, rows: Any) -> None:
         assert self._pipeline
-        self._pipeline.receive(rows, self._coords.pp_rank - 1)
+        self._pipeline.receive(rows, self.coords.pp_rank - 1)
 
     def barrier(self, like: Any) -> None:
         """Wait for every rank of this pipeline stage. `like` says which device to use."""

@@ -4,11 +4,13 @@ import queue
 import socket
 import struct
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from baton.kernels.model import ScheduledChunk
 from baton.runtime.errors import RankLost
 
 _LENGTH = struct.Struct("<I")
@@ -56,7 +58,7 @@ class Listening(_Message):
 
 
 class Run(_Message):
-    arrays: list[bytes]  # From `Batch.to_bytes`.
+    chunks: Sequence[ScheduledChunk]
 
 
 class Read(_Message):
@@ -79,19 +81,9 @@ class Failed(_Message):
     problem: str
 
 
-Message = (
-    Hello
-    | Planned
-    | Start
-    | Loaded
-    | Listen
-    | Listening
-    | Run
-    | Read
-    | ReadEnded
-    | Progress
-    | Failed
-)
+_ToLeader = Hello | Planned | Loaded | Listening | ReadEnded | Progress
+_ToFollower = Start | Listen | Run | Read
+Message = _ToLeader | _ToFollower | Failed
 Expected = TypeVar("Expected", bound=_Message)
 
 

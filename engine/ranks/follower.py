@@ -55,7 +55,7 @@ class Follower:
             rendezvous, shard.split, shard.coords, self.host, settings.rank_timeout, shard.gpu
         )
         model, self._memory = shard.loader.load(start.num_blocks)
-        self._model = RankModel(model, groups, shard.split, shard.coords, settings.block_size)
+        self._model = RankModel(model, groups, settings.block_size)
         is_first_on_host = rank == Topology.of(settings).here.start
         channel.send(messages.Loaded(shard.digest() if is_first_on_host else None))
         self._channel, self._batches = channel, queue.Queue[Batch]()
@@ -67,8 +67,8 @@ class Follower:
         transports: Mapping[str, KvReader] = {}
         while True:
             match self._channel.receive():
-                case messages.Run(arrays):
-                    self._batches.put(Batch.from_bytes(arrays))
+                case messages.Run(chunks):
+                    self._batches.put(Batch.of(chunks))
                 case messages.Listen():
                     transports = open_transports(self._memory)
                     endpoints = {name: each.endpoint for name, each in transports.items()}

@@ -57,7 +57,7 @@ def load_ranks(
         # NCCL uses the store again when two ranks first send to each other.
         if shard.gpu is not None:
             weakref.finalize(groups, stack.pop_all().close)
-    return RankModel(model, groups, shard.split, shard.coords, settings.block_size), memory, digest
+    return RankModel(model, groups, settings.block_size), memory, digest
 
 
 def _check_rank(shard: Shard, channel: RankChannel) -> int:

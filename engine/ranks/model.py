@@ -1,30 +1,23 @@
 """Wraps a rank's shard with the collectives that make it behave like the whole model."""
 
-from collections.abc import Sequence
-from typing import Any, Generic
+from typing import Generic
 
 import numpy as np
 
 from baton.engine.ranks.collectives import Communicators
 from baton.kernels.model import Batch, Hidden, Model, forward
-from baton.kernels.sampling import RowSampling
-from baton.kernels.spec import Floats, Indices, Stage
-from baton.kernels.split import RankCoords, Split
+from baton.kernels.spec import Floats, Stage
 
 
 class RankModel(Generic[Hidden]):
     """Every rank must be given the same batches, in the same order."""
 
-    def __init__(
-        self,
-        shard: Model[Hidden],
-        groups: Communicators,
-        split: Split,
-        coords: RankCoords,
-        block_size: int,
-    ) -> None:
-        self.spec, self._shard, self._groups = shard.spec, shard, groups
-        self._split, self._coords, self._block_size = split, coords, block_size
+    def __init__(self, shard: Model[Hidden], groups: Communicators, block_size: int) -> None:
+        self.spec, self._shard, self._groups, split = shard.spec, shard, groups, groups.split
+        self._split, self._coords, self._block_size = split, groups.coords, block_size
+        # These methods of `Model` involve no other rank.
+        self.residual, self.attended = shard.residual, shard.attended
+        self.select, self.sample = shard.select, shard.sample
         self._collective_stages = {Stage.ATTENTION} if split.copies > 1 else set()
         self._collective_stages |= {Stage.OUTPUT, Stage.MLP} if split.tensor > 1 else set()
 
@@ -65,18 +58,6 @@ class RankModel(Generic[Hidden]):
                 # No collective follows, yet peers may read the blocks once rank 0 ends the step.
                 self._groups.barrier(self.residual(hidden))
 
-    def residual(self, hidden: Hidden) -> Any:
-        return self._shard.residual(hidden)
-
-    def attended(self, hidden: Hidden) -> tuple[Any, Any]:
-        return self._shard.attended(hidden)
-
-    def select(self, hidden: Hidden, rows: Indices) -> Hidden:
-        return self._shard.select(hidden, rows)
-
     def logits(self, hidden: Hidden) -> Floats:
         has_head = self._split.rank(self._coords) == 0
         return self._shard.logits(hidden) if has_head else np.empty((0, 0), np.float32)
-
-    def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
-        return self._shard.sample(logits, params)

@@ -8,18 +8,9 @@ from contextlib import suppress
 from itertools import count
 from typing import NoReturn
 
-from baton.engine.ranks.control import (
-    Listen,
-    Listening,
-    Progress,
-    Range,
-    RankChannel,
-    Read,
-    ReadEnded,
-    Run,
-)
+from baton.engine.ranks import control as messages
 from baton.kernels.layout import KvLayout
-from baton.kernels.model import Batch, ScheduledChunk
+from baton.kernels.model import ScheduledChunk
 from baton.kernels.split import WHOLE
 from baton.kernels.split import Split as Split
 from baton.runtime.errors import RankLost, TransferError
@@ -31,7 +22,7 @@ class RankGroup:
         layout: KvLayout,
         num_blocks: int,
         split: Split = WHOLE,
-        channels: Sequence[RankChannel] = (),
+        channels: Sequence[messages.RankChannel] = (),
         shut_down: Callable[[], None] = lambda: None,
     ) -> None:
         """`layout` and `num_blocks` describe the whole worker. `channels` go to ranks 1 and up."""
@@ -51,15 +42,13 @@ class RankGroup:
 
     def broadcast_step(self, chunks: Sequence[ScheduledChunk]) -> None:
         """Start a step on the other ranks. Rank 0 must run its steps in the same order."""
-        if self._channels:
-            message = Run(Batch.of(chunks).to_bytes())
-            for channel in self._channels:
-                channel.send(message)
+        for channel in self._channels:
+            channel.send(messages.Run(chunks))
 
     def open_transports(self) -> None:
         """Block until the other ranks have opened their KV transports."""
         for channel in self._channels:
-            channel.send(Listen())
+            channel.send(messages.Listen())
         for endpoints in self._endpoints:
             endpoints.result()
 
@@ -76,9 +65,8 @@ class RankGroup:
         read_id = next(self._read_ids)
         read = self._reads[read_id] = Future()
         read.set_running_or_notify_cancel()
-        self._channels[rank - 1].send(
-            Read(read_id, transport, endpoint, [Range(*each) for each in ranges])
-        )
+        typed = [messages.Range(*each) for each in ranges]
+        self._channels[rank - 1].send(messages.Read(read_id, transport, endpoint, typed))
         return read
 
     async def watch(self) -> NoReturn:
@@ -95,13 +83,13 @@ class RankGroup:
         try:
             while True:
                 match self._channels[index].receive():
-                    case Progress(count):
+                    case messages.Progress(count):
                         self._progress[index] = count
-                    case Listening(endpoints):
+                    case messages.Listening(endpoints):
                         self._endpoints[index].set_result(endpoints)
-                    case ReadEnded(read_id, None):
+                    case messages.ReadEnded(read_id, None):
                         self._reads.pop(read_id).set_result(None)
-                    case ReadEnded(read_id, problem):
+                    case messages.ReadEnded(read_id, problem):
                         self._reads.pop(read_id).set_exception(TransferError(problem))
         except RankLost as error:
             with suppress(InvalidStateError):  # Only the first loss is reported.

@@ -3,14 +3,17 @@
 import struct
 from collections.abc import Sequence
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from baton.engine.backend import SamplingInput
 from baton.kernels.model import Model
-from baton.kernels.sampling import DeviceLogits, Penalties, RowSampling
+from baton.kernels.sampling import Penalties, RowSampling
 from baton.kernels.spec import Floats
+
+if TYPE_CHECKING:
+    from baton.kernels.triton.logits import TensorLogits
 
 _GREEDY_BELOW = 1e-5
 
@@ -49,7 +52,7 @@ def _process(logits: Floats, batch: Sequence[SamplingInput]) -> None:
             processor.apply(row)
 
 
-def _process_on_device(logits: DeviceLogits, batch: Sequence[SamplingInput]) -> None:
+def _process_on_device(logits: "TensorLogits", batch: Sequence[SamplingInput]) -> None:
     """Only rows that have a logits processor are copied to the host."""
     if host_rows := [row for row, inputs in enumerate(batch) if inputs.logits_processor]:
         fetched = np.asarray(logits[host_rows])

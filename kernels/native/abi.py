@@ -15,6 +15,7 @@ from ctypes import (
 )
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from baton.kernels.matrices import LINEAR_LAYOUTS, QuantLayout, int4_levels
 
@@ -145,4 +146,12 @@ def open_library(path: Path) -> CDLL:
         (library.baton_choose, c_bool, (c_void_p, rows, c_int32, c_int32, c_void_p, c_void_p)),
     ):
         function.restype, function.argtypes = result, arguments
+        if result in (c_bool, c_void_p):
+            function.errcheck = _check_allocated
     return library
+
+
+def _check_allocated(result: Any, *_: object) -> Any:
+    if not result:
+        raise MemoryError("the native kernels could not allocate their scratch memory")
+    return result

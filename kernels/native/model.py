@@ -66,7 +66,6 @@ class NativeModel:
         )
         self._cores = cores = CoreShare.of(threads)
         self._runner = library.baton_open(record, cores.max_threads)
-        _require_memory(self._runner is not None)
         table = cores.busy_until_ns.ctypes.data, len(cores.busy_until_ns), cores.slot
         library.baton_share_cores(
             self._runner, abi.CoreTable(*table, cores.num_cores, cores.min_threads)
@@ -84,7 +83,7 @@ class NativeModel:
         hidden = np.zeros((len(batch.tokens), _padded(self.spec.hidden_size)), np.float32)
         ids = batch.tokens.ctypes.data, batch.positions.ctypes.data
         count = len(hidden) * self._embeds
-        _require_memory(self._library.baton_embed(self._runner, *ids, count, _rows(hidden)))
+        self._library.baton_embed(self._runner, *ids, count, _rows(hidden))
         return hidden
 
     def residual(self, hidden: Floats) -> Floats:
@@ -106,27 +105,21 @@ class NativeModel:
         arrays = batch.positions, batch.row_starts, batch.blocks, batch.block_starts
         held = None if batch.held is None else batch.held.ctypes.data
         record = abi.Batch(*(array.ctypes.data for array in arrays), held, len(capacities))
-        _require_memory(
-            self._library.baton_run(self._runner, record, _rows(hidden), stages.start, stages.stop)
-        )
+        self._library.baton_run(self._runner, record, _rows(hidden), stages.start, stages.stop)
 
     def select(self, hidden: Floats, rows: Indices) -> Floats:
         return hidden[rows]
 
     def logits(self, hidden: Floats) -> Floats:
         out = np.empty((len(hidden), _padded(self.spec.vocab_size)), np.float32)
-        _require_memory(
-            self._library.baton_logits(self._runner, _rows(hidden), len(hidden), _rows(out))
-        )
+        self._library.baton_logits(self._runner, _rows(hidden), len(hidden), _rows(out))
         return out[:, : self.spec.vocab_size]
 
     def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
         count = len(logits)
         records = (abi.RowSampling * count)(*(abi.RowSampling(*row) for row in params))
         tokens = (c_int32 * count)()
-        _require_memory(
-            self._library.baton_choose(self._runner, _rows(logits), *logits.shape, records, tokens)
-        )
+        self._library.baton_choose(self._runner, _rows(logits), *logits.shape, records, tokens)
         return [None if token < 0 else token for token in tokens]
 
 
@@ -148,8 +141,3 @@ def _require_below(indices: Indices, limit: int, what: str) -> None:
     """The C++ does not check indices, so they are checked here."""
     if indices.view(np.uint32).max(initial=0) >= limit:
         raise IndexError(f"a {what} id is outside 0 to {limit - 1}")
-
-
-def _require_memory(succeeded: bool) -> None:
-    if not succeeded:
-        raise MemoryError("the native kernels could not allocate their scratch memory")

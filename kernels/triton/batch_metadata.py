@@ -33,13 +33,8 @@ class BatchMetadata:
     ) -> Self:
         """With `padded_rows`, the buffer is laid out as for `blank(padded_rows, ...)`."""
         num_rows, counts = len(batch.tokens), np.diff(batch.row_starts)
-        if batch.held is None:
-            ends = batch.positions + 1
-            begins, writes = np.maximum(ends - window, 0), np.ones_like(ends)
-        else:
-            begins, ends, writes = batch.held.T
         tables = batch.block_starts[:-1].repeat(counts)
-        columns = batch.tokens, batch.positions, begins, ends, writes, tables
+        columns = batch.tokens, batch.positions, *batch.attention_ranges(window), tables
         num_padding = max(padded_rows - num_rows, 0)
         padding = np.zeros(num_padding, np.int32)
 

@@ -10,12 +10,12 @@ import torch
 from baton.kernels.matrices import INT4, LINEAR_LAYOUTS, int4_levels
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.random_weights import random_matrix
-from baton.kernels.spec import Activation, ModelSpec, Rope
+from baton.kernels.spec import ModelSpec, Rope
 from baton.kernels.triton import attention, products, rowwise, torch_fallbacks
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED
 from baton.kernels.triton.loading import Loader, Multiply
-from baton.kernels.triton.operands import Attention, DeviceNorm, HeadOptions
+from baton.kernels.triton.operands import Attention
 from baton.kernels.weights import Norm
 
 # Absolute and relative, for values of about 1.
@@ -32,12 +32,12 @@ _LAYOUTS = *LINEAR_LAYOUTS, int4_levels(tuple((n / 8 - 1) ** 3 for n in range(16
 
 @dataclass(frozen=True, slots=True)
 class DeviceKernels:
-    normalize: Callable[[torch.Tensor, torch.Tensor | None, DeviceNorm, torch.dtype], torch.Tensor]
-    activate: Callable[[torch.Tensor, Activation, bool], torch.Tensor]
-    write_kv: Callable[[torch.Tensor, HeadOptions, torch.Tensor, BatchMetadata], torch.Tensor]
-    prefill: Callable[[Attention, BatchMetadata], None]
-    decode: Callable[[Attention, BatchMetadata], None]
-    multiply: Multiply
+    normalize: Callable[..., torch.Tensor] = rowwise.normalize
+    activate: Callable[..., torch.Tensor] = rowwise.activate
+    write_kv: Callable[..., torch.Tensor] = rowwise.write_kv
+    prefill: Callable[[Attention, BatchMetadata], None] = attention.prefill
+    decode: Callable[[Attention, BatchMetadata], None] = attention.decode
+    multiply: Multiply = products.multiply
     warnings: tuple[str, ...] = ()  # One for each kernel that fell back.
 
     @property
@@ -49,22 +49,12 @@ class DeviceKernels:
         )
 
 
-def unchecked_kernels() -> DeviceKernels:
-    return DeviceKernels(
-        rowwise.normalize,
-        rowwise.activate,
-        rowwise.write_kv,
-        attention.prefill,
-        attention.decode,
-        products.multiply,
-    )
-
-
-def check_kernels(device: torch.device, dtype: torch.dtype = torch.float16) -> DeviceKernels:
-    """The kernels to use on `device`, tried with inputs and KV of `dtype`."""
+def check_kernels(
+    kernels: DeviceKernels, device: torch.device, dtype: torch.dtype
+) -> DeviceKernels:
+    """Try each kernel with inputs and KV of `dtype`, and replace those that fail."""
     if device.type == "cpu" and not IS_INTERPRETED:
         raise RuntimeError("on a CPU, Triton's kernels need TRITON_INTERPRET=1 set at start")
-    kernels = unchecked_kernels()
     for name, (title, trial) in _TRIALS.items():
         fallback = getattr(torch_fallbacks, name)
         with torch.cuda.device(device if device.type == "cuda" else -1):

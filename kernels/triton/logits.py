@@ -14,7 +14,7 @@ from baton.kernels.spec import Floats
 
 @dataclass(frozen=True, slots=True)
 class TensorLogits:
-    """A `DeviceLogits`. Only `sample` and `__array__` wait for the device."""
+    """Logits on a GPU, indexed like an array. Only `sample` and `np.asarray` wait for it."""
 
     tensor: torch.Tensor
 

@@ -57,7 +57,7 @@ class TritonModel:
         self.num_stages_run = 0
         self.dtype = product_type(weights, quantization, device)
         with self._using_device():
-            self.kernels = kernels or check_kernels(device, self.dtype)
+            self.kernels = kernels or check_kernels(DeviceKernels(), device, self.dtype)
         self._max_num_seqs = max_num_seqs
         self._max_model_len = max_model_len
         if weights.positions:
@@ -143,7 +143,6 @@ class TritonModel:
         return Activations(hidden.residual.index_select(0, upload(rows, self.device)))
 
     def logits(self, hidden: Activations) -> Any:
-        """A `DeviceLogits`."""
         assert self._head, "only rank 0 has the head"
         with self._using_device():
             normed = self._normalize(hidden, self._final_norm, self.dtype)

@@ -15,7 +15,7 @@ from baton.kernels.spec import DTYPES
 from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.locate import ModelFiles
-from baton.task_worker.encoders.ops import Array, Ops, Pair
+from baton.task_worker.encoders.numpy_ops import Array, NumpyOps, Pair
 
 _SMALLEST_NORM = 1e-12  # As in sentence-transformers.
 
@@ -31,7 +31,9 @@ class _Layer:
 
 
 class Bert:
-    def __init__(self, spec: EncoderSpec, files: ModelFiles, ops: Ops, cores: CoreShare) -> None:
+    def __init__(
+        self, spec: EncoderSpec, files: ModelFiles, ops: NumpyOps, cores: CoreShare
+    ) -> None:
         self.progress = 0  # Layers computed.
         self._spec, self._config, self._ops, self._cores = spec, spec.config, ops, cores
         self._tensors, self._hash = TensorIndex(files, _canonical_name), xxhash.xxh3_128()

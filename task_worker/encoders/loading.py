@@ -15,7 +15,6 @@ from baton.runtime.settings.commands import EncoderSettings
 from baton.task_worker.encoders.bert import Bert
 from baton.task_worker.encoders.engine import EncoderEngine
 from baton.task_worker.encoders.numpy_ops import NumpyOps
-from baton.task_worker.encoders.ops import Ops
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +70,7 @@ def load_encoder(settings: EncoderSettings) -> LoadedEncoder:
     return LoadedEncoder(EncoderEngine(model, spec), card, text_files, ops.name)
 
 
-def _choose_ops(num_threads: int) -> Ops:
+def _choose_ops(num_threads: int) -> NumpyOps:
     """Use torch where it is installed, because it is faster than NumPy."""
     try:  # Importing it takes seconds.
         from baton.task_worker.encoders.torch_ops import TorchOps

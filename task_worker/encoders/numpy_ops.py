@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from baton.task_worker.encoders.ops import Array, Pair
+Array = np.typing.NDArray[np.float32]
+Pair = tuple[Array, Array]  # A weight and its bias.
 
 _PART_ITEMS = 1 << 17  # Small enough to stay in the CPU cache over an activation's several passes.
 _MIN_ROWS = 64  # With fewer rows, a matmul is bound by reading the weights.
@@ -50,7 +51,7 @@ class NumpyOps:
     name = "numpy"
 
     def __init__(self, num_threads: int) -> None:
-        self.num_threads = num_threads
+        self.num_threads = num_threads  # It may change between calls, but never exceeds this.
         self._threads = ThreadPoolExecutor(num_threads, "encoder")
 
     def linear(self, rows: Array, layer: Pair, activation: str = "Identity") -> Array:
@@ -68,6 +69,8 @@ class NumpyOps:
         return result
 
     def add_norm(self, rows: Array, residual: Array, norm: Pair, eps: float) -> Array:
+        """The layer norm of the sum. It overwrites `rows`."""
+
         def normalize(part: slice) -> None:
             total = rows[part] + residual[part]
             total -= total.mean(1, keepdims=True)
@@ -78,6 +81,7 @@ class NumpyOps:
         return rows
 
     def attend(self, queries: Array, keys: Array, values: Array) -> Array:
+        """All are [input, head, token, channel]. Returns a row for each query, with all heads."""
         num_inputs, num_heads, length, size = queries.shape
         result = np.empty((num_inputs, length, num_heads, size), np.float32)
 

@@ -16,7 +16,7 @@ from baton.runtime.embeddings import EncoderInput
 from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.settings.commands import KvWorkerSettings, WorkerSettings
 from baton.runtime.tasks import in_background
-from baton.task_worker.encoders.batcher import Batcher, PendingInputs
+from baton.task_worker.encoders.engine import Batcher, PendingInputs
 from baton.task_worker.encoders.loading import load_encoder
 from support.inputs.encoders import TEXTS, modules, save_encoder, write_files
 from support.waiting import until

@@ -62,7 +62,7 @@ def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8, store=None
         memory.bytes[:] = 0xFF  # NaN: what has not been written must not count.
         shard = build(*shard_of(spec, weights, split, coords), memory, 2)
         groups = Communicators(store or Path(folder), split, coords, "127.0.0.1", timeout_s=60)
-        whole = RankModel(shard, groups, split, coords, block_size=16)
+        whole = RankModel(shard, groups, block_size=16)
         # The groups are kept until every rank has ended.
         return [whole.run_as_follower(b) if rank else forward(whole, b) for b in batches], groups
 

@@ -23,13 +23,13 @@ def build(device):
     """Makes a model and its memory. It is unchecked, so no fallback can hide a broken kernel."""
     from baton.kernels.device_memory import DeviceMemory
     from baton.kernels.layout import KvLayout
-    from baton.kernels.triton.checking import unchecked_kernels
+    from baton.kernels.triton.checking import DeviceKernels
     from baton.kernels.triton.model import TritonModel
 
     def build(spec, weights, kv_dtype="float32", block_size=16, num_blocks=12, **options):
         memory = DeviceMemory(KvLayout.of(spec, block_size, kv_dtype), num_blocks, device)
         memory.tensor[:] = 0xFF  # NaN in every type: what has not been written must not count.
-        options = {"kernels": unchecked_kernels(), "enforce_eager": True} | options
+        options = {"kernels": DeviceKernels(), "enforce_eager": True} | options
         return TritonModel(spec, weights, memory, device=device, **options), memory
 
     return build

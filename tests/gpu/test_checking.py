@@ -9,8 +9,8 @@ import torch
 from baton.kernels.matrices import INT4
 from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
-from baton.kernels.triton import attention, products, torch_fallbacks
-from baton.kernels.triton.checking import DeviceKernels, check_kernels, unchecked_kernels
+from baton.kernels.triton import attention, torch_fallbacks
+from baton.kernels.triton.checking import DeviceKernels, check_kernels
 from support.in_process import random_prompt
 from support.kernels import SPEC, logits_at, make
 
@@ -23,28 +23,26 @@ def fallen(kernels):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_every_kernel_matches_its_fallback(device, dtype):
-    assert check_kernels(device, dtype) == unchecked_kernels()
+    assert check_kernels(DeviceKernels(), device, dtype) == DeviceKernels()
 
 
-def test_a_kernel_that_does_not_compile_falls_back_alone(device, monkeypatch):
+def test_a_kernel_that_does_not_compile_falls_back_alone(device):
     def refuse(*_):
         raise RuntimeError("at 3:4\nno such instruction")
 
-    monkeypatch.setattr(products, "multiply", refuse)
-    kernels = check_kernels(device)
+    kernels = check_kernels(DeviceKernels(multiply=refuse), device, torch.float16)
     assert fallen(kernels) == ["multiply"]
     assert kernels.can_be_captured
     (warning,) = kernels.warnings
     assert "quantized product does not run (RuntimeError: no such instruction)" in warning
 
 
-def test_a_kernel_that_is_wrong_falls_back_alone(device, monkeypatch):
+def test_a_kernel_that_is_wrong_falls_back_alone(device):
     def skewed(work, metadata, decode=attention.decode):
         decode(work, metadata)
         work.gathered.mul_(1.1)
 
-    monkeypatch.setattr(attention, "decode", skewed)
-    kernels = check_kernels(device)
+    kernels = check_kernels(DeviceKernels(decode=skewed), device, torch.float16)
     assert fallen(kernels) == ["decode"]
     assert not kernels.can_be_captured
     (warning,) = kernels.warnings

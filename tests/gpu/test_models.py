@@ -13,7 +13,7 @@ from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.spec import Rope
-from baton.kernels.triton.checking import unchecked_kernels
+from baton.kernels.triton.checking import DeviceKernels
 from baton.kernels.triton.model import TritonModel
 from baton.kernels.weights import Linear, Norm
 from baton.runtime.model_files.folder import ModelFolder
@@ -177,7 +177,7 @@ def test_keys_and_values_too_large_for_fp16_are_clamped(build):
 
 def test_a_model_is_profiled_before_it_has_a_pool(device):
     weights, layout = random_weights(SPEC, "float32"), KvLayout.of(SPEC, 16, "float32")
-    options = {"max_num_seqs": 2, "max_model_len": 40, "kernels": unchecked_kernels()}
+    options = {"max_num_seqs": 2, "max_model_len": 40, "kernels": DeviceKernels()}
     model = TritonModel(SPEC, weights, None, device=device, **options)
     assert (model.profile(layout, 50) > 0) == (device.type == "cuda")
     model.attach(DeviceMemory(layout, 12, device))
@@ -187,7 +187,7 @@ def test_a_model_is_profiled_before_it_has_a_pool(device):
 def test_on_a_cpu_it_shares_the_bytes_of_plain_memory(device):
     weights = random_weights(ONE_LAYER, "float32")
     standard, memory = reference(ONE_LAYER, weights)
-    options = {"device": device, "kernels": unchecked_kernels()}
+    options = {"device": device, "kernels": DeviceKernels()}
     if device.type == "cuda":
         with pytest.raises(ValueError, match="its KV is on cpu"):
             TritonModel(ONE_LAYER, weights, memory, **options)
@@ -202,7 +202,7 @@ def test_blocks_past_32_bits_of_offset_are_reached(device):
     far = 2**32 // layout.block_bytes + 1
     is_cpu = device.type == "cpu"  # There, pages that are never touched cost nothing.
     memory = KvMemory(layout, far + 1) if is_cpu else DeviceMemory(layout, far + 1, device)
-    options = {"kernels": unchecked_kernels(), "enforce_eager": True}
+    options = {"kernels": DeviceKernels(), "enforce_eager": True}
     model = TritonModel(spec, weights, memory, device=device, **options)
     expected = logits_at(reference(spec, weights, "float16")[0], TOKENS, [9], [0])
     batch = Batch.of([ScheduledChunk(TOKENS[:9], 0, [far], True, wants_all_logits=True)])

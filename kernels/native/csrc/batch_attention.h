@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "attention.h"
-#include "scratch.h"
 #include "thread_pool.h"
 
 namespace baton {

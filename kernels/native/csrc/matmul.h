@@ -4,7 +4,6 @@
 #include <functional>
 
 #include "packing.h"
-#include "scratch.h"
 #include "thread_pool.h"
 
 namespace baton {

@@ -8,7 +8,6 @@
 #include "matmul.h"
 #include "rowwise.h"
 #include "sampler.h"
-#include "scratch.h"
 
 namespace baton {
 
