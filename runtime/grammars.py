@@ -30,7 +30,6 @@ class Grammars:
             self._vocabulary = f"this model's tokenizer cannot be constrained: {one_line(error)}"
 
     def vocabulary(self) -> LLTokenizer:
-        """Raises `RequestError` if llguidance cannot read this kind of tokenizer."""
         if isinstance(self._vocabulary, str):
             raise RequestError(self._vocabulary)
         return self._vocabulary

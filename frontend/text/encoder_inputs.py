@@ -89,7 +89,6 @@ class EncoderInputBuilder:
                 yield encoding.ids
 
     def _join(self, first: list[int], second: list[int], param: str) -> EncoderInput:
-        """Truncates one text or a pair, and adds the special tokens."""
         room = self._limit - self._num_special
         if len(first) + len(second) > room:
             if not self._truncates:
@@ -116,7 +115,6 @@ def _input(tokens: Sequence[int], second_text_start: int, param: str) -> Encoder
 
 
 def _collect(inputs: Iterable[EncoderInput], param: str) -> list[EncoderInput]:
-    """Lists lazily built inputs, and fails as soon as they exceed `MAX_TOKENS` together."""
     collected, num_tokens = [], 0
     for each in inputs:
         collected.append(each)

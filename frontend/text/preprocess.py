@@ -14,8 +14,9 @@ from baton.frontend.text.grammar import continuation
 from baton.frontend.text.grammar.writer import GrammarWriter, to_plain_grammar
 from baton.frontend.text.output import reasoning
 from baton.frontend.text.output.logprobs import LogprobsBuffer
-from baton.frontend.text.output.processor import OptionalStages, OutputProcessor
+from baton.frontend.text.output.processor import OutputProcessor
 from baton.frontend.text.output.reasoning import ReasoningParser, ReasoningStart
+from baton.frontend.text.output.stops import StopMatcher
 from baton.frontend.text.output.tool_calls import ToolCallParser
 from baton.frontend.text.request import Chat, GenerationRequest, Prompt, ToolOptions
 from baton.frontend.text.templates import provenance
@@ -56,12 +57,11 @@ def prepare_choices(
     choices, num_prompt_logprobs = list[PreparedChoice](), 0
     for prompt in request.prompts:
         encoded = _encode(tokenizer, request, prompt, model.max_model_len)
-        engine_request = _engine_request(tokenizer, model, request, encoded, request_id)
+        engine_request = _engine_request(tokenizer, model, request, encoded)
         for index, processor in enumerate(_output_processors(tokenizer, request, encoded)):
-            if choices:
-                sampling = replace(engine_request.sampling, choice=index)
-                choice_id = f"{request_id}+{len(choices)}"
-                engine_request = replace(engine_request, id=choice_id, sampling=sampling)
+            sampling = replace(engine_request.sampling, choice=index)
+            choice_id = f"{request_id}+{len(choices)}" if choices else request_id
+            engine_request = replace(engine_request, id=choice_id, sampling=sampling)
             choices.append(PreparedChoice(engine_request, processor, encoded.text))
         if request.scores_prompt:
             per_token = request.n * (1 + (request.num_logprobs or 0))
@@ -117,11 +117,7 @@ def _encode(
 
 
 def _engine_request(
-    tokenizer: ModelTokenizer,
-    model: ModelCard,
-    request: GenerationRequest,
-    prompt: _EncodedPrompt,
-    request_id: str,
+    tokenizer: ModelTokenizer, model: ModelCard, request: GenerationRequest, prompt: _EncodedPrompt
 ) -> Request:
     check_fits(model, prompt.tokens, request.max_tokens or 1, request.param)
     if (max_tokens := request.max_tokens) is None:
@@ -133,7 +129,7 @@ def _engine_request(
     # A completed grammar allows only EOS, so `ignore_eos` cannot apply to it.
     eos_ids = frozenset[int]() if request.ignore_eos and not grammar else tokenizer.eos_token_ids
     return Request(
-        id=request_id,
+        id="",  # Each choice gets its own.
         prompt=prompt.tokens,
         sampling=_sampling(tokenizer, request),
         max_tokens=max(1, max_tokens),
@@ -180,21 +176,23 @@ def _output_processors(
     kept = markers if request.skip_special_tokens else None
     text, offsets = _echo(tokenizer, prompt) if request.echo or request.scores_prompt else ("", [])
     echo = text if request.echo else ""
-    is_prompt_only, has_logprobs = request.max_tokens == 0, request.num_logprobs is not None
+    has_logprobs, token_bytes = request.num_logprobs is not None, tokenizer.token_bytes
     # A grammar ends JSON by itself, and a stop string could only cut it short.
     output = request.structured_output
     is_json = (tools and tools.must_call) or (output and output.kind == "json")
     for _ in range(request.n):
-        stages = None
-        if markers or request.echo or is_prompt_only or has_logprobs or request.min_tokens:
-            stages = OptionalStages(echo, is_prompt_only, request.min_tokens)
-            stages.reasoning_parser = ReasoningParser(start) if start else None
-            stages.tool_parser = ToolCallParser(tool_format, tools) if tools else None
-            stages.call_prefix = prompt.call_prefix
-            if has_logprobs:
-                stages.logprobs = LogprobsBuffer(tokenizer.token_bytes, offsets, len(echo))
-        detokenizer = tokenizer.detokenizer(continues_prompt=prompt.is_continued, kept=kept)
-        yield OutputProcessor(detokenizer, () if is_json else request.stop_strings, stages)
+        logprobs = LogprobsBuffer(token_bytes, offsets, len(echo)) if has_logprobs else None
+        yield OutputProcessor(
+            tokenizer.detokenizer(continues_prompt=prompt.is_continued, kept=kept),
+            StopMatcher(() if is_json else request.stop_strings),
+            min_tokens=request.min_tokens,
+            echo=echo,
+            is_prompt_only=request.max_tokens == 0,
+            logprobs=logprobs,
+            reasoning_parser=ReasoningParser(start) if start else None,
+            tool_parser=ToolCallParser(tool_format, tools) if tools else None,
+            call_prefix=prompt.call_prefix,
+        )
 
 
 def _echo(tokenizer: ModelTokenizer, prompt: _EncodedPrompt) -> tuple[str, list[tuple[int, int]]]:

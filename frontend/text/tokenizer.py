@@ -119,20 +119,13 @@ class ModelTokenizer:
                     f"for a model that takes {limit} tokens (--max-model-len)",
                     param,
                 )
-            min_tokens = self._count_up_to(text, limit)
+            min_tokens = start = 0
+            while start < len(text) and min_tokens <= limit:
+                chunk, start = text[start : start + _CHUNK_CHARACTERS], start + _CHUNK_CHARACTERS
+                min_tokens += len(self._encode(chunk, False)) - _MAX_TOKENS_PER_CUT
         if min_tokens > limit:
             raise ContextLengthExceeded(
                 f"the prompt has {len(text)} characters, which make at least {min_tokens} tokens; "
                 f"this model takes {limit} (--max-model-len)",
                 param,
             )
-
-    def _count_up_to(self, text: str, limit: int) -> int:
-        """Returns a lower bound on the token count. It stops at the chunk that passes `limit`."""
-        count = 0
-        for start in range(0, len(text), _CHUNK_CHARACTERS):
-            chunk = text[start : start + _CHUNK_CHARACTERS]
-            count += len(self._encode(chunk, add_special_tokens=False)) - _MAX_TOKENS_PER_CUT
-            if count > limit:
-                break
-        return count

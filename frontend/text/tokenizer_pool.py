@@ -42,7 +42,6 @@ class TokenizerPool:
         return await self.run(sum(map(estimate_characters, request.prompts)), work)
 
     async def run(self, num_characters: int, work: Callable[[], Result]) -> Result:
-        """Runs `work` in the pool for its size, which is the number of characters it tokenizes."""
         pool = self._long if num_characters > _LONG_CHARACTERS else self._short
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 

@@ -29,5 +29,4 @@ def parse_config(
 
 
 def with_prefix(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    """Returns the entries whose keys start with `prefix`, with the prefix removed."""
     return {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}

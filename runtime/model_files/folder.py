@@ -20,11 +20,9 @@ class ModelFolder:
     path: Path
 
     def text(self, name: str) -> str | None:
-        """Reads a UTF-8 file. Returns None if there is no such file."""
         return self._read(name, lambda file: file.read_text("utf-8-sig"))
 
     def json(self, name: str, *, keeps_nulls: bool = False) -> dict[str, Any]:
-        """Reads a JSON object. Returns an empty one if there is no such file."""
         raw = self._read(name, Path.read_bytes)
         try:
             content = {} if raw is None else json.loads(raw)

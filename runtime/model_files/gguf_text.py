@@ -9,35 +9,23 @@ transformers' GGUF loader is not used, because it needs torch.
 """
 
 import re
-from enum import IntEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, NonNegativeInt
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from baton.runtime.errors import ModelError, one_line
+from baton.runtime.model_files import vocabularies
 from baton.runtime.model_files.config import parse_config, with_prefix
 from baton.runtime.model_files.gguf import GgufModel
-from baton.runtime.model_files.vocabularies import (
-    SPLIT_RULES,
-    add_bos_and_eos,
-    add_unsplit_tokens,
-    byte_level_bpe,
-    implied_merges,
-    sentencepiece_bpe,
-)
+from baton.runtime.model_files.vocabularies import SPLIT_RULES
 
 # A file names one EOS where the original model may have several. llama.cpp stops at these too.
 _EOS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
 _PADDING = re.compile(r"\[PAD\d+\]")  # Converters pad the vocabulary to the embedding's size.
 _SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _REMEDY = "give --tokenizer the hub id or folder of the original model"
-
-
-class _Type(IntEnum):
-    """The values of `tokenizer.ggml.token_type`."""
-
-    NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # Values of `token_type`.
 
 
 class _Vocabulary(BaseModel):
@@ -72,7 +60,7 @@ class GgufText:
             tokens.pop()
         self._types = dict(zip(tokens, vocabulary.token_type, strict=False))
 
-    def chat_templates(self) -> list[dict[str, object]]:
+    def chat_templates(self) -> list[dict[str, Any]]:
         named = with_prefix(self._metadata, "tokenizer.chat_template.")
         return [{"default": self._metadata.get("tokenizer.chat_template")} | named]
 
@@ -90,7 +78,7 @@ class GgufText:
     def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
         vocab = self._vocabulary
         named = vocab.eos_token_id, vocab.eot_token_id, vocab.eom_token_id
-        eos = {text for text in _EOS if self._types.get(text) == _Type.CONTROL}
+        eos = {text for text in _EOS if self._types.get(text) == _CONTROL}
         return [id_ for id_, text in enumerate(self._tokens) if id_ in named or text in eos]
 
     def is_compatible(self, tokenizer: Tokenizer) -> bool:
@@ -101,14 +89,16 @@ class GgufText:
     def tokenizer(self) -> tuple[str, dict[str, str]]:
         try:
             tokenizer, adds_bos = self._bare_tokenizer()
-            added = _Type.UNKNOWN, _Type.CONTROL, _Type.USER_DEFINED
-            is_special = {t: k != _Type.USER_DEFINED for t, k in self._types.items() if k in added}
+            added = (t for t in self._types.items() if t[1] in (_UNKNOWN, _CONTROL, _USER_DEFINED))
+            flags = [(text, type_ != _USER_DEFINED) for text, type_ in added]
+            tokenizer.add_tokens([AddedToken(t, special=s, normalized=False) for t, s in flags])
             if self._vocabulary.add_bos_token is not None:
                 adds_bos = self._vocabulary.add_bos_token
-            add_unsplit_tokens(tokenizer, is_special)
             named = self._special_tokens()
             eos = named.get("eos_token") if self._vocabulary.add_eos_token else None
-            add_bos_and_eos(tokenizer, named.get("bos_token") if adds_bos else None, eos)
+            vocabularies.add_bos_and_eos(
+                tokenizer, named.get("bos_token") if adds_bos else None, eos
+            )
             return str(tokenizer.to_str()), named
         except ModelError:
             raise
@@ -121,12 +111,13 @@ class GgufText:
         vocab, ids = self._vocabulary, {text: id_ for id_, text in enumerate(self._tokens)}
         if vocab.model == "llama" and ids:
             scored = zip(self._tokens, vocab.scores[: len(self._tokens)], strict=True)
-            scores = {t: s for t, s in scored if self._types.get(t, _Type.NORMAL) == _Type.NORMAL}
+            scores = {t: s for t, s in scored if self._types.get(t, _NORMAL) == _NORMAL}
             if len(set(scores.values())) < 2:  # Its converter had no SentencePiece file to read.
                 raise ModelError(f"the tokenizer in {self.path} has no scores; {_REMEDY}")
             unknown = self._special_tokens().get("unk_token")
-            merges = implied_merges(scores)
-            return sentencepiece_bpe(ids, merges, unknown, vocab.add_space_prefix), True
+            merges = vocabularies.implied_merges(scores)
+            bpe = vocabularies.sentencepiece_bpe(ids, merges, unknown, vocab.add_space_prefix)
+            return bpe, True
         if vocab.model != "gpt2" or not ids:
             kind = f"a tokenizer of the kind {vocab.model!r:.40}" if ids else "no tokenizer"
             raise ModelError(f"{self.path} has {kind}, and not BPE or SentencePiece; {_REMEDY}")
@@ -135,4 +126,4 @@ class GgufText:
             raise ModelError(
                 f"{self.path} names {named}, and not one of {', '.join(SPLIT_RULES)}; {_REMEDY}"
             )
-        return byte_level_bpe(ids, vocab.merges, rules), rules.adds_bos
+        return vocabularies.byte_level_bpe(ids, vocab.merges, rules), rules.adds_bos

@@ -1,7 +1,4 @@
-"""Downloads files from the Hugging Face hub, honouring HF_ENDPOINT, HF_TOKEN and HF_HUB_OFFLINE.
-
-`huggingface_hub` is imported lazily, so that a model on disk starts without it.
-"""
+"""Downloads from the Hugging Face hub, honouring HF_ENDPOINT, HF_TOKEN and HF_HUB_OFFLINE."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -10,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+
+import huggingface_hub as hub  # It loads its submodules lazily, so local models do not wait for it.
 
 from baton.runtime.errors import ModelError, one_line
 
@@ -34,10 +33,7 @@ class Repo:
     revision: str | None = None
 
     def fetch(self, select: SelectFiles) -> tuple[Path, list[str]]:
-        """Downloads the selected files, and returns their folder in the cache and their names.
-
-        If the hub cannot be reached, a complete copy in the cache is used.
-        """
+        """Returns the selected files' folder and names. If the hub fails, a cached copy is used."""
         cached = self._cached(select)
         try:
             names = select(self._list())
@@ -51,11 +47,9 @@ class Repo:
             raise self._explain(error) from error
 
     def measure(self, select: SelectFiles) -> HubFiles:
-        from huggingface_hub import hf_hub_download
-
         try:
             files = [
-                hf_hub_download(self.id, name, revision=self.revision, dry_run=True)
+                hub.hf_hub_download(self.id, name, revision=self.revision, dry_run=True)
                 for name in select(self._list())
             ]
         except ModelError:
@@ -67,16 +61,14 @@ class Repo:
 
     def _list(self) -> list[str]:
         """Lists the repository's files. Unlike a download, this times out on a dead network."""
-        from huggingface_hub import model_info
-
-        files = model_info(self.id, revision=self.revision, timeout=_TIMEOUT_S).siblings
+        files = hub.model_info(self.id, revision=self.revision, timeout=_TIMEOUT_S).siblings
         return [file.rfilename for file in files or ()]
 
     def _cached(self, select: SelectFiles) -> tuple[Path, list[str]] | None:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import errors
 
         try:
-            folder = snapshot_download(
+            folder = hub.snapshot_download(
                 self.id, revision=self.revision, allow_patterns=[], local_files_only=True
             )
         except errors.HFValidationError as error:
@@ -90,14 +82,12 @@ class Repo:
 
     def _download(self, names: Sequence[str]) -> Path:
         """Avoids `snapshot_download`, as a mirror may list a commit that it cannot serve whole."""
-        from huggingface_hub import hf_hub_download
-
         first, *others = names
-        file = hf_hub_download(self.id, first, revision=self.revision)
+        file = hub.hf_hub_download(self.id, first, revision=self.revision)
         folder = Path(file).parents[first.count("/")]
         # The folder's name is the commit. Pinning it keeps a concurrent push from mixing versions.
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            list(pool.map(partial(hf_hub_download, self.id, revision=folder.name), others))
+            list(pool.map(partial(hub.hf_hub_download, self.id, revision=folder.name), others))
         return folder
 
     def _explain(self, error: Exception) -> ModelError:
@@ -111,15 +101,10 @@ class Repo:
                 f"{self.id} is neither a folder nor a model that the hub gives you "
                 f"(HTTP {status}); check the name, and set HF_TOKEN if it is private or gated"
             )
+        cause, remedy = one_line(error), "check the network and the disk"
         if isinstance(error, errors.OfflineModeIsEnabled):
-            return ModelError(
-                f"cannot download {self.id} (it is not in the cache, and HF_HUB_OFFLINE is set); "
-                "unset that, or give a folder"
-            )
-        return ModelError(
-            f"cannot download {self.id} ({one_line(error)}); check the network and the disk, "
-            "or give a folder"
-        )
+            cause, remedy = "it is not in the cache, and HF_HUB_OFFLINE is set", "unset that"
+        return ModelError(f"cannot download {self.id} ({cause}); {remedy}, or give a folder")
 
 
 def names_under(folder: Path) -> list[str]:

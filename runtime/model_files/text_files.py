@@ -42,7 +42,6 @@ class TextFiles:
     tool_use_template: str | None = None  # A separate template for chats with tools.
 
     def with_template(self, chat_template: str) -> Self:
-        """Returns a copy in which this template replaces both of the model's."""
         return replace(self, chat_template=chat_template, tool_use_template=None)
 
     @cached_property
@@ -85,14 +84,13 @@ def load_text_files(
             f"--tokenizer {tokenizer} has other tokens than {model.path}; give the model's original"
         )
 
-    eos_token_ids = {id_ for source in sources for id_ in source.eos_ids(parsed)}
+    eos_ids = frozenset(id_ for source in sources for id_ in source.eos_ids(parsed))
     if (eos := parsed.token_to_id(special_tokens.get("eos_token", ""))) is not None:
-        eos_token_ids.add(eos)
+        eos_ids |= {eos}
     template, tool_use = (
         (read_chat_template(chat_template), None) if chat_template else _find_templates(sources)
     )
     defaults = _sampling_defaults(sources[0]) | _sampling_defaults(own)
-    eos_ids = frozenset(eos_token_ids)
     return TextFiles(tokenizer_json, template, special_tokens, eos_ids, defaults, tool_use)
 
 
@@ -134,15 +132,10 @@ def _find_templates(sources: Sequence[_Source]) -> tuple[str | None, str | None]
     tool_use = None
     for source in sources:
         for named in source.chat_templates():
-            tool_use = tool_use or _as_template(named.get("tool_use"), source)
-            if default := _as_template(named.get("default"), source):
+            default, tool_use = named.get("default"), tool_use or named.get("tool_use") or None
+            if not isinstance(default or "", str) or not isinstance(tool_use or "", str):
+                problem = f"the chat_template in {source.path} is not text"
+                raise ModelError(f"{problem}; give --chat-template")
+            if default:
                 return default, tool_use
     return None, tool_use
-
-
-def _as_template(value: object, source: _Source) -> str | None:
-    if not value:
-        return None
-    if isinstance(value, str):
-        return value
-    raise ModelError(f"the chat_template in {source.path} is not text; give --chat-template")

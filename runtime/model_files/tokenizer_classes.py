@@ -95,7 +95,6 @@ def _xlm_roberta(_: Tokenizer, options: Options, special: SpecialIds) -> Steps:
 
 
 def _around(first: tuple[str, int] | None, last: tuple[str, int] | None, has_types: bool) -> Steps:
-    """Returns a post-processor that puts `first` and `last` around a text or a pair."""
     if not (first and last):
         return {}
     single = [first[0], "$A", last[0]]

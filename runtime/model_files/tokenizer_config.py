@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from baton.runtime.model_files.config import parse_config
 from baton.runtime.model_files.folder import ModelFolder
-from baton.runtime.model_files.tokenizer_classes import Options, TokenizerClass
+from baton.runtime.model_files.tokenizer_classes import CLASSES, PLAIN, Options, class_name
 
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 # Those that the vocabulary lacks get new ids in this order.
@@ -54,7 +54,8 @@ class TokenizerConfig:
     def __init__(self, folder: ModelFolder) -> None:
         values = folder.json(_CONFIG, keeps_nulls=True)  # A null cancels the class's default token.
         self.options = parse_config(Options, values, folder.path / _CONFIG)
-        self._folder = folder
+        self._folder, self.class_name = folder, class_name(self.options, folder.json("config.json"))
+        self.class_ = CLASSES.get(self.class_name, PLAIN)
         self._named, lists = _read_tokens(values, folder, _CONFIG)
         # None and an empty list differ: only None lets special_tokens_map.json supply the list.
         listed = lists.extra_special_tokens or lists.additional_special_tokens
@@ -73,31 +74,29 @@ class TokenizerConfig:
             if listed is None and not self._listed:
                 self._listed = map_lists.additional_special_tokens or []
 
-    def special_tokens(self, class_: TokenizerClass) -> dict[str, str]:
-        """Returns the special tokens by the names that templates use, such as "bos_token"."""
-        return {name: token.content for name, token in self._with_defaults(class_).items()}
+    def special_tokens(self) -> dict[str, str]:
+        return {name: token.content for name, token in self._with_defaults().items()}
 
-    def added_tokens(self, saved: Tokenizer, class_: TokenizerClass) -> list[AddedToken]:
+    def added_tokens(self, saved: Tokenizer) -> list[AddedToken]:
         """Returns the tokens that `saved` lacks or has with other flags, in id order."""
         existing = saved.get_added_tokens_decoder()
         in_file = {id_: _Token(**token.__getstate__()) for id_, token in existing.items()}
-        named, listed = self._with_defaults(class_).values(), self._listed
+        named, listed = self._with_defaults().values(), self._listed
         by_id = self._added | in_file if self._declared is None else self._declared
         declared = {token.content: token for _, token in sorted(by_id.items())}
         tokens = dict(declared)
         special = [declared.get(token.content, token).as_special() for token in named]
         others = [token for token in listed if token.content not in declared]
         tokens |= {token.content: token for token in dict.fromkeys([*special, *others])}
-        if class_.resets_special_tokens:
-            tokens |= {
-                t.content: _Token(content=t.content, special=True) for t in (*named, *listed)
-            }
+        if self.class_.resets_special_tokens:
+            for token in *named, *listed:
+                tokens[token.content] = _Token(content=token.content, special=True)
         states = {token.content: token.__getstate__() for token in existing.values()}
         wanted = (token.added() for token in tokens.values() if token.content)
         return [token for token in wanted if token.__getstate__() != states.get(token.content)]
 
-    def _with_defaults(self, class_: TokenizerClass) -> dict[str, _Token]:
-        defaults = {name: _Token(content=text) for name, text in class_.special_tokens.items()}
+    def _with_defaults(self) -> dict[str, _Token]:
+        defaults = {name: _Token(content=text) for name, text in self.class_.special_tokens.items()}
         named = dict.fromkeys(_STANDARD_NAMES) | defaults | self._named
         return {name: token for name, token in named.items() if token}
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, PreTokenizer, Split
 from tokenizers.pre_tokenizers import Sequence as PreTokenizerSequence
 
@@ -94,14 +94,7 @@ def sentencepiece_bpe(
     return tokenizer
 
 
-def add_unsplit_tokens(tokenizer: Tokenizer, is_special: Mapping[str, bool]) -> None:
-    """Adds tokens that are never split. The special ones are left out of decoded text."""
-    tokens = is_special.items()
-    tokenizer.add_tokens([AddedToken(text, special=s, normalized=False) for text, s in tokens])
-
-
 def add_bos_and_eos(tokenizer: Tokenizer, bos: str | None, eos: str | None) -> None:
-    """Makes the tokenizer put `bos` before each text and `eos` after it, unless they are None."""
     # The template refers to them by alias, since its syntax cannot express every token's text.
     ends = [
         {"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]}

@@ -53,7 +53,7 @@ async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
                 listings.append(list(members))
 
     hold(ModelTokenizer, "encode")
-    hold(blocks, "block_names")
+    hold(blocks, "block_hashes")
     monkeypatch.setattr(MockBackend, "run", run)
     async with (
         running_cluster(model_copy, tmp_path, ("decode", {"mock_speedup": 10})) as (http, worker),
@@ -65,7 +65,7 @@ async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
         recent = (await http.get("/admin/requests")).json()["requests"]
 
     assert [text_of(reply) for reply, _ in answers] == right
-    assert set(held) == {("encode", True), ("block_names", True)}
+    assert set(held) == {("encode", True), ("block_hashes", True)}
     chunked = [sizes for sizes in steps if sizes[-1] > 1]
     assert len(chunked) > LONG / 256
     assert all(sizes[0] == 1 for sizes in chunked)  # The stream's token.

@@ -55,10 +55,7 @@ def with_real_dates(schema: Json) -> Json:
 
 
 def for_llguidance(schema: Json) -> tuple[Json, Json]:
-    """Returns the narrowed schema, and the llguidance options that it needs.
-
-    Raises `ValueError` for a keyword that cannot be enforced.
-    """
+    """Returns the narrowed schema and its llguidance options, or raises `ValueError`."""
     options: Json = {}
 
     def narrow(schema: Json) -> None:
@@ -74,10 +71,7 @@ def for_llguidance(schema: Json) -> tuple[Json, Json]:
 
 
 def _map_subschemas(value: Any, change: Callable[[Json], None]) -> Any:
-    """Returns a copy with `change` applied to each subschema.
-
-    Unknown keywords are visited too, because a `$ref` can point into them.
-    """
+    """Changes a copy. It visits unknown keywords too, because a `$ref` can point into them."""
     if isinstance(value, list):
         return [_map_subschemas(each, change) for each in value]
     if not isinstance(value, dict):

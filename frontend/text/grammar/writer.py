@@ -71,11 +71,11 @@ class GrammarWriter:
             segments = self._split_at_markers(prefix) if tools else [prefix]
             grammar = json.dumps({**whole, "prefix": segments})
         try:
-            self._grammars.check(grammar)
+            self._check(grammar, param)
         except RequestError:  # Compile the parts one by one, to name the field at fault.
             for part, field in parts:
                 self._check(part, field)
-            self._check(grammar, param)
+            raise
         return grammar
 
     def _check(self, grammar: str, param: str) -> None:
@@ -91,7 +91,6 @@ class GrammarWriter:
         return rest if start == "begun" else f"({self._marker(reasoning.OPEN)} {rest})?"
 
     def _calls(self, tools: ToolOptions, allows_text: bool) -> str:
-        """Returns the Lark expression for tool calls, or for plain text too if `allows_text`."""
         calls = [
             self._call(tool, f"tools[{index}]", tool.is_strict or tools.must_call)
             for index, tool in enumerate(tools.tools)

@@ -57,8 +57,6 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class ChoiceOutput:
-    """The whole output of one choice."""
-
     text: str
     finish_reason: ReplyFinishReason | None
     reasoning: str

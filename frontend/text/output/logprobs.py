@@ -28,10 +28,7 @@ class LogprobsBuffer:
         self._held.append((entry, self._decoded_end))
 
     def release(self, num_characters: int) -> list[PositionLogprobs]:
-        """Counts more text as released, and returns the tokens whose text is now wholly released.
-
-        A token that holds only part of a character waits for the token that completes it.
-        """
+        """Returns the tokens whose text is now sent. A partial character waits for its rest."""
         self._released_end += num_characters
         held, entries = self._held, []
         while held and held[0][0].offset < self._released_end >= held[0][1]:

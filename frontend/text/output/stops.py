@@ -30,7 +30,6 @@ class StopMatcher:
         return text[: len(text) - len(self._held)]
 
     def flush(self) -> str:
-        """Returns the text that was held back as the possible start of a stop string."""
         held, self._held = self._held, ""
         return held
 

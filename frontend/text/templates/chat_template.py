@@ -22,7 +22,6 @@ from baton.frontend.text.request import Chat, Message, Tool
 from baton.frontend.text.templates import message_rewrites, omissions, provenance
 from baton.frontend.text.templates.capabilities import TemplateCapabilities
 from baton.frontend.text.templates.sandbox import Sandbox, render_budget
-from baton.frontend.text.templates.special_tokens import TrustedMarkers
 from baton.frontend.text.tool_formats import HERMES, LLAMA, MISTRAL, MISTRAL_NAMED, detect_format
 from baton.runtime.errors import ModelError, RequestError, one_line
 
@@ -69,9 +68,9 @@ class ChatTemplate:
         self.mentions_reasoning = reasoning.CLOSE in source or reasoning.OPEN in source
         calls = self.tool_format or HERMES
         others = (each for each in markers if _REPLY_MARKER.search(each) and each in source)
-        self._reply_markers = TrustedMarkers(
-            {reasoning.OPEN, reasoning.CLOSE, calls.opener, calls.closer, calls.name_end, *others}
-        )
+        known = reasoning.OPEN, reasoning.CLOSE, calls.opener, calls.closer, calls.name_end
+        longest_first = sorted(filter(None, {*known, *others}), key=len, reverse=True)
+        self._reply_markers = re.compile(f"({'|'.join(map(re.escape, longest_first))})")
         self._raw_capabilities = _capabilities(self._render_raw)
         self._capabilities = _capabilities(self._render_adapted)
 
@@ -87,17 +86,13 @@ class ChatTemplate:
             text = render([*messages[:-1], {**messages[-1], "content": content}], tools)
             prompt = _cut_at_last_message(text)
         else:
-            prompt = text = render(messages, tools)
-        if not omissions.looks_complete(text, messages, tools):
-            omitted = None
-            with suppress(RequestError):  # The template may refuse the text with sentinels in it.
-                omitted = omissions.first_omitted(render, messages, tools)
-            if omitted:
-                raise RequestError(
-                    f"the chat template would leave out {omitted}; "
-                    "take that out, or give another template with --chat-template",
-                    "messages",
-                )
+            prompt = render(messages, tools)
+        omitted = None
+        with suppress(RequestError):  # The template may refuse the text with sentinels in it.
+            omitted = omissions.first_omitted(render, messages, tools)
+        if omitted:
+            remedy = "take that out, or give another template with --chat-template"
+            raise RequestError(f"the chat template would leave out {omitted}; {remedy}", "messages")
         return prompt
 
     def _with_reply_markers(self, message: Message) -> Message:
@@ -108,7 +103,9 @@ class ChatTemplate:
             return message
         for key in "content", "reasoning_content":
             if text := message.get(key):
-                message = {**message, key: self._reply_markers.trust_in(text)}
+                parts = self._reply_markers.split(text)
+                parts[::2] = [provenance.UNTRUSTED * len(part) for part in parts[::2]]
+                message = {**message, key: provenance.with_mask(text, "".join(parts))}
         return message
 
     def _render_adapted(
@@ -157,7 +154,6 @@ class ChatTemplate:
 
 
 def _capabilities(render: Callable[..., str]) -> dict[bool, TemplateCapabilities]:
-    """Returns a rendering method's capabilities, keyed by whether the chat has tools."""
     probe = partial(render, Chat((), add_generation_prompt=False))
     return {has_tools: TemplateCapabilities(probe, has_tools) for has_tools in (False, True)}
 

@@ -137,8 +137,6 @@ def with_short_ids(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
-    """Writes tool calls into their messages' text, in Hermes's format."""
-
     def rewritten(message: Message) -> Message:
         functions = (call["function"] for call in message["tool_calls"])
         bodies = ({key: each[key] for key in ("name", "arguments")} for each in functions)
@@ -149,7 +147,6 @@ def with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
-    """Turns tool results into user messages, in Hermes's format."""
     turns: list[tuple[str, list[str]]] = []
     was_result = False
     for message in messages:

@@ -1,12 +1,10 @@
 """Detects a message, call or tool that a template leaves out, and restores dropped text."""
 
-import json
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
-from baton.frontend.text.output import reasoning
 from baton.frontend.text.request import Message, Tool
 from baton.frontend.text.templates import provenance
 from baton.frontend.text.tool_formats import ToolFormat
@@ -19,35 +17,6 @@ _NONCE = f"{secrets.randbits(64):020}"  # Digits survive any change of case or e
 def sentinel(number: int) -> str:
     """Returns a unique string that no client can guess, to be searched for in a rendered prompt."""
     return f"{_NONCE}{number:07}"
-
-
-def looks_complete(text: str, messages: Sequence[Message], tools: Sequence[Tool]) -> bool:
-    """A quick check that `text` has every message, call and tool, with the messages in order.
-
-    False proves nothing, since a template may move or alter text. `first_omitted` then decides.
-    """
-    mask, at, escaped_roles = provenance.mask_of(text), 0, set[str]()
-
-    def end_of(part: str) -> int:
-        found = text.find(part, at)
-        while found >= 0 and mask.startswith(part, found):  # This is the template's own text.
-            found = text.find(part, found + 1)
-        return found + len(part) if found >= 0 else -1
-
-    for message in messages:
-        role, content = message["role"], message["content"]
-        content = content.rpartition(reasoning.CLOSE)[2] if role == "assistant" else content
-        parts = [content.strip()]
-        if calls := message.get("tool_calls"):
-            parts += (call["function"]["name"] for call in calls)
-        for part in filter(None, parts):
-            if role in escaped_roles or (end := end_of(part)) < 0:
-                escaped_roles.add(role)
-                if (end := end_of(json.dumps(part, ensure_ascii=False)[1:-1])) < 0:
-                    return False
-            at = end
-    at = 0
-    return all(end_of(tool.name) >= 0 for tool in tools)
 
 
 def first_omitted(render: Render, messages: Sequence[Message], tools: Sequence[Tool]) -> str | None:

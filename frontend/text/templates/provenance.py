@@ -66,7 +66,6 @@ def trusted(text: str) -> str:
 
 
 def plain(text: str) -> str:
-    """Returns an ordinary `str`, without the mask."""
     return str.__str__(text)
 
 

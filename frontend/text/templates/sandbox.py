@@ -26,7 +26,6 @@ from baton.frontend.text.templates.provenance import Traced
 MAX_CHARACTERS = 128 << 20  # For all the text of one rendering, including intermediate values.
 _ITEM_SIZE = 16  # The cost, in characters, of a list item or a loop iteration.
 _TRACED_SIZE = 200  # The cost of a traced string's object, on top of its characters.
-_LOOP_FIELDS = frozenset({"first", "last", "index", "index0"})
 _TEXT_TYPES = frozenset({str, Traced})
 _MAX_INTEGER_BITS = 1 << 16
 
@@ -45,8 +44,6 @@ _GLOBAL_FUNCTIONS = frozenset({"_strftime_now", "_raise_exception"})
 
 
 class _Budget:
-    """The characters and the time that one rendering has left."""
-
     def __init__(self, seconds: float) -> None:
         self._seconds, self._characters = seconds, MAX_CHARACTERS
         self._deadline, self._cpu_start_s = time.monotonic() + seconds, time.thread_time()
@@ -114,14 +111,6 @@ class Sandbox(ImmutableSandboxedEnvironment):
             kept.append(part)
         return provenance.concat(kept)
 
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """Skips Jinja's safety checks, which dominate rendering time, in two safe cases."""
-        if type(obj) is dict and attribute in obj and not hasattr(obj, attribute):
-            return obj[attribute]
-        if type(obj) is LoopContext and attribute in _LOOP_FIELDS:
-            return getattr(obj, attribute)
-        return super().getattr(obj, attribute)
-
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         size = _size(left) + _size(right)
         if isinstance(left, int) and isinstance(right, int):
@@ -133,11 +122,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             _charge_call(operator, left, [right])
         _budget.get().spend(size)
         result = (run := self.binop_table[operator])(left, right)
-        return (
-            _with_provenance(operator, result, [left, right], run)
-            if isinstance(result, str)
-            else result
-        )
+        return _traced(operator, result, [left, right], run) if isinstance(result, str) else result
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps `str.format`.
@@ -156,7 +141,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         def run(subject: str, *given: Any) -> Any:
             return _apply(partial(call, self.getattr(subject, name)), named, *given)
 
-        return _with_provenance(name, result, [owner, *args, *named.values()], run)
+        return _traced(name, result, [owner, *args, *named.values()], run)
 
 
 class _MeteringTransformer(NodeTransformer):
@@ -195,9 +180,8 @@ class _MeteringTransformer(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.body.insert(
-            0, nodes.ExprStmt(_filter_node("_counted", nodes.Const(0)), lineno=node.lineno)
-        )
+        charge = _filter_node("_counted", nodes.Const(0))
+        node.body.insert(0, nodes.ExprStmt(charge, lineno=node.lineno))
         node.test = node.test and _filter_node("_counted", node.test)
         return node
 
@@ -233,7 +217,7 @@ def _added(*terms: Any) -> Any:
 def _add(left: Any, right: Any) -> Any:
     _budget.get().spend(_size(left) + _size(right))
     result = left + right
-    return _with_provenance("+", result, [left, right], add) if isinstance(result, str) else result
+    return _traced("+", result, [left, right], add) if isinstance(result, str) else result
 
 
 def _printed(*values: Any) -> str:
@@ -249,7 +233,7 @@ def _string(value: Any) -> str:
     if type(value) is int:
         return provenance.trusted(str(value))
     has_trusted = _charge_call("string", value, [])
-    return str(_with_provenance("string", str(value), [value], str) if has_trusted else value)
+    return str(_traced("string", str(value), [value], str) if has_trusted else value)
 
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -268,7 +252,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if not has_trusted or result is inputs[0]:
             return result
         run = partial(_apply, partial(function, *args[:first]), kwargs)
-        return _with_provenance(name, result, inputs, run)
+        return _traced(name, result, inputs, run)
 
     return metered
 
@@ -279,7 +263,7 @@ def _apply(function: Callable[..., Any], names: Collection[str], *given: Any) ->
     return function(*given[:cut], **dict(zip(names, given[cut:], strict=True)))
 
 
-def _with_provenance(name: str, result: Any, inputs: list[Any], run: Callable[..., Any]) -> Any:
+def _traced(name: str, result: Any, inputs: list[Any], run: Callable[..., Any]) -> Any:
     if not isinstance(result, (str, list, tuple)):
         return result
     subject, num_parts = inputs[0], 0
@@ -311,10 +295,8 @@ def _charge_call(name: str, subject: Any, arguments: list[Any]) -> bool:
         is_text = isinstance(subject, str) and isinstance(arguments[0], str)
         budget.spend((subject.count(arguments[0]) if is_text else size) * sizes[1])
     elif name == "join" and arguments:  # The filter and the method have opposite argument orders.
-        both = subject, arguments[0]
-        budget.spend(
-            len(subject) * len(arguments[0]) if all(isinstance(each, Sized) for each in both) else 0
-        )
+        if isinstance(subject, Sized) and isinstance(arguments[0], Sized):
+            budget.spend(len(subject) * len(arguments[0]))
     elif name in _FORMATTING:
         pattern = str(arguments if subject is None else subject)
         numbers = map(int, re.findall(r"[%{][^%{}\d]{0,40}(\d{1,18})", pattern))

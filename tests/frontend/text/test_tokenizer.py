@@ -94,7 +94,9 @@ def test_a_stop_falls_in_the_same_place_however_the_text_is_cut(chunks, stops):
 
 
 def reply_to(*texts, stops, finish_reason=None):
-    reply = OutputProcessor(MODEL_TOKENIZERS[BYTES].detokenizer(continues_prompt=False), stops)
+    reply = OutputProcessor(
+        MODEL_TOKENIZERS[BYTES].detokenizer(continues_prompt=False), StopMatcher(stops)
+    )
     finishes = [None] * (len(texts) - 1) + [finish_reason]
     return [reply.push(Output("", ids(t), f)) for t, f in zip(texts, finishes, strict=True)], reply
 
