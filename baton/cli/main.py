@@ -34,8 +34,7 @@ COMMANDS = {
     "decode-worker": Command("Run a worker that generates replies."),
     "embed-worker": Command("Run a worker that embeds or reranks texts."),
     "status": Command(
-        "Show a running cluster's workers, load and recent requests.",
-        "baton.cli.status:run_status",
+        "Show a running cluster's workers, load and recent requests.", "baton.cli.status:run_status"
     ),
     "drain": Command(
         "Move a worker's requests to others, and then stop it.", "baton.cli.workers:run_drain"
@@ -57,8 +56,7 @@ COMMANDS = {
         "baton.cli.replay:run_replay",
     ),
     "bench": Command(
-        "Run a load test against any OpenAI-compatible server.",
-        "baton.cli.bench:run_bench",
+        "Run a load test against any OpenAI-compatible server.", "baton.cli.bench:run_bench"
     ),
 }
 
@@ -75,9 +73,14 @@ def main() -> None:
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     gc.set_threshold(_GC_THRESHOLD)
+    # Libraries read these as they load. Idle BLAS threads would only take cores from the kernels.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        command, arguments = _choose_command(sys.argv[1:])
-        _run(command, arguments)
+        name = _choose_command(sys.argv[1:2])
+        summary, function = COMMANDS[name]
+        resolve_name(function)(Parser(f"baton {name}", description=summary), sys.argv[2:])
     except BatonError as error:
         from baton.runtime.telemetry.logs import printable
 
@@ -89,7 +92,7 @@ def main() -> None:
         sys.exit(141)
 
 
-def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
+def _choose_command(arguments: list[str]) -> str:
     parser = Parser(
         prog="baton",
         description="Serve large language models with prefill and decode in separate pools.",
@@ -99,14 +102,4 @@ def _choose_command(arguments: list[str]) -> tuple[str, list[str]]:
     commands = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
     for name, (summary, _) in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    command = parser.parse_args(arguments[:1] or ["--help"]).command
-    return command, arguments[1:]
-
-
-def _run(command: str, arguments: list[str]) -> None:
-    parser = Parser(f"baton {command}", description=COMMANDS[command].summary)
-    # Libraries read these as they load. Idle BLAS threads would only take cores from the kernels.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    resolve_name(COMMANDS[command].function)(parser, arguments)
+    return str(parser.parse_args(arguments or ["--help"]).command)

@@ -20,17 +20,20 @@ from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from baton.cli.flags import to_flags, to_secret_variables
+import psutil
+
+from baton.cli.flags import SETTINGS_VARIABLE
 from baton.runtime.errors import SetupError
 from baton.runtime.settings.commands import KvWorkerSettings, ServiceSettings
 from baton.runtime.tasks import in_background
 from baton.supervisor import channel
-from baton.supervisor.process_tree import ProcessTree
-from baton.supervisor.watchdog import CHECK_INTERVAL_S, HUNG_S, Watchdog
+from baton.supervisor.watchdog import CHECK_INTERVAL_S, HUNG_S, ProcessSample, Watchdog
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
+_STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+_RUNNABLE = psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP
 
 
 @dataclass(slots=True)
@@ -159,7 +162,7 @@ class Child:
 
     @asynccontextmanager
     async def _process(self, child_end: socket.socket) -> AsyncIterator[asyncio.subprocess.Process]:
-        secrets = to_secret_variables(self._settings) | self._variables
+        own = self._variables | {SETTINGS_VARIABLE: self._settings.model_dump_json()}
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("BATON_")}
         sockets = {channel.CHANNEL_VARIABLE: child_end, channel.LISTENER_VARIABLE: self._listener}
         passed = {name: s.fileno() for name, s in sockets.items() if s and s.fileno() >= 0}
@@ -167,8 +170,7 @@ class Child:
             process = await asyncio.create_subprocess_exec(
                 # -P keeps a folder in the working directory from shadowing a package.
                 *(sys.executable, "-P", "-m", "baton", self.command),
-                *to_flags(self._settings),
-                env=inherited | secrets | {name: str(fd) for name, fd in passed.items()},
+                env=inherited | own | {name: str(fd) for name, fd in passed.items()},
                 pass_fds=list(passed.values()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -228,3 +230,46 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
         except TimeoutError:
             process.kill()
             await process.wait()
+
+
+class ProcessTree:
+    """Samples and kills a process together with its descendants."""
+
+    def __init__(self, pid: int) -> None:
+        self._processes: list[psutil.Process] = []
+        with suppress(psutil.Error):
+            self._processes.append(psutil.Process(pid))
+
+    def find_descendants(self) -> None:
+        """This scans every process on the machine, so it is not done at each check."""
+        if self._processes:
+            with suppress(psutil.Error):
+                self._processes[1:] = self._processes[0].children(recursive=True)
+
+    def samples(self, with_threads: bool) -> list[ProcessSample]:
+        found = []
+        for process in self._processes:
+            with suppress(psutil.Error), process.oneshot():
+                times, switches = process.cpu_times(), sum(process.num_ctx_switches())
+                is_stopped = process.status() in _STOPPED
+                is_runnable = with_threads and not is_stopped and _is_runnable(process)
+                cpu_s = times.user + times.system
+                found.append(ProcessSample(process.pid, cpu_s, switches, is_stopped, is_runnable))
+        return found
+
+    def kill(self) -> None:
+        """Kills every process, because a frozen one cannot notice that its parent has died."""
+        self.find_descendants()
+        for process in self._processes:
+            with suppress(psutil.Error):
+                process.kill()
+
+
+def _is_runnable(process: psutil.Process) -> bool:
+    if sys.platform != "linux":  # Elsewhere a thread has no status of its own.
+        return False
+    for thread in process.threads():
+        with suppress(psutil.Error):
+            if psutil.Process(thread.id).status() in _RUNNABLE:
+                return True
+    return False

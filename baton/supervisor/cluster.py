@@ -1,6 +1,10 @@
 """Runs the frontend and workers that `baton serve` planned, each as a supervised process."""
 
 import asyncio
+import base64
+import hashlib
+import json
+import shlex
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -19,10 +23,16 @@ from baton.runtime.host.network import listen
 from baton.runtime.http_client import HttpClient
 from baton.runtime.tasks import in_background
 from baton.supervisor.child import Child
-from baton.supervisor.example_call import curl_line
-from baton.supervisor.plan import ClusterPlan
+from baton.supervisor.plan import ClusterPlan, ExampleRoute
 
 _JOIN_TIMEOUT_S = 60.0
+_QUESTION = "What is the capital of France?"
+_BODIES: dict[ExampleRoute, dict[str, object]] = {
+    "chat/completions": {"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64},
+    "completions": {"prompt": _QUESTION, "max_tokens": 64},
+    "embeddings": {"input": _QUESTION},
+    "rerank": {"query": _QUESTION, "documents": ["Bread is baked.", "Paris is the capital."]},
+}
 
 
 @asynccontextmanager
@@ -56,7 +66,7 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
             for child in *workers, frontend:
                 child.release_output()
             await _await_workers(plan.url, count=len(workers))
-            curl = curl_line(plan.url, plan.model_name, plan.example_route, settings, Path(private))
+            curl = _example_curl(plan, Path(private))
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
             print(f"  {curl}\n")
             print(f"The console is at {plan.url}/\n", flush=True)
@@ -95,3 +105,26 @@ async def _count_ready(http: HttpClient) -> int:
     if any(instance["state"] == "incompatible" for instance in instances):
         raise SetupError("the frontend refuses one of the workers; its warning above says why")
     return sum(instance["state"] == "ready" for instance in instances)
+
+
+def _example_curl(plan: ClusterPlan, private: Path) -> str:
+    """A command that works as pasted. Any API key goes in a file in the `private` folder."""
+    settings, body = plan.frontend, {"model": plan.model_name, **_BODIES[plan.example_route]}
+    words = ["curl", f"{plan.url}/v1/{plan.example_route}"]
+    if settings.ssl_certfile:  # The certificate may not name this address, so pin its key.
+        words += ["--insecure", "--pinnedpubkey", _pin(settings.ssl_certfile)]
+    if settings.api_key:  # A file, because another terminal would not see a variable.
+        header = private / "authorization"
+        header.touch(mode=0o600)
+        header.write_bytes(f"Authorization: Bearer {settings.api_key[0]}\n".encode())
+        words += ["-H", f"@{header}"]
+    return shlex.join([*words, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+
+
+def _pin(certificate: Path) -> str:
+    from cryptography import x509
+    from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+
+    key = x509.load_pem_x509_certificate(certificate.read_bytes()).public_key()
+    digest = hashlib.sha256(key.public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo))
+    return f"sha256//{base64.b64encode(digest.digest()).decode()}"

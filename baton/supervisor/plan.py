@@ -1,6 +1,7 @@
 """Decides which services `baton serve` starts, and with which settings."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from baton.engine.loading.loader import find_decoder
 from baton.engine.models.encoder import is_encoder, require_stated_task
@@ -16,9 +17,10 @@ from baton.runtime.settings.commands import (
     WorkerSettings,
 )
 from baton.runtime.settings.model import DEFAULT_MODEL
-from baton.supervisor.example_call import ExampleRoute
 from baton.supervisor.placement import place_adapters, place_workers
 from baton.task_worker.encoders.loading import examine_encoder
+
+ExampleRoute = Literal["chat/completions", "completions", "embeddings", "rerank"]
 
 
 @dataclass(frozen=True, slots=True)

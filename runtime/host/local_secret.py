@@ -1,15 +1,11 @@
 """The secret for mutual TLS that one user's services share when they have no --cluster-secret.
 
 `baton serve` generates a secret for each run, and passes it to its children in their environment.
-Separately started services use the file `~/.local/state/baton/cluster-secret`, which the first of
-them creates and only its user can read. `baton serve` uses that file too if other services may
-join it, through --discovery-dir, etcd or --router-endpoint.
-
-`XDG_STATE_HOME` moves the folder. If the folder is not writable, belongs to another user, or holds
-a secret that others can read, `baton-state-UID` in the temporary folder is used instead. These
-secrets are accepted on loopback only.
+Separately started services share a private file in the state folder, which the first one creates.
+If that folder or file is unusable, `baton-state-UID` in the temporary folder takes its place.
 """
 
+import errno
 import os
 import secrets
 import stat
@@ -26,10 +22,6 @@ RUN_VARIABLE = "_BATON_RUN_SECRET"  # How `baton serve` passes the secret of one
 _NAME = "cluster-secret"
 _NUM_BYTES = 32
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
-
-
-class _Unusable(Exception):
-    pass
 
 
 def new_secret() -> str:
@@ -51,8 +43,6 @@ def local_secret() -> str:
             return _read(folder / _NAME)
         except OSError as error:
             problems.append(f"{folder}: {error.strerror}")
-        except _Unusable as error:
-            problems.append(str(error))
     raise SetupError(
         f"cannot keep a secret for this user's services ({'; '.join(problems)}); "
         "set XDG_STATE_HOME to a folder that this user owns, or give them one --cluster-secret"
@@ -61,7 +51,7 @@ def local_secret() -> str:
 
 def existing_local_secret() -> str | None:
     for folder in _folders():
-        with suppress(OSError, _Unusable):
+        with suppress(OSError):
             _require_own(folder)
             return _read(folder / _NAME)
     return None
@@ -77,7 +67,7 @@ def _folders() -> Iterator[Path]:
 
 def _require_own(folder: Path) -> None:
     if {folder.lstat().st_uid, folder.stat().st_uid} != {os.geteuid()}:
-        raise _Unusable(f"{folder} belongs to another user")
+        raise OSError(errno.EPERM, "it belongs to another user")
 
 
 def create_secret_file(file: Path) -> None:
@@ -94,8 +84,8 @@ def create_secret_file(file: Path) -> None:
 def _read(file: Path) -> str:
     status = file.lstat()
     if status.st_uid != os.geteuid() or status.st_mode & _OTHERS:
-        raise _Unusable(f"{file} is open to other users")
+        raise OSError(errno.EPERM, f"{file.name} is open to other users")
     secret = file.read_text(errors="replace").strip()
     if len(secret) < 2 * _NUM_BYTES:
-        raise _Unusable(f"{file} is damaged")
+        raise OSError(errno.EINVAL, f"{file.name} is damaged")
     return secret

@@ -14,8 +14,7 @@ class SizingSection(Section):
     ttft_ms: Positive | None = None
     """The target time to first token. Default: five times that on an idle cluster."""
     itl_ms: Positive | None = None
-    """The target for a reply's mean inter-token latency. Default: five times that on an idle
-    cluster."""
+    """The target for a reply's mean inter-token latency. The default is as for --ttft-ms."""
     min_prefill: Annotated[int, Field(ge=0, le=4096)] = 1
     """The fewest prefill workers to keep."""
     min_decode: Annotated[int, Field(ge=1, le=4096)] = 1

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.private_files import state_folder
-from baton.runtime.settings.section import Secret, Section
+from baton.runtime.settings.section import SECRET, Section
 from baton.runtime.settings.values import CommaList, Port, Text, UserPath
 
 
@@ -27,7 +27,7 @@ class AdvertiseSection(Section):
 class TrustSection(Section):
     title = "Trust between services"
 
-    cluster_secret: Annotated[Text | None, Secret()] = None
+    cluster_secret: Annotated[Text | None, SECRET] = None
     """The secret from which services derive their certificates for mutual TLS. Give every service
     the same one. Default: a secret generated for this user, which works on loopback only."""
     cluster_ca_file: UserPath | None = None
@@ -38,8 +38,7 @@ class TrustSection(Section):
     cluster_key_file: UserPath | None = None
     """The private key of --cluster-cert-file, with no passphrase."""
     cluster_trust: Literal["auto", "insecure"] = "auto"
-    """insecure lets services talk without a secret or TLS, even on addresses other than
-    loopback."""
+    """insecure lets services talk without a secret or TLS, even beyond loopback."""
 
 
 class DiscoverySection(Section):
@@ -55,7 +54,7 @@ class DiscoverySection(Section):
     Baton uses the first that answers, and moves on to the next if it fails."""
     etcd_username: Text | None = None
     """An etcd user who may read and write the prefix /baton/workers/. Routers only read it."""
-    etcd_password: Annotated[Text | None, Secret()] = None
+    etcd_password: Annotated[Text | None, SECRET] = None
     """The password of --etcd-username."""
     etcd_ca_file: UserPath | None = None
     """The PEM certificate of the CA that signed etcd's. With any of the --etcd-*-file flags,
@@ -64,7 +63,7 @@ class DiscoverySection(Section):
     """A PEM client certificate, for mutual TLS with etcd. It is read once, at startup."""
     etcd_key_file: UserPath | None = None
     """The private key of --etcd-cert-file, with no passphrase."""
-    nats_server: Annotated[CommaList, Secret()] = ()
+    nats_server: Annotated[CommaList, SECRET] = ()
     """Comma-separated NATS servers to carry the workers' reports, each as nats://host:port or
     tls://host:port. Credentials go before the host, percent-encoded, as user:password@ or token@.
     TLS trusts the system's CAs, or those in SSL_CERT_FILE. Name every member of a NATS cluster,

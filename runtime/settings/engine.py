@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from baton.runtime.settings.section import Secret, Section
+from baton.runtime.settings.section import SECRET, Section
 from baton.runtime.settings.values import Count, Device, Fraction, Seconds, ServerUrl, Text, Timeout
 
 
@@ -71,14 +71,14 @@ class ComputeSection(Section):
 class ExternalEngineSection(Section):
     title = "vLLM and llama.cpp"
 
-    engine_url: ServerUrl = None
+    engine_url: ServerUrl | None = None
     """The URL of a running vLLM or llama.cpp server to use as the engine."""
     engine_command: Text | None = None
     """In place of --engine-url, a command that starts the server, which Baton then supervises. It
     is split into words, and no shell runs it. `{model}` stands for the model or its GGUF file, and
     `{worker}` for the worker's number under `baton serve` (0 elsewhere). Baton chooses the address,
     so leave out --host, --port and --uds."""
-    engine_api_key: Annotated[Text | None, Secret()] = None
+    engine_api_key: Annotated[Text | None, SECRET] = None
     """The --api-key that the server was started with."""
     engine_timeout: Seconds = 5.0
     """Seconds to wait at startup for --engine-url to answer. Once the server answers that it is

@@ -2,78 +2,63 @@
 
 from typing import Annotated
 
-from baton.runtime.settings.section import Flag, Secret, Section
-from baton.runtime.settings.values import (
-    Count,
-    HostNames,
-    Keys,
-    Networks,
-    Origins,
-    Port,
-    Seconds,
-    Text,
-    Timeout,
-    TraceLink,
-    UserPath,
-)
+from baton.runtime.settings import values
+from baton.runtime.settings.section import SECRET, Flag, Section
 
 
 class HttpSection(Section):
     title = "Frontend"
 
-    http_port: Annotated[Port, Flag(aliases=("--port",))] = 8000
+    http_port: Annotated[values.Port, Flag(aliases=("--port",))] = 8000
     """The port of the API. 0 picks a free port."""
-    admin_networks: Networks = ()
-    """Comma-separated address ranges, such as 10.0.0.0/8, that /admin trusts as it does
-    loopback."""
-    trace_url: TraceLink = None
+    admin_networks: values.Networks = ()
+    """Comma-separated address ranges, such as 10.0.0.0/8, that /admin trusts like loopback."""
+    trace_url: values.TraceLink | None = None
     """The URL that the console uses to link to a trace, such as
     http://localhost:16686/trace/{trace_id}."""
-    router_endpoint: Text | None = None
+    router_endpoint: values.Text | None = None
     """The host:port of a `baton router`. Default: the frontend routes requests itself."""
-    record_trace: UserPath | None = None
+    record_trace: values.UserPath | None = None
     """A file to append a trace of the traffic to, for `baton replay`. It holds no text."""
-    max_connections: Count = 4096
-    """The most requests to serve at once. Further ones get a 429. Idle connections do not
-    count."""
-    client_timeout: Timeout = 30.0
+    max_connections: values.Count = 4096
+    """The most requests to serve at once. More get a 429. Idle connections do not count."""
+    client_timeout: values.Timeout = 30.0
     """Seconds that a client may take to send a request, or may leave a reply unread."""
-    max_attempts: Count = 4
+    max_attempts: values.Count = 4
     """A request fails once this many workers have been lost while running it."""
-    failover_timeout: Seconds = 30.0
+    failover_timeout: values.Seconds = 30.0
     """Seconds that a request waits for another worker after losing its own."""
 
 
 class ApiKeySection(Section):
     title = "API key"
 
-    api_key: Annotated[Keys, Secret()] = ()
+    api_key: Annotated[values.Keys, SECRET] = ()
     """The bearer token for the API. Separate several keys with commas."""
 
 
 class AccessSection(Section):
     title = "Access to the API"
 
-    allowed_origins: Origins = ()
-    """Comma-separated web origins whose pages may call the API (CORS), or * for all. Default:
-    none."""
-    allowed_hosts: HostNames = ()
+    allowed_origins: values.Origins = ()
+    """Comma-separated web origins that may call the API (CORS), or * for all. Default: none."""
+    allowed_hosts: values.HostNames = ()
     """Comma-separated public DNS names of this frontend, such as *.example.com."""
-    ssl_certfile: UserPath | None = None
+    ssl_certfile: values.UserPath | None = None
     """A PEM certificate with its chain. Giving one turns on HTTPS. It is read once, at startup."""
-    ssl_keyfile: UserPath | None = None
+    ssl_keyfile: values.UserPath | None = None
     """The certificate's private key, as PEM with no passphrase, if it is not in the same file."""
 
 
 class AdminKeySection(Section):
     title = "Admin key"
 
-    admin_key: Annotated[Text | None, Secret()] = None
+    admin_key: Annotated[values.Text | None, SECRET] = None
     """The bearer token for /admin. Without one, /admin is open to local clients only."""
 
 
 class ClientSection(Section):
     title = "Client"
 
-    url: Text = "http://127.0.0.1:8000"
+    url: values.Text = "http://127.0.0.1:8000"
     """The URL of the frontend."""

@@ -1,15 +1,9 @@
 """The variables that secure vLLM's and llama.cpp's servers, which secure Baton's API too.
 
-Someone who moves from those servers must not end up with an open API. The variables apply unless
-a flag, a `BATON_*` variable or the config file gives the same setting:
-
-- `VLLM_API_KEY` holds one key.
-- `LLAMA_API_KEY` holds comma-separated keys.
-- `LLAMA_ARG_API_KEY_FILE` names a file with one key per line. Lines starting with # are skipped.
-- `LLAMA_ARG_SSL_CERT_FILE` and `LLAMA_ARG_SSL_KEY_FILE` act as --ssl-certfile and --ssl-keyfile.
-
-If several of them hold keys, all of the keys work. `baton status`, `drain`, `role` and `autoscale`
-read them too. `baton run` and `baton bench` do not, and an --engine-command does not inherit them.
+This keeps someone who moves from those servers from ending up with an open API. They apply unless a
+flag, a `BATON_*` variable or the config file gives the same setting. If several of them hold keys,
+all of the keys work. `baton run` and `baton bench` do not read them, and an --engine-command does
+not inherit them.
 """
 
 from collections.abc import Collection, Mapping
@@ -23,7 +17,7 @@ KEY_VARIABLES = _ONE_KEY, _KEY_LIST, _KEY_FILE, *TLS_VARIABLES.values()
 
 
 def api_keys_in(environ: Mapping[str, str]) -> dict[str, list[str]]:
-    """Returns the keys of each variable that is set."""
+    """Reads each variable as its server does: one key, comma-separated keys, or a key per line."""
     keys = {}
     if text := environ.get(_ONE_KEY):
         keys[_ONE_KEY] = [_without_comma(text, _ONE_KEY)]

@@ -2,68 +2,30 @@
 
 import difflib
 from collections.abc import Iterable
-from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, Literal, get_args, get_origin
-
-from pydantic.fields import FieldInfo
 
 from baton.runtime.settings.commands import SECTIONS
 from baton.runtime.settings.router import RouterSettings
-from baton.runtime.settings.section import Flag, Secret, Section
+from baton.runtime.settings.section import Flag, Section
 
 
-@dataclass(frozen=True, slots=True)
 class Option:
-    section: type[Section]
-    name: str
+    """One field of a section, under each of its names."""
 
-    @property
-    def field(self) -> FieldInfo:
-        return self.section.model_fields[self.name]
-
-    @property
-    def is_policy(self) -> bool:
-        """Whether it is in the `[router]` table. Every other key is at the top of the file."""
-        return issubclass(RouterSettings, self.section)
-
-    @property
-    def key(self) -> str:
-        return f"router.{self.name}" if self.is_policy else self.name
-
-    @property
-    def flags(self) -> tuple[str, ...]:
-        """The flag, followed by its aliases."""
-        marker = next((each for each in self.field.metadata if isinstance(each, Flag)), Flag())
-        return marker.name or f"--{self.name.replace('_', '-')}", *marker.aliases
-
-    @property
-    def flag(self) -> str:
-        return self.flags[0]
-
-    @property
-    def variable(self) -> str:
-        return f"BATON_{self.flag[2:].replace('-', '_').upper()}"
-
-    @property
-    def help(self) -> str:
-        return " ".join((self.field.description or "").split())
-
-    @property
-    def is_secret(self) -> bool:
-        return Secret() in self.field.metadata
-
-    @property
-    def is_switch(self) -> bool:
-        return self.field.annotation is bool
-
-    @property
-    def choices(self) -> tuple[str, ...]:
-        annotation = self.field.annotation
-        return get_args(annotation) if get_origin(annotation) is Literal else ()
-
-    def value(self, settings: Section) -> Any:
-        return attrgetter(self.key)(settings)
+    def __init__(self, section: type[Section], name: str) -> None:
+        field = section.model_fields[name]
+        marker = next((each for each in field.metadata if isinstance(each, Flag)), Flag())
+        self.section, self.name, self.default = section, name, field.default
+        self.is_policy = issubclass(RouterSettings, section)  # It is in the `[router]` table.
+        self.key = f"router.{name}" if self.is_policy else name
+        self.flag = marker.name or f"--{name.replace('_', '-')}"
+        self.flags = self.flag, *marker.aliases
+        self.variable = f"BATON_{self.flag[2:].replace('-', '_').upper()}"
+        self.help = " ".join((field.description or "").split())
+        self.is_secret = not field.repr
+        self.is_switch = field.annotation is bool
+        self.is_list = get_origin(field.annotation) is tuple
+        self.choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
 
 
 _ALL = [Option(section, name) for section in SECTIONS for name in section.model_fields]

@@ -26,8 +26,7 @@ class RoutingSection(Section):
     """The order in which a worker computes waiting prompts. auto is shortest in latency mode, and
     arrival in the other modes."""
     ageing: Weight = 2.0
-    """How long shorter prompts may overtake a waiting prompt, as a multiple of its own compute
-    time."""
+    """How long shorter prompts may overtake a prompt, as a multiple of its own compute time."""
     interference_weight: Weight = 2.0
     """The cost that the router assigns to a millisecond of work, for delaying prompts that arrive
     later."""

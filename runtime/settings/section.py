@@ -7,7 +7,7 @@ A section is a small frozen model of related settings. Each of its fields become
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Section(BaseModel):
@@ -43,6 +43,4 @@ class Flag:
     aliases: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Secret:
-    """Marks a field whose value must stay out of errors and off command lines."""
+SECRET = Field(repr=False)  # Marks a field that must stay out of errors and off command lines.

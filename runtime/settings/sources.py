@@ -7,6 +7,7 @@ errors and policy reloads need, and it cannot give a key of `[router]` a flat fl
 import difflib
 from collections.abc import Iterator, Mapping
 from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -82,7 +83,7 @@ def reload_policy(settings: PolicySettings) -> RouterSettings:
     """Reads the `[router]` table again. Keys that flags or variables set keep their values."""
     assert settings.config is not None
     given = {k: v for k, v in read_config_file(settings.config).items() if OPTIONS[k].is_policy}
-    given |= {key: RawValue(OPTIONS[key].value(settings), key) for key in settings.pinned_policy}
+    given |= {key: RawValue(attrgetter(key)(settings), key) for key in settings.pinned_policy}
     return _validate(PolicySettings, given).router
 
 

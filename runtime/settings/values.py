@@ -2,8 +2,8 @@
 
 import json
 import re
-from contextlib import suppress
 from ipaddress import ip_network
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,16 +18,6 @@ def _comma_separated(value: Any) -> Any:
     if not (isinstance(value := _as_list(value), list) and all(isinstance(v, str) for v in value)):
         return value
     return [item.strip() for item in ",".join(value).split(",") if item.strip()]
-
-
-def _expanded(path: Path) -> Path:
-    with suppress(RuntimeError):  # If ~name is no user, the tilde is part of the file name.
-        return path.expanduser()
-    return path
-
-
-def _from_json(value: Any) -> Any:
-    return json.loads(value) if isinstance(value, str) else value
 
 
 def _networks(ranges: tuple[str, ...]) -> tuple[str, ...]:
@@ -62,28 +52,18 @@ def _host_names(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(each.lower().removesuffix(".") for each in names)
 
 
-def _trace_link(url: str | None) -> str | None:
-    if url and not (url.startswith(("http://", "https://")) and "{trace_id}" in url):
-        raise ValueError("it must be an http or https URL with {trace_id} in it")
-    return url
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"it must be {expected}")
+        return text
 
-
-def _server_url(url: str | None) -> str | None:
-    if url and not re.fullmatch(r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~-]*)?", url):
-        raise ValueError(
-            "it must be like http://127.0.0.1:8080; a command goes in --engine-command"
-        )
-    return url and url.rstrip("/").removesuffix("/v1")
-
-
-def _device(name: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name):
-        raise ValueError("it must be auto, cpu, cuda or like cuda:1")
-    return name
+    return AfterValidator(check)
 
 
 Text = Annotated[str, Field(min_length=1)]
-UserPath = Annotated[Path, AfterValidator(_expanded)]
+# Unlike Path.expanduser, this leaves ~name alone if there is no such user.
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(expanduser(path)))]  # noqa: PTH111
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
@@ -97,7 +77,16 @@ Keys = Annotated[tuple[Text, ...], BeforeValidator(_keys)]
 Networks = Annotated[CommaList, AfterValidator(_networks)]
 Origins = Annotated[tuple[Text, ...], BeforeValidator(_origin_list), AfterValidator(_origins)]
 HostNames = Annotated[CommaList, AfterValidator(_host_names)]
-TraceLink = Annotated[Text | None, AfterValidator(_trace_link)]
-ServerUrl = Annotated[Text | None, AfterValidator(_server_url)]
-Device = Annotated[str, AfterValidator(_device)]
-FROM_JSON = BeforeValidator(_from_json)
+TraceLink = Annotated[
+    Text, _matching(r"(?s)https?://.*\{trace_id\}.*", "an http or https URL with {trace_id} in it")
+]
+ServerUrl = Annotated[
+    Text,
+    _matching(
+        r"https?://(\[[\w:.]+\]|[\w.-]+)(:\d{1,5})?(/[\w./~-]*)?",
+        "like http://127.0.0.1:8080; a command goes in --engine-command",
+    ),
+    AfterValidator(lambda url: url.rstrip("/").removesuffix("/v1")),
+]
+Device = Annotated[str, _matching(r"auto|cpu|cuda(:[0-9]{1,4})?", "auto, cpu, cuda or like cuda:1")]
+FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton.cli.doctor.external_engine import examine_external_engine
+from baton.cli.doctor.model import examine_external_engine
 from baton.runtime.errors import SetupError
 from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
 from baton.supervisor.placement import place_adapters

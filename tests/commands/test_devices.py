@@ -5,7 +5,7 @@ import argparse
 import pytest
 
 from baton.cli.doctor.placement import judge_placement, socket_of
-from baton.cli.flags import parse_settings, to_flags
+from baton.cli.flags import parse_settings
 from baton.engine.loading import devices
 from baton.engine.loading.devices import Gpus, gpus_for
 from baton.engine.loading.sizing import GpuMemory, count_gpu_blocks
@@ -105,7 +105,7 @@ def test_a_tensor_group_across_sockets_is_warned_of(tmp_path):
 
 def test_a_switch_takes_no_value_and_reaches_the_workers(tmp_path, monkeypatch):
     assert parsed("--enforce-eager", "a/b").model == "a/b"
-    assert "--enforce-eager" in to_flags(parsed("--enforce-eager"))
+    assert place_workers(parsed("--enforce-eager", "--device=cpu")).workers[0][1].enforce_eager
     (config := tmp_path / "baton.toml").write_text("enforce_eager = true")
     assert parsed(f"--config={config}").enforce_eager
     assert not parsed(f"--config={config}", "--no-enforce-eager").enforce_eager

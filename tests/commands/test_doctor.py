@@ -20,10 +20,9 @@ from baton.cli.doctor.gpus import Gpu, GpuPlatform, gather_gpus, judge_gpus
 from baton.cli.doctor.host import gather_host, judge_host
 from baton.cli.doctor.isolation import ProbeFailure, run_isolated, try_read
 from baton.cli.doctor.model import HostCapacity, ModelNeeds, examine_model, judge_fit
-from baton.cli.doctor.services import check_discovery, check_nats
+from baton.cli.doctor.services import check_discovery, check_https, check_nats, check_trust
 from baton.cli.doctor.tracing import check_tracing, collector_address
 from baton.cli.doctor.transfer import FabricInfo, UcxInfo, gather_fabric, gather_ucx, judge_transfer
-from baton.cli.doctor.trust import check_https, check_trust
 from baton.cli.doctor.write_checks import check_disk_tier, check_port, check_recording
 from baton.engine.loading.loader import load_engine
 from baton.kernels.layout import KvLayout

@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from baton import __version__
-from baton.cli.flags import parse_settings
+from baton.cli.flags import parse_command
+from baton.runtime.settings.commands import COMMAND_SETTINGS, LLMSettings
 from support.deployment.dockerfile import ROOT, read_stages
 from support.deployment.kubernetes import (
     CHART,
@@ -74,7 +75,7 @@ def container(objects, name, kind="Deployment"):
 def settings_of(container):
     command, *flags = (each.replace("$$", "$") for each in container["args"])
     flags = [flag for flag in flags if not flag.startswith("--config=")]
-    return parse_settings(argparse.ArgumentParser(f"baton {command}"), flags)
+    return parse_command(argparse.ArgumentParser(), flags, COMMAND_SETTINGS[command])[0]
 
 
 def test_the_schema_and_the_version_are_current():
@@ -129,7 +130,7 @@ def test_a_documented_example_names_images_that_the_page_builds_and_that_can_run
         if kind in ("Deployment", "StatefulSet") and name not in ("baton-etcd", "baton-nats"):
             (own,) = each["spec"]["template"]["spec"]["containers"]
             assert (built[own["image"]] or "cpu") in read_stages()
-            settings = settings_of(own)
+            settings = LLMSettings.take_from(settings_of(own))  # Defaults, for other services.
             needs_torch = settings.device == "cuda" or settings.tensor_parallel_size > 1
             assert has_torch(own["image"]) == (built[own["image"]] == "nvidia") == needs_torch, name
 

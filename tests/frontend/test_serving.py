@@ -96,7 +96,7 @@ def test_serve_with_tls_and_a_key_prints_a_line_that_works_and_never_the_key(tin
 
         for child in psutil.Process(process.pid).children():
             assert "hunter" not in str(child.cmdline())
-            assert ("BATON_API_KEY" in child.environ()) == ("frontend" in child.cmdline())
+            assert ("hunter" in str(child.environ())) == ("frontend" in child.cmdline())
         assert "hunter" not in process.log
         assert "Traceback" not in process.log
 

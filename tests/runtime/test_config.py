@@ -1,9 +1,10 @@
+import os
 from pathlib import Path
 from pkgutil import resolve_name
 
 import pytest
 
-from baton.cli.flags import parse_settings, to_flags, to_secret_variables
+from baton.cli.flags import SETTINGS_VARIABLE, parse_settings
 from baton.cli.main import COMMANDS, Parser
 from baton.cli.settings_page import render
 from baton.runtime.errors import SettingsError
@@ -124,7 +125,7 @@ def test_a_wrong_flag_is_named(arguments, message):
         parse(*arguments)
 
 
-def test_settings_reach_a_child_unchanged_and_secrets_stay_off_its_command_line(monkeypatch):
+def test_settings_reach_a_child_unchanged_and_its_own_children_do_not_inherit_them(monkeypatch):
     settings = FrontendSettings(
         model="-odd name",
         served_model_name=("a", "b c"),
@@ -133,17 +134,14 @@ def test_settings_reach_a_child_unchanged_and_secrets_stay_off_its_command_line(
         admin_key="hunter2",
         nats_server=("nats://me:hunter2@a:1", "nats://b:2"),
         router=RouterSettings(mode="random", kv_overlap_score_weight=0),
+        pinned_policy={"router.mode"},
     )
-    flags = to_flags(settings)
-    assert "hunter2" not in str(flags)
-    for name, value in to_secret_variables(settings).items():
-        monkeypatch.setenv(name, value)
-    assert parse(*flags, command="frontend").model_dump(
-        exclude={"pinned_policy"}
-    ) == settings.model_dump(exclude={"pinned_policy"})
+    monkeypatch.setenv(SETTINGS_VARIABLE, settings.model_dump_json())
+    assert parse(command="frontend") == settings
+    assert SETTINGS_VARIABLE not in os.environ
 
 
-def test_lists_sizes_and_json_are_read_as_people_write_them():
+def test_lists_sizes_and_json_are_read_as_people_write_them(monkeypatch):
     events = '{"enable_kv_cache_events": false}'
     settings = parse(
         *("--etcd-endpoints", "a:1, b:2", "--etcd-endpoints", "c:3"),
@@ -155,7 +153,8 @@ def test_lists_sizes_and_json_are_read_as_people_write_them():
         False,
     )
     worker = KvWorkerSettings.take_from(settings)
-    assert parse(*to_flags(worker), command="decode-worker") == worker
+    monkeypatch.setenv(SETTINGS_VARIABLE, worker.model_dump_json())
+    assert parse(command="decode-worker") == worker
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def settings():
             yield f"key {key}"
         yield from (f"key {key} takes {choice}" for choice in option.choices)
         if key in FIXED_DEFAULTS:
-            yield f"key defaults {key}={option.field.default}"
+            yield f"key defaults {key}={option.default}"
 
 
 def python():

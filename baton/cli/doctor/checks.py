@@ -9,12 +9,11 @@ from baton.cli.doctor.finding import Finding
 from baton.cli.doctor.gpus import gather_gpus, judge_gpus
 from baton.cli.doctor.host import check_python, gather_host, judge_host
 from baton.cli.doctor.isolation import check_isolated, describe_error
-from baton.cli.doctor.services import check_discovery, check_nats
+from baton.cli.doctor.services import check_discovery, check_https, check_nats, check_trust
 from baton.cli.doctor.tracing import check_tracing
 from baton.cli.doctor.transfer import gather_fabric, gather_ucx, judge_transfer
-from baton.cli.doctor.trust import check_https, check_trust
 from baton.cli.doctor.write_checks import check_disk_tier, check_port, check_recording
-from baton.runtime.settings.commands import KvWorkerSettings, ServeSettings
+from baton.runtime.settings.commands import ServeSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
 
 Check = Callable[[], Iterable[Finding]]
@@ -85,10 +84,6 @@ def _check_models(settings: ServeSettings) -> Iterator[Finding]:
 
 
 def _examine_model(settings: ServeSettings, model: str) -> list[Finding]:
-    if settings.uses_external_engine:
-        from baton.cli.doctor.external_engine import examine_external_engine
-
-        return [examine_external_engine(KvWorkerSettings.take_from(settings, model=model))]
     from baton.cli.doctor.model import examine_model
 
     return examine_model(settings, model)

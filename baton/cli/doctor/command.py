@@ -5,7 +5,6 @@ import json
 import sys
 import textwrap
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict
 
 from rich.console import Console
@@ -34,28 +33,20 @@ def run_doctor(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("MODEL", nargs="?", help=f"Same as --model. Default: {DEFAULT_MODEL}.")
     parser.add_argument("--json", action="store_true", help="Print the findings as JSON.")
     settings, args = parse_command(parser, arguments, ServeSettings)
-    findings = examine(settings)
-    if not (_print_json if args.json else _print_text)(findings):
+    console, findings = Console(soft_wrap=True), []
+    for finding in examine(settings):
+        findings.append(finding)
+        if not args.json:
+            console.print(_render(finding, console.width))
+    counts = Counter[str](finding.level for finding in findings)
+    if args.json:
+        report = {"ok": not counts["failure"], "findings": [asdict(each) for each in findings]}
+        print(json.dumps(report, indent=2))
+    else:
+        totals = ", ".join(pluralize(counts[level], level) for level in ("failure", "warning"))
+        console.print(Text(f"\n{totals}."))
+    if counts["failure"]:
         sys.exit(1)
-
-
-def _print_json(findings: Iterable[Finding]) -> bool:
-    """Returns True if no finding is a failure."""
-    listed = list(findings)
-    is_ok = all(finding.level != "failure" for finding in listed)
-    print(json.dumps({"ok": is_ok, "findings": [asdict(each) for each in listed]}, indent=2))
-    return is_ok
-
-
-def _print_text(findings: Iterable[Finding]) -> bool:
-    """Prints each finding as it arrives. Returns True if none is a failure."""
-    console, levels = Console(soft_wrap=True), Counter[str]()
-    for finding in findings:
-        console.print(_render(finding, console.width))
-        levels[finding.level] += 1
-    totals = ", ".join(pluralize(levels[level], level) for level in ("failure", "warning"))
-    console.print(Text(f"\n{totals}."))
-    return not levels["failure"]
 
 
 def _render(finding: Finding, width: int) -> Text:

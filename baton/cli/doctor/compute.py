@@ -82,12 +82,9 @@ def judge_compute(
     if computes and is_quantized and not uses_native:
         yield Finding("failure", "kernels", needs_native, "leave --kernels on auto")
     elif isinstance(native, ProbeFailure):
-        yield Finding(
-            "failure" if uses_native else "warning",
-            "kernels",
-            f"the native kernels did not finish their self-check ({native.reason})",
-            "install Baton again on this machine; until then, try --instruction-set portable",
-        )
+        message = f"the native kernels did not finish their self-check ({native.reason})"
+        remedy = "install Baton again on this machine; until then, try --instruction-set portable"
+        yield Finding("failure" if uses_native else "warning", "kernels", message, remedy)
     elif is_missing:
         level: Level = "warning"
         message, remedy = native.problem, _REBUILD

@@ -38,12 +38,9 @@ class HostInfo:
 def check_python() -> Iterator[Finding]:
     python = f"Python {platform.python_version()} at {sys.executable}"
     if isinstance(outcome := run_isolated(_import_services), ProbeFailure):
-        yield Finding(
-            "failure",
-            "python",
-            f"{python} cannot load Baton's libraries ({outcome.reason})",
-            "run `pip check`, or install Baton again in a new virtual environment",
-        )
+        message = f"{python} cannot load Baton's libraries ({outcome.reason})"
+        remedy = "run `pip check`, or install Baton again in a new virtual environment"
+        yield Finding("failure", "python", message, remedy)
     else:
         yield Finding("ok", "python", f"{python} loads Baton {__version__} and its libraries")
 
@@ -85,11 +82,8 @@ def judge_host(settings: ServeSettings, host: HostInfo) -> Iterator[Finding]:
     summary = f"{pluralize(host.num_cores, 'core')} and {format_size(host.memory_bytes)} of memory"
     summary += f" for {pluralize(num_workers, 'worker')}"
     if num_threads > host.num_cores and settings.engine != "mock":
-        yield Finding(
-            "warning",
-            "machine",
-            f"{summary}, whose {num_threads} threads would wait for each other",
-            "lower --threads, --prefill or --decode, or give the container more cores",
-        )
+        message = f"{summary}, whose {num_threads} threads would wait for each other"
+        remedy = "lower --threads, --prefill or --decode, or give the container more cores"
+        yield Finding("warning", "machine", message, remedy)
     else:
         yield Finding("ok", "machine", summary)

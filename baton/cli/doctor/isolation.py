@@ -107,13 +107,13 @@ def run_isolated(function: Callable[[], _T], timeout_s: float = _TIMEOUT_S) -> _
 
 
 def check_isolated(
-    name: str, check: Callable[[], list[Finding]], problem: str, remedy: str
+    name: str, check: Callable[[], Finding | list[Finding]], problem: str, remedy: str
 ) -> list[Finding]:
     """Runs a whole check in a subprocess. If that fails, `problem` and `remedy` are the finding."""
     found = run_isolated(check)
     if isinstance(found, ProbeFailure):
         return [Finding("failure", name, f"{problem} ({found.reason})", remedy)]
-    return found
+    return found if isinstance(found, list) else [found]
 
 
 def answer() -> None:

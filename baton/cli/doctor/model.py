@@ -6,6 +6,7 @@ shape and type is checked against the config. The KV pool is sized by the worker
 total counts weights and full pools, but not the processes' own memory or --host-cache-size.
 """
 
+import asyncio
 import errno
 import shutil
 from collections.abc import Iterator
@@ -24,23 +25,18 @@ from baton.engine.ranks.topology import Topology
 from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import INT8
 from baton.kernels.spec import DTYPES
-from baton.runtime.errors import ModelError, SetupError
+from baton.runtime.errors import ModelError, SetupError, Unavailable
 from baton.runtime.host import resources
 from baton.runtime.host.registry import MemoryBudget
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles, find_model, is_on_disk, measure_on_hub
 from baton.runtime.model_files.text_files import load_text_files
-from baton.runtime.settings.commands import (
-    EncoderSettings,
-    KvWorkerSettings,
-    LLMSettings,
-    ServeSettings,
-)
-from baton.runtime.settings.engine import EngineSection
+from baton.runtime.settings.commands import EncoderSettings, KvWorkerSettings, ServeSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
 from baton.supervisor.placement import share_memory
 from baton.task_worker.encoders.loading import examine_encoder
 
+_FIX_FILE = "fix that file, or download it again"
 _DISK_ERRORS = (errno.EACCES, errno.EDQUOT, errno.ENOSPC, errno.ENOTDIR, errno.EROFS)
 
 
@@ -60,26 +56,24 @@ class HostCapacity:
 
 
 def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
+    worker = KvWorkerSettings.take_from(settings, model=model)
+    if settings.uses_external_engine:
+        return [examine_external_engine(worker)]
     try:
         files = find_model(model, settings.revision, weights=False)
         if is_encoder(files):
             require_stated_task(files)
             return [judge_encoder(settings)]
         architecture = read_architecture(files)
-        layout, topology = (
-            plan_layout(settings, architecture.spec),
-            Topology.of(KvWorkerSettings.take_from(settings)),
-        )
+        layout, topology = (plan_layout(settings, architecture.spec), Topology.of(worker))
         topology.check(architecture.spec, layout)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
-        weight_bytes, download_bytes = _weight_sizes(settings, model, files, architecture)
+        weight_bytes, download_bytes = _weight_sizes(worker, model, files, architecture)
     except SetupError as error:
         if model == DEFAULT_MODEL and not settings.model and _is_hub_unreachable(error):
             message = f"the hub is unreachable, so the default model, {model}, is not checked"
             return [Finding("note", "model", f"{message}; `baton doctor FOLDER` checks your own")]
-        return [
-            failure_from_error("model", error, default_remedy="fix that file, or download it again")
-        ]
+        return [failure_from_error("model", error, _FIX_FILE)]
     findings = [Finding("ok", "model", f"{model} is supported")]
     if not text_files.chat_template:
         message = "it has no chat template, so only completions work"
@@ -97,9 +91,7 @@ def judge_encoder(settings: EncoderSettings) -> Finding:
     try:
         spec, _ = examine_encoder(settings)
     except SetupError as error:
-        return failure_from_error(
-            "model", error, default_remedy="fix that file, or download it again"
-        )
+        return failure_from_error("model", error, _FIX_FILE)
     kind = "a reranker" if spec.card.task == "rerank" else "an embedding model"
     message = (
         f"{settings.model} is supported, as {kind} for up to {spec.max_tokens:,} tokens, "
@@ -114,7 +106,7 @@ def _is_hub_unreachable(error: SetupError) -> bool:
 
 
 def _weight_sizes(
-    settings: LLMSettings, model: str, files: ModelFiles, architecture: Architecture
+    settings: KvWorkerSettings, model: str, files: ModelFiles, architecture: Architecture
 ) -> tuple[int, int]:
     """Returns the bytes that the weights take in memory, and the bytes still to download."""
     if settings.engine == "mock":
@@ -126,19 +118,14 @@ def _weight_sizes(
             raise
         if not (hub := measure_on_hub(model, settings.revision)).missing_bytes:
             raise
-        return _estimate_weight_bytes(settings, architecture, hub.file_bytes), hub.missing_bytes
+        # The weights are not downloaded, so their size is estimated from the config and the hub.
+        num_bytes, is_float = hub.file_bytes, not architecture.quant_method
+        if settings.quantization == "int8" and is_float:
+            num_bytes = round(architecture.num_weights * INT8.bytes_per_weight)
+        elif settings.dtype == "float32" or (settings.dtype != "auto" and is_float):
+            num_bytes = architecture.num_weights * DTYPES[settings.dtype].itemsize
+        return num_bytes, hub.missing_bytes
     return architecture.weights(checkpoint).num_bytes(quantization_of(settings)), 0
-
-
-def _estimate_weight_bytes(
-    settings: EngineSection, architecture: Architecture, file_bytes: int
-) -> int:
-    """Estimates the size of weights that are not downloaded, from the config and file sizes."""
-    if settings.quantization == "int8" and not architecture.quant_method:
-        return round(architecture.num_weights * INT8.bytes_per_weight)
-    if settings.dtype == "float32" or (settings.dtype != "auto" and not architecture.quant_method):
-        return architecture.num_weights * DTYPES[settings.dtype].itemsize
-    return file_bytes
 
 
 def judge_fit(settings: ServeSettings, needs: ModelNeeds, host: HostCapacity) -> Iterator[Finding]:
@@ -165,7 +152,7 @@ def _judge_memory(settings: ServeSettings, needs: ModelNeeds, host: HostCapacity
         num_blocks = count_blocks(each, layout, needs.max_positions, weight_bytes, budget)
         capacity = capacity_of(each, needs.max_positions, num_blocks)
     except SetupError as error:
-        return failure_from_error("fit", error, default_remedy="raise it, or leave it unset")
+        return failure_from_error("fit", error, "raise it, or leave it unset")
     num_workers = settings.prefill + settings.decode
     pool_bytes = capacity.num_blocks * layout.block_bytes
     total_bytes = num_workers * (weight_bytes + pool_bytes)
@@ -183,3 +170,30 @@ def _judge_memory(settings: ServeSettings, needs: ModelNeeds, host: HostCapacity
         return Finding("warning", "fit", message, f"stop other programs, or {shrink}")
     longest = f"the longest sequence is {capacity.max_model_len:,} ({capacity.limited_by})"
     return Finding("ok", "fit", f"{message}; {longest}")
+
+
+def examine_external_engine(settings: KvWorkerSettings) -> Finding:
+    """Checks that a vLLM or llama.cpp server is usable, without generating anything."""
+    try:
+        return asyncio.run(_examine_server(settings))
+    except SetupError as error:
+        return failure_from_error("model", error, "check --model and --engine-url")
+
+
+async def _examine_server(settings: KvWorkerSettings) -> Finding:
+    from baton.worker.adapters.connect import connect_engine, load_expected_model
+    from baton.worker.adapters.engine_supervisor import parse_command
+    from baton.worker.adapters.server import Server
+
+    expected = load_expected_model(settings, "decode")
+    if not (url := settings.engine_url):
+        parse_command(settings.engine_command or "")
+        return Finding("note", "model", f"{expected.source} has a tokenizer; no server was started")
+    async with Server(url, settings.engine_api_key) as server:
+        try:
+            info = (await connect_engine(server, expected, settings, "decode")).info
+        except Unavailable as error:
+            problem = f"there is no healthy server at {url} ({error})"
+            return Finding("failure", "model", problem, "start it")
+    message = f"{url} serves {expected.source}, for up to {info.max_model_len:,} tokens"
+    return Finding("ok", "model", message)

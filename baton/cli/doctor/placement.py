@@ -17,7 +17,7 @@ def examine_placement(settings: ServeSettings) -> list[Finding]:
     try:
         placement = place_workers(settings)
     except SetupError as error:
-        return [failure_from_error("device", error, default_remedy="leave --device on auto")]
+        return [failure_from_error("device", error, "leave --device on auto")]
     findings = [Finding("note", "device", placement.note)] if placement.note else []
     if not placement.workers[0][1].device.startswith("cuda"):
         return [Finding("ok", "device", "workers would compute on the CPU")]

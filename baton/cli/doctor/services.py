@@ -1,7 +1,8 @@
-"""Checks etcd and NATS if they are configured, and otherwise that discovery's folder is writable.
+"""Checks how services reach each other: etcd, NATS or the discovery folder, and TLS credentials.
 
-It connects to each address with the user's credentials, which it never shows. It writes nothing to
-etcd or NATS, so write permission is not checked.
+It connects to each etcd and NATS address with the user's credentials, which it never shows. It
+writes nothing there, so write permission is not checked. No Baton service is contacted, so a
+--cluster-secret that differs from theirs goes unnoticed.
 """
 
 import asyncio
@@ -12,8 +13,12 @@ from functools import partial
 
 from baton.cli.doctor.finding import Finding, failure_from_error, pluralize
 from baton.cli.doctor.isolation import check_isolated, nearest_existing
+from baton.frontend.http.tls import load_tls
 from baton.runtime.errors import SetupError
+from baton.runtime.rpc.trust import Trust, Untrusted
 from baton.runtime.settings.cluster import DiscoverySection
+from baton.runtime.settings.commands import ServeSettings
+from baton.runtime.settings.frontend import AccessSection
 from baton.runtime.settings.options import OPTIONS
 
 
@@ -59,9 +64,7 @@ def _try_addresses(check: str, settings: DiscoverySection, key: str) -> list[Fin
         try:
             return Finding("ok", check, await connect(settings.replace(**{key: addresses})))
         except SetupError as error:
-            return failure_from_error(
-                check, error, default_remedy=f"correct {OPTIONS[key].flag} and its options"
-            )
+            return failure_from_error(check, error, f"correct {OPTIONS[key].flag} and its options")
 
     async def attempt_all(addresses: tuple[str, ...]) -> list[Finding]:
         together = await attempt(*addresses)
@@ -88,3 +91,36 @@ async def _connect_nats(settings: DiscoverySection) -> str:
     connection = NatsConnection(settings.nats_server)
     async with connection.opened():
         return f"{connection.name} accepts the connection"  # The name has no credentials.
+
+
+def check_trust(settings: ServeSettings) -> Iterator[Finding]:
+    try:
+        trust = Trust.given_in(settings) or Trust()  # The doctor must not create a secret.
+        if settings.router_endpoint:
+            trust.check_peer(settings.router_endpoint)
+    except (SetupError, Untrusted) as error:
+        yield failure_from_error("trust", error, "correct the --cluster-* flags")
+        return
+    if trust.identity:
+        source = "--cluster-secret" if settings.cluster_secret else "--cluster-ca-file"
+        yield Finding("ok", "trust", f"services use mutual TLS, under {source}")
+    elif not trust.is_local:
+        message = "anyone who can reach a worker or router may use it, and nothing is encrypted"
+        yield Finding("warning", "trust", message, "replace --cluster-trust with --cluster-secret")
+    else:
+        message = (
+            "workers and routers stay on loopback, under mutual TLS with a secret made for "
+            "this user; other addresses need a --cluster-secret"
+        )
+        yield Finding("note", "trust", message)
+    if settings.kv_transport == "ucx":
+        message = "UCX may open TCP ports, which authenticate nobody"
+        yield Finding("warning", "trust", message, "use --kv-transport auto, which opens none")
+
+
+def check_https(settings: AccessSection) -> Iterator[Finding]:
+    try:
+        if load_tls(settings):
+            yield Finding("ok", "https", f"the API speaks TLS, with {settings.ssl_certfile}")
+    except SetupError as error:
+        yield failure_from_error("https", error, "correct the --ssl-* flags")

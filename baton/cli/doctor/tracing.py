@@ -5,26 +5,23 @@ A wrong variable is a failure, and a silent collector a warning. No span is sent
 
 import os
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 from baton.cli.doctor.finding import Finding
-from baton.cli.doctor.isolation import ProbeFailure, run_isolated
+from baton.cli.doctor.isolation import check_isolated
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.network import join_address
 
 _CONNECT_TIMEOUT_S = 3.0
 
 
-def check_tracing() -> Iterator[Finding]:
+def check_tracing() -> list[Finding]:
     if not any(name.startswith("OTEL_") for name in os.environ):
-        return
-    finding = run_isolated(_try_tracer)
-    if isinstance(finding, ProbeFailure):
-        remedy = "check the OTEL_* variables, and that Baton's libraries load"
-        finding = Finding("failure", "tracing", f"the exporter failed ({finding.reason})", remedy)
-    yield finding
+        return []
+    remedy = "check the OTEL_* variables, and that Baton's libraries load"
+    return check_isolated("tracing", _try_tracer, "the exporter failed", remedy)
 
 
 def _try_tracer() -> Finding:

@@ -164,22 +164,17 @@ def _judge_port(port: RdmaPort, ucx: UcxInfo | None, has_rdma: bool) -> Finding:
 
 
 def _judge_shm(free_bytes: int | None, num_workers: int, is_used: bool) -> Finding:
-    state = (
-        "is missing or not writable"
-        if free_bytes is None
-        else f"has {format_size(free_bytes)} free"
-    )
+    state = "is missing or not writable"
+    if free_bytes is not None:
+        state = f"has {format_size(free_bytes)} free"
     needed = num_workers * _SHM_BYTES_PER_WORKER
     if not is_used:
         return Finding("note", "shm", f"/dev/shm {state}; only UCX uses it")
     if (free_bytes or 0) >= needed:
         return Finding("ok", "shm", f"/dev/shm {state}")
-    return Finding(
-        "warning",
-        "shm",
-        f"/dev/shm {state}, and UCX would take {format_size(needed)} for these workers",
-        "mount a larger tmpfs there; start a container with --shm-size 1g",
-    )
+    message = f"/dev/shm {state}, and UCX would take {format_size(needed)} for these workers"
+    remedy = "mount a larger tmpfs there; start a container with --shm-size 1g"
+    return Finding("warning", "shm", message, remedy)
 
 
 def _judge_memlock(lockable_bytes: int | None, matters: bool) -> Finding:

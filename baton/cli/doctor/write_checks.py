@@ -32,7 +32,7 @@ def check_port(settings: FrontendSettings) -> Iterator[Finding]:
             )
             yield Finding("failure", "port", f"{where} is already in use", remedy)
         else:
-            yield failure_from_error("port", error, default_remedy="check --host and --http-port")
+            yield failure_from_error("port", error, "check --host and --http-port")
     else:
         yield Finding("ok", "port", f"the API can listen on {where}")
 
