@@ -221,4 +221,4 @@ def test_other_mistakes_are_one_line(tiny_model):
     assert "is given with --model" in refusal("decode-worker", tiny_model)
     assert "--router-mode is 'best'" in refusal("frontend", "--router-mode", "best")
     broken = "--chat-template", "{% if %}"
-    assert "chat template is wrong" in refusal("serve", tiny_model, "--port", 0, *broken)
+    assert "template has a syntax error" in refusal("serve", tiny_model, "--port", 0, *broken)
