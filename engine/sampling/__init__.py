@@ -3,7 +3,7 @@
 To add a sampler option, follow `min_p` through these files:
 
 1. `Sampling` in `runtime/requests.py`, and the message of that name in `protos/worker.proto`.
-2. `frontend/api/fields.py` for HTTP, and `baton/sampling_params.py` for the Python API.
+2. `frontend/api/body.py` for HTTP, and `baton/sampling_params.py` for the Python API.
 3. `sampler.py`. An option that edits logits, like a penalty, ends there. One that keeps state
    between tokens, like `min_tokens`, goes in `logits_processor.py`.
 4. An option that filters tokens, like `min_p`, goes on to `RowSampling` in `kernels/sampling.py`,
