@@ -13,10 +13,9 @@ import grpc
 
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import ReceiveBuffer
-from baton.engine.ranks.rank_group import RankGroup, Split
-from baton.kvtransfer.chunks import read_timeout_s
+from baton.engine.ranks.rank_group import Split
 from baton.kvtransfer.plan import plan_copy
-from baton.kvtransfer.transport import Transport
+from baton.kvtransfer.transport import Transport, read_timeout_s
 from baton.protos import worker_pb2 as pb
 from baton.protos.worker_pb2_grpc import KvTransferStub
 from baton.runtime.cards import Peer, WorkerId
@@ -147,7 +146,10 @@ class KvReceiver:
         if not 0 < len(chunk.blocks) == len(targets):
             raise KvFetchError(f"it sent {len(chunk.blocks)} blocks, which were not requested")
         layout, endpoints, reads = ranks.layout, [offer.endpoint, *offer.other_endpoints], []
-        plan = plan_copy(layout, chunk.blocks, targets, _split_of(offer, ranks), ranks.split)
+        split = wire.record(Split, offer.split) if offer.HasField("split") else Split()
+        if split.num_ranks != len(endpoints) or not layout.can_split(split):
+            raise KvFetchError(f"its parallel layout, {split}, does not fit this model's KV blocks")
+        plan = plan_copy(layout, chunk.blocks, targets, split, ranks.split)
         for (sender_rank, own_rank), ranges in plan.items():
             if own_rank == 0:
                 reads.append(self.transports[offer.transport].read(endpoints[sender_rank], ranges))
@@ -163,14 +165,6 @@ class KvReceiver:
             raise TransferError(problem) from None
         if error := next(filter(None, outcomes), None):
             raise TransferError(str(error) or "the read was cancelled") from error
-
-
-def _split_of(offer: pb.Offer, ranks: RankGroup) -> Split:
-    sizes = offer.split.tensor, offer.split.pipeline, offer.split.copies
-    split = Split(*sizes) if offer.HasField("split") else Split()
-    if split.num_ranks != 1 + len(offer.other_endpoints) or not ranks.layout.can_split(split):
-        raise KvFetchError(f"its parallel layout, {split}, does not fit this model's KV blocks")
-    return split
 
 
 def _trace_reads(result: FetchResult, sender: Peer) -> None:

@@ -1,14 +1,7 @@
 """Opens the transports that `--kv-transport` asks for.
 
-With `auto`, each pair of workers uses the first of these that connects them:
-
-- UCX over shared memory or CUDA IPC, between one user's workers on one host. Containers must share
-  their IPC and PID namespaces.
-- UCX over RDMA, if both workers have a device in /dev/infiniband.
-- Baton's own TCP transport, which is authenticated.
-
-`tcp` never loads UCX. `ucx` uses nothing else, and lets UCX open TCP ports of its own, which
-authenticate nobody. A read that fails over UCX is repeated over TCP by `KvReceiver`.
+`auto` opens UCX, for shared memory and RDMA, and Baton's own TCP as the fallback. `tcp` never loads
+UCX. `ucx` uses nothing else, and lets UCX open TCP ports of its own, which authenticate nobody.
 """
 
 import logging

@@ -117,21 +117,16 @@ def open_disk_store(folder: Path, role: str) -> Iterator[DiskStore]:
                 "give a --disk-cache-dir that this user can write"
             ) from error
         try:
-            if _try_lock(lock):
-                yield DiskStore(slot)
-                return
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            continue  # Another worker has this slot.
+        except OSError as error:
+            raise SettingsError("--disk-cache-dir must be on a disk that has file locks") from error
+        else:
+            yield DiskStore(slot)
+            return
         finally:
             os.close(lock)
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        raise SettingsError("--disk-cache-dir must be on a disk that has file locks") from error
-    return True
 
 
 def _header(block_hash: BlockHash, block: memoryview) -> bytes:

@@ -20,9 +20,7 @@ class ByteRange(NamedTuple):
     size: int
 
 
-class RankPair(NamedTuple):
-    theirs: int  # The sender's rank.
-    ours: int  # The receiver's rank.
+RankPair = tuple[int, int]  # The sender's rank, and the receiver's rank that reads from it.
 
 
 def plan_copy(
@@ -35,18 +33,12 @@ def plan_copy(
     """The ranges that copy each source block to its target. Adjacent ranges are merged."""
     plan: dict[RankPair, list[ByteRange]] = defaultdict(list)
     for source, target in zip(sources, targets, strict=True):
-        (their_index, their_copy), (our_index, our_copy) = (
-            divmod(source, theirs.copies),
-            divmod(target, ours.copies),
-        )
-        for pair, their_size, our_size, byte_range in _ranges_in_block(
-            layout, theirs, their_copy, ours, our_copy
-        ):
-            offsets = (
-                their_index * their_size + byte_range.source,
-                our_index * our_size + byte_range.target,
-            )
-            _append_merged(plan[pair], ByteRange(*offsets, byte_range.size))
+        their_index, their_copy = divmod(source, theirs.copies)
+        our_index, our_copy = divmod(target, ours.copies)
+        in_block = _ranges_in_block(layout, theirs, their_copy, ours, our_copy)
+        for pair, their_size, our_size, (there, here, size) in in_block:
+            offsets = their_index * their_size + there, our_index * our_size + here
+            _append_merged(plan[pair], ByteRange(*offsets, size))
     return dict(plan)
 
 
@@ -63,16 +55,14 @@ def _ranges_in_block(
         wanted = product(ours.layers(pp_rank, num_layers), ours.heads(tp_rank, num_heads))
         for index, (layer, head) in enumerate(wanted):
             holder = RankCoords(stages[layer], their_copy, head * theirs.tensor // num_heads)
-            layers, heads = (
-                theirs.layers(holder.pp_rank, num_layers),
-                theirs.heads(holder.tp_rank, num_heads),
-            )
+            layers = theirs.layers(holder.pp_rank, num_layers)
+            heads = theirs.heads(holder.tp_rank, num_heads)
             found = layers.index(layer) * len(heads) + heads.index(head)
             byte_range = ByteRange(found * head_bytes, index * head_bytes, head_bytes)
             _append_merged(by_ranks[holder, RankCoords(pp_rank, our_copy, tp_rank)], byte_range)
     return [
         (
-            RankPair(theirs.rank(holder), ours.rank(reader)),
+            (theirs.rank(holder), ours.rank(reader)),
             layout.shard(theirs, holder).block_bytes,
             layout.shard(ours, reader).block_bytes,
             byte_range,

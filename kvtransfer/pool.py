@@ -48,7 +48,5 @@ def pool_of(memory: Any) -> Pool:
 
 def split_for_staging(offset: int, size: int) -> Iterator[tuple[int, int]]:
     """Splits a range into (offset, size) parts, to limit the pinned memory that a copy needs."""
-    return (
-        (at, min(STAGING_BYTES, offset + size - at))
-        for at in range(offset, offset + size, STAGING_BYTES)
-    )
+    for at in range(offset, offset + size, STAGING_BYTES):
+        yield at, min(STAGING_BYTES, offset + size - at)

@@ -42,9 +42,8 @@ class TcpTransport:
         self._tls = identity.context(is_server=False) if identity else None
         self._peer_name = identity.peer_name if identity else None
         self._server = _Server(pool, host, identity.context(is_server=True) if identity else None)
-        self.endpoint = json.dumps(
-            [advertise_host, self._server.port, self._server.key.hex()]
-        ).encode()
+        endpoint = advertise_host, self._server.port, self._server.key.hex()
+        self.endpoint = json.dumps(endpoint).encode()
         self._readers = ThreadPoolExecutor(_MAX_READS, "tcp-read")
         self._lock = threading.Lock()
         # Connections kept for reuse, each with its endpoint and the time of its last read.

@@ -169,11 +169,9 @@ class UcxTransport:
         self._peers[read.endpoint] = name
         ours = [local.describe(each.target, each.size) for each in ranges]
         theirs = [remote.describe(each.source, each.size) for each in ranges]
-        sides = (
-            nixl.nixlXferDList(local.kind(nixl), ours),
-            nixl.nixlXferDList(remote.kind(nixl), theirs),
-        )
-        return int(self._agent.createXferReq(nixl.NIXL_READ, *sides, name, b"", []))
+        target = nixl.nixlXferDList(local.kind(nixl), ours)
+        source = nixl.nixlXferDList(remote.kind(nixl), theirs)
+        return int(self._agent.createXferReq(nixl.NIXL_READ, target, source, name, b"", []))
 
     def _forget_peers(self, busy: set[bytes]) -> None:
         """Drops the peers whose reads failed, and the oldest ones beyond `_MAX_PEERS`.

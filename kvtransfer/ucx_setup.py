@@ -11,7 +11,7 @@ With `--kv-transport ucx`, UCX also listens on TCP, on the interface of `--host`
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -41,8 +41,14 @@ def ucx_environment(host: str, allows_tcp: bool) -> Iterator[None]:
         if (interface := interface_of(host)) is None:
             raise UcxUnavailable(f"no network interface has the address {host}")
         changes["UCX_NET_DEVICES"] = ",".join([interface, *rdma_ports()])
-    with _environment(changes):
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
         yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def private_transports(wanted: str) -> str:
@@ -78,17 +84,3 @@ def rdma_ports() -> list[str]:
 def has_rdma() -> bool:
     """Looks in /dev, since /sys shows a container even the adapters that it cannot use."""
     return any(Path("/dev/infiniband").glob("uverbs*"))
-
-
-@contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -11,8 +11,7 @@ from dataclasses import asdict, dataclass
 
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import KvLease
-from baton.kvtransfer.chunks import max_blocks_per_chunk, read_timeout_s
-from baton.kvtransfer.transport import Transport
+from baton.kvtransfer.transport import Transport, max_blocks_per_chunk, read_timeout_s
 from baton.protos import worker_pb2 as pb
 from baton.runtime.errors import KvFetchError
 from baton.runtime.rpc import heartbeats

@@ -8,6 +8,7 @@ step. When the stream ends, its requests are cancelled.
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,7 +17,6 @@ from baton.runtime.cards import Status, WorkerId
 from baton.runtime.errors import BatonError, RequestError, one_line
 from baton.runtime.requests import Emit, Output
 from baton.runtime.rpc import heartbeats, wire
-from baton.runtime.rpc.outbox import Outbox
 from baton.runtime.rpc.server import RpcContext, ignore_disconnect, require_worker_id
 from baton.runtime.tasks import race
 from baton.runtime.telemetry.tracing import Tracer, mark_failed
@@ -77,13 +77,18 @@ class _Stream:
     def __init__(self, streams: FrontendStreams, handler: RequestHandler, span_name: str) -> None:
         self.drain_complete = asyncio.Event()
         self._streams, self._handler, self._span_name = streams, handler, span_name
-        self._outbox: Outbox[Output] = Outbox()
+        self._unsent_outputs: list[Output] = []
         self._unsent_status: pb.Status | None = None
+        self._has_unsent = asyncio.Event()
         self._requests: dict[str, asyncio.Task[None]] = {}
 
     def send_status(self, status: Status) -> None:
         self._unsent_status = wire.status_to_wire(status)
-        self._outbox.wake()
+        self._has_unsent.set()
+
+    def _emit(self, output: Output) -> None:
+        self._unsent_outputs.append(output)
+        self._has_unsent.set()
 
     async def read_commands(self, commands: AsyncIterator[pb.Commands]) -> None:
         async with asyncio.TaskGroup() as group:
@@ -104,26 +109,30 @@ class _Stream:
     async def write_outputs(self, context: RpcContext) -> None:
         """With nothing to send for `HEARTBEAT_S`, it sends an empty message as a heartbeat."""
         while True:
-            outputs = await self._outbox.take(heartbeats.HEARTBEAT_S)
-            status, self._unsent_status = self._unsent_status, None
-            await context.write(
-                pb.Outputs(outputs=map(wire.output_to_wire, outputs), status=status)
-            )
+            if not self._has_unsent.is_set():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(heartbeats.HEARTBEAT_S):
+                        await self._has_unsent.wait()
+            outputs = map(wire.output_to_wire, self._unsent_outputs)
+            message = pb.Outputs(outputs=outputs, status=self._unsent_status)
+            self._unsent_outputs, self._unsent_status = [], None
+            self._has_unsent.clear()
+            await context.write(message)
 
     async def _serve(self, start: pb.Start) -> None:
         streams, request = self._streams, start.request
         if start.wants_ack:
-            self._outbox.put(Output(request.id))
+            self._emit(Output(request.id))
         with streams.tracer.serving(self._span_name, request.id, start.trace) as span:
             span.set_attribute("baton.worker.id", streams.worker_id)
             try:
-                await self._handler.start(start, self._outbox.put)
+                await self._handler.start(start, self._emit)
             except Exception as error:  # No error may end the frontend's other requests.
                 if not isinstance(error, BatonError):
                     log.exception("the request failed")
                 mark_failed(span, error)
                 is_refusal = isinstance(error, RequestError)
-                self._outbox.put(Output(request.id, error=one_line(error), is_refusal=is_refusal))
+                self._emit(Output(request.id, error=one_line(error), is_refusal=is_refusal))
             finally:
                 self._requests.pop(request.id, None)
 

@@ -14,7 +14,7 @@ from baton.runtime.events.reports import Report, WorkerLoad
 from baton.runtime.timing import now_ms
 from baton.worker.tier import Tier
 
-_STEADY_GAP_S = 0.25  # Between reports while the same requests are only decoding.
+_STEADY_GAP_MS = 250  # Between reports while the same requests are only decoding.
 # A long prefill queue is costly to report and changes little in a step, so each entry adds a delay.
 _GAP_PER_QUEUED_S = 0.0002
 _MAX_GAP_S = 1.0  # An idle worker reports too, or the loss of its last report would go unnoticed.
@@ -32,7 +32,7 @@ class Reporter:
     async def run(self) -> NoReturn:
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_MAX_GAP_S - self._since_last_report_s()):
+                async with asyncio.timeout(_MAX_GAP_S - (now_ms() - self._last_ms) / 1000):
                     await self._engine.notifier.wait()
             if self._should_report(self._engine.load()):
                 num_queued = len(self._publish().load.queue)
@@ -68,10 +68,7 @@ class Reporter:
         is_steady = load.streams == load.running == last.streams == last.running > 0 and not (
             load.waiting or load.queue or last.waiting or last.queue or self._arrivals
         )
-        return not is_steady or self._since_last_report_s() > _STEADY_GAP_S
-
-    def _since_last_report_s(self) -> float:
-        return (now_ms() - self._last_ms) / 1000
+        return not is_steady or now_ms() - self._last_ms > _STEADY_GAP_MS
 
     def _publish(self) -> Report:
         self._number += 1

@@ -1,7 +1,7 @@
 """The `Worker` gRPC service, which every worker runs: text files, reports, drains and roles."""
 
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast, get_args
 
 import grpc
@@ -13,12 +13,11 @@ from baton.runtime.model_files.text_files import TextFiles
 from baton.runtime.rpc import wire
 from baton.runtime.rpc.server import RpcContext, require_worker_id
 from baton.runtime.timing import now_ms
-from baton.worker.autoscaler_lease import AutoscalerLease
 from baton.worker.reporting import Reporter
 from baton.worker.status import WorkerStatus
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class WorkerService:
     worker_id: WorkerId
     text_files: TextFiles
@@ -26,7 +25,8 @@ class WorkerService:
     status: WorkerStatus
     drain: Drain
     has_fixed_role: bool = False
-    lease: AutoscalerLease = field(default_factory=AutoscalerLease)
+    _lease_holder: str = ""
+    _lease_expires_ms: float = 0.0
 
     async def Describe(self, request: pb.DescribeRequest, context: RpcContext) -> pb.TextFiles:
         await require_worker_id(context, self.worker_id)
@@ -46,11 +46,15 @@ class WorkerService:
         elif self.has_fixed_role:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "this worker's role is fixed")
         elif request.role in get_args(KvRole):
-            self.status.change_role(cast(KvRole, request.role))
+            self.status.set_role(cast(KvRole, request.role))
         else:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "there is no such role")
         return wire.status_to_wire(self.status.status)
 
     async def Claim(self, claim: pb.AutoscalerLease, context: RpcContext) -> pb.AutoscalerLease:
+        """Lets one autoscaler act. Those that call different frontends still share the workers."""
         await require_worker_id(context, self.worker_id)
-        return pb.AutoscalerLease(holder=self.lease.claim(claim.holder, claim.seconds, now_ms()))
+        if claim.holder == self._lease_holder or now_ms() >= self._lease_expires_ms:
+            self._lease_holder = claim.holder
+            self._lease_expires_ms = now_ms() + 1000 * claim.seconds
+        return pb.AutoscalerLease(holder=self._lease_holder)

@@ -33,16 +33,13 @@ class WorkerStatus:
         finally:
             self._listeners.remove(listener)
 
-    def change_role(self, role: Role) -> None:
-        self._update(role)
-
     def begin_draining(self) -> None:
         self._is_draining = True
-        self._update(self.status.role)
+        self.set_role(self.status.role)
 
     def note_stuck(self, is_stuck: bool) -> None:
         self._is_stuck = is_stuck
-        self._update(self.status.role)
+        self.set_role(self.status.role)
 
     async def fail_if_stuck(self) -> NoReturn:
         """Raises if the engine stays stuck for `GIVE_UP_S`, since only a restart can help."""
@@ -54,7 +51,8 @@ class WorkerStatus:
             except TimeoutError:
                 raise EngineError(f"the engine has been stuck for {GIVE_UP_S:g} s") from None
 
-    def _update(self, role: Role) -> None:
+    def set_role(self, role: Role) -> None:
+        """Sets the role, and tells the listeners if the status has changed."""
         draining = self._is_draining
         status = Status(role, "stuck" if self._is_stuck else "draining" if draining else "ready")
         if status != self.status:

@@ -16,9 +16,9 @@ from typing import NoReturn
 
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import ReceiveBuffer
-from baton.kvtransfer.chunks import max_blocks_per_chunk, read_timeout_s
 from baton.kvtransfer.pool import pool_of
 from baton.kvtransfer.store import BlockStore
+from baton.kvtransfer.transport import max_blocks_per_chunk, read_timeout_s
 from baton.runtime.blocks import BlockHash, CacheChanges
 from baton.runtime.events.reports import TierReport
 from baton.runtime.timing import now_ms

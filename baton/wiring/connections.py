@@ -7,15 +7,13 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
-from baton.runtime.cards import WorkerId
 from baton.runtime.discovery.file import FileDiscovery
 from baton.runtime.discovery.protocol import Discovery
 from baton.runtime.errors import SettingsError
 from baton.runtime.events.grpc_bus import GrpcEventBus
-from baton.runtime.events.reports import EventBus, ReportSource
+from baton.runtime.events.reports import EventBus
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.cluster import DiscoverySection
-from baton.runtime.tasks import in_background
 from baton.runtime.telemetry.tracing import Tracer
 
 
@@ -49,20 +47,6 @@ async def open_bus(settings: DiscoverySection, trust: Trust) -> AsyncIterator[Ev
 
     async with open_nats(settings.nats_server) as nats:
         yield FallbackBus(nats, GrpcEventBus(trust))
-
-
-@asynccontextmanager
-async def publish_reports(
-    settings: DiscoverySection, worker: WorkerId, source: ReportSource
-) -> AsyncIterator[None]:
-    """Publishes a worker's reports on NATS. Without NATS, routers call `Worker.Watch` instead."""
-    if not settings.nats_server:
-        yield
-        return
-    from baton.runtime.events.nats_bus import open_nats
-
-    async with open_nats(settings.nats_server) as nats, in_background(nats.publish(worker, source)):
-        yield
 
 
 def open_tracer(command: str) -> AbstractContextManager[Tracer]:

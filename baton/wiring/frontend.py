@@ -38,21 +38,11 @@ log = logging.getLogger(__name__)
 def prepare_frontend(
     settings: FrontendSettings, drain: Drain | None = None, listener: socket.socket | None = None
 ) -> AbstractAsyncContextManager[str]:
-    """Reads the model's text files, which blocks, and returns a context manager that serves.
-
-    The context manager yields the frontend's URL. Unless `listener` is given, it opens its own
-    port.
-    """
+    """Reads the model's text files, which blocks. The result serves, and yields its URL."""
     if settings.served_model_name and not settings.model:
         raise SettingsError("give --served-model-name to the workers, or add --model-path here")
-    return _serve(
-        settings,
-        Trust.of(settings),
-        load_tls(settings),
-        Catalog(settings),
-        drain or Drain(),
-        listener,
-    )
+    trust, tls, catalog = Trust.of(settings), load_tls(settings), Catalog(settings)
+    return _serve(settings, trust, tls, catalog, drain or Drain(), listener)
 
 
 @asynccontextmanager
@@ -66,29 +56,34 @@ async def _serve(
 ) -> AsyncIterator[str]:
     router = Router(settings.router, trusts_events=settings.kv_events_config.enable_kv_cache_events)
     async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
         listener = listener or listen(settings.host, settings.http_port, "--http-port")
         stack.enter_context(listener)
         tracer = stack.enter_context(open_tracer("frontend"))
-        discovery = await stack.enter_async_context(open_discovery(settings))
-        bus = await stack.enter_async_context(open_bus(settings, trust))
-        routing = await stack.enter_async_context(_routing(settings, router, trust))
+        discovery = await enter(open_discovery(settings))
+        bus = await enter(open_bus(settings, trust))
+        dependencies: dict[str, Dependency] = {"discovery": discovery}
+        if settings.nats_server:
+            dependencies["nats"] = bus
+
+        endpoint = settings.router_endpoint
+        embedded = EmbeddedRouting(router, "the fallback policy" if endpoint else "the policy")
+        await enter(in_background(reload_on_change(settings, embedded.set_policy)))
+        routing: Routing = embedded
+        if endpoint is not None:
+            remote = RemoteRouting(await enter(open_channel(endpoint, trust)), endpoint, embedded)
+            await enter(in_background(remote.watch()))
+            routing = dependencies["router"] = remote
 
         membership, recorder = Membership(catalog, router, discovery, bus, trust), None
         if trace := settings.record_trace:
             # A cluster that uses certificates, or is insecure, has no secret, so one is made.
             secret = settings.cluster_secret or (local_secret() if trust.is_local else new_secret())
             recorder = stack.enter_context(open_recorder(trace, secret, membership.members))
-        dependencies: dict[str, Dependency] = {"discovery": discovery}
-        if settings.nats_server:
-            dependencies["nats"] = bus
-        if isinstance(routing, RemoteRouting):
-            dependencies["router"] = routing
         health = Health(catalog, membership, drain, dependencies)
         dispatcher = Dispatcher(catalog, routing, Monitor(Metrics(health), recorder), settings)
         app = make_app(health, dispatcher, settings, tracer)
-        await stack.enter_async_context(
-            serving(app, listener, tls, membership.run(), drain, settings)
-        )
+        await enter(serving(app, listener, tls, membership.run(), drain, settings))
         address = join_address(settings.host, listener.getsockname()[1])
         url = f"{'https' if tls else 'http'}://{address}"
         where = "etcd" if settings.uses_etcd else settings.discovery_folder
@@ -100,19 +95,3 @@ async def _serve(
                 "there is no --api-key, so anyone who can reach this port may use the model"
             )
         yield url
-
-
-@asynccontextmanager
-async def _routing(
-    settings: FrontendSettings, router: Router, trust: Trust
-) -> AsyncIterator[Routing]:
-    address = settings.router_endpoint
-    embedded = EmbeddedRouting(router, "the fallback policy" if address else "the policy")
-    async with in_background(reload_on_change(settings, embedded.set_policy)):
-        if address is None:
-            yield embedded
-        else:
-            async with open_channel(address, trust) as channel:
-                remote = RemoteRouting(channel, address, fallback=embedded)
-                async with in_background(remote.watch()):
-                    yield remote

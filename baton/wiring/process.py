@@ -9,8 +9,8 @@ import resource
 import signal
 import sys
 import threading
-import time
 from contextlib import AbstractAsyncContextManager, suppress
+from typing import cast
 
 import uvloop
 
@@ -33,12 +33,6 @@ from baton.supervisor.channel import GRACE_S, STOP_SIGNAL, SupervisorChannel, in
 
 log = logging.getLogger(__name__)
 
-_WORKER_ROLES: dict[str, Role] = {
-    "prefill-worker": "prefill",
-    "decode-worker": "decode",
-    "embed-worker": "embed",
-}
-
 
 def run_service(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     command, settings = command_of(parser), parse_settings(parser, arguments)
@@ -46,30 +40,22 @@ def run_service(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     for name, meant in misspelt_variables(os.environ):
         log.warning("%s is not a setting, and is ignored; did you mean %s?", name, meant)
     supervisor, drain = SupervisorChannel.inherit(), Drain()
-    _raise_open_file_limit()
+    # Each client connection takes a file descriptor, and the usual soft limit is 1,024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports "unlimited", but refuses to set it.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     try:
-        uvloop.run(
-            _serve_until_stopped(_prepare(command, settings, drain, supervisor), drain, supervisor)
-        )
+        service = _prepare(command, settings, drain, supervisor)
+        uvloop.run(_serve_until_stopped(service, drain, supervisor))
     except BatonError as error:
         if not supervisor.report_failure(str(error)):
             raise
         sys.exit(1)
     finally:
         # Python joins its threads at exit, which would hang if the engine's thread is stuck.
-        threading.Thread(target=_force_exit, daemon=True).start()
-
-
-def _force_exit() -> None:
-    time.sleep(GRACE_S)
-    os._exit(1)
-
-
-def _raise_open_file_limit() -> None:
-    """Each client connection takes a file descriptor, and the usual soft limit is 1,024."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS reports "unlimited", but refuses to set it.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        force_exit = threading.Timer(GRACE_S, os._exit, [1])
+        force_exit.daemon = True
+        force_exit.start()
 
 
 def _prepare(
@@ -102,7 +88,7 @@ def _prepare(
         return prepare_follower_host(settings, drain)
     from baton.wiring.worker import prepare_worker
 
-    return prepare_worker(settings, _WORKER_ROLES[command], drain, supervisor)
+    return prepare_worker(settings, cast(Role, command.removesuffix("-worker")), drain, supervisor)
 
 
 async def _serve_until_stopped(

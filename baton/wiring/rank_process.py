@@ -5,7 +5,6 @@ come as JSON on standard input. The process exits when that closes, which means 
 gone.
 """
 
-import gc
 import os
 import socket
 import sys
@@ -16,6 +15,7 @@ from functools import partial
 from typing import NoReturn
 
 from baton.engine.ranks.control import Failed, RankChannel
+from baton.engine.ranks.follower import Follower
 from baton.engine.ranks.rendezvous import dial_rank_zero
 from baton.kernels.layout import BlockMemory
 from baton.kvtransfer.choice import open_transports
@@ -28,7 +28,6 @@ from baton.supervisor.channel import wake_when_orphaned
 
 
 def main() -> NoReturn:
-    gc.disable()  # Collections would take a sixth of the time to import torch.
     rank, *descriptors = map(int, sys.argv[1:])
     settings, channel = KvWorkerSettings.model_validate_json(sys.stdin.buffer.readline()), None
     wake_when_orphaned()
@@ -38,10 +37,6 @@ def main() -> NoReturn:
             channel = RankChannel(socket.socket(fileno=descriptors[0]), "rank 0")
         else:
             channel = dial_rank_zero(settings, rank)
-        from baton.engine.ranks.follower import Follower  # It imports torch, which is slow.
-
-        gc.freeze()
-        gc.enable()
         follower = Follower(settings, rank, channel)
         follower.serve(partial(_open_transports, ExitStack(), settings, follower.host))
     except Exception as error:

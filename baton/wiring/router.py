@@ -33,11 +33,8 @@ async def serve_router(settings: RouterServiceSettings) -> AsyncIterator[str]:
         bus = await enter(open_bus(settings, trust))
         server, port = bind_server(settings.host, settings.rpc_port, trust)
         add_RouterServicer_to_server(service, server)  # type: ignore[arg-type]
-        tasks = (
-            subscribe_to_workers(router, discovery, bus),
-            reload_on_change(settings, routing.set_policy),
-        )
-        await enter(in_background(*tasks))
+        await enter(in_background(subscribe_to_workers(router, discovery, bus)))
+        await enter(in_background(reload_on_change(settings, routing.set_policy)))
         await enter(run_server(server))
         address = join_address(settings.host, port)
         log.info("listening on %s; give frontends this as --router-endpoint", address)

@@ -19,14 +19,19 @@ def prepare_worker(
     worker = Worker(settings, role, drain or Drain(), supervisor or SupervisorChannel(None))
     # Each kind is imported only when it is used, because every import costs the process memory.
     if role == "embed":
+        from baton.task_worker.encoders.loading import load_encoder
         from baton.wiring.workers import embed
 
-        return worker.serve(embed.prepare(worker, settings))
+        return worker.serve(embed.run(worker, load_encoder(settings)))
     assert isinstance(settings, KvWorkerSettings)
     if settings.uses_external_engine:
         from baton.wiring.workers import external
+        from baton.worker.adapters.connect import load_expected_model
 
-        return worker.serve(external.prepare(worker, settings))
+        return worker.serve(external.run(worker, settings, load_expected_model(settings, role)))
+    from baton.engine.loading.loader import load_engine
     from baton.wiring.workers import builtin
 
-    return worker.serve(builtin.prepare(worker, settings))
+    loaded = load_engine(settings, worker.supervisor.report_progress)
+    loaded.engine.ranks.open_transports()
+    return worker.serve(builtin.run(worker, settings, loaded))

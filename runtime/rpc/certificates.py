@@ -26,6 +26,7 @@ _P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 # protect nothing, and would make clocks matter.
 _VALIDITY = datetime(1960, 1, 1, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
 _PEM, _PKCS8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+_UNENCRYPTED = serialization.NoEncryption()
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +89,7 @@ def derive_identity(secret: str) -> Identity:
         builder.sign(signer, hashes.SHA256()).public_bytes(_PEM)
         for builder in (_certificate_builder(_AUTHORITY_NAME, signer, signer), member)
     )
-    plain_key = key.private_bytes(_PEM, _PKCS8, serialization.NoEncryption())
-    return Identity(authority, chain, plain_key, _MEMBER_NAME)
+    return Identity(authority, chain, key.private_bytes(_PEM, _PKCS8, _UNENCRYPTED), _MEMBER_NAME)
 
 
 def _certificate_builder(
@@ -119,9 +119,7 @@ def read_identity(ca_file: Path, cert_file: Path, key_file: Path) -> Identity:
             f"{key_file} is not the key of {cert_file}; "
             "give --cluster-cert-file and --cluster-key-file as a pair"
         )
-    identity = Identity(
-        authority, chain, key.private_bytes(_PEM, _PKCS8, serialization.NoEncryption())
-    )
+    identity = Identity(authority, chain, key.private_bytes(_PEM, _PKCS8, _UNENCRYPTED))
     try:
         _check_handshake(identity)
     except ssl.SSLError as error:

@@ -10,11 +10,18 @@ import grpc
 
 from baton.runtime.cards import Peer
 from baton.runtime.errors import BatonError
-from baton.runtime.rpc.options import MESSAGE_SIZE_OPTIONS, WORKER_ID_HEADER
 from baton.runtime.rpc.trust import LOOPBACK_ONLY, Trust
 from baton.runtime.tasks import keep_cancellation
 
+# Every call to a worker names that worker in this header. A new process that has taken over a
+# dead worker's port can then refuse calls that were meant for the dead one.
+WORKER_ID_HEADER = "baton-worker-id"
 _IDLE_CHANNEL_S = 30.0
+_MAX_MESSAGE_BYTES = 256 << 20  # Tokenizers and cache snapshots are far above gRPC's 4 MiB.
+MESSAGE_SIZE_OPTIONS = [
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+]
 _CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     *MESSAGE_SIZE_OPTIONS,
     ("grpc.enable_http_proxy", 0),  # Prompts must never go through an `http_proxy`.

@@ -9,7 +9,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from baton.runtime.cards import WorkerId
 from baton.runtime.host.network import join_address, listen
-from baton.runtime.rpc.options import MESSAGE_SIZE_OPTIONS, WORKER_ID_HEADER
+from baton.runtime.rpc.client import MESSAGE_SIZE_OPTIONS, WORKER_ID_HEADER
 from baton.runtime.rpc.trust import Trust
 
 _SERVER_OPTIONS = [

@@ -5,15 +5,13 @@ That secret is accepted only on loopback.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from baton.runtime.errors import SettingsError, Unavailable
 from baton.runtime.host.local_secret import local_secret
 from baton.runtime.host.network import is_loopback
+from baton.runtime.rpc.certificates import Identity, derive_identity, read_identity
 from baton.runtime.settings.cluster import TrustSection
-
-if TYPE_CHECKING:
-    from baton.runtime.rpc.certificates import Identity
 
 _REMEDY = (
     "give every service the same --cluster-secret (or --cluster-ca-file, --cluster-cert-file and "
@@ -27,7 +25,7 @@ class Untrusted(Unavailable):
 
 @dataclass(frozen=True, slots=True)
 class Trust:
-    identity: "Identity | None" = None  # If set, every connection uses mutual TLS.
+    identity: Identity | None = None  # If set, every connection uses mutual TLS.
     is_local: bool = True  # If so, only loopback addresses are allowed.
 
     @classmethod
@@ -44,8 +42,6 @@ class Trust:
     @classmethod
     def local(cls, secret: str) -> Self:
         """Trust from a secret that was generated on this host, which other hosts do not have."""
-        from baton.runtime.rpc.certificates import derive_identity
-
         return cls(derive_identity(secret))
 
     def allows(self, host: str) -> bool:
@@ -64,7 +60,7 @@ class Trust:
 LOOPBACK_ONLY = Trust()  # No TLS, and no address other than loopback.
 
 
-def _identity(settings: TrustSection) -> "Identity | None":
+def _identity(settings: TrustSection) -> Identity | None:
     files = {
         "--cluster-ca-file": settings.cluster_ca_file,
         "--cluster-cert-file": settings.cluster_cert_file,
@@ -79,7 +75,4 @@ def _identity(settings: TrustSection) -> "Identity | None":
         raise SettingsError(f"{' and '.join(ways)} exclude each other; give one of them")
     if not secret and (missing := [flag for flag in files if flag not in given]):
         raise SettingsError(f"{ways[0]} is one of three files; add {' and '.join(missing)}")
-    # Imported late, because `cryptography` costs a process time and memory.
-    from baton.runtime.rpc.certificates import derive_identity, read_identity
-
     return derive_identity(secret) if secret else read_identity(*given.values())

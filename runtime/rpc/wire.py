@@ -1,9 +1,10 @@
 """Converts between Baton's dataclasses and the protobuf messages in protos/."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from google.protobuf.message import Message
 
@@ -26,15 +27,11 @@ from baton.runtime.requests import (
 from baton.runtime.telemetry import tracing
 from baton.runtime.timing import Timing
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
-
-Record = TypeVar("Record", bound="DataclassInstance")
-
+Record = TypeVar("Record")
 _FINISH_REASONS: dict[str, FinishReason] = {reason: reason for reason in get_args(FinishReason)}
 
 
-def record(kind: type[Record], message: Message) -> Record:
+def record(kind: Callable[..., Record], message: Message) -> Record:
     """Builds a dataclass from a message whose fields have the same names."""
     return kind(
         *[
@@ -45,12 +42,12 @@ def record(kind: type[Record], message: Message) -> Record:
 
 
 @cache
-def _layout(kind: type["DataclassInstance"], message: Any) -> list[tuple[str, bool]]:
+def _layout(kind: Any, message: Any) -> list[tuple[str, bool]]:
     """The name of each of the dataclass's fields, and whether it is optional in the message."""
     return [(each.name, message.fields_by_name[each.name].has_presence) for each in fields(kind)]
 
 
-def _values(flat: "DataclassInstance") -> dict[str, Any]:
+def _values(flat: Any) -> dict[str, Any]:
     """Like `asdict`, but without its deep copies."""
     return {name: getattr(flat, name) for name in flat.__dataclass_fields__}
 
@@ -187,14 +184,9 @@ def report_from_wire(report: pb.Report) -> Report:
 
 
 def text_files_to_wire(files: TextFiles) -> pb.TextFiles:
-    return pb.TextFiles(
-        tokenizer_json=files.tokenizer_json.encode(),
-        chat_template=files.chat_template,
-        special_tokens=files.special_tokens,
-        eos_token_ids=files.eos_token_ids,
-        sampling_defaults=files.sampling_defaults,
-        tool_use_template=files.tool_use_template,
-    )
+    values = _values(files)
+    values["tokenizer_json"] = files.tokenizer_json.encode()
+    return pb.TextFiles(**values)
 
 
 def text_files_from_wire(files: pb.TextFiles) -> TextFiles:

@@ -179,7 +179,7 @@ async def test_a_server_lost_inside_a_character_loses_no_text(
                 assert (await task).answer[:2] == expected.answer[:2]
                 assert "你好🙂世界🎉你好🙂" in expected.answer[0]
                 assert (await latest(http))["attempts"] == 2
-                assert not adapter.is_registered
+                assert adapter.streams is None
 
 
 async def test_another_model_or_tokenizer_is_refused_by_name(llama, tiny_model, tmp_path):

@@ -11,7 +11,7 @@ from support.models import EOS
 @pytest.fixture(scope="module")
 def parts(tiny_model):
     files = load_text_files(ModelFolder(tiny_model))
-    return files.tokenizer, TokenRecoverer.of(files)
+    return files.tokenizer, TokenRecoverer(files)
 
 
 @given(st.text(st.sampled_from("a 日本語テ🙂🎉é你") | st.characters(codec="utf-8"), max_size=12))

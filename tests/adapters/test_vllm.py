@@ -255,7 +255,7 @@ async def test_a_stream_leaves_a_server_that_hangs_while_healthy(
         expected, _ = await complete(http, PROMPT, **fields)
         vllm.tokens_allowed = 3
         task = asyncio.create_task(complete(http, PROMPT, **fields))
-        await until(lambda: not adapter.is_registered)
+        await until(lambda: adapter.streams is None)
         vllm.tokens_allowed = None
         reply, record = await task
     assert reply["choices"] == expected["choices"]

@@ -6,7 +6,6 @@ from dataclasses import fields, replace
 import pytest
 
 from baton.decode_worker import kv_receiver
-from baton.kvtransfer import chunks
 from baton.prefill_worker import kv_sender
 from baton.runtime.cards import Fingerprint
 from baton.runtime.rpc import heartbeats
@@ -59,7 +58,8 @@ async def test_reading_overlaps_computing(pair, expected_tokens):
 
 async def test_a_cached_prefix_is_cut_into_chunks_too(pair, expected_tokens, monkeypatch):
     async with pair() as (decode, prefill):
-        monkeypatch.setattr(chunks, "_CHUNK_BYTES", 2 * decode.engine.memory.layout.block_bytes)
+        block_bytes = decode.engine.memory.layout.block_bytes
+        monkeypatch.setattr("baton.kvtransfer.transport._CHUNK_BYTES", 2 * block_bytes)
         await generate(prefill.engine, REQUEST)
         gate = GatedTransport.install(decode)
         assert (await send_request(decode.card, REQUEST, prefill.card)).tokens == expected_tokens

@@ -34,8 +34,8 @@ from baton.runtime.timing import Timing, now_ms
 from baton.worker.adapters.cache_mirror import CacheMirror
 from baton.worker.adapters.kv_events import KvEventSubscriber
 from baton.worker.adapters.load_tracker import LoadTracker, TrackedRequest
-from baton.worker.adapters.prefill_client import PrefillClient
 from baton.worker.adapters.protocol import Adapter, ContextFull, OutputChunk
+from baton.worker.adapters.remote_prefill import PrefillClient
 from baton.worker.adapters.resuming import ResumedRequest
 from baton.worker.adapters.server import Loading, Server, Silent
 
@@ -264,7 +264,7 @@ class ExternalEngine:
         while stalled_s < _STALL_S:
             await asyncio.sleep(_POLL_S)
             expects_tokens = any(tracked.is_decoding for tracked in self._tracker.requests)
-            latest = self._heard_ms, self._tracker.num_steps
+            latest = self._heard_ms, self._tracker.metrics.steps
             stalled_s = stalled_s + _POLL_S if expects_tokens and latest == seen else 0.0
             seen = latest
         raise Unavailable(f"its requests have had no new token for {_STALL_S:.0f} s")

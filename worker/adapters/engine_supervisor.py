@@ -1,8 +1,4 @@
-"""Waits for an external server to be healthy. With `--engine-command`, it also runs the server.
-
-The command is split into words, and no shell runs it. `{model}` stands for the model, or its GGUF
-file. `{worker}` is the worker's number under `baton serve`, and 0 elsewhere.
-"""
+"""Waits for an external server to be healthy. With `--engine-command`, it also runs the server."""
 
 import asyncio
 import logging
@@ -15,11 +11,12 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO
 
 from baton.runtime.errors import EngineError, SettingsError, SetupError, Unavailable
 from baton.runtime.host.private_files import socket_folder
@@ -37,19 +34,16 @@ _POLL_S = 0.1
 _RECOVERY_S = 10.0
 _LAST_LINES = 4
 
-
-class EngineSupervisor(Protocol):
-    async def wait_until_healthy(self, server: Server) -> None:
-        """Raises `SetupError` if the server does not become healthy. It can be called again."""
+WaitUntilHealthy = Callable[[Server], Awaitable[None]]  # It raises `SetupError` if it gives up.
 
 
 @contextmanager
 def supervise_server(
     settings: KvWorkerSettings, expected: ExpectedModel
-) -> Iterator[tuple[EngineSupervisor, KvWorkerSettings]]:
-    """Yields the supervisor, and settings that have the server's URL and event endpoints."""
+) -> Iterator[tuple[WaitUntilHealthy, KvWorkerSettings]]:
+    """Yields a way to wait for the server, and settings with its URL and event endpoints."""
     if settings.engine_url:
-        yield _ExistingServer(settings.engine_timeout), settings
+        yield partial(_wait_for_existing_server, settings.engine_timeout), settings
         return
     command = parse_command(settings.engine_command or "")
     model = _model_for(settings.engine, command, expected)
@@ -66,16 +60,15 @@ def supervise_server(
         if settings.engine == "llamacpp":
             command += ["--metrics"] * ("--metrics" not in flags)
         else:
-            variables.setdefault("VLLM_NIXL_SIDE_CHANNEL_PORT", str(_free_port()))
+            with socket.create_server(("127.0.0.1", 0)) as unused:
+                variables.setdefault("VLLM_NIXL_SIDE_CHANNEL_PORT", str(unused.getsockname()[1]))
             if events.enable_kv_cache_events and "--kv-events-config" not in flags:
-                endpoints = {
-                    key: f"ipc://{folder}/{key}" for key in ("endpoint", "replay_endpoint")
-                }
-                events = events.model_copy(update=endpoints)
+                keys = "endpoint", "replay_endpoint"
+                events = events.model_copy(update={key: f"ipc://{folder}/{key}" for key in keys})
                 command += ["--kv-events-config", events.model_dump_json()]
         changes = {"engine_url": f"{UNIX_URL}{socket_file}", "kv_events_config": events}
         with closing(_ManagedServer(command, variables, socket_file)) as supervisor:
-            yield supervisor, settings.model_copy(update=changes)
+            yield supervisor.wait_until_healthy, settings.model_copy(update=changes)
 
 
 def _model_for(engine: str, command: list[str], expected: ExpectedModel) -> str:
@@ -89,25 +82,20 @@ def _model_for(engine: str, command: list[str], expected: ExpectedModel) -> str:
     return expected.source
 
 
-class _ExistingServer:
-    """A server at `--engine-url`. It has `--engine-timeout` to answer, and any time to load."""
-
-    def __init__(self, timeout_s: float) -> None:
-        self._timeout_s = timeout_s
-
-    async def wait_until_healthy(self, server: Server) -> None:
-        deadline, has_logged = time.monotonic() + self._timeout_s, False
-        while problem := await _health_error(server):
-            if isinstance(problem, Loading):
-                if not has_logged:
-                    log.info("waiting for %s: %s", server.url, problem)
-                has_logged = True
-            elif isinstance(problem, EngineError) or time.monotonic() > deadline:
-                raise SettingsError(
-                    f"there is no healthy server at --engine-url {server.url} ({problem}); "
-                    "start it, or raise --engine-timeout"
-                )
-            await asyncio.sleep(_POLL_S)
+async def _wait_for_existing_server(timeout_s: float, server: Server) -> None:
+    """A server at `--engine-url` has `--engine-timeout` to answer, and any time to load."""
+    deadline, has_logged = time.monotonic() + timeout_s, False
+    while problem := await _health_error(server):
+        if isinstance(problem, Loading):
+            if not has_logged:
+                log.info("waiting for %s: %s", server.url, problem)
+            has_logged = True
+        elif isinstance(problem, EngineError) or time.monotonic() > deadline:
+            raise SettingsError(
+                f"there is no healthy server at --engine-url {server.url} ({problem}); "
+                "start it, or raise --engine-timeout"
+            )
+        await asyncio.sleep(_POLL_S)
 
 
 class _ManagedServer:
@@ -191,8 +179,3 @@ def parse_command(command: str) -> list[str]:
     if taken := {word.partition("=")[0] for word in words} & {"--host", "--port", "--uds"}:
         raise SettingsError(f"--engine-command has {min(taken)}; remove it, as the worker sets it")
     return words
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])

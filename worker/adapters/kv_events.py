@@ -6,7 +6,7 @@ because it could otherwise list blocks that vLLM has evicted.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -41,33 +41,26 @@ class KvEventSubscriber:
                 await asyncio.sleep(0)  # `recv` does not yield while messages are waiting.
 
     async def _catch_up(self) -> None:
-        with suppress(TimeoutError):  # `_apply` then handles the gap that remains.
-            async for number, payload in self._replay():
-                self._apply(number, payload)
-                await asyncio.sleep(0)
-
-    async def _replay(self) -> AsyncIterator[tuple[int, bytes]]:
+        """Replays missed events. If that times out, `_apply` handles the gap that remains."""
         if not self._source.replay_endpoint:
             return
         # Each replay gets a new socket, so that the rest of an abandoned one is never read.
-        with _connected(zmq.DEALER, self._source.replay_endpoint) as socket:
+        with suppress(TimeoutError), _connected(zmq.DEALER, self._source.replay_endpoint) as socket:
             await socket.send_multipart([b"", self._next_number.to_bytes(8, "big")])
             while True:
                 async with asyncio.timeout(_REPLAY_TIMEOUT_S):
                     number, payload = _parse_frames(await socket.recv_multipart())
                 if number < 0:
                     return
-                yield number, payload
+                self._apply(number, payload)
+                await asyncio.sleep(0)
 
     def _apply(self, number: int, payload: bytes) -> None:
         if number < self._next_number:
             return
         if number > self._next_number > 0:
-            log.warning(
-                "KV events %d to %d are lost; clearing the cache mirror",
-                self._next_number,
-                number - 1,
-            )
+            lost = self._next_number, number - 1
+            log.warning("KV events %d to %d are lost; clearing the cache mirror", *lost)
             self._mirror.clear()
         self._next_number = number + 1
         try:

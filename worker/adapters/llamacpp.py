@@ -113,8 +113,7 @@ class LlamaCppAdapter:
             log.warning("%s has no --metrics, so its other clients' load is unknown", server.url)
         context, slots = props.default_generation_settings.n_ctx, props.total_slots
         # By default the server has four slots that share one context, and `-np N` gives each slot
-        # its own. /props does not say which, so four slots are assumed to share. With `-np 4` or
-        # `--kv-unified`, the user gives the real size as --kv-cache-tokens.
+        # its own. /props does not say which, so four slots are assumed to share.
         is_shared = slots == _DEFAULT_SLOTS
         pool_tokens = settings.kv_cache_tokens or (context if is_shared else slots * context)
         weights = await asyncio.to_thread(identify_weights, props.model_path or model.id)
@@ -130,7 +129,7 @@ class LlamaCppAdapter:
             capabilities=("json_schema", "choice", "gbnf", "logprobs"),
             shared_tokens=pool_tokens if pool_tokens < slots * context else None,
         )
-        recoverer = await asyncio.to_thread(TokenRecoverer.of, text_files)
+        recoverer = await asyncio.to_thread(TokenRecoverer, text_files)
         return cls(server, info, recoverer, text_files.eos_token_ids, props.endpoint_metrics)
 
     async def tokenize(self, text: str) -> list[int]:
@@ -240,9 +239,8 @@ class LlamaCppAdapter:
                 if count > len(tokens) == 1:
                     tokens = self.recoverer.recover(event.content, tokens[0], count)
                 num_seen = event.tokens_predicted
-                yield OutputChunk(
-                    tokens, None, _scores(event, tokens, request), cached_tokens=cached
-                )
+                scores = _scores(event, tokens, request)
+                yield OutputChunk(tokens, None, scores, cached_tokens=cached)
 
     def _body(self, request: Request) -> Json:
         sampling, wants_scores = request.sampling, request.num_logprobs is not None

@@ -43,12 +43,8 @@ class LoadTracker:
         self.fit = TimingFit([], _STEP_TOKENS, _TOKEN_BYTES)
         self.requests: list[TrackedRequest] = []
         self.num_started, self.demand, self.is_calibrated = 0, NO_DEMAND, False
-        self._info, self._metrics, self._num_other_clients = info, ServerMetrics(), 0
+        self._info, self.metrics, self._num_other_clients = info, ServerMetrics(), 0
         self._prompt_ended_ms = 0.0
-
-    @property
-    def num_steps(self) -> int:
-        return self._metrics.steps
 
     @contextmanager
     def track(self, tracked: TrackedRequest) -> Iterator[None]:
@@ -73,16 +69,12 @@ class LoadTracker:
 
     def note_metrics(self, metrics: ServerMetrics, num_own: int) -> None:
         """`num_own` is the most requests of this worker that the metrics can include."""
-        self._metrics, self._num_other_clients = (
-            metrics,
-            max(0, metrics.running + metrics.waiting - num_own),
-        )
+        self.metrics = metrics
+        self._num_other_clients = max(0, metrics.running + metrics.waiting - num_own)
 
     def note_tokens(self, tracked: TrackedRequest, count: int, now_ms: float) -> None:
-        took_ms, can_time = (
-            now_ms - tracked.since_ms,
-            tracked.is_undisturbed and not self._num_other_clients,
-        )
+        took_ms = now_ms - tracked.since_ms
+        can_time = tracked.is_undisturbed and not self._num_other_clients
         if not tracked.is_decoding:
             self._prompt_ended_ms = now_ms
             if tracked.is_remote:
@@ -94,12 +86,11 @@ class LoadTracker:
             self._time_step(StepWork(len(self.requests), context, context), took_ms / count)
         tracked.since_ms, tracked.is_decoding = now_ms, True
         tracked.num_tokens += count
-        tracked.is_undisturbed = tracked is self.requests[0] and all(
-            e.is_decoding for e in self.requests
-        )
+        all_decoding = all(each.is_decoding for each in self.requests)
+        tracked.is_undisturbed = tracked is self.requests[0] and all_decoding
 
     def load(self, now_ms: float, num_cached_blocks: int) -> WorkerLoad:
-        info, metrics, timing = self._info, self._metrics, self.fit.timing()
+        info, metrics, timing = self._info, self.metrics, self.fit.timing()
         queue: list[PendingPrefill] = []
         for tracked in self.requests:
             if not (tracked.is_decoding or tracked.is_remote):

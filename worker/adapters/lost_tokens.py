@@ -4,9 +4,6 @@ The server sends nothing for a token that ends inside a UTF-8 character. A later
 of several tokens, their count, and only the last one's id.
 """
 
-from collections.abc import Mapping
-from typing import Self
-
 from baton.runtime.grammars import Grammars
 from baton.runtime.model_files.text_files import TextFiles
 
@@ -14,17 +11,12 @@ _MAX_TOKEN_BYTES = 64
 
 
 class TokenRecoverer:
-    def __init__(self, token_bytes: Mapping[int, bytes]) -> None:
-        """`token_bytes` must leave out special tokens, as the server's text does."""
-        self._token_bytes = token_bytes
-        self._ids = {data: id_ for id_, data in token_bytes.items()}
-
-    @classmethod
-    def of(cls, files: TextFiles) -> Self:
-        """Reads the whole vocabulary, which blocks."""
+    def __init__(self, files: TextFiles) -> None:
+        """Reads the vocabulary, which blocks. Like the server's text, it skips special tokens."""
         vocabulary = Grammars(files).vocabulary()
         ordinary = (n for n in range(files.num_token_ids) if not vocabulary.is_special_token(n))
-        return cls({id_: vocabulary.decode_bytes([id_]) for id_ in ordinary})
+        self._token_bytes = {id_: vocabulary.decode_bytes([id_]) for id_ in ordinary}
+        self._ids = {data: id_ for id_, data in self._token_bytes.items()}
 
     def recover(self, text: str, last: int, count: int) -> list[int]:
         """Returns tokens that decode to `text`: if possible, `count` of them, ending in `last`."""

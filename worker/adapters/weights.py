@@ -18,18 +18,12 @@ def identify_weights(location: str) -> str:
         files = sorted(path.iterdir()) if path.is_dir() else [path]
         files = [file for file in files if file.suffix in _SUFFIXES and file.is_file()]
         for file in files:
-            digest.update(_sample(file))
+            digest.update(str(size := file.stat().st_size).encode())
+            # 4 MB from across the file is enough, since training changes whole matrices.
+            with file.open("rb", buffering=0) as opened:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
+                    opened.seek(offset)
+                    digest.update(opened.read(_SAMPLE_BYTES))
     except (OSError, ValueError):
         return location
     return digest.hexdigest() if files else location
-
-
-def _sample(file: Path) -> bytes:
-    """Reads 4 MB from across the file. That is enough, since training changes whole matrices."""
-    size = file.stat().st_size
-    with file.open("rb", buffering=0) as opened:
-        samples = [str(size).encode()]
-        for offset in range(0, size, max(_SAMPLE_BYTES, size // _NUM_SAMPLES)):
-            opened.seek(offset)
-            samples.append(opened.read(_SAMPLE_BYTES))
-    return b"".join(samples)

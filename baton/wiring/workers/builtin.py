@@ -1,15 +1,8 @@
 """Sets up a prefill or decode worker on Baton's own engine. Both roles run the same services."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    ExitStack,
-    aclosing,
-    asynccontextmanager,
-    contextmanager,
-)
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 
 import grpc
@@ -17,18 +10,16 @@ import grpc
 from baton.decode_worker.kv_connector import TieredKvConnector
 from baton.decode_worker.kv_receiver import KvReceiver
 from baton.decode_worker.service import DecoderService
-from baton.engine.builtin import BuiltinEngine
-from baton.engine.loading.loader import LoadedEngine, load_engine
+from baton.engine.loading.loader import LoadedEngine
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.disk_store import open_disk_store
 from baton.kvtransfer.store import HostStore
 from baton.prefill_worker.kv_sender import KvSender
 from baton.prefill_worker.service import KvTransferService
 from baton.protos import worker_pb2_grpc as stubs
-from baton.runtime.cards import Role, WorkerCard
+from baton.runtime.cards import WorkerCard
 from baton.runtime.rpc.client import ChannelPool
 from baton.runtime.settings.commands import KvWorkerSettings
-from baton.runtime.settings.kv_cache import TierSection
 from baton.runtime.tasks import in_background
 from baton.wiring.workers.lifecycle import Worker, WorkerParts
 from baton.worker.frontend_streams import FrontendStreams
@@ -37,14 +28,8 @@ from baton.worker.tier import Tier
 log = logging.getLogger(__name__)
 
 
-def prepare(worker: Worker, settings: KvWorkerSettings) -> AbstractAsyncContextManager[None]:
-    loaded = load_engine(settings, worker.supervisor.report_progress)
-    loaded.engine.ranks.open_transports()
-    return _run(worker, settings, loaded)
-
-
 @asynccontextmanager
-async def _run(
+async def run(
     worker: Worker, settings: KvWorkerSettings, loaded: LoadedEngine
 ) -> AsyncIterator[None]:
     engine, kernels, trust = loaded.engine, loaded.kernels, worker.trust
@@ -52,13 +37,16 @@ async def _run(
         enter = stack.enter_async_context
         stack.callback(engine.ranks.shut_down)
         hosts = settings.host, worker.advertised_host
-        opened = stack.enter_context(
-            open_transports(settings.kv_transport, engine.memory, *hosts, trust)
-        )
-        transports = {
-            name: each for name, each in opened.items() if engine.ranks.supports_transport(name)
-        }
-        tiers = stack.enter_context(_open_tiers(settings, worker.role, engine))
+        opening = open_transports(settings.kv_transport, engine.memory, *hosts, trust)
+        opened = stack.enter_context(opening)
+        transports = {n: each for n, each in opened.items() if engine.ranks.supports_transport(n)}
+        tiers = []
+        if settings.host_cache_size:
+            tiers.append(Tier(HostStore(), settings.host_cache_size, engine))
+        if settings.disk_cache_dir:
+            store = stack.enter_context(open_disk_store(settings.disk_cache_dir, worker.role))
+            tiers.append(Tier(store, settings.disk_cache_size, engine))
+        engine.on_ended += [tier.save_later for tier in tiers]
         await enter(in_background(engine.run(), *(tier.run() for tier in tiers)))
         channels = await enter(aclosing(ChannelPool(trust)))
         receiver = KvReceiver(engine, transports, channels, settings.prefill_queue_timeout)
@@ -102,16 +90,3 @@ async def _run(
             *(engine.card.max_model_len, loaded.capacity.limited_by),
         )
         yield
-
-
-@contextmanager
-def _open_tiers(settings: TierSection, role: Role, engine: BuiltinEngine) -> Iterator[list[Tier]]:
-    with ExitStack() as stack:
-        tiers = []
-        if settings.host_cache_size:
-            tiers.append(Tier(HostStore(), settings.host_cache_size, engine))
-        if settings.disk_cache_dir:
-            store = stack.enter_context(open_disk_store(settings.disk_cache_dir, role))
-            tiers.append(Tier(store, settings.disk_cache_size, engine))
-        engine.on_ended += [tier.save_later for tier in tiers]
-        yield tiers

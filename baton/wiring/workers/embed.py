@@ -1,27 +1,22 @@
 """Sets up an embed worker, which runs an encoder and keeps no KV."""
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
 
 import grpc
 
 from baton.protos.worker_pb2_grpc import add_EncoderServicer_to_server
 from baton.runtime.cards import WorkerCard
-from baton.runtime.settings.commands import WorkerSettings
 from baton.runtime.tasks import in_background
-from baton.task_worker.encoders.loading import LoadedEncoder, load_encoder
+from baton.task_worker.encoders.loading import LoadedEncoder
 from baton.task_worker.service import EncoderService
 from baton.wiring.workers.lifecycle import Worker, WorkerParts
 from baton.worker.frontend_streams import FrontendStreams
 
 
-def prepare(worker: Worker, settings: WorkerSettings) -> AbstractAsyncContextManager[None]:
-    return _run(worker, load_encoder(settings))
-
-
 @asynccontextmanager
-async def _run(worker: Worker, loaded: LoadedEncoder) -> AsyncIterator[None]:
+async def run(worker: Worker, loaded: LoadedEncoder) -> AsyncIterator[None]:
     engine = loaded.engine
 
     def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:

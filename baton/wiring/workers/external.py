@@ -6,8 +6,8 @@ time, because a server that comes back has an empty cache, and may have other li
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from typing import NoReturn
 
@@ -21,12 +21,11 @@ from baton.runtime.rpc.client import ChannelPool
 from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.tasks import in_background
 from baton.wiring.workers.lifecycle import Worker, WorkerParts
-from baton.worker.adapters.connect import PROBE_TEXT, connect_engine, load_expected_model
+from baton.worker.adapters.connect import PROBE_TEXT, connect_engine
 from baton.worker.adapters.engine import ExternalEngine
 from baton.worker.adapters.engine_supervisor import supervise_server
-from baton.worker.adapters.prefill_client import PrefillClient
-from baton.worker.adapters.prefill_service import PrefillerService
 from baton.worker.adapters.protocol import ExpectedModel
+from baton.worker.adapters.remote_prefill import PrefillClient, PrefillerService
 from baton.worker.adapters.server import Server
 from baton.worker.frontend_streams import FrontendStreams
 
@@ -35,60 +34,44 @@ log = logging.getLogger(__name__)
 _FIRST_RETRY_S, _MAX_RETRY_S = 0.5, 10.0
 
 
-def prepare(worker: Worker, settings: KvWorkerSettings) -> AbstractAsyncContextManager[None]:
-    return _run(worker, settings, load_expected_model(settings, worker.role))
-
-
 @asynccontextmanager
-async def _run(
+async def run(
     worker: Worker, settings: KvWorkerSettings, expected: ExpectedModel
 ) -> AsyncIterator[None]:
     has_registered = asyncio.Event()
+    probe = expected.text_files.tokenizer.encode(PROBE_TEXT, add_special_tokens=False)
 
-    @asynccontextmanager
-    async def join_cluster() -> AsyncIterator[None]:
-        await supervisor.wait_until_healthy(server)
-        engine = await connect_engine(server, expected, settings, worker.role)
-        async with in_background(engine.run()), aclosing(ChannelPool(worker.trust)) as channels:
-            tokenizer = expected.text_files.tokenizer
-            await engine.calibrate(tokenizer.encode(PROBE_TEXT, add_special_tokens=False).ids)
-            engine.prefill_client = PrefillClient(channels, settings.prefill_queue_timeout)
-            async with worker.register(_parts(engine, settings.engine, server.url, expected)):
-                yield
+    async def stay_registered() -> NoReturn:
+        """Joins again each time that the server is lost. Raises only if the first attempt fails."""
+        retry_s, last_error = _FIRST_RETRY_S, None
+        while True:
+            try:
+                await wait_until_healthy(server)
+                engine = await connect_engine(server, expected, settings, worker.role)
+                async with in_background(engine.run()), aclosing(ChannelPool(worker.trust)) as pool:
+                    await engine.calibrate(probe.ids)
+                    engine.prefill_client = PrefillClient(pool, settings.prefill_queue_timeout)
+                    parts = _parts(engine, settings.engine, server.url, expected)
+                    async with worker.register(parts):
+                        retry_s, last_error = _FIRST_RETRY_S, None
+                        has_registered.set()
+                        await asyncio.Future()  # Until `engine.run` raises.
+            except BatonError as error:
+                if not has_registered.is_set():
+                    raise
+                if str(error) != last_error:
+                    log.warning("out of the cluster until %s is back: %s", server.url, error)
+                last_error = str(error)
+            if worker.drain.begun.is_set():
+                worker.drain.ended.set()
+            await asyncio.sleep(retry_s)
+            retry_s = min(2 * retry_s, _MAX_RETRY_S)
 
-    with supervise_server(settings, expected) as (supervisor, settings):
-        async with (
-            Server(settings.engine_url or "", settings.engine_api_key) as server,
-            in_background(_stay_registered(worker, join_cluster, has_registered, server.url)),
-        ):
+    with supervise_server(settings, expected) as (wait_until_healthy, settings):
+        server = Server(settings.engine_url or "", settings.engine_api_key)
+        async with server, in_background(stay_registered()):
             await has_registered.wait()
             yield
-
-
-async def _stay_registered(
-    worker: Worker,
-    join_cluster: Callable[[], AbstractAsyncContextManager[None]],
-    has_registered: asyncio.Event,
-    url: str,
-) -> NoReturn:
-    """Joins again each time that the server is lost. Raises only if the first attempt fails."""
-    retry_s, last_error = _FIRST_RETRY_S, None
-    while True:
-        try:
-            async with join_cluster():
-                retry_s, last_error = _FIRST_RETRY_S, None
-                has_registered.set()
-                await asyncio.Future()  # Until `engine.run` raises.
-        except BatonError as error:
-            if not has_registered.is_set():
-                raise
-            if str(error) != last_error:
-                log.warning("out of the cluster until %s is back: %s", url, error)
-            last_error = str(error)
-        if worker.drain.begun.is_set():
-            worker.drain.ended.set()
-        await asyncio.sleep(retry_s)
-        retry_s = min(2 * retry_s, _MAX_RETRY_S)
 
 
 def _parts(engine: ExternalEngine, kind: str, url: str, expected: ExpectedModel) -> WorkerParts:
@@ -96,7 +79,7 @@ def _parts(engine: ExternalEngine, kind: str, url: str, expected: ExpectedModel)
 
     def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:
         decoder = DecoderService(engine, streams)
-        prefiller = PrefillerService(streams.worker_id, engine, streams.tracer)
+        prefiller = PrefillerService(streams.worker_id, engine.prefill, streams.tracer)
         stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
         stubs.add_PrefillerServicer_to_server(prefiller, server)  # type: ignore[arg-type]
 

@@ -30,7 +30,7 @@ from baton.runtime.rpc.trust import Trust
 from baton.runtime.settings.commands import WorkerSettings
 from baton.runtime.tasks import in_background
 from baton.supervisor.channel import SupervisorChannel
-from baton.wiring.connections import open_discovery, open_tracer, publish_reports
+from baton.wiring.connections import open_discovery, open_tracer
 from baton.worker.frontend_streams import FrontendStreams
 from baton.worker.reporting import Reporter
 from baton.worker.service import WorkerService
@@ -59,10 +59,10 @@ class WorkerParts:
 
 
 class Worker:
-    """A worker process. `card` and `parts` belong to its latest registration."""
+    """A worker process. `card` and `engine` belong to its latest registration."""
 
     card: WorkerCard
-    parts: WorkerParts
+    engine: EngineStats
 
     def __init__(
         self, settings: WorkerSettings, role: Role, drain: Drain, supervisor: SupervisorChannel
@@ -76,15 +76,7 @@ class Worker:
         own_host = socket.gethostname() if is_wildcard(settings.host) else settings.host
         self.advertised_host = settings.advertise_host or own_host
         self._settings = settings
-        self._streams: FrontendStreams | None = None
-
-    @property
-    def engine(self) -> EngineStats:
-        return self.parts.engine
-
-    @property
-    def is_registered(self) -> bool:
-        return self._streams is not None
+        self.streams: FrontendStreams | None = None  # None while it is out of the cluster.
 
     @asynccontextmanager
     async def serve(self, running: AbstractAsyncContextManager[None]) -> AsyncIterator[Self]:
@@ -100,14 +92,14 @@ class Worker:
         settings, host = self._settings, self.advertised_host
         async with AsyncExitStack() as stack:
             enter = stack.enter_async_context
-            stack.callback(setattr, self, "_streams", None)
+            stack.callback(setattr, self, "streams", None)
             discovery = await enter(open_discovery(settings))
             server, port = bind_server(settings.host, settings.rpc_port, self.trust)
             address = join_address(host, port)
             card = parts.make_card(
                 id=new_worker_id(), role=self.role, address=address, host=host, pid=os.getpid()
             )
-            self.card, self.parts = card, parts
+            self.card, self.engine, self._parts = card, parts.engine, parts
             status = WorkerStatus(card.id, card.role)
             streams = FrontendStreams(card.id, status, self._tracer)
             reporter = Reporter(parts.engine, parts.tiers, card.sends_kv_events)
@@ -125,11 +117,15 @@ class Worker:
             # The worker must answer calls and publish reports before anyone can discover it.
             await enter(run_server(server, card.id))
             await _require_reachable(card.peer, self.trust)
-            await enter(publish_reports(settings, card.id, reporter))
+            if settings.nats_server:  # Without NATS, routers call `Worker.Watch` for the reports.
+                from baton.runtime.events.nats_bus import open_nats
+
+                nats = await enter(open_nats(settings.nats_server))
+                await enter(in_background(nats.publish(card.id, reporter)))
             await enter(discovery.register(card))
             name = card.model.names[0]
             log.info("%s serves %s at %s, %s", card.id, name, address, parts.description)
-            self._streams = streams
+            self.streams = streams
             yield
 
     def _on_status(self, status: Status) -> None:
@@ -137,9 +133,9 @@ class Worker:
         self.supervisor.report_status(self.card.id, status)
 
     async def _drain(self) -> None:
-        if (streams := self._streams) is None:
+        if (streams := self.streams) is None:
             return
-        parts = self.parts
+        parts = self._parts
         if parts.host_slot:
             parts.host_slot.note_draining()
         streams.status.begin_draining()
