@@ -44,11 +44,8 @@ class FetchResult:
     sender_queue_ms: float = 0.0
     sender_compute_ms: float = 0.0
     num_bytes: int = 0
+    transfer_ms: float = 0.0
     reads: list[tuple[float, float]] = field(default_factory=list)  # Start and end, in ms.
-
-    @property
-    def transfer_ms(self) -> float:
-        return sum(ended_ms - began_ms for began_ms, ended_ms in self.reads)
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,8 +116,9 @@ class KvReceiver:
             _expect(await _receive(call, result), "still_pinned")
             buffer.accept(len(chunk.blocks), chunk.cached_tokens)
             num_tokens = len(chunk.blocks) * buffer.block_size
-            self.engine.timing_fit.observe_transfer(num_tokens, now_ms() - began_ms)
-            result.reads.append((began_ms, now_ms()))
+            result.reads.append((began_ms, ended_ms := now_ms()))
+            self.engine.timing_fit.observe_transfer(num_tokens, ended_ms - began_ms)
+            result.transfer_ms += ended_ms - began_ms
             result.num_bytes += len(chunk.blocks) * self.engine.ranks.layout.block_bytes
 
     async def _copy_or_fall_back(

@@ -34,9 +34,8 @@ def open_transports(
                 transports.append(stack.enter_context(closing(ucx)))
             except UcxUnavailable as error:
                 if wanted == "ucx":
-                    raise SettingsError(
-                        f"{error}; install the `ucx` extra, or use --kv-transport tcp"
-                    ) from error
+                    remedy = "install the `ucx` extra, or use --kv-transport tcp"
+                    raise SettingsError(f"{error}; {remedy}") from error
                 log.info("blocks will move over TCP, because %s", error)
         if wanted == "ucx":
             log.warning(

@@ -28,7 +28,7 @@ from baton.runtime.rpc.trust import Trust
 _HEADER = struct.Struct("<16sI")
 _RANGE = struct.Struct("<QQ")
 _MAX_RANGES = 1 << 16
-_MAX_READS = 16  # Concurrent reads.
+_MAX_CONCURRENT_READS = 16
 IDLE_PEER_S = 60.0  # A connection is closed after this long without a read.
 MAX_UNAUTHENTICATED = 128  # Connections that have not sent the key yet. Each takes a thread.
 
@@ -44,7 +44,7 @@ class TcpTransport:
         self._server = _Server(pool, host, identity.context(is_server=True) if identity else None)
         endpoint = advertise_host, self._server.port, self._server.key.hex()
         self.endpoint = json.dumps(endpoint).encode()
-        self._readers = ThreadPoolExecutor(_MAX_READS, "tcp-read")
+        self._readers = ThreadPoolExecutor(_MAX_CONCURRENT_READS, "tcp-read")
         self._lock = threading.Lock()
         # Connections kept for reuse, each with its endpoint and the time of its last read.
         self._idle: dict[socket.socket, tuple[bytes, float]] = {}

@@ -102,11 +102,8 @@ class Tier:
     async def _save(self, hashes: Sequence[BlockHash]) -> None:
         size = self._block_bytes + self._store.overhead_bytes
         with self._engine.pinned(hashes) as blocks:
-            new = {
-                each: block
-                for each, block in zip(hashes, blocks, strict=False)
-                if each not in self._sizes
-            }
+            pinned = zip(hashes, blocks, strict=False)
+            new = {each: block for each, block in pinned if each not in self._sizes}
             self._touch(hashes)
             evicted = []
             while self._sizes and self._used_bytes + size * len(new) > self._cap_bytes:

@@ -29,7 +29,7 @@ async def listening(publisher):
     mirror, source = CacheMirror(FINGERPRINT), KvEventsConfig(**publisher.config("127.0.0.1"))
     async with in_background(KvEventSubscriber(source, mirror, lambda: None).follow()):
         await publisher.await_subscriber()
-        yield mirror, lambda expected: until(lambda: set(mirror.hashes()) == set(expected))
+        yield mirror, lambda expected: until(lambda: set(mirror.hashes) == set(expected))
 
 
 @pytest.mark.parametrize("old", [False, True])
@@ -93,7 +93,7 @@ STORED |= {"token_ids": FIRST[:16], "block_size": 16}
 def test_only_blocks_that_our_requests_could_reuse_are_kept(change, is_kept):
     mirror = CacheMirror(FINGERPRINT)
     mirror.apply(msgspec.msgpack.encode([0.0, [STORED | change]]))
-    assert mirror.hashes() == hashes_of(FIRST[:16]) * is_kept
+    assert list(mirror.hashes) == hashes_of(FIRST[:16]) * is_kept
 
 
 VALUES = st.recursive(
@@ -109,4 +109,4 @@ def test_garbage_raises_nothing_but_value_errors(change, value, data):
             mirror = CacheMirror(FINGERPRINT)
             with suppress(ValueError):
                 mirror.apply(payload)
-            assert len(mirror) <= 1
+            assert len(mirror.hashes) <= 1

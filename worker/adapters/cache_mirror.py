@@ -54,20 +54,14 @@ class CacheMirror:
         self._fingerprint, self._block_size = fingerprint, fingerprint.block_size
         # Baton's hash of each block comes last, after any ancestors that no event announced.
         self._blocks: dict[_Key, Sequence[BlockHash]] = {}
-        self._counts: Counter[BlockHash] = Counter()
+        self.hashes: Counter[BlockHash] = Counter()  # Each with the chains that include it.
         self._prompts: deque[tuple[bytes, Sequence[BlockHash]]] = deque(maxlen=_RECENT_PROMPTS)
-
-    def hashes(self) -> list[BlockHash]:
-        return list(self._counts)
-
-    def __len__(self) -> int:
-        return len(self._counts)
 
     def note_prompt(self, prompt: Sequence[int], hashes: Sequence[BlockHash]) -> int:
         """Remembers a prompt that is about to be sent, and returns its cached tokens."""
         self._prompts.appendleft((array("I", prompt).tobytes(), hashes))
         reusable = hashes[: (len(prompt) - 1) // self._block_size]
-        return self._block_size * sum(1 for _ in takewhile(self._counts.__contains__, reusable))
+        return self._block_size * sum(1 for _ in takewhile(self.hashes.__contains__, reusable))
 
     def apply(self, payload: bytes) -> None:
         """Applies one batch of events. Raises `ValueError` if the payload is not one."""
@@ -134,15 +128,15 @@ class CacheMirror:
         if key not in self._blocks:
             self._blocks[key] = chain
             for block_hash in chain:
-                if block_hash not in self._counts:
+                if block_hash not in self.hashes:
                     self.changes.note(block_hash, stored=True)
-                self._counts[block_hash] += 1
+                self.hashes[block_hash] += 1
 
     def _drop(self, key: _Key) -> None:
         for block_hash in self._blocks.pop(key, ()):
-            self._counts[block_hash] -= 1
-            if not self._counts[block_hash]:
-                del self._counts[block_hash]
+            self.hashes[block_hash] -= 1
+            if not self.hashes[block_hash]:
+                del self.hashes[block_hash]
                 self.changes.note(block_hash, stored=False)
 
 

@@ -46,10 +46,8 @@ def load_expected_model(settings: KvWorkerSettings, role: Role) -> ExpectedModel
         raise SettingsError("llama-server cannot transfer KV, so it can only be a decode worker")
     for name in _BUILTIN_ONLY:
         if getattr(settings, name) != EngineSettings.model_fields[name].default:
-            flag = f"--{name.replace('_', '-')}"
-            raise SettingsError(
-                f"{flag} is for Baton's own engine; with {engine}, set it on the server"
-            )
+            problem = f"--{name.replace('_', '-')} is for Baton's own engine"
+            raise SettingsError(f"{problem}; with {engine}, set it on the server")
     files = find_description(settings.model, settings.revision)
     require_generator(files)
     text_files = load_text_files(files, settings.chat_template, settings.tokenizer)

@@ -131,13 +131,13 @@ class ExternalEngine:
             await self._request_ended.wait()
 
     def load(self) -> WorkerLoad:
-        return self._tracker.load(now_ms(), len(self._mirror))
+        return self._tracker.load(now_ms(), len(self._mirror.hashes))
 
     def timing(self) -> Timing:
         return self._tracker.fit.timing()
 
     def cached_hashes(self) -> list[BlockHash]:
-        return self._mirror.hashes()
+        return list(self._mirror.hashes)
 
     def take_cache_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         return self._mirror.changes.take()
@@ -197,7 +197,8 @@ class ExternalEngine:
         for num_overflows in range(_MAX_OVERFLOWS + 1):
             resumed = ResumedRequest(replace(request, output=list(output)))
             if num_overflows:
-                tracked.reserve_in_full(len(resumed.request.prompt), resumed.request.max_tokens)
+                tracked.num_tokens = len(resumed.request.prompt)
+                tracked.reserved_tokens = tracked.num_tokens + resumed.request.max_tokens
                 await self._wait_for_room(tracked)
             unsent = report if len(output) == len(request.output) else None
             try:

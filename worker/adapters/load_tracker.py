@@ -31,10 +31,6 @@ class TrackedRequest:
     def __post_init__(self) -> None:
         self.reserved_tokens = self.num_tokens + min(self.max_tokens, _RESERVED_TOKENS)
 
-    def reserve_in_full(self, num_tokens: int, max_tokens: int) -> None:
-        """Reserves all of `max_tokens`, for a request that restarts after a context overflow."""
-        self.num_tokens, self.reserved_tokens = num_tokens, num_tokens + max_tokens
-
 
 class LoadTracker:
     """Its timing model is empty until some request has had a token."""

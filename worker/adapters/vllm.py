@@ -163,9 +163,8 @@ class VllmAdapter:
 
 def _find_model(models: list[_Model], expected: ExpectedModel, url: str) -> _Model:
     """Matches the hub id or path that vLLM loaded. Served names count only for a local folder."""
-    sources, names = (
-        {name.lower() for name in each} for each in (default_names(expected.source), expected.names)
-    )
+    sources = {name.lower() for name in default_names(expected.source)}
+    names = {name.lower() for name in expected.names}
     bases = [model for model in models if model.parent is None]
     for model in bases:
         root = model.root or model.id
@@ -186,9 +185,7 @@ async def _find_events(server: Server, given: KvEventsConfig) -> KvEventsConfig 
         with suppress(EngineError):  # Older releases do not have this route.
             sources = await server.call("/kv_event_sources", dict[str, _Source])
         if len(sources) != 1:  # With data parallelism, vLLM itself picks a rank's cache.
-            log.warning(
-                "%s has no single source of KV events, so routers guess its cache", server.url
-            )
+            log.warning("%s has no single KV event source, so routers guess its cache", server.url)
             return None
         given = KvEventsConfig(**msgspec.structs.asdict(*sources.values()))
 
