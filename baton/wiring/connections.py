@@ -22,18 +22,9 @@ async def open_discovery(settings: DiscoverySection) -> AsyncIterator[Discovery]
     if not settings.uses_etcd:
         yield FileDiscovery(settings.discovery_folder)
         return
-    if not settings.etcd_endpoints:
-        raise SettingsError("--discovery-backend etcd needs --etcd-endpoints")
     from baton.runtime.discovery.etcd import open_etcd
 
-    async with open_etcd(
-        settings.etcd_endpoints,
-        username=settings.etcd_username,
-        password=settings.etcd_password,
-        ca_file=settings.etcd_ca_file,
-        cert_file=settings.etcd_cert_file,
-        key_file=settings.etcd_key_file,
-    ) as discovery:
+    async with open_etcd(settings) as discovery:
         yield discovery
 
 

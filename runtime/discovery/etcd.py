@@ -10,24 +10,22 @@ empty, workers register again, and watchers keep the missing ones for one more l
 
 import asyncio
 import logging
-import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from pathlib import Path
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from typing import NoReturn
 
 from baton.runtime.cards import WorkerCard
 from baton.runtime.discovery import protocol
-from baton.runtime.discovery.etcd_client import AccessDenied, EtcdClient, LeaseId, Listing, Login
+from baton.runtime.discovery.etcd_client import PREFIX, AccessDenied, EtcdClient
 from baton.runtime.discovery.etcd_endpoints import open_channel, read_certificates
 from baton.runtime.discovery.protocol import Discovery, Members, card_from_record, card_to_record
-from baton.runtime.errors import SetupError, Unavailable
+from baton.runtime.errors import SettingsError, SetupError, Unavailable
+from baton.runtime.settings.cluster import DiscoverySection
 from baton.runtime.tasks import in_background
 
 log = logging.getLogger(__name__)
 
-_PREFIX = "/baton/workers/"
 _STARTUP_TIMEOUT_S = 2.0  # An etcd that starts at the same time may not be listening yet.
 _DEREGISTER_TIMEOUT_S = 1.0
 _RETRY_S = 0.25
@@ -35,28 +33,19 @@ _MIN_LIST_INTERVAL_S = 0.02  # So that a burst of changes causes only a few list
 
 
 @asynccontextmanager
-async def open_etcd(
-    endpoints: Sequence[str],
-    *,
-    username: str | None = None,
-    password: str | None = None,
-    ca_file: Path | None = None,
-    cert_file: Path | None = None,
-    key_file: Path | None = None,
-) -> AsyncIterator[Discovery]:
+async def open_etcd(settings: DiscoverySection) -> AsyncIterator[Discovery]:
     """Connect to etcd. Raises `SetupError` if it cannot be used now."""
-    if not endpoints:
-        raise SetupError("discovery through etcd needs --etcd-endpoints")
-    if bool(username) != bool(password):
+    if not settings.etcd_endpoints:
+        raise SettingsError("--discovery-backend etcd needs --etcd-endpoints")
+    if bool(settings.etcd_username) != bool(settings.etcd_password):
         raise SetupError("give both --etcd-username and --etcd-password, or neither")
-    login = Login(username, password) if username and password else None
-    certificates = read_certificates(ca_file, cert_file, key_file)
+    certificates = read_certificates(settings)
     async with AsyncExitStack() as stack:
         channels = {
             endpoint: await stack.enter_async_context(open_channel(endpoint, certificates))
-            for endpoint in endpoints
+            for endpoint in settings.etcd_endpoints
         }
-        client = EtcdClient(channels, login, _PREFIX.encode())
+        client = EtcdClient(channels, settings.etcd_username, settings.etcd_password)
         await _connect(client)
         yield EtcdDiscovery(client)
 
@@ -74,12 +63,8 @@ class EtcdDiscovery:
     @asynccontextmanager
     async def register(self, card: WorkerCard) -> AsyncIterator[None]:
         key, record, lease = card.id.encode(), card_to_record(card), None
-        try:
-            lease = await self._put_with_lease(key, record)
-        except AccessDenied as error:
-            raise _access_error(self._client, error) from error
-        except Unavailable as error:
-            self._note_failure(key, error)
+        with self._surviving_outage(key), _explain_access_denied(self._client):
+            lease = await self._client.put_with_lease(key, record, self._lease_s)
         try:
             async with in_background(self._renew_lease(key, record, lease)):
                 yield
@@ -95,10 +80,10 @@ class EtcdDiscovery:
         known: Members | None = None
         revision, keep_missing_until = 0, 0.0
         while True:
-            listing = await self._list()
-            if listing.revision < revision:  # etcd has lost its data. Workers will register again.
+            new_revision, records = await self._list()
+            if new_revision < revision:  # etcd has lost its data. Workers will register again.
                 keep_missing_until = time.monotonic() + self._lease_s
-            revision, members = listing.revision, self._members_in(listing)
+            revision, members = new_revision, self._members_in(records)
             if known and time.monotonic() < keep_missing_until:
                 members = {**known, **members}
             if members != known:
@@ -108,71 +93,62 @@ class EtcdDiscovery:
             # With a timeout, because a frozen endpoint is as silent as a cluster without changes.
             await self._client.wait_for_change(revision, timeout_s=self._lease_s)
 
-    async def _put_with_lease(self, key: bytes, record: bytes) -> LeaseId:
-        lease = await self._client.grant(math.ceil(self._lease_s))
-        await self._client.put(key, record, lease)
-        return lease
-
-    async def _renew_lease(self, key: bytes, record: bytes, lease: LeaseId | None) -> NoReturn:
+    async def _renew_lease(self, key: bytes, record: bytes, lease: int | None) -> NoReturn:
         while True:
             await asyncio.sleep(self._lease_s / 5)
-            try:
+            with self._surviving_outage(key):
                 is_held = lease is not None and await self._client.renew(lease)
                 if not is_held or await self._client.get(key) != record:
-                    lease = await self._put_with_lease(key, record)
+                    lease = await self._client.put_with_lease(key, record, self._lease_s)
                     log.info("registered again with %s", self._client.name)
-                self._note_success(key)
-            except Unavailable as error:
-                self._note_failure(key, error)
 
-    async def _list(self) -> Listing:
+    async def _list(self) -> tuple[int, dict[bytes, bytes]]:
         """List the keys, retrying for as long as etcd is unavailable."""
         caller = object()
         try:
             while True:
-                try:
-                    listing = await self._client.list()
-                except Unavailable as error:
-                    self._note_failure(caller, error)
-                    await asyncio.sleep(_RETRY_S)
-                else:
-                    self._note_success(caller)
-                    return listing
+                with self._surviving_outage(caller):
+                    return await self._client.list()
+                await asyncio.sleep(_RETRY_S)
         finally:
             self._failing.discard(caller)
 
-    def _members_in(self, listing: Listing) -> Members:
+    def _members_in(self, records: dict[bytes, bytes]) -> Members:
         cards, unreadable = [], set()
-        for key, record in listing.values.items():
+        for key, record in records.items():
             try:
                 cards.append(card_from_record(record))
             except ValueError:
                 unreadable.add(key)
         for key in unreadable - self._unreadable:
-            name = _PREFIX + key.decode(errors="replace")
+            name = PREFIX + key.decode(errors="replace")
             log.warning("ignoring %s in etcd: it is unreadable, or from another release", name)
         self._unreadable = unreadable
         return {card.id: card for card in cards}
 
-    def _note_failure(self, caller: object, error: Unavailable) -> None:
-        if not self._failing:
-            log.warning("%s is unavailable (%s); continuing without it", self._client.name, error)
-        self._failing.add(caller)
-
-    def _note_success(self, caller: object) -> None:
-        if self._failing == {caller}:
-            log.info("%s is back", self._client.name)
-        self._failing.discard(caller)
+    @contextmanager
+    def _surviving_outage(self, caller: object) -> Iterator[None]:
+        """Suppress `Unavailable`, and log the start and the end of an outage once each."""
+        name = self._client.name
+        try:
+            yield
+        except Unavailable as error:
+            if not self._failing:
+                log.warning("%s is unavailable (%s); continuing without it", name, error)
+            self._failing.add(caller)
+        else:
+            if self._failing == {caller}:
+                log.info("%s is back", name)
+            self._failing.discard(caller)
 
 
 async def _connect(client: EtcdClient) -> None:
     deadline = time.monotonic() + _STARTUP_TIMEOUT_S
     while True:
         try:
-            await client.connect()
+            with _explain_access_denied(client):
+                await client.connect()
             return
-        except AccessDenied as error:
-            raise _access_error(client, error) from error
         except Unavailable as error:
             if time.monotonic() > deadline:
                 raise SetupError(
@@ -182,8 +158,12 @@ async def _connect(client: EtcdClient) -> None:
         await asyncio.sleep(_RETRY_S)
 
 
-def _access_error(client: EtcdClient, error: AccessDenied) -> SetupError:
-    return SetupError(
-        f"{client.name} refused us ({error}); give the --etcd-username and --etcd-password "
-        f"of a user who may read and write {_PREFIX}"
-    )
+@contextmanager
+def _explain_access_denied(client: EtcdClient) -> Iterator[None]:
+    try:
+        yield
+    except AccessDenied as error:
+        raise SetupError(
+            f"{client.name} refused us ({error}); give the --etcd-username and --etcd-password "
+            f"of a user who may read and write {PREFIX}"
+        ) from error

@@ -5,9 +5,9 @@ It uses only the gRPC stubs of aetcd, whose own client supports neither TLS nor 
 
 import asyncio
 import logging
+import math
 import re
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import grpc
@@ -18,7 +18,9 @@ from baton.runtime.tasks import keep_cancellation, race
 
 log = logging.getLogger(__name__)
 
-LeaseId = int
+PREFIX = "/baton/workers/"
+_PREFIX = PREFIX.encode()
+_RANGE = {"key": _PREFIX, "range_end": _PREFIX[:-1] + b"0"}  # "0" is the character after "/".
 _T = TypeVar("_T")
 
 _CALL_TIMEOUT_S = 2.0
@@ -31,18 +33,6 @@ _ACCESS_DENIED_CODES = (
 
 class AccessDenied(Unavailable):
     """etcd is reachable, but rejects this user's credentials or permissions."""
-
-
-@dataclass(frozen=True, slots=True)
-class Login:
-    username: str
-    password: str
-
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    revision: int
-    values: Mapping[bytes, bytes]
 
 
 class _Endpoint:
@@ -58,8 +48,7 @@ class _Endpoint:
             metadata.append(("token", self._token))
         return method(request, metadata=metadata, timeout=timeout_s)
 
-    async def log_in(self, login: Login) -> None:
-        request = pb.AuthenticateRequest(name=login.username, password=login.password)
+    async def log_in(self, request: pb.AuthenticateRequest) -> None:
         try:
             self._token = (await self._auth.Authenticate(request, timeout=_CALL_TIMEOUT_S)).token
         except grpc.aio.AioRpcError as error:
@@ -69,67 +58,60 @@ class _Endpoint:
 
 
 class EtcdClient:
-    """Reads and writes the keys under one prefix.
+    """Reads and writes the keys under `PREFIX`.
 
     A failed call is retried once, with a new auth token, on the first endpoint that answers. If the
     retry fails too, it raises `Unavailable`.
     """
 
     def __init__(
-        self, channels: Mapping[str, grpc.aio.Channel], login: Login | None, prefix: bytes
+        self, channels: Mapping[str, grpc.aio.Channel], username: str | None, password: str | None
     ) -> None:
         self.name = f"etcd at {', '.join(channels)}"
         self._endpoints = [_Endpoint(channel) for channel in channels.values()]
-        self._login, self._prefix = login, prefix
-        self._range = {"key": prefix, "range_end": prefix[:-1] + bytes([prefix[-1] + 1])}
+        self._login = pb.AuthenticateRequest(name=username, password=password)
         self._current: _Endpoint | None = None
 
-    async def list(self) -> Listing:
-        request = pb.RangeRequest(**self._range)
-        reply = await self._call_with_failover(lambda server: server.call(server.kv.Range, request))
-        values = {pair.key.removeprefix(self._prefix): pair.value for pair in reply.kvs}
-        return Listing(reply.header.revision, values)
+    async def list(self) -> tuple[int, dict[bytes, bytes]]:
+        """Return etcd's current revision, and the value of each key."""
+        request = pb.RangeRequest(**_RANGE)
+        reply = await self._with_failover(lambda etcd: etcd.call(etcd.kv.Range, request))
+        values = {pair.key.removeprefix(_PREFIX): pair.value for pair in reply.kvs}
+        return reply.header.revision, values
 
     async def get(self, key: bytes) -> bytes | None:
-        request = pb.RangeRequest(key=self._prefix + key)
-        reply = await self._call_with_failover(lambda server: server.call(server.kv.Range, request))
+        request = pb.RangeRequest(key=_PREFIX + key)
+        reply = await self._with_failover(lambda etcd: etcd.call(etcd.kv.Range, request))
         return reply.kvs[0].value if reply.kvs else None
 
-    async def put(self, key: bytes, value: bytes, lease: LeaseId) -> None:
-        request = pb.PutRequest(key=self._prefix + key, value=value, lease=lease)
-        await self._call_with_failover(lambda server: server.call(server.kv.Put, request))
+    async def put_with_lease(self, key: bytes, value: bytes, lease_s: float) -> int:
+        """Store a key under a new lease, and return the lease's id."""
+        grant = pb.LeaseGrantRequest(TTL=math.ceil(lease_s))
+        lease = await self._with_failover(lambda etcd: etcd.call(etcd.leases.LeaseGrant, grant))
+        put = pb.PutRequest(key=_PREFIX + key, value=value, lease=lease.ID)
+        await self._with_failover(lambda etcd: etcd.call(etcd.kv.Put, put))
+        return int(lease.ID)
 
     async def delete(self, key: bytes) -> None:
-        request = pb.DeleteRangeRequest(key=self._prefix + key)
-        await self._call_with_failover(lambda server: server.call(server.kv.DeleteRange, request))
+        request = pb.DeleteRangeRequest(key=_PREFIX + key)
+        await self._with_failover(lambda etcd: etcd.call(etcd.kv.DeleteRange, request))
 
-    async def grant(self, lease_s: int) -> LeaseId:
-        request = pb.LeaseGrantRequest(TTL=lease_s)
-        reply = await self._call_with_failover(
-            lambda server: server.call(server.leases.LeaseGrant, request)
-        )
-        return LeaseId(reply.ID)
-
-    async def renew(self, lease: LeaseId) -> bool:
+    async def renew(self, lease: int) -> bool:
         """Return False if the lease has already expired. etcd does not treat that as an error."""
 
-        async def keep_alive(server: _Endpoint) -> bool:
-            call = server.call(
-                server.leases.LeaseKeepAlive, iter([pb.LeaseKeepAliveRequest(ID=lease)])
-            )
+        async def keep_alive(etcd: _Endpoint) -> bool:
+            call = etcd.call(etcd.leases.LeaseKeepAlive, iter([pb.LeaseKeepAliveRequest(ID=lease)]))
             replies = [reply async for reply in call]
             return any(reply.TTL > 0 for reply in replies)
 
-        return await self._call_with_failover(keep_alive)
+        return await self._with_failover(keep_alive)
 
     async def wait_for_change(self, revision: int, timeout_s: float) -> None:
         """Return when a key changes after `revision`, or when the watch ends for any reason."""
-        if not (server := self._current):
+        if not (etcd := self._current):
             return
-        watch = pb.WatchCreateRequest(**self._range, start_revision=revision + 1)
-        call = server.call(
-            server.watches.Watch, iter([pb.WatchRequest(create_request=watch)]), timeout_s
-        )
+        watch = pb.WatchRequest(create_request={**_RANGE, "start_revision": revision + 1})
+        call = etcd.call(etcd.watches.Watch, iter([watch]), timeout_s)
         try:
             async for reply in call:
                 if reply.events or reply.canceled:  # A compaction cancels it.
@@ -139,7 +121,7 @@ class EtcdClient:
         finally:
             call.cancel()
 
-    async def _call_with_failover(self, call: Callable[[_Endpoint], Awaitable[_T]]) -> _T:
+    async def _with_failover(self, call: Callable[[_Endpoint], Awaitable[_T]]) -> _T:
         if self._current:
             try:
                 return await call(self._current)
@@ -158,12 +140,12 @@ class EtcdClient:
         answered: list[_Endpoint] = []
         failures: list[Unavailable] = []
 
-        async def probe(server: _Endpoint) -> None:
+        async def probe(etcd: _Endpoint) -> None:
             try:
-                if self._login:
-                    await server.log_in(self._login)
-                await server.call(server.kv.Range, pb.RangeRequest(**self._range, count_only=True))
-                answered.append(server)
+                if self._login.name:
+                    await etcd.log_in(self._login)
+                await etcd.call(etcd.kv.Range, pb.RangeRequest(**_RANGE, count_only=True))
+                answered.append(etcd)
             except grpc.aio.AioRpcError as error:
                 keep_cancellation()
                 failures.append(_translate(error))

@@ -3,13 +3,13 @@
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import grpc
 
 from baton.runtime.errors import SetupError
 from baton.runtime.host.network import join_address
+from baton.runtime.settings.cluster import DiscoverySection
 
 _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -25,10 +25,10 @@ _OPTIONS = [
 ]
 
 
-def read_certificates(
-    ca_file: Path | None, cert_file: Path | None, key_file: Path | None
-) -> grpc.ChannelCredentials | None:
+def read_certificates(settings: DiscoverySection) -> grpc.ChannelCredentials | None:
     """Load the TLS credentials, or return None if no file is given."""
+    files = settings.etcd_ca_file, settings.etcd_key_file, settings.etcd_cert_file
+    ca_file, key_file, cert_file = files
     if bool(cert_file) != bool(key_file):
         raise SetupError("give both --etcd-cert-file and --etcd-key-file, or neither")
     # Check the files first. gRPC accepts any bytes, and then fails to connect without a reason.
@@ -40,7 +40,7 @@ def read_certificates(
         flags = f"--etcd-cert-file {cert_file} with --etcd-key-file {key_file}"
         with _explain_load_errors(flags, "a PEM certificate and its unencrypted key"):
             checker.load_cert_chain(cert_file, key_file, password="")  # None would prompt.
-    pems = [file.read_bytes() if file else None for file in (ca_file, key_file, cert_file)]
+    pems = [file.read_bytes() if file else None for file in files]
     return grpc.ssl_channel_credentials(*pems) if any(pems) else None
 
 

@@ -6,10 +6,9 @@ ignore unknown keys. They skip a record that is damaged or of another version, a
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel
 
 from baton.runtime.cards import WorkerCard, WorkerId
 
@@ -34,19 +33,15 @@ class Discovery(Protocol):
         """Yield all registered workers now, and the whole list again after each change."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Record:
+class _Record(BaseModel):
     version: Literal[1]
     worker: WorkerCard
 
 
-_RECORD = TypeAdapter(_Record)
-
-
 def card_to_record(card: WorkerCard) -> bytes:
-    return _RECORD.dump_json(_Record(1, card), indent=1)
+    return _Record(version=1, worker=card).model_dump_json(indent=1).encode()
 
 
 def card_from_record(record: bytes) -> WorkerCard:
     """Raises `ValueError` if the record is damaged or of another version."""
-    return _RECORD.validate_json(record).worker
+    return _Record.model_validate_json(record).worker

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import Any
 
 from baton.runtime.cards import Peer
 from baton.runtime.errors import Unavailable
@@ -35,11 +36,10 @@ class FallbackBus:
         failure = _Failure()
         while True:
             async with aclosing(_ReadAhead(self._preferred_reports(worker, failure))) as preferred:
-                await _wait_for_either(preferred.next, failure, timeout_s=_HEAD_START_S)
-                async with aclosing(
-                    self._fallback_reports(worker, preferred.next, failure)
-                ) as reports:
-                    async for report in reports:
+                await _wait_for_any(preferred.next, failure, timeout_s=_HEAD_START_S)
+                meanwhile = self._fallback_reports(worker, preferred.next, failure)
+                async with aclosing(meanwhile):
+                    async for report in meanwhile:
                         yield report
                 try:
                     while True:
@@ -74,22 +74,20 @@ class FallbackBus:
         has_logged = False
         async with aclosing(_ReadAhead(self._fallback.reports(worker))) as fallback:
             while True:
-                await _wait_for_either(recovery, fallback.next)
+                await _wait_for_any(recovery, fallback.next)
                 if recovery.done():
                     break
                 try:
                     report = await fallback.take()
                 except Unavailable:
-                    await _wait_for_either(recovery, failure)
+                    await _wait_for_any(recovery, failure)
                     if recovery.done():
                         break
                     raise
                 # Warn only once the fallback has worked. If both fail, the worker has died.
                 if failure.done() and not has_logged:
-                    has_logged = True
-                    log.warning(
-                        "asking %s for its reports directly: %s", worker.id, failure.result()
-                    )
+                    has_logged, reason = True, failure.result()
+                    log.warning("asking %s for its reports directly: %s", worker.id, reason)
                 yield report
         if has_logged:
             log.info("the reports of %s come over the bus again", worker.id)
@@ -117,14 +115,8 @@ class _ReadAhead:
         await self._reports.aclose()
 
     async def _read(self) -> Report:
-        async for report in self._reports:
-            return report
-        raise Unavailable("it has stopped reporting")
+        return await anext(self._reports)  # A bus's reports end only with an exception.
 
 
-async def _wait_for_either(
-    one: asyncio.Task[Report],
-    other: asyncio.Task[Report] | _Failure,
-    timeout_s: float | None = None,
-) -> None:
-    await asyncio.wait([one, other], timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+async def _wait_for_any(*futures: asyncio.Future[Any], timeout_s: float | None = None) -> None:
+    await asyncio.wait(futures, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)

@@ -10,6 +10,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import NoReturn
 from urllib.parse import quote
 
@@ -49,7 +50,7 @@ class NatsEventBus:
 
     async def reports(self, worker: Peer) -> AsyncGenerator[Report]:
         async with self._connection.subscribe(_subject("reports", worker.id)) as inbox:
-            subscriber = _Subscriber(self._connection, worker.id, inbox, self._warn_once)
+            subscriber = _Subscriber(self._connection, worker.id, inbox, self._unreadable)
             report = await subscriber.snapshot(at_least=0, attempts=_MAX_WAITS)
             while True:
                 yield report
@@ -87,25 +88,16 @@ class NatsEventBus:
         for part in split_report(report, self._connection.max_payload):
             await self._connection.send(subject, part)
 
-    def _warn_once(self, worker_id: WorkerId, error: ValueError) -> None:
-        if worker_id not in self._unreadable:
-            self._unreadable.add(worker_id)
-            log.warning("ignoring unreadable messages about worker %s: %s", worker_id, error)
 
-
+@dataclass(frozen=True, slots=True)
 class _Subscriber:
     """Turns one worker's messages, which may be lost, repeated or reordered, into a sequence."""
 
-    def __init__(
-        self,
-        connection: NatsConnection,
-        worker_id: WorkerId,
-        inbox: Inbox,
-        on_unreadable: Callable[[WorkerId, ValueError], None],
-    ) -> None:
-        self._connection, self._worker_id, self._inbox = connection, worker_id, inbox
-        self._joiner = ReportJoiner()
-        self._on_unreadable = on_unreadable
+    connection: NatsConnection
+    worker_id: WorkerId
+    inbox: Inbox
+    warned_about: set[WorkerId]  # Shared, so that a new subscription does not warn again.
+    joiner: ReportJoiner = field(default_factory=ReportJoiner)
 
     async def report_after(self, number: int) -> Report:
         """The report that follows `number`, or a snapshot if that one is lost."""
@@ -120,14 +112,14 @@ class _Subscriber:
         return report
 
     async def snapshot(self, at_least: int, attempts: int) -> Report:
-        subject = _subject("snapshot-requests", self._worker_id)
+        subject = _subject("snapshot-requests", self.worker_id)
         for _ in range(attempts):
-            await self._connection.send(subject, SNAPSHOT_REQUEST)
+            await self.connection.send(subject, SNAPSHOT_REQUEST)
             if snapshot := await self._wait_for_report(
                 lambda report: report.is_snapshot and report.number >= at_least, _WAIT_S
             ):
                 return snapshot
-        raise Unavailable(f"it does not answer through {self._connection.name}")
+        raise Unavailable(f"it does not answer through {self.connection.name}")
 
     async def _wait_for_report(
         self, is_wanted: Callable[[Report], bool], timeout_s: float
@@ -135,15 +127,17 @@ class _Subscriber:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while True:
-                    if (report := self._read(await self._inbox.get())) and is_wanted(report):
+                    if (report := self._read(await self.inbox.get())) and is_wanted(report):
                         return report
         return None
 
     def _read(self, message: bytes) -> Report | None:
         try:
-            return self._joiner.add(message)
+            return self.joiner.add(message)
         except ValueError as error:
-            self._on_unreadable(self._worker_id, error)
+            if self.worker_id not in self.warned_about:
+                self.warned_about.add(self.worker_id)
+                log.warning("ignoring unreadable messages about %s: %s", self.worker_id, error)
             return None
 
 

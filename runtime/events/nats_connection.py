@@ -70,8 +70,6 @@ class Inbox:
 
 class NatsConnection:
     def __init__(self, urls: Sequence[str]) -> None:
-        if not urls:
-            raise SetupError("events through NATS need a --nats-server")
         self._servers = [_parse(url) for url in urls]
         self.name = f"NATS at {', '.join(server.address for server in self._servers)}"
         self._client = Client()

@@ -15,9 +15,10 @@ from baton.runtime.requests import PromptReport, Request, Route, Sampling
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
 from baton.runtime.rpc.wire import start_to_wire
-from baton.runtime.settings.cluster import TrustSection
+from baton.runtime.settings.cluster import DiscoverySection, TrustSection
 from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings
 from baton.runtime.tasks import in_background
+from baton.wiring.connections import open_discovery
 from baton.wiring.frontend import prepare_frontend
 from baton.wiring.worker import prepare_worker
 from support.models import VOCAB_SIZE
@@ -72,6 +73,12 @@ async def undisturbed(model, request, **settings):
 
 def running_worker(model, role, folder, **settings):
     return prepare_worker(settings_for(model, discovery_dir=folder, **settings), role)
+
+
+def etcd_discovery(endpoints, **options):
+    """Opens the etcd back end. `options` are its settings without their `etcd_` prefix."""
+    options = {f"etcd_{name}": value for name, value in options.items()}
+    return open_discovery(DiscoverySection(etcd_endpoints=list(endpoints), **options))
 
 
 def member_channel(address):

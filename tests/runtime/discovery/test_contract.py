@@ -6,8 +6,8 @@ from contextlib import aclosing, asynccontextmanager
 import pytest
 
 from baton.runtime.discovery import protocol
-from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.discovery.file import FileDiscovery
+from support.in_process import etcd_discovery
 from support.inputs.cards import worker_card
 from support.programs.servers import Etcd
 
@@ -25,7 +25,7 @@ async def file_backend(folder):
 @asynccontextmanager
 async def etcd_backend(_):
     with Etcd() as etcd:
-        async with open_etcd([etcd.endpoint]) as discovery:
+        async with etcd_discovery([etcd.endpoint]) as discovery:
             yield discovery
 
 

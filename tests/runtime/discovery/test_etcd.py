@@ -11,11 +11,11 @@ import pytest
 from aetcd import rpc as pb
 
 from baton.runtime.discovery import protocol
-from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.discovery.etcd_client import EtcdClient
 from baton.runtime.discovery.protocol import card_to_record
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.tasks import in_background
+from support.in_process import etcd_discovery
 from support.inputs.cards import worker_card
 from support.programs.servers import Etcd, free_ports
 from support.waiting import until
@@ -32,7 +32,7 @@ def etcd():
 @pytest.fixture
 async def discovery(etcd, monkeypatch):
     monkeypatch.setattr(protocol, "LEASE_S", 1)
-    async with open_etcd([etcd.endpoint]) as discovery:
+    async with etcd_discovery([etcd.endpoint]) as discovery:
         yield discovery
 
 
@@ -81,7 +81,7 @@ async def is_stored(etcd, name):
 
 async def test_a_change_is_seen_at_once_and_not_at_the_next_listing(etcd, monkeypatch):
     monkeypatch.setattr(protocol, "LEASE_S", 60)
-    async with open_etcd([etcd.endpoint]) as discovery, watching(discovery) as seen:
+    async with etcd_discovery([etcd.endpoint]) as discovery, watching(discovery) as seen:
         async with discovery.register(ONE):
             await until(lambda: seen[-1] == {"one": ONE}, patience_s=5)
         await until(lambda: seen[-1] == {}, patience_s=5)
@@ -96,7 +96,7 @@ async def test_a_quiet_cluster_is_not_polled(etcd, monkeypatch):
         return list_keys(client)
 
     monkeypatch.setattr(EtcdClient, "list", counted)
-    async with open_etcd([etcd.endpoint]) as discovery, watching(discovery):
+    async with etcd_discovery([etcd.endpoint]) as discovery, watching(discovery):
         await call(etcd, "Put", pb.PutRequest(key=b"/baton/workers-of-another-kind"))
         await asyncio.sleep(0.3)
     assert len(listings) == 1
@@ -167,7 +167,7 @@ async def test_changes_compacted_while_the_watch_was_cut_are_seen(etcd, monkeypa
         await wait(client, *arguments, **options)
 
     monkeypatch.setattr(EtcdClient, "wait_for_change", cut_off)
-    async with open_etcd([etcd.endpoint]) as discovery, watching(discovery) as seen:
+    async with etcd_discovery([etcd.endpoint]) as discovery, watching(discovery) as seen:
         await delete(etcd, "one")
         await put(etcd, "two", card_to_record(TWO))
         now = (await call(etcd, "Put", pb.PutRequest(key=b"other"))).header.revision
@@ -189,7 +189,7 @@ async def test_broken_and_foreign_records_are_skipped_and_logged_once(etcd, disc
 async def test_one_live_endpoint_among_several_is_enough(etcd):
     (dead,) = free_ports(1)
     async with (
-        open_etcd([f"127.0.0.1:{dead}", f"127.0.0.1:{etcd.port}"]) as discovery,
+        etcd_discovery([f"127.0.0.1:{dead}", f"127.0.0.1:{etcd.port}"]) as discovery,
         discovery.register(ONE),
     ):
         assert await is_stored(etcd, "one")
@@ -204,7 +204,7 @@ async def test_the_loss_of_the_endpoint_in_use_costs_no_membership(fault):
         second.stop()  # So that the first is chosen.
         await until(lambda: read(first, "one"))
         async with (
-            open_etcd([first.endpoint, second.endpoint]) as discovery,
+            etcd_discovery([first.endpoint, second.endpoint]) as discovery,
             discovery.register(ONE),
             watching(discovery) as seen,
         ):

@@ -11,11 +11,11 @@ import pytest
 from aetcd import rpc as pb
 
 from baton.runtime.discovery import protocol
-from baton.runtime.discovery.etcd import open_etcd
 from baton.runtime.errors import BatonError, SetupError
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.settings.cluster import DiscoverySection
 from baton.wiring.connections import open_discovery
+from support.in_process import etcd_discovery
 from support.inputs.cards import worker_card
 from support.programs.servers import Etcd, free_ports
 from support.waiting import PATIENCE_S, until
@@ -28,7 +28,7 @@ async def setup_error(*endpoints, **options):
     """The error of a single attempt to connect and register."""
     no_retries = patch("baton.runtime.discovery.etcd._STARTUP_TIMEOUT_S", 0)
     with no_retries, pytest.raises(SetupError) as caught:
-        async with open_etcd(endpoints, **options) as discovery, discovery.register(ONE):
+        async with etcd_discovery(endpoints, **options) as discovery, discovery.register(ONE):
             pass
     (line,) = str(caught.value).splitlines()
     assert "sesame" not in line
@@ -85,7 +85,6 @@ async def test_unreachable_endpoints_are_named(caplog):
 @pytest.mark.parametrize(
     ("endpoints", "options", "advice"),
     [
-        ([], {}, "needs --etcd-endpoints"),
         (["127.0.0.1"], {}, "is not host:port"),
         (["127.0.0.1:port"], {}, "is not host:port"),
         (["ftp://127.0.0.1:1"], {}, "is not host:port"),
@@ -125,7 +124,7 @@ async def test_an_etcd_that_starts_a_moment_later_is_waited_for(monkeypatch):
     with Etcd() as etcd:
         etcd.stop()
         asyncio.get_running_loop().call_later(0.1, etcd.start)
-        async with open_etcd([etcd.endpoint]) as discovery:
+        async with etcd_discovery([etcd.endpoint]) as discovery:
             assert await members(discovery) == {}
 
 
@@ -146,7 +145,7 @@ async def test_a_password_outlives_restarts(monkeypatch):
     with Etcd("--bcrypt-cost=4") as etcd:
         await require_password(etcd)
         async with (
-            open_etcd([etcd.endpoint], **ANN) as discovery,
+            etcd_discovery([etcd.endpoint], **ANN) as discovery,
             discovery.register(ONE),
         ):
             for empty in False, True:
@@ -161,7 +160,7 @@ async def test_an_expired_token_is_replaced_without_a_warning(pems, caplog, monk
     with Etcd("--bcrypt-cost=4", jwt) as etcd:
         await require_password(etcd)
         async with (
-            open_etcd([etcd.endpoint], **ANN) as discovery,
+            etcd_discovery([etcd.endpoint], **ANN) as discovery,
             discovery.register(ONE),
             aclosing(discovery.watch()) as changes,
         ):
@@ -174,7 +173,9 @@ async def test_an_expired_token_is_replaced_without_a_warning(pems, caplog, monk
 
 async def test_tls_trusts_only_the_given_authority(pems):
     with tls_etcd(pems) as etcd:
-        async with open_etcd([f"127.0.0.1:{etcd.port}"], ca_file=pems / "server.crt") as discovery:
+        async with etcd_discovery(
+            [f"127.0.0.1:{etcd.port}"], ca_file=pems / "server.crt"
+        ) as discovery:
             assert await members(discovery) == {}
         line = await setup_error(etcd.endpoint, ca_file=pems / "stranger.crt")
         assert "not signed by an authority that we trust" in line
@@ -187,7 +188,7 @@ async def test_mutual_tls_needs_the_right_certificate(pems):
 
     with tls_etcd(pems, "--client-cert-auth", "--trusted-ca-file", pems / "client.crt") as etcd:
         async with (
-            open_etcd([etcd.endpoint], **files("client")) as discovery,
+            etcd_discovery([etcd.endpoint], **files("client")) as discovery,
             discovery.register(ONE),
         ):
             assert await members(discovery) == {"one": ONE}

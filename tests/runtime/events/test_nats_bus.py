@@ -286,7 +286,7 @@ async def test_credentials_in_the_url_are_used_and_never_logged(caplog, config, 
 
 @pytest.mark.parametrize(
     "urls",
-    [[], [""], ["http://127.0.0.1:1"], ["nats://ann:sesame@127.0.0.1:port"], ["ann:sesame/@"]],
+    [[""], ["http://127.0.0.1:1"], ["nats://ann:sesame@127.0.0.1:port"], ["ann:sesame/@"]],
 )
 async def test_a_malformed_url_is_refused_and_not_quoted(urls):
     assert "cannot use" not in await setup_error(*urls)
