@@ -4,6 +4,8 @@ Workers have the estimated H100 timing, 1,048,576 tokens of KV and no tiers. `la
 default policy, and the other modes always disaggregate. For the latencies, the trace is sped up
 until `kv` at weight 1 keeps the prefill workers 80% busy. Inter-token latency is taken over each
 request's mean gap.
+
+The figures for held-out requests use `--skip 8000`.
 """
 
 import argparse

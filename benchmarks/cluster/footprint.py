@@ -1,4 +1,7 @@
-"""What the default cluster costs: time to start, memory, idle CPU, and `baton --help`."""
+"""What the default cluster costs: time to start, memory, idle CPU, and `baton --help`.
+
+Each figure is the median of three starts.
+"""
 
 import statistics
 import subprocess

@@ -5,6 +5,8 @@ tokens in and 48 out. Capacity is the most that they finish with no latency targ
 the requests whose first token and mean inter-token latency are within five times those of the idle
 cluster, over a window of 20 s. The window opens after 5 s, or after 105 s for the flood under
 `auto`. Refusals are timed at the client, from when it connects. Each row is one run.
+
+A refusal comes after tokenizing, so at ten times capacity the frontend uses most of a core.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Alternating runs, since a virtual machine's speed drifts by more than most differences."""
+"""Alternating runs, since a virtual machine's speed can drift by a third within minutes."""
 
 import statistics
 import sys
