@@ -73,10 +73,9 @@ def plan_cluster(settings: ServeSettings) -> ClusterPlan:
         unset = dict.fromkeys(("model", "tokenizer", "revision", "chat_template"))
         frontend = frontend.replace(served_model_name=(), **unset)
     loopback = "::1" if ":" in settings.host else "127.0.0.1"
-    address = join_address(loopback if is_wildcard(settings.host) else settings.host, port)
-    return ClusterPlan(
-        frontend, workers, settings.rank_timeout, f"{scheme}://{address}", name, route
-    )
+    host = loopback if is_wildcard(settings.host) else settings.host
+    url = f"{scheme}://{join_address(host, port)}"
+    return ClusterPlan(frontend, workers, settings.rank_timeout, url, name, route)
 
 
 def embedding_settings(settings: ServeSettings, model: str) -> ServeSettings:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from baton.cli.doctor.compute import gather_native, gather_torch, judge_compute
+from baton.cli.doctor.compute import gather_torch, judge_compute, load_native
 from baton.cli.doctor.finding import Finding
 from baton.cli.doctor.gpus import gather_gpus, judge_gpus
 from baton.cli.doctor.host import check_python, gather_host, judge_host
-from baton.cli.doctor.isolation import check_isolated, describe_error
+from baton.cli.doctor.isolation import check_isolated, describe_error, run_isolated
 from baton.cli.doctor.services import check_discovery, check_https, check_nats, check_trust
 from baton.cli.doctor.tracing import check_tracing
 from baton.cli.doctor.transfer import gather_fabric, gather_ucx, judge_transfer
@@ -20,13 +20,14 @@ Check = Callable[[], Iterable[Finding]]
 
 
 def examine(settings: ServeSettings) -> Iterator[Finding]:
+    native = partial(load_native, settings.instruction_set)
     with ThreadPoolExecutor(1) as pool:
         torch = pool.submit(gather_torch)  # The slowest probe, and two checks need it.
         yield from run_checks(
             {
                 "python": check_python,
                 "machine": lambda: judge_host(settings, gather_host()),
-                "kernels": lambda: judge_compute(settings, gather_native(settings), torch.result()),
+                "kernels": lambda: judge_compute(settings, run_isolated(native), torch.result()),
                 "gpu": lambda: judge_gpus(gather_gpus(), torch.result()),
                 "device": partial(_check_placement, settings),
                 "ucx": partial(_check_transfer, settings),

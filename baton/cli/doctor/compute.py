@@ -5,7 +5,6 @@ A missing torch is normal. It is a failure only with --kernels torch, or without
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 
 from baton.cli.doctor.finding import Finding, Level
@@ -35,11 +34,7 @@ class TorchBuild:
         return f"CUDA {self.cuda}" if self.cuda else f"ROCm {self.rocm}" if self.rocm else "CPUs"
 
 
-def gather_native(settings: EngineSection) -> NativeKernels | ProbeFailure:
-    return run_isolated(partial(_load_native, settings.instruction_set))
-
-
-def _load_native(wanted: str) -> NativeKernels:
+def load_native(wanted: str) -> NativeKernels:
     from baton.kernels.native.choice import NativeUnavailable, choose_kernels
 
     try:

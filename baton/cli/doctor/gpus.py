@@ -21,6 +21,8 @@ _NVIDIA, _AMD = "0x10de", "0x1002"
 _GPU_CLASSES = ("0x03", "0x12")  # PCI's display controllers and processing accelerators.
 _QUERY = ["--query-gpu=name,memory.total,compute_cap,driver_version", "--format=csv,noheader"]
 _ROW = re.compile(r"^(.+), (?:(\d+) MiB|[^,]*), (?:(\d+)\.(\d)|[^,]*), (\d+[.\d]*)$", re.M)
+# 90010 stands for gfx90a. CPUs are nodes too, with version 0.
+_GFX_TARGET = re.compile(r"^gfx_target_version ([1-9]\d*)(\d\d)(\d\d)$", re.M)
 # By CUDA's major version. NVIDIA's minor version compatibility makes the minor one irrelevant.
 _MIN_DRIVER = {11: 450, 12: 525, 13: 580}
 
@@ -60,9 +62,8 @@ def _gather_nvidia(root: Path, is_on_bus: bool, timeout_s: float) -> GpuPlatform
             return None
         missing = "nvidia-smi is not on PATH" if driver else "no driver is loaded"
         remedy = "install NVIDIA's driver and its tools; start a container with --gpus all"
-        return GpuPlatform(
-            "CUDA", (), driver, fault=(f"there is an NVIDIA card, but {missing}", remedy)
-        )
+        problem = f"there is an NVIDIA card, but {missing}"
+        return GpuPlatform("CUDA", (), driver, fault=(problem, remedy))
     table = run_program([program, *_QUERY], timeout_s)
     if isinstance(table, ProbeFailure) or not (rows := _ROW.findall(table)):
         reason = table.reason if isinstance(table, ProbeFailure) else "it lists no card"
@@ -78,10 +79,7 @@ def _gather_nvidia(root: Path, is_on_bus: bool, timeout_s: float) -> GpuPlatform
 def _gather_amd(root: Path, is_on_bus: bool) -> GpuPlatform | None:
     cards = []
     for node in sorted(root.glob("sys/class/kfd/kfd/topology/nodes/*/properties")):
-        # CPUs are nodes too, with version 0. 90010 stands for gfx90a.
-        if target := re.search(
-            r"^gfx_target_version ([1-9]\d*)(\d\d)(\d\d)$", try_read(node), re.M
-        ):
+        if target := _GFX_TARGET.search(try_read(node)):
             cards.append(Gpu("AMD GPU", f"gfx{target[1]}{int(target[2]):x}{int(target[3]):x}"))
     if not (cards or is_on_bus):
         return None
@@ -98,10 +96,8 @@ def _gather_amd(root: Path, is_on_bus: bool) -> GpuPlatform | None:
             "run `sudo usermod -aG render,video $USER` and log in again; "
             "give a container those groups with --group-add",
         )
-    driver, rocm = (
-        try_read(root / "sys/module/amdgpu/version"),
-        try_read(root / "opt/rocm/.info/version"),
-    )
+    driver = try_read(root / "sys/module/amdgpu/version")
+    rocm = try_read(root / "opt/rocm/.info/version")
     return GpuPlatform("ROCm", tuple(cards), driver, rocm, fault)
 
 

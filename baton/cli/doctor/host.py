@@ -13,10 +13,11 @@ from pathlib import Path
 
 from baton import __version__
 from baton.cli.doctor.finding import Finding, format_size, pluralize
-from baton.cli.doctor.isolation import ROOT, ProbeFailure, run_isolated, try_read
+from baton.cli.doctor.isolation import ROOT, check_isolated, try_read
 from baton.runtime.host import resources
 from baton.runtime.settings.commands import ServeSettings
 
+_PYTHON = f"Python {platform.python_version()} at {sys.executable}"
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = {"avx512f", "avx512bw", *_AVX2}
 # The flags in /proc/cpuinfo that each set of kernels needs. Widest first.
@@ -35,19 +36,15 @@ class HostInfo:
     memory_bytes: int
 
 
-def check_python() -> Iterator[Finding]:
-    python = f"Python {platform.python_version()} at {sys.executable}"
-    if isinstance(outcome := run_isolated(_import_services), ProbeFailure):
-        message = f"{python} cannot load Baton's libraries ({outcome.reason})"
-        remedy = "run `pip check`, or install Baton again in a new virtual environment"
-        yield Finding("failure", "python", message, remedy)
-    else:
-        yield Finding("ok", "python", f"{python} loads Baton {__version__} and its libraries")
+def check_python() -> list[Finding]:
+    remedy = "run `pip check`, or install Baton again in a new virtual environment"
+    return check_isolated("python", _import_services, f"{_PYTHON} cannot load Baton", remedy)
 
 
-def _import_services() -> None:
+def _import_services() -> Finding:
     for name in "baton.wiring.workers.builtin", "baton.wiring.frontend":
         importlib.import_module(name)
+    return Finding("ok", "python", f"{_PYTHON} loads Baton {__version__} and its libraries")
 
 
 def gather_host(root: Path = ROOT) -> HostInfo:
@@ -67,13 +64,10 @@ def judge_host(settings: ServeSettings, host: HostInfo) -> Iterator[Finding]:
         yield Finding("ok", "processor", f"{host.processor}, with {widest}")
     elif sets and host.flags:
         *_, narrowest = sets.values()
-        yield Finding(
-            "warning",
-            "processor",
-            f"{host.processor} lacks {', '.join(sorted(narrowest - host.flags))}, "
-            "so only the slow portable kernels run",
-            "in a virtual machine, pass the host's CPU type through; else use a newer processor",
-        )
+        missing = ", ".join(sorted(narrowest - host.flags))
+        message = f"{host.processor} lacks {missing}, so only the slow portable kernels run"
+        remedy = "in a virtual machine, pass the host's CPU type through; else use a newer CPU"
+        yield Finding("warning", "processor", message, remedy)
     else:
         yield Finding("note", "processor", f"{host.processor}, not known to have AVX2 or NEON")
 

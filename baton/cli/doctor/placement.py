@@ -31,15 +31,11 @@ def judge_placement(
     for command, own in workers:
         split, first = Topology.of(own).split, int(own.device.removeprefix("cuda:"))
         gpus = range(first, first + split.num_ranks)
-        share = f"{own.gpu_memory_utilization:.0%}"
-        yield Finding(
-            "ok", "device", f"a {command} would take {share} of {_named(gpus)}, on Triton kernels"
-        )
+        share = f"{own.gpu_memory_utilization:.0%} of {_named(gpus)}"
+        yield Finding("ok", "device", f"a {command} would take {share}, on Triton kernels")
         for group in (gpus[at : at + split.tensor] for at in range(0, len(gpus), split.tensor)):
             if len({sockets[gpu] for gpu in group if gpu in sockets}) > 1:
-                message = (
-                    f"the tensor group {_named(group)} spans CPU sockets, which slows every layer"
-                )
+                message = f"the tensor group {_named(group)} spans CPU sockets, slowing each layer"
                 remedy = "order CUDA_VISIBLE_DEVICES by socket, or use --pipeline-parallel-size"
                 yield Finding("warning", "device", message, remedy)
 
@@ -47,10 +43,8 @@ def judge_placement(
 def socket_of(pci_address: str, root: Path = ROOT) -> str | None:
     nearby = try_read(root / "sys/bus/pci/devices" / pci_address / "local_cpulist")
     first_cpu = nearby.partition(",")[0].partition("-")[0]
-    return (
-        try_read(root / f"sys/devices/system/cpu/cpu{first_cpu}/topology/physical_package_id")
-        or None
-    )
+    topology = root / f"sys/devices/system/cpu/cpu{first_cpu}/topology"
+    return try_read(topology / "physical_package_id") or None
 
 
 def _sockets_of_gpus() -> dict[int, str]:

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from baton.cli.doctor.finding import Finding, failure_from_error
-from baton.cli.doctor.isolation import ProbeFailure, nearest_existing, run_isolated
+from baton.cli.doctor.isolation import check_isolated, nearest_existing
 from baton.runtime.errors import SetupError
 from baton.runtime.host.network import join_address, listen
 from baton.runtime.settings.commands import FrontendSettings, ServeSettings
@@ -41,27 +41,20 @@ def check_disk_tier(settings: ServeSettings) -> Iterator[Finding]:
     if not (folder := settings.disk_cache_dir):
         return
     roles = ("decode", "prefill") if settings.prefill else ("decode",)
-    problem = run_isolated(partial(_try_slots, folder, roles))
-    if problem is None:
-        yield Finding("ok", "tier", f"workers can keep blocks in {folder}")
-        return
-    reason = problem.reason if isinstance(problem, ProbeFailure) else problem
     remedy = "give a --disk-cache-dir that this user can write, on a disk that has file locks"
-    yield Finding("failure", "tier", f"cannot use {folder} for the disk tier ({reason})", remedy)
+    attempt = partial(_try_slots, folder, roles)
+    yield from check_isolated("tier", attempt, f"cannot use {folder} for the disk tier", remedy)
 
 
-def _try_slots(folder: Path, roles: tuple[str, ...]) -> str | None:
-    """Returns the problem, if any. It locks a temporary file, so as not to block a real slot."""
+def _try_slots(folder: Path, roles: tuple[str, ...]) -> Finding:
+    """Locks a temporary file in each slot. Locking the slot itself could block a real worker."""
     from baton.kvtransfer.disk_store import FORMAT_VERSION
 
-    try:
-        for role in roles:
-            slot = folder / f"v{FORMAT_VERSION}" / f"{role}-0"
-            with tempfile.TemporaryFile(dir=nearest_existing(slot)) as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return error.strerror or str(error)
-    return None
+    for role in roles:
+        slot = folder / f"v{FORMAT_VERSION}" / f"{role}-0"
+        with tempfile.TemporaryFile(dir=nearest_existing(slot)) as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    return Finding("ok", "tier", f"workers can keep blocks in {folder}")
 
 
 def check_recording(settings: HttpSection) -> Iterator[Finding]:
