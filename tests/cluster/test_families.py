@@ -70,6 +70,7 @@ async def test_rows_past_the_tokenizer_are_never_sampled_and_fail_nothing(tmp_pa
         await complete(http, spare, echo=True, logprobs=1)
 
 
+@pytest.mark.slow
 def test_serve_ends_when_two_of_its_models_take_one_name(tiny_model, tmp_path):
     other = save_encoder(tmp_path / "encoder")
     flags = f"--served-model-name={other}", f"--embedding-model={other}", "--prefill=0", "--port=0"

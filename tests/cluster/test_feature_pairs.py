@@ -173,6 +173,7 @@ async def test_a_cluster_with_all_of_these_gives_the_same_reply_after_failover(
         await pool.at_rest()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pair", "message"), REFUSED.items())
 def test_a_pair_that_cannot_work_is_refused_at_the_start(tiny_model, pair, message):
     flags = f"--quantization={pair[0]}", f"--kernels={pair[1]}", "--port=0"

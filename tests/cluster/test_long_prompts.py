@@ -4,6 +4,8 @@ import asyncio
 import threading
 from contextlib import aclosing
 
+import pytest
+
 from baton.engine.mock import MockBackend
 from baton.frontend.text.tokenizer import ModelTokenizer
 from baton.runtime import blocks
@@ -18,6 +20,7 @@ LONG = 60_000
 PROMPTS = [bytes(token % 256 for token in random_prompt(LONG // 2, seed)).hex() for seed in (1, 2)]
 
 
+@pytest.mark.slow
 async def test_the_stream_moves_through_each_stage_and_no_lease_lapses(
     model_copy, tmp_path, monkeypatch
 ):

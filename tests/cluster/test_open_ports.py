@@ -68,7 +68,7 @@ def transport_of_a_prompt(http):
 @needs_ucx
 @pytest.mark.parametrize(
     ("flags", "num_ports"),
-    [(["--engine=mock"], 4), (["--tensor-parallel-size=2"], 6)],
+    [(["--engine=mock"], 4), pytest.param(["--tensor-parallel-size=2"], 6, marks=pytest.mark.slow)],
     ids=["one rank", "two ranks"],
 )
 def test_every_other_port_of_baton_serve_refuses_strangers(tiny_model, tmp_path, flags, num_ports):

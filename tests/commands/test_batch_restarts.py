@@ -67,6 +67,7 @@ def test_a_batch_goes_on_when_the_frontend_is_killed_and_when_it_is_drained(tiny
     assert (succeeded(tmp_path), len(results_in(tmp_path))) == (list(range(120)), 120)
 
 
+@pytest.mark.slow
 def test_results_are_resumed_only_by_what_gave_them(tiny_model, tmp_path):
     command = tiny_model, *requests_in(tmp_path, 2)
     assert run(*command, "--engine=mock").returncode == 0

@@ -175,7 +175,11 @@ def private_state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
 
 
-@pytest.mark.parametrize("command", [["serve", "--port", 0], ["decode-worker"]], ids=lambda c: c[0])
+@pytest.mark.parametrize(
+    "command",
+    [pytest.param(["serve", "--port", 0], marks=pytest.mark.slow), ["decode-worker"]],
+    ids=lambda c: c[0],
+)
 def test_a_mistake_in_the_model_is_one_line(command, model_copy, tmp_path):
     assert "there is no folder" in refusal(*command, "--model", tmp_path / "missing")
     small_pool = "--kv-cache-tokens", 256, "--max-model-len", 512

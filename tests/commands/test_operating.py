@@ -116,6 +116,7 @@ def test_a_misspelt_variable_is_named_and_its_value_is_not(tmp_path):
         assert "hunter2" not in router.log
 
 
+@pytest.mark.slow
 def test_a_private_authority_is_trusted_through_ssl_cert_file(tmp_path):
     def drain(**variables):
         return refusal("drain", "w", "--url", url, env=os.environ | variables)

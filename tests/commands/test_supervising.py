@@ -89,7 +89,7 @@ def test_a_frozen_worker_and_a_frozen_frontend_are_replaced_and_named(tiny_model
             assert not child.is_running()
 
 
-@pytest.mark.parametrize("way", ["engine", "loop"])
+@pytest.mark.parametrize("way", ["engine", pytest.param("loop", marks=pytest.mark.slow)])
 @pytest.mark.usefixtures("short_and_real_timeouts")
 def test_a_hung_worker_is_replaced_in_time_for_its_stream(tiny_model, tmp_path, overrides, way):
     overrides.run_in_children(f"FOLDER = {str(tmp_path)!r}{HANGING}")
@@ -117,6 +117,7 @@ def test_a_frozen_rank_is_named_and_its_worker_replaced_before_any_request_comes
         assert undisturbed(http, max_tokens=3)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("short_timeouts")
 def test_a_worker_that_freezes_as_it_loads_is_replaced(tiny_model):
     with started("serve", tiny_model, *MOCK, "--port=0") as process:
@@ -165,6 +166,7 @@ def test_a_draining_frontends_replacement_starts_first_and_no_client_is_refused(
         assert httpx.post(url, json=BODY, timeout=60).json()["choices"][0]["text"] == text
 
 
+@pytest.mark.slow
 def test_a_new_frontend_records_a_block_under_the_same_id(tiny_model, tmp_path):
     trace = tmp_path / "trace.jsonl"
     with serving(tiny_model, *MOCK, "--record-trace", trace) as (process, http):

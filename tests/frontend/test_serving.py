@@ -184,6 +184,7 @@ def test_a_second_signal_or_the_timeout_ends_a_drain_with_an_error_event(folder,
         assert b"the frontend is stopping" in last_event(response)
 
 
+@pytest.mark.slow
 def test_serve_finishes_its_streams_on_sigterm(tiny_model):
     with serving(tiny_model, *MOCK, "--prefill", 0, "--drain-timeout", HOUR) as (process, http):
         children = psutil.Process(process.pid).children()

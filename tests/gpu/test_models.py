@@ -58,6 +58,7 @@ def tolerance_of(model):
     return {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.2}[model.dtype]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers(build, tmp_path, family):
     oracle, cuts = save_model(tmp_path, family), [17, 26, 27]
@@ -121,6 +122,7 @@ SHAPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", SHAPES.values(), ids=SHAPES)
 def test_long_contexts_and_odd_shapes_match_the_reference(build, changes):
     spec = replace(ONE_LAYER, **changes)
@@ -137,6 +139,7 @@ def test_long_contexts_and_odd_shapes_match_the_reference(build, changes):
     assert_close(*(np.concatenate([forward(m, Batch.of([s])) for s in chunks]) for m in models))
 
 
+@pytest.mark.slow
 def test_the_heads_of_real_models_match_the_reference(build):
     """Their size and KV type compile to another kernel than any above."""
     spec = replace(ONE_LAYER, head_dim=128, rope=rope(128), num_heads=8, num_kv_heads=2)
