@@ -63,10 +63,9 @@ class FallbackBus:
                 yield snapshot
                 async for report in reports:
                     yield report
-                return
 
     async def _fallback_reports(
-        self, worker: Peer, recovery: asyncio.Task[Report], failure: _Failure
+        self, worker: Peer, recovery: asyncio.Future[Report], failure: _Failure
     ) -> AsyncGenerator[Report]:
         """Yield the fallback bus's reports until the preferred one has a snapshot ready."""
         if recovery.done():
@@ -101,21 +100,18 @@ class _ReadAhead:
 
     def __init__(self, reports: AsyncGenerator[Report]) -> None:
         self._reports = reports
-        self.next = asyncio.create_task(self._read())
+        self.next = asyncio.ensure_future(anext(reports))  # Reports end only with an exception.
 
     async def take(self) -> Report:
         await asyncio.wait([self.next])
         report = self.next.result()
-        self.next = asyncio.create_task(self._read())
+        self.next = asyncio.ensure_future(anext(self._reports))
         return report
 
     async def aclose(self) -> None:
         self.next.cancel()
         await asyncio.gather(self.next, return_exceptions=True)
         await self._reports.aclose()
-
-    async def _read(self) -> Report:
-        return await anext(self._reports)  # A bus's reports end only with an exception.
 
 
 async def _wait_for_any(*futures: asyncio.Future[Any], timeout_s: float | None = None) -> None:
