@@ -1,7 +1,7 @@
 """`Engine`: the interface between a worker and whatever generates its tokens.
 
 `BuiltinEngine` implements it with Baton's own scheduler, and `ExternalEngine` with a vLLM or
-llama.cpp server. tests/adapters/test_contract.py holds every implementation to this contract.
+llama.cpp server. tests/worker/adapters/test_contract.py tests every implementation against it.
 """
 
 from typing import NoReturn, Protocol

@@ -356,7 +356,7 @@ def test_a_wrong_url_or_command_is_one_line(tiny_model, tmp_path):
 
 def test_serve_starts_the_server_on_a_private_socket_with_events_turned_on(tiny_model):
     command = f"{sys.executable} -m support.fakes.vllm {tiny_model}"
-    paths = str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")
+    paths = str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     variables["VLLM_API_KEY"] = "key"  # It is for the API, and the server needs none.
     with serving(tiny_model, "--engine=vllm", "--engine-command", command, env=variables) as up:
