@@ -25,7 +25,7 @@ from support.in_process import (
 from support.models import edit_json
 from support.rolling_update import ClientLoad, replace_workers
 from support.waiting import until
-from support.worker_pool import Pool, alone, running_pool, stream
+from support.worker_pool import WorkerPool, alone, running_pool, stream
 
 NAMED = {"served_model_name": ["m"]}
 REAL = NAMED | {"engine": "builtin"}
@@ -86,7 +86,7 @@ async def test_a_chat_has_the_template_of_the_worker_that_serves_it(
     tiny_model, tmp_path, has_model_path
 ):
     own = {"model": str(tiny_model), **NAMED} if has_model_path else {}
-    async with Pool(tiny_model, tmp_path, NAMED) as pool:
+    async with WorkerPool(tiny_model, tmp_path, NAMED) as pool:
         pool.http = await pool.enter_async_context(running_frontend(tmp_path, **own))
         old = await pool.add(chat_template="{{ messages[0].content }}QQ")
         new = await pool.add(chat_template="{{ messages[0].content }}QQQQQQ")
