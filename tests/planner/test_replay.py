@@ -59,7 +59,7 @@ def test_ageing_bounds_how_long_a_flood_of_short_prompts_keeps_a_long_one_waitin
         scenario(tokens=44_032),
         replace(scenario(), sends_kv_events=False),
     ],
-    ids=["latency", "kv", "always", "tight pools", "guessed caches"],
+    ids=["latency", "kv", "always", "tight pools", "approximate caches"],
 )
 def test_merging_steps_changes_nothing(setting):
     trace = conversations(80)

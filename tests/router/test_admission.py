@@ -29,9 +29,9 @@ class Door:
 
     def ask(self, num_tokens=17, priority=0, may_be_refused=True):
         """The worker, or the refusal."""
-        names = {FINGERPRINT: [b"x"]}
+        hashes = {FINGERPRINT: [b"x"]}
         prompt = RoutingRequest(
-            str(next(self._ids)), num_tokens, 100, names, self._workers, priority, may_be_refused
+            str(next(self._ids)), num_tokens, 100, hashes, self._workers, priority, may_be_refused
         )
         try:
             return self.router.plan(prompt, self.now_ms, commit=False).chosen.decode

@@ -17,7 +17,7 @@ from support.inputs.cards import FINGERPRINT, MODEL, worker_card
 TIMING = Timing(10, 1, 0, 0, transfer_base_ms=0, transfer_token_ms=0.25, step_tokens=4096)
 
 
-def names(num_blocks, topic="x"):
+def hashes(num_blocks, topic="x"):
     return [f"{topic}{n}".encode() for n in range(num_blocks)]
 
 
@@ -41,12 +41,12 @@ class Cluster:
         self, worker, cached=0, timing=TIMING, arrived=(), tiers=(), is_snapshot=False, **load
     ):
         report = Report(
-            1, is_snapshot, names(cached), (), WorkerLoad(**load), timing, arrived, tiers
+            1, is_snapshot, hashes(cached), (), WorkerLoad(**load), timing, arrived, tiers
         )
         self.router.apply(worker, report, self.now_ms)
 
     def plan(self, num_blocks, topic="x", commit=False):
-        by_fingerprint = {FINGERPRINT: names(num_blocks, topic)}
+        by_fingerprint = {FINGERPRINT: hashes(num_blocks, topic)}
         workers = {id_: view.card.role for id_, view in self.router.views.items()}
         prompt = RoutingRequest(
             str(next(self.ids)), 16 * num_blocks + 1, 100, by_fingerprint, workers
@@ -117,7 +117,7 @@ def test_a_prefix_that_a_prefill_worker_owes_is_awaited_only_if_it_is_most_of_th
 
 def test_a_tier_is_priced_and_used_only_if_it_is_quicker_than_computing():
     cluster = Cluster("d")
-    cluster.report("d", cached=2, tiers=[TierReport("disk", 0.5, names(10), ())])
+    cluster.report("d", cached=2, tiers=[TierReport("disk", 0.5, hashes(10), ())])
     assert cluster.plan(10).chosen.ttft_ms == 8 * 8 + 11
     cluster.report("d", tiers=[TierReport("disk", 2.0, (), ())])
     assert cluster.plan(10).chosen.cached_tokens == 32
@@ -157,7 +157,7 @@ def test_in_a_large_pool_a_worker_that_leads_on_any_count_is_still_found(lead):
         cluster.report(f"d{n}", **usual)
     leads = {
         "cache": {"cached": 50},
-        "tier": {"tiers": [TierReport("disk", 0.01, names(50), ())]},
+        "tier": {"tiers": [TierReport("disk", 0.01, hashes(50), ())]},
         "queue": {"step_left_ms": 0},
         "streams": streams(1, 100),
     }
@@ -259,7 +259,7 @@ def test_a_restarted_worker_is_credited_with_nothing_even_by_a_late_event():
 
 def test_a_snapshot_replaces_what_was_believed():
     cluster = Cluster("d")
-    cluster.report("d", cached=5, tiers=[TierReport("disk", 0, names(9), ())])
+    cluster.report("d", cached=5, tiers=[TierReport("disk", 0, hashes(9), ())])
     cluster.report("d", cached=1, tiers=[TierReport("disk", 0, (), ())], is_snapshot=True)
     assert cluster.plan(9).chosen.cached_tokens == 16
 
