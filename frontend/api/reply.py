@@ -5,9 +5,9 @@ Both forms are built from the same deltas. A subclass only formats them.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -17,7 +17,8 @@ from baton.frontend.dispatch.generation import Generation
 from baton.frontend.text.output.deltas import OutputDelta
 from baton.frontend.text.request import Json
 from baton.runtime.errors import BatonError
-from baton.runtime.tasks import race
+
+T = TypeVar("T")
 
 # A reply with more logprob positions is serialized on a thread. With 20 alternatives at each
 # position, this many take a few milliseconds.
@@ -59,22 +60,24 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         respond = self._stream if self._is_stream else self._send_full
-        async with aclosing(self._generation.deltas):
-            await race(respond(scope, receive, send), wait_for_disconnect(receive))
+        await cancel_on_disconnect(respond(scope, receive, send), receive)
 
     async def _stream(self, scope: Scope, _: Receive, send: Send) -> None:
-        # The headers wait for the first token, so that an earlier failure gets its HTTP status.
-        deltas = await anext(self._generation.deltas)
-        headers = [*_STREAM_HEADERS, self._version_header()]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send(_chunk(self.opening_events() + "".join(map(self.delta_events, deltas))))
-        try:
-            async for deltas in self._generation.deltas:
-                await send(_chunk("".join(map(self.delta_events, deltas))))
-            last = self.closing_events()
-        except BatonError as error:
-            last = self.error_event(error)
-        await send(_chunk(last, more_body=False))
+        async with aclosing(self._generation.deltas) as ready:
+            # The headers wait for the first token, so that an earlier failure gets its HTTP status.
+            deltas = await anext(ready)
+            headers = [*_STREAM_HEADERS, self._version_header()]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            # Each middleware wraps `send` to see the headers. The body can skip those wrappers.
+            send = scope["server_send"]
+            await send(_chunk(self.opening_events() + "".join(map(self.delta_events, deltas))))
+            try:
+                async for deltas in ready:
+                    await send(_chunk("".join(map(self.delta_events, deltas))))
+                last = self.closing_events()
+            except BatonError as error:
+                last = self.error_event(error)
+            await send(_chunk(last, more_body=False))
 
     async def _send_full(self, scope: Scope, receive: Receive, send: Send) -> None:
         def serialize() -> bytes:
@@ -94,9 +97,23 @@ class Reply(Response, ABC):
         return b"x-baton-version", self._generation.version.encode()
 
 
-async def wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+async def cancel_on_disconnect(work: Coroutine[Any, Any, T], receive: Receive) -> T | None:
+    """Run `work`, and return None if the client disconnects first."""
+
+    async def wait_for_disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    # As a task of its own, `work` resumes for each token without passing through the middleware.
+    tasks = [asyncio.create_task(work), asyncio.create_task(wait_for_disconnect())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    # `pop` keeps a failed task out of this frame, where it would form a cycle with its traceback.
+    return None if tasks[0].cancelled() else tasks.pop(0).result()
 
 
 def sse_event(content: object, name: str | None = None) -> str:

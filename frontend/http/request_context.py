@@ -32,11 +32,14 @@ class RequestContextMiddleware:
                 span.set_attribute("http.response.status_code", message["status"])
             await send(message)
 
+        scope["server_send"] = send  # For `Reply._stream`.
         with tracer.serving("POST", request_id, _trace_context(scope)) as span:
             try:
                 await self._app(scope, receive, send_with_id)
             except Exception:  # The 500 is already sent. Logging here adds the request's ids.
                 log.exception("the request failed")
+            finally:
+                del scope["server_send"]  # It refers to the scope, which makes a reference cycle.
 
 
 def _trace_context(scope: Scope) -> Carrier:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic_core import to_json
 
 from baton.frontend.api.embeddings import EmbeddingBody, EmbeddingList, Ranking, RerankBody
-from baton.frontend.api.reply import wait_for_disconnect
+from baton.frontend.api.reply import cancel_on_disconnect
 from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.dispatch.prepare import prepare
@@ -15,7 +15,6 @@ from baton.frontend.telemetry.history import Record
 from baton.frontend.text.encoder_inputs import EncoderInputBuilder
 from baton.runtime.cards import Task
 from baton.runtime.embeddings import EncoderInput
-from baton.runtime.tasks import race
 from baton.runtime.telemetry import tracing
 
 EncoderBody = EmbeddingBody | RerankBody
@@ -57,15 +56,9 @@ def embedding_routes(dispatcher: Dispatcher) -> APIRouter:
         return Response(content, media_type="application/json", headers=headers)
 
     async def respond(task: Task, operation: str, body: EncoderBody, http: Request) -> Response:
-        """Run the request, and cancel it if the client disconnects."""
-        response = Response(status_code=499)  # nginx's status for a client that has left.
-
-        async def work() -> None:
-            nonlocal response
-            response = await encode(task, operation, body, Record(http.scope["request_id"]))
-
-        await race(work(), wait_for_disconnect(http.receive))
-        return response
+        work = encode(task, operation, body, Record(http.scope["request_id"]))
+        # 499 is nginx's status for a client that has disconnected.
+        return await cancel_on_disconnect(work, http.receive) or Response(status_code=499)
 
     @routes.post("/embeddings", tags=["OpenAI"], responses={200: {"model": EmbeddingList}})
     async def create_embeddings(body: EmbeddingBody, http: Request) -> Response:

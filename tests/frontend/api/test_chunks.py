@@ -31,7 +31,7 @@ async def streamed(kind, model, texts):
     prepared = SimpleNamespace(request=SimpleNamespace(num_logprobs=None))
     generation = SimpleNamespace(version="v", id="id", choices=[prepared], deltas=deltas())
     sent, reply = [], kind(generation, GenerationBody(model=model, stream=True))
-    await reply({"type": "http"}, asyncio.Event().wait, send)
+    await reply({"server_send": send}, asyncio.Event().wait, send)
     *events, _done, _ = b"".join(sent).decode("ascii").split("\n\n")
     return [json.loads(event.removeprefix("data: ")) for event in events]
 
