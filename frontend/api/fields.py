@@ -11,6 +11,7 @@ from baton.runtime.errors import RequestError
 MAX_MESSAGES, MAX_TOOLS, MAX_LOGPROBS = 20_000, 512, 20
 
 Item = TypeVar("Item")
+Other = TypeVar("Other")
 # Without `fail_fast`, a list of a million bad items would produce a million errors.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Stops = Annotated[Items[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
@@ -54,9 +55,14 @@ def tagged_by_tool_choice(named: str) -> Discriminator:
     return tagged_by(pick, f"none, auto, required or {named}")
 
 
+def _chat_or_text(body: Any) -> str:
+    return "<chat>" if isinstance(body, dict) and body.get("messages") is not None else "<text>"
+
+
 AsText = Annotated[Item, Tag("<text>")]
 AsList = Annotated[Items[Item], Tag("<list>")]
 AsObject = Annotated[Item, Tag("<object>")]
+ChatOrText = Annotated[Annotated[Item, Tag("<chat>")] | AsText[Other], Discriminator(_chat_or_text)]
 
 
 class Fields(BaseModel):

@@ -65,14 +65,17 @@ class ChatChoice(_Closed):
     finish_reason: Literal["stop", "length", "tool_calls"]
 
 
-class ChatCompletion(_Closed):
+class _Choices(_Closed):
     id: str
-    object: Literal["chat.completion"]
     created: int
     model: str
     system_fingerprint: str
-    choices: list[ChatChoice]
     usage: Usage
+
+
+class ChatCompletion(_Choices):
+    object: Literal["chat.completion"]
+    choices: list[ChatChoice]
 
 
 class CompletionLogprobs(_Closed):
@@ -89,14 +92,9 @@ class CompletionChoice(_Closed):
     finish_reason: Literal["stop", "length"]
 
 
-class Completion(_Closed):
-    id: str
+class Completion(_Choices):
     object: Literal["text_completion"]
-    created: int
-    model: str
-    system_fingerprint: str
     choices: list[CompletionChoice]
-    usage: Usage
 
 
 class TextBlock(_Closed):

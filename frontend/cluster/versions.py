@@ -36,10 +36,6 @@ class Version:
         statuses = ((id_, worker.status) for id_, worker in self.workers.items())
         return {id_: status.role for id_, status in statuses if status.state == "ready"}
 
-    def count_responsive(self) -> int:
-        """Count the serving workers that have not missed their heartbeats."""
-        return sum(worker.is_responsive for worker in self.serving_workers())
-
     def longest_context(self) -> int:
         """The largest `max_model_len` of a serving worker, or 0 if there is none."""
         return max((each.card.model.max_model_len for each in self.serving_workers()), default=0)

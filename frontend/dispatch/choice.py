@@ -10,8 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 
 from baton.frontend.cluster.capabilities import capable_workers, require_capable
-from baton.frontend.cluster.link import WorkerLink
-from baton.frontend.cluster.output_stream import Moved, OutputStream
+from baton.frontend.cluster.link import Moved, OutputStream, WorkerLink
 from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.failover import Attempt, RequestRunner
 from baton.frontend.telemetry import attributes
@@ -132,11 +131,11 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
 
     def _with_paused_kv(self, attempt: RoutedAttempt) -> RoutedAttempt:
         """Tell the new worker to fetch KV from the paused one, which the router cannot see."""
-        if not (self.paused and attempt.can_fetch_kv_from(self.paused)):
-            return attempt
-        if (holder := self.paused.worker.card.peer) == attempt.route.prefill:
-            return attempt
-        return replace(attempt, route=replace(attempt.route, prefix_holder=holder))
+        if self.paused and attempt.can_fetch_kv_from(self.paused):
+            holder = self.paused.worker.card.peer
+            if holder != attempt.route.prefill:
+                return replace(attempt, route=replace(attempt.route, prefix_holder=holder))
+        return attempt
 
 
 async def preview_plan(routing: Routing, version: Version, request: Request) -> RoutingPlan:

@@ -16,7 +16,7 @@ from baton.frontend.text.preprocess import PreparedChoice
 from baton.frontend.text.request import GenerationRequest
 from baton.frontend.text.tokenizer_pool import TokenizerPool
 from baton.router.routing import Routing
-from baton.runtime.embeddings import EncoderInput, Vectors
+from baton.runtime.embeddings import EncoderInput, Vectors, vectors_from_wire
 from baton.runtime.settings.commands import FrontendSettings
 from baton.runtime.telemetry import tracing
 
@@ -61,4 +61,4 @@ class Dispatcher:
         )
         async with aclosing(runner.run()) as outputs:
             (output,) = await anext(outputs)
-        return output.vectors
+        return vectors_from_wire(output.vectors, len(prepared.inputs))

@@ -9,15 +9,13 @@ finishes the requests that it has.
 import random
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from baton.frontend.cluster.link import WorkerLink
-from baton.frontend.cluster.output_stream import OutputStream
+from baton.frontend.cluster.link import OutputStream, WorkerLink
 from baton.frontend.dispatch.failover import Attempt, RequestRunner
 from baton.frontend.telemetry.monitor import RequestMonitor
 from baton.frontend.text.encoder_inputs import MAX_TOKENS
 from baton.protos import worker_pb2 as pb
-from baton.runtime.embeddings import EncoderInput, Vectors, inputs_to_wire, vectors_from_wire
+from baton.runtime.embeddings import EncoderInput, inputs_to_wire
 from baton.runtime.errors import Overloaded
 from baton.runtime.requests import Output
 from baton.runtime.telemetry import tracing
@@ -26,13 +24,8 @@ _MAX_LOAD = 2 * MAX_TOKENS  # The outstanding tokens at one worker, past which r
 _SMALL_REQUEST_TOKENS = 4096  # Up to this size, that limit does not refuse a request.
 
 
-class EmbeddingOutput(NamedTuple):
-    vectors: Vectors
-    finish_reason: str = "stop"
-
-
 @dataclass
-class EmbeddingRunner(RequestRunner[list[EncoderInput], Attempt, EmbeddingOutput]):
+class EmbeddingRunner(RequestRunner[list[EncoderInput], Attempt, Output]):
     max_queued: int
 
     async def select_worker(self) -> Attempt | None:
@@ -52,17 +45,15 @@ class EmbeddingRunner(RequestRunner[list[EncoderInput], Attempt, EmbeddingOutput
 
     def start(
         self, attempt: Attempt, monitor: RequestMonitor, wants_ack: bool
-    ) -> AbstractContextManager[OutputStream[EmbeddingOutput]]:
-        inputs = self.prepared.inputs
-
-        def process(output: Output) -> EmbeddingOutput:
+    ) -> AbstractContextManager[OutputStream[Output]]:
+        def process(output: Output) -> Output:
             monitor.encoded()
-            return EmbeddingOutput(vectors_from_wire(output.vectors, len(inputs)))
+            return output
 
         monitor.sent_to_encoder(attempt.worker.card.id)
         message = pb.Start(
             request=pb.Request(id=f"{self.record.id}.{self.record.attempts}"),
-            inputs=inputs_to_wire(inputs),
+            inputs=inputs_to_wire(self.prepared.inputs),
             trace=tracing.carrier(),
             wants_ack=wants_ack,
         )

@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from baton.frontend.cluster.catalog import Catalog
-from baton.frontend.cluster.link import WorkerLink
-from baton.frontend.cluster.output_stream import Item, Moved, OutputStream, WorkerLost
+from baton.frontend.cluster.link import Item, Moved, OutputStream, WorkerLink, WorkerLost
 from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.prepare import WORKER_POLL_S, Inputs, PreparedRequest
 from baton.frontend.telemetry.history import Record
@@ -151,7 +150,8 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
         deadline_ms = now_ms() + 1000 * timeout_s
 
         def is_usable(other: Version) -> bool:
-            return other not in given_up and other.count_responsive() >= self.min_workers
+            num_responsive = sum(worker.is_responsive for worker in other.serving_workers())
+            return other not in given_up and num_responsive >= self.min_workers
 
         with ExitStack() as waiting:
             while not self.catalog.is_closed:

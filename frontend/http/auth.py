@@ -13,8 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.frontend.api.errors import AccessDenied, to_response
-from baton.frontend.http.forwarding import is_forwarded
-from baton.frontend.http.origins import Headers, HostPolicy, is_same_origin
+from baton.frontend.http.origins import Headers, HostPolicy, is_forwarded, is_same_origin
 from baton.runtime.host.network import is_loopback
 from baton.runtime.settings.commands import FrontendSettings
 

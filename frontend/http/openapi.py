@@ -6,7 +6,7 @@ from baton.frontend.http.auth import PROBES, is_admin
 from baton.frontend.text.request import Json
 
 # Swagger UI ignores ranges such as 4XX, and labels any status without an entry "Undocumented".
-_STATUS_DESCRIPTIONS = {
+_MEANINGS = {
     400: "The request is wrong. The message says how.",
     401: "The frontend has a key, and the request has none or a wrong one.",
     403: "The client's address, origin or Host header is not allowed.",
@@ -57,9 +57,7 @@ def _describe_errors(path: str, operation: Json) -> None:
         for others in responses["4XX"], responses["5XX"]:
             others["content"] = {"application/json": {"schema": _ANTHROPIC_ERROR}}
     for status in _statuses(path, operation):
-        responses.setdefault(
-            str(status), responses["4XX"] | {"description": _STATUS_DESCRIPTIONS[status]}
-        )
+        responses.setdefault(str(status), responses["4XX"] | {"description": _MEANINGS[status]})
     if path == "/health":
         responses["503"] = responses["200"] | {"description": "Nothing can be served."}
     operation["responses"] = dict(sorted(responses.items()))

@@ -1,4 +1,4 @@
-"""Checks that keep other sites' web pages from calling this server.
+"""Telling where a request comes from: another site's web page, or a reverse proxy.
 
 The `Origin` header identifies an ordinary cross-origin request. In a DNS rebinding attack, a page
 makes its own domain resolve to this server, so its requests look same-origin and only `Host`
@@ -18,6 +18,8 @@ import re
 import socket
 from collections.abc import Mapping
 
+from starlette.types import Scope
+
 from baton.runtime.host.network import is_loopback
 from baton.runtime.settings.commands import FrontendSettings
 
@@ -26,6 +28,16 @@ Headers = Mapping[bytes, bytes]
 # Public DNS has no names under these domains, so no site can own one.
 _PRIVATE_DOMAINS = ".localhost .local .localdomain .internal .lan .home .home.arpa .corp .svc"
 _ADDRESS = re.compile(r"\[[0-9a-f:.]+(%[\w.-]+)?\](:\d*)?|[0-9.]+(:\d*)?")
+_ANY_PROXY_HEADER = re.compile(
+    rb"""
+    (.+-)?forwarded(-.+)?                 # Forwarded, X-Forwarded-For, X-Original-Forwarded-For
+    | via | cdn-loop
+    | (.+-)?(real|client|connecting|originating|remote|user)-?(ip|ipv6|addr)  # X-Real-IP
+    | x-original-(for|host|proto|uri|url)
+    | x-envoy-.+ | cf-ray | cloudfront-.+ | tailscale-.+
+    """,
+    re.VERBOSE,
+)
 _PROXY_HEADERS = b"forwarded", b"x-forwarded-for", b"x-forwarded-proto", b"x-real-ip"
 
 
@@ -67,3 +79,15 @@ def is_same_origin(origin: bytes, headers: Headers) -> bool:
     authority = origin.partition(b"://")[2].lower()
     ours = headers.get(b"host", b"").lower(), headers.get(b"x-forwarded-host", b"").lower()
     return bool(authority) and authority in ours
+
+
+def is_forwarded(scope: Scope) -> bool:
+    """Whether a proxy passed the request on. Its client is then never treated as local.
+
+    Only the headers' names matter, so a client can only lose rights by adding one. A tunnel or a
+    TCP proxy leaves no sign at all, so a port behind one needs `--admin-key`.
+    """
+    # nginx with only `proxy_pass` adds no header, but most of its releases then use HTTP/1.0.
+    return scope["http_version"] == "1.0" or any(
+        _ANY_PROXY_HEADER.fullmatch(name.replace(b"_", b"-")) for name, _ in scope["headers"]
+    )

@@ -61,37 +61,26 @@ class StructuredOutputs(fields.ClosedFields):
 
 
 _UNCONSTRAINED = StructuredOutputs()
-# Every field that asks for a JSON schema: in chats and vLLM, in the other APIs, and in llama.cpp.
-SCHEMA_FIELDS = {
-    *("response_format", "structured_outputs", "guided_json"),
-    *("text", "output_config", "output_format", "json_schema"),
-}
+# The fields that ask for a JSON schema in the other APIs and in llama.cpp, and then in any API.
+_FOREIGN_SCHEMA_FIELDS = {"text", "output_config", "output_format", "json_schema"}
+SCHEMA_FIELDS = _FOREIGN_SCHEMA_FIELDS | {"response_format", "structured_outputs", "guided_json"}
 
 
 class GenerationBody(Body):
     """The fields that chats and completions have in common."""
 
     UNSUPPORTED: ClassVar = {
+        **dict.fromkeys(["prompt_logprobs", "audio", "web_search_options", "chat_template"], ()),
+        **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens"], ()),
+        **dict.fromkeys(["functions", "bad_words", "documents"], ([],)),
+        **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], (False,)),
         "best_of": (1,),
-        "prompt_logprobs": (),
         "suffix": ("",),
-        "functions": ([],),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
-        "audio": (),
-        "web_search_options": (),
-        "allowed_token_ids": (),
-        "bad_words": ([],),
-        "chat_template": (),
-        "documents": ([],),
-        "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
-        "include_stop_str_in_output": (False,),
     }
     INSTEAD: ClassVar = {
-        **dict.fromkeys(
-            ["text", "output_config", "output_format", "json_schema"], "response_format"
-        ),
+        **dict.fromkeys(_FOREIGN_SCHEMA_FIELDS, "response_format"),
         "grammar": "structured_outputs.grammar",
         "stop_sequences": "stop",
         "max_output_tokens": "max_tokens",

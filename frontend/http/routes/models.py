@@ -1,14 +1,13 @@
 """The routes that list models, and that tokenize, detokenize and count tokens."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag
+from pydantic import BaseModel, ConfigDict, Field
 
 from baton.frontend.api.anthropic.body import CountTokensBody
-from baton.frontend.api.fields import Fields, Items, ModelName
+from baton.frontend.api.fields import ChatOrText, Fields, Items, ModelName
 from baton.frontend.api.openai.body import ChatFields
 from baton.frontend.cluster.catalog import Catalog, ServedModel
 from baton.frontend.cluster.versions import Version
@@ -50,16 +49,6 @@ class ChatToTokenize(ChatFields):
     add_special_tokens: bool = False
 
 
-def chat_or_text(body: Any) -> str:
-    return "<chat>" if isinstance(body, dict) and body.get("messages") is not None else "<text>"
-
-
-TokenizeBody = Annotated[
-    Annotated[TextToTokenize, Tag("<text>")] | Annotated[ChatToTokenize, Tag("<chat>")],
-    Discriminator(chat_or_text),
-]
-
-
 class Tokens(BaseModel):
     tokens: list[int]
     count: int
@@ -88,9 +77,7 @@ def model_routes(catalog: Catalog, pool: TokenizerPool) -> APIRouter:
         """Use the oldest version, so token ids keep their meaning until its last worker leaves."""
         return catalog.find(name, task).serving_versions(name)[0]
 
-    async def encode(
-        version: Version, prompt: Chat | str, add_special_tokens: bool
-    ) -> Sequence[int]:
+    async def encode(version: Version, prompt: Chat | str, add_special_tokens: bool) -> list[int]:
         tokenizer, limit = version.tokenizer, max(version.card.max_model_len, _MAX_TOKENS_TO_COUNT)
 
         def work() -> list[int]:
@@ -102,10 +89,9 @@ def model_routes(catalog: Catalog, pool: TokenizerPool) -> APIRouter:
 
     @routes.get("/v1/models", tags=["OpenAI"])
     async def list_models() -> ModelList:
-        ready_first = sorted(
-            catalog.listed_models(), key=lambda m: (not m.is_ready, m.task != "generate")
-        )
-        return ModelList(data=[_entry(model) for model in ready_first])
+        models = catalog.listed_models()
+        models.sort(key=lambda model: (not model.is_ready, model.task != "generate"))
+        return ModelList(data=[_entry(model) for model in models])
 
     @routes.get("/v1/models/{name:path}", tags=["OpenAI"])
     async def retrieve_model(name: str) -> ModelEntry:
@@ -113,19 +99,17 @@ def model_routes(catalog: Catalog, pool: TokenizerPool) -> APIRouter:
 
     @routes.post("/v1/messages/count_tokens", tags=["Anthropic"])
     async def count_tokens(body: CountTokensBody) -> TokenCount:
-        tokens = await encode(
-            find(body.model, "generate"), body.to_chat(), add_special_tokens=False
-        )
+        version = find(body.model, "generate")
+        tokens = await encode(version, body.to_chat(), add_special_tokens=False)
         return TokenCount(input_tokens=len(tokens))
 
     @routes.post("/tokenize", tags=["Tokens"])
-    async def tokenize(body: TokenizeBody) -> Tokens:
+    async def tokenize(body: ChatOrText[ChatToTokenize, TextToTokenize]) -> Tokens:
         """Tokenize a `prompt`, or `messages` as the chat template renders them."""
         version = find(body.model)
-        limit = version.card.max_model_len
         prompt = body.to_chat() if isinstance(body, ChatToTokenize) else body.prompt
-        tokens = list(await encode(version, prompt, body.add_special_tokens))
-        return Tokens(tokens=tokens, count=len(tokens), max_model_len=limit)
+        tokens = await encode(version, prompt, body.add_special_tokens)
+        return Tokens(tokens=tokens, count=len(tokens), max_model_len=version.card.max_model_len)
 
     @routes.post("/detokenize", tags=["Tokens"])
     async def detokenize(body: DetokenizeBody) -> Detokenized:

@@ -3,22 +3,16 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Request
-from pydantic import Discriminator, Tag
 
+from baton.frontend.api.fields import ChatOrText
 from baton.frontend.api.openai.body import ChatBody, CompletionBody
 from baton.frontend.dispatch.choice import preview_plan
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.http.bodies import JsonRoute
-from baton.frontend.http.routes.models import chat_or_text
 from baton.frontend.telemetry.history import Record
 from baton.frontend.text.request import Json
 from baton.router.plan import RoutingPlan
 from baton.runtime.settings.router import RouterSettings
-
-ChatOrCompletionBody = Annotated[
-    Annotated[ChatBody, Tag("<chat>")] | Annotated[CompletionBody, Tag("<text>")],
-    Discriminator(chat_or_text),
-]
 
 
 def router_routes(dispatcher: Dispatcher) -> APIRouter:
@@ -37,7 +31,7 @@ def router_routes(dispatcher: Dispatcher) -> APIRouter:
         return await dispatcher.routing.change_policy(changes)
 
     @routes.post("/route")
-    async def plan_request(body: ChatOrCompletionBody, http: Request) -> Json:
+    async def plan_request(body: ChatOrText[ChatBody, CompletionBody], http: Request) -> Json:
         """Get the plan that a chat or completion body would get now, without running it."""
         prepared = await dispatcher.prepare_generation(
             body.model, body.to_generation_request(), Record(http.scope["request_id"]), commit=False

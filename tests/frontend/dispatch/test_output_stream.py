@@ -2,7 +2,7 @@
 
 import pytest
 
-from baton.frontend.cluster.output_stream import OutputStream, WorkerLost
+from baton.frontend.cluster.link import OutputStream, WorkerLost
 from baton.runtime.requests import Output
 
 
