@@ -5,7 +5,7 @@ outputs for all of the requests, and the worker's status if that has changed.
 """
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
@@ -51,7 +51,7 @@ class OutputStream(Generic[Item]):
         self._process, self._loop = process, asyncio.get_running_loop()
         self._items: list[Item] = []
         self._error: Exception | None = None
-        self._waiter: asyncio.Future[None] | None = None  # This is cheaper than an Event.
+        self._reader: asyncio.Future[list[Item]] | None = None
 
     def put(self, output: Output) -> None:
         if self.has_ended:  # After a stop string, the worker generates until it is cancelled.
@@ -77,20 +77,20 @@ class OutputStream(Generic[Item]):
             self.has_ended, self._error = True, error
             self._wake_reader()
 
-    async def read(self) -> list[Item]:
+    def read(self) -> Awaitable[list[Item]]:
         """Wait for at least one item, and return those that are ready."""
-        if not (self._items or self._error):
-            self._waiter = self._loop.create_future()
-            await self._waiter
-        if items := self._items[:_MAX_ITEMS_PER_READ]:
-            del self._items[:_MAX_ITEMS_PER_READ]
-            return items
-        assert self._error
-        raise self._error
+        self._reader = self._loop.create_future()  # This costs less per token than a Queue.
+        self._wake_reader()
+        return self._reader
 
     def _wake_reader(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        if self._reader is None or self._reader.done():
+            return
+        if self._items:
+            self._reader.set_result(self._items[:_MAX_ITEMS_PER_READ])
+            del self._items[:_MAX_ITEMS_PER_READ]
+        elif self._error:
+            self._reader.set_exception(self._error)
 
 
 class WorkerLink:

@@ -62,7 +62,8 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
             """Detokenize one step's tokens. The link calls this as each output arrives."""
             if prepared.version is not attempt.version:
                 raise Moved("another choice has moved the request to a different version")
-            prepared.pin_version()
+            if not processor.tokens:  # This is the first output.
+                prepared.pin_version()
             delta = processor.push(output)
             delta.index = index
             monitor.heard(output, delta, len(processor.tokens))

@@ -63,16 +63,18 @@ class _ChoicesReply(Reply):
         return self._common_fields | {"choices": choices, "usage": self._usage()}
 
     def delta_events(self, delta: OutputDelta) -> str:
-        extras = delta.extras or _NO_EXTRAS
-        has_more = extras.tool_calls or extras.logprobs or extras.prompt_logprobs
-        if delta.finish_reason or has_more or (delta.text and extras.reasoning):
+        text, reasoning, has_more = delta.text, "", delta.finish_reason is not None
+        if extras := delta.extras:
+            reasoning = extras.reasoning
+            has_more |= any((extras.tool_calls, extras.logprobs, extras.prompt_logprobs))
+        if has_more or (text and reasoning):
             return self._chunk(delta)
-        if not (text := delta.text or extras.reasoning):
+        if not (text or reasoning):
             return ""
-        key = delta.index, bool(extras.reasoning)
-        if key not in self._templates:
-            self._templates[key] = self._make_template(*key)
-        return encode_basestring_ascii(text).join(self._templates[key])
+        key = delta.index, not text
+        if (template := self._templates.get(key)) is None:
+            template = self._templates[key] = self._make_template(*key)
+        return encode_basestring_ascii(text or reasoning).join(template)
 
     def closing_events(self) -> str:
         done = "data: [DONE]\n\n"
