@@ -62,7 +62,7 @@ def _chat_or_text(body: Any) -> str:
 AsText = Annotated[Item, Tag("<text>")]
 AsList = Annotated[Items[Item], Tag("<list>")]
 AsObject = Annotated[Item, Tag("<object>")]
-ChatOrText = Annotated[Annotated[Item, Tag("<chat>")] | AsText[Other], Discriminator(_chat_or_text)]
+TextOrChat = Annotated[AsText[Item] | Annotated[Other, Tag("<chat>")], Discriminator(_chat_or_text)]
 
 
 class Fields(BaseModel):

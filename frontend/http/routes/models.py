@@ -7,7 +7,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel, ConfigDict, Field
 
 from baton.frontend.api.anthropic.body import CountTokensBody
-from baton.frontend.api.fields import ChatOrText, Fields, Items, ModelName
+from baton.frontend.api.fields import Fields, Items, ModelName, TextOrChat
 from baton.frontend.api.openai.body import ChatFields
 from baton.frontend.cluster.catalog import Catalog, ServedModel
 from baton.frontend.cluster.versions import Version
@@ -104,7 +104,7 @@ def model_routes(catalog: Catalog, pool: TokenizerPool) -> APIRouter:
         return TokenCount(input_tokens=len(tokens))
 
     @routes.post("/tokenize", tags=["Tokens"])
-    async def tokenize(body: ChatOrText[ChatToTokenize, TextToTokenize]) -> Tokens:
+    async def tokenize(body: TextOrChat[TextToTokenize, ChatToTokenize]) -> Tokens:
         """Tokenize a `prompt`, or `messages` as the chat template renders them."""
         version = find(body.model)
         prompt = body.to_chat() if isinstance(body, ChatToTokenize) else body.prompt

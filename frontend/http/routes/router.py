@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Request
 
-from baton.frontend.api.fields import ChatOrText
+from baton.frontend.api.fields import TextOrChat
 from baton.frontend.api.openai.body import ChatBody, CompletionBody
 from baton.frontend.dispatch.choice import preview_plan
 from baton.frontend.dispatch.dispatcher import Dispatcher
@@ -31,7 +31,7 @@ def router_routes(dispatcher: Dispatcher) -> APIRouter:
         return await dispatcher.routing.change_policy(changes)
 
     @routes.post("/route")
-    async def plan_request(body: ChatOrText[ChatBody, CompletionBody], http: Request) -> Json:
+    async def plan_request(body: TextOrChat[CompletionBody, ChatBody], http: Request) -> Json:
         """Get the plan that a chat or completion body would get now, without running it."""
         prepared = await dispatcher.prepare_generation(
             body.model, body.to_generation_request(), Record(http.scope["request_id"]), commit=False
