@@ -60,7 +60,7 @@ class RankLost(BatonError):
 
 
 class KvFetchError(BatonError):
-    """Blocks did not arrive from a peer. The borrower computes them itself."""
+    """KV could not be fetched from a peer, so this worker computes it itself."""
 
 
 class TransferError(KvFetchError):

@@ -30,6 +30,7 @@ from harness.mock_cluster import (
     random_texts,
     running_baton,
 )
+from harness.rounds import table
 
 _INSTANT = 1e6
 _FIRST_TOKENS = 40  # Requests in a round, one after another.
@@ -49,10 +50,10 @@ def tables(dynamo_python: Path | None, rounds: int) -> dict[str, str]:
 def _tables(dynamo_python: str | None, rounds: int) -> dict[str, str]:
     rows = [*_paced_rows(dynamo_python, rounds), *_first_token_rows(dynamo_python, rounds)]
     names = ["Baton", "Dynamo", "Ratio"] if dynamo_python else ["Baton"]
-    return {"frontend": _table(names, rows), "streams": _streams_table(rounds)}
+    return {"frontend": table(["", *names], rows), "streams": _streams_table(rounds)}
 
 
-def _paced_rows(dynamo_python: str | None, rounds: int) -> list[str]:
+def _paced_rows(dynamo_python: str | None, rounds: int) -> list[list[str]]:
     def load(frontends: Sequence[Frontend], rounds: int) -> list[list[Run]]:
         return _alternate(frontends, _new_texts(rounds, 2 * STREAMS), OUTPUT_TOKENS, STREAMS)
 
@@ -76,7 +77,7 @@ def _paced_rows(dynamo_python: str | None, rounds: int) -> list[str]:
         ]
 
 
-def _first_token_rows(dynamo_python: str | None, rounds: int) -> list[str]:
+def _first_token_rows(dynamo_python: str | None, rounds: int) -> list[list[str]]:
     with ExitStack() as stack:
         budget = "--max-num-batched-tokens=8192"  # As Dynamo's, so that a prompt is one step.
         sides = [stack.enter_context(running_baton(_INSTANT, budget))]
@@ -107,7 +108,7 @@ def _streams_table(rounds: int) -> str:
         _row("Step time, ms", _medians(runs, lambda run: run.step_ms)),
         _row("Streams open at once", _medians(runs, lambda run: run.most_open), digits=0),
     ]
-    return _table([f"{_MANY:,} streams", f"{_FEW} streams", "Ratio"], rows)
+    return table(["", f"{_MANY:,} streams", f"{_FEW} streams", "Ratio"], rows)
 
 
 def _new_texts(rounds: int, num_texts: int) -> list[list[str]]:
@@ -129,10 +130,6 @@ def _medians(sides: Iterable[Iterable[Run]], figure: Callable[[Run], float]) -> 
     return [median(map(figure, runs)) for runs in sides]
 
 
-def _row(name: str, figures: Sequence[float], digits: int = 1) -> str:
+def _row(name: str, figures: Sequence[float], digits: int = 1) -> list[str]:
     ratios = [f"{figures[0] / other:.2f}" for other in figures[1:]]
-    return f"| {' | '.join([name, *(f'{each:,.{digits}f}' for each in figures), *ratios])} |"
-
-
-def _table(columns: Sequence[str], rows: Sequence[str]) -> str:
-    return "\n".join([f"| | {' | '.join(columns)} |", "|---|" + "---:|" * len(columns), *rows])
+    return [name, *(f"{each:,.{digits}f}" for each in figures), *ratios]

@@ -30,10 +30,10 @@ def _open(memory: KvMemory) -> AbstractContextManager[dict[str, Transport]]:
     return open_transports("auto", memory, "127.0.0.1", "127.0.0.1")
 
 
-def _lend(borrower: Connection) -> None:
+def _send(receiver: Connection) -> None:
     with _open(_filled(1)) as transports:
-        borrower.send({name: each.endpoint for name, each in transports.items()})
-        borrower.recv()
+        receiver.send({name: each.endpoint for name, each in transports.items()})
+        receiver.recv()
 
 
 def compare() -> str:
@@ -50,18 +50,18 @@ def compare() -> str:
             ours.bytes[target : target + size] = local.bytes[source : source + size]
 
     spawn = multiprocessing.get_context("spawn")
-    lender, its_end = spawn.Pipe()
-    spawn.Process(target=_lend, args=[its_end], daemon=True).start()
-    its_end.close()  # So that a lender that fails is noticed.
+    sender, its_end = spawn.Pipe()
+    spawn.Process(target=_send, args=[its_end], daemon=True).start()
+    its_end.close()  # So that a sender that fails is noticed.
     with _open(ours) as transports:
-        endpoints = lender.recv()
+        endpoints = sender.recv()
 
         def read(name: str, ranges: list[ByteRange]) -> None:
             transports[name].read(endpoints[name], ranges).result()
 
         runs = {name.upper(): partial(rate, partial(read, name)) for name in transports}
         rates = alternate({"memcpy": partial(rate, memcpy)} | runs, _ROUNDS)
-    lender.send(None)
+    sender.send(None)
     rows = (
         [name, f"{median(each):.1f}", ratio_text(each, rates["memcpy"]) if name in runs else ""]
         for name, each in rates.items()

@@ -66,12 +66,12 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
                 prepared.pin_version()
             delta = processor.push(output)
             delta.index = index
-            monitor.heard(output, delta, len(processor.tokens))
+            monitor.on_output(output, delta, len(processor.tokens))
             return delta
 
         self.admitted.set()
         self.record.prompt_tokens = len(attempt.request.prompt)
-        monitor.routed(attempt.plan)
+        monitor.on_routed(attempt.plan)
         message = start_to_wire(attempt.request, attempt.route, wants_ack)
         return attempt.worker.start(message, attempt.request.most_tokens, process)
 

@@ -10,7 +10,7 @@ from baton.frontend.dispatch.choice import ChoiceRunner
 from baton.frontend.dispatch.embeddings import EmbeddingRunner
 from baton.frontend.dispatch.generation import Generation
 from baton.frontend.dispatch.prepare import PreparedRequest, prepare
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 from baton.frontend.telemetry.monitor import Monitor
 from baton.frontend.text.preprocess import PreparedChoice
 from baton.frontend.text.request import GenerationRequest
@@ -30,7 +30,11 @@ class Dispatcher:
         self._max_attempts, self._max_queued = settings.max_attempts, settings.router.max_queued
 
     async def prepare_generation(
-        self, name: str | None, request: GenerationRequest, record: Record, commit: bool = True
+        self,
+        name: str | None,
+        request: GenerationRequest,
+        record: RequestRecord,
+        commit: bool = True,
     ) -> PreparedRequest[list[PreparedChoice]]:
         """Choose a version of the model, then render and tokenize the request for that version."""
 
@@ -45,7 +49,7 @@ class Dispatcher:
         return await prepare(self.catalog, name, "generate", record, preprocess, request, commit)
 
     def generate(
-        self, prepared: PreparedRequest[list[PreparedChoice]], record: Record
+        self, prepared: PreparedRequest[list[PreparedChoice]], record: RequestRecord
     ) -> Generation:
         """Set up a runner for each choice. Nothing is sent until the result is read."""
         records = [record]
@@ -54,7 +58,9 @@ class Dispatcher:
         runners = [ChoiceRunner(*shared, each, self.routing, i) for i, each in enumerate(records)]
         return Generation(runners)
 
-    async def embed(self, prepared: PreparedRequest[list[EncoderInput]], record: Record) -> Vectors:
+    async def embed(
+        self, prepared: PreparedRequest[list[EncoderInput]], record: RequestRecord
+    ) -> Vectors:
         """Run the inputs on an embed worker. Cancelling the call cancels the work there."""
         runner = EmbeddingRunner(
             self.catalog, self.monitor, self._max_attempts, prepared, record, self._max_queued

@@ -47,10 +47,10 @@ class EmbeddingRunner(RequestRunner[list[EncoderInput], Attempt, Output]):
         self, attempt: Attempt, monitor: RequestMonitor, wants_ack: bool
     ) -> AbstractContextManager[OutputStream[Output]]:
         def process(output: Output) -> Output:
-            monitor.encoded()
+            monitor.on_encoded()
             return output
 
-        monitor.sent_to_encoder(attempt.worker.card.id)
+        monitor.on_sent_to_encoder(attempt.worker.card.id)
         message = pb.Start(
             request=pb.Request(id=f"{self.record.id}.{self.record.attempts}"),
             inputs=inputs_to_wire(self.prepared.inputs),

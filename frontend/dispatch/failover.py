@@ -16,7 +16,7 @@ from baton.frontend.cluster.catalog import Catalog
 from baton.frontend.cluster.link import Item, Moved, OutputStream, WorkerLink, WorkerLost
 from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.prepare import WORKER_POLL_S, Inputs, PreparedRequest
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 from baton.frontend.telemetry.monitor import Monitor, RequestMonitor
 from baton.runtime.errors import Overloaded, Unavailable
 from baton.runtime.requests import Request
@@ -52,7 +52,7 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
     monitor: Monitor
     max_attempts: int
     prepared: PreparedRequest[Inputs]
-    record: Record
+    record: RequestRecord
     num_losses: int = field(default=0, init=False)
     # True once two workers have been lost under this request with no output in between.
     may_crash_workers: bool = field(default=False, init=False)
@@ -90,7 +90,7 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
         A text generation passes its `request`, for traces and traffic recordings.
         """
         with (
-            self.monitor.watching(request, self.record) as monitor,
+            self.monitor.tracking(request, self.record) as monitor,
             ExitStack() as paused_stream,  # It keeps the blocks of `self.paused` pinned.
         ):
             while True:
@@ -114,14 +114,14 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
                             outputs = await stream.read()
                         break
                     except Moved:
-                        monitor.interrupted(attempt.worker.card.id, "moved")
+                        monitor.on_interrupted(attempt.worker.card.id, "moved")
                         if self.paused is None and self.prepared.version is attempt.version:
                             self.paused = attempt
                             paused_stream.enter_context(running.pop_all())
                     except WorkerLost as loss:
                         if self.catalog.is_closed:
                             raise Unavailable(_STOPPING) from None
-                        monitor.interrupted(attempt.worker.card.id, "lost")
+                        monitor.on_interrupted(attempt.worker.card.id, "lost")
                         self._count_loss(loss, stream.is_acknowledged, has_output)
         # The stream is closed first, so that a slow client does not keep a worker generating past
         # a stop string.
@@ -177,7 +177,7 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
         raise Unavailable(_STOPPING)
 
 
-def _describe_missing_worker(version: Version, record: Record) -> str:
+def _describe_missing_worker(version: Version, record: RequestRecord) -> str:
     if record.attempts:
         return f"the request's worker was lost, and no other of version {version.id} could take it"
     role = "decode" if version.card.task == "generate" else "embed"

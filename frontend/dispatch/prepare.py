@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 from baton.frontend.cluster.catalog import Catalog, ServedModel
 from baton.frontend.cluster.version_choice import choose_version
 from baton.frontend.cluster.versions import Version
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 from baton.frontend.text.request import Chat, GenerationRequest
 from baton.runtime.cards import Task
 from baton.runtime.errors import ModelNotFound, RequestError, Unavailable
@@ -78,7 +78,7 @@ async def prepare(
     catalog: Catalog,
     name: str | None,
     task: Task,
-    record: Record,
+    record: RequestRecord,
     preprocess: Callable[[Version], Awaitable[Inputs]],
     request: GenerationRequest | None = None,
     commit: bool = True,
@@ -110,7 +110,7 @@ async def prepare(
 
 
 def _find_model(
-    catalog: Catalog, name: str | None, task: Task, record: Record
+    catalog: Catalog, name: str | None, task: Task, record: RequestRecord
 ) -> ServedModel | None:
     """Returns None while the model's workers are still connecting, as they are at start-up."""
     try:

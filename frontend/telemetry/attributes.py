@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 from baton.router.plan import RoutingPlan
 from baton.runtime.requests import Request
 from baton.runtime.telemetry.tracing import Attributes
@@ -19,7 +19,7 @@ def of_plan(plan: RoutingPlan) -> Attributes:
     return {f"baton.plan.{name}": getattr(plan.chosen, name) for name in names}
 
 
-def of_request(request: Request, record: Record) -> Attributes:
+def of_request(request: Request, record: RequestRecord) -> Attributes:
     sampling, first_token_ms = request.sampling, record.first_token_ms
     return {
         "gen_ai.provider.name": "baton",
@@ -47,7 +47,7 @@ def of_input(messages: Sequence[Mapping[str, str]]) -> Attributes:
     return {"gen_ai.input.messages": json.dumps(listed, ensure_ascii=False)}
 
 
-def of_output(text: str, record: Record) -> Attributes:
+def of_output(text: str, record: RequestRecord) -> Attributes:
     listed = [_message("assistant", text[:_MOST_CHARACTERS]) | {"finish_reason": record.outcome}]
     return {"gen_ai.output.messages": json.dumps(listed, ensure_ascii=False)}
 

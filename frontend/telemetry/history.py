@@ -37,7 +37,7 @@ class Handover:
 
 
 @dataclass(slots=True)
-class Record:
+class RequestRecord:
     id: str
     model: str = ""  # Empty until the model has been looked up.
     received_at: float = field(default_factory=time.time)
@@ -99,16 +99,16 @@ class Record:
 
 class History:
     def __init__(self) -> None:
-        self._records: OrderedDict[str, Record] = OrderedDict()
+        self._records: OrderedDict[str, RequestRecord] = OrderedDict()
 
-    def add(self, record: Record) -> None:
+    def add(self, record: RequestRecord) -> None:
         self._records[record.id] = record
         if len(self._records) > HISTORY_LENGTH:
             self._records.popitem(last=False)
 
-    def get(self, request_id: str) -> Record | None:
+    def get(self, request_id: str) -> RequestRecord | None:
         return self._records.get(request_id)
 
-    def latest(self, count: int) -> list[Record]:
+    def latest(self, count: int) -> list[RequestRecord]:
         """Newest first."""
         return list(islice(reversed(self._records.values()), count))

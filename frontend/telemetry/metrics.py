@@ -24,7 +24,7 @@ from prometheus_client.registry import Collector
 
 from baton.frontend.cluster.health import Health
 from baton.frontend.cluster.membership import Membership
-from baton.frontend.telemetry.history import Cause, Record
+from baton.frontend.telemetry.history import Cause, RequestRecord
 
 _SECONDS = (
     *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
@@ -96,13 +96,13 @@ class Metrics:
                 self._requests.labels(model, outcome)
             for cause in get_args(Cause):
                 self._handovers.labels(model, cause)
-            for kind in Record("").tokens:
+            for kind in RequestRecord("").tokens:
                 self._tokens.labels(model, kind)
         for model, itl in self.itl.items():
             self._tokens.labels(model, "generated").inc(itl.take_new_tokens())
         return generate_latest(self._registry)
 
-    def observe_first_token(self, record: Record) -> None:
+    def observe_first_token(self, record: RequestRecord) -> None:
         assert record.plan
         assert record.routed_ms is not None
         assert record.first_token_ms is not None
@@ -120,13 +120,13 @@ class Metrics:
         took_ms = record.first_token_ms - record.routed_ms
         self._error.labels(model).observe(abs(record.plan.chosen.ttft_ms - took_ms) / took_ms)
 
-    def observe_encoded(self, record: Record) -> None:
+    def observe_encoded(self, record: RequestRecord) -> None:
         self._tokens.labels(record.model, "prompt").inc(record.prompt_tokens)
 
     def observe_handover(self, model: str, cause: Cause) -> None:
         self._handovers.labels(model, cause).inc()
 
-    def observe_end(self, record: Record) -> None:
+    def observe_end(self, record: RequestRecord) -> None:
         assert record.total_ms is not None
         self._requests.labels(record.model, record.outcome).inc()
         if record.outcome != "refused":

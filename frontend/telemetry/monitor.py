@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from baton.frontend.telemetry import attributes
 from baton.frontend.telemetry.activity import Activity
-from baton.frontend.telemetry.history import Cause, Handover, History, Record
+from baton.frontend.telemetry.history import Cause, Handover, History, RequestRecord
 from baton.frontend.telemetry.metrics import Metrics
 from baton.frontend.telemetry.recorder import Recorder
 from baton.frontend.text.output.deltas import OutputDelta
@@ -29,7 +29,7 @@ class Monitor:
     activity: Activity = field(default_factory=lambda: Activity(now_ms()))
 
     @contextmanager
-    def receiving(self, record: Record) -> Iterator[None]:
+    def preprocessing(self, record: RequestRecord) -> Iterator[None]:
         """Covers preprocessing. An invalid request is not recorded, but any other failure is."""
         try:
             yield
@@ -37,21 +37,23 @@ class Monitor:
             tracing.current().span.set_attribute("error.type", type(error).__name__)
             raise
         except Exception:
-            with self.watching(None, record):
+            with self.tracking(None, record):
                 raise
 
     @contextmanager
-    def watching(self, request: Request | None, record: Record) -> Iterator["RequestMonitor"]:
+    def tracking(
+        self, request: Request | None, record: RequestRecord
+    ) -> Iterator["RequestMonitor"]:
         """Covers a request from when it has been tokenized until it ends, in whatever way."""
-        watch, scope = RequestMonitor(self, record), tracing.current()
+        tracker, scope = RequestMonitor(self, record), tracing.current()
         record.prompt_tokens = len(request.prompt) if request else record.prompt_tokens
         record.tokenized_ms = record.elapsed_ms()
         if scope.span.is_recording():
             record.trace_id = scope.trace_id
-            watch.texts = [] if request and scope.tracer.captures_text else None
+            tracker.texts = [] if request and scope.tracer.captures_text else None
         self.history.add(record)
         try:
-            yield watch
+            yield tracker
         except Overloaded as error:
             record.outcome, record.error = "refused", str(error)
             raise
@@ -60,24 +62,24 @@ class Monitor:
             tracing.mark_failed(scope.span, error)
             raise
         finally:
-            watch.ended()
+            tracker.on_end()
             if request and record.trace_id:
                 tracing.annotate(scope.span, attributes.of_request(request, record))
-            if watch.texts is not None:
-                tracing.annotate(scope.span, attributes.of_output("".join(watch.texts), record))
+            if tracker.texts is not None:
+                tracing.annotate(scope.span, attributes.of_output("".join(tracker.texts), record))
             if request and self.recorder:
-                self.recorder.record(request, record, watch.tokens or ())
+                self.recorder.record(request, record, tracker.tokens or ())
 
 
 class RequestMonitor:
-    def __init__(self, monitor: Monitor, record: Record) -> None:
+    def __init__(self, monitor: Monitor, record: RequestRecord) -> None:
         self.texts: list[str] | None = None  # The reply's text, if the trace captures text.
         self.tokens: list[int] | None = [] if monitor.recorder else None  # For --record-trace.
         self._metrics, self._activity, self._record = monitor.metrics, monitor.activity, record
-        self._heard_ms = record.received_ms
+        self._last_output_ms = record.received_ms
         self._first_plan: RoutingPlan | None = None
 
-    def routed(self, plan: RoutingPlan) -> None:
+    def on_routed(self, plan: RoutingPlan) -> None:
         record = self._record
         record.attempts += 1
         self._first_plan = self._first_plan or plan
@@ -86,23 +88,23 @@ class RequestMonitor:
         if record.first_token_ms is None:
             record.plan, record.routed_ms = plan, record.elapsed_ms()
 
-    def sent_to_encoder(self, worker: WorkerId) -> None:
+    def on_sent_to_encoder(self, worker: WorkerId) -> None:
         record = self._record
         record.attempts += 1
         record.embed_worker, record.routed_ms = worker, record.elapsed_ms()
         if record.handovers:
             record.handovers[-1].target = worker
 
-    def encoded(self) -> None:
+    def on_encoded(self) -> None:
         """Embedding tokens are left out of the activity, as they would lower the cache hit rate."""
         self._record.outcome = "stop"
         self._metrics.observe_encoded(self._record)
 
-    def interrupted(self, worker: WorkerId, cause: Cause) -> None:
+    def on_interrupted(self, worker: WorkerId, cause: Cause) -> None:
         record = self._record
         assert record.routed_ms is not None
         has_begun = record.first_token_ms is not None
-        idle_from_ms = self._heard_ms - record.received_ms if has_begun else record.routed_ms
+        idle_from_ms = self._last_output_ms - record.received_ms if has_begun else record.routed_ms
         record.handovers.append(
             Handover(worker, cause, record.generated_tokens, idle_from_ms, record.elapsed_ms())
         )
@@ -113,34 +115,34 @@ class RequestMonitor:
             *(worker, cause, record.generated_tokens),
         )
 
-    def heard(self, output: Output, piece: OutputDelta, num_tokens: int) -> None:
+    def on_output(self, output: Output, delta: OutputDelta, num_tokens: int) -> None:
         """`num_tokens` is the length of the reply so far."""
-        record, heard_ms = self._record, now_ms()
-        tally, num_new = self._activity.at(heard_ms), num_tokens - record.generated_tokens
+        record, output_ms = self._record, now_ms()
+        tally, num_new = self._activity.at(output_ms), num_tokens - record.generated_tokens
         record.generated_tokens = num_tokens
         tally.generated_tokens += num_new
         if output.prompt and record.handovers and record.first_token_ms is not None:
-            self._resumed(output.prompt, heard_ms)
+            self._on_resumed(output.prompt, output_ms)
         if output.prompt and record.first_token_ms is None:
             record.prompt = self._as_first_attempt(output.prompt)
-            record.first_token_ms = heard_ms - record.received_ms
+            record.first_token_ms = output_ms - record.received_ms
             tally.prompt_tokens += record.prompt_tokens
             tally.cached_tokens += record.prompt.cached_tokens
             tally.ttft.add(record.first_token_ms)
             self._metrics.observe_first_token(record)
         elif num_new:
-            gap_ms = (heard_ms - self._heard_ms) / num_new
+            gap_ms = (output_ms - self._last_output_ms) / num_new
             tally.itl.add(gap_ms, num_new)
             self._metrics.itl[record.model].add(gap_ms / 1000, num_new)
-        self._heard_ms = heard_ms
-        if piece.finish_reason:
-            record.outcome = "length" if piece.finish_reason == "length" else "stop"
+        self._last_output_ms = output_ms
+        if delta.finish_reason:
+            record.outcome = "length" if delta.finish_reason == "length" else "stop"
         if self.texts is not None:
-            self.texts.append(piece.text)
+            self.texts.append(delta.text)
         if self.tokens is not None:
             self.tokens += output.tokens
 
-    def ended(self) -> None:
+    def on_end(self) -> None:
         record, tally = self._record, self._activity.at(now_ms())
         if record.outcome == "running":
             record.outcome = "cancelled"
@@ -151,9 +153,9 @@ class RequestMonitor:
         self._metrics.observe_end(record)
         _log_end(record)
 
-    def _resumed(self, report: PromptReport, heard_ms: float) -> None:
+    def _on_resumed(self, report: PromptReport, output_ms: float) -> None:
         handover = self._record.handovers[-1]
-        handover.pause_ms = heard_ms - self._heard_ms
+        handover.pause_ms = output_ms - self._last_output_ms
         # The last token was sampled, but no worker had computed its KV yet.
         num_known = self._record.prompt_tokens + handover.at_token - 1
         handover.recomputed_tokens = num_known - report.cached_tokens
@@ -166,7 +168,7 @@ class RequestMonitor:
         return replace(report, cached_tokens=min(report.cached_tokens, expected))
 
 
-def _log_end(record: Record) -> None:
+def _log_end(record: RequestRecord) -> None:
     # Refusals are logged as info, so that an overload does not fill the log with warnings.
     level = logging.WARNING if record.outcome == "error" else logging.INFO
     if not log.isEnabledFor(level):
@@ -195,10 +197,10 @@ def _log_end(record: Record) -> None:
     )
 
 
-def _name_workers(record: Record) -> str:
+def _name_workers(record: RequestRecord) -> str:
     """For example, "w-1, prefilled by w-2, then on w-3" after a failover from w-1 to w-3."""
     last = record.decode_worker
     first = record.plan.chosen.decode if record.plan else last
     prefill = None if record.prompt.fallback else record.prefill_worker
-    helper = f", prefilled by {prefill}" if prefill else ""
-    return f"{first or 'no worker'}{helper}{f', then on {last}' if last != first else ''}"
+    prefilled_by = f", prefilled by {prefill}" if prefill else ""
+    return f"{first or 'no worker'}{prefilled_by}{f', then on {last}' if last != first else ''}"

@@ -11,7 +11,7 @@ from io import SEEK_END, FileIO
 from pathlib import Path
 
 from baton.frontend.cluster.membership import Member
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 from baton.runtime.blocks import block_hashes
 from baton.runtime.cards import WorkerId
 from baton.runtime.errors import SettingsError
@@ -40,14 +40,16 @@ class Recorder:
         self._block_sizes: dict[str, int] = {}  # By model, for requests that had no worker.
         self._is_failing = False
 
-    def record(self, request: Request, record: Record, reply: Sequence[int]) -> None:
+    def record(self, request: Request, record: RequestRecord, reply: Sequence[int]) -> None:
         """Call when the request has ended."""
         if member := self._members.get(record.decode_worker or ""):
             self._block_sizes[record.model] = member.card.model.fingerprint.block_size
         size = self._block_sizes.get(record.model, _DEFAULT_BLOCK_SIZE)
         self._thread.submit(self._write, request, record, reply, size)
 
-    def _write(self, request: Request, record: Record, reply: Sequence[int], size: int) -> None:
+    def _write(
+        self, request: Request, record: RequestRecord, reply: Sequence[int], size: int
+    ) -> None:
         scope = json.dumps([record.model, record.version, request.cache_salt]).encode()
         root, arrived_ms = blake2b(scope, key=self._key).digest(), round(1000 * record.received_at)
         hash_ids = _ids(root, request.prompt, TRACE_BLOCK_SIZE)

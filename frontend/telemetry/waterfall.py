@@ -6,7 +6,7 @@ Workers report durations and not timestamps, so their clocks need not be synchro
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 
 Place = Literal["frontend", "prefill", "decode", "embed"]
 
@@ -21,7 +21,7 @@ class WaterfallStage(NamedTuple):
     duration_ms: float
 
 
-def stages(record: Record) -> Iterator[WaterfallStage]:
+def stages(record: RequestRecord) -> Iterator[WaterfallStage]:
     end_ms = record.elapsed_ms() if record.total_ms is None else record.total_ms
     # The attempts that ended before any token, and when each attempt began.
     failed = [handover for handover in record.handovers if not handover.at_token]
@@ -45,7 +45,7 @@ def stages(record: Record) -> Iterator[WaterfallStage]:
         yield from _replying(record, record.first_token_ms, end_ms)
 
 
-def frontend_ms(record: Record) -> dict[str, float]:
+def frontend_ms(record: RequestRecord) -> dict[str, float]:
     """Sums the time before the successful attempt: tokenize, route, pending and failover."""
     sums_ms = dict[str, float]()
     for stage in stages(record):
@@ -61,7 +61,7 @@ def _between(name: str, where: Place, start_ms: float, end_ms: float) -> Waterfa
 
 
 def _at_frontend(
-    record: Record, name: str, start_ms: float, end_ms: float
+    record: RequestRecord, name: str, start_ms: float, end_ms: float
 ) -> Iterator[WaterfallStage]:
     """One stage, split around any waits for a first worker."""
     for began_ms, ended_ms in record.pending_ms:
@@ -72,7 +72,7 @@ def _at_frontend(
     yield _between(name, "frontend", start_ms, end_ms)
 
 
-def _replying(record: Record, start_ms: float, end_ms: float) -> Iterator[WaterfallStage]:
+def _replying(record: RequestRecord, start_ms: float, end_ms: float) -> Iterator[WaterfallStage]:
     # Handovers with no token between them form one pause. The last of them holds its length.
     pauses_ms = {each.idle_from_ms: each.pause_ms for each in record.handovers if each.at_token}
     for began_ms, pause_ms in pauses_ms.items():
@@ -85,7 +85,7 @@ def _replying(record: Record, start_ms: float, end_ms: float) -> Iterator[Waterf
     yield _between("decode", "decode", start_ms, end_ms)
 
 
-def _at_workers(record: Record, start_ms: float) -> Iterator[WaterfallStage]:
+def _at_workers(record: RequestRecord, start_ms: float) -> Iterator[WaterfallStage]:
     prompt = record.prompt
     admitted_ms = start_ms + prompt.queue_ms
     gathered_ms = admitted_ms + prompt.gather_ms

@@ -168,12 +168,12 @@ async def test_a_request_falls_back_when_its_prefill_worker_is_stuck(
 ):
     expected = await alone(tiny_model, tmp_path, PROMPT)
     async with running_pool(tiny_model, tmp_path, router=ALWAYS) as pool:
-        lender, _ = await pool.add("prefill", steps=0), await pool.add()
+        sender, _ = await pool.add("prefill", steps=0), await pool.add()
         assert (await stream(pool.http, PROMPT)).answer == expected.answer
         assert "stuck" in (await pool.latest())["fallback"]
-        await pool.await_state(lender, "stuck")
+        await pool.await_state(sender, "stuck")
         assert (await pool.http.get("/health")).json()["missing"] == ["prefill"]
-        lender.allow_steps(None)
+        sender.allow_steps(None)
         await pool.at_rest()
 
 

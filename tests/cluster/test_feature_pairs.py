@@ -31,7 +31,7 @@ FEATURES = {
     "transport": ["tcp", "ucx"],
     "discovery": ["file", "etcd"],
     "split": list(SPLITS),
-    "dialect": ["chat/completions", "completions", "responses", "messages"],
+    "api": ["chat/completions", "completions", "responses", "messages"],
     "output": ["text", "schema"],
     "failover": ["calm", "kill", "drain"],
 }
@@ -81,7 +81,7 @@ def save(folder, form):
     return folder, quantize(folder, form, **SHAPE)
 
 
-def body_of(dialect, output):
+def body_of(api, output):
     messages, shape = [{"role": "user", "content": QUESTION}], {"name": "a", "schema": SCHEMA}
     limit = 4
     openai = {"response_format": {"type": "json_schema", "json_schema": shape}}
@@ -96,13 +96,13 @@ def body_of(dialect, output):
             {"messages": messages, "max_tokens": limit},
             {"output_config": {"format": {"type": "json_schema", "schema": SCHEMA}}},
         ),
-    }[dialect]
+    }[api]
     return plain | (shaped if output == "schema" else {"ignore_eos": True}) | {"temperature": 0}
 
 
-async def answer(http, dialect, body):
+async def answer(http, api, body):
     """Sends a request. Returns the reply's text and the frontend's record."""
-    response = await http.post(f"/v1/{dialect}", json=body)
+    response = await http.post(f"/v1/{api}", json=body)
     assert response.status_code == 200, response.text
     record = (await http.get(f"/admin/requests/{response.headers['x-request-id']}")).json()
     match response.json():
@@ -132,18 +132,18 @@ def servers():
 
 
 @pytest.mark.parametrize(
-    ("form", "kernels", "transport", "discovery", "split", "dialect", "output", "failover"),
+    ("form", "kernels", "transport", "discovery", "split", "api", "output", "failover"),
     list(covering_cases()),
 )
 async def test_a_cluster_with_all_of_these_gives_the_same_reply_after_failover(
-    tmp_path, servers, form, kernels, transport, discovery, split, dialect, output, failover
+    tmp_path, servers, form, kernels, transport, discovery, split, api, output, failover
 ):
     model, oracle = save(tmp_path / "model", form)
     shared = {"discovery_backend": discovery} | servers
     shared |= {"nats_server": []} if discovery == "file" else {}
     own = {"engine": "builtin", "kernels": kernels, "kv_transport": transport}
     own |= {"quantization": "int8" if form == "int8" else "none", "kv_cache_tokens": 256}
-    body, router = body_of(dialect, output), {"disaggregation": "always"}
+    body, router = body_of(api, output), {"disaggregation": "always"}
     async with AsyncExitStack() as stack:
         pool = await stack.enter_async_context(
             running_pool(model, tmp_path, shared | own, router=router, **shared)
@@ -151,13 +151,13 @@ async def test_a_cluster_with_all_of_these_gives_the_same_reply_after_failover(
         await pool.add("prefill", kernels="native" if kernels == "triton" else kernels)
         first = await pool.add(**SPLITS[split])
         await assert_like(oracle, pool.http, 0.02 if form == "safetensors" else 0.3)  # Quantized.
-        text, record = await answer(pool.http, dialect, body)
+        text, record = await answer(pool.http, api, body)
         assert (record["transport"], record["fallback"]) == (transport, None)
         if output == "schema":
             jsonschema.validate(json.loads(text), SCHEMA)
         if failover != "calm":
             first.allow_steps(2)
-            again = asyncio.create_task(answer(pool.http, dialect, body))
+            again = asyncio.create_task(answer(pool.http, api, body))
             await pool.latest(lambda r: r["id"] != record["id"] and r["tokens"]["generated"] == 2)
             await pool.add(**SPLITS[split])
             if failover == "kill":

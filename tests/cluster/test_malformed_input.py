@@ -161,12 +161,12 @@ async def test_malformed_calls_to_workers(checked_cluster):
                 pairing=target.model.pairing,
                 transports=["tcp"],
             )
-            borrow = pb.ReceiverMessage(request=corrupt_message(random, opening, 0.12))
+            fetch = pb.ReceiverMessage(request=corrupt_message(random, opening, 0.12))
             commands = corrupt_message(random, pb.Commands(starts=[start]), 0.12)
             status = corrupt_message(random, pb.Status(role="nobody"), 0.5)
             for method, message in {
                 "Decoder/Generate": commands,
-                "KvTransfer/Fetch": borrow,
+                "KvTransfer/Fetch": fetch,
                 "Worker/Change": pb.ChangeRequest(role=status.role),
             }.items():
                 data = message.SerializeToString()

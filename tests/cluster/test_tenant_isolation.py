@@ -46,11 +46,11 @@ async def test_neither_the_router_nor_a_pool_matches_across_salts(tiny_model, tm
 async def test_a_peer_lends_nothing_across_salts(tiny_model, tmp_path):
     async with (
         running_worker(tiny_model, "decode", tmp_path) as holder,
-        running_worker(tiny_model, "decode", tmp_path) as borrower,
+        running_worker(tiny_model, "decode", tmp_path) as receiver,
     ):
         await send_request(holder.card, OURS)
         for salted, transferred in (THEIRS, 0), (UNSALTED, 0), (OURS, 96):
-            answer = await send_request(borrower.card, salted, holder=holder.card)
+            answer = await send_request(receiver.card, salted, holder=holder.card)
             assert answer.prompt.transferred_tokens == transferred
 
 

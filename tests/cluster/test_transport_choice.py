@@ -54,13 +54,13 @@ async def test_a_worker_in_a_container_of_its_own_lends_over_tcp_and_ucx_logs_no
     apart = "--map-current-user", "--ipc", "--pid", "--fork", "--mount-proc"
     flags = f"--model={tiny_model}", "--engine=mock", f"--discovery-dir={tmp_path}"
     async with running_cluster(tiny_model, tmp_path, ("decode", AUTO), router=ALWAYS) as (http, _):
-        with started(*apart, BATON, "prefill-worker", *flags, program="unshare") as lender:
+        with started(*apart, BATON, "prefill-worker", *flags, program="unshare") as sender:
             try:
-                lender.await_log("over ucx or tcp")
+                sender.await_log("over ucx or tcp")
                 await workers_in_state(http, "ready", 2)
                 _, record = await complete(http, random_prompt(100))
             finally:
-                end(lender.popen)
+                end(sender.popen)
     assert (record["transport"], record["tokens"]["transferred"]) == ("tcp", 96)
     assert "UCX  ERROR" not in "".join(capfd.readouterr())
 

@@ -108,10 +108,10 @@ def test_an_llm_that_is_closed_or_refused_reserves_nothing(host, tiny_model, eng
 
 
 def test_a_draining_workers_replacement_gets_as_large_a_pool(host):
-    seat = {"weight_bytes": 3_400_000_000, "cpu_memory_utilization": 0.35}
-    (draining, expected), _neighbour = start_worker(**seat), start_worker(**seat)
+    share = {"weight_bytes": 3_400_000_000, "cpu_memory_utilization": 0.35}
+    (draining, expected), _neighbour = start_worker(**share), start_worker(**share)
     draining.note_draining()
-    assert start_worker(**seat)[1] == expected
+    assert start_worker(**share)[1] == expected
 
 
 def test_a_replacement_whose_weights_do_not_fit_beside_a_draining_worker_is_refused(host):

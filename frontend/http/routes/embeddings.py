@@ -11,7 +11,7 @@ from baton.frontend.cluster.versions import Version
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.dispatch.prepare import prepare
 from baton.frontend.http.bodies import JsonRoute
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 from baton.frontend.text.encoder_inputs import EncoderInputBuilder
 from baton.runtime.cards import Task
 from baton.runtime.embeddings import EncoderInput
@@ -24,7 +24,9 @@ def embedding_routes(dispatcher: Dispatcher) -> APIRouter:
     routes = APIRouter(prefix="/v1", route_class=JsonRoute)
     pool = dispatcher.tokenizer_pool
 
-    async def encode(task: Task, operation: str, body: EncoderBody, record: Record) -> Response:
+    async def encode(
+        task: Task, operation: str, body: EncoderBody, record: RequestRecord
+    ) -> Response:
         def tokenize(version: Version) -> list[EncoderInput]:
             assert version.card.encoder
             tokenizer = version.tokenizer.tokenizer
@@ -45,7 +47,7 @@ def embedding_routes(dispatcher: Dispatcher) -> APIRouter:
             return to_json(fields | body.format_results(vectors, encoder) | {"usage": usage})
 
         span = tracing.current().span
-        with dispatcher.monitor.receiving(record):
+        with dispatcher.monitor.preprocessing(record):
             prepared = await prepare(dispatcher.catalog, body.model, task, record, preprocess)
         span_attributes = {"gen_ai.operation.name": operation, "gen_ai.request.model": record.model}
         tracing.annotate(span, span_attributes)
@@ -56,7 +58,7 @@ def embedding_routes(dispatcher: Dispatcher) -> APIRouter:
         return Response(content, media_type="application/json", headers=headers)
 
     async def respond(task: Task, operation: str, body: EncoderBody, http: Request) -> Response:
-        work = encode(task, operation, body, Record(http.scope["request_id"]))
+        work = encode(task, operation, body, RequestRecord(http.scope["request_id"]))
         # 499 is nginx's status for a client that has disconnected.
         return await cancel_on_disconnect(work, http.receive) or Response(status_code=499)
 

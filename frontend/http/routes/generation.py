@@ -17,7 +17,7 @@ from baton.frontend.api.responses.reply import ResponsesReply
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.http.bodies import JsonRoute
 from baton.frontend.telemetry import attributes
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 from baton.frontend.text.request import Chat, GenerationRequest
 from baton.runtime.telemetry import tracing
 
@@ -27,8 +27,8 @@ def generation_routes(dispatcher: Dispatcher) -> APIRouter:
 
     async def generate(body: Body, reply_class: type[Reply], http: Request) -> Reply:
         """Preprocess the request. It goes to a worker when FastAPI sends the returned reply."""
-        record = Record(http.scope["request_id"])
-        with dispatcher.monitor.receiving(record):
+        record = RequestRecord(http.scope["request_id"])
+        with dispatcher.monitor.preprocessing(record):
             request = body.to_generation_request()
             try:
                 prepared = await dispatcher.prepare_generation(body.model, request, record)
@@ -92,7 +92,7 @@ def _openapi(tag: str, schema: type[BaseModel]) -> dict[str, Any]:
     return {"tags": [tag], "responses": {200: success}}
 
 
-def _annotate_span(request: GenerationRequest, record: Record) -> None:
+def _annotate_span(request: GenerationRequest, record: RequestRecord) -> None:
     tracer, _, span = tracing.current()
     prompt = request.prompts[0]
     operation = "chat" if isinstance(prompt, Chat) else "text_completion"

@@ -9,7 +9,7 @@ from baton.frontend.api.openai.body import ChatBody, CompletionBody
 from baton.frontend.dispatch.choice import preview_plan
 from baton.frontend.dispatch.dispatcher import Dispatcher
 from baton.frontend.http.bodies import JsonRoute
-from baton.frontend.telemetry.history import Record
+from baton.frontend.telemetry.history import RequestRecord
 from baton.frontend.text.request import Json
 from baton.router.plan import RoutingPlan
 from baton.runtime.settings.router import RouterSettings
@@ -34,7 +34,10 @@ def router_routes(dispatcher: Dispatcher) -> APIRouter:
     async def plan_request(body: TextOrChat[CompletionBody, ChatBody], http: Request) -> Json:
         """Get the plan that a chat or completion body would get now, without running it."""
         prepared = await dispatcher.prepare_generation(
-            body.model, body.to_generation_request(), Record(http.scope["request_id"]), commit=False
+            body.model,
+            body.to_generation_request(),
+            RequestRecord(http.scope["request_id"]),
+            commit=False,
         )
         version, request = prepared.version, prepared.inputs[0].request
         plan = describe_plan(await preview_plan(dispatcher.routing, version, request))

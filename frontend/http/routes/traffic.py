@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Query
 
 from baton.frontend.http.routes.router import describe_plan, rounded
 from baton.frontend.telemetry.activity import ACTIVITY_S, Durations, Tally
-from baton.frontend.telemetry.history import HISTORY_LENGTH, Handover, Record
+from baton.frontend.telemetry.history import HISTORY_LENGTH, Handover, RequestRecord
 from baton.frontend.telemetry.monitor import Monitor
 from baton.frontend.telemetry.waterfall import frontend_ms, stages
 from baton.frontend.text.request import Json
@@ -45,7 +45,7 @@ def traffic_routes(monitor: Monitor, trace_url: str | None) -> APIRouter:
     return routes
 
 
-def _request(record: Record, trace_url: str | None) -> Json:
+def _request(record: RequestRecord, trace_url: str | None) -> Json:
     prompt, trace_id = record.prompt, record.trace_id
     ms = {
         **frontend_ms(record),

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from baton.frontend.telemetry.history import Handover, Record
+from baton.frontend.telemetry.history import Handover, RequestRecord
 from baton.frontend.telemetry.waterfall import frontend_ms, stages
 from baton.runtime.settings.router import RouterSettings
 from baton.runtime.timing import now_ms
@@ -125,7 +125,7 @@ async def test_a_wait_for_a_worker_that_never_comes_is_not_shown_as_work(
 
 def test_a_lost_embed_worker_is_not_shown_as_encoding():
     lost = Handover("w-old", "lost", 0, idle_from_ms=2, left_ms=30, target="w-new")
-    record = Record("id", embed_worker="w-new", handovers=[lost], tokenized_ms=1)
+    record = RequestRecord("id", embed_worker="w-new", handovers=[lost], tokenized_ms=1)
     record.routed_ms, record.total_ms = 500, 520
     assert list(stages(record))[1:] == [
         ("route", "frontend", 1, 1),
@@ -136,6 +136,6 @@ def test_a_lost_embed_worker_is_not_shown_as_encoding():
 
 
 def test_a_wait_for_a_first_worker_is_neither_tokenizing_nor_routing():
-    record = Record("id", tokenized_ms=105, routed_ms=310, total_ms=400)
+    record = RequestRecord("id", tokenized_ms=105, routed_ms=310, total_ms=400)
     record.pending_ms = (1, 101), (106, 306)
     assert frontend_ms(record) == {"tokenize": 5, "pending": 300, "route": 5}

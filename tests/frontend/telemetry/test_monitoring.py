@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton.frontend.telemetry.activity import ACTIVITY_S, Activity, Tally
-from baton.frontend.telemetry.history import History, Record
+from baton.frontend.telemetry.history import History, RequestRecord
 from support.in_process import complete, random_prompt, running_cluster, running_frontend
 from support.programs.servers import find_program
 from support.waiting import until
@@ -141,7 +141,7 @@ async def test_requests_that_find_no_worker_are_errors(tmp_path, caplog):
 def test_the_history_is_bounded():
     history, activity = History(), Activity(0)
     for number in range(5000):
-        history.add(Record(str(number), "model"))
+        history.add(RequestRecord(str(number), "model"))
         activity.at(1000 * number).requests += 1
     assert [record.id for record in history.latest(5000)] == [
         str(number) for number in range(4999, 3999, -1)
