@@ -31,7 +31,7 @@ class Steps:
 
         monkeypatch.setattr(MockBackend, "run", gated)
 
-    def allow(self, count=10_000):
+    def allow_steps(self, count=10_000):
         self._allowed.release(count)
 
 
