@@ -43,7 +43,7 @@ async def test_neither_the_router_nor_a_pool_matches_across_salts(tiny_model, tm
             assert record["tokens"]["cached"] == cached
 
 
-async def test_a_peer_lends_nothing_across_salts(tiny_model, tmp_path):
+async def test_a_peer_sends_nothing_across_salts(tiny_model, tmp_path):
     async with (
         running_worker(tiny_model, "decode", tmp_path) as holder,
         running_worker(tiny_model, "decode", tmp_path) as receiver,

@@ -25,7 +25,7 @@ pytestmark = needs_ucx
 AUTO, ALWAYS = {"kv_transport": "auto"}, RouterSettings(disaggregation="always")
 
 
-async def test_a_borrow_goes_on_over_tcp_when_ucx_fails_and_the_next_one_starts_there(
+async def test_a_kv_fetch_goes_on_over_tcp_when_ucx_fails_and_the_next_one_starts_there(
     tiny_model, tmp_path, monkeypatch
 ):
     def fail(endpoint, ranges):
@@ -47,7 +47,7 @@ async def test_a_borrow_goes_on_over_tcp_when_ucx_fails_and_the_next_one_starts_
 
 
 @pytest.mark.slow
-async def test_a_worker_in_a_container_of_its_own_lends_over_tcp_and_ucx_logs_nothing(
+async def test_a_worker_in_a_container_of_its_own_sends_kv_over_tcp_and_ucx_logs_nothing(
     tiny_model, tmp_path, capfd
 ):
     require_namespaces()

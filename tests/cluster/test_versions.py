@@ -215,7 +215,7 @@ async def test_a_choice_that_has_begun_follows_the_others_to_another_version(
 
 
 @pytest.mark.parametrize("is_standalone", [False, True])
-async def test_prefill_and_borrowing_stay_within_a_version(tiny_model, tmp_path, is_standalone):
+async def test_prefill_and_kv_transfer_stay_within_a_version(tiny_model, tmp_path, is_standalone):
     """These differ only in their templates, so that their blocks would fit each other."""
     async with AsyncExitStack() as stack:
         routing = {"router": ALWAYS}

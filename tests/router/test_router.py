@@ -88,7 +88,7 @@ def test_a_faster_worker_wins_over_a_slightly_warmer_one():
     assert cluster.choice(20)[0] == "fast"
 
 
-def test_a_busy_holders_prefix_is_borrowed_only_if_that_beats_computing_it():
+def test_a_busy_holders_prefix_is_fetched_only_if_that_beats_computing_it():
     cluster = Cluster("busy", "idle")
     cluster.report("busy", cached=20, step_left_ms=5000)
     assert cluster.choice(20) == ("idle", None, "busy")
@@ -284,7 +284,7 @@ def test_without_events_caches_are_approximated_from_decisions_and_the_pools_siz
         {"transports": ("ucx",)},
     ],
 )
-def test_a_worker_that_does_not_match_neither_prefills_nor_lends(difference):
+def test_a_worker_that_does_not_match_neither_prefills_nor_sends_kv(difference):
     cluster = Cluster("d", disaggregation="always")
     cluster.add("p", **difference)
     cluster.report("p", cached=5)
