@@ -12,7 +12,7 @@ from baton.worker.frontend_streams import FrontendStreams
 
 
 @dataclass(frozen=True, slots=True)
-class DecoderService:
+class DecodeService:
     """`FrontendStreams` reads each stream, and calls `start` and `pause` for its commands."""
 
     engine: Engine

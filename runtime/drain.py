@@ -13,7 +13,7 @@ class Drain:
     def __init__(self) -> None:
         self.begun, self.ended = asyncio.Event(), asyncio.Event()
 
-    async def carry_out(self, finish: Callable[[], Awaitable[object]], timeout_s: float) -> None:
+    async def run(self, finish: Callable[[], Awaitable[object]], timeout_s: float) -> None:
         """Run this in the background. `finish` must return once the service has no work left."""
         await self.begun.wait()
         log.info("draining, for at most %g s (--drain-timeout)", timeout_s)

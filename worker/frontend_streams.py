@@ -30,7 +30,7 @@ _MAX_PAUSE_S = 30.0
 
 
 class RequestHandler(Protocol):
-    """Runs a stream's requests. `DecoderService` and `EncoderService` implement it."""
+    """Runs a stream's requests. `DecodeService` and `EncoderService` implement it."""
 
     async def start(self, start: pb.Start, emit: Emit) -> None:
         """Emits outputs until one has a finish reason. Cancelling the call cancels the request."""

@@ -39,7 +39,8 @@ _BODIES: dict[ExampleRoute, dict[str, object]] = {
 async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
     settings = plan.frontend
     # A cluster that others may join must use the user's own secret, which is all that they know.
-    is_shared = settings.discovery_dir or settings.uses_etcd or settings.router_endpoint
+    has_shared_discovery = settings.discovery_dir or settings.chosen_backend != "file"
+    is_shared = has_shared_discovery or settings.router_endpoint
     variables = {} if is_shared else {RUN_VARIABLE: new_secret()}
     # A private discovery folder keeps two clusters on one machine from taking each other's workers.
     # The supervisor holds the API's port, so clients wait, and are not refused, between frontends.
@@ -70,7 +71,7 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
             print(f"  {curl}\n")
             print(f"The console is at {plan.url}/\n", flush=True)
-            async with in_background(drain.carry_out(frontend.retire, settings.drain_timeout)):
+            async with in_background(drain.run(frontend.retire, settings.drain_timeout)):
                 yield
 
 

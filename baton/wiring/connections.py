@@ -19,7 +19,7 @@ from baton.runtime.telemetry.tracing import Tracer
 
 @asynccontextmanager
 async def open_discovery(settings: DiscoverySection) -> AsyncIterator[Discovery]:
-    if not settings.uses_etcd:
+    if settings.chosen_backend == "file":
         yield FileDiscovery(settings.discovery_folder)
         return
     from baton.runtime.discovery.etcd import open_etcd

@@ -45,7 +45,7 @@ async def _serve(settings: KvWorkerSettings, drain: Drain) -> AsyncIterator[None
                 raise RankLost(problem)
 
         # Rank 0 carries out the drain, and these ranks exit when it is done.
-        draining = drain.carry_out(lambda: _wait_for_first_exit(ranks), settings.drain_timeout)
+        draining = drain.run(lambda: _wait_for_first_exit(ranks), settings.drain_timeout)
         async with in_background(watch(), draining):
             yield
 

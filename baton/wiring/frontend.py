@@ -86,7 +86,8 @@ async def _serve(
         await enter(serving(app, listener, tls, membership.run(), drain, settings))
         address = join_address(settings.host, listener.getsockname()[1])
         url = f"{'https' if tls else 'http'}://{address}"
-        where = "etcd" if settings.uses_etcd else settings.discovery_folder
+        backend = settings.chosen_backend
+        where = settings.discovery_folder if backend == "file" else backend
         log.info("listening on %s, for workers in %s", url, where)
         for name in variables_holding(settings.api_key, os.environ):
             log.info("the API needs the key that %s holds", name)

@@ -2,11 +2,12 @@
 
 To add a sampler option, follow `min_p` through these files:
 
-1. `Sampling` in `runtime/requests.py`, and the message of that name in `protos/worker.proto`.
-2. `frontend/api/body.py` for HTTP, and `baton/sampling_params.py` for the Python API.
-3. `sampler.py`. An option that edits logits, like a penalty, ends there. One that keeps state
-   between tokens, like `min_tokens`, goes in `logits_processor.py`.
-4. An option that filters tokens, like `min_p`, goes on to `RowSampling` in `kernels/sampling.py`,
-   to `kernels/triton/logits.py`, and to `abi.py`, `abi.h` and `sampler.h` in `kernels/native/`.
-5. To pass it to external engines, `vllm.py` and `llamacpp.py` in `worker/adapters/`.
+1. `Sampling` in `runtime/requests.py` and in `protos/worker.proto`. Then run `make protos`.
+2. `frontend/api/body.py` for HTTP, `baton/sampling_params.py` for Python, and
+   `runtime/model_files/text_files.py` if a model's generation_config.json may set its default.
+3. `sampler.py`, which applies penalties and passes filters on. An option that needs state between
+   tokens goes in `logits_processor.py` instead.
+4. The three implementations: `kernels/sampling.py`, `kernels/triton/logits.py`, and
+   `kernels/native/` (`abi.py`, `csrc/abi.h` and `csrc/sampler.h`). `make setup` compiles the last.
+5. `vllm.py` and `llamacpp.py` in `worker/adapters/`, to pass it to external engines.
 """

@@ -45,7 +45,7 @@ async def serving(
     """
     server = _Server(app, listening, tls, settings)
     try:
-        draining = drain.carry_out(server.drain, settings.drain_timeout)
+        draining = drain.run(server.drain, settings.drain_timeout)
         async with in_background(backend, server.sweep_connections(), draining):
             try:
                 yield

@@ -1,8 +1,14 @@
-"""All of Baton's Prometheus metrics. The frontend serves them, for the workers too.
+"""The Prometheus metrics of requests and workers. Only the autoscaler serves any others.
 
-To add a metric of requests, declare it in `Metrics.__init__` and update it in an `observe_` method,
-which `monitor.py` calls. A gauge of workers goes in `_Workers`. Label values come from workers'
-cards and never from clients, so their number is bounded.
+To add a metric, do one of the following. Then add it to the table in
+docs/reference/observability.md, and run `make surface`.
+
+- For a figure about requests, declare it in `Metrics.__init__`, and update it in an `observe_`
+  method, which `monitor.py` calls. `render` starts each counter at zero.
+- For a figure that a worker knows, add it to `WorkerLoad` in `runtime/events/reports.py` and to
+  `Load` in `protos/worker.proto`. Set it in `engine/load_report.py`, and export it in `_Workers`.
+
+Label values come from workers' cards and never from clients, so their number is bounded.
 """
 
 from bisect import bisect_left

@@ -70,9 +70,9 @@ class DiscoverySection(Section):
     because Baton connects to no others. Default: routers get reports from each worker over gRPC."""
 
     @property
-    def uses_etcd(self) -> bool:
-        backend = self.discovery_backend
-        return backend == "etcd" or (backend == "auto" and bool(self.etcd_endpoints))
+    def chosen_backend(self) -> str:
+        automatic = "etcd" if self.etcd_endpoints else "file"
+        return automatic if self.discovery_backend == "auto" else self.discovery_backend
 
     @property
     def discovery_folder(self) -> Path:

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import gzip
 import json
 import os
 import pty
@@ -156,6 +157,15 @@ def test_a_batch_gives_the_same_however_it_was_saved(cluster, save):
         {id_: answer(cluster, text) for id_, text in questions.items()},
         [],
     )
+
+
+def test_a_compressed_batch_is_refused_whole_and_writes_no_results(tiny_model, tmp_path):
+    source, output = tmp_path / "in.jsonl.gz", tmp_path / "out.jsonl"
+    source.write_bytes(gzip.compress("\n".join(line(str(n)) for n in range(500)).encode(), mtime=1))
+    ended = run(tiny_model, "--batch", source, "--output", output)
+    assert ended.returncode != 0
+    assert "if it is compressed, unpack it" in str(ended.stderr)
+    assert not output.exists()
 
 
 def test_bad_lines_get_error_records_and_a_second_run_does_only_what_is_left(tiny_model, tmp_path):

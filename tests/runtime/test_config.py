@@ -147,7 +147,7 @@ def test_lists_sizes_and_json_are_read_as_people_write_them(monkeypatch):
         *("--etcd-endpoints", "a:1, b:2", "--etcd-endpoints", "c:3"),
         *("--disk-cache-size", "1.5GiB", "--kv-events-config", events),
     )
-    assert (settings.etcd_endpoints, settings.uses_etcd) == (("a:1", "b:2", "c:3"), True)
+    assert (settings.etcd_endpoints, settings.chosen_backend) == (("a:1", "b:2", "c:3"), "etcd")
     assert (settings.disk_cache_size, settings.kv_events_config.enable_kv_cache_events) == (
         3 << 29,
         False,

@@ -23,9 +23,9 @@ from baton.runtime.settings.options import OPTIONS
 
 
 def check_discovery(settings: DiscoverySection) -> Iterator[Finding]:
-    if settings.uses_etcd:
+    if settings.chosen_backend == "etcd":
         yield from _check_service("etcd", settings, "etcd_endpoints")
-    else:
+    elif settings.chosen_backend == "file":
         yield _check_folder(settings)
 
 

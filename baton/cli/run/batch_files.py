@@ -75,6 +75,8 @@ def _as_utf8(content: bytes, name: str) -> bytes:
         text = content.decode(json.detect_encoding(content), "surrogateescape")
     except UnicodeDecodeError as error:
         raise SettingsError(f"{name} is not valid {error.encoding}; save it as UTF-8") from error
+    if "\0" in text[:64]:  # Or a binary file would fail as hundreds of separate lines.
+        raise SettingsError(f"{name} is not text; if it is compressed, unpack it")
     return text.encode(errors="surrogateescape")
 
 

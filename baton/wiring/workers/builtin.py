@@ -9,7 +9,7 @@ import grpc
 
 from baton.decode_worker.kv_connector import TieredKvConnector
 from baton.decode_worker.kv_receiver import KvReceiver
-from baton.decode_worker.service import DecoderService
+from baton.decode_worker.service import DecodeService
 from baton.engine.loading.loader import LoadedEngine
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.disk_store import open_disk_store
@@ -53,7 +53,7 @@ async def run(
         engine.kv_connector = TieredKvConnector(tiers, receiver)
 
         def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:
-            decoder, sender = DecoderService(engine, streams), KvSender(engine, transports)
+            decoder, sender = DecodeService(engine, streams), KvSender(engine, transports)
             transfer = KvTransferService(streams.worker_id, engine, sender, streams.tracer)
             stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
             stubs.add_KvTransferServicer_to_server(transfer, server)  # type: ignore[arg-type]

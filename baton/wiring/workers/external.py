@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import grpc
 
-from baton.decode_worker.service import DecoderService
+from baton.decode_worker.service import DecodeService
 from baton.protos import worker_pb2_grpc as stubs
 from baton.runtime.cards import WorkerCard
 from baton.runtime.errors import BatonError
@@ -78,7 +78,7 @@ def _parts(engine: ExternalEngine, kind: str, url: str, expected: ExpectedModel)
     info = engine.info
 
     def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:
-        decoder = DecoderService(engine, streams)
+        decoder = DecodeService(engine, streams)
         prefiller = PrefillerService(streams.worker_id, engine.prefill, streams.tracer)
         stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
         stubs.add_PrefillerServicer_to_server(prefiller, server)  # type: ignore[arg-type]

@@ -83,7 +83,7 @@ class Worker:
         """Enters `running`, which starts the engine and calls `register`. Then handles a drain."""
         with open_tracer(f"{self.role}-worker") as self._tracer:
             timeout_s = self._settings.drain_timeout
-            async with running, in_background(self.drain.carry_out(self._drain, timeout_s)):
+            async with running, in_background(self.drain.run(self._drain, timeout_s)):
                 yield self
 
     @asynccontextmanager
