@@ -80,7 +80,7 @@ def _completion(index: int, choice: FinishedChoice, params: SamplingParams) -> C
         text=whole.text,
         token_ids=processor.tokens,
         finish_reason=whole.finish_reason,
-        stop_reason=processor.stop_string,
+        stop_reason=processor.stops.matched,
         cumulative_logprob=None if params.logprobs is None else total,
         logprobs=_logprobs(whole.logprobs, params.logprobs),
         reasoning=whole.reasoning,

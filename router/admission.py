@@ -1,9 +1,7 @@
 """Admission control: a request that cannot be served in time gets a 429 before any work is done.
 
 A burst or a batch job is best queued. Sustained overload is best refused, because a full queue
-makes every reply late. The two look alike until the queue overflows, which is why `auto` waits for
-that. It is patient until it refuses a request, and then strict until it refuses under a tenth.
-Frontends that route independently can overshoot the bounds by what they send between two reports.
+makes every reply late. The two look alike until the queue overflows, so `auto` turns strict then.
 """
 
 from collections.abc import Mapping, Sequence
@@ -69,8 +67,6 @@ def predict_latency(
 
 @dataclass(slots=True)
 class _OverloadWindow:
-    """Counts of requests over one interval of an overload."""
-
     begin_ms: float
     length_ms: float
     num_offered: int = 0
@@ -117,7 +113,6 @@ class AdmissionControl:
         raise Overloaded(f"the cluster is overloaded: {refusal}; try again later", retry_after_s)
 
     def _current_overload(self, model: str, now_ms: float) -> _OverloadWindow | None:
-        """Return the current window if the model is still overloaded."""
         window = self._overloads.get(model)
         if window and (age_ms := now_ms - window.begin_ms) > window.length_ms:
             is_recent = age_ms < 2 * window.length_ms

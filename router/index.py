@@ -1,7 +1,4 @@
-"""The index of which workers cache which KV blocks.
-
-It is only a hint, because a worker always checks its own pool when a request arrives.
-"""
+"""The index of which workers cache which KV blocks. It is a hint, which workers do not rely on."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence

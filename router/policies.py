@@ -44,8 +44,6 @@ class Policy(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class LatencyPolicy:
-    """Chooses the plan with the lowest sum of TTFT and delay to other requests."""
-
     disaggregation: Disaggregation
 
     def choose(self, pools: PoolEstimates, commit: bool) -> tuple[Candidate, list[Candidate]]:
@@ -66,8 +64,6 @@ class LatencyPolicy:
 
 @dataclass(frozen=True, slots=True)
 class ScorePolicy:
-    """Chooses the decode worker with the lowest score, and then likewise the prefill worker."""
-
     score: Callable[[Estimate], float]
     disaggregation: Disaggregation
     on_chosen: Callable[[WorkerId], None] = lambda _: None

@@ -19,8 +19,8 @@ KvRole = Literal["prefill", "decode"]  # The router plans for these, and a worke
 Task = Literal["generate", "embed", "rerank"]
 WorkerState = Literal["ready", "draining", "stuck"]
 Handoff = Literal["blocks", "vllm-nixl", "none"]  # How KV is transferred. "blocks" is our own way.
-ShapeKind = Literal["json_schema", "regex", "choice", "gbnf", "lark"]
-Capability = ShapeKind | Literal["logprobs", "prompt_logprobs", "min_tokens", "cache_salt"]
+GrammarKind = Literal["json_schema", "regex", "choice", "gbnf", "lark"]
+Capability = GrammarKind | Literal["logprobs", "prompt_logprobs", "min_tokens", "cache_salt"]
 ALL_CAPABILITIES: tuple[Capability, ...] = sum(map(get_args, get_args(Capability)), ())
 
 
@@ -73,10 +73,7 @@ class ModelCard:
         return self.encoder.task if self.encoder else "generate"
 
     def version(self, text: str) -> str:
-        """Hashes everything that determines a reply. `text` is the digest of the text files.
-
-        The KV type, block size and pool size are left out.
-        """
+        """Hashes what determines a reply, but not the KV type. `text` is the text files' digest."""
         parts = json.dumps(self._version_fields() | {"text": text}, sort_keys=True)
         return blake2b(parts.encode(), digest_size=6).hexdigest()
 
@@ -128,12 +125,7 @@ class Status:
     state: WorkerState = "ready"
 
     @property
-    def decodes(self) -> bool:
-        return self.role == "decode" and self.state == "ready"
-
-    @property
-    def answers(self) -> bool:
-        """Whether it takes requests from frontends."""
+    def is_serving(self) -> bool:
         return self.role != "prefill" and self.state == "ready"
 
 
@@ -160,7 +152,6 @@ class WorkerCard:
         return Peer(self.id, self.address)
 
     def obstacles_to_pairing(self, other: "WorkerCard") -> list[str]:
-        """Lists the reasons why KV cannot move between the two workers, if there are any."""
         if self.handoff != other.handoff:
             return [f"handoff differs ({self.handoff} and {other.handoff})"]
         if self.handoff == "none":

@@ -21,5 +21,5 @@ class Drain:
             async with asyncio.timeout(timeout_s):
                 await finish()
         except TimeoutError:
-            log.warning("stopping with work in hand, after %g s (--drain-timeout)", timeout_s)
+            log.warning("stopping with unfinished work, after %g s (--drain-timeout)", timeout_s)
         self.ended.set()

@@ -60,17 +60,15 @@ class Grammars:
 
     def _advance(self, matcher: LLMatcher, prefix: list[str | int]) -> None:
         vocabulary, deadline_s = self.vocabulary(), time.thread_time() + _PREFIX_TIME_S
-        tokens = [t for part in prefix for t in self._tokens_of(part)]
+        # Greedily, since the model's own tokenizer may normalize the text or prepend a space.
+        parts = ([p] if isinstance(p, int) else vocabulary.greedy_tokenize(p) for p in prefix)
+        tokens = [token for part in parts for token in part]
         for count, token in enumerate(tokens):
             if not matcher.consume_token(token):
                 text = vocabulary.decode_str(tokens[: count + 1])
                 raise RequestError(f"the message to continue breaks it, at {text[-40:]!r}")
             if time.thread_time() > deadline_s:
                 raise RequestError(f"the message to continue takes over {_PREFIX_TIME_S} s to read")
-
-    def _tokens_of(self, part: str | int) -> list[int]:
-        """Tokenizes greedily, since the model's tokenizer may normalize text or prepend a space."""
-        return [part] if isinstance(part, int) else self.vocabulary().greedy_tokenize(part)
 
 
 @lru_cache(2)  # An engine and a text layer in the same process share the result.

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from baton.runtime.cards import Capability, ModelCard, Peer, ShapeKind
+from baton.runtime.cards import Capability, GrammarKind, ModelCard, Peer
 from baton.runtime.errors import ContextLengthExceeded, RequestError
 
 FinishReason = Literal["stop", "length"]
@@ -35,7 +35,7 @@ class Sampling:
 class PlainGrammar:
     """A constraint as the client wrote it, for external engines that lack llguidance."""
 
-    kind: ShapeKind
+    kind: GrammarKind
     text: str  # JSON, if the kind is a schema or a list of choices.
 
 
@@ -63,7 +63,7 @@ class Request:
         return len(self.prompt) + len(self.output)
 
     @property
-    def most_tokens(self) -> int:
+    def max_seq_len(self) -> int:
         return len(self.prompt) + self.max_tokens
 
     def known_tokens(self) -> list[int]:

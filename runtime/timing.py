@@ -10,8 +10,6 @@ def now_ms() -> float:
 
 
 class StepWork(NamedTuple):
-    """The counts that a step's time depends on."""
-
     num_tokens: int
     num_attended: int  # Pairs of a token and a position that it attends to.
     num_context: int  # Positions whose KV is read.

@@ -1,10 +1,7 @@
-"""Traffic traces: recorded requests for `baton replay` and `baton bench`.
+"""Traffic traces: recorded requests for `baton replay` and `baton bench`, in Mooncake's format.
 
-These have nothing to do with OpenTelemetry traces, which are in `runtime/telemetry/`.
-
-The format is that of Mooncake's traces, with lines in any order and no text. Recorded ids are
-hashes keyed by the model's name and version, the `cache_salt` and the cluster secret, so only
-someone with that secret can test a guessed prompt against them.
+Recorded ids are hashes keyed by the model's name and version, the `cache_salt` and the cluster
+secret, so only someone with that secret can test a guessed prompt against them.
 """
 
 import io
@@ -62,7 +59,6 @@ def common_block_size(trace: TrafficTrace) -> int:
 
 
 def read_traffic_trace(path: Path, limit: int | None = None) -> TrafficTrace:
-    """Return the first `limit` requests, in order of arrival."""
     try:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
@@ -93,13 +89,11 @@ def _parse(line: str, where: str) -> RecordedRequest:
             f"{where}: {len(request.hash_ids)} hash_ids for {request.input_length} tokens; "
             f"each must stand for a block of {TRACE_BLOCK_SIZE}"
         )
-    if request.block_ids is None:
-        if request.block_size != TRACE_BLOCK_SIZE:
-            raise TrafficTraceError(
-                f"{where}: a block_size of {request.block_size} needs block_ids"
-            )
-        return request
     size, length = request.block_size, request.input_length + request.output_length
+    if request.block_ids is None:
+        if size != TRACE_BLOCK_SIZE:
+            raise TrafficTraceError(f"{where}: a block_size of {size} needs block_ids")
+        return request
     if not request.input_length // size <= len(request.block_ids) <= length // size:
         raise TrafficTraceError(
             f"{where}: {len(request.block_ids)} block_ids for {length} tokens; "

@@ -28,8 +28,6 @@ class SamplingFields(Fields):
 
 
 class Body(SamplingFields):
-    """The fields that every generation API accepts, including vLLM's extensions."""
-
     model: ModelName = None
     stream: bool = False
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)

@@ -72,3 +72,7 @@ def past_tool_call(id_: str, name: str, arguments: str | Json) -> Message:
         with suppress(ValueError):
             arguments = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False)
     return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def tool_result(call_id: str, content: str | Sequence[_HasText]) -> Json:
+    return {"role": "tool", "content": join_text(content), "tool_call_id": call_id}

@@ -110,10 +110,9 @@ def to_response(error: Exception, path: str) -> JSONResponse:
         headers = {"Retry-After": str(error.retry_after_s)}
     elif status == 503:
         headers = RETRY_SOON
-    is_anthropic = path.startswith("/v1/messages")
-    return JSONResponse(
-        to_anthropic_error(status, body) if is_anthropic else body.model_dump(), status, headers
-    )
+    if path.startswith("/v1/messages"):
+        return JSONResponse(to_anthropic_error(status, body), status, headers)
+    return JSONResponse(body.model_dump(), status, headers)
 
 
 def explain(error: ValidationError) -> RequestError:

@@ -37,8 +37,6 @@ def tagged_by(
 
 
 def tagged_by_type(*kinds: str, default: str | None = None) -> Discriminator:
-    """For a union of objects that are told apart by their key `type`."""
-
     def pick(value: Any) -> str | None:
         return f"<{value.get('type') or default}>" if isinstance(value, dict) else None
 

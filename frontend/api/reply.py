@@ -4,6 +4,7 @@ Both forms are built from the same deltas. A subclass only formats them.
 """
 
 import asyncio
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Sequence
 from contextlib import aclosing
@@ -36,14 +37,13 @@ class Reply(Response, ABC):
     def __init__(self, generation: Generation, body: Any) -> None:
         super().__init__()
         self._generation, self._is_stream = generation, bool(body.stream)
-        self._model: str = body.model or generation.model
+        self._model, self._created = body.model or generation.model, int(time.time())
 
     @abstractmethod
     def full_response(self, deltas: Sequence[OutputDelta]) -> Json:
         """The body of a reply that is not streamed."""
 
     def opening_events(self) -> str:
-        """The events that precede the first delta's."""
         return ""
 
     @abstractmethod

@@ -1,7 +1,4 @@
-"""Matching the features that a request needs to the capabilities on workers' cards.
-
-Baton's own engine has every capability. A vLLM or llama.cpp server may lack some.
-"""
+"""Matching the features that a request needs to workers, since an external engine may lack some."""
 
 from baton.frontend.cluster.versions import Version
 from baton.runtime.cards import Capability, Role, WorkerId

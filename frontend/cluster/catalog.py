@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from baton.frontend.cluster.link import WorkerLink
@@ -121,9 +122,8 @@ class ServedModel:
         name, remedy = self.names[0], "give it another --served-model-name"
         for other in self.versions:
             if other.card.task != card.model.task:
-                raise ModelError(
-                    f"{name} is {_TASKS[other.card.task][0]}, unlike its own; {remedy}"
-                )
+                kind, _ = _TASKS[other.card.task]
+                raise ModelError(f"{name} is {kind}, unlike its own; {remedy}")
             is_leaving = all(w.status.state == "draining" for w in other.workers.values())
             # Clients compare vectors across requests, so only one version may embed at a time.
             if other.card.task == "embed" and other.id != version_id and not is_leaving:
@@ -185,7 +185,6 @@ class Catalog:
             self._local_tokenizer = self.tokenizers[files.digest] = self.load_tokenizer(files)
 
     def listed_models(self) -> list[ServedModel]:
-        """The models that have workers, and the frontend's own model even if it has none."""
         return [model for model in self.models if model.versions or isinstance(model, LocalModel)]
 
     def find(self, name: str | None, task: Task | None = "generate") -> ServedModel:
@@ -220,7 +219,7 @@ class Catalog:
     def load_tokenizer(self, files: TextFiles, task: Task = "generate") -> ModelTokenizer:
         """This blocks. The frontend's `--chat-template`, if any, replaces the model's own."""
         if self._template and task == "generate":
-            files = files.with_template(self._template)
+            files = replace(files, chat_template=self._template, tool_use_template=None)
         return ModelTokenizer(files)
 
     def model_for(self, card: ModelCard) -> ServedModel:

@@ -87,7 +87,6 @@ class Membership:
         return False
 
     async def _keep_connected(self, card: WorkerCard) -> None:
-        """Stay connected to a worker, with retries, for as long as discovery lists it."""
         member = self.members[card.id] = Member(card)
         self._catalog.connecting[card.id] = card
         while self._tasks.is_registered(card.id):

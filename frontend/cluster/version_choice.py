@@ -1,8 +1,6 @@
 """Choosing which of a model's ready versions is tried first for a request.
 
-A later turn of a chat goes to the version that has the previous turn in its prefix cache, unless
-that version is too busy. A frontend remembers only the chats that it served itself while several
-versions were ready. Other requests go by a round robin that is weighted by capacity.
+A chat stays on the version that has cached its previous turn. The rest go by weighted round robin.
 """
 
 from collections.abc import Sequence

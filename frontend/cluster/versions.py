@@ -1,8 +1,4 @@
-"""One version of a model and the workers that serve it.
-
-Workers have the same version if they have the same weights, tokenizer and chat template. A reply
-that has begun can move between the workers of its version, but never to another version.
-"""
+"""One version of a model (the same weights, tokenizer and chat template), and its workers."""
 
 from collections import OrderedDict
 from math import inf
@@ -29,15 +25,13 @@ class Version:
 
     def serving_workers(self) -> list[WorkerLink]:
         """The workers that take requests from a frontend: ready decode or embed workers."""
-        return [worker for worker in self.workers.values() if worker.status.answers]
+        return [worker for worker in self.workers.values() if worker.status.is_serving]
 
     def ready_roles(self) -> dict[WorkerId, Role]:
-        """The role of each worker that takes new work."""
         statuses = ((id_, worker.status) for id_, worker in self.workers.items())
         return {id_: status.role for id_, status in statuses if status.state == "ready"}
 
     def longest_context(self) -> int:
-        """The largest `max_model_len` of a serving worker, or 0 if there is none."""
         return max((each.card.model.max_model_len for each in self.serving_workers()), default=0)
 
     def requests_per_worker(self) -> float:
@@ -68,5 +62,5 @@ class Version:
         """Move requests off the workers that have stopped decoding, if others can take them."""
         longest = self.longest_context()
         for worker in self.workers.values():
-            if worker.card.role != "embed" and not worker.status.decodes:
+            if worker.card.role != "embed" and not worker.status.is_serving:
                 worker.pause_requests(longest)

@@ -73,12 +73,12 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
         self.record.prompt_tokens = len(attempt.request.prompt)
         monitor.on_routed(attempt.plan)
         message = start_to_wire(attempt.request, attempt.route, wants_ack)
-        return attempt.worker.start(message, attempt.request.most_tokens, process)
+        return attempt.worker.start(message, attempt.request.max_seq_len, process)
 
     def _candidates(self, version: Version) -> Iterator[tuple[Request, Workers]]:
         """Yield a request to send and the workers that may take it, best option first."""
         original, num_attempts = self.choice.request, self.record.attempts
-        fits_every_worker = version.card.max_model_len >= original.most_tokens
+        fits_every_worker = version.card.max_model_len >= original.max_seq_len
         if version.is_ready and fits_every_worker and not num_attempts:
             yield original, _first_attempt_workers(version, original)
         elif len(version.serving_workers()) >= self.min_workers:
@@ -100,7 +100,6 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
             yield self._continuation(), workers
 
     def _continuation(self) -> Request:
-        """The request for the next attempt, which includes the tokens generated so far."""
         request, tokens = self.choice.request, list(self.choice.processor.tokens)
         return replace(
             request,
@@ -190,4 +189,4 @@ def _draining_workers(version: Version, request: Request) -> Workers:
 def _can_take(worker: WorkerLink, request: Request) -> bool:
     # When a host freezes, its workers time out one after another. Skipping those that have missed
     # heartbeats keeps a request from using up its attempts on them.
-    return worker.card.model.max_model_len >= request.most_tokens and worker.is_responsive
+    return worker.card.model.max_model_len >= request.max_seq_len and worker.is_responsive

@@ -1,9 +1,7 @@
 """Running an embedding or rerank request on an embed worker.
 
 Embed workers keep no KV cache, so the router is not involved. The whole request goes to the worker
-with the fewest outstanding tokens from this frontend. If that worker dies or freezes, the request
-starts again on another, within `--max-attempts` and `--failover-timeout`. A draining worker
-finishes the requests that it has.
+with the fewest outstanding tokens from this frontend, and stays there even if that worker drains.
 """
 
 import random

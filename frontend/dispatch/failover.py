@@ -27,8 +27,6 @@ _STOPPING = "the frontend is stopping; send the request again"
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
-    """One try at running a request, on one worker."""
-
     version: Version
     worker: WorkerLink
 
@@ -140,12 +138,7 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
             )
 
     async def _wait_for_worker(self) -> AttemptT:
-        """Select a worker of the request's version or of another, waiting for one if necessary.
-
-        Raises:
-            Overloaded: `select_worker` raised it, and no other version has room either.
-            Unavailable: No worker became available within `--failover-timeout`.
-        """
+        """Select a worker of any version that has room, waiting up to `--failover-timeout`."""
         timeout_s, given_up, is_waiting = self.catalog.failover_timeout_s, set[Version](), False
         deadline_ms = now_ms() + 1000 * timeout_s
 

@@ -62,12 +62,9 @@ class AuthMiddleware:
     def _check_client(self, scope: Scope, headers: Headers) -> None:
         path = scope["path"]
         given = _given_keys(headers) if self._has_keys else ()
-        has_admin_key, has_api_key = (
-            _matches_any(given, self._admin_keys),
-            _matches_any(given, self._api_keys),
-        )
-        if has_admin_key:
+        if _matches_any(given, self._admin_keys):
             return
+        has_api_key = _matches_any(given, self._api_keys)
         is_page = path in _PUBLIC_PAGES or path.startswith("/console/")
         if is_admin(path):
             self._check_admin_without_key(scope, has_api_key)
@@ -82,12 +79,10 @@ class AuthMiddleware:
             raise AccessDenied(403, problem, "admin_key_required")
 
     def _check_admin_without_key(self, scope: Scope, has_api_key: bool) -> None:
-        """Check a request to /admin that does not carry the admin key."""
         if self._admin_keys:
             problem = "/admin needs the header Authorization: Bearer <the --admin-key>"
-            raise AccessDenied(
-                401, problem, "admin_key_required" if has_api_key else "invalid_admin_key"
-            )
+            code = "admin_key_required" if has_api_key else "invalid_admin_key"
+            raise AccessDenied(401, problem, code)
         if self._api_keys and not has_api_key:
             raise _missing_api_key()
         if not (scope.get("client") and self._is_admin_address(scope["client"][0])):
@@ -126,7 +121,7 @@ def _given_keys(headers: Headers) -> list[bytes]:
 
 
 def _matches_any(given: Sequence[bytes], keys: Sequence[bytes]) -> bool:
-    return bool(keys) and sum(hmac.compare_digest(g, key) for g in given for key in keys) > 0
+    return sum(hmac.compare_digest(g, key) for g in given for key in keys) > 0
 
 
 def _for_message(value: bytes) -> str:

@@ -1,11 +1,7 @@
 """Reading and parsing JSON request bodies, with limits on each body and on all of them together.
 
-One body may have 16 MiB, and 2,000,000 commas and opening brackets. A larger one gets a 413.
-
-The bodies that are being read or tokenized share a budget of 256 MiB. A body is charged for its
-estimated size once parsed: 4 bytes for each byte, and 64 for each comma or opening bracket. Bodies
-charged under 256 KiB may use a further 64 MiB, so that a flood of large ones does not shut them
-out. A body that does not fit gets a 429.
+The bodies that are being read or tokenized share a budget, and each is charged its estimated size
+once parsed. Small bodies may also use a reserve, so that a flood of large ones cannot block them.
 """
 
 import codecs

@@ -27,7 +27,6 @@ _SEND_BUFFER_BYTES = 128 << 10
 
 
 def fit_to_ulimit(max_connections: int) -> int:
-    """Lower `--max-connections` to what this process's limit on open files allows."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     room = max(1, descriptors - _SPARE_CONNECTIONS - _RESERVED_DESCRIPTORS)
     if descriptors == resource.RLIM_INFINITY or max_connections <= room:
@@ -47,7 +46,7 @@ class Listener:
         self._socket, self._tls = listening, tls
         self._connections, self._make_connection = connections, make_connection
         self._loop = asyncio.get_running_loop()
-        self._opening: dict[asyncio.Task[None], None] = {}  # An ordered set, oldest first.
+        self.opening: dict[asyncio.Task[None], None] = {}  # An ordered set, oldest first.
         listening.setblocking(False)
         listening.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self._listen()
@@ -59,11 +58,8 @@ class Listener:
         # Without TLS, a connection opens within two turns of the event loop. It is left to do so,
         # because cancelling it would skip its `connection_lost`.
         if self._tls:
-            for task in self._opening:
+            for task in self.opening:
                 task.cancel()
-
-    def is_opening(self) -> bool:
-        return bool(self._opening)
 
     def _listen(self) -> None:
         if self._socket.fileno() >= 0:
@@ -84,12 +80,12 @@ class Listener:
                 accepted.close()
                 continue
             task = self._loop.create_task(self._open(accepted))
-            task.add_done_callback(lambda done: self._opening.pop(done, None))
-            self._opening[task] = None
+            task.add_done_callback(lambda done: self.opening.pop(done, None))
+            self.opening[task] = None
 
     def _make_room(self) -> bool:
         """Evict the oldest waiting connection if needed. Returns whether a new one may open."""
-        waiting, opening = self._connections.waiting, self._opening
+        waiting, opening = self._connections.waiting, self.opening
         room = self._connections.max_active + _SPARE_CONNECTIONS - len(self._connections.active)
         if len(waiting) + len(opening) < room:
             return True

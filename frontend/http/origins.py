@@ -2,16 +2,7 @@
 
 The `Origin` header identifies an ordinary cross-origin request. In a DNS rebinding attack, a page
 makes its own domain resolve to this server, so its requests look same-origin and only `Host`
-reveals them. These requests cannot be such an attack, and always pass the `Host` check:
-
-- Those with a valid key, and those over the frontend's own HTTPS (see `auth.py`).
-- Those to an IP address, a name without a dot, this machine's host name, or `--host`.
-- Those to a private domain such as `.local` or `.svc`, or to a name in `--allowed-hosts`.
-
-With any other `Host`, a request to `/admin` is refused, and so is one from a browser over plain
-HTTP. A request from a program, or from a browser through a proxy's HTTPS, passes in two cases: the
-frontend listens off loopback and has no `--admin-networks`, or a proxy has added one of its
-headers. A proxy that serves plain HTTP and rewrites `Host` must check the name itself.
+reveals them. docs/reference/security.md has the rules, under "Web pages".
 """
 
 import re
@@ -57,7 +48,7 @@ class HostPolicy:
         return "." not in name or name in self._names or name.endswith(self._suffixes)
 
     def allows_unknown(self, headers: Headers) -> bool:
-        """Whether a request with an unknown `Host` may pass, by the rules at the top."""
+        """Whether a request with an unknown `Host` may pass, outside `/admin`."""
         if self._is_local and not any(name in headers for name in _PROXY_HEADERS):
             return False
         # A page can forge a proxy's headers. But it cannot remove `Accept-Language`, and it

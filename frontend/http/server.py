@@ -98,7 +98,7 @@ class _Server:
         self._listener.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self._close_idle() or self._listener.is_opening():  # noqa: ASYNC110
+                while self._close_idle() or self._listener.opening:  # noqa: ASYNC110
                     await asyncio.sleep(_POLL_S)
 
     async def abort(self) -> None:

@@ -38,9 +38,8 @@ class ModelTokenizer:
         self._guard, self._decoder = MarkerGuard(tokenizer), TokenDecoder(tokenizer)
         self._max_token_characters = max(map(len, tokenizer.get_vocab()))
 
-        compile_ = partial(
-            ChatTemplate, special_tokens=files.special_tokens, markers=self._guard.marker_texts()
-        )
+        markers = self._guard.texts.values()
+        compile_ = partial(ChatTemplate, special_tokens=files.special_tokens, markers=markers)
         self._template = for_tools = compile_(files.chat_template) if files.chat_template else None
         if files.tool_use_template:
             for_tools = compile_(files.tool_use_template, is_for_tools=True)

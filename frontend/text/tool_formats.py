@@ -24,12 +24,7 @@ MISTRAL_NAMED = ToolFormat("[TOOL_CALLS]", name_end="[ARGS]")
 
 
 def detect_format(template: str) -> ToolFormat | None:
-    """Tells the format from the source of a template that takes `tools`.
-
-    Returns None for an unknown format. The tools are then described in the first message, which
-    asks for Hermes's format (see `message_rewrites.with_tools_as_text`). The exception is a
-    `tool_use` template, which always lists the tools itself: only forced calls are then parsed.
-    """
+    """Tells the format from the source of a template that takes `tools`. None if it is unknown."""
     if MISTRAL.opener in template:
         return MISTRAL_NAMED if MISTRAL_NAMED.name_end in template else MISTRAL
     # Some templates use Hermes's opener around XML arguments, which is another format.

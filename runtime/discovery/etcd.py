@@ -103,7 +103,6 @@ class EtcdDiscovery:
                     log.info("registered again with %s", self._client.name)
 
     async def _list(self) -> tuple[int, dict[bytes, bytes]]:
-        """List the keys, retrying for as long as etcd is unavailable."""
         caller = object()
         try:
             while True:

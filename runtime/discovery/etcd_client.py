@@ -73,7 +73,6 @@ class EtcdClient:
         self._current: _Endpoint | None = None
 
     async def list(self) -> tuple[int, dict[bytes, bytes]]:
-        """Return etcd's current revision, and the value of each key."""
         request = pb.RangeRequest(**_RANGE)
         reply = await self._with_failover(lambda etcd: etcd.call(etcd.kv.Range, request))
         values = {pair.key.removeprefix(_PREFIX): pair.value for pair in reply.kvs}

@@ -26,7 +26,6 @@ _OPTIONS = [
 
 
 def read_certificates(settings: DiscoverySection) -> grpc.ChannelCredentials | None:
-    """Load the TLS credentials, or return None if no file is given."""
     files = settings.etcd_ca_file, settings.etcd_key_file, settings.etcd_cert_file
     ca_file, key_file, cert_file = files
     if bool(cert_file) != bool(key_file):

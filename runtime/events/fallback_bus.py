@@ -1,8 +1,4 @@
-"""An event bus that uses a fallback bus (gRPC) while the preferred one (NATS) is unavailable.
-
-The choice is made for each worker. When NATS is down, or a worker is silent on it for 2 s, that
-worker's reports come over gRPC until NATS delivers again. Each switch is logged once.
-"""
+"""An event bus that reads a worker's reports over gRPC while they do not arrive over NATS."""
 
 import asyncio
 import logging

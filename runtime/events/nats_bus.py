@@ -57,7 +57,6 @@ class NatsEventBus:
                 report = await subscriber.report_after(report.number)
 
     async def publish(self, worker_id: WorkerId, source: ReportSource) -> NoReturn:
-        """Publish a worker's reports, and answer requests for its snapshot."""
         subject = _subject("snapshot-requests", worker_id)
         while True:
             with suppress(Unavailable):  # The connection has logged it.

@@ -52,11 +52,7 @@ class ReportJoiner:
         self._unfinished: dict[tuple[int, int], dict[int, bytes]] = {}
 
     def add(self, message: bytes) -> Report | None:
-        """The report that this message completes, if any.
-
-        Raises:
-            ValueError: The message is damaged, of another version, or has implausible values.
-        """
+        """Return the report that this message completes. Raises `ValueError` for a bad message."""
         part = _PART.decode(message)
         if part.version != _VERSION:
             raise ValueError(f"its format is version {part.version}, and ours is {_VERSION}")

@@ -14,8 +14,6 @@ from baton.runtime.timing import Timing
 
 @dataclass(frozen=True, slots=True)
 class PendingPrefill:
-    """A prompt that a worker has not finished."""
-
     request_id: str
     due_ms: float  # Its deadline, relative to the time of the report. The queue is sorted by this.
     work_ms: float  # The compute time that it still needs on this worker after the current step.

@@ -1,9 +1,4 @@
-"""The secret for mutual TLS that one user's services share when they have no --cluster-secret.
-
-`baton serve` generates a secret for each run, and passes it to its children in their environment.
-Separately started services share a private file in the state folder, which the first one creates.
-If that folder or file is unusable, `baton-state-UID` in the temporary folder takes its place.
-"""
+"""The secret for mutual TLS that one user's services share when they have no --cluster-secret."""
 
 import errno
 import os
@@ -17,7 +12,7 @@ from pathlib import Path
 from baton.runtime.errors import SetupError
 from baton.runtime.host.private_files import state_folder
 
-RUN_VARIABLE = "_BATON_RUN_SECRET"  # How `baton serve` passes the secret of one run.
+RUN_VARIABLE = "_BATON_RUN_SECRET"  # How `baton serve` gives its children one run's own secret.
 
 _NAME = "cluster-secret"
 _NUM_BYTES = 32

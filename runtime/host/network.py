@@ -24,7 +24,6 @@ def is_loopback(host: str) -> bool:
 
 
 def interface_of(host: str) -> str | None:
-    """The name of the network interface that has this address, such as "eth0"."""
     import psutil  # Imported here, because few processes need it.
 
     addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
@@ -49,9 +48,8 @@ def listen(host: str, port: int, port_flag: str, host_flag: str = "--host") -> s
     except OSError as error:
         where = join_address(host, port)
         if error.errno == errno.EADDRINUSE:
-            problem = (
-                f"{where} is already in use; stop what holds it, or choose another {port_flag}"
-            )
+            remedy = f"stop what holds it, or choose another {port_flag}"
+            problem = f"{where} is already in use; {remedy}"
         elif error.errno == errno.EACCES:
             problem = f"this user may not listen on {where}; choose a {port_flag} above 1023"
         else:

@@ -1,14 +1,8 @@
 """A registry through which one user's workers on a host share its cores and memory.
 
 It is a private folder in /dev/shm, so it works however the workers were started, and includes
-containers that share that folder. Each worker locks a numbered slot file. The lock is released
-when the process ends, so a dead worker holds nothing.
-
-- Memory. A worker writes its reservation into its slot file, and later workers size their default
-  KV pools from what is left. A draining worker does not shrink its replacement's pool.
-- Cores. Workers mark themselves busy in a memory-mapped table, and the busy ones divide the cores
-  evenly (`kernels/cores.py`). Workers that are pinned to different CPUs, or have separate quotas,
-  use separate tables.
+containers that share that folder. Each worker locks a numbered slot file and writes its memory
+reservation there. The lock ends with the process, so a dead worker reserves nothing.
 """
 
 import fcntl
@@ -93,7 +87,7 @@ class HostSlot:
         weakref.finalize(owner, lambda: self)
 
     def map_core_table(self) -> mmap.mmap:
-        """Maps the table of busy workers, shared by those with the same CPUs and CPU quota."""
+        """Maps the table of busy workers (`kernels/cores.py`) that have these CPUs and quota."""
         cores = repr((resources.allowed_cpus(), resources.core_limit())).encode()
         path = self._folder / f"cores-{blake2b(cores, digest_size=8).hexdigest()}"
         with path.open("a+b") as file:

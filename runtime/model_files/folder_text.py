@@ -1,8 +1,6 @@
 """Reads a model folder's tokenizer, chat templates, EOS ids and sampling defaults.
 
-The tokenizer comes from tokenizer.json, vocab.txt, or vocab.json with merges.txt. The side files
-(see `tokenizer_config.py`) apply as in transformers 5: added tokens and their flags, special
-tokens, prefix space, lower-casing and `split_special_tokens`. Unlike in transformers, a byte-level
+Side files such as tokenizer_config.json apply as in transformers 5, except that a byte-level
 tokenizer.json keeps its own pre-tokenizer and all of its added tokens.
 
 `AutoTokenizer` is not used, because every process of a cluster loads the tokenizer as it starts.
@@ -90,9 +88,7 @@ class FolderText:
         tokenizer, options = self._configured(self._byte_level_bpe()), self._config.options
         if tokenizer.post_processor is None:
             named = self._config.special_tokens()
-            bos = named.get("bos_token") if options.add_bos_token else None
-            eos = named.get("eos_token") if options.add_eos_token else None
-            add_bos_and_eos(tokenizer, bos, eos)
+            add_bos_and_eos(tokenizer, named, options.add_bos_token, options.add_eos_token)
         return str(tokenizer.to_str())
 
     def _configured(self, tokenizer: Tokenizer) -> Tokenizer:

@@ -22,8 +22,6 @@ _MAX_HEADER_BYTES = 64 << 20  # The largest vocabularies take 15 MB.
 _MAX_ITEMS = 1 << 22  # The total over all arrays in the header.
 _STRUCT_CODES = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-
-
 _SUPPORTED_TYPES = (
     *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
     *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
@@ -116,7 +114,6 @@ class _HeaderReader:
         return GgufModel(self._path, metadata, tensors)
 
     def _tensor(self) -> tuple[int, str, str, tuple[int, ...], int]:
-        """Read a tensor's entry: its offset, name, type, shape and size in bytes."""
         from gguf import GGML_QUANT_SIZES  # Only GGUF models pay the 50 ms of this import.
 
         name, num_dimensions = repr(self._text()[:80])[1:-1], self._number("I")
@@ -148,9 +145,8 @@ class _HeaderReader:
         return self._numbers(_STRUCT_CODES[kind], count)
 
     def _text(self) -> str:
-        return self._read_bytes(int.from_bytes(self._read_bytes(8), "little")).decode(
-            errors="replace"
-        )
+        length = int.from_bytes(self._read_bytes(8), "little")
+        return self._read_bytes(length).decode(errors="replace")
 
     def _count(self) -> int:
         if (count := self._number("Q")) > self._items_left:
@@ -162,9 +158,8 @@ class _HeaderReader:
         return int(self._numbers(code, 1)[0])
 
     def _numbers(self, code: str, count: int) -> list[Any]:
-        return list(
-            struct.unpack(f"<{count}{code}", self._read_bytes(count * struct.calcsize(code)))
-        )
+        content = self._read_bytes(count * struct.calcsize(code))
+        return list(struct.unpack(f"<{count}{code}", content))
 
     def _read_bytes(self, num_bytes: int) -> bytes:
         self._bytes_left -= num_bytes

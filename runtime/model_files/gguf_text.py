@@ -1,11 +1,8 @@
 """Reads a GGUF file's tokenizer, chat templates, EOS ids and sampling defaults.
 
-The tokenizer must be SentencePiece with scores, or BPE with a pre-tokenizer in `SPLIT_RULES`. Any
-other needs `--tokenizer`, since a guess would silently give wrong tokens. Files next to the GGUF
-file are not read. As in transformers, SentencePiece adds a space only at the start of a text that
-has none, whereas llama.cpp always adds one there and after each special token.
-
-transformers' GGUF loader is not used, because it needs torch.
+transformers' GGUF loader is not used, because it needs torch. An unknown kind of tokenizer is
+refused, since a guess would silently give wrong tokens. As in transformers, SentencePiece adds a
+space only at the start of a text that has none. llama.cpp always does, and after special tokens.
 """
 
 import re
@@ -95,10 +92,7 @@ class GgufText:
             if self._vocabulary.add_bos_token is not None:
                 adds_bos = self._vocabulary.add_bos_token
             named = self._special_tokens()
-            eos = named.get("eos_token") if self._vocabulary.add_eos_token else None
-            vocabularies.add_bos_and_eos(
-                tokenizer, named.get("bos_token") if adds_bos else None, eos
-            )
+            vocabularies.add_bos_and_eos(tokenizer, named, adds_bos, self._vocabulary.add_eos_token)
             return str(tokenizer.to_str()), named
         except ModelError:
             raise

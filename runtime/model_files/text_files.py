@@ -3,11 +3,10 @@
 import json
 import os.path
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import blake2b
 from pathlib import Path
-from typing import Self
 
 from tokenizers import Tokenizer
 
@@ -40,9 +39,6 @@ class TextFiles:
     eos_token_ids: frozenset[int]
     sampling_defaults: Mapping[str, float] = field(default_factory=dict)
     tool_use_template: str | None = None  # A separate template for chats with tools.
-
-    def with_template(self, chat_template: str) -> Self:
-        return replace(self, chat_template=chat_template, tool_use_template=None)
 
     @cached_property
     def digest(self) -> str:

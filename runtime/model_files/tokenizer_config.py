@@ -1,7 +1,4 @@
-"""Reads the special and added tokens from a tokenizer's side files, with transformers' rules.
-
-These are tokenizer_config.json and the older special_tokens_map.json and added_tokens.json.
-"""
+"""Reads the special and added tokens from a tokenizer's side files, with transformers' rules."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any

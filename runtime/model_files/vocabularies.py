@@ -94,7 +94,10 @@ def sentencepiece_bpe(
     return tokenizer
 
 
-def add_bos_and_eos(tokenizer: Tokenizer, bos: str | None, eos: str | None) -> None:
+def add_bos_and_eos(
+    tokenizer: Tokenizer, named: Mapping[str, str], adds_bos: bool, adds_eos: bool
+) -> None:
+    bos, eos = adds_bos and named.get("bos_token"), adds_eos and named.get("eos_token")
     # The template refers to them by alias, since its syntax cannot express every token's text.
     ends = [
         {"id": name, "ids": [tokenizer.token_to_id(text)], "tokens": [text]}

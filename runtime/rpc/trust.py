@@ -1,8 +1,4 @@
-"""How services authenticate each other: by mutual TLS, from a shared secret or certificates.
-
-If the settings give neither, services use a secret that is generated for their user on this host.
-That secret is accepted only on loopback.
-"""
+"""How services authenticate each other: by mutual TLS, from a shared secret or certificates."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -34,7 +30,6 @@ class Trust:
 
     @classmethod
     def given_in(cls, settings: TrustSection) -> Self | None:
-        """The trust that the settings give explicitly, or None if they give none."""
         identity = _identity(settings)
         is_given = identity or settings.cluster_trust == "insecure"
         return cls(identity, is_local=False) if is_given else None

@@ -43,7 +43,6 @@ def record(kind: Callable[..., Record], message: Message) -> Record:
 
 @cache
 def _layout(kind: Any, message: Any) -> list[tuple[str, bool]]:
-    """The name of each of the dataclass's fields, and whether it is optional in the message."""
     return [(each.name, message.fields_by_name[each.name].has_presence) for each in fields(kind)]
 
 

@@ -1,8 +1,4 @@
-"""Exports spans to a collector, as configured by the `OTEL_*` variables.
-
-The SDK sends spans in batches every 5 s, from its own thread. If the collector is down or slow, a
-process keeps the newest 2,048 spans and logs one warning. No request waits for the collector.
-"""
+"""Exports spans to a collector from the SDK's own thread, as the `OTEL_*` variables configure."""
 
 import logging
 import os
@@ -107,8 +103,7 @@ class _OutageLogger(SpanExporter):
     """Logs when an outage starts and ends. The SDK would log every retry and dropped span."""
 
     def __init__(self, exporter: SpanExporter, target: str) -> None:
-        self.target = target
-        self._exporter = exporter
+        self._exporter, self.target = exporter, target
         self._is_failing = False
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:

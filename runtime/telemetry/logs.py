@@ -15,9 +15,6 @@ _CHATTY_LIBRARIES = (
 
 
 class _TextFormatter(logging.Formatter):
-    def __init__(self, service: str) -> None:
-        super().__init__(f"%(asctime)s %(levelname)-7s {service}: %(message)s", "%H:%M:%S")
-
     def formatMessage(self, record: logging.LogRecord) -> str:
         ids = "".join(f" {name}={value}" for name, value in _ids().items())
         # Messages can quote users' text, which must not fake a log line or control the terminal.
@@ -51,8 +48,9 @@ def printable(text: str) -> str:
 
 def configure_logging(service: str, level: str, form: str = "text") -> None:
     """In the JSON format, each entry of a record's `extra={"fields": {...}}` becomes a key."""
+    text = _TextFormatter(f"%(asctime)s %(levelname)-7s {service}: %(message)s", "%H:%M:%S")
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter(service) if form == "json" else _TextFormatter(service))
+    handler.setFormatter(_JsonFormatter(service) if form == "json" else text)
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("baton").setLevel(level.upper())

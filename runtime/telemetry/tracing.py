@@ -82,7 +82,6 @@ def add_span(name: str, start_ms: float, end_ms: float, attributes: Attributes) 
 
 
 def annotate(target: Span, attributes: Attributes) -> None:
-    """Sets the attributes on the span, apart from those that are None."""
     if target.is_recording():
         target.set_attributes({k: v for k, v in attributes.items() if v is not None})
 
@@ -90,9 +89,8 @@ def annotate(target: Span, attributes: Attributes) -> None:
 def mark_failed(target: Span, error: Exception) -> None:
     target.set_attribute("error.type", type(error).__name__)
     # The message of a RequestError may quote the prompt, so it stays out of the trace.
-    target.set_status(
-        StatusCode.ERROR, None if isinstance(error, RequestError) else one_line(error)
-    )
+    description = None if isinstance(error, RequestError) else one_line(error)
+    target.set_status(StatusCode.ERROR, description)
 
 
 def carrier() -> Carrier:

@@ -55,11 +55,7 @@ class Turn(Fields):
             return
         results = [block for block in blocks if isinstance(block, ToolResult)]
         for each in results:
-            yield {
-                "role": "tool",
-                "content": chat.join_text(each.content),
-                "tool_call_id": each.tool_use_id,
-            }
+            yield chat.tool_result(each.tool_use_id, each.content)
         calls = [
             chat.past_tool_call(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUse)
         ]

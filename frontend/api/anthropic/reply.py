@@ -71,7 +71,7 @@ class MessagesReply(BlockReply):
 
     def _stop_fields(self) -> Json:
         processor = self._generation.choices[0].processor
-        matched = processor.stop_string if self._finish_reason == "stop" else None
+        matched = processor.stops.matched if self._finish_reason == "stop" else None
         reason = "stop_sequence" if matched else _STOP_REASONS[self._finish_reason]
         return {"stop_reason": reason, "stop_sequence": matched}
 

@@ -67,8 +67,6 @@ SCHEMA_FIELDS = _FOREIGN_SCHEMA_FIELDS | {"response_format", "structured_outputs
 
 
 class GenerationBody(Body):
-    """The fields that chats and completions have in common."""
-
     UNSUPPORTED: ClassVar = {
         **dict.fromkeys(["prompt_logprobs", "audio", "web_search_options", "chat_template"], ()),
         **dict.fromkeys(["allowed_token_ids", "truncate_prompt_tokens"], ()),
@@ -125,14 +123,11 @@ class GenerationBody(Body):
         if self.structured_outputs and outputs == _UNCONSTRAINED:
             problem = "structured_outputs needs one of json, json_object, regex, choice and grammar"
             raise RequestError(problem, "structured_outputs")
+        any_object = fields.ANY_OBJECT if outputs.json_object else None
         given: tuple[tuple[Any, Any, str], ...] = (
             ("json", response_format.to_schema() if response_format else None, "response_format"),
             ("json", outputs.json_, "structured_outputs.json"),
-            (
-                "json",
-                fields.ANY_OBJECT if outputs.json_object else None,
-                "structured_outputs.json_object",
-            ),
+            ("json", any_object, "structured_outputs.json_object"),
             ("regex", outputs.regex, "structured_outputs.regex"),
             ("choice", outputs.choice, "structured_outputs.choice"),
             ("grammar", outputs.grammar, "structured_outputs.grammar"),

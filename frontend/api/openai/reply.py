@@ -1,6 +1,5 @@
 """Formatting replies for OpenAI's Chat Completions and Completions APIs."""
 
-import time
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -27,8 +26,6 @@ _NO_EXTRAS = DeltaExtras()
 
 
 class _ChoicesReply(Reply):
-    """What the two APIs share: a list of choices, and usage."""
-
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
@@ -37,7 +34,6 @@ class _ChoicesReply(Reply):
         super().__init__(generation, body)
         self._streams_usage = body.stream and body.stream_options.include_usage
         self._has_logprobs = generation.choices[0].request.num_logprobs is not None
-        self._created = int(time.time())
         self._templates: dict[tuple[int, bool], list[str]] = {}
 
     @abstractmethod

@@ -147,16 +147,16 @@ class ResponsesBody(Body):
                 messages.append({"role": "assistant", "content": ""})
             return messages[-1]
 
+        def add_text(key: str, text: Text) -> None:
+            assistant()[key] = "\n".join(filter(None, [assistant().get(key), chat.join_text(text)]))
+
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
         given = self.input
         for item in [InputMessage(role="user", content=given)] if isinstance(given, str) else given:
             match item:
                 case InputMessage(role="assistant"):
-                    turn = assistant()
-                    turn["content"] = "\n".join(
-                        filter(None, [turn["content"], chat.join_text(item.content)])
-                    )
+                    add_text("content", item.content)
                 case InputMessage():
                     role = "system" if item.role == "developer" else item.role
                     messages.append({"role": role, "content": chat.join_text(item.content)})
@@ -164,9 +164,7 @@ class ResponsesBody(Body):
                     call = chat.past_tool_call(item.call_id, item.name, item.arguments)
                     assistant().setdefault("tool_calls", []).append(call)
                 case FunctionCallOutput():
-                    result = {"content": chat.join_text(item.output), "tool_call_id": item.call_id}
-                    messages.append({"role": "tool", **result})
+                    messages.append(chat.tool_result(item.call_id, item.output))
                 case ReasoningItem():
-                    thoughts = assistant().get("reasoning_content"), chat.join_text(item.content)
-                    assistant()["reasoning_content"] = "\n".join(filter(None, thoughts))
+                    add_text("reasoning_content", item.content)
         return messages

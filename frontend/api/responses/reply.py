@@ -1,6 +1,5 @@
 """Formatting replies for OpenAI's Responses API."""
 
-import time
 from collections.abc import Iterator, Sequence
 from itertools import count
 
@@ -29,7 +28,7 @@ _ECHOED = {
 class ResponsesReply(BlockReply):
     def __init__(self, generation: Generation, body: ResponsesBody) -> None:
         super().__init__(generation, body)
-        self._sequence_numbers, self._created = count(), int(time.time())
+        self._sequence_numbers = count()
         text_format = body.text.format
         shown = None if text_format.type == "json_schema" else {"type"}
         self._echo = body.model_dump(include=_ECHOED)

@@ -99,9 +99,6 @@ def _annotate_span(request: GenerationRequest, record: RequestRecord) -> None:
     span.update_name(f"{operation} {record.model}")
     span.set_attribute("gen_ai.operation.name", operation)
     if tracer.captures_text and span.is_recording():
-        messages = (
-            prompt.messages
-            if isinstance(prompt, Chat)
-            else [{"role": "user", "content": str(prompt)}]
-        )
-        tracing.annotate(span, attributes.of_input(messages))
+        if not isinstance(prompt, Chat):
+            prompt = Chat([{"role": "user", "content": str(prompt)}])
+        tracing.annotate(span, attributes.of_input(prompt.messages))

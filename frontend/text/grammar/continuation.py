@@ -1,9 +1,7 @@
 """Finds the part of a continued message that the grammar must accept before the reply starts.
 
-With `continue_final_message`, a constraint applies to the message and the reply together. After
-`{"ok":`, the schema `{"const": {"ok": true}}` gives ` true}`. Reasoning in the message does not
-count, and a message that no valid answer starts with is refused. If calls are forced or strict and
-the message ends inside a call, the reply contains that whole call.
+With `continue_final_message`, a constraint covers the message (less its reasoning) and the reply
+together. If the message ends inside a forced or strict call, the reply contains that whole call.
 """
 
 import json

@@ -1,12 +1,4 @@
-"""Narrows a JSON Schema where llguidance's grammar would allow values that the schema forbids.
-
-Two things are refused here: a `minProperties` above the number of required properties plus one,
-and an integer beyond 2^53 in a `const` or `enum`. llguidance itself refuses what it cannot enforce,
-such as `uniqueItems`, a `oneOf` whose branches overlap, or a `$ref` that leaves the schema.
-
-A string's `format` may be date, time, date-time, duration, email, hostname, ipv4, ipv6, uri or
-uuid. On a number, `format` is only an annotation.
-"""
+"""Narrows a JSON Schema where llguidance's grammar would allow values that the schema forbids."""
 
 import math
 import re
@@ -50,8 +42,7 @@ _BOUNDS = ("minimum", "exclusiveMinimum", 1), ("maximum", "exclusiveMaximum", -1
 
 def with_real_dates(schema: Json) -> Json:
     """Replaces date formats with patterns, as other engines allow 29 February in any year."""
-    rewritten: Json = _map_subschemas(schema, _date_as_pattern)
-    return rewritten
+    return dict(_map_subschemas(schema, _date_as_pattern))
 
 
 def for_llguidance(schema: Json) -> tuple[Json, Json]:

@@ -211,7 +211,6 @@ def _output_grammar(output: StructuredOutput) -> Json:
 
 
 def _read_schema(output: StructuredOutput) -> Json:
-    """As in vLLM, the schema may be an object or a JSON string."""
     schema = output.content
     with suppress(ValueError):
         schema = from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema

@@ -29,10 +29,6 @@ class OutputProcessor:
     tokens: list[int] = field(default_factory=list)  # The reply's, up to any stop string.
     num_reasoning_tokens: int = 0
 
-    @property
-    def stop_string(self) -> str | None:
-        return self.stops.matched
-
     def push(self, output: Output) -> OutputDelta:
         """A delta with a finish reason is the last, even if the engine is still generating."""
         delta = OutputDelta("", "length") if self.is_prompt_only else self._decode(output)
@@ -50,7 +46,7 @@ class OutputProcessor:
             extras.prompt_logprobs = logprobs.take_prompt(prompt_scores)
             extras.logprobs = logprobs.release(len(delta.text))
             if is_last:
-                extras.logprobs += logprobs.finish(has_stop_string=self.stop_string is not None)
+                extras.logprobs += logprobs.finish(has_stop_string=self.stops.matched is not None)
         if self.reasoning_parser:
             extras.reasoning, delta.text = self.reasoning_parser.push(delta.text)
             if extras.reasoning:

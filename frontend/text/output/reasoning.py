@@ -1,8 +1,4 @@
-"""Separates `<think>...</think>` from the answer in streamed text.
-
-It is used for a model whose template or tokenizer knows these markers. Stop strings are matched
-earlier, so they apply to the reasoning too. A grammar constrains only what follows the reasoning.
-"""
+"""Separates `<think>...</think>` from the answer in streamed text."""
 
 from typing import Literal
 

@@ -239,7 +239,7 @@ class ToolCallParser:
             return
         depth, is_quoted = 0, False
         while True:
-            if not is_quoted and (yield from self._peek()) == "<":  # The closer came too buffered.
+            if not is_quoted and (yield from self._peek()) == "<":  # The closer came too early.
                 raise _NotACall
             add(character := (yield from self._require()))
             if is_quoted and character == "\\":

@@ -1,7 +1,7 @@
 """Probes a template with short chats, to learn which messages it refuses, drops or moves."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Literal
 
@@ -37,23 +37,23 @@ class TemplateCapabilities:
 
     def __init__(self, render: Render, has_tools: bool) -> None:
         self._render, self._tools = render, [_TOOL] * has_tools
-        self._placements: dict[str, SystemPlacement] = {}
+        self.system_placement_after = cache(self._system_placement_after)
 
     @cached_property
     def drops_tools(self) -> bool:
-        return _lacks(self._probe([_USER]), _NAME)
+        return self._drops([_USER], _NAME)
 
     @cached_property
     def drops_calls(self) -> bool:
-        return _lacks(self._probe([_USER, {**_CALLER, "content": ""}, _RESULT]), sentinel(1))
+        return self._drops([_USER, {**_CALLER, "content": ""}, _RESULT], sentinel(1))
 
     @cached_property
     def drops_text_beside_calls(self) -> bool:
-        return _lacks(self._probe([_USER, _CALLER, _RESULT]), _CALLER["content"])
+        return self._drops([_USER, _CALLER, _RESULT], _CALLER["content"])
 
     @cached_property
     def drops_results(self) -> bool:
-        return _lacks(self._probe([_USER, _CALLER, _RESULT]), _RESULT["content"])
+        return self._drops([_USER, _CALLER, _RESULT], _RESULT["content"])
 
     @cached_property
     def takes_system(self) -> bool:
@@ -64,16 +64,11 @@ class TemplateCapabilities:
     def takes_users_in_a_row(self) -> bool:
         return self._keeps_in_place("user", after="user")
 
-    def system_placement_after(self, role: str) -> SystemPlacement:
-        """Returns how to render a system message that follows a message of this role."""
-        if role not in self._placements:
-            if self._keeps_in_place("system", after=role):
-                self._placements[role] = "system"
-            elif role == "assistant" or self._keeps_in_place("user", after=role):
-                self._placements[role] = "user"
-            else:
-                self._placements[role] = "previous"
-        return self._placements[role]
+    def _system_placement_after(self, role: str) -> SystemPlacement:
+        if self._keeps_in_place("system", after=role):
+            return "system"
+        is_user_kept = role == "assistant" or self._keeps_in_place("user", after=role)
+        return "user" if is_user_kept else "previous"
 
     def _keeps_in_place(self, role: str, after: str) -> bool:
         """Whether a `role` message after an `after` message stays there, and changes nothing
@@ -91,12 +86,11 @@ class TemplateCapabilities:
                 return False
         return True
 
+    def _drops(self, messages: Sequence[Message], part: str) -> bool:
+        return (text := self._probe(messages)) is not None and part not in text
+
     def _probe(self, messages: Sequence[Message]) -> str | None:
         try:
             return self._render(messages, self._tools)
         except RequestError:
             return None
-
-
-def _lacks(text: str | None, part: str) -> bool:
-    return text is not None and part not in text

@@ -1,7 +1,7 @@
 """Detects a message, call or tool that a template leaves out, and restores dropped text."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -61,20 +61,16 @@ def render_with_text_before_calls(
         return {**message, "content": "", "tool_calls": [first, *calls[1:]]}
 
     text = render(list(map(mark_message, messages)), tools)
-
-    def segments() -> Iterator[str]:
-        at = 0
-        for tag, content in texts:
-            if (found := text.find(tag, at)) < 0:
-                break
-            if (opener := provenance.mask_of(text).rfind(tool_format.opener, at, found)) >= 0:
-                yield from (text[at:opener], content, "\n" * bool(tool_format.closer))
-                at = opener
-            yield text[at:found]
-            at = found + len(tag)
-        yield text[at:]
-
-    return provenance.concat(list(segments())) if texts else text
+    segments, at = list[str](), 0
+    for tag, content in texts:
+        if (found := text.find(tag, at)) < 0:
+            break
+        if (opener := provenance.mask_of(text).rfind(tool_format.opener, at, found)) >= 0:
+            segments += text[at:opener], content, "\n" * bool(tool_format.closer)
+            at = opener
+        segments.append(text[at:found])
+        at = found + len(tag)
+    return provenance.concat([*segments, text[at:]]) if texts else text
 
 
 def _renamed(call: Message, name: str) -> Message:

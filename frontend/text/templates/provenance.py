@@ -61,7 +61,6 @@ class _Key(str):
 
 
 def trusted(text: str) -> str:
-    """Marks all of `text` as written by the template."""
     return with_mask(text, text)
 
 

@@ -1,17 +1,11 @@
 """Tokenizes a rendered chat so that only text that the template wrote can become a marker.
 
-A marker is an added token, special or not, such as `<|im_end|>`. If a message, a tool or a template
-argument contains one, even in two halves, the model reads it as ordinary characters. Any other chat
-gets the ids that transformers gives it. The exceptions are:
-
-- Reasoning and tool markers in an assistant message are tokens, as the model wrote them so.
-- Raw prompts, and inputs for embedding or reranking, are not guarded: their markers are tokens.
-- Non-special added tokens that are whitespace or a word of the vocabulary match everywhere.
-- A delimiter that is not an added token, like `[INST]` in early Mistral models, can be imitated.
+A marker is an added token, special or not, such as `<|im_end|>`. If a client's text contains one,
+even in two halves, the model reads it as ordinary text. docs/reference/tools.md has the exceptions.
 """
 
 import secrets
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Encoding, Tokenizer
@@ -34,7 +28,7 @@ class MarkerGuard:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, added = tokenizer, tokenizer.get_added_tokens_decoder()
         self._markers = {id_: each for id_, each in added.items() if not _is_plain(tokenizer, each)}
-        self._contents = {id_: each.content for id_, each in self._markers.items()}
+        self.texts = {id_: each.content for id_, each in self._markers.items()}
         # Whether every marker matches its exact text, wherever that occurs.
         self._are_literal = not any(
             each.single_word or (each.normalized and self._normalized(each.content) != each.content)
@@ -50,13 +44,10 @@ class MarkerGuard:
         second.add_tokens([*kept.values(), *placeholders])
         self._original_ids = {second.token_to_id(each.content): id_ for id_, each in kept.items()}
 
-    def marker_texts(self) -> Collection[str]:
-        return self._contents.values()
-
     def are_all_trusted(self, text: str, tokens: Sequence[int]) -> bool:
         """Checks a text's ordinary encoding, which is over 20% cheaper than `encode`."""
         mask, at = mask_of(text), 0
-        for content in filter(None, map(self._contents.get, tokens)):
+        for content in filter(None, map(self.texts.get, tokens)):
             at = text.find(content, at)
             if at < 0 or not mask.startswith(content, at):
                 return False
@@ -123,7 +114,7 @@ class MarkerGuard:
 
     def _spell_out(self, id_: int, written: str) -> list[int]:
         """Spells a marker out if the vocabulary matched it as a word. A real <unk> is kept."""
-        if (content := self._contents[id_]) not in self._normalized(written):
+        if (content := self.texts[id_]) not in self._normalized(written):
             return [id_]
         return [token.id for letter in content for token in self._markerless.model.tokenize(letter)]
 
