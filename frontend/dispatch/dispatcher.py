@@ -36,8 +36,6 @@ class Dispatcher:
         record: RequestRecord,
         commit: bool = True,
     ) -> PreparedRequest[list[PreparedChoice]]:
-        """Choose a version of the model, then render and tokenize the request for that version."""
-
         async def preprocess(version: Version) -> list[PreparedChoice]:
             with tracing.span("tokenize"):
                 choices = await self.tokenizer_pool.prepare_choices(

@@ -62,10 +62,7 @@ class RequestRunner(ABC, Generic[Inputs, AttemptT, Item]):
 
     @abstractmethod
     async def select_worker(self) -> AttemptT | None:
-        """Pick a worker of `prepared.version`, or return None if none can take the request now.
-
-        Raises `Overloaded` to refuse the request.
-        """
+        """Pick a worker of `prepared.version`, return None to wait, or raise `Overloaded`."""
 
     @abstractmethod
     def start(

@@ -72,7 +72,9 @@ class _LimitedRequest(Request):
         try:
             return pydantic_core.from_json(self._body, allow_inf_nan=False)
         except ValueError as error:
-            problem = f"the body is not valid JSON in UTF-8, nested at most 200 levels: {error}"
+            problem = f"the body is not valid JSON in UTF-8: {error}"
+            if "recursion limit" in problem:
+                problem = "the body's JSON is nested past the limit of 200 levels"
             raise HTTPException(400, problem) from error
 
     def release(self) -> None:

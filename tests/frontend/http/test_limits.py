@@ -121,6 +121,7 @@ BODIES = {
     "size": (lambda: " " * (17 << 20), 413, "16 MiB"),
     "values": (lambda: '{"x":[' + "[]," * 5_000_000 + "[]]}", 413, "2,000,000"),
     "nesting": (lambda: '{"x":' + "[" * 500_000, 400, "200 levels"),
+    "syntax": (lambda: "{", 400, "not valid JSON in UTF-8: EOF"),
     "messages": (lambda: chat(*["a"] * 20_001), 400, "20000"),
     "n": (lambda: chat("a")[:-1] + ',"n":1000000000}', 400, "128"),
     "stops": (lambda: chat("a")[:-1] + f',"stop":{json.dumps(["a"] * 65)}}}', 400, "64"),
