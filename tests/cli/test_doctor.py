@@ -31,6 +31,7 @@ from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.hub import HubFiles
 from baton.runtime.settings.commands import COMMAND_SETTINGS, KvWorkerSettings, ServeSettings
 from baton.runtime.settings.model import DEFAULT_MODEL
+from baton.supervisor.placement import place_adapters
 from support.in_process import needs_ucx
 from support.models import edit_json
 from support.processes import BATON, refusal
@@ -202,6 +203,12 @@ def test_a_wrong_otel_variable_fails_and_a_dead_collector_is_a_warning(monkeypat
 )
 def test_the_collector_is_sought_where_the_exporter_would_send(variables, expected):
     assert collector_address(dict(f"OTEL_{v}".split("=") for v in variables.split())) == expected
+
+
+@pytest.mark.parametrize(("given", "num_workers"), [({}, 1), ({"prefill": 1}, 2)])
+def test_a_probe_can_tell_a_given_setting_from_its_default(given, num_workers):
+    settings = ServeSettings(engine="vllm", engine_command="vllm serve", **given)
+    assert len(run_isolated(partial(place_adapters, settings))) == num_workers
 
 
 def test_a_probe_that_hangs_is_ended(tmp_path, monkeypatch):

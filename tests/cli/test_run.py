@@ -269,3 +269,10 @@ async def test_a_batch_keeps_its_output_to_itself_and_says_where_it_stopped(tiny
             _, said = await first.communicate()
             scripted.decode.allow_steps(None)
     assert (first.returncode, said) == (130, b"stopped with 0 of 1 done; run it again to resume\n")
+
+
+@pytest.mark.parametrize("engine", ["vllm", "llamacpp"])
+def test_an_external_engine_is_refused(tiny_model, engine):
+    ended = run(tiny_model, f"--engine={engine}", "--prompt=hi")
+    assert ended.returncode == 1
+    assert f"--engine {engine} is for `baton serve` and for workers" in ended.stderr.decode()

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar, cast, get_type_hints
 
 from pydantic import TypeAdapter
 
@@ -26,7 +26,7 @@ from baton.runtime.errors import one_line
 _T = TypeVar("_T")
 
 ROOT = Path("/")
-_TIMEOUT_S = 60.0  # Importing torch from a cold network disk inputs a good part of this.
+_TIMEOUT_S = 60.0  # Importing torch from a cold network disk takes a good part of this.
 _MAX_QUOTE_CHARS = 300
 
 
@@ -86,9 +86,9 @@ def run_isolated(function: Callable[[], _T], timeout_s: float = _TIMEOUT_S) -> _
     """Calls `function` in a new Python. Its annotations say how to pass values as JSON."""
     call = partial(function)  # This flattens `function` if it is already a partial.
     *inputs, output_type = _adapters(call.func)
-    arguments = [
-        kind.dump_python(a, mode="json") for kind, a in zip(inputs, call.args, strict=True)
-    ]
+    pairs = zip(inputs, call.args, strict=True)
+    # Defaults are left out, because placement depends on which settings the user gave.
+    arguments = [kind.dump_python(each, mode="json", exclude_unset=True) for kind, each in pairs]
     request = json.dumps([f"{call.func.__module__}:{call.func.__name__}", arguments])
     with tempfile.TemporaryDirectory(prefix="baton-doctor-") as folder:
         answer = Path(folder, "answer")
@@ -100,10 +100,7 @@ def run_isolated(function: Callable[[], _T], timeout_s: float = _TIMEOUT_S) -> _
         if not answer.exists():
             return ProbeFailure("it ended without an answer")
         problem, value = json.loads(answer.read_text())
-    result: _T | ProbeFailure = (
-        ProbeFailure(problem) if problem else output_type.validate_python(value)
-    )
-    return result
+    return ProbeFailure(problem) if problem else cast(_T, output_type.validate_python(value))
 
 
 def check_isolated(
