@@ -94,10 +94,8 @@ def _logprobs(entries: Sequence[PositionLogprobs], count: int | None) -> Logprob
             return None
         ranked = [(None, entry.chosen), *enumerate(entry.top[:count], 1)]
         return {
-            each.token: Logprob(
-                each.logprob or 0.0, rank, each.token_bytes.decode(errors="replace")
-            )
-            for rank, each in ranked
+            each.token: Logprob(each.logprob or 0.0, n, each.token_bytes.decode(errors="replace"))
+            for n, each in ranked
         }
 
     return None if count is None else [describe(entry) for entry in entries]

@@ -1,9 +1,7 @@
 """Shares a secret among containers with one volume: `python -m baton.with_secret FILE COMMAND...`.
 
-This runs COMMAND with BATON_CLUSTER_SECRET read from FILE, which the first container to start
-creates. It does not, if the variables already give a secret, a CA or insecure trust. Unless
-BATON_NATS_SERVER is set, it also reads that from the file that NATS_URL_FILE names, if any.
-Compose's entry points and gRPC health checks go through it.
+Compose's entry points and gRPC health checks go through this. The first container to start creates
+FILE, unless the variables already give a secret, a CA or insecure trust.
 """
 
 import os

@@ -48,9 +48,8 @@ def calibration_steps(memory: BlockMemory, max_positions: int = 2**30) -> list[S
         num_blocks = (start + count) // memory.layout.block_size + 1
         blocks = [index % min(memory.num_blocks, 8) for index in range(num_blocks)]  # Reused.
         greedy = SamplingInput(Sampling(temperature=0), [0], 1)
-        steps.append(
-            Step([ScheduledChunk([0] * count, start, blocks, wants_logits=True)], [greedy])
-        )
+        chunk = ScheduledChunk([0] * count, start, blocks, wants_logits=True)
+        steps.append(Step([chunk], [greedy]))
     return steps
 
 

@@ -77,14 +77,12 @@ class BuiltinEngine:
         self._cores, self._pacer, self._last_step_ms = cores, BurstPacer(self.timing), 0.0
 
     async def run(self) -> NoReturn:
-        """Run steps for ever. On `RankLost` requests get no error, so that they can fail over."""
         with closing(self.step_thread), ExitStack() as stack:
             stack.callback(self.ranks.shut_down)
             async with in_background(self.ranks.watch()):
                 await self._run_steps()
 
     async def generate(self, request: Request, emit: Emit, route: Route = UNPLANNED) -> None:
-        """Queue the request, and emit its tokens as `_run_steps` produces them."""
         known = request.known_tokens()
         check_fits(self.card, known, max(1, request.max_tokens - len(request.output)))
         sequence = await self._make_sequence(known, request.cache_salt)
@@ -104,14 +102,12 @@ class BuiltinEngine:
                     await handle.longer_than(num_sent)
 
     def pause(self, request_id: str) -> None:
-        """Stop generating for a request. Peers can fetch its blocks until it is cancelled."""
         for sequence in self._handles:
             if sequence.request and sequence.id == request_id:
                 self._scheduler.pause(sequence)
         self._wake()
 
     async def wait_until_idle(self) -> None:
-        """Wait until the engine has no request and no KV lease."""
         while self._handles:  # noqa: ASYNC110 (polling keeps this off the request path)
             await asyncio.sleep(_POLL_S)
 

@@ -22,7 +22,6 @@ class ChangeNotifier:
         self._request_ended.set()
 
     def take_arrivals(self) -> list[str]:
-        """The ids of the requests that have arrived since the last call."""
         arrivals, self._arrivals = self._arrivals, []
         return arrivals
 

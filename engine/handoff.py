@@ -62,7 +62,6 @@ class KvLease:
 
     @property
     def queue_ms(self) -> float:
-        """The time spent in the queue so far."""
         return (self._handle.admitted_ms or now_ms()) - self._handle.arrived_ms
 
     @property

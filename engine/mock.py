@@ -31,10 +31,9 @@ class MockBackend:
         # A digest is stored at both ends of its token's bytes, to expose partial copies.
         self._fronts, self._backs = slots[..., 0], slots[..., -1]
         # Three factors for each position. They are odd, so multiplying loses no bits.
-        weights = _mix(np.arange(3 * self._fronts.size, dtype=np.uint32)) | np.uint32(1)
-        self._token_factors, self._front_factors, self._back_factors = weights.reshape(
-            -1, 3
-        ).T.copy()
+        factors = _mix(np.arange(3 * self._fronts.size, dtype=np.uint32)) | np.uint32(1)
+        factors = factors.reshape(-1, 3).T.copy()
+        self._token_factors, self._front_factors, self._back_factors = factors
 
     def calibrate(self) -> list[tuple[StepWork, float]]:
         return [(step.work(), self._step_ms(step)) for step in calibration_steps(self.memory)]
@@ -48,9 +47,8 @@ class MockBackend:
             logits = [self._logits(chunk.start + n, token) for n, token in enumerate(chunk.tokens)]
             scorer.score_prompt(np.stack(logits), chunk.start)
         sampled = (chunk for chunk in step.chunks if chunk.wants_logits)
-        tokens = [
-            self._next_token(*pair) for pair in zip(sampled, step.sampling_inputs, strict=True)
-        ]
+        pairs = zip(sampled, step.sampling_inputs, strict=True)
+        tokens = [self._next_token(*pair) for pair in pairs]
         time.sleep(max(0.0, started + self._step_ms(step) / 1000 - time.perf_counter()))
         self.progress += 1
         return tokens
@@ -87,9 +85,8 @@ class MockBackend:
         return token % self._num_token_ids
 
     def _logits(self, position: int, likeliest: int) -> Floats:
-        logits = np.random.default_rng([position, likeliest]).random(
-            self._num_token_ids, np.float32
-        )
+        rng = np.random.default_rng([position, likeliest])
+        logits = rng.random(self._num_token_ids, np.float32)
         logits[likeliest] = 5
         return logits
 

@@ -33,10 +33,8 @@ class LinearFit:
         bucket, sample = tuple(count.bit_length() for count in counts), [*counts, ms]
         seen, means = self._buckets.get(bucket, (0, sample))
         seen = min(seen + 1, _WINDOW)
-        self._buckets[bucket] = (
-            seen,
-            [m + (x - m) / seen for m, x in zip(means, sample, strict=True)],
-        )
+        means = [mean + (x - mean) / seen for mean, x in zip(means, sample, strict=True)]
+        self._buckets[bucket] = seen, means
         self._unfitted_ms += ms if seen == _WINDOW else _REFIT_AFTER_MS
 
     def weights(self) -> list[float]:
@@ -78,6 +76,5 @@ class TimingFit:
     def timing(self) -> Timing:
         base, token, attention, context = self._steps.weights()
         transfer_base, transfer_token = self._transfers.weights()
-        return Timing(
-            base, token, attention, context, transfer_base, transfer_token, self._step_tokens
-        )
+        step = base, token, attention, context
+        return Timing(*step, transfer_base, transfer_token, self._step_tokens)

@@ -42,8 +42,6 @@ def int4_levels(levels: tuple[float, ...]) -> QuantLayout:
 
 @dataclass(frozen=True, slots=True)
 class QuantizedRows:
-    """Rows of a quantized matrix."""
-
     layout: QuantLayout
     codes: NDArray[np.int8]  # [row, column]
     scales: Floats  # [row, group]
@@ -93,11 +91,7 @@ class Matrix:
     def floats(self, rows: slice) -> Floats:
         """Read rows as float32, with any act-order undone."""
         slab = self.read(rows)
-        values = (
-            slab.floats()
-            if isinstance(slab, QuantizedRows)
-            else slab.astype(np.float32, copy=False)
-        )
+        values = np.asarray(slab.floats() if isinstance(slab, QuantizedRows) else slab, np.float32)
         return values if self.order is None else values[:, np.argsort(self.order)]
 
     def as_floats(self, dtype: str) -> "Matrix":

@@ -37,9 +37,7 @@ class _Table:
 
     def __init__(self, matrix: Matrix) -> None:
         rows = matrix.read(slice(0, matrix.shape[0]))
-        self._rows = (
-            rows if isinstance(rows, QuantizedRows) else np.require(rows, requirements=["C", "W"])
-        )
+        self._rows = rows if isinstance(rows, QuantizedRows) else np.require(rows, None, ["C", "W"])
 
     def __getitem__(self, rows: slice | Indices) -> torch.Tensor:
         chosen = self._rows[rows]
@@ -112,9 +110,8 @@ class ReferenceModel:
 
     def embed(self, batch: Batch) -> Activations:
         if not self._embedding:
-            return Activations(
-                torch.zeros(len(batch.tokens), self.spec.hidden_size), torch.empty(0)
-            )
+            rows = torch.zeros(len(batch.tokens), self.spec.hidden_size)
+            return Activations(rows, heads=torch.empty(0))
         rows = self._embedding.table[batch.tokens]
         if self._positions:
             rows += self._positions[batch.positions]
@@ -190,9 +187,8 @@ class ReferenceModel:
         self, batch: Batch, index: int, queries: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         begins, ends, _ = _attention_ranges(batch, self.spec.window(index))
-        grouped = (
-            torch.unflatten(queries, 1, (self.spec.num_kv_heads, -1)) * self.spec.head_dim**-0.5
-        )
+        num_kv_heads = self.spec.num_kv_heads
+        grouped = torch.unflatten(queries * self.spec.head_dim**-0.5, 1, (num_kv_heads, -1))
         gathered, log_sums = [], []
         for rows, table in _sequences(batch):
             places = torch.arange(int(ends[rows][-1]))

@@ -23,10 +23,8 @@ def shard_of(
         query_rows, kv_rows = (
             range(h.start * spec.head_dim, h.stop * spec.head_dim) for h in (heads, kv_heads)
         )
-        own = [
-            _shard_layer(layer, query_rows, kv_rows, mlp, is_first=coords.tp_rank == 0)
-            for layer in own
-        ]
+        is_first = coords.tp_rank == 0
+        own = [_shard_layer(layer, query_rows, kv_rows, mlp, is_first) for layer in own]
     spec = replace(
         spec,
         num_layers=len(layers),
@@ -36,13 +34,10 @@ def shard_of(
         windows=spec.windows[layers.start : layers.stop],
         keeps_residual=coords.tp_rank == 0,
     )
-    weights = replace(weights, layers=own)
-    if split.rank(coords) != 0:
-        weights = replace(weights, head=None)
-    if coords.pp_rank > 0:
-        head = (weights.head or weights.embedding) if split.rank(coords) == 0 else None
+    if coords.pp_rank > 0:  # It drops the embedding, so a tied head must be kept as a head.
+        head = weights.head or weights.embedding
         weights = replace(weights, embedding=None, positions=None, head=head)
-    return spec, weights
+    return spec, replace(weights, layers=own, head=None if split.rank(coords) else weights.head)
 
 
 def _mlp_columns(size: int, tp_size: int, tp_rank: int) -> range:

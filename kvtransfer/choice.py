@@ -1,8 +1,4 @@
-"""Opens the transports that `--kv-transport` asks for.
-
-`auto` opens UCX, for shared memory and RDMA, and Baton's own TCP as the fallback. `tcp` never loads
-UCX. `ucx` uses nothing else, and lets UCX open TCP ports of its own, which authenticate nobody.
-"""
+"""Opens the transports that `--kv-transport` asks for: UCX, Baton's own TCP, or both."""
 
 import logging
 from collections.abc import Iterator

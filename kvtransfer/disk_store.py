@@ -102,8 +102,7 @@ class DiskStore:
 def open_disk_store(folder: Path, role: str) -> Iterator[DiskStore]:
     """Locks the first free slot in `folder`, such as `v1/decode-0`, and yields its store.
 
-    Slots let workers share a folder. After a restart, the next worker of that role inherits the
-    slot.
+    Slots let workers share a folder. After a restart, a worker of the same role takes the slot.
     """
     for number in count():
         slot = folder / f"v{FORMAT_VERSION}" / f"{role}-{number}"

@@ -21,7 +21,7 @@ from contextlib import suppress
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool, split_for_staging
 from baton.runtime.errors import TransferError
-from baton.runtime.host.network import listen
+from baton.runtime.host.network import listen, receive_into
 from baton.runtime.rpc import heartbeats
 from baton.runtime.rpc.trust import Trust
 
@@ -73,7 +73,7 @@ class TcpTransport:
             for each in ranges:
                 for part in split_for_staging(each.target, each.size):
                     with self._pool.writing(*part) as into:
-                        _receive(connection, into)
+                        receive_into(connection, into)
         except (OSError, ValueError, TypeError) as error:
             if connection:
                 connection.close()
@@ -94,8 +94,6 @@ class TcpTransport:
 
 
 class _Server:
-    """Serves reads of the pool, with a thread for each connection."""
-
     def __init__(self, pool: Pool, host: str, tls: ssl.SSLContext | None) -> None:
         self.key = secrets.token_bytes(16)
         self._pool, self._tls = pool, tls
@@ -154,11 +152,11 @@ class _Server:
 
     def _answer(self, connection: socket.socket) -> bool:
         """Serves one read. Returns False if the connection must be closed."""
-        key, count = _HEADER.unpack(_receive(connection, memoryview(bytearray(_HEADER.size))))
+        key, count = _HEADER.unpack(receive_into(connection, memoryview(bytearray(_HEADER.size))))
         if not hmac.compare_digest(key, self.key) or count > _MAX_RANGES:
             return False
         self._stop_waiting_for_key(connection)
-        wanted = _receive(connection, memoryview(bytearray(count * _RANGE.size)))
+        wanted = receive_into(connection, memoryview(bytearray(count * _RANGE.size)))
         for offset, size in _RANGE.iter_unpack(wanted):
             if offset + size > self._pool.num_bytes:
                 return False
@@ -184,12 +182,3 @@ def _interrupt(connection: socket.socket) -> None:
     with suppress(OSError):
         # `SSLSocket.shutdown` turns TLS off first, and the thread could then send plaintext.
         socket.socket.shutdown(connection, socket.SHUT_RDWR)
-
-
-def _receive(connection: socket.socket, into: memoryview) -> memoryview:
-    rest = into
-    while rest:
-        if not (count := connection.recv_into(rest)):
-            raise ConnectionError("the peer closed the connection")
-        rest = rest[count:]
-    return into

@@ -143,8 +143,7 @@ class UcxTransport:
         """Posts a one-byte read to a peer whose read has stalled.
 
         If a peer dies during the first handshake, UCX notices only when it is given another read.
-        Without the probe, the stalled read would never end, and its blocks would stay in
-        quarantine.
+        Without the probe, the read would never end, and its blocks would stay in quarantine.
         """
         now = time.monotonic()
         # Probes to a frozen peer pile up, so the gap between them grows.

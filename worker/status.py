@@ -52,7 +52,6 @@ class WorkerStatus:
                 raise EngineError(f"the engine has been stuck for {GIVE_UP_S:g} s") from None
 
     def set_role(self, role: Role) -> None:
-        """Sets the role, and tells the listeners if the status has changed."""
         draining = self._is_draining
         status = Status(role, "stuck" if self._is_stuck else "draining" if draining else "ready")
         if status != self.status:

@@ -73,9 +73,8 @@ async def _bench(args: Namespace) -> None:
 
 def _vocabulary(args: Namespace) -> datasets.Vocabulary:
     if args.tokenizer:
-        return datasets.single_token_words(
-            load_text_files(find_tokenizer(args.tokenizer)).tokenizer
-        )
+        text_files = load_text_files(find_tokenizer(args.tokenizer))
+        return datasets.single_token_words(text_files.tokenizer)
     # Replies arrive as text, so multi-turn prompts, which include them, must be text too.
     is_text = args.text or args.chat or args.workload == "multi-turn"
     return datasets.COMMON_WORDS if is_text else datasets.TOKEN_IDS

@@ -29,7 +29,6 @@ the requests that had ended. See docs/guides/tuning.md.
 
 
 def parse_bench(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
-    """Parse the flags and fill in defaults. A traffic trace needs no concurrency or rate."""
     _add_arguments(parser)
     args = parser.parse_args(arguments)
     args.workload = args.workload or ("trace" if args.trace else "random")

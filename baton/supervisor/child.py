@@ -44,9 +44,7 @@ class _Run:
     needs_replacement: asyncio.Event = field(default_factory=asyncio.Event)
     process: asyncio.subprocess.Process | None = None
     name: str = ""
-    has_reported: bool = (
-        False  # It sent a report since the last check, so it may have new children.
-    )
+    has_reported: bool = False  # Since the last check. If so, it may have new children.
     is_draining: bool = False
     failure: str | None = None  # The error that the process itself reported.
     hang: str | None = None  # Why the watchdog killed it.
@@ -203,9 +201,8 @@ def can_overlap(settings: ServiceSettings) -> bool:
     if not isinstance(settings, KvWorkerSettings):
         return True
     has_port = settings.rpc_port or settings.nnodes > 1
-    has_gpu = settings.device.startswith("cuda") or (
-        settings.engine == "vllm" and settings.engine_command
-    )
+    runs_vllm = settings.engine == "vllm" and settings.engine_command
+    has_gpu = settings.device.startswith("cuda") or runs_vllm
     return not (has_port or has_gpu or settings.disk_cache_dir)
 
 
@@ -233,8 +230,6 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
 
 
 class ProcessTree:
-    """Samples and kills a process together with its descendants."""
-
     def __init__(self, pid: int) -> None:
         self._processes: list[psutil.Process] = []
         with suppress(psutil.Error):

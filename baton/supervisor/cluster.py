@@ -66,7 +66,7 @@ async def open_cluster(plan: ClusterPlan, drain: Drain) -> AsyncIterator[None]:
             await frontend.ready.wait()
             for child in *workers, frontend:
                 child.release_output()
-            await _await_workers(plan.url, count=len(workers))
+            await wait_for_workers(plan.url, count=len(workers))
             curl = _example_curl(plan, Path(private))
             print(f"\nBaton is serving {plan.model_name} at {plan.url}. Try:\n")
             print(f"  {curl}\n")
@@ -86,14 +86,14 @@ async def _show_loading(model_name: str, workers: list[Child]) -> None:
             await asyncio.sleep(0.05)
 
 
-async def _await_workers(url: str, count: int) -> None:
+async def wait_for_workers(url: str, count: int) -> None:
     """Waits until the frontend sees every worker, so the first request can be disaggregated."""
     # The certificate may not name this address. It is safe not to verify it: no secret is sent.
     client = HttpClient(URL(url), use_proxy=False, ssl=False, timeout=aiohttp.ClientTimeout(5))
     try:
         async with client as http, asyncio.timeout(_JOIN_TIMEOUT_S):
             while await _count_ready(http) < count:  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(0.02)
     except TimeoutError:
         raise SetupError("the frontend does not see every worker; its log says why") from None
 
@@ -104,7 +104,7 @@ async def _count_ready(http: HttpClient) -> int:
     except (aiohttp.ClientError, TimeoutError):
         return 0
     if any(instance["state"] == "incompatible" for instance in instances):
-        raise SetupError("the frontend refuses one of the workers; its warning above says why")
+        raise SetupError("the frontend refuses one of the workers; `baton serve` logs the reason")
     return sum(instance["state"] == "ready" for instance in instances)
 
 

@@ -5,7 +5,6 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import signal
 import sys
 import threading
@@ -18,6 +17,7 @@ from baton.cli.flags import command_of, parse_settings
 from baton.runtime.cards import Role
 from baton.runtime.drain import Drain
 from baton.runtime.errors import BatonError
+from baton.runtime.host.network import raise_open_file_limit
 from baton.runtime.settings.commands import (
     FrontendSettings,
     KvWorkerSettings,
@@ -40,10 +40,7 @@ def run_service(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     for name, meant in misspelt_variables(os.environ):
         log.warning("%s is not a setting, and is ignored; did you mean %s?", name, meant)
     supervisor, drain = SupervisorChannel.inherit(), Drain()
-    # Each client connection takes a file descriptor, and the usual soft limit is 1,024.
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # macOS reports "unlimited", but refuses to set it.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    raise_open_file_limit()
     try:
         service = _prepare(command, settings, drain, supervisor)
         uvloop.run(_serve_until_stopped(service, drain, supervisor))
@@ -75,7 +72,7 @@ def _prepare(
     if isinstance(settings, RouterServiceSettings):
         from baton.wiring.router import serve_router
 
-        drain.ended = drain.begun  # It has nothing to finish: frontends plan in its place.
+        drain.ended = drain.begun  # It stops at once, as frontends can route by themselves.
         return serve_router(settings)
     assert isinstance(settings, WorkerSettings)
     if (

@@ -1,8 +1,7 @@
 """The entry point of a worker's ranks other than rank 0. Baton starts these processes itself.
 
 The arguments are the rank and, on rank 0's host, the descriptor of a socket to rank 0. The settings
-come as JSON on standard input. The process exits when that closes, which means that its parent has
-gone.
+come as JSON on standard input. The process exits when that closes, as it does if its parent dies.
 """
 
 import os

@@ -46,11 +46,9 @@ class BitsAndBytes(BaseModel):
         def read(rows: slice) -> QuantizedRows:
             first, end = (row * inputs for row in rows.indices(outputs)[:2])
             octets = items.rows(slice(first // per_item, end // per_item)).view(np.uint8).ravel()
-            codes = np.stack([octets >> 4, octets & 15], axis=-1).view(np.int8)
+            codes = np.stack([octets >> 4, octets & 15], axis=-1).view(np.int8).reshape(-1, inputs)
             scales = scales_of(np.arange(first, end, layout.group_size) // state.blocksize)
-            return QuantizedRows(
-                layout, codes.reshape(-1, inputs), scales.reshape(-1, inputs // 32)
-            )
+            return QuantizedRows(layout, codes, scales.reshape(-1, inputs // 32))
 
         return Matrix(shape, layout, read)
 

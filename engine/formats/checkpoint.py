@@ -51,10 +51,8 @@ class Checkpoint:
 
     def matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Matrix:
         """Find `{name}.weight`. If `is_transposed`, it is stored as [inputs, outputs]."""
-        shape = outputs, inputs
-        matrix = (
-            self._quant_method.matrix(self.tensors, name, shape) if self._quant_method else None
-        )
+        shape, method = (outputs, inputs), self._quant_method
+        matrix = method.matrix(self.tensors, name, shape) if method else None
         if matrix is None and is_transposed:
             matrix = _transposed(self.tensors.find(f"{name}.weight", (inputs, outputs), DTYPES))
         elif matrix is None:

@@ -52,30 +52,20 @@ def _k_factors(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 def _q2_k(blocks: Tensor) -> tuple[Tensor, ...]:
     scales, minima = np.hsplit(_unpack_bits(blocks["factors"], 4, 16), 2)
-    return (
-        _unpack_bits(blocks["low"], 2, 32),
-        _half(blocks, "d") * scales,
-        -_half(blocks, "m") * minima,
-    )
+    codes = _unpack_bits(blocks["low"], 2, 32)
+    return codes, _half(blocks, "d") * scales, -_half(blocks, "m") * minima
 
 
 def _q3_k(blocks: Tensor) -> tuple[Tensor, ...]:
-    factors = (
-        _unpack_bits(blocks["factors"][:, :8], 4, 8)
-        | _unpack_bits(blocks["factors"][:, 8:], 2, 4) << 4
-    )
-    scales = _half(blocks, "d") * (factors - 32)
-    return (
-        _unpack_bits(blocks["low"], 2, 32) | _unpack_bits(blocks["high"], 1, 32) << 2,
-        scales,
-        -4 * scales,
-    )
+    low, high = blocks["factors"][:, :8], blocks["factors"][:, 8:]
+    scales = _half(blocks, "d") * ((_unpack_bits(low, 4, 8) | _unpack_bits(high, 2, 4) << 4) - 32)
+    codes = _unpack_bits(blocks["low"], 2, 32) | _unpack_bits(blocks["high"], 1, 32) << 2
+    return codes, scales, -4 * scales
 
 
 def _q5_k(blocks: Tensor) -> tuple[Tensor, ...]:
-    return _unpack_bits(blocks["low"], 4, 32) | _unpack_bits(
-        blocks["high"], 1, 32
-    ) << 4, *_k_factors(blocks)
+    codes = _unpack_bits(blocks["low"], 4, 32) | _unpack_bits(blocks["high"], 1, 32) << 4
+    return codes, *_k_factors(blocks)
 
 
 def _q6_k(blocks: Tensor) -> tuple[Tensor, ...]:

@@ -46,7 +46,11 @@ class TensorIndex:
         """`rename` maps a name in the files to the name by which it is looked up."""
         self._path = model.path
         self._config = "the header" if isinstance(model, GgufModel) else "config.json"
-        self._all = {rename(tensor.name): tensor for tensor in _list_tensors(model)}
+        if isinstance(model, GgufModel):
+            tensors = [_in_gguf(name, tensor) for name, tensor in model.tensors.items()]
+        else:
+            tensors = [tensor for file in _files(model) for tensor in _list(file)]
+        self._all = {rename(tensor.name): tensor for tensor in tensors}
         self._found: dict[str, StoredTensor] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -100,12 +104,6 @@ class TensorIndex:
             for slab in self._found[name].slabs():
                 digest.update(np.ascontiguousarray(slab).view(np.uint8).data)
         return digest.digest()
-
-
-def _list_tensors(model: ModelFiles) -> list[StoredTensor]:
-    if isinstance(model, GgufModel):
-        return [_in_gguf(name, tensor) for name, tensor in model.tensors.items()]
-    return [tensor for file in _files(model) for tensor in _list(file)]
 
 
 def _files(folder: ModelFolder) -> list[Path]:

@@ -39,13 +39,10 @@ class CpuLoader:
     ) -> None:
         self._spec, self._weights, self._layout = spec, weights, layout
         self.kernels, self._build = _choose_kernels(settings)
-        topology, weight_bytes = Topology.of(settings), weights.num_bytes(quantization_of(settings))
-        num_here, copies = len(topology.here), topology.split.copies
+        weight_bytes = weights.num_bytes(quantization_of(settings))
         self.slot, self.synchronize = HostSlot(), None
-        self.cores = share_cores(self.slot, settings.threads, num_here)
-        self.max_blocks = reserve_blocks(
-            self.slot, settings, layout, max_positions, weight_bytes, num_here, copies
-        )
+        self.cores = share_cores(self.slot, settings.threads, len(Topology.of(settings).here))
+        self.max_blocks = reserve_blocks(self.slot, settings, layout, max_positions, weight_bytes)
 
     def load(self, num_blocks: int) -> tuple[Model[Any], KvMemory]:
         memory = KvMemory(self._layout, num_blocks)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from baton.engine.ranks.topology import Topology
 from baton.kernels.layout import KvLayout
 from baton.kernels.spec import ModelSpec
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.registry import HostSlot, MemoryBudget
-from baton.runtime.settings.commands import LLMSettings
+from baton.runtime.settings.commands import EngineSettings, LLMSettings
 from baton.runtime.settings.engine import EngineSection
 
 # A default pool holds this many full contexts, so that a small model does not take gigabytes.
@@ -62,19 +63,13 @@ def capacity_of(settings: LLMSettings, max_positions: int, num_blocks: int) -> C
 
 
 def reserve_blocks(
-    slot: HostSlot,
-    settings: LLMSettings,
-    layout: KvLayout,
-    max_positions: int,
-    weight_bytes: int,
-    num_ranks_here: int = 1,
-    num_copies: int = 1,
+    slot: HostSlot, settings: EngineSettings, layout: KvLayout, positions: int, weight_bytes: int
 ) -> int:
     """Size a rank's pool beside the host's other workers, and record it in the host's registry."""
+    topology = Topology.of(settings)
+    ranks = len(topology.here), topology.split.copies
     with slot.planning_memory() as budget:
-        num_blocks = count_blocks(
-            settings, layout, max_positions, weight_bytes, budget, num_ranks_here, num_copies
-        )
+        num_blocks = count_blocks(settings, layout, positions, weight_bytes, budget, *ranks)
         slot.reserve(weight_bytes + num_blocks * layout.block_bytes)
     return num_blocks
 

@@ -1,12 +1,4 @@
-"""Reads a BERT-family encoder's task and settings, as sentence-transformers does.
-
-The first rule that fits decides the task:
-
-1. A pooling in `modules.json` makes an embedding model.
-2. `ForSequenceClassification` with one label makes a reranker. Any other head is refused.
-3. A bare model, such as `BertModel`, embeds with mean pooling.
-4. So does a masked LM or an unknown class, but only if the user asks for embeddings.
-"""
+"""Reads a BERT-family encoder's task and settings, by the rules in docs/reference/models.md."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -39,8 +31,6 @@ _ACTIVATIONS = "Identity", "Sigmoid", "Tanh"
 
 
 class BertConfig(BaseModel):
-    """The model's config.json."""
-
     model_type: str
     architectures: list[str] = []
     vocab_size: Size
@@ -201,14 +191,12 @@ def _as_encoder(files: ModelFiles) -> ModelFolder:
 def _max_tokens(
     folder: ModelFolder, config: BertConfig, text: _TextConfig, wanted: int | None
 ) -> int:
-    positions, name = (
-        config.max_position_embeddings - config.first_position,
-        "tokenizer_config.json",
-    )
+    positions = config.max_position_embeddings - config.first_position
     if positions < 1:
         raise ModelError("config.json has a pad_token_id past its max_position_embeddings")
     if wanted and wanted > positions:
         raise SettingsError(f"--max-model-len is {wanted}, but this model takes {positions}")
+    name = "tokenizer_config.json"
     tokenizer = parse_config(_TokenizerConfig, folder.json(name), name)
     return int(min(positions, wanted or text.max_seq_length or tokenizer.model_max_length))
 

@@ -34,8 +34,6 @@ class TensorNames:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Architecture:
-    """One model, as its config describes it."""
-
     spec: ModelSpec
     max_positions: int
     names: TensorNames
@@ -65,8 +63,6 @@ class Architecture:
 
 
 class WeightsReader:
-    """Finds a checkpoint's tensors by a family's names."""
-
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint) -> None:
         self._model, self._checkpoint = architecture, checkpoint
         self._spec, self._names = architecture.spec, architecture.names

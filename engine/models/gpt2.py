@@ -55,9 +55,5 @@ def gpt2(values: Mapping[str, Any]) -> Architecture:
         norm="layer",
         activation="gelu_tanh",
     )
-    return Architecture(
-        spec=spec,
-        max_positions=config.n_positions,
-        names=_NAMES,
-        is_tied=config.tie_word_embeddings,
-    )
+    is_tied = config.tie_word_embeddings
+    return Architecture(spec=spec, max_positions=config.n_positions, names=_NAMES, is_tied=is_tied)

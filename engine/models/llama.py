@@ -72,22 +72,13 @@ def llama(values: Mapping[str, Any]) -> Architecture:
 
 
 def mistral(values: Mapping[str, Any]) -> Architecture:
-    defaults = {
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 131_072,
-        "sliding_window": 4096,
-    }
+    defaults = {"num_key_value_heads": 8, "max_position_embeddings": 131_072}
     values = {**defaults, **values, "use_sliding_window": True, "max_window_layers": 0}
     return _with_windows(llama(values), values)
 
 
 def qwen2(values: Mapping[str, Any]) -> Architecture:
-    defaults = {
-        "num_key_value_heads": 32,
-        "max_position_embeddings": 32_768,
-        "sliding_window": 4096,
-    }
-    values = {**defaults, **values}
+    values = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, **values}
     return _with_windows(llama(values), values)
 
 
@@ -97,6 +88,7 @@ def qwen3(values: Mapping[str, Any]) -> Architecture:
 
 
 def _with_windows(model: Architecture, values: Mapping[str, Any]) -> Architecture:
+    values = {"sliding_window": 4096, **values}  # Only an explicit null turns the window off.
     config, count = parse_config(_Windows, values), model.spec.num_layers
     if not (config.use_sliding_window and config.sliding_window):
         return model

@@ -2,7 +2,4 @@
 
 Rank 0 has the engine. It starts the others (`rendezvous.py`, `leader.py`) and sends them each
 step's batch (`rank_group.py`). Every rank runs its shard, and exchanges activations (`model.py`).
-
-If a rank dies, all ranks on all hosts end, and the requests fail over. If one freezes, the worker
-is reported as stuck at its next step.
 """

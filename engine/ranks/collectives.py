@@ -15,8 +15,6 @@ if TYPE_CHECKING:
 
 
 class Communicators:
-    """One rank's tensor-parallel, context-parallel and pipeline-parallel groups."""
-
     def __init__(
         self,
         rendezvous: Path | Any,

@@ -37,7 +37,6 @@ class KvReader(Protocol):
 
 class Follower:
     def __init__(self, settings: EngineSettings, rank: int, channel: RankChannel) -> None:
-        """Block until the shard is loaded."""
         files = find_model(settings.model or "", settings.revision, weights=True)
         shard = Shard(settings, files, read_architecture(files), rank, on_progress=lambda _: None)
         channel.send(messages.Planned(shard.shared_config, shard.loader.max_blocks))

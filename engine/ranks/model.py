@@ -26,7 +26,6 @@ class RankModel(Generic[Hidden]):
         return self._shard.num_stages_run
 
     def run_as_follower(self, batch: Batch) -> None:
-        """Run a step on a rank other than 0."""
         if self._coords.pp_rank == self._split.pipeline - 1:
             forward(self, batch)
             return

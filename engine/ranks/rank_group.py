@@ -70,7 +70,6 @@ class RankGroup:
         return read
 
     async def watch(self) -> NoReturn:
-        """Wait until a rank is lost, and raise `RankLost`."""
         raise await asyncio.wrap_future(self._loss)
 
     def explain(self, symptom: RankLost) -> RankLost:

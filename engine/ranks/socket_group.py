@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from baton.runtime.host.network import receive_into
+
 _RANK = struct.Struct("<I")
 _REDIAL_S = 0.01
 
@@ -32,7 +34,7 @@ class SocketGroup:
                 self._peers[lower].sendall(_RANK.pack(rank))
             for _ in range(rank + 1, size):
                 connection, greeting = listener.accept()[0], bytearray(_RANK.size)
-                _receive_into(connection, memoryview(greeting))
+                receive_into(connection, memoryview(greeting))
                 self._peers[_RANK.unpack(greeting)[0]] = connection
 
     def __del__(self) -> None:
@@ -69,7 +71,7 @@ class SocketGroup:
         self._peers[to].sendall(_bytes_of(rows))
 
     def receive(self, rows: Any, source: int) -> None:
-        _receive_into(self._peers[source], _bytes_of(rows))
+        receive_into(self._peers[source], _bytes_of(rows))
 
 
 def _bytes_of(rows: Any) -> memoryview:
@@ -90,10 +92,3 @@ def _dial(path: str, deadline: float) -> socket.socket:
             time.sleep(_REDIAL_S)
         else:
             return connection
-
-
-def _receive_into(connection: socket.socket, into: memoryview) -> None:
-    while into:
-        if not (count := connection.recv_into(into)):
-            raise ConnectionError("another rank closed its connection")
-        into = into[count:]

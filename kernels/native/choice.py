@@ -96,8 +96,6 @@ def _probe(library: CDLL, kv_dtype: str, forms: Sequence[str | QuantLayout]) -> 
     memory = KvMemory(KvLayout.of(_PROBE, 16, kv_dtype), num_blocks=3)
     quantization: Quantization | None = "int8" if len(forms) > 1 else None
     model = NativeModel(library, _PROBE, random_weights(_PROBE, *forms), memory, 1, quantization)
-    chunks = (
-        ScheduledChunk(range(40), 0, [2, 0, 1], True),
-        ScheduledChunk([100], 40, [2, 0, 1], True),
-    )
+    blocks = [2, 0, 1]
+    chunks = ScheduledChunk(range(40), 0, blocks, True), ScheduledChunk([100], 40, blocks, True)
     return np.concatenate([forward(model, Batch.of([chunk])) for chunk in chunks])

@@ -43,10 +43,8 @@ class DeviceKernels:
     @property
     def can_be_captured(self) -> bool:
         """These two fallbacks read metadata on the host, which a CUDA graph cannot do."""
-        return (
-            self.write_kv is not torch_fallbacks.write_kv
-            and self.decode is not torch_fallbacks.decode
-        )
+        on_host = torch_fallbacks.write_kv, torch_fallbacks.decode
+        return self.write_kv not in on_host and self.decode not in on_host
 
 
 def check_kernels(

@@ -43,8 +43,6 @@ class _Graph:
 
 
 class DecodeGraphs:
-    """`layers` runs every layer on a residual, in place."""
-
     def __init__(
         self,
         layers: Callable[[BatchMetadata, torch.Tensor], None],
@@ -52,7 +50,7 @@ class DecodeGraphs:
         residual: torch.Tensor,
         blocks_per_seq: int,
     ) -> None:
-        """`residual` is the buffer for the largest batch."""
+        """`layers` runs every layer in place. `residual` is the buffer for the largest batch."""
         self._graphs: dict[int, _Graph] = {}
         for size in reversed(padded_sizes(len(residual))):  # Small ones reuse large ones' memory.
             metadata = BatchMetadata.blank(size, size * blocks_per_seq, residual.device)

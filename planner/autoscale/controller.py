@@ -133,9 +133,7 @@ class AutoscaleController(Collector):
         logged, logged_ms = self._last_logged.get(model, (None, -math.inf))
         is_resize = isinstance(logged, dict) and bool(wanted)
         is_due = not is_resize or now_ms - logged_ms >= 1000 * self.settings.autoscale_window
-        if (
-            self.settings.dry_run and switches
-        ):  # A dry run proposes the same switches at every poll.
+        if self.settings.dry_run and switches:  # It proposes the same switches at every poll.
             summary, is_due = sorted(switches.values()), True
         if not ((switches and not self.settings.dry_run) or (summary != logged and is_due)):
             return

@@ -45,8 +45,6 @@ class Traffic:
 
 @dataclass(frozen=True, slots=True)
 class WorkerCapacity:
-    """The timing and the limits of a typical worker."""
-
     prefill: Timing
     decode: Timing
     max_num_seqs: int

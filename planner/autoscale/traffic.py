@@ -14,8 +14,6 @@ from baton.runtime.timing import Timing
 
 @dataclass(frozen=True, slots=True)
 class WorkerSnapshot:
-    """A worker's state at one poll."""
-
     id: WorkerId
     role: KvRole
     load: WorkerLoad

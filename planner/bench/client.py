@@ -45,8 +45,6 @@ class BenchRequest:
 
 @dataclass(frozen=True, slots=True)
 class RequestResult:
-    """What one request measured. A request that failed has an `error`."""
-
     sent_s: float  # Since the run began. The other times count from here, and include connecting.
     max_tokens: int
     token_times_s: Sequence[float] = ()  # One for each event, which may carry several tokens.

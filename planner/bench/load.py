@@ -1,14 +1,13 @@
 """Runs a workload against an OpenAI-compatible server, in a closed or an open loop."""
 
 import asyncio
-import resource
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from baton.planner.bench.client import BenchClient, BenchRequest, BenchServer, RequestResult
 from baton.runtime.errors import Unavailable
+from baton.runtime.host.network import raise_open_file_limit
 
 # Each turn waits for the previous one, and its prompt includes all earlier prompts and replies.
 Conversation = Sequence[BenchRequest]
@@ -101,7 +100,7 @@ async def measure(
                 await slots.acquire()
                 group.create_task(run_conversation(turns, due_s))
 
-    _raise_open_file_limit(workload.concurrency + 256)
+    raise_open_file_limit(workload.concurrency + 256)
     async with server.client() as http, asyncio.TaskGroup() as group:
         client, stop = BenchClient(server, http), stop or asyncio.Event()
         tasks = [group.create_task(send_all()), group.create_task(stop.wait())]
@@ -111,12 +110,3 @@ async def measure(
             task.cancel()
     replies.sort(key=lambda reply: reply.sent_s)
     return Measurement(replies, duration_s, workload.num_requests - len(replies), max_lag_s)
-
-
-def _raise_open_file_limit(count: int) -> None:
-    """Beyond the hard limit, requests fail with a clear cause."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft != resource.RLIM_INFINITY and soft < count:
-        allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
-        with suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

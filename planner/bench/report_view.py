@@ -80,7 +80,6 @@ def footnotes(report: Report) -> Iterator[str]:
 
 
 def plot(measured: Measurement, report: Report, title: str, path: Path) -> None:
-    """Save a figure, in the format that the suffix of `path` names."""
     from matplotlib.figure import Figure  # It takes most of a second to import.
 
     figure = Figure((14, 4.6), layout="constrained")

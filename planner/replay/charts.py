@@ -34,7 +34,6 @@ def table(runs: Sequence[SweepRun]) -> Table:
 
 
 def plot(runs: Sequence[SweepRun], title: str, path: Path) -> None:
-    """Save a figure, in the format that the suffix of `path` names."""
     from matplotlib.figure import Figure  # It takes most of a second to import.
 
     width = 12 + 0.085 * max(len(run.label) for run in runs)

@@ -29,7 +29,6 @@ class VirtualClock:
         resume()
 
     def run(self) -> None:
-        """Run events in order of time until none is left."""
         while self._events:
             self.now_ms, _, action = heapq.heappop(self._events)
             action()

@@ -1,8 +1,4 @@
-"""The results of a replay. The fields of `Summary` are the keys of `baton replay --json`.
-
-A latency target that is not given is five times the request's latency on an idle worker with an
-empty cache.
-"""
+"""The results of a replay. The fields of `Summary` are the keys of `baton replay --json`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +27,6 @@ class RequestOutcome:
 
     @property
     def itl_ms(self) -> float:
-        """The mean inter-token latency."""
         return (self.finished_ms - self.first_token_ms) / max(1, self.output_tokens - 1)
 
 
@@ -74,6 +69,7 @@ def summarize(
 
 
 def _is_good(outcome: RequestOutcome, timing: Timing, targets: SizingSection) -> bool:
+    """A default target is a multiple of the latency on an idle worker with an empty cache."""
     context = outcome.prompt_tokens + outcome.output_tokens // 2
     idle_ttft_ms = timing.prefill_ms(0, outcome.prompt_tokens)
     idle_itl_ms = timing.step_ms(1, context, context)

@@ -36,7 +36,6 @@ class SweepRun:
 
 
 def best_run(runs: Sequence[SweepRun], objective: str) -> SweepRun:
-    """Return the best run by `objective`, breaking ties by mean TTFT."""
     score = OBJECTIVES[objective]
     lowest = min(score(run.summary) for run in runs)
     tied = (run for run in runs if score(run.summary) <= lowest + _TIE * abs(lowest))

@@ -1,8 +1,11 @@
-"""Classifies and formats network addresses, and opens listening sockets."""
+"""Network addresses, and the plumbing that Baton's own sockets share."""
 
 import errno
 import ipaddress
+import resource
 import socket
+import sys
+from contextlib import suppress
 
 from baton.runtime.errors import SetupError
 
@@ -57,3 +60,22 @@ def listen(host: str, port: int, port_flag: str, host_flag: str = "--host") -> s
         raise SetupError(problem) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
     return listener
+
+
+def receive_into(connection: socket.socket, into: memoryview) -> memoryview:
+    """Fills all of `into`, and returns it."""
+    rest = into
+    while rest:
+        if not (count := connection.recv_into(rest)):
+            raise ConnectionError("the peer closed the connection")
+        rest = rest[count:]
+    return into
+
+
+def raise_open_file_limit(count: int = sys.maxsize) -> None:
+    """Each connection takes a file descriptor, and the usual soft limit is only 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < count:
+        allowed = count if hard == resource.RLIM_INFINITY else min(count, hard)
+        with suppress(ValueError, OSError):  # macOS has a ceiling below its hard limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))

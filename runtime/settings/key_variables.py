@@ -1,9 +1,7 @@
 """The variables that secure vLLM's and llama.cpp's servers, which secure Baton's API too.
 
-This keeps someone who moves from those servers from ending up with an open API. They apply unless a
-flag, a `BATON_*` variable or the config file gives the same setting. If several of them hold keys,
-all of the keys work. `baton run` and `baton bench` do not read them, and an --engine-command does
-not inherit them.
+This keeps someone who moves from those servers from ending up with an open API. If several of them
+hold keys, all of the keys work. docs/reference/security.md says when they apply.
 """
 
 from collections.abc import Collection, Mapping

@@ -10,8 +10,6 @@ from baton.runtime.settings.section import Flag, Section
 
 
 class Option:
-    """One field of a section, under each of its names."""
-
     def __init__(self, section: type[Section], name: str) -> None:
         field = section.model_fields[name]
         marker = next((each for each in field.metadata if isinstance(each, Flag)), Flag())

@@ -44,19 +44,15 @@ class Bert:
                 "embedding model; for a reranker, name its `architectures` in config.json"
             )
         config, size = spec.config, spec.config.hidden_size
-        self._words, self._positions, self._types = (
-            self._read(f"embeddings.{kind}_embeddings.weight", count, size)
-            for kind, count in (
-                ("word", config.vocab_size),
-                ("position", config.max_position_embeddings),
-                ("token_type", config.type_vocab_size),
-            )
-        )
+        table = "embeddings.{}_embeddings.weight".format
+        self._words = self._read(table("word"), config.vocab_size, size)
+        self._positions = self._read(table("position"), config.max_position_embeddings, size)
+        self._types = self._read(table("token_type"), config.type_vocab_size, size)
         self._input_norm = self._read_pair("embeddings.LayerNorm", size)
         self._layers = [self._read_layer(index) for index in range(config.num_hidden_layers)]
         self._head: tuple[Pair, Pair] | None = None
         if spec.card.task == "rerank":
-            dense, score = ("classifier.dense", "classifier.out_proj")
+            dense, score = "classifier.dense", "classifier.out_proj"
             if config.model_type == "bert":
                 dense, score = "pooler.dense", "classifier"
             self._head = self._read_pair(dense, size, size), self._read_pair(score, 1, size)

@@ -54,7 +54,7 @@ class CacheMirror:
         self._fingerprint, self._block_size = fingerprint, fingerprint.block_size
         # Baton's hash of each block comes last, after any ancestors that no event announced.
         self._blocks: dict[_Key, Sequence[BlockHash]] = {}
-        self.hashes: Counter[BlockHash] = Counter()  # Each with the chains that include it.
+        self.hashes: Counter[BlockHash] = Counter()  # Counts the chains that include each hash.
         self._prompts: deque[tuple[bytes, Sequence[BlockHash]]] = deque(maxlen=_RECENT_PROMPTS)
 
     def note_prompt(self, prompt: Sequence[int], hashes: Sequence[BlockHash]) -> int:
@@ -105,17 +105,15 @@ class CacheMirror:
             parent = chain[-1]
         else:
             return
-        for vllm_hash, block_hash in zip(
-            event.block_hashes, block_hashes(parent, tokens, size), strict=True
-        ):
+        own_hashes = block_hashes(parent, tokens, size)
+        for vllm_hash, block_hash in zip(event.block_hashes, own_hashes, strict=True):
             self._add((group, vllm_hash), [block_hash])
 
     def _ancestors(self, tokens: Sequence[int]) -> Sequence[BlockHash]:
         """Finds the hashes of the prefix before `tokens`, by searching the recent prompts.
 
         It is needed when a block's parent was stored before the worker subscribed. Otherwise no
-        block after a long-cached system prompt would ever be known. An ambiguous match returns
-        nothing.
+        block after a long-cached system prompt would ever be known. An ambiguous match is empty.
         """
         wanted, step, chains = array("I", tokens).tobytes(), 4 * self._block_size, {}
         for prompt, hashes in self._prompts:

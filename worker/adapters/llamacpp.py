@@ -189,8 +189,7 @@ class LlamaCppAdapter:
         It gives none for a token that ends inside a character, and sometimes none for a speculative
         token. From the first such token on, chunks are held until the reply ends, and the missing
         logprobs are then requested one by one. By then the slot is free and has the reply cached. A
-        concurrent request would need the prompt's KV a second time, and could overflow a shared
-        context.
+        concurrent request would need the prompt's KV twice, and could overflow a shared context.
         """
         known, held = list(request.prompt), list[OutputChunk]()
         async with aclosing(self._chunks(request)) as chunks:
@@ -223,10 +222,8 @@ class LlamaCppAdapter:
         raise EngineError(f"the engine gave no logprob for token {token}")
 
     async def _chunks(self, request: Request) -> AsyncGenerator[OutputChunk]:
-        num_seen, cached = 0, 0
-        async with aclosing(
-            self.server.events("/completion", _Event, self._body(request))
-        ) as events:
+        num_seen, cached, body = 0, 0, self._body(request)
+        async with aclosing(self.server.events("/completion", _Event, body)) as events:
             async for event in events:
                 if event.stop:
                     yield OutputChunk((), "stop" if event.stop_type == "eos" else "length")

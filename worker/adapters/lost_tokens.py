@@ -28,9 +28,8 @@ class TokenRecoverer:
     def _tokenize(self, data: bytes, count: int) -> list[int]:
         """Prefers tokens that end inside characters, since all of the lost ones did."""
         cuts = [end for end in range(1, len(data)) if data[end] & 0xC0 == 0x80]
-        options = self._tokenizations(data, [*cuts, len(data)]) or self._tokenizations(
-            data, [*range(1, len(data) + 1)]
-        )
+        options = self._tokenizations(data, [*cuts, len(data)])
+        options = options or self._tokenizations(data, [*range(1, len(data) + 1)])
         return options[min(options, key=lambda length: abs(length - count))] if options else []
 
     def _tokenizations(self, data: bytes, ends: list[int]) -> dict[int, list[int]]:
@@ -43,7 +42,5 @@ class TokenRecoverer:
                     for length, tokens in reached.get(start, {}).items():
                         if length + 1 not in here:
                             here[length + 1] = [*tokens, token]
-            reached = {
-                at: options for at, options in reached.items() if at >= end - _MAX_TOKEN_BYTES
-            }
+            reached = {at: found for at, found in reached.items() if at >= end - _MAX_TOKEN_BYTES}
         return reached.get(len(data), {})

@@ -28,8 +28,6 @@ class ExpectedModel:
 
 @dataclass(frozen=True, slots=True)
 class ServerInfo:
-    """The limits and features that the server reports when the worker connects to it."""
-
     weights: str  # Identifies the weights, as far as that is possible from outside.
     kv_dtype: str
     max_model_len: int

@@ -14,8 +14,7 @@ class ResumedRequest:
     """`request` is what to send to the server: the prompt with the reply so far appended.
 
     That does not work with a grammar, which would restart in the middle of the reply. A constrained
-    reply is instead generated again with the same seed, and continues only if it comes out the
-    same.
+    reply is generated again with the same seed, and continues only if it comes out the same.
     """
 
     def __init__(self, request: Request) -> None:

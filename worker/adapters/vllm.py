@@ -11,7 +11,7 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 from urllib.parse import urlsplit
 
 import msgspec
@@ -39,11 +39,6 @@ _METRIC_NAMES = (
     "vllm:num_preemptions_total",
 )
 _MIN_TOP_P = 1e-9  # vLLM refuses 0.
-_FINISH_REASONS: dict[str | None, FinishReason | None] = {
-    None: None,
-    "stop": "stop",
-    "length": "length",
-}
 
 
 class _Model(msgspec.Struct):
@@ -244,7 +239,7 @@ def _chunk(choice: _Choice, request: Request, num_echoed: int) -> OutputChunk:
     """The choice's logprobs start with those of `num_echoed` prompt tokens."""
     if choice.finish_reason == "abort":  # vLLM is shutting down, though /health still passes.
         raise Unavailable("it aborted a reply")
-    if choice.finish_reason not in _FINISH_REASONS:
+    if choice.finish_reason not in (None, "stop", "length"):
         raise EngineError(f"the engine ended the reply with {choice.finish_reason!r:.40}")
     logprobs = choice.logprobs or _Logprobs([], [], [])
     named = [_token_id(name) for name in logprobs.tokens[num_echoed:]]
@@ -257,7 +252,7 @@ def _chunk(choice: _Choice, request: Request, num_echoed: int) -> OutputChunk:
     )
     if num_echoed and [*map(_token_id, logprobs.tokens[1:num_echoed])] != [*request.prompt[1:]]:
         raise EngineError(f"the engine gave no logprobs for the prompt's {num_echoed} tokens")
-    return OutputChunk(tokens, _FINISH_REASONS[choice.finish_reason], of_reply, of_prompt)
+    return OutputChunk(tokens, cast(FinishReason | None, choice.finish_reason), of_reply, of_prompt)
 
 
 def _scores(logprobs: _Logprobs, num_top: int) -> list[Score | None]:

@@ -77,21 +77,16 @@ def _examine_placement(settings: ServeSettings) -> list[Finding]:
 
 
 def _check_models(settings: ServeSettings) -> Iterator[Finding]:
-    models = [(_examine_model, settings.model or DEFAULT_MODEL)]
-    models += [(_examine_embedding_model, model) for model in settings.embedding_model]
-    for check, model in models:
-        problem, remedy = f"cannot examine {model}", "check its path and files, and the network"
-        yield from check_isolated("model", partial(check, settings, model), problem, remedy)
+    for index, model in enumerate((settings.model or DEFAULT_MODEL, *settings.embedding_model)):
+        check = partial(_examine_model, settings, model, index == 0)
+        remedy = "check its path and files, and the network"
+        yield from check_isolated("model", check, f"cannot examine {model}", remedy)
 
 
-def _examine_model(settings: ServeSettings, model: str) -> list[Finding]:
-    from baton.cli.doctor.model import examine_model
-
-    return examine_model(settings, model)
-
-
-def _examine_embedding_model(settings: ServeSettings, model: str) -> list[Finding]:
-    from baton.cli.doctor.model import judge_encoder
+def _examine_model(settings: ServeSettings, model: str, is_main: bool) -> list[Finding]:
+    from baton.cli.doctor.model import examine_model, judge_encoder
     from baton.supervisor.plan import embedding_settings
 
+    if is_main:
+        return examine_model(settings, model)
     return [judge_encoder(embedding_settings(settings, model))]

@@ -1,7 +1,4 @@
-"""Checks that the native kernels load and agree with the portable ones, and checks torch's build.
-
-A missing torch is normal. It is a failure only with --kernels torch, or without native kernels.
-"""
+"""Checks that the native kernels load and agree with the portable ones, and checks torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -6,9 +6,8 @@ from typing import Literal
 
 Level = Literal["ok", "note", "warning", "failure"]
 
-_PROBLEM_AND_REMEDY = re.compile(
-    r"(.*); (?![^(]*\))(.*)", re.DOTALL
-)  # The last "; " outside parentheses.
+# Splits at the last "; " outside parentheses.
+_PROBLEM_AND_REMEDY = re.compile(r"(.*); (?![^(]*\))(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)

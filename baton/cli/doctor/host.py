@@ -1,7 +1,4 @@
-"""Checks that Baton's libraries import, the CPU's instruction sets, and cores and memory.
-
-Cores and memory are those that a container allows, and are compared with the workers' --threads.
-"""
+"""Checks that Baton's libraries import, and the CPU, cores and memory that a container allows."""
 
 import importlib
 import platform

@@ -1,9 +1,7 @@
 """Checks that a model is supported and fits in memory and on disk, without loading its weights.
 
-For a hub id, only the config and tokenizer are downloaded, and sizes come from the hub. A GGUF file
-is downloaded whole, since it holds its own config. If the weights are on disk, each tensor's name,
-shape and type is checked against the config. The KV pool is sized by the worker's own code. The
-total counts weights and full pools, but not the processes' own memory or --host-cache-size.
+For a hub id, only the config and tokenizer are downloaded, and sizes come from the hub. If the
+weights are on disk, each tensor's name, shape and type is checked against the config.
 """
 
 import asyncio
@@ -65,7 +63,7 @@ def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
             require_stated_task(files)
             return [judge_encoder(settings)]
         architecture = read_architecture(files)
-        layout, topology = (plan_layout(settings, architecture.spec), Topology.of(worker))
+        layout, topology = plan_layout(settings, architecture.spec), Topology.of(worker)
         topology.check(architecture.spec, layout)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
         weight_bytes, download_bytes = _weight_sizes(worker, model, files, architecture)
@@ -80,10 +78,8 @@ def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
         findings.append(Finding("warning", "model", message, "give one with --chat-template"))
     weight_bytes *= topology.split.copies
     needs = ModelNeeds(layout, architecture.max_positions, weight_bytes, download_bytes)
-    available_bytes = psutil.virtual_memory().available
-    host = HostCapacity(
-        resources.memory_bytes(), available_bytes, shutil.disk_usage(files.path).free
-    )
+    free_bytes, disk_bytes = psutil.virtual_memory().available, shutil.disk_usage(files.path).free
+    host = HostCapacity(resources.memory_bytes(), free_bytes, disk_bytes)
     return [*findings, *judge_fit(settings, needs, host)]
 
 

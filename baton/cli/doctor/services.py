@@ -1,8 +1,6 @@
 """Checks how services reach each other: etcd, NATS or the discovery folder, and TLS credentials.
 
-It connects to each etcd and NATS address with the user's credentials, which it never shows. It
-writes nothing there, so write permission is not checked. No Baton service is contacted, so a
---cluster-secret that differs from theirs goes unnoticed.
+It connects to each etcd and NATS address with the user's credentials, which it never shows.
 """
 
 import asyncio
@@ -21,17 +19,17 @@ from baton.runtime.settings.commands import ServeSettings
 from baton.runtime.settings.frontend import AccessSection
 from baton.runtime.settings.options import OPTIONS
 
+_ADDRESSES = {"etcd": OPTIONS["etcd_endpoints"], "nats": OPTIONS["nats_server"]}
 
-def check_discovery(settings: DiscoverySection) -> Iterator[Finding]:
+
+def check_discovery(settings: DiscoverySection) -> list[Finding]:
     if settings.chosen_backend == "etcd":
-        yield from _check_service("etcd", settings, "etcd_endpoints")
-    elif settings.chosen_backend == "file":
-        yield _check_folder(settings)
+        return _check_service("etcd", settings)
+    return [_check_folder(settings)] if settings.chosen_backend == "file" else []
 
 
-def check_nats(settings: DiscoverySection) -> Iterator[Finding]:
-    if settings.nats_server:
-        yield from _check_service("nats", settings, "nats_server")
+def check_nats(settings: DiscoverySection) -> list[Finding]:
+    return _check_service("nats", settings) if settings.nats_server else []
 
 
 def _check_folder(settings: DiscoverySection) -> Finding:
@@ -50,15 +48,14 @@ def _check_folder(settings: DiscoverySection) -> Finding:
     return Finding("warning", "discovery", f"{problem}; only `baton serve` can start", remedy)
 
 
-def _check_service(check: str, settings: DiscoverySection, key: str) -> list[Finding]:
-    """`key` names the setting that lists the service's addresses."""
-    remedy = f"check {OPTIONS[key].flag}, and that Baton's libraries load"
-    attempt = partial(_try_addresses, check, settings, key)
+def _check_service(check: str, settings: DiscoverySection) -> list[Finding]:
+    remedy = f"check {_ADDRESSES[check].flag}, and that Baton's libraries load"
+    attempt = partial(_try_addresses, check, settings)
     return check_isolated(check, attempt, "the client failed", remedy)
 
 
-def _try_addresses(check: str, settings: DiscoverySection, key: str) -> list[Finding]:
-    connect = {"etcd": _connect_etcd, "nats": _connect_nats}[check]
+def _try_addresses(check: str, settings: DiscoverySection) -> list[Finding]:
+    connect, key = _connect_etcd if check == "etcd" else _connect_nats, _ADDRESSES[check].key
 
     async def attempt(*addresses: str) -> Finding:
         try:

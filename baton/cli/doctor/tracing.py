@@ -1,6 +1,6 @@
 """Checks the `OTEL_*` variables, if any are set, and that the collector accepts a TCP connection.
 
-A wrong variable is a failure, and a silent collector a warning. No span is sent and no proxy used.
+No span is sent, and no proxy is used.
 """
 
 import os

@@ -1,8 +1,4 @@
-"""Checks what KV transfers need: UCX, RDMA ports, room in /dev/shm and the locked-memory limit.
-
-UCX is started as a worker would start it, unless --kv-transport is tcp. The check lists its
-transports, and whether it can use cross-memory attach and each RDMA port.
-"""
+"""Checks what KV transfers need: UCX, RDMA ports, room in /dev/shm and the locked-memory limit."""
 
 import ctypes
 import os
@@ -49,7 +45,7 @@ class FabricInfo:
 
 
 def gather_ucx(allows_tcp: bool) -> UcxInfo | ProbeFailure | None:
-    """Returns None if UCX is not installed."""
+    """Starts UCX as a worker would. Returns None if it is not installed."""
     return run_isolated(partial(_start_ucx, allows_tcp)) if find_spec("nixl_cu12") else None
 
 
@@ -153,13 +149,9 @@ def _judge_port(port: RdmaPort, ucx: UcxInfo | None, has_rdma: bool) -> Finding:
         remedy = "start a subnet manager" if is_unmanaged else "check its cable and switch port"
         return Finding("warning", "rdma", state, remedy)
     if ucx and not any(each.endswith(f"/{port.name}") for each in ucx.transports):
-        return Finding(
-            "warning",
-            "rdma",
-            f"{state}, but UCX does not use it",
-            "check UCX_NET_DEVICES and UCX_TLS, and install rdma-core; "
-            "start a container with --device /dev/infiniband",
-        )
+        remedy = "check UCX_NET_DEVICES and UCX_TLS, and install rdma-core; "
+        remedy += "start a container with --device /dev/infiniband"
+        return Finding("warning", "rdma", f"{state}, but UCX does not use it", remedy)
     return Finding("ok", "rdma", state)
 
 
@@ -183,10 +175,7 @@ def _judge_memlock(lockable_bytes: int | None, matters: bool) -> Finding:
     limit = f"locked memory is limited to {format_size(lockable_bytes)}"
     if not matters:
         return Finding("note", "memlock", f"{limit}, which matters only with RDMA")
-    return Finding(
-        "warning",
-        "memlock",
-        f"{limit}, and RDMA locks a worker's whole KV pool",
-        "run `ulimit -l unlimited`, set LimitMEMLOCK=infinity under systemd, "
-        "or start a container with --ulimit memlock=-1",
-    )
+    remedy = "run `ulimit -l unlimited`, set LimitMEMLOCK=infinity under systemd, "
+    remedy += "or start a container with --ulimit memlock=-1"
+    problem = f"{limit}, and RDMA locks a worker's whole KV pool"
+    return Finding("warning", "memlock", problem, remedy)

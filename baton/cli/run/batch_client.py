@@ -1,12 +1,7 @@
 """Sends a batch's requests, retrying through server restarts and keeping to one model version.
 
-Retries: a request is tried up to eight times while it gets a 429, 502, 503 or 504, a refused
-connection or a truncated reply. Between tries the client waits for the server to come back: up to
-60 s, or 10 s if it has never answered. After that the run ends, and can be resumed.
-
-Versions: a model's first success fixes its version for the whole output file. If another version
-answers while both are being served, the request is sent again. If the file's version is no longer
-served, the run ends.
+A model's first success fixes its version for the whole output file. If another version answers
+while both are served, the request is sent again. If the file's version is gone, the run ends.
 """
 
 import asyncio

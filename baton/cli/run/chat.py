@@ -62,11 +62,8 @@ class Conversation:
             if first_s:
                 print(flush=True)
         if usage and self.console.is_terminal:
-            self.note(
-                _speed_summary(
-                    usage, first_s - started_s, time.monotonic() - first_s, finish_reason
-                )
-            )
+            times_s = first_s - started_s, time.monotonic() - first_s
+            self.note(_speed_summary(usage, *times_s, finish_reason))
 
     def note(self, text: str, end: str = "\n") -> None:
         self.console.print(Text(text.translate(_CONTROLS), "dim"), end=end, soft_wrap=True)

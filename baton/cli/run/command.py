@@ -21,7 +21,8 @@ from baton.runtime.telemetry.logs import configure_logging, printable
 
 
 def run_model(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    settings, args = parse_command(_with_flags(parser), arguments, RunSettings)
+    _add_arguments(parser)
+    settings, args = parse_command(parser, arguments, RunSettings)
     if args.batch and (args.prompt is not None or args.system):
         parser.error("--batch takes its prompts from its file")
     if args.output and not args.batch:
@@ -38,7 +39,7 @@ def run_model(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         return run_chat(conversation) if question is None else conversation.answer(question)
 
 
-def _with_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [MODEL] [options]"
     parser.epilog = (
         f"In a chat, {CHAT_HELP} Ctrl-C stops a reply, and the Up key recalls earlier input. "
@@ -57,7 +58,6 @@ def _with_flags(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     add("--output", "-o", type=Path, metavar="FILE", help="Batch results. Run again to resume.")
     in_flight = "Batch requests in flight at once. Default: 64."
     add("--concurrency", type=number(int, 1, 512), default=64, metavar="N", help=in_flight)
-    return parser
 
 
 def _question(prompt: str | None) -> str | None:

@@ -1,6 +1,5 @@
 """Runs a private frontend and worker inside `baton run`, when no `--url` is given."""
 
-import asyncio
 import secrets
 import tempfile
 from collections.abc import AsyncIterator, Iterator
@@ -8,18 +7,15 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from pathlib import Path
 
 from rich.console import Console
-from yarl import URL
 
 from baton.background import BackgroundLoop
 from baton.runtime.errors import SetupError
-from baton.runtime.http_client import HttpClient
 from baton.runtime.settings.commands import FrontendSettings, KvWorkerSettings, RunSettings
 from baton.runtime.settings.router import RouterSettings
+from baton.supervisor.cluster import wait_for_workers
 from baton.wiring.frontend import prepare_frontend
 from baton.wiring.worker import prepare_worker
 from baton.wiring.workers.lifecycle import Worker
-
-_JOIN_TIMEOUT_S = 60.0
 
 
 @contextmanager
@@ -46,9 +42,5 @@ async def _serve(
     worker: AbstractAsyncContextManager[Worker], frontend: AbstractAsyncContextManager[str]
 ) -> AsyncIterator[str]:
     async with worker, frontend as url:
-        async with HttpClient(URL(url), use_proxy=False) as http, asyncio.timeout(_JOIN_TIMEOUT_S):
-            while not (health := await http.fetch("GET", "/health")).is_success:
-                if any(each["state"] == "incompatible" for each in health.json["instances"]):
-                    raise SetupError("the model cannot be served; --log-level warning says why")
-                await asyncio.sleep(0.02)
+        await wait_for_workers(url, count=1)
         yield url

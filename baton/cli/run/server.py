@@ -54,7 +54,6 @@ def connection_errors_as_unavailable(http: HttpClient) -> Iterator[None]:
 
 
 def error_for(response: JsonResponse) -> Exception:
-    """The exception that stands for an unsuccessful response."""
     problem = response.error_message or f"the server answered HTTP {response.status}; check --url"
     if response.status in (401, 403, 404):
         return SettingsError(problem)

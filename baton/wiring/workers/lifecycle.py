@@ -44,8 +44,6 @@ _SELF_CHECK_TIMEOUT_S = 10.0
 
 @dataclass(frozen=True, slots=True)
 class WorkerParts:
-    """Everything that differs between the kinds of worker."""
-
     engine: EngineStats
     text_files: TextFiles
     make_card: Callable[..., WorkerCard]  # Called with the id, role, address, host and pid.
