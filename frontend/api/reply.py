@@ -70,10 +70,12 @@ class Reply(Response, ABC):
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             # Each middleware wraps `send` to see the headers. The body can skip those wrappers.
             send = scope["server_send"]
-            await send(_chunk(self.opening_events() + "".join(map(self.delta_events, deltas))))
+            message = _chunk(self.opening_events() + "".join(map(self.delta_events, deltas)))
+            await send(message)
             try:
                 async for deltas in ready:
-                    await send(_chunk("".join(map(self.delta_events, deltas))))
+                    message["body"] = "".join(map(self.delta_events, deltas)).encode()
+                    await send(message)
                 last = self.closing_events()
             except BatonError as error:
                 last = self.error_event(error)

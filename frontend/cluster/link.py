@@ -80,15 +80,16 @@ class OutputStream(Generic[Item]):
     def read(self) -> Awaitable[list[Item]]:
         """Wait for at least one item, and return those that are ready."""
         self._reader = self._loop.create_future()  # This costs less per token than a Queue.
-        self._wake_reader()
+        if self._items or self._error:
+            self._wake_reader()
         return self._reader
 
     def _wake_reader(self) -> None:
         if self._reader is None or self._reader.done():
             return
-        if self._items:
-            self._reader.set_result(self._items[:_MAX_ITEMS_PER_READ])
-            del self._items[:_MAX_ITEMS_PER_READ]
+        if items := self._items:
+            self._items = items[_MAX_ITEMS_PER_READ:]
+            self._reader.set_result(items[:_MAX_ITEMS_PER_READ] if self._items else items)
         elif self._error:
             self._reader.set_exception(self._error)
 

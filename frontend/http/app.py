@@ -35,6 +35,7 @@ def make_app(
         docs_url=None,
         redoc_url=None,
         responses=errors.OPENAPI_RESPONSES,
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # We have our own.
     )
     app.state.body_bytes = 0  # The part of the budget in `bodies.py` that is in use.
     app.include_router(generation_routes(dispatcher))

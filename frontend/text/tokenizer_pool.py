@@ -28,8 +28,9 @@ class TokenizerPool:
     """
 
     def __init__(self) -> None:
-        self._short = ThreadPoolExecutor(4, "encode-short")
-        self._long = ThreadPoolExecutor(min(4, max(2, resources.count_cores() // 2)), "encode-long")
+        cores = resources.count_cores()
+        self._short = ThreadPoolExecutor(min(4, max(2, cores)), "encode-short")
+        self._long = ThreadPoolExecutor(min(4, max(2, cores // 2)), "encode-long")
 
     async def prepare_choices(
         self, tokenizer: ModelTokenizer, model: ModelCard, request: GenerationRequest, id_: str

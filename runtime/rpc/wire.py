@@ -123,16 +123,17 @@ def output_to_wire(output: Output) -> pb.Output:
 
 
 def output_from_wire(output: pb.Output) -> Output:
-    return Output(
-        output.request_id,
-        output.tokens[:],
-        _FINISH_REASONS[output.finish_reason] if output.finish_reason else None,
-        output.error if output.HasField("error") else None,
-        record(PromptReport, output.prompt) if output.HasField("prompt") else None,
-        _scores_from_wire(output.scores) if output.HasField("scores") else None,
-        output.vectors,
-        output.is_refusal,
-    )
+    """This runs for every token, so it reads as few fields as it can."""
+    has, result = output.HasField, Output(output.request_id, output.tokens[:])
+    if finish_reason := output.finish_reason:
+        result.finish_reason, result.vectors = _FINISH_REASONS[finish_reason], output.vectors
+    if has("error"):
+        result.error, result.is_refusal = output.error, output.is_refusal
+    if has("prompt"):
+        result.prompt = record(PromptReport, output.prompt)
+    if has("scores"):
+        result.scores = _scores_from_wire(output.scores)
+    return result
 
 
 def _scores_to_wire(scores: Scores) -> pb.Scores:

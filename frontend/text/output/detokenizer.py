@@ -19,7 +19,7 @@ class TokenDecoder:
         self._tokenizer = tokenizer
         self._prefix = tokenizer.encode("a", add_special_tokens=False).ids
         self._prefix_length = len(tokenizer.decode(self._prefix))
-        self._cache: dict[int, str] = {}
+        self.whole_texts: dict[int, str] = {}  # Of single tokens that end on a whole character.
 
     def at_start(self, tokens: list[int]) -> str:
         """Decodes the start of a text, where SentencePiece's decoder drops a leading space."""
@@ -27,14 +27,12 @@ class TokenDecoder:
 
     def within_text(self, tokens: list[int]) -> str:
         """Decodes tokens that follow other text. A dummy prefix keeps their leading space."""
-        if len(tokens) != 1:
-            return self._after_prefix(tokens)
-        if (text := self._cache.get(tokens[0])) is None:
-            text = self._cache[tokens[0]] = self._after_prefix(tokens)
+        if len(tokens) == 1 and (text := self.whole_texts.get(tokens[0])):
+            return text
+        text = self.at_start(self._prefix + tokens)[self._prefix_length :]
+        if len(tokens) == 1 and not text.endswith(_REPLACEMENT):
+            self.whole_texts[tokens[0]] = text
         return text
-
-    def _after_prefix(self, tokens: list[int]) -> str:
-        return self.at_start(self._prefix + tokens)[self._prefix_length :]
 
 
 class Detokenizer:
@@ -42,12 +40,16 @@ class Detokenizer:
 
     def __init__(self, decoder: TokenDecoder, within_text: bool, skipped: frozenset[int]) -> None:
         self._skipped, self._decode_within = skipped, decoder.within_text
-        self._decode = decoder.within_text if within_text else decoder.at_start
+        self._decode = self._decode_within if within_text else decoder.at_start
         self._held: list[int] = []
+        self._whole_texts = decoder.whole_texts
 
     def push(self, token: int) -> str:
         if token in self._skipped:
             return ""
+        is_plain = not self._held and self._decode is self._decode_within
+        if is_plain and (text := self._whole_texts.get(token)):
+            return text
         self._held.append(token)
         text = self._decode(self._held)
         if not text.endswith(_REPLACEMENT):
