@@ -36,6 +36,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 _PROCESSORS = {
     "AMD EPYC (family 25, model 1)": "Zen 3",
     "AMD EPYC (family 25, model 17)": "Zen 4",
+    "Intel(R) Xeon(R) Processor @ 2.60GHz (family 6, model 106)": "Ice Lake",
 }
 # The flags that each benchmark needs, to find its peers and models.
 NEEDS = {
