@@ -20,11 +20,11 @@ import torch
 from torch.nn import functional
 
 from baton.kernels.device_memory import DeviceMemory, pool_of
+from baton.kernels.dtypes import ModelSpec, Rope
 from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import Matrix
 from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.sampling import RowSampling
-from baton.kernels.spec import ModelSpec, Rope
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED
 from baton.kernels.triton.model import TritonModel
@@ -132,7 +132,7 @@ class Bench:
         spec, device = self._sizes.spec, self._device
         batch, context = self._sizes.attention_batch, self._sizes.attention_context
         tables = torch.randperm(batch * context // _BLOCK_SIZE).view(batch, -1)
-        layout = KvLayout(1, spec.num_kv_heads, spec.head_dim, _BLOCK_SIZE, "float16")
+        layout = KvLayout.uniform(1, spec.num_kv_heads, spec.head_dim, _BLOCK_SIZE, "float16")
         pool = pool_of(DeviceMemory(layout, tables.numel(), device))[:, 0].normal_()
         spans = [ScheduledChunk([0], context - 1, table, True) for table in tables.tolist()]
         plan = BatchMetadata.of(Batch.of(spans), 0, 1, device)

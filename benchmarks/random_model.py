@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
-from baton.kernels.spec import DTYPES, Tensor
+from baton.kernels.dtypes import DTYPES, Tensor
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.settings.model import DEFAULT_MODEL
 

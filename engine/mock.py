@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from baton.engine.backend import SamplingInput, Step, calibration_steps
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.sampling.sampler import uniform
+from baton.kernels.dtypes import Floats
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import ScheduledChunk
-from baton.kernels.spec import Floats
 from baton.runtime.timing import H100_8B, StepWork
 
 Words = NDArray[np.uint32]

@@ -2,23 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from baton.engine.backend import Step, calibration_steps
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.sampling.sampler import sample
+from baton.kernels.dtypes import Floats
 from baton.kernels.layout import BlockMemory
-from baton.kernels.model import Batch, Model, forward
-from baton.kernels.spec import Floats
+from baton.kernels.model import Batch, Model
 from baton.runtime.errors import RankLost, one_line
 from baton.runtime.timing import StepWork, now_ms
 
 
 @dataclass
 class ModelBackend:
-    model: Model[Any]
+    model: Model
     memory: BlockMemory
     ranks: RankGroup
     num_token_ids: int  # The tokenizer's. A model's vocabulary may be padded beyond that.
@@ -27,7 +26,7 @@ class ModelBackend:
 
     @property
     def progress(self) -> int:
-        return self.model.num_stages_run + self.ranks.progress
+        return self.model.progress + self.ranks.progress
 
     def calibrate(self) -> list[tuple[StepWork, float]]:
         steps, timed = calibration_steps(self.memory, self.max_positions), []
@@ -56,7 +55,7 @@ class ModelBackend:
 
     def _forward(self, step: Step) -> Floats:
         try:
-            return forward(self.model, Batch.of(step.chunks))[:, : self.num_token_ids]
+            return self.model.forward(Batch.of(step.chunks))[:, : self.num_token_ids]
         except Exception as error:
             if self.ranks.split.num_ranks > 1:  # The ranks are now out of sync.
                 raise self.ranks.explain(RankLost(f"rank 0 failed: {one_line(error)}")) from error

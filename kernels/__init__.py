@@ -1,5 +1,8 @@
 """The arithmetic of a model, and the layout of its KV. It imports nothing else from Baton.
 
-Start at `forward` in `model.py`, which drives any implementation of the `Model` protocol: `native/`
-(C++, for CPUs), `triton/` (GPUs) or `reference.py` (plain PyTorch).
+A model is a `Program` (`program.py`) of the ops in `ops.py`. An `Executor` (`executor.py`) runs it:
+`native/` (C++, for CPUs), `triton/` (GPUs) or `reference.py` (plain PyTorch).
+
+To add an op, describe it in `ops.py`, and write it in `reference.py` and `native/`. Then give it a
+case in `tests/kernels/test_ops.py`, which compares the two.
 """

@@ -1,5 +1,6 @@
 """A rank's KV blocks on a GPU, and the ways from NumPy arrays to tensors."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,15 @@ class DeviceMemory:
         self.tensor = torch.zeros(num_blocks * layout.block_bytes, dtype=torch.uint8, device=device)
 
 
-def pool_of(memory: DeviceMemory | KvMemory) -> torch.Tensor:
-    """The same bytes, as [block, layer, kv head, K or V, head_dim * block_size]."""
+def layers_of(memory: DeviceMemory | KvMemory) -> list[torch.Tensor]:
+    """Views of each layer, as [block, kv head, K or V, head_dim * block_size]."""
     layout = memory.layout
     flat = torch.from_numpy(memory.bytes) if isinstance(memory, KvMemory) else memory.tensor
-    shape = memory.num_blocks, layout.num_layers, layout.num_kv_heads, 2, -1
-    return flat.view(getattr(torch, layout.dtype)).view(shape)
+    blocks, dtype = flat.view(memory.num_blocks, -1), getattr(torch, layout.dtype)
+    return [
+        torch.unflatten(blocks[:, start:end].view(dtype), 1, (layer.num_kv_heads, 2, -1))
+        for layer, (start, end) in zip(layout.layers, pairwise(layout.layer_offsets), strict=True)
+    ]
 
 
 def to_tensor(array: NDArray[Any]) -> torch.Tensor:

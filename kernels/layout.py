@@ -3,12 +3,14 @@
 import mmap
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from functools import cached_property
+from itertools import accumulate, groupby
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.kernels.spec import DTYPES, ModelSpec
+from baton.kernels.dtypes import DTYPES
 from baton.kernels.split import RankCoords, Split
 
 LAYOUT_VERSION = 1
@@ -17,46 +19,65 @@ LAYOUT_VERSION = 1
 _SLACK_BYTES = 64
 
 
-@dataclass(frozen=True, slots=True)
+class KvLayer(NamedTuple):
+    num_kv_heads: int
+    head_dim: int
+
+    def can_split(self, num_ranks: int) -> bool:
+        return self.num_kv_heads % num_ranks == 0 or num_ranks % self.num_kv_heads == 0
+
+
+@dataclass(frozen=True)
 class KvLayout:
-    """A block is one piece of memory, `[layer][kv head][K, V]`.
+    """A block is one piece of memory, `[layer][kv head][K, V]`. Layers may differ in shape.
 
     K is `[head_dim][block_size]`, so that one vector scores neighbouring positions.
     V is `[block_size][head_dim]`.
     """
 
-    num_layers: int
-    num_kv_heads: int
-    head_dim: int
+    layers: tuple[KvLayer, ...]
     block_size: int
     dtype: str
 
     @classmethod
-    def of(cls, spec: ModelSpec, block_size: int, dtype: str) -> Self:
-        return cls(spec.num_layers, spec.num_kv_heads, spec.head_dim, block_size, dtype)
+    def uniform(
+        cls, num_layers: int, num_kv_heads: int, head_dim: int, block_size: int, dtype: str
+    ) -> Self:
+        return cls((KvLayer(num_kv_heads, head_dim),) * num_layers, block_size, dtype)
 
     def can_split(self, split: Split) -> bool:
-        is_even = self.num_kv_heads % split.tensor == 0 or split.tensor % self.num_kv_heads == 0
-        return is_even and split.pipeline <= self.num_layers
+        is_even = all(layer.can_split(split.tensor) for layer in self.layers)
+        return is_even and split.pipeline <= len(self.layers)
 
     def shard(self, split: Split, coords: RankCoords) -> "KvLayout":
         """The layout of the layers and heads that one rank holds."""
-        layers = split.layers(coords.pp_rank, self.num_layers)
-        heads = split.heads(coords.tp_rank, self.num_kv_heads)
-        return replace(self, num_layers=len(layers), num_kv_heads=len(heads))
+        own = (self.layers[n] for n in split.layers(coords.pp_rank, len(self.layers)))
+        layers = (KvLayer(len(split.heads(coords.tp_rank, heads)), dim) for heads, dim in own)
+        return replace(self, layers=tuple(layers))
 
-    @property
-    def token_bytes(self) -> int:
-        return self.num_layers * self.num_kv_heads * 2 * self.head_dim * DTYPES[self.dtype].itemsize
+    def head_bytes(self, layer: int) -> int:
+        """The size of one head's K and V in a block."""
+        return 2 * self.block_size * self.layers[layer].head_dim * DTYPES[self.dtype].itemsize
+
+    @cached_property
+    def layer_offsets(self) -> tuple[int, ...]:
+        """The byte at which each layer starts within a block, and then the block's size."""
+        sizes = (heads * self.head_bytes(n) for n, (heads, _) in enumerate(self.layers))
+        return tuple(accumulate(sizes, initial=0))
 
     @property
     def block_bytes(self) -> int:
-        return self.token_bytes * self.block_size
+        return self.layer_offsets[-1]
+
+    @property
+    def token_bytes(self) -> int:
+        return self.block_bytes // self.block_size
 
     @property
     def signature(self) -> str:
         """A string that is equal for two workers exactly when their blocks have the same shape."""
-        return f"v{LAYOUT_VERSION}:{self.num_layers}x{self.num_kv_heads}x{self.head_dim}"
+        runs = (f"{len(list(run))}x{heads}x{dim}" for (heads, dim), run in groupby(self.layers))
+        return f"v{LAYOUT_VERSION}:{'+'.join(runs)}"
 
 
 class BlockMemory(Protocol):

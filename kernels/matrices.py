@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.kernels.spec import DTYPES, Floats, Indices, Quantization, Tensor
+from baton.kernels.dtypes import DTYPES, Floats, Indices, Quantization, Tensor
 
 _SLAB_WEIGHTS = 1 << 21
 
@@ -76,6 +76,7 @@ class Matrix:
     form: str | QuantLayout  # What `read` returns: one of DTYPES, or a quantized layout.
     read: Callable[[slice], Tensor | QuantizedRows]
     order: Indices | None = None  # GPTQ's act-order: the input that each column multiplies.
+    is_sensitive: bool = False  # `--quantization` leaves it alone, as it does an expert router.
 
     @staticmethod
     def of(rows: Tensor | QuantizedRows) -> "Matrix":
@@ -112,11 +113,11 @@ class Matrix:
 
         return Matrix((self.shape[0], len(wanted)), self.form, read)
 
-    def take(self, rows: NDArray[np.integer]) -> "Matrix":
+    def take(self, rows: range | NDArray[np.integer]) -> "Matrix":
         """Select rows. They should be close together, since all rows between them are read."""
 
         def read(wanted: slice) -> Tensor | QuantizedRows:
-            chosen = rows[wanted].astype(np.int32)
+            chosen = np.asarray(rows[wanted], np.int32)
             first = int(chosen.min())
             return self.read(slice(first, int(chosen.max()) + 1))[chosen - first]
 
@@ -124,7 +125,8 @@ class Matrix:
 
     def loaded_form(self, quantization: Quantization | None) -> str | QuantLayout:
         """The form in memory. `quantization` leaves weights that are already quantized alone."""
-        return INT8 if quantization and isinstance(self.form, str) else self.form
+        is_quantized_here = quantization and isinstance(self.form, str) and not self.is_sensitive
+        return INT8 if is_quantized_here else self.form
 
     def storage_key(self, quantization: Quantization | None) -> object:
         """Two matrices can be fused into one if their keys are equal."""
@@ -134,3 +136,13 @@ class Matrix:
         form = self.loaded_form(quantization)
         size = DTYPES[form].itemsize if isinstance(form, str) else form.bytes_per_weight
         return round(self.shape[0] * self.shape[1] * size)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Linear:
+    weight: Matrix
+    bias: Tensor | None = None
+
+    def take(self, outputs: range | NDArray[np.integer]) -> "Linear":
+        bias = None if self.bias is None else self.bias[np.asarray(outputs)]
+        return Linear(self.weight.take(outputs), bias)

@@ -1,16 +1,14 @@
-"""The `Model` protocol that all kernels implement, its `Batch`, and the forward pass."""
+"""The `Model` protocol that the engine runs, and the `Batch` of one step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
-from typing import Any, Protocol, Self, TypeVar
+from typing import Protocol, Self
 
 import numpy as np
 
+from baton.kernels.dtypes import Floats, Indices
 from baton.kernels.sampling import RowSampling
-from baton.kernels.spec import Floats, Indices, ModelSpec
-
-Hidden = TypeVar("Hidden")
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,64 +88,32 @@ class Batch:
         )
 
     def for_logits(self) -> "Batch":
-        """A batch of only the tokens whose logits are wanted, each as its own chunk."""
-        chunks = []
-        indices = self.row_starts.searchsorted(self.logit_rows, "right")
-        for index, row in zip(indices, self.logit_rows, strict=True):
-            blocks = self.blocks[self.block_starts[index - 1] : self.block_starts[index]]
-            chunks.append(
-                ScheduledChunk([self.tokens[row]], self.positions[row], blocks.tolist(), True)
-            )
-        return Batch.of(chunks)
+        """The batch of only the rows that want logits. They are the last rows of their chunks."""
+        rows = self.logit_rows
+        if len(rows) == len(self.tokens):
+            return self
+        starts, num_blocks = rows.searchsorted(self.row_starts), np.diff(self.block_starts)
+        is_kept = starts[1:] > starts[:-1]
+        return Batch(
+            tokens=self.tokens[rows],
+            positions=self.positions[rows],
+            row_starts=np.append(0, starts[1:][is_kept]).astype(np.int32),
+            blocks=self.blocks[is_kept.repeat(num_blocks)],
+            block_starts=np.append(0, num_blocks[is_kept].cumsum()).astype(np.int32),
+            logit_rows=np.arange(len(rows), dtype=np.int32),
+            held=None if self.held is None else self.held[rows],
+        )
 
 
-class Model(Protocol[Hidden]):
+class Model(Protocol):
     """A model's weights and KV memory. Only one thread may use it at a time."""
 
-    spec: ModelSpec
-
     @property
-    def num_stages_run(self) -> int:
-        """A counter that rises during `run`. Any thread may read it."""
+    def progress(self) -> int:
+        """A counter that rises during `forward`. Any thread may read it."""
 
-    def embed(self, batch: Batch) -> Hidden:
-        """Look up the embeddings. A later pipeline stage has none, and returns zeros."""
-
-    def residual(self, hidden: Hidden) -> Any:
-        """The residual stream, as an array or tensor that collectives modify in place."""
-
-    def attended(self, hidden: Hidden) -> tuple[Any, Any]:
-        """Attention's output, [row, head, head_dim], and log-sum-exp, [row, head].
-
-        For context parallelism. The log-sum-exp is -inf where this rank had nothing to attend to.
-        """
-
-    def run(self, batch: Batch, hidden: Hidden, stages: range) -> None:
-        """Update `hidden` and the batch's blocks in place.
-
-        A batch's stages may be split over several calls, in order, with no other batch between.
-        """
-
-    def select(self, hidden: Hidden, rows: Indices) -> Hidden:
-        """Copy some rows of `hidden`. Call only between layers."""
-
-    def logits(self, hidden: Hidden) -> Floats:
-        """Apply the final norm and the head. A GPU model returns `TensorLogits`."""
+    def forward(self, batch: Batch) -> Floats:
+        """Write the batch's KV, and return the logits of the rows that want them."""
 
     def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
         """A token for each row, or None where the logits are not finite."""
-
-
-def forward(model: Model[Hidden], batch: Batch) -> Floats:
-    """Write the batch's KV, and return the logits of the rows that want them."""
-    spec, hidden = model.spec, model.embed(batch)
-    if len(batch.logit_rows) == len(batch.tokens):
-        model.run(batch, hidden, spec.all_stages)
-        return model.logits(hidden)
-    # After its KV is written, the last layer matters only for logits. So only those rows finish it.
-    model.run(batch, hidden, spec.kv_stages)
-    if len(batch.logit_rows) == 0:
-        return np.empty((0, spec.vocab_size), np.float32)
-    hidden = model.select(hidden, batch.logit_rows)
-    model.run(batch.for_logits(), hidden, spec.last_layer)
-    return model.logits(hidden)

@@ -1,31 +1,215 @@
-"""The PyTorch reference: a slow, plain implementation that other kernels are tested against.
+"""The PyTorch reference: a slow, plain form of each op, which other kernels are tested against.
 
 Like the native kernels, it sums in fp32 whatever the types of the weights and the KV cache.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from baton.kernels import ops
 from baton.kernels.cores import CoreShare
-from baton.kernels.device_memory import pool_of, to_tensor
+from baton.kernels.device_memory import layers_of, to_tensor
+from baton.kernels.dtypes import Floats, Indices, Tensor
+from baton.kernels.executor import Executor
 from baton.kernels.layout import KvMemory
-from baton.kernels.matrices import Matrix, QuantizedRows
+from baton.kernels.matrices import Linear, Matrix, QuantizedRows
 from baton.kernels.model import Batch
+from baton.kernels.program import Program, live_values
 from baton.kernels.sampling import RowSampling, sample_row
-from baton.kernels.spec import Activation, Floats, Indices, ModelSpec, Stage, Tensor
-from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 
-ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": functional.silu,
-    "relu": functional.relu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
+
+def activate(
+    activation: ops.Activation, x: torch.Tensor, other: torch.Tensor | None = None
+) -> torch.Tensor:
+    """If `other` is given, `x` is its gate."""
+    limit = activation.limit
+    match activation.kind:
+        case "silu":
+            x = functional.silu(x)
+        case "relu":
+            x = functional.relu(x)
+        case "gelu_tanh":
+            x = functional.gelu(x, approximate="tanh")
+        case "softcap":
+            x = limit * (x / limit).tanh()
+        case "clamped_swiglu":
+            assert other is not None
+            x, other = x.clamp(max=limit), other.clamp(-limit, limit) + 1
+            x = x * (activation.slope * x).sigmoid()
+    return x if other is None else x * other
+
+
+def rotate(heads: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
+    """`heads` is [row, head, head_dim], and `angles` is [row, pair]."""
+    cos, sin, half = angles[:, None].cos() * scale, angles[:, None].sin() * scale, angles.shape[1]
+    first, second, rest = heads.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def route(
+    scores: torch.Tensor, count: int, renormalizes: bool, expert_scales: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+    weights = scores.softmax(-1, dtype=torch.float32).gather(1, chosen)
+    weights = weights / weights.sum(-1, keepdim=True) if renormalizes else weights
+    return chosen, weights if expert_scales is None else weights * expert_scales[chosen]
+
+
+def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`x` in a cache's type, with NaN for what the type cannot hold."""
+    stored = x.to(dtype)
+    return stored.masked_fill(stored.isinf(), torch.nan)
+
+
+class ReferenceModel(Executor):
+    def __init__(self, program: Program, memory: KvMemory, threads: CoreShare | int) -> None:
+        self.program, self._cores = program, CoreShare.of(threads)
+        torch.set_num_threads(self._cores.max_threads)
+        self._tables = {matrix: _Table(matrix) for matrix in program.matrices()}
+        self._live = live_values(program.ops, program.output)
+        self._values: dict[ops.Value, torch.Tensor] = {}
+        self._num_ops_run, self._block_size = 0, memory.layout.block_size
+        # Each layer's keys and values, both as [block, slot, kv head, head_dim].
+        self._caches = [
+            (
+                torch.unflatten(layer[:, :, 0], 2, (-1, self._block_size)).permute(0, 3, 1, 2),
+                torch.unflatten(layer[:, :, 1], 2, (self._block_size, -1)).permute(0, 2, 1, 3),
+            )
+            for layer in layers_of(memory)
+        ]
+
+    @property
+    def progress(self) -> int:
+        return self._num_ops_run
+
+    def begin(self, batch: Batch) -> None:
+        self._batch, self._values = batch, {}
+
+    def run(self, indices: range) -> None:
+        for index in indices:
+            if isinstance(op := self.program.ops[index], ops.Exchange):
+                continue
+            torch.set_num_threads(self._cores.claim())
+            self._values.update(zip(op.outputs, self._compute(op), strict=True))
+            self._values = {value: self._values[value] for value in self._live[index + 1]}
+            self._num_ops_run += 1
+        self._cores.release()
+
+    @contextmanager
+    def editing(self, value: ops.Value) -> Iterator[torch.Tensor]:
+        rows = self._values.get(value, torch.empty(len(self._batch.tokens), value.width))
+        self._values[value] = rows.contiguous()
+        yield self._values[value]
+
+    def output(self) -> Floats:
+        assert self.program.output, "only rank 0 has an output"
+        return self._values[self.program.output].numpy()
+
+    def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
+        return [sample_row(*pair) for pair in zip(logits, params, strict=True)]
+
+    def _compute(self, op: ops.Op) -> list[torch.Tensor]:
+        batch, values = self._batch, self._values
+        positions = torch.from_numpy(batch.positions).long()[:, None]
+        match op:
+            case ops.Lookup():
+                indices = batch.tokens if op.by == "token" else batch.positions
+                return [self._tables[op.table][indices] * op.scale]
+            case ops.Norm():
+                return [_normalize(op, values[op.x])]
+            case ops.Product():
+                y = self._project(values[op.x], op.linear, op.gate, op.activation) * op.scale
+                return [values[op.residual] + y if op.residual else y]
+            case ops.Elementwise(y=None):
+                return [values[op.x] * op.scale]
+            case ops.Elementwise(y=ops.Value() as other):
+                combine = torch.add if op.kind == "add" else torch.mul
+                return [combine(values[op.x], values[other]) * op.scale]
+            case ops.Columns():
+                return [values[op.x][:, op.start : op.start + op.out.width]]
+            case ops.Rope():
+                angles = positions * torch.tensor(op.table.frequencies, dtype=torch.float32)
+                return [rotate(self._heads(op.x), angles, op.table.scale).flatten(1)]
+            case ops.ScaleByPosition():
+                return [values[op.x] * (1 + op.growth * (positions // op.period).log1p())]
+            case ops.StoreKv():
+                self._store(op)
+                return []
+            case ops.Attention():
+                return self._attend(op)[: len(op.outputs)]
+            case ops.Route():
+                scales = None if op.expert_scales is None else _to_floats(op.expert_scales)
+                found = route(values[op.scores], op.out_experts.width, op.renormalizes, scales)
+                return [each.float() for each in found]
+            case ops.Experts():
+                y = self._mix(op) * op.scale
+                return [values[op.residual] + y if op.residual else y]
+            case ops.KeepLogitRows():
+                self._batch, rows = batch.for_logits(), torch.from_numpy(batch.logit_rows).long()
+                return [values[value][rows] for value in op.values]
+        raise NotImplementedError(op)
+
+    def _heads(self, value: ops.Value) -> torch.Tensor:
+        return torch.unflatten(self._values[value], 1, (value.num_heads, value.head_dim))
+
+    def _project(
+        self,
+        x: torch.Tensor,
+        linear: Linear,
+        gate: Linear | None = None,
+        activation: ops.Activation = ops.IDENTITY,
+    ) -> torch.Tensor:
+        if not len(x):  # Converting the weights is the costly part.
+            return torch.empty(0, linear.weight.shape[0])
+        order, bias = linear.weight.order, None if linear.bias is None else _to_floats(linear.bias)
+        ordered = x if order is None else x[:, torch.from_numpy(order).long()]
+        y = functional.linear(ordered, self._tables[linear.weight][:], bias)
+        return activate(activation, self._project(x, gate), y) if gate else activate(activation, y)
+
+    def _mix(self, op: ops.Experts) -> torch.Tensor:
+        x, chosen, weights = (self._values[value] for value in (op.x, op.chosen, op.weights))
+        total = torch.zeros(len(x), op.out.width)
+        for number, expert in enumerate(op.experts):
+            rows, choices = (chosen == number).nonzero(as_tuple=True)
+            inner = self._project(x[rows], expert.up, expert.gate, op.activation)
+            total[rows] += weights[rows, choices, None] * self._project(inner, expert.down)
+        return total
+
+    def _store(self, op: ops.StoreKv) -> None:
+        _, ends, is_written = _attention_ranges(self._batch, window=0)
+        for cache, new in zip(self._caches[op.layer], (op.keys, op.values), strict=True):
+            stored = narrowed(self._heads(new), cache.dtype)
+            for rows, table in _sequences(self._batch):
+                places = ends[rows][is_written[rows]] - 1
+                blocks, slots = table[places // self._block_size], places % self._block_size
+                cache[blocks, slots] = stored[rows][is_written[rows]]
+
+    def _attend(self, op: ops.Attention) -> list[torch.Tensor]:
+        begins, ends, _ = _attention_ranges(self._batch, op.window)
+        caches, queries = self._caches[op.layer], self._heads(op.queries) * op.scale
+        found, log_sums = torch.empty_like(queries), queries.new_empty(queries.shape[:2])
+        for rows, table in _sequences(self._batch):
+            places = torch.arange(int(ends[rows][-1]))
+            keys, values = (cache[table].flatten(0, 1)[: len(places)].float() for cache in caches)
+            is_hidden = ((places < begins[rows, None]) | (places >= ends[rows, None]))[
+                :, None, None
+            ]
+            grouped = torch.unflatten(queries[rows], 1, (keys.shape[1], -1))
+            scores = torch.einsum("rkgd,pkd->rkgp", grouped, keys).masked_fill(
+                is_hidden, -torch.inf
+            )
+            log_sum = scores.logsumexp(-1)
+            if op.sinks is not None:
+                log_sum = log_sum.logaddexp(_to_floats(op.sinks).view(log_sum.shape[1:]))
+            weights = (scores - log_sum[..., None]).exp().masked_fill(is_hidden, 0)
+            found[rows] = torch.einsum("rkgp,pkd->rkgd", weights, values).flatten(1, 2)
+            log_sums[rows] = log_sum.flatten(1)
+        return [found.flatten(1), log_sums]
 
 
 def _to_floats(tensor: Tensor) -> torch.Tensor:
@@ -44,165 +228,12 @@ class _Table:
         return _to_floats(chosen.floats() if isinstance(chosen, QuantizedRows) else chosen)
 
 
-class _Projection:
-    def __init__(self, linear: Linear) -> None:
-        self.table, self._order = _Table(linear.weight), linear.weight.order
-        self._bias = None if linear.bias is None else _to_floats(linear.bias)
-
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        x = x if self._order is None else x[:, torch.from_numpy(self._order).long()]
-        return functional.linear(x, self.table[:], self._bias)
-
-
-def _normalizer(spec: ModelSpec, norm: Norm | None) -> Callable[[torch.Tensor], torch.Tensor]:
-    if norm is None:
-        return lambda x: x
-    weight, bias = _to_floats(norm.weight), 0 if norm.bias is None else _to_floats(norm.bias)
-    if spec.norm == "layer":
-        return lambda x: functional.layer_norm(x, weight.shape, weight, eps=spec.norm_eps) + bias
-    return lambda x: functional.rms_norm(x, weight.shape, weight, spec.norm_eps) + bias
-
-
-class _Layer:
-    def __init__(self, spec: ModelSpec, weights: LayerWeights) -> None:
-        self.attention_norm = _normalizer(spec, weights.attention_norm)
-        self.query_norm = _normalizer(spec, weights.query_norm)
-        self.key_norm = _normalizer(spec, weights.key_norm)
-        self.mlp_norm = _normalizer(spec, weights.mlp_norm)
-        self.qkv = [_Projection(part) for part in (weights.query, weights.key, weights.value)]
-        self.output = _Projection(weights.output)
-        self._gate = weights.gate and _Projection(weights.gate)
-        self._up, self._down = _Projection(weights.up), _Projection(weights.down)
-        self._activate = ACTIVATIONS[spec.activation]
-
-    def mlp(self, x: torch.Tensor) -> torch.Tensor:
-        if self._gate:
-            return self._down(self._activate(self._gate(x)) * self._up(x))
-        return self._down(self._activate(self._up(x)))
-
-
-@dataclass(slots=True)
-class Activations:
-    residual: torch.Tensor
-    heads: torch.Tensor  # The queries after the QKV stage, and then attention's output.
-    log_sums: torch.Tensor | None = None
-
-
-class ReferenceModel:
-    def __init__(
-        self, spec: ModelSpec, weights: Weights, memory: KvMemory, threads: CoreShare | int
-    ) -> None:
-        self._cores = CoreShare.of(threads)
-        torch.set_num_threads(self._cores.max_threads)
-        self.spec = spec
-        self.num_stages_run = 0
-        self._embedding = weights.embedding and _Projection(Linear(weights.embedding))
-        self._positions = weights.positions and _Table(weights.positions)
-        self._layers = [_Layer(spec, layer) for layer in weights.layers]
-        self._final_norm = _normalizer(spec, weights.final_norm)
-        self._head = _Projection(Linear(weights.head)) if weights.head else self._embedding
-
-        self._block_size = memory.layout.block_size
-        pool, heads = pool_of(memory), (memory.num_blocks, spec.num_layers, spec.num_kv_heads)
-        # Both as [block, layer, slot, kv head, head_dim].
-        self._keys = pool[..., 0, :].view(*heads, spec.head_dim, -1).permute(0, 1, 4, 2, 3)
-        self._values = pool[..., 1, :].view(*heads, -1, spec.head_dim).permute(0, 1, 3, 2, 4)
-
-    def embed(self, batch: Batch) -> Activations:
-        if not self._embedding:
-            rows = torch.zeros(len(batch.tokens), self.spec.hidden_size)
-            return Activations(rows, heads=torch.empty(0))
-        rows = self._embedding.table[batch.tokens]
-        if self._positions:
-            rows += self._positions[batch.positions]
-        return Activations(rows, heads=torch.empty(0))
-
-    def residual(self, hidden: Activations) -> torch.Tensor:
-        return hidden.residual
-
-    def attended(self, hidden: Activations) -> tuple[torch.Tensor, torch.Tensor | None]:
-        return hidden.heads, hidden.log_sums
-
-    def run(self, batch: Batch, hidden: Activations, stages: range) -> None:
-        for number in stages:
-            torch.set_num_threads(self._cores.claim())
-            index, stage = divmod(number, len(Stage))
-            layer = self._layers[index]
-            match stage:
-                case Stage.QKV:
-                    hidden.heads = self._project_qkv(batch, index, hidden.residual)
-                case Stage.ATTENTION:
-                    hidden.heads, hidden.log_sums = self._attend(batch, index, hidden.heads)
-                case Stage.OUTPUT:
-                    kept = self._skip_connection(hidden.residual, layer.attention_norm)
-                    hidden.residual = kept + layer.output(hidden.heads.flatten(1))
-                case Stage.MLP:
-                    kept = self._skip_connection(hidden.residual, layer.mlp_norm)
-                    hidden.residual = kept + layer.mlp(layer.mlp_norm(hidden.residual))
-            self.num_stages_run += 1
-        self._cores.release()
-
-    def select(self, hidden: Activations, rows: Indices) -> Activations:
-        return Activations(hidden.residual[torch.from_numpy(rows).long()], heads=torch.empty(0))
-
-    def logits(self, hidden: Activations) -> Floats:
-        assert self._head, "only rank 0 has the head"
-        return self._head(self._final_norm(hidden.residual)).numpy()
-
-    def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
-        return [sample_row(*pair) for pair in zip(logits, params, strict=True)]
-
-    def _skip_connection(
-        self, residual: torch.Tensor, norm: Callable[[torch.Tensor], torch.Tensor]
-    ) -> torch.Tensor:
-        """The tensor that an attention or MLP block's output is added to."""
-        if not self.spec.keeps_residual:
-            return torch.zeros_like(residual)
-        return norm(residual) if self.spec.is_post_norm else residual
-
-    def _rotate(self, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        if (rope := self.spec.rope) is None:
-            return heads
-        angles = positions[:, None, None] * torch.tensor(rope.frequencies, dtype=torch.float32)
-        cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
-        first, second = heads.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-
-    def _project_qkv(self, batch: Batch, index: int, residual: torch.Tensor) -> torch.Tensor:
-        layer, positions = self._layers[index], torch.from_numpy(batch.positions).long()
-        x = layer.attention_norm(residual)
-        queries, keys, values = (p(x).view(len(x), -1, self.spec.head_dim) for p in layer.qkv)
-        queries, keys = layer.query_norm(queries), layer.key_norm(keys)
-        _, ends, is_written = _attention_ranges(batch, window=0)
-        largest = torch.finfo(self._keys.dtype).max
-        for cache, new in (self._keys, self._rotate(keys, positions)), (self._values, values):
-            stored = new.clamp(-largest, largest).to(cache.dtype)
-            for rows, table in _sequences(batch):
-                places = ends[rows][is_written[rows]] - 1
-                blocks, slots = table[places // self._block_size], places % self._block_size
-                cache[blocks, index, slots] = stored[rows][is_written[rows]]
-        return self._rotate(queries, positions)
-
-    def _attend(
-        self, batch: Batch, index: int, queries: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        begins, ends, _ = _attention_ranges(batch, self.spec.window(index))
-        num_kv_heads = self.spec.num_kv_heads
-        grouped = torch.unflatten(queries * self.spec.head_dim**-0.5, 1, (num_kv_heads, -1))
-        gathered, log_sums = [], []
-        for rows, table in _sequences(batch):
-            places = torch.arange(int(ends[rows][-1]))
-            keys, values = (
-                cache[table, index].flatten(0, 1)[: len(places)].float()
-                for cache in (self._keys, self._values)
-            )
-            is_hidden = (places < begins[rows, None]) | (places >= ends[rows, None])
-            scores = torch.einsum("rkgd,pkd->rkgp", grouped[rows], keys)
-            scores = scores.masked_fill(is_hidden[:, None, None], -torch.inf)
-            weights = scores.softmax(-1).masked_fill(is_hidden[:, None, None], 0)
-            gathered.append(torch.einsum("rkgp,pkd->rkgd", weights, values).flatten(1, 2))
-            log_sums.append(scores.logsumexp(-1).flatten(1))
-        return torch.cat(gathered), torch.cat(log_sums)
+def _normalize(op: ops.Norm, rows: torch.Tensor) -> torch.Tensor:
+    x = torch.unflatten(rows, 1, (op.x.width // op.size, op.size))
+    x = x - x.mean(-1, keepdim=True) if op.is_centered else x
+    x = x * (x.square().mean(-1, keepdim=True) + op.eps).rsqrt()
+    x = x if op.weight is None else x * _to_floats(op.weight)
+    return (x if op.bias is None else x + _to_floats(op.bias)).flatten(1)
 
 
 def _attention_ranges(batch: Batch, window: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

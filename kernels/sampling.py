@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.kernels.spec import Floats
+from baton.kernels.dtypes import Floats
 
 LEAST_EXPONENT = -60
 

@@ -1,65 +1,162 @@
-"""Describes one rank's shard of a model as a smaller model, without reading any weights."""
+"""Turns a program into one rank's program, without reading any weights."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
-from baton.kernels.spec import ModelSpec
+from baton.kernels.dtypes import Indices
+from baton.kernels.matrices import Linear
+from baton.kernels.ops import (
+    AllReduce,
+    Attention,
+    Expert,
+    Experts,
+    MergeAttention,
+    Op,
+    Product,
+    Receive,
+    Send,
+    StoreKv,
+    Value,
+)
+from baton.kernels.program import Program, live_values, without_unused
 from baton.kernels.split import RankCoords, Split
-from baton.kernels.weights import LayerWeights, Linear, Weights
 
 _GROUP = 32  # Quantization groups are not split between ranks.
 
 
-def shard_of(
-    spec: ModelSpec, weights: Weights, split: Split, coords: RankCoords
-) -> tuple[ModelSpec, Weights]:
+def shard_of(program: Program, split: Split, coords: RankCoords) -> Program:
     """Every rank of the first pipeline stage has all embeddings, and rank 0 has the head."""
-    layers = split.layers(coords.pp_rank, spec.num_layers)
-    heads, kv_heads = (split.heads(coords.tp_rank, n) for n in (spec.num_heads, spec.num_kv_heads))
-    mlp = _mlp_columns(spec.mlp_size, split.tensor, coords.tp_rank)
-    own = list(weights.layers[layers.start : layers.stop])
+    ops: Sequence[Op] = program.ops
+    if split.pipeline > 1:
+        ops = _pipeline_stage(program, split, coords.pp_rank)
     if split.tensor > 1:
-        query_rows, kv_rows = (
-            range(h.start * spec.head_dim, h.stop * spec.head_dim) for h in (heads, kv_heads)
-        )
-        is_first = coords.tp_rank == 0
-        own = [_shard_layer(layer, query_rows, kv_rows, mlp, is_first) for layer in own]
-    spec = replace(
-        spec,
-        num_layers=len(layers),
-        mlp_size=len(mlp),
-        num_heads=len(heads),
-        num_kv_heads=len(kv_heads),
-        windows=spec.windows[layers.start : layers.stop],
-        keeps_residual=coords.tp_rank == 0,
-    )
-    if coords.pp_rank > 0:  # It drops the embedding, so a tied head must be kept as a head.
-        head = weights.head or weights.embedding
-        weights = replace(weights, embedding=None, positions=None, head=head)
-    return spec, replace(weights, layers=own, head=None if split.rank(coords) else weights.head)
+        ops = list(_TensorShard(ops, split, coords.tp_rank))
+    if split.copies > 1:
+        ops = list(_with_merged_attention(ops, coords.cp_rank))
+    output = None if split.rank(coords) else program.output
+    return Program(without_unused(ops, output), output)
 
 
-def _mlp_columns(size: int, tp_size: int, tp_rank: int) -> range:
-    unit = _GROUP if size >= _GROUP * tp_size else 1
-    start, stop = (size // unit * edge // tp_size * unit for edge in (tp_rank, tp_rank + 1))
-    return range(start, size if tp_rank == tp_size - 1 else stop)
+def can_split_layers(program: Program, num_stages: int) -> bool:
+    """Each stage needs a layer of the cache, and must hold every layer that it attends to."""
+    if num_stages > len(program.kv_layers):
+        return False
+    split = Split(pipeline=num_stages)
+    stages = (_pipeline_stage(program, split, number) for number in range(num_stages))
+    return all(op.layer >= 0 for ops in stages for op in ops if isinstance(op, Attention))
 
 
-def _shard_layer(
-    layer: LayerWeights, heads: range, kv_heads: range, mlp: range, is_first: bool
-) -> LayerWeights:
-    output, down = layer.output.weight, layer.down.weight
-    # With act-order, the MLP can be split in its stored order. Heads cannot, so they dequantize.
-    inner = np.array(mlp) if down.order is None else down.order[mlp.start : mlp.stop]
-    output = output if output.order is None else output.as_floats("float16")
-    return replace(
-        layer,
-        query=layer.query.take(np.array(heads)),
-        key=layer.key.take(np.array(kv_heads)),
-        value=layer.value.take(np.array(kv_heads)),
-        output=Linear(output.columns(heads), layer.output.bias if is_first else None),
-        gate=layer.gate and layer.gate.take(inner),
-        up=layer.up.take(inner),
-        down=Linear(replace(down, order=None).columns(mlp), layer.down.bias if is_first else None),
-    )
+def can_split_heads(program: Program, num_ranks: int) -> bool:
+    for op in program.ops:
+        if isinstance(op, Attention) and op.queries.num_heads % num_ranks:
+            return False
+        if isinstance(op, Product) and op.out.is_inner and op.out.width < num_ranks:
+            return False
+        if isinstance(op, Experts) and op.experts[0].up.weight.shape[0] < num_ranks:
+            return False
+    return all(layer.can_split(num_ranks) for layer in program.kv_layers)
+
+
+def _pipeline_stage(program: Program, split: Split, pp_rank: int) -> list[Op]:
+    ops, live = program.ops, live_values(program.ops, program.output)
+    stores = [n for n, op in enumerate(ops) if isinstance(op, StoreKv)]
+    # A layer starts at the last place before its KV where the least has to be sent.
+    cuts = [
+        min(range(store, before, -1), key=lambda n: _cost_to_send(live[n]))
+        for before, store in pairwise(stores)
+    ]
+    layers = split.layers(pp_rank, len(stores))
+    start, stop = ([0, *cuts, len(ops)][edge] for edge in (layers.start, layers.stop))
+    own: list[Op] = [
+        replace(op, layer=op.layer - layers.start) if isinstance(op, StoreKv | Attention) else op
+        for op in ops[start:stop]
+    ]
+    return [Receive(live[start])] * (start > 0) + own + [Send(live[stop])] * (stop < len(ops))
+
+
+def _cost_to_send(values: Sequence[Value]) -> tuple[bool, int]:
+    return any(v.head_dim or v.is_inner for v in values), sum(v.width for v in values)
+
+
+class _TensorShard:
+    """A product that makes heads or an MLP's inside computes only this rank's columns of them.
+
+    A product that reads such columns gives a part of a sum, which an `AllReduce` completes.
+    """
+
+    def __init__(self, ops: Sequence[Op], split: Split, tp_rank: int) -> None:
+        self._ops, self._split, self._tp_rank = ops, split, tp_rank
+        self._narrowed: dict[Value, Value] = {}
+        self._readers = {op.x: op.linear for op in ops if isinstance(op, Product)}
+
+    def __iter__(self) -> Iterator[Op]:
+        for op in self._ops:
+            for part in self._parts(op):
+                yield part.with_values(self._narrow)
+
+    def _parts(self, op: Op) -> list[Op]:
+        match op:
+            case Product(out=out) if out.head_dim or out.is_inner:
+                rows = self._columns(out)
+                wanted = _stored_order(self._readers[out], rows) if out.is_inner else rows
+                gate = op.gate and op.gate.take(wanted)
+                return [replace(op, linear=op.linear.take(wanted), gate=gate)]
+            case Product(x=x) if x.head_dim or x.is_inner:
+                linear = op.linear
+                if x.head_dim and linear.weight.order is not None:  # Heads cannot be reordered.
+                    linear = replace(linear, weight=linear.weight.as_floats("float16"))
+                return self._summed(replace(op, linear=self._reading(linear, self._columns(x))))
+            case Experts():
+                return self._summed(replace(op, experts=tuple(map(self._expert, op.experts))))
+            case Attention(sinks=sinks) if sinks is not None:
+                return [replace(op, sinks=sinks[self._split.heads(self._tp_rank, len(sinks))])]
+        return [op]
+
+    def _summed(self, op: Product | Experts) -> list[Op]:
+        return [replace(op, residual=None) if self._tp_rank else op, AllReduce(op.out)]
+
+    def _expert(self, expert: Expert) -> Expert:
+        columns = self._inner_columns(expert.up.weight.shape[0])
+        rows = _stored_order(expert.down, columns)
+        down = self._reading(expert.down, columns)
+        return Expert(expert.gate.take(rows), expert.up.take(rows), down)
+
+    def _reading(self, linear: Linear, columns: range) -> Linear:
+        weight = replace(linear.weight, order=None).columns(columns)
+        return Linear(weight, None if self._tp_rank else linear.bias)
+
+    def _narrow(self, value: Value) -> Value:
+        if not (value.head_dim or value.is_inner):
+            return value
+        return self._narrowed.setdefault(value, replace(value, width=len(self._columns(value))))
+
+    def _columns(self, value: Value) -> range:
+        if value.is_inner:
+            return self._inner_columns(value.width)
+        heads = self._split.heads(self._tp_rank, value.num_heads)
+        return range(heads.start * value.head_dim, heads.stop * value.head_dim)
+
+    def _inner_columns(self, size: int) -> range:
+        rank, num_ranks = self._tp_rank, self._split.tensor
+        unit = _GROUP if size >= _GROUP * num_ranks else 1
+        start, stop = (size // unit * edge // num_ranks * unit for edge in (rank, rank + 1))
+        return range(start, size if rank == num_ranks - 1 else stop)
+
+
+def _stored_order(reader: Linear, columns: range) -> range | Indices:
+    """With GPTQ's act-order, an MLP is divided in the order in which its last matrix is stored."""
+    order = reader.weight.order
+    return columns if order is None else np.asarray(order[columns.start : columns.stop])
+
+
+def _with_merged_attention(ops: Sequence[Op], cp_rank: int) -> Iterator[Op]:
+    for op in ops:
+        if not isinstance(op, Attention):
+            yield op
+            continue
+        log_sums = Value(op.queries.num_heads)
+        yield replace(op, out_log_sums=log_sums, sinks=None if cp_rank else op.sinks)
+        yield MergeAttention(op.out, log_sums)

@@ -6,7 +6,7 @@ the sender and 1 at the receiver, for example, each block is read in halves from
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from typing import NamedTuple
 
@@ -47,24 +47,31 @@ def _ranges_in_block(
     layout: KvLayout, theirs: Split, their_copy: int, ours: Split, our_copy: int
 ) -> list[tuple[RankPair, int, int, ByteRange]]:
     """The ranges within one block. Each has its ranks, and a block's size on each of the two."""
-    num_layers, num_heads = layout.num_layers, layout.num_kv_heads
-    head_bytes = layout.block_bytes // (num_layers * num_heads)
+    num_layers = len(layout.layers)
     stages = [n for n in range(theirs.pipeline) for _ in theirs.layers(n, num_layers)]
+    shard = cache(layout.shard)
+
+    def offset(split: Split, coords: RankCoords, layer: int, head: int) -> int:
+        heads = split.heads(coords.tp_rank, layout.layers[layer].num_kv_heads)
+        own_layer = split.layers(coords.pp_rank, num_layers).index(layer)
+        start = shard(split, coords).layer_offsets[own_layer]
+        return start + heads.index(head) * layout.head_bytes(layer)
+
     by_ranks: dict[tuple[RankCoords, RankCoords], list[ByteRange]] = defaultdict(list)
     for pp_rank, tp_rank in product(range(ours.pipeline), range(ours.tensor)):
-        wanted = product(ours.layers(pp_rank, num_layers), ours.heads(tp_rank, num_heads))
-        for index, (layer, head) in enumerate(wanted):
-            holder = RankCoords(stages[layer], their_copy, head * theirs.tensor // num_heads)
-            layers = theirs.layers(holder.pp_rank, num_layers)
-            heads = theirs.heads(holder.tp_rank, num_heads)
-            found = layers.index(layer) * len(heads) + heads.index(head)
-            byte_range = ByteRange(found * head_bytes, index * head_bytes, head_bytes)
-            _append_merged(by_ranks[holder, RankCoords(pp_rank, our_copy, tp_rank)], byte_range)
+        reader = RankCoords(pp_rank, our_copy, tp_rank)
+        for layer in ours.layers(pp_rank, num_layers):
+            num_heads = layout.layers[layer].num_kv_heads
+            for head in ours.heads(tp_rank, num_heads):
+                holder = RankCoords(stages[layer], their_copy, head * theirs.tensor // num_heads)
+                offsets = offset(theirs, holder, layer, head), offset(ours, reader, layer, head)
+                byte_range = ByteRange(*offsets, layout.head_bytes(layer))
+                _append_merged(by_ranks[holder, reader], byte_range)
     return [
         (
             (theirs.rank(holder), ours.rank(reader)),
-            layout.shard(theirs, holder).block_bytes,
-            layout.shard(ours, reader).block_bytes,
+            shard(theirs, holder).block_bytes,
+            shard(ours, reader).block_bytes,
             byte_range,
         )
         for (holder, reader), ranges in by_ranks.items()

@@ -17,6 +17,10 @@ class ModelError(SetupError):
     """A model's files are missing, damaged or not supported."""
 
 
+class UnsupportedModel(ModelError):
+    """The files are sound, but Baton does not implement the architecture or one of its options."""
+
+
 class RequestError(BatonError, ValueError):
     """The request is invalid. `param` names the field at fault."""
 

@@ -16,7 +16,7 @@ from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.plan import ByteRange, plan_copy
 from baton.kvtransfer.transport import Transport
 
-_LAYOUT = KvLayout(30, 3, 64, 16, "float16")  # The default model's: 360 KiB a block.
+_LAYOUT = KvLayout.uniform(30, 3, 64, 16, "float16")  # The default model's: 360 KiB a block.
 _POOL_BLOCKS, _BLOCKS, _ROUNDS = 1024, 64, 60
 
 

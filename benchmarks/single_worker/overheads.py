@@ -12,9 +12,9 @@ from harness.server_load import ONE_WORKER, decode_worker, output_rate
 from harness.servers import BATON, running
 
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.models.families import read_architecture
+from baton.engine.models.architecture import read_architecture
+from baton.kernels.dtypes import Quantization
 from baton.kernels.layout import KvLayout
-from baton.kernels.spec import Quantization
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.settings.model import DEFAULT_MODEL
 

@@ -12,7 +12,7 @@ from statistics import median
 
 from harness.rounds import table
 
-from baton.engine.models.families import read_architecture
+from baton.engine.models.architecture import read_architecture
 from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import INT8
 from baton.kernels.native import build

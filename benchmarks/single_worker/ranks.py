@@ -12,7 +12,7 @@ from harness.server_load import decode_worker
 from harness.servers import BATON, running
 
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.models.families import read_architecture
+from baton.engine.models.architecture import read_architecture
 from baton.kernels.split import Split
 from baton.runtime.model_files.locate import find_model
 

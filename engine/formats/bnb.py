@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from baton.engine.formats.tensor_index import TensorIndex
+from baton.kernels.dtypes import DTYPES, Floats, Tensor
 from baton.kernels.matrices import Matrix, QuantizedRows, int4_levels
-from baton.kernels.spec import DTYPES, Floats, Tensor
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.config import Size, parse_config
 

@@ -1,6 +1,6 @@
 """A model's matrices and vectors, however they are stored. Matrices are read lazily."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,9 +11,9 @@ from baton.engine.formats.bnb import BitsAndBytes
 from baton.engine.formats.ggml import BLOCK_TYPES, block_matrix
 from baton.engine.formats.gptq import Awq, Gptq
 from baton.engine.formats.tensor_index import StoredTensor, TensorIndex
-from baton.kernels.matrices import Matrix, QuantizedRows
-from baton.kernels.spec import DTYPES, Tensor
-from baton.runtime.errors import ModelError
+from baton.kernels.dtypes import DTYPES, Tensor
+from baton.kernels.matrices import Linear, Matrix, QuantizedRows
+from baton.runtime.errors import ModelError, UnsupportedModel
 from baton.runtime.model_files.config import parse_config
 from baton.runtime.model_files.locate import ModelFiles
 
@@ -28,7 +28,7 @@ def read_quant_method(config: Mapping[str, Any]) -> QuantMethod | None:
         return None
     method = str(values.get("quant_method") if isinstance(values, dict) else values)
     if method not in _METHODS:
-        raise ModelError(
+        raise UnsupportedModel(
             f"the quantization {method:.80} is not supported; "
             f"choose a model that is unquantized, GGUF or one of {', '.join(_METHODS)}"
         )
@@ -53,18 +53,20 @@ class Checkpoint:
         """Find `{name}.weight`. If `is_transposed`, it is stored as [inputs, outputs]."""
         shape, method = (outputs, inputs), self._quant_method
         matrix = method.matrix(self.tensors, name, shape) if method else None
-        if matrix is None and is_transposed:
-            matrix = _transposed(self.tensors.find(f"{name}.weight", (inputs, outputs), DTYPES))
-        elif matrix is None:
-            tensor = self.tensors.find(f"{name}.weight", shape, {*DTYPES, *BLOCK_TYPES})
-            is_plain = tensor.dtype in DTYPES
-            matrix = Matrix(shape, tensor.dtype, tensor.rows) if is_plain else block_matrix(tensor)
-        if self._dtype == "float32":
-            matrix = matrix.as_floats("float32")
-        elif self._dtype in DTYPES and matrix.form in DTYPES.keys() - {self._dtype}:
-            matrix = Matrix(shape, self._dtype, partial(_cast, matrix, name, self._dtype))
-        self._num_weights += outputs * inputs
-        return replace(matrix, read=partial(self._read, matrix))
+        if matrix is None:
+            matrix = _as_matrix(self._find(f"{name}.weight", shape, is_transposed), is_transposed)
+        return self._loaded(name, matrix)
+
+    def stacked(self, name: str, shape: tuple[int, int, int], is_transposed: bool) -> list[Linear]:
+        """Find the experts that share one tensor of [expert, outputs, inputs], and their biases."""
+        count, outputs, _ = shape
+        stored = name if name in self.tensors else f"{name}.weight"
+        tensor = self._find(stored, shape, is_transposed)
+        matrices = (_as_matrix(tensor.item(n), is_transposed) for n in range(count))
+        biases: Iterable[Tensor | None] = [None] * count
+        for bias in {f"{name}.bias", f"{name}_bias"}.intersection(self.tensors):
+            biases = self.tensors.find(bias, (count, outputs), DTYPES).whole()
+        return [Linear(self._loaded(name, m), b) for m, b in zip(matrices, biases, strict=True)]
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.tensors.find(name, (size,), DTYPES).whole()
@@ -72,15 +74,32 @@ class Checkpoint:
     def bias(self, name: str, size: int) -> Tensor | None:
         return self.vector(f"{name}.bias", size) if f"{name}.bias" in self.tensors else None
 
+    def _find(self, name: str, shape: tuple[int, ...], is_transposed: bool) -> StoredTensor:
+        if is_transposed:
+            return self.tensors.find(name, (*shape[:-2], shape[-1], shape[-2]), DTYPES)
+        return self.tensors.find(name, shape, {*DTYPES, *BLOCK_TYPES})
+
+    def _loaded(self, name: str, matrix: Matrix) -> Matrix:
+        """The matrix in the type that `--dtype` asks for. Reading it reports progress."""
+        if self._dtype == "float32":
+            matrix = matrix.as_floats("float32")
+        elif self._dtype in DTYPES and matrix.form in DTYPES.keys() - {self._dtype}:
+            matrix = Matrix(matrix.shape, self._dtype, partial(_cast, matrix, name, self._dtype))
+        self._num_weights += matrix.shape[0] * matrix.shape[1]
+        return replace(matrix, read=partial(self._read, matrix))
+
     def _read(self, matrix: Matrix, rows: slice) -> Tensor | QuantizedRows:
         self._num_read += len(range(matrix.shape[0])[rows]) * matrix.shape[1]
         self._on_progress(min(self._num_read / self._num_weights, 1))
         return matrix.read(rows)
 
 
-def _transposed(tensor: StoredTensor) -> Matrix:
-    inputs, outputs = tensor.shape
-    return Matrix((outputs, inputs), tensor.dtype, lambda rows: tensor.whole()[:, rows].T)
+def _as_matrix(tensor: StoredTensor, is_transposed: bool) -> Matrix:
+    height, width = tensor.shape
+    if is_transposed:
+        return Matrix((width, height), tensor.dtype, lambda rows: tensor.whole()[:, rows].T)
+    is_plain = tensor.dtype in DTYPES
+    return Matrix((height, width), tensor.dtype, tensor.rows) if is_plain else block_matrix(tensor)
 
 
 def _cast(matrix: Matrix, name: str, dtype: str, rows: slice) -> Tensor:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from baton.engine.formats.tensor_index import StoredTensor
+from baton.kernels.dtypes import Tensor
 from baton.kernels.matrices import (
     INT4,
     INT4_FINE,
@@ -19,7 +20,6 @@ from baton.kernels.matrices import (
     QuantLayout,
     int4_levels,
 )
-from baton.kernels.spec import Tensor
 
 # Turns an array of blocks into (codes, scales[, offsets]), each with a row for each block.
 Decode = Callable[[Tensor], tuple[Tensor, ...]]

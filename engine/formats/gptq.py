@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator
 
 from baton.engine.formats.tensor_index import TensorIndex
+from baton.kernels.dtypes import DTYPES, Indices, Tensor
 from baton.kernels.matrices import INT4, INT8_OFFSET, Matrix, QuantizedRows
-from baton.kernels.spec import DTYPES, Indices, Tensor
 from baton.runtime.errors import ModelError
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # The nibble that holds each of a word's eight outputs.

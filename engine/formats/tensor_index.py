@@ -3,7 +3,7 @@
 import math
 import zipfile
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
@@ -14,7 +14,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from baton.engine.optional_torch import INSTALL_TORCH
-from baton.kernels.spec import DTYPES, Tensor
+from baton.kernels.dtypes import DTYPES, Tensor
 from baton.runtime.errors import ModelError, one_line
 from baton.runtime.model_files.folder import ModelFolder, refuse_lfs_pointer
 from baton.runtime.model_files.gguf import GgufModel, GgufTensor
@@ -32,6 +32,11 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str  # NumPy's name, or a quantized GGUF type, whose rows are read as raw bytes.
     rows: Callable[[slice], Tensor]
+    # Of a stack of matrices, gives the `rows` of the one with this index.
+    rows_of_item: Callable[[int, slice], Tensor]
+
+    def item(self, index: int) -> "StoredTensor":
+        return replace(self, shape=self.shape[1:], rows=partial(self.rows_of_item, index))
 
     def whole(self) -> Tensor:
         return self.rows(slice(0, self.shape[0]))
@@ -87,10 +92,13 @@ class TensorIndex:
         are_floats = one.dtype in DTYPES and other.dtype in DTYPES
         return are_floats and any((a.astype(b.dtype) != b).any() for a, b in pairs)
 
-    def require_all_found(self, optional: tuple[str, ...]) -> None:
-        """Raise for any unused tensor, since the model is then not what its config describes."""
+    def require_all_found(self, optional: tuple[str, ...], within: str = "") -> None:
+        """Raise for any unused tensor, since the model is then not what its config describes.
+
+        Names that end in one of `optional`, or do not start with `within`, do not count.
+        """
         for name in sorted(self._all.keys() - self._found):
-            if not name.endswith(optional):
+            if name.startswith(within) and not name.endswith(optional):
                 raise ModelError(
                     f"{self._config} has no place for {name} in {self._all[name].file}; "
                     "use the config that came with these weights"
@@ -128,14 +136,15 @@ def _list(path: Path) -> list[StoredTensor]:
 
 
 def _in_safetensors(path: Path) -> list[StoredTensor]:
-    def read(name: str, rows: slice) -> Tensor:
+    def read(name: str, *index: int | slice) -> Tensor:
         # Reopened for each read, so that pages do not stay mapped.
         with safe_open(path, "np") as file:
-            return np.asarray(file.get_slice(name)[rows])
+            return np.asarray(file.get_slice(name)[index])
 
     def describe(name: str, part: Any) -> StoredTensor:
         dtype = _DTYPE_NAMES.get(part.get_dtype(), part.get_dtype())
-        return StoredTensor(name, path, tuple(part.get_shape()), dtype, partial(read, name))
+        rows = partial(read, name)
+        return StoredTensor(name, path, tuple(part.get_shape()), dtype, rows, rows)
 
     try:
         with safe_open(path, "np") as file:
@@ -153,8 +162,8 @@ def _in_torch_file(path: Path) -> list[StoredTensor]:
             f"{INSTALL_TORCH}, or use the model in safetensors format"
         ) from error
 
-    def read(tensor: torch.Tensor, rows: slice) -> Tensor:
-        slab = tensor[rows].detach().contiguous()
+    def read(tensor: torch.Tensor, *index: int | slice) -> Tensor:
+        slab = tensor[index].detach().contiguous()
         if slab.dtype == torch.bfloat16:  # torch cannot convert this type to NumPy.
             return slab.view(torch.int16).numpy().view(DTYPES["bfloat16"])
         return slab.numpy()
@@ -164,7 +173,8 @@ def _in_torch_file(path: Path) -> list[StoredTensor]:
         if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
             raise ValueError(f"{name} is larger than its data")
         dtype = str(tensor.dtype).removeprefix("torch.")
-        return StoredTensor(name, path, tuple(tensor.shape), dtype, partial(read, tensor))
+        rows = partial(read, tensor)
+        return StoredTensor(name, path, tuple(tensor.shape), dtype, rows, rows)
 
     try:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -179,19 +189,22 @@ def _in_torch_file(path: Path) -> list[StoredTensor]:
 
 
 def _in_gguf(name: str, tensor: GgufTensor) -> StoredTensor:
-    dtype, height = _DTYPE_NAMES.get(tensor.type, tensor.type), tensor.shape[0]
+    dtype = _DTYPE_NAMES.get(tensor.type, tensor.type)
 
-    def read(rows: slice) -> Tensor:
-        start, stop, _ = rows.indices(height)
-        first, end = (row * tensor.num_bytes // height for row in (start, stop))
+    def read(shape: tuple[int, ...], index: int, rows: slice) -> Tensor:
+        """The tensor is taken as a stack of items of `shape`."""
+        start, stop, _ = rows.indices(shape[0])
+        item_bytes = tensor.num_bytes * math.prod(shape) // math.prod(tensor.shape)
+        first, end = (index * item_bytes + row * item_bytes // shape[0] for row in (start, stop))
         data = np.fromfile(tensor.file, np.uint8, end - first, offset=tensor.offset + first)
         if len(data) != end - first:
             raise ModelError(f"{tensor.file} was cut short while it was read; fetch it again")
         if dtype in DTYPES:
-            return data.view(DTYPES[dtype]).reshape(-1, *tensor.shape[1:])
+            return data.view(DTYPES[dtype]).reshape(-1, *shape[1:])
         return data.reshape(stop - start, -1)
 
-    return StoredTensor(name, tensor.file, tensor.shape, dtype, read)
+    readers = partial(read, tensor.shape, 0), partial(read, tensor.shape[1:])
+    return StoredTensor(name, tensor.file, tensor.shape, dtype, *readers)
 
 
 def _damaged(path: Path, error: Exception) -> ModelError:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from baton.engine.optional_torch import INSTALL_TORCH
-from baton.kernels.spec import Quantization
+from baton.kernels.dtypes import Quantization
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings.engine import EngineSection
 

@@ -12,8 +12,7 @@ from baton.engine.loading.shard import Shard, digest
 from baton.engine.loading.sizing import Capacity, capacity_of, plan_layout, reserve_blocks
 from baton.engine.mock import MockBackend
 from baton.engine.model_backend import ModelBackend
-from baton.engine.models.families import read_architecture
-from baton.engine.models.family import Architecture
+from baton.engine.models.architecture import Architecture, read_architecture
 from baton.engine.ranks.leader import load_ranks
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.ranks.rendezvous import gather_ranks
@@ -49,8 +48,8 @@ def find_decoder(settings: EngineSettings) -> tuple[str, ModelFiles, Architectur
         raise SettingsError("to use an external engine, say which it is: --engine vllm or llamacpp")
     topology = Topology.of(settings)
     files = find_model(settings.model, settings.revision, weights=False)
-    architecture = read_architecture(files)
-    topology.check(architecture.spec, plan_layout(settings, architecture.spec))
+    architecture = read_architecture(files, settings.max_model_len)
+    topology.check(architecture.outline)
     return settings.model, files, architecture
 
 
@@ -63,9 +62,10 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
     if settings.node_rank > 0:
         raise SettingsError("only --node-rank 0 has an engine; run `baton decode-worker` here")
     text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
-    spec, max_positions = architecture.spec, architecture.max_positions
-    layout = plan_layout(settings, spec)
-    num_token_ids = min(text_files.num_token_ids, spec.vocab_size)
+    vocab_size, max_positions = architecture.config.vocab_size, architecture.config.max_positions
+    layout = plan_layout(settings, architecture.outline.kv_layers)
+    rope = digest(architecture.outline.rope_tables)
+    num_token_ids = min(text_files.num_token_ids, vocab_size)
 
     backend: Backend
     slot: HostSlot | None
@@ -104,10 +104,8 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
             names=settings.served_model_name or default_names(name),
             source=name,
             max_model_len=capacity.max_model_len,
-            vocab_size=spec.vocab_size,
-            fingerprint=Fingerprint(
-                weights, weights_type, digest(spec.rope), layout.dtype, layout.block_size
-            ),
+            vocab_size=vocab_size,
+            fingerprint=Fingerprint(weights, weights_type, rope, layout.dtype, layout.block_size),
             tokenizer=text_files.tokenizer_digest,
             layout=layout.signature,
             text=text_files.digest,

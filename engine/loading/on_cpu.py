@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 
@@ -13,41 +12,40 @@ from baton.engine.loading.sizing import reserve_blocks
 from baton.engine.optional_torch import needs_torch
 from baton.engine.ranks.topology import Topology
 from baton.kernels.cores import CoreShare
+from baton.kernels.dtypes import Quantization
+from baton.kernels.executor import Executor
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.model import Model
 from baton.kernels.native.choice import NativeUnavailable, choose_kernels
 from baton.kernels.native.model import NativeModel
-from baton.kernels.spec import ModelSpec, Quantization
-from baton.kernels.weights import Weights
+from baton.kernels.program import Program
 from baton.runtime.errors import SettingsError
 from baton.runtime.host import resources
 from baton.runtime.host.registry import HostSlot
 from baton.runtime.settings.commands import EngineSettings
 from baton.runtime.settings.engine import EngineSection
 
-Build = Callable[[ModelSpec, Weights, KvMemory, CoreShare], Model[Any]]
+Build = Callable[[Program, KvMemory, CoreShare], Executor]
 
 
 class CpuLoader:
     def __init__(
         self,
         settings: EngineSettings,
-        spec: ModelSpec,
-        weights: Weights,
+        program: Program,
         layout: KvLayout,
         max_positions: int,
     ) -> None:
-        self._spec, self._weights, self._layout = spec, weights, layout
+        self._program, self._layout = program, layout
         self.kernels, self._build = _choose_kernels(settings)
-        weight_bytes = weights.num_bytes(quantization_of(settings))
+        weight_bytes = program.num_bytes(quantization_of(settings))
         self.slot, self.synchronize = HostSlot(), None
         self.cores = share_cores(self.slot, settings.threads, len(Topology.of(settings).here))
         self.max_blocks = reserve_blocks(self.slot, settings, layout, max_positions, weight_bytes)
 
-    def load(self, num_blocks: int) -> tuple[Model[Any], KvMemory]:
+    def load(self, num_blocks: int) -> tuple[Executor, KvMemory]:
         memory = KvMemory(self._layout, num_blocks)
         self.slot.keep_for(memory)
-        return self._build(self._spec, self._weights, memory, self.cores), memory
+        return self._build(self._program, memory, self.cores), memory
 
 
 def share_cores(slot: HostSlot, threads: int | None, num_ranks_here: int = 1) -> CoreShare:
@@ -101,6 +99,6 @@ def _interpreted(quantization: Quantization | None) -> tuple[KernelInfo, Build]:
         from baton.kernels.triton.model import TritonModel
 
     kernels = KernelInfo("triton", warning="in Triton's interpreter, which is only fit for tests")
-    return kernels, lambda spec, weights, memory, _: TritonModel(
-        spec, weights, memory, quantization=quantization
+    return kernels, lambda program, memory, _: TritonModel(
+        program, memory, quantization=quantization
     )

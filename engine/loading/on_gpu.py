@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -10,11 +9,10 @@ from baton.engine.loading.devices import KernelInfo, quantization_of, step_token
 from baton.engine.loading.sizing import GpuMemory, count_gpu_blocks, gpu_memory_error
 from baton.engine.ranks.topology import Topology
 from baton.kernels.device_memory import DeviceMemory
+from baton.kernels.executor import Executor
 from baton.kernels.layout import BlockMemory, KvLayout
-from baton.kernels.model import Model
-from baton.kernels.spec import ModelSpec
+from baton.kernels.program import Program
 from baton.kernels.triton.model import TritonModel
-from baton.kernels.weights import Weights
 from baton.runtime.settings.commands import EngineSettings
 
 
@@ -22,8 +20,7 @@ class GpuLoader:
     def __init__(
         self,
         settings: EngineSettings,
-        spec: ModelSpec,
-        weights: Weights,
+        program: Program,
         layout: KvLayout,
         max_positions: int,
         gpu: int,
@@ -33,14 +30,13 @@ class GpuLoader:
         self._device, quantization = torch.device("cuda", gpu), quantization_of(settings)
         torch.cuda.set_device(self._device)
         free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
-        memory = GpuMemory(total_bytes, free_bytes, weights.num_bytes(quantization))
+        memory = GpuMemory(total_bytes, free_bytes, program.num_bytes(quantization))
         count_gpu_blocks(settings, layout, memory)  # Raises if the weights cannot fit.
         # A CUDA graph holds all layers, but tensor and context splits communicate in each.
         has_collectives = (split := Topology.of(settings).split).num_ranks > split.pipeline
         with self._explaining_oom("loading the weights and profiling a step"):
             self._model = TritonModel(
-                spec,
-                weights,
+                program,
                 None,
                 device=self._device,
                 quantization=quantization,
@@ -55,7 +51,7 @@ class GpuLoader:
         self.synchronize = self._model.synchronize
         self.kernels = KernelInfo("triton", warning="; ".join(self._model.kernels.warnings) or None)
 
-    def load(self, num_blocks: int) -> tuple[Model[Any], BlockMemory]:
+    def load(self, num_blocks: int) -> tuple[Executor, BlockMemory]:
         with self._explaining_oom("making the pool and the graphs"):
             self._model.attach(memory := DeviceMemory(self._layout, num_blocks, self._device))
         return self._model, memory

@@ -1,14 +1,13 @@
 """One rank's shard of a model. On a worker with one rank, that is the whole model."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from hashlib import blake2b
 
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.loading.devices import gpus_for, quantization_of
 from baton.engine.loading.on_cpu import CpuLoader
 from baton.engine.loading.sizing import plan_layout
-from baton.engine.models.family import Architecture
+from baton.engine.models.architecture import Architecture
 from baton.engine.ranks.topology import Topology
 from baton.kernels.sharding import shard_of
 from baton.runtime.cards import PROTOCOL_VERSION
@@ -30,20 +29,21 @@ class Shard:
         rank: int,
         on_progress: Callable[[float], object],
     ) -> None:
-        topology, self._whole_spec = Topology.of(settings), architecture.spec
+        topology = Topology.of(settings)
         self.split, self.coords = topology.split, topology.split.coords(rank)
         gpus = gpus_for(settings, len(topology.here))
         self.gpu = gpus[topology.here.index(rank)] if gpus else None
         self._checkpoint = Checkpoint(files, architecture.quant_method, settings.dtype, on_progress)
-        whole, quantization = architecture.weights(self._checkpoint), quantization_of(settings)
-        spec, weights = shard_of(architecture.spec, whole, self.split, self.coords)
-        self._layout = plan_layout(settings, architecture.spec).shard(self.split, self.coords)
+        whole, quantization = architecture.program(self._checkpoint), quantization_of(settings)
+        self._description, self._rope_tables = whole.describe(), whole.rope_tables
+        program = shard_of(whole, self.split, self.coords)
+        self._layout = plan_layout(settings, program.kv_layers)
 
         forms = {each.form for each in whole.matrices()}
         names = "+".join(sorted({f if isinstance(f, str) else f"{f.bits}-bit" for f in forms}))
         self.weights_type = f"{quantization} of {names}" if quantization else names
 
-        arguments = settings, spec, weights, self._layout, architecture.max_positions
+        arguments = settings, program, self._layout, architecture.config.max_positions
         if self.gpu is not None:
             from baton.engine.loading.on_gpu import GpuLoader  # It imports torch and Triton.
 
@@ -57,7 +57,7 @@ class Shard:
         return {
             "Baton's protocol": str(PROTOCOL_VERSION),
             "the split": str(self.split),
-            "the model's config": digest(self._whole_spec),
+            "the model's config": digest(self._description, self._rope_tables),
             "the weights' type": self.weights_type,
             "--dtype": self._layout.dtype,
             "--block-size": str(self._layout.block_size),
@@ -66,7 +66,7 @@ class Shard:
 
     def digest(self) -> str:
         """Read and hash the whole model, so that the result does not depend on the split."""
-        return digest(self._checkpoint.tensors.digest(), replace(self._whole_spec, rope=None))
+        return digest(self._checkpoint.tensors.digest(), self._description)
 
 
 def digest(*parts: object) -> str:

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from baton.engine.ranks.topology import Topology
-from baton.kernels.layout import KvLayout
-from baton.kernels.spec import ModelSpec
+from baton.kernels.layout import KvLayer, KvLayout
 from baton.runtime.errors import SettingsError
 from baton.runtime.host.registry import HostSlot, MemoryBudget
 from baton.runtime.settings.commands import EngineSettings, LLMSettings
@@ -36,9 +35,9 @@ class GpuMemory:
     step_bytes: int = 0
 
 
-def plan_layout(settings: EngineSection, spec: ModelSpec) -> KvLayout:
+def plan_layout(settings: EngineSection, layers: tuple[KvLayer, ...]) -> KvLayout:
     kv_dtype = "float16" if settings.dtype == "auto" else settings.dtype
-    return KvLayout.of(spec, settings.block_size, kv_dtype)
+    return KvLayout(layers, settings.block_size, kv_dtype)
 
 
 def capacity_of(settings: LLMSettings, max_positions: int, num_blocks: int) -> Capacity:

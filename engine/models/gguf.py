@@ -1,135 +1,91 @@
-"""Reads an `Architecture` from a GGUF header. All families share its keys and tensor names."""
+"""Translates a GGUF header into the values that the model's `config.json` would have."""
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, PositiveFloat
 
 from baton.engine.formats.tensor_index import TensorIndex
-from baton.engine.models.family import Architecture, TensorNames, WeightsReader
-from baton.engine.models.rope import read_rope
-from baton.kernels.spec import DTYPES, ModelSpec, Rope
-from baton.kernels.weights import Linear, Weights
+from baton.engine.models.family import Gguf
+from baton.kernels.dtypes import DTYPES
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.config import NumLayers, Size, parse_config, with_prefix
 from baton.runtime.model_files.gguf import GgufModel
 
-_ROPE_FACTORS = "rope_freqs.weight"
-_LLAMA = TensorNames(
-    embedding="token_embd",
-    final_norm="output_norm",
-    head="output",
-    layer="blk.{}.",
-    attention_norm="attn_norm",
-    qkv=("attn_q", "attn_k", "attn_v"),
-    output="attn_output",
-    mlp_norm="ffn_norm",
-    gate="ffn_gate",
-    up="ffn_up",
-    down="ffn_down",
-    unused=(_ROPE_FACTORS,),  # It is read with the header.
-)
-_NAMES = {
-    "llama": _LLAMA,  # Mistral too.
-    "qwen2": _LLAMA,
-    "qwen3": replace(_LLAMA, head_norms=("attn_q_norm", "attn_k_norm")),
-    "gpt2": replace(_LLAMA, positions="position_embd", qkv="attn_qkv", gate=None),
+ROPE_FACTORS = "rope_freqs.weight"
+# For each key of config.json, the header's key without the architecture's prefix.
+_KEYS = {
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "sliding_window": "attention.sliding_window",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
 }
-# Maps GGUF's "rope.scaling.*" keys to those of config.json.
 _SCALING_KEYS = {
     "factor": "factor",
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
+    "original_max_position_embeddings": "original_context_length",
+    "beta_fast": "yarn_beta_fast",
+    "beta_slow": "yarn_beta_slow",
 }
 
 
 class _Header(BaseModel):
-    """The "{architecture}.*" and "{architecture}.attention.*" keys, without those prefixes."""
+    """What every header must have. It is checked here so that errors use GGUF's own names."""
 
     block_count: NumLayers
     context_length: Size
     embedding_length: Size
-    feed_forward_length: Size
     head_count: Size
-    head_count_kv: Size | None = None
     key_length: Size | None = None
     layer_norm_rms_epsilon: PositiveFloat = 1e-5
-    layer_norm_epsilon: PositiveFloat = 1e-5
-    sliding_window: Size | None = None
 
 
-def gguf_architecture(model: GgufModel) -> Architecture:
-    kind = str(model.metadata.get("general.architecture"))
-    values = with_prefix(model.metadata, f"{kind}.")
-    if kind not in _NAMES or values.get("expert_count"):
-        kind += " with experts" * (kind in _NAMES)
-        raise ModelError(
-            f"the architecture {kind!r:.80} of {model.path} is not supported; "
-            f"choose a GGUF file that is {' or '.join(_NAMES)}"
-        )
+def header_values(model: GgufModel) -> dict[str, Any]:
+    return with_prefix(model.metadata, f"{model.metadata.get('general.architecture')}.")
+
+
+def gguf_config(model: GgufModel, spelling: Gguf) -> dict[str, Any]:
+    values = header_values(model)
     header = parse_config(_Header, values | with_prefix(values, "attention."), model.path)
     if (embedding := model.tensors.get("token_embd.weight")) is None:
         raise ModelError(f"the weights in {model.path} lack token_embd.weight; fetch them again")
-    window = header.sliding_window if kind == "llama" else None
-    spec = ModelSpec(
-        num_layers=header.block_count,
-        vocab_size=embedding.shape[0],
-        hidden_size=header.embedding_length,
-        mlp_size=header.feed_forward_length,
-        num_heads=header.head_count,
-        num_kv_heads=header.head_count_kv or header.head_count,
-        head_dim=header.key_length or header.embedding_length // header.head_count,
-        norm_eps=header.layer_norm_rms_epsilon,
-        rope=None,
-        windows=(window,) * header.block_count if window else (),
-    )
-    if kind == "gpt2":
-        spec = replace(spec, norm="layer", activation="gelu_tanh")
-        spec = replace(spec, norm_eps=header.layer_norm_epsilon)
-    else:
-        spec = replace(spec, rope=_rope(model, values, spec.head_dim, header.context_length))
-    architecture = Architecture(
-        spec=spec,
-        max_positions=header.context_length,
-        names=_NAMES[kind],
-        is_tied="output.weight" not in model.tensors,
-    )
-    if kind == "llama":
-        return replace(architecture, adapt=partial(_unpermute_rope, spec.head_dim))
-    return architecture
+    head_dim = header.key_length or header.embedding_length // header.head_count
+    config = {ours: values.get(theirs) for ours, theirs in (_KEYS | dict(spelling.keys)).items()}
+    config |= {
+        "vocab_size": embedding.shape[0],
+        "tie_word_embeddings": "output.weight" not in model.tensors,
+        "head_dim": head_dim,
+        "rms_norm_eps": header.layer_norm_rms_epsilon,
+        "rope_scaling": _rope_scaling(model, values),
+    }
+    if isinstance(rotated := values.get("rope.dimension_count"), int) and head_dim:
+        config["partial_rotary_factor"] = rotated / head_dim
+    return config | dict(spelling.values(values, model))
 
 
-def _rope(model: GgufModel, values: dict[str, Any], head_dim: int, max_positions: int) -> Rope:
+def rope_factors(model: GgufModel, name: str) -> list[float]:
+    """A tensor with a divisor for each of RoPE's frequencies."""
+    factors = TensorIndex(model).find(name, None, DTYPES)
+    if len(factors.shape) > 1 or factors.shape[0] > 4096:
+        raise ModelError(f"{name} in {model.path} is damaged; fetch it again")
+    return list(map(float, factors.whole().astype(np.float32)))
+
+
+def _rope_scaling(model: GgufModel, values: Mapping[str, Any]) -> dict[str, Any]:
     scaling = with_prefix(values, "rope.scaling.")
-    table = {ours: scaling.get(theirs) for theirs, ours in _SCALING_KEYS.items()}
+    table = {ours: scaling.get(theirs) for ours, theirs in _SCALING_KEYS.items()}
     table["factor"] = table["factor"] or values.get("rope.scale_linear")
     kind = scaling.get("type", "linear" if table["factor"] else "none")
     table["rope_type"] = "default" if kind == "none" else kind
-    if values.get("rope.dimension_count", head_dim) != head_dim:
-        raise ModelError(f"{model.path} rotates only a part of each head, which is not supported")
-    config = {"rope_theta": values.get("rope.freq_base"), "rope_scaling": table}
-    rope, _ = read_rope(config, head_dim, max_positions, model.path)
-    if scaling.get("attn_factor", 1) != 1:
-        raise ModelError(f"{model.path} sets rope.scaling.attn_factor, which is not supported")
-    if _ROPE_FACTORS not in model.tensors:
-        return rope
-    # GGUF stores Llama 3's RoPE scaling as a tensor of divisors.
-    factors = TensorIndex(model).find(_ROPE_FACTORS, (head_dim // 2,), DTYPES).whole()
-    if not (factors.astype(np.float32) >= 1e-6).all():
-        raise ModelError(f"{_ROPE_FACTORS} in {model.path} is damaged; fetch it again")
-    frequencies = np.array(rope.frequencies, np.float32) / factors.astype(np.float32)
-    return replace(rope, frequencies=tuple(frequencies.tolist()))
-
-
-def _unpermute_rope(head_dim: int, weights: Weights, _: WeightsReader) -> Weights:
-    """Llama's GGUF files interleave the two halves that RoPE rotates. Separate them again."""
-
-    def restored(linear: Linear) -> Linear:
-        rows = np.arange(linear.weight.shape[0]).reshape(-1, head_dim // 2, 2)
-        return linear.take(rows.transpose(0, 2, 1).ravel())
-
-    layers = [replace(n, query=restored(n.query), key=restored(n.key)) for n in weights.layers]
-    return replace(weights, layers=layers)
+    table["attn_factor"] = scaling.get("attn_factor")
+    if ROPE_FACTORS in model.tensors:  # This is how GGUF stores Llama 3's scaling.
+        table["rope_freqs"] = rope_factors(model, ROPE_FACTORS)
+    return table

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from baton.kernels.spec import Rope
-from baton.runtime.errors import ModelError
+from baton.kernels.ops import RopeTable
+from baton.runtime.errors import ModelError, UnsupportedModel
 from baton.runtime.model_files.config import Size, parse_config
 
 Table = NDArray[np.float64]
@@ -19,9 +19,17 @@ Factor = Annotated[float, Field(ge=1e-6, le=1e9)]
 _MAX_HEAD_DIM = 4096
 
 
+class Rope(NamedTuple):
+    table: RopeTable
+    max_positions: int
+
+
 class _Plain(BaseModel):
     rope_theta: float = Field(10_000.0, gt=1.001, le=1e30)
-    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+    partial_rotary_factor: Literal[1] = 1
+    # These two come only from GGUF files.
+    attn_factor: Literal[1] = 1
+    rope_freqs: list[Annotated[float, Field(ge=1e-6)]] | None = None  # Divides each frequency.
 
     def stretch(self, frequencies: Table) -> Table:
         return frequencies
@@ -97,18 +105,17 @@ _KINDS: dict[str, type[_Plain]] = {
 
 def read_rope(
     config: Mapping[str, Any], head_dim: int, max_positions: int, source: str | Path = "config.json"
-) -> tuple[Rope, int]:
-    """Return the RoPE table, and the number of positions that it covers."""
+) -> Rope:
     if head_dim % 2 or not 0 < head_dim <= _MAX_HEAD_DIM:
         raise ModelError(
             f"head_dim in {source} is {head_dim}; it must be even and at most {_MAX_HEAD_DIM}"
         )
     table = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(table, dict) or any(isinstance(value, dict) for value in table.values()):
-        raise ModelError(f"the RoPE settings {table!r} in {source} are not supported")
+        raise UnsupportedModel(f"the RoPE settings {table!r} in {source} are not supported")
     kind = str(table.get("rope_type") or table.get("type") or "default")
     if kind not in _KINDS:
-        raise ModelError(
+        raise UnsupportedModel(
             f"RoPE of the kind {kind:.80} is not supported; choose a model with {', '.join(_KINDS)}"
         )
     # Older files keep some of these at the top level. The precedence is that of transformers.
@@ -122,8 +129,13 @@ def read_rope(
     # Rounded from fp64, so that every machine has the same table, and so the same fingerprint.
     plain = np.array([settings.rope_theta ** (-i / head_dim) for i in range(0, head_dim, 2)])
     frequencies = settings.stretch(plain).astype(np.float32)
+    if (divisors := settings.rope_freqs) is not None:
+        if len(divisors) != len(frequencies):
+            raise ModelError(f"{source} has {len(divisors)} rope_freqs for heads of {head_dim}")
+        frequencies /= np.array(divisors, np.float32)
     if isinstance(settings, _Yarn) and given_original:
         # Qwen's users enable YaRN for a longer context, and leave max_position_embeddings as it is.
         reach = int(settings.factor * settings.original_max_position_embeddings)
         max_positions = max(max_positions, min(reach, 2**30))
-    return Rope(tuple(frequencies.tolist()), float(np.float32(settings.scale()))), max_positions
+    scale = float(np.float32(settings.scale()))
+    return Rope(RopeTable(tuple(frequencies.tolist()), scale), max_positions)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
 from baton.engine.loading.shard import Shard
-from baton.engine.models.families import read_architecture
+from baton.engine.models.architecture import read_architecture
 from baton.engine.optional_torch import needs_torch
 from baton.engine.ranks import control as messages
 from baton.engine.ranks.collectives import Communicators
@@ -38,7 +38,8 @@ class KvReader(Protocol):
 class Follower:
     def __init__(self, settings: EngineSettings, rank: int, channel: RankChannel) -> None:
         files = find_model(settings.model or "", settings.revision, weights=True)
-        shard = Shard(settings, files, read_architecture(files), rank, on_progress=lambda _: None)
+        architecture = read_architecture(files, settings.max_model_len)
+        shard = Shard(settings, files, architecture, rank, on_progress=lambda _: None)
         channel.send(messages.Planned(shard.shared_config, shard.loader.max_blocks))
         start = channel.expect(messages.Start)
         is_remote = channel.connection.family != socket.AF_UNIX
@@ -79,7 +80,7 @@ class Follower:
     def _run_steps(self) -> None:
         try:
             while True:
-                self._model.run_as_follower(self._batches.get())
+                self._model.forward(self._batches.get())
         except Exception as error:  # The ranks are now out of sync. Rank 0 ends them all.
             # If another rank's death is the cause, let that be reported first.
             time.sleep(_REPORT_S / 2)
@@ -89,7 +90,7 @@ class Follower:
         reported = 0
         while True:
             time.sleep(_REPORT_S)
-            if reported != (reported := self._model.num_stages_run):
+            if reported != (reported := self._model.progress):
                 self._channel.send(messages.Progress(reported))
 
     def _report_read(self, read_id: int, read: Future[None]) -> None:

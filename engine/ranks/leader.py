@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 from baton.engine.loading.shard import Shard
 from baton.engine.optional_torch import needs_torch
@@ -25,7 +24,7 @@ def load_ranks(
     shard: Shard,
     channels: Sequence[RankChannel],
     check_pool: Callable[[int], object],
-) -> tuple[Model[Any], BlockMemory, str]:
+) -> tuple[Model, BlockMemory, str]:
     """Load every rank, and return rank 0's model, its KV memory and the weights' digest.
 
     `check_pool` is given the pool's size before anything is loaded, and may raise.

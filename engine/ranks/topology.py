@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from baton.kernels.layout import KvLayout
-from baton.kernels.spec import ModelSpec
+from baton.kernels.ops import Attention
+from baton.kernels.program import Program
+from baton.kernels.sharding import can_split_heads, can_split_layers
 from baton.kernels.split import Split
 from baton.runtime.errors import SettingsError
 from baton.runtime.settings.commands import EngineSettings
@@ -46,20 +47,27 @@ class Topology:
         each = num_ranks // num_hosts
         return cls(split, range(settings.node_rank * each, (settings.node_rank + 1) * each))
 
-    def check(self, spec: ModelSpec, layout: KvLayout) -> None:
+    def check(self, program: Program) -> None:
         """Raise if the model's layers or heads cannot be divided in this way."""
-        if self.split.pipeline > spec.num_layers:
+        tensor, pipeline = self.split.tensor, self.split.pipeline
+        if pipeline > (count := len(program.kv_layers)):
             raise SettingsError(
-                f"--pipeline-parallel-size is {self.split.pipeline}, but this model has "
-                f"{spec.num_layers} layers; give from 1 to {spec.num_layers}"
+                f"--pipeline-parallel-size is {pipeline}, but this model has "
+                f"{count} layers with KV of their own; give from 1 to {count}"
             )
-        sizes = range(1, min(spec.num_heads, spec.mlp_size, _MOST_RANKS) + 1)
-        valid = [n for n in sizes if spec.num_heads % n == 0 and layout.can_split(Split(n))]
-        if self.split.tensor not in valid:
+        if pipeline > 1 and not can_split_layers(program, pipeline):
             raise SettingsError(
-                f"--tensor-parallel-size {self.split.tensor} does not divide this model's "
-                f"{spec.num_heads} heads and {spec.num_kv_heads} KV heads; "
-                f"give {_alternatives(valid)}"
+                f"--pipeline-parallel-size {pipeline} would part this model's last layers from "
+                "the KV that they share with earlier ones; give a smaller size"
+            )
+        if tensor > 1 and not can_split_heads(program, tensor):
+            heads = min(op.queries.num_heads for op in program.ops if isinstance(op, Attention))
+            sizes = (n for n in range(1, min(heads, _MOST_RANKS) + 1) if heads % n == 0)
+            valid = [n for n in sizes if can_split_heads(program, n)]
+            kv_heads = sorted({layer.num_kv_heads for layer in program.kv_layers})
+            raise SettingsError(
+                f"--tensor-parallel-size {tensor} does not divide this model's {heads} heads and "
+                f"{_alternatives(kv_heads)} KV heads; give {_alternatives(valid)}"
             )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from baton.kernels.spec import Floats
+from baton.kernels.dtypes import Floats
 from baton.runtime.errors import EngineError
 from baton.runtime.grammars import Grammars
 from baton.runtime.requests import Request, Score, Scores

@@ -3,14 +3,14 @@
 import struct
 from collections.abc import Sequence
 from hashlib import blake2b
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from baton.engine.backend import SamplingInput
+from baton.kernels.dtypes import Floats
 from baton.kernels.model import Model
 from baton.kernels.sampling import Penalties, RowSampling
-from baton.kernels.spec import Floats
 
 if TYPE_CHECKING:
     from baton.kernels.triton.logits import TensorLogits
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _GREEDY_BELOW = 1e-5
 
 
-def sample(model: Model[Any], logits: Floats, batch: Sequence[SamplingInput]) -> list[int | None]:
+def sample(model: Model, logits: Floats, batch: Sequence[SamplingInput]) -> list[int | None]:
     """Apply penalties and logits processors in place, and sample. None if a row is not finite."""
     if isinstance(logits, np.ndarray):
         _process(logits, batch)

@@ -1,4 +1,4 @@
-"""The ctypes declarations of the structs in `csrc/abi.h` and the functions in `library.cpp`."""
+"""The ctypes declarations of the structs in `csrc/` and of the functions in `library.cpp`."""
 
 from ctypes import (
     CDLL,
@@ -20,111 +20,207 @@ from typing import Any
 from baton.kernels.matrices import LINEAR_LAYOUTS, QuantLayout, int4_levels
 
 _FORMS = "float32", "float16", "bfloat16", *LINEAR_LAYOUTS, int4_levels(())
-NORM_CODES = {"rms": 0, "layer": 1}
-ACTIVATION_CODES = {"silu": 0, "relu": 1, "gelu_tanh": 2}
+ACTIVATIONS = "none", "silu", "relu", "gelu_tanh", "softcap", "clamped_swiglu"
 
 
 def dtype_code(form: str | QuantLayout) -> int:
     return _FORMS.index(form if isinstance(form, str) else replace(form, levels=()))
 
 
+def _fields(**types: Any) -> tuple[tuple[str, Any], ...]:
+    return tuple(types.items())
+
+
+_Int, _Float, _Pointer = c_int32, c_float, c_void_p
+
+
 class Matrix(Structure):
-    _fields_ = (
-        ("panels", c_void_p),
-        ("bias", c_void_p),
-        ("order", c_void_p),
-        ("levels", c_int8 * 16),
-        ("num_panels", c_int32),
-        ("width", c_int32),
-        ("depth", c_int32),
-        ("dtype", c_int32),
+    _fields_ = _fields(
+        panels=_Pointer,
+        bias=_Pointer,
+        order=_Pointer,
+        levels=c_int8 * 16,
+        num_panels=_Int,
+        width=_Int,
+        depth=_Int,
+        dtype=_Int,
+        is_paired=_Int,
     )
 
 
 class Codes(Structure):
-    _fields_ = (("codes", c_void_p), ("scales", c_void_p), ("offsets", c_void_p))
-
-
-class Norm(Structure):
-    _fields_ = (("weight", c_void_p), ("bias", c_void_p))
-
-
-class Layer(Structure):
-    _fields_ = (
-        ("attention_norm", Norm),
-        ("query_norm", Norm),
-        ("key_norm", Norm),
-        ("mlp_norm", Norm),
-        ("qkv", Matrix * 3),
-        ("output", Matrix),
-        ("gate_up", Matrix),
-        ("gate", Matrix),
-        ("up", Matrix),
-        ("down", Matrix),
-        ("window", c_int32),
-    )
+    _fields_ = _fields(codes=_Pointer, scales=_Pointer, offsets=_Pointer)
 
 
 class KvPool(Structure):
-    _fields_ = (("blocks", c_void_p), ("block_size", c_int32), ("dtype", c_int32))
+    _fields_ = _fields(blocks=_Pointer, block_bytes=c_int64, block_size=_Int, dtype=_Int)
 
 
-class Model(Structure):
-    _fields_ = (
-        ("layers", POINTER(Layer)),
-        ("final_norm", Norm),
-        ("rope_frequencies", c_void_p),
-        ("embedding", Matrix),
-        ("positions", Matrix),
-        ("head", Matrix),
-        ("pool", KvPool),
-        ("num_layers", c_int32),
-        ("hidden_size", c_int32),
-        ("num_heads", c_int32),
-        ("num_kv_heads", c_int32),
-        ("head_dim", c_int32),
-        ("norm_eps", c_float),
-        ("rope_scale", c_float),
-        ("norm_kind", c_int32),
-        ("activation", c_int32),
-        ("is_post_norm", c_int32),
-        ("keeps_residual", c_int32),
-    )
+class KvLayer(Structure):
+    _fields_ = _fields(offset_bytes=c_int64, num_kv_heads=_Int, head_dim=_Int)
 
 
 class Batch(Structure):
-    _fields_ = (
-        ("positions", c_void_p),
-        ("row_starts", c_void_p),
-        ("blocks", c_void_p),
-        ("block_starts", c_void_p),
-        ("held", c_void_p),
-        ("num_sequences", c_int32),
-    )
-
-
-class CoreTable(Structure):
-    _fields_ = (
-        ("busy_until_ns", c_void_p),
-        ("num_slots", c_int32),
-        ("slot", c_int32),
-        ("num_cores", c_int32),
-        ("min_threads", c_int32),
-    )
-
-
-class RowSampling(Structure):
-    _fields_ = (
-        ("fraction", c_double),
-        ("temperature", c_float),
-        ("top_p", c_float),
-        ("min_p", c_float),
-        ("top_k", c_int32),
+    _fields_ = _fields(
+        tokens=_Pointer,
+        positions=_Pointer,
+        row_starts=_Pointer,
+        blocks=_Pointer,
+        block_starts=_Pointer,
+        held=_Pointer,
+        num_sequences=_Int,
     )
 
 
 class Rows(Structure):
-    _fields_ = (("data", c_void_p), ("stride", c_ssize_t))
+    _fields_ = _fields(data=_Pointer, stride=c_ssize_t)
+
+
+class Step(Structure):
+    _fields_ = _fields(
+        all_rows=Batch, logit_rows=Batch, logit_row_indices=_Pointer, buffers=POINTER(Rows)
+    )
+
+
+class CoreTable(Structure):
+    _fields_ = _fields(
+        busy_until_ns=_Pointer, num_slots=_Int, slot=_Int, num_cores=_Int, min_threads=_Int
+    )
+
+
+class RowSampling(Structure):
+    _fields_ = _fields(
+        fraction=c_double, temperature=_Float, top_p=_Float, min_p=_Float, top_k=_Int
+    )
+
+
+class Activation(Structure):
+    _fields_ = _fields(kind=_Int, limit=_Float, slope=_Float)
+
+
+class LookupOp(Structure):
+    _fields_ = _fields(out=_Int, table=POINTER(Matrix), is_by_position=_Int, scale=_Float)
+
+
+class NormOp(Structure):
+    _fields_ = _fields(
+        out=_Int,
+        x=_Int,
+        width=_Int,
+        size=_Int,
+        eps=_Float,
+        is_centered=_Int,
+        weight=_Pointer,
+        bias=_Pointer,
+    )
+
+
+class Projection(Structure):
+    _fields_ = _fields(
+        out=_Int,
+        gate=_Int,
+        residual=_Int,
+        matrix=POINTER(Matrix),
+        activation=Activation,
+        scale=_Float,
+    )
+
+
+class ProductsOp(Structure):
+    _fields_ = _fields(x=_Int, projections=POINTER(Projection), count=_Int)
+
+
+class ElementwiseOp(Structure):
+    _fields_ = _fields(out=_Int, x=_Int, y=_Int, width=_Int, multiplies=_Int, scale=_Float)
+
+
+class ColumnsOp(Structure):
+    _fields_ = _fields(out=_Int, x=_Int, start=_Int, width=_Int)
+
+
+class RopeTable(Structure):
+    _fields_ = _fields(frequencies=_Pointer, size=_Int, scale=_Float)
+
+
+class RopeOp(Structure):
+    _fields_ = _fields(out=_Int, x=_Int, num_heads=_Int, head_dim=_Int, table=_Int)
+
+
+class ScaleByPositionOp(Structure):
+    _fields_ = _fields(out=_Int, x=_Int, width=_Int, period=_Int, growth=_Float)
+
+
+class StoreKvOp(Structure):
+    _fields_ = _fields(keys=_Int, values=_Int, layer=KvLayer)
+
+
+class AttentionOp(Structure):
+    _fields_ = _fields(
+        out=_Int,
+        log_sums=_Int,
+        queries=_Int,
+        layer=KvLayer,
+        num_heads=_Int,
+        window=_Int,
+        scale=_Float,
+        sinks=_Pointer,
+    )
+
+
+class RouteOp(Structure):
+    _fields_ = _fields(
+        chosen=_Int,
+        weights=_Int,
+        scores=_Int,
+        num_experts=_Int,
+        num_chosen=_Int,
+        renormalizes=_Int,
+        expert_scales=_Pointer,
+    )
+
+
+class Expert(Structure):
+    _fields_ = _fields(gate=POINTER(Matrix), up=POINTER(Matrix), down=POINTER(Matrix))
+
+
+class ExpertsOp(Structure):
+    _fields_ = _fields(
+        out=_Int,
+        x=_Int,
+        chosen=_Int,
+        weights=_Int,
+        residual=_Int,
+        experts=POINTER(Expert),
+        num_experts=_Int,
+        num_chosen=_Int,
+        activation=Activation,
+        scale=_Float,
+    )
+
+
+class GatherOp(Structure):
+    _fields_ = _fields(out=_Int, x=_Int, width=_Int)
+
+
+# In the order of `Op::Kind`.
+OP_KINDS: tuple[type[Structure], ...] = (
+    *(LookupOp, NormOp, ProductsOp, ElementwiseOp, ColumnsOp, RopeOp, ScaleByPositionOp),
+    *(StoreKvOp, AttentionOp, RouteOp, ExpertsOp, GatherOp),
+)
+
+
+class Op(Structure):
+    _fields_ = _fields(kind=_Int, fields=_Pointer)
+
+
+class Program(Structure):
+    _fields_ = _fields(
+        ops=POINTER(Op),
+        first_logit_op=_Int,
+        rope_tables=POINTER(RopeTable),
+        num_rope_tables=_Int,
+        pool=KvPool,
+    )
 
 
 def open_library(path: Path) -> CDLL:
@@ -135,14 +231,11 @@ def open_library(path: Path) -> CDLL:
         (library.baton_panel_bytes, c_int64, (c_int32, c_int32)),
         (library.baton_pack, None, (c_void_p, c_int32, c_void_p, c_int32, POINTER(Matrix))),
         (library.baton_pack_codes, None, (POINTER(Codes), c_void_p, c_int32, POINTER(Matrix))),
-        (library.baton_open, c_void_p, (POINTER(Model), c_int32)),
+        (library.baton_open, c_void_p, (POINTER(Program), c_int32)),
         (library.baton_share_cores, None, (c_void_p, POINTER(CoreTable))),
         (library.baton_close, None, (c_void_p,)),
-        (library.baton_embed, c_bool, (c_void_p, c_void_p, c_void_p, c_int32, rows)),
-        (library.baton_run, c_bool, (c_void_p, POINTER(Batch), rows, c_int32, c_int32)),
-        (library.baton_attended, None, (c_void_p, rows, rows)),
-        (library.baton_stages_run, c_int64, (c_void_p,)),
-        (library.baton_logits, c_bool, (c_void_p, rows, c_int32, rows)),
+        (library.baton_run, c_bool, (c_void_p, POINTER(Step), c_int32, c_int32)),
+        (library.baton_ops_run, c_int64, (c_void_p,)),
         (library.baton_choose, c_bool, (c_void_p, rows, c_int32, c_int32, c_void_p, c_void_p)),
     ):
         function.restype, function.argtypes = result, arguments

@@ -8,18 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from baton.kernels import matrices
+from baton.kernels.dtypes import DTYPES, Floats, Quantization
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.matrices import QuantLayout
-from baton.kernels.model import Batch, ScheduledChunk, forward
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.native.abi import open_library
 from baton.kernels.native.build import INSTRUCTION_SETS, failure_name, library_name
 from baton.kernels.native.model import NativeModel
-from baton.kernels.random_weights import random_weights
-from baton.kernels.spec import DTYPES, Floats, ModelSpec, Quantization, Rope
+from baton.kernels.random_programs import DecoderSizes, random_decoder
 
 INSTALLED = Path(__file__).parent
 
-_PROBE = ModelSpec(
+_PROBE = DecoderSizes(
     num_layers=2,
     vocab_size=101,
     hidden_size=52,
@@ -27,8 +27,7 @@ _PROBE = ModelSpec(
     num_heads=6,
     num_kv_heads=2,
     head_dim=20,
-    norm_eps=1e-5,
-    rope=Rope(tuple(0.5**i for i in range(10))),
+    num_experts=1,  # With more, a rounding could change which one is chosen.
 )
 # Logits are about 1. A last-bit difference can move a bf16 key by 0.4%, and a bug moves far more.
 _PROBE_TOLERANCE = 0.02
@@ -93,9 +92,10 @@ def _check(name: str, library: CDLL, portable: CDLL) -> None:
 
 def _probe(library: CDLL, kv_dtype: str, forms: Sequence[str | QuantLayout]) -> Floats:
     """The logits of a prefill and a decode step of a tiny model with awkward shapes."""
-    memory = KvMemory(KvLayout.of(_PROBE, 16, kv_dtype), num_blocks=3)
+    program = random_decoder(_PROBE, *forms)
+    memory = KvMemory(KvLayout(program.kv_layers, 16, kv_dtype), num_blocks=3)
     quantization: Quantization | None = "int8" if len(forms) > 1 else None
-    model = NativeModel(library, _PROBE, random_weights(_PROBE, *forms), memory, 1, quantization)
+    model = NativeModel(library, program, memory, 1, quantization)
     blocks = [2, 0, 1]
     chunks = ScheduledChunk(range(40), 0, blocks, True), ScheduledChunk([100], 40, blocks, True)
-    return np.concatenate([forward(model, Batch.of([chunk])) for chunk in chunks])
+    return np.concatenate([model.forward(Batch.of([chunk])) for chunk in chunks])

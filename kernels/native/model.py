@@ -1,71 +1,54 @@
-"""The `Model` that runs on the C++ kernels. Each method is one call into `csrc/library.cpp`."""
+"""The executor for the C++ kernels. A whole program runs in one call into `csrc/library.cpp`."""
 
 import weakref
-from collections.abc import Sequence
-from ctypes import CDLL, c_float, c_int32
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import CDLL, c_int32
 
 import numpy as np
 
 from baton.kernels.cores import CoreShare
+from baton.kernels.dtypes import Floats, Indices, Quantization
+from baton.kernels.executor import Executor
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Batch
 from baton.kernels.native import abi
+from baton.kernels.native.lowering import LoweredProgram
 from baton.kernels.native.packing import Packer
+from baton.kernels.ops import Lookup, Value
+from baton.kernels.program import Program
 from baton.kernels.sampling import RowSampling
-from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization
-from baton.kernels.weights import Weights
 
 BLOCK_SIZE_UNIT = 16  # The widest vector of keys. One must not span two blocks.
+_LINE = 16  # Floats in a cache line. The widest panel is two.
 
 
-class NativeModel:
+class NativeModel(Executor):
     def __init__(
         self,
         library: CDLL,
-        spec: ModelSpec,
-        weights: Weights,
+        program: Program,
         memory: KvMemory,
         threads: CoreShare | int,
         quantization: Quantization | None = None,
     ) -> None:
-        layout = memory.layout
-        if layout.block_size % BLOCK_SIZE_UNIT:
-            raise ValueError(
-                f"block size {layout.block_size} must be a multiple of {BLOCK_SIZE_UNIT}"
-            )
-        self.spec = spec
-        self._library, self._memory = library, memory
-        self._packer = packer = Packer(library, quantization)
-
-        embedding = packer.table(weights.embedding)
-        layers = (packer.layer(each, spec.window(n)) for n, each in enumerate(weights.layers))
-        self._layers = (abi.Layer * spec.num_layers)(*layers)
-        positions, self._embeds = weights.positions, bool(weights.embedding)
-        self._num_positions = positions.shape[0] if positions else 2**31
-        record = abi.Model(
-            layers=self._layers,
-            final_norm=packer.norm(weights.final_norm),
-            rope_frequencies=packer.keep(spec.rope.frequencies if spec.rope else None),
-            embedding=embedding,
-            positions=packer.table(positions),
-            head=packer.table(weights.head) if weights.head else embedding,
-            pool=abi.KvPool(
-                memory.bytes.ctypes.data, layout.block_size, abi.dtype_code(layout.dtype)
-            ),
-            num_layers=spec.num_layers,
-            hidden_size=spec.hidden_size,
-            num_heads=spec.num_heads,
-            num_kv_heads=spec.num_kv_heads,
-            head_dim=spec.head_dim,
-            norm_eps=spec.norm_eps,
-            rope_scale=spec.rope.scale if spec.rope else 1,
-            norm_kind=abi.NORM_CODES[spec.norm],
-            activation=abi.ACTIVATION_CODES[spec.activation],
-            is_post_norm=spec.is_post_norm,
-            keeps_residual=spec.keeps_residual,
+        if (block_size := memory.layout.block_size) % BLOCK_SIZE_UNIT:
+            raise ValueError(f"block size {block_size} must be a multiple of {BLOCK_SIZE_UNIT}")
+        if memory.layout.layers != program.kv_layers:
+            raise ValueError("the KV memory is not laid out for this program")
+        self.program, self._library, self._memory = program, library, memory
+        self._lowered = lowered = LoweredProgram(program, Packer(library, quantization), memory)
+        self._output = lowered.buffer_of[program.output] if program.output else None
+        self._buffers: dict[int, Floats] = {}
+        self._addresses, self._capacity = (abi.Rows * len(lowered.buffer_widths))(), 0
+        lookups = [op for op in program.ops if isinstance(op, Lookup)]
+        self._num_tokens, self._num_positions = (
+            min((op.table.shape[0] for op in lookups if op.by == by), default=2**31)
+            for by in ("token", "position")
         )
+
         self._cores = cores = CoreShare.of(threads)
-        self._runner = library.baton_open(record, cores.max_threads)
+        self._runner = library.baton_open(lowered.record, cores.max_threads)
         table = cores.busy_until_ns.ctypes.data, len(cores.busy_until_ns), cores.slot
         library.baton_share_cores(
             self._runner, abi.CoreTable(*table, cores.num_cores, cores.min_threads)
@@ -74,46 +57,38 @@ class NativeModel:
         weakref.finalize(self, library.baton_close, self._runner).atexit = False
 
     @property
-    def num_stages_run(self) -> int:
-        return int(self._library.baton_stages_run(self._runner))
+    def progress(self) -> int:
+        return int(self._library.baton_ops_run(self._runner))
 
-    def embed(self, batch: Batch) -> Floats:
-        _require_below(batch.tokens, self.spec.vocab_size, "token")
-        _require_below(batch.positions, self._num_positions, "position")
-        hidden = np.zeros((len(batch.tokens), _padded(self.spec.hidden_size)), np.float32)
-        ids = batch.tokens.ctypes.data, batch.positions.ctypes.data
-        count = len(hidden) * self._embeds
-        self._library.baton_embed(self._runner, *ids, count, _rows(hidden))
-        return hidden
+    def begin(self, batch: Batch) -> None:
+        self._check_indices(batch)
+        if (num_rows := len(batch.tokens)) > self._capacity:
+            for buffer in set(range(len(self._addresses))) - {self._output}:
+                self._allocate(buffer, num_rows)
+            self._capacity = num_rows
+        if self._output is not None:
+            self._allocate(self._output, len(batch.logit_rows))
+        self._batches = whole, wanted = (
+            batch,
+            batch.for_logits(),
+        )  # They own what `_step` points to.
+        record = _record(whole)
+        records = record, record if wanted is whole else _record(wanted)
+        self._step = abi.Step(*records, batch.logit_rows.ctypes.data, self._addresses)
 
-    def residual(self, hidden: Floats) -> Floats:
-        return hidden
+    def run(self, indices: range) -> None:
+        first, end = (self._lowered.first_ops[edge] for edge in (indices.start, indices.stop))
+        self._library.baton_run(self._runner, self._step, first, end)
 
-    def attended(self, hidden: Floats) -> tuple[Floats, Floats]:
-        values, log_sums, spec = abi.Rows(), abi.Rows(), self.spec
-        self._library.baton_attended(self._runner, values, log_sums)
-        heads = _view(values, len(hidden), spec.num_heads * spec.head_dim)
-        by_head = heads.reshape(len(hidden), spec.num_heads, spec.head_dim)
-        return by_head, _view(log_sums, len(hidden), spec.num_heads)
+    @contextmanager
+    def editing(self, value: Value) -> Iterator[Floats]:
+        rows = self._view(value)
+        yield (copy := rows.copy())
+        rows[:] = copy
 
-    def run(self, batch: Batch, hidden: Floats, stages: range) -> None:
-        _require_below(batch.blocks, self._memory.num_blocks, "block")
-        capacities = np.diff(batch.block_starts) * self._memory.layout.block_size
-        ends = batch.positions + 1 if batch.held is None else batch.held[:, 1]
-        if (ends[batch.row_starts[1:] - 1] > capacities).any():
-            raise IndexError("a sequence has more tokens than its blocks hold")
-        arrays = batch.positions, batch.row_starts, batch.blocks, batch.block_starts
-        held = None if batch.held is None else batch.held.ctypes.data
-        record = abi.Batch(*(array.ctypes.data for array in arrays), held, len(capacities))
-        self._library.baton_run(self._runner, record, _rows(hidden), stages.start, stages.stop)
-
-    def select(self, hidden: Floats, rows: Indices) -> Floats:
-        return hidden[rows]
-
-    def logits(self, hidden: Floats) -> Floats:
-        out = np.empty((len(hidden), _padded(self.spec.vocab_size)), np.float32)
-        self._library.baton_logits(self._runner, _rows(hidden), len(hidden), _rows(out))
-        return out[:, : self.spec.vocab_size]
+    def output(self) -> Floats:
+        assert self.program.output, "only rank 0 has an output"
+        return self._view(self.program.output)
 
     def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
         count = len(logits)
@@ -122,15 +97,35 @@ class NativeModel:
         self._library.baton_choose(self._runner, _rows(logits), *logits.shape, records, tokens)
         return [None if token < 0 else token for token in tokens]
 
+    def _view(self, value: Value) -> Floats:
+        num_rows = len(self._batches[value in self.program.logit_values].tokens)
+        return self._buffers[self._lowered.buffer_of[value]][:num_rows, : value.width]
 
-def _padded(width: int) -> int:
-    """Pad to the widest panel of any instruction set, so that all ranks' rows have one width."""
-    return width + -width % 32
+    def _allocate(self, buffer: int, num_rows: int) -> None:
+        """Rows are an odd number of cache lines apart, so that a tile's use different cache sets."""
+        stride = (-(-self._lowered.buffer_widths[buffer] // (2 * _LINE)) * 2 + 1) * _LINE
+        memory = (np.empty if buffer == self._output else np.zeros)(
+            num_rows * stride + _LINE, np.float32
+        )
+        start = -memory.ctypes.data // memory.itemsize % _LINE
+        self._buffers[buffer] = memory[start : start + num_rows * stride].reshape(-1, stride)
+        self._addresses[buffer] = _rows(self._buffers[buffer])
+
+    def _check_indices(self, batch: Batch) -> None:
+        """The C++ does not check indices, so they are checked here."""
+        _require_below(batch.tokens, self._num_tokens, "token")
+        _require_below(batch.positions, self._num_positions, "position")
+        _require_below(batch.blocks, self._memory.num_blocks, "block")
+        capacities = np.diff(batch.block_starts) * self._memory.layout.block_size
+        ends = batch.positions + 1 if batch.held is None else batch.held[:, 1]
+        if (ends[batch.row_starts[1:] - 1] > capacities).any():
+            raise IndexError("a sequence has more tokens than its blocks hold")
 
 
-def _view(rows: abi.Rows, count: int, width: int) -> Floats:
-    memory = (c_float * (count * rows.stride)).from_address(rows.data)
-    return np.frombuffer(memory, np.float32).reshape(count, rows.stride)[:, :width]
+def _record(batch: Batch) -> abi.Batch:
+    arrays = batch.tokens, batch.positions, batch.row_starts, batch.blocks, batch.block_starts
+    held = None if batch.held is None else batch.held.ctypes.data
+    return abi.Batch(*(array.ctypes.data for array in arrays), held, len(batch.row_starts) - 1)
 
 
 def _rows(array: Floats) -> abi.Rows:
@@ -138,6 +133,5 @@ def _rows(array: Floats) -> abi.Rows:
 
 
 def _require_below(indices: Indices, limit: int, what: str) -> None:
-    """The C++ does not check indices, so they are checked here."""
     if indices.view(np.uint32).max(initial=0) >= limit:
         raise IndexError(f"a {what} id is outside 0 to {limit - 1}")

@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from ctypes import CDLL
-from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from baton.kernels.dtypes import Indices, Quantization, Tensor
 from baton.kernels.layout import map_zeros
-from baton.kernels.matrices import Matrix, QuantizedRows, QuantLayout
+from baton.kernels.matrices import Linear, QuantizedRows, QuantLayout
 from baton.kernels.native import abi
-from baton.kernels.spec import Indices, Quantization, Tensor
-from baton.kernels.weights import LayerWeights, Linear, Norm
 
 _SLAB_BYTES = 32 << 20
 _CACHE_LINE_BYTES = 64
@@ -26,6 +24,8 @@ class Packer:
         self._lanes: int = library.baton_lanes()
         self._slabs: list[Tensor] = []
         self._spare = np.empty(0, np.uint8)
+        self._packed: dict[tuple[object, int], abi.Matrix] = {}
+        self._orders: dict[bytes, int | None] = {}
 
     def keep(self, values: ArrayLike | None, dtype: DTypeLike = np.float32) -> int | None:
         """Copy `values` into memory that this packer owns, and return the address."""
@@ -36,44 +36,27 @@ class Packer:
         kept[:] = flat
         return int(kept.ctypes.data)
 
-    def norm(self, norm: Norm | None) -> abi.Norm:
-        return abi.Norm(self.keep(norm.weight), self.keep(norm.bias)) if norm else abi.Norm()
+    def matrix(self, linear: Linear) -> abi.Matrix:
+        """A matrix that several ops use, such as a tied head, is packed once."""
+        key = linear.weight, id(linear.bias)
+        if key not in self._packed:
+            columns = np.arange(linear.weight.shape[0], dtype=np.int32)
+            self._packed[key] = self._matrix([linear], [columns])
+        return self._packed[key]
 
-    def layer(self, layer: LayerWeights, window: int) -> abi.Layer:
-        qkv = groupby((layer.query, layer.key, layer.value), self._storage)
-        record = abi.Layer(
-            attention_norm=self.norm(layer.attention_norm),
-            query_norm=self.norm(layer.query_norm),
-            key_norm=self.norm(layer.key_norm),
-            mlp_norm=self.norm(layer.mlp_norm),
-            qkv=tuple(self.stacked(*group) for _, group in qkv),
-            output=self.stacked(layer.output),
-            window=window,
-        )
-        if layer.gate and self._storage(layer.gate) == self._storage(layer.up):
-            record.gate_up = self._interleaved(layer.gate, layer.up)
-        else:
-            record.gate = self.stacked(layer.gate) if layer.gate else abi.Matrix()
-            record.up = self.stacked(layer.up)
-        record.down = self.stacked(layer.down)
-        return record
-
-    def table(self, matrix: Matrix | None) -> abi.Matrix:
-        return self.stacked(Linear(matrix)) if matrix else abi.Matrix()
-
-    def stacked(self, *parts: Linear) -> abi.Matrix:
-        """One matrix whose output columns are those of `parts`, one after another."""
-        edges = accumulate((part.weight.shape[0] for part in parts), initial=0)
-        return self._matrix(parts, [np.arange(*ends, dtype=np.int32) for ends in pairwise(edges)])
-
-    def _interleaved(self, first: Linear, second: Linear) -> abi.Matrix:
-        """One matrix whose panels each hold a vector of `first` and the same one of `second`."""
-        index = np.arange(first.weight.shape[0], dtype=np.int32)
+    def gated(self, gate: Linear, up: Linear) -> tuple[abi.Matrix | None, abi.Matrix]:
+        """If they have one storage type, there is no separate gate, and `up` is paired with it."""
+        if gate.weight.storage_key(self._quantization) != up.weight.storage_key(self._quantization):
+            return self.matrix(gate), self.matrix(up)
+        index = np.arange(gate.weight.shape[0], dtype=np.int32)
         columns = index + index // self._lanes * self._lanes
-        return self._matrix((first, second), [columns, columns + self._lanes])
+        return None, self._matrix((gate, up), [columns, columns + self._lanes])
 
-    def _storage(self, part: Linear) -> object:
-        return part.weight.storage_key(self._quantization)
+    def _order(self, order: Indices | None) -> int | None:
+        """Equal orders get one address, by which the C++ knows that they can share inputs."""
+        if order is not None and order.tobytes() not in self._orders:
+            self._orders[order.tobytes()] = self.keep(order, np.int32)
+        return None if order is None else self._orders[order.tobytes()]
 
     def _matrix(self, parts: Sequence[Linear], columns: Sequence[Indices]) -> abi.Matrix:
         first, width = parts[0].weight, int(columns[-1][-1]) + 1
@@ -83,12 +66,13 @@ class Packer:
         levels = form.levels if isinstance(form, QuantLayout) else ()
         matrix = abi.Matrix(
             panels=panels.ctypes.data,
-            order=self.keep(first.order, np.int32),
+            order=self._order(first.order),
             levels=tuple(round(level * _LARGEST_LEVEL) for level in levels),
             num_panels=num_panels,
             width=width,
             depth=depth,
             dtype=code,
+            is_paired=len(parts) == 2,
         )
         bias = np.zeros(num_panels * 2 * self._lanes, np.float32)
         for part, targets in zip(parts, columns, strict=True):

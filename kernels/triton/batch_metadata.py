@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from baton.kernels.device_memory import upload
+from baton.kernels.dtypes import Indices
 from baton.kernels.model import Batch
-from baton.kernels.spec import Indices
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from baton.kernels.dtypes import ModelSpec, Rope
 from baton.kernels.matrices import INT4, LINEAR_LAYOUTS, int4_levels
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.random_weights import random_matrix
-from baton.kernels.spec import ModelSpec, Rope
 from baton.kernels.triton import attention, products, rowwise, torch_fallbacks
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED

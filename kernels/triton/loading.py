@@ -10,8 +10,8 @@ import torch
 from torch.nn import functional
 
 from baton.kernels.device_memory import to_tensor
+from baton.kernels.dtypes import ModelSpec, Quantization, Tensor
 from baton.kernels.matrices import INT8, Matrix, QuantizedRows, QuantLayout
-from baton.kernels.spec import ModelSpec, Quantization, Tensor
 from baton.kernels.triton.operands import CODED_COLUMNS, CodedMatrix, DeviceNorm, HeadOptions
 from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
 

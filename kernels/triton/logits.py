@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from baton.kernels.device_memory import upload
+from baton.kernels.dtypes import Floats
 from baton.kernels.sampling import LEAST_EXPONENT, Penalties, RowSampling
-from baton.kernels.spec import Floats
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from baton.kernels.device_memory import DeviceMemory, pool_of, upload
+from baton.kernels.dtypes import Floats, Indices, ModelSpec, Quantization, Stage
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.sampling import RowSampling
-from baton.kernels.spec import Floats, Indices, ModelSpec, Quantization, Stage
 from baton.kernels.triton import torch_fallbacks
 from baton.kernels.triton.attention import prefill_tile_rows
 from baton.kernels.triton.batch_metadata import BatchMetadata

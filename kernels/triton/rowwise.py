@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from baton.kernels.spec import Activation
+from baton.kernels.dtypes import Activation
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import tile_size
 from baton.kernels.triton.operands import DeviceNorm, HeadOptions

@@ -5,8 +5,8 @@ from itertools import groupby
 import torch
 from torch.nn import functional
 
+from baton.kernels.dtypes import Activation
 from baton.kernels.reference import ACTIVATIONS
-from baton.kernels.spec import Activation
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.operands import Attention, CodedMatrix, DeviceNorm, HeadOptions
 

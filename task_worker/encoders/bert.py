@@ -11,7 +11,7 @@ import xxhash
 from baton.engine.formats.tensor_index import TensorIndex
 from baton.engine.models.encoder import EncoderSpec, Pooling
 from baton.kernels.cores import CoreShare
-from baton.kernels.spec import DTYPES
+from baton.kernels.dtypes import DTYPES
 from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.locate import ModelFiles

@@ -70,7 +70,9 @@ def test_cards_that_cannot_be_had_are_refused(pretend, gpus, settings, message):
 
 
 def test_the_pool_gets_what_the_weights_and_a_step_leave_of_the_share():
-    layout = KvLayout(num_layers=5, num_kv_heads=1, head_dim=50, block_size=16, dtype="float16")
+    layout = KvLayout.uniform(
+        num_layers=5, num_kv_heads=1, head_dim=50, block_size=16, dtype="float16"
+    )
 
     def tokens(free_gb=80, copies=1, **settings):  # Of 1,000 bytes each.
         room = GpuMemory(80 * GB, free_gb * GB, weight_bytes=16 * GB, step_bytes=2 * GB)

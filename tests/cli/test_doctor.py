@@ -556,7 +556,9 @@ def test_a_missing_model_fails_and_only_the_mock_needs_no_weights(model_copy):
     ],
 )
 def test_every_worker_of_an_8b_model_needs_its_own_memory(settings, room, expected):
-    needs = ModelNeeds(KvLayout(32, 8, 128, 16, "float16"), 8192, 16 * GB, download_bytes=16 * GB)
+    needs = ModelNeeds(
+        KvLayout.uniform(32, 8, 128, 16, "float16"), 8192, 16 * GB, download_bytes=16 * GB
+    )
     assert levels(judge_fit(ServeSettings(**settings), needs, room)) == expected
 
 

@@ -69,7 +69,7 @@ COUNT = """
 import psutil, sys
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kvtransfer.choice import open_transports
-memory, me = KvMemory(KvLayout(1, 1, 64, 16, "float16"), 4), psutil.Process()
+memory, me = KvMemory(KvLayout.uniform(1, 1, 64, 16, "float16"), 4), psutil.Process()
 with open_transports(sys.argv[1], memory, "127.0.0.1", "127.0.0.1") as transports:
     num_ports = sum(each.status == "LISTEN" for each in me.net_connections())
     print(*transports, num_ports, any("SYSV" in each.path for each in me.memory_maps()))

@@ -27,7 +27,7 @@ from support.waiting import until
 
 GIB = 2**30
 # Qwen3-0.6B's shape, context and weights.
-LAYOUT, CONTEXT, WEIGHT_BYTES = KvLayout(28, 8, 128, 16, "float16"), 40_960, 1_200_000_000
+LAYOUT, CONTEXT, WEIGHT_BYTES = KvLayout.uniform(28, 8, 128, 16, "float16"), 40_960, 1_200_000_000
 
 
 @pytest.fixture

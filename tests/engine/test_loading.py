@@ -8,7 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from baton.engine.loading import on_cpu
 from baton.engine.loading.loader import load_engine
 from baton.engine.loading.sizing import capacity_of, count_blocks
-from baton.engine.models.families import read_architecture
+from baton.engine.models.architecture import read_architecture
 from baton.kernels.layout import KvLayout
 from baton.kernels.native.choice import choose_kernels
 from baton.runtime.cards import pairing_differences
@@ -170,7 +170,9 @@ def test_progress_rises_to_one(tiny_model):
 
 
 def capacity(weight_bytes=0, machine_bytes=10**9, **settings):
-    layout = KvLayout(num_layers=5, num_kv_heads=1, head_dim=50, block_size=16, dtype="float16")
+    layout = KvLayout.uniform(
+        num_layers=5, num_kv_heads=1, head_dim=50, block_size=16, dtype="float16"
+    )
     assert layout.token_bytes == 1000
     budget = MemoryBudget(machine_bytes, machine_bytes, machine_bytes)
     given = KvWorkerSettings(**settings)

@@ -13,7 +13,7 @@ from torch.distributed import HashStore
 from baton.engine.ranks.collectives import Communicators
 from baton.engine.ranks.model import RankModel
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.model import Batch, ScheduledChunk, forward
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.reference import ReferenceModel
@@ -23,8 +23,8 @@ from baton.runtime.model_files.locate import find_model
 from support.in_process import random_prompt
 from support.inputs import ggufs
 from support.inputs.quantized import quantize
-from support.kernels import weights_of
-from support.models import save_model
+from support.kernels import program_of
+from support.models import FAMILIES, save_model
 
 NATIVE = partial(NativeModel, choose_kernels().library)
 SPLITS = {
@@ -53,26 +53,22 @@ BATCHES = [
 
 
 def logits(model, split, build=NATIVE, batches=BATCHES, num_blocks=8, store=None):
-    spec, weights = model
-
     def run(rank):
         coords = split.coords(rank)
-        layout = KvLayout.of(spec, 16, "float32").shard(split, coords)
+        layout = KvLayout(model.kv_layers, 16, "float32").shard(split, coords)
         memory = KvMemory(layout, -(-num_blocks // split.copies))
         memory.bytes[:] = 0xFF  # NaN: what has not been written must not count.
-        shard = build(*shard_of(spec, weights, split, coords), memory, 2)
+        shard = build(shard_of(model, split, coords), memory, 2)
         groups = Communicators(store or Path(folder), split, coords, "127.0.0.1", timeout_s=60)
         whole = RankModel(shard, groups, block_size=16)
         # The groups are kept until every rank has ended.
-        return [whole.run_as_follower(b) if rank else forward(whole, b) for b in batches], groups
+        return [whole.forward(batch) for batch in batches], groups
 
     with TemporaryDirectory() as folder, ThreadPoolExecutor(split.num_ranks) as threads:
         return np.concatenate(list(threads.map(run, range(split.num_ranks)))[0][0])  # noqa: RUF015
 
 
-@pytest.fixture(
-    scope="module", params=["llama", "qwen2, one window", "qwen3", "opt", "opt, as 350m", "gguf"]
-)
+@pytest.fixture(scope="module", params=[*FAMILIES, "gguf"])
 def model(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("model")
     if request.param == "gguf":  # With Q and V of different types, and a tied head.
@@ -82,7 +78,7 @@ def model(request, tmp_path_factory):
         path = ggufs.convert(oracle, path / "a.gguf", ["Q6_K", "Q4_K", "Q5_0"])
     else:
         save_model(path, request.param, **SHAPE)
-    return weights_of(find_model(str(path), weights=True), "float32")
+    return program_of(find_model(str(path), weights=True), "float32")
 
 
 @pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
@@ -103,7 +99,7 @@ def test_the_reference_splits_too(model):
 @pytest.mark.parametrize("window", [None, 5, 300])
 def test_a_context_of_several_segments_on_each_copy(tmp_path, window):
     save_model(tmp_path, "mistral", sliding_window=window, hidden_size=24)
-    model, tokens = weights_of(find_model(str(tmp_path), weights=True)), random_prompt(600)
+    model, tokens = program_of(find_model(str(tmp_path), weights=True)), random_prompt(600)
     blocks, cuts = np.random.default_rng(0).permutation(38).tolist(), [0, 250, 520, 599, 600]
     chunks = (
         ScheduledChunk(tokens[a:b], a, blocks, True, wants_all_logits=True)
@@ -120,7 +116,7 @@ def assert_close_with_rounded_inputs(model, split):
 
 def test_quantized_shards_stay_quantized(tmp_path):
     oracle = save_model(tmp_path, "llama", **ggufs.WIDE)
-    model = weights_of(
+    model = program_of(
         find_model(
             str(ggufs.convert(oracle, tmp_path / "a.gguf", ["Q6_K", "Q4_K", "Q3_K"])), weights=True
         )
@@ -128,16 +124,14 @@ def test_quantized_shards_stay_quantized(tmp_path):
     split = Split(tensor=2)
     assert_close_with_rounded_inputs(model, split)
     for rank in 0, 1:
-        shard = shard_of(*model, split, split.coords(rank))[1]
-        for whole, half in zip(
-            model[1].layers[1].linears(), shard.layers[1].linears(), strict=True
-        ):
-            assert 2 * half.weight.num_bytes(None) == whole.weight.num_bytes(None)
+        shard = shard_of(model, split, split.coords(rank))
+        for whole, half in zip(model.matrices()[1:15], shard.matrices()[1:15], strict=True):
+            assert 2 * half.num_bytes(None) == whole.num_bytes(None)
 
 
 @pytest.mark.parametrize("scheme", ["gptq, act-order", "awq", "bitsandbytes"])
 def test_groups_that_are_scattered_or_cut_in_two_are_split_too(tmp_path, scheme):
     quantize(tmp_path, scheme)  # Half of its heads are 48 columns.
     assert_close_with_rounded_inputs(
-        weights_of(find_model(str(tmp_path), weights=True)), Split(tensor=2)
+        program_of(find_model(str(tmp_path), weights=True)), Split(tensor=2)
     )

@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from baton.kernels import matrices
+from baton.kernels.dtypes import ModelSpec
 from baton.kernels.model import Batch, ScheduledChunk
-from baton.kernels.spec import ModelSpec
 from baton.kernels.triton import attention, products, rowwise
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.loading import Loader

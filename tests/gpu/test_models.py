@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from baton.kernels.device_memory import DeviceMemory, pool_of
+from baton.kernels.dtypes import Rope
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.matrices import INT4, INT8
 from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.random_weights import random_weights
 from baton.kernels.reference import ReferenceModel
-from baton.kernels.spec import Rope
 from baton.kernels.triton.checking import DeviceKernels
 from baton.kernels.triton.model import TritonModel
 from baton.kernels.weights import Linear, Norm

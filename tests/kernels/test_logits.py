@@ -11,7 +11,7 @@ from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.reference import ReferenceModel
 from baton.runtime.model_files.folder import ModelFolder
 from support.in_process import random_prompt
-from support.kernels import logits_at, weights_of
+from support.kernels import logits_at, program_of
 from support.models import FAMILIES, save_llama, save_model
 
 
@@ -49,11 +49,11 @@ def saved(request, tmp_path_factory):
 
 
 def logits_at_cuts(build, folder, kv_dtype, block_size, tokens=TOKENS, cuts=CUTS):
-    spec, weights = weights_of(folder)
+    program = program_of(folder)
     blocks = [5, 0, 3, 1, 4, *range(6, len(tokens) // block_size + 2)]
-    memory = KvMemory(KvLayout.of(spec, block_size, kv_dtype), len(blocks) + 1)
+    memory = KvMemory(KvLayout(program.kv_layers, block_size, kv_dtype), len(blocks) + 1)
     memory.bytes[:] = 0xFF  # NaN in every type: what has not been written must not count.
-    return logits_at(build(spec, weights, memory, 2), tokens, cuts, blocks)
+    return logits_at(build(program, memory, 2), tokens, cuts, blocks)
 
 
 # Logits are about 1.5 in size. The looser bounds are those of rounding K and V to 11 and 8 bits.

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from baton.kernels.dtypes import DTYPES
 from baton.kernels.matrices import Matrix
 from baton.kernels.model import Batch, ScheduledChunk, forward
 from baton.kernels.native import choice
 from baton.kernels.native.choice import INSTALLED, NativeUnavailable, choose_kernels
 from baton.kernels.random_weights import random_weights
 from baton.kernels.sampling import RowSampling
-from baton.kernels.spec import DTYPES
 from baton.kernels.weights import Linear
 from support.in_process import random_prompt
 from support.kernels import CODINGS, SPEC, logits_at, make

@@ -7,7 +7,7 @@ from baton.kernels.layout import KvLayout
 from baton.kernels.split import Split
 from baton.kvtransfer.plan import ByteRange, plan_copy
 
-LAYOUT = KvLayout(num_layers=1, num_kv_heads=1, head_dim=1, block_size=1, dtype="float16")
+LAYOUT = KvLayout.uniform(num_layers=1, num_kv_heads=1, head_dim=1, block_size=1, dtype="float16")
 SPLITS = st.builds(Split, st.sampled_from([1, 2, 3, 4, 6]), st.integers(1, 4), st.integers(1, 3))
 BLOCKS = st.permutations(range(6))
 
@@ -37,7 +37,7 @@ def pools(layout, split):
 def test_each_layer_head_and_position_lands_exactly_once(
     sources, targets, count, theirs, ours, num_layers, num_heads
 ):
-    layout = KvLayout(num_layers, num_heads, head_dim=1, block_size=1, dtype="float16")
+    layout = KvLayout.uniform(num_layers, num_heads, head_dim=1, block_size=1, dtype="float16")
     assume(layout.can_split(theirs) and layout.can_split(ours))
     held, meant = pools(layout, theirs), pools(layout, ours)
     assert {byte for pool in meant for byte in pool} == set(pools(layout, Split())[0])

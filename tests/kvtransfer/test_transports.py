@@ -26,7 +26,7 @@ from support.in_process import TRANSPORTS, needs_ucx
 from support.inputs.certificates import OTHER_SECRET, SECRET, Authority
 from support.waiting import wait_for
 
-LAYOUT = KvLayout(num_layers=4, num_kv_heads=4, head_dim=64, block_size=16, dtype="float16")
+LAYOUT = KvLayout.uniform(num_layers=4, num_kv_heads=4, head_dim=64, block_size=16, dtype="float16")
 SIZE = 64 * LAYOUT.block_bytes
 
 

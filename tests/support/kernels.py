@@ -11,15 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.models.families import read_architecture
+from baton.engine.models.architecture import read_architecture
 from baton.kernels.layout import KvLayout, KvMemory
 from baton.kernels.matrices import INT4, INT4_FINE, INT8, INT8_FINE, INT8_OFFSET, int4_levels
-from baton.kernels.model import Batch, ScheduledChunk, forward
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
 from baton.kernels.native.model import NativeModel
-from baton.kernels.random_weights import random_weights
-from baton.kernels.spec import ModelSpec, Rope
+from baton.kernels.random_programs import DecoderSizes, random_decoder
 from baton.runtime.model_files.locate import find_model
 from support.programs import compile_once
 
@@ -34,7 +33,7 @@ EMULATED = {
 SANITIZED = "SANITIZED_KERNELS"
 
 # No width here is a multiple of a tile's, or of a group of int8 weights.
-SPEC = ModelSpec(2, 331, 40, 52, 6, 2, 12, 1e-5, Rope(tuple(0.3**i for i in range(6))))
+SIZES = DecoderSizes(2, 331, 40, 52, 6, 2, 12)
 CODINGS = {
     "8 bits": INT8,
     "8 bits, fine": INT8_FINE,
@@ -71,24 +70,22 @@ def compile_each(flags_by_output, source=SOURCES / "library.cpp", compiler=COMPI
         list(threads.map(partial(subprocess.run, check=True), commands))
 
 
-def make(build, threads=1, kv_dtype="float16", weights=None, num_blocks=12, spec=SPEC, **options):
-    memory = KvMemory(KvLayout.of(spec, 16, kv_dtype), num_blocks)
-    return build(
-        spec, weights or random_weights(spec, "bfloat16"), memory, threads, **options
-    ), memory
+def make(build, threads=1, kv_dtype="float16", program=None, num_blocks=12, **options):
+    program = program or random_decoder(SIZES, "bfloat16")
+    memory = KvMemory(KvLayout(program.kv_layers, 16, kv_dtype), num_blocks)
+    return build(program, memory, threads, **options), memory
 
 
-def weights_of(files, dtype="auto"):
+def program_of(files, dtype="auto"):
     architecture = read_architecture(files)
-    checkpoint = Checkpoint(files, architecture.quant_method, dtype, lambda _: None)
-    return architecture.spec, architecture.weights(checkpoint)
+    return architecture.program(Checkpoint(files, architecture.quant_method, dtype, lambda _: None))
 
 
 def logits_of(path, tokens, cuts, build=None, dtype="auto"):
     """`logits_at` for the model in a folder or a file, by default on the native kernels."""
-    spec, weights = weights_of(find_model(str(path), weights=True), dtype)
+    program = program_of(find_model(str(path), weights=True), dtype)
     build, count = build or partial(NativeModel, choose_kernels().library), len(tokens) // 16 + 1
-    model, _ = make(build, 2, "float32", weights, count, spec)
+    model, _ = make(build, 2, "float32", program, count)
     return logits_at(model, tokens, cuts, range(count))
 
 
@@ -98,4 +95,4 @@ def logits_at(model, tokens, cuts, blocks):
         ScheduledChunk(tokens[start:end], start, blocks, True)
         for start, end in pairwise([0, *cuts])
     )
-    return np.concatenate([forward(model, Batch.of([span])) for span in spans])
+    return np.concatenate([model.forward(Batch.of([span])) for span in spans])

@@ -58,6 +58,8 @@ def save_tokenizer(folder):
 _LLAMA = {"intermediate_size": 100, "num_key_value_heads": 2}
 _OPT = {"ffn_dim": 100, "pad_token_id": None}
 _SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+_GRANITE = _LLAMA | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2}
+_GRANITE |= {"residual_multiplier": 0.7, "logits_scaling": 1.3}
 # Each with its `model_type`, and what its config needs.
 FAMILIES = {
     "llama": ("llama", _LLAMA),
@@ -69,6 +71,8 @@ FAMILIES = {
     "opt": ("opt", _OPT),
     "opt, as 350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
     "gpt2": ("gpt2", {"n_inner": 100}),
+    "granite": ("granite", _GRANITE),
+    "granitemoe": ("granitemoe", _GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3}),
 }
 
 
@@ -93,7 +97,7 @@ def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes)
     )
     # The default initialization has zero biases and unit norms, which would hide bugs in both.
     for name, weight in model.named_parameters():
-        spread = 0.3 if weight.dim() == 1 else 1.5 * weight.shape[1] ** -0.5
+        spread = 0.3 if weight.dim() == 1 else 1.5 * weight.shape[-1] ** -0.5
         is_scale = name.endswith("weight") and weight.dim() == 1
         torch.nn.init.normal_(weight, mean=float(is_scale), std=spread)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)

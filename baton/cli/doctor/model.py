@@ -16,13 +16,12 @@ from baton.cli.doctor.finding import Finding, failure_from_error, format_size, p
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.loading.devices import quantization_of, usable_gpus
 from baton.engine.loading.sizing import capacity_of, count_blocks, plan_layout
+from baton.engine.models.architecture import Architecture, read_architecture
 from baton.engine.models.encoder import is_encoder, require_stated_task
-from baton.engine.models.families import read_architecture
-from baton.engine.models.family import Architecture
 from baton.engine.ranks.topology import Topology
+from baton.kernels.dtypes import DTYPES
 from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import INT8
-from baton.kernels.spec import DTYPES
 from baton.runtime.errors import ModelError, SetupError, Unavailable
 from baton.runtime.host import resources
 from baton.runtime.host.registry import MemoryBudget
@@ -62,9 +61,12 @@ def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
         if is_encoder(files):
             require_stated_task(files)
             return [judge_encoder(settings)]
-        architecture = read_architecture(files)
-        layout, topology = plan_layout(settings, architecture.spec), Topology.of(worker)
-        topology.check(architecture.spec, layout)
+        architecture = read_architecture(files, settings.max_model_len)
+        layout, topology = (
+            plan_layout(settings, architecture.outline.kv_layers),
+            Topology.of(worker),
+        )
+        topology.check(architecture.outline)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
         weight_bytes, download_bytes = _weight_sizes(worker, model, files, architecture)
     except SetupError as error:
@@ -77,7 +79,7 @@ def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
         message = "it has no chat template, so only completions work"
         findings.append(Finding("warning", "model", message, "give one with --chat-template"))
     weight_bytes *= topology.split.copies
-    needs = ModelNeeds(layout, architecture.max_positions, weight_bytes, download_bytes)
+    needs = ModelNeeds(layout, architecture.config.max_positions, weight_bytes, download_bytes)
     free_bytes, disk_bytes = psutil.virtual_memory().available, shutil.disk_usage(files.path).free
     host = HostCapacity(resources.memory_bytes(), free_bytes, disk_bytes)
     return [*findings, *judge_fit(settings, needs, host)]
@@ -121,7 +123,7 @@ def _weight_sizes(
         elif settings.dtype == "float32" or (settings.dtype != "auto" and is_float):
             num_bytes = architecture.num_weights * DTYPES[settings.dtype].itemsize
         return num_bytes, hub.missing_bytes
-    return architecture.weights(checkpoint).num_bytes(quantization_of(settings)), 0
+    return architecture.program(checkpoint).num_bytes(quantization_of(settings)), 0
 
 
 def judge_fit(settings: ServeSettings, needs: ModelNeeds, host: HostCapacity) -> Iterator[Finding]:

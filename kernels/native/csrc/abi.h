@@ -19,14 +19,8 @@ enum class DType : int32_t {
   kInt4Levels,
 };
 
-enum class NormKind : int32_t { kRms, kLayer };
-enum class Activation : int32_t { kSilu, kRelu, kGeluTanh };
-
-// Stage `s` of layer `l` has the number `l * kStagesPerLayer + s`.
-enum Stage : int32_t { kQkv, kAttention, kOutput, kMlp, kStagesPerLayer };
-
 // A weight matrix, packed into panels. A panel is two vectors of output columns wide and `depth`
-// inputs long, and is padded with zeros. `panels` is null if the model has no such matrix.
+// inputs long, and is padded with zeros.
 struct Matrix {
   char* panels;
   const float* bias;     // In the panels' column order, or null.
@@ -36,6 +30,7 @@ struct Matrix {
   int32_t width;
   int32_t depth;
   DType dtype;
+  int32_t is_paired;  // A panel is one vector of a gate's columns and the matching up columns.
 };
 
 // Rows of quantized weights, with a scale and perhaps an offset for each group of a row.
@@ -45,52 +40,18 @@ struct Codes {
   const float* offsets;
 };
 
-struct Norm {
-  const float* weight;  // Null: there is no norm.
-  const float* bias;    // May be null.
-};
-
-struct Layer {
-  Norm attention_norm;
-  Norm query_norm;
-  Norm key_norm;
-  Norm mlp_norm;
-  Matrix qkv[3];  // Adjacent ones with the same storage type are fused into one.
-  Matrix output;
-  Matrix gate_up;  // A panel is one vector of gate columns and the matching up columns.
-  Matrix gate;     // Used in place of `gate_up` if the two have different storage types.
-  Matrix up;       // Also used, alone, if the MLP has no gate.
-  Matrix down;
-  int32_t window;  // The sliding window, including the query's own position. 0 means none.
-};
-
 // Blocks of [layer][kv head][K, V], with K as [head_dim][block_size] and V as its transpose.
 // One vector past the last block must be readable.
 struct KvPool {
-  void* blocks;
+  char* blocks;
+  int64_t block_bytes;
   int32_t block_size;  // A multiple of 16, so that no vector of keys spans two blocks.
   DType dtype;
 };
 
-struct Model {
-  const Layer* layers;
-  Norm final_norm;
-  const float* rope_frequencies;  // Null if the model has no RoPE.
-  Matrix embedding;
-  Matrix positions;
-  Matrix head;
-  KvPool pool;
-  int32_t num_layers;
-  int32_t hidden_size;
-  int32_t num_heads;
-  int32_t num_kv_heads;
-  int32_t head_dim;
-  float norm_eps;
-  float rope_scale;
-  NormKind norm_kind;
-  Activation activation;
-  int32_t is_post_norm;
-  int32_t keeps_residual;
+struct KvLayer {
+  int64_t offset_bytes;  // Within a block.
+  int32_t num_kv_heads, head_dim;
 };
 
 // Under context parallelism, the part of this rank's blocks that a row attends to.
@@ -101,11 +62,12 @@ struct LocalView {
 
 // Rows are tokens. Those of one sequence are adjacent, at consecutive positions.
 struct Batch {
+  const int32_t* tokens;        // [row]
   const int32_t* positions;     // [row]
   const int32_t* row_starts;    // [sequence + 1], into the rows
   const int32_t* blocks;        // Every sequence's block table, end to end
   const int32_t* block_starts;  // [sequence + 1], into `blocks`
-  const LocalView* held;             // [row], or null without context parallelism
+  const LocalView* held;        // [row], or null without context parallelism
   int32_t num_sequences;
 
   int end_of_view(int row) const { return held ? held[row].end : positions[row] + 1; }

@@ -17,14 +17,13 @@ inline constexpr int kKeyRun = 16;
 template <class T>
 class KvView {
  public:
-  KvView(const Model& model, const int32_t* block_table, int layer, int kv_head)
-      : block_size(model.pool.block_size),
-        head_dim(model.head_dim),
+  KvView(const KvPool& pool, const KvLayer& layer, const int32_t* block_table, int kv_head)
+      : block_size(pool.block_size),
+        head_dim(layer.head_dim),
         table_(block_table),
         half_(ptrdiff_t(block_size) * head_dim),
-        block_stride_(2 * half_ * model.num_layers * model.num_kv_heads),
-        head_(static_cast<T*>(model.pool.blocks) +
-              2 * half_ * (layer * model.num_kv_heads + kv_head)) {}
+        block_stride_(pool.block_bytes / sizeof(T)),
+        head_(reinterpret_cast<T*>(pool.blocks + layer.offset_bytes) + 2 * half_ * kv_head) {}
 
   // A key's elements are `block_size` apart, so that one load takes neighbouring positions.
   T* key(int position) const { return block(position) + position % block_size; }
@@ -70,6 +69,15 @@ struct PartialAttention {
       store(row + d, fma(load(later.row + d), broadcast(theirs), load(row + d) * ours));
     }
     total() = total() * ours + later.total() * theirs;
+    peak() = highest;
+  }
+
+  // Adds a score whose value is zero.
+  void add_sink(float score) const {
+    const float highest = std::max(peak(), score);
+    const Vec factors = exp(Vec{peak() - highest, score - highest});
+    for (int d = 0; d < size - 2; d += kLanes) store(row + d, load(row + d) * factors[0]);
+    total() = total() * factors[0] + factors[1];
     peak() = highest;
   }
 };

@@ -50,8 +50,8 @@ struct CodePanels {
       int8_t codes[GroupSize] = {};
       std::copy_n(from.codes + row * depth + at, std::min(GroupSize, depth - at), codes);
       put(codes, column, *to);
-      to->factors[0][column] = factor(from.scales[group]);
-      if constexpr (HasOffsets) to->factors[1][column] = factor(from.offsets[group]);
+      to->factors[0][column] = narrow<Half>(from.scales[group]);
+      if constexpr (HasOffsets) to->factors[1][column] = narrow<Half>(from.offsets[group]);
     }
   }
 
@@ -64,7 +64,7 @@ struct CodePanels {
     for (int at = 0; at < depth; at += GroupSize, ++to) {
       const Group<GroupSize> group(values + at, depth - at);
       // Adding the smallest fp16 keeps every code within 127, however the scale is rounded.
-      const Half scale = to->factors[0][column] = factor(group.scale(abs) + 0x1p-24f);
+      const Half scale = to->factors[0][column] = narrow<Half>(group.scale(abs) + 0x1p-24f);
       int8_t codes[GroupSize];
       group.encode(widen(scale), codes);
       put(codes, column, *to);
@@ -125,9 +125,6 @@ struct CodePanels {
   }
 
  private:
-  // A factor too large for fp16 becomes NaN, so that it cannot silently give a wrong result.
-  static Half factor(float value) { return to_half(std::fabs(value) <= kLargestHalf ? value : NAN); }
-
   static void put(const int8_t* codes, int column, Weights& to) {
     for (int step = 0; step < kSteps; ++step) {
       uint32_t lane, other;

@@ -75,9 +75,9 @@ BATON_EXPORT void baton_pack_codes(const Codes* source, const int32_t* columns, 
   pack_codes(*source, columns, count, *to);
 }
 
-BATON_EXPORT Runner* baton_open(const Model* model, int32_t num_threads) {
+BATON_EXPORT Runner* baton_open(const Program* program, int32_t num_threads) {
   Runner* runner = nullptr;
-  guarded([&] { runner = new Runner(*model, num_threads); });
+  guarded([&] { runner = new Runner(*program, num_threads); });
   return runner;
 }
 
@@ -87,27 +87,11 @@ BATON_EXPORT void baton_share_cores(Runner* runner, const CoreTable* table) {
 
 BATON_EXPORT void baton_close(Runner* runner) { delete runner; }
 
-BATON_EXPORT bool baton_embed(Runner* runner, const int32_t* tokens, const int32_t* positions,
-                              int32_t num_rows, const Rows* hidden) {
-  return compute(runner, kCallGapNs, [&] { runner->embed(tokens, positions, num_rows, *hidden); });
+BATON_EXPORT bool baton_run(Runner* runner, const Step* step, int32_t first_op, int32_t end_op) {
+  return compute(runner, kCallGapNs, [&] { runner->run(*step, {first_op, end_op}); });
 }
 
-BATON_EXPORT bool baton_run(Runner* runner, const Batch* batch, const Rows* hidden,
-                            int32_t first_stage, int32_t end_stage) {
-  return compute(runner, kCallGapNs, [&] { runner->run(*batch, *hidden, first_stage, end_stage); });
-}
-
-BATON_EXPORT void baton_attended(const Runner* runner, Rows* attended, Rows* log_sums) {
-  *attended = runner->attended();
-  *log_sums = runner->log_sums();
-}
-
-BATON_EXPORT int64_t baton_stages_run(const Runner* runner) { return runner->num_stages_run(); }
-
-BATON_EXPORT bool baton_logits(Runner* runner, const Rows* hidden, int32_t num_rows,
-                               const Rows* out) {
-  return compute(runner, kCallGapNs, [&] { runner->logits(*hidden, num_rows, *out); });
-}
+BATON_EXPORT int64_t baton_ops_run(const Runner* runner) { return runner->num_ops_run(); }
 
 BATON_EXPORT bool baton_choose(Runner* runner, const Rows* logits, int32_t num_rows,
                                int32_t num_tokens, const RowSampling* row_params, int32_t* tokens) {

@@ -1,83 +1,145 @@
-// Matmul of activations with packed weights: splits it into tiles, and spreads them over threads.
+// Matmuls of activations with packed weights: splits them into tiles, and spreads them over threads.
 #pragma once
 
-#include <functional>
+#include <span>
 
+#include "activations.h"
 #include "packing.h"
 #include "thread_pool.h"
 
 namespace baton {
 
+// One matrix times some rows of the input. `Product` in `kernels/ops.py` gives the formula.
+struct Matmul {
+  const Matrix* matrix;
+  Range rows;
+  Rows out, gate = {}, residual = {};  // The last two may be null, or the same as `out`.
+  Activation activation = {};
+  float scale = 1;
+
+  // Stores a tile's sums. Each row's are `stride` pairs after the last row's.
+  [[gnu::noinline]] void finish(Range tile, int panel, const Pair* sums, int stride) const {
+    const Pair bias = matrix->bias ? load_pair(matrix->bias + panel * kPairWidth) : Pair{};
+    for (int row = tile.begin; row < tile.end; ++row, sums += stride) {
+      const auto [low, high] = *sums + bias;
+      if (matrix->is_paired) {
+        put(row, panel * kLanes, activate(activation, low, high));
+      } else {
+        put(row, panel * kPairWidth, activated(row, panel * kPairWidth, low));
+        put(row, panel * kPairWidth + kLanes, activated(row, panel * kPairWidth + kLanes, high));
+      }
+    }
+  }
+
+ private:
+  Vec activated(int row, int column, Vec sums) const {
+    if (gate.data) return activate(activation, load(gate[row] + column), sums);
+    return activation.kind == Activation::kNone ? sums : activate(activation, sums);
+  }
+
+  void put(int row, int column, Vec y) const {
+    store(out[row] + column, residual.data ? load(residual[row] + column) + y * scale : y * scale);
+  }
+};
+
+// The rows that matmuls read. With `sources`, their row `i` is row `sources[i]` of `x`.
+struct MatmulInput {
+  Rows x;
+  int num_rows;
+  const int* sources = nullptr;
+};
+
 class Multiplier {
  public:
   explicit Multiplier(ThreadPool& threads) : threads_(threads) {}
 
-  // Computes x * matrix + bias, and calls `finish(row, panel, sums)` for each panel of each row.
-  template <class Finish>
-  void run(const Matrix& matrix, Rows x, int num_rows, Finish finish) {
-    const auto finish_tile = [&](Range rows, int panel, const Pair* sums, int stride) {
-      for (int row = rows.begin; row < rows.end; ++row, sums += stride) {
-        finish(row, panel, matrix.bias ? *sums + load_pair(matrix.bias + panel * kPairWidth) : *sums);
-      }
-    };
-    run_tiles(matrix, x, num_rows, std::cref(finish_tile));
+  // The matrices must have one depth, and their rows must not decrease from one to the next.
+  // Neighbours with one storage type share the preparation of inputs, and one round of tasks.
+  void run(std::span<const Matmul> matmuls, MatmulInput input) {
+    while (!matmuls.empty()) {
+      const Matrix& first = *matmuls[0].matrix;
+      const auto other = std::find_if(matmuls.begin(), matmuls.end(), [&](const Matmul& each) {
+        return each.matrix->dtype != first.dtype || each.matrix->order != first.order;
+      });
+      const std::span<const Matmul> alike = matmuls.first(other - matmuls.begin());
+      with_panels(first.dtype, [&]<class Panels>() { run_alike<Panels>(alike, input); });
+      matmuls = matmuls.subspan(alike.size());
+    }
   }
 
  private:
-  // Type-erased, so that the code below is compiled once for each weight type, and not per caller.
-  using FinishTile = std::function<void(Range rows, int panel, const Pair* sums, int stride)>;
-
-  void run_tiles(const Matrix& matrix, Rows x, int num_rows, const FinishTile& finish) {
-    const int across = ceil_div(matrix.num_panels, kPanelsPerTask);
-    const int down = ceil_div(num_rows, kRowsPerTask);
-    with_panels(matrix.dtype, [&]<class Panels>() {
-      const auto inputs = prepare<Panels>(matrix, x, num_rows);
-      threads_.run(down * across, [&](int task, int) {
-        const int first = task % across * kPanelsPerTask;
-        const Range panels = {first, std::min(first + kPanelsPerTask, matrix.num_panels)};
-        run_task<Panels>(matrix, inputs, share_of_rows<Panels>(num_rows, task / across, down),
-                         panels, finish);
-      });
-    });
-  }
-
   // A core reaches its memory bandwidth only when it reads several distant streams.
   static constexpr int kPanelsPerTask = 3;
   static constexpr int kStreamLeadBytes = 1024;
   // A task's inputs stay in the L2 cache while a thread goes through its panels.
   static constexpr int kRowsPerTask = 48;
 
-  // The rows of one band of tasks. Only the last band may end in a partial tile.
+  static int tasks_across(const Matmul& m) { return ceil_div(m.matrix->num_panels, kPanelsPerTask); }
+  static int tasks_down(const Matmul& m) { return ceil_div(m.rows.size(), kRowsPerTask); }
+
   template <class Panels>
-  static Range share_of_rows(int num_rows, int band, int num_bands) {
-    const Range tiles = Range{0, ceil_div(num_rows, Panels::kRows)}.share(band, num_bands);
-    return {tiles.begin * Panels::kRows, std::min(tiles.end * Panels::kRows, num_rows)};
+  void run_alike(std::span<const Matmul> matmuls, MatmulInput input) {
+    const Range all_rows = {matmuls.front().rows.begin, matmuls.back().rows.end};
+    const auto x = prepare<Panels>(*matmuls[0].matrix, input, all_rows);
+    first_tasks_.assign(1, 0);
+    for (const Matmul& each : matmuls) {
+      first_tasks_.push_back(first_tasks_.back() + tasks_down(each) * tasks_across(each));
+    }
+    threads_.run(first_tasks_.back(), [&](int number, int) {
+      const auto first = std::upper_bound(first_tasks_.begin(), first_tasks_.end(), number) - 1;
+      const Matmul& matmul = matmuls[first - first_tasks_.begin()];
+      const int task = number - *first, across = tasks_across(matmul);
+      const int panel = task % across * kPanelsPerTask;
+      const Range panels = {panel, std::min(panel + kPanelsPerTask, matmul.matrix->num_panels)};
+      const Range rows = band_of<Panels>(matmul.rows, task / across, tasks_down(matmul));
+      run_task<Panels>(matmul, x, rows, panels);
+    });
   }
 
-  Rows reordered(const Matrix& matrix, Rows x, int num_rows) {
-    const Rows out = reordered_memory_.rows(num_rows, matrix.depth);
-    each_row(threads_, num_rows, [&](int row) {
-      for (int k = 0; k < matrix.depth; ++k) out[row][k] = x[row][matrix.order[k]];
+  // The rows of one band of tasks. Only the last band may end in a partial tile.
+  template <class Panels>
+  static Range band_of(Range rows, int band, int num_bands) {
+    const Range tiles = Range{0, ceil_div(rows.size(), Panels::kRows)}.share(band, num_bands);
+    return {rows.begin + tiles.begin * Panels::kRows,
+            std::min(rows.begin + tiles.end * Panels::kRows, rows.end)};
+  }
+
+  // Gives `rows` of the input in the form that `Panels` multiplies.
+  template <class Panels, class Inputs = typename Panels::Inputs>
+  Inputs prepare(const Matrix& matrix, MatmulInput input, Range rows) {
+    if (matrix.order) input = {reordered(matrix, input, rows), rows.end};
+    if constexpr (std::is_same_v<Inputs, Rows>) {
+      return gathered(input, rows, matrix.depth);
+    } else {
+      const int width = Inputs::num_floats(matrix.depth);
+      const Inputs codes = {input_memory_.rows(input.num_rows, width)};
+      each_row(threads_, input.sources ? Range{0, input.num_rows} : rows,
+               [&](int row) { Panels::quantize(input.x[row], matrix.depth, codes[row]); });
+      return {gathered({codes.memory, input.num_rows, input.sources}, rows, width)};
+    }
+  }
+
+  Rows reordered(const Matrix& matrix, MatmulInput input, Range rows) {
+    const Rows out = reordered_memory_.rows(rows.end, matrix.depth);
+    each_row(threads_, rows, [&](int row) {
+      const float* from = input.x[input.sources ? input.sources[row] : row];
+      for (int k = 0; k < matrix.depth; ++k) out[row][k] = from[matrix.order[k]];
     });
     return out;
   }
 
-  template <class Panels, class Inputs = typename Panels::Inputs>
-  Inputs prepare(const Matrix& matrix, Rows x, int num_rows) {
-    if (matrix.order) x = reordered(matrix, x, num_rows);
-    if constexpr (std::is_same_v<Inputs, Rows>) {
-      return x;
-    } else {
-      const Inputs out = {input_memory_.rows(num_rows, Inputs::num_floats(matrix.depth))};
-      each_row(threads_, num_rows,
-               [&](int row) { Panels::quantize(x[row], matrix.depth, out[row]); });
-      return out;
-    }
+  Rows gathered(MatmulInput input, Range rows, int width) {
+    if (!input.sources) return input.x;
+    const Rows out = gathered_memory_.rows(rows.end, width);
+    each_row(threads_, rows, [&](int row) {
+      std::memcpy(out[row], input.x[input.sources[row]], width * sizeof(float));
+    });
+    return out;
   }
 
   template <class Panels>
-  static void run_task(const Matrix& matrix, typename Panels::Inputs x, Range rows, Range panels,
-                       const FinishTile& finish) {
+  static void run_task(const Matmul& matmul, typename Panels::Inputs x, Range rows, Range panels) {
+    const Matrix& matrix = *matmul.matrix;
     const int depth = matrix.depth, num_steps = Panels::num_steps(depth);
     const ptrdiff_t panel_bytes = Panels::panel_bytes(depth);
     Pair sums[std::max(Panels::kRows, kFewRows * kPanelsPerTask)];
@@ -90,7 +152,7 @@ class Multiplier {
                                                           ahead, sums);
       });
       for (int i = 0; i < kPanelsPerTask; ++i) {
-        finish(rows, panels.begin + i, sums + i, kPanelsPerTask);
+        matmul.finish(rows, panels.begin + i, sums + i, kPanelsPerTask);
       }
       return;
     }
@@ -107,13 +169,14 @@ class Multiplier {
         with_height<Panels::kRows>(tile.size(), [&]<int Height>() {
           Panels::template multiply<Height, 1>(x.from(tile.begin), matrix, weights, ahead, sums);
         });
-        finish(tile, panel, sums, 1);
+        matmul.finish(tile, panel, sums, 1);
       }
     }
   }
 
   ThreadPool& threads_;
-  Scratch reordered_memory_, input_memory_;
+  Scratch reordered_memory_, input_memory_, gathered_memory_;
+  std::vector<int> first_tasks_;  // Of each matmul, and then the total.
 };
 
 }  // namespace baton

@@ -13,7 +13,7 @@ namespace baton {
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 
-inline constexpr float kLargestHalf = 65504.0f;
+inline constexpr float kHalfOverflow = 65520.0f;  // The least number that rounds to infinity.
 
 template <class To, class From>
 inline To bit_cast(const From& from) {

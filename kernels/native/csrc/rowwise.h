@@ -1,6 +1,7 @@
-// Operations on one row at a time: norms, RoPE and activations.
+// Operations on one row at a time: norms, RoPE and scaling.
 #pragma once
 
+#include "ops.h"
 #include "vec.h"
 
 namespace baton {
@@ -16,15 +17,32 @@ inline float sum_over(const float* row, int size, Term term) {
   return sum;
 }
 
-// `to` may be `row`.
-inline void normalize(const Model& model, Norm norm, const float* row, int size, float* to) {
-  const bool centres = model.norm_kind == NormKind::kLayer;
-  const float mean = centres ? sum_over(row, size, [](auto x) { return x; }) / size : 0;
+// `to` may be `row`, here and in `normalize`.
+inline void multiply_row(const float* row, int size, float factor, float* to) {
+  for (int at = 0; at < size; at += kLanes) store(to + at, load(row + at) * factor);
+}
+
+inline void normalize(const NormOp& norm, const float* row, float* to) {
+  const int size = norm.size;
+  const float mean = norm.is_centered ? sum_over(row, size, [](auto x) { return x; }) / size : 0;
   const float squares = sum_over(row, size, [mean](auto x) { return (x - mean) * (x - mean); });
-  const float scale = 1 / std::sqrt(squares / size + model.norm_eps);
-  for (int at = 0; at < size; ++at) to[at] = (row[at] - mean) * scale * norm.weight[at];
+  const float scale = 1 / std::sqrt(squares / size + norm.eps);
+  if (norm.weight) {
+    for (int at = 0; at < size; ++at) to[at] = (row[at] - mean) * scale * norm.weight[at];
+  } else {
+    for (int at = 0; at < size; ++at) to[at] = (row[at] - mean) * scale;
+  }
   if (norm.bias) {
     for (int at = 0; at < size; ++at) to[at] += norm.bias[at];
+  }
+}
+
+// Writes a position's cosines, and then its sines.
+inline void fill_turns(const RopeTable& table, int position, float* to) {
+  for (int i = 0; i < table.size; ++i) {
+    const double angle = float(position) * table.frequencies[i];
+    to[i] = float(std::cos(angle)) * table.scale;
+    to[table.size + i] = float(std::sin(angle)) * table.scale;
   }
 }
 
@@ -34,17 +52,6 @@ inline void rotate(float* __restrict head, const float* __restrict turn, int hal
     const float first = head[i], second = head[half + i];
     head[i] = first * turn[i] - second * turn[half + i];
     head[half + i] = second * turn[i] + first * turn[half + i];
-  }
-}
-
-inline Vec activate(Activation activation, Vec x) {
-  switch (activation) {
-    case Activation::kRelu:
-      return x < 0 ? Vec{} : x;
-    case Activation::kGeluTanh:  // (1 + tanh(u)) / 2 is the sigmoid of 2u.
-      return x / (1 + exp(-1.59576912f * (x + 0.044715f * x * x * x)));
-    default:
-      return x / (1 + exp(-x));
   }
 }
 

@@ -23,7 +23,7 @@ namespace baton {
 
 enum class Spin { kBusy, kYielding };
 
-// Waits by spinning for about the gap between two stages, and then by sleeping.
+// Waits by spinning for about the gap between two ops, and then by sleeping.
 class Signal {
  public:
   template <class Condition>
@@ -160,11 +160,17 @@ class ThreadPool {
 };
 
 template <class Body>
-void each_row(ThreadPool& threads, int num_rows, Body body) {
+void each_row(ThreadPool& threads, Range rows, Body body) {
   constexpr int kRows = 8;  // Fewer are not worth handing to another thread.
-  threads.run(ceil_div(num_rows, kRows), [&](int task, int) {
-    for (int row = task * kRows; row < std::min(num_rows, (task + 1) * kRows); ++row) body(row);
+  threads.run(ceil_div(rows.size(), kRows), [&](int task, int) {
+    const int first = rows.begin + task * kRows;
+    for (int row = first; row < std::min(rows.end, first + kRows); ++row) body(row);
   });
+}
+
+template <class Body>
+void each_row(ThreadPool& threads, int num_rows, Body body) {
+  each_row(threads, Range{0, num_rows}, body);
 }
 
 }  // namespace baton

@@ -1,0 +1,121 @@
+"""`read_architecture`, which finds a model's family and checks its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from baton.engine.formats.checkpoint import Checkpoint, QuantMethod, read_quant_method
+from baton.engine.models.encoder import refuse_encoder
+from baton.engine.models.families import FAMILIES
+from baton.engine.models.family import Config, Family
+from baton.engine.models.gguf import gguf_config, header_values
+from baton.engine.models.net import Draft, Net
+from baton.engine.models.tasks import require_generator
+from baton.engine.models.weights import HEAD, FolderWeights, GgufWeights, NoWeights, Weights
+from baton.kernels.program import Program
+from baton.runtime.errors import ModelError, UnsupportedModel
+from baton.runtime.model_files.config import parse_config
+from baton.runtime.model_files.gguf import GgufModel
+from baton.runtime.model_files.locate import ModelFiles
+
+# Where multimodal checkpoints keep the text model, in old and new releases of transformers.
+_TEXT_BASES = "language_model.model.", "model.language_model."
+_GGUF_ROPE_TENSORS = "rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight"
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    family: Family
+    config: Config
+    outline: Program  # The program with no weights, which gives its shapes and caches.
+    is_gguf: bool
+    is_multimodal: bool
+    quant_method: QuantMethod | None
+
+    @property
+    def num_weights(self) -> int:
+        """The number of parameters, ignoring biases and norms."""
+        return sum(matrix.shape[0] * matrix.shape[1] for matrix in self.outline.matrices())
+
+    def program(self, checkpoint: Checkpoint) -> Program:
+        """Find the weights, and check each tensor's name, shape and dtype against the config."""
+        family, names, within = self.family, list(checkpoint.tensors), ""
+        weights: FolderWeights
+        if self.is_gguf and family.gguf:
+            weights = GgufWeights(checkpoint, family.gguf.names, family.gguf.permutes_rope)
+        else:
+            bases = _TEXT_BASES + family.bases
+            base = next((b for b in bases if any(name.startswith(b) for name in names)), "")
+            weights = FolderWeights(checkpoint, base)
+            if f"language_model.{HEAD}.weight" in names:
+                weights = FolderWeights(checkpoint, base, f"language_model.{HEAD}")
+            within = base * self.is_multimodal
+        program = _build(family, self.config, weights)
+        tied_head = (f"{weights.stored_name(HEAD)}.weight",) * self.config.tie_word_embeddings
+        checkpoint.tensors.require_all_found(family.unused + _GGUF_ROPE_TENSORS + tied_head, within)
+        return program
+
+
+def read_architecture(model: ModelFiles, max_model_len: int | None = None) -> Architecture:
+    """Raises `UnsupportedModel` if no family implements the model, or one of its options."""
+    refuse_encoder(model)
+    require_generator(model)
+    if isinstance(model, GgufModel):
+        family = _gguf_family(model)
+        assert family.gguf
+        values, source, quant_method = gguf_config(model, family.gguf), str(model.path), None
+        is_multimodal = False
+    else:
+        # A null sliding_window differs from an absent one.
+        whole, source = model.json("config.json", keeps_nulls=True), "config.json"
+        family, quant_method = _folder_family(whole), read_quant_method(whole)
+        is_multimodal = whole.get("model_type") in family.multimodal_types
+        values = _text_config(whole) if is_multimodal else dict(whole)
+    values |= {"source": source, "max_model_len": max_model_len}
+    config = parse_config(family.config, values, source)
+    outline, is_gguf = _build(family, config, NoWeights()), isinstance(model, GgufModel)
+    return Architecture(family, config, outline, is_gguf, is_multimodal, quant_method)
+
+
+def _build(family: Family, config: Config, weights: Weights) -> Program:
+    draft = Draft(config.source)
+    output = family.build(config, Net(weights, draft))
+    return Program.of(draft.ops, output)
+
+
+def _folder_family(config: Mapping[str, Any]) -> Family:
+    text = config.get("text_config")
+    text_type = text.get("model_type") if isinstance(text, dict) else None
+    named = config.get("architectures") or config.get("model_type") or "(unnamed)"
+    name = str(named[0] if isinstance(named, list) else named)
+    for family in FAMILIES:
+        is_wrapped = config.get("model_type") in family.multimodal_types
+        if is_wrapped and text_type in (None, family.model_type):
+            return family
+        if name in (*family.architectures, family.model_type):
+            return family
+    raise UnsupportedModel(
+        f"the architecture {name:.80} is not supported; choose a model that is "
+        + " or ".join(family.architectures[0] for family in FAMILIES)
+    )
+
+
+def _text_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(text := config.get("text_config"), dict):
+        raise ModelError("config.json lacks text_config")
+    tying = {key: config[key] for key in ("tie_word_embeddings",) if config.get(key) is not None}
+    return text | tying
+
+
+def _gguf_family(model: GgufModel) -> Family:
+    """Of the families that share an architecture, the last whose marker the header has."""
+    kind, values = str(model.metadata.get("general.architecture")), header_values(model)
+    spellings = [(family, family.gguf) for family in FAMILIES if family.gguf]
+    for family, spelling in reversed(spellings):
+        if spelling.architecture == kind and (not spelling.marker or values.get(spelling.marker)):
+            return family
+    known = dict.fromkeys(spelling.architecture for _, spelling in spellings)
+    raise UnsupportedModel(
+        f"the architecture {kind!r:.80} of {model.path} is not supported; "
+        f"choose a GGUF file that is {' or '.join(known)}"
+    )

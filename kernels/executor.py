@@ -1,0 +1,49 @@
+"""`Executor`: the base of everything that runs a `Program`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from baton.kernels.dtypes import Floats
+from baton.kernels.model import Batch
+from baton.kernels.ops import Value
+from baton.kernels.program import Program
+from baton.kernels.sampling import RowSampling
+
+
+class Executor(ABC):
+    """A `Model`, which a split worker can also pause at each exchange between ranks.
+
+    A step is `begin`, then `run` over all ops in order, and then `output`.
+    """
+
+    program: Program
+
+    def forward(self, batch: Batch) -> Floats:
+        self.begin(batch)
+        self.run(range(len(self.program.ops)))
+        return self.output()
+
+    @property
+    @abstractmethod
+    def progress(self) -> int: ...
+
+    @abstractmethod
+    def begin(self, batch: Batch) -> None:
+        """Start a step. The values of the last one are gone, but its output stays valid."""
+
+    @abstractmethod
+    def run(self, indices: range) -> None:
+        """Run ops by their index. The range may end only at an `Exchange`, or at the end."""
+
+    @abstractmethod
+    def editing(self, value: Value) -> AbstractContextManager[Any]:
+        """Give a value of the next `Exchange` as a contiguous fp32 array or tensor, to change."""
+
+    @abstractmethod
+    def output(self) -> Floats:
+        """The program's output for the rows that want logits. A GPU gives `TensorLogits`."""
+
+    @abstractmethod
+    def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]: ...
