@@ -15,7 +15,7 @@ _SLAB_WEIGHTS = 1 << 21
 class QuantLayout:
     """A weight is `scale * code + offset`, with a scale and an offset for each group of a row.
 
-    8-bit codes are signed, and 4-bit codes are not. Every file format maps onto a layout below.
+    Every file format maps onto a layout below.
     """
 
     bits: int
@@ -24,20 +24,31 @@ class QuantLayout:
     levels: tuple[float, ...] = ()  # If set, a code indexes these 16 values in [-1, 1].
 
     @property
+    def codes(self) -> range:
+        """Codes are signed if they have 8 bits, or if there is no offset to centre them."""
+        is_signed = self.bits == 8 or not (self.has_offsets or self.levels)
+        first = -(2 ** (self.bits - 1)) * is_signed
+        return range(first, first + 2**self.bits)
+
+    @property
     def bytes_per_weight(self) -> float:
         return self.bits / 8 + 2 * (1 + self.has_offsets) / self.group_size
 
 
-INT8 = QuantLayout(8, 32, has_offsets=False)  # 8.5 bits a weight: Q8_0, Q5_0, --quantization int8
-INT8_FINE = QuantLayout(8, 16, has_offsets=False)  # 9 bits: Q6_K
-INT8_OFFSET = QuantLayout(8, 32, has_offsets=True)  # 9 bits: Q5_1, Q5_K, 8-bit GPTQ
+INT8 = QuantLayout(8, 32, has_offsets=False)  # 8.5 bits a weight: Q8_0, --quantization int8
+INT8_OFFSET = QuantLayout(8, 32, has_offsets=True)  # 9 bits: 8-bit GPTQ
+INT6 = QuantLayout(6, 16, has_offsets=False)  # 7 bits: Q6_K
+INT5 = QuantLayout(5, 32, has_offsets=False)  # 5.5 bits: Q5_0
+INT5_OFFSET = QuantLayout(5, 32, has_offsets=True)  # 6 bits: Q5_1, Q5_K
 INT4 = QuantLayout(4, 32, has_offsets=True)  # 5 bits: Q4_0, Q4_1, Q4_K, AWQ, 2- and 4-bit GPTQ
 INT4_FINE = QuantLayout(4, 16, has_offsets=True)  # 6 bits: Q2_K, Q3_K
-LINEAR_LAYOUTS = INT8, INT8_FINE, INT8_OFFSET, INT4, INT4_FINE  # In the order of `DType` in abi.h.
+# In the order of `DType` in abi.h.
+LINEAR_LAYOUTS = INT8, INT8_OFFSET, INT6, INT5, INT5_OFFSET, INT4, INT4_FINE
 
 
 def int4_levels(levels: tuple[float, ...]) -> QuantLayout:
-    return QuantLayout(4, 32, has_offsets=False, levels=levels)  # 4.5 bits: bitsandbytes, IQ4_NL
+    """4.5 bits: bitsandbytes, IQ4_NL. The C++ rounds each level to a multiple of 1/127."""
+    return QuantLayout(4, 32, has_offsets=False, levels=levels)
 
 
 @dataclass(frozen=True, slots=True)

@@ -85,7 +85,7 @@ def random_matrix(
     if isinstance(form, str):
         weights = rng.standard_normal((height, width), np.float32) * width**-0.5
         return Matrix.of(weights.astype(DTYPES[form]))
-    least, end = (-128, 128) if form.bits == 8 else (0, 16)
+    least, end = form.codes.start, form.codes.stop
     step = 3.5 * width**-0.5 / (2 if form.levels else end - least)
     groups = height, -(-width // form.group_size)
     scales = rng.uniform(0.5 * step, 1.5 * step, groups).astype(np.float16).astype(np.float32)

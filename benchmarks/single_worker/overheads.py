@@ -55,10 +55,10 @@ def costs(rounds: int) -> str:
 def _own_memory_mb(quantization: Quantization | None) -> float:
     folder = find_model(DEFAULT_MODEL, weights=True)
     architecture = read_architecture(folder)
-    weights = architecture.weights(Checkpoint(folder, None, "auto", lambda _: None))
-    pool_bytes = _POOL_TOKENS * KvLayout.of(architecture.spec, 16, "float16").token_bytes
+    program = architecture.program(Checkpoint(folder, None, "auto", lambda _: None))
+    pool_bytes = _POOL_TOKENS * KvLayout(program.kv_layers, 16, "float16").token_bytes
     flags = f"--quantization={quantization or 'none'}", f"--kv-cache-tokens={_POOL_TOKENS}"
     with running([*ONE_WORKER, *flags]) as server:
         output_rate(server, output_tokens=16)
         resident = decode_worker(server).memory_info().rss
-    return (resident - weights.num_bytes(quantization) - pool_bytes) / 1e6
+    return (resident - program.num_bytes(quantization) - pool_bytes) / 1e6

@@ -4,6 +4,7 @@ A peak is the best of 40 runs on two threads, while the kernels' rates are media
 that of the kernels' own dot product on registers.
 """
 
+import math
 import subprocess
 import tempfile
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import INT8
 from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
+from baton.kernels.ops import Attention
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.settings.model import DEFAULT_MODEL
 from single_worker.speed import OURS, Row
@@ -35,16 +37,19 @@ def measure_peaks() -> list[float]:
 def shares(rows: Mapping[str, Row]) -> str:
     """The time that the work needs at the peak that bounds it, over the time that it took."""
     bandwidth, fp32, int8 = (1e9 * peak for peak in measure_peaks())
-    spec = read_architecture(find_model(DEFAULT_MODEL, weights=False)).spec
-    heads = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
-    layer = spec.hidden_size * (heads + 3 * spec.mlp_size)
-    weights = spec.num_layers * layer + spec.vocab_size * spec.hidden_size
-    attention_s = 4 * spec.num_heads * spec.head_dim * _CONTEXT / fp32  # Of a token, in a layer.
-    kv_bytes = _CONTEXT * KvLayout.of(spec, 16, "float16").token_bytes
+    architecture = read_architecture(find_model(DEFAULT_MODEL, weights=False))
+    program, weights = architecture.outline, architecture.num_weights
+    num_layers, queries = (
+        len(program.kv_layers),
+        next(op.queries for op in program.ops if isinstance(op, Attention)),
+    )
+    layer = (weights - math.prod(program.matrices()[0].shape)) / num_layers
+    attention_s = 4 * queries.width * _CONTEXT / fp32  # Of a token, in a layer.
+    kv_bytes = _CONTEXT * KvLayout(program.kv_layers, 16, "float16").token_bytes
     limits_s = {
         name: {
             # The last layer is left out, since most of it is skipped.
-            "Prefill": (spec.num_layers - 1) * (2 * layer / peak + attention_s / 2),
+            "Prefill": (num_layers - 1) * (2 * layer / peak + attention_s / 2),
             "Decode, batch 1": (weights * weight_bytes + kv_bytes) / bandwidth,
             "Decode, batch 32": 2 * weights / peak + kv_bytes / bandwidth,
         }

@@ -31,12 +31,8 @@ def divergence() -> str:
         backend, logits = load_backend(DEFAULT_MODEL, quantization), []
         assert isinstance(backend, ModelBackend)
         for ids in prompts:
-            batch, model = (
-                Batch.of([ScheduledChunk(ids, 0, range(_TOKENS // 16), True)]),
-                backend.model,
-            )
-            model.run(batch, hidden := model.embed(batch), model.spec.all_stages)
-            logits.append(torch.tensor(model.logits(hidden)))
+            chunk = ScheduledChunk(ids, 0, range(_TOKENS // 16), True, wants_all_logits=True)
+            logits.append(torch.tensor(backend.model.forward(Batch.of([chunk]))))
         ours = torch.cat(logits).log_softmax(-1)
         kl = (truth.exp() * (truth - ours)).sum(-1).mean()
         agreement = (truth.argmax(-1) == ours.argmax(-1)).float().mean()

@@ -24,10 +24,10 @@ def shares(folder: Path) -> str:
     rows = []
     for path in folder, folder / "Q4_K_M.gguf":
         files = find_model(str(path), weights=True)
-        weights = read_architecture(files).weights(Checkpoint(files, None, "auto", lambda _: None))
-        table_bytes = weights.embedding.num_bytes(None) if weights.embedding else 0
+        program = read_architecture(files).program(Checkpoint(files, None, "auto", lambda _: None))
+        table_bytes = program.matrices()[0].num_bytes(None)
         for split in _SPLITS:
-            share = (weights.num_bytes(None) - table_bytes) / split.num_ranks
+            share = (program.num_bytes(None) - table_bytes) / split.num_ranks
             held = [
                 mapped - table_bytes * (rank == 0 or split.coords(rank).pp_rank == 0)
                 for rank, mapped in enumerate(_measure(path, split))

@@ -24,7 +24,7 @@ from harness.servers import running
 from harness.steps import THREADS, Case, load_backend, run_baton, run_llama
 
 from baton.engine.model_backend import ModelBackend
-from baton.kernels.model import Batch, ScheduledChunk, forward
+from baton.kernels.model import Batch, ScheduledChunk
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.text_files import load_text_files
 from single_worker.speed import SERVER_FLAGS, Row, Runners, measure
@@ -98,7 +98,7 @@ def _our_perplexity(path: Path, text: str) -> float:
             span = ScheduledChunk(
                 chunk.tolist(), 0, range(_CONTEXT // 16), True, wants_all_logits=True
             )
-            logits = forward(backend.model, Batch.of([span]))[_CONTEXT // 2 : -1]
+            logits = backend.model.forward(Batch.of([span]))[_CONTEXT // 2 : -1]
             for row, token in zip(logits, chunk[_CONTEXT // 2 + 1 :], strict=True):
                 yield np.log(np.exp(row - row.max()).sum()) + row.max() - row[token]
 

@@ -26,10 +26,13 @@ class Rope(NamedTuple):
 
 class _Plain(BaseModel):
     rope_theta: float = Field(10_000.0, gt=1.001, le=1e30)
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     # These two come only from GGUF files.
     attn_factor: Literal[1] = 1
     rope_freqs: list[Annotated[float, Field(ge=1e-6)]] | None = None  # Divides each frequency.
+
+    def rotated_size(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor)
 
     def stretch(self, frequencies: Table) -> Table:
         return frequencies
@@ -95,17 +98,68 @@ class _Yarn(_Linear):
         return 1 + growth
 
 
+class _Proportional(_Plain):
+    """Gemma 4 keeps the whole head's table, and stops the pairs past `partial_rotary_factor`."""
+
+    factor: Factor = 1
+
+    def rotated_size(self, head_dim: int) -> int:
+        return head_dim
+
+    def stretch(self, frequencies: Table) -> Table:
+        turns = np.arange(len(frequencies)) < int(self.partial_rotary_factor * len(frequencies))
+        return frequencies * turns / self.factor
+
+
+class _LongRope(_Plain):
+    """Has one set of divisors for the original context, and another for longer sequences.
+
+    transformers changes sets as a sequence grows, which would void its KV. A worker keeps to one:
+    the short set, unless `--max-model-len` is beyond the original context.
+    """
+
+    original_max_position_embeddings: Size
+    max_position_embeddings: Size
+    max_model_len: int | None = None
+    short_factor: list[Factor]
+    long_factor: list[Factor]
+    factor: Factor | None = None
+    attention_factor: Factor | None = None
+
+    @property
+    def is_long(self) -> bool:
+        return (self.max_model_len or 0) > self.original_max_position_embeddings
+
+    def stretch(self, frequencies: Table) -> Table:
+        divisors = self.long_factor if self.is_long else self.short_factor
+        if len(divisors) != len(frequencies):
+            raise ModelError(f"LongRoPE has {len(divisors)} factors, and needs {len(frequencies)}")
+        return frequencies / np.array(divisors)
+
+    def scale(self) -> float:
+        original = max(self.original_max_position_embeddings, 2)
+        factor = max(self.factor or self.max_position_embeddings / original, 1)
+        return self.attention_factor or math.sqrt(1 + math.log(factor, original))
+
+
 _KINDS: dict[str, type[_Plain]] = {
     "default": _Plain,
     "linear": _Linear,
     "llama3": _Llama3,
     "yarn": _Yarn,
+    "longrope": _LongRope,
+    "proportional": _Proportional,
 }
 
 
 def read_rope(
-    config: Mapping[str, Any], head_dim: int, max_positions: int, source: str | Path = "config.json"
+    config: Mapping[str, Any],
+    head_dim: int,
+    max_positions: int,
+    source: str | Path = "config.json",
+    can_be_partial: bool = False,
 ) -> Rope:
+    """`can_be_partial` says whether the family may rotate only a part of each head."""
     if head_dim % 2 or not 0 < head_dim <= _MAX_HEAD_DIM:
         raise ModelError(
             f"head_dim in {source} is {head_dim}; it must be even and at most {_MAX_HEAD_DIM}"
@@ -124,10 +178,20 @@ def read_rope(
     original = "original_max_position_embeddings"
     given_original = config.get(original) or values.get(original)
     values[original] = given_original or max_positions
+    values |= {
+        "max_position_embeddings": max_positions,
+        "max_model_len": config.get("max_model_len"),
+    }
 
     settings = parse_config(_KINDS[kind], values, source)
+    size = settings.rotated_size(head_dim)
+    if not size or size % 2 or (size != head_dim and not can_be_partial):
+        raise UnsupportedModel(
+            f"{source} has partial_rotary_factor = {settings.partial_rotary_factor}; rotating "
+            f"only a part of each head, {size} of {head_dim}, is not supported for this family"
+        )
     # Rounded from fp64, so that every machine has the same table, and so the same fingerprint.
-    plain = np.array([settings.rope_theta ** (-i / head_dim) for i in range(0, head_dim, 2)])
+    plain = np.array([settings.rope_theta ** (-i / size) for i in range(0, size, 2)])
     frequencies = settings.stretch(plain).astype(np.float32)
     if (divisors := settings.rope_freqs) is not None:
         if len(divisors) != len(frequencies):
@@ -137,5 +201,7 @@ def read_rope(
         # Qwen's users enable YaRN for a longer context, and leave max_position_embeddings as it is.
         reach = int(settings.factor * settings.original_max_position_embeddings)
         max_positions = max(max_positions, min(reach, 2**30))
+    if isinstance(settings, _LongRope) and not settings.is_long:
+        max_positions = min(max_positions, settings.original_max_position_embeddings)
     scale = float(np.float32(settings.scale()))
     return Rope(RopeTable(tuple(frequencies.tolist()), scale), max_positions)

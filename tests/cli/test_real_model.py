@@ -20,7 +20,7 @@ from baton.kernels.native.model import NativeModel
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.settings.model import DEFAULT_MODEL
 from support.in_process import complete, needs_ucx, running_cluster
-from support.kernels import weights_of
+from support.kernels import program_of
 from support.pages import PAGES, blocks, command_lines
 from support.processes import BATON, await_rest, serving, workers
 
@@ -228,13 +228,11 @@ def passages():
 @pytest.mark.parametrize(("quantization", "bound"), [(None, 1e-4), ("int8", 0.01)])
 def test_the_mean_kl_from_fp32_is_small(passages, quantization, bound):
     tokens, expected = passages
-    spec, weights = weights_of(find_model(DEFAULT_MODEL, weights=True))
-    memory = KvMemory(KvLayout.of(spec, 320, "float16"), len(tokens))
-    model = NativeModel(choose_kernels().library, spec, weights, memory, 2, quantization)
-    batch = Batch.of([ScheduledChunk(row, 0, [block], True) for block, row in enumerate(tokens)])
-    hidden = model.embed(batch)
-    model.run(batch, hidden, spec.all_stages)
-    actual = torch.from_numpy(model.logits(hidden)).log_softmax(-1)
+    program = program_of(find_model(DEFAULT_MODEL, weights=True))
+    memory = KvMemory(KvLayout(program.kv_layers, 320, "float16"), len(tokens))
+    model = NativeModel(choose_kernels().library, program, memory, 2, quantization)
+    chunks = [ScheduledChunk(row, 0, [block], True, True) for block, row in enumerate(tokens)]
+    actual = torch.from_numpy(model.forward(Batch.of(chunks))).log_softmax(-1)
     divergence = torch.nn.functional.kl_div(
         actual, expected, reduction="batchmean", log_target=True
     )

@@ -14,7 +14,7 @@ from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.locate import find_model
 from support.in_process import random_prompt, settings_for
 from support.inputs import ggufs
-from support.kernels import logits_of, weights_of
+from support.kernels import logits_of, program_of
 from support.models import logits_from, save_model
 
 TOKENS, CUTS = random_prompt(40), [1, 17, 39, 40]
@@ -89,7 +89,7 @@ def test_quantized_weights_stay_small_unless_float32_is_asked_for(tmp_path):
     file_bytes = sum(t.num_bytes for t in model.tensors.values() if len(t.shape) == 2)
     for dtype, bits in ("auto", 5), ("float16", 5), ("float32", 32):
         assert (
-            weights_of(model, dtype)[1].num_bytes("int8" if bits == 5 else None)
+            program_of(model, dtype).num_bytes("int8" if bits == 5 else None)
             == file_bytes / 4.5 * bits
         )
 
@@ -139,9 +139,8 @@ def test_a_damaged_file_is_named(small, tmp_path, damage, message):
 @pytest.mark.parametrize(
     ("keys", "more", "message"),
     [
-        ({"general.architecture": "gemma3"}, [], "'gemma3' .* not supported.*llama or qwen2"),
-        ({"{}.expert_count": 8}, [], "with experts"),
-        ({"{}.rope.scaling.type": "longrope"}, [], "kind longrope is not supported.*yarn"),
+        ({"general.architecture": "mamba"}, [], "'mamba' .* not supported.*llama or qwen2"),
+        ({"{}.rope.scaling.type": "dynamic"}, [], "kind dynamic is not supported.*yarn"),
         ({"{}.rope.dimension_count": 8}, [], "only a part of each head"),
         ({"{}.block_count": 2}, [], "lack blk.1"),
         ({"{}.embedding_length": None}, [], "lacks embedding_length"),

@@ -54,7 +54,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGIN
 def test_rope_in_any_spelling_gives_the_table_of_transformers(model_copy, rope):
     edit_json(model_copy / "config.json", **{"rope_parameters": ..., "head_dim": 64} | rope)
     expected = LlamaRotaryEmbedding(LlamaConfig.from_pretrained(model_copy))
-    actual = read_architecture(ModelFolder(model_copy)).spec.rope
+    actual = read_architecture(ModelFolder(model_copy)).config.rope.table
     np.testing.assert_allclose(actual.frequencies, expected.inv_freq, rtol=3e-6)
     assert actual.scale == pytest.approx(expected.attention_scaling)
 
@@ -63,7 +63,7 @@ def test_yarn_lengthens_the_context_by_its_factor(model_copy):
     edit_json(
         model_copy / "config.json", rope_parameters={"type": "yarn", "factor": 4, ORIGINAL: 1024}
     )
-    assert read_architecture(ModelFolder(model_copy)).max_positions == 4096
+    assert read_architecture(ModelFolder(model_copy)).config.max_positions == 4096
 
 
 @pytest.mark.parametrize(
@@ -71,8 +71,7 @@ def test_yarn_lengthens_the_context_by_its_factor(model_copy):
     [
         ({"architectures": ["MambaForCausalLM"]}, "MambaForCausalLM is not supported.*Llama"),
         ({"architectures": ..., "model_type": "gemma"}, "gemma is not supported"),
-        ({"rope_scaling": {"type": "longrope"}}, "kind longrope is not supported.*llama3"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "kind dynamic"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "kind dynamic.*llama3"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "RoPE settings"),
         ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),

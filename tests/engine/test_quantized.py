@@ -9,7 +9,7 @@ from baton.runtime.errors import ModelError
 from baton.runtime.model_files.folder import ModelFolder
 from support.in_process import random_prompt
 from support.inputs.quantized import SCHEMES, quantize
-from support.kernels import logits_of, weights_of
+from support.kernels import logits_of, program_of
 from support.models import logits_from
 
 TOKENS, CUTS = random_prompt(40), [1, 17, 39, 40]
@@ -26,7 +26,7 @@ def test_a_checkpoint_matches_the_original(tmp_path, monkeypatch, scheme, family
     # Here each product's inputs have 8 bits, which costs it about 0.6%.
     error = np.linalg.norm(logits_of(tmp_path, TOKENS, CUTS) - expected)
     assert error < 0.04 * np.linalg.norm(expected)
-    down = weights_of(ModelFolder(tmp_path))[1].layers[0].down.weight
+    down = program_of(ModelFolder(tmp_path)).matrices()[7]
     assert 8 * down.num_bytes(None) <= (9 if "8 bits" in scheme else 5) * 96 * 160
 
 
@@ -51,5 +51,5 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, scheme, name, change, mes
     tensors = load_file(tmp_path / "model.safetensors")
     save_file(tensors | {AT + name: change(tensors[AT + name])}, tmp_path / "model.safetensors")
     with pytest.raises(ModelError, match=message) as raised:
-        weights_of(ModelFolder(tmp_path))
+        program_of(ModelFolder(tmp_path))
     assert AT + name in str(raised.value)

@@ -3,22 +3,23 @@
 import platform
 import struct
 import subprocess
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from baton.kernels import ops
 from baton.kernels.matrices import INT8, QuantizedRows
 from baton.kernels.native.abi import dtype_code
 from baton.kernels.native.build import SETS_BY_MACHINE
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
-from baton.kernels.random_weights import random_weights
+from baton.kernels.random_programs import random_decoder
 from baton.kernels.sampling import RowSampling, sample_row
 from support.in_process import random_prompt
-from support.kernels import CODINGS, SPEC, compile_each, logits_at, make
+from support.kernels import CODINGS, SIZES, compile_each, logits_at, make
 from support.programs.debian import require_programs
 
 pytestmark = [
@@ -28,6 +29,8 @@ pytestmark = [
 
 CXX, QEMU = "aarch64-linux-gnu-g++", "qemu-aarch64"
 TOKENS = random_prompt(260)
+# With two experts, a rounding could change which one is chosen.
+DECODER = replace(SIZES, num_experts=1)
 CUTS = [1, 3, 6, 17, 40]
 
 
@@ -58,26 +61,21 @@ def matrix_input(*parts):
 
 
 def driver_input(saved, packed, kv_dtype, threads, cuts):
-    weights, codes = random_weights(SPEC, saved), map(dtype_code, (saved, packed, kv_dtype))
-    sizes = (
-        *astuple(SPEC)[:7],
-        *codes,
-        threads,
-        cuts[-1],
-        len(cuts),
-        getattr(saved, "group_size", 0),
-    )
+    program, codes = random_decoder(DECODER, saved), map(dtype_code, (saved, packed, kv_dtype))
+    group_size = getattr(saved, "group_size", 0)
+    sizes = *astuple(DECODER)[:7], *codes, threads, cuts[-1], len(cuts), group_size
     arrays = [np.int8(np.round(127 * np.float32(getattr(saved, "levels", ()) or [0] * 16)))]
-    for n in weights.layers:
-        arrays += n.attention_norm.weight, n.mlp_norm.weight
-        for parts in (n.query, n.key, n.value), [n.output], (n.gate, n.up), [n.down]:
-            arrays += matrix_input(*(part.weight for part in parts))
-    arrays += matrix_input(weights.embedding)
-    arrays += weights.final_norm.weight, np.float32(SPEC.rope.frequencies)
+    arrays.append(np.float32(program.rope_tables[0].frequencies))
+    for op in program.ops[:-1]:  # The last is the tied head.
+        if isinstance(op, ops.Norm):
+            arrays.append(op.weight)
+        elif isinstance(op, ops.Experts):
+            arrays += *matrix_input(*op.matrices()[:2]), *matrix_input(op.matrices()[2])
+        elif op.matrices() and op.out.width > DECODER.num_experts:  # The driver has its own router.
+            arrays += matrix_input(*op.matrices())
     arrays += np.int32(TOKENS[: cuts[-1]]), np.int32(cuts)
     choices = (struct.pack("<d3fi", *choice) for choice in choices_for(cuts))
-    header = struct.pack("<14if", *sizes, SPEC.norm_eps)
-    return b"".join([header, *(array.tobytes() for array in arrays), *choices])
+    return b"".join([struct.pack("<14i", *sizes), *(array.tobytes() for array in arrays), *choices])
 
 
 def on_arm(driver, saved, packed, kv_dtype, threads, cuts):
@@ -86,13 +84,13 @@ def on_arm(driver, saved, packed, kv_dtype, threads, cuts):
     given = driver_input(saved, packed, kv_dtype, threads, cuts)
     output = subprocess.check_output([QEMU, "-cpu", processor, driver], input=given)
     logits, tokens = np.split(np.frombuffer(output, np.float32), [-len(cuts)])
-    return logits.reshape(len(cuts), SPEC.vocab_size), tokens.view(np.int32).tolist()
+    return logits.reshape(len(cuts), SIZES.vocab_size), tokens.view(np.int32).tolist()
 
 
 def here(saved, packed, kv_dtype, cuts):
     build = partial(NativeModel, choose_kernels().library)
-    quantization, weights = None if packed == saved else "int8", random_weights(SPEC, saved)
-    model, _ = make(build, 1, kv_dtype, weights, num_blocks=17, quantization=quantization)
+    quantization, program = None if packed == saved else "int8", random_decoder(DECODER, saved)
+    model, _ = make(build, 1, kv_dtype, program, num_blocks=17, quantization=quantization)
     return logits_at(model, TOKENS, cuts, range(17))
 
 

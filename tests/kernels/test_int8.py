@@ -1,36 +1,31 @@
-"""Quantized products, seen through the head: the test chooses its inputs and its weights."""
-
-from dataclasses import replace
+"""Quantized products, with inputs and weights that the test chooses."""
 
 import numpy as np
 import pytest
 
-from baton.kernels.matrices import INT4, Matrix, QuantizedRows
-from baton.kernels.model import Batch, ScheduledChunk
-from baton.kernels.random_weights import random_matrix, random_weights
-from support.kernels import CODINGS, SPEC, make
+from baton.kernels import ops
+from baton.kernels.matrices import INT4, INT6, Linear, Matrix, QuantizedRows
+from baton.kernels.random_programs import random_matrix
+from support.kernels import CODINGS, given_rows, run_ops
 
 DEPTHS = [2, 31, 32, 33, 70, 128]
 
 
-def model_of(native, table):
+def as_matrix(weights):
     """Floats are quantized as they load."""
-    matrix = Matrix.of(table if isinstance(table, QuantizedRows) else np.float32(table))
-    spec = replace(SPEC, num_layers=1, vocab_size=matrix.shape[0], hidden_size=matrix.shape[1])
-    weights = replace(random_weights(spec, "float32"), embedding=matrix)
-    return make(native, weights=weights, spec=spec, quantization="int8")[0]
+    return Matrix.of(weights if isinstance(weights, QuantizedRows) else np.float32(weights))
 
 
-def embed(model, tokens):
-    return model.embed(Batch.of([ScheduledChunk(tokens, 0, [0], False)]))
+def as_stored(native, weights):
+    height, width = (matrix := as_matrix(weights)).shape
+    return run_ops(native, [ops.Lookup(ops.Value(width), matrix)], height, quantization="int8")
 
 
 def product(native, inputs, weights):
-    """`inputs @ weights.T`, with the norm that the kernels apply first taken out again."""
-    model = model_of(native, weights)
-    hidden = embed(model, [0] * len(inputs))
-    hidden[:, : inputs.shape[1]] = inputs
-    return model.logits(hidden) * np.sqrt((inputs**2).mean(1, keepdims=True) + SPEC.norm_eps)
+    """`inputs @ weights.T`."""
+    rows, matrix = given_rows(inputs), as_matrix(weights)
+    multiply = ops.Product(ops.Value(matrix.shape[0]), rows.out, Linear(matrix))
+    return run_ops(native, [rows, multiply], len(inputs), quantization="int8")
 
 
 def by_group(rows):
@@ -58,7 +53,7 @@ def uneven(rng, num_rows, depth):
 def test_a_weight_moves_by_at_most_half_a_step_of_its_group(native, depth):
     rng = np.random.default_rng(depth)
     weights = rng.normal(size=(101, depth)) * uneven(rng, 101, depth)
-    stored = embed(model_of(native, weights), range(101))[:, :depth]
+    stored = as_stored(native, weights)
     steps = spread(abs(by_group(weights)).max(2) / 127, depth)
     assert (abs(stored - weights) <= steps / 2 * (1 + 2**-9)).all()  # Scales are fp16.
 
@@ -120,7 +115,7 @@ def test_codes_are_kept_and_multiplied_without_loss(native, coding, depth, num_r
     codes, rng = codes_of(coding, depth), np.random.default_rng(depth)
     weights = exactly(codes)
     rounding = 2**-10 if coding.levels else 2e-6  # Scales of levels are divided by 127.
-    stored = embed(model_of(native, codes), range(101))[:, :depth]
+    stored = as_stored(native, codes)
     np.testing.assert_allclose(stored, weights, rtol=rounding, atol=1e-7)
     np.testing.assert_allclose(codes.floats(), weights, rtol=1e-6, atol=1e-7)
 
@@ -135,3 +130,12 @@ def test_codes_are_kept_and_multiplied_without_loss(native, coding, depth, num_r
 def test_the_largest_nibbles_do_not_overflow_their_short_sums(native, sign):
     codes = QuantizedRows(INT4, np.full((3, 64), 15, np.int8), *np.ones((2, 3, 2), np.float32))
     np.testing.assert_allclose(product(native, np.full((1, 64), sign), codes), sign * 1024, 1e-5)
+
+
+@pytest.mark.parametrize("code", [-32, 31])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_six_bit_codes_do_not_saturate(native, code, sign):
+    codes = QuantizedRows(INT6, np.full((3, 64), code, np.int8), np.ones((3, 4), np.float32))
+    np.testing.assert_allclose(
+        product(native, np.full((1, 64), sign), codes), sign * code * 64, 1e-5
+    )

@@ -15,7 +15,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 # Not `test_logits.py`, which adds no path to these and waits long for transformers.
 FILES = [
-    Path(__file__).with_name(f"test_{n}.py") for n in ("native", "int8", "segments", "sampling")
+    Path(__file__).with_name(f"test_{n}.py")
+    for n in ("native", "int8", "ops", "segments", "sampling")
 ]
 FLAGS = ["-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 
@@ -42,7 +43,7 @@ def test_no_access_is_out_of_bounds_and_no_behaviour_undefined(tmp_path):
             "-p",
             "no:cacheprovider",
             "-k",
-            f"{name} and not reference",
+            name,
         ]
         return subprocess.run(
             [sys.executable, "-m", "pytest", *options, f"--basetemp={folder}/tmp", *FILES],

@@ -3,7 +3,7 @@ from itertools import product
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from baton.kernels.layout import KvLayout
+from baton.kernels.layout import KvLayer, KvLayout
 from baton.kernels.split import Split
 from baton.kvtransfer.plan import ByteRange, plan_copy
 
@@ -23,21 +23,26 @@ def pools(layout, split):
 
     def pool(place):
         blocks = range(place.cp_rank, 6, split.copies)
-        layers = split.layers(place.pp_rank, layout.num_layers)
-        return list(
-            product(blocks, layers, split.heads(place.tp_rank, layout.num_kv_heads), range(4))
-        )
+        return [
+            (block, layer, head, byte)
+            for block, layer in product(blocks, split.layers(place.pp_rank, len(layout.layers)))
+            for head in split.heads(place.tp_rank, layout.layers[layer].num_kv_heads)
+            for byte in range(4 * layout.layers[layer].head_dim)
+        ]
 
     return [pool(split.coords(rank)) for rank in range(split.num_ranks)]
 
 
-@given(
-    BLOCKS, BLOCKS, st.integers(0, 6), SPLITS, SPLITS, st.integers(1, 5), st.sampled_from([1, 2, 6])
+LAYERS = st.lists(
+    st.builds(KvLayer, st.sampled_from([1, 2, 6]), st.integers(1, 2)), min_size=1, max_size=5
 )
+
+
+@given(BLOCKS, BLOCKS, st.integers(0, 6), SPLITS, SPLITS, LAYERS)
 def test_each_layer_head_and_position_lands_exactly_once(
-    sources, targets, count, theirs, ours, num_layers, num_heads
+    sources, targets, count, theirs, ours, layers
 ):
-    layout = KvLayout.uniform(num_layers, num_heads, head_dim=1, block_size=1, dtype="float16")
+    layout = KvLayout(tuple(layers), block_size=1, dtype="float16")
     assume(layout.can_split(theirs) and layout.can_split(ours))
     held, meant = pools(layout, theirs), pools(layout, ours)
     assert {byte for pool in meant for byte in pool} == set(pools(layout, Split())[0])

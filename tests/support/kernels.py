@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -13,11 +14,23 @@ import numpy as np
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.models.architecture import read_architecture
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.matrices import INT4, INT4_FINE, INT8, INT8_FINE, INT8_OFFSET, int4_levels
+from baton.kernels.matrices import (
+    INT4,
+    INT4_FINE,
+    INT5,
+    INT5_OFFSET,
+    INT6,
+    INT8,
+    INT8_OFFSET,
+    Matrix,
+    int4_levels,
+)
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.native import build
 from baton.kernels.native.choice import INSTALLED, choose_kernels
 from baton.kernels.native.model import NativeModel
+from baton.kernels.ops import Lookup, Value
+from baton.kernels.program import Program
 from baton.kernels.random_programs import DecoderSizes, random_decoder
 from baton.runtime.model_files.locate import find_model
 from support.programs import compile_once
@@ -34,10 +47,13 @@ SANITIZED = "SANITIZED_KERNELS"
 
 # No width here is a multiple of a tile's, or of a group of int8 weights.
 SIZES = DecoderSizes(2, 331, 40, 52, 6, 2, 12)
+WITH_EXPERTS = replace(SIZES, num_experts=5)
 CODINGS = {
     "8 bits": INT8,
-    "8 bits, fine": INT8_FINE,
     "8 bits, offset": INT8_OFFSET,
+    "6 bits": INT6,
+    "5 bits": INT5,
+    "5 bits, offset": INT5_OFFSET,
     "4 bits": INT4,
     "4 bits, fine": INT4_FINE,
     "4 bits, levels": int4_levels(tuple(n / 127 for n in (-127, *range(-98, 99, 15), 127))),
@@ -74,6 +90,20 @@ def make(build, threads=1, kv_dtype="float16", program=None, num_blocks=12, **op
     program = program or random_decoder(SIZES, "bfloat16")
     memory = KvMemory(KvLayout(program.kv_layers, 16, kv_dtype), num_blocks)
     return build(program, memory, threads, **options), memory
+
+
+def given_rows(rows, **kind):
+    """An op whose output for token `i` is `rows[i]`."""
+    table = replace(Matrix.of(np.float32(rows)), is_sensitive=True)
+    return Lookup(Value(table.shape[1], **kind), table)
+
+
+def run_ops(build, ops, num_rows, threads=1, **options):
+    """The last op's last output, for the tokens below `num_rows` as one sequence."""
+    program, blocks = Program.of(ops, ops[-1].outputs[-1]), range(num_rows // 16 + 1)
+    model, _ = make(build, threads, "float32", program, len(blocks), **options)
+    chunk = ScheduledChunk(range(num_rows), 0, blocks, True, wants_all_logits=True)
+    return model.forward(Batch.of([chunk]))
 
 
 def program_of(files, dtype="auto"):

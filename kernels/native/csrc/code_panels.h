@@ -12,24 +12,28 @@ namespace baton {
 
 inline constexpr int kCodesPerLane = 4;
 
-enum class Code {
-  kByte,    // From -128 to 127.
-  kNibble,  // From 0 to 15.
-  kLevel,   // A nibble that picks a byte from the matrix's `levels`.
-};
+// A level is a 4-bit code that picks a byte from the matrix's `levels`.
+enum class Code { kSigned, kUnsigned, kLevel };
 
 // A panel is a `Weights` for each group of its depth.
-template <Code Kind, int GroupSize, bool HasOffsets>
+template <int Bits, Code Kind, int GroupSize, bool HasOffsets>
 struct CodePanels {
   using Inputs = InputRows<GroupSize>;
   static constexpr int kRows = kInt8TileRows;
   static constexpr int kSteps = GroupSize / kCodesPerLane;
+  static constexpr int kHighBits = Bits % 4;
+  static_assert(kHighBits == 0 || kHighBits * kSteps == 8);
+  static constexpr bool kIsNibble = Bits == 4 && Kind == Code::kUnsigned;
+  static constexpr bool kFillsByte = Bits == 8 || Kind == Code::kLevel;
+  // What a code has added to it when it is multiplied, as x86 needs one side to be unsigned.
+  static constexpr int kBias = kFillsByte ? kWeightOffset : Kind == Code::kSigned ? 1 << (Bits - 1) : 0;
 
+  // With 8 bits, each step has a vector for the pair's low half and one for its high half.
+  // With fewer, a step has one vector: a byte's low nibble is for the low half, and its high nibble
+  // for the high half. Bits past the fourth follow, in a vector for each half, step after step.
   struct Weights {
     Half factors[1 + HasOffsets][kPairWidth];  // Scales, and then offsets.
-    // With 4-bit codes, a byte's low nibble is for the pair's low vector, and its high for the
-    // high.
-    uint8_t codes[kSteps][Kind == Code::kByte ? kPairWidth : kLanes][kCodesPerLane];
+    int8_t codes[kSteps * Bits / 4][kLanes][kCodesPerLane];
   };
 
   static int num_groups(int depth) { return ceil_div(depth, GroupSize); }
@@ -37,9 +41,9 @@ struct CodePanels {
   static ptrdiff_t panel_bytes(int depth) { return num_groups(depth) * sizeof(Weights); }
 
   static void quantize(const float* row, int depth, InputGroup<GroupSize>* to) {
-    // Products with nibbles cannot saturate.
-    const auto size = [](Vec x) { return Kind == Code::kNibble ? abs(x) : size_with_neighbour(x); };
-    quantize_row(row, depth, size, to);
+    // Products with smaller codes cannot saturate.
+    const auto size = [](Vec x) { return kFillsByte ? size_with_neighbour(x) : abs(x); };
+    quantize_row(row, depth, size, kBias, to);
   }
 
   // Packs row `row` of `from` into a column of the panel, which must start as zeros.
@@ -58,7 +62,7 @@ struct CodePanels {
   // Quantizes floating weights.
   template <class From>
   static void pack(const From* values, int depth, int column, char* panel)
-    requires(Kind == Code::kByte && !HasOffsets)
+    requires(Bits == 8 && !HasOffsets)
   {
     auto* to = reinterpret_cast<Weights*>(panel);
     for (int at = 0; at < depth; at += GroupSize, ++to) {
@@ -72,13 +76,12 @@ struct CodePanels {
   }
 
   static void unpack(const Matrix& matrix, const char* panel, int column, float* to) {
+    const Ints levels = levels_of(matrix);
     for (int k = 0; k < matrix.depth; ++k) {
       const Weights& group = reinterpret_cast<const Weights*>(panel)[k / GroupSize];
-      const auto& step = group.codes[k % GroupSize / kCodesPerLane];
-      const int byte = step[column % std::size(step)][k % kCodesPerLane];
-      const int nibble = byte >> 4 * (column / kLanes) & 15;
-      int code = Kind == Code::kLevel ? matrix.levels[nibble] : nibble;
-      if constexpr (Kind == Code::kByte) code = int8_t(byte - kWeightOffset);
+      const auto [low, high] = load_codes(group, k % GroupSize / kCodesPerLane, levels);
+      const int32_t lane = (column < kLanes ? low : high)[column % kLanes];
+      const int code = int8_t((lane >> 8 * (k % kCodesPerLane) & 255) - kBias);
       to[k] = code * widen(group.factors[0][column]);
       if constexpr (HasOffsets) to[k] += widen(group.factors[1][column]);
     }
@@ -89,22 +92,21 @@ struct CodePanels {
   [[gnu::noinline]] static void multiply(Inputs x, const Matrix& matrix, const char* panels,
                                          Lookahead ahead, Pair* __restrict out) {
     const ptrdiff_t count = num_groups(matrix.depth);
-    const Ints levels = Kind == Code::kLevel ? levels_of(matrix) : Ints{};
+    const Ints levels = levels_of(matrix);
     std::fill_n(out, NumRows * NumPanels, Pair{});
     for (ptrdiff_t group = 0; group < count; ++group) {
       const auto* weights = reinterpret_cast<const Weights*>(panels) + group;
       Ints sums[NumRows][NumPanels][2];
       unrolled<NumRows, NumPanels>([&](int row, int panel) {
-        const int32_t start = Kind == Code::kNibble ? 0 : x[row][group].correction;
+        const int32_t start = kBias ? x[row][group].correction : 0;
         sums[row][panel][0] = sums[row][panel][1] = Ints{} + start;
       });
-#pragma GCC unroll 2
-      for (int step = 0; step < kSteps; ++step) {
+      each_step([&](int step) __attribute__((always_inline)) {
 #pragma GCC unroll 16
         for (int panel = 0; panel < NumPanels; ++panel) {
-          ahead.fetch<sizeof *weights->codes>(group * kSteps + step,
-                                              panel * count * sizeof(Weights));
-          const auto [low, high] = load_codes(weights[panel * count].codes[step][0], levels);
+          ahead.fetch<sizeof weights->codes / kSteps>(group * kSteps + step,
+                                                      panel * count * sizeof(Weights));
+          const auto [low, high] = load_codes(weights[panel * count], step, levels);
 #pragma GCC unroll 16
           for (int row = 0; row < NumRows; ++row) {
             int32_t lane;
@@ -113,7 +115,7 @@ struct CodePanels {
             sums[row][panel][1] = add_products(high, Ints{} + lane, sums[row][panel][1]);
           }
         }
-      }
+      });
       unrolled<NumRows, NumPanels>([&](int row, int panel) {
         Pair& total = out[row * NumPanels + panel];
         total.low = add_group(sums[row][panel][0], weights[panel * count], 0, x[row][group],
@@ -125,38 +127,70 @@ struct CodePanels {
   }
 
  private:
+  // High bits need whole unrolling, which makes their shifts constants.
+  template <class Body>
+  [[gnu::always_inline]] static void each_step(Body body) {
+    if constexpr (kHighBits) {
+#pragma GCC unroll 8
+      for (int step = 0; step < kSteps; ++step) body(step);
+    } else {
+#pragma GCC unroll 2
+      for (int step = 0; step < kSteps; ++step) body(step);
+    }
+  }
+
   static void put(const int8_t* codes, int column, Weights& to) {
+    const int half = column / kLanes;
+    const auto add_bits = [&](int vector, uint32_t bits) {
+      uint32_t lane;
+      std::memcpy(&lane, to.codes[vector][column % kLanes], sizeof lane);
+      lane |= bits;
+      std::memcpy(to.codes[vector][column % kLanes], &lane, sizeof lane);
+    };
     for (int step = 0; step < kSteps; ++step) {
-      uint32_t lane, other;
+      uint32_t lane;
       std::memcpy(&lane, codes + step * kCodesPerLane, sizeof lane);
-      uint8_t* place = to.codes[step][column % std::size(to.codes[step])];
-      if constexpr (Kind == Code::kByte) {
-        lane ^= 0x01010101u * kWeightOffset;
+      if constexpr (Kind == Code::kSigned) lane ^= 0x01010101u * kBias;  // Adds it, within `Bits`.
+      if constexpr (Bits == 8) {
+        add_bits(2 * step + half, lane);
       } else {
-        std::memcpy(&other, place, sizeof other);
-        lane = other | (lane & kLowNibbles) << 4 * (column / kLanes);
+        add_bits(step, (lane & kLowNibbles) << 4 * half);
+        if constexpr (kHighBits) add_bits(kSteps + half, (lane & kHighMask) >> 4 << step * kHighBits);
       }
-      std::memcpy(place, &lane, sizeof lane);
     }
   }
 
   // Repeats the 16 levels across the vector, as `look_up` expects.
   static Ints levels_of(const Matrix& matrix) {
+    if constexpr (Kind != Code::kLevel) return Ints{};
     int8_t levels[sizeof(Ints)];
     for (size_t i = 0; i < sizeof levels; ++i) levels[i] = matrix.levels[i % 16] + kWeightOffset;
     return load(levels);
   }
 
-  [[gnu::always_inline]] static std::pair<Ints, Ints> load_codes(const uint8_t* step, Ints levels) {
-    const auto* bytes = reinterpret_cast<const int8_t*>(step);
-    if constexpr (Kind == Code::kByte) return {load(bytes), load(bytes + sizeof(Ints))};
-    const Ints low = load(bytes) & kLowNibbles, high = load(bytes) >> 4 & kLowNibbles;
-    if constexpr (Kind == Code::kLevel) return {look_up(levels, low), look_up(levels, high)};
-    return {low, high};
+  // A step's codes for the pair's two halves, as bytes with `kBias` added.
+  [[gnu::always_inline]] static std::pair<Ints, Ints> load_codes(const Weights& weights, int step,
+                                                                 Ints levels) {
+    const auto vector = [&](int index) { return load(weights.codes[index][0]); };
+    if constexpr (Bits == 8) {
+      return {vector(2 * step), vector(2 * step + 1)};
+    } else {
+      const auto completed = [&](Ints nibbles, int half) {
+        nibbles &= kLowNibbles;
+        if constexpr (Kind == Code::kLevel) return look_up(levels, nibbles);
+        if constexpr (kHighBits) {
+          const int shift = 4 - step * kHighBits;
+          const Ints bits = vector(kSteps + half);
+          nibbles |= (shift > 0 ? bits << shift : bits >> -shift) & kHighMask;
+        }
+        return nibbles;
+      };
+      return {completed(vector(step), 0), completed(vector(step) >> 4, 1)};
+    }
   }
 
   [[gnu::always_inline]] static Ints add_products(Ints codes, Ints inputs, Ints sums) {
-    return Kind == Code::kNibble ? short_dot(codes, inputs, sums) : dot(codes, inputs, sums);
+    return kIsNibble ? short_dot(codes, inputs, sums) : dot(codes, inputs, sums);
   }
 
   [[gnu::always_inline]] static Vec add_group(Ints sums, const Weights& weights, int column,
@@ -164,11 +198,12 @@ struct CodePanels {
     if constexpr (HasOffsets) {
       total = fma(load(weights.factors[1] + column), broadcast(inputs.sum), total);
     }
-    const Vec products = to_floats(Kind == Code::kNibble ? end_short_dot(sums) : sums);
+    const Vec products = to_floats(kIsNibble ? end_short_dot(sums) : sums);
     return fma(products, load(weights.factors[0] + column) * inputs.scale, total);
   }
 
   static constexpr int32_t kLowNibbles = 0x0f0f0f0f;
+  static constexpr int32_t kHighMask = 0x10101010 * ((1 << kHighBits) - 1);
 };
 
 }  // namespace baton

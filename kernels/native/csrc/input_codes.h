@@ -62,7 +62,7 @@ struct InputGroup {
   int8_t codes[Size];
   float scale;
   float sum;           // The dequantized inputs' sum, which a weight's offset multiplies.
-  int32_t correction;  // Added to a sum of products to cancel `kWeightOffset`.
+  int32_t correction;  // Added to a sum of products to cancel the bias of the stored codes.
 };
 
 // Rows of `InputGroup`s, in the memory of rows of floats.
@@ -78,13 +78,13 @@ struct InputRows {
 };
 
 template <int Size, class SizeOf>
-void quantize_row(const float* row, int depth, SizeOf size, InputGroup<Size>* to) {
+void quantize_row(const float* row, int depth, SizeOf size, int code_bias, InputGroup<Size>* to) {
   for (int at = 0; at < depth; at += Size, ++to) {
     const Group<Size> group(row + at, depth - at);
     to->scale = group.scale(size);
     const int sum = group.encode(to->scale, to->codes);
     to->sum = to->scale * sum;
-    to->correction = -kWeightOffset * sum;
+    to->correction = -code_bias * sum;
   }
 }
 

@@ -11,17 +11,21 @@ template <class Body>
 inline void with_panels(DType dtype, Body body) {
   switch (dtype) {
     case DType::kInt8:
-      return body.template operator()<CodePanels<Code::kByte, 32, false>>();
-    case DType::kInt8Fine:
-      return body.template operator()<CodePanels<Code::kByte, 16, false>>();
+      return body.template operator()<CodePanels<8, Code::kSigned, 32, false>>();
     case DType::kInt8Offset:
-      return body.template operator()<CodePanels<Code::kByte, 32, true>>();
+      return body.template operator()<CodePanels<8, Code::kSigned, 32, true>>();
+    case DType::kInt6:
+      return body.template operator()<CodePanels<6, Code::kSigned, 16, false>>();
+    case DType::kInt5:
+      return body.template operator()<CodePanels<5, Code::kSigned, 32, false>>();
+    case DType::kInt5Offset:
+      return body.template operator()<CodePanels<5, Code::kUnsigned, 32, true>>();
     case DType::kInt4:
-      return body.template operator()<CodePanels<Code::kNibble, 32, true>>();
+      return body.template operator()<CodePanels<4, Code::kUnsigned, 32, true>>();
     case DType::kInt4Fine:
-      return body.template operator()<CodePanels<Code::kNibble, 16, true>>();
+      return body.template operator()<CodePanels<4, Code::kUnsigned, 16, true>>();
     case DType::kInt4Levels:
-      return body.template operator()<CodePanels<Code::kLevel, 32, false>>();
+      return body.template operator()<CodePanels<4, Code::kLevel, 32, false>>();
     default:
       with_type(dtype, [&]<class T>() { body.template operator()<FloatPanels<T>>(); });
   }
