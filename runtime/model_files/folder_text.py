@@ -9,6 +9,7 @@ and at most 0.3 s for a bare vocabulary. It also drops the digit splitting that 
 """
 
 import json
+from collections import ChainMap
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from baton.runtime.model_files.tokenizer_config import TokenizerConfig
 from baton.runtime.model_files.vocabularies import add_bos_and_eos, byte_level_bpe, parse_tokenizer
 
 _TOKENIZER = "tokenizer.json"
+_TEMPLATE_CONFIGS = "chat_template.json", "tokenizer_config.json", "processor_config.json"
 _REMEDY = "save the tokenizer there with transformers, or give --tokenizer"
 
 
@@ -47,7 +49,7 @@ class FolderText:
         files = {"default": self._folder.text("chat_template.jinja")}
         for name in ("default", "tool_use"):
             files[name] = self._folder.text(f"{TEMPLATE_FOLDER}/{name}.jinja") or files.get(name)
-        configs = map(self._folder.json, ("chat_template.json", "tokenizer_config.json"))
+        configs = map(self._folder.json, _TEMPLATE_CONFIGS)
         return [dict(files), *(_by_name(config.get("chat_template")) for config in configs)]
 
     def sampling_defaults(self) -> dict[str, object]:
@@ -56,19 +58,27 @@ class FolderText:
     def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
         ids = map(tokenizer.token_to_id, self._config.eos_texts)
         named = [id_ for id_ in ids if id_ is not None]
-        return named + self._eos_ids("config.json") + self._eos_ids("generation_config.json")
+        configs = [("config.json", values) for values in self._model_configs()]
+        configs.append(("generation_config.json", self._folder.json("generation_config.json")))
+        return named + [id_ for name, values in configs for id_ in self._eos_ids(name, values)]
 
     def is_compatible(self, tokenizer: Tokenizer) -> bool:
         """Whether a tokenizer from `--tokenizer` could belong to this model."""
-        vocab_size = self._folder.json("config.json").get("vocab_size")
+        vocab_size = ChainMap(*self._model_configs()).get("vocab_size")
         return not isinstance(vocab_size, int) or tokenizer.get_vocab_size(False) <= vocab_size
 
     @cached_property
     def _config(self) -> TokenizerConfig:
         return TokenizerConfig(self._folder)
 
-    def _eos_ids(self, name: str) -> list[int]:
-        value = self._folder.json(name).get("eos_token_id", [])
+    def _model_configs(self) -> list[dict[str, Any]]:
+        """A multimodal model's `text_config`, and then config.json itself."""
+        whole = self._folder.json("config.json")
+        return [each for each in (whole.get("text_config"), whole) if isinstance(each, dict)]
+
+    def _eos_ids(self, name: str, values: dict[str, Any]) -> list[int]:
+        if (value := values.get("eos_token_id")) is None:
+            return []
         ids = value if isinstance(value, list) else [value]
         if not all(type(token) is int and token < 2**32 for token in ids):
             raise ModelError(f"{self.path / name}: eos_token_id must be ids, not {value!r}")

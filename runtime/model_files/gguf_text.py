@@ -3,6 +3,7 @@
 transformers' GGUF loader is not used, because it needs torch. An unknown kind of tokenizer is
 refused, since a guess would silently give wrong tokens. As in transformers, SentencePiece adds a
 space only at the start of a text that has none. llama.cpp always does, and after special tokens.
+Phi-3 is the exception, since its own tokenizer.json does as llama.cpp does.
 """
 
 import re
@@ -19,10 +20,15 @@ from baton.runtime.model_files.vocabularies import SPLIT_RULES
 
 # A file names one EOS where the original model may have several. llama.cpp stops at these too.
 _EOS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"}
+_EOS |= {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"}  # Gemma 3 and 4.
+_HARMONY_EOS = {"<|return|>", "<|call|>"}  # With these, `<|end|>` only parts a reply's messages.
+# Phi-3's other added tokens absorb the white space that follows them, which GGUF cannot record.
+_PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 _PADDING = re.compile(r"\[PAD\d+\]")  # Converters pad the vocabulary to the embedding's size.
 _SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 _REMEDY = "give --tokenizer the hub id or folder of the original model"
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # Values of `token_type`.
+_ADDED = _UNKNOWN, _CONTROL, _USER_DEFINED
 
 
 class _Vocabulary(BaseModel):
@@ -56,6 +62,8 @@ class GgufText:
         while tokens and _PADDING.fullmatch(tokens[-1]):
             tokens.pop()
         self._types = dict(zip(tokens, vocabulary.token_type, strict=False))
+        architecture = model.metadata.get("general.architecture")
+        self._is_phi3 = architecture == "phi3" and vocabulary.model == "llama"  # Not Phi-4.
 
     def chat_templates(self) -> list[dict[str, Any]]:
         named = with_prefix(self._metadata, "tokenizer.chat_template.")
@@ -75,7 +83,8 @@ class GgufText:
     def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
         vocab = self._vocabulary
         named = vocab.eos_token_id, vocab.eot_token_id, vocab.eom_token_id
-        eos = {text for text in _EOS if self._types.get(text) == _CONTROL}
+        markers = {text for text, type_ in self._types.items() if type_ in _ADDED}
+        eos = markers & (_EOS - {"<|end|>"} | _HARMONY_EOS if markers >= _HARMONY_EOS else _EOS)
         return [id_ for id_, text in enumerate(self._tokens) if id_ in named or text in eos]
 
     def is_compatible(self, tokenizer: Tokenizer) -> bool:
@@ -86,9 +95,7 @@ class GgufText:
     def tokenizer(self) -> tuple[str, dict[str, str]]:
         try:
             tokenizer, adds_bos = self._bare_tokenizer()
-            added = (t for t in self._types.items() if t[1] in (_UNKNOWN, _CONTROL, _USER_DEFINED))
-            flags = [(text, type_ != _USER_DEFINED) for text, type_ in added]
-            tokenizer.add_tokens([AddedToken(t, special=s, normalized=False) for t, s in flags])
+            tokenizer.add_tokens(self._added_tokens())
             if self._vocabulary.add_bos_token is not None:
                 adds_bos = self._vocabulary.add_bos_token
             named = self._special_tokens()
@@ -100,17 +107,35 @@ class GgufText:
             problem = f"the tokenizer in {self.path} is damaged ({one_line(error)})"
             raise ModelError(f"{problem}; {_REMEDY}") from error
 
+    def _added_tokens(self) -> list[AddedToken]:
+        return [
+            AddedToken(
+                text,
+                special=type_ != _USER_DEFINED,
+                normalized=False,
+                rstrip=self._is_phi3 and text not in _PHI3_UNSTRIPPED,
+            )
+            for text, type_ in self._types.items()
+            if type_ in _ADDED
+        ]
+
     def _bare_tokenizer(self) -> tuple[Tokenizer, bool]:
         """Returns the tokenizer without added tokens, and whether it adds a BOS by default."""
         vocab, ids = self._vocabulary, {text: id_ for id_, text in enumerate(self._tokens)}
+        unknown = self._special_tokens().get("unk_token")
+        if vocab.model == "gemma4" and ids:  # It lists its merges, and its scores are all equal.
+            if not (merges := vocabularies.merge_pairs(vocab.merges)):
+                raise ModelError(f"the tokenizer in {self.path} has no merges; {_REMEDY}")
+            return vocabularies.sentencepiece_bpe(ids, merges, unknown, adds_space=False), True
         if vocab.model == "llama" and ids:
             scored = zip(self._tokens, vocab.scores[: len(self._tokens)], strict=True)
             scores = {t: s for t, s in scored if self._types.get(t, _NORMAL) == _NORMAL}
             if len(set(scores.values())) < 2:  # Its converter had no SentencePiece file to read.
                 raise ModelError(f"the tokenizer in {self.path} has no scores; {_REMEDY}")
-            unknown = self._special_tokens().get("unk_token")
             merges = vocabularies.implied_merges(scores)
             bpe = vocabularies.sentencepiece_bpe(ids, merges, unknown, vocab.add_space_prefix)
+            if self._is_phi3 and vocab.add_space_prefix:
+                vocabularies.add_space_to_every_part(bpe)
             return bpe, True
         if vocab.model != "gpt2" or not ids:
             kind = f"a tokenizer of the kind {vocab.model!r:.40}" if ids else "no tokenizer"

@@ -76,6 +76,12 @@ def _code_llama(_: Tokenizer, options: Options, __: SpecialIds) -> Steps:
     return sentencepiece_steps(options.add_prefix_space is not False)
 
 
+def _gemma(_: Tokenizer, __: Options, ___: SpecialIds) -> Steps:
+    steps = {"normalizer": normalizers.Replace(" ", "▁")}
+    steps |= {"pre_tokenizer": pre_tokenizers.Split(" ", "merged_with_previous")}
+    return sentencepiece_steps(adds_space=False) | steps
+
+
 def _bert(_: Tokenizer, options: Options, special: SpecialIds) -> Steps:
     normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=options.tokenize_chinese_chars,
@@ -114,6 +120,7 @@ _END = "<|endoftext|>"
 _GPT2_TOKENS = _tokens(bos=_END, eos=_END, unk=_END)
 _LLAMA_TOKENS = _tokens(bos="<s>", eos="</s>", unk="<unk>")
 _ROBERTA_TOKENS = _LLAMA_TOKENS | _tokens(sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
+_GEMMA_TOKENS = _tokens(bos="<bos>", eos="<eos>", unk="<unk>", pad="<pad>", mask="<mask>")
 _INFILL_TOKENS = _tokens(prefix="▁<PRE>", middle="▁<MID>", suffix="▁<SUF>", eot="▁<EOT>")
 
 PLAIN = TokenizerClass()  # It uses tokenizer.json unchanged.
@@ -137,11 +144,15 @@ CLASSES = {
     ),
     "Llama": TokenizerClass(_LLAMA_TOKENS, _has_byte_fallback, _llama),
     "CodeLlama": TokenizerClass(_LLAMA_TOKENS | _INFILL_TOKENS, _has_byte_fallback, _code_llama),
+    "Gemma": TokenizerClass(_GEMMA_TOKENS, _has_byte_fallback, _gemma),
 }
 # By `model_type`: the class to use if the files name none, and the class that overrides the files.
-_DEFAULT_CLASSES = {"gpt2": "GPT2", "opt": "GPT2", "qwen3": "Qwen2"}
+_DEFAULT_CLASSES = {"gpt2": "GPT2", "opt": "GPT2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2"}
+_DEFAULT_CLASSES |= dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "Gemma")
 _DEFAULT_CLASSES |= {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
-_FORCED_CLASSES = {"qwen2": "Qwen2", "mistral": "PreTrained"}
+_MISTRALS = "mistral", "mistral3", "ministral", "ministral3", "mixtral"
+_FORCED_CLASSES = dict.fromkeys((*_MISTRALS, "phi3", "granite", "granitemoe"), "PreTrained")
+_FORCED_CLASSES |= {"qwen2": "Qwen2"}
 
 
 def class_name(options: Options, model_config: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Builds `tokenizers` objects from bare vocabularies, as in GGUF files and older checkpoints."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processors
@@ -30,25 +30,43 @@ def _words(digits: str) -> str:
     return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}|{_PUNCT}[\r\n]*|{_SPACES}"
 
 
+def _cased_words(digits: str, ending: str = "") -> str:
+    """Also splits where lower case turns to upper case."""
+    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}|{_PUNCT}[\r\n/]*|{_SPACES}"
+
+
 _LLAMA3 = SplitRules(_words(r"\p{N}{1,3}"), ignores_merges=True, adds_bos=True)
 _QWEN2 = SplitRules(_words(r"\p{N}"), normalizes_to_nfc=True)
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}|{_PUNCT}[\r\n/]*|{_SPACES}"
+_TEKKEN = SplitRules(_cased_words(r"\p{N}"), ignores_merges=True, adds_bos=True)
+_STARCODER = SplitRules(splits_digits=True)
 
 # By the names that GGUF files use in `tokenizer.ggml.pre`.
 SPLIT_RULES = {
     "gpt-2": SplitRules(),
-    "smollm": SplitRules(splits_digits=True),
+    "granite-docling": SplitRules(),
+    "smollm": _STARCODER,
+    "refact": _STARCODER,  # Granite 3.
+    "starcoder": _STARCODER,
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
+    "smaug-bpe": replace(_LLAMA3, adds_bos=False),  # SmolLM3.
+    "dbrx": SplitRules(_LLAMA3.pattern),  # Phi-4 and Granite 4.
+    "gpt-4o": SplitRules(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?"), ignores_merges=True),
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
-    "tekken": SplitRules(_TEKKEN, ignores_merges=True, adds_bos=True),
+    "tekken": _TEKKEN,
+    "pixtral": _TEKKEN,
 }
 
 
-def byte_level_bpe(ids: Mapping[str, int], merges: Sequence[str], rules: SplitRules) -> Tokenizer:
+def merge_pairs(merges: Sequence[str]) -> list[tuple[str, str]]:
     """Each merge is two tokens with a space between them, as in merges.txt."""
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    return [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+
+
+def byte_level_bpe(ids: Mapping[str, int], merges: Sequence[str], rules: SplitRules) -> Tokenizer:
+    pairs = merge_pairs(merges)
     tokenizer = Tokenizer(models.BPE(dict(ids), pairs, ignore_merges=rules.ignores_merges))
     steps: list[PreTokenizer] = []
     if rules.splits_digits:
@@ -92,6 +110,12 @@ def sentencepiece_bpe(
     for name, step in sentencepiece_steps(adds_space).items():
         setattr(tokenizer, name, step)
     return tokenizer
+
+
+def add_space_to_every_part(tokenizer: Tokenizer) -> None:
+    """Each text between added tokens gets a space, even if it starts with one."""
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Sequence(steps), None
 
 
 def add_bos_and_eos(
