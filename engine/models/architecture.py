@@ -31,6 +31,7 @@ class Architecture:
     is_gguf: bool
     is_multimodal: bool
     quant_method: QuantMethod | None
+    has_head: bool = True  # Without it, the program's output is the final hidden state.
 
     @property
     def num_weights(self) -> int:
@@ -50,9 +51,10 @@ class Architecture:
             if f"language_model.{HEAD}.weight" in names:
                 weights = FolderWeights(checkpoint, base, f"language_model.{HEAD}")
             within = base * self.is_multimodal
-        program = _build(family, self.config, weights)
-        tied_head = (f"{weights.stored_name(HEAD)}.weight",) * self.config.tie_word_embeddings
-        checkpoint.tensors.require_all_found(family.unused + _GGUF_ROPE_TENSORS + tied_head, within)
+        program = _build(family, self.config, weights, self.has_head)
+        skips_head = self.config.tie_word_embeddings or not self.has_head
+        head = (f"{weights.stored_name(HEAD)}.weight",) * skips_head
+        checkpoint.tensors.require_all_found(family.unused + _GGUF_ROPE_TENSORS + head, within)
         return program
 
 
@@ -60,6 +62,11 @@ def read_architecture(model: ModelFiles, max_model_len: int | None = None) -> Ar
     """Raises `UnsupportedModel` if no family implements the model, or one of its options."""
     refuse_encoder(model)
     require_generator(model)
+    return read_decoder(model, max_model_len, has_head=True)
+
+
+def read_decoder(model: ModelFiles, max_model_len: int | None, has_head: bool) -> Architecture:
+    """As `read_architecture`, for a caller that has checked the model's task."""
     if isinstance(model, GgufModel):
         family = _gguf_family(model)
         assert family.gguf
@@ -68,22 +75,22 @@ def read_architecture(model: ModelFiles, max_model_len: int | None = None) -> Ar
     else:
         # A null sliding_window differs from an absent one.
         whole, source = model.json("config.json", keeps_nulls=True), "config.json"
-        family, quant_method = _folder_family(whole), read_quant_method(whole)
+        family, quant_method = _folder_family(whole, has_head), read_quant_method(whole)
         is_multimodal = whole.get("model_type") in family.multimodal_types
         values = _text_config(whole) if is_multimodal else dict(whole)
     values |= {"source": source, "max_model_len": max_model_len}
     config = parse_config(family.config, values, source)
-    outline, is_gguf = _build(family, config, NoWeights()), isinstance(model, GgufModel)
-    return Architecture(family, config, outline, is_gguf, is_multimodal, quant_method)
+    outline, is_gguf = _build(family, config, NoWeights(), has_head), isinstance(model, GgufModel)
+    return Architecture(family, config, outline, is_gguf, is_multimodal, quant_method, has_head)
 
 
-def _build(family: Family, config: Config, weights: Weights) -> Program:
-    draft = Draft(config.source)
+def _build(family: Family, config: Config, weights: Weights, has_head: bool) -> Program:
+    draft = Draft(config.source, has_head)
     output = family.build(config, Net(weights, draft))
     return Program.of(draft.ops, output)
 
 
-def _folder_family(config: Mapping[str, Any]) -> Family:
+def _folder_family(config: Mapping[str, Any], has_head: bool) -> Family:
     text = config.get("text_config")
     text_type = text.get("model_type") if isinstance(text, dict) else None
     named = config.get("architectures") or config.get("model_type") or "(unnamed)"
@@ -93,6 +100,9 @@ def _folder_family(config: Mapping[str, Any]) -> Family:
         if is_wrapped and text_type in (None, family.model_type):
             return family
         if name in (*family.architectures, family.model_type):
+            return family
+        # transformers names a headless class after its type, as Qwen3MoeModel for qwen3_moe.
+        if not has_head and name.lower() == family.model_type.replace("_", "") + "model":
             return family
     raise UnsupportedModel(
         f"the architecture {name:.80} is not supported; choose a model that is "

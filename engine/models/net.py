@@ -19,6 +19,7 @@ class Draft:
     """The program so far."""
 
     source: str
+    has_head: bool = True
     ops: list[Op] = field(default_factory=list)
     num_kv_layers: int = 0
     num_experts: int = 0
@@ -72,6 +73,9 @@ class Net:
         return self.add_op(ops.Lookup(Value(width), table, scale=scale))
 
     def head(self, x: Value, activation: Activation = IDENTITY, scale: float = 1.0) -> Value:
+        """The logits. For a model that embeds, it is `x`: the final hidden state."""
+        if not self.draft.has_head:
+            return x
         size, tied = self.draft.vocab_size, self.draft.tied_head
         linear = Linear(tied) if tied else self.weights.linear(HEAD, size, x.width)
         return self.add_op(ops.Product(Value(size), x, linear, None, activation, scale))
