@@ -7,7 +7,7 @@ from typing import Protocol
 
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.sampling.logits_processor import LogitsProcessor
-from baton.kernels.layout import BlockMemory
+from baton.kernels.layout import BlockMemory, KvLayout
 from baton.kernels.model import ScheduledChunk
 from baton.runtime.requests import Sampling
 from baton.runtime.timing import StepWork
@@ -51,6 +51,16 @@ def calibration_steps(memory: BlockMemory, max_positions: int = 2**30) -> list[S
         chunk = ScheduledChunk([0] * count, start, blocks, wants_logits=True)
         steps.append(Step([chunk], [greedy]))
     return steps
+
+
+def explain_not_finite(layout: KvLayout) -> str:
+    """The error of a request whose logits are not finite."""
+    if layout.dtype != "float16":
+        return "the logits are not finite; check the weights and --dtype"
+    return (
+        "the logits are not finite, most likely because a key or a value exceeds 65,504, the most "
+        "that a float16 KV cache holds; give the workers --kv-cache-dtype bfloat16"
+    )
 
 
 class Backend(Protocol):

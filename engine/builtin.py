@@ -13,7 +13,7 @@ from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, 
 from dataclasses import replace
 from typing import NamedTuple, NoReturn
 
-from baton.engine.backend import Backend, Step
+from baton.engine.backend import Backend, Step, explain_not_finite
 from baton.engine.block_pool import BlockPool
 from baton.engine.change_notifier import ChangeNotifier
 from baton.engine.handoff import KvConnector, KvLease, ReceiveBuffer, SequenceHandle
@@ -69,9 +69,8 @@ class BuiltinEngine:
         self._compilers = ThreadPoolExecutor(2, "grammar")
         self.step_thread = StepThread(backend)
         self._pool = BlockPool(self.ranks.num_blocks)
-        self._scheduler = Scheduler(
-            self._pool, max_num_seqs, max_num_batched_tokens, depth=self.ranks.split.pipeline
-        )
+        limits = max_num_seqs, max_num_batched_tokens, self.ranks.split.pipeline
+        self._scheduler = Scheduler(self._pool, *limits, explain_not_finite(self.ranks.layout))
         self._handles: dict[Sequence, SequenceHandle] = {}
         self._has_work = asyncio.Event()
         self._cores, self._pacer, self._last_step_ms = cores, BurstPacer(self.timing), 0.0

@@ -23,7 +23,6 @@ from baton.runtime.events.reports import NO_DEMAND
 _BY_DUE_TIME = attrgetter("due_ms")
 _BY_PRIORITY = attrgetter("priority")
 _FIRST_IN_QUEUE_MS = -1e15
-_NOT_FINITE = "the logits are not finite; check the weights and --dtype"
 
 
 class Scheduler:
@@ -34,13 +33,18 @@ class Scheduler:
     """
 
     def __init__(
-        self, pool: BlockPool, max_num_seqs: int, max_num_batched_tokens: int, depth: int = 1
+        self,
+        pool: BlockPool,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        depth: int = 1,
+        not_finite_error: str = "the logits are not finite",
     ) -> None:
         self.pool = pool
         self.num_steps = 0
         self.num_preemptions = 0
         self.demand = NO_DEMAND
-        self._max_num_seqs = max_num_seqs
+        self._max_num_seqs, self._not_finite_error = max_num_seqs, not_finite_error
         self._max_num_batched_tokens = max_num_batched_tokens
         self._waiting: deque[Sequence] = deque()
         self._receiving: dict[Sequence, int] = {}  # How many blocks each has reserved.
@@ -147,7 +151,7 @@ class Scheduler:
             if sequence.request and sequence.num_uncomputed == 0:
                 if (token := next(sampled)) is None:
                     processor = sequence.logits_processor
-                    sequence.error = (processor and processor.error) or _NOT_FINITE
+                    sequence.error = (processor and processor.error) or self._not_finite_error
                 else:
                     sequence.append(token)
             if sequence.state is State.DONE or sequence.finish_reason or sequence.error:

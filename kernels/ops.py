@@ -185,7 +185,10 @@ class ScaleByPosition(Op):
 class StoreKv(Op):
     """Declares a layer of the paged cache, and writes each row's keys and values to it.
 
-    A number that is too large for the cache's type is stored as NaN, and never clipped.
+    Nothing is clipped. If a head's key or value has a number that is not finite in the cache's
+    type, its key is stored as NaN and its value as zero. A mask hides a NaN key but not a NaN
+    value, so exactly the queries that see the position become NaN. A block thus depends only on the
+    tokens up to its end, and may be cached and handed off like any other.
     """
 
     keys: Value

@@ -60,10 +60,13 @@ def route(
     return chosen, weights if expert_scales is None else weights * expert_scales[chosen]
 
 
-def narrowed(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`x` in a cache's type, with NaN for what the type cannot hold."""
-    stored = x.to(dtype)
-    return stored.masked_fill(stored.isinf(), torch.nan)
+def narrowed(
+    keys: torch.Tensor, values: torch.Tensor, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `StoreKv` writes to a cache of this type. The last dimension is a head's."""
+    keys, values = keys.to(dtype), values.to(dtype)
+    is_lost = ~(keys.isfinite() & values.isfinite()).all(-1, keepdim=True)
+    return keys.masked_fill(is_lost, torch.nan), values.masked_fill(is_lost, 0)
 
 
 class ReferenceModel(Executor):
@@ -182,8 +185,9 @@ class ReferenceModel(Executor):
 
     def _store(self, op: ops.StoreKv) -> None:
         _, ends, is_written = _attention_ranges(self._batch, window=0)
-        for cache, new in zip(self._caches[op.layer], (op.keys, op.values), strict=True):
-            stored = narrowed(self._heads(new), cache.dtype)
+        caches = self._caches[op.layer]
+        new = narrowed(self._heads(op.keys), self._heads(op.values), caches[0].dtype)
+        for cache, stored in zip(caches, new, strict=True):
             for rows, table in _sequences(self._batch):
                 places = ends[rows][is_written[rows]] - 1
                 blocks, slots = table[places // self._block_size], places % self._block_size

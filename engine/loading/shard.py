@@ -59,7 +59,7 @@ class Shard:
             "the split": str(self.split),
             "the model's config": digest(self._description, self._rope_tables),
             "the weights' type": self.weights_type,
-            "--dtype": self._layout.dtype,
+            "the KV type (--kv-cache-dtype, or else --dtype)": self._layout.dtype,
             "--block-size": str(self._layout.block_size),
             "--kernels": self.loader.kernels.name,
         }

@@ -36,8 +36,8 @@ class GpuMemory:
 
 
 def plan_layout(settings: EngineSection, layers: tuple[KvLayer, ...]) -> KvLayout:
-    kv_dtype = "float16" if settings.dtype == "auto" else settings.dtype
-    return KvLayout(layers, settings.block_size, kv_dtype)
+    dtype = settings.dtype if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+    return KvLayout(layers, settings.block_size, "float16" if dtype == "auto" else dtype)
 
 
 def capacity_of(settings: LLMSettings, max_positions: int, num_blocks: int) -> Capacity:

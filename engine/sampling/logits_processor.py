@@ -41,6 +41,7 @@ class LogitsProcessor:
         self._raw: Floats | None = None
         self._scores: list[Score] = []
         self._prompt_scores: list[Score] = []
+        self._is_prompt_finite = True
 
     @classmethod
     def of(cls, request: Request, grammars: Grammars) -> Self:
@@ -60,7 +61,9 @@ class LogitsProcessor:
         """Score the positions from `start`. Those that a preemption repeats are skipped."""
         prompt = self._request.prompt
         for position in range(len(self._prompt_scores), min(start + len(logits), len(prompt) - 1)):
-            self._prompt_scores.append(self._score(logits[position - start], prompt[position + 1]))
+            row = logits[position - start]
+            self._is_prompt_finite &= bool(np.isfinite(row.max()))
+            self._prompt_scores.append(self._score(row, prompt[position + 1]))
 
     def save_raw_logits(self, logits: Floats) -> None:
         """Keep the logits for logprobs, before penalties or `apply` change them."""
@@ -74,8 +77,9 @@ class LogitsProcessor:
             logits[self._biased[known]] += self._biases[known]
         if matcher := self._matcher:
             logits += _MASK_TERMS.take(self._mask(matcher), axis=0).ravel()[: len(logits)]
-            if self.error:
-                logits[:] = np.nan
+        # Under sliding windows, the last logits can be finite although earlier ones were not.
+        if self.error or not self._is_prompt_finite:
+            logits[:] = np.nan
         if self._num_generated < self._request.min_tokens:
             stops = self._stops[self._stops < len(logits)]
             kept, logits[stops] = logits[stops], -np.inf

@@ -5,7 +5,16 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from baton.runtime.settings.section import SECRET, Section
-from baton.runtime.settings.values import Count, Device, Fraction, Seconds, ServerUrl, Text, Timeout
+from baton.runtime.settings.values import (
+    NOT_FP8,
+    Count,
+    Device,
+    Fraction,
+    Seconds,
+    ServerUrl,
+    Text,
+    Timeout,
+)
 
 
 class EngineSection(Section):
@@ -21,9 +30,11 @@ class EngineSection(Section):
     instruction_set: Literal["auto", "avx512vnni", "avx512", "avx2", "neon", "portable"] = "auto"
     """The instruction set of the native kernels. auto picks the widest that the CPU supports."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the KV cache and of unquantized weights. float32 also dequantizes quantized
-    weights, and rounds no inputs. auto keeps the weights as they were saved and uses float16 for
-    KV, which saturates at 65,504."""
+    """The type of unquantized weights. float32 also dequantizes quantized weights, and rounds no
+    inputs. auto keeps the weights as they were saved."""
+    kv_cache_dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], NOT_FP8] = "auto"
+    """The type of the KV cache. auto is --dtype, or float16 if that is auto too. With float16, a
+    request fails if its keys or values exceed 65,504."""
     quantization: Literal["none", "int8"] = "none"
     """int8 quantizes the weights as they load, which halves their size and runs faster. The torch
     kernels do not support it."""

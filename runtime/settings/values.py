@@ -52,6 +52,15 @@ def _host_names(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(each.lower().removesuffix(".") for each in names)
 
 
+def _not_fp8(value: Any) -> Any:
+    if str(value).startswith("fp8"):  # vLLM has fp8, fp8_e4m3, fp8_e5m2 and others.
+        raise ValueError(
+            "Baton has no 8-bit KV cache; choose float16 or bfloat16, and to save memory, "
+            "lower --kv-cache-tokens"
+        )
+    return value
+
+
 def _matching(pattern: str, expected: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -89,4 +98,5 @@ ServerUrl = Annotated[
     AfterValidator(lambda url: url.rstrip("/").removesuffix("/v1")),
 ]
 Device = Annotated[str, _matching(r"auto|cpu|cuda(:[0-9]{1,4})?", "auto, cpu, cuda or like cuda:1")]
+NOT_FP8 = BeforeValidator(_not_fp8)
 FROM_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)

@@ -97,21 +97,33 @@ def test_blocks_have_the_same_layout_as_the_references(native, kv_dtype):
 
 
 @pytest.mark.parametrize("kv_dtype", ["float16", "bfloat16"])
-def test_values_round_to_nearest_even_and_are_never_clipped(native, kv_dtype):
+def test_values_round_to_nearest_even(native, kv_dtype):
     ties = [1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 1 + 3 * 2**-8, -2047.5]
     subnormal = [2**-25, 3 * 2**-25, -(2**-14) + 2**-26]
-    wanted = np.float32([*ties, *subnormal, 0.1, 65519, 65520, -1e30])
+    wanted = np.float32([*ties, *subnormal, 0.1, 65519, -65504, 0])
 
     rows = given_rows([wanted], head_dim=12)
     program = Program.of([rows, ops.StoreKv(rows.out, rows.out, 0)], rows.out)
     model, memory = make(native, kv_dtype=kv_dtype, program=program)
     model.forward(Batch.of([ScheduledChunk([0], 0, [0], False)]))
     first_value = memory.bytes.view(DTYPES[kv_dtype])[16 * 12 :][:12]
-    if kv_dtype == "float16":
-        wanted[-2:] = np.nan
     np.testing.assert_array_equal(
         np.float32(first_value), np.float32(wanted.astype(DTYPES[kv_dtype]))
     )
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "number"),
+    [("float16", 65520), ("float16", np.nan), ("bfloat16", -3.4e38), ("float32", np.inf)],
+)
+def test_what_the_cache_cannot_hold_spoils_only_the_key_of_its_head(native, kv_dtype, number):
+    rows = given_rows([[1, number, 2, 3]], head_dim=2)
+    program = Program.of([rows, ops.StoreKv(rows.out, rows.out, 0)], rows.out)
+    model, memory = make(native, kv_dtype=kv_dtype, program=program)
+    model.forward(Batch.of([ScheduledChunk([0], 0, [0], False)]))
+    heads = np.float32(memory.bytes.view(DTYPES[kv_dtype])[:128]).reshape(2, 2, 32)
+    np.testing.assert_array_equal(heads[:, 0, ::16], [[np.nan, np.nan], [2, 3]])
+    np.testing.assert_array_equal(heads[:, 1, :2], [[0, 0], [2, 3]])
 
 
 def next_tokens(model):

@@ -31,11 +31,17 @@ class KvView {
     return block(position) + half_ + position % block_size * head_dim;
   }
 
+  // What `T` cannot hold makes the key NaN and the value zero. See `StoreKv` in kernels/ops.py.
   void write(int position, const float* new_key, const float* new_value) const {
     T *to_key = key(position), *to_value = value(position);
+    int num_held = 0;
     for (int d = 0; d < head_dim; ++d) {
-      to_key[d * block_size] = narrow<T>(new_key[d]);
-      to_value[d] = narrow<T>(new_value[d]);
+      num_held += can_hold<T>(new_key[d]) + can_hold<T>(new_value[d]);
+    }
+    const bool is_held = num_held == 2 * head_dim;
+    for (int d = 0; d < head_dim; ++d) {
+      to_key[d * block_size] = narrow<T>(is_held ? new_key[d] : NAN);
+      to_value[d] = narrow<T>(is_held ? new_value[d] : 0);
     }
   }
 

@@ -13,7 +13,12 @@ namespace baton {
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
 
-inline constexpr float kHalfOverflow = 65520.0f;  // The least number that rounds to infinity.
+// Whether `value` is still finite once it is rounded to `T`.
+template <class T>
+inline bool can_hold(float value) {
+  if constexpr (std::is_same_v<T, Half>) return std::fabs(value) < 65520.0f;
+  return std::fabs(value) < (std::is_same_v<T, BFloat> ? 0x1.ffp127f : INFINITY);
+}
 
 template <class To, class From>
 inline To bit_cast(const From& from) {

@@ -52,11 +52,11 @@ inline Vec load(const BFloat* from) {
 
 inline void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 
-// What fp16 cannot hold becomes NaN, which reaches the logits. A key of infinity might not.
+// What fp16 cannot hold becomes NaN, which reaches the logits. Infinity might not.
 template <class T>
 inline T narrow(float value) {
   if constexpr (std::is_same_v<T, Half>) {
-    return to_half(std::fabs(value) < kHalfOverflow ? value : NAN);
+    return to_half(can_hold<Half>(value) ? value : NAN);
   } else if constexpr (std::is_same_v<T, BFloat>) {
     return to_bfloat(value);
   } else {
