@@ -18,7 +18,7 @@ _TEXT_FILES = (
     *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
-    "embedding_config.json",
+    *("embedding_config.json", "processor_config.json"),
     *(f"{TEMPLATE_FOLDER}/default.jinja", f"{TEMPLATE_FOLDER}/tool_use.jinja"),
 )
 _OLDER_TOKENIZER_FILES = "vocab.json", "merges.txt", "vocab.txt"

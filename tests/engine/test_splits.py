@@ -77,7 +77,8 @@ def model(request, tmp_path_factory):
         )
         path = ggufs.convert(oracle, path / "a.gguf", ["Q6_K", "Q4_K", "Q5_0"])
     else:
-        save_model(path, request.param, **SHAPE)
+        num_layers = FAMILIES[request.param][1].get("num_hidden_layers", 3)
+        save_model(path, request.param, **SHAPE | {"num_hidden_layers": num_layers})
     return program_of(find_model(str(path), weights=True), "float32")
 
 

@@ -60,6 +60,16 @@ _OPT = {"ffn_dim": 100, "pad_token_id": None}
 _SLIDING = {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
 _GRANITE = _LLAMA | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2}
 _GRANITE |= {"residual_multiplier": 0.7, "logits_scaling": 1.3}
+_GEMMA = _LLAMA | {"head_dim": 12, "sliding_window": 9, "final_logit_softcapping": 3.0}
+_GEMMA3 = _GEMMA | {"sliding_window_pattern": 2, "query_pre_attn_scalar": 150}
+_GEMMA3 |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 500.0}
+_GEMMA4 = _GEMMA | {"global_head_dim": 20, "vocab_size_per_layer_input": VOCAB_SIZE}
+_K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_MOE = _GEMMA4 | _K_AS_V | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+_GEMMA4_MOE |= {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 20}
+_SHARED_KV = _GEMMA4 | {"hidden_size_per_layer_input": 10, "use_double_wide_mlp": True}
+_SHARED_KV |= {"num_hidden_layers": 8, "num_kv_shared_layers": 2}
+_SHARED_KV |= {"layer_types": ["sliding_attention", "full_attention"] * 4}
 # Each with its `model_type`, and what its config needs.
 FAMILIES = {
     "llama": ("llama", _LLAMA),
@@ -70,6 +80,9 @@ FAMILIES = {
     "qwen3": ("qwen3", _LLAMA | {"head_dim": 22}),
     "opt": ("opt", _OPT),
     "opt, as 350m": ("opt", _OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma4, shared kv": ("gemma4_text", _SHARED_KV),
+    "gemma4, experts": ("gemma4_text", _GEMMA4_MOE),
     "gpt2": ("gpt2", {"n_inner": 100}),
     "granite": ("granite", _GRANITE),
     "granitemoe": ("granitemoe", _GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3}),
@@ -100,6 +113,11 @@ def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes)
         spread = 0.3 if weight.dim() == 1 else 1.5 * weight.shape[-1] ** -0.5
         is_scale = name.endswith("weight") and weight.dim() == 1
         torch.nn.init.normal_(weight, mean=float(is_scale), std=spread)
+        if model_type.startswith("gemma4") and "k_norm" in name:
+            weight.data *= 0.3  # Gemma 4 leaves the scale of attention to this weight.
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
