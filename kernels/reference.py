@@ -44,6 +44,27 @@ def activate(
     return x if other is None else x * other
 
 
+def normalize(
+    x: torch.Tensor,
+    eps: float,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    is_centered: bool,
+) -> torch.Tensor:
+    """Normalizes along the last dimension."""
+    x = x - x.mean(-1, keepdim=True) if is_centered else x
+    x = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def scale_by_position(
+    op: ops.ScaleByPosition, x: torch.Tensor, positions: torch.Tensor
+) -> torch.Tensor:
+    """`positions` is a column."""
+    return x * (1 + op.growth * (positions // op.period).log1p())
+
+
 def rotate(heads: torch.Tensor, angles: torch.Tensor, scale: float) -> torch.Tensor:
     """`heads` is [row, head, head_dim], and `angles` is [row, pair]."""
     cos, sin, half = angles[:, None].cos() * scale, angles[:, None].sin() * scale, angles.shape[1]
@@ -69,6 +90,29 @@ def narrowed(
     return keys.masked_fill(is_lost, torch.nan), values.masked_fill(is_lost, 0)
 
 
+def keys_and_values(layer: torch.Tensor, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Views of one of `layers_of`, both as [block, slot, kv head, head_dim]."""
+    keys = torch.unflatten(layer[:, :, 0], 2, (-1, block_size)).permute(0, 3, 1, 2)
+    return keys, torch.unflatten(layer[:, :, 1], 2, (block_size, -1)).permute(0, 2, 1, 3)
+
+
+def attend(
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    is_hidden: torch.Tensor,
+    sinks: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One sequence's heads and log-sums, from scaled queries. `is_hidden` is [row, position]."""
+    grouped, is_hidden = torch.unflatten(queries, 1, (keys.shape[1], -1)), is_hidden[:, None, None]
+    scores = torch.einsum("rkgd,pkd->rkgp", grouped, keys).masked_fill(is_hidden, -torch.inf)
+    log_sums = scores.logsumexp(-1)
+    if sinks is not None:
+        log_sums = log_sums.logaddexp(sinks.view(log_sums.shape[1:]))
+    weights = (scores - log_sums[..., None]).exp().masked_fill(is_hidden, 0)
+    return torch.einsum("rkgp,pkd->rkgd", weights, values).flatten(1, 2), log_sums.flatten(1)
+
+
 class ReferenceModel(Executor):
     def __init__(self, program: Program, memory: KvMemory, threads: CoreShare | int) -> None:
         self.program, self._cores = program, CoreShare.of(threads)
@@ -77,14 +121,7 @@ class ReferenceModel(Executor):
         self._live = live_values(program.ops, program.output)
         self._values: dict[ops.Value, torch.Tensor] = {}
         self._num_ops_run, self._block_size = 0, memory.layout.block_size
-        # Each layer's keys and values, both as [block, slot, kv head, head_dim].
-        self._caches = [
-            (
-                torch.unflatten(layer[:, :, 0], 2, (-1, self._block_size)).permute(0, 3, 1, 2),
-                torch.unflatten(layer[:, :, 1], 2, (self._block_size, -1)).permute(0, 2, 1, 3),
-            )
-            for layer in layers_of(memory)
-        ]
+        self._caches = [keys_and_values(layer, self._block_size) for layer in layers_of(memory)]
 
     @property
     def progress(self) -> int:
@@ -139,7 +176,7 @@ class ReferenceModel(Executor):
                 angles = positions * torch.tensor(op.table.frequencies, dtype=torch.float32)
                 return [rotate(self._heads(op.x), angles, op.table.scale).flatten(1)]
             case ops.ScaleByPosition():
-                return [values[op.x] * (1 + op.growth * (positions // op.period).log1p())]
+                return [scale_by_position(op, values[op.x], positions)]
             case ops.StoreKv():
                 self._store(op)
                 return []
@@ -197,22 +234,12 @@ class ReferenceModel(Executor):
         begins, ends, _ = _attention_ranges(self._batch, op.window)
         caches, queries = self._caches[op.layer], self._heads(op.queries) * op.scale
         found, log_sums = torch.empty_like(queries), queries.new_empty(queries.shape[:2])
+        sinks = None if op.sinks is None else _to_floats(op.sinks)
         for rows, table in _sequences(self._batch):
             places = torch.arange(int(ends[rows][-1]))
             keys, values = (cache[table].flatten(0, 1)[: len(places)].float() for cache in caches)
-            is_hidden = ((places < begins[rows, None]) | (places >= ends[rows, None]))[
-                :, None, None
-            ]
-            grouped = torch.unflatten(queries[rows], 1, (keys.shape[1], -1))
-            scores = torch.einsum("rkgd,pkd->rkgp", grouped, keys).masked_fill(
-                is_hidden, -torch.inf
-            )
-            log_sum = scores.logsumexp(-1)
-            if op.sinks is not None:
-                log_sum = log_sum.logaddexp(_to_floats(op.sinks).view(log_sum.shape[1:]))
-            weights = (scores - log_sum[..., None]).exp().masked_fill(is_hidden, 0)
-            found[rows] = torch.einsum("rkgp,pkd->rkgd", weights, values).flatten(1, 2)
-            log_sums[rows] = log_sum.flatten(1)
+            is_hidden = (places < begins[rows, None]) | (places >= ends[rows, None])
+            found[rows], log_sums[rows] = attend(queries[rows], keys, values, is_hidden, sinks)
         return [found.flatten(1), log_sums]
 
 
@@ -234,10 +261,8 @@ class _Table:
 
 def _normalize(op: ops.Norm, rows: torch.Tensor) -> torch.Tensor:
     x = torch.unflatten(rows, 1, (op.x.width // op.size, op.size))
-    x = x - x.mean(-1, keepdim=True) if op.is_centered else x
-    x = x * (x.square().mean(-1, keepdim=True) + op.eps).rsqrt()
-    x = x if op.weight is None else x * _to_floats(op.weight)
-    return (x if op.bias is None else x + _to_floats(op.bias)).flatten(1)
+    weight, bias = (None if each is None else _to_floats(each) for each in (op.weight, op.bias))
+    return normalize(x, op.eps, weight, bias, op.is_centered).flatten(1)
 
 
 def _attention_ranges(batch: Batch, window: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -32,22 +32,21 @@ class GpuLoader:
         free_bytes, total_bytes = torch.cuda.mem_get_info(self._device)
         memory = GpuMemory(total_bytes, free_bytes, program.num_bytes(quantization))
         count_gpu_blocks(settings, layout, memory)  # Raises if the weights cannot fit.
-        # A CUDA graph holds all layers, but tensor and context splits communicate in each.
-        has_collectives = (split := Topology.of(settings).split).num_ranks > split.pipeline
         with self._explaining_oom("loading the weights and profiling a step"):
             self._model = TritonModel(
                 program,
                 None,
                 device=self._device,
                 quantization=quantization,
-                enforce_eager=settings.enforce_eager or has_collectives,
+                enforce_eager=settings.enforce_eager,
                 max_num_seqs=settings.max_num_seqs,
                 max_model_len=settings.max_model_len or max_positions,
             )
             held_bytes = torch.cuda.memory_allocated(self._device)
             step_bytes = self._model.profile(layout, step_tokens(settings))
         memory = GpuMemory(total_bytes, free_bytes, held_bytes, step_bytes)
-        self.max_blocks = count_gpu_blocks(settings, layout, memory, split.copies)
+        copies = Topology.of(settings).split.copies
+        self.max_blocks = count_gpu_blocks(settings, layout, memory, copies)
         self.synchronize = self._model.synchronize
         self.kernels = KernelInfo("triton", warning="; ".join(self._model.kernels.warnings) or None)
 

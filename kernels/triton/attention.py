@@ -8,7 +8,7 @@ import triton.language as tl
 
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import count_processors, dot, tile_size
-from baton.kernels.triton.operands import Attention
+from baton.kernels.triton.operands import AttentionWork
 
 _MAX_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 4
@@ -16,7 +16,8 @@ _PROGRAMS_PER_PROCESSOR = 4
 
 @triton.jit
 def _attend(
-    queries, pool, block_stride, out, log_sums, tiles, begins, ends, tables, blocks, scale,
+    queries, query_stride, pool, block_stride, sinks, out, log_sums,
+    tiles, begins, ends, tables, blocks, scale,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     HAS_WINDOW: tl.constexpr, IS_SPLIT: tl.constexpr,
     LANES: tl.constexpr, PLACES: tl.constexpr, DIMS: tl.constexpr,
@@ -29,7 +30,13 @@ def _attend(
     is_lane, is_dim = lanes < count * GROUP, dims < HEAD_DIM
     is_real = is_lane[:, None] & is_dim[None, :]
     at = rows.to(tl.int64) * HEADS + heads
-    query = tl.load(queries + at[:, None] * HEAD_DIM + dims[None, :], is_real, 0.0)
+    query_at = rows.to(tl.int64) * query_stride + heads * HEAD_DIM
+    query = tl.load(queries + query_at[:, None] + dims[None, :], is_real, 0.0)
+    if pool.dtype.element_ty == tl.float16 and query.dtype != tl.float16:
+        # The cache's type must not limit the queries, so a large one is scaled to fit.
+        excess = tl.maximum(tl.max(tl.abs(query.to(tl.float32)), 1) / 32768, 1.0)[:, None]
+        query, scale = query.to(tl.float32) / excess, scale * excess
+    query = query.to(tl.float32).to(pool.dtype.element_ty)
 
     own_end = tl.load(ends + rows, is_lane, 0)
     step, end = 0, tl.load(ends + first + count - 1)
@@ -49,6 +56,9 @@ def _attend(
     whole_end = tl.cdiv(end, 16) * 16
     best = tl.full([LANES], float("-inf"), tl.float32)
     total, sums = tl.zeros([LANES], tl.float32), tl.zeros([LANES, DIMS], tl.float32)
+    if sinks is not None:
+        sink = tl.load(sinks + heads, is_lane, 0.0) * 1.4426950408889634
+        best, total = tl.where(split == 0, sink, best), tl.where(split == 0, 1.0, total)
     for index in range(step, last_step):
         places = index * PLACES + tl.arange(0, PLACES)
         is_held, slots = places < whole_end, places % BLOCK_SIZE
@@ -110,13 +120,15 @@ def prefill_tile_rows(group: int, head_dim: int, dtype: torch.dtype) -> int:
     return _prefill_lanes(group, head_dim, dtype) // group
 
 
-def prefill(work: Attention, metadata: BatchMetadata) -> None:
+def prefill(work: AttentionWork, metadata: BatchMetadata) -> None:
     _, num_heads, head_dim = work.queries.shape
-    lanes = _prefill_lanes(num_heads // work.pool.shape[1], head_dim, work.pool.dtype)
-    _launch(work, metadata, metadata.prefill_tiles, lanes, None, work.gathered, work.log_sums)
+    group = num_heads // work.pool.shape[1]
+    lanes = _prefill_lanes(group, head_dim, work.pool.dtype)
+    tiles = metadata.prefill_tiles[lanes // group]
+    _launch(work, metadata, tiles, lanes, None, work.gathered, work.log_sums)
 
 
-def decode(work: Attention, metadata: BatchMetadata) -> None:
+def decode(work: AttentionWork, metadata: BatchMetadata) -> None:
     """The number of splits does not depend on context lengths, so a CUDA graph can capture it."""
     tiles, (_, num_heads, head_dim) = metadata.decode_tiles, work.queries.shape
     num_kv_heads = work.pool.shape[1]
@@ -134,7 +146,7 @@ def decode(work: Attention, metadata: BatchMetadata) -> None:
 
 
 def _launch(
-    work: Attention,
+    work: AttentionWork,
     metadata: BatchMetadata,
     tiles: torch.Tensor,
     lanes: int,
@@ -143,12 +155,15 @@ def _launch(
     log_sums: torch.Tensor,
 ) -> None:
     pool, (_, num_heads, head_dim) = work.pool, work.queries.shape
+    # Prefetching the widest heads would overflow shared memory.
+    is_wide = tile_size(head_dim) * pool.dtype.itemsize > 512
+    stages = (2 if torch.version.hip else 3) - is_wide
     _attend[len(tiles), pool.shape[1], num_splits or 1](
-        work.queries, pool, pool.stride(0), out, log_sums,
+        work.queries, work.queries.stride(0), pool, pool.stride(0), work.sinks, out, log_sums,
         tiles, metadata.begins, metadata.ends, metadata.tables, metadata.blocks,
-        head_dim**-0.5 * math.log2(math.e),
+        work.scale * math.log2(math.e),
         num_heads, num_heads // pool.shape[1], head_dim, pool.shape[3] // head_dim,
         work.has_window, num_splits is not None,
         lanes, _fitting(64, head_dim, pool.dtype), tile_size(head_dim),
-        num_warps=8 if lanes >= 128 else 4, num_stages=2 if torch.version.hip else 3,
+        num_warps=8 if lanes >= 128 else 4, num_stages=stages,
     )  # fmt: skip

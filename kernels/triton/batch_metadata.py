@@ -1,5 +1,6 @@
 """The index arrays that the kernels read. They are built on the host and uploaded together."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
@@ -24,12 +25,18 @@ class BatchMetadata:
     writes: torch.Tensor  # 1 if this rank stores the row's KV.
     tables: torch.Tensor  # Where each row's blocks begin in `blocks`.
     decode_tiles: torch.Tensor  # [tile, (first row, number of rows)], for chunks of one token.
-    prefill_tiles: torch.Tensor  # The same for longer chunks, cut into tiles.
     blocks: torch.Tensor
+    # The same for longer chunks, by the rows in a tile, which depend on a layer's shape.
+    prefill_tiles: dict[int, torch.Tensor]
 
     @classmethod
     def of(
-        cls, batch: Batch, window: int, tile_rows: int, device: torch.device, padded_rows: int = 0
+        cls,
+        batch: Batch,
+        window: int,
+        tile_rows: Collection[int],
+        device: torch.device,
+        padded_rows: int = 0,
     ) -> Self:
         """With `padded_rows`, the buffer is laid out as for `blank(padded_rows, ...)`."""
         num_rows, counts = len(batch.tokens), np.diff(batch.row_starts)
@@ -39,29 +46,35 @@ class BatchMetadata:
         padding = np.zeros(num_padding, np.int32)
 
         singles = batch.row_starts[:-1][counts == 1]
-        longer = zip(batch.row_starts[:-1][counts > 1], counts[counts > 1], strict=True)
-        tiles = [
-            (first + done, min(tile_rows, count - done))
-            for first, count in longer
-            for done in range(0, count, tile_rows)
-        ]
+        longer = list(zip(batch.row_starts[:-1][counts > 1], counts[counts > 1], strict=True))
+        prefill = {size: _tiles(longer, size) for size in tile_rows if longer}
         sections = [
             *(np.concatenate([column, padding]) for column in columns),
             _single_row_tiles(np.concatenate([singles, np.arange(num_padding) + num_rows])),
-            np.array(tiles[::-1], np.int32).ravel(),  # Later tiles attend to more, so go first.
             batch.blocks,
+            *prefill.values(),
         ]
-        buffer, (*views, decode, prefill, blocks) = _pack(sections, device)
-        own = (view[:num_rows] for view in views)
-        return cls(buffer, *own, decode.view(-1, 2)[: len(singles)], prefill.view(-1, 2), blocks)  # type: ignore[call-arg]
+        buffer, views = _pack(sections, device)
+        own, (decode, blocks, *tiles) = (view[:num_rows] for view in views[:6]), views[6:]
+        by_size = {size: each.view(-1, 2) for size, each in zip(prefill, tiles, strict=True)}
+        return cls(buffer, *own, decode.view(-1, 2)[: len(singles)], blocks, by_size)  # type: ignore[call-arg, arg-type]
 
     @classmethod
     def blank(cls, num_rows: int, num_blocks: int, device: torch.device) -> Self:
         """A decode step of nothing but padding, with room for `num_blocks` in its tables."""
-        zeros = [np.zeros(size, np.int32) for size in (*[num_rows] * 6, 0, num_blocks)]
-        sections = [*zeros[:6], _single_row_tiles(np.arange(num_rows)), *zeros[6:]]
-        buffer, (*views, decode, prefill, blocks) = _pack(sections, device)
-        return cls(buffer, *views, decode.view(-1, 2), prefill.view(-1, 2), blocks)  # type: ignore[call-arg]
+        column, tables = np.zeros(num_rows, np.int32), np.zeros(num_blocks, np.int32)
+        sections = [*[column] * 6, _single_row_tiles(np.arange(num_rows)), tables]
+        buffer, (*views, decode, blocks) = _pack(sections, device)
+        return cls(buffer, *views, decode.view(-1, 2), blocks, {})  # type: ignore[call-arg, arg-type]
+
+
+def _tiles(chunks: list[tuple[int, int]], size: int) -> Indices:
+    tiles = [
+        (first + done, min(size, count - done))
+        for first, count in chunks
+        for done in range(0, count, size)
+    ]
+    return np.array(tiles[::-1], np.int32).ravel()  # Later tiles attend to more, so go first.
 
 
 def _single_row_tiles(rows: np.ndarray) -> Indices:

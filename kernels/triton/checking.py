@@ -2,62 +2,98 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import product
+from typing import Any, Self
 
 import numpy as np
 import torch
 
-from baton.kernels.dtypes import ModelSpec, Rope
-from baton.kernels.matrices import INT4, LINEAR_LAYOUTS, int4_levels
+from baton.kernels import ops
+from baton.kernels.matrices import Linear, QuantLayout
 from baton.kernels.model import Batch, ScheduledChunk
-from baton.kernels.random_weights import random_matrix
+from baton.kernels.program import Program
+from baton.kernels.random_programs import random_matrix
 from baton.kernels.triton import attention, products, rowwise, torch_fallbacks
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED
-from baton.kernels.triton.loading import Loader, Multiply
-from baton.kernels.triton.operands import Attention
-from baton.kernels.weights import Norm
+from baton.kernels.triton.loading import Loader
+from baton.kernels.triton.operands import (
+    AttentionWork,
+    DeviceNorm,
+    ExpertGroups,
+    KvWrite,
+    RawHeads,
+    Term,
+)
 
 # Absolute and relative, for values of about 1.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-# No width here fills a tile.
-_SPEC = ModelSpec(1, 8, 72, 100, 6, 2, 22, 1e-5, Rope(tuple(0.5**i for i in range(11)), 1.1))
+# No count or width of a trial fills a tile.
 _CHUNKS = (
     ScheduledChunk([0] * 23, 50, [5, 0, 3, 1, 4], False),
     ScheduledChunk([0], 130, range(6, 15), False),
     ScheduledChunk([0], 0, [2], False),
 )
-_LAYOUTS = *LINEAR_LAYOUTS, int4_levels(tuple((n / 8 - 1) ** 3 for n in range(16)))
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceKernels:
-    normalize: Callable[..., torch.Tensor] = rowwise.normalize
+    add_and_normalize: Callable[..., list[torch.Tensor]] = rowwise.add_and_normalize
     activate: Callable[..., torch.Tensor] = rowwise.activate
-    write_kv: Callable[..., torch.Tensor] = rowwise.write_kv
-    prefill: Callable[[Attention, BatchMetadata], None] = attention.prefill
-    decode: Callable[[Attention, BatchMetadata], None] = attention.decode
-    multiply: Multiply = products.multiply
+    prepare_heads: Callable[..., list[torch.Tensor]] = rowwise.prepare_heads
+    prefill: Callable[[AttentionWork, BatchMetadata], None] = attention.prefill
+    decode: Callable[[AttentionWork, BatchMetadata], None] = attention.decode
+    multiply: Callable[..., torch.Tensor] = products.multiply
+    multiply_grouped: Callable[..., None] = products.multiply_grouped
     warnings: tuple[str, ...] = ()  # One for each kernel that fell back.
 
     @property
     def can_be_captured(self) -> bool:
-        """These two fallbacks read metadata on the host, which a CUDA graph cannot do."""
-        on_host = torch_fallbacks.write_kv, torch_fallbacks.decode
-        return self.write_kv not in on_host and self.decode not in on_host
+        """These fallbacks read indices on the host, which a CUDA graph cannot do."""
+        on_host = "prepare_heads", "decode", "multiply_grouped"
+        return all(getattr(self, name) is not getattr(torch_fallbacks, name) for name in on_host)
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """The forms of the kernels that a program uses. Only those are compiled and checked."""
+
+    dtype: torch.dtype
+    heads: set[tuple[int, int]]  # The query heads that share a KV head, and their size.
+    activations: set[ops.Activation]
+    layouts: set[QuantLayout]
+    expert_layouts: set[QuantLayout | None]
+
+    @classmethod
+    def of(cls, program: Program, loader: Loader) -> Self:
+        needs = cls(loader.dtype, set(), {ops.IDENTITY}, set(), set())
+        for op in program.ops:
+            layouts = map(loader.layout_of, op.matrices())
+            if isinstance(op, ops.Attention):
+                num_kv_heads, head_dim = program.kv_layers[op.layer]
+                needs.heads.add((op.queries.num_heads // num_kv_heads, head_dim))
+            elif isinstance(op, ops.Product):
+                needs.activations.add(op.activation)
+                needs.layouts.update(filter(None, layouts))
+            elif isinstance(op, ops.Experts):
+                needs.activations.add(op.activation)
+                needs.expert_layouts.update(layouts)
+        return needs
 
 
 def check_kernels(
-    kernels: DeviceKernels, device: torch.device, dtype: torch.dtype
+    kernels: DeviceKernels, device: torch.device, needs: Needs, kv_dtype: torch.dtype
 ) -> DeviceKernels:
-    """Try each kernel with inputs and KV of `dtype`, and replace those that fail."""
+    """Try each kernel, and replace those that fail."""
     if device.type == "cpu" and not IS_INTERPRETED:
         raise RuntimeError("on a CPU, Triton's kernels need TRITON_INTERPRET=1 set at start")
+    tolerance = max(_TOLERANCES[needs.dtype], _TOLERANCES[kv_dtype])
     for name, (title, trial) in _TRIALS.items():
         fallback = getattr(torch_fallbacks, name)
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            expected = list(trial(fallback, _Inputs(device, dtype)))
-            fault = _fault(trial(getattr(kernels, name), _Inputs(device, dtype)), expected, dtype)
+            expected = list(trial(fallback, _Inputs(device, needs, kv_dtype)))
+            results = trial(getattr(kernels, name), _Inputs(device, needs, kv_dtype))
+            fault = _fault(results, expected, tolerance)
         if fault:
             warning = f"Triton's {title} {fault}, so PyTorch computes it, more slowly"
             kernels = replace(kernels, **{name: fallback}, warnings=(*kernels.warnings, warning))
@@ -65,11 +101,11 @@ def check_kernels(
 
 
 def _fault(
-    results: Iterator[torch.Tensor], expected: list[torch.Tensor], dtype: torch.dtype
+    results: Iterator[torch.Tensor], expected: list[torch.Tensor], tolerance: float
 ) -> str | None:
     try:
         for actual, wanted in zip(results, expected, strict=True):
-            if not torch.allclose(actual, wanted, _TOLERANCES[dtype], _TOLERANCES[dtype]):
+            if not torch.allclose(actual, wanted, tolerance, tolerance):
                 error = (actual - wanted).nan_to_num(0).abs().max()
                 return f"does not match the reference (off by {error:.2g})"
     except Exception as error:  # A compiler for an unusual card may raise anything.
@@ -81,65 +117,81 @@ def _fault(
 class _Inputs:
     """Seeded inputs, so that a kernel and its fallback get the same ones."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.rng, self.dtype = np.random.default_rng(0), dtype
-        self.loader = Loader(_SPEC, device, dtype)
-        tile_rows = attention.prefill_tile_rows(3, _SPEC.head_dim, dtype)
+    def __init__(self, device: torch.device, needs: Needs, kv_dtype: torch.dtype) -> None:
+        self.rng, self.needs, self.dtype = np.random.default_rng(0), needs, needs.dtype
+        self.loader, self._kv_dtype = Loader(device, needs.dtype), kv_dtype
+        tile_rows = {attention.prefill_tile_rows(*shape, kv_dtype) for shape in needs.heads}
         self.metadata = BatchMetadata.of(Batch.of(_CHUNKS), 40, tile_rows, device)
         self.num_rows = len(self.metadata.tokens)
-        self.pool = self.normal(15, 2, 2, 2, _SPEC.head_dim * 16)[:, 1]
 
     def normal(self, *shape: int) -> torch.Tensor:
         values = torch.from_numpy(self.rng.standard_normal(shape, np.float32))
         return values.to(self.loader.device, self.dtype)
 
-    def norm(self, width: int, has_bias: bool) -> Norm:
-        weight, bias = self.rng.uniform(0.5, 1.5, (2, width)).astype(np.float32)
-        return Norm(weight, bias if has_bias else None)
+    def pool(self, head_dim: int) -> torch.Tensor:
+        return self.normal(15, 3, 2, head_dim * 16).to(self._kv_dtype)[:, 1:]
+
+    def norm(self, width: int, is_centered: bool) -> DeviceNorm:
+        weight, bias = map(self.loader.vector, self.rng.uniform(0.5, 1.5, (2, width)))
+        return DeviceNorm(1e-5, weight, bias if is_centered else None, int(is_centered))
+
+    def linear(self, layout: QuantLayout | None) -> Linear:
+        bias = self.rng.standard_normal(37, np.float32)
+        return Linear(random_matrix(self.rng, (37, 140), layout or "float32"), bias)
 
 
-def _try_norm(normalize: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
-    for is_centered in False, True:
-        norm = inputs.loader.norm(inputs.norm(72, is_centered))
-        assert norm
-        residual, update = inputs.normal(9, 72).float() + 1, inputs.normal(9, 72)
-        norm = replace(norm, is_centered=is_centered)
-        yield normalize(residual, None if is_centered else update, norm, inputs.dtype)
-        yield residual
+def _try_norm(add_and_normalize: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+    residual, update = Term(inputs.normal(9, 72).float() + 1), Term(inputs.normal(9, 72), 0.7)
+    yield from add_and_normalize(residual, update, inputs.norm(72, False), 72, inputs.dtype)
+    yield from add_and_normalize(residual, None, inputs.norm(24, True), 24, inputs.dtype)
 
 
 def _try_activation(activate: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
-    for kind in "silu", "relu", "gelu_tanh":
-        yield activate(inputs.normal(9, 100), kind, kind == "silu")
+    for activation in inputs.needs.activations:
+        yield activate(activation, *inputs.normal(9, 200).chunk(2, dim=1), 0.7, inputs.dtype)
 
 
-def _try_write_kv(write_kv: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
-    options = inputs.loader.head_options(inputs.norm(22, False), inputs.norm(22, False))
-    yield write_kv(inputs.normal(inputs.num_rows, 10 * 22), options, inputs.pool, inputs.metadata)
-    yield inputs.pool
+def _try_heads(prepare_heads: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+    for _, head_dim in inputs.needs.heads:
+        q, k, v = inputs.normal(inputs.num_rows, 8, head_dim).tensor_split([4, 6], dim=1)
+        table = ops.RopeTable(tuple(0.5**i for i in range(head_dim // 2)), 1.1)
+        steps = inputs.norm(head_dim, False), inputs.loader.rope(table) if head_dim > 1 else None
+        kv = KvWrite(RawHeads(k, *steps), RawHeads(v), inputs.pool(head_dim))
+        yield from prepare_heads(RawHeads(q, *steps), kv, inputs.metadata, inputs.dtype)
+        yield kv.pool
 
 
 def _try_attention(attend: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
-    for has_window in False, True:
-        queries = inputs.normal(inputs.num_rows, 6, 22)
-        log_sums = queries.new_zeros(inputs.num_rows, 6, dtype=torch.float32)
-        work = Attention(queries, inputs.pool, has_window, torch.zeros_like(queries), log_sums)
+    for (group, head_dim), has_window in product(inputs.needs.heads, (False, True)):
+        queries, pool = inputs.normal(inputs.num_rows, 2 * group, head_dim), inputs.pool(head_dim)
+        sinks = inputs.normal(2 * group).float() if has_window else None
+        outs = torch.zeros_like(queries), torch.zeros_like(queries[..., 0], dtype=torch.float32)
+        work = AttentionWork(queries, pool, head_dim**-0.5, has_window, sinks, *outs)
         attend(work, inputs.metadata)
-        yield from (work.gathered, work.log_sums)
+        yield from outs
 
 
 def _try_product(multiply: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
-    for layout, num_rows in (*((layout, 3) for layout in _LAYOUTS), (INT4, 35)):
-        linear = inputs.loader.table(random_matrix(inputs.rng, (37, 140), layout))
-        assert linear
-        yield multiply(inputs.normal(num_rows, 140), linear.weight, inputs.normal(37))
+    for layout, num_rows in product(inputs.needs.layouts, (3, 35)):
+        (linear,) = inputs.loader.linears([inputs.linear(layout)])
+        yield multiply(inputs.normal(num_rows, 140), linear.matrix, linear.bias)
+
+
+def _try_experts(multiply_grouped: Any, inputs: _Inputs) -> Iterator[torch.Tensor]:
+    for layout, num_rows in product(inputs.needs.expert_layouts, (3, 35)):
+        (stack,) = inputs.loader.stacks([[inputs.linear(layout)] for _ in range(3)])
+        groups = ExpertGroups.of(inputs.normal(num_rows, 3).argsort(stable=True)[:, :2], 3)
+        x, out = inputs.normal(num_rows, 140), inputs.normal(2 * num_rows, 37)
+        multiply_grouped(x, stack, groups, out)
+        yield out
 
 
 _TRIALS: dict[str, tuple[str, Callable[[Any, _Inputs], Iterator[torch.Tensor]]]] = {
-    "normalize": ("norm", _try_norm),
+    "add_and_normalize": ("norm", _try_norm),
     "activate": ("activation", _try_activation),
-    "write_kv": ("RoPE and KV write", _try_write_kv),
+    "prepare_heads": ("RoPE and KV write", _try_heads),
     "prefill": ("prefill attention", _try_attention),
     "decode": ("decode attention", _try_attention),
     "multiply": ("quantized product", _try_product),
+    "multiply_grouped": ("experts' product", _try_experts),
 }

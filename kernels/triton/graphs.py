@@ -1,14 +1,16 @@
 """CUDA graphs for decode-only steps. A batch is padded to the next captured size."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from baton.kernels.model import Batch
+from baton.kernels.ops import Value
 from baton.kernels.triton.batch_metadata import BatchMetadata
 
+Rows = dict[Value, torch.Tensor]
 Replay = Callable[[], object]
 Record = Callable[[Replay], Replay]
 
@@ -38,24 +40,36 @@ def padded_sizes(max_num_seqs: int) -> list[int]:
 @dataclass(frozen=True, slots=True)
 class _Graph:
     metadata: BatchMetadata
-    residual: torch.Tensor
     replay: Replay
 
 
 class DecodeGraphs:
+    """The graphs of `compute`, which turns `inputs` into `outputs`. They share those buffers."""
+
     def __init__(
         self,
-        layers: Callable[[BatchMetadata, torch.Tensor], None],
+        compute: Callable[[BatchMetadata, Rows], Rows],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
         record: Record,
-        residual: torch.Tensor,
+        max_num_seqs: int,
         blocks_per_seq: int,
+        device: torch.device,
     ) -> None:
-        """`layers` runs every layer in place. `residual` is the buffer for the largest batch."""
+        self._inputs, self._outputs = (
+            {value: torch.zeros(max_num_seqs, value.width, device=device) for value in values}
+            for values in (inputs, outputs)
+        )
+
+        def step(metadata: BatchMetadata, size: int) -> None:
+            found = compute(metadata, {value: rows[:size] for value, rows in self._inputs.items()})
+            for value, rows in self._outputs.items():
+                rows[:size] = found[value]
+
         self._graphs: dict[int, _Graph] = {}
-        for size in reversed(padded_sizes(len(residual))):  # Small ones reuse large ones' memory.
-            metadata = BatchMetadata.blank(size, size * blocks_per_seq, residual.device)
-            rows = residual[:size]
-            self._graphs[size] = _Graph(metadata, rows, record(partial(layers, metadata, rows)))
+        for size in reversed(padded_sizes(max_num_seqs)):  # Small ones reuse large ones' memory.
+            metadata = BatchMetadata.blank(size, size * blocks_per_seq, device)
+            self._graphs[size] = _Graph(metadata, record(partial(step, metadata, size)))
 
     def size_for(self, batch: Batch) -> int:
         """The number of rows to pad the batch to, or 0 if no graph fits it."""
@@ -65,11 +79,11 @@ class DecodeGraphs:
         size = min((size for size in self._graphs if size >= num_rows), default=0)
         return size if size and len(batch.blocks) <= len(self._graphs[size].metadata.blocks) else 0
 
-    def run(self, size: int, metadata: BatchMetadata, residual: torch.Tensor) -> None:
-        graph, num_rows = self._graphs[size], len(residual)
+    def run(self, size: int, metadata: BatchMetadata, inputs: Rows) -> Rows:
+        """The result is valid until the next call."""
+        graph, num_rows = self._graphs[size], len(metadata.tokens)
         graph.metadata.buffer[: len(metadata.buffer)] = metadata.buffer
-        graph.residual[:num_rows] = residual
-        if num_rows < size:
-            graph.residual[num_rows:].zero_()  # Or padding rows would grow with each step.
+        for value, rows in self._inputs.items():
+            rows[:num_rows] = inputs[value]
         graph.replay()
-        residual.copy_(graph.residual[:num_rows])
+        return {value: rows[:num_rows] for value, rows in self._outputs.items()}

@@ -1,65 +1,53 @@
 """Uploads weights to a GPU a slab at a time, so that the host never holds a whole matrix."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
 import torch
 from torch.nn import functional
 
+from baton.kernels import ops
 from baton.kernels.device_memory import to_tensor
-from baton.kernels.dtypes import ModelSpec, Quantization, Tensor
-from baton.kernels.matrices import INT8, Matrix, QuantizedRows, QuantLayout
-from baton.kernels.triton.operands import CODED_COLUMNS, CodedMatrix, DeviceNorm, HeadOptions
-from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
-
-Multiply = Callable[[torch.Tensor, CodedMatrix, torch.Tensor | None], torch.Tensor]
+from baton.kernels.dtypes import Quantization, Tensor
+from baton.kernels.matrices import INT8, Linear, Matrix, QuantizedRows, QuantLayout
+from baton.kernels.program import Program
+from baton.kernels.triton.operands import (
+    CODED_COLUMNS,
+    DeviceMatrix,
+    DeviceNorm,
+    DeviceRope,
+    ExpertStack,
+    Planes,
+    pack_bits,
+)
 
 
 @dataclass(frozen=True, slots=True)
 class DeviceLinear:
-    weight: torch.Tensor | CodedMatrix
+    """Matrices of one input, one below the other."""
+
+    matrix: DeviceMatrix
     bias: torch.Tensor | None
     order: torch.Tensor | None
-
-    def apply(self, x: torch.Tensor, multiply: Multiply) -> torch.Tensor:
-        x = x if self.order is None else x.index_select(1, self.order)
-        if isinstance(self.weight, CodedMatrix):
-            return multiply(x, self.weight, self.bias)
-        return functional.linear(x, self.weight, self.bias)
-
-    def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """Copy rows out in fp32, for an embedding lookup."""
-        if isinstance(self.weight, CodedMatrix):
-            return self.weight.floats(indices).contiguous()
-        return self.weight.index_select(0, indices).float()
-
-
-@dataclass(frozen=True, slots=True)
-class DeviceLayer:
-    """Matrices with the same storage type are fused. The outputs of a list are concatenated."""
-
-    attention_norm: DeviceNorm | None
-    qkv: list[DeviceLinear]
-    heads: HeadOptions
-    output: list[DeviceLinear]
-    mlp_norm: DeviceNorm | None
-    up: list[DeviceLinear]  # The gate first, if there is one.
-    is_gated: bool
-    down: list[DeviceLinear]
+    heights: list[int]
+    dtype: torch.dtype  # Of its inputs and outputs.
 
 
 def product_type(
-    weights: Weights, quantization: Quantization | None, device: torch.device
+    program: Program, quantization: Quantization | None, device: torch.device
 ) -> torch.dtype:
     """The dtype of most weights. Quantized ones expand to bfloat16, or float16 before sm_80."""
     sizes: Counter[str | None] = Counter()
-    for matrix in (linear.weight for layer in weights.layers for linear in layer.linears()):
-        form = matrix.loaded_form(quantization)
-        sizes[form if isinstance(form, str) else None] += matrix.shape[0] * matrix.shape[1]
-    if name := sizes.most_common(1)[0][0]:
+    for op in program.ops:
+        # Quantized files often keep their tables as floats, and a small model is mostly those.
+        if not isinstance(op, ops.Lookup) and program.output not in op.outputs:
+            for matrix in op.matrices():
+                form = matrix.loaded_form(quantization)
+                sizes[form if isinstance(form, str) else None] += matrix.shape[0] * matrix.shape[1]
+    if name := max(sizes, key=sizes.__getitem__, default=None):
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type != "cuda":
@@ -69,90 +57,122 @@ def product_type(
 
 @dataclass(frozen=True, slots=True)
 class Loader:
-    spec: ModelSpec
+    """Float matrices are converted to `dtype`, except that sensitive ones become fp32."""
+
     device: torch.device
     dtype: torch.dtype
     quantization: Quantization | None = None
+    _loaded: dict[tuple[Matrix, ...], DeviceMatrix] = field(default_factory=dict)
 
-    def layer(self, weights: LayerWeights) -> DeviceLayer:
-        return DeviceLayer(
-            self.norm(weights.attention_norm),
-            self._joined(weights.query, weights.key, weights.value),
-            self.head_options(weights.query_norm, weights.key_norm),
-            self._joined(weights.output),
-            self.norm(weights.mlp_norm),
-            self._joined(*filter(None, (weights.gate, weights.up))),
-            weights.gate is not None,
-            self._joined(weights.down),
-        )
+    def vector(self, array: Tensor | None) -> torch.Tensor | None:
+        return None if array is None else self._tensor(array).float()
 
-    def head_options(self, query_norm: Norm | None, key_norm: Norm | None) -> HeadOptions:
-        rope, norms = self.spec.rope, (self.norm(query_norm), self.norm(key_norm))
-        if rope is None:
-            return HeadOptions(self.spec.head_dim, None, 1.0, *norms)
-        frequencies = self._tensor(np.array(rope.frequencies, np.float32))
-        return HeadOptions(self.spec.head_dim, frequencies, float(rope.scale), *norms)
+    def norm(self, op: ops.Norm) -> DeviceNorm:
+        weight, bias = self.vector(op.weight), self.vector(op.bias)
+        return DeviceNorm(float(op.eps), weight, bias, int(op.is_centered))
 
-    def norm(self, norm: Norm | None) -> DeviceNorm | None:
-        if norm is None:
+    def rope(self, table: ops.RopeTable) -> DeviceRope:
+        frequencies = self._tensor(np.array(table.frequencies, np.float32))
+        return DeviceRope(frequencies, len(frequencies), float(table.scale))
+
+    def linears(self, linears: Sequence[Linear]) -> list[DeviceLinear]:
+        """Neighbours that are stored alike are fused."""
+        fused = []
+        for _, group in groupby(linears, self._fusion_key):
+            parts = list(group)
+            first, heights = parts[0].weight, [part.weight.shape[0] for part in parts]
+            dtype = self._dtype_of(first)
+            order = None if first.order is None else self._tensor(first.order)
+            matrix = self.matrix(*(part.weight for part in parts))
+            fused.append(DeviceLinear(matrix, self._bias(parts, dtype), order, heights, dtype))
+        return fused
+
+    def can_fuse(self, first: Linear, second: Linear) -> bool:
+        return self._fusion_key(first) == self._fusion_key(second)
+
+    def stacks(self, experts: Sequence[Sequence[Linear]]) -> list[ExpertStack]:
+        """A stack for each layout, which is usually one. An expert's own matrices are fused."""
+        members = defaultdict(list)
+        for number, (first, *_) in enumerate(experts):
+            members[self.layout_of(first.weight), first.weight.order is not None].append(number)
+        stacks = []
+        for (_, has_order), numbers in members.items():
+            slots = np.full(len(experts), -1, np.int32)
+            slots[numbers] = range(len(numbers))
+            parts = [part for number in numbers for part in experts[number]]
+            matrix = self._upload([part.weight for part in parts], self.dtype)
+            orders = [experts[number][0].weight.order for number in numbers]
+            stacked = self._tensor(np.array(orders, np.int32)) if has_order else None
+            bias = self._bias(parts, self.dtype)
+            stacks.append(ExpertStack(matrix, bias, stacked, self._tensor(slots)))
+        return stacks
+
+    def matrix(self, *parts: Matrix) -> DeviceMatrix:
+        """A matrix that several ops use, such as a tied head, is uploaded once."""
+        if parts not in self._loaded:
+            self._loaded[parts] = self._upload(parts, self._dtype_of(parts[0]))
+        return self._loaded[parts]
+
+    def layout_of(self, matrix: Matrix) -> QuantLayout | None:
+        form = matrix.loaded_form(self.quantization)
+        return form if isinstance(form, QuantLayout) else None
+
+    def _dtype_of(self, matrix: Matrix) -> torch.dtype:
+        return torch.float32 if matrix.is_sensitive else self.dtype
+
+    def _fusion_key(self, linear: Linear) -> object:
+        matrix = linear.weight
+        order = None if matrix.order is None else matrix.order.tobytes()
+        return self.layout_of(matrix), self._dtype_of(matrix), order
+
+    def _bias(self, parts: Sequence[Linear], dtype: torch.dtype) -> torch.Tensor | None:
+        if all(part.bias is None for part in parts):
             return None
-        weight = self._tensor(norm.weight).float()
-        bias = None if norm.bias is None else self._tensor(norm.bias).float()
-        return DeviceNorm(weight, bias, self.spec.norm_eps, self.spec.norm == "layer")
+        each = [np.zeros(p.weight.shape[0]) if p.bias is None else p.bias for p in parts]
+        return self._tensor(np.concatenate([bias.astype(np.float32) for bias in each])).to(dtype)
 
-    def table(self, matrix: Matrix | None) -> DeviceLinear | None:
-        return self._linear([Linear(matrix)]) if matrix else None
-
-    def _joined(self, *linears: Linear) -> list[DeviceLinear]:
-        groups = groupby(linears, lambda linear: linear.weight.storage_key(self.quantization))
-        return [self._linear(list(group)) for _, group in groups]
-
-    def _linear(self, parts: Sequence[Linear]) -> DeviceLinear:
-        first, height = parts[0].weight, sum(part.weight.shape[0] for part in parts)
-        form, width = first.loaded_form(self.quantization), first.shape[1]
-        weight = (
-            self._blank(form, height, width)
-            if isinstance(form, QuantLayout)
-            else torch.empty(height, width, dtype=self.dtype, device=self.device)
-        )
-        bias, top = torch.zeros(height, dtype=self.dtype, device=self.device), 0
+    def _upload(self, parts: Sequence[Matrix], dtype: torch.dtype) -> DeviceMatrix:
+        height, top = sum(part.shape[0] for part in parts), 0
+        matrix = self.blank(self.layout_of(parts[0]), height, parts[0].shape[1], dtype)
         for part in parts:
-            for rows in part.weight.slabs():
-                self._fill(weight, slice(top + rows.start, top + rows.stop), part.weight.read(rows))
-            if part.bias is not None:
-                bias[top : top + len(part.bias)] = self._tensor(part.bias)
-            top += part.weight.shape[0]
-        has_bias = any(part.bias is not None for part in parts)
-        order = None if first.order is None else self._tensor(first.order)
-        return DeviceLinear(weight, bias if has_bias else None, order)
+            for rows in part.slabs():
+                self._fill(matrix, slice(top + rows.start, top + rows.stop), part.read(rows))
+            top += part.shape[0]
+        return matrix
 
-    def _blank(self, layout: QuantLayout, height: int, width: int) -> CodedMatrix:
-        def zeros(columns: int, dtype: torch.dtype) -> torch.Tensor:
+    def blank(
+        self, layout: QuantLayout | None, height: int, width: int, dtype: torch.dtype
+    ) -> DeviceMatrix:
+        def zeros(columns: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
             return torch.zeros(height, columns, dtype=dtype, device=self.device)
 
+        if layout is None:
+            return DeviceMatrix(None, width, Planes(zeros(width, dtype)))
         padded = width + -width % CODED_COLUMNS
-        codes = zeros(padded, torch.int8) if layout.bits == 8 else zeros(padded // 2, torch.uint8)
+        codes = zeros(padded, torch.int8) if layout.bits == 8 else zeros(padded // 2)
+        high_bits = zeros(padded * (layout.bits - 4) // 8) if 4 < layout.bits < 8 else None
         scales = zeros(padded // layout.group_size, torch.float16)
         offsets = torch.zeros_like(scales) if layout.has_offsets else None
         levels = self._tensor(np.array(layout.levels, np.float32)) if layout.levels else None
-        return CodedMatrix(layout, width, codes, scales, offsets, levels)
+        return DeviceMatrix(layout, width, Planes(codes, high_bits, scales, offsets, levels))
 
-    def _fill(
-        self, weight: torch.Tensor | CodedMatrix, rows: slice, slab: Tensor | QuantizedRows
-    ) -> None:
+    def _fill(self, matrix: DeviceMatrix, rows: slice, slab: Tensor | QuantizedRows) -> None:
+        planes = matrix.planes
         if not isinstance(slab, QuantizedRows):
-            if isinstance(weight, CodedMatrix):
-                weight.codes[rows], weight.scales[rows] = _to_int8(self._tensor(slab))
+            if planes.scales is None:
+                planes.codes[rows] = self._tensor(slab)
             else:
-                weight[rows] = self._tensor(slab)
+                planes.codes[rows], planes.scales[rows] = _to_int8(self._tensor(slab))
             return
-        assert isinstance(weight, CodedMatrix)
-        codes = functional.pad(self._tensor(slab.codes), (0, -weight.width % CODED_COLUMNS))
-        if weight.layout.bits == 4:
-            codes = codes.to(torch.uint8)
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
-        weight.codes[rows] = codes
-        for target, factors in (weight.scales, slab.scales), (weight.offsets, slab.offsets):
+        layout = slab.layout
+        codes = functional.pad(self._tensor(slab.codes), (0, -matrix.width % CODED_COLUMNS))
+        if layout.bits < 8:
+            unsigned = codes - layout.codes.start
+            codes = pack_bits(unsigned, 4)
+            if planes.high_bits is not None:
+                planes.high_bits[rows] = pack_bits(unsigned >> 4, layout.bits - 4)
+        planes.codes[rows] = codes
+        for target, factors in (planes.scales, slab.scales), (planes.offsets, slab.offsets):
             if target is not None and factors is not None:
                 target[rows, : factors.shape[1]] = self._tensor(factors)
 

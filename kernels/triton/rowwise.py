@@ -4,158 +4,215 @@ import torch
 import triton
 import triton.language as tl
 
-from baton.kernels.dtypes import Activation
+from baton.kernels.ops import Activation
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import tile_size
-from baton.kernels.triton.operands import DeviceNorm, HeadOptions
+from baton.kernels.triton.operands import DeviceNorm, KvWrite, RawHeads, Term
 
 _TILE_ELEMENTS = 1024
 
 
 @triton.jit
-def _moments(x, is_real, eps, WIDTH: tl.constexpr, IS_CENTERED: tl.constexpr):
+def _moments(x, is_real, norm, SIZE: tl.constexpr):
     """Return each row's mean, and the factor that normalizes it."""
     mean = tl.zeros([x.shape[0], 1], tl.float32)
-    if IS_CENTERED:
-        mean = tl.sum(x, 1)[:, None] / WIDTH
+    if norm.is_centered != 0:
+        mean = tl.sum(x, 1)[:, None] / SIZE
         x = tl.where(is_real, x - mean, 0.0)
-    return mean, tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
+    return mean, tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + norm.eps)
 
 
 @triton.jit
-def _weigh(x, weight, bias, columns, is_real):
-    x *= tl.load(weight + columns, is_real, 0.0)
-    if bias is not None:
-        x += tl.load(bias + columns, is_real, 0.0)
+def _weigh(x, norm, columns, is_column):
+    if norm.weight is not None:
+        x *= tl.load(norm.weight + columns, is_column, 0.0)
+    if norm.bias is not None:
+        x += tl.load(norm.bias + columns, is_column, 0.0)
     return x
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _norm(
-    residual, update, weight, bias, out, num_rows, eps,
-    WIDTH: tl.constexpr, IS_CENTERED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_lanes"])
+def _add_and_normalize(
+    first, first_stride, second, second_stride, norm, total, normed, num_lanes,
+    SIZE: tl.constexpr, PARTS: tl.constexpr, LANES: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    # A lane is one of the parts of a row that are normalized separately.
+    lanes = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)[:, None]
     columns = tl.arange(0, COLUMNS)[None, :]
-    at, is_real = rows * WIDTH + columns, (rows < num_rows) & (columns < WIDTH)
-    x = tl.load(residual + at, is_real, 0.0)
-    if update is not None:
-        x += tl.load(update + at, is_real, 0.0).to(tl.float32)
-        tl.store(residual + at, x, is_real)
-    mean, factor = _moments(x, is_real, eps, WIDTH, IS_CENTERED)
-    tl.store(out + at, _weigh((x - mean) * factor, weight, bias, columns, columns < WIDTH), is_real)
+    rows, inside = lanes // PARTS, lanes % PARTS * SIZE + columns
+    at, is_real = lanes * SIZE + columns, (lanes < num_lanes) & (columns < SIZE)
+    x = tl.load(first.rows + rows * first_stride + inside, is_real, 0.0).to(tl.float32)
+    x *= first.scale
+    if second is not None:
+        y = tl.load(second.rows + rows * second_stride + inside, is_real, 0.0)
+        x += y.to(tl.float32) * second.scale
+        tl.store(total + at, x, is_real)
+    if norm is not None:
+        mean, factor = _moments(x, is_real, norm, SIZE)
+        tl.store(normed + at, _weigh((x - mean) * factor, norm, columns, columns < SIZE), is_real)
 
 
-def normalize(
-    residual: torch.Tensor, update: torch.Tensor | None, norm: DeviceNorm, dtype: torch.dtype
-) -> torch.Tensor:
-    """Add `update` to `residual` in place, and return the norm of the sum."""
-    (num_rows, width), out = residual.shape, torch.empty_like(residual, dtype=dtype)
-    columns = tile_size(width)
-    rows = max(_TILE_ELEMENTS // columns, 1)
-    _norm[(triton.cdiv(num_rows, rows),)](
-        residual, update, norm.weight, norm.bias, out, num_rows, norm.eps,
-        width, norm.is_centered, rows, columns, num_warps=8 if columns > 2048 else 4,
+def add_and_normalize(
+    first: Term, second: Term | None, norm: DeviceNorm | None, size: int, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """The sum in fp32 if there are two terms, and then its norm in `dtype` if there is one."""
+    x, columns = first.rows, tile_size(size)
+    total = x.new_empty(x.shape, dtype=torch.float32) if second else None
+    normed = x.new_empty(x.shape, dtype=dtype) if norm else None
+    num_lanes, lanes = x.numel() // size, max(_TILE_ELEMENTS // columns, 1)
+    _add_and_normalize[(triton.cdiv(num_lanes, lanes),)](
+        first, x.stride(0), second, second and second.rows.stride(0), norm, total, normed,
+        num_lanes, size, x.shape[1] // size, lanes, columns, num_warps=8 if columns > 2048 else 4,
     )  # fmt: skip
-    return out
+    return [each for each in (total, normed) if each is not None]
+
+
+@triton.jit
+def _sigmoid(x):
+    # Here and below, clamps are comparisons, because `tl.minimum` would drop a NaN.
+    return 1 / (1 + tl.exp(tl.where(x < -80.0, 80.0, -x)))
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _activate(
-    inputs, out, num_rows,
-    WIDTH: tl.constexpr, KIND: tl.constexpr, IS_GATED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    inputs, stride, others, other_stride, out, num_rows, limit, slope, scale,
+    WIDTH: tl.constexpr, KIND: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_real = (rows < num_rows) & (columns < WIDTH)
-    source = inputs + rows * (2 * WIDTH if IS_GATED else WIDTH) + columns
-    x = tl.load(source, is_real, 0.0).to(tl.float32)
+    x = tl.load(inputs + rows * stride + columns, is_real, 0.0).to(tl.float32)
     if KIND == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif KIND == "silu":
+        x *= _sigmoid(x)
+    elif KIND == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y.
+        x *= _sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif KIND == "softcap":
+        x = limit * (2 * _sigmoid(2 * x / limit) - 1)
+    elif KIND == "clamped_swiglu":
+        x = tl.where(x > limit, limit, x)
+        x *= _sigmoid(slope * x)
     else:
-        slope = x
-        if KIND == "gelu_tanh":  # (1 + tanh(y)) / 2 is the sigmoid of 2y.
-            slope = 1.5957691216057308 * (x + 0.044715 * x * x * x)
-        x /= 1 + tl.exp(tl.minimum(-slope, 80.0))
-    if IS_GATED:
-        x *= tl.load(source + WIDTH, is_real, 0.0).to(tl.float32)
-    tl.store(out + rows * WIDTH + columns, x, is_real)
+        tl.static_assert(KIND == "none")
+    if others is not None:
+        other = tl.load(others + rows * other_stride + columns, is_real, 0.0).to(tl.float32)
+        if KIND == "clamped_swiglu":
+            other = tl.where(other > limit, limit, tl.where(other < -limit, -limit, other)) + 1
+        x *= other
+    tl.store(out + rows * WIDTH + columns, x * scale, is_real)
 
 
-def activate(inputs: torch.Tensor, kind: Activation, is_gated: bool) -> torch.Tensor:
-    """If gated, a row's first half is activated, and multiplies its second."""
-    num_rows, width = len(inputs), inputs.shape[1] // (1 + is_gated)
-    out, columns = inputs.new_empty(num_rows, width), min(tile_size(width), _TILE_ELEMENTS)
+def activate(
+    activation: Activation,
+    x: torch.Tensor,
+    other: torch.Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """If `other` is given, `x` is its gate."""
+    (num_rows, width), out = x.shape, x.new_empty(x.shape, dtype=dtype)
+    columns = min(tile_size(width), _TILE_ELEMENTS)
     rows = _TILE_ELEMENTS // columns
-    grid = triton.cdiv(num_rows, rows), triton.cdiv(width, columns)
-    _activate[grid](inputs, out, num_rows, width, kind, is_gated, rows, columns)
+    _activate[triton.cdiv(num_rows, rows), triton.cdiv(width, columns)](
+        x, x.stride(0), other, None if other is None else other.stride(0), out, num_rows,
+        float(activation.limit), float(activation.slope), float(scale),
+        width, activation.kind, rows, columns,
+    )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["num_rows"])
-def _write_kv(
-    qkv, queries, pool, block_stride, positions, ends, writes, tables, blocks, num_rows,
-    frequencies, rope_scale, query_weight, query_bias, key_weight, key_bias, eps,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    IS_CENTERED: tl.constexpr, LANES: tl.constexpr, DIMS: tl.constexpr,
-):  # fmt: skip
-    # A lane is one head of one row: a query, a key or a value.
-    lanes = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)[:, None]
-    rows, heads = lanes // (HEADS + 2 * KV_HEADS), lanes % (HEADS + 2 * KV_HEADS)
-    is_row, is_query, is_value = rows < num_rows, heads < HEADS, heads >= HEADS + KV_HEADS
-    dims = tl.arange(0, DIMS)[None, :]
-    is_dim, is_low = dims < HEAD_DIM, dims < HEAD_DIM // 2
-    is_real = is_row & is_dim
-    partners = tl.where(is_low, dims + HEAD_DIM // 2, dims - HEAD_DIM // 2)
-    raw = tl.load(qkv + lanes * HEAD_DIM + dims, is_real, 0.0).to(tl.float32)
-    x, partner = raw, tl.load(qkv + lanes * HEAD_DIM + partners, is_real, 0.0).to(tl.float32)
-
-    if query_weight is not None or key_weight is not None:
-        mean, factor = _moments(x, is_real, eps, HEAD_DIM, IS_CENTERED)
-        unit, other = (x - mean) * factor, (partner - mean) * factor
-        if query_weight is not None:
-            x = tl.where(is_query, _weigh(unit, query_weight, query_bias, dims, is_dim), x)
-            weighed = _weigh(other, query_weight, query_bias, partners, is_dim)
-            partner = tl.where(is_query, weighed, partner)
-        if key_weight is not None:
-            x = tl.where(is_query, x, _weigh(unit, key_weight, key_bias, dims, is_dim))
-            weighed = _weigh(other, key_weight, key_bias, partners, is_dim)
-            partner = tl.where(is_query, partner, weighed)
-    if frequencies is not None:
-        turns = tl.load(frequencies + tl.minimum(dims, partners), is_dim, 0.0)
+@triton.jit
+def _prepared(raw, stride, positions, rows, heads, is_row, dims, HEAD_DIM: tl.constexpr):
+    """A tile of heads, after their norm and their rotation."""
+    is_dim = dims < HEAD_DIM
+    is_real, source = is_row & is_dim, raw.rows + rows * stride + heads * HEAD_DIM
+    x = tl.load(source + dims, is_real, 0.0).to(tl.float32)
+    if raw.norm is not None:
+        mean, factor = _moments(x, is_real, raw.norm, HEAD_DIM)
+        x = _weigh((x - mean) * factor, raw.norm, dims, is_dim)
+    if raw.rope is not None:
+        half = raw.rope.num_pairs
+        is_low, does_turn = dims < half, dims < 2 * half
+        partners = tl.where(is_low, dims + half, dims - half)
+        partner = tl.load(source + partners, is_row & does_turn, 0.0).to(tl.float32)
+        if raw.norm is not None:
+            partner = _weigh((partner - mean) * factor, raw.norm, partners, does_turn)
+        turns = tl.load(raw.rope.frequencies + tl.minimum(dims, partners), does_turn, 0.0)
         angles = tl.load(positions + rows, is_row, 0).to(tl.float32) * turns
-        x = (x * tl.cos(angles) + tl.where(is_low, -partner, partner) * tl.sin(angles)) * rope_scale
-    x = tl.where(is_value, raw, x)
-    if pool.dtype.element_ty == tl.float16:  # Clamp by comparisons, which preserve NaN.
-        x = tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x))
-    tl.store(queries + (rows * HEADS + heads) * HEAD_DIM + dims, x, is_real & is_query)
-
-    is_kept = (heads >= HEADS) & (tl.load(writes + rows, is_row, 0) != 0)
-    place = tl.load(ends + rows, is_kept, 1) - 1
-    block = tl.load(blocks + tl.load(tables + rows, is_kept, 0) + place // BLOCK_SIZE, is_kept, 0)
-    plane = tl.where(is_value, 2 * (heads - HEADS - KV_HEADS) + 1, 2 * (heads - HEADS))
-    slot = place % BLOCK_SIZE
-    inside = tl.where(is_value, slot * HEAD_DIM + dims, dims * BLOCK_SIZE + slot)
-    start = block.to(tl.int64) * block_stride + plane * (HEAD_DIM * BLOCK_SIZE)
-    tl.store(pool + start + inside, x, is_kept & is_dim)
+        turned = x * tl.cos(angles) + tl.where(is_low, -partner, partner) * tl.sin(angles)
+        x = tl.where(does_turn, turned * raw.rope.scale, x)
+    return x
 
 
-def write_kv(
-    qkv: torch.Tensor, options: HeadOptions, pool: torch.Tensor, metadata: BatchMetadata
-) -> torch.Tensor:
-    """Norm and rotate the heads, write keys and values to one layer's pool, and return queries."""
-    num_rows, num_kv_heads, head_dim = len(qkv), pool.shape[1], options.head_dim
-    all_heads, dims = qkv.shape[1] // head_dim, tile_size(head_dim)
-    queries = pool.new_empty(num_rows, all_heads - 2 * num_kv_heads, head_dim)
-    norms = options.query_norm, options.key_norm
-    vectors = [part for n in norms for part in ((n.weight, n.bias) if n else (None, None))]
-    norm, lanes = norms[0] or norms[1], max(_TILE_ELEMENTS // dims, 1)
-    _write_kv[(triton.cdiv(num_rows * all_heads, lanes),)](
-        qkv, queries, pool, pool.stride(0),
+@triton.jit
+def _overflows(x, dtype: tl.constexpr):
+    """1 where `x` is not finite in a type. Each limit is the least number that rounds to inf."""
+    if dtype == tl.float16:
+        fits = tl.abs(x) < 65520.0
+    elif dtype == tl.bfloat16:
+        fits = tl.abs(x) < 3.39617752923046e38
+    else:
+        fits = tl.abs(x) < float("inf")
+    return tl.where(fits, 0, 1)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _prepare_heads(
+    queries, query_stride, out, kv, key_stride, value_stride, block_stride,
+    positions, ends, writes, tables, blocks, num_rows,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
+    LANES: tl.constexpr, DIMS: tl.constexpr,
+):  # fmt: skip
+    # A lane is one head of one row. There are fewer KV heads, so only the first programs have any.
+    first = tl.program_id(0).to(tl.int64) * LANES
+    lanes, dims = first + tl.arange(0, LANES)[:, None], tl.arange(0, DIMS)[None, :]
+    if queries is not None:
+        is_query = lanes // HEADS < num_rows
+        x = _prepared(
+            queries,
+            query_stride,
+            positions,
+            lanes // HEADS,
+            lanes % HEADS,
+            is_query,
+            dims,
+            HEAD_DIM,
+        )
+        tl.store(out + lanes * HEAD_DIM + dims, x, is_query & (dims < HEAD_DIM))
+    if kv is not None:  # noqa: SIM102 (The first test is made when compiling.)
+        if first < num_rows * KV_HEADS:
+            rows, heads = lanes // KV_HEADS, lanes % KV_HEADS
+            is_kept = tl.load(writes + rows, rows < num_rows, 0) != 0
+            place, table = tl.load(ends + rows, is_kept, 1) - 1, tl.load(tables + rows, is_kept, 0)
+            block = tl.load(blocks + table + place // BLOCK_SIZE, is_kept, 0).to(tl.int64)
+            start = kv.pool + block * block_stride + heads * (2 * HEAD_DIM * BLOCK_SIZE)
+            slot, is_real = place % BLOCK_SIZE, is_kept & (dims < HEAD_DIM)
+            k = _prepared(kv.keys, key_stride, positions, rows, heads, is_kept, dims, HEAD_DIM)
+            v = _prepared(kv.values, value_stride, positions, rows, heads, is_kept, dims, HEAD_DIM)
+            dtype: tl.constexpr = kv.pool.dtype.element_ty
+            faults = tl.where(is_real, _overflows(k, dtype) + _overflows(v, dtype), 0)
+            is_lost = tl.sum(faults, 1)[:, None] > 0
+            k, v = tl.where(is_lost, float("nan"), k), tl.where(is_lost, 0.0, v)
+            tl.store(start + dims * BLOCK_SIZE + slot, k, is_real)
+            tl.store(start + (BLOCK_SIZE + slot) * HEAD_DIM + dims, v, is_real)
+
+
+def prepare_heads(
+    queries: RawHeads | None, kv: KvWrite | None, metadata: BatchMetadata, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    """Norm and rotate heads of one size. Write the keys and values, and return any queries."""
+    shapes = [each.rows.shape for each in (queries, kv and kv.keys) if each]
+    num_rows, most_heads, head_dim = max(shapes)
+    out = queries.rows.new_empty(queries.rows.shape, dtype=dtype) if queries else None
+    strided = (kv.keys.rows, kv.values.rows, kv.pool) if kv else ()
+    strides = [each.stride(0) for each in strided] or [None] * 3
+    dims = tile_size(head_dim)
+    lanes = max(_TILE_ELEMENTS // dims, 1)
+    _prepare_heads[(triton.cdiv(num_rows * most_heads, lanes),)](
+        queries, queries and queries.rows.stride(0), out, kv, *strides,
         metadata.positions, metadata.ends, metadata.writes, metadata.tables, metadata.blocks,
-        num_rows, options.frequencies, options.rope_scale, *vectors, norm.eps if norm else 0.0,
-        queries.shape[1], num_kv_heads, head_dim, pool.shape[3] // head_dim,
-        bool(norm and norm.is_centered), lanes, dims,
+        num_rows, shapes[0][1], shapes[-1][1], head_dim, kv and kv.pool.shape[3] // head_dim,
+        lanes, dims,
     )  # fmt: skip
-    return queries
+    return [] if out is None else [out.flatten(1)]

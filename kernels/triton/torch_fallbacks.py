@@ -1,89 +1,89 @@
-"""Each Triton kernel in plain PyTorch, to check it at start-up and to replace it if it fails."""
+"""Each Triton kernel on the reference's functions, to check it and to replace it if it fails."""
 
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import torch
 from torch.nn import functional
 
-from baton.kernels.dtypes import Activation
-from baton.kernels.reference import ACTIVATIONS
+from baton.kernels import reference
+from baton.kernels.ops import Activation
 from baton.kernels.triton.batch_metadata import BatchMetadata
-from baton.kernels.triton.operands import Attention, CodedMatrix, DeviceNorm, HeadOptions
+from baton.kernels.triton.operands import (
+    AttentionWork,
+    DeviceMatrix,
+    DeviceNorm,
+    ExpertGroups,
+    ExpertStack,
+    KvWrite,
+    RawHeads,
+    Term,
+)
 
 # These bound a fallback's memory, whatever the size of the model or the context.
 _SLAB_WEIGHTS = 1 << 24
 _SLAB_SCORES = 1 << 24
 
 
-def _normed(x: torch.Tensor, norm: DeviceNorm | None) -> torch.Tensor:
-    if norm is None:
-        return x
-    if norm.is_centered:
-        x = functional.layer_norm(x, norm.weight.shape, norm.weight, eps=norm.eps)
-    else:
-        x = functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
-    return x if norm.bias is None else x + norm.bias
+def _normed(x: torch.Tensor, norm: DeviceNorm) -> torch.Tensor:
+    return reference.normalize(x, norm.eps, norm.weight, norm.bias, bool(norm.is_centered))
 
 
-def normalize(
-    residual: torch.Tensor, update: torch.Tensor | None, norm: DeviceNorm | None, dtype: torch.dtype
+def add_and_normalize(
+    first: Term, second: Term | None, norm: DeviceNorm | None, size: int, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    x, results = first.rows.float() * first.scale, []
+    if second:
+        results.append(x := x + second.rows.float() * second.scale)
+    if norm:
+        normed = _normed(torch.unflatten(x, 1, (-1, size)), norm)
+        results.append(normed.flatten(1).to(dtype))
+    return results
+
+
+def activate(
+    activation: Activation,
+    x: torch.Tensor,
+    other: torch.Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
-    if update is not None:
-        residual += update
-    return _normed(residual, norm).to(dtype)
+    other = None if other is None else other.float()
+    return (reference.activate(activation, x.float(), other) * scale).to(dtype)
 
 
-def activate(inputs: torch.Tensor, kind: Activation, is_gated: bool) -> torch.Tensor:
-    if not is_gated:
-        return ACTIVATIONS[kind](inputs)
-    gate, up = inputs.float().chunk(2, dim=1)
-    return (ACTIVATIONS[kind](gate) * up).to(inputs.dtype)
-
-
-def _keys_and_values(pool: torch.Tensor, head_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Both as [block, slot, kv head, head_dim]."""
-    keys = torch.unflatten(pool[:, :, 0], -1, (head_dim, -1)).permute(0, 3, 1, 2)
-    return keys, torch.unflatten(pool[:, :, 1], -1, (-1, head_dim)).permute(0, 2, 1, 3)
-
-
-def write_kv(
-    qkv: torch.Tensor, options: HeadOptions, pool: torch.Tensor, metadata: BatchMetadata
-) -> torch.Tensor:
-    def rotated(x: torch.Tensor) -> torch.Tensor:
-        if options.frequencies is None:
+def prepare_heads(
+    queries: RawHeads | None, kv: KvWrite | None, metadata: BatchMetadata, dtype: torch.dtype
+) -> list[torch.Tensor]:
+    def prepared(raw: RawHeads) -> torch.Tensor:
+        x = _normed(raw.rows.float(), raw.norm) if raw.norm else raw.rows.float()
+        if not raw.rope:
             return x
-        angles = metadata.positions[:, None, None] * options.frequencies
-        (low, high), cos, sin = x.chunk(2, dim=-1), angles.cos(), angles.sin()
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1) * options.rope_scale
+        angles = metadata.positions[:, None] * raw.rope.frequencies
+        return reference.rotate(x, angles, raw.rope.scale)
 
-    def stored(x: torch.Tensor) -> torch.Tensor:
-        largest = torch.finfo(pool.dtype).max
-        return x.clamp(-largest, largest).to(pool.dtype)
-
-    heads, count = qkv.float().view(len(qkv), -1, options.head_dim), pool.shape[1]
-    queries, keys, values = heads.tensor_split([-2 * count, -count], dim=1)
-    rows, block_size = metadata.writes.nonzero()[:, 0], pool.shape[3] // options.head_dim
-    places = metadata.ends[rows] - 1
-    at = metadata.blocks[metadata.tables[rows] + places // block_size], places % block_size
-    key_pool, value_pool = _keys_and_values(pool, options.head_dim)
-    key_pool[at] = stored(rotated(_normed(keys, options.key_norm)))[rows]
-    value_pool[at] = stored(values)[rows]
-    return stored(rotated(_normed(queries, options.query_norm))).contiguous()
+    if kv:
+        rows, size = metadata.writes.nonzero()[:, 0], kv.pool.shape[3] // kv.keys.rows.shape[2]
+        places = metadata.ends[rows] - 1
+        at = metadata.blocks[metadata.tables[rows] + places // size], places % size
+        keys, values = reference.keys_and_values(kv.pool, size)
+        new = prepared(kv.keys)[rows], prepared(kv.values)[rows]
+        keys[at], values[at] = reference.narrowed(*new, kv.pool.dtype)
+    return [prepared(queries).flatten(1).to(dtype)] if queries else []
 
 
-def prefill(work: Attention, metadata: BatchMetadata) -> None:
-    _attend(work, metadata, metadata.prefill_tiles)
+def prefill(work: AttentionWork, metadata: BatchMetadata) -> None:
+    _attend(work, metadata, metadata.prefill_tiles[max(metadata.prefill_tiles)])
 
 
-def decode(work: Attention, metadata: BatchMetadata) -> None:
+def decode(work: AttentionWork, metadata: BatchMetadata) -> None:
     _attend(work, metadata, metadata.decode_tiles)
 
 
-def _attend(work: Attention, metadata: BatchMetadata, tiles: torch.Tensor) -> None:
+def _attend(work: AttentionWork, metadata: BatchMetadata, tiles: torch.Tensor) -> None:
     _, num_heads, head_dim = work.queries.shape
     ends, tables = metadata.ends.tolist(), metadata.tables.tolist()
-    caches = _keys_and_values(work.pool, head_dim)
-    _, block_size, num_kv_heads, _ = caches[0].shape
+    block_size = work.pool.shape[3] // head_dim
+    caches = reference.keys_and_values(work.pool, block_size)
     # Neighbouring tiles of one sequence gather its blocks once.
     for table, group in groupby(tiles.tolist(), lambda tile: tables[tile[0]]):
         own = list(group)
@@ -96,17 +96,32 @@ def _attend(work: Attention, metadata: BatchMetadata, tiles: torch.Tensor) -> No
             is_hidden = places >= metadata.ends[rows, None]
             if work.has_window:
                 is_hidden |= places < metadata.begins[rows, None]
-            is_hidden = is_hidden[:, None, None]
-            queries = torch.unflatten(work.queries[rows].float(), 1, (num_kv_heads, -1))
-            scores = torch.einsum("rkgd,pkd->rkgp", queries * head_dim**-0.5, keys)
-            scores = scores.masked_fill(is_hidden, -torch.inf)
-            weights = scores.softmax(-1).masked_fill(is_hidden, 0)
-            work.gathered[rows] = torch.einsum("rkgp,pkd->rkgd", weights, values).flatten(1, 2)
-            work.log_sums[rows] = scores.logsumexp(-1).flatten(1)
+            queries = work.queries[rows].float() * work.scale
+            found = reference.attend(queries, keys, values, is_hidden, work.sinks)
+            work.gathered[rows], work.log_sums[rows] = found
 
 
-def multiply(inputs: torch.Tensor, matrix: CodedMatrix, bias: torch.Tensor | None) -> torch.Tensor:
+def multiply(inputs: torch.Tensor, matrix: DeviceMatrix, bias: torch.Tensor | None) -> torch.Tensor:
+    return _multiply_rows(inputs, matrix, bias, range(matrix.height))
+
+
+def multiply_grouped(
+    inputs: torch.Tensor, stack: ExpertStack, groups: ExpertGroups, out: torch.Tensor
+) -> None:
+    height, edges = out.shape[1], pairwise(groups.starts.tolist())
+    for slot, (start, end) in zip(stack.slots.tolist(), edges, strict=True):
+        if slot >= 0 and end > start:
+            pairs = groups.pairs[start:end]
+            x = inputs[pairs // (len(out) // len(inputs))]
+            x = x if stack.orders is None else x[:, stack.orders[slot]]
+            own = range(slot * height, (slot + 1) * height)
+            out[pairs] = _multiply_rows(x, stack.matrix, stack.bias, own)
+
+
+def _multiply_rows(
+    inputs: torch.Tensor, matrix: DeviceMatrix, bias: torch.Tensor | None, rows: range
+) -> torch.Tensor:
     step = max(_SLAB_WEIGHTS // matrix.width, 1)
-    slabs = (matrix.floats(slice(at, at + step)) for at in range(0, len(matrix.codes), step))
+    slabs = (matrix.floats(slice(at, min(at + step, rows.stop))) for at in rows[::step])
     out = torch.cat([functional.linear(inputs, slab.to(inputs.dtype)) for slab in slabs], dim=1)
-    return out if bias is None else out + bias
+    return out if bias is None else out + bias[rows.start : rows.stop]

@@ -1,0 +1,182 @@
+"""Rewrites a program's ops into those that one kernel or one library call computes.
+
+A `Product` comes apart, since the matrix library applies nothing but a bias. Its residual add then
+joins the next norm, and the norms and rotations of a layer's heads join its `StoreKv`.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from baton.kernels import ops
+from baton.kernels.matrices import Linear
+from baton.kernels.ops import IDENTITY, Op, Value
+from baton.kernels.program import Program, grouped_products
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul(Op):
+    outs: tuple[Value, ...]
+    x: Value
+    linears: tuple[Linear, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(Op):
+    """`activation(x) * other * scale`."""
+
+    out: Value
+    x: Value
+    other: Value | None
+    activation: ops.Activation
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class AddNorm(Op):
+    """`outs` has the sum if there are two terms, and then its norm if there is one."""
+
+    outs: tuple[Value, ...]
+    terms: tuple[Value, ...]
+    scales: tuple[float, ...]
+    norm: ops.Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class HeadChain:
+    """A value of heads, and the norm and then the rotation that it goes through."""
+
+    x: Value
+    norm: ops.Norm | None
+    rope: ops.Rope | None
+
+
+@dataclass(frozen=True, eq=False)
+class PrepareHeads(Op):
+    """Computes the queries `out`, or writes a layer's keys and values, or both."""
+
+    out: Value | None
+    queries: HeadChain | None
+    kv: tuple[HeadChain, ...] = ()
+    layer: int = 0
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(chain.x for chain in (self.queries, *self.kv) if chain)
+
+
+def fuse(program: Program) -> tuple[list[Op], dict[int, int]]:
+    """Also maps indices of the program's ops to those of the new ones, at the ends of each run."""
+    num_readers = Counter([program.output, *(x for op in program.ops for x in op.inputs)])
+    fused: list[Op] = []
+    index, places = 0, {0: 0}
+    # No op may move across one that changes values in place, or that changes the rows.
+    for is_fence, run in groupby(program.ops, _is_fence):
+        for section in [[op] for op in run] if is_fence else [list(run)]:
+            fused += _with_fused_norms(_lowered(_with_fused_heads(section, num_readers)))
+            index += len(section)
+            places[index] = len(fused)
+    return fused, places
+
+
+def _is_fence(op: Op) -> bool:
+    return isinstance(op, ops.Exchange | ops.KeepLogitRows)
+
+
+def _with_fused_heads(section: Sequence[Op], num_readers: Counter[Value | None]) -> list[Op]:
+    fused: list[Op] = []
+
+    def take_writer(value: Value, kind: type[Op]) -> Op | None:
+        """Remove the op that writes a value for one reader, if it can be a part of that reader."""
+        if num_readers[value] == 1:
+            for op in reversed(fused):
+                if value in op.outputs and isinstance(op, kind):
+                    if isinstance(op, ops.Norm) and op.size != value.head_dim:
+                        return None
+                    if isinstance(op, PrepareHeads) and op.kv:
+                        return None
+                    fused.remove(op)
+                    return op
+        return None
+
+    def chain_to(value: Value, rope: ops.Rope | None = None) -> HeadChain:
+        if not rope and isinstance(rotation := take_writer(value, PrepareHeads), PrepareHeads):
+            assert rotation.queries
+            return rotation.queries
+        if isinstance(norm := take_writer(value, ops.Norm), ops.Norm):
+            return HeadChain(norm.x, norm, rope)
+        return HeadChain(value, None, rope)
+
+    for op in section:
+        if isinstance(op, ops.Rope):
+            op = PrepareHeads(op.out, chain_to(op.x, op))
+        elif isinstance(op, ops.StoreKv):
+            kv = chain_to(op.keys), chain_to(op.values)
+            last = fused[-1] if fused else None
+            op = PrepareHeads(None, None, kv, op.layer)
+            if _can_join(last, op):
+                assert isinstance(last, PrepareHeads)
+                op = replace(op, out=last.out, queries=last.queries)
+                fused.pop()
+        fused.append(op)
+    return fused
+
+
+def _can_join(rotation: Op | None, store: PrepareHeads) -> bool:
+    if not isinstance(rotation, PrepareHeads) or rotation.kv or rotation.out in store.inputs:
+        return False
+    return rotation.inputs[0].head_dim == store.inputs[0].head_dim
+
+
+def _lowered(section: Sequence[Op]) -> Iterator[Op]:
+    for group in grouped_products(section):
+        match op := group[0]:
+            case ops.Product(is_plain=True):
+                products = [each for each in group if isinstance(each, ops.Product)]
+                outs, linears = zip(*((each.out, each.linear) for each in products), strict=True)
+                yield Matmul(outs, op.x, linears)
+            case ops.Product():
+                yield from _product(op)
+            case ops.Experts() if op.residual or op.scale != 1:
+                mixed = op.out.alike()
+                yield replace(op, out=mixed, scale=1.0, residual=None)
+                yield _scale_and_add(op, mixed)
+            case ops.Elementwise(kind="add", y=Value() as other):
+                yield AddNorm((op.out,), (op.x, other), (op.scale, op.scale))
+            case ops.Elementwise():
+                yield Activate(op.out, op.x, op.y, IDENTITY, op.scale)
+            case _:
+                yield op
+
+
+def _product(op: ops.Product) -> Iterator[Op]:
+    linears = (op.gate, op.linear) if op.gate else (op.linear,)
+    parts = tuple(op.out.alike() for _ in linears)
+    yield Matmul(parts, op.x, linears)
+    y, other = parts[0], parts[1] if op.gate else None
+    if not op.residual:
+        yield Activate(op.out, y, other, op.activation, op.scale)
+        return
+    if other or op.activation != IDENTITY:
+        yield Activate(y := y.alike(), parts[0], other, op.activation, 1.0)
+    yield _scale_and_add(op, y)
+
+
+def _scale_and_add(op: ops.Product | ops.Experts, y: Value) -> Op:
+    if op.residual:
+        return AddNorm((op.out,), (op.residual, y), (1.0, op.scale))
+    return Activate(op.out, y, None, IDENTITY, op.scale)
+
+
+def _with_fused_norms(section: Iterator[Op]) -> list[Op]:
+    fused: list[Op] = []
+    for op in section:
+        last = fused[-1] if fused else None
+        if not isinstance(op, ops.Norm):
+            fused.append(op)
+        elif isinstance(last, AddNorm) and not last.norm and last.outs == (op.x,):
+            fused[-1] = replace(last, outs=(op.x, op.out), norm=op)
+        else:
+            fused.append(AddNorm((op.out,), (op.x,), (1.0,), op))
+    return fused
