@@ -12,6 +12,7 @@ from baton.engine.models.gguf import gguf_config, header_values
 from baton.engine.models.net import Draft, Net
 from baton.engine.models.tasks import require_generator
 from baton.engine.models.weights import HEAD, FolderWeights, GgufWeights, NoWeights, Weights
+from baton.kernels.dtypes import DTYPES
 from baton.kernels.program import Program
 from baton.runtime.errors import ModelError, UnsupportedModel
 from baton.runtime.model_files.config import parse_config
@@ -55,7 +56,21 @@ class Architecture:
         skips_head = self.config.tie_word_embeddings or not self.has_head
         head = (f"{weights.stored_name(HEAD)}.weight",) * skips_head
         checkpoint.tensors.require_all_found(family.unused + _GGUF_ROPE_TENSORS + head, within)
+        if not self.is_gguf:
+            self._refuse_undeclared_biases(checkpoint, within)
         return program
+
+    def _refuse_undeclared_biases(self, checkpoint: Checkpoint, within: str) -> None:
+        """transformers would drop them. Zeros are harmless, and some GPTQ tools save them."""
+        for name in checkpoint.tensors:
+            module, _, kind = name.rpartition(".")
+            if kind != "bias" or not name.startswith(within) or self.config.declares_bias(module):
+                continue
+            if (bias := checkpoint.tensors.find(name, None, DTYPES)).whole().any():
+                raise ModelError(
+                    f"{self.config.source} declares no bias, but {bias.file} has {name}; "
+                    "use the config that came with these weights"
+                )
 
 
 def read_architecture(model: ModelFiles, max_model_len: int | None = None) -> Architecture:
@@ -69,8 +84,7 @@ def read_decoder(model: ModelFiles, max_model_len: int | None, has_head: bool) -
     """As `read_architecture`, for a caller that has checked the model's task."""
     if isinstance(model, GgufModel):
         family = _gguf_family(model)
-        assert family.gguf
-        values, source, quant_method = gguf_config(model, family.gguf), str(model.path), None
+        values, source, quant_method = gguf_config(model, family), str(model.path), None
         is_multimodal = False
     else:
         # A null sliding_window differs from an absent one.

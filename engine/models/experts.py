@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from baton.engine.models.net import Net
 from baton.kernels import ops
@@ -13,6 +13,8 @@ from baton.kernels.ops import SILU, Activation, Expert, Value
 from baton.runtime.errors import ModelError
 
 NumExperts = Annotated[int, Field(ge=1, le=4096)]
+# transformers has saved the number of experts under either name.
+COUNT_KEYS = AliasChoices("num_local_experts", "num_experts")
 _MOST_IN_A_MODEL = 2**16
 
 
@@ -21,12 +23,19 @@ class ExpertNames:
     """Relative to a layer. Files have either a tensor for each expert, or one for them all."""
 
     router: str = "mlp.gate"
-    each: str = "mlp.experts.{}."
-    parts: tuple[str, str, str] = "gate_proj", "up_proj", "down_proj"
+    each: tuple[str, ...] = tuple(f"mlp.experts.{{}}.{n}_proj" for n in ("gate", "up", "down"))
     gate_up: str = "mlp.experts.gate_up_proj"
     down: str = "mlp.experts.down_proj"
     is_interleaved: bool = False  # Whether the rows of gate and up alternate in `gate_up`.
     is_transposed: bool = False  # Whether `gate_up` and `down` are [expert, input, output].
+
+
+_GGUF_NAMES = ExpertNames(
+    router="ffn_gate_inp",
+    each=("ffn_gate.{}", "ffn_up.{}", "ffn_down.{}"),  # In early Mixtral files.
+    gate_up="ffn_gate_up_exps",
+    down="ffn_down_exps",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,13 +59,13 @@ class Mixture:
     ) -> Value:
         """The router reads `routed_by`, or else `x`."""
         self._check(layer)
-        name = "ffn_gate_inp" if layer.weights.is_gguf else self.names.router
-        router = layer.weight(name, self.num_experts, x.width)
+        names = _GGUF_NAMES if layer.weights.is_gguf else self.names
+        router = layer.weight(names.router, self.num_experts, x.width)
         router = replace(router, weight=replace(router.weight, is_sensitive=True))
         scores = layer.linear(router, routed_by or x, self.num_experts)
         routing = Value(self.num_chosen), Value(self.num_chosen)
         layer.add_op(ops.Route(*routing, scores, self.renormalizes, expert_scales))
-        experts = tuple(self._experts(layer, x.width))
+        experts = tuple(self._experts(layer, names, x.width))
         options = self.activation, scale, residual
         return layer.add_op(ops.Experts(x.alike(), x, *routing, experts, *options))
 
@@ -70,22 +79,20 @@ class Mixture:
         if draft.num_experts > _MOST_IN_A_MODEL:
             raise ModelError(f"{draft.source} has more than {_MOST_IN_A_MODEL:,} experts in all")
 
-    def _experts(self, layer: Net, width: int) -> list[Expert]:
-        names, count, size = self.names, self.num_experts, self.size
-        if layer.weights.is_gguf:
-            names = ExpertNames(gate_up="ffn_gate_up_exps", down="ffn_down_exps")
+    def _experts(self, layer: Net, names: ExpertNames, width: int) -> list[Expert]:
+        count, size = self.num_experts, self.size
 
         def stacked(name: str, *shape: int) -> list[Linear]:
             outputs, inputs = shape
             full_name = layer.prefix + name
             return layer.weights.stacked(full_name, count, outputs, inputs, names.is_transposed)
 
-        if layer.has(names.each.format(0) + names.parts[0]):
+        if layer.has(names.each[0].format(0)):
             shapes = (size, width), (size, width), (width, size)
-            parts = list(zip(names.parts, shapes, strict=True))
-            prefixes = map(names.each.format, range(count))
+            parts = list(zip(names.each, shapes, strict=True))
             return [
-                Expert(*(layer.weight(at + n, *shape) for n, shape in parts)) for at in prefixes
+                Expert(*(layer.weight(name.format(n), *shape) for name, shape in parts))
+                for n in range(count)
             ]
         if layer.has("ffn_up_exps"):
             gates, ups = (stacked(f"ffn_{part}_exps", size, width) for part in ("gate", "up"))

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from baton.engine.models.net import Net
 from baton.kernels.ops import Value
@@ -15,14 +15,26 @@ from baton.runtime.model_files.gguf import GgufModel
 class Config(BaseModel):
     """Subclasses have the defaults of transformers, which older files rely on."""
 
+    # Keys that the class inherits, but that transformers does not read for this family.
+    ignored: ClassVar[tuple[str, ...]] = ()
+
     source: str  # The file that the values came from, for errors.
     max_model_len: int | None  # The flag, for a family whose arithmetic depends on the context.
     vocab_size: Size
     tie_word_embeddings: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_ignored(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in cls.ignored}
+
     @property
     def max_positions(self) -> int:
         raise NotImplementedError
+
+    def declares_bias(self, module: str) -> bool:
+        """Whether transformers gives a module, such as `layers.0.mlp.up_proj`, a bias."""
+        return True
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +48,9 @@ class Gguf:
     keys: Mapping[str, str] = field(default_factory=dict)  # For a config key, the header's key.
     # Gives further config values, from the header's keys without the architecture's prefix.
     values: Callable[[Mapping[str, Any], GgufModel], Mapping[str, Any]] = lambda *_: {}
+    reads: tuple[str, ...] = ()  # The keys of `NEUTRAL_VALUES` that `values` implements.
+    # Entries that are added to `NEUTRAL_VALUES`, or that replace its own.
+    neutral: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

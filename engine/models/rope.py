@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,9 +27,8 @@ class Rope(NamedTuple):
 class _Plain(BaseModel):
     rope_theta: float = Field(10_000.0, gt=1.001, le=1e30)
     partial_rotary_factor: float = Field(1.0, gt=0, le=1)
-    # These two come only from GGUF files.
-    attn_factor: Literal[1] = 1
-    rope_freqs: list[Annotated[float, Field(ge=1e-6)]] | None = None  # Divides each frequency.
+    # GGUF files may have a divisor for each frequency.
+    rope_freqs: list[Annotated[float, Field(ge=1e-6)]] | None = None
 
     def rotated_size(self, head_dim: int) -> int:
         return int(head_dim * self.partial_rotary_factor)

@@ -8,14 +8,15 @@ from hypothesis import strategies as st
 
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.loading.loader import load_engine
+from baton.engine.models.architecture import read_architecture
 from baton.kernels.reference import ReferenceModel
-from baton.runtime.errors import ModelError, SetupError
+from baton.runtime.errors import ModelError, SetupError, UnsupportedModel
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.locate import find_model
 from support.in_process import random_prompt, settings_for
 from support.inputs import ggufs
 from support.kernels import logits_of, program_of
-from support.models import logits_from, save_model
+from support.models import FAMILIES, logits_from, save_model
 
 TOKENS, CUTS = random_prompt(40), [1, 17, 39, 40]
 ORIGINAL = "original_max_position_embeddings"
@@ -39,13 +40,88 @@ def test_each_type_holds_the_weights_that_the_gguf_package_finds(tmp_path, name)
     np.testing.assert_allclose(matrix.floats(slice(1, 4)), expected[1:4], rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral, no window", "qwen2", "qwen3", "gpt2"])
+# The converter takes neither of the first two, and Gemma's files have tests of their own.
+CONVERTIBLE = [n for n in FAMILIES if not n.startswith(("opt", "qwen3_moe, some dense", "gemma"))]
+# The converter drops these options, so the original must have the values that readers assume.
+ASSUMED = {"use_sliding_window": False, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}
+
+
+def save_convertible(folder, family, **changes):
+    model_type, own = FAMILIES[family]
+    assumed = {key: value for key, value in ASSUMED.items() if key in own}
+    if model_type in ("mistral", "mixtral"):
+        assumed["sliding_window"] = None
+    return save_model(folder, family, **assumed | changes)
+
+
+@pytest.mark.parametrize("family", CONVERTIBLE)
 def test_each_family_matches_the_original(tmp_path, family):
     """Llama's rows of Q and K are reordered, and Qwen2's head is its embedding."""
-    oracle = save_model(tmp_path, family, **{"attention_bias": True} if family == "llama" else {})
-    assert_same_logits(
-        ggufs.convert(oracle, tmp_path / "same.gguf", ["F32", "F16", "BF16"]), oracle
-    )
+    changes = {"attention_bias": True} if family == "llama" else {}
+    oracle = save_convertible(tmp_path, family, **changes)
+    path = ggufs.convert(oracle, tmp_path / "same.gguf", ["F32", "F16", "BF16"])
+    assert_same_logits(path, oracle)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("gpt_oss", {"rope.scaling.yarn_truncate": None}),
+        ("qwen3_moe", {"expert_shared_feed_forward_length": 0}),
+        ("llama", {"rope.freq_base": None, "rope.scaling.finetuned": True, "expert_count": 0}),
+        ("granite", {"attention.head_count_kv": [2, 2], "expert_shared_feed_forward_length": 100}),
+    ],
+)
+def test_a_header_from_another_converter_gives_the_same_model(tmp_path, family, keys):
+    oracle = save_convertible(tmp_path, family)
+    keys = {f"{{}}.{key}": value for key, value in keys.items()}
+    assert_same_logits(ggufs.convert(oracle, tmp_path / "a.gguf", keys=keys), oracle)
+
+
+@pytest.mark.parametrize("family", ["mistral", "mixtral"])
+def test_a_window_in_a_llamas_header_is_applied(tmp_path, family):
+    oracle = save_model(tmp_path, family)
+    keys = {"{}.attention.sliding_window": oracle.config.sliding_window}
+    assert_same_logits(ggufs.convert(oracle, tmp_path / "a.gguf", keys=keys), oracle)
+
+
+def test_granite_without_a_scale_has_the_usual_attention(tmp_path):
+    oracle = save_model(tmp_path, "granite", attention_multiplier=12**-0.5, residual_multiplier=1.0)
+    keys = {"{}.attention.scale": None, "{}.residual_scale": 0.0}
+    assert_same_logits(ggufs.convert(oracle, tmp_path / "a.gguf", keys=keys), oracle)
+
+
+@pytest.mark.parametrize("splits_experts", [False, True], ids=["stacked", "as in early files"])
+def test_quantized_experts_match_the_original(tmp_path, splits_experts):
+    oracle = save_convertible(tmp_path, "mixtral", num_hidden_layers=1, **ggufs.WIDE)
+    types = ["Q4_K", "Q6_K", "Q8_0"]
+    path = ggufs.convert(oracle, tmp_path / "a.gguf", types, splits_experts=splits_experts)
+    assert ("blk.0.ffn_up.4.weight" in read_gguf(path).tensors) == splits_experts
+    assert_same_logits(path, oracle, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("qwen3", "expert_count", 4),
+        ("granite", "expert_count", 4),
+        ("granite", "rope.scaling.finetuned", False),
+        ("granite", "attention.sliding_window", 8),
+        ("granitemoe", "expert_shared_feed_forward_length", 64),
+        ("llama", "attention.temperature_scale", 0.5),
+        ("llama", "attention.scale", 0.5),
+        ("llama", "rope.scaling.attn_factor", 1.5),
+        ("mixtral", "expert_gating_func", 2),
+        ("qwen3_moe", "expert_weights_scale", 2.5),
+        ("gpt_oss", "attention.sliding_window_pattern", 3),
+        ("gpt_oss", "rope.freq_base_swa", 100.0),
+    ],
+)
+def test_a_key_that_the_family_does_not_implement_is_named(tmp_path, family, key, value):
+    oracle = save_model(tmp_path, family, num_hidden_layers=1)
+    path = ggufs.convert(oracle, tmp_path / "a.gguf", keys={f"{{}}.{key}": value})
+    with pytest.raises(UnsupportedModel, match=f"has {key} = {value}, which is not supported"):
+        read_architecture(read_gguf(path))
 
 
 def test_llama3s_scaling_is_read_from_its_tensor(tmp_path):

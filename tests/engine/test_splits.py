@@ -82,19 +82,42 @@ def model(request, tmp_path_factory):
     return program_of(find_model(str(path), weights=True), "float32")
 
 
-@pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
-def test_logits_are_those_of_one_rank(model, split):
-    np.testing.assert_allclose(logits(model, split), logits(model, Split()), rtol=0, atol=1e-4)
+@pytest.fixture(scope="module")
+def gpt_oss(tmp_path_factory):
+    """It has the most for a split to divide: experts, sinks, biases and a window."""
+    save_model(path := tmp_path_factory.mktemp("gpt_oss"), "gpt_oss", **SHAPE)
+    return program_of(find_model(str(path), weights=True))
 
 
-def test_they_are_the_same_over_gloo_as_between_hosts(model):
-    actual = logits(model, SPLITS["all three"], store=HashStore())
+def assert_like_one_rank(model, split, **options):
+    actual = logits(model, SPLITS[split], **options)
     np.testing.assert_allclose(actual, logits(model, Split()), rtol=0, atol=1e-4)
 
 
-def test_the_reference_splits_too(model):
-    actual = logits(model, SPLITS["all three"], ReferenceModel)
-    np.testing.assert_allclose(actual, logits(model, Split()), rtol=0, atol=1e-4)
+@pytest.mark.parametrize(
+    "split",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "all three")) for name in SPLITS],
+)
+def test_each_familys_logits_are_those_of_one_rank(model, split):
+    assert_like_one_rank(model, split)
+
+
+@pytest.mark.slow
+def test_each_family_splits_on_the_reference(model):
+    assert_like_one_rank(model, "all three", build=ReferenceModel)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_each_splits_logits_are_those_of_one_rank(gpt_oss, split):
+    assert_like_one_rank(gpt_oss, split)
+
+
+def test_they_are_the_same_over_gloo_as_between_hosts(gpt_oss):
+    assert_like_one_rank(gpt_oss, "all three", store=HashStore())
+
+
+def test_the_reference_splits_too(gpt_oss):
+    assert_like_one_rank(gpt_oss, "all three", build=ReferenceModel)
 
 
 @pytest.mark.parametrize("window", [None, 5, 300])

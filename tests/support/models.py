@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 from contextlib import suppress
+from copy import deepcopy
 from importlib.metadata import version
 from pathlib import Path
 
@@ -70,6 +71,18 @@ _GEMMA4_MOE |= {"num_experts": 7, "top_k_experts": 3, "moe_intermediate_size": 2
 _SHARED_KV = _GEMMA4 | {"hidden_size_per_layer_input": 10, "use_double_wide_mlp": True}
 _SHARED_KV |= {"num_hidden_layers": 8, "num_kv_shared_layers": 2}
 _SHARED_KV |= {"layer_types": ["sliding_attention", "full_attention"] * 4}
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_QWEN3_MOE = _LLAMA | _EXPERTS | {"head_dim": 14, "moe_intermediate_size": 36}
+_SOME_DENSE = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+_ORIGINAL = "original_max_position_embeddings"
+_YARN = {"rope_type": "yarn", "rope_theta": 50.0, "factor": 64.0, _ORIGINAL: 16}
+_GPT_OSS = {"head_dim": 16, "sliding_window": 7, "swiglu_limit": 1.1, "swiglu_alpha": 1.3}
+_GPT_OSS |= {"rope_parameters": _YARN | {"truncate": False}}
+_PHI3 = _LLAMA | {"pad_token_id": None}
+_LONGROPE = {"short_factor": [1.0, 1.2, 1.5, 2.0], "long_factor": [1.1, 2.0, 5.0, 9.0]}
+_LONGROPE |= {"rope_type": "longrope", "rope_theta": 50.0, "partial_rotary_factor": 0.5}
+_PHI4_MINI = {"hidden_size": 96, "tie_word_embeddings": True, _ORIGINAL: 256}
+_GROWING = _YARN | {"mscale": 1.0, "mscale_all_dim": 0.6, "llama_4_scaling_beta": 0.3}
 # Each with its `model_type`, and what its config needs.
 FAMILIES = {
     "llama": ("llama", _LLAMA),
@@ -86,6 +99,13 @@ FAMILIES = {
     "gpt2": ("gpt2", {"n_inner": 100}),
     "granite": ("granite", _GRANITE),
     "granitemoe": ("granitemoe", _GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3}),
+    "mixtral": ("mixtral", _LLAMA | _EXPERTS | {"sliding_window": 11}),
+    "qwen3_moe": ("qwen3_moe", _QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3_moe, some dense": ("qwen3_moe", _QWEN3_MOE | _SOME_DENSE | _SLIDING),
+    "gpt_oss": ("gpt_oss", _LLAMA | _EXPERTS | _GPT_OSS),
+    "phi3": ("phi3", _PHI3 | {"sliding_window": 13}),
+    "phi3, as 4-mini": ("phi3", _PHI3 | _PHI4_MINI | {"rope_parameters": _LONGROPE}),
+    "ministral3": ("ministral3", _LLAMA | {"head_dim": 10, "rope_parameters": _GROWING}),
 }
 
 
@@ -106,7 +126,7 @@ def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes)
     model_type, own = FAMILIES[family]
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **config | own | changes)
+        AutoConfig.for_model(model_type, **deepcopy(config | own | changes))
     )
     # The default initialization has zero biases and unit norms, which would hide bugs in both.
     for name, weight in model.named_parameters():

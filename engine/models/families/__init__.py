@@ -1,11 +1,22 @@
-"""The families that run on Baton's own kernels."""
+"""The families that run on Baton's own kernels. Each file lists its own in `FAMILIES`."""
 
-from baton.engine.models.families import gemma3, gemma4, gpt2, granite, llama, opt
+from importlib import import_module
 
-FAMILIES = (
-    *(llama.LLAMA, llama.MISTRAL, llama.QWEN2, llama.QWEN3),
-    *(gemma3.GEMMA3, gemma4.GEMMA4, gemma4.GEMMA4_UNIFIED),
-    gpt2.GPT2,
-    opt.OPT,
-    *(granite.GRANITE, granite.GRANITE_MOE),
+from baton.engine.models.family import Family
+
+_FILES = (
+    "llama",
+    "gpt2",
+    "opt",
+    "granite",
+    "gemma3",
+    "gemma4",
+    "mixtral",
+    "qwen3_moe",
+    "gpt_oss",
+    "phi3",
+    "ministral3",
+)
+FAMILIES: tuple[Family, ...] = tuple(
+    family for name in _FILES for family in import_module(f"{__name__}.{name}").FAMILIES
 )

@@ -132,11 +132,19 @@ def _gguf_values(values: Mapping[str, Any], model: GgufModel) -> dict[str, Any]:
     return {"query_pre_attn_scalar": scalar, "sliding_window_pattern": pattern}
 
 
-GEMMA3 = Family(
-    "gemma3_text",
-    ("Gemma3ForCausalLM",),
-    Gemma3Config,
-    gemma3,
-    Gguf("gemma3", names=GGUF_NAMES, keys=GGUF_KEYS, values=_gguf_values),
-    multimodal_types=("gemma3",),
+FAMILIES = (
+    Family(
+        "gemma3_text",
+        ("Gemma3ForCausalLM",),
+        Gemma3Config,
+        gemma3,
+        Gguf(
+            "gemma3",
+            names=GGUF_NAMES,
+            keys=GGUF_KEYS,
+            values=_gguf_values,
+            reads=("attention.sliding_window_pattern",),
+        ),
+        multimodal_types=("gemma3",),
+    ),
 )

@@ -22,7 +22,10 @@ from baton.runtime.model_files.config import NumLayers, Size, parse_config, with
 from baton.runtime.model_files.gguf import GgufModel
 
 _EXPERTS = ExpertNames(
-    "router.proj", "experts.{}.", gate_up="experts.gate_up_proj", down="experts.down_proj"
+    "router.proj",
+    tuple(f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down")),
+    gate_up="experts.gate_up_proj",
+    down="experts.down_proj",
 )
 _GLOBAL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
 
@@ -236,20 +239,23 @@ _GGUF_KEYS = gemma3.GGUF_KEYS | {"num_kv_shared_layers": "attention.shared_kv_la
 _KV_NAMES = "k_proj", "v_proj", "k_norm", "attn_k", "attn_v"
 _UNUSED = tuple(f"{name}.weight" for name in _KV_NAMES)
 
-GEMMA4 = Family(
-    "gemma4_text",
-    ("Gemma4ForCausalLM",),
-    Gemma4Config,
-    gemma4,
-    Gguf("gemma4", names=_GGUF_NAMES, keys=_GGUF_KEYS, values=_gguf_values),
-    unused=_UNUSED,
-    multimodal_types=("gemma4",),
-)
-GEMMA4_UNIFIED = Family(  # Its GGUF files are those of `GEMMA4`.
-    "gemma4_unified_text",
-    ("Gemma4UnifiedForCausalLM",),
-    Gemma4UnifiedConfig,
-    gemma4,
-    unused=_UNUSED,
-    multimodal_types=("gemma4_unified",),
+_GGUF_READS = "attention.sliding_window_pattern", "expert_count"
+FAMILIES = (
+    Family(
+        "gemma4_text",
+        ("Gemma4ForCausalLM",),
+        Gemma4Config,
+        gemma4,
+        Gguf("gemma4", names=_GGUF_NAMES, keys=_GGUF_KEYS, values=_gguf_values, reads=_GGUF_READS),
+        unused=_UNUSED,
+        multimodal_types=("gemma4",),
+    ),
+    Family(  # Its GGUF files are those of gemma4_text.
+        "gemma4_unified_text",
+        ("Gemma4UnifiedForCausalLM",),
+        Gemma4UnifiedConfig,
+        gemma4,
+        unused=_UNUSED,
+        multimodal_types=("gemma4_unified",),
+    ),
 )

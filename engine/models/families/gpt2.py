@@ -21,6 +21,7 @@ class Gpt2Config(Config):
     activation_function: Literal["gelu_new", "gelu_fast", "gelu_pytorch_tanh"] = "gelu_new"
     scale_attn_weights: Literal[True] = True
     scale_attn_by_inverse_layer_idx: Literal[False] = False
+    add_cross_attention: Literal[False] = False
     tie_word_embeddings: bool = True
 
     @property
@@ -67,12 +68,14 @@ _GGUF = Gguf(
         "layer_norm_epsilon": "attention.layer_norm_epsilon",
     },
 )
-GPT2 = Family(
-    "gpt2",
-    ("GPT2LMHeadModel",),
-    Gpt2Config,
-    gpt2,
-    _GGUF,
-    bases=("transformer.",),
-    unused=(".attn.bias", ".attn.masked_bias"),  # The causal mask.
+FAMILIES = (
+    Family(
+        "gpt2",
+        ("GPT2LMHeadModel",),
+        Gpt2Config,
+        gpt2,
+        _GGUF,
+        bases=("transformer.",),
+        unused=(".attn.bias", ".attn.masked_bias"),  # The causal mask.
+    ),
 )

@@ -4,7 +4,7 @@ Many other families differ from these in one part, and so share the config and `
 """
 
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat
 
@@ -26,6 +26,8 @@ class LlamaConfig(Config):
     max_position_embeddings: Size = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     hidden_act: Literal["silu", "swish"] = "silu"
+    attention_bias: bool = False
+    mlp_bias: bool = False
     # `read_rope` checks these.
     rope_theta: Any = 10_000.0
     rope_scaling: Any = None
@@ -54,6 +56,10 @@ class LlamaConfig(Config):
     def window(self, layer: int) -> int:
         return 0
 
+    def declares_bias(self, module: str) -> bool:
+        is_declared = self.attention_bias if ".self_attn." in module else self.mlp_bias
+        return is_declared and module.endswith("_proj")
+
 
 class WindowedConfig(LlamaConfig):
     sliding_window: Size | None = 4096  # Only an explicit null turns the window off.
@@ -75,11 +81,13 @@ class WindowedConfig(LlamaConfig):
 
 
 class MistralConfig(WindowedConfig):
+    ignored: ClassVar[tuple[str, ...]] = "attention_bias", "mlp_bias"
+
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131_072
 
 
-class Qwen2Config(WindowedConfig):
+class QwenConfig(WindowedConfig):
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 32_768
     use_sliding_window: bool = False
@@ -92,7 +100,14 @@ class Qwen2Config(WindowedConfig):
         return super().window(layer) if self.use_sliding_window else 0
 
 
-class Qwen3Config(Qwen2Config):
+class Qwen2Config(QwenConfig):
+    def declares_bias(self, module: str) -> bool:
+        return module.endswith(("q_proj", "k_proj", "v_proj"))
+
+
+class Qwen3Config(QwenConfig):
+    ignored: ClassVar[tuple[str, ...]] = ("mlp_bias",)
+
     head_dim: Size | None = 128
 
 
@@ -107,7 +122,9 @@ def project_heads(config: LlamaConfig, net: Net, x: Value) -> list[Value]:
     return [net.heads(name, x, count, config.head_size) for name, count in pairs]
 
 
-def attention(config: LlamaConfig, number: int, layer: Net, x: Value, norms_heads: bool) -> Value:
+def attention(
+    config: LlamaConfig, number: int, layer: Net, x: Value, norms_heads: bool = False
+) -> Value:
     """A layer's first half, with its norm and its residual."""
     net, eps = layer["self_attn"], config.rms_norm_eps
     q, k, v = project_heads(config, net, layer.norm("input_layernorm", x, eps))
@@ -127,17 +144,18 @@ def llama(config: LlamaConfig, net: Net, norms_heads: bool = False) -> Value:
     return net.head(net.norm("norm", x, config.rms_norm_eps))
 
 
-LLAMA = Family(
-    "llama", ("LlamaForCausalLM",), LlamaConfig, llama, Gguf("llama", permutes_rope=True)
-)
-MISTRAL = Family(
-    "mistral",
-    ("MistralForCausalLM",),
-    MistralConfig,
-    llama,
-    Gguf("llama", marker="attention.sliding_window", permutes_rope=True),
-)
-QWEN2 = Family("qwen2", ("Qwen2ForCausalLM",), Qwen2Config, llama, Gguf("qwen2"))
-QWEN3 = Family(
-    "qwen3", ("Qwen3ForCausalLM",), Qwen3Config, partial(llama, norms_heads=True), Gguf("qwen3")
+FAMILIES = (
+    Family("llama", ("LlamaForCausalLM",), LlamaConfig, llama, Gguf("llama", permutes_rope=True)),
+    Family(
+        "mistral",
+        ("MistralForCausalLM",),
+        MistralConfig,
+        llama,
+        Gguf("llama", marker="attention.sliding_window", permutes_rope=True),
+        multimodal_types=("mistral3",),
+    ),
+    Family("qwen2", ("Qwen2ForCausalLM",), Qwen2Config, llama, Gguf("qwen2")),
+    Family(
+        "qwen3", ("Qwen3ForCausalLM",), Qwen3Config, partial(llama, norms_heads=True), Gguf("qwen3")
+    ),
 )

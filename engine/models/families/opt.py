@@ -26,11 +26,15 @@ class OptConfig(Config):
     lacks_final_norm: bool = Field(False, alias="_remove_final_layer_norm")
     activation_function: Literal["relu"] = "relu"
     layer_norm_elementwise_affine: Literal[True] = True
+    enable_bias: bool = True
     tie_word_embeddings: bool = True
 
     @property
     def max_positions(self) -> int:
         return self.max_position_embeddings
+
+    def declares_bias(self, module: str) -> bool:
+        return module.endswith("norm") or (self.enable_bias and ".layers." in f".{module}")
 
 
 def opt(config: OptConfig, net: Net) -> Value:
@@ -64,11 +68,13 @@ def _mlp(config: OptConfig, net: Net, x: Value, residual: Value) -> Value:
     return net.linear("fc2", inner, x.width, residual=residual)
 
 
-OPT = Family(
-    "opt",
-    ("OPTForCausalLM",),
-    OptConfig,
-    opt,
-    bases=("model.decoder.", "decoder."),
-    unused=("decoder.version",),
+FAMILIES = (
+    Family(
+        "opt",
+        ("OPTForCausalLM",),
+        OptConfig,
+        opt,
+        bases=("model.decoder.", "decoder."),
+        unused=("decoder.version",),
+    ),
 )

@@ -1,6 +1,7 @@
 """GGUF versions of tiny models, written by the `gguf` package as llama.cpp's converter would."""
 
 import json
+import math
 
 import gguf
 import numpy as np
@@ -13,6 +14,41 @@ _FACTORS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q
 _FACTORS["IQ4_NL"] = (0,)
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", *_FACTORS]
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}  # For any type.
+# Others are named as their `model_type` is, without underscores.
+_ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "ministral3": "mistral3"}
+_ARCHITECTURES["gpt_oss"] = "gpt-oss"
+# The converter treats the rest as Llamas, and interleaves the halves of each head of Q and K.
+_KEEP_ORDER = "qwen", "gpt", "phi", "gemma"
+_ORIGINAL = "original_max_position_embeddings"
+# For each key of the header, the config's keys that may give its value.
+_KEYS = {
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size n_inner",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
+_ROPE_KEYS = {
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.original_context_length": _ORIGINAL,
+    "rope.scaling.yarn_truncate": "truncate",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+    "attention.temperature_scale": "llama_4_scaling_beta",
+}
 
 
 def encoded(weights, name):
@@ -72,35 +108,76 @@ def write(path, kind, keys, tensors=(), **options):
     return path
 
 
-def convert(oracle, path, types=("F32",), keys=None, more=(), **options):
+def convert(oracle, path, types=("F32",), keys=None, more=(), splits_experts=False, **options):
     """Matrices take the types in turn. `oracle` is left with the weights that the file has."""
-    config = oracle.config
-    kind = {"mistral": "llama"}.get(config.model_type, config.model_type)
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
-    names, tensors, turn = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), [], 0
+    config, tensors, turn = oracle.config, [], 0
+    kind = _ARCHITECTURES.get(config.model_type, config.model_type.replace("_", ""))
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    for name, stored in _tensors(oracle, kind, splits_experts):
+        rows, type_ = torch.arange(len(stored)), "F32"
+        if not kind.startswith(_KEEP_ORDER) and name.split(".")[-2] in ("attn_q", "attn_k"):
+            rows = rows.view(-1, 2, head_dim // 2).mT.flatten()
+        data = stored[rows].contiguous().numpy()
+        if stored.dim() > 1 and name.endswith("weight") and "ffn_gate_inp" not in name:
+            type_, turn = types[turn % len(types)], turn + 1
+            data = encoded(data.reshape(-1, data.shape[-1]), type_).reshape(*data.shape[:-1], -1)
+            stored[rows] = torch.tensor(gguf.dequantize(data, gguf.GGMLQuantizationType[type_]))
+        tensors.append((name, data, type_))
+    for length in "long", "short":
+        if factors := getattr(config, "rope_parameters", {}).get(f"{length}_factor"):
+            tensors.append((f"rope_factors_{length}.weight", np.float32(factors), "F32"))
+    own = {f"{{}}.{key}": value for key, value in _header(config, kind, head_dim).items()}
+    return write(path, kind, own | tokenizer_keys() | (keys or {}), [*tensors, *more], **options)
+
+
+def _tensors(oracle, kind, splits_experts):
+    """GGUF's names, each with a view of the model's parameters that is shaped as GGUF has it."""
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
+    names = gguf.get_tensor_name_map(architecture, oracle.config.num_hidden_layers)
     for name, parameter in oracle.named_parameters():
-        stored, type_ = parameter.data, "F32"
+        stored = parameter.data
+        if ".experts." in name:
+            yield from _experts(name, stored, kind == "gpt-oss", splits_experts)
+            continue
         if kind == "gpt2" and stored.dim() == 2 and ".c_" in name:
             stored = stored.T
-        rows = torch.arange(len(stored))
-        if kind == "llama" and ("q_proj" in name or "k_proj" in name):
-            rows = rows.view(-1, 2, head_dim // 2).mT.flatten()
-        data = stored[rows].numpy()
-        if stored.dim() == 2:
-            type_, turn = types[turn % len(types)], turn + 1
-            data = encoded(data, type_)
-            stored[rows] = torch.tensor(gguf.dequantize(data, gguf.GGMLQuantizationType[type_]))
-        tensors.append((names.get_name(name, (".weight", ".bias")), data, type_))
-    own = {
-        "{}.block_count": config.num_hidden_layers,
-        "{}.context_length": config.max_position_embeddings,
-        "{}.embedding_length": config.hidden_size,
-        "{}.feed_forward_length": getattr(config, "intermediate_size", None) or config.n_inner,
-        "{}.attention.head_count": config.num_attention_heads,
-        "{}.attention.head_count_kv": getattr(config, "num_key_value_heads", None),
-        "{}.attention.key_length": head_dim,
-        "{}.attention.layer_norm_rms_epsilon": getattr(config, "rms_norm_eps", None),
-        "{}.rope.freq_base": getattr(config, "rope_parameters", {}).get("rope_theta"),
-    }
-    return write(path, kind, own | tokenizer_keys() | (keys or {}), [*tensors, *more], **options)
+        name = name.replace("sinks", "sinks.weight").replace("block_sparse_moe.router", "mlp.gate")
+        yield names.get_name(name, (".weight", ".bias")), stored
+
+
+def _experts(name, stored, is_gpt_oss, splits_experts):
+    prefix, ending = f"blk.{name.split('.')[2]}", "bias" if name.endswith("bias") else "weight"
+    if is_gpt_oss and ending == "weight":
+        stored = stored.mT
+    parts = {"down": stored}
+    if "gate_up" in name:
+        gate, up = (stored[:, ::2], stored[:, 1::2]) if is_gpt_oss else stored.chunk(2, 1)
+        parts = {"gate": gate, "up": up}
+    for part, stack in parts.items():
+        if splits_experts:
+            yield from ((f"{prefix}.ffn_{part}.{n}.weight", one) for n, one in enumerate(stack))
+        else:
+            yield f"{prefix}.ffn_{part}_exps.{ending}", stack
+
+
+def _header(config, kind, head_dim):
+    def first(names):
+        return next(filter(None, (getattr(config, name, None) for name in names.split())), None)
+
+    rope = getattr(config, "rope_parameters", {})
+    keys = {key: first(names) for key, names in _KEYS.items()}
+    keys |= {key: rope.get(name) for key, name in _ROPE_KEYS.items()}
+    if rope:
+        keys["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
+    if rope.get("rope_type") in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if rope.get("rope_type") == "longrope":
+        growth = math.log(config.max_position_embeddings / rope[_ORIGINAL], rope[_ORIGINAL])
+        keys["rope.scaling.attn_factor"] = math.sqrt(1 + growth)
+    if pattern := first("no_rope_layers"):
+        keys["attention.rope_pattern"] = list(map(bool, pattern))
+    if kind in ("phi3", "gpt-oss"):  # The converter drops every other family's window.
+        keys["attention.sliding_window"] = config.sliding_window or 0
+    if kind == "gpt-oss":
+        keys["expert_feed_forward_length"] = config.intermediate_size
+    return keys
