@@ -1,1 +1,1 @@
-"""The embed worker, which serves embeddings and reranking. It keeps no KV cache."""
+"""The embed worker, which serves embeddings and reranking. It keeps nothing between steps."""

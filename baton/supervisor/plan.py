@@ -95,7 +95,8 @@ def _check_model(settings: ServeSettings) -> ExampleRoute:
         files = find_model(settings.model, settings.revision, weights=False)
         if is_encoder(files):
             require_stated_task(files)
-            return "rerank" if examine_encoder(settings)[0].card.task == "rerank" else "embeddings"
+            task = examine_encoder(settings).spec.card.task
+            return "rerank" if task == "rerank" else "embeddings"
         find_decoder(KvWorkerSettings.take_from(settings))
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
     if settings.chat_template:

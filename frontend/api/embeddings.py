@@ -42,8 +42,8 @@ class EmbeddingBody(_EncoderBody):
         | Annotated[Items[Items[int]], _InputCount, Tag("<lists>")],
         tagged_by(_input_tag, "text, token ids, or a list of either"),
     ]
-    """Text, token ids, or a list of either. No special tokens are added to ids, so they must begin
-    with the model's own, as those from `/tokenize` do."""
+    """Text, token ids, or a list of either. No special tokens are added to ids, so they must have
+    the model's own, as those from `/tokenize` do."""
     encoding_format: Literal["float", "base64"] = "float"
     """`base64` encodes little-endian float32."""
     dimensions: int | None = Field(None, ge=1)

@@ -69,10 +69,17 @@ class EncoderInputBuilder:
         if len(ids) > self._limit and not self._truncates:
             raise self._too_long(param, len(ids))
         # Ids from another tokenizer, such as tiktoken, would silently embed the wrong words.
-        if ids and (start := self._special[0]) and list(ids[: len(start)]) != start:
+        start, end, _ = self._special
+        if ids and list(ids[: len(start)]) != start:
             problem = f"{param} does not begin with {start}, as this model's token ids do"
             raise RequestError(f"{problem}; {_SEND_TEXT}", param)
-        return _input(ids[: self._limit], self._limit, param)
+        has_end = list(ids[len(ids) - len(end) :]) == end
+        if ids and not start and not has_end:
+            problem = f"{param} does not end with {end}, as this model's token ids do"
+            raise RequestError(f"{problem}; {_SEND_TEXT}", param)
+        if len(ids) > self._limit:  # As in a text, the end stays: it may be the pooled token.
+            ids = [*ids[: self._limit - len(end)], *end] if has_end else ids[: self._limit]
+        return _input(ids, self._limit, param)
 
     def _tokenize(self, texts: Sequence[str], param: str, prompt: str = "") -> Iterator[list[int]]:
         limit = _MAX_CHARACTERS_PER_TOKEN * self._model.max_model_len

@@ -88,9 +88,22 @@ class FolderText:
         saved = parse_tokenizer(text)
         if not self._config.class_.matches(saved):
             self._config.class_ = PLAIN
-        if not (self._config.added_tokens(saved) or self._changed_steps(saved)):
+        lacks_eos = self._lacks_pooled_eos(saved)
+        if not (self._config.added_tokens(saved) or self._changed_steps(saved) or lacks_eos):
             return text  # The usual case. Parsing a large tokenizer again would take a second.
-        return str(self._configured(Tokenizer.from_str(text)).to_str())
+        tokenizer = self._configured(Tokenizer.from_str(text))
+        if self._lacks_pooled_eos(tokenizer):
+            adds_bos = bool(tokenizer.encode("").ids)
+            add_bos_and_eos(tokenizer, self._config.special_tokens(), adds_bos, adds_eos=True)
+        return str(tokenizer.to_str())
+
+    def _lacks_pooled_eos(self, tokenizer: Tokenizer) -> bool:
+        """Whether an embedding model asks for an EOS that its tokenizer.json does not add.
+
+        transformers 5 ignores `add_eos_token`, but e5-mistral's vector is the state of that token.
+        """
+        is_wanted = self._config.options.add_eos_token and self._folder.text("modules.json")
+        return bool(is_wanted) and tokenizer.encode("a").sequence_ids[-1:] != [None]
 
     def _from_vocabulary(self) -> str:
         if (words := self._folder.text("vocab.txt")) is not None:

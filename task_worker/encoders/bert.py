@@ -9,15 +9,14 @@ import numpy as np
 import xxhash
 
 from baton.engine.formats.tensor_index import TensorIndex
-from baton.engine.models.encoder import EncoderSpec, Pooling
+from baton.engine.models.encoder import EncoderSpec
 from baton.kernels.cores import CoreShare
 from baton.kernels.dtypes import DTYPES
 from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.runtime.errors import ModelError
 from baton.runtime.model_files.locate import ModelFiles
 from baton.task_worker.encoders.numpy_ops import Array, NumpyOps, Pair
-
-_SMALLEST_NORM = 1e-12  # As in sentence-transformers.
+from baton.task_worker.encoders.pooling import normalize_and_cut, pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +30,8 @@ class _Layer:
 
 
 class Bert:
+    step_tokens = 1024  # Large enough for efficient matmuls, and small enough for the CPU cache.
+
     def __init__(
         self, spec: EncoderSpec, files: ModelFiles, ops: NumpyOps, cores: CoreShare
     ) -> None:
@@ -99,13 +100,15 @@ class Bert:
         self._cores.release()
         if not reads_first_only:
             texts = np.split(states, np.cumsum(lengths[:-1], dtype=np.int64))
-            states = np.hstack([[_pool(text, mode) for text in texts] for mode in spec.pooling])
+            states = pool(texts, spec.pooling)
         if self._head:
             states = self._ops.linear(states, self._head[0], "Tanh")
             states = self._ops.linear(states, self._head[1], spec.activation)
-        if spec.card.is_normalized:
-            states /= np.maximum(np.linalg.norm(states, axis=1, keepdims=True), _SMALLEST_NORM)
-        return states[:, : spec.card.dimensions]
+        return normalize_and_cut(states, spec.card)
+
+    def layer_multiplies(self, lengths: Sequence[int]) -> int:
+        config = self._config
+        return sum(n * (config.layer_weights + 2 * n * config.hidden_size) for n in lengths)
 
     def _embed(self, step: Sequence[EncoderInput]) -> Array:
         config, positions, types = self._config, [], []
@@ -149,21 +152,3 @@ def _canonical_name(name: str) -> str:
     """Drop the family's prefix. Early BERT files call a norm's weight and bias gamma and beta."""
     name = re.sub(r"^(bert|roberta)\.", "", name)
     return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-
-
-def _pool(rows: Array, mode: Pooling) -> Array:
-    match mode:
-        case "cls":
-            pooled = rows[0]
-        case "lasttoken":
-            pooled = rows[-1]
-        case "max":
-            pooled = rows.max(0)
-        case "mean":
-            pooled = rows.mean(0)
-        case "mean_sqrt_len_tokens":
-            pooled = rows.sum(0) / len(rows) ** 0.5
-        case "weightedmean":
-            weights = np.arange(1, len(rows) + 1, dtype=np.float32)
-            pooled = weights @ rows / weights.sum()
-    return np.asarray(pooled, np.float32)

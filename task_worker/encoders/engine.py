@@ -5,14 +5,14 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import numpy as np
 
 from baton.engine.change_notifier import ChangeNotifier
-from baton.engine.models.encoder import EncoderSpec
 from baton.engine.step_thread import StepRunner, StepThread
 from baton.runtime.blocks import BlockHash
+from baton.runtime.cards import ModelCard
 from baton.runtime.embeddings import EncoderInput, Vectors
 from baton.runtime.errors import EngineError, RequestError, one_line
 from baton.runtime.events.reports import WorkerLoad
@@ -20,9 +20,17 @@ from baton.runtime.timing import Timing
 
 log = logging.getLogger(__name__)
 
-STEP_TOKENS = 1024  # Large enough for efficient matmuls, and small enough for the CPU cache.
 _REPORT_GAP_S = 0.1  # This load is only displayed, and no router depends on it.
 _MIN_MULTIPLIES_PER_MS = 2e6  # A layer counts as stuck only if it is far slower than this.
+
+
+class Encoder(StepRunner[Sequence[EncoderInput], Vectors], Protocol):
+    """A model whose `run` gives a row for each input, and keeps nothing from step to step."""
+
+    step_tokens: int  # A step has at most this many tokens, unless it is a single input.
+
+    def layer_multiplies(self, lengths: Sequence[int]) -> int:
+        """A bound on the work between two rises of `progress`, for inputs of these lengths."""
 
 
 @dataclass(eq=False, slots=True)
@@ -76,11 +84,10 @@ class _Result:
 
 
 class EncoderEngine:
-    def __init__(
-        self, model: StepRunner[Sequence[EncoderInput], Vectors], spec: EncoderSpec
-    ) -> None:
-        self.step_thread, self._spec = StepThread(model), spec
-        self._batcher = Batcher(STEP_TOKENS)
+    def __init__(self, model: Encoder, card: ModelCard) -> None:
+        assert card.encoder
+        self.step_thread, self._model, self._card = StepThread(model), model, card
+        self._dimensions, self._batcher = card.encoder.dimensions, Batcher(model.step_tokens)
         self._results: dict[PendingInputs, _Result] = {}
         self._running: set[PendingInputs] = set()
         self._num_steps = 0
@@ -90,7 +97,7 @@ class EncoderEngine:
         """Return a row for each input. Cancelling drops the inputs that have not started."""
         self._check(inputs)
         pending, done = PendingInputs(inputs), asyncio.get_running_loop().create_future()
-        vectors = np.empty((len(inputs), self._spec.card.dimensions), np.float32)
+        vectors = np.empty((len(inputs), self._dimensions), np.float32)
         self._results[pending] = _Result(vectors, done)
         self._batcher.add(pending)
         self._has_work.set()
@@ -138,13 +145,12 @@ class EncoderEngine:
                 result.done.set_result(None)
 
     def _layer_ms(self, inputs: Sequence[EncoderInput]) -> float:
-        config, lengths = self._spec.config, [len(each.tokens) for each in inputs]
-        multiplies = sum(n * (config.layer_weights + 2 * n * config.hidden_size) for n in lengths)
-        return multiplies / _MIN_MULTIPLIES_PER_MS
+        lengths = [len(each.tokens) for each in inputs]
+        return self._model.layer_multiplies(lengths) / _MIN_MULTIPLIES_PER_MS
 
     def _check(self, inputs: Sequence[EncoderInput]) -> None:
         """Refuse a bad input here, where it cannot fail a step that other requests share."""
-        limit, vocab_size = self._spec.max_tokens, self._spec.config.vocab_size
+        limit, vocab_size = self._card.max_model_len, self._card.vocab_size
         if not inputs or not all(0 < len(each.tokens) <= limit for each in inputs):
             raise RequestError(f"there must be inputs, each of 1 to {limit} tokens")
         if np.concatenate([each.tokens for each in inputs]).max() >= vocab_size:
@@ -154,10 +160,10 @@ class EncoderEngine:
         running = len(self._running & self._results.keys())
         return WorkerLoad(running, len(self._results) - running, steps=self._num_steps)
 
-    # The rest of `EngineStats` is empty, because an encoder has no KV cache.
+    # The rest of `EngineStats` is empty, because no KV outlives a step.
 
     def timing(self) -> Timing:
-        return Timing(0, 0, 0, 0, 0, 0, STEP_TOKENS)
+        return Timing(0, 0, 0, 0, 0, 0, self._model.step_tokens)
 
     def cached_hashes(self) -> list[BlockHash]:
         return []

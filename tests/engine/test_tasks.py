@@ -15,16 +15,22 @@ from support.inputs.encoders import modules, save_encoder, write_files
 from support.models import edit_json, save_model
 
 
-def assert_refused_by_all(model, message):
-    settings = ServeSettings(model=str(model), http_port=0)
+def assert_does_not_generate(model, message):
     external = KvWorkerSettings(model=str(model), engine="llamacpp", engine_command="llama-server")
     for attempt in (
         lambda: find_decoder(KvWorkerSettings(model=str(model))),
-        lambda: plan_cluster(settings),
         lambda: load_expected_model(external, "decode"),
     ):
         with pytest.raises(ModelError, match=message):
             attempt()
+
+
+def assert_refused_by_all(model, message):
+    assert_does_not_generate(model, message)
+    settings = ServeSettings(model=str(model), http_port=0)
+    for attempt in plan_cluster, load_encoder:
+        with pytest.raises(ModelError, match=message):
+            attempt(settings)
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +41,6 @@ def qwen3(tmp_path_factory):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"{}.pooling_type": 3}, "an embedding model .its pooling_type is 3"),
-        ({"{}.pooling_type": 1}, "an embedding model"),
         ({"{}.pooling_type": 4}, "a reranker"),
         ({"{}.classifier.output_labels": ["yes", "no"]}, "a classifier"),
         ({"{}.attention.causal": False}, "both directions"),
@@ -45,6 +49,17 @@ def qwen3(tmp_path_factory):
 )
 def test_a_gguf_file_for_another_task_does_not_generate(qwen3, tmp_path, keys, message):
     assert_refused_by_all(ggufs.convert(qwen3, tmp_path / "a.gguf", keys=keys), message)
+
+
+def test_a_decoder_with_a_pooling_embeds_and_does_not_generate(qwen3, tmp_path, model_copy):
+    write_files(model_copy, modules("Pooling", pooling_mode="lasttoken"))
+    file = ggufs.convert(qwen3, tmp_path / "a.gguf", keys={"{}.pooling_type": 3})
+    for model, sign in (model_copy, "it has modules.json"), (file, "its pooling_type is 3"):
+        assert_does_not_generate(model, f"embeds or reranks .{sign}.*baton embed-worker")
+        settings = ServeSettings(model=str(model), http_port=0)
+        assert [command for command, _ in plan_cluster(settings).workers] == ["embed-worker"]
+        (finding,) = examine_model(settings, str(model))
+        assert "is supported, as an embedding model for up to 1,024 tokens" in finding.message
 
 
 def test_files_that_state_the_usual_generate(qwen3, tmp_path, model_copy):
@@ -58,8 +73,6 @@ def test_files_that_state_the_usual_generate(qwen3, tmp_path, model_copy):
 @pytest.mark.parametrize(
     ("files", "config", "message"),
     [
-        (modules("Pooling", pooling_mode="lasttoken"), {}, "embeds or reranks"),
-        (modules("LogitScore"), {}, "embeds or reranks"),
         ({"embedding_config.json": {"pooling": "last_token"}}, {}, "an embedding model"),
         ({}, {"is_causal": False}, "both directions"),
         ({}, {"use_bidirectional_attention": True}, "both directions"),
@@ -71,6 +84,9 @@ def test_a_folder_for_another_task_does_not_generate(model_copy, files, config, 
     write_files(model_copy, files)
     edit_json(model_copy / "config.json", **config)
     assert_refused_by_all(model_copy, message)
+    if not files:
+        write_files(model_copy, modules("Pooling"))
+        assert_refused_by_all(model_copy, message)
 
 
 def with_head(folder, head, family="bert", **options):

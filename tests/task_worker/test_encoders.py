@@ -65,7 +65,7 @@ async def assert_embeds_alike(folder):
 @pytest.mark.parametrize("variant", VARIANTS)
 async def test_embeddings_follow_the_models_files(tmp_path, family, variant, kernels):
     await assert_embeds_alike(save_encoder(tmp_path, family, files=VARIANTS[variant]))
-    assert load(tmp_path).kernels == kernels
+    assert load(tmp_path).kernels.name == kernels
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_new", "relu"])

@@ -87,14 +87,17 @@ def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
 
 def judge_encoder(settings: EncoderSettings) -> Finding:
     try:
-        spec, _ = examine_encoder(settings)
+        examined = examine_encoder(settings)
     except SetupError as error:
         return failure_from_error("model", error, _FIX_FILE)
+    spec = examined.spec
     kind = "a reranker" if spec.card.task == "rerank" else "an embedding model"
     message = (
         f"{settings.model} is supported, as {kind} for up to {spec.max_tokens:,} tokens, "
-        f"with {format_size(4 * spec.config.num_weights)} of weights"
+        f"with {format_size(examined.weight_bytes)} of weights"
     )
+    if examined.kv_bytes:
+        message += f" and {format_size(examined.kv_bytes)} of KV, on Baton's own kernels"
     return Finding("ok", "model", message)
 
 

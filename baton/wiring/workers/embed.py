@@ -1,4 +1,4 @@
-"""Sets up an embed worker, which runs an encoder and keeps no KV."""
+"""Sets up an embed worker, which embeds or reranks and keeps no KV cache."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -26,8 +26,8 @@ async def run(worker: Worker, loaded: LoadedEncoder) -> AsyncIterator[None]:
         WorkerCard,
         model=loaded.card,
         engine="builtin",
-        kernels=loaded.kernels,
-        instruction_set=None,
+        kernels=loaded.kernels.name,
+        instruction_set=loaded.kernels.instruction_set,
         transports=(),
         num_blocks=0,
         sends_kv_events=False,

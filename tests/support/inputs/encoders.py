@@ -4,6 +4,8 @@ import json
 
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
+from support.models import EOS, TEMPLATE, byte_level_tokenizer, save_model
+
 MAX_TOKENS = 40
 WORDS = "the a runner hands baton to next and race goes on without pause The Race".split()  # noqa: SIM905
 TEXTS = [
@@ -45,6 +47,21 @@ def save_encoder(folder, family="bert", reranks=False, files=None, seed=0, **cha
     _save_tokenizer(folder, is_bert)
     write_files(folder, files or {})
     return folder
+
+
+def save_pooled_decoder(folder, family="qwen3", *after, headless=False, **changes):
+    """A decoder with last-token pooling and the modules `after` it. Its texts end in an EOS."""
+    model = save_model(folder, family, **changes)
+    if headless:
+        model.base_model.save_pretrained(folder)
+    tokenizer = byte_level_tokenizer()
+    tokenizer.post_processor = processors.TemplateProcessing("$A </s>", None, [("</s>", EOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": TEMPLATE}
+    config |= {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<|end|>"}
+    pooling = {"pooling_mode_lasttoken": True, "pooling_mode_mean_tokens": False}
+    write_files(folder, modules("Pooling", *after, **pooling) | {"tokenizer_config.json": config})
+    return model
 
 
 def write_files(folder, files):
