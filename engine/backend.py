@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from random import Random
 from typing import Protocol
 
 from baton.engine.ranks.rank_group import RankGroup
@@ -40,15 +41,25 @@ class Step:
         return StepWork(num_tokens, num_attended, num_context)
 
 
-def calibration_steps(memory: BlockMemory, max_positions: int = 2**30) -> list[Step]:
+def calibration_steps(
+    memory: BlockMemory,
+    max_positions: int = 2**30,
+    num_token_ids: int = 1,
+    has_experts: bool = False,
+) -> list[Step]:
     """Dummy steps to time at start-up: short and long, early and late in a sequence."""
     steps, num_long = [], min(48, max_positions)
     late = min(1024, max_positions - num_long)
-    for count, start in product((1, num_long), sorted({0, late})):
+    shapes = list(product((1, num_long), sorted({0, late})))
+    if has_experts:  # Their cost levels off somewhere in between.
+        shapes += [(min(count, num_long), 0) for count in (4, 16)]
+    # Equal tokens would choose the same few experts. Low ids are the tokens of ordinary text.
+    rng, common_ids = Random(0), range(min(num_token_ids, 8192))
+    for count, start in shapes:
         num_blocks = (start + count) // memory.layout.block_size + 1
         blocks = [index % min(memory.num_blocks, 8) for index in range(num_blocks)]  # Reused.
         greedy = SamplingInput(Sampling(temperature=0), [0], 1)
-        chunk = ScheduledChunk([0] * count, start, blocks, wants_logits=True)
+        chunk = ScheduledChunk(rng.choices(common_ids, k=count), start, blocks, wants_logits=True)
         steps.append(Step([chunk], [greedy]))
     return steps
 
@@ -65,6 +76,7 @@ def explain_not_finite(layout: KvLayout) -> str:
 
 class Backend(Protocol):
     ranks: RankGroup
+    expert_share: float  # The share of a layer's experts that one token uses. 0 if there are none.
 
     @property
     def memory(self) -> BlockMemory:

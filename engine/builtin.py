@@ -59,8 +59,8 @@ class BuiltinEngine:
     ) -> None:
         self.card, self.notifier = card, ChangeNotifier()
         self.memory, self.ranks = backend.memory, backend.ranks
-        token_bytes = self.ranks.layout.token_bytes
-        self.timing_fit = TimingFit(backend.calibrate(), max_num_batched_tokens, token_bytes)
+        sizes = max_num_batched_tokens, self.ranks.layout.token_bytes
+        self.timing_fit = TimingFit(backend.calibrate(), *sizes, backend.expert_share)
         # Called with the block hashes of each sequence that ends.
         self.on_ended: list[Callable[[list[BlockHash]], None]] = []
         self.kv_connector: KvConnector | None = None

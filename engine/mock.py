@@ -25,6 +25,7 @@ class MockBackend:
         self.memory, self.ranks = memory, RankGroup(memory.layout, memory.num_blocks)
         # Counts whole steps. They take as long as predicted, so none looks like a hang.
         self.progress = 0
+        self.expert_share = H100_8B.timing.expert_share
         self._num_token_ids, self._speedup = num_token_ids, speedup
         self._block_size = memory.layout.block_size
         slots = memory.bytes.view(np.uint32).reshape(memory.num_blocks, self._block_size, -1)

@@ -23,13 +23,15 @@ class ModelBackend:
     num_token_ids: int  # The tokenizer's. A model's vocabulary may be padded beyond that.
     max_positions: int = 2**30
     synchronize: Callable[[], None] | None = None  # Set on a GPU, where it waits for queued work.
+    expert_share: float = 0.0
 
     @property
     def progress(self) -> int:
         return self.model.progress + self.ranks.progress
 
     def calibrate(self) -> list[tuple[StepWork, float]]:
-        steps, timed = calibration_steps(self.memory, self.max_positions), []
+        has_experts, timed = self.expert_share > 0, []
+        steps = calibration_steps(self.memory, self.max_positions, self.num_token_ids, has_experts)
         for step in steps[0], *steps:  # An extra first step warms up, and is not counted.
             began_ms = now_ms()
             self.ranks.broadcast_step(step.chunks)

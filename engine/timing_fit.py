@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from baton.runtime.timing import StepWork, Timing
+from baton.runtime.timing import StepWork, Timing, other_experts
 
 _WINDOW = 16  # Each bucket averages about this many of its latest samples.
 _REFIT_AFTER_MS = 250.0
@@ -29,8 +29,8 @@ class LinearFit:
         self._weights: list[float] = []
         self._unfitted_ms = 0.0
 
-    def observe(self, counts: Sequence[int], ms: float) -> None:
-        bucket, sample = tuple(count.bit_length() for count in counts), [*counts, ms]
+    def observe(self, counts: Sequence[float], ms: float) -> None:
+        bucket, sample = tuple(int(count).bit_length() for count in counts), [*counts, ms]
         seen, means = self._buckets.get(bucket, (0, sample))
         seen = min(seen + 1, _WINDOW)
         means = [mean + (x - mean) / seen for mean, x in zip(means, sample, strict=True)]
@@ -59,8 +59,13 @@ class LinearFit:
 
 class TimingFit:
     def __init__(
-        self, first_steps: Sequence[tuple[StepWork, float]], step_tokens: int, token_bytes: int
+        self,
+        first_steps: Sequence[tuple[StepWork, float]],
+        step_tokens: int,
+        token_bytes: int,
+        expert_share: float = 0.0,
     ) -> None:
+        self._expert_share = expert_share
         self._steps, self._transfers, self._step_tokens = LinearFit(), LinearFit(), step_tokens
         for work, ms in first_steps:
             self.observe_step(work, ms)
@@ -68,13 +73,14 @@ class TimingFit:
             self.observe_transfer(num_tokens, 1 + num_tokens * token_bytes / _ASSUMED_BYTES_PER_MS)
 
     def observe_step(self, work: StepWork, ms: float) -> None:
-        self._steps.observe(work, ms)
+        share = self._expert_share
+        self._steps.observe([*work, other_experts(share, work.num_tokens)] if share else work, ms)
 
     def observe_transfer(self, num_tokens: int, ms: float) -> None:
         self._transfers.observe([num_tokens], ms)
 
     def timing(self) -> Timing:
-        base, token, attention, context = self._steps.weights()
+        base, token, attention, context, *expert = self._steps.weights()
         transfer_base, transfer_token = self._transfers.weights()
-        step = base, token, attention, context
-        return Timing(*step, transfer_base, transfer_token, self._step_tokens)
+        step, experts = (base, token, attention, context), (sum(expert, 0.0), self._expert_share)
+        return Timing(*step, transfer_base, transfer_token, self._step_tokens, *experts)

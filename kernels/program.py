@@ -17,6 +17,7 @@ from baton.kernels.ops import (
     Product,
     Rope,
     RopeTable,
+    Route,
     StoreKv,
     Value,
 )
@@ -52,6 +53,13 @@ class Program:
     @cached_property
     def rope_tables(self) -> tuple[RopeTable, ...]:
         return tuple(dict.fromkeys(op.table for op in self.ops if isinstance(op, Rope)))
+
+    @cached_property
+    def expert_share(self) -> float:
+        """The share of all experts that one token uses, or 0 in a dense model."""
+        routes = [op for op in self.ops if isinstance(op, Route)]
+        num_experts = sum(op.scores.width for op in routes)
+        return sum(op.out_experts.width for op in routes) / max(num_experts, 1)
 
     @cached_property
     def first_logit_op(self) -> int:

@@ -293,6 +293,8 @@ class Timing(_message.Message):
     TRANSFER_BASE_MS_FIELD_NUMBER: _builtins.int
     TRANSFER_TOKEN_MS_FIELD_NUMBER: _builtins.int
     STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    EXPERT_MS_FIELD_NUMBER: _builtins.int
+    EXPERT_SHARE_FIELD_NUMBER: _builtins.int
     base_ms: _builtins.float
     token_ms: _builtins.float
     attention_ms: _builtins.float
@@ -300,6 +302,8 @@ class Timing(_message.Message):
     transfer_base_ms: _builtins.float
     transfer_token_ms: _builtins.float
     step_tokens: _builtins.int
+    expert_ms: _builtins.float
+    expert_share: _builtins.float
     def __init__(
         self,
         *,
@@ -310,10 +314,12 @@ class Timing(_message.Message):
         transfer_base_ms: _builtins.float = ...,
         transfer_token_ms: _builtins.float = ...,
         step_tokens: _builtins.int = ...,
+        expert_ms: _builtins.float = ...,
+        expert_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_ms", b"attention_ms", "base_ms", b"base_ms", "context_ms", b"context_ms", "step_tokens", b"step_tokens", "token_ms", b"token_ms", "transfer_base_ms", b"transfer_base_ms", "transfer_token_ms", b"transfer_token_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attention_ms", b"attention_ms", "base_ms", b"base_ms", "context_ms", b"context_ms", "expert_ms", b"expert_ms", "expert_share", b"expert_share", "step_tokens", b"step_tokens", "token_ms", b"token_ms", "transfer_base_ms", b"transfer_base_ms", "transfer_token_ms", b"transfer_token_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

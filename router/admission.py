@@ -52,7 +52,8 @@ def predict_latency(
     num_running = min(num_streams, card.max_num_seqs, max(1, pool_tokens // mean_tokens))
     itl_ms = timing.base_ms + timing.streams_ms(num_running, num_running * mean_tokens)
     if not plan.prefill:  # Each finished reply is replaced by a prompt, whose prefill adds ITL.
-        itl_ms += (num_running - 1) * max(0.0, plan.compute_ms - timing.base_ms) / num_output
+        shared_ms = timing.base_ms + timing.experts_ms(num_running)  # The step reads these anyway.
+        itl_ms += (num_running - 1) * max(0.0, plan.compute_ms - shared_ms) / num_output
 
     num_ahead = num_streams - num_running
     num_queued = max(num_ahead, computing.requests + 1 - computing.card.max_num_seqs)

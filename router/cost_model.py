@@ -135,11 +135,15 @@ class CostModel:
 
         stream_ms = 0.0
         if decodes:
-            streams_ms = timing.streams_ms(view.streams, view.stream_tokens)
-            ready_ms += streams_ms * -(-(end - num_cached) // timing.step_tokens)
+            num_steps = -(-(end - num_cached) // timing.step_tokens)
+            chunk_tokens = (end - num_cached) // num_steps
+            ready_ms += num_steps * timing.streams_ms(
+                view.streams, view.stream_tokens, chunk_tokens
+            )
             delay_ms += settings.stream_weight * view.streams * compute_ms
             # Its decode steps last as long as the whole batch, and also slow every other stream.
-            step_ms = timing.base_ms + streams_ms + (view.streams + 1) * timing.streams_ms(1, end)
+            step_ms = timing.base_ms + timing.streams_ms(view.streams, view.stream_tokens)
+            step_ms += (view.streams + 1) * timing.streams_ms(1, end, view.streams)
             stream_ms = self._stream_weight * step_ms
         return Estimate(
             view,
@@ -190,8 +194,9 @@ def disaggregated(decode: Estimate, prefill: Estimate, num_tokens: int, now_ms: 
     # The decode worker computes the tail: the tokens after the last transferred block.
     tail_ms = timing.prefill_ms(end, num_tokens)
     if view.streams:  # It waits half a decode step on average, and then shares a step.
-        streams_ms = timing.streams_ms(view.streams, view.stream_tokens)
-        tail_ms += (timing.base_ms + streams_ms) / 2 + streams_ms
+        streams = view.streams, view.stream_tokens
+        step_ms = timing.base_ms + timing.streams_ms(*streams)
+        tail_ms += step_ms / 2 + timing.streams_ms(*streams, num_tokens - end)
     # Likewise it waits up to 1.5 full steps if the decode worker is computing other prompts.
     backlog_ms = max(0.0, view.idle_at_ms - now_ms - received_ms)
     ttft_ms = received_ms + min(backlog_ms, 1.5 * timing.step_tokens * timing.token_ms) + tail_ms

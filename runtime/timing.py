@@ -1,5 +1,6 @@
-"""The linear model of how long a worker takes for a step, a prompt and a KV transfer."""
+"""The model of how long a worker takes for a step, a prompt and a KV transfer."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -15,15 +16,30 @@ class StepWork(NamedTuple):
     num_context: int  # Positions whose KV is read.
 
 
+def other_experts(expert_share: float, num_tokens: float) -> float:
+    """Of the experts that a step's first token leaves out, the share that the others choose.
+
+    This is the expected share if each token chooses `expert_share` of all experts at random.
+    """
+    return 1 - math.pow(1 - expert_share, num_tokens - 1) if num_tokens > 1 else 0.0
+
+
 @dataclass(frozen=True, slots=True)
 class Timing:
-    base_ms: float  # The cost of reading the weights, which every step pays.
+    base_ms: float  # The cost of reading the weights that one token uses. Every step pays it.
     token_ms: float
     attention_ms: float
     context_ms: float
     transfer_base_ms: float  # The fixed cost of each chunk of a transfer.
     transfer_token_ms: float
     step_tokens: int  # The worker's --max-num-batched-tokens.
+    # These are 0 for a dense model.
+    expert_ms: float = 0.0  # The cost of reading all the experts that one token does not use.
+    expert_share: float = 0.0  # The share of a layer's experts that one token uses.
+
+    def experts_ms(self, num_tokens: float) -> float:
+        """What a step pays beyond `base_ms` to read weights. It levels off at `expert_ms`."""
+        return self.expert_ms and self.expert_ms * other_experts(self.expert_share, num_tokens)
 
     def step_ms(self, num_tokens: int, num_attended: int, num_context: int) -> float:
         return (
@@ -31,6 +47,7 @@ class Timing:
             + self.token_ms * num_tokens
             + self.attention_ms * num_attended
             + self.context_ms * num_context
+            + self.experts_ms(num_tokens)
         )
 
     def prefill_ms(self, start: int, end: int) -> float:
@@ -38,11 +55,18 @@ class Timing:
         num_tokens, middle = end - start, (start + end + 1) / 2
         num_steps = -(-num_tokens // self.step_tokens)
         step_ms = self.base_ms + self.context_ms * middle
-        return num_steps * step_ms + num_tokens * (self.token_ms + self.attention_ms * middle)
+        ms = num_steps * step_ms + num_tokens * (self.token_ms + self.attention_ms * middle)
+        if self.expert_ms:
+            num_full, num_left = divmod(num_tokens, self.step_tokens)
+            ms += num_full * self.experts_ms(self.step_tokens) + self.experts_ms(num_left)
+        return ms
 
-    def streams_ms(self, num_streams: int, num_context: int) -> float:
-        """The time that decoding requests add to each step."""
-        return self.token_ms * num_streams + (self.attention_ms + self.context_ms) * num_context
+    def streams_ms(self, num_streams: int, num_context: int, num_others: int = 0) -> float:
+        """The time that decoding requests add to a step that has `num_others` other tokens."""
+        ms = self.token_ms * num_streams + (self.attention_ms + self.context_ms) * num_context
+        if self.expert_ms:
+            ms += self.experts_ms(num_others + num_streams) - self.experts_ms(num_others)
+        return ms
 
     def transfer_ms(self, num_tokens: int) -> float:
         return self.transfer_base_ms + self.transfer_token_ms * num_tokens

@@ -11,7 +11,9 @@ A backlog raises both needs so that it clears in a minute, but at most doubles t
 """
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 
 from baton.runtime.settings.autoscale import SizingSection
 from baton.runtime.timing import Timing
@@ -69,7 +71,7 @@ def required_workers(
     num_decode: int,
 ) -> RequiredWorkers:
     slots, rate = _decode_slots(traffic, worker, targets), traffic.prompts_per_ms
-    step_ms = worker.decode.base_ms + slots * _reply_ms(traffic, worker)
+    step_ms = _decode_step_ms(traffic, worker, slots)
     # With spare slots, replies finish sooner, so their count alone would understate the need.
     decode = max(traffic.tokens_per_ms * step_ms, traffic.replies) / slots
     if not rate:  # Prompts from before the window may still be keeping workers busy.
@@ -81,7 +83,7 @@ def required_workers(
     if traffic.replies >= _FULL * slots * num_decode and not is_prefill_full:
         decode *= rate / admitted_rate
     if num_prefill:
-        decode += rate * _tail_ms(traffic, worker, targets)
+        decode += rate * _tail_ms(traffic, worker, targets, slots)
         # A decode worker's link takes one prompt's KV at a time.
         decode = max(decode, rate * worker.decode.transfer_ms(round(traffic.prompt_tokens)))
     # In heavy traffic, P(wait > t) is about exp(-2 t (workers - busy) / service time).
@@ -96,12 +98,21 @@ def _reply_ms(traffic: Traffic, worker: WorkerCapacity) -> float:
     return worker.decode.streams_ms(1, round(traffic.reply_context))
 
 
-def _tail_ms(traffic: Traffic, worker: WorkerCapacity, targets: SizingSection) -> float:
-    """The decode worker time that a tail takes, given that each step also pays `base_ms`."""
+def _decode_step_ms(traffic: Traffic, worker: WorkerCapacity, num_replies: float) -> float:
+    weights_ms = worker.decode.base_ms + worker.decode.experts_ms(num_replies)
+    return weights_ms + num_replies * _reply_ms(traffic, worker)
+
+
+def _tail_ms(
+    traffic: Traffic, worker: WorkerCapacity, targets: SizingSection, slots: float
+) -> float:
+    """The decode worker time that a tail takes, given that each step also reads the weights."""
     timing, context = worker.decode, 2 * traffic.prompt_attended / traffic.prompt_tokens
     work_ms = traffic.prompt_tail * (timing.token_ms + timing.attention_ms * context)
-    itl_ms = target_ms(targets.itl_ms, timing.base_ms + _reply_ms(traffic, worker))
-    return work_ms * itl_ms / (itl_ms - timing.base_ms) if itl_ms > timing.base_ms else work_ms
+    work_ms += timing.experts_ms(slots + traffic.prompt_tail) - timing.experts_ms(slots)
+    itl_ms = target_ms(targets.itl_ms, _decode_step_ms(traffic, worker, 1))
+    weights_ms = timing.base_ms + timing.experts_ms(slots)
+    return work_ms * itl_ms / (itl_ms - weights_ms) if itl_ms > weights_ms else work_ms
 
 
 def _decode_slots(traffic: Traffic, worker: WorkerCapacity, targets: SizingSection) -> float:
@@ -113,7 +124,12 @@ def _decode_slots(traffic: Traffic, worker: WorkerCapacity, targets: SizingSecti
         raise TargetOutOfReach(f"no size can meet --itl-ms {allowed_ms:g}: {alone}")
     by_time = (allowed_ms - base_ms) / reply_ms if reply_ms else math.inf
     by_memory = worker.kv_cache_tokens / max(1, traffic.reply_context)
-    return max(1, min(by_time, by_memory, worker.max_num_seqs))
+    most = max(1, min(by_time, by_memory, worker.max_num_seqs))
+    if not worker.decode.expert_ms:
+        return most
+    # The experts' cost is not linear, so search among whole numbers of replies.
+    step_ms = partial(_decode_step_ms, traffic, worker)
+    return max(1, bisect_right(range(1, int(most) + 1), allowed_ms, key=step_ms))
 
 
 def _prompt_ms(
@@ -123,6 +139,7 @@ def _prompt_ms(
     timing, tokens, attended = worker.prefill, traffic.prompt_tokens, traffic.prompt_attended
     work_ms = timing.token_ms * tokens + timing.attention_ms * attended
     step_ms = timing.base_ms + timing.context_ms * attended / tokens
+    step_ms += timing.experts_ms(min(tokens, timing.step_tokens))
     steps_ms = step_ms * math.ceil(tokens / timing.step_tokens)
     alone_ms = work_ms + steps_ms
     if (slack_ms := target_ms(targets.ttft_ms, alone_ms) - alone_ms) <= 0:

@@ -28,6 +28,8 @@ def read_profile(path: Path) -> Profile:
     for name, value in asdict(timing).items():
         if not (math.isfinite(value) and value >= 0):
             raise SettingsError(f"{path}: timing.{name} is {value}; it must be 0 or more")
+    if (share := timing.expert_share) > 1:
+        raise SettingsError(f"{path}: timing.expert_share is {share}; it must be at most 1")
     if timing.step_tokens < 1 or timing.step_ms(1, 1, 1) == 0:
         raise SettingsError(f"{path}: step_tokens and the time of a step must be above 0")
     return profile

@@ -92,7 +92,7 @@ def _is_plausible(report: Report) -> bool:
     )
     times_ms = (
         *(timing.base_ms, timing.token_ms, timing.attention_ms, timing.context_ms),
-        *(timing.transfer_base_ms, timing.transfer_token_ms, load.step_left_ms),
+        *(timing.transfer_base_ms, timing.transfer_token_ms, timing.expert_ms, load.step_left_ms),
         *(abs(prefill.work_ms) for prefill in load.queue),
         *(tier.token_ms for tier in tiers),
     )
@@ -102,6 +102,7 @@ def _is_plausible(report: Report) -> bool:
         and all(0 <= count < _MAX_COUNT for count in counts)
         and all(0 <= ms < _MAX_MS for ms in times_ms)
         and all(math.isfinite(prefill.due_ms) for prefill in load.queue)
+        and 0 <= timing.expert_share <= 1
         and timing.step_ms(1, 1, 1) > 0
         and all({*map(len, c.stored), *map(len, c.removed)} <= {HASH_BYTES} for c in caches)
     )

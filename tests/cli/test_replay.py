@@ -137,6 +137,9 @@ def test_a_profile_sets_the_timing(run, tmp_path):
     profile["timing"]["base_ms"] = 100
     file.write_text(json.dumps(profile), encoding="utf-8-sig")
     assert run("--json", "--profile", file)["mean_itl_ms"]["p50"] > 100
+    file.write_text(json.dumps(profile | {"timing": profile["timing"] | {"expert_share": 8}}))
+    with pytest.raises(BatonError, match=r"expert_share is 8\.0; it must be at most 1"):
+        run("--profile", file)
     for damage, message in ({"version": 2}, "version"), ({"timing": {}}, "timing.base_ms"):
         file.write_text(json.dumps(profile | damage))
         with pytest.raises(BatonError, match=f"not a profile .{message}"):

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.planner.autoscale.autoscaler import Autoscaler
+from baton.planner.autoscale.sizing import Traffic, WorkerCapacity, required_workers
 from baton.planner.autoscale.traffic import WorkerSnapshot
 from baton.runtime.events.reports import Demand, WorkerLoad
 from baton.runtime.settings.autoscale import SizingSection
@@ -67,6 +68,15 @@ def test_roles_follow_the_work_and_then_stay():
     before = len(cluster.switched_ms)
     cluster.run(60, prompts_per_s=0.5, replies=270)
     assert len(cluster.switched_ms) == before
+
+
+def test_experts_that_a_batch_reads_leave_room_for_fewer_replies():
+    # Within 55 ms, a step that also pays nearly 30 ms for experts has room for 15 replies.
+    traffic = Traffic(0, 0, 0, 0, 90, 100, 0, 0, 0)
+    timings = TIMING, replace(TIMING, expert_ms=30, expert_share=0.25)
+    workers = [WorkerCapacity(timing, timing, 64, 10**6) for timing in timings]
+    needs = [required_workers(traffic, each, SizingSection(), 1, 1).decode for each in workers]
+    assert needs == [90 / 45, 90 / 15]
 
 
 def test_it_asks_for_more_workers_than_there_are_and_for_more_under_a_tighter_target():

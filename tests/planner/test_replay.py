@@ -26,6 +26,12 @@ def test_one_worker_takes_the_sum_of_its_steps_and_finds_a_repeat_cached():
     assert summary.goodput == pytest.approx(2000 / (1000 + warm_ms + 101))
 
 
+def test_replies_that_share_a_step_pay_for_the_experts_that_each_adds():
+    timing, trace = replace(PLAIN, expert_ms=16, expert_share=0.5), [traced(0, 100, 900, [])] * 3
+    itls_ms = [replay(trace[:n], scenario(0, 1, timing)).mean_itl_ms.p50 for n in (1, 2, 3)]
+    assert itls_ms == pytest.approx([10.1, 10.2 + 8, 10.3 + 12], rel=1e-3)
+
+
 def test_a_transfer_overlaps_all_but_the_last_chunk():
     summary = replay([traced(0, 2050, 1, [1, 2, 3, 4])], scenario(1, 1, PLAIN, **ALWAYS))
     prefill_ms = 2 * (10 + 102.4)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,12 @@ def test_a_trace_with_the_workers_own_blocks():
 
 def test_a_timing_profile():
     assert read_profile(STORED / "profile.v1.json").timing == TIMING
+
+
+def test_the_timing_of_a_mixture_of_experts():
+    report = ReportJoiner().add((STORED / "report-experts.v1.msgpack").read_bytes())
+    profile = read_profile(STORED / "profile-experts.v1.json")
+    assert report.timing == profile.timing == replace(TIMING, expert_ms=6.0, expert_share=0.25)
 
 
 def test_the_results_of_a_batch_are_resumed(tmp_path):

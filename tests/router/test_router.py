@@ -61,6 +61,21 @@ def streams(number, tokens=0):
     return {"running": number, "streams": number, "stream_tokens": tokens}
 
 
+def test_a_prompt_pays_for_experts_once_a_step_and_streams_share_them():
+    # Beyond its first token, a step of 2 tokens pays 8 ms, one of 3 pays 12, and a long one 16.
+    cluster, timing = (
+        Cluster("d", interference_weight=0),
+        replace(TIMING, expert_ms=16, expert_share=0.5),
+    )
+    cluster.report("d", timing=timing, **streams(2))
+    chosen = cluster.plan(10).chosen
+    assert chosen.compute_ms == pytest.approx(10 + 161 + 16)
+    assert chosen.ttft_ms == pytest.approx(chosen.compute_ms + 2)
+    # The step of the two streams, and then for all three, a token and the experts that it adds.
+    step_ms = (10 + 2 + 8) + 3 * (1 + 4)
+    assert chosen.delay_ms == pytest.approx(0.25 * (2 * chosen.compute_ms + 100 * step_ms))
+
+
 def test_the_prediction_is_the_wait_for_earlier_prompts_plus_the_compute():
     cluster = Cluster("d", ageing=2)
     queue = PendingPrefill("before", 100, 300, 290), PendingPrefill("after", 500, 900, 890)
