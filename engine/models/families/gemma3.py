@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any, Literal
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, Field, PositiveFloat
 
 from baton.engine.models.families.llama import WindowedConfig, embed, project_heads
 from baton.engine.models.family import Family, Gguf
@@ -47,8 +47,8 @@ class GemmaConfig(WindowedConfig):
     final_logit_softcapping: PositiveFloat | None = None
     rope_theta: Any = 1_000_000.0
     rope_local_base_freq: Any = 10_000.0
-    rope_scaling: dict[str, Any] = {}
-    rope_parameters: RopeParameters = {}
+    rope_scaling: dict[str, Any] = Field({})
+    rope_parameters: RopeParameters = Field({})
 
     def head_size_of(self, slides: bool) -> int:
         return self.head_dim

@@ -34,9 +34,11 @@ class Gemma4Config(gemma3.GemmaConfig):
     vocab_size: Size = 262_144
     num_hidden_layers: NumLayers = 30
     sliding_window: Size = 512
-    rope_parameters: gemma3.RopeParameters = {"full_attention": _GLOBAL_ROPE}
+    rope_parameters: gemma3.RopeParameters = Field({"full_attention": _GLOBAL_ROPE})
     use_bidirectional_attention: Literal["vision"] | None = None  # Text is causal either way.
-    per_layer_config: dict[int, dict[Literal["head_dim", "num_key_value_heads"], Size]] | None = {}
+    per_layer_config: dict[int, dict[Literal["head_dim", "num_key_value_heads"], Size]] | None = (
+        None
+    )
     # Older files have these two in place of `per_layer_config`.
     global_head_dim: Size = 512
     num_global_key_value_heads: Size | None = None

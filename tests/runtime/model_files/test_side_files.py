@@ -68,6 +68,8 @@ KINDS = {
     "llama, unnamed": ("llama", None, sentencepiece()),
     "llama, misnamed": ("llama", "LlamaTokenizerFast", BYTE_LEVEL),
     "mistral": ("mistral", "LlamaTokenizer", sentencepiece()),
+    "phi3": ("phi3", "LlamaTokenizer", sentencepiece()),
+    "gemma3": ("gemma3_text", "GemmaTokenizer", sentencepiece()),
     "opt": ("opt", None, BYTE_LEVEL),
     "qwen2": ("qwen2", "LlamaTokenizerFast", qwen()),
     "qwen3": ("qwen3", "Qwen2Tokenizer", qwen()),

@@ -21,6 +21,17 @@ def test_eos_ids_are_the_union_of_config_generation_config_and_tokenizer(model_c
     assert load_text_files(ModelFolder(model_copy)).eos_token_ids == {7, END_OF_TURN, 9, EOS}
 
 
+def test_a_multimodal_folder_has_its_values_in_other_places(model_copy, tiny_model):
+    text_config = {"eos_token_id": [7], "vocab_size": 100}
+    edit_json(model_copy / "config.json", vocab_size=..., eos_token_id=8, text_config=text_config)
+    edit_json(model_copy / "tokenizer_config.json", chat_template=...)
+    (model_copy / "processor_config.json").write_text('{"chat_template": "{{ processor }}"}')
+    files = load_text_files(ModelFolder(model_copy))
+    assert (files.eos_token_ids, files.chat_template) == ({EOS, 7, 8}, "{{ processor }}")
+    with pytest.raises(SettingsError, match="has other tokens than"):
+        load_text_files(ModelFolder(model_copy), tokenizer=str(tiny_model))
+
+
 def test_the_template_comes_from_the_flag_then_its_file_then_the_tokenizer(model_copy, tmp_path):
     def template(flag=None):
         return load_text_files(ModelFolder(model_copy), flag).chat_template

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, normalizers
-from transformers import AutoTokenizer, BertTokenizer, GPT2Tokenizer, Qwen2Tokenizer
+from transformers import AutoTokenizer, BertTokenizer, GemmaTokenizer, GPT2Tokenizer, Qwen2Tokenizer
 
 from baton.runtime.errors import ModelError, SettingsError
 from baton.runtime.model_files.folder import ModelFolder
@@ -42,9 +42,9 @@ ORIGINAL = byte_level_tokenizer()
 MODEL = json.loads(ORIGINAL.to_str())["model"]
 
 
-def from_gguf(folder, tokenizer=None, template=None, **changes):
+def from_gguf(folder, tokenizer=None, template=None, kind="llama", **changes):
     keys = ggufs.tokenizer_keys() | {f"tokenizer.ggml.{k}": v for k, v in changes.items()}
-    model = read_gguf(ggufs.write(folder / "a.gguf", "llama", keys))
+    model = read_gguf(ggufs.write(folder / "a.gguf", kind, keys))
     return load_text_files(model, template, tokenizer and str(tokenizer))
 
 
@@ -78,6 +78,10 @@ def test_qwens_splitting_gives_the_ids_of_transformers(tmp_path, pre):
         ("gpt-2", ["IT", "'", "S", "Ġ12345", "Ġ(", "inOut", ")", "Ċ"]),
         ("smollm", ["IT", "'", "S", "Ġ", *"12345", "Ġ(", "inOut", ")", "Ċ"]),
         ("llama-bpe", ["IT", "'S", "Ġ", "123", "45", "Ġ(", "inOut", ")Ċ"]),
+        ("refact", ["IT", "'", "S", "Ġ", *"12345", "Ġ(", "inOut", ")", "Ċ"]),
+        ("dbrx", ["IT", "'S", "Ġ", "123", "45", "Ġ(", "inOut", ")Ċ"]),
+        ("smaug-bpe", ["IT", "'S", "Ġ", "123", "45", "Ġ(", "inOut", ")Ċ"]),
+        ("gpt-4o", ["IT'S", "Ġ", "123", "45", "Ġ(", "in", "Out", ")Ċ"]),
         ("tekken", ["IT", "'S", "Ġ", *"12345", "Ġ(", "in", "Out", ")Ċ"]),
     ],
 )
@@ -94,6 +98,7 @@ def test_each_pre_tokenizer_cuts_where_its_original_does(tmp_path, pre, words):
         ({"model": "t5"}, "of the kind 't5'"),
         ({"tokens": None}, "no tokenizer"),
         ({"model": "llama", "scores": [-1000.0] * VOCAB_SIZE}, "has no scores"),
+        ({"model": "gemma4", "merges": None}, "has no merges"),
         ({"merges": ["no such"]}, "is damaged"),
     ],
 )
@@ -109,17 +114,54 @@ def test_an_unknown_tokenizer_is_refused_unless_another_is_given(
 PIECES = {"▁": -9, "a": -9, "b": -9, "c": -9, "ab": -3, "bc": -1, "▁a": -2, "▁abc": -4, "▁▁": -5}
 
 
+def from_pieces(folder, added=None, model="llama", **changes):
+    """`added` has further tokens, with their types."""
+    types = {"<s>": 3, "</s>": 3, "<unk>": 2} | {f"<0x{byte:02X}>": 6 for byte in range(256)}
+    types |= dict.fromkeys(PIECES, 1) | (added or {})
+    scores = [float(PIECES.get(text, 0)) for text in types]
+    keys = {"tokens": list(types), "token_type": list(types.values()), "scores": scores}
+    return from_gguf(folder, model=model, add_bos_token=None, **keys | changes)
+
+
 @pytest.fixture(scope="module")
 def sentencepiece(tmp_path_factory):
-    fixed = ["<s>", "</s>", "<unk>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    return from_gguf(
-        tmp_path_factory.mktemp("pieces"),
-        model="llama",
-        tokens=[*fixed, *PIECES],
-        scores=[0.0] * len(fixed) + [float(score) for score in PIECES.values()],
-        token_type=[3, 3, 2] + [6] * 256 + [1] * len(PIECES),
-        add_bos_token=None,
-    ).tokenizer
+    return from_pieces(tmp_path_factory.mktemp("pieces")).tokenizer
+
+
+def test_gemma4s_merges_give_the_ids_of_transformers(tmp_path):
+    merges = [("a", "b"), ("▁", "▁"), ("▁", "a"), ("b", "c")]  # Not in the order of the scores.
+    ours = from_pieces(tmp_path, model="gemma4", merges=list(map(" ".join, merges))).tokenizer
+    original = GemmaTokenizer(ours.get_vocab(), merges, bos_token="<s>", eos_token="</s>")
+    for text in "abc", " abc  a bc\né", "a</s> bc":
+        assert (ids := ours.encode(text).ids) == [BOS, *original.encode(text)]
+        assert ours.decode(ids[1:], skip_special_tokens=False) == text
+
+
+def test_gemma3_adds_no_space_and_keeps_runs_of_spaces_whole(tmp_path):
+    ours = from_pieces(tmp_path, {"   ": 4}, add_space_prefix=False).tokenizer
+    assert ours.encode("a   a a").tokens == ["<s>", "a", "   ", "a", "▁a"]
+    assert ours.decode(ours.encode(" a   b").ids) == " a   b"
+
+
+def test_phi3s_markers_absorb_white_space_and_are_followed_by_a_space(tmp_path):
+    ours = from_pieces(tmp_path, {"<|user|>": 3}, kind="phi3").tokenizer
+    ids = ours.encode("<s> b<|user|>\na", add_special_tokens=False).ids
+    assert list(map(ours.id_to_token, ids)) == ["<s>", "▁▁", "b", "<|user|>", "▁a"]
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        ({"<|end|>": 3, "<|endoftext|>": 3}, {"<|user|>": 3, "<eos>": 1}),
+        ({"<|return|>": 3, "<|call|>": 3}, {"<|end|>": 3}),
+        ({"<eos>": 3, "<end_of_turn>": 3}, {"<start_of_turn>": 3}),
+        ({"<turn|>": 3, "<|tool_response>": 4}, {"<tool_response|>": 4}),
+    ],
+    ids=["phi3", "gpt-oss", "gemma3", "gemma4"],
+)
+def test_a_reply_ends_at_its_familys_markers(tmp_path, ends, others):
+    files = from_pieces(tmp_path, ends | others)
+    assert set(map(files.tokenizer.id_to_token, files.eos_token_ids)) == {"</s>", *ends}
 
 
 @given(st.text("abc é", min_size=1))
