@@ -1,7 +1,8 @@
 """Weight matrices that are read lazily, a slab of rows at a time, as floats or quantized."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from baton.kernels.dtypes import DTYPES, Floats, Indices, Quantization, Tensor
 
 _SLAB_WEIGHTS = 1 << 21
+_LARGEST_GAP = 4  # Rows this close together are read at once.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,12 @@ class QuantizedRows:
     def __getitem__(self, rows: slice | Indices) -> "QuantizedRows":
         offsets = None if self.offsets is None else self.offsets[rows]
         return QuantizedRows(self.layout, self.codes[rows], self.scales[rows], offsets)
+
+    @staticmethod
+    def joined(parts: Sequence["QuantizedRows"]) -> "QuantizedRows":
+        fields = zip(*((part.codes, part.scales, part.offsets) for part in parts), strict=True)
+        arrays: list[Any] = [None if each[0] is None else np.concatenate(each) for each in fields]
+        return QuantizedRows(parts[0].layout, *arrays)
 
     def columns(self, wanted: range) -> "QuantizedRows":
         """`wanted` must start at a group boundary."""
@@ -125,12 +133,20 @@ class Matrix:
         return Matrix((self.shape[0], len(wanted)), self.form, read)
 
     def take(self, rows: range | NDArray[np.integer]) -> "Matrix":
-        """Select rows. They should be close together, since all rows between them are read."""
+        """Select rows. Scattered ones, as act-order gives, are read without those between them."""
 
-        def read(wanted: slice) -> Tensor | QuantizedRows:
-            chosen = np.asarray(rows[wanted], np.int32)
+        def read_run(chosen: Indices) -> Any:
             first = int(chosen.min())
             return self.read(slice(first, int(chosen.max()) + 1))[chosen - first]
+
+        def read(wanted: slice) -> Any:
+            chosen = np.asarray(rows[wanted], np.int32)
+            distinct, places = np.unique(chosen, return_inverse=True)
+            runs = np.split(distinct, np.flatnonzero(np.diff(distinct) > _LARGEST_GAP) + 1)
+            if len(runs) == 1:
+                return read_run(chosen)
+            join: Any = np.concatenate if isinstance(self.form, str) else QuantizedRows.joined
+            return join([read_run(run) for run in runs])[places]
 
         return replace(self, shape=(len(rows), self.shape[1]), read=read)
 

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
+from baton.engine.formats.stored_layer import StoredLayer
 from baton.engine.formats.tensor_index import TensorIndex
 from baton.kernels.dtypes import DTYPES, Floats, Tensor
 from baton.kernels.matrices import Matrix, QuantizedRows, int4_levels
@@ -23,8 +24,8 @@ class _QuantState(BaseModel):
 class BitsAndBytes(BaseModel):
     load_in_4bit: Literal[True]
 
-    def matrix(self, tensors: TensorIndex, name: str, shape: tuple[int, int]) -> Matrix | None:
-        name = f"{name}.weight"
+    def matrix(self, layer: StoredLayer) -> Matrix | None:
+        tensors, name, shape = layer.tensors, layer.weight, layer.shape
         if (state := _read_state(tensors, name)) is None:
             return None
         outputs, inputs = shape

@@ -8,19 +8,32 @@ from typing import Any
 import numpy as np
 
 from baton.engine.formats.bnb import BitsAndBytes
+from baton.engine.formats.compressed_tensors import CompressedTensors
+from baton.engine.formats.fp8 import Fp8
 from baton.engine.formats.ggml import BLOCK_TYPES, block_matrix
 from baton.engine.formats.gptq import Awq, Gptq
-from baton.engine.formats.tensor_index import StoredTensor, TensorIndex
+from baton.engine.formats.mxfp4 import Mxfp4
+from baton.engine.formats.scales import ScaleCheck, as_int8, scaled
+from baton.engine.formats.stored_layer import StoredLayer
+from baton.engine.formats.tensor_index import TensorIndex
 from baton.kernels.dtypes import DTYPES, Tensor
 from baton.kernels.matrices import Linear, Matrix, QuantizedRows
 from baton.runtime.errors import ModelError, UnsupportedModel
 from baton.runtime.model_files.config import parse_config
 from baton.runtime.model_files.locate import ModelFiles
 
-# Each has a `matrix` method, which returns None for a layer that was left unquantized.
-QuantMethod = Awq | Gptq | BitsAndBytes
+# Each has a `matrix` method, which returns None for a layer that was left unquantized. If no layout
+# can hold a layer's weights, it returns them as floats, which are then rounded to 8 bits.
+QuantMethod = Awq | Gptq | BitsAndBytes | CompressedTensors | Fp8 | Mxfp4
 
-_METHODS: dict[str, type[QuantMethod]] = {"awq": Awq, "gptq": Gptq, "bitsandbytes": BitsAndBytes}
+_METHODS: dict[str, type[QuantMethod]] = {
+    "awq": Awq,
+    "gptq": Gptq,
+    "bitsandbytes": BitsAndBytes,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "mxfp4": Mxfp4,
+}
 
 
 def read_quant_method(config: Mapping[str, Any]) -> QuantMethod | None:
@@ -48,41 +61,52 @@ class Checkpoint:
         self.tensors = TensorIndex(model)
         self._quant_method, self._dtype, self._on_progress = quant_method, dtype, on_progress
         self._num_weights = self._num_read = 0
+        self._scale_check = ScaleCheck()
+        self._vectors: set[str] = set()
 
     def matrix(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Matrix:
         """Find `{name}.weight`. If `is_transposed`, it is stored as [inputs, outputs]."""
-        shape, method = (outputs, inputs), self._quant_method
-        matrix = method.matrix(self.tensors, name, shape) if method else None
-        if matrix is None:
-            matrix = _as_matrix(self._find(f"{name}.weight", shape, is_transposed), is_transposed)
-        return self._loaded(name, matrix)
+        return self._loaded(StoredLayer(self.tensors, name, (outputs, inputs), is_transposed))
 
     def stacked(self, name: str, shape: tuple[int, int, int], is_transposed: bool) -> list[Linear]:
         """Find the experts that share one tensor of [expert, outputs, inputs], and their biases."""
-        count, outputs, _ = shape
-        stored = name if name in self.tensors else f"{name}.weight"
-        tensor = self._find(stored, shape, is_transposed)
-        matrices = (_as_matrix(tensor.item(n), is_transposed) for n in range(count))
+        count, outputs, inputs = shape
+        first = StoredLayer(self.tensors, name, (outputs, inputs), is_transposed, count)
+        matrices = [self._loaded(replace(first, index=index)) for index in range(count)]
         biases: Iterable[Tensor | None] = [None] * count
         for bias in {f"{name}.bias", f"{name}_bias"}.intersection(self.tensors):
             biases = self.tensors.find(bias, (count, outputs), DTYPES).whole()
-        return [Linear(self._loaded(name, m), b) for m, b in zip(matrices, biases, strict=True)]
+        return list(map(Linear, matrices, biases))
 
     def vector(self, name: str, size: int) -> Tensor:
+        self._vectors.add(name)
         return self.tensors.find(name, (size,), DTYPES).whole()
 
     def bias(self, name: str, size: int) -> Tensor | None:
         return self.vector(f"{name}.bias", size) if f"{name}.bias" in self.tensors else None
 
-    def _find(self, name: str, shape: tuple[int, ...], is_transposed: bool) -> StoredTensor:
-        if is_transposed:
-            return self.tensors.find(name, (*shape[:-2], shape[-1], shape[-2]), DTYPES)
-        return self.tensors.find(name, shape, {*DTYPES, *BLOCK_TYPES})
+    def _unquantized_or_gguf(self, layer: StoredLayer) -> Matrix:
+        dtype = self.tensors.dtype(layer.weight)
+        if dtype not in BLOCK_TYPES:
+            return Matrix(layer.shape, str(dtype), layer.rows(DTYPES))
+        matrix = block_matrix(layer.find(layer.weight, layer.shape, BLOCK_TYPES))
+        # NVFP4 has a second scale for a whole matrix. A family that reads it applies it itself.
+        name = f"{layer.name}.scale"
+        if dtype == "NVFP4":
+            self.tensors.ignore(f"{layer.name}.input_scale")
+            if name in self.tensors and name not in self._vectors:
+                return scaled(matrix, layer.grid(name, [layer.shape], DTYPES))
+        return matrix
 
-    def _loaded(self, name: str, matrix: Matrix) -> Matrix:
+    def _loaded(self, layer: StoredLayer) -> Matrix:
         """The matrix in the type that `--dtype` asks for. Reading it reports progress."""
+        name, quantized = layer.name, self._quant_method and self._quant_method.matrix(layer)
+        matrix = quantized or self._unquantized_or_gguf(layer)
         if self._dtype == "float32":
             matrix = matrix.as_floats("float32")
+        elif quantized or matrix.form not in DTYPES:
+            matrix = as_int8(matrix) if matrix.form in DTYPES else matrix
+            matrix = self._scale_check.checked(name, matrix)
         elif self._dtype in DTYPES and matrix.form in DTYPES.keys() - {self._dtype}:
             matrix = Matrix(matrix.shape, self._dtype, partial(_cast, matrix, name, self._dtype))
         self._num_weights += matrix.shape[0] * matrix.shape[1]
@@ -92,14 +116,6 @@ class Checkpoint:
         self._num_read += len(range(matrix.shape[0])[rows]) * matrix.shape[1]
         self._on_progress(min(self._num_read / self._num_weights, 1))
         return matrix.read(rows)
-
-
-def _as_matrix(tensor: StoredTensor, is_transposed: bool) -> Matrix:
-    height, width = tensor.shape
-    if is_transposed:
-        return Matrix((width, height), tensor.dtype, lambda rows: tensor.whole()[:, rows].T)
-    is_plain = tensor.dtype in DTYPES
-    return Matrix((height, width), tensor.dtype, tensor.rows) if is_plain else block_matrix(tensor)
 
 
 def _cast(matrix: Matrix, name: str, dtype: str, rows: slice) -> Tensor:

@@ -1,12 +1,15 @@
 """Unpacks GGUF's quantized blocks into integer codes, scales and offsets, without loss.
 
-`gguf.quants` is not used, because it only dequantizes to floats, and the kernels need the codes.
+`gguf.quants` only dequantizes to floats, and the kernels need the codes. Finding them again in its
+floats is slow, so `ggml_rare.py` does that only for the rare types.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
+from baton.engine.formats.ggml_rare import RARE_TYPES, rare_matrix
+from baton.engine.formats.mxfp4 import MXFP4, mxfp4_scales
 from baton.engine.formats.tensor_index import StoredTensor
 from baton.kernels.dtypes import Tensor
 from baton.kernels.matrices import (
@@ -26,6 +29,7 @@ from baton.kernels.matrices import (
 Decode = Callable[[Tensor], tuple[Tensor, ...]]
 
 _IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+_IQ4 = int4_levels(tuple(level / 127 for level in _IQ4_LEVELS))
 
 
 def _unpack_bits(packed: Tensor, bits: int, run: int) -> Tensor:
@@ -74,6 +78,12 @@ def _q6_k(blocks: Tensor) -> tuple[Tensor, ...]:
     return codes - 32, _half(blocks, "d") * blocks["factors"].view(np.int8)
 
 
+def _iq4_xs(blocks: Tensor) -> tuple[Tensor, ...]:
+    high, low = blocks["factors"][:, :2], blocks["factors"][:, 2:]
+    factors = (_unpack_bits(low, 4, 1) | _unpack_bits(high, 2, 1) << 4) - 32
+    return _unpack_bits(blocks["low"], 4, 16), 127 * _half(blocks, "d") * factors
+
+
 def _block(**fields: int | None) -> np.dtype[np.void]:
     """The dtype of a block. Each field is given as its size in bytes, or None for a float16."""
     return np.dtype([(n, "<f2") if size is None else (n, "u1", size) for n, size in fields.items()])
@@ -107,20 +117,28 @@ _TYPES: dict[str, tuple[QuantLayout, np.dtype[np.void], Decode]] = {
     "Q5_K": (INT5_OFFSET, _block(d=None, m=None, factors=12, high=32, low=128), _q5_k),
     "Q6_K": (INT6, _block(low=128, high=64, factors=16, d=None), _q6_k),
     "IQ4_NL": (
-        int4_levels(tuple(level / 127 for level in _IQ4_LEVELS)),
+        _IQ4,
         _block(d=None, low=16),
         lambda b: (_unpack_bits(b["low"], 4, 16), 127 * _half(b, "d")),
     ),
+    "IQ4_XS": (_IQ4, _block(d=None, factors=6, low=128), _iq4_xs),
+    "MXFP4": (
+        MXFP4,
+        _block(exponent=1, low=16),
+        lambda b: (_unpack_bits(b["low"], 4, 16), mxfp4_scales(b["exponent"])),
+    ),
 }
-BLOCK_TYPES = frozenset(_TYPES)
+BLOCK_TYPES = frozenset({*_TYPES, *RARE_TYPES})
 
 
 def block_matrix(tensor: StoredTensor) -> Matrix:
+    if tensor.dtype in RARE_TYPES:
+        return rare_matrix(tensor)
     layout, block, decode = _TYPES[tensor.dtype]
 
     def read(rows: slice) -> QuantizedRows:
         data = tensor.rows(rows)
-        with np.errstate(invalid="ignore"):  # A scale that is not finite shows up in the logits.
+        with np.errstate(invalid="ignore"):  # `ScaleCheck` reports a scale that is not finite.
             parts = decode(data.reshape(-1).view(block))
         return QuantizedRows(layout, *(part.reshape(len(data), -1) for part in parts))
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import BaseModel, BeforeValidator
 
+from baton.engine.formats.stored_layer import StoredLayer, kept_between_slabs, nibbles
 from baton.engine.formats.tensor_index import TensorIndex
 from baton.kernels.dtypes import DTYPES, Indices, Tensor
 from baton.kernels.matrices import INT4, INT8_OFFSET, Matrix, QuantizedRows
@@ -17,9 +17,11 @@ _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # The nibble that holds each of a word's 
 _Lower = BeforeValidator(lambda value: str(value).lower())
 
 
-def _unpack(words: Tensor, bits: int) -> Tensor:
+def unpack_words(words: Tensor, bits: int) -> Tensor:
     """Unpack words into codes along the last axis, lowest bits first."""
     octets = np.ascontiguousarray(words).view(np.uint8)
+    if bits == 4:
+        return nibbles(octets).reshape(len(words), -1)
     fields = [octets >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
     return np.stack(fields, axis=-1).reshape(len(words), -1)
 
@@ -59,21 +61,13 @@ def _matrix(
     groups = np.arange(0, shape[1], layout.group_size) // group_size
 
     def read(rows: slice) -> QuantizedRows:
-        layer = _cached(load)
+        layer = kept_between_slabs(load, is_last=rows.stop >= shape[0])
         codes, scales = layer.codes(rows), layer.scales[rows].astype(np.float32)
         offsets = scales * (middle - layer.zeros[rows].astype(np.float32))
-        if rows.stop >= shape[0]:
-            _cached.cache_clear()
         codes = (codes if order is None else codes[:, order]) - np.uint8(middle)
         return QuantizedRows(layout, codes.view(np.int8), scales[:, groups], offsets[:, groups])
 
     return Matrix(shape, layout, read, order)
-
-
-@lru_cache(1)
-def _cached(load: Callable[[], _Layer]) -> _Layer:
-    """Keep the current layer in memory from one slab of rows to the next."""
-    return load()
 
 
 class Gptq(_Grouped):
@@ -81,7 +75,8 @@ class Gptq(_Grouped):
     checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], _Lower] = "gptq"
     is_marlin_format: Literal[False] = False
 
-    def matrix(self, tensors: TensorIndex, name: str, shape: tuple[int, int]) -> Matrix | None:
+    def matrix(self, layer: StoredLayer) -> Matrix | None:
+        tensors, name, shape = layer.tensors, layer.name, layer.shape
         if f"{name}.qweight" not in tensors:
             return None
         (outputs, inputs), bits, size = shape, self.bits, self._checked_group_size(name, shape)
@@ -93,19 +88,19 @@ class Gptq(_Grouped):
 
         def load() -> _Layer:
             packed = words.whole().T
-            points = _unpack(zeros.whole(), bits) + np.uint8(zero_bias) & (2**bits - 1)
-            return _Layer(lambda rows: _unpack(packed[rows], bits), scales.whole().T, points.T)
+            points = unpack_words(zeros.whole(), bits) + np.uint8(zero_bias) & (2**bits - 1)
+            return _Layer(lambda rows: unpack_words(packed[rows], bits), scales.whole().T, points.T)
 
-        return _matrix(shape, bits, size, load, _act_order(tensors, f"{name}.g_idx", inputs, size))
+        return _matrix(shape, bits, size, load, act_order(tensors, f"{name}.g_idx", inputs, size))
 
 
-def _act_order(tensors: TensorIndex, name: str, inputs: int, group_size: int) -> Indices | None:
+def act_order(tensors: TensorIndex, name: str, inputs: int, group_size: int) -> Indices | None:
     """With act-order, a group's inputs are scattered. Return the order that regroups them."""
     if name not in tensors:
         return None
     tensor = tensors.find(name, (inputs,), ["int32"])
     groups, sequential = tensor.whole(), np.arange(inputs) // group_size
-    if np.array_equal(groups, sequential):
+    if np.array_equal(groups, sequential) or (groups == -1).all():  # -1 means never assigned.
         return None
     order = np.argsort(groups, kind="stable").astype(np.int32)
     if not np.array_equal(groups[order], sequential):
@@ -119,7 +114,8 @@ class Awq(_Grouped):
     format: Annotated[Literal["gemm"], _Lower] = "gemm"
     zero_point: Literal[True] = True
 
-    def matrix(self, tensors: TensorIndex, name: str, shape: tuple[int, int]) -> Matrix | None:
+    def matrix(self, layer: StoredLayer) -> Matrix | None:
+        tensors, name, shape = layer.tensors, layer.name, layer.shape
         if f"{name}.qweight" not in tensors:
             return None
         (outputs, inputs), size = shape, self._checked_group_size(name, shape)

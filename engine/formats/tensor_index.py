@@ -1,5 +1,6 @@
 """Finds a model's tensors by name in safetensors, PyTorch and GGUF files. Data is read lazily."""
 
+import json
 import math
 import zipfile
 from collections.abc import Callable, Collection, Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -20,8 +22,10 @@ from baton.runtime.model_files.folder import ModelFolder, refuse_lfs_pointer
 from baton.runtime.model_files.gguf import GgufModel, GgufTensor
 from baton.runtime.model_files.locate import WEIGHT_FORMATS, ModelFiles
 
-_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_DTYPE_NAMES |= {"F64": "float64", "I32": "int32", "U8": "uint8"}
+_DTYPE_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
+_DTYPE_NAMES |= {"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8"}
+_DTYPE_NAMES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_NUMPY_TYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in _DTYPE_NAMES.values()}
 _SLAB_ITEMS = 1 << 21
 
 
@@ -29,13 +33,15 @@ _SLAB_ITEMS = 1 << 21
 class StoredTensor:
     name: str
     file: Path
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # A scalar counts as a vector of one.
     dtype: str  # NumPy's name, or a quantized GGUF type, whose rows are read as raw bytes.
     rows: Callable[[slice], Tensor]
     # Of a stack of matrices, gives the `rows` of the one with this index.
     rows_of_item: Callable[[int, slice], Tensor]
 
     def item(self, index: int) -> "StoredTensor":
+        if len(self.shape) == 1:
+            return replace(self, shape=(1,), rows=lambda _: self.rows(slice(index, index + 1)))
         return replace(self, shape=self.shape[1:], rows=partial(self.rows_of_item, index))
 
     def whole(self) -> Tensor:
@@ -52,17 +58,25 @@ class TensorIndex:
         self._path = model.path
         self._config = "the header" if isinstance(model, GgufModel) else "config.json"
         if isinstance(model, GgufModel):
-            tensors = [_in_gguf(name, tensor) for name, tensor in model.tensors.items()]
+            tensors = [_in_file(name, tensor) for name, tensor in model.tensors.items()]
         else:
             tensors = [tensor for file in _files(model) for tensor in _list(file)]
         self._all = {rename(tensor.name): tensor for tensor in tensors}
         self._found: dict[str, StoredTensor] = {}
+        self._ignored: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._all
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._all)
+
+    def dtype(self, name: str) -> str | None:
+        return self._all[name].dtype if name in self._all else None
+
+    def ignore(self, *names: str) -> None:
+        """Allow these tensors to go unused, if they exist."""
+        self._ignored.update(names)
 
     def find(
         self, name: str, shape: tuple[int, ...] | None, dtypes: Collection[str]
@@ -71,7 +85,7 @@ class TensorIndex:
         tensor = self._all.get(name)
         if tensor is None:
             raise ModelError(f"the weights in {self._path} lack {name}; fetch them again")
-        if not tensor.shape or tensor.shape != (shape or tensor.shape):
+        if tensor.shape != (shape or tensor.shape):
             raise ModelError(
                 f"{name} in {tensor.file} is {list(tensor.shape)}, but {self._config} implies "
                 f"{list(shape or '?')}; use the config that came with these weights"
@@ -86,7 +100,7 @@ class TensorIndex:
     def differ(self, first: str, second: str) -> bool:
         """Read both tensors, and say whether they are floats of one shape with unequal values."""
         one, other = self._all.get(first), self._all.get(second)
-        if not (one and other and one.shape == other.shape and one.shape):
+        if not (one and other and one.shape == other.shape):
             return False
         pairs = zip(one.slabs(), other.slabs(), strict=True)
         are_floats = one.dtype in DTYPES and other.dtype in DTYPES
@@ -97,7 +111,7 @@ class TensorIndex:
 
         Names that end in one of `optional`, or do not start with `within`, do not count.
         """
-        for name in sorted(self._all.keys() - self._found):
+        for name in sorted(self._all.keys() - self._found - self._ignored):
             if name.startswith(within) and not name.endswith(optional):
                 raise ModelError(
                     f"{self._config} has no place for {name} in {self._all[name].file}; "
@@ -136,21 +150,21 @@ def _list(path: Path) -> list[StoredTensor]:
 
 
 def _in_safetensors(path: Path) -> list[StoredTensor]:
-    def read(name: str, *index: int | slice) -> Tensor:
-        # Reopened for each read, so that pages do not stay mapped.
-        with safe_open(path, "np") as file:
-            return np.asarray(file.get_slice(name)[index])
-
-    def describe(name: str, part: Any) -> StoredTensor:
-        dtype = _DTYPE_NAMES.get(part.get_dtype(), part.get_dtype())
-        rows = partial(read, name)
-        return StoredTensor(name, path, tuple(part.get_shape()), dtype, rows, rows)
-
+    """The library only checks the header. Its NumPy reader cannot return FP8, and it would have to
+    parse the header again for each slab, or else keep the file's pages mapped.
+    """
     try:
-        with safe_open(path, "np") as file:
-            return [describe(name, file.get_slice(name)) for name in file.keys()]  # noqa: SIM118
+        with safe_open(path, "np") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            names, start = checked.keys(), file.tell()
     except (SafetensorError, OSError) as error:
         raise _damaged(path, error) from error
+
+    def describe(name: str, entry: dict[str, Any]) -> StoredTensor:
+        shape, (first, end) = tuple(entry["shape"] or [1]), entry["data_offsets"]
+        return _in_file(name, GgufTensor(path, entry["dtype"], shape, start + first, end - first))
+
+    return [describe(name, header[name]) for name in names]
 
 
 def _in_torch_file(path: Path) -> list[StoredTensor]:
@@ -164,15 +178,16 @@ def _in_torch_file(path: Path) -> list[StoredTensor]:
 
     def read(tensor: torch.Tensor, *index: int | slice) -> Tensor:
         slab = tensor[index].detach().contiguous()
-        if slab.dtype == torch.bfloat16:  # torch cannot convert this type to NumPy.
-            return slab.view(torch.int16).numpy().view(DTYPES["bfloat16"])
-        return slab.numpy()
+        # torch cannot convert bfloat16 or FP8 to NumPy, so the bytes are passed instead.
+        dtype = _NUMPY_TYPES[str(slab.dtype).removeprefix("torch.")]
+        return slab.flatten().view(torch.uint8).numpy().view(dtype).reshape(slab.shape)
 
     def describe(name: str, tensor: torch.Tensor) -> StoredTensor:
         # A strided view could claim a huge shape over a few bytes.
         if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
             raise ValueError(f"{name} is larger than its data")
         dtype = str(tensor.dtype).removeprefix("torch.")
+        tensor = tensor if tensor.dim() else tensor[None]
         rows = partial(read, tensor)
         return StoredTensor(name, path, tuple(tensor.shape), dtype, rows, rows)
 
@@ -188,19 +203,20 @@ def _in_torch_file(path: Path) -> list[StoredTensor]:
         raise _damaged(path, error) from error
 
 
-def _in_gguf(name: str, tensor: GgufTensor) -> StoredTensor:
+def _in_file(name: str, tensor: GgufTensor) -> StoredTensor:
+    """GGUF and safetensors both keep a tensor's rows in one run of bytes."""
     dtype = _DTYPE_NAMES.get(tensor.type, tensor.type)
 
     def read(shape: tuple[int, ...], index: int, rows: slice) -> Tensor:
         """The tensor is taken as a stack of items of `shape`."""
-        start, stop, _ = rows.indices(shape[0])
-        item_bytes = tensor.num_bytes * math.prod(shape) // math.prod(tensor.shape)
-        first, end = (index * item_bytes + row * item_bytes // shape[0] for row in (start, stop))
+        (start, stop, _), height = rows.indices(shape[0]), max(shape[0], 1)
+        item_bytes = tensor.num_bytes * math.prod(shape) // max(math.prod(tensor.shape), 1)
+        first, end = (index * item_bytes + row * item_bytes // height for row in (start, stop))
         data = np.fromfile(tensor.file, np.uint8, end - first, offset=tensor.offset + first)
         if len(data) != end - first:
             raise ModelError(f"{tensor.file} was cut short while it was read; fetch it again")
-        if dtype in DTYPES:
-            return data.view(DTYPES[dtype]).reshape(-1, *shape[1:])
+        if dtype in _NUMPY_TYPES:
+            return data.view(_NUMPY_TYPES[dtype]).reshape(-1, *shape[1:])
         return data.reshape(stop - start, -1)
 
     readers = partial(read, tensor.shape, 0), partial(read, tensor.shape[1:])

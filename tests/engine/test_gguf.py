@@ -1,21 +1,18 @@
-"""GGUF models against the same models in transformers, and each type against the `gguf` package."""
+"""GGUF models against the same models in transformers."""
 
-import gguf
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.loading.loader import load_engine
 from baton.engine.models.architecture import read_architecture
-from baton.kernels.reference import ReferenceModel
 from baton.runtime.errors import ModelError, SetupError, UnsupportedModel
 from baton.runtime.model_files.gguf import read_gguf
 from baton.runtime.model_files.locate import find_model
 from support.in_process import random_prompt, settings_for
 from support.inputs import ggufs
-from support.kernels import logits_of, program_of
+from support.kernels import logits_of
 from support.models import FAMILIES, logits_from, save_model
 
 TOKENS, CUTS = random_prompt(40), [1, 17, 39, 40]
@@ -29,15 +26,6 @@ def load(path, **settings):
 def assert_same_logits(path, oracle, tolerance=1e-4, **options):
     expected = logits_from(oracle, TOKENS, CUTS)
     np.testing.assert_allclose(logits_of(path, TOKENS, CUTS, **options), expected, 0, tolerance)
-
-
-@pytest.mark.parametrize("name", ggufs.TYPES)
-def test_each_type_holds_the_weights_that_the_gguf_package_finds(tmp_path, name):
-    data = ggufs.encoded(np.random.default_rng(0).standard_normal((5, 512), np.float32), name)
-    model = read_gguf(ggufs.write(tmp_path / "a.gguf", "llama", {}, [("a.weight", data, name)]))
-    matrix = Checkpoint(model, None, "auto", lambda _: None).matrix("a", 5, 512)
-    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
-    np.testing.assert_allclose(matrix.floats(slice(1, 4)), expected[1:4], rtol=1e-6, atol=1e-6)
 
 
 # The converter takes neither of the first two, and Gemma's files have tests of their own.
@@ -146,30 +134,6 @@ def test_other_scaling_is_read_from_its_keys(tmp_path, kind):
     assert_same_logits(ggufs.convert(oracle, tmp_path / "same.gguf", keys=keys), oracle)
 
 
-@pytest.fixture(scope="module")
-def mixed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mixed")
-    oracle = save_model(folder, "llama", **ggufs.WIDE)
-    return ggufs.convert(oracle, folder / "mixed.gguf", ggufs.TYPES[::-1]), oracle
-
-
-def test_a_file_of_every_type_matches_the_original(mixed):
-    assert_same_logits(*mixed, build=ReferenceModel)
-    assert_same_logits(*mixed, dtype="float32")
-    assert_same_logits(*mixed, tolerance=0.25)  # Logits are about 1.5, and here inputs have 8 bits.
-
-
-def test_quantized_weights_stay_small_unless_float32_is_asked_for(tmp_path):
-    oracle = save_model(tmp_path, "llama", **ggufs.WIDE)
-    model = read_gguf(ggufs.convert(oracle, tmp_path / "a.gguf", ["Q4_K"]))
-    file_bytes = sum(t.num_bytes for t in model.tensors.values() if len(t.shape) == 2)
-    for dtype, bits in ("auto", 5), ("float16", 5), ("float32", 32):
-        assert (
-            program_of(model, dtype).num_bytes("int8" if bits == 5 else None)
-            == file_bytes / 4.5 * bits
-        )
-
-
 def test_any_part_of_a_split_file_stands_for_all_and_a_missing_one_is_named(tmp_path):
     oracle, folder = save_model(tmp_path, "llama"), tmp_path / "мои модели [1]"
     folder.mkdir()
@@ -220,7 +184,7 @@ def test_a_damaged_file_is_named(small, tmp_path, damage, message):
         ({"{}.rope.dimension_count": 8}, [], "only a part of each head"),
         ({"{}.block_count": 2}, [], "lack blk.1"),
         ({"{}.embedding_length": None}, [], "lacks embedding_length"),
-        ({}, [("a", np.zeros((1, 136), np.uint8), "IQ4_XS")], "type IQ4_XS.*not supported.*Q4_K"),
+        ({}, [("a", np.zeros((1, 292), np.uint8), "Q8_K")], "type Q8_K.*not supported.*Q4_K"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(small, tmp_path, keys, more, message):

@@ -153,9 +153,20 @@ def test_quantized_shards_stay_quantized(tmp_path):
             assert 2 * half.num_bytes(None) == whole.num_bytes(None)
 
 
-@pytest.mark.parametrize("scheme", ["gptq, act-order", "awq", "bitsandbytes"])
+@pytest.mark.parametrize(
+    "scheme", ["gptq, act-order", "awq", "bitsandbytes", "fp8", "W4A16, act-order", "W8A8"]
+)
 def test_groups_that_are_scattered_or_cut_in_two_are_split_too(tmp_path, scheme):
     quantize(tmp_path, scheme)  # Half of its heads are 48 columns.
+    assert_close_with_rounded_inputs(
+        program_of(find_model(str(tmp_path), weights=True)), Split(tensor=2)
+    )
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "W4A16, act-order"])
+def test_quantized_experts_are_split_too(tmp_path, scheme):
+    # With every expert chosen, no rounding can change the choice.
+    quantize(tmp_path, scheme, "mixtral", num_local_experts=3, num_experts_per_tok=3)
     assert_close_with_rounded_inputs(
         program_of(find_model(str(tmp_path), weights=True)), Split(tensor=2)
     )

@@ -4,6 +4,7 @@ import json
 import math
 
 import gguf
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -11,8 +12,8 @@ from support.models import BOS, EOS, TEMPLATE, byte_level_tokenizer
 
 # Where each type's float16 factors lie in a block. The package cannot make these types.
 _FACTORS = {"Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}
-_FACTORS["IQ4_NL"] = (0,)
-TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", *_FACTORS]
+_FACTORS |= {t.name: (0,) for t in gguf.GGMLQuantizationType if t.name.startswith("IQ")}
+_FACTORS |= {"IQ1_M": (), "NVFP4": ()}  # These keep theirs in other ways.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}  # For any type.
 # Others are named as their `model_type` is, without underscores.
 _ARCHITECTURES = {"mistral": "llama", "mixtral": "llama", "ministral3": "mistral3"}
@@ -66,6 +67,12 @@ def encoded(weights, name):
         ):
             factors = rng.uniform(0.5, 1.5, (len(blocks), 1)) * factor * share
             blocks[:, at : at + 2] = factors.astype(np.float16).view(np.uint8)
+        if name == "IQ1_M":  # Four bits of it are at the top of each of the last four words.
+            words, bits = blocks[:, -8:].view(np.uint16), np.float16(factor).view(np.uint16)
+            words[:] = words & 0xFFF | bits << np.uint16([12, 8, 4, 0]) & 0xF000
+        if name == "NVFP4":
+            factors = rng.uniform(0.5, 1.5, (len(blocks), 4)) * factor
+            blocks[:, :4] = factors.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
         return blocks.reshape(len(weights), -1)
 
     return scaled(weights.std() / gguf.dequantize(scaled(1), type_).std())

@@ -1,15 +1,17 @@
-"""GPTQ, AWQ and bitsandbytes checkpoints, packed bit by bit."""
+"""Quantized checkpoints in safetensors, packed bit by bit."""
 
+import copy
 import json
 
+import ml_dtypes
 import numpy as np
-import torch
 from safetensors.numpy import load_file, save_file
 
 from support.models import edit_json, save_model
 
 NF4 = [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0]
 NF4 += [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1]
+ONE = np.ones((), np.float32)
 
 
 def words(codes, bits, places=None):
@@ -63,6 +65,89 @@ def bitsandbytes(rng, shape, bnb_4bit_use_double_quant=False, **_):
     return parts, (np.take(NF4, codes) * sizes.repeat(64)).reshape(shape)
 
 
+def per_block(values, block, shape):
+    return np.float64(values).repeat(block[0], 0).repeat(block[1], 1)[: shape[0], : shape[1]]
+
+
+def grid_shape(shape, block):
+    return tuple(-(-size // step) for size, step in zip(shape, block, strict=True))
+
+
+def float8(rng, shape, block, scale_type=np.float32):
+    """The weights have the same spread as those of the other formats."""
+    codes = (100 * rng.standard_normal(shape)).clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    scales = (rng.uniform(0.005, 0.014, grid_shape(shape, block)) / shape[1] ** 0.5).astype(
+        scale_type
+    )
+    return codes, scales, np.float64(codes) * per_block(scales, block, shape)
+
+
+def fp8(rng, shape, weight_block_size=None, scale_fmt="float", **_):
+    if weight_block_size:
+        scale_type = np.float32 if scale_fmt == "float" else ml_dtypes.float8_e8m0fnu
+        codes, scales, weights = float8(rng, shape, weight_block_size, scale_type)
+        return {"weight": codes, "weight_scale_inv": scales}, weights
+    codes, scale, weights = float8(rng, shape, shape, ml_dtypes.bfloat16)
+    return {
+        "weight": codes,
+        "weight_scale_inv": scale.reshape(()),
+        "activation_scale": ONE,
+    }, weights
+
+
+def autofp8(rng, shape, **_):
+    codes, scale, weights = float8(rng, shape, shape)
+    return {"weight": codes, "weight_scale": scale.reshape(1), "input_scale": ONE}, weights
+
+
+def compressed_tensors(rng, shape, config_groups, **_):
+    """Square matrices get the last of the groups, and the others get the first."""
+    group = list(config_groups.values())[-(shape[0] == shape[1])]
+    args, parts = group["weights"], {"input_scale": ONE} if group["input_activations"] else {}
+    blocks = {"tensor": shape, "channel": (1, shape[1]), "group": (1, args.get("group_size"))}
+    block, bits = blocks.get(args["strategy"], args.get("block_structure")), args["num_bits"]
+    if args["type"] == "float":
+        codes, scales, weights = float8(rng, shape, block, ml_dtypes.bfloat16)
+        return parts | {"weight": codes, "weight_scale": scales}, weights
+    half, size = 2 ** (bits - 1), grid_shape(shape, block)
+    codes, zeros = (
+        rng.integers(-half, half, shape),
+        rng.integers(-2, 2, size) * (not args["symmetric"]),
+    )
+    scales = parts["weight_scale"] = np.float16(rng.uniform(1, 2.5, size) / half / shape[1] ** 0.5)
+    places = np.arange(shape[1])
+    if args.get("actorder") == "group":
+        places = rng.permutation(places)
+        parts["weight_g_idx"] = np.int32(places // block[1])
+    zero, scale = (per_block(each, block, shape)[:, places] for each in (zeros, scales))
+    if group["format"] == "pack-quantized":
+        parts |= {"weight_packed": words(codes + half, bits), "weight_shape": np.array(shape)}
+        points = words(zeros.T + half, bits).T
+    else:
+        parts["weight"], points = np.int8(codes), np.int8(zeros)
+    parts |= {} if args["symmetric"] else {"weight_zero_point": points}
+    return parts, (codes - zero) * scale
+
+
+def group(bits, strategy, form="pack-quantized", **values):
+    kind = "float" if form == "float-quantized" else "int"
+    weights = {"num_bits": bits, "type": kind, "strategy": strategy, "symmetric": True} | values
+    inputs = None if form == "pack-quantized" else {"num_bits": 8, "type": kind}
+    return {"targets": ["Linear"], "weights": weights, "input_activations": inputs, "format": form}
+
+
+def compressed(*groups):
+    return compressed_tensors, {
+        "quant_method": "compressed-tensors",
+        "format": groups[0]["format"] if len(groups) == 1 else "mixed-precision",
+        "config_groups": {f"group_{n}": each for n, each in enumerate(groups)},
+        "ignore": ["lm_head"],
+        "sparsity_config": {},
+        "transform_config": {},
+        "kv_cache_scheme": None,
+    }
+
+
 def config(pack, **values):
     return pack, {"quant_method": pack.__name__, **values}
 
@@ -75,6 +160,20 @@ SCHEMES = {
     "awq": config(awq, bits=4, group_size=32, version="GEMM", zero_point=True),
     "bitsandbytes": config(bitsandbytes, load_in_4bit=True),
     "bitsandbytes, nested": config(bitsandbytes, load_in_4bit=True, bnb_4bit_use_double_quant=True),
+    "fp8": config(fp8, weight_block_size=[40, 64], activation_scheme="dynamic", fmt="e4m3"),
+    "fp8, exponents": config(fp8, weight_block_size=[1, 32], scale_fmt="ue8m0"),
+    "fp8, as Ministral 3": config(fp8, weight_block_size=None, activation_scheme="static"),
+    "fp8, as AutoFP8": config(autofp8, quant_method="fp8", activation_scheme="static"),
+    "W4A16": compressed(group(4, "group", group_size=32, actorder="weight")),
+    "W4A16, zero points": compressed(group(4, "group", group_size=64, symmetric=False)),
+    "W4A16, by row": compressed(group(4, "channel", symmetric=False)),
+    "W4A16, act-order": compressed(group(4, "group", group_size=32, actorder="group")),
+    "W8A16": compressed(group(8, "group", group_size=32, symmetric=False)),
+    "W8A8": compressed(group(8, "channel", "int-quantized")),
+    "W8A8, zero point": compressed(group(8, "tensor", "int-quantized", symmetric=False)),
+    "W8A8, fp8": compressed(group(8, "channel", "float-quantized")),
+    "W8A8, fp8 blocks": compressed(group(8, "block", "float-quantized", block_structure=[64, 32])),
+    "W8 and W4": compressed(group(8, "channel"), group(4, "group", group_size=32)),
 }
 
 
@@ -84,13 +183,23 @@ def quantize(folder, scheme, family="qwen2", **changes):
     sizes = {"hidden_size": 96, "n_inner" if family == "gpt2" else "intermediate_size": 160}
     oracle = save_model(folder, family, **sizes | changes)
     tensors = load_file(folder / "model.safetensors")
-    for name, weight in oracle.named_parameters():
-        if weight.dim() == 2 and (".layers." in name or ".h." in name):
-            by_output = weight.data.T if family == "gpt2" else weight.data
-            parts, weights = pack(rng, tuple(by_output.shape), **values)
-            by_output[:] = torch.tensor(weights)
-            del tensors[name]
-            tensors |= {name.removesuffix("weight") + n: p.copy("C") for n, p in parts.items()}
+    floats = dict(tensors)
+    for name, weight in list(tensors.items()):
+        is_router = name.endswith(("gate.weight", "router.weight", "router.layer.weight"))
+        if weight.ndim == 1 or is_router or not (".layers." in name or ".h." in name):
+            continue
+        shape = weight.shape[::-1] if family == "gpt2" else weight.shape
+        if weight.ndim == 2:
+            parts, weights = pack(rng, shape, **values)
+        else:
+            each, weights = zip(*(pack(rng, shape[1:], **values) for _ in weight), strict=True)
+            parts = {part: np.stack([one[part] for one in each]) for part in each[0]}
+        floats[name] = np.float32(weights.T if family == "gpt2" else weights).copy("C")
+        del tensors[name]
+        tensors |= {name.removesuffix("weight") + n: p.copy("C") for n, p in parts.items()}
+    save_file(floats, folder / "model.safetensors", {"format": "pt"})
+    # The file is replaced below, and the model must not go on reading it.
+    oracle = copy.deepcopy(type(oracle).from_pretrained(folder))
     save_file(tensors, folder / "model.safetensors")
     edit_json(folder / "config.json", quantization_config=values)
     return oracle
