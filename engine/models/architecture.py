@@ -92,6 +92,9 @@ def read_decoder(model: ModelFiles, max_model_len: int | None, has_head: bool) -
         family, quant_method = _folder_family(whole, has_head), read_quant_method(whole)
         is_multimodal = whole.get("model_type") in family.multimodal_types
         values = _text_config(whole) if is_multimodal else dict(whole)
+    # transformers lets any config override its own keys layer by layer.
+    if values.get("per_layer_config") and "per_layer_config" not in family.config.model_fields:
+        raise UnsupportedModel(f"{source} has per_layer_config, which this family does not support")
     values |= {"source": source, "max_model_len": max_model_len}
     config = parse_config(family.config, values, source)
     outline, is_gguf = _build(family, config, NoWeights(), has_head), isinstance(model, GgufModel)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, model_validator
 
@@ -22,6 +22,7 @@ class Config(BaseModel):
     max_model_len: int | None  # The flag, for a family whose arithmetic depends on the context.
     vocab_size: Size
     tie_word_embeddings: bool = False
+    is_causal: Literal[True] = True
 
     @model_validator(mode="before")
     @classmethod

@@ -90,7 +90,7 @@ class Net:
         is_centered: bool = False,
         offset: float = 0.0,
     ) -> Value:
-        """An RMS norm or a layer norm, of each head if `x` has heads. With no name, it has no weight.
+        """An RMS norm or a layer norm, of each head if `x` has heads. With no name, it is bare.
 
         `offset` is added to the weight, except in a GGUF file, whose converter has added it.
         """

@@ -96,6 +96,7 @@ FAMILIES = {
     "gemma3": ("gemma3_text", _GEMMA3),
     "gemma4, shared kv": ("gemma4_text", _SHARED_KV),
     "gemma4, experts": ("gemma4_text", _GEMMA4_MOE),
+    "gemma4, unified": ("gemma4_unified_text", _GEMMA4 | _K_AS_V),
     "gpt2": ("gpt2", {"n_inner": 100}),
     "granite": ("granite", _GRANITE),
     "granitemoe": ("granitemoe", _GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3}),

@@ -90,6 +90,7 @@ class Gemma4Config(gemma3.GemmaConfig):
 class Gemma4UnifiedConfig(Gemma4Config):
     max_position_embeddings: Size = 262_144
     sliding_window: Size = 1024
+    use_bidirectional_attention: Literal["vision"] | None = "vision"
     hidden_size_per_layer_input: Literal[0] = 0
     enable_moe_block: Literal[False] = False
 

@@ -1,4 +1,4 @@
-"""OpenAI's gpt-oss: experts with a clamped SwiGLU, attention sinks, and a window in every other layer."""
+"""gpt-oss: experts with a clamped SwiGLU, attention sinks, and a window in every other layer."""
 
 from collections.abc import Mapping
 from typing import Any
