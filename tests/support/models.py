@@ -107,6 +107,7 @@ FAMILIES = {
     "phi3": ("phi3", _PHI3 | {"sliding_window": 13}),
     "phi3, as 4-mini": ("phi3", _PHI3 | _PHI4_MINI | {"rope_parameters": _LONGROPE}),
     "ministral3": ("ministral3", _LLAMA | {"head_dim": 10, "rope_parameters": _GROWING}),
+    "smollm3": ("smollm3", _LLAMA | _SLIDING | {"no_rope_layer_interval": 2, "pad_token_id": 0}),
 }
 
 

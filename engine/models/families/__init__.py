@@ -16,6 +16,7 @@ _FILES = (
     "gpt_oss",
     "phi3",
     "ministral3",
+    "smollm3",
 )
 FAMILIES: tuple[Family, ...] = tuple(
     family for name in _FILES for family in import_module(f"{__name__}.{name}").FAMILIES
