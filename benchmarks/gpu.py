@@ -16,30 +16,29 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
-from baton.kernels.device_memory import DeviceMemory, pool_of
-from baton.kernels.dtypes import ModelSpec, Rope
+from baton.kernels.device_memory import DeviceMemory, layers_of
 from baton.kernels.layout import KvLayout
 from baton.kernels.matrices import Matrix
-from baton.kernels.model import Batch, ScheduledChunk, forward
+from baton.kernels.model import Batch, ScheduledChunk
+from baton.kernels.random_programs import DecoderSizes, decoder_of
 from baton.kernels.sampling import RowSampling
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED
 from baton.kernels.triton.model import TritonModel
-from baton.kernels.triton.operands import Attention
-from baton.kernels.weights import LayerWeights, Linear, Norm, Weights
+from baton.kernels.triton.operands import AttentionWork
 
-_ROPE = Rope(tuple(500_000 ** (-i / 64) for i in range(64)))
-LLAMA_8B = ModelSpec(32, 128_256, 4096, 14_336, 32, 8, 128, 1e-5, _ROPE)
+LLAMA_8B = DecoderSizes(32, 128_256, 4096, 14_336, 32, 8, 128)
 _BLOCK_SIZE = 16
 _GREEDY = RowSampling(0, 0, 1, 0, 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Sizes:
-    spec: ModelSpec = LLAMA_8B
+    decoder: DecoderSizes = LLAMA_8B
     prompt: int = 2048  # Decode follows it.
     attention_batch: int = 32
     attention_context: int = 4096
@@ -64,46 +63,34 @@ class Figure:
         )
 
 
-def made_on(device: torch.device, spec: ModelSpec) -> Weights:
+def made_on(device: torch.device, shape: tuple[int, int]) -> Matrix:
     """Random bf16 weights that never visit the host."""
 
-    def linear(height: int, width: int) -> Linear:
-        def read(rows: slice) -> Any:
-            slab = torch.empty(rows.stop - rows.start, width, dtype=torch.bfloat16, device=device)
-            return slab.normal_(std=width**-0.5)
+    def read(rows: slice) -> Any:
+        slab = torch.empty(rows.stop - rows.start, shape[1], dtype=torch.bfloat16, device=device)
+        return slab.normal_(std=shape[1] ** -0.5)
 
-        return Linear(Matrix((height, width), "bfloat16", read))
-
-    hidden, inner, norm = (
-        spec.hidden_size,
-        spec.mlp_size,
-        Norm(torch.ones(spec.hidden_size).numpy()),
-    )
-    heads, kv = spec.num_heads * spec.head_dim, linear(spec.num_kv_heads * spec.head_dim, hidden)
-    up, table = linear(inner, hidden), linear(spec.vocab_size, hidden).weight
-    attention = norm, linear(heads, hidden), kv, kv, linear(hidden, heads)
-    layer = LayerWeights(*attention, norm, up, up, linear(hidden, inner))
-    return Weights(table, [layer] * spec.num_layers, norm, head=table)
+    return Matrix(shape, "bfloat16", read)
 
 
 class Bench:
     def __init__(self, device: torch.device, sizes: Sizes) -> None:
-        self._device, self._sizes, spec = device, sizes, sizes.spec
-        self._layout = KvLayout.of(spec, _BLOCK_SIZE, "float16")
+        self._device, self._sizes, spec = device, sizes, sizes.decoder
+        program = decoder_of(spec, partial(made_on, device), np.random.default_rng(0))
+        self._layout = KvLayout(program.kv_layers, _BLOCK_SIZE, "float16")
         self._blocks = range(sizes.prompt // _BLOCK_SIZE + 1)
         memory = DeviceMemory(self._layout, len(self._blocks), device)
-        weights = made_on(device, spec)
         self.model = TritonModel(
-            spec, weights, memory, device=device, max_num_seqs=1, max_model_len=sizes.prompt + 1
+            program, memory, device=device, max_num_seqs=1, max_model_len=sizes.prompt + 1
         )
-        shapes = [linear.weight.shape for linear in weights.layers[0].linears()]
-        self._layer_weights = sum(height * width for height, width in shapes)
+        attention = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim
+        self._layer_weights = (attention + 3 * spec.mlp_size) * spec.hidden_size
 
     def figures(self) -> list[Figure]:
         return [self._prefill(), self._decode(), self._attention()]
 
     def _prefill(self) -> Figure:
-        spec, count, side = self._sizes.spec, self._sizes.prompt, self._sizes.matrix_side
+        spec, count, side = self._sizes.decoder, self._sizes.prompt, self._sizes.matrix_side
         tokens = torch.randint(spec.vocab_size, (count,)).tolist()
         seconds = self._seconds(partial(self._step, ScheduledChunk(tokens, 0, self._blocks, True)))
         heads, kv_heads = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
@@ -116,7 +103,7 @@ class Bench:
         return Figure("prefill, of the bf16 matrix rate", rate / 1e12, peak / 1e12, "TFLOP/s", 0.5)
 
     def _decode(self) -> Figure:
-        spec, context = self._sizes.spec, self._sizes.prompt
+        spec, context = self._sizes.decoder, self._sizes.prompt
         seconds = self._seconds(
             partial(self._step, ScheduledChunk([0], context, self._blocks, True))
         )
@@ -129,16 +116,17 @@ class Bench:
 
     def _attention(self) -> Figure:
         """Ours reads scattered blocks. PyTorch's reads whole tensors, in the faster of two ways."""
-        spec, device = self._sizes.spec, self._device
+        spec, device = self._sizes.decoder, self._device
         batch, context = self._sizes.attention_batch, self._sizes.attention_context
         tables = torch.randperm(batch * context // _BLOCK_SIZE).view(batch, -1)
         layout = KvLayout.uniform(1, spec.num_kv_heads, spec.head_dim, _BLOCK_SIZE, "float16")
-        pool = pool_of(DeviceMemory(layout, tables.numel(), device))[:, 0].normal_()
+        pool = layers_of(DeviceMemory(layout, tables.numel(), device))[0].normal_()
         spans = [ScheduledChunk([0], context - 1, table, True) for table in tables.tolist()]
-        plan = BatchMetadata.of(Batch.of(spans), 0, 1, device)
+        plan = BatchMetadata.of(Batch.of(spans), 0, [], device)
         queries = pool.new_empty(batch, spec.num_heads, spec.head_dim).normal_()
         log_sums = torch.empty(batch, spec.num_heads, device=device)
-        work = Attention(queries, pool, False, torch.empty_like(queries), log_sums)
+        outs = torch.empty_like(queries), log_sums
+        work = AttentionWork(queries, pool, spec.head_dim**-0.5, False, None, *outs)
         ours_s = self._seconds(partial(self.model.kernels.decode, work, plan))
 
         keys, values = pool.new_empty(2, batch, spec.num_kv_heads, context, spec.head_dim).normal_()
@@ -151,7 +139,7 @@ class Bench:
         return Figure("decode attention, of PyTorch's", size / ours_s, size / theirs_s, "GB/s", 1)
 
     def _step(self, span: ScheduledChunk) -> None:
-        if self.model.sample(forward(self.model, Batch.of([span])), [_GREEDY]) == [None]:
+        if self.model.sample(self.model.forward(Batch.of([span])), [_GREEDY]) == [None]:
             raise RuntimeError("the model's logits are not finite")
 
     def _seconds(self, work: Callable[[], object]) -> float:

@@ -1,6 +1,6 @@
 """Programs with seeded weights of any shape, for checking kernels without a download."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
@@ -28,7 +28,16 @@ class DecoderSizes:
 
 def random_decoder(sizes: DecoderSizes, *forms: str | QuantLayout) -> Program:
     """A Llama with a tied head. Its matrices cycle through `forms`."""
-    rng, turns, hidden = np.random.default_rng(0), cycle(forms), sizes.hidden_size
+    rng, turns = np.random.default_rng(0), cycle(forms)
+    return decoder_of(sizes, lambda shape: random_matrix(rng, shape, next(turns)), rng)
+
+
+def decoder_of(
+    sizes: DecoderSizes,
+    make_matrix: Callable[[tuple[int, int]], Matrix],
+    rng: np.random.Generator,
+) -> Program:
+    hidden = sizes.hidden_size
     rope = ops.RopeTable(tuple(0.5**i for i in range(sizes.head_dim // 2)))
     program: list[Op] = []
 
@@ -36,8 +45,8 @@ def random_decoder(sizes: DecoderSizes, *forms: str | QuantLayout) -> Program:
         program.append(op)
         return op.outputs[0]
 
-    def linear(*shape: int) -> Linear:
-        return Linear(random_matrix(rng, shape, next(turns)))
+    def linear(height: int, width: int) -> Linear:
+        return Linear(make_matrix((height, width)))
 
     def norm(x: Value) -> Value:
         weight = rng.uniform(0.5, 1.5, hidden).astype(np.float32)

@@ -85,48 +85,42 @@ def _is_fence(op: Op) -> bool:
 
 
 def _with_fused_heads(section: Sequence[Op], num_readers: Counter[Value | None]) -> list[Op]:
+    """A norm or a rotation of heads moves into the op that reads it, if only one does."""
     fused: list[Op] = []
-
-    def take_writer(value: Value, kind: type[Op]) -> Op | None:
-        """Remove the op that writes a value for one reader, if it can be a part of that reader."""
-        if num_readers[value] == 1:
-            for op in reversed(fused):
-                if value in op.outputs and isinstance(op, kind):
-                    if isinstance(op, ops.Norm) and op.size != value.head_dim:
-                        return None
-                    if isinstance(op, PrepareHeads) and op.kv:
-                        return None
-                    fused.remove(op)
-                    return op
-        return None
+    movable: dict[Value, tuple[Op, HeadChain]] = {}
 
     def chain_to(value: Value, rope: ops.Rope | None = None) -> HeadChain:
-        if not rope and isinstance(rotation := take_writer(value, PrepareHeads), PrepareHeads):
-            assert rotation.queries
-            return rotation.queries
-        if isinstance(norm := take_writer(value, ops.Norm), ops.Norm):
-            return HeadChain(norm.x, norm, rope)
-        return HeadChain(value, None, rope)
+        writer, chain = movable.get(value, (None, None))
+        if not (writer and chain) or num_readers[value] > 1 or (rope and chain.rope):
+            return HeadChain(value, None, rope)
+        fused.remove(writer)
+        return replace(chain, rope=rope or chain.rope)
 
     for op in section:
-        if isinstance(op, ops.Rope):
-            op = PrepareHeads(op.out, chain_to(op.x, op))
+        if isinstance(op, ops.Norm) and op.size == op.x.head_dim:
+            movable[op.out] = op, HeadChain(op.x, op, None)
+        elif isinstance(op, ops.Rope):
+            out, chain = op.out, chain_to(op.x, op)
+            movable[out] = (op := PrepareHeads(out, chain)), chain
         elif isinstance(op, ops.StoreKv):
-            kv = chain_to(op.keys), chain_to(op.values)
-            last = fused[-1] if fused else None
-            op = PrepareHeads(None, None, kv, op.layer)
-            if _can_join(last, op):
-                assert isinstance(last, PrepareHeads)
-                op = replace(op, out=last.out, queries=last.queries)
-                fused.pop()
+            op = PrepareHeads(None, None, (chain_to(op.keys), chain_to(op.values)), op.layer)
+        fused.append(op)
+    return _with_joined_queries(fused)
+
+
+def _with_joined_queries(section: Sequence[Op]) -> list[Op]:
+    """A rotation next to a KV write, on either side of it, shares its kernel."""
+    fused: list[Op] = []
+    for op in section:
+        last = fused[-1] if fused else None
+        if isinstance(op, PrepareHeads) and isinstance(last, PrepareHeads):
+            store, rotation = (op, last) if op.kv else (last, op)
+            sizes = {value.head_dim for value in (*op.inputs, *last.inputs)}
+            if not (store.out or rotation.kv or last.out in op.inputs) and len(sizes) == 1:
+                fused[-1] = replace(store, out=rotation.out, queries=rotation.queries)
+                continue
         fused.append(op)
     return fused
-
-
-def _can_join(rotation: Op | None, store: PrepareHeads) -> bool:
-    if not isinstance(rotation, PrepareHeads) or rotation.kv or rotation.out in store.inputs:
-        return False
-    return rotation.inputs[0].head_dim == store.inputs[0].head_dim
 
 
 def _lowered(section: Sequence[Op]) -> Iterator[Op]:

@@ -150,7 +150,8 @@ class TritonModel(Executor):
 
     def output(self) -> Any:
         assert self.program.output, "only rank 0 has an output"
-        return TensorLogits(self._frame.values.pop(self.program.output).float())
+        with self.editing(self.program.output) as rows:
+            return TensorLogits(rows)
 
     def sample(
         self, logits: Floats | TensorLogits, params: Sequence[RowSampling]

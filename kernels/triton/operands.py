@@ -41,8 +41,8 @@ class RawHeads(NamedTuple):
 
 
 class KvWrite(NamedTuple):
-    keys: RawHeads
-    values: RawHeads
+    k: RawHeads
+    v: RawHeads  # In a kernel, `values` would name all of a tuple's fields.
     pool: torch.Tensor  # [block, kv head, K or V, head_dim * block_size]
 
 

@@ -188,8 +188,8 @@ def _prepare_heads(
             block = tl.load(blocks + table + place // BLOCK_SIZE, is_kept, 0).to(tl.int64)
             start = kv.pool + block * block_stride + heads * (2 * HEAD_DIM * BLOCK_SIZE)
             slot, is_real = place % BLOCK_SIZE, is_kept & (dims < HEAD_DIM)
-            k = _prepared(kv.keys, key_stride, positions, rows, heads, is_kept, dims, HEAD_DIM)
-            v = _prepared(kv.values, value_stride, positions, rows, heads, is_kept, dims, HEAD_DIM)
+            k = _prepared(kv.k, key_stride, positions, rows, heads, is_kept, dims, HEAD_DIM)
+            v = _prepared(kv.v, value_stride, positions, rows, heads, is_kept, dims, HEAD_DIM)
             dtype: tl.constexpr = kv.pool.dtype.element_ty
             faults = tl.where(is_real, _overflows(k, dtype) + _overflows(v, dtype), 0)
             is_lost = tl.sum(faults, 1)[:, None] > 0
@@ -202,10 +202,10 @@ def prepare_heads(
     queries: RawHeads | None, kv: KvWrite | None, metadata: BatchMetadata, dtype: torch.dtype
 ) -> list[torch.Tensor]:
     """Norm and rotate heads of one size. Write the keys and values, and return any queries."""
-    shapes = [each.rows.shape for each in (queries, kv and kv.keys) if each]
+    shapes = [each.rows.shape for each in (queries, kv and kv.k) if each]
     num_rows, most_heads, head_dim = max(shapes)
     out = queries.rows.new_empty(queries.rows.shape, dtype=dtype) if queries else None
-    strided = (kv.keys.rows, kv.values.rows, kv.pool) if kv else ()
+    strided = (kv.k.rows, kv.v.rows, kv.pool) if kv else ()
     strides = [each.stride(0) for each in strided] or [None] * 3
     dims = tile_size(head_dim)
     lanes = max(_TILE_ELEMENTS // dims, 1)

@@ -1,4 +1,4 @@
-"""Compiles every kernel for a card that is not here, as an 8B model would launch it.
+"""Compiles every kernel for a card that is not here, as real models would launch it.
 
 Run without TRITON_INTERPRET, with a target's name. Prints each kernel's shared memory as JSON.
 """
@@ -7,18 +7,18 @@ import json
 import sys
 from itertools import product
 from types import SimpleNamespace
+from typing import get_args, get_type_hints
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from baton.kernels import matrices
-from baton.kernels.dtypes import ModelSpec
+from baton.kernels import matrices, ops
 from baton.kernels.model import Batch, ScheduledChunk
-from baton.kernels.triton import attention, products, rowwise
+from baton.kernels.triton import attention, operands, products, rowwise
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.loading import Loader
-from baton.kernels.triton.operands import Attention, DeviceNorm, HeadOptions
+from baton.kernels.triton.operands import DeviceNorm, RawHeads, Term
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -36,29 +36,56 @@ def launch_attention(head_dim, kv_dtype, is_plain):
     batch = Batch.of(
         [ScheduledChunk([0] * 255, 0, range(16), True), ScheduledChunk([0], 0, [16], True)]
     )
-    metadata = BatchMetadata.of(batch, 0, attention.prefill_tile_rows(4, head_dim, kv_dtype), META)
+    tile_rows = attention.prefill_tile_rows(4, head_dim, kv_dtype)
+    metadata = BatchMetadata.of(batch, 0, [tile_rows], META)
     pool = blank(20_000, 32, 8, 2, head_dim * 16, dtype=kv_dtype)[:, 1]
-    norm = None if is_plain else DeviceNorm(blank(head_dim), None, 1e-6, False)
-    options = HeadOptions(head_dim, blank(head_dim // 2), 1.0, norm, norm)
-    queries = rowwise.write_kv(blank(256, 48 * head_dim, dtype=BF16), options, pool, metadata)
-    work = Attention(queries, pool, not is_plain, queries.to(BF16), blank(256, 32))
+    norm = None if is_plain else DeviceNorm(1e-6, blank(head_dim), None, 0)
+    rope = operands.DeviceRope(blank(64), 64, 1.0)
+    q, k, v = blank(256, 48, head_dim, dtype=BF16).tensor_split([32, 40], dim=1)
+    kv = operands.KvWrite(RawHeads(k, norm, rope), RawHeads(v, norm), pool)
+    rowwise.prepare_heads(RawHeads(q, norm, rope), kv, metadata, BF16)
+    if is_plain:
+        rowwise.prepare_heads(RawHeads(q, norm, rope), None, metadata, BF16)
+        rowwise.prepare_heads(None, kv._replace(k=RawHeads(k)), metadata, BF16)
+    options = 0.1, not is_plain, None if is_plain else blank(32)
+    work = operands.AttentionWork(q, pool, *options, q.contiguous(), blank(256, 32))
     attention.prefill(work, metadata)
     attention.decode(work, metadata)
+
+
+def launch_rowwise():
+    residual, update = Term(blank(256, 4096)), Term(blank(256, 4096, dtype=BF16), 0.5)
+    rowwise.add_and_normalize(residual, update, None, 4096, BF16)
+    rowwise.add_and_normalize(update, None, DeviceNorm(1e-5, None, None, 0), 256, BF16)
+    for bias in None, blank(4096):
+        norm = DeviceNorm(1e-5, blank(4096), bias, int(bias is not None))
+        rowwise.add_and_normalize(residual, update, norm, 4096, BF16)
+    gate, up = blank(256, 28_672, dtype=BF16).chunk(2, dim=1)
+    for kind in get_args(get_type_hints(ops.Activation)["kind"]):
+        other = up if kind in ("silu", "clamped_swiglu") else None
+        rowwise.activate(ops.Activation(kind, 7.0), gate, other, 1.0, BF16)
+
+
+def launch_products(layout, num_rows, dtype=BF16):
+    loader, x = Loader(META, dtype), blank(num_rows, 4096, dtype=dtype)
+    if layout:
+        products.multiply(x, loader.blank(layout, 6144, 4096, dtype), None)
+    orders = blank(32, 4096, dtype=torch.int32) if layout is matrices.INT8_OFFSET else None
+    matrix, bias = loader.blank(layout, 32 * 1536, 4096, dtype), blank(32 * 1536, dtype=dtype)
+    stack = operands.ExpertStack(matrix, bias, orders, blank(32, dtype=torch.int32))
+    groups = operands.ExpertGroups.of(blank(num_rows, 8), 32)
+    products.multiply_grouped(x, stack, groups, blank(num_rows * 8, 1536, dtype=dtype))
 
 
 def launch_all():
     launch_attention(128, torch.float16, is_plain=True)
     launch_attention(256, BF16, is_plain=False)
-    for bias in None, blank(4096):
-        norm = DeviceNorm(blank(4096), bias, 1e-5, is_centered=bias is not None)
-        rowwise.normalize(blank(256, 4096), blank(256, 4096, dtype=BF16), norm, BF16)
-    for kind in "silu", "relu", "gelu_tanh":
-        rowwise.activate(blank(256, 28_672, dtype=BF16), kind, is_gated=kind == "silu")
-    loader = Loader(ModelSpec(32, 128_256, 4096, 14_336, 32, 8, 128, 1e-5, None), META, BF16)
-    codings = [each for each in vars(matrices).values() if isinstance(each, matrices.QuantLayout)]
-    for coding, num_rows in product([*codings, matrices.int4_levels((0.0,) * 16)], [1, 256]):
-        matrix = loader._blank(coding, 6144, 4096)
-        products.multiply(blank(num_rows, 4096, dtype=BF16), matrix, None)
+    launch_attention(512, torch.float16, is_plain=False)
+    launch_rowwise()
+    layouts = None, *matrices.LINEAR_LAYOUTS, matrices.int4_levels((0.0,) * 16)
+    for layout, num_rows in product(layouts, [1, 256]):
+        launch_products(layout, num_rows)
+    launch_products(matrices.INT5, 256, torch.float32)  # As for a quantized router.
 
 
 def compile_all(target, launch=launch_all):

@@ -1,5 +1,6 @@
 """These tests run on the GPU under `make gpu-check`, and otherwise in Triton's interpreter."""
 
+from dataclasses import fields
 from importlib.util import find_spec
 
 import pytest
@@ -26,10 +27,19 @@ def build(device):
     from baton.kernels.triton.checking import DeviceKernels
     from baton.kernels.triton.model import TritonModel
 
-    def build(spec, weights, kv_dtype="float32", block_size=16, num_blocks=12, **options):
-        memory = DeviceMemory(KvLayout.of(spec, block_size, kv_dtype), num_blocks, device)
+    def build(program, kv_dtype="float32", block_size=16, num_blocks=12, **options):
+        memory = DeviceMemory(KvLayout(program.kv_layers, block_size, kv_dtype), num_blocks, device)
         memory.tensor[:] = 0xFF  # NaN in every type: what has not been written must not count.
         options = {"kernels": DeviceKernels(), "enforce_eager": True} | options
-        return TritonModel(spec, weights, memory, device=device, **options), memory
+        return TritonModel(program, memory, device=device, **options), memory
 
     return build
+
+
+@pytest.fixture(scope="session")
+def fallbacks():
+    from baton.kernels.triton import torch_fallbacks
+    from baton.kernels.triton.checking import DeviceKernels
+
+    names = (field.name for field in fields(DeviceKernels) if field.name != "warnings")
+    return DeviceKernels(*(getattr(torch_fallbacks, name) for name in names))

@@ -4,59 +4,94 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
-from baton.kernels.device_memory import pool_of
-from baton.kernels.model import Batch, ScheduledChunk, forward
-from baton.kernels.random_weights import random_weights
+from baton.kernels.device_memory import layers_of
+from baton.kernels.model import Batch, ScheduledChunk
+from baton.kernels.random_programs import random_decoder
 from baton.kernels.reference import ReferenceModel
+from baton.kernels.sharding import shard_of
+from baton.kernels.split import Split
 from baton.kernels.triton.graphs import cuda_recorder, padded_sizes
-from support.kernels import SPEC, make
+from support.kernels import WITH_EXPERTS, make
 
-SMALL = replace(SPEC, num_heads=2, num_kv_heads=1)
-WEIGHTS = random_weights(SMALL, "float32")
+SMALL = replace(WITH_EXPERTS, num_heads=2, num_kv_heads=1, num_experts=2)
+PROGRAM = random_decoder(SMALL, "float32")
 
 
 @pytest.fixture
 def graphed(build, device):
-    """A model, its memory, and a list that grows with each replay."""
-    model, memory = build(SMALL, WEIGHTS, max_num_seqs=4, max_model_len=20)
-    record, replays = cuda_recorder() if device.type == "cuda" else lambda step: step, []
+    """Makes a model, its memory, and a list that grows with each replay."""
 
-    def counted(step):
-        step()
-        replay = record(step)
-        return lambda: replays.append(replay())
+    def graphed(program=PROGRAM, max_num_seqs=4):
+        model, memory = build(program, max_num_seqs=max_num_seqs, max_model_len=20)
+        record, replays = cuda_recorder() if device.type == "cuda" else lambda step: step, []
 
-    model.attach(memory, counted)
-    return model, memory, replays
+        def counted(step):
+            step()
+            replay = record(step)
+            return lambda: replays.append(replay())
+
+        model.attach(memory, counted)
+        return model, memory, replays
+
+    return graphed
 
 
 def test_padding_writes_no_kv_and_changes_no_logits(graphed):
-    model, memory, replays = graphed
+    model, memory, replays = graphed()
     assert (memory.tensor == 0xFF).all()
-    standard, standard_memory = make(ReferenceModel, 1, "float32", WEIGHTS, spec=SMALL)
+    standard, standard_memory = make(ReferenceModel, 1, "float32", PROGRAM)
     standard_memory.bytes[:] = 0xFF
+    actual, expected = [], []
     # The second step leaves a row of the first in the buffers, and the order changes.
-    for position, blocks in enumerate([[3, 0, 7, 5], [7, 3, 5], [5]]):
-        batch = Batch.of([ScheduledChunk([9 * position + b], position, [b], True) for b in blocks])
-        np.testing.assert_allclose(forward(model, batch), forward(standard, batch), atol=1e-4)
-        np.testing.assert_allclose(pool_of(memory).cpu(), pool_of(standard_memory), atol=1e-4)
-    assert len(replays) == 3
+    for position, blocks in enumerate([[3, 0, 7, 5], [7, 3, 5], [5, 3, 7], [5]]):
+        batch = Batch.of(
+            [ScheduledChunk([9 * position + b], position, [b], b != 3) for b in blocks]
+        )
+        actual.append(model.forward(batch))
+        expected.append(standard.forward(batch))
+        for ours, theirs in zip(layers_of(memory), layers_of(standard_memory), strict=True):
+            np.testing.assert_allclose(ours.cpu(), theirs, atol=1e-4)
+    # Compared only now, since a step's logits must outlive the next replay.
+    np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=1e-4)
+    assert len(replays) == 4
+
+
+def test_each_pipeline_stage_has_graphs(graphed):
+    split, batch = Split(pipeline=2), Batch.of([ScheduledChunk([7], 0, [0], True)])
+    (last, _, last_replays), (first, _, first_replays) = (
+        graphed(shard_of(PROGRAM, split, split.coords(rank)), 1) for rank in range(2)
+    )
+    first.begin(batch)
+    first.run(range(len(first.program.ops) - 1))
+    last.begin(batch)
+    for value in first.program.ops[-1].inputs:
+        with first.editing(value) as sent, last.editing(value) as received:
+            received.copy_(sent)
+    last.run(range(1, len(last.program.ops)))
+    expected = make(ReferenceModel, 1, "float32", PROGRAM)[0].forward(batch)
+    np.testing.assert_allclose(last.output(), expected, atol=1e-4)
+    assert len(first_replays) == len(last_replays) == 1
 
 
 def test_other_steps_run_eagerly(graphed):
-    model, _, replays = graphed
+    model, _, replays = graphed(max_num_seqs=1)
     one = Batch.of([ScheduledChunk([1], 0, [0], True)])
-    for batch, stages in [
-        (Batch.of([ScheduledChunk([1, 2], 0, [0], True)]), SMALL.all_stages),
-        (Batch.of([ScheduledChunk([1], 0, [block], True) for block in range(5)]), SMALL.all_stages),
-        (Batch.of([ScheduledChunk([1], 0, range(9), True)]), SMALL.all_stages),
-        (one.for_context_rank(0, 2, 16, 0), SMALL.all_stages),
-        (one, range(3)),
+    for batch in [
+        Batch.of([ScheduledChunk([1, 2], 0, [0], True)]),
+        Batch.of([ScheduledChunk([1], 0, [block], True) for block in range(2)]),
+        Batch.of([ScheduledChunk([1], 0, range(9), True)]),
+        one.for_context_rank(0, 2, 16, 0),
     ]:
-        hidden = model.embed(batch)
-        model.run(batch, hidden, stages)
-        assert model.residual(hidden).isfinite().all()
+        assert torch.isfinite(model.forward(batch).tensor).all()
+    assert not replays
+
+
+def test_a_rank_that_exchanges_within_its_layers_has_none(graphed):
+    split = Split(tensor=2)
+    model, _, replays = graphed(shard_of(PROGRAM, split, split.coords(0)))
+    model.forward(Batch.of([ScheduledChunk([1], 0, [0], True)]))
     assert not replays
 
 

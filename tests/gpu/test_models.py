@@ -6,24 +6,26 @@ import numpy as np
 import pytest
 import torch
 
-from baton.kernels.device_memory import DeviceMemory, pool_of
-from baton.kernels.dtypes import Rope
+from baton.kernels import ops
+from baton.kernels.device_memory import DeviceMemory, layers_of
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.matrices import INT4, INT8
-from baton.kernels.model import Batch, ScheduledChunk, forward
-from baton.kernels.random_weights import random_weights
+from baton.kernels.matrices import INT4, INT8, Linear
+from baton.kernels.model import Batch, ScheduledChunk
+from baton.kernels.program import Program
+from baton.kernels.random_programs import random_decoder
 from baton.kernels.reference import ReferenceModel
+from baton.kernels.sharding import shard_of
+from baton.kernels.split import Split
 from baton.kernels.triton.checking import DeviceKernels
 from baton.kernels.triton.model import TritonModel
-from baton.kernels.weights import Linear, Norm
-from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.locate import find_model
 from support.in_process import random_prompt
-from support.kernels import CODINGS, SPEC, logits_at, weights_of
+from support.kernels import CODINGS, SIZES, WITH_EXPERTS, given_rows, logits_at, program_of
 from support.models import FAMILIES, logits_from, save_model
 
 TOKENS = random_prompt(140)
 BLOCKS = [5, 0, 3, 1, 4, 9, 7, 8, 6]
-ONE_LAYER = replace(SPEC, num_layers=1)
+ONE_LAYER = replace(SIZES, num_layers=1)
 MIXED = [
     Batch.of(
         [ScheduledChunk(TOKENS[:19], 0, [5, 0], False), ScheduledChunk(TOKENS[:3], 0, [2], False)]
@@ -38,14 +40,18 @@ MIXED = [
 ]
 
 
-def reference(spec, weights, kv_dtype="float32", block_size=16):
-    memory = KvMemory(KvLayout.of(spec, block_size, kv_dtype), 12)
+def reference(program, kv_dtype="float32", block_size=16):
+    memory = KvMemory(KvLayout(program.kv_layers, block_size, kv_dtype), 12)
     memory.bytes[:] = 0xFF
-    return ReferenceModel(spec, weights, memory, 1), memory
+    return ReferenceModel(program, memory, 1), memory
 
 
 def mixed_logits(model):
-    return np.concatenate([forward(model, batch) for batch in MIXED])
+    return np.concatenate([model.forward(batch) for batch in MIXED])
+
+
+def blocks_of(memory):
+    return torch.cat([layer.flatten(1) for layer in layers_of(memory)], dim=1)
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -58,11 +64,13 @@ def tolerance_of(model):
     return {torch.float32: 1e-4, torch.float16: 0.02, torch.bfloat16: 0.2}[model.dtype]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [n if n == "gemma4, shared kv" else pytest.param(n, marks=pytest.mark.slow) for n in FAMILIES],
+)
 def test_each_family_matches_transformers(build, tmp_path, family):
     oracle, cuts = save_model(tmp_path, family), [17, 26, 27]
-    model, _ = build(*weights_of(ModelFolder(tmp_path)))
+    model, _ = build(program_of(find_model(str(tmp_path), weights=True)))
     assert_close(logits_at(model, TOKENS, cuts, BLOCKS), logits_from(oracle, TOKENS[:27], cuts))
 
 
@@ -71,143 +79,151 @@ def test_each_family_matches_transformers(build, tmp_path, family):
     [("float32", "float32", 48), ("float16", "bfloat16", 32), ("bfloat16", "float16", 16)],
 )
 def test_a_mixed_batch_gives_the_references_logits_and_blocks(build, form, kv_dtype, block_size):
-    weights, tolerance = random_weights(SPEC, form), 1e-4 if form == "float32" else 0.2
-    model, memory = build(SPEC, weights, kv_dtype, block_size)
-    standard, standard_memory = reference(SPEC, weights, kv_dtype, block_size)
+    """Rounding could change which of several experts is chosen, so 16-bit models have one."""
+    is_exact = form == "float32"
+    program = random_decoder(replace(SIZES, num_experts=5 if is_exact else 1), form)
+    model, memory = build(program, kv_dtype, block_size)
+    standard, standard_memory = reference(program, kv_dtype, block_size)
     assert model.dtype == getattr(torch, form)
-    assert_close(mixed_logits(model), mixed_logits(standard), tolerance)
-    assert_close(pool_of(memory), pool_of(standard_memory), tolerance)
+    assert_close(mixed_logits(model), mixed_logits(standard), 1e-4 if is_exact else 0.2)
+    assert_close(blocks_of(memory), blocks_of(standard_memory), 1e-4 if is_exact else 0.2)
 
 
 @pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
 def test_each_coding_matches_the_reference(build, coding):
-    weights = random_weights(ONE_LAYER, coding)
-    model, standard = build(ONE_LAYER, weights)[0], reference(ONE_LAYER, weights)[0]
+    program = random_decoder(ONE_LAYER, coding)
+    model, standard = build(program)[0], reference(program)[0]
     actual, expected = (logits_at(each, TOKENS, [35], BLOCKS) for each in (model, standard))
     assert_close(actual, expected, tolerance_of(model))
 
 
 def test_matrices_may_differ_in_form_order_and_bias(build, monkeypatch):
     monkeypatch.setattr("baton.kernels.matrices._SLAB_WEIGHTS", 500)
-    rng, weights = np.random.default_rng(0), random_weights(ONE_LAYER, "float32", INT4, INT4, INT8)
-    layer = weights.layers[0]
-    key = replace(layer.key.weight, order=rng.permutation(40).astype(np.int32))
-    key = Linear(key, rng.standard_normal(24, np.float32))
-    weights = replace(weights, layers=[replace(layer, key=key)])
-    model = build(ONE_LAYER, weights)[0]
-    expected = mixed_logits(reference(ONE_LAYER, weights)[0])
-    assert_close(mixed_logits(model), expected, tolerance_of(model))
+    rng = np.random.default_rng(0)
+    program = random_decoder(ONE_LAYER, "float32", INT4, INT4, INT4, INT8)
+    lookup, norm, q, k, v, *rest = program.ops
+    order, bias = rng.permutation(40).astype(np.int32), rng.standard_normal(24, np.float32)
+    q = replace(q, linear=Linear(replace(q.linear.weight, order=order)))
+    v = replace(v, linear=replace(v.linear, bias=bias))
+    program = replace(program, ops=(lookup, norm, q, k, v, *rest))
+    model = build(program)[0]
+    assert_close(mixed_logits(model), mixed_logits(reference(program)[0]), tolerance_of(model))
 
 
 def test_int8_is_the_reference_on_rounded_weights(build):
-    weights, rounded = (random_weights(ONE_LAYER, "float32") for _ in range(2))
+    sizes = replace(SIZES, num_experts=1)
+    program, rounded = (random_decoder(sizes, "float32") for _ in range(2))
     for rows in (matrix.read(slice(None)) for matrix in rounded.matrices()):
         for group in np.split(rows, range(32, rows.shape[1], 32), axis=1):
             step = np.float16(abs(group).max(1, keepdims=True) / 127)
             group[:] = (group / step).round() * step
-    model = build(ONE_LAYER, weights, quantization="int8")[0]
-    expected = mixed_logits(reference(ONE_LAYER, rounded)[0])
-    assert_close(mixed_logits(model), expected, tolerance_of(model))
-
-
-def rope(head_dim):
-    return Rope(tuple(0.7**i for i in range(head_dim // 2)), 1.2)
+    model = build(program, quantization="int8")[0]
+    assert_close(mixed_logits(model), mixed_logits(reference(rounded)[0]), tolerance_of(model))
 
 
 SHAPES = {
-    "odd heads, no rope": {"head_dim": 7, "rope": None},
-    "wide heads": {"head_dim": 130, "rope": rope(130), "num_heads": 2},
+    "odd heads": {"head_dim": 7},
+    "wide heads": {"head_dim": 130, "num_heads": 2},
+    "the widest heads": {"head_dim": 512, "num_heads": 4, "num_kv_heads": 1},
     "a group above a tile": {"num_heads": 17, "num_kv_heads": 1, "mlp_size": 1100},
-    "a window": {"windows": (70,), "norm": "layer", "activation": "gelu_tanh"},
+    "a window": {"window": 70},
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("changes", SHAPES.values(), ids=SHAPES)
 def test_long_contexts_and_odd_shapes_match_the_reference(build, changes):
-    spec = replace(ONE_LAYER, **changes)
-    weights, rng = random_weights(spec, "float32"), np.random.default_rng(0)
-    first, second = (Norm(*rng.random((2, spec.head_dim), np.float32)) for _ in range(2))
-    layer = replace(weights.layers[0], query_norm=first, key_norm=second)
-    weights = replace(weights, layers=[layer])
+    program = random_decoder(replace(ONE_LAYER, **changes), "float32")
     chunks = [
         ScheduledChunk(TOKENS[:90], 0, BLOCKS, False),
         ScheduledChunk(TOKENS[90:139], 90, BLOCKS, True, wants_all_logits=True),
         ScheduledChunk(TOKENS[139:], 139, BLOCKS, True),
     ]
-    models = build(spec, weights)[0], reference(spec, weights)[0]
-    assert_close(*(np.concatenate([forward(m, Batch.of([s])) for s in chunks]) for m in models))
+    models = build(program)[0], reference(program)[0]
+    assert_close(*(np.concatenate([m.forward(Batch.of([s])) for s in chunks]) for m in models))
 
 
 @pytest.mark.slow
 def test_the_heads_of_real_models_match_the_reference(build):
     """Their size and KV type compile to another kernel than any above."""
-    spec = replace(ONE_LAYER, head_dim=128, rope=rope(128), num_heads=8, num_kv_heads=2)
-    weights, cuts = random_weights(spec, "float16"), [90, 139, 140]
-    models = build(spec, weights, "float16")[0], reference(spec, weights, "float16")[0]
-    assert_close(*(logits_at(each, TOKENS, cuts, BLOCKS) for each in models), 0.02)
+    program = random_decoder(replace(ONE_LAYER, head_dim=128, num_heads=8), "float16")
+    models = build(program, "float16")[0], reference(program, "float16")[0]
+    assert_close(*(logits_at(each, TOKENS, [90, 139, 140], BLOCKS) for each in models), 0.02)
 
 
-@pytest.mark.parametrize("copy", [0, 1])
-def test_a_ranks_shard_matches_the_reference_after_every_stage(build, copy):
-    """Copy 1 holds nothing of the short sequence, and copy 0 nothing of the long one's start."""
-    spec = replace(SPEC, windows=(9, 0), keeps_residual=bool(copy), is_post_norm=True)
-    weights = replace(random_weights(spec, "float32"), embedding=None)
-    model, standard = build(spec, weights)[0], reference(spec, weights)[0]
-    for whole in MIXED:
-        batch = whole.for_context_rank(copy, 2, 16, spec.window_size)
-        ours, theirs = model.embed(batch), standard.embed(batch)
-        assert not model.residual(ours).any()
-        standard.residual(theirs).normal_(generator=torch.Generator().manual_seed(0))
-        model.residual(ours).copy_(standard.residual(theirs))
-        for number in spec.all_stages:
-            model.run(batch, ours, range(number, number + 1))
-            standard.run(batch, theirs, range(number, number + 1))
-            assert_close(model.residual(ours), standard.residual(theirs))
-            if number % 4 == 1:
-                for pair in zip(model.attended(ours), standard.attended(theirs), strict=True):
-                    assert_close(*pair)
-    assert model.num_stages_run == standard.num_stages_run
+def test_the_output_may_be_hidden_states(build):
+    *body, head = random_decoder(ONE_LAYER, "bfloat16").ops
+    program = Program(tuple(body), head.x)
+    actual = mixed_logits(build(program)[0])
+    assert actual.dtype == np.float32
+    assert_close(actual, mixed_logits(reference(program)[0]), 0.2)
 
 
-def test_keys_and_values_too_large_for_fp16_are_clamped(build):
-    weights = random_weights(ONE_LAYER, "float32")
-    loud = replace(weights.layers[0], attention_norm=Norm(np.full(40, 1e6, np.float32)))
-    model, memory = build(ONE_LAYER, replace(weights, layers=[loud]), "float16")
-    forward(model, Batch.of([ScheduledChunk(TOKENS[:16], 0, [0], False)]))
-    assert pool_of(memory)[0].abs().max() == 65504
+def attending(queries, keys, values):
+    """A program of one head, whose rows for token `i` are the `i`th of each."""
+    q, k, v = (given_rows(rows, head_dim=len(rows[0])) for rows in (queries, keys, values))
+    found = ops.Attention(q.out.alike(), q.out, 0, 1.0)
+    return Program.of([q, k, v, ops.StoreKv(k.out, v.out, 0), found], found.out)
 
 
-def test_a_model_is_profiled_before_it_has_a_pool(device):
-    weights, layout = random_weights(SPEC, "float32"), KvLayout.of(SPEC, 16, "float32")
-    options = {"max_num_seqs": 2, "max_model_len": 40, "kernels": DeviceKernels()}
-    model = TritonModel(SPEC, weights, None, device=device, **options)
-    assert (model.profile(layout, 50) > 0) == (device.type == "cuda")
+@pytest.mark.parametrize("part", ["keys", "values"])
+@pytest.mark.parametrize(
+    ("kv_dtype", "largest", "too_large"),
+    [("float16", 65519, -65520), ("bfloat16", 1e30, 3.4e38), ("float32", 1e30, np.inf)],
+)
+def test_kv_that_its_type_cannot_hold_gives_nan_from_there_on(
+    build, part, kv_dtype, largest, too_large
+):
+    rows = {name: np.ones((5, 2)) for name in ("queries", "keys", "values")}
+    rows[part][1:3, 0] = largest, too_large
+    program = attending(**rows)
+    model, memory = build(program, kv_dtype)
+    chunks = [ScheduledChunk(range(4), 0, [0], True, True), ScheduledChunk([4], 4, [0], True)]
+    found = np.concatenate([model.forward(Batch.of([chunk])) for chunk in chunks])
+    assert np.isfinite(found[:2]).all()
+    assert np.isnan(found[2:]).all()
+    keys, values = layers_of(memory)[0][0, 0]
+    assert keys.view(2, 16)[:, 2].isnan().all()
+    assert values.view(16, 2)[2].tolist() == [0, 0]
+
+
+def test_queries_need_not_fit_the_type_of_the_kv(build):
+    program = attending([[1e6], [2**17]], [[0], [2**-14]], [[0], [1]])
+    found = logits_at(build(program, "float16")[0], [0, 1], [2], [0])
+    assert_close(found, [[1 / (1 + np.exp(-8))]])
+
+
+@pytest.mark.parametrize(("split", "rank"), [(Split(), 0), (Split(2, 2), 0), (Split(2, 2), 3)])
+def test_a_model_is_profiled_before_it_has_a_pool(device, split, rank):
+    program = shard_of(random_decoder(WITH_EXPERTS, "float32"), split, split.coords(rank))
+    layout = KvLayout(program.kv_layers, 16, "float32")
+    options = {"max_num_seqs": 2, "max_model_len": 10, "kernels": DeviceKernels()}
+    model = TritonModel(program, None, device=device, **options)
+    assert (model.profile(layout, 14) > 0) == (device.type == "cuda")
     model.attach(DeviceMemory(layout, 12, device))
-    assert_close(mixed_logits(model), mixed_logits(reference(SPEC, weights)[0]))
+    if split == Split():
+        assert_close(mixed_logits(model), mixed_logits(reference(program)[0]))
 
 
 def test_on_a_cpu_it_shares_the_bytes_of_plain_memory(device):
-    weights = random_weights(ONE_LAYER, "float32")
-    standard, memory = reference(ONE_LAYER, weights)
+    program = random_decoder(ONE_LAYER, "float32")
+    standard, memory = reference(program)
     options = {"device": device, "kernels": DeviceKernels()}
     if device.type == "cuda":
         with pytest.raises(ValueError, match="its KV is on cpu"):
-            TritonModel(ONE_LAYER, weights, memory, **options)
+            TritonModel(program, memory, **options)
         return
-    forward(TritonModel(ONE_LAYER, weights, memory, **options), MIXED[0])
-    assert_close(forward(standard, MIXED[1]), mixed_logits(reference(ONE_LAYER, weights)[0]))
+    TritonModel(program, memory, **options).forward(MIXED[0])
+    assert_close(standard.forward(MIXED[1]), mixed_logits(reference(program)[0]))
 
 
 def test_blocks_past_32_bits_of_offset_are_reached(device):
-    spec, weights = ONE_LAYER, random_weights(ONE_LAYER, "float32")
-    layout = KvLayout.of(spec, 16, "float16")
+    program = random_decoder(ONE_LAYER, "float32")
+    layout = KvLayout(program.kv_layers, 16, "float16")
     far = 2**32 // layout.block_bytes + 1
     is_cpu = device.type == "cpu"  # There, pages that are never touched cost nothing.
     memory = KvMemory(layout, far + 1) if is_cpu else DeviceMemory(layout, far + 1, device)
-    options = {"kernels": DeviceKernels(), "enforce_eager": True}
-    model = TritonModel(spec, weights, memory, device=device, **options)
-    expected = logits_at(reference(spec, weights, "float16")[0], TOKENS, [9], [0])
-    batch = Batch.of([ScheduledChunk(TOKENS[:9], 0, [far], True, wants_all_logits=True)])
-    assert_close(np.asarray(forward(model, batch))[-1:], expected, 0.02)
-    assert pool_of(memory)[far].any()
+    model = TritonModel(program, memory, device=device, kernels=DeviceKernels(), enforce_eager=True)
+    expected = logits_at(reference(program, "float16")[0], TOKENS, [9], [0])
+    assert_close(logits_at(model, TOKENS, [9], [far]), expected, 0.02)
+    assert layers_of(memory)[0][far].any()

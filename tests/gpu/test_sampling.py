@@ -13,14 +13,14 @@ from baton.engine.model_backend import ModelBackend
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.sampling.logits_processor import LogitsProcessor
 from baton.kernels.model import ScheduledChunk
-from baton.kernels.random_weights import random_weights
+from baton.kernels.random_programs import random_decoder
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.sampling import RowSampling, sample_row
 from baton.kernels.triton.logits import TensorLogits
-from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.locate import find_model
 from baton.runtime.requests import Sampling
 from support.in_process import random_prompt, request
-from support.kernels import SPEC, make, weights_of
+from support.kernels import SIZES, WITH_EXPERTS, make, program_of
 from support.models import save_llama
 
 
@@ -78,7 +78,7 @@ def generate(backend, requests, processors, count):
 def test_a_tiny_model_generates_what_transformers_does(build, tmp_path):
     oracle, prompt = save_llama(tmp_path), random_prompt(13)
     options = {"kernels": None, "enforce_eager": False, "max_num_seqs": 2}
-    backend = backend_of(*build(*weights_of(ModelFolder(tmp_path)), **options))
+    backend = backend_of(*build(program_of(find_model(str(tmp_path), weights=True)), **options))
     expected = oracle.generate(
         torch.tensor([prompt]), max_new_tokens=6, suppress_tokens=list(range(320, 331))
     )
@@ -86,8 +86,8 @@ def test_a_tiny_model_generates_what_transformers_does(build, tmp_path):
 
 
 def test_penalties_biases_and_logprobs_are_those_of_the_host(build):
-    spec = replace(SPEC, num_layers=1, num_heads=2, num_kv_heads=1)
-    weights, prompt = random_weights(spec, "float32"), [*random_prompt(5), 325]
+    sizes = replace(SIZES, num_layers=1, num_heads=2, num_kv_heads=1)
+    program, prompt = random_decoder(sizes, "float32"), [*random_prompt(5), 325]
     biased = request(prompt, temperature=1, seed=3, repetition_penalty=1.5)
     requests = [
         request(prompt),
@@ -102,8 +102,8 @@ def test_penalties_biases_and_logprobs_are_those_of_the_host(build):
         scores = processor.take_scores(5, with_prompt=True)
         return tokens, [score.logprob for score in (*scores.prompt, *scores.tokens)]
 
-    tokens, logprobs = outcome(backend_of(*build(spec, weights)))
-    expected = outcome(backend_of(*make(ReferenceModel, 1, "float32", weights, spec=spec)))
+    tokens, logprobs = outcome(backend_of(*build(program)))
+    expected = outcome(backend_of(*make(ReferenceModel, 1, "float32", program)))
     assert tokens == expected[0]
     assert logprobs == pytest.approx(expected[1], abs=1e-4)
     assert len(logprobs) == 10
@@ -133,7 +133,7 @@ def counted_waits(device, monkeypatch):
 
 
 def test_a_step_waits_for_the_device_once(build, device, monkeypatch):
-    backend = backend_of(*build(SPEC, random_weights(SPEC, "float32")))
+    backend = backend_of(*build(random_decoder(WITH_EXPERTS, "float32")))
     sampling = Sampling(temperature=1, top_k=5, top_p=0.9, repetition_penalty=1.2)
     chunks = [ScheduledChunk([4, 5, 6], 0, [0], True), ScheduledChunk([4], 0, [1], True)]
     step = Step(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.kernels import SPEC
+from support.kernels import SIZES
 
 HERE = Path(__file__).parent
 BENCHMARK = HERE.parents[1] / "benchmarks/gpu.py"
@@ -24,14 +24,15 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(target):
     command = [sys.executable, "-P", HERE / "ahead_of_time.py", target]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     kernels = json.loads(printed)
-    names = {"_norm", "_activate", "_write_kv", "_attend", "_merge", "_multiply"}
+    names = {"_add_and_normalize", "_activate", "_prepare_heads", "_attend", "_merge"}
+    names |= {"_multiply", "_multiply_grouped"}
     assert {name for name, _, binary_bytes in kernels if binary_bytes} == names
     assert [each for each in kernels if each[1] > SHARED_KIB[target] * 1024] == []
 
 
 def test_the_benchmark_runs_on_a_tiny_shape(device):
     module = runpy.run_path(str(BENCHMARK))
-    sizes = module["Sizes"](SPEC, 8, 2, 32, streamed_bytes=4096, matrix_side=32, repeats=1)
+    sizes = module["Sizes"](SIZES, 8, 2, 32, streamed_bytes=4096, matrix_side=32, repeats=1)
     figures = module["Bench"](device, sizes).figures()
     assert [figure.target for figure in figures] == [0.5, 0.7, 1]
     assert all(each.ours > 0 and each.yardstick > 0 and "target" in str(each) for each in figures)

@@ -1,0 +1,180 @@
+"""Each op on Triton's kernels against the same op of the reference, and how ops are fused."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from baton.kernels import ops
+from baton.kernels.matrices import INT4, INT6, Linear, Matrix
+from baton.kernels.ops import Value
+from baton.kernels.program import Program
+from baton.kernels.random_programs import random_decoder, random_matrix
+from baton.kernels.reference import ReferenceModel
+from baton.kernels.triton import products, torch_fallbacks
+from baton.kernels.triton.fusion import fuse
+from baton.kernels.triton.loading import Loader
+from baton.kernels.triton.operands import ExpertGroups
+from support.kernels import CODINGS, SIZES, given_rows, run_ops
+from support.op_cases import CASES, GATED, Case
+
+FORMS = "float32", "float16", "bfloat16", *CODINGS.values()
+
+
+@pytest.fixture
+def run(build):
+    def run(listed, num_rows, dtype=torch.float32, **options):
+        def made(program, memory, _):
+            return build(program, num_blocks=memory.num_blocks, dtype=dtype, **options)[0]
+
+        return np.asarray(run_ops(made, listed, num_rows))
+
+    return run
+
+
+def assert_matches(run, case, **options):
+    expected = run_ops(ReferenceModel, case.ops, case.num_rows)
+    np.testing.assert_allclose(run(case.ops, case.num_rows, **options), expected, 1e-4, 1e-4)
+
+
+def kinds_of(program):
+    return [type(op).__name__ for op in fuse(program)[0]]
+
+
+@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 24), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("draw_op", CASES)
+@pytest.mark.parametrize("is_fallback", [False, True], ids=["triton", "fallback"])
+def test_each_op_gives_what_the_reference_does(run, fallbacks, is_fallback, draw_op, seeds):
+    for seed in seeds:
+        case = Case(seed, num_rows=(1, 5, 37)[seed % 3], forms=FORMS)
+        case.after(draw_op(case))
+        assert_matches(run, case, **{"kernels": fallbacks} if is_fallback else {})
+
+
+@pytest.mark.parametrize("activation", GATED, ids=lambda each: each.kind)
+def test_an_activation_takes_large_numbers_and_keeps_nan(run, activation):
+    case, one = Case(0, 7), Linear(Matrix.of(np.ones((1, 1), np.float32)))
+    x = case.after(given_rows([[-1e4], [-2], [0], [0.5], [2], [1e4], [np.nan]]))
+    gate = one if activation.kind == "clamped_swiglu" else None
+    case.after(ops.Product(Value(1), x, one, gate, activation))
+    assert_matches(run, case)
+
+
+def rotation(case, x):
+    table = ops.RopeTable(tuple(case.rng.random(case.size(x.head_dim // 2)).tolist()), 1.1)
+    return ops.Rope(x.alike(), x, table)
+
+
+def head_norm(case, x):
+    factors = case.maybe(case.vector, x.head_dim), case.maybe(case.vector, x.head_dim)
+    return ops.Norm(x.alike(), x, x.head_dim, 1e-3, *factors, case.pick(True, False))
+
+
+def wide_norm(_, x):
+    return ops.Norm(x.alike(), x, x.width, 1e-3)
+
+
+BOTH = head_norm, rotation
+# What the queries, the keys and the values go through, and whether one kernel can do it all.
+CHAINS = {
+    "nothing": ((), (), (), True),
+    "norms and rotations": (BOTH, BOTH, [head_norm], True),
+    "queries alone": (BOTH, (), (), True),
+    "rotated values": ((), [head_norm], BOTH, True),
+    "norms of whole rows": ([wide_norm, rotation], [wide_norm], (), False),
+    "norms come last": (BOTH[::-1], BOTH[::-1], (), False),
+    "two rotations": ((), [rotation, rotation], (), False),
+}
+
+
+@pytest.mark.parametrize("chains", CHAINS.values(), ids=CHAINS)
+@pytest.mark.parametrize("queries_are_late", [False, True])
+def test_the_heads_norms_and_rotations_join_the_kv_write(run, chains, queries_are_late):
+    """The keys and the values start as one value, as they may in Gemma 4."""
+    case, (*steps, is_one_kernel) = Case(0, 5), chains
+    raw_queries, raw_kv = case.rows(40, head_dim=10), case.rows(20, head_dim=10)
+
+    def through(x, makers):
+        for make_op in makers:
+            x = case.after(make_op(case, x))
+        return x
+
+    q = None if queries_are_late else through(raw_queries, steps[0])
+    case.after(ops.StoreKv(through(raw_kv, steps[1]), through(raw_kv, steps[2]), 0))
+    q = q or through(raw_queries, steps[0])
+    found = case.after(ops.Attention(q.alike(), q, 0, 0.2))
+    assert_matches(run, case)
+    kinds = kinds_of(Program(tuple(case.ops), found))
+    assert (kinds[2:] == ["PrepareHeads", "Attention"]) == is_one_kernel
+
+
+def test_keys_that_another_op_reads_are_still_computed(run):
+    case = Case(0, 5)
+    keys = case.after(rotation(case, case.rows(20, head_dim=10)))
+    case.after(ops.StoreKv(keys, case.rows(20, head_dim=10), 0))
+    case.after(ops.Attention(keys.alike(), keys, 0, 0.2))
+    assert_matches(run, case)
+
+
+def test_a_llama_layer_takes_nine_launches():
+    first_layer = kinds_of(random_decoder(SIZES, "float32"))[1:10]
+    attention = ["AddNorm", "Matmul", "PrepareHeads", "Attention", "Matmul"]
+    assert first_layer == [*attention, "AddNorm", "Matmul", "Activate", "Matmul"]
+
+
+def test_a_router_tells_apart_what_bfloat16_would_not(run):
+    rows = given_rows([[1, 1 + 2**-12]])
+    normed = ops.Norm(Value(2), rows.out, 2, 1e-6)
+    router = replace(Matrix.of(np.eye(2, dtype=np.float32)), is_sensitive=True)
+    scores = ops.Product(Value(2), normed.out, Linear(router))
+    routing = ops.Route(Value(1), Value(1), scores.out)
+    listed = [rows, normed, scores, routing, ops.Elementwise(Value(1), routing.out_experts)]
+    assert run(listed, 1, torch.bfloat16, quantization="int8").tolist() == [[1]]
+
+
+def experts_of(case, count, form, has_order=False):
+    def linear(*shape):
+        order = case.rng.permutation(shape[1]).astype(np.int32) if has_order else None
+        return Linear(replace(random_matrix(case.rng, shape, form), order=order))
+
+    return [ops.Expert(linear(20, 40), linear(20, 40), linear(40, 20)) for _ in range(count)]
+
+
+def mix(case, experts, chosen):
+    routing = case.after(given_rows(chosen)), case.rows(len(chosen[0]))
+    case.after(ops.Experts(Value(40), case.rows(40), *routing, tuple(experts)))
+
+
+@pytest.mark.parametrize("is_fallback", [False, True], ids=["triton", "fallback"])
+def test_each_expert_may_have_an_order_of_its_own(run, fallbacks, is_fallback):
+    case = Case(0, 3)
+    experts = experts_of(case, 2, INT4, has_order=True) + experts_of(case, 1, INT4)
+    mix(case, experts, [[0, 1], [2, 0], [1, 2]])
+    assert_matches(run, case, **{"kernels": fallbacks} if is_fallback else {})
+
+
+@pytest.mark.parametrize(("num_rows", "form"), [(35, "float32"), (130, INT6)])
+def test_one_expert_may_get_several_tiles_of_rows(run, num_rows, form):
+    case = Case(0, num_rows)
+    mix(case, experts_of(case, 5, form), [[3, row % 2] for row in range(num_rows)])
+    assert_matches(run, case)
+
+
+@pytest.mark.parametrize("multiply", [products.multiply_grouped, torch_fallbacks.multiply_grouped])
+def test_an_expert_that_is_not_chosen_is_not_used(device, multiply):
+    numbers = np.nan, 2, np.nan, 3
+    experts = [[Linear(Matrix.of(np.full((1, 1), each, np.float32)))] for each in numbers]
+    (stack,) = Loader(device, torch.float32).stacks(experts)
+    x, chosen = (torch.tensor(each, device=device) for each in ([[1.0], [10.0]], [[3, 1], [1, 3]]))
+    multiply(x, stack, ExpertGroups.of(chosen, 4), out := x.new_zeros(4, 1))
+    assert out.flatten().tolist() == [3, 2, 20, 30]
+
+
+@pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
+def test_codes_take_the_memory_that_the_program_counts(device, coding):
+    matrix = random_matrix(np.random.default_rng(0), (7, 96), coding)
+    loaded = Loader(device, torch.bfloat16).matrix(matrix)
+    planes = [each for each in loaded.planes._replace(levels=None) if each is not None]
+    assert sum(plane.nbytes for plane in planes) == matrix.num_bytes(None)
+    np.testing.assert_allclose(loaded.floats(slice(7)).cpu(), matrix.floats(slice(7)), atol=1e-7)
