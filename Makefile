@@ -20,7 +20,7 @@ serve: $(VENV)/.installed $(VENV)/link  ## Start a cluster. Other flags go in AR
 	@$(if $(NEEDS_TORCH),$(MAKE) --silent torch)
 	@exec $(BIN)/baton serve $(ARGS)
 
-torch: $(VENV)/.torch  ## For GPUs, PyTorch's .bin checkpoints, and ranks on several hosts.
+torch: $(VENV)/.torch  ## For GPUs, the transformers back end, PyTorch's .bin checkpoints, and ranks on several hosts.
 
 setup: $(VENV)/.dev $(VENV)/link tree  ## Install everything, the development tools too.
 
@@ -80,15 +80,15 @@ $(VENV)/pyvenv.cfg:
 # Baton and NIXL both ask for torch, so their dependencies are left to this file.
 $(VENV)/.installed: pyproject.toml setup.py kernels/native/build.py $(shell find kernels/native/csrc -type f) | $(VENV)/pyvenv.cfg
 	@echo "Installing Baton into $(VENV) and compiling its kernels."
-	@$(call requirements,["dependencies"]) | grep -v '^torch\b' | $(PIP) --requirement /dev/stdin
+	@$(call requirements,["dependencies"]) | grep -Ev '^(torch|transformers)\b' | $(PIP) --requirement /dev/stdin
 	@$(PIP) --no-deps --editable .
 	@$(call extra,ucx) | $(PIP) --no-deps --only-binary :all: --requirement /dev/stdin || \
 		echo "UCX did not install here, so KV blocks will move over TCP."
 	@touch $@
 
-$(VENV)/.torch: constraints.txt | $(VENV)/pyvenv.cfg
-	@echo "Installing torch. This happens once, and can take a few minutes and 5 GB."
-	@$(PIP) torch
+$(VENV)/.torch: constraints.txt pyproject.toml | $(VENV)/pyvenv.cfg
+	@echo "Installing torch and transformers. This happens once, and can take a few minutes and 5 GB."
+	@$(call requirements,["dependencies"]) | grep -E '^(torch|transformers)\b' | $(PIP) --requirement /dev/stdin
 	@touch $@
 
 # In the folder above a clone named baton, Python would take that for an empty package, and never

@@ -32,12 +32,13 @@ class KvLayout:
     """A block is one piece of memory, `[layer][kv head][K, V]`. Layers may differ in shape.
 
     K is `[head_dim][block_size]`, so that one vector scores neighbouring positions.
-    V is `[block_size][head_dim]`.
+    V is `[block_size][head_dim]`, and so is K without `has_transposed_keys`.
     """
 
     layers: tuple[KvLayer, ...]
     block_size: int
     dtype: str
+    has_transposed_keys: bool = True
 
     @classmethod
     def uniform(
@@ -77,7 +78,8 @@ class KvLayout:
     def signature(self) -> str:
         """A string that is equal for two workers exactly when their blocks have the same shape."""
         runs = (f"{len(list(run))}x{heads}x{dim}" for (heads, dim), run in groupby(self.layers))
-        return f"v{LAYOUT_VERSION}:{'+'.join(runs)}"
+        order = "" if self.has_transposed_keys else ":keys-by-position"
+        return f"v{LAYOUT_VERSION}:{'+'.join(runs)}{order}"
 
 
 class BlockMemory(Protocol):

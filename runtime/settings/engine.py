@@ -23,6 +23,9 @@ class EngineSection(Section):
     engine: Literal["builtin", "mock", "vllm", "llamacpp"] = "builtin"
     """What runs the model. mock needs no weights and generates nonsense. vllm and llamacpp are
     external servers."""
+    model_impl: Literal["auto", "baton", "transformers"] = "auto"
+    """Whose code runs the model in the built-in engine. auto picks Baton's if it implements the
+    model, and otherwise that of transformers, which is slower."""
     device: Device = "auto"
     """auto, cpu, cuda (also for AMD GPUs), or cuda:N to use the GPUs from number N on."""
     kernels: Literal["auto", "native", "triton", "torch"] = "auto"

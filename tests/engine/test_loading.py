@@ -91,7 +91,7 @@ def test_yarn_lengthens_the_context_by_its_factor(model_copy):
 def test_a_config_that_is_not_understood_is_refused(model_copy, changes, message):
     edit_json(model_copy / "config.json", **changes)
     with pytest.raises(ModelError, match=message):
-        load(model_copy)
+        load(model_copy, model_impl="baton")
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,12 @@ def test_files_that_state_the_usual_generate(qwen3, tmp_path, model_copy):
     write_files(model_copy, {"modules.json": []})
     edit_json(model_copy / "config.json", is_causal=True, use_bidirectional_attention=False)
     for model in ggufs.convert(qwen3, tmp_path / "a.gguf", keys=keys), model_copy:
-        assert find_decoder(KvWorkerSettings(model=str(model)))[2].config.num_hidden_layers == 2
+        assert (
+            find_decoder(KvWorkerSettings(model=str(model)))[
+                2
+            ].architecture.config.num_hidden_layers
+            == 2
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Checks that a model is supported and fits in memory and on disk, without loading its weights.
 
 For a hub id, only the config and tokenizer are downloaded, and sizes come from the hub. If the
-weights are on disk, each tensor's name, shape and type is checked against the config.
+weights are on disk and the model has a family, each tensor is checked against the config.
 """
 
 import asyncio
@@ -14,9 +14,11 @@ import psutil
 
 from baton.cli.doctor.finding import Finding, failure_from_error, format_size, pluralize
 from baton.engine.formats.checkpoint import Checkpoint
+from baton.engine.formats.tensor_index import TensorIndex
+from baton.engine.loading.choice import TransformersDecoder, choose_decoder
 from baton.engine.loading.devices import quantization_of, usable_gpus
-from baton.engine.loading.sizing import capacity_of, count_blocks, plan_layout
-from baton.engine.models.architecture import Architecture, read_architecture
+from baton.engine.loading.sizing import capacity_of, count_blocks
+from baton.engine.models.architecture import Architecture
 from baton.engine.models.encoder import is_encoder, require_stated_task
 from baton.engine.ranks.topology import Topology
 from baton.kernels.dtypes import DTYPES
@@ -61,25 +63,26 @@ def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
         if is_encoder(files):
             require_stated_task(files)
             return [judge_encoder(settings)]
-        architecture = read_architecture(files, settings.max_model_len)
-        layout, topology = (
-            plan_layout(settings, architecture.outline.kv_layers),
-            Topology.of(worker),
-        )
-        topology.check(architecture.outline)
+        decoder = choose_decoder(worker, files)
         text_files = load_text_files(files, settings.chat_template, settings.tokenizer)
-        weight_bytes, download_bytes = _weight_sizes(worker, model, files, architecture)
+        if settings.engine == "mock":
+            weight_bytes = download_bytes = 0
+        elif isinstance(decoder, TransformersDecoder):
+            weight_bytes, download_bytes = _sizes_on_transformers(worker, model, files, decoder)
+        else:
+            weight_bytes, download_bytes = _weight_sizes(worker, model, files, decoder.architecture)
     except SetupError as error:
         if model == DEFAULT_MODEL and not settings.model and _is_hub_unreachable(error):
             message = f"the hub is unreachable, so the default model, {model}, is not checked"
             return [Finding("note", "model", f"{message}; `baton doctor FOLDER` checks your own")]
         return [failure_from_error("model", error, _FIX_FILE)]
-    findings = [Finding("ok", "model", f"{model} is supported")]
+    path = decoder.notice if isinstance(decoder, TransformersDecoder) else "on the native path"
+    findings = [Finding("ok", "model", f"{model} is supported, {path}")]
     if not text_files.chat_template:
         message = "it has no chat template, so only completions work"
         findings.append(Finding("warning", "model", message, "give one with --chat-template"))
-    weight_bytes *= topology.split.copies
-    needs = ModelNeeds(layout, architecture.config.max_positions, weight_bytes, download_bytes)
+    weight_bytes *= Topology.of(worker).split.copies
+    needs = ModelNeeds(decoder.layout, decoder.max_positions, weight_bytes, download_bytes)
     free_bytes, disk_bytes = psutil.virtual_memory().available, shutil.disk_usage(files.path).free
     host = HostCapacity(resources.memory_bytes(), free_bytes, disk_bytes)
     return [*findings, *judge_fit(settings, needs, host)]
@@ -110,8 +113,6 @@ def _weight_sizes(
     settings: KvWorkerSettings, model: str, files: ModelFiles, architecture: Architecture
 ) -> tuple[int, int]:
     """Returns the bytes that the weights take in memory, and the bytes still to download."""
-    if settings.engine == "mock":
-        return 0, 0
     try:
         checkpoint = Checkpoint(files, architecture.quant_method, settings.dtype, lambda _: None)
     except ModelError:
@@ -127,6 +128,23 @@ def _weight_sizes(
             num_bytes = architecture.num_weights * DTYPES[settings.dtype].itemsize
         return num_bytes, hub.missing_bytes
     return architecture.program(checkpoint).num_bytes(quantization_of(settings)), 0
+
+
+def _sizes_on_transformers(
+    settings: KvWorkerSettings, model: str, files: ModelFiles, decoder: TransformersDecoder
+) -> tuple[int, int]:
+    from baton.engine.transformers_backend.weights import choose_dtype  # It imports torch.
+
+    gpu, download_bytes = next(iter(usable_gpus(settings)), None), 0
+    dtype = DTYPES[choose_dtype(decoder.architecture, settings.dtype, gpu)]
+    try:
+        TensorIndex(files)  # This raises if a file is missing or damaged.
+    except ModelError:
+        if is_on_disk(model):
+            raise
+        if not (download_bytes := measure_on_hub(model, settings.revision).missing_bytes):
+            raise
+    return decoder.architecture.num_weights * dtype.itemsize, download_bytes
 
 
 def judge_fit(settings: ServeSettings, needs: ModelNeeds, host: HostCapacity) -> Iterator[Finding]:

@@ -1,0 +1,112 @@
+"""Chooses what runs a model: one of Baton's families, or else transformers' own code."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from baton.engine.loading.sizing import plan_layout
+from baton.engine.models.architecture import Architecture, read_architecture
+from baton.engine.models.encoder import refuse_encoder
+from baton.engine.models.tasks import require_generator
+from baton.engine.ranks.topology import Topology
+from baton.kernels.layout import KvLayout
+from baton.runtime.errors import SettingsError, SetupError, UnsupportedModel, one_line
+from baton.runtime.model_files.folder import ModelFolder
+from baton.runtime.model_files.locate import ModelFiles
+from baton.runtime.settings.commands import EngineSettings
+
+if TYPE_CHECKING:
+    from baton.engine.transformers_backend.architecture import TransformersArchitecture
+
+_OUTSIDE_ENGINES = "an external engine may run it (--engine vllm or llamacpp)"
+
+
+@dataclass(frozen=True, slots=True)
+class NativeDecoder:
+    architecture: Architecture
+    layout: KvLayout
+    vocab_size: int
+    max_positions: int
+
+
+@dataclass(frozen=True, slots=True)
+class TransformersDecoder:
+    architecture: "TransformersArchitecture"
+    layout: KvLayout
+    vocab_size: int
+    max_positions: int
+    reason: str  # Why it is not on the native path.
+
+    @property
+    def notice(self) -> str:
+        return f"on the slower transformers back end, because {self.reason}"
+
+
+Decoder = NativeDecoder | TransformersDecoder
+
+
+def choose_decoder(settings: EngineSettings, files: ModelFiles) -> Decoder:
+    """Reads no weights. Raises if neither path can run the model with these settings."""
+    refuse_encoder(files)
+    require_generator(files)
+    if settings.model_impl == "transformers":
+        return _on_transformers(settings, files, None)
+    try:
+        architecture = read_architecture(files, settings.max_model_len)
+    except UnsupportedModel as error:
+        if not isinstance(files, ModelFolder):
+            raise UnsupportedModel(f"{error}; {_OUTSIDE_ENGINES}") from error
+        if settings.model_impl == "baton":
+            raise UnsupportedModel(f"{error}, or leave --model-impl on auto") from error
+        return _on_transformers(settings, files, error)
+    Topology.of(settings).check(architecture.outline)
+    layout, config = plan_layout(settings, architecture.outline.kv_layers), architecture.config
+    return NativeDecoder(architecture, layout, config.vocab_size, config.max_positions)
+
+
+def _on_transformers(
+    settings: EngineSettings, files: ModelFiles, native_error: UnsupportedModel | None
+) -> TransformersDecoder:
+    if not isinstance(files, ModelFolder):
+        raise SettingsError(
+            f"{files.path} is a GGUF file, which the transformers back end does not read; "
+            "leave --model-impl on auto, or give the model in Hugging Face's format"
+        )
+    reason = "--model-impl says so"
+    if native_error:  # What follows its semicolon is a remedy.
+        reason = f"the native path refuses it ({str(native_error).partition('; ')[0]})"
+    try:
+        from baton.engine.transformers_backend.architecture import examine_model
+    except (ImportError, OSError) as error:
+        raise SetupError(
+            f"this model needs torch and transformers, because {reason}, and they do not load "
+            f"({one_line(error)}); install them with `make torch` in a clone, or with "
+            "`pip install torch transformers`"
+        ) from error
+    try:
+        found = examine_model(files)
+    except UnsupportedModel as error:
+        problem = f"the transformers back end cannot run this model: {error}"
+        if native_error:
+            raise UnsupportedModel(f"{problem}, and {reason}; {_OUTSIDE_ENGINES}") from error
+        remedy = f"leave --model-impl on auto, or {_OUTSIDE_ENGINES}"
+        raise UnsupportedModel(f"{problem}; {remedy}") from error
+    if flag := _native_only_flag(settings):
+        raise SettingsError(
+            f"this model runs on the transformers back end, because {reason}, and that does not "
+            f"support {flag}; leave it out"
+        )
+    layout = plan_layout(settings, tuple(layer.kv for layer in found.layers))
+    layout = replace(layout, has_transposed_keys=False)
+    return TransformersDecoder(found, layout, found.vocab_size, found.max_positions, reason)
+
+
+def _native_only_flag(settings: EngineSettings) -> str | None:
+    given = {
+        "--tensor-parallel-size": settings.tensor_parallel_size > 1,
+        "--pipeline-parallel-size": settings.pipeline_parallel_size > 1,
+        "--kv-cache-distributed-size": Topology.of(settings).split.copies > 1,
+        "--quantization": settings.quantization != "none",
+        f"--kernels {settings.kernels}": settings.kernels in ("native", "triton"),
+        "--instruction-set": settings.instruction_set != "auto",
+    }
+    return next((flag for flag, is_given in given.items() if is_given), None)
