@@ -63,11 +63,11 @@ class Mixture:
         router = layer.weight(names.router, self.num_experts, x.width)
         router = replace(router, weight=replace(router.weight, is_sensitive=True))
         scores = layer.linear(router, routed_by or x, self.num_experts)
-        routing = Value(self.num_chosen), Value(self.num_chosen)
-        layer.add_op(ops.Route(*routing, scores, self.renormalizes, expert_scales))
+        chosen, weights = Value(self.num_chosen), Value(self.num_chosen)
+        layer.add_op(ops.Route(chosen, weights, scores, self.renormalizes, expert_scales))
         experts = tuple(self._experts(layer, names, x.width))
         options = self.activation, scale, residual
-        return layer.add_op(ops.Experts(x.alike(), x, *routing, experts, *options))
+        return layer.add_op(ops.Experts(x.alike(), x, chosen, weights, experts, *options))
 
     def _check(self, layer: Net) -> None:
         draft = layer.draft

@@ -133,7 +133,7 @@ class _LongRope(_Plain):
         divisors = self.long_factor if self.is_long else self.short_factor
         if len(divisors) != len(frequencies):
             raise ModelError(f"LongRoPE has {len(divisors)} factors, and needs {len(frequencies)}")
-        return frequencies / np.array(divisors)
+        return frequencies / np.array(divisors, np.float64)
 
     def scale(self) -> float:
         original = max(self.original_max_position_embeddings, 2)

@@ -113,6 +113,8 @@ OLD_YARN = {"type": "yarn", "factor": 8.0, ORIGINAL: 16, "llama_4_scaling_beta":
         ("phi3, as 4-mini", OLD_PHI | {"rope_scaling": FACTORS | {"type": "yarn"}}),
         ("ministral3", NO_ROPE),
         ("ministral3", {"rope_scaling": OLD_YARN, "sliding_window": 6}),
+        ("smollm3", NO_ROPE | {"no_rope_layers": ..., "layer_types": ...}),
+        ("smollm3", {"no_rope_layers": [0, 1]}),
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(value),
 )
