@@ -13,9 +13,14 @@ from support.processes import started
 PROMPT = random_prompt(50)
 REAL = {"engine": "builtin", "dtype": "float32"}
 
+# Between them they have experts, windows, learned positions, and KV layers of two shapes.
+QUICK = "llama", "gpt2", "granitemoe", "gemma4, experts"
+TENSOR, PIPELINE = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
+CONTEXT = {"kv_cache_distributed_size": 2}
 
-def cluster(model, folder, **settings):
-    roles = (("prefill", REAL | settings), ("decode", REAL | settings))
+
+def cluster(model, folder, prefill=None, decode=None):
+    roles = (("prefill", REAL | (prefill or {})), ("decode", REAL | (decode or {})))
     return running_cluster(model, folder / "discovery", *roles, router={"disaggregation": "always"})
 
 
@@ -31,11 +36,30 @@ async def assert_like(oracle, http):
     np.testing.assert_allclose(reply["choices"][0]["logprobs"]["token_logprobs"], expected, 0, 1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[] if f in QUICK else pytest.mark.slow) for f in FAMILIES]
+)
 async def test_a_family_gives_the_logprobs_of_transformers_disaggregated(tmp_path, family):
     save_tokenizer(tmp_path)
     oracle = save_model(tmp_path, family, max_position_embeddings=64)
     async with cluster(tmp_path, tmp_path) as (http, *_):
+        await assert_like(oracle, http)
+
+
+@pytest.mark.parametrize(
+    ("family", "prefill", "decode"),
+    [
+        ("gemma4, experts", TENSOR, PIPELINE),
+        pytest.param("gemma4, experts", PIPELINE | CONTEXT, TENSOR, marks=pytest.mark.slow),
+        pytest.param("gemma4, shared kv", PIPELINE, TENSOR, marks=pytest.mark.slow),
+        pytest.param("gemma4, shared kv", TENSOR, CONTEXT, marks=pytest.mark.slow),
+    ],
+)
+async def test_layers_of_unlike_kv_shapes_cross_unlike_splits(tmp_path, family, prefill, decode):
+    save_tokenizer(tmp_path)
+    oracle = save_model(tmp_path, family)
+    async with cluster(tmp_path, tmp_path, prefill, decode) as (http, worker, _):
+        assert len(set(worker.engine.ranks.layout.layers)) == 2
         await assert_like(oracle, http)
 
 

@@ -24,6 +24,9 @@ STORED = Path(__file__).with_name("stored")
 TIMING = Timing(
     2.0, 0.5, 0.001, 0.002, transfer_base_ms=1.0, transfer_token_ms=0.25, step_tokens=64
 )
+OF_STORED_BLOCKS = Fingerprint(
+    "d9a3961ae383aafb721d42c87f183e28", "float32", "f0010d2a8457cabca412f07d3da0e074", "float16", 16
+)
 PROMPT = list(range(3, 36))
 REAL = {"engine": "builtin", "mock_speedup": 1}
 
@@ -101,7 +104,9 @@ def test_a_chats_history(tmp_path, monkeypatch):
     assert list(open_history().load_history_strings()) == ["Two\nlines: é", "Hello"]
 
 
-async def test_blocks_on_disk_keep_their_names_and_their_layout(model_copy, tmp_path):
+async def test_blocks_on_disk_keep_their_names_and_their_layout(model_copy, tmp_path, monkeypatch):
+    # A release may give a model a new fingerprint, and then computes its blocks again.
+    monkeypatch.setattr("baton.engine.loading.loader.Fingerprint", lambda *_: OF_STORED_BLOCKS)
     model, job = with_fixed_weights(model_copy), request(PROMPT)
     cache = shutil.copytree(STORED / "blocks", tmp_path / "blocks")
     async with running_worker(model, "decode", tmp_path, disk_cache_dir=cache, **REAL) as worker:
