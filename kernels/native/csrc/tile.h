@@ -53,9 +53,10 @@ struct Lookahead {
   const char* at;
   ptrdiff_t stride;
 
-  // With the widest vectors, a step reads two cache lines.
+  // With the widest vectors, a step reads two cache lines. Unless this is inlined early, GCC takes
+  // it for a function with no effect, and drops the call.
   template <size_t StepBytes>
-  void fetch(ptrdiff_t step, ptrdiff_t offset) const {
+  [[gnu::always_inline]] void fetch(ptrdiff_t step, ptrdiff_t offset) const {
     for (size_t line = 0; line < StepBytes; line += 64) {
       __builtin_prefetch(at + step * stride + offset + line);
     }
