@@ -89,13 +89,15 @@ struct CodePanels {
 
   // `out` is [NumRows][NumPanels].
   template <int NumRows, int NumPanels>
-  [[gnu::noinline]] static void multiply(Inputs x, const Matrix& matrix, const char* panels,
+  [[gnu::noinline]] static void multiply(Inputs x, const Matrix& matrix, PanelList<NumPanels> panels,
                                          Lookahead ahead, Pair* __restrict out) {
     const ptrdiff_t count = num_groups(matrix.depth);
     const Ints levels = levels_of(matrix);
     std::fill_n(out, NumRows * NumPanels, Pair{});
     for (ptrdiff_t group = 0; group < count; ++group) {
-      const auto* weights = reinterpret_cast<const Weights*>(panels) + group;
+      const auto weights = [&](int panel) -> const Weights& {
+        return reinterpret_cast<const Weights*>(panels[panel])[group];
+      };
       Ints sums[NumRows][NumPanels][2];
       unrolled<NumRows, NumPanels>([&](int row, int panel) {
         const int32_t start = kBias ? x[row][group].correction : 0;
@@ -104,9 +106,8 @@ struct CodePanels {
       each_step([&](int step) __attribute__((always_inline)) {
 #pragma GCC unroll 16
         for (int panel = 0; panel < NumPanels; ++panel) {
-          ahead.fetch<sizeof weights->codes / kSteps>(group * kSteps + step,
-                                                      panel * count * sizeof(Weights));
-          const auto [low, high] = load_codes(weights[panel * count], step, levels);
+          ahead.fetch<sizeof(Weights::codes) / kSteps>(panels[panel], group * kSteps + step);
+          const auto [low, high] = load_codes(weights(panel), step, levels);
 #pragma GCC unroll 16
           for (int row = 0; row < NumRows; ++row) {
             int32_t lane;
@@ -118,9 +119,9 @@ struct CodePanels {
       });
       unrolled<NumRows, NumPanels>([&](int row, int panel) {
         Pair& total = out[row * NumPanels + panel];
-        total.low = add_group(sums[row][panel][0], weights[panel * count], 0, x[row][group],
+        total.low = add_group(sums[row][panel][0], weights(panel), 0, x[row][group],
                               total.low);
-        total.high = add_group(sums[row][panel][1], weights[panel * count], kLanes, x[row][group],
+        total.high = add_group(sums[row][panel][1], weights(panel), kLanes, x[row][group],
                                total.high);
       });
     }

@@ -51,13 +51,12 @@ struct FloatPanels {
 
   // `out` is [NumRows][NumPanels].
   template <int NumRows, int NumPanels>
-  [[gnu::noinline]] static void multiply(Rows x, const Matrix& matrix, const char* panels,
+  [[gnu::noinline]] static void multiply(Rows x, const Matrix& matrix, PanelList<NumPanels> panels,
                                          Lookahead ahead, Pair* out) {
-    const ptrdiff_t stride = panel_bytes(matrix.depth);
     Tile<NumRows, NumPanels> tile;
     tile.accumulate(x, matrix.depth, [&](ptrdiff_t k, int panel) {
-      ahead.fetch<kPairWidth * sizeof(T)>(k, panel * stride);
-      return load_pair(reinterpret_cast<const T*>(panels + panel * stride) + k * kPairWidth);
+      ahead.fetch<kPairWidth * sizeof(T)>(panels[panel], k);
+      return load_pair(reinterpret_cast<const T*>(panels[panel]) + k * kPairWidth);
     });
     tile.for_each([&](int row, int panel, Pair sums) { out[row * NumPanels + panel] = sums; });
   }

@@ -89,10 +89,11 @@ class Multiplier {
       const auto first = std::upper_bound(first_tasks_.begin(), first_tasks_.end(), number) - 1;
       const Matmul& matmul = matmuls[first - first_tasks_.begin()];
       const int task = number - *first, across = tasks_across(matmul);
-      const int panel = task % across * kPanelsPerTask;
+      const auto [band, place] = std::div(task, across);
+      if (matmul.rows.size() <= kFewRows && across > 1) return stream<Panels>(matmul, x, place);
+      const int panel = place * kPanelsPerTask;
       const Range panels = {panel, std::min(panel + kPanelsPerTask, matmul.matrix->num_panels)};
-      const Range rows = band_of<Panels>(matmul.rows, task / across, tasks_down(matmul));
-      run_task<Panels>(matmul, x, rows, panels);
+      run_tiles<Panels>(matmul, x, band_of<Panels>(matmul.rows, band, tasks_down(matmul)), panels);
     });
   }
 
@@ -137,25 +138,34 @@ class Multiplier {
     return out;
   }
 
+  // For a few rows, whose speed is that of memory. A task takes one panel from each third of the
+  // matrix, so that the next task goes on with the same three streams.
   template <class Panels>
-  static void run_task(const Matmul& matmul, typename Panels::Inputs x, Range rows, Range panels) {
+  static void stream(const Matmul& matmul, typename Panels::Inputs x, int task) {
     const Matrix& matrix = *matmul.matrix;
-    const int depth = matrix.depth, num_steps = Panels::num_steps(depth);
-    const ptrdiff_t panel_bytes = Panels::panel_bytes(depth);
-    Pair sums[std::max(Panels::kRows, kFewRows * kPanelsPerTask)];
-
-    if (rows.size() <= kFewRows && panels.size() == kPanelsPerTask) {
-      const char* weights = matrix.panels + panels.begin * panel_bytes;
-      const Lookahead ahead = {weights + kStreamLeadBytes, panel_bytes / num_steps};
-      with_height<kFewRows>(rows.size(), [&]<int Height>() {
-        Panels::template multiply<Height, kPanelsPerTask>(x.from(rows.begin), matrix, weights,
-                                                          ahead, sums);
-      });
-      for (int i = 0; i < kPanelsPerTask; ++i) {
-        matmul.finish(rows, panels.begin + i, sums + i, kPanelsPerTask);
-      }
-      return;
+    const ptrdiff_t panel_bytes = Panels::panel_bytes(matrix.depth);
+    const int distance = tasks_across(matmul);
+    PanelList<kPanelsPerTask> weights;
+    for (int i = 0, panel = task; i < kPanelsPerTask; ++i, panel += distance) {
+      weights[i] = panel < matrix.num_panels ? matrix.panels + panel * panel_bytes : weights[0];
     }
+    const Lookahead ahead = {kStreamLeadBytes, panel_bytes / Panels::num_steps(matrix.depth)};
+    Pair sums[kFewRows * kPanelsPerTask];
+    with_height<kFewRows>(matmul.rows.size(), [&]<int Height>() {
+      Panels::template multiply<Height, kPanelsPerTask>(x.from(matmul.rows.begin), matrix, weights,
+                                                        ahead, sums);
+    });
+    for (int i = 0, panel = task; panel < matrix.num_panels; ++i, panel += distance) {
+      matmul.finish(matmul.rows, panel, sums + i, kPanelsPerTask);
+    }
+  }
+
+  template <class Panels>
+  static void run_tiles(const Matmul& matmul, typename Panels::Inputs x, Range rows, Range panels) {
+    const Matrix& matrix = *matmul.matrix;
+    const int num_steps = Panels::num_steps(matrix.depth);
+    const ptrdiff_t panel_bytes = Panels::panel_bytes(matrix.depth);
+    Pair sums[Panels::kRows];
 
     // Each tile prefetches a part of the next panel, to overlap memory reads with arithmetic.
     const int num_tiles = ceil_div(rows.size(), Panels::kRows);
@@ -164,10 +174,9 @@ class Multiplier {
       const char* weights = matrix.panels + panel * panel_bytes;
       for (int index = 0; index < num_tiles; ++index) {
         const Range tile = rows.share(index, num_tiles);  // Even heights, as a short tile is slow.
-        const Lookahead ahead = {weights + panel_bytes + panel_bytes * index / num_tiles,
-                                 fetch_stride};
+        const Lookahead ahead = {panel_bytes + panel_bytes * index / num_tiles, fetch_stride};
         with_height<Panels::kRows>(tile.size(), [&]<int Height>() {
-          Panels::template multiply<Height, 1>(x.from(tile.begin), matrix, weights, ahead, sums);
+          Panels::template multiply<Height, 1>(x.from(tile.begin), matrix, {weights}, ahead, sums);
         });
         matmul.finish(tile, panel, sums, 1);
       }
