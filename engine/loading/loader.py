@@ -113,7 +113,7 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
             model, pool, weights = load_ranks(found, shard, channels, check_pool)
             capacity = check_pool(pool.num_blocks * shard.split.copies)
             ranks = RankGroup(layout, capacity.num_blocks, shard.split, channels, processes.close)
-            expert_share = architecture.outline.expert_share
+            expert_share = decoder.architecture.outline.expert_share
             backend = ModelBackend(
                 model, pool, ranks, num_token_ids, max_positions, loader.synchronize, expert_share
             )

@@ -31,7 +31,7 @@ def choose_dtype(architecture: TransformersArchitecture, requested: str, gpu: in
 def load_module(
     folder: ModelFolder, architecture: TransformersArchitecture, dtype: str
 ) -> PreTrainedModel:
-    """Load on the CPU. transformers would make up any weight that is missing, so that is refused."""
+    """Load on the CPU. A missing weight is refused, since transformers would make one up."""
     module: PreTrainedModel
     with quietly():
         try:

@@ -1,4 +1,4 @@
-"""A model with no family, served with no flag: disaggregated, cached, and across a worker's death."""
+"""A model with no family, served with no flag: disaggregated, cached, and across a kill."""
 
 import asyncio
 
