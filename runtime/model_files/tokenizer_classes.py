@@ -77,7 +77,7 @@ def _code_llama(_: Tokenizer, options: Options, __: SpecialIds) -> Steps:
 
 
 def _gemma(_: Tokenizer, __: Options, ___: SpecialIds) -> Steps:
-    steps = {"normalizer": normalizers.Replace(" ", "▁")}
+    steps: Steps = {"normalizer": normalizers.Replace(" ", "▁")}
     steps |= {"pre_tokenizer": pre_tokenizers.Split(" ", "merged_with_previous")}
     return sentencepiece_steps(adds_space=False) | steps
 

@@ -28,6 +28,7 @@ _EXPERTS = ExpertNames(
     down="experts.down_proj",
 )
 _GLOBAL_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+_LayerConfig = dict[Literal["head_dim", "num_key_value_heads"], Size]
 
 
 class Gemma4Config(gemma3.GemmaConfig):
@@ -36,9 +37,7 @@ class Gemma4Config(gemma3.GemmaConfig):
     sliding_window: Size = 512
     rope_parameters: gemma3.RopeParameters = Field({"full_attention": _GLOBAL_ROPE})
     use_bidirectional_attention: Literal["vision"] | None = None  # Text is causal either way.
-    per_layer_config: dict[int, dict[Literal["head_dim", "num_key_value_heads"], Size]] | None = (
-        None
-    )
+    per_layer_config: dict[int, _LayerConfig] | None = None
     # Older files have these two in place of `per_layer_config`.
     global_head_dim: Size = 512
     num_global_key_value_heads: Size | None = None
