@@ -93,8 +93,9 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
             model, pool, weights = own.load(folder)
             capacity = capacity_of(settings, max_positions, pool.num_blocks)
             ranks = RankGroup(layout, pool.num_blocks)
+            expert_share = decoder.architecture.expert_share
             backend = ModelBackend(
-                model, pool, ranks, num_token_ids, max_positions, own.synchronize
+                model, pool, ranks, num_token_ids, max_positions, own.synchronize, expert_share
             )
             on_progress(1)
         else:

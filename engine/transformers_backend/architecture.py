@@ -38,6 +38,17 @@ class TransformersArchitecture:
     num_weights: int
     experts_implementation: str
 
+    @property
+    def expert_share(self) -> float:
+        """For the timing model. It is 0 unless the config counts its experts in a common way."""
+        text = self.config.get_text_config(decoder=True)
+        chosen = getattr(text, "num_experts_per_tok", None)
+        for name in "num_local_experts", "num_experts", "n_routed_experts":
+            total = getattr(text, name, None)
+            if isinstance(chosen, int) and isinstance(total, int) and 0 < chosen <= total:
+                return chosen / total
+        return 0.0
+
 
 def examine_model(folder: ModelFolder) -> TransformersArchitecture:
     """Raises `UnsupportedModel` with a reason, and no remedy."""

@@ -56,11 +56,18 @@ async def assert_fails(answer):
         await answer
 
 
-@pytest.mark.parametrize("kernels", ["native", "torch"])
+@pytest.mark.parametrize(
+    "kernels",
+    [
+        pytest.param({"kernels": "native"}, id="native"),
+        pytest.param({"kernels": "torch"}, id="torch"),
+        pytest.param({"model_impl": "transformers"}, id="transformers", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
 async def test_its_batch_its_prefix_and_its_blocks_harm_nobody(tmp_path, kernels, projection):
     save_overflowing(tmp_path, projection)
-    settings = REAL | {"kernels": kernels, "kv_cache_tokens": 128}
+    settings = REAL | kernels | {"kv_cache_tokens": 128}
     neighbour = request(random_prompt(20, seed=3))
     later = [request(random_prompt(3 + 16 * n, seed=4)) for n in (0, 2, 7)]  # They fill the pool.
     async with running_engine(tmp_path, **settings) as engine:

@@ -82,14 +82,17 @@ async def test_an_engine_has_a_timing_from_the_start_and_keeps_fitting_it(tiny_m
         assert engine.timing() != at_first
 
 
-async def test_a_mixture_is_calibrated_on_varied_tokens_and_batch_sizes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("impl", ["baton", pytest.param("transformers", marks=pytest.mark.slow)])
+async def test_a_mixture_is_calibrated_on_varied_tokens_and_batch_sizes(
+    tmp_path, monkeypatch, impl
+):
     save_tokenizer(tmp_path)
     save_model(tmp_path, "granitemoe")
     chunks, run = [], ModelBackend.run
     monkeypatch.setattr(
         ModelBackend, "run", lambda self, step: chunks.extend(step.chunks) or run(self, step)
     )
-    async with running_engine(tmp_path, engine="builtin") as engine:
+    async with running_engine(tmp_path, engine="builtin", model_impl=impl) as engine:
         assert engine.timing().expert_share == 3 / 7
     assert {len(chunk.tokens) for chunk in chunks} == {1, 4, 16, 48}
     assert all(len(set(chunk.tokens)) > 0.8 * len(chunk.tokens) for chunk in chunks)
