@@ -12,6 +12,8 @@ from baton.engine.formats.tensor_index import StoredTensor
 from baton.kernels.dtypes import Floats, Tensor
 from baton.kernels.matrices import INT4_FINE, INT6, Matrix, QuantizedRows, QuantLayout, int4_levels
 
+_PIECE_WEIGHTS = 1 << 17  # A piece's temporary arrays stay in the processor's cache.
+
 
 @dataclass(frozen=True, slots=True)
 class _RareType:
@@ -56,30 +58,37 @@ def rare_matrix(tensor: StoredTensor) -> Matrix:
 
     kind, (height, width) = RARE_TYPES[tensor.dtype], tensor.shape
 
-    def read(rows: slice) -> QuantizedRows:
+    def decode(data: Tensor) -> QuantizedRows:
         with np.errstate(invalid="ignore"):  # `ScaleCheck` reports a scale that is not finite.
-            weights = gguf.dequantize(tensor.rows(rows), gguf.GGMLQuantizationType[tensor.dtype])
-            integers, units = _factor(weights.reshape(-1, kind.layout.group_size), kind.sizes)
-            return kind.encode(integers.reshape(-1, width), units.reshape(len(weights), -1))
+            weights = gguf.dequantize(data, gguf.GGMLQuantizationType[tensor.dtype])
+            groups = weights.reshape(-1, kind.layout.group_size)
+            units = _units(groups, kind.sizes)
+            integers = np.rint(groups / np.maximum(units, 1e-37)[:, None]).astype(np.int8)
+        return kind.encode(integers.reshape(-1, width), units.reshape(len(data), -1))
+
+    def read(rows: slice) -> QuantizedRows:
+        data, step = tensor.rows(rows), max(_PIECE_WEIGHTS // width, 1)
+        pieces = [decode(data[at : at + step]) for at in range(0, len(data), step)]
+        return QuantizedRows.joined(pieces)
 
     return Matrix((height, width), kind.layout, read)
 
 
-def _factor(groups: Floats, sizes: tuple[int, ...]) -> tuple[Tensor, Floats]:
+def _units(groups: Floats, sizes: tuple[int, ...]) -> Floats:
     """A group's largest weight stands for one of `sizes`, so try each until all weights fit.
 
-    A group that nothing fits, as only a damaged one can be, gets a unit of NaN.
+    A group that nothing fits, as only a damaged one can be, gets NaN.
     """
-    allowed = np.full(256, np.nan, np.float32)
-    allowed[list(sizes)], allowed[np.negative(sizes)] = sizes, np.negative(sizes)
-    largest = abs(groups).max(axis=1)
-    integers, units = np.zeros(groups.shape, np.int8), np.where(largest == 0, largest, np.nan)
-    left = np.flatnonzero(largest)
+    columns = np.abs(groups.T, order="C")  # NumPy is slow along a short last axis.
+    largest = columns.max(axis=0)
+    units, left = np.where(largest == 0, largest, np.nan), np.flatnonzero(largest)
     for size in filter(None, reversed(sizes)):
         unit = largest[left] / size
-        ratios = groups[left] / unit[:, None]
-        rounded = np.rint(ratios).astype(np.int8)
-        fits = (abs(allowed.take(rounded.view(np.uint8)) - ratios) < 1e-3).all(axis=1)
-        integers[left[fits]], units[left[fits]] = rounded[fits], unit[fits]
-        left = left[~fits]
-    return integers, units
+        ratios = columns.take(left, axis=1) / unit
+        rounded = np.rint(ratios)
+        integers, is_size = rounded.astype(np.int8), np.zeros(ratios.shape, bool)
+        for each in sizes:
+            is_size |= integers == each
+        fits = (is_size & (np.abs(ratios - rounded) < 1e-3)).all(axis=0)
+        units[left[fits]], left = unit[fits], left[~fits]
+    return units

@@ -88,6 +88,6 @@ def _read(matrix: Matrix, rows: slice) -> QuantizedRows:
 def _largest_and_error(slab: QuantizedRows) -> tuple[float, float]:
     """The largest scale as the C++ keeps it, and the largest rounding error if that matters."""
     scales = slab.scales / 127 if slab.layout.levels else slab.scales
-    if (largest := float(abs(scales).max())) >= float(_FLOAT16.smallest_normal):
+    if (largest := float(np.abs(scales).max())) >= float(_FLOAT16.smallest_normal):
         return largest, 0
-    return largest, float(abs(scales - scales.astype(np.float16)).max())
+    return largest, float(np.abs(scales - scales.astype(np.float16)).max())
