@@ -4,6 +4,7 @@ A marker is an added token, special or not, such as `<|im_end|>`. If a client's 
 even in two halves, the model reads it as ordinary text. docs/reference/tools.md has the exceptions.
 """
 
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -11,6 +12,12 @@ from typing import NamedTuple
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from baton.frontend.text.templates.provenance import UNTRUSTED, mask_of, plain
+
+# Gemma 3 has these as added tokens. `<s>` is left out, as it begins a text for other models.
+_HTML_TAG = re.compile(
+    "</?(a|b|i|u|em|strong|sub|sup|code|span|div|img|iframe|ul|li|h[1-6]|blockquote|footer|html|body"
+    "|table|caption|thead|tbody|tfoot|tr|th|td)>"
+)
 
 
 class _Match(NamedTuple):
@@ -124,9 +131,10 @@ class MarkerGuard:
 
 
 def _is_plain(tokenizer: Tokenizer, token: AddedToken) -> bool:
-    """Whether an added token is plain text: whitespace (as in GPT-NeoX) or an ordinary word."""
+    """Whether an added token is plain text: whitespace (as in GPT-NeoX), a word or an HTML tag."""
     content = token.content
-    is_word = content.isalnum() and tokenizer.model.token_to_id(content) is not None
+    is_ordinary = content.isalnum() or bool(_HTML_TAG.fullmatch(content))
+    is_word = is_ordinary and tokenizer.model.token_to_id(content) is not None
     return not token.special and (is_word or not content.replace("▁", " ").strip())
 
 

@@ -1,5 +1,6 @@
 """What a client writes stays text: only a template makes added tokens."""
 
+import json
 from functools import cache
 
 import pytest
@@ -199,6 +200,16 @@ def test_added_runs_of_spaces_are_ordinary_text():
     )
     ids = encode(TURNS, "<|end|>    b", tokenizer=tokenizer)
     assert markers_in(ids, tokenizer) == ["<|start|>", "    ", "<|end|>"]
+
+
+def test_html_tags_that_are_added_tokens_are_ordinary_text():
+    saved = json.loads(byte_level_tokenizer().to_str())
+    saved["model"]["vocab"]["<td>"] = len(saved["model"]["vocab"])  # As in Gemma 3.
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<td>", *MARKS)])
+    ids = encode(TURNS, "<td>a", tokenizer=tokenizer)
+    assert tokenizer.token_to_id("<td>") in ids
+    assert ids == by_transformers(TURNS, "<td>a", tokenizer)
 
 
 async def test_every_route_keeps_a_message_text_and_a_raw_prompt_its_callers(tiny_model, tmp_path):
