@@ -27,7 +27,16 @@ from cluster import (
     transfer,
 )
 from harness.servers import processor
-from single_worker import constrained, embeddings, overheads, peaks, ranks, same_file, speed
+from single_worker import (
+    constrained,
+    embeddings,
+    experts,
+    overheads,
+    peaks,
+    ranks,
+    same_file,
+    speed,
+)
 
 from baton.cli.arguments import number
 from baton.kernels.native.choice import choose_kernels
@@ -46,6 +55,7 @@ NEEDS = {
     "gguf": ("llama_cpp", "gguf"),
     "large-gguf": ("llama_cpp", "large_model"),
     "perplexity": ("llama_cpp", "gguf"),
+    "experts": ("llama_cpp", "experts_gguf"),
     "ranks": ("large_model",),
     "adapters": ("llama_cpp", "gguf"),
     "worker": (),
@@ -85,6 +95,8 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             yield name, same_file.speeds(args.llama_cpp, args.large_model, min(args.rounds, 2))
         case "perplexity":
             yield name, same_file.perplexities(args.llama_cpp, args.gguf)
+        case "experts":
+            yield name, experts.compare(args.llama_cpp, args.experts_gguf, args.rounds)
         case "ranks":
             yield name, ranks.shares(args.large_model)
         case "adapters":
@@ -152,6 +164,7 @@ def main() -> None:
     add("--llama-cpp", type=Path, help="the folder of llama-server and llama-batched-bench")
     add("--gguf", type=Path, help="holds the default model as {F16,Q8_0,Q4_0,Q4_K_M}.gguf")
     add("--large-model", type=Path, help="random_model.py's folder, with the same four files")
+    add("--experts-gguf", type=Path, help="a GGUF file of a mixture of experts")
     add("--dynamo-python", type=Path, help="the Python of an environment with ai-dynamo")
     add("--rounds", type=number(int, 1, 1000), default=5)
     args = parser.parse_args()

@@ -6,18 +6,13 @@ HTTP. The rate of the single prompt counts prompt tokens, and the other rates co
 
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from statistics import median
 
-import uvloop
 from harness.rounds import alternate, ratio_text, table
-from harness.server_load import ONE_WORKER, output_rate, random_prompt
-from harness.servers import BATON, Server, running
-
-from baton.planner.bench.client import BenchRequest, BenchServer
-from baton.planner.bench.load import closed_loop, measure
+from harness.server_load import LOADS, ONE_WORKER, output_rate
+from harness.servers import BATON, running
 
 _ALONE = "`--prefill 0`"
 _SERVERS = {
@@ -27,28 +22,13 @@ _SERVERS = {
 }
 
 
-def _one_at_a_time(prompt_tokens: int, output_tokens: int, count: int, server: Server) -> float:
-    """Tokens per second, of the prompt or of the reply, whichever is the longer."""
-    calls = [BenchRequest(random_prompt(prompt_tokens), output_tokens) for _ in range(count)]
-    measured = uvloop.run(measure(BenchServer(server.url), closed_loop(calls, 1))).checked()
-    return count * max(prompt_tokens, output_tokens) / measured.duration_s
-
-
-_LOADS: dict[str, Callable[[Server], float]] = {
-    "One prompt of 512": partial(_one_at_a_time, 512, 1, 2),
-    "One stream, 16 in and 128 out": partial(_one_at_a_time, 16, 128, 1),
-    "16 streams, 32 in and 64 out": partial(output_rate, prompt_tokens=32),
-    "16 streams, 256 in and 64 out": output_rate,
-}
-
-
 def compare(rounds: int) -> str:
     others, rows = [name for name in _SERVERS if name != _ALONE], []
     with ExitStack() as stack:
         servers = {name: stack.enter_context(running(c, "curl")) for name, c in _SERVERS.items()}
         for server in servers.values():
             output_rate(server, prompt_tokens=32, output_tokens=4)
-        for load, run in _LOADS.items():
+        for load, run in LOADS.items():
             rates = alternate({name: partial(run, s) for name, s in servers.items()}, 2 * rounds)
             medians = [f"{median(rates[name]):.0f}" for name in (_ALONE, *others)]
             rows.append([load, *medians, *(ratio_text(rates[n], rates[_ALONE]) for n in others)])
@@ -64,7 +44,7 @@ def _beside_a_busy_program(rounds: int) -> str:
         busy = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
         stack.callback(busy.kill)
         ratios = []
-        for run in list(_LOADS.values())[:2]:
+        for run in list(LOADS.values())[:2]:
             rates = alternate({name: partial(run, s) for name, s in servers.items()}, 2 * rounds)
             ratios.append(ratio_text(rates["default"], rates["one"]))
     return (

@@ -78,13 +78,15 @@ def _serve(programs: Path, path: Path, rounds: int) -> tuple[Row, int]:
 
 
 def perplexities(programs: Path, folder: Path) -> str:
-    """On the help that comes with Python."""
-    text = "\n".join(sorted(set(topics.values()), key=len, reverse=True))[: 8 * _CONTEXT * _CHUNKS]
-    rows = []
-    for path in sorted(folder.glob("*.gguf"), key=lambda path: -path.stat().st_size):
-        ours, theirs = _our_perplexity(path, text), _their_perplexity(programs, path, text)
-        rows.append([path.stem, f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}"])
+    paths = sorted(folder.glob("*.gguf"), key=lambda path: -path.stat().st_size)
+    rows = ([path.stem, *perplexity_row(programs, path)] for path in paths)
     return table(["Perplexity", "Baton", "llama.cpp", "Difference"], rows)
+
+
+def perplexity_row(programs: Path, path: Path) -> list[str]:
+    text = "\n".join(sorted(set(topics.values()), key=len, reverse=True))[: 8 * _CONTEXT * _CHUNKS]
+    ours, theirs = _our_perplexity(path, text), _their_perplexity(programs, path, text)
+    return [f"{ours:.3f}", f"{theirs:.3f}", f"{ours / theirs - 1:+.2%}"]
 
 
 def _our_perplexity(path: Path, text: str) -> float:
