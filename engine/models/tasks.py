@@ -83,10 +83,12 @@ def _folder_task(folder: ModelFolder) -> str | None:
         return task
     if folder.json("embedding_config.json").get("pooling") and not states_pooling(folder):
         return "is an embedding model (its embedding_config.json sets pooling) with no modules.json"
+    if isinstance(text := config.get("text_config"), dict):
+        config |= {key: value for key, value in text.items() if value is not None}
     if not config.get("is_causal", True):
         return "attends in both directions (its config.json turns is_causal off)"
     # Gemma's value "vision" applies only to images.
-    if config.get("use_bidirectional_attention") is True:
+    if config.get("use_bidirectional_attention") in (True, "all"):
         return "attends in both directions (its config.json sets use_bidirectional_attention)"
     return None
 

@@ -93,7 +93,6 @@ NO_ROPE = {"rope_parameters": ...}
 FACTORS = {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [2.0] * 4}
 OLD_PHI = NO_ROPE | {"rope_theta": 70.0, "partial_rotary_factor": 0.5}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
-MISTRAL = AutoConfig.for_model("mistral").to_dict()
 OLD_YARN = {"type": "yarn", "factor": 8.0, ORIGINAL: 16, "llama_4_scaling_beta": 0.5}
 
 
@@ -166,7 +165,6 @@ def test_gpt_oss_needs_its_routers_bias(tmp_path):
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention = True"),
         ("phi3", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "has per_layer_config"),
-        ("mistral3", {"text_config": MISTRAL | {"is_causal": False}}, "is_causal = False"),
         ("mixtral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ("gpt_oss", {"layer_types": ["chunked_attention"] * 36}, "layer_types.0 = 'chunked"),
     ],

@@ -104,7 +104,6 @@ def test_keys_and_values_that_are_left_in_layers_that_reuse_kv_are_ignored(tmp_p
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50"),
         ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
         ("gemma3_text", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters.rope_theta"),
-        ("gemma4_text", {"use_bidirectional_attention": "all"}, "attention = 'all'"),
         ("gemma4_text", {"per_layer_config": {"05": {"sliding_window": 3}}}, "sliding_window"),
         ("gemma4_text", {"per_layer_config": {"05": {"head_dim": 8}}}, "layer 11 other heads"),
         ("gemma4_text", {"vocab_size_per_layer_input": 9}, "must cover the 262144 ids"),

@@ -80,7 +80,9 @@ def test_files_that_state_the_usual_generate(qwen3, tmp_path, model_copy):
     [
         ({"embedding_config.json": {"pooling": "last_token"}}, {}, "an embedding model"),
         ({}, {"is_causal": False}, "both directions"),
+        ({}, {"text_config": {"is_causal": False}}, "both directions"),
         ({}, {"use_bidirectional_attention": True}, "both directions"),
+        ({}, {"text_config": {"use_bidirectional_attention": "all"}}, "both directions"),
         ({}, {"architectures": ["LlamaForSequenceClassification"]}, "classifies or scores"),
         ({}, {"architectures": ["Qwen2ForProcessRewardModel"]}, "scores replies"),
     ],

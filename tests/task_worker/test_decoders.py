@@ -13,6 +13,7 @@ from baton.runtime.embeddings import EncoderInput
 from baton.runtime.errors import EngineError, ModelError, SettingsError
 from baton.runtime.host import resources
 from baton.runtime.host.registry import HostSlot
+from baton.runtime.model_files.hub import Repo, names_under
 from baton.runtime.settings.commands import WorkerSettings
 from baton.runtime.tasks import in_background
 from baton.task_worker.encoders.loading import examine_encoder, load_encoder
@@ -65,7 +66,10 @@ def random_inputs(*lengths):
     + [pytest.param(name, True, marks=pytest.mark.slow, id=f"bare {name}") for name in FAMILIES],
 )
 async def test_a_decoder_embeds_with_or_without_its_head(tmp_path, family, headless):
-    save_pooled_decoder(tmp_path, family, headless=headless)
+    config = save_pooled_decoder(tmp_path, family, headless=headless).config
+    if (rope := getattr(config, "rope_parameters", {})).get("rope_type") == "longrope":
+        # By default, Baton keeps such a model to its original context.
+        write_files(tmp_path, text_config(max_seq_length=rope["original_max_position_embeddings"]))
     np.testing.assert_allclose(await embed(tmp_path), expected(tmp_path), atol=2e-4)
 
 
@@ -176,6 +180,14 @@ def test_the_kv_is_bounded_and_reserved_on_the_host(folder, monkeypatch):
     monkeypatch.setattr(resources, "memory_bytes", lambda: 10**8)
     with pytest.raises(ModelError, match=r"1,048,576 tokens takes 0.7 GB.*lower --max-model-len"):
         load(folder, max_model_len=2**20)
+
+
+def test_a_hub_model_is_sized_before_its_weights_are_downloaded(folder, monkeypatch):
+    num_weights = sum(each.size for each in load_file(folder / "model.safetensors").values())
+    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr(Repo, "fetch", lambda *_: (folder, names_under(folder)))
+    examined = examine_encoder(WorkerSettings(model="owner/name"))
+    assert examined.weight_bytes == pytest.approx(2 * num_weights, rel=0.01)
 
 
 def test_a_change_of_pooling_or_rope_is_another_version(folder):

@@ -100,7 +100,7 @@ def judge_encoder(settings: EncoderSettings) -> Finding:
         f"with {format_size(examined.weight_bytes)} of weights"
     )
     if examined.kv_bytes:
-        message += f" and {format_size(examined.kv_bytes)} of KV, on Baton's own kernels"
+        message += f" and {format_size(examined.kv_bytes)} of KV, on the native path"
     return Finding("ok", "model", message)
 
 
