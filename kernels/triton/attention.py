@@ -64,6 +64,8 @@ def _attend(
         is_held, slots = places < whole_end, places % BLOCK_SIZE
         starts = tl.load(table + places // BLOCK_SIZE, is_held, 0).to(tl.int64) * block_stride
         key_at = (starts + slots)[None, :] + dims[:, None] * BLOCK_SIZE
+        # Triton 3.5 cannot work this out, and then fails to compile the load.
+        key_at = tl.max_contiguous(tl.multiple_of(key_at, [1, 16]), [1, 16])
         keys = tl.load(head_pool + key_at, is_dim[:, None] & is_held[None, :], 0.0)
         scores = dot(query, keys, tl.zeros([LANES, PLACES], tl.float32)) * scale
         is_seen = places[None, :] < own_end[:, None]

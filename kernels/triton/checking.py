@@ -132,8 +132,8 @@ class _Inputs:
         return self.normal(15, 3, 2, head_dim * 16).to(self._kv_dtype)[:, 1:]
 
     def norm(self, width: int, is_centered: bool) -> DeviceNorm:
-        weight, bias = map(self.loader.vector, self.rng.uniform(0.5, 1.5, (2, width)))
-        return DeviceNorm(1e-5, weight, bias if is_centered else None, int(is_centered))
+        weight, bias = 1 + self.normal(2, width).float() / 4
+        return DeviceNorm(1e-5, weight, bias, float(is_centered))
 
     def linear(self, layout: QuantLayout | None) -> Linear:
         bias = self.rng.standard_normal(37, np.float32)

@@ -189,7 +189,7 @@ def _experts(op: ops.Experts, loader: Loader) -> Launch:
 
         x = frame.values[op.x].to(dtype)
         found = (multiply(x, stacks, 2 * size // len(firsts)) for stacks in firsts)
-        gate, up = (part for each in found for part in each.split(size, dim=1))
+        gate, up = (part for each in found for part in torch.split(each, size, dim=1))
         y = multiply(kernels.activate(op.activation, gate, up, 1.0, dtype), downs, op.out.width)
         return [torch.bmm(weights[:, None].to(dtype), y.view(*weights.shape, -1))[:, 0]]
 

@@ -68,8 +68,9 @@ class Loader:
         return None if array is None else self._tensor(array).float()
 
     def norm(self, op: ops.Norm) -> DeviceNorm:
-        weight, bias = self.vector(op.weight), self.vector(op.bias)
-        return DeviceNorm(float(op.eps), weight, bias, int(op.is_centered))
+        weight = self._tensor(np.ones(op.size) if op.weight is None else op.weight)
+        bias = self._tensor(np.zeros(op.size) if op.bias is None else op.bias)
+        return DeviceNorm(float(op.eps), weight.float(), bias.float(), float(op.is_centered))
 
     def rope(self, table: ops.RopeTable) -> DeviceRope:
         frequencies = self._tensor(np.array(table.frequencies, np.float32))

@@ -1,6 +1,6 @@
 """The argument types that the Triton kernels and their PyTorch fallbacks share.
 
-A kernel takes a named tuple as it is, and is compiled anew for each set of fields that are None.
+A kernel can take a named tuple as it is, but in Triton 3.5 only if no field is None.
 Rows may be of any float type, and may be columns of a wider tensor.
 """
 
@@ -16,9 +16,9 @@ CODED_COLUMNS = 32  # Rows of codes are padded to a multiple of this, which ever
 
 class DeviceNorm(NamedTuple):
     eps: float
-    weight: torch.Tensor | None  # fp32, like the bias.
-    bias: torch.Tensor | None
-    is_centered: int  # 0 or 1. Triton's interpreter takes no bool here.
+    weight: torch.Tensor  # fp32, like the bias.
+    bias: torch.Tensor
+    is_centered: float  # 0 or 1. Triton would make a constant of an integer 1.
 
 
 class DeviceRope(NamedTuple):
@@ -41,8 +41,8 @@ class RawHeads(NamedTuple):
 
 
 class KvWrite(NamedTuple):
-    k: RawHeads
-    v: RawHeads  # In a kernel, `values` would name all of a tuple's fields.
+    keys: RawHeads
+    values: RawHeads
     pool: torch.Tensor  # [block, kv head, K or V, head_dim * block_size]
 
 
@@ -105,7 +105,7 @@ def pack_bits(numbers: torch.Tensor, bits: int) -> torch.Tensor:
 
 def unpack_bits(packed: torch.Tensor, bits: int) -> torch.Tensor:
     shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=packed.device)
-    return ((packed[..., None] >> shifts) & (2**bits - 1)).flatten(1)
+    return torch.flatten((packed[..., None] >> shifts) & (2**bits - 1), 1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,32 +30,32 @@ def _load_fields(
 
 @triton.jit
 def _dequantize(
-    planes, outputs, is_output, step,
+    codes, high_bits, scales, offsets, levels, outputs, is_output, step,
     COLUMNS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr, LEAST: tl.constexpr,
     DEPTH: tl.constexpr,
 ):  # fmt: skip
     if BITS == 8:
-        code = _load_fields(planes.codes, outputs, is_output, step, COLUMNS, 8, DEPTH)
+        code = _load_fields(codes, outputs, is_output, step, COLUMNS, 8, DEPTH)
     else:
-        code = _load_fields(planes.codes, outputs, is_output, step, COLUMNS, 4, DEPTH) + LEAST
-    if planes.high_bits is not None:
-        high = _load_fields(planes.high_bits, outputs, is_output, step, COLUMNS, BITS - 4, DEPTH)
+        code = _load_fields(codes, outputs, is_output, step, COLUMNS, 4, DEPTH) + LEAST
+    if high_bits is not None:
+        high = _load_fields(high_bits, outputs, is_output, step, COLUMNS, BITS - 4, DEPTH)
         code += high << 4
-    weights = code.to(tl.float32) if planes.levels is None else tl.load(planes.levels + code)
+    weights = code.to(tl.float32) if levels is None else tl.load(levels + code)
 
     STEP_GROUPS: tl.constexpr = DEPTH // GROUP
     groups = step * STEP_GROUPS + tl.arange(0, STEP_GROUPS)[None, :]
     at, is_group = outputs * (COLUMNS // GROUP) + groups, is_output & (groups < COLUMNS // GROUP)
     grouped = tl.reshape(weights, [outputs.shape[0], STEP_GROUPS, GROUP])
-    grouped *= tl.load(planes.scales + at, is_group, 0.0).to(tl.float32)[:, :, None]
-    if planes.offsets is not None:
-        grouped += tl.load(planes.offsets + at, is_group, 0.0).to(tl.float32)[:, :, None]
+    grouped *= tl.load(scales + at, is_group, 0.0).to(tl.float32)[:, :, None]
+    if offsets is not None:
+        grouped += tl.load(offsets + at, is_group, 0.0).to(tl.float32)[:, :, None]
     return tl.reshape(grouped, [outputs.shape[0], DEPTH])
 
 
 @triton.jit
 def _multiply_tile(
-    rows, is_row, planes, bias, order, outputs, is_output,
+    rows, is_row, codes, high_bits, scales, offsets, levels, bias, order, outputs, is_output,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr,
     LEAST: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -66,13 +66,13 @@ def _multiply_tile(
         is_column = columns < WIDTH
         sources = columns if order is None else tl.load(order + columns, is_column, 0)
         x = tl.load(rows + sources, is_row & is_column, 0.0)
-        if planes.scales is None:
+        if scales is None:
             at = outputs[:, None] * WIDTH + columns
-            weights = tl.load(planes.codes + at, is_output[:, None] & is_column, 0.0)
+            weights = tl.load(codes + at, is_output[:, None] & is_column, 0.0)
         else:
             weights = _dequantize(
-                planes, outputs[:, None], is_output[:, None], step,
-                COLUMNS, GROUP, BITS, LEAST, DEPTH,
+                codes, high_bits, scales, offsets, levels, outputs[:, None], is_output[:, None],
+                step, COLUMNS, GROUP, BITS, LEAST, DEPTH,
             ).to(x.dtype)  # fmt: skip
         sums = dot(x, tl.trans(weights), sums)
     if bias is not None:
@@ -82,7 +82,7 @@ def _multiply_tile(
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _multiply(
-    inputs, stride, planes, bias, out, num_rows, height,
+    inputs, stride, codes, high_bits, scales, offsets, levels, bias, out, num_rows, height,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr,
     LEAST: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
@@ -90,15 +90,16 @@ def _multiply(
     outputs = tl.program_id(1).to(tl.int64) * OUTPUTS + tl.arange(0, OUTPUTS)
     is_row, is_output = rows < num_rows, outputs < height
     sums = _multiply_tile(
-        inputs + rows * stride, is_row, planes, bias, None, outputs, is_output,
-        WIDTH, COLUMNS, GROUP, BITS, LEAST, DEPTH,
+        inputs + rows * stride, is_row, codes, high_bits, scales, offsets, levels, bias, None,
+        outputs, is_output, WIDTH, COLUMNS, GROUP, BITS, LEAST, DEPTH,
     )  # fmt: skip
     tl.store(out + rows * height + outputs[None, :], sums, is_row & is_output[None, :])
 
 
 @triton.jit
 def _multiply_grouped(
-    inputs, stride, planes, bias, orders, slots, pairs, starts, out, height,
+    inputs, stride, codes, high_bits, scales, offsets, levels, bias, orders,
+    slots, pairs, starts, out, height,
     NUM_EXPERTS: tl.constexpr, EXPERTS: tl.constexpr, PAIRS_PER_INPUT: tl.constexpr,
     WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr,
     LEAST: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTH: tl.constexpr,
@@ -119,7 +120,8 @@ def _multiply_grouped(
         outputs = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
         is_output = outputs < height
         sums = _multiply_tile(
-            inputs + rows // PAIRS_PER_INPUT * stride, is_row, planes, bias,
+            inputs + rows // PAIRS_PER_INPUT * stride, is_row,
+            codes, high_bits, scales, offsets, levels, bias,
             None if orders is None else orders + slot * WIDTH, slot * height + outputs, is_output,
             WIDTH, COLUMNS, GROUP, BITS, LEAST, DEPTH,
         )  # fmt: skip
@@ -131,7 +133,9 @@ def multiply(inputs: torch.Tensor, matrix: DeviceMatrix, bias: torch.Tensor | No
     out = inputs.new_empty(num_rows, height)
     options = _options(inputs, matrix, 16 if num_rows <= 32 else 128)
     grid = triton.cdiv(num_rows, options["ROWS"]), triton.cdiv(height, options["OUTPUTS"])
-    _multiply[grid](inputs, inputs.stride(0), matrix.planes, bias, out, num_rows, height, **options)
+    _multiply[grid](
+        inputs, inputs.stride(0), *matrix.planes, bias, out, num_rows, height, **options
+    )
     return out
 
 
@@ -147,7 +151,7 @@ def multiply_grouped(
     options = _options(inputs, stack.matrix, 16 if num_pairs <= 16 * num_experts else 64)
     most_tiles = min(num_pairs, num_pairs // options["ROWS"] + num_experts)
     _multiply_grouped[most_tiles, triton.cdiv(height, options["OUTPUTS"])](
-        inputs, inputs.stride(0), stack.matrix.planes, stack.bias, stack.orders, stack.slots,
+        inputs, inputs.stride(0), *stack.matrix.planes, stack.bias, stack.orders, stack.slots,
         groups.pairs, groups.starts, out, height,
         num_experts, tile_size(num_experts), num_pairs // len(inputs), **options,
     )  # fmt: skip

@@ -24,11 +24,8 @@ def _moments(x, is_real, norm, SIZE: tl.constexpr):
 
 @triton.jit
 def _weigh(x, norm, columns, is_column):
-    if norm.weight is not None:
-        x *= tl.load(norm.weight + columns, is_column, 0.0)
-    if norm.bias is not None:
-        x += tl.load(norm.bias + columns, is_column, 0.0)
-    return x
+    weight = tl.load(norm.weight + columns, is_column, 0.0)
+    return x * weight + tl.load(norm.bias + columns, is_column, 0.0)
 
 
 @triton.jit(do_not_specialize=["num_lanes"])
@@ -123,25 +120,27 @@ def activate(
 
 
 @triton.jit
-def _prepared(raw, stride, positions, rows, heads, is_row, dims, HEAD_DIM: tl.constexpr):
+def _prepared(
+    raw, stride, norm, rope, positions, rows, heads, is_row, dims, HEAD_DIM: tl.constexpr
+):
     """A tile of heads, after their norm and their rotation."""
     is_dim = dims < HEAD_DIM
-    is_real, source = is_row & is_dim, raw.rows + rows * stride + heads * HEAD_DIM
+    is_real, source = is_row & is_dim, raw + rows * stride + heads * HEAD_DIM
     x = tl.load(source + dims, is_real, 0.0).to(tl.float32)
-    if raw.norm is not None:
-        mean, factor = _moments(x, is_real, raw.norm, HEAD_DIM)
-        x = _weigh((x - mean) * factor, raw.norm, dims, is_dim)
-    if raw.rope is not None:
-        half = raw.rope.num_pairs
+    if norm is not None:
+        mean, factor = _moments(x, is_real, norm, HEAD_DIM)
+        x = _weigh((x - mean) * factor, norm, dims, is_dim)
+    if rope is not None:
+        half = rope.num_pairs
         is_low, does_turn = dims < half, dims < 2 * half
         partners = tl.where(is_low, dims + half, dims - half)
         partner = tl.load(source + partners, is_row & does_turn, 0.0).to(tl.float32)
-        if raw.norm is not None:
-            partner = _weigh((partner - mean) * factor, raw.norm, partners, does_turn)
-        turns = tl.load(raw.rope.frequencies + tl.minimum(dims, partners), does_turn, 0.0)
+        if norm is not None:
+            partner = _weigh((partner - mean) * factor, norm, partners, does_turn)
+        turns = tl.load(rope.frequencies + tl.minimum(dims, partners), does_turn, 0.0)
         angles = tl.load(positions + rows, is_row, 0).to(tl.float32) * turns
         turned = x * tl.cos(angles) + tl.where(is_low, -partner, partner) * tl.sin(angles)
-        x = tl.where(does_turn, turned * raw.rope.scale, x)
+        x = tl.where(does_turn, turned * rope.scale, x)
     return x
 
 
@@ -159,7 +158,8 @@ def _overflows(x, dtype: tl.constexpr):
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _prepare_heads(
-    queries, query_stride, out, kv, key_stride, value_stride, block_stride,
+    queries, query_stride, query_norm, query_rope, keys, key_stride, key_norm, key_rope,
+    values, value_stride, value_norm, value_rope, out, pool, block_stride,
     positions, ends, writes, tables, blocks, num_rows,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_SIZE: tl.constexpr,
     LANES: tl.constexpr, DIMS: tl.constexpr,
@@ -170,27 +170,27 @@ def _prepare_heads(
     if queries is not None:
         is_query = lanes // HEADS < num_rows
         x = _prepared(
-            queries,
-            query_stride,
-            positions,
-            lanes // HEADS,
-            lanes % HEADS,
-            is_query,
-            dims,
-            HEAD_DIM,
-        )
+            queries, query_stride, query_norm, query_rope,
+            positions, lanes // HEADS, lanes % HEADS, is_query, dims, HEAD_DIM,
+        )  # fmt: skip
         tl.store(out + lanes * HEAD_DIM + dims, x, is_query & (dims < HEAD_DIM))
-    if kv is not None:  # noqa: SIM102 (The first test is made when compiling.)
+    if pool is not None:  # noqa: SIM102 (The first test is made when compiling.)
         if first < num_rows * KV_HEADS:
             rows, heads = lanes // KV_HEADS, lanes % KV_HEADS
             is_kept = tl.load(writes + rows, rows < num_rows, 0) != 0
             place, table = tl.load(ends + rows, is_kept, 1) - 1, tl.load(tables + rows, is_kept, 0)
             block = tl.load(blocks + table + place // BLOCK_SIZE, is_kept, 0).to(tl.int64)
-            start = kv.pool + block * block_stride + heads * (2 * HEAD_DIM * BLOCK_SIZE)
+            start = pool + block * block_stride + heads * (2 * HEAD_DIM * BLOCK_SIZE)
             slot, is_real = place % BLOCK_SIZE, is_kept & (dims < HEAD_DIM)
-            k = _prepared(kv.k, key_stride, positions, rows, heads, is_kept, dims, HEAD_DIM)
-            v = _prepared(kv.v, value_stride, positions, rows, heads, is_kept, dims, HEAD_DIM)
-            dtype: tl.constexpr = kv.pool.dtype.element_ty
+            k = _prepared(
+                keys, key_stride, key_norm, key_rope,
+                positions, rows, heads, is_kept, dims, HEAD_DIM,
+            )  # fmt: skip
+            v = _prepared(
+                values, value_stride, value_norm, value_rope,
+                positions, rows, heads, is_kept, dims, HEAD_DIM,
+            )  # fmt: skip
+            dtype: tl.constexpr = pool.dtype.element_ty
             faults = tl.where(is_real, _overflows(k, dtype) + _overflows(v, dtype), 0)
             is_lost = tl.sum(faults, 1)[:, None] > 0
             k, v = tl.where(is_lost, float("nan"), k), tl.where(is_lost, 0.0, v)
@@ -202,17 +202,21 @@ def prepare_heads(
     queries: RawHeads | None, kv: KvWrite | None, metadata: BatchMetadata, dtype: torch.dtype
 ) -> list[torch.Tensor]:
     """Norm and rotate heads of one size. Write the keys and values, and return any queries."""
-    shapes = [each.rows.shape for each in (queries, kv and kv.k) if each]
+    keys, values, pool = kv or (None, None, None)
+    shapes = [each.rows.shape for each in (queries, keys) if each]
     num_rows, most_heads, head_dim = max(shapes)
     out = queries.rows.new_empty(queries.rows.shape, dtype=dtype) if queries else None
-    strided = (kv.k.rows, kv.v.rows, kv.pool) if kv else ()
-    strides = [each.stride(0) for each in strided] or [None] * 3
     dims = tile_size(head_dim)
     lanes = max(_TILE_ELEMENTS // dims, 1)
     _prepare_heads[(triton.cdiv(num_rows * most_heads, lanes),)](
-        queries, queries and queries.rows.stride(0), out, kv, *strides,
+        *_arguments(queries), *_arguments(keys), *_arguments(values),
+        out, pool, kv and kv.pool.stride(0),
         metadata.positions, metadata.ends, metadata.writes, metadata.tables, metadata.blocks,
         num_rows, shapes[0][1], shapes[-1][1], head_dim, kv and kv.pool.shape[3] // head_dim,
         lanes, dims,
     )  # fmt: skip
     return [] if out is None else [out.flatten(1)]
+
+
+def _arguments(raw: RawHeads | None) -> tuple[object, ...]:
+    return (raw.rows, raw.rows.stride(0), raw.norm, raw.rope) if raw else (None,) * 4

@@ -62,11 +62,11 @@ def prepare_heads(
         return reference.rotate(x, angles, raw.rope.scale)
 
     if kv:
-        rows, size = metadata.writes.nonzero()[:, 0], kv.pool.shape[3] // kv.k.rows.shape[2]
+        rows, size = metadata.writes.nonzero()[:, 0], kv.pool.shape[3] // kv.keys.rows.shape[2]
         places = metadata.ends[rows] - 1
         at = metadata.blocks[metadata.tables[rows] + places // size], places % size
         keys, values = reference.keys_and_values(kv.pool, size)
-        new = prepared(kv.k)[rows], prepared(kv.v)[rows]
+        new = prepared(kv.keys)[rows], prepared(kv.values)[rows]
         keys[at], values[at] = reference.narrowed(*new, kv.pool.dtype)
     return [prepared(queries).flatten(1).to(dtype)] if queries else []
 

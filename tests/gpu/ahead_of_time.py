@@ -32,6 +32,10 @@ def blank(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device=META)
 
 
+def norm_of(size):
+    return DeviceNorm(1e-5, blank(size), blank(size), 0.0)
+
+
 def launch_attention(head_dim, kv_dtype, is_plain):
     batch = Batch.of(
         [ScheduledChunk([0] * 255, 0, range(16), True), ScheduledChunk([0], 0, [16], True)]
@@ -39,14 +43,14 @@ def launch_attention(head_dim, kv_dtype, is_plain):
     tile_rows = attention.prefill_tile_rows(4, head_dim, kv_dtype)
     metadata = BatchMetadata.of(batch, 0, [tile_rows], META)
     pool = blank(20_000, 32, 8, 2, head_dim * 16, dtype=kv_dtype)[:, 1]
-    norm = None if is_plain else DeviceNorm(1e-6, blank(head_dim), None, 0)
+    norm = None if is_plain else norm_of(head_dim)
     rope = operands.DeviceRope(blank(64), 64, 1.0)
     q, k, v = blank(256, 48, head_dim, dtype=BF16).tensor_split([32, 40], dim=1)
     kv = operands.KvWrite(RawHeads(k, norm, rope), RawHeads(v, norm), pool)
     rowwise.prepare_heads(RawHeads(q, norm, rope), kv, metadata, BF16)
     if is_plain:
         rowwise.prepare_heads(RawHeads(q, norm, rope), None, metadata, BF16)
-        rowwise.prepare_heads(None, kv._replace(k=RawHeads(k)), metadata, BF16)
+        rowwise.prepare_heads(None, kv._replace(keys=RawHeads(k)), metadata, BF16)
     options = 0.1, not is_plain, None if is_plain else blank(32)
     work = operands.AttentionWork(q, pool, *options, q.contiguous(), blank(256, 32))
     attention.prefill(work, metadata)
@@ -56,10 +60,8 @@ def launch_attention(head_dim, kv_dtype, is_plain):
 def launch_rowwise():
     residual, update = Term(blank(256, 4096)), Term(blank(256, 4096, dtype=BF16), 0.5)
     rowwise.add_and_normalize(residual, update, None, 4096, BF16)
-    rowwise.add_and_normalize(update, None, DeviceNorm(1e-5, None, None, 0), 256, BF16)
-    for bias in None, blank(4096):
-        norm = DeviceNorm(1e-5, blank(4096), bias, int(bias is not None))
-        rowwise.add_and_normalize(residual, update, norm, 4096, BF16)
+    rowwise.add_and_normalize(update, None, norm_of(256), 256, BF16)
+    rowwise.add_and_normalize(residual, update, norm_of(4096), 4096, BF16)
     gate, up = blank(256, 28_672, dtype=BF16).chunk(2, dim=1)
     for kind in get_args(get_type_hints(ops.Activation)["kind"]):
         other = up if kind in ("silu", "clamped_swiglu") else None

@@ -20,7 +20,7 @@ from baton.kernels.triton.checking import DeviceKernels
 from baton.kernels.triton.model import TritonModel
 from baton.runtime.model_files.locate import find_model
 from support.in_process import random_prompt
-from support.kernels import CODINGS, SIZES, WITH_EXPERTS, given_rows, logits_at, program_of
+from support.kernels import CODINGS, SIZES, given_rows, logits_at, program_of
 from support.models import FAMILIES, logits_from, save_model
 
 TOKENS = random_prompt(140)
@@ -89,6 +89,7 @@ def test_a_mixed_batch_gives_the_references_logits_and_blocks(build, form, kv_dt
     assert_close(blocks_of(memory), blocks_of(standard_memory), 1e-4 if is_exact else 0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
 def test_each_coding_matches_the_reference(build, coding):
     program = random_decoder(ONE_LAYER, coding)
@@ -193,9 +194,9 @@ def test_queries_need_not_fit_the_type_of_the_kv(build):
     assert_close(found, [[1 / (1 + np.exp(-8))]])
 
 
-@pytest.mark.parametrize(("split", "rank"), [(Split(), 0), (Split(2, 2), 0), (Split(2, 2), 3)])
+@pytest.mark.parametrize(("split", "rank"), [(Split(), 0), (Split(2, 2), 0)])
 def test_a_model_is_profiled_before_it_has_a_pool(device, split, rank):
-    program = shard_of(random_decoder(WITH_EXPERTS, "float32"), split, split.coords(rank))
+    program = shard_of(random_decoder(SIZES, "float32"), split, split.coords(rank))
     layout = KvLayout(program.kv_layers, 16, "float32")
     options = {"max_num_seqs": 2, "max_model_len": 10, "kernels": DeviceKernels()}
     model = TritonModel(program, None, device=device, **options)

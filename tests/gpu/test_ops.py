@@ -117,7 +117,7 @@ def test_keys_that_another_op_reads_are_still_computed(run):
     assert_matches(run, case)
 
 
-def test_a_llama_layer_takes_nine_launches():
+def test_a_llama_layer_is_nine_fused_ops():
     first_layer = kinds_of(random_decoder(SIZES, "float32"))[1:10]
     attention = ["AddNorm", "Matmul", "PrepareHeads", "Attention", "Matmul"]
     assert first_layer == [*attention, "AddNorm", "Matmul", "Activate", "Matmul"]
@@ -169,6 +169,13 @@ def test_an_expert_that_is_not_chosen_is_not_used(device, multiply):
     x, chosen = (torch.tensor(each, device=device) for each in ([[1.0], [10.0]], [[3, 1], [1, 3]]))
     multiply(x, stack, ExpertGroups.of(chosen, 4), out := x.new_zeros(4, 1))
     assert out.flatten().tolist() == [3, 2, 20, 30]
+
+
+@pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
+def test_each_coding_multiplies_as_the_reference_does(run, coding):
+    case = Case(0, 3, forms=[coding])
+    case.after(ops.Product(Value(9), case.rows(140), case.linear(9, 140)))
+    assert_matches(run, case)
 
 
 @pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
