@@ -102,7 +102,7 @@ def survey(model_types: Sequence[str] = ()) -> str:
     groups = defaultdict(list)
     for name, outcome in outcomes.items():
         if outcome.kind == "refused":
-            groups[f"Refused: {outcome.detail.partition(' (')[0]}"].append(name)
+            groups[f"Refused: {outcome.detail.partition(' (')[0].partition(';')[0]}"].append(name)
         elif outcome.kind == "not built":
             groups["Could not be built tiny"].append(name)
     rows = [[reason, str(len(names)), ", ".join(names)] for reason, names in sorted(groups.items())]

@@ -49,11 +49,14 @@ _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _OWN: dict[str, dict[str, Any]] = {
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE}},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "blt": {"encoder_hash_byte_group_vocab": 50},
+    "emu3": {"vocabulary_map": {"<image>": 1}},
     "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"] * 3},
     "gpt_neo": {"attention_types": [[["global", "local"], 3]]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "longcat_flash": {"head_dim": 8},
     "reformer": {"axial_pos_embds": False},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -89,15 +92,21 @@ def save_tiny(folder: Path, model_type: str, **changes: Any) -> None:
     torch.manual_seed(0)
     model = auto.from_config(config, dtype=torch.float32).eval()
     # The default initialization has zero biases and unit norms, and makes attention nearly uniform.
-    for name, weight in model.named_parameters():
+    for weight in model.parameters():
         if weight.is_floating_point():
-            is_scale = weight.dim() <= 1 and "bias" not in name
-            spread = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.2
-            torch.nn.init.normal_(weight, float(is_scale), spread)
+            torch.nn.init.normal_(weight, *_mean_and_spread(weight))
     with torch.no_grad():  # Sizes that do not fit together are our fault, and not a refusal.
         model(input_ids=torch.arange(3, 9)[None], use_cache=False)
     model.save_pretrained(folder)
     save_tokenizer(folder)
+
+
+def _mean_and_spread(weight: torch.Tensor) -> tuple[float, float]:
+    """A scale stays near its own initial value, which a model may multiply by a large constant."""
+    if weight.dim() > 1:
+        return 0.0, weight.shape[-1] ** -0.5
+    mean = weight.detach().mean().item()
+    return mean, 0.2 * (abs(mean) or 1)
 
 
 def save_tokenizer(folder: Path) -> None:

@@ -8,4 +8,5 @@
 
 `loading/` builds an engine, with `models/` for configs and `formats/` for weight files. `ranks/`
 splits a model over processes, and `handoff.py` is the engine's side of KV transfer.
+`transformers_backend/` runs the models that have no family.
 """

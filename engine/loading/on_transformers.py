@@ -1,5 +1,6 @@
 """Loads a model on the transformers back end, on the CPU or on one GPU."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -101,9 +102,11 @@ class TransformersLoader:
         """The model passed with stand-in weights. This adds its real weights, types and device."""
         decoder, kv_dtype = self._decoder, self._decoder.layout.dtype
         error = typical_error(module, decoder.architecture.layers, decoder.vocab_size, kv_dtype)
-        if not error < _MAX_ERROR:
-            raise ModelError(
-                f"with weights in {self.weights_type} and KV in {kv_dtype}, this model's logits "
-                f"differ from transformers' own by {error:.2f} of their spread; "
-                "give --dtype float32, or use an external engine (--engine vllm or llamacpp)"
-            )
+        if error < _MAX_ERROR:
+            return
+        problem = f"differ from transformers' own by {error:.2f} of their spread"
+        raise ModelError(
+            f"with weights in {self.weights_type} and KV in {kv_dtype}, this model's logits "
+            f"{problem if math.isfinite(error) else 'are not finite'}; give --kv-cache-dtype "
+            "bfloat16 or --dtype float32, or use an external engine (--engine vllm or llamacpp)"
+        )

@@ -19,7 +19,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer
 
 from baton.engine.transformers_backend.hooks import IMPLEMENTATION
 from baton.engine.transformers_backend.layers import AttentionLayer, trace_layers
@@ -27,6 +27,7 @@ from baton.engine.transformers_backend.self_test import NUM_TOKENS, require_batc
 from baton.engine.transformers_backend.stand_in import StandInWeights
 from baton.runtime.errors import UnsupportedModel, one_line
 from baton.runtime.model_files.folder import ModelFolder
+
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +160,7 @@ def _build_on_meta(config: PreTrainedConfig) -> tuple[PreTrainedModel, str]:
 
 def _require_only_kv(config: PreTrainedConfig) -> None:
     """Whatever a model carries from token to token, it declares in its cache."""
-    plain = DynamicLayer, DynamicSlidingWindowLayer
+    plain = DynamicLayer, DynamicSlidingWindowLayer, DummyLayer
     if any(type(layer) not in plain for layer in DynamicCache(config=config).layers):
         raise UnsupportedModel(
             "it keeps state besides keys and values, as recurrent, convolution and sparse "

@@ -24,7 +24,12 @@ class MaskRule:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
+        self._refuse()
+
+    def _refuse(self, *_: object) -> NoReturn:
         raise UnsupportedModel("it computes with its attention mask outside of attention")
+
+    __add__ = __radd__ = __getitem__ = _refuse
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +26,7 @@ _STEPS = (
 )
 NUM_TOKENS = 8  # Of each sequence.
 _TOLERANCE = 1e-3  # For sums in fp32, as a share of the logits' spread.
+_TIGHT_TOLERANCE = 1e-5  # Between two passes whose sums are in the same order.
 _NUM_TRIES = 3
 
 
@@ -64,18 +64,30 @@ def _find_problem(
             "its results change when sequences are batched and chunked, so it mixes tokens "
             "outside attention or does not follow position_ids"
         )
-    # The remaining faults show only thousands of tokens in, so those positions are simulated.
-    near = torch.arange(NUM_TOKENS)[None]
-    far = near + max_positions - NUM_TOKENS
     with _own_attention(module):
-        alone = _logits(module, tokens[0], position_ids=near)
-        beside_far = _logits(module, tokens[0], position_ids=near.where(near < NUM_TOKENS - 1, far))
-        if not _errors(beside_far, alone)[:-1].max() < _TOLERANCE:
-            return "its position encoding depends on the length of the longest sequence"
-        cache = _CacheWithPast(max_positions - NUM_TOKENS)
-        late = _logits(module, tokens[0], position_ids=far, past_key_values=cache, use_cache=True)
-        if not _errors(_logits(module, tokens[0], position_ids=far), late).max() < _TOLERANCE:
-            return "it takes positions from the length of transformers' own cache"
+        return _find_problem_in_own_pass(module, tokens[0], max_positions)
+
+
+def _find_problem_in_own_pass(
+    module: PreTrainedModel, tokens: list[int], max_positions: int
+) -> str | None:
+    """Find where a short pass with no cache is not a fair sample of what `generate` computes."""
+
+    def differ(found: Floats, expected: Floats, tolerance: float = _TIGHT_TOLERANCE) -> bool:
+        return not _errors(found, expected).max() < tolerance
+
+    near = torch.arange(NUM_TOKENS)[None]
+    alone, cache = _logits(module, tokens, near), DynamicCache(config=module.config)
+    _logits(module, tokens[:-1], near[:, :-1], cache)
+    if differ(_logits(module, tokens[-1:], near[:, -1:], cache), alone[-1:], _TOLERANCE):
+        return "it computes differently when it decodes from transformers' own cache"
+    # The remaining faults show only thousands of tokens in, so those positions are simulated.
+    far = near + max_positions - NUM_TOKENS
+    if differ(_logits(module, tokens, near.where(near < NUM_TOKENS - 1, far))[:-1], alone[:-1]):
+        return "its position encoding depends on the length of the longest sequence"
+    late = _logits(module, tokens, far, _CacheWithPast(max_positions - NUM_TOKENS))
+    if differ(_logits(module, tokens, far), late):
+        return "it takes positions from the length of transformers' own cache"
     return None
 
 
@@ -120,9 +132,22 @@ def _own_attention(module: PreTrainedModel) -> Iterator[None]:
 
 
 @torch.inference_mode()
-def _logits(module: PreTrainedModel, tokens: list[int], **inputs: Any) -> Floats:
-    ids, inputs = torch.tensor([tokens], device=module.device), {"use_cache": False} | inputs
-    output = module(input_ids=ids, attention_mask=torch.ones_like(ids), return_dict=True, **inputs)
+def _logits(
+    module: PreTrainedModel,
+    tokens: list[int],
+    positions: torch.Tensor | None = None,
+    cache: DynamicCache | None = None,
+) -> Floats:
+    ids = torch.tensor([tokens], device=module.device)
+    output = module(
+        input_ids=ids,
+        position_ids=positions,
+        # With neither a mask nor a cache, a gap in the positions would start a new sequence.
+        attention_mask=torch.ones_like(ids) if cache is None else None,
+        cache=cache,
+        use_cache=cache is not None,
+        return_dict=True,
+    )
     logits: Floats = output.logits[0].float().cpu().numpy()
     return logits
 

@@ -1,6 +1,6 @@
 """Runs a model of any size in moments and with no weights, so that it can be tested before loading.
 
-The config, the shapes and the code are the real ones. Each weight is a view of a small table of
+The config, the shapes and the code are the real ones. Each matrix is a view of a small table of
 random numbers, and a large product reads only a few rows of its weight.
 """
 
@@ -24,11 +24,11 @@ class StandInWeights(TorchFunctionMode):
     def __init__(self, module: PreTrainedModel) -> None:
         super().__init__()
         self._random = torch.Generator().manual_seed(0)
-        self._tables: dict[tuple[float, float], torch.Tensor] = {}
-        _compute_buffers(module)
+        self._tables: dict[float, torch.Tensor] = {}
+        _initialize_all_but_matrices(module)
         for owner in module.modules():
             for name, weight in list(owner.named_parameters(recurse=False)):
-                setattr(owner, name, torch.nn.Parameter(self._view(name, weight), False))
+                setattr(owner, name, torch.nn.Parameter(self._stand_in(weight), False))
         self._addresses = {table.data_ptr() for table in self._tables.values()}
 
     def __torch_function__(
@@ -53,16 +53,19 @@ class StandInWeights(TorchFunctionMode):
         is_large = weight.dim() > 1 and weight.numel() > _MAX_WHOLE_ITEMS
         return is_large and weight.untyped_storage().data_ptr() in self._addresses
 
-    def _view(self, name: str, like: torch.Tensor) -> torch.Tensor:
+    def _stand_in(self, like: torch.Tensor) -> torch.Tensor:
         if not like.is_floating_point():
             return torch.zeros((), dtype=like.dtype).expand(like.shape)
-        # No gate or scale is left at zero, where it would hide what its branch does.
-        is_scale = like.dim() <= 1 and "bias" not in name
-        spread = 2.0 ** -(like.shape[-1].bit_length() // 2) if like.dim() > 1 else 0.1
-        if (key := (float(is_scale), spread)) not in self._tables:
-            self._tables[key] = torch.empty(_TABLE_ITEMS).normal_(*key, generator=self._random)
+        if like.dim() <= 1:
+            # A scale stays near its initial value, since a model may multiply it by a large
+            # constant. But none is left near zero, where it would hide what its branch does.
+            mean = like.detach().mean().item()
+            spread = 0.1 * (abs(mean) if abs(mean) > 0.01 else 1)
+            return torch.empty(like.shape).normal_(mean, spread, generator=self._random)
+        if (spread := 2.0 ** -(like.shape[-1].bit_length() // 2)) not in self._tables:
+            self._tables[spread] = spread * torch.randn(_TABLE_ITEMS, generator=self._random)
         start = int(torch.randint(_MAX_WHOLE_ITEMS, (), generator=self._random))
-        table = self._tables[key][start:]
+        table = self._tables[spread][start:]
         if like.numel() <= len(table):
             return table[: like.numel()].view(like.shape)
         # Each row is the one before it, shifted by one.
@@ -76,11 +79,16 @@ def _fold(x: torch.Tensor) -> torch.Tensor:
     return torch.unflatten(functional.pad(x, (0, -width % _RANK)), -1, (-1, _RANK)).sum(-2)
 
 
-def _compute_buffers(module: PreTrainedModel) -> None:
-    """Give tables such as RoPE's frequencies their real values, as `from_pretrained` does."""
+def _initialize_all_but_matrices(module: PreTrainedModel) -> None:
+    """This gives tables such as RoPE's frequencies their real values, as loading does."""
     for owner in module.modules():
         for name, buffer in list(owner.named_buffers(recurse=False)):
             setattr(owner, name, torch.zeros_like(buffer, device="cpu"))
-    for weight in module.parameters():
-        weight._is_hf_initialized = True  # type: ignore[attr-defined]
+        for name, weight in list(owner.named_parameters(recurse=False)):
+            if weight.dim() > 1:
+                weight._is_hf_initialized = True  # type: ignore[attr-defined]
+            else:
+                setattr(
+                    owner, name, torch.nn.Parameter(torch.ones_like(weight, device="cpu"), False)
+                )
     module.initialize_weights()

@@ -24,6 +24,8 @@ from support.models import edit_json
 FORCED = {"model_impl": "transformers"}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 256}
 LONGROPE |= {"factor": 4.0, "short_factor": [1.0] * 6, "long_factor": [3.0] * 6}
+LAST_LOOP = {"recurrent_kv_cache_mode": "last_loop", "num_hidden_layers": 3, "vocab_size": 999}
+LAST_LOOP |= {"n_input_layers": 1, "n_output_layers": 1}
 
 
 def load(folder, **settings):
@@ -120,10 +122,15 @@ def test_blocks_pair_only_with_the_same_back_end_weights_and_config(tiny_model, 
         ("bloom", {}, "does not go through"),
         ("doge", {"num_hidden_layers": 1}, "computes with its attention mask"),
         ("electra", {"num_hidden_layers": 1}, "not causal"),
+        ("dory", LAST_LOOP, "when it decodes"),
         ("t5", {}, "not a causal language model"),
         ("whisper", {}, "has an encoder"),
         ("marian", {"is_encoder_decoder": False, "decoder_layers": 1}, "not follow position_ids"),
-        ("llama4_text", {"num_hidden_layers": 4}, "positions from the length"),
+        (
+            "llama4_text",
+            {"num_hidden_layers": 1, "no_rope_layers": [0], "vocab_size": 999},
+            "positions from the length",
+        ),
     ],
 )
 def test_a_model_that_would_be_wrong_is_refused_from_its_config(

@@ -46,6 +46,11 @@ def test_the_torch_kernels_say_how_to_install_it(tiny_model, env):
     assert "pip install torch" in line
 
 
+def test_the_transformers_back_end_says_how_to_install_it(tiny_model, env):
+    line = refusal("decode-worker", "--model", tiny_model, "--model-impl", "transformers", env=env)
+    assert "pip install torch transformers" in line
+
+
 def test_a_gpu_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(SettingsError, match=r"cuda needs torch.*pip install torch"):
