@@ -29,7 +29,6 @@ from baton.runtime.errors import UnsupportedModel, one_line
 from baton.runtime.model_files.folder import ModelFolder
 
 
-
 @dataclass(frozen=True, slots=True)
 class TransformersArchitecture:
     config: PreTrainedConfig
