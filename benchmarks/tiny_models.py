@@ -62,7 +62,7 @@ _OWN: dict[str, dict[str, Any]] = {
 
 def tiny_config(kind: type[PreTrainedConfig], **changes: Any) -> PreTrainedConfig:
     """Only sizes change, so each architecture keeps its own kinds of layers and positions."""
-    fields = {field.name: field.default for field in dataclasses.fields(kind)}
+    fields: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(kind)}
     values: dict[str, Any] = {}
     for name, default in fields.items():
         is_set = isinstance(default, int) and default > 0

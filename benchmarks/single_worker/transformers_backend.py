@@ -52,7 +52,7 @@ def _in_process() -> Callable[[], float]:
 def compare(rounds: int) -> str:
     theirs = _in_process()
     with running_cluster("--prefill=0", "--model-impl=transformers", "--dtype=float32") as server:
-        runs = {"ours": partial(_served_tokens_per_s, server.url), "theirs": theirs}
-        rates = alternate(runs, rounds).values()
+        ours: Callable[[], float] = partial(_served_tokens_per_s, server.url)
+        rates = alternate({"ours": ours, "theirs": theirs}, rounds).values()
     row = [f"{_STREAMS} streams", *(f"{median(each):.0f}" for each in rates), ratio_text(*rates)]
     return table(["Tokens per second", "Baton on transformers", "`generate`", "Ratio"], [row])

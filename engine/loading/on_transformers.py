@@ -18,7 +18,7 @@ from baton.kernels.device_memory import DeviceMemory
 from baton.kernels.dtypes import DTYPES
 from baton.kernels.layout import KvMemory
 from baton.kernels.model import Batch, ScheduledChunk
-from baton.runtime.errors import ModelError, SettingsError
+from baton.runtime.errors import ModelError, SettingsError, one_line
 from baton.runtime.host.registry import HostSlot
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.settings.commands import EngineSettings
@@ -26,6 +26,7 @@ from baton.runtime.settings.commands import EngineSettings
 # Rounding to 16 bits moves logits by a few hundredths of their spread, and a fault by most of it.
 _MAX_ERROR = 0.25
 _PROFILED_CONTEXT = 32_768
+_USE_ANOTHER_ENGINE = "use an external engine (--engine vllm or llamacpp)"
 
 
 class TransformersLoader:
@@ -61,6 +62,7 @@ class TransformersLoader:
         return module, memory, digest_module(folder, module)
 
     def _load_on_gpu(self, folder: ModelFolder) -> tuple[PreTrainedModel, DeviceMemory, str]:
+        assert self._gpu is not None
         settings, layout = self._settings, self._decoder.layout
         torch.cuda.set_device(device := torch.device("cuda", self._gpu))
         self.synchronize = partial(torch.cuda.synchronize, device)
@@ -101,12 +103,20 @@ class TransformersLoader:
     def _test(self, module: PreTrainedModel) -> None:
         """The model passed with stand-in weights. This adds its real weights, types and device."""
         decoder, kv_dtype = self._decoder, self._decoder.layout.dtype
-        error = typical_error(module, decoder.architecture.layers, decoder.vocab_size, kv_dtype)
+        try:
+            error = typical_error(module, decoder.architecture.layers, decoder.vocab_size, kv_dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as failure:  # torch lacks some ops for some types and shapes.
+            raise ModelError(
+                f"this model does not run in {self.weights_type} on {module.device} "
+                f"({one_line(failure):.200}); give another --dtype, or {_USE_ANOTHER_ENGINE}"
+            ) from failure
         if error < _MAX_ERROR:
             return
         problem = f"differ from transformers' own by {error:.2f} of their spread"
         raise ModelError(
             f"with weights in {self.weights_type} and KV in {kv_dtype}, this model's logits "
             f"{problem if math.isfinite(error) else 'are not finite'}; give --kv-cache-dtype "
-            "bfloat16 or --dtype float32, or use an external engine (--engine vllm or llamacpp)"
+            f"bfloat16 or --dtype float32, or {_USE_ANOTHER_ENGINE}"
         )

@@ -143,18 +143,19 @@ def _one_thread() -> Iterator[None]:
 def _build_on_meta(config: PreTrainedConfig) -> tuple[PreTrainedModel, str]:
     """Both implementations are named, since `config.json` could name a kernel on the hub."""
     with torch.device("meta"):
-        module: PreTrainedModel = AutoModelForCausalLM.from_config(
+        module: PreTrainedModel = AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
             copy.deepcopy(config),
             dtype=torch.float32,
             attn_implementation="eager",
             experts_implementation="eager",
             trust_remote_code=False,
         )
+    module.train(False)
     try:
         module.set_experts_implementation("grouped_mm")
     except ValueError:  # It has no experts, or they have only their own code.
-        return module.eval(), "eager"
-    return module.eval(), "grouped_mm"
+        return module, "eager"
+    return module, "grouped_mm"
 
 
 def _require_only_kv(config: PreTrainedConfig) -> None:

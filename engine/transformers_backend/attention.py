@@ -148,4 +148,4 @@ def _attend(
     if sinks is not None:
         log_sums = log_sums.logaddexp(sinks.float().view(-1, 1, 1))
     weights = (scores - log_sums).exp().view(*keys.shape[:2], -1, keys.shape[2])
-    return (weights @ values.float()).view(queries.shape)
+    return torch.matmul(weights, values.float()).view(queries.shape)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from random import Random
 
 import numpy as np
 import torch
@@ -48,9 +49,8 @@ def typical_error(
 
 
 def _tokens(vocab_size: int, seed: int) -> list[list[int]]:
-    tokens: list[list[int]]
-    tokens = np.random.default_rng(seed).integers(vocab_size, size=(2, NUM_TOKENS)).tolist()
-    return tokens
+    random = Random(seed)
+    return [random.choices(range(vocab_size), k=NUM_TOKENS) for _ in range(2)]
 
 
 def _find_problem(

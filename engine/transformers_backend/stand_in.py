@@ -91,4 +91,4 @@ def _initialize_all_but_matrices(module: PreTrainedModel) -> None:
                 setattr(
                     owner, name, torch.nn.Parameter(torch.ones_like(weight, device="cpu"), False)
                 )
-    module.initialize_weights()
+    module.initialize_weights()  # type: ignore[no-untyped-call]

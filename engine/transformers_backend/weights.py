@@ -32,10 +32,10 @@ def load_module(
     folder: ModelFolder, architecture: TransformersArchitecture, dtype: str
 ) -> PreTrainedModel:
     """Load on the CPU. A missing weight is refused, since transformers would make one up."""
-    module: PreTrainedModel
+    auto: Any = AutoModelForCausalLM  # Its types do not know of `output_loading_info`.
     with quietly():
         try:
-            module, report = AutoModelForCausalLM.from_pretrained(
+            loaded: tuple[PreTrainedModel, dict[str, Any]] = auto.from_pretrained(
                 folder.path,
                 config=copy.deepcopy(architecture.config),
                 dtype=getattr(torch, dtype),
@@ -49,6 +49,7 @@ def load_module(
         except Exception as error:  # A damaged file can raise anything.
             problem = f"transformers cannot load {folder.path} ({one_line(error):.200})"
             raise ModelError(f"{problem}; fetch it again") from error
+        module, report = loaded
         _require_complete(folder, module, report)
         module.set_attn_implementation(IMPLEMENTATION)
     return module
