@@ -8,7 +8,7 @@ namespace baton {
 
 inline Vec times_sigmoid(Vec x, Vec of) { return x / (1 + exp(-of)); }
 
-inline Vec activate(const Activation& activation, Vec x) {
+[[gnu::always_inline]] inline Vec activate(const Activation& activation, Vec x) {
   switch (activation.kind) {
     case Activation::kSilu:
       return times_sigmoid(x, x);
@@ -23,7 +23,7 @@ inline Vec activate(const Activation& activation, Vec x) {
   }
 }
 
-inline Vec activate(const Activation& activation, Vec gate, Vec other) {
+[[gnu::always_inline]] inline Vec activate(const Activation& activation, Vec gate, Vec other) {
   if (activation.kind != Activation::kClampedSwiglu) return activate(activation, gate) * other;
   const Vec limit = broadcast(activation.limit);
   gate = min(limit, gate);  // This order preserves NaN.

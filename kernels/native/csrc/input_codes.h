@@ -7,6 +7,9 @@
 
 namespace baton {
 
+// For numbers with no sign. Their bits are compared as integers, so that a NaN wins.
+inline Vec max_size(Vec a, Vec b) { return Vec(Ints(a) > Ints(b) ? Ints(a) : Ints(b)); }
+
 // One quantization group of a row or a column, padded with zeros.
 template <int Size>
 class Group {
@@ -24,9 +27,10 @@ class Group {
   // The scale that keeps `size(x)` within 127 codes for every x. NaN if any x is not finite.
   template <class SizeOf>
   float scale(SizeOf size) const {
-    Vec largest = {}, taint = {};
-    for (const Vec values : vectors_) largest = max(largest, size(values)), taint += values * 0;
-    const float scale = largest_lane(largest) * (1.0f / 127) + sum_of_lanes(taint);
+    Vec largest = {};
+    for (const Vec values : vectors_) largest = max_size(largest, size(values));
+    const float peak = fold(largest, [](Vec a, Vec b) { return max_size(a, b); });
+    const float scale = peak * (1.0f / 127) + peak * 0;
     return std::max(scale, std::numeric_limits<float>::min());
   }
 
@@ -54,7 +58,7 @@ class Group {
 // loop.
 inline Vec size_with_neighbour(Vec inputs) {
   using Couples = uint64_t __attribute__((vector_size(sizeof(Vec))));
-  return max(abs(inputs), abs(inputs + Vec(Couples(inputs) >> 32)));
+  return max_size(abs(inputs), abs(inputs + Vec(Couples(inputs) >> 32)));
 }
 
 template <int Size>

@@ -20,25 +20,30 @@ struct Matmul {
   // Stores a tile's sums. Each row's are `stride` pairs after the last row's.
   [[gnu::noinline]] void finish(Range tile, int panel, const Pair* sums, int stride) const {
     const Pair bias = matrix->bias ? load_pair(matrix->bias + panel * kPairWidth) : Pair{};
-    for (int row = tile.begin; row < tile.end; ++row, sums += stride) {
-      const auto [low, high] = *sums + bias;
-      if (matrix->is_paired) {
-        put(row, panel * kLanes, activate(activation, low, high));
-      } else {
-        put(row, panel * kPairWidth, activated(row, panel * kPairWidth, low));
-        put(row, panel * kPairWidth + kLanes, activated(row, panel * kPairWidth + kLanes, high));
+    // It copies the fields, since the compiler must assume that each store changes them.
+    const auto put = [to = out, kept = residual, factor = scale](int row, int column, Vec y) {
+      store(to[row] + column, kept.data ? load(kept[row] + column) + y * factor : y * factor);
+    };
+    const auto each_vector = [&](auto apply) {
+      for (int row = tile.begin; row < tile.end; ++row, sums += stride) {
+        const Pair y = *sums + bias;
+        const int column = panel * kPairWidth;
+        put(row, column, apply(row, column, y.low));
+        put(row, column + kLanes, apply(row, column + kLanes, y.high));
       }
+    };
+    if (matrix->is_paired) {
+      for (int row = tile.begin; row < tile.end; ++row, sums += stride) {
+        const Pair y = *sums + bias;
+        put(row, panel * kLanes, activate(activation, y.low, y.high));
+      }
+    } else if (gate.data) {
+      each_vector([&](int row, int at, Vec y) { return activate(activation, load(gate[row] + at), y); });
+    } else if (activation.kind != Activation::kNone) {
+      each_vector([&](int, int, Vec y) { return activate(activation, y); });
+    } else {
+      each_vector([](int, int, Vec y) { return y; });
     }
-  }
-
- private:
-  Vec activated(int row, int column, Vec sums) const {
-    if (gate.data) return activate(activation, load(gate[row] + column), sums);
-    return activation.kind == Activation::kNone ? sums : activate(activation, sums);
-  }
-
-  void put(int row, int column, Vec y) const {
-    store(out[row] + column, residual.data ? load(residual[row] + column) + y * scale : y * scale);
   }
 };
 

@@ -27,13 +27,15 @@ inline void normalize(const NormOp& norm, const float* row, float* to) {
   const float mean = norm.is_centered ? sum_over(row, size, [](auto x) { return x; }) / size : 0;
   const float squares = sum_over(row, size, [mean](auto x) { return (x - mean) * (x - mean); });
   const float scale = 1 / std::sqrt(squares / size + norm.eps);
-  if (norm.weight) {
-    for (int at = 0; at < size; ++at) to[at] = (row[at] - mean) * scale * norm.weight[at];
-  } else {
-    for (int at = 0; at < size; ++at) to[at] = (row[at] - mean) * scale;
+  const float* weight = norm.weight;
+  int at = 0;
+  for (; at + kLanes <= size; at += kLanes) {
+    const Vec x = (load(row + at) - mean) * scale;
+    store(to + at, weight ? x * load(weight + at) : x);
   }
+  for (; at < size; ++at) to[at] = (row[at] - mean) * scale * (weight ? weight[at] : 1);
   if (norm.bias) {
-    for (int at = 0; at < size; ++at) to[at] += norm.bias[at];
+    for (at = 0; at < size; ++at) to[at] += norm.bias[at];
   }
 }
 
