@@ -71,7 +71,7 @@ class NativeModel(Executor):
         self._batches = whole, wanted = (
             batch,
             batch.for_logits(),
-        )  # They own what `_step` points to.
+        )  # `_step` points into these.
         record = _record(whole)
         records = record, record if wanted is whole else _record(wanted)
         self._step = abi.Step(*records, batch.logit_rows.ctypes.data, self._addresses)

@@ -87,6 +87,24 @@ struct CodePanels {
     }
   }
 
+  // The same panel with a byte for each code, which gives the same sums from these same `Inputs`.
+  using Expanded = CodePanels<8, Code::kSigned, GroupSize, HasOffsets>;
+  static constexpr bool kIsWorthExpanding = kExpandsCodes && Bits < 8 && !kIsNibble;
+
+  static void expand(const Matrix& matrix, const char* panel, char* expanded) {
+    const Ints levels = levels_of(matrix);
+    const auto* from = reinterpret_cast<const Weights*>(panel);
+    auto* to = reinterpret_cast<typename Expanded::Weights*>(expanded);
+    for (int left = num_groups(matrix.depth); left > 0; --left, ++from, ++to) {
+      std::memcpy(to->factors, from->factors, sizeof to->factors);
+      each_step([&](int step) __attribute__((always_inline)) {
+        const auto [low, high] = load_codes(*from, step, levels);
+        std::memcpy(to->codes[2 * step], &low, sizeof low);
+        std::memcpy(to->codes[2 * step + 1], &high, sizeof high);
+      });
+    }
+  }
+
   // `out` is [NumRows][NumPanels].
   template <int NumRows, int NumPanels>
   [[gnu::noinline]] static void multiply(Inputs x, const Matrix& matrix, PanelList<NumPanels> panels,
@@ -100,7 +118,7 @@ struct CodePanels {
       };
       Ints sums[NumRows][NumPanels][2];
       unrolled<NumRows, NumPanels>([&](int row, int panel) {
-        const int32_t start = kBias ? x[row][group].correction : 0;
+        const int32_t start = Kind == Code::kUnsigned ? 0 : x[row][group].correction;
         sums[row][panel][0] = sums[row][panel][1] = Ints{} + start;
       });
       each_step([&](int step) __attribute__((always_inline)) {

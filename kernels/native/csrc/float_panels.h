@@ -28,6 +28,7 @@ template <class T>
 struct FloatPanels {
   using Inputs = Rows;
   static constexpr int kRows = kTileRows;
+  static constexpr bool kIsWorthExpanding = false;
 
   static int num_steps(int depth) { return depth; }
   static ptrdiff_t panel_bytes(int depth) { return ptrdiff_t(depth) * kPairWidth * sizeof(T); }

@@ -78,6 +78,7 @@ class Multiplier {
   static constexpr int kStreamLeadBytes = 1024;
   // A task's inputs stay in the L2 cache while a thread goes through its panels.
   static constexpr int kRowsPerTask = 48;
+  static constexpr int kRowsToExpand = 2 * kInt8TileRows + 1;
 
   static int tasks_across(const Matmul& m) { return ceil_div(m.matrix->num_panels, kPanelsPerTask); }
   static int tasks_down(const Matmul& m) { return ceil_div(m.rows.size(), kRowsPerTask); }
@@ -90,7 +91,12 @@ class Multiplier {
     for (const Matmul& each : matmuls) {
       first_tasks_.push_back(first_tasks_.back() + tasks_down(each) * tasks_across(each));
     }
-    threads_.run(first_tasks_.back(), [&](int number, int) {
+    Rows expanded = {};
+    if constexpr (Panels::kIsWorthExpanding) {
+      const ptrdiff_t num_bytes = Panels::Expanded::panel_bytes(matmuls[0].matrix->depth);
+      expanded = expanded_memory_.rows(threads_.size(), num_bytes / sizeof(float));
+    }
+    threads_.run(first_tasks_.back(), [&](int number, int thread) {
       const auto first = std::upper_bound(first_tasks_.begin(), first_tasks_.end(), number) - 1;
       const Matmul& matmul = matmuls[first - first_tasks_.begin()];
       const int task = number - *first, across = tasks_across(matmul);
@@ -98,7 +104,8 @@ class Multiplier {
       if (matmul.rows.size() <= kFewRows && across > 1) return stream<Panels>(matmul, x, place);
       const int panel = place * kPanelsPerTask;
       const Range panels = {panel, std::min(panel + kPanelsPerTask, matmul.matrix->num_panels)};
-      run_tiles<Panels>(matmul, x, band_of<Panels>(matmul.rows, band, tasks_down(matmul)), panels);
+      const Range rows = band_of<Panels>(matmul.rows, band, tasks_down(matmul));
+      run_panels<Panels>(matmul, x, rows, panels, reinterpret_cast<char*>(expanded[thread]));
     });
   }
 
@@ -165,31 +172,46 @@ class Multiplier {
     }
   }
 
+  // With enough rows, a panel's codes are unpacked once into `expanded`, and not in every tile.
   template <class Panels>
-  static void run_tiles(const Matmul& matmul, typename Panels::Inputs x, Range rows, Range panels) {
-    const Matrix& matrix = *matmul.matrix;
-    const int num_steps = Panels::num_steps(matrix.depth);
-    const ptrdiff_t panel_bytes = Panels::panel_bytes(matrix.depth);
-    Pair sums[Panels::kRows];
-
-    // Each tile prefetches a part of the next panel, to overlap memory reads with arithmetic.
-    const int num_tiles = ceil_div(rows.size(), Panels::kRows);
-    const ptrdiff_t fetch_stride = (panel_bytes / num_steps + num_tiles - 1) / num_tiles;
+  static void run_panels(const Matmul& matmul, typename Panels::Inputs x, Range rows, Range panels,
+                         char* expanded) {
+    const ptrdiff_t panel_bytes = Panels::panel_bytes(matmul.matrix->depth);
     for (int panel = panels.begin; panel < panels.end; ++panel) {
-      const char* weights = matrix.panels + panel * panel_bytes;
-      for (int index = 0; index < num_tiles; ++index) {
-        const Range tile = rows.share(index, num_tiles);  // Even heights, as a short tile is slow.
-        const Lookahead ahead = {panel_bytes + panel_bytes * index / num_tiles, fetch_stride};
-        with_height<Panels::kRows>(tile.size(), [&]<int Height>() {
-          Panels::template multiply<Height, 1>(x.from(tile.begin), matrix, {weights}, ahead, sums);
-        });
-        matmul.finish(tile, panel, sums, 1);
+      const char* weights = matmul.matrix->panels + panel * panel_bytes;
+      const char* next = weights + panel_bytes;
+      if constexpr (Panels::kIsWorthExpanding) {
+        if (rows.size() >= kRowsToExpand) {
+          Panels::expand(*matmul.matrix, weights, expanded);
+          run_tiles<typename Panels::Expanded>(matmul, x, rows, panel, expanded, next, panel_bytes);
+          continue;
+        }
       }
+      run_tiles<Panels>(matmul, x, rows, panel, weights, next, panel_bytes);
+    }
+  }
+
+  // Each tile prefetches a part of the next panel, to overlap memory reads with arithmetic.
+  template <class Panels>
+  static void run_tiles(const Matmul& matmul, typename Panels::Inputs x, Range rows, int panel,
+                        const char* weights, const char* next, ptrdiff_t next_bytes) {
+    const Matrix& matrix = *matmul.matrix;
+    const int num_tiles = ceil_div(rows.size(), Panels::kRows);
+    const ptrdiff_t stride = ceil_div(next_bytes / Panels::num_steps(matrix.depth), num_tiles);
+    const ptrdiff_t to_next = intptr_t(next) - intptr_t(weights);
+    Pair sums[Panels::kRows];
+    for (int index = 0; index < num_tiles; ++index) {
+      const Range tile = rows.share(index, num_tiles);  // Even heights, as a short tile is slow.
+      const Lookahead ahead = {to_next + next_bytes * index / num_tiles, stride};
+      with_height<Panels::kRows>(tile.size(), [&]<int Height>() {
+        Panels::template multiply<Height, 1>(x.from(tile.begin), matrix, {weights}, ahead, sums);
+      });
+      matmul.finish(tile, panel, sums, 1);
     }
   }
 
   ThreadPool& threads_;
-  Scratch reordered_memory_, input_memory_, gathered_memory_;
+  Scratch reordered_memory_, input_memory_, gathered_memory_, expanded_memory_;
   std::vector<int> first_tasks_;  // Of each matmul, and then the total.
 };
 

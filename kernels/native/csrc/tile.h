@@ -58,7 +58,7 @@ struct Lookahead {
   template <size_t StepBytes>
   [[gnu::always_inline]] void fetch(const char* panel, ptrdiff_t step) const {
     for (size_t line = 0; line < StepBytes; line += 64) {
-      __builtin_prefetch(panel + lead + step * stride + line);
+      __builtin_prefetch(reinterpret_cast<void*>(intptr_t(panel) + lead + step * stride + line));
     }
   }
 };

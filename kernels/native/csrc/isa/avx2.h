@@ -11,6 +11,7 @@ inline constexpr int kLanes = 8;
 inline constexpr int kTileRows = 6;  // 12 accumulators, out of 16 registers.
 inline constexpr int kInt8TileRows = 4;
 inline constexpr int kFewRows = 1;
+inline constexpr bool kExpandsCodes = true;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

@@ -11,6 +11,7 @@ inline constexpr int kLanes = 16;
 inline constexpr int kTileRows = 12;     // 24 accumulators, out of 32 registers.
 inline constexpr int kInt8TileRows = 6;  // 12 integer accumulators and 12 float totals.
 inline constexpr int kFewRows = 4;       // The same number of accumulators, over three panels.
+inline constexpr bool kExpandsCodes = false;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));

@@ -12,6 +12,7 @@ inline constexpr int kLanes = 4;
 inline constexpr int kTileRows = 8;
 inline constexpr int kInt8TileRows = 4;
 inline constexpr int kFewRows = 2;
+inline constexpr bool kExpandsCodes = false;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
