@@ -71,8 +71,9 @@ NEEDS = {
     "soak": (),
     "autoscaling": (),
     "scale": (),
-    "embeddings": (),  # These two are last, since they load torch and its threads.
+    "embeddings": (),  # These are last, since they load torch and its threads.
     "quality": (),
+    "transformers": (),
 }
 HEADLINE = "speed", "defaults", "frontend", "failover"
 
@@ -105,6 +106,10 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             from single_worker import quality
 
             yield name, quality.divergence()
+        case "transformers":
+            from single_worker import transformers_backend
+
+            yield name, transformers_backend.compare(args.rounds)
         case "worker":
             yield name, overheads.costs(args.rounds)
         case "constrained":

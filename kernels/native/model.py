@@ -102,7 +102,7 @@ class NativeModel(Executor):
         return self._buffers[self._lowered.buffer_of[value]][:num_rows, : value.width]
 
     def _allocate(self, buffer: int, num_rows: int) -> None:
-        """Rows are an odd number of cache lines apart, so that a tile's use different cache sets."""
+        """Rows are an odd number of cache lines apart, so that they use different cache sets."""
         stride = (-(-self._lowered.buffer_widths[buffer] // (2 * _LINE)) * 2 + 1) * _LINE
         memory = (np.empty if buffer == self._output else np.zeros)(
             num_rows * stride + _LINE, np.float32
