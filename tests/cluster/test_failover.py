@@ -196,10 +196,10 @@ async def test_a_step_far_longer_than_predicted_is_no_hang(
         model = (await pool.add()).worker.engine.step_thread.backend.model
         run = model.run
 
-        def crawl(batch, hidden, stages):
-            for stage in stages:
-                time.sleep(0.2)
-                run(batch, hidden, range(stage, stage + 1))
+        def crawl(indices):
+            for index in indices:
+                time.sleep(1.6 / len(indices))
+                run(range(index, index + 1))
 
         model.run = crawl
         assert (await stream(pool.http, PROMPT, max_tokens=1)).finish_reason == "length"

@@ -138,7 +138,7 @@ async def test_a_dead_or_frozen_rank_takes_its_worker_out_and_no_token_is_lost(
     ("settings", "message"),
     [
         ({"tensor_parallel_size": 3}, "6 heads and 2 KV heads; give 1, 2 or 6"),
-        ({"pipeline_parallel_size": 3}, "has 2 layers; give from 1 to 2"),
+        ({"pipeline_parallel_size": 3}, "has 2 layers with KV of their own; give from 1 to 2"),
         ({"tensor_parallel_size": 2, "kv_cache_distributed_size": 3}, "multiple.*such as 2 or 4"),
         ({"tensor_parallel_size": 2, "kv_cache_distributed_size": 1}, "multiple"),
         ({"kv_cache_distributed_size": 10**6}, "1,024 at most"),

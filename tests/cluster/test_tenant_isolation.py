@@ -67,7 +67,7 @@ async def test_a_tier_restores_nothing_across_salts(tiny_model, tmp_path, tier):
 def test_the_source_has_no_way_to_load_code_from_data():
     banned = re.compile(
         r"(^|\.)(\w*pickle|marshal|shelve|dill|joblib|multiprocessing|trust_remote_code)(\.|$)"
-        r"|^(eval|exec|torch\.(jit\.|hub\.)?load|yaml\.(unsafe_)?load)$|^transformers"
+        r"|^(eval|exec|torch\.(jit\.|hub\.)?load|yaml\.(unsafe_)?load)$"
     )
     files = [file for top in ROOT.glob("*/__init__.py") for file in top.parent.rglob("*.py")]
     files = [file for file in files if not file.is_relative_to(ROOT / "benchmarks")]
@@ -80,6 +80,10 @@ def test_the_source_has_no_way_to_load_code_from_data():
                     pass
                 case ast.Call(func=func, keywords=keywords) if ast.unparse(func) == "torch.load":
                     assert "weights_only=True" in map(ast.unparse, keywords), file
+                case ast.keyword(arg="trust_remote_code", value=ast.Constant(value=False)):
+                    pass
+                case ast.Call(func=ast.Attribute(attr="from_pretrained" | "from_config")):
+                    assert "trust_remote_code=False" in map(ast.unparse, node.keywords), file
                 case ast.alias(name=name) | ast.ImportFrom(module=name) | ast.keyword(arg=name):
                     assert not banned.search(name or ""), file
                 case ast.Call(func=ast.Name() | ast.Attribute(value=ast.Name() | ast.Attribute())):

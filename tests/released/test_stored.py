@@ -12,13 +12,14 @@ from baton.cli.flags import parse_settings
 from baton.cli.main import Parser
 from baton.cli.run.batch_files import Origin, read_lines, read_successes, resume
 from baton.cli.run.chat import open_history
+from baton.engine.loading.loader import load_engine
 from baton.planner.replay.profile import read_profile
 from baton.runtime.cards import Fingerprint
 from baton.runtime.discovery.protocol import card_from_record
 from baton.runtime.events.nats_messages import ReportJoiner
 from baton.runtime.timing import Timing
 from baton.runtime.traffic_trace import read_traffic_trace
-from support.in_process import request, running_worker, send_request, undisturbed
+from support.in_process import request, running_worker, send_request, settings_for, undisturbed
 
 STORED = Path(__file__).with_name("stored")
 TIMING = Timing(
@@ -113,3 +114,9 @@ async def test_blocks_on_disk_keep_their_names_and_their_layout(model_copy, tmp_
         answer = await send_request(worker.card, job)
     assert answer.prompt.restored_tokens == 32
     assert answer.tokens == await undisturbed(model, job, **REAL)
+
+
+def test_a_model_keeps_its_fingerprint_until_its_arithmetic_changes(model_copy):
+    """A new one makes users compute their disk KV again, so CHANGELOG.md must say so."""
+    loaded = load_engine(settings_for(with_fixed_weights(model_copy), **REAL), lambda _: None)
+    assert loaded.engine.card.fingerprint.digest().hex() == "7c3e7fc16f38748ee5a0c55578071469"

@@ -122,6 +122,8 @@ async def test_the_flags_name_the_backend_and_its_files(pems):
 async def test_an_etcd_that_starts_a_moment_later_is_waited_for(monkeypatch):
     monkeypatch.setattr("baton.runtime.discovery.etcd._STARTUP_TIMEOUT_S", PATIENCE_S)
     with Etcd() as etcd:
+        async with etcd_discovery([etcd.endpoint]):
+            pass  # An etcd that is killed while it first sets itself up may never serve again.
         etcd.stop()
         asyncio.get_running_loop().call_later(0.1, etcd.start)
         async with etcd_discovery([etcd.endpoint]) as discovery:
