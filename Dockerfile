@@ -53,7 +53,8 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /setup/
-RUN pip install --constraint /setup/constraints.txt torch
+RUN pip install --constraint /setup/constraints.txt torch \
+    && python /setup/install.py transformers /setup/pyproject.toml
 COPY --from=wheel /wheel /setup/wheel
 RUN python /setup/install.py wheel /setup/wheel/*.whl
 USER 10001:10001
@@ -65,7 +66,8 @@ ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore HF_HOME=/models
 RUN groupadd --gid 10001 baton && useradd --uid 10001 --gid baton --create-home baton \
     && install -d -o baton -g baton /models /secret
 COPY pyproject.toml compose/install.py /setup/
-RUN python /setup/install.py dependencies /setup/pyproject.toml
+RUN python /setup/install.py dependencies /setup/pyproject.toml \
+    && python /setup/install.py transformers /setup/pyproject.toml
 COPY . /source
 RUN pip wheel --no-deps --wheel-dir /setup/wheel /source \
     && python /setup/install.py wheel /setup/wheel/*.whl

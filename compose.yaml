@@ -62,6 +62,7 @@ x-policy: &policy ./compose/policy:/etc/baton:ro,z
 # its container's host name, which Docker resolves for the others.
 x-worker: &worker
   <<: *baton
+  build: {context: ., target: "${WORKER_IMAGE:-cpu}"}  # nvidia has torch, and runs on a CPU too.
   pid: service:pod
   ipc: service:pod  # This includes /dev/shm.
   environment: &worker-environment

@@ -1,6 +1,7 @@
 """The Dockerfile's install steps: `dependencies PYPROJECT`, and then `wheel WHEEL`.
 
-Neither installs torch. The native kernels do not need it, and its usual build is gigabytes of CUDA.
+No step installs torch. The native kernels do not need it, and its usual build is gigabytes of CUDA.
+transformers runs no model without it, so only images that have torch add `transformers PYPROJECT`.
 """
 
 import re
@@ -13,9 +14,15 @@ from pathlib import Path
 
 def install_dependencies(pyproject: Path) -> None:
     project = tomllib.loads(pyproject.read_text())["project"]
-    _install(*(line for line in project["dependencies"] if not re.match(r"torch(?![\w.-])", line)))
+    left_out = "torch", "transformers"
+    _install(*(line for line in project["dependencies"] if _package(line) not in left_out))
     # NIXL asks for torch too, and runs without it.
     _install("--no-deps", *project["optional-dependencies"]["ucx"])
+
+
+def install_transformers(pyproject: Path) -> None:
+    project = tomllib.loads(pyproject.read_text())["project"]
+    _install(*(line for line in project["dependencies"] if _package(line) == "transformers"))
 
 
 def install_wheel(wheel: Path) -> None:
@@ -27,6 +34,10 @@ def install_wheel(wheel: Path) -> None:
     _install("--no-deps", str(wheel))
 
 
+def _package(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement)[0]
+
+
 def _install(*arguments: str) -> None:
     if status := subprocess.call([sys.executable, "-m", "pip", "install", *arguments]):
         sys.exit(status)
@@ -34,4 +45,9 @@ def _install(*arguments: str) -> None:
 
 if __name__ == "__main__":
     step, file = sys.argv[1:]
-    {"dependencies": install_dependencies, "wheel": install_wheel}[step](Path(file))
+    steps = {
+        "dependencies": install_dependencies,
+        "transformers": install_transformers,
+        "wheel": install_wheel,
+    }
+    steps[step](Path(file))

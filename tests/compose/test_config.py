@@ -164,3 +164,10 @@ def test_grafana_is_pointed_at_files_and_a_prometheus_that_exist(services):
     assert home == f"{provider['options']['path']}/{dashboard.name}"
     assert f'"uid": "{source["uid"]}"' in dashboard.read_text()
     assert source["url"] == f"http://prometheus:{services['prometheus']['ports'][0]['target']}"
+
+
+def test_the_cpu_workers_alone_can_take_the_image_with_torch(services):
+    changed = read_config("*", WORKER_IMAGE="nvidia")
+    assert {name for name in services if changed[name] != services[name]} == {"prefill", "decode"}
+    assert changed["decode"]["build"]["target"] == "nvidia"
+    assert services["decode"]["build"]["target"] == "cpu"

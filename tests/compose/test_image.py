@@ -61,15 +61,23 @@ def test_the_nvidia_image_finds_a_driver_where_gke_mounts_it():
     assert "/usr/local/nvidia/lib64" in folders
 
 
-def test_every_dependency_is_installed_but_torch(monkeypatch):
+def test_torch_and_transformers_are_left_out_of_the_common_layer(monkeypatch):
     calls = []
     monkeypatch.setattr(subprocess, "call", lambda command: calls.append(command[4:]))
     runpy.run_path(INSTALL)["install_dependencies"](ROOT / "pyproject.toml")
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    (left_out,) = set(project["dependencies"]) - set(calls[0])
-    assert left_out.startswith("torch>=")
+    torch, transformers = sorted(set(project["dependencies"]) - set(calls[0]))
+    assert torch.startswith("torch>=")
+    assert transformers.startswith("transformers>=")
     assert calls[1:] == [["--no-deps", *project["optional-dependencies"]["ucx"]]]
+    runpy.run_path(INSTALL)["install_transformers"](ROOT / "pyproject.toml")
+    assert calls[2:] == [[transformers]]
+
+
+def test_only_the_images_with_torch_have_transformers():
+    runs = {name: " ".join(stage.all("RUN")) for name, stage in read_stages().items()}
+    assert {name for name in runs if "install.py transformers" in runs[name]} == {"nvidia", "rocm"}
 
 
 def test_kernels_that_did_not_compile_fail_the_build(tmp_path):
