@@ -14,7 +14,7 @@ from baton.frontend.text.request import Json
 from baton.protos import worker_pb2 as pb
 from baton.runtime.cards import KvRole
 from baton.runtime.errors import Conflict
-from baton.runtime.timing import Profile, now_ms
+from baton.runtime.timing import Profile, Timing, now_ms
 
 
 class RoleChange(BaseModel):
@@ -119,7 +119,7 @@ def _describe(member: Member) -> Json:
         "max_num_seqs": card.max_num_seqs,
         "kv_cache_tokens": card.num_blocks * card.model.fingerprint.block_size,
         "pairing": card.model.pairing,
-        "timing": member.timing and asdict(member.timing),
+        "timing": member.timing and _describe_timing(member.timing),
         "running": load.running,
         "waiting": load.waiting,
         "streams": load.streams,
@@ -137,3 +137,11 @@ def _describe(member: Member) -> Json:
             "quarantined": load.quarantined_blocks,
         },
     }
+
+
+def _describe_timing(timing: Timing) -> Json:
+    """A dense model has no fields for experts, which `baton autoscale` 0.1.0 would fail on."""
+    fields = asdict(timing)
+    if not timing.expert_share:
+        del fields["expert_ms"], fields["expert_share"]
+    return fields

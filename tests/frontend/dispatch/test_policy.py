@@ -155,3 +155,14 @@ async def test_recorded_traffic_and_a_saved_profile_are_what_replay_reads(tiny_m
     }
     (tmp_path / "profile.json").write_bytes(saved.content)
     assert read_profile(tmp_path / "profile.json").timing.step_tokens == 256
+
+
+async def test_a_dense_workers_timing_has_only_the_fields_that_old_autoscalers_take(
+    tiny_model, tmp_path
+):
+    async with running_cluster(tiny_model, tmp_path, "decode") as (http, _):
+        (worker,) = (await http.get("/admin/cluster")).json()["workers"]
+    assert worker["timing"].keys() == {
+        *("base_ms", "token_ms", "attention_ms", "context_ms"),
+        *("transfer_base_ms", "transfer_token_ms", "step_tokens"),
+    }
