@@ -1,6 +1,6 @@
 """The real back end: it runs the model's forward pass, and then the sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +24,7 @@ class ModelBackend:
     max_positions: int = 2**30
     synchronize: Callable[[], None] | None = None  # Set on a GPU, where it waits for queued work.
     expert_share: float = 0.0
+    suppressed_ids: Sequence[int] = ()  # These are never sampled.
 
     @property
     def progress(self) -> int:
@@ -44,7 +45,7 @@ class ModelBackend:
             logits = self._forward(step)
             if step.prompt_scorers:
                 logits = _score_prompts(step, logits)
-            return sample(self.model, logits, step.sampling_inputs)
+            return sample(self.model, logits, step.sampling_inputs, self.suppressed_ids)
         except RankLost:
             raise
         except Exception:

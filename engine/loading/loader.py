@@ -26,7 +26,7 @@ from baton.runtime.host.registry import HostSlot
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.model_files.gguf import GgufModel
 from baton.runtime.model_files.locate import ModelFiles, default_names, find_model
-from baton.runtime.model_files.text_files import TextFiles, load_text_files
+from baton.runtime.model_files.text_files import TextFiles, load_text_files, read_suppressed_ids
 from baton.runtime.settings.commands import EngineSettings
 
 
@@ -67,6 +67,12 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
     if isinstance(decoder, NativeDecoder):
         rope = digest(decoder.architecture.outline.rope_tables)
     num_token_ids = min(text_files.num_token_ids, vocab_size)
+    model_backend = partial(
+        ModelBackend,
+        num_token_ids=num_token_ids,
+        max_positions=max_positions,
+        suppressed_ids=read_suppressed_ids(files, num_token_ids),
+    )
 
     backend: Backend
     model: Model
@@ -94,8 +100,8 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
             capacity = capacity_of(settings, max_positions, pool.num_blocks)
             ranks = RankGroup(layout, pool.num_blocks)
             expert_share = decoder.architecture.expert_share
-            backend = ModelBackend(
-                model, pool, ranks, num_token_ids, max_positions, own.synchronize, expert_share
+            backend = model_backend(
+                model, pool, ranks, synchronize=own.synchronize, expert_share=expert_share
             )
             on_progress(1)
         else:
@@ -115,8 +121,8 @@ def load_engine(settings: EngineSettings, on_progress: Callable[[float], object]
             capacity = check_pool(pool.num_blocks * shard.split.copies)
             ranks = RankGroup(layout, capacity.num_blocks, shard.split, channels, processes.close)
             expert_share = decoder.architecture.outline.expert_share
-            backend = ModelBackend(
-                model, pool, ranks, num_token_ids, max_positions, loader.synchronize, expert_share
+            backend = model_backend(
+                model, pool, ranks, synchronize=loader.synchronize, expert_share=expert_share
             )
             on_progress(1)
 

@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 _GREEDY_BELOW = 1e-5
 
 
-def sample(model: Model, logits: Floats, batch: Sequence[SamplingInput]) -> list[int | None]:
+def sample(
+    model: Model, logits: Floats, batch: Sequence[SamplingInput], suppressed_ids: Sequence[int] = ()
+) -> list[int | None]:
     """Apply penalties and logits processors in place, and sample. None if a row is not finite."""
     if isinstance(logits, np.ndarray):
-        _process(logits, batch)
+        _process(logits, batch, suppressed_ids)
     else:
-        _process_on_device(logits, batch)
+        _process_on_device(logits, batch, suppressed_ids)
     tokens = model.sample(logits, [_row_sampling(inputs) for inputs in batch])
     for token, inputs in zip(tokens, batch, strict=True):
         if inputs.logits_processor and token is not None:
@@ -43,21 +45,27 @@ def _row_sampling(inputs: SamplingInput) -> RowSampling:
     return RowSampling(uniform(inputs), temperature, sampling.top_p, sampling.min_p, sampling.top_k)
 
 
-def _process(logits: Floats, batch: Sequence[SamplingInput]) -> None:
+def _process(logits: Floats, batch: Sequence[SamplingInput], suppressed_ids: Sequence[int]) -> None:
     for row, inputs in zip(logits, batch, strict=True):
         if processor := inputs.logits_processor:
             processor.save_raw_logits(row)
+        if suppressed_ids:
+            row[list(suppressed_ids)] = -np.inf
         _penalize(row, inputs)
         if processor:
             processor.apply(row)
 
 
-def _process_on_device(logits: "TensorLogits", batch: Sequence[SamplingInput]) -> None:
+def _process_on_device(
+    logits: "TensorLogits", batch: Sequence[SamplingInput], suppressed_ids: Sequence[int]
+) -> None:
     """Only rows that have a logits processor are copied to the host."""
     if host_rows := [row for row, inputs in enumerate(batch) if inputs.logits_processor]:
         fetched = np.asarray(logits[host_rows])
-        _process(fetched, [batch[row] for row in host_rows])
+        _process(fetched, [batch[row] for row in host_rows], suppressed_ids)
         logits[host_rows] = fetched
+    if suppressed_ids:
+        logits.suppress(suppressed_ids)
     penalties = [
         _penalties(row, inputs, logits.shape[1])
         for row, inputs in enumerate(batch)

@@ -31,6 +31,10 @@ class TensorLogits:
     def __setitem__(self, rows: list[int], values: Floats) -> None:
         self.tensor[self._rows(rows)] = upload(values, self.tensor.device)
 
+    def suppress(self, tokens: Sequence[int]) -> None:
+        columns = upload(np.array(tokens, np.int64), self.tensor.device)
+        self.tensor.index_fill_(1, columns, -torch.inf)
+
     def penalize(self, penalties: Penalties) -> None:
         rows, tokens, factors, terms = (upload(each, self.tensor.device) for each in penalties)
         scores = self.tensor[rows, tokens]

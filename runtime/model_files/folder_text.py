@@ -55,12 +55,19 @@ class FolderText:
     def sampling_defaults(self) -> dict[str, object]:
         return self._folder.json("generation_config.json")
 
+    def suppressed_ids(self) -> list[int]:
+        return self._token_ids(
+            "generation_config.json", self.sampling_defaults(), "suppress_tokens"
+        )
+
     def eos_ids(self, tokenizer: Tokenizer) -> list[int]:
         ids = map(tokenizer.token_to_id, self._config.eos_texts)
         named = [id_ for id_ in ids if id_ is not None]
         configs = [("config.json", values) for values in self._model_configs()]
         configs.append(("generation_config.json", self._folder.json("generation_config.json")))
-        return named + [id_ for name, values in configs for id_ in self._eos_ids(name, values)]
+        for name, values in configs:
+            named += self._token_ids(name, values, "eos_token_id")
+        return named
 
     def is_compatible(self, tokenizer: Tokenizer) -> bool:
         """Whether a tokenizer from `--tokenizer` could belong to this model."""
@@ -76,12 +83,12 @@ class FolderText:
         whole = self._folder.json("config.json")
         return [each for each in (whole.get("text_config"), whole) if isinstance(each, dict)]
 
-    def _eos_ids(self, name: str, values: dict[str, Any]) -> list[int]:
-        if (value := values.get("eos_token_id")) is None:
+    def _token_ids(self, name: str, values: dict[str, Any], key: str) -> list[int]:
+        if (value := values.get(key)) is None:
             return []
         ids = value if isinstance(value, list) else [value]
         if not all(type(token) is int and token < 2**32 for token in ids):
-            raise ModelError(f"{self.path / name}: eos_token_id must be ids, not {value!r}")
+            raise ModelError(f"{self.path / name}: {key} must be ids, not {value!r:.80}")
         return [token for token in ids if token >= 0]  # Some configs write -1 for no EOS.
 
     def _from_tokenizer_json(self, text: str) -> str:

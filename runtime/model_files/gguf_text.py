@@ -46,6 +46,7 @@ class _Vocabulary(BaseModel):
     eom_token_id: NonNegativeInt | None = None
     unknown_token_id: NonNegativeInt | None = None
     padding_token_id: NonNegativeInt | None = None
+    suppress_tokens: list[int] = []
     add_bos_token: bool | None = None
     add_eos_token: bool = False
     add_space_prefix: bool = True
@@ -72,6 +73,9 @@ class GgufText:
     def sampling_defaults(self) -> dict[str, object]:
         values = with_prefix(self._metadata, "general.sampling.")
         return {_SAMPLING_NAMES.get(name, name): value for name, value in values.items()}
+
+    def suppressed_ids(self) -> list[int]:
+        return self._vocabulary.suppress_tokens
 
     def _special_tokens(self) -> dict[str, str]:
         vocab = self._vocabulary

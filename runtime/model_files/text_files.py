@@ -90,6 +90,11 @@ def load_text_files(
     return TextFiles(tokenizer_json, template, special_tokens, eos_ids, defaults, tool_use)
 
 
+def read_suppressed_ids(model: ModelFiles, num_token_ids: int) -> list[int]:
+    """The tokens that must never be sampled, such as the markers of a multimodal model's images."""
+    return sorted({id_ for id_ in _source(model).suppressed_ids() if 0 <= id_ < num_token_ids})
+
+
 def read_chat_template(setting: str) -> str:
     """Resolves `--chat-template`, which is either a path or the template itself."""
     path = os.path.expanduser(setting)  # noqa: PTH111 (pathlib raises on text that is no path)

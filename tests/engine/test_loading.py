@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
@@ -17,7 +18,8 @@ from baton.runtime.host.registry import MemoryBudget
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.settings.commands import KvWorkerSettings
 from support import models
-from support.in_process import settings_for
+from support.in_process import random_prompt, request, settings_for, undisturbed
+from support.inputs import ggufs
 from support.kernels import supported_sets
 from support.models import edit_json
 from support.processes import refusal
@@ -199,3 +201,25 @@ def test_the_longest_sequence_is_the_models_limit_or_the_pool_whichever_is_less(
 def test_a_pool_that_cannot_work_is_refused_with_the_numbers(settings, message):
     with pytest.raises(SettingsError, match=message):
         capacity(**settings)
+
+
+@pytest.mark.parametrize("is_gguf", [False, True])
+async def test_tokens_that_the_model_suppresses_are_never_sampled(tmp_path, is_gguf):
+    oracle, prompt = models.save_llama(path := tmp_path / "model"), random_prompt(9)
+    models.save_tokenizer(path)
+
+    def greedy(suppressed):
+        suppressed = [*suppressed, *range(models.VOCAB_SIZE, oracle.config.vocab_size)]
+        tokens = oracle.generate(
+            torch.tensor([prompt]), max_new_tokens=8, suppress_tokens=suppressed
+        )
+        return tokens[0, len(prompt) :].tolist()
+
+    suppressed = [*greedy([]), 10**6]
+    if is_gguf:
+        keys = {"tokenizer.ggml.suppress_tokens": suppressed}
+        path = ggufs.convert(oracle, tmp_path / "model.gguf", keys=keys)
+    else:
+        edit_json(path / "generation_config.json", suppress_tokens=suppressed)
+    found = await undisturbed(path, request(prompt), engine="builtin", dtype="float32")
+    assert found == greedy(suppressed)

@@ -79,10 +79,13 @@ def test_a_tiny_model_generates_what_transformers_does(build, tmp_path):
     oracle, prompt = save_llama(tmp_path), random_prompt(13)
     options = {"kernels": None, "enforce_eager": False, "max_num_seqs": 2}
     backend = backend_of(*build(program_of(find_model(str(tmp_path), weights=True)), **options))
-    expected = oracle.generate(
-        torch.tensor([prompt]), max_new_tokens=6, suppress_tokens=list(range(320, 331))
-    )
-    assert generate(backend, [request(prompt)], [None], 6) == expected.tolist()
+    for _ in range(2):  # The second time, the first reply's tokens are suppressed.
+        suppressed = [*backend.suppressed_ids, *range(320, 331)]
+        expected = oracle.generate(
+            torch.tensor([prompt]), max_new_tokens=6, suppress_tokens=suppressed
+        ).tolist()
+        assert generate(backend, [request(prompt)], [None], 6) == expected
+        backend.suppressed_ids = expected[0][len(prompt) :]
 
 
 def test_penalties_biases_and_logprobs_are_those_of_the_host(build):
