@@ -5,6 +5,7 @@ and decoded in the same steps, and every row of logits is compared with transfor
 pass. Name model types as arguments to try only those.
 """
 
+import json
 import sys
 import tempfile
 from collections import defaultdict
@@ -25,7 +26,7 @@ from baton.engine.loading.loader import find_decoder, load_engine
 from baton.engine.model_backend import ModelBackend
 from baton.engine.transformers_backend.architecture import quietly
 from baton.kernels.model import Batch, Model, ScheduledChunk
-from baton.runtime.errors import SetupError, one_line
+from baton.runtime.errors import SetupError, UnsupportedModel, one_line
 from baton.runtime.settings.commands import KvWorkerSettings
 
 _TOLERANCE = 1e-3  # Of the logits' spread.
@@ -63,13 +64,13 @@ def try_architecture(model_type: str, **changes: Any) -> Outcome:
 
 def _try_config_alone(model_type: str, folder: str) -> Outcome | None:
     """A refusal needs no weights, so it can be shown on the default config, at its full size."""
+    Path(folder, "config.json").write_text(json.dumps({"model_type": model_type}))
     try:
-        transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
         find_decoder(KvWorkerSettings(model=folder, model_impl="transformers"))
-    except SetupError as error:
+    except UnsupportedModel as error:
         if "trial run" not in str(error):  # That would only show that the defaults are unusable.
             return Outcome("refused", str(error.__cause__ or error))
-    except Exception:  # Some configs have no defaults.
+    except SetupError:  # This too is about the defaults, and not about the architecture.
         return None
     return None
 

@@ -22,6 +22,8 @@ _SIZES = (
     (VOCAB_SIZE, "vocab_size unpadded_vocab_size vocab_size_per_layer_input"),
     (64, "hidden_size d_model n_embd emb_dim embedding_size embedding_dim word_embed_proj_dim"),
     (64, "input_embedding_size output_embedding_size attention_hidden_size lru_width"),
+    (64, "hidden_size_global codebook_size"),
+    (32, "base_channels"),
     (_NUM_LAYERS, "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers"),
     (4, "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads"),
     (4, "encoder_attention_heads swa_num_attention_heads"),

@@ -56,12 +56,12 @@ def examine_model(folder: ModelFolder) -> TransformersArchitecture:
     with quietly():
         try:
             _require_known(values)
-            if values.get("quantization_config"):
-                raise UnsupportedModel("its weights are quantized")
-            config = AutoConfig.from_pretrained(folder.path, trust_remote_code=False)
-            return _examine(config)
+            return _examine(AutoConfig.from_pretrained(folder.path, trust_remote_code=False))
         except UnsupportedModel:
             raise
+        except ImportError as error:
+            missing = f"it needs a package that is not installed ({one_line(error):.200})"
+            raise UnsupportedModel(missing) from error
         except Exception as error:  # Any of hundreds of models' code may raise anything.
             raise UnsupportedModel(f"it fails in a trial run ({one_line(error):.200})") from error
 
@@ -88,6 +88,8 @@ def _require_known(values: Mapping[str, Any]) -> None:
     model_type, named = str(values.get("model_type")), values.get("architectures")
     name = str(named[0]) if named and isinstance(named, list) else None
     if model_type in CONFIG_MAPPING:
+        if model_type.endswith("_assistant"):
+            raise UnsupportedModel("it only drafts tokens for another model")
         if CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise UnsupportedModel("it is not a causal language model")
         if name is None or _is_generator_of(name, model_type):
@@ -111,6 +113,9 @@ def _is_generator_of(name: str, model_type: str) -> bool:
 
 
 def _examine(config: PreTrainedConfig) -> TransformersArchitecture:
+    for each in config, config.get_text_config(decoder=True):  # transformers looks in both.
+        if getattr(each, "quantization_config", None):
+            raise UnsupportedModel("its weights are quantized")
     if config.is_encoder_decoder:
         raise UnsupportedModel("it has an encoder as well as a decoder")
     _require_only_kv(config)

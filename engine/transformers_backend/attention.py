@@ -18,6 +18,7 @@ from baton.kernels.reference import narrowed
 # These bound the memory of a tile: its scores for each head, and the positions that it gathers.
 _TILE_SCORES, _TILE_POSITIONS = 1 << 20, 1 << 15
 _MIN_TILE_ROWS = 64  # Each tile gathers its keys anew, which fewer rows would not repay.
+_MAX_TILE_ROWS = 256  # Under a sliding window, each further row adds a position to the tile.
 _SHORT_CONTEXT = 128  # Contexts below this share a tile, however much padding that takes.
 
 
@@ -28,9 +29,8 @@ class _Tile:
     rows: torch.Tensor  # [sequence, query]
     blocks: torch.Tensor  # Each sequence's, padded to the same number, and flattened.
     is_visible: torch.Tensor  # [sequence, 1, query, position]
-    unwritten: tuple[
-        torch.Tensor, ...
-    ]  # The index in `blocks` and the slot, past a sequence's end.
+    # For each slot past a sequence's end, its index in `blocks` and its index in that block.
+    unwritten: tuple[torch.Tensor, ...]
 
 
 class PagedAttention:
@@ -71,6 +71,7 @@ class PagedAttention:
                 lone_rows[max(lengths[start], _SHORT_CONTEXT - 1).bit_length()].append(start)
                 continue
             step = max(_TILE_SCORES // max(lengths[start:end]), _MIN_TILE_ROWS)
+            step = min(step, _MAX_TILE_ROWS)
             for first in range(start, end, step):
                 yield np.arange(first, min(first + step, end), dtype=np.int32)[None]
         for length_bits, rows in lone_rows.items():

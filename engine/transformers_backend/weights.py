@@ -58,6 +58,11 @@ def load_module(
 def _require_complete(folder: ModelFolder, module: PreTrainedModel, report: dict[str, Any]) -> None:
     remedy = "use the config that came with these weights"
     if missing := report["missing_keys"]:
+        if any(name.endswith(f".{min(missing)}") for name in report["unexpected_keys"]):
+            raise ModelError(
+                "transformers cannot read the text model alone out of these weights; "
+                "an external engine may run it (--engine vllm or llamacpp)"
+            )
         raise ModelError(f"the weights in {folder.path} lack {min(missing)}; fetch them again")
     for name, stored, implied in sorted(report["mismatched_keys"]):
         raise ModelError(

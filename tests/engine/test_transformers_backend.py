@@ -12,6 +12,8 @@ from transformers import AutoConfig
 from baton.cli.doctor.model import examine_model
 from baton.engine.loading.loader import find_decoder, load_engine
 from baton.engine.transformers_backend import attention
+from baton.engine.transformers_backend.hooks import AttentionCall
+from baton.engine.transformers_backend.layers import Reach
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.runtime.cards import pairing_differences
 from baton.runtime.errors import ModelError, SettingsError, UnsupportedModel
@@ -26,6 +28,8 @@ LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_e
 LONGROPE |= {"factor": 4.0, "short_factor": [1.0] * 6, "long_factor": [3.0] * 6}
 LAST_LOOP = {"recurrent_kv_cache_mode": "last_loop", "num_hidden_layers": 3, "vocab_size": 999}
 LAST_LOOP |= {"n_input_layers": 1, "n_output_layers": 1}
+ONE_LAYER_IN_FP8 = {"num_hidden_layers": 1, "quantization_config": {"quant_method": "fp8"}}
+ONE_LAYER_IN_FP8 |= {"attn_temperature_tuning": False, "vocab_size": 999}
 
 
 def load(folder, **settings):
@@ -77,6 +81,22 @@ def test_long_and_short_sequences_are_right_in_many_tiles(tmp_path, monkeypatch)
     assert backend.progress > progress
 
 
+def test_a_long_chunk_under_a_short_window_takes_little_memory(monkeypatch):
+    scores, attend = [], attention._attend
+
+    def counting(call, queries, keys, *rest):
+        scores.append(queries.shape[2] * keys.shape[2])
+        return attend(call, queries, keys, *rest)
+
+    monkeypatch.setattr(attention, "_attend", counting)
+    batch = Batch.of([ScheduledChunk([0] * 4096, 0, range(256), False)])
+    call = AttentionCall(*torch.ones(3, 4096, 1, 2), None, {})
+    paged = attention.PagedAttention(batch, 16, torch.device("cpu"))
+    found = paged.run(call, torch.zeros(256, 1, 2, 16, 2), Reach(window=128))
+    torch.testing.assert_close(found, call.values)
+    assert max(scores) <= 1 << 20
+
+
 def test_a_value_that_overflows_fails_its_own_and_later_rows_only(tiny_model):
     model, prompt = load(tiny_model, **FORCED).backend.model, random_prompt(10)
     prefill = Batch.of([ScheduledChunk(prompt[:9], 0, [0], True, True)])
@@ -125,6 +145,8 @@ def test_blocks_pair_only_with_the_same_back_end_weights_and_config(tiny_model, 
         ("dory", LAST_LOOP, "when it decodes"),
         ("t5", {}, "not a causal language model"),
         ("whisper", {}, "has an encoder"),
+        ("gemma4_unified_assistant", {}, "drafts tokens for another model"),
+        ("llama4", {"text_config": ONE_LAYER_IN_FP8}, "weights are quantized"),
         ("marian", {"is_encoder_decoder": False, "decoder_layers": 1}, "not follow position_ids"),
         (
             "llama4_text",
@@ -174,6 +196,13 @@ def test_code_in_the_folder_is_never_run(model_copy, model_type):
 def test_weights_that_are_not_those_of_the_config_are_refused(model_copy, changes, message):
     edit_json(model_copy / "config.json", **changes)
     with pytest.raises(ModelError, match=message):
+        load(model_copy, **FORCED)
+
+
+def test_weights_under_a_prefix_that_transformers_does_not_know_are_not_called_missing(model_copy):
+    tensors = load_file(file := model_copy / "model.safetensors")
+    save_file({f"speaker.{name}": tensor for name, tensor in tensors.items()}, file)
+    with pytest.raises(ModelError, match="cannot read the text model alone"):
         load(model_copy, **FORCED)
 
 
