@@ -31,16 +31,14 @@ _PROBE = DecoderSizes(
 )
 # Logits are about 1. A last-bit difference can move a bf16 key by 0.4%, and a bug moves far more.
 _PROBE_TOLERANCE = 0.02
-_PROBED_FORMS: dict[str, Sequence[str | QuantLayout]] = (
-    {dtype: [dtype] for dtype in DTYPES}
-    | {
-        "quantized weights": [
-            "float32",  # It is quantized as it loads.
-            *matrices.LINEAR_LAYOUTS[1:],
-            matrices.int4_levels(tuple(np.linspace(-1, 1, 16).tolist())),
-        ]
-    }
-)
+_PROBED_FORMS: dict[str, Sequence[str | QuantLayout]] = {
+    **{dtype: [dtype] for dtype in DTYPES},
+    "quantized weights": [
+        "float32",  # It is quantized as it loads.
+        *matrices.LINEAR_LAYOUTS[1:],
+        matrices.int4_levels(tuple(np.linspace(-1, 1, 16).tolist())),
+    ],
+}
 
 
 class NativeUnavailable(Exception):

@@ -68,12 +68,9 @@ class NativeModel(Executor):
             self._capacity = num_rows
         if self._output is not None:
             self._allocate(self._output, len(batch.logit_rows))
-        self._batches = whole, wanted = (
-            batch,
-            batch.for_logits(),
-        )  # `_step` points into these.
-        record = _record(whole)
-        records = record, record if wanted is whole else _record(wanted)
+        wanted, record = batch.for_logits(), _record(batch)
+        self._batches = batch, wanted  # `_step` points into these.
+        records = record, record if wanted is batch else _record(wanted)
         self._step = abi.Step(*records, batch.logit_rows.ctypes.data, self._addresses)
 
     def run(self, indices: range) -> None:

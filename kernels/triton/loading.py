@@ -39,7 +39,10 @@ class DeviceLinear:
 def product_type(
     program: Program, quantization: Quantization | None, device: torch.device
 ) -> torch.dtype:
-    """The dtype of most weights. Quantized ones expand to bfloat16, or float16 before sm_80."""
+    """The dtype of most weights. Quantized ones expand to bfloat16, or float16 before sm_80.
+
+    A program that may overflow float16 gets bfloat16 in its place, or float32 before sm_80.
+    """
     sizes: Counter[str | None] = Counter()
     for op in program.ops:
         # Quantized files often keep their tables as floats, and a small model is mostly those.
@@ -47,12 +50,24 @@ def product_type(
             for matrix in op.matrices():
                 form = matrix.loaded_form(quantization)
                 sizes[form if isinstance(form, str) else None] += matrix.shape[0] * matrix.shape[1]
-    if name := max(sizes, key=sizes.__getitem__, default=None):
-        dtype: torch.dtype = getattr(torch, name)
-        return dtype
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    is_gpu = device.type == "cuda"
+    has_bfloat16 = is_gpu and torch.cuda.get_device_capability(device)[0] >= 8
+    wide = "bfloat16" if has_bfloat16 else "float32"
+    expanded = "float16" if is_gpu and not has_bfloat16 else wide
+    name = max(sizes, key=sizes.__getitem__, default=None) or expanded
+    if name == "float16" and _may_overflow_float16(program):
+        name = wide
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def _may_overflow_float16(program: Program) -> bool:
+    """Whether a result is normalized before it is added to the residual.
+
+    Training then leaves the result's size free, and in Gemma 3 it grows beyond 65,504.
+    """
+    normed = {op.out for op in program.ops if isinstance(op, ops.Norm)}
+    return any(isinstance(op, ops.Elementwise) and op.y in normed for op in program.ops)
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,7 +31,7 @@ _INTERPRETER = threading.RLock()  # The interpreter patches Triton's globals whi
 class TritonModel(Executor):
     """If `memory` is None, only `profile` works until `attach` is called.
 
-    `dtype` is that of the products, by default the weights' own. Unless `kernels` are given, each
+    `dtype` is that of the products, by default `product_type`'s. Unless `kernels` are given, each
     is checked as soon as the type of the KV is known.
     """
 
@@ -58,10 +58,8 @@ class TritonModel(Executor):
         self._ops, self._places = fuse(program)
         self._live = live_values(self._ops, program.output)
         self._captured = _between_stages(self._ops)
-        loader, wide = (
-            Loader(device, self.dtype, quantization),
-            needing_fp32(self._ops, program.output),
-        )
+        loader = Loader(device, self.dtype, quantization)
+        wide = needing_fp32(self._ops, program.output)
         self._needs = Needs.of(program, loader)
         self._launches = {}
         for index, op in enumerate(self._ops):
@@ -98,10 +96,8 @@ class TritonModel(Executor):
         self._use(memory)
         if not self._captured or not (record or self._uses_graphs):
             return
-        captured, blocks_per_seq = (
-            self._captured,
-            self._max_model_len // memory.layout.block_size + 1,
-        )
+        captured = self._captured
+        blocks_per_seq = self._max_model_len // memory.layout.block_size + 1
 
         def compute(metadata: BatchMetadata, inputs: Rows) -> Rows:
             frame = Frame(self.kernels, self._pools, metadata, inputs)
@@ -235,8 +231,5 @@ class TritonModel(Executor):
 def _between_stages(fused: Sequence[ops.Op]) -> range | None:
     """The ops that one graph can hold: all but a pipeline's ends, if no other exchange is there."""
     start, stop = isinstance(fused[0], ops.Receive), len(fused) - isinstance(fused[-1], ops.Send)
-    return (
-        None
-        if any(isinstance(op, ops.Exchange) for op in fused[start:stop])
-        else range(start, stop)
-    )
+    has_exchange = any(isinstance(op, ops.Exchange) for op in fused[start:stop])
+    return None if has_exchange else range(start, stop)

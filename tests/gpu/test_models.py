@@ -1,5 +1,6 @@
 """Whole models on Triton's kernels, against transformers and the reference."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from baton.kernels.reference import ReferenceModel
 from baton.kernels.sharding import shard_of
 from baton.kernels.split import Split
 from baton.kernels.triton.checking import DeviceKernels
+from baton.kernels.triton.loading import product_type
 from baton.kernels.triton.model import TritonModel
 from baton.runtime.model_files.locate import find_model
 from support.in_process import random_prompt
@@ -72,6 +74,41 @@ def test_each_family_matches_transformers(build, tmp_path, family):
     oracle, cuts = save_model(tmp_path, family), [17, 26, 27]
     model, _ = build(program_of(find_model(str(tmp_path), weights=True)))
     assert_close(logits_at(model, TOKENS, cuts, BLOCKS), logits_from(oracle, TOKENS[:27], cuts))
+
+
+def test_gemmas_activations_may_outgrow_its_float16_weights(build, tmp_path):
+    oracle = save_model(tmp_path, "gemma3", "float16", num_hidden_layers=1)
+    mlp = oracle.model.layers[0].mlp
+    for linear in mlp.up_proj, mlp.down_proj:
+        linear.weight.data *= 1024  # The MLP's result is then about a million.
+    deepcopy(oracle).half().save_pretrained(tmp_path)
+    model, _ = build(program_of(find_model(str(tmp_path), weights=True)))
+    expected = logits_from(oracle, TOKENS[:5], [5])
+    assert_close(logits_at(model, TOKENS, [5], BLOCKS), expected, tolerance_of(model))
+
+
+@pytest.mark.parametrize(
+    ("form", "capability", "usual", "with_normed_results"),
+    [
+        ("float16", 8, torch.float16, torch.bfloat16),
+        ("float16", 7, torch.float16, torch.float32),
+        (INT4, 8, torch.bfloat16, torch.bfloat16),
+        (INT4, 7, torch.float16, torch.float32),
+    ],
+)
+def test_only_a_model_that_normalizes_its_results_avoids_float16(
+    monkeypatch, form, capability, usual, with_normed_results
+):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    llama, gpu, split = random_decoder(SIZES, form), torch.device("cuda"), Split(tensor=2)
+    # Ranks other than 0 leave out the residual, so a norm alone reads their results.
+    for program in llama, shard_of(llama, split, split.coords(1)):
+        assert product_type(program, None, gpu) == usual
+    logits = llama.output
+    norm = ops.Norm(logits.alike(), logits, logits.width, 1e-6)
+    total = ops.Elementwise(logits.alike(), logits, norm.out)
+    program = Program((*llama.ops, norm, total), total.out)
+    assert product_type(program, None, gpu) == with_normed_results
 
 
 @pytest.mark.parametrize(
