@@ -17,6 +17,7 @@ from baton.kernels.native.build import SETS_BY_MACHINE
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.random_programs import random_decoder
+from baton.kernels.reference import ReferenceModel
 from baton.kernels.sampling import RowSampling, sample_row
 from support.in_process import random_prompt
 from support.kernels import CODINGS, SIZES, compile_each, logits_at, make
@@ -87,10 +88,10 @@ def on_arm(driver, saved, packed, kv_dtype, threads, cuts):
     return logits.reshape(len(cuts), SIZES.vocab_size), tokens.view(np.int32).tolist()
 
 
-def here(saved, packed, kv_dtype, cuts):
-    build = partial(NativeModel, choose_kernels().library)
-    quantization, program = None if packed == saved else "int8", random_decoder(DECODER, saved)
-    model, _ = make(build, 1, kv_dtype, program, num_blocks=17, quantization=quantization)
+def here(saved, packed, kv_dtype, cuts, build=None):
+    build = build or partial(NativeModel, choose_kernels().library)
+    options = {} if packed == saved else {"quantization": "int8"}
+    model, _ = make(build, 1, kv_dtype, random_decoder(DECODER, saved), num_blocks=17, **options)
     return logits_at(model, TOKENS, cuts, range(17))
 
 
@@ -102,14 +103,20 @@ def here(saved, packed, kv_dtype, cuts):
         ("float32", "float32", "float32", 1e-4),
         ("bfloat16", "bfloat16", "float16", 2e-3),
         ("float16", "float16", "bfloat16", 0.02),
-        ("bfloat16", INT8, "float16", 0.05),
-        *((coding, coding, "float16", 0.05) for coding in CODINGS.values()),
+        ("bfloat16", INT8, "float16", None),
+        *((coding, coding, "float16", None) for coding in CODINGS.values()),
     ],
 )
 def test_logits_and_tokens_agree(drivers, instruction_set, saved, packed, kv_dtype, tolerance):
     types = saved, packed, kv_dtype
     logits, tokens = on_arm(drivers / instruction_set, *types, 2, CUTS)
-    np.testing.assert_allclose(logits, here(*types, CUTS), rtol=0, atol=tolerance)
+    expected = here(*types, CUTS)
+    if tolerance:
+        np.testing.assert_allclose(logits, expected, rtol=0, atol=tolerance)
+    else:  # Each tipped code tips others, so later rows only lose as much to rounding as ours.
+        np.testing.assert_allclose(logits[0], expected[0], rtol=0, atol=1e-4)
+        exact = here(saved, saved, kv_dtype, CUTS, ReferenceModel)
+        assert np.linalg.norm(logits - exact) < 1.2 * np.linalg.norm(expected - exact)
     assert tokens == list(map(sample_row, logits, choices_for(CUTS)))
     whole, _ = on_arm(drivers / instruction_set, *types, 1, CUTS[-1:])
     assert whole.tobytes() == logits[-1].tobytes()

@@ -77,13 +77,17 @@ struct CodePanels {
 
   static void unpack(const Matrix& matrix, const char* panel, int column, float* to) {
     const Ints levels = levels_of(matrix);
-    for (int k = 0; k < matrix.depth; ++k) {
-      const Weights& group = reinterpret_cast<const Weights*>(panel)[k / GroupSize];
-      const auto [low, high] = load_codes(group, k % GroupSize / kCodesPerLane, levels);
-      const int32_t lane = (column < kLanes ? low : high)[column % kLanes];
-      const int code = int8_t((lane >> 8 * (k % kCodesPerLane) & 255) - kBias);
-      to[k] = code * widen(group.factors[0][column]);
-      if constexpr (HasOffsets) to[k] += widen(group.factors[1][column]);
+    for (int at = 0; at < matrix.depth; at += kCodesPerLane) {
+      const Weights& group = reinterpret_cast<const Weights*>(panel)[at / GroupSize];
+      const auto [low, high] = load_codes(group, at % GroupSize / kCodesPerLane, levels);
+      int8_t bytes[kPairWidth][kCodesPerLane];
+      std::memcpy(bytes, &low, sizeof low);
+      std::memcpy(bytes + kLanes, &high, sizeof high);
+      const float scale = widen(group.factors[0][column]);
+      const float offset = HasOffsets ? widen(group.factors[HasOffsets][column]) : 0;
+      for (int i = 0; i < std::min(kCodesPerLane, matrix.depth - at); ++i) {
+        to[at + i] = int8_t(bytes[column][i] - kBias) * scale + offset;
+      }
     }
   }
 
