@@ -84,7 +84,8 @@ class TensorIndex:
         """Raise if the tensor is missing, or has another dtype or shape. None allows any shape."""
         tensor = self._all.get(name)
         if tensor is None:
-            raise ModelError(f"the weights in {self._path} lack {name}; fetch them again")
+            remedy = f"fetch them again, or check {self._config}"
+            raise ModelError(f"the weights in {self._path} lack {name}; {remedy}")
         if tensor.shape != (shape or tensor.shape):
             raise ModelError(
                 f"{name} in {tensor.file} is {list(tensor.shape)}, but {self._config} implies "

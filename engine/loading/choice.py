@@ -73,7 +73,7 @@ def _on_transformers(
         )
     reason = "--model-impl says so"
     if native_error:  # What follows its semicolon is a remedy.
-        reason = f"the native path refuses it ({str(native_error).partition('; ')[0]})"
+        reason = f"on the native path {str(native_error).partition('; ')[0]}"
     try:
         from baton.engine.transformers_backend.architecture import examine_model
     except (ImportError, OSError) as error:

@@ -63,7 +63,8 @@ def examine_model(folder: ModelFolder) -> TransformersArchitecture:
             missing = f"it needs a package that is not installed ({one_line(error):.200})"
             raise UnsupportedModel(missing) from error
         except Exception as error:  # Any of hundreds of models' code may raise anything.
-            raise UnsupportedModel(f"it fails in a trial run ({one_line(error):.200})") from error
+            problem = " ".join(f"{type(error).__name__}: {error}".split())
+            raise UnsupportedModel(f"it fails in a trial run ({problem:.200})") from error
 
 
 @contextmanager
@@ -96,6 +97,8 @@ def _require_known(values: Mapping[str, Any]) -> None:
             return
     if values.get("auto_map"):
         raise UnsupportedModel("it needs code from its repository, which Baton never runs")
+    if name and name.endswith("Model") and hasattr(transformers, name):
+        raise UnsupportedModel(f"a {name:.80} has no head, and needs a modules.json to embed")
     raise UnsupportedModel(
         f"transformers {transformers.__version__} has no {name or 'model'!s:.80} that generates "
         f"and is of the type {model_type:.80}"

@@ -15,6 +15,8 @@ from baton.engine.transformers_backend.hooks import IMPLEMENTATION
 from baton.runtime.errors import ModelError, one_line
 from baton.runtime.model_files.folder import ModelFolder
 
+_REFETCH = "fetch them again, or check config.json"
+
 
 def choose_dtype(architecture: TransformersArchitecture, requested: str, gpu: int | None) -> str:
     """By default weights stay as saved, unless the hardware would only emulate that type."""
@@ -63,7 +65,7 @@ def _require_complete(folder: ModelFolder, module: PreTrainedModel, report: dict
                 "transformers cannot read the text model alone out of these weights; "
                 "an external engine may run it (--engine vllm or llamacpp)"
             )
-        raise ModelError(f"the weights in {folder.path} lack {min(missing)}; fetch them again")
+        raise ModelError(f"the weights in {folder.path} lack {min(missing)}; {_REFETCH}")
     for name, stored, implied in sorted(report["mismatched_keys"]):
         raise ModelError(
             f"{name} in {folder.path} is {list(stored)}, but config.json implies {list(implied)}; "

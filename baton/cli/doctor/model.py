@@ -78,6 +78,9 @@ def examine_model(settings: ServeSettings, model: str) -> list[Finding]:
         return [failure_from_error("model", error, _FIX_FILE)]
     path = decoder.notice if isinstance(decoder, TransformersDecoder) else "on the native path"
     findings = [Finding("ok", "model", f"{model} is supported, {path}")]
+    if isinstance(decoder, TransformersDecoder):
+        message = "on that path, its tensors are compared with its config only as they load"
+        findings.append(Finding("note", "model", message))
     if not text_files.chat_template:
         message = "it has no chat template, so only completions work"
         findings.append(Finding("warning", "model", message, "give one with --chat-template"))

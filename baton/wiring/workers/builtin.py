@@ -85,8 +85,9 @@ async def run(
             log.warning("%s", kernels.warning)
         await enter(worker.register(parts))
         log.info(
-            "the KV pool holds %d tokens; the longest sequence is %d (%s)",
+            "the KV pool holds %d tokens in %s; the longest sequence is %d (%s)",
             loaded.capacity.num_blocks * engine.card.fingerprint.block_size,
+            engine.card.fingerprint.kv_dtype,
             *(engine.card.max_model_len, loaded.capacity.limited_by),
         )
         yield

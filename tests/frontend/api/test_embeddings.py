@@ -161,7 +161,7 @@ def test_the_doctor_judges_encoders(folder, tiny_model):
     others = (f"--embedding-model={each}" for each in (folder / "reranker", tiny_model))
     command = [BATON, "doctor", folder / "embedder", *others, "--json", "--kv-transport=tcp"]
     report = subprocess.run(command, capture_output=True, text=True).stdout
-    for words in "as an embedding model for up to 40 tokens", "as a reranker", "not llama":
+    for words in "as an embedding model for up to 40 tokens", "as a reranker", "no modules.json":
         assert words in report
 
 
