@@ -2,7 +2,7 @@
 
 The default model's rows are too short for K-quants, so most of its Q4_K_M file is really Q5_0.
 Memory is the worker's highest resident size since its start, less a KV pool that the load fills to
-95%. Baton maps no part of the file.
+95%. Baton maps no part of the file. The default model's figures use the llama.cpp of experts.py.
 
 Perplexity is measured for each file in `--gguf`, on 16 chunks of 512 tokens of the help text that
 comes with Python. As in llama-perplexity, only the second half of each chunk counts.
