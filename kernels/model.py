@@ -3,13 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, chain
-from typing import Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from baton.kernels.dtypes import Floats, Indices
 from baton.kernels.layout import Pages
 from baton.kernels.sampling import RowSampling
+
+# A step has logits for each chunk's last row, and for at most this many proposals and scored
+# prompt tokens. Logits for all of a GPU's step would take gigabytes from the pool.
+MAX_EXTRA_LOGIT_ROWS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,8 @@ class ScheduledChunk:
     rotary_positions: Sequence[int] | None = None  # By default, the tokens' places in the cache.
     # Rows of fp32 that replace the embeddings of tokens, by their index in `tokens`.
     embeddings: Mapping[int, bytes] = field(default_factory=dict)
+    # Set if the step before is still sampling the chunk's only token: its index among those.
+    token_source: int | None = None
 
     @property
     def positions(self) -> range:
@@ -51,6 +57,14 @@ class ScheduledChunk:
     @property
     def num_logit_rows(self) -> int:
         return len(self.tokens) if self.wants_all_logits else int(self.wants_logits)
+
+
+class FedTokens(NamedTuple):
+    """Rows whose tokens are still on the device. `rows[n]` takes `sampled[sources[n]]`."""
+
+    rows: Indices
+    sources: Indices
+    sampled: Any  # A tensor of integers.
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +88,7 @@ class Batch:
     # chunk's window are other sequences' pages, and may hold any bits.
     window_tables: Sequence["Batch"] = ()
     states: Sequence[StateAccess] = ()  # One for each chunk, if the model has a state.
+    fed: FedTokens | None = None
 
     @classmethod
     def of(cls, chunks: Sequence[ScheduledChunk]) -> Self:
