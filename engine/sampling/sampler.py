@@ -2,13 +2,14 @@
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from baton.engine.backend import SamplingInput
+from baton.engine.backend import Sampled, SamplingInput
 from baton.kernels.dtypes import Floats
 from baton.kernels.model import Model
 from baton.kernels.sampling import Penalties, RowSampling
@@ -17,6 +18,45 @@ if TYPE_CHECKING:
     from baton.kernels.triton.logits import TensorLogits
 
 _GREEDY_BELOW = 1e-5
+
+
+class PendingTokens(Protocol):
+    """A step's sampling, which a GPU may not have finished."""
+
+    @property
+    def tokens(self) -> Any:
+        """Each input's next token, as a tensor on a GPU, provided that no input has proposals.
+
+        Where the logits were not finite, it is some valid id.
+        """
+
+    def result(self) -> Sampled:
+        """Wait for this step alone, even if it has no inputs. Call it once, in the steps' order."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Finished:
+    tokens: Any
+    sampled: Sampled
+
+    def result(self) -> Sampled:
+        return self.sampled
+
+
+def start_sampling(
+    model: Model,
+    logits: Floats,
+    batch: Sequence[SamplingInput],
+    suppressed_ids: Sequence[int] = (),
+    fed: Any = None,
+) -> PendingTokens:
+    """`fed` is the `tokens` of the step before, which each input's `token_source` indexes."""
+    batch = [inputs.with_fed_token(fed) for inputs in batch]
+    sampled = sample(model, logits, batch, suppressed_ids)
+    tokens = np.array([each[0] or 0 for each in sampled], np.int32)
+    if isinstance(logits, np.ndarray):
+        return _Finished(tokens, sampled)
+    return _Finished(logits.tensor.new_tensor(tokens).int(), sampled)
 
 
 def sample(
