@@ -11,7 +11,8 @@ import time
 import numpy as np
 from numpy.typing import NDArray
 
-from baton.engine.backend import Sampled, SamplingInput, Step, calibration_steps
+from baton.engine.backend import Sampled, SamplingInput, Step
+from baton.engine.calibration import calibration_steps
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.sampling.sampler import random_key
 from baton.kernels.dtypes import Floats

@@ -6,7 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from baton.engine.backend import Sampled, Step, calibration_steps
+from baton.engine.backend import Sampled, Step
+from baton.engine.calibration import calibration_steps
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.sampling.sampler import sample
 from baton.kernels.dtypes import Floats

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from baton.engine.backend import calibration_steps
+from baton.engine.calibration import calibration_steps
 from baton.engine.loading.loader import load_engine
 from baton.engine.mock import MockBackend
 from baton.runtime.errors import ContextLengthExceeded, EngineError, RankLost, RequestError

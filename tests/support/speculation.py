@@ -11,7 +11,7 @@ from random import Random
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from baton.engine.backend import calibration_steps
+from baton.engine.calibration import calibration_steps
 from baton.engine.loading import speculation as loading
 from baton.engine.speculation import draft, mtp, speculator
 from baton.runtime.timing import Timing
