@@ -22,13 +22,14 @@ def block_size_of(layer: torch.Tensor, head_dim: int) -> int:
 class LayerCache:
     """A view of one of `layers_of`. Keys and values go in and come out as [row, head, head_dim]."""
 
-    def __init__(self, layer: torch.Tensor, head_dim: int) -> None:
+    def __init__(self, layer: torch.Tensor, head_dim: int, has_transposed_keys: bool) -> None:
         self.block_size = size = block_size_of(layer, head_dim)
         self._is_scaled = layer.dtype == torch.int8
         numbers, scales = layer.tensor_split([size * head_dim], dim=3)
         # Each view is [block, slot, head, number or byte].
-        self._keys = torch.unflatten(numbers[:, :, 0], 2, (head_dim, size)).permute(0, 3, 1, 2)
-        self._values = torch.unflatten(numbers[:, :, 1], 2, (size, head_dim)).transpose(1, 2)
+        self._keys, self._values = torch.unflatten(numbers, 3, (size, -1)).permute(2, 0, 3, 1, 4)
+        if has_transposed_keys:
+            self._keys = torch.unflatten(numbers[:, :, 0], 2, (-1, size)).permute(0, 3, 1, 2)
         by_slot = torch.unflatten(scales, 3, (size, scales.shape[3] // size))
         self._key_scales, self._value_scales = by_slot.permute(2, 0, 3, 1, 4)
 

@@ -61,8 +61,8 @@ class LayerPlace(NamedTuple):
 class KvLayout:
     """A block is one piece of memory, `[layer][kv head][K, V]`. Layers may differ in shape.
 
-    K is `[head_dim][block_size]`, so that one vector scores neighbouring positions.
-    V is `[block_size][head_dim]`, and so is K without `has_transposed_keys`.
+    K and V are `[block_size][head_dim]`. With `has_transposed_keys`, as the native kernels need, K
+    is `[head_dim][block_size]`, so that one vector scores neighbouring positions.
 
     With int8, K and V are each followed by `[block_size]` scales, and a number is its code times
     its token's scale. A few channels of a key are often far larger than the rest, so keys are

@@ -117,7 +117,8 @@ class ReferenceModel(Executor):
         self._values: dict[ops.Value, torch.Tensor] = {}
         self._num_ops_run = 0
         layers = zip(layers_of(memory), memory.layout.layers, strict=True)
-        self._caches = [LayerCache(layer, shape.head_dim) for layer, shape in layers]
+        is_transposed = memory.layout.has_transposed_keys
+        self._caches = [LayerCache(layer, shape.head_dim, is_transposed) for layer, shape in layers]
         self._states, self._places = StateCache(memory), memory.layout.places
 
     def sibling(

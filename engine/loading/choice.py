@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from baton.engine.loading.sizing import layout_for, plan_layout
+from baton.engine.loading.sizing import for_kernels, layout_for, plan_layout
 from baton.engine.models.architecture import Architecture, read_architecture
 from baton.engine.models.encoder import refuse_encoder
 from baton.engine.models.mtp import may_have_mtp
@@ -73,7 +73,9 @@ def choose_decoder(settings: EngineSettings, files: ModelFiles) -> Decoder:
     Topology.of(settings).check(architecture.outline)
     config = architecture.config
     layout = layout_for(settings, architecture.outline, config.max_positions)
-    return NativeDecoder(architecture, layout, config.vocab_size, config.max_positions)
+    return NativeDecoder(
+        architecture, for_kernels(settings, layout), config.vocab_size, config.max_positions
+    )
 
 
 def _check_quantization(asked: str, files: ModelFiles) -> None:

@@ -109,7 +109,9 @@ def load_engine(
 
 def _fingerprint(decoder: Decoder, loaded: LoadedBackend) -> Fingerprint:
     rope = "transformers"  # There, the digest of the weights covers the whole config.
+    layout, kv_type = decoder.layout, decoder.layout.dtype
     if isinstance(decoder, NativeDecoder):
         rope = digest(decoder.architecture.outline.rope_tables)
-    layout = decoder.layout
-    return Fingerprint(loaded.weights, loaded.weights_type, rope, layout.dtype, layout.block_size)
+        if not layout.has_transposed_keys:  # A GPU must not restore a CPU's blocks from a disk.
+            kv_type += " by position"
+    return Fingerprint(loaded.weights, loaded.weights_type, rope, kv_type, layout.block_size)

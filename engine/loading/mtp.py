@@ -5,6 +5,7 @@ from typing import Self
 
 from baton.engine.formats.checkpoint import Checkpoint
 from baton.engine.loading.devices import quantization_of
+from baton.engine.loading.sizing import for_kernels
 from baton.engine.model_backend import ModelBackend
 from baton.engine.models.architecture import Architecture
 from baton.engine.models.mtp import mtp_program
@@ -47,7 +48,7 @@ class MtpHead:
                 f"the method mtp needs a prediction head, but the weights in {files.path} were "
                 f"saved without it; {WITHOUT_MTP}"
             )
-        layout = KvLayout(program.kv_layers, settings.block_size, kv_dtype)
+        layout = for_kernels(settings, KvLayout(program.kv_layers, settings.block_size, kv_dtype))
         slot_blocks = -(-MAX_CONTEXT // layout.block_size)
         num_blocks = slot_blocks * min(settings.max_num_seqs, MAX_SLOTS)
         own = set(program.matrices()) - set(shard.matrices())

@@ -8,7 +8,7 @@ from baton.engine.loading.devices import gpus_for, quantization_of
 from baton.engine.loading.mtp import MtpHead
 from baton.engine.loading.on_cpu import CpuLoader
 from baton.engine.loading.shared_weights import SharedWeights
-from baton.engine.loading.sizing import layout_for, spec_for
+from baton.engine.loading.sizing import for_kernels, layout_for, spec_for
 from baton.engine.models.architecture import Architecture
 from baton.engine.ranks.topology import Topology
 from baton.kernels.cores import CoreShare
@@ -46,7 +46,9 @@ class Shard:
         whole, quantization = architecture.program(checkpoint), quantization_of(settings)
         self._description, self._rope_tables = whole.describe(), whole.rope_tables
         program = shard_of(whole, self.split, self.coords)
-        layout = layout_for(settings, whole, architecture.config.max_positions)
+        layout = for_kernels(
+            settings, layout_for(settings, whole, architecture.config.max_positions)
+        )
         self._layout = layout.shard(self.split, self.coords)
         if layout.windowed:  # Its blocks lack these layers.
             self._description += f" without {sorted(layout.windowed)}"

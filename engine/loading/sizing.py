@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 
 from baton.engine.cache.spec import PLAIN, CacheSpec
-from baton.engine.loading.devices import step_tokens
+from baton.engine.loading.devices import step_tokens, usable_gpus
 from baton.engine.ranks.topology import Topology
 from baton.kernels.layout import KvLayer, KvLayout
 from baton.kernels.program import Program
@@ -59,6 +59,12 @@ def layout_for(settings: EngineSection, program: Program, max_positions: int) ->
     if not windowed or program.window_size >= max_positions:
         return layout
     return replace(layout, windowed=windowed, window_size=program.window_size)
+
+
+def for_kernels(settings: EngineSection, layout: KvLayout) -> KvLayout:
+    """Triton writes each key as one run of bytes."""
+    uses_triton = settings.kernels == "triton" or bool(usable_gpus(settings))
+    return replace(layout, has_transposed_keys=not uses_triton)
 
 
 def spec_for(settings: EngineSettings, layout: KvLayout) -> CacheSpec:

@@ -38,6 +38,8 @@ class NativeModel(Executor):
         layout = memory.layout
         if (block_size := layout.block_size) % BLOCK_SIZE_UNIT:
             raise ValueError(f"block size {block_size} must be a multiple of {BLOCK_SIZE_UNIT}")
+        if not layout.has_transposed_keys:
+            raise ValueError("the native kernels need transposed keys")
         if layout.layers != program.kv_layers or layout.states != program.state_layers:
             raise ValueError("the KV memory is not laid out for this program")
         self.program, self._library, self._memory = program, library, memory

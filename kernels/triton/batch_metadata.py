@@ -1,5 +1,6 @@
 """The index arrays that the kernels read. They are built on the host and uploaded together."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -12,6 +13,7 @@ from baton.kernels.device_memory import upload
 from baton.kernels.dtypes import Indices
 from baton.kernels.layout import Pages
 from baton.kernels.model import Batch, StateAccess
+from baton.kernels.triton.attention_plan import Tiling, cut_into_tiles, plan_attention
 
 _NO_ACCESS = StateAccess((), ())
 _NO_ROWS = Batch.of([])
@@ -32,9 +34,20 @@ class ChunkState(NamedTuple):
     num_saves: int
 
 
+class StepShape(NamedTuple):
+    """The sizes that a step is padded to. Steps of one shape have each list in the same place."""
+
+    num_rows: int
+    num_chunks: int  # Each row of padding counts as one.
+    is_decode: bool  # Whether each chunk is one row, and none is logged.
+
+
 @dataclass(frozen=True, slots=True)
 class BatchMetadata:
-    """A padding row attends to nothing, writes no KV, and neither reads nor saves a state."""
+    """A padding row attends to nothing, writes no KV, and neither reads nor saves a state.
+
+    A list may end in entries of no rows, on which a kernel does nothing.
+    """
 
     batch: Batch
     buffer: torch.Tensor  # The other tensors are views of this.
@@ -47,9 +60,10 @@ class BatchMetadata:
     ends: torch.Tensor
     writes: torch.Tensor  # 1 if this rank stores the row's KV.
     tables: torch.Tensor  # Where each row's blocks begin in `blocks`.
-    decode_tiles: torch.Tensor  # [tile, (first row, number of rows)], for chunks of one token.
-    # The same for longer chunks, by the rows in a tile, which depend on a layer's shape.
-    prefill_tiles: dict[int, torch.Tensor]
+    attention: dict[Tiling, tuple[torch.Tensor, torch.Tensor]]  # From `plan_attention`.
+    # For models with a state: [tile, (first row, number of rows)], for the chunks of one row.
+    single_tiles: torch.Tensor
+    row_tiles: dict[int, torch.Tensor]  # The same for longer chunks, by the rows in a tile.
     states: torch.Tensor  # [chunk, field of `ChunkState`]
     writes_logs: bool
     blocks: torch.Tensor  # All block tables, and then the lists that `states` point to.
@@ -64,57 +78,53 @@ class BatchMetadata:
 class MetadataBuilder:
     device: torch.device
     window: int = 0
-    tile_rows: Collection[int] = ()
+    tilings: Collection[Tiling] = ()
+    tile_rows: Collection[int] = ()  # The keys of `row_tiles`.
     num_tables: int = 1
     has_state: bool = False
 
     def build(
-        self, batch: Batch, padded_rows: int = 0, room: torch.Tensor | None = None
+        self, batch: Batch, shape: StepShape | None = None, room: torch.Tensor | None = None
     ) -> BatchMetadata:
-        """Decode steps with the same `padded_rows` have each array at the same place in the buffer.
-
-        With `room`, that tensor becomes the buffer, and the padding counts as rows.
-        """
+        """With `room`, that tensor becomes the buffer."""
         num_rows, counts = len(batch.tokens), np.diff(batch.row_starts)
-        padding = np.arange(max(padded_rows - num_rows, 0))
-        inputs = batch.tokens, batch.positions, batch.rotary_positions, batch.adapters
-        zeros = np.zeros_like(padding)
-        columns = [np.concatenate([column, zeros]) for column in inputs]
-        columns.append(np.append(np.arange(len(counts)).repeat(counts), padding + len(counts)))
+        num_padding = shape.num_rows - num_rows if shape else 0
+        all_counts = np.append(counts, np.ones(num_padding, np.int32))
+        firsts = all_counts.cumsum() - all_counts
 
+        columns = [batch.tokens, batch.positions, batch.rotary_positions, batch.adapters]
+        columns.append(np.arange(len(all_counts)).repeat(all_counts))
         blocks: list[Indices] = []
         for own in map(batch.for_table, range(self.num_tables)):
             tables = own.block_starts[:-1].repeat(counts) + sum(map(len, blocks))
-            ranges = own.attention_ranges(self.window)
-            columns += (np.concatenate([column, zeros]) for column in (*ranges, tables))
+            columns += *own.attention_ranges(self.window), tables
             blocks.append(own.blocks)
+        sections = [_Section(column, num_rows + num_padding) for column in columns]
+
+        ends = np.append(columns[6], np.zeros(num_padding, np.int32))
+        for tiling in self.tilings:
+            splits, merges = plan_attention(tiling, firsts, all_counts, ends)
+            limits = shape and (shape.num_rows, shape.is_decode)
+            sections.append(_Section(splits, limits and tiling.most_splits(*limits)))
+            sections.append(_Section(merges, limits and tiling.most_merges(*limits)))
+        sections += self._tiles(firsts, all_counts, shape)
         lists = _Lists(sum(map(len, blocks)))
-        states = lists.add_states(batch, len(padding)) if self.has_state else []
+        states = lists.add_states(batch, num_padding) if self.has_state else []
+        records = np.array(states, np.int32).reshape(-1, len(ChunkState._fields))
+        sections.append(_Section(records, shape.num_chunks if shape and self.has_state else None))
+        blocks.append(np.array(lists.numbers, np.int32))
 
-        firsts = batch.row_starts[:-1]
-        singles = np.append(firsts[counts == 1], padding + num_rows)
-        longer = list(zip(firsts[counts > 1], counts[counts > 1], strict=True))
-        prefill = {size: _tiles(longer, size) for size in self.tile_rows if longer}
-        sections = [
-            *columns,
-            np.stack([singles, np.ones_like(singles)], axis=1).ravel(),
-            np.array(states, np.int32).ravel(),
-            *prefill.values(),
-            np.concatenate([*blocks, np.array(lists.numbers, np.int32)]),
-        ]
-        buffer, views = _pack(sections, self.device, room)
-
-        num_hidden = len(padding) if room is None else 0
-        by_row = [view[: len(view) - num_hidden] for view in views[: len(columns)]]
-        decode, records, *tiles, pages = views[len(columns) :]
+        buffer, views, pages = _pack(sections, blocks, self.device, room)
+        by_row, rest = views[: len(columns)], iter(views[len(columns) :])
         metadata = BatchMetadata(  # type: ignore[misc]
             batch,
             buffer,
             *by_row[:9],  # type: ignore[arg-type]
-            decode_tiles=decode.view(-1, 2)[: len(singles) - num_hidden],
-            prefill_tiles={n: each.view(-1, 2) for n, each in zip(prefill, tiles, strict=True)},
-            states=records.view(-1, len(ChunkState._fields))[: len(states) - num_hidden],
-            writes_logs=any(each.num_logged for each in states),
+            attention={tiling: (next(rest), next(rest)) for tiling in self.tilings},
+            single_tiles=next(rest),
+            row_tiles={size: next(rest) for size in self.tile_rows},
+            states=next(rest),
+            writes_logs=not shape.is_decode if shape else writes_logs(batch),
             blocks=pages,
         )
         further = (by_row[at : at + 4] for at in range(9, len(by_row), 4))
@@ -124,10 +134,29 @@ class MetadataBuilder:
         ]
         return replace(metadata, window_tables=window_tables) if window_tables else metadata
 
-    def blank(self, num_rows: int, room: torch.Tensor | None = None) -> BatchMetadata:
-        """A decode step of nothing but padding."""
+    def blank(self, shape: StepShape, room: torch.Tensor | None = None) -> BatchMetadata:
+        """A step of nothing but padding."""
         batch = replace(_NO_ROWS, window_tables=[_NO_ROWS] * (self.num_tables - 1))
-        return self.build(batch, num_rows, room)
+        return self.build(batch, shape, room)
+
+    def _tiles(self, firsts: Indices, counts: Indices, shape: StepShape | None) -> list["_Section"]:
+        if not self.has_state:
+            return [_Section(np.empty((0, 2), np.int32))] * (1 + len(self.tile_rows))
+        is_single = counts == 1
+        singles = np.stack([firsts[is_single], counts[is_single]], axis=1)
+        sections = [_Section(singles, shape and shape.num_chunks)]
+        for size in self.tile_rows:
+            tiles = np.stack(cut_into_tiles(firsts[~is_single], counts[~is_single], size), axis=1)
+            most = shape and min(shape.num_rows // 2, shape.num_rows // size + shape.num_chunks)
+            sections.append(_Section(tiles, 0 if shape and shape.is_decode else most))
+        return sections
+
+
+def writes_logs(batch: Batch) -> bool:
+    """Whether some chunk goes on past its last saved state, and has a log for those rows."""
+    lasts = batch.positions[batch.row_starts[1:] - 1].tolist() if batch.states else []
+    pairs = zip(batch.states, lasts, strict=True)
+    return any(access.log and access.saves[-1][0] <= last for access, last in pairs)
 
 
 class _Lists:
@@ -159,26 +188,33 @@ class _Lists:
         return place
 
 
-def _tiles(chunks: list[tuple[int, int]], size: int) -> Indices:
-    tiles = [
-        (first + done, min(size, count - done))
-        for first, count in chunks
-        for done in range(0, count, size)
-    ]
-    return np.array(tiles[::-1], np.int32).ravel()  # Later tiles attend to more, so go first.
+class _Section(NamedTuple):
+    entries: np.ndarray
+    length: int | None = (
+        None  # If set, zeros fill it up. Only a blank step has more entries than this.
+    )
 
 
 def _pack(
-    sections: Sequence[np.ndarray], device: torch.device, room: torch.Tensor | None
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The last view runs to the end of the buffer."""
+    sections: Sequence[_Section],
+    blocks: Sequence[Indices],
+    device: torch.device,
+    room: torch.Tensor | None,
+) -> tuple[torch.Tensor, list[torch.Tensor], torch.Tensor]:
+    """The buffer, each section in it, and the `blocks`, which run to its end."""
+    shapes = [(len(a) if length is None else length, *a.shape[1:]) for a, length in sections]
     # Each starts on 16 bytes, since Triton compiles a kernel anew for another alignment.
-    *starts, size = accumulate((-(-len(each) // 4) * 4 for each in sections), initial=0)
-    places = [slice(at, at + len(each)) for at, each in zip(starts, sections, strict=True)]
-    packed = np.zeros(size, np.int32)
-    for place, section in zip(places, sections, strict=True):
-        packed[place] = section
+    *starts, end = accumulate((-(-math.prod(shape) // 4) * 4 for shape in shapes), initial=0)
+    packed = np.zeros(end + sum(map(len, blocks)), np.int32)
+    for start, (entries, length) in zip(starts, sections, strict=True):
+        numbers = entries[:length].ravel()
+        packed[start : start + len(numbers)] = numbers
+    np.concatenate(blocks, out=packed[end:])
     buffer = upload(packed, device)
     if room is not None:
-        room[:size], buffer = buffer, room
-    return buffer, [*(buffer[place] for place in places[:-1]), buffer[starts[-1] :]]
+        room[: len(buffer)], buffer = buffer, room
+    views = [
+        buffer.as_strided(shape, (*shape[1:], 1), start)
+        for start, shape in zip(starts, shapes, strict=True)
+    ]
+    return buffer, views, buffer[end:]

@@ -28,3 +28,9 @@ def count_processors(device: torch.device) -> int:
     if device.type != "cuda":
         return 2
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def is_hopper(device: torch.device) -> bool:
+    """Whether it has 227 KiB of shared memory for a program, and the larger matrix instructions."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)

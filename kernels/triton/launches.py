@@ -44,7 +44,6 @@ class Frame:
     caches: Caches
     metadata: BatchMetadata
     values: dict[Value, torch.Tensor]
-    is_captured: bool = False  # A graph keeps all its rows, and its metadata has no real batch.
 
     def kv_layer(self, layer: int) -> tuple[torch.Tensor, BatchMetadata]:
         """A layer's view of the pool, and the metadata that has its block table."""
@@ -182,11 +181,8 @@ def _attend(
     queries, (pool, metadata) = frame.heads(op.queries), frame.kv_layer(op.layer)
     gathered = queries.new_empty(queries.shape, dtype=dtype)
     log_sums = queries.new_empty(queries.shape[:2], dtype=torch.float32)
-    work = AttentionWork(queries, pool, op.scale, op.window > 0, sinks, gathered, log_sums)
-    if metadata.prefill_tiles:
-        frame.kernels.prefill(work, metadata)
-    if len(metadata.decode_tiles):
-        frame.kernels.decode(work, metadata)
+    work = AttentionWork(queries, pool, op.scale, op.window, sinks, gathered, log_sums)
+    frame.kernels.attend(work, metadata)
     return [gathered.flatten(1), log_sums][: len(op.outputs)]
 
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from baton.kernels import ops
@@ -13,14 +14,17 @@ from baton.kernels.device_memory import DeviceMemory, upload
 from baton.kernels.dtypes import Floats, Quantization
 from baton.kernels.executor import Executor
 from baton.kernels.layout import KvLayout, KvMemory
-from baton.kernels.model import Batch, ScheduledChunk
+from baton.kernels.model import MAX_EXTRA_LOGIT_ROWS, Batch, ScheduledChunk
 from baton.kernels.pages import PageCounts, PrivateCache
 from baton.kernels.program import Program, live_values
 from baton.kernels.sampling import RowSampling
-from baton.kernels.triton.batch_metadata import BatchMetadata, MetadataBuilder
-from baton.kernels.triton.checking import DeviceKernels, Needs, check_kernels
+from baton.kernels.triton import attention, graphs, recurrence
+from baton.kernels.triton.attention_plan import Tiling
+from baton.kernels.triton.batch_metadata import BatchMetadata, MetadataBuilder, StepShape
+from baton.kernels.triton.checking import KernelCheck, TrialPool
+from baton.kernels.triton.device_kernels import DeviceKernels
+from baton.kernels.triton.dots import IS_INTERPRETED
 from baton.kernels.triton.fusion import fuse
-from baton.kernels.triton.graphs import DecodeGraphs, Record, Rows, count_indices, cuda_recorder
 from baton.kernels.triton.launches import Caches, Frame, bind, needing_fp32
 from baton.kernels.triton.loading import Loader, product_type
 from baton.kernels.triton.logits import TensorLogits
@@ -47,6 +51,7 @@ class TritonModel(Executor):
         enforce_eager: bool = False,
         max_num_seqs: int = 64,
         max_model_len: int = 8192,
+        max_graph_rows: int = graphs.MAX_ROWS,
         kernels: DeviceKernels | None = None,
         loader: Loader | None = None,
     ) -> None:
@@ -54,15 +59,15 @@ class TritonModel(Executor):
         self.dtype = dtype or product_type(program, quantization, device)
         self.kernels, self._is_checked = kernels or DeviceKernels(), kernels is not None
         self._enforces_eager, self._max_num_seqs = enforce_eager, max_num_seqs
+        self._shapes = graphs.graph_shapes(max_num_seqs, max_graph_rows)
         lookups = [op for op in program.ops if isinstance(op, ops.Lookup) and op.by == "position"]
         self._max_model_len = min([max_model_len, *(op.table.shape[0] for op in lookups)])
 
         self._ops, self._places = fuse(program)
         self._live = live_values(self._ops, program.output, program.hidden)
-        self._captured = _between_stages(self._ops)
+        self._stretches = graphs.stretches_of(self._ops)
         self._loader = loader = loader or Loader(device, self.dtype, quantization)
         wide = needing_fp32(self._ops, program.output)
-        self._needs = Needs.of(program, loader)
         self._launches = {}
         for index, op in enumerate(self._ops):
             if not isinstance(op, ops.Exchange | ops.KeepLogitRows):
@@ -70,7 +75,9 @@ class TritonModel(Executor):
                 self._launches[index] = bind(op, loader, torch.float32 if is_wide else self.dtype)
 
         self._num_ops_run = 0
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: graphs.StepGraphs | None = None
+        self._dtypes: dict[ops.Value, torch.dtype] = {}  # Of the values that leave a graph as fp32.
+        self._check: KernelCheck | None = None
         if memory is not None:
             self.attach(memory)
 
@@ -87,39 +94,49 @@ class TritonModel(Executor):
 
     def profile(self, layout: KvLayout, max_num_batched_tokens: int) -> int:
         """Measure the peak memory of a step, beyond weights and KV. Call this before `attach`."""
-        num_rows = max(max_num_batched_tokens, self._max_num_seqs)
-        length = min(num_rows, self._max_model_len)
+        self.check_kernels(layout)
+        length = min(max_num_batched_tokens, self._max_model_len)
         pages = PageCounts.of(layout)
         num_pages = pages.for_private(-(-length // layout.block_size))
         self._use(DeviceMemory(layout, num_pages, self.device))
         cache = PrivateCache(pages, layout.block_size, range(num_pages))  # All chunks share it.
-        # Scoring a prompt takes logits for every row.
-        counts = [min(length, num_rows - done) for done in range(0, num_rows, length)]
-        prompts = [cache.chunk([0] * count, 0, True, wants_all_logits=True) for count in counts]
-        replies = [cache.chunk([0], 0, True)] * self._max_num_seqs
-        peak = self._peak_bytes(prompts, is_sampled=True)
-        decode_peak = self._peak_bytes(replies, is_sampled=False)  # Graphs have their own memory.
+
+        def prompts(num_rows: int, wants_logits: bool = False) -> list[ScheduledChunk]:
+            counts = (min(length, num_rows - done) for done in range(0, num_rows, length))
+            return [cache.chunk([0] * count, 0, wants_logits, wants_logits) for count in counts]
+
+        num_rows = max(max_num_batched_tokens, self._max_num_seqs)
+        num_logits = min(num_rows, self._max_num_seqs + MAX_EXTRA_LOGIT_ROWS)
+        largest = prompts(num_rows - num_logits) + prompts(num_logits, wants_logits=True)
+        peak = self._peak_bytes(largest, is_sampled=True)
+        if self._uses_graphs:  # They have working memory of their own, and buffers.
+            peak += 2 * self._peak_bytes(prompts(max(self._shapes).num_rows), is_sampled=False)
         del self._caches
         torch.cuda.empty_cache()
-        return peak + (decode_peak if self._uses_graphs else 0)
+        return peak
 
-    def attach(self, memory: DeviceMemory | KvMemory, record: Record | None = None) -> None:
+    def attach(self, memory: DeviceMemory | KvMemory, record: graphs.Record | None = None) -> None:
         """Take the pool, and capture the graphs, with `record` if given. No page is written."""
+        home = memory.tensor.device if isinstance(memory, DeviceMemory) else _CPU
+        if home.type != self.device.type:
+            raise ValueError(f"the model is on {self.device}, but its KV is on {home}")
+        self.check_kernels(memory.layout)
         self._use(memory)
-        if not self._captured or not (record or self._uses_graphs):
+        if not (record or self._uses_graphs):
             return
-        captured = self._captured
 
-        def compute(metadata: BatchMetadata, inputs: Rows) -> Rows:
-            frame = Frame(self.kernels, self._caches, metadata, inputs, is_captured=True)
-            self._run(frame, captured)
+        def compute(stretch: range, metadata: BatchMetadata, inputs: graphs.Rows) -> graphs.Rows:
+            frame = Frame(self.kernels, self._caches, metadata, inputs)
+            self._run(frame, stretch)
+            self._dtypes |= {value: rows.dtype for value, rows in frame.values.items()}
             return frame.values
 
-        edges = self._live[captured.start], self._live[captured.stop]
-        sizes = self._max_num_seqs, count_indices(memory.layout, self._max_model_len)
+        room = self._max_num_seqs * graphs.count_indices(memory.layout, self._max_model_len)
         with self._using_device():
-            record = record or cuda_recorder()
-            self._graphs = DecodeGraphs(compute, *edges, record, *sizes, self._builder)
+            record, parts = record or graphs.cuda_recorder(), (self._stretches, self._live)
+            self._graphs = graphs.StepGraphs(
+                compute, *parts, record, self._shapes, room, self._builder
+            )
 
     def synchronize(self) -> None:
         """Wait until all queued work is done, so that its KV blocks may be read."""
@@ -131,25 +148,24 @@ class TritonModel(Executor):
         return self._num_ops_run
 
     def begin(self, batch: Batch) -> None:
-        size = self._graphs.size_for(batch) if self._graphs else 0
-        metadata = self._builder.build(batch, size)
-        self._graph_size = size if self._graphs and self._graphs.can_run(metadata) else 0
-        self._batch, self._frame = batch, Frame(self.kernels, self._caches, metadata, {})
+        self._shape = self._graphs.shape_for(batch) if self._graphs else None
+        metadata = self._metadata_of(batch, self._shape)
+        if self._graphs and self._shape and not self._graphs.load(metadata):
+            self._shape, metadata = None, self._metadata_of(batch, None)
+        self._frame = Frame(self.kernels, self._caches, metadata, {})
 
     def run(self, indices: range) -> None:
-        own, frame = range(self._places[indices.start], self._places[indices.stop]), self._frame
+        start, stop, frame = self._places[indices.start], self._places[indices.stop], self._frame
         with self._using_device():
-            if not (self._graphs and self._graph_size and own == self._captured):
-                self._run(frame, own)
-                return
-            # A graph computes every row to the end. These copies outlive its next replay.
-            found = self._graphs.run(self._graph_size, frame.metadata, frame.values)
-            wanted = self.program.logit_values
-            frame.values = {
-                value: self._logit_rows(rows) if value in wanted else rows.clone()
-                for value, rows in found.items()
-            }
-            self._num_ops_run += len(own)
+            if self._graphs and self._shape:
+                num_rows = len(frame.metadata.batch.tokens)
+                for stretch in (each for each in self._stretches if start <= each.start < stop):
+                    frame.values = self._graphs.run(self._shape, stretch, frame.values, num_rows)
+                    self._num_ops_run += len(stretch)
+                    start = stretch.stop
+                    if start == len(self._ops):  # These copies outlive the next replay.
+                        frame.values = {value: x.clone() for value, x in frame.values.items()}
+            self._run(frame, range(start, stop))
 
     @contextmanager
     def editing(self, value: ops.Value) -> Iterator[torch.Tensor]:
@@ -177,25 +193,50 @@ class TritonModel(Executor):
     @property
     def _uses_graphs(self) -> bool:
         is_possible = self.device.type == "cuda" and self.kernels.can_be_captured
-        return is_possible and bool(self._captured) and not self._enforces_eager
+        return is_possible and not self._enforces_eager
 
     def _using_device(self) -> AbstractContextManager[object]:
         """Triton launches on the thread's current device, whatever its tensors are on."""
         return torch.cuda.device(self.device) if self.device.type == "cuda" else _INTERPRETER
 
     def _use(self, memory: DeviceMemory | KvMemory) -> None:
-        home = memory.tensor.device if isinstance(memory, DeviceMemory) else _CPU
-        if home.type != self.device.type:
-            raise ValueError(f"the model is on {self.device}, but its KV is on {home}")
-        layout, kv_dtype = memory.layout, getattr(torch, memory.layout.dtype)
-        if not self._is_checked:
-            with self._using_device():
-                self.kernels = check_kernels(self.kernels, self.device, self._needs, kv_dtype)
-        self._caches, self._graphs, self._is_checked = Caches(memory), None, True
-        window, tile_rows = self.program.window_size, self._needs.tile_rows(kv_dtype)
+        layout, program = memory.layout, self.program
+        if layout.has_transposed_keys:
+            raise ValueError("Triton's kernels read keys by position, but these are transposed")
+        kind = getattr(torch, layout.dtype), self.device
+        tilings, tile_rows = dict[Tiling, None](), dict[int, None]()
+        for op in program.ops:
+            if isinstance(op, ops.Attention):
+                shape = op.queries.num_heads, *program.kv_layers[op.layer], op.window
+                tilings |= dict.fromkeys(attention.tilings_of(*shape, *kind))
+            elif isinstance(op, ops.Convolve):
+                tile_rows[recurrence.convolution_tile_rows(len(op.taps))] = None
+        tables = layout.num_tables, bool(layout.states)
         self._builder = MetadataBuilder(
-            self.device, window, tile_rows, layout.num_tables, bool(layout.states)
+            self.device, program.window_size, tilings, tile_rows, *tables
         )
+        self._caches, self._graphs = Caches(memory), None
+
+    def check_kernels(self, layout: KvLayout) -> None:
+        if self._is_checked:
+            return
+        if self.device.type == "cpu" and not IS_INTERPRETED:
+            raise RuntimeError("on a CPU, Triton's kernels need TRITON_INTERPRET=1 set at start")
+        self._use((pool := TrialPool(layout, self.device, self._max_model_len)).memory)
+        self._check = check = KernelCheck(self.kernels, pool, self.dtype)
+        lookups = (op for op in self._ops if isinstance(op, ops.Lookup) and op.by == "token")
+        for batch in pool.batches(min((op.table.shape[0] for op in lookups), default=1)):
+            self.begin(batch)
+            self.run(range(len(self.program.ops)))
+        self.kernels, self._check, self._is_checked = check.kernels, None, True
+        del self._frame, self._caches
+
+    def _metadata_of(self, batch: Batch, shape: StepShape | None) -> BatchMetadata:
+        metadata = self._builder.build(batch, shape)
+        if fed := batch.fed:
+            rows, sources = upload(np.array([fed.rows, fed.sources], np.int64), self.device)
+            metadata.tokens[rows] = fed.sampled[sources].int()
+        return metadata
 
     def _peak_bytes(self, chunks: Sequence[ScheduledChunk], is_sampled: bool) -> int:
         is_counted = self.device.type == "cuda"
@@ -222,28 +263,31 @@ class TritonModel(Executor):
         for index in indices:
             op, values = self._ops[index], frame.values
             if isinstance(op, ops.KeepLogitRows):
-                found: Sequence[torch.Tensor] = [values[value] for value in op.values]
-                batch = frame.metadata.batch
-                if not frame.is_captured and (kept := batch.for_logits()) is not batch:
-                    found = [*map(self._logit_rows, found)]
-                    frame.metadata = replace(self._builder, has_state=False).build(kept)
-            elif index in self._launches and len(frame.metadata.tokens):
-                found = self._launches[index](frame)
-            else:  # No row wants logits, or `profile` is passing over an exchange.
+                found: Sequence[torch.Tensor] = self._keep_logit_rows(frame, op)
+            elif index not in self._launches or not len(frame.metadata.tokens):
+                # No row wants logits, or a trial step is passing over an exchange.
                 found = [self._zeros(frame, value) for value in op.outputs]
+                found = [rows.normal_() for rows in found] if self._check else found
+            elif self._check:
+                found = self._check.run(op, self._launches[index], frame)
+            else:
+                found = self._launches[index](frame)
             values.update(zip(op.outputs, found, strict=True))
             frame.values = {value: values[value] for value in self._live[index + 1]}
             self._num_ops_run += 1
 
-    def _logit_rows(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.index_select(0, upload(self._batch.logit_rows, self.device))
+    def _keep_logit_rows(self, frame: Frame, op: ops.KeepLogitRows) -> Sequence[torch.Tensor]:
+        """The ops from here on run eagerly, so they get metadata with no padding."""
+        whole = frame.metadata
+        if (kept := whole.batch.for_logits()) is whole.batch and not self._shape:
+            return [frame.values[value] for value in op.values]
+        frame.metadata = replace(self._builder, has_state=False).build(kept)
+        rows = upload(whole.batch.logit_rows, self.device)
+        if whole.batch.fed:
+            torch.index_select(whole.tokens, 0, rows, out=frame.metadata.tokens)
+        found = {value: frame.values[value].index_select(0, rows) for value in op.values}
+        # Another type than in an eager step would have the next kernels compiled again.
+        return [x.to(self._dtypes.get(value, x.dtype)) for value, x in found.items()]
 
     def _zeros(self, frame: Frame, value: ops.Value) -> torch.Tensor:
-        return torch.zeros(len(frame.metadata.tokens), value.width, device=self.device)
-
-
-def _between_stages(fused: Sequence[ops.Op]) -> range | None:
-    """The ops that one graph can hold: all but a pipeline's ends, if no other exchange is there."""
-    start, stop = isinstance(fused[0], ops.Receive), len(fused) - isinstance(fused[-1], ops.Send)
-    has_exchange = any(isinstance(op, ops.Exchange) for op in fused[start:stop])
-    return None if has_exchange else range(start, stop)
+        return torch.zeros(len(frame.metadata.batch.tokens), value.width, device=self.device)

@@ -57,7 +57,7 @@ class AttentionWork:
     queries: torch.Tensor  # [row, head, head_dim]
     pool: torch.Tensor
     scale: float
-    has_window: bool
+    window: int
     sinks: torch.Tensor | None
     gathered: torch.Tensor  # Shaped like the queries, and contiguous.
     log_sums: torch.Tensor  # [row, head]

@@ -68,6 +68,8 @@ def _convolve(
     # A tile has at least `HISTORY` rows or a whole chunk, so only a chunk's first reads its state.
     tile = tiles + 2 * tl.program_id(0)
     row, num_rows = tl.load(tile), tl.load(tile + 1)
+    if num_rows == 0:
+        return
     first, count, source, log, num_replayed, num_logged, saves, num_saves = _chunk_state(
         states, tl.load(chunks + row)
     )
@@ -120,8 +122,8 @@ def convolve(work: ConvolveWork, metadata: BatchMetadata, dtype: torch.dtype) ->
     op, x, history = work.op, work.x, len(work.taps) - 1
     out, tail = x.new_empty(x.shape, dtype=dtype), triton.next_power_of_2(max(history, 1))
     size, width = convolution_tile_rows(len(work.taps)), x.shape[1]
-    for rows, tiles in (1, metadata.decode_tiles), (size, metadata.prefill_tiles.get(size)):
-        if tiles is not None and len(tiles):
+    for rows, tiles in (1, metadata.single_tiles), (size, metadata.row_tiles[size]):
+        if len(tiles):
             columns = min(tile_size(width), max(_CONVOLVED_ELEMENTS // max(rows, tail, 4), 16))
             _convolve[len(tiles), triton.cdiv(width, columns)](
                 x, x.stride(0), work.taps, work.bias, out,
@@ -167,6 +169,8 @@ def _scan_delta_rule(
     first, count, source, log, num_replayed, _, saves, num_saves = _chunk_state(
         states, tl.program_id(0)
     )
+    if count == 0:
+        return
     head, dims = tl.program_id(1), tl.arange(0, KEYS)[:, None]
     columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_dim, is_column = dims < KEY_DIM, columns < VALUE_DIM

@@ -231,7 +231,7 @@ def _prepare_heads(
                 tl.store(scales_of(start + half, slot, HEAD_DIM, BLOCK_SIZE), value_scale, is_kept)
             else:
                 k, v = tl.where(is_lost, float("nan"), k), tl.where(is_lost, 0.0, v)
-            tl.store(start + dims * BLOCK_SIZE + slot, k, is_real)
+            tl.store(start + slot * HEAD_DIM + dims, k, is_real)
             tl.store(start + half + slot * HEAD_DIM + dims, v, is_real)
 
 

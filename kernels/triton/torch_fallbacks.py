@@ -1,6 +1,6 @@
 """Each Triton kernel on the reference's functions, to check it and to replace it if it fails."""
 
-from itertools import groupby, pairwise
+from itertools import pairwise
 
 import torch
 from torch.nn import functional
@@ -66,44 +66,29 @@ def prepare_heads(
         return reference.rotate(x, angles, raw.rope.scale)
 
     if kv:
-        rows, cache = metadata.writes.nonzero()[:, 0], LayerCache(kv.pool, kv.keys.rows.shape[2])
+        rows = metadata.writes.nonzero()[:, 0]
+        cache = LayerCache(kv.pool, kv.keys.rows.shape[2], has_transposed_keys=False)
         places, size = metadata.ends[rows] - 1, cache.block_size
         at = metadata.blocks[metadata.tables[rows] + places // size], places % size
         cache.write(*at, prepared(kv.keys)[rows], prepared(kv.values)[rows])
     return [prepared(queries).flatten(1).to(dtype)] if queries else []
 
 
-def prefill(work: AttentionWork, metadata: BatchMetadata) -> None:
-    _attend(work, metadata, metadata.prefill_tiles[max(metadata.prefill_tiles)])
-
-
-def decode(work: AttentionWork, metadata: BatchMetadata) -> None:
-    _attend(work, metadata, metadata.decode_tiles)
-
-
-def _attend(work: AttentionWork, metadata: BatchMetadata, tiles: torch.Tensor) -> None:
+def attend(work: AttentionWork, metadata: BatchMetadata) -> None:
     _, num_heads, head_dim = work.queries.shape
-    ends, tables, chunks = (
-        metadata.ends.tolist(),
-        metadata.tables.tolist(),
-        metadata.chunks.tolist(),
-    )
-    begins = (metadata.begins * work.has_window).tolist()
-    cache = LayerCache(work.pool, head_dim)
-    # Neighbouring tiles of one sequence gather its blocks once.
-    for _, group in groupby(tiles.tolist(), lambda tile: chunks[tile[0]]):
-        own = sorted(group)
-        table, begin, end = tables[own[0][0]], begins[own[0][0]], ends[sum(own[-1]) - 1]
+    ends, tables = metadata.ends.tolist(), metadata.tables.tolist()
+    begins = metadata.begins * bool(work.window)
+    cache = LayerCache(work.pool, head_dim, has_transposed_keys=False)
+    for first, stop in pairwise(metadata.batch.row_starts.tolist()):
+        table, begin, end = tables[first], int(begins[first]), ends[stop - 1]
         # What precedes the window may hold NaN, which a weight of 0 would not cancel.
         skipped, slot = divmod(begin, cache.block_size)
         blocks = metadata.blocks[table + skipped : table - (-end // cache.block_size)]
         keys, values = (each[slot:] for each in cache.read(blocks, slot + end - begin))
         places = torch.arange(begin, end, device=keys.device)
         step = max(_SLAB_SCORES // (num_heads * max(end - begin, 1)), 1)
-        for rows in (slice(r, min(r + step, f + n)) for f, n in own for r in range(f, f + n, step)):
-            is_hidden = places >= metadata.ends[rows, None]
-            if work.has_window:
-                is_hidden |= places < metadata.begins[rows, None]
+        for rows in (slice(row, min(row + step, stop)) for row in range(first, stop, step)):
+            is_hidden = (places >= metadata.ends[rows, None]) | (places < begins[rows, None])
             queries = work.queries[rows].float() * work.scale
             found = reference.attend(queries, keys, values, is_hidden, work.sinks)
             work.gathered[rows], work.log_sums[rows] = found

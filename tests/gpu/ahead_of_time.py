@@ -18,7 +18,7 @@ from baton.kernels.device_memory import DeviceMemory
 from baton.kernels.layout import KvLayer, KvLayout, StateLayer
 from baton.kernels.model import Batch, ScheduledChunk, StateAccess
 from baton.kernels.triton import attention, operands, products, recurrence, rowwise
-from baton.kernels.triton.batch_metadata import MetadataBuilder
+from baton.kernels.triton.batch_metadata import MetadataBuilder, StepShape
 from baton.kernels.triton.loading import Loader
 from baton.kernels.triton.operands import DeviceNorm, RawHeads, Term
 
@@ -42,8 +42,9 @@ def launch_attention(head_dim, kv_dtype, is_plain):
     batch = Batch.of(
         [ScheduledChunk([0] * 255, 0, range(16), True), ScheduledChunk([0], 0, [16], True)]
     )
-    tile_rows = attention.prefill_tile_rows(4, head_dim, kv_dtype)
-    metadata = MetadataBuilder(META, tile_rows=[tile_rows]).build(batch)
+    window = 0 if is_plain else 1024
+    tilings = attention.tilings_of(32, 8, head_dim, window, kv_dtype, META)
+    metadata = MetadataBuilder(META, window, tilings).build(batch, StepShape(256, 2, False))
     size = head_dim + 4 * (kv_dtype == torch.int8)
     pool = blank(20_000, 32, 8, 2, size * 16, dtype=kv_dtype)[:, 1]
     norm = None if is_plain else norm_of(head_dim)
@@ -54,10 +55,9 @@ def launch_attention(head_dim, kv_dtype, is_plain):
     if is_plain:
         rowwise.prepare_heads(RawHeads(q, norm, rope), None, metadata, BF16)
         rowwise.prepare_heads(None, kv._replace(keys=RawHeads(k)), metadata, BF16)
-    options = 0.1, not is_plain, None if is_plain else blank(32)
+    options = 0.1, window, None if is_plain else blank(32)
     work = operands.AttentionWork(q, pool, *options, q.contiguous(), blank(256, 32))
-    attention.prefill(work, metadata)
-    attention.decode(work, metadata)
+    attention.attend(work, metadata)
 
 
 def launch_rowwise():
@@ -109,6 +109,9 @@ def launch_products(layout, num_rows, dtype=BF16):
 
 def launch_all():
     launch_attention(128, torch.float16, is_plain=True)
+    launch_attention(64, torch.float16, is_plain=True)
+    launch_attention(256, torch.float16, is_plain=True)
+    launch_attention(128, torch.float32, is_plain=True)
     launch_attention(128, torch.int8, is_plain=False)
     launch_attention(256, BF16, is_plain=False)
     launch_attention(512, torch.float16, is_plain=False)
@@ -129,6 +132,7 @@ def compile_all(target, launch=launch_all):
     )
     triton.runtime.driver.set_active(driver)
     torch.version.hip = "any" if target.backend == "hip" else None
+    attention.is_hopper = lambda _: target.arch == 90
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(function, *arguments, warmup, **options):

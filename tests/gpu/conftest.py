@@ -1,6 +1,6 @@
 """These tests run on the GPU under `make gpu-check`, and otherwise in Triton's interpreter."""
 
-from dataclasses import fields
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -24,12 +24,14 @@ def build(device):
     """Makes a model and its memory. It is unchecked, so no fallback can hide a broken kernel."""
     from baton.kernels.device_memory import DeviceMemory
     from baton.kernels.layout import KvLayout
-    from baton.kernels.triton.checking import DeviceKernels
+    from baton.kernels.triton.device_kernels import DeviceKernels
     from baton.kernels.triton.model import TritonModel
 
     def build(program, kv_dtype="float32", block_size=16, num_blocks=12, layout=None, **options):
         whole = KvLayout(program.kv_layers, block_size, kv_dtype, states=program.state_layers)
-        memory = DeviceMemory(layout or whole, num_blocks, device)
+        memory = DeviceMemory(
+            replace(layout or whole, has_transposed_keys=False), num_blocks, device
+        )
         memory.tensor[:] = 0xFF  # NaN in every type: what has not been written must not count.
         options = {"kernels": DeviceKernels(), "enforce_eager": True} | options
         return TritonModel(program, memory, device=device, **options), memory
@@ -42,9 +44,9 @@ def graphed(build, device):
     """Makes a model, its memory, and a list that grows with each replay."""
     from baton.kernels.triton.graphs import cuda_recorder
 
-    def graphed(program, max_num_seqs=4, max_model_len=20, **options):
+    def graphed(program, max_num_seqs=4, max_model_len=20, max_graph_rows=1, **options):
         sizes = {"max_num_seqs": max_num_seqs, "max_model_len": max_model_len}
-        model, memory = build(program, **sizes, **options)
+        model, memory = build(program, max_graph_rows=max_graph_rows, **sizes, **options)
         record, replays = cuda_recorder() if device.type == "cuda" else lambda step: step, []
 
         def counted(step):
@@ -61,8 +63,6 @@ def graphed(build, device):
 
 @pytest.fixture(scope="session")
 def fallbacks():
-    from baton.kernels.triton import torch_fallbacks
-    from baton.kernels.triton.checking import DeviceKernels
+    from baton.kernels.triton.device_kernels import DeviceKernels
 
-    names = (field.name for field in fields(DeviceKernels) if field.name != "warnings")
-    return DeviceKernels(*(getattr(torch_fallbacks, name) for name in names))
+    return DeviceKernels.fallbacks()

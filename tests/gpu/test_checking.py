@@ -1,29 +1,37 @@
 """The check at start-up, and the PyTorch fallbacks."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from baton.kernels.matrices import INT4, INT6
-from baton.kernels.ops import SILU
+from baton.kernels.matrices import INT4
 from baton.kernels.random_programs import random_decoder
 from baton.kernels.reference import ReferenceModel
-from baton.kernels.triton import attention, torch_fallbacks
-from baton.kernels.triton.checking import DeviceKernels, Needs, check_kernels
-from baton.kernels.triton.loading import Loader
+from baton.kernels.triton import torch_fallbacks
+from baton.kernels.triton.device_kernels import DeviceKernels
+from baton.kernels.triton.model import TritonModel
 from support.in_process import random_prompt
-from support.kernels import CODINGS, WITH_EXPERTS, logits_at, make
-from support.op_cases import GATED
+from support.kernels import SIZES, WITH_EXPERTS, layout_of, logits_at, make
 
-NAMES = [field.name for field in fields(DeviceKernels) if field.name != "warnings"]
-NEEDS = Needs(torch.float16, {(3, 22)}, {SILU}, {INT4}, {None})
-WITH_STATE = replace(NEEDS, convolutions={(4, SILU)}, delta_heads={(1, 12, 10)})
+DELTA_NET = {"attention_interval": 2, "num_delta_heads": 2, "delta_head_dim": 8}
+SMALL = replace(SIZES, num_heads=2, num_kv_heads=1)
+HYBRID = random_decoder(replace(SMALL, num_experts=2, **DELTA_NET), INT4)
 
 
-def fallen(kernels):
-    return [name for name in NAMES if getattr(kernels, name) is getattr(torch_fallbacks, name)]
+@pytest.fixture
+def checked(device):
+    """The kernels that are left of these once a model has checked them."""
+
+    def checked(program, kernels, kv_dtype="float16", **options):
+        model = TritonModel(program, None, device=device, enforce_eager=True, **options)
+        model.kernels = kernels
+        model.check_kernels(layout_of(program, kv_dtype=kv_dtype, is_transposed=False))
+        return model.kernels
+
+    return checked
 
 
 @pytest.mark.parametrize(
@@ -36,64 +44,71 @@ def fallen(kernels):
         pytest.param("bfloat16", "float32", marks=pytest.mark.slow),
     ],
 )
-def test_every_kernel_matches_its_fallback(device, dtype, kv_dtype):
-    layouts = set(CODINGS.values())
-    forms = {"activations": set(GATED), "layouts": layouts, "expert_layouts": {None, INT6}}
-    needs = replace(WITH_STATE, dtype=getattr(torch, dtype), **forms)
-    assert check_kernels(DeviceKernels(), device, needs, getattr(torch, kv_dtype)).warnings == ()
+def test_every_kernel_matches_its_fallback(checked, dtype, kv_dtype):
+    assert checked(HYBRID, DeviceKernels(), kv_dtype, dtype=getattr(torch, dtype)).warnings == ()
 
 
-def test_what_is_checked_is_what_the_program_uses(device):
-    program = random_decoder(WITH_EXPERTS, INT4)
-    needs = Needs.of(program, Loader(device, torch.float16))
-    assert (needs.heads, needs.layouts, needs.expert_layouts) == ({(3, 12)}, {INT4}, {INT4})
-    assert SILU in needs.activations
-    assert not needs.convolutions | needs.delta_heads
-    hybrid = replace(WITH_EXPERTS, attention_interval=2, num_delta_heads=4, delta_head_dim=8)
-    needs = Needs.of(random_decoder(hybrid, INT4), Loader(device, torch.float16))
-    assert (needs.convolutions, needs.delta_heads) == ({(4, SILU)}, {(2, 8, 8)})
+@pytest.mark.slow
+def test_windows_are_checked_in_their_own_tables(checked):
+    program = random_decoder(replace(SMALL, window=20), "bfloat16")
+    assert checked(program, DeviceKernels()).warnings == ()
 
 
-@pytest.mark.parametrize(
-    ("name", "title", "can_be_captured"),
-    [("multiply", "quantized product", True), ("multiply_grouped", "experts' product", False)],
-)
-def test_a_kernel_that_does_not_compile_falls_back_alone(device, name, title, can_be_captured):
+def test_only_the_kernels_widths_and_types_that_are_served_are_tried(checked, fallbacks):
+    calls = set()
+
+    def noting(name, *arguments):
+        first = arguments[0].rows if name == "add_and_normalize" else None
+        calls.add((name, first.shape[1], arguments[-1]) if first is not None else name)
+        return getattr(fallbacks, name)(*arguments)
+
+    kernels = DeviceKernels(*(partial(noting, name) for name in DeviceKernels.names()))
+    checked(random_decoder(SMALL, "bfloat16"), kernels)
+    norms = {call for call in calls if isinstance(call, tuple)}
+    assert calls - norms == {"activate", "prepare_heads", "attend"}
+    assert norms == {("add_and_normalize", SMALL.hidden_size, torch.bfloat16)}
+
+
+@pytest.mark.parametrize("name", ["multiply", "multiply_grouped"])
+def test_a_kernel_that_does_not_compile_falls_back_alone(checked, fallbacks, name):
     def refuse(*_):
         raise RuntimeError("at 3:4\nno such instruction")
 
-    needs = replace(NEEDS, heads=set())
-    kernels = check_kernels(DeviceKernels(**{name: refuse}), device, needs, torch.float16)
-    assert fallen(kernels) == [name]
-    assert kernels.can_be_captured == can_be_captured
+    kernels = checked(HYBRID, replace(fallbacks, **{name: refuse}))
+    assert getattr(kernels, name) is getattr(fallbacks, name)
     (warning,) = kernels.warnings
-    assert f"{title} does not run (RuntimeError: no such instruction)" in warning
+    assert f"{name} does not run (RuntimeError: no such instruction)" in warning
 
 
-def test_a_kernel_that_is_wrong_falls_back_alone(device):
-    def skewed(work, metadata, decode=attention.decode):
-        decode(work, metadata)
-        work.gathered.mul_(1.1)
+def test_a_fallback_that_reads_indices_on_the_host_rules_out_graphs(fallbacks):
+    assert DeviceKernels(multiply=fallbacks.multiply).can_be_captured
+    for name in "attend", "convolve", "apply_delta_rule", "multiply_grouped":
+        assert not DeviceKernels(**{name: getattr(fallbacks, name)}).can_be_captured
 
-    kernels = check_kernels(DeviceKernels(decode=skewed), device, NEEDS, torch.float16)
-    assert fallen(kernels) == ["decode"]
-    assert not kernels.can_be_captured
+
+def test_a_kernel_that_is_wrong_in_one_row_is_caught(checked, fallbacks):
+    def skewed(work, metadata):
+        fallbacks.attend(work, metadata)
+        if len(work.gathered) > 30:
+            work.gathered[-1] *= 1.2
+
+    kernels = checked(HYBRID, replace(fallbacks, attend=skewed))
+    assert kernels.attend is fallbacks.attend
     (warning,) = kernels.warnings
-    assert "decode attention does not match" in warning
+    assert "attend does not match" in warning
 
 
-@pytest.mark.parametrize("name", ["convolve", "apply_delta_rule"])
-def test_a_kernel_that_saves_no_state_is_caught(device, fallbacks, name):
-    def forgetful(work, *arguments):
-        before = work.pool.floats.clone()
-        found = getattr(fallbacks, name)(work, *arguments)
-        work.pool.floats.copy_(before)
+@pytest.mark.parametrize("name", ["convolve", "apply_delta_rule", "prepare_heads"])
+def test_a_kernel_that_writes_nothing_to_the_pool_is_caught(checked, fallbacks, name):
+    def forgetful(first, *arguments):
+        pool = arguments[0].pool if name == "prepare_heads" else first.pool.floats
+        before = pool.clone()
+        found = getattr(fallbacks, name)(first, *arguments)
+        pool.copy_(before)
         return found
 
-    kernels = replace(fallbacks, **{name: forgetful})
-    (warning,) = check_kernels(kernels, device, WITH_STATE, torch.float16).warnings
-    assert "does not match" in warning
-    assert not replace(DeviceKernels(), **{name: getattr(fallbacks, name)}).can_be_captured
+    (warning,) = checked(HYBRID, replace(fallbacks, **{name: forgetful})).warnings
+    assert f"{name} does not match" in warning
 
 
 def test_a_model_of_nothing_but_fallbacks_matches_the_reference(build, fallbacks, monkeypatch):

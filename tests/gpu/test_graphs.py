@@ -1,4 +1,4 @@
-"""Decode on padded, static buffers. A CPU has no graphs, so there each replay runs the step."""
+"""Steps on padded, static buffers. A CPU has no graphs, so there each replay runs the step."""
 
 from dataclasses import replace
 
@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 import torch
 
+from baton.kernels import ops
 from baton.kernels.device_memory import layers_of
-from baton.kernels.model import Batch, ScheduledChunk
+from baton.kernels.layout import KvMemory
+from baton.kernels.model import Batch, FedTokens, ScheduledChunk
 from baton.kernels.random_programs import random_decoder
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.sharding import shard_of
 from baton.kernels.split import Split
-from baton.kernels.triton.graphs import padded_sizes
+from baton.kernels.triton import graphs
+from support.in_process import random_prompt
 from support.kernels import WITH_EXPERTS, make
 
 SMALL = replace(WITH_EXPERTS, num_heads=2, num_kv_heads=1, num_experts=2)
@@ -21,7 +24,7 @@ PROGRAM = random_decoder(SMALL, "float32")
 
 def test_padding_writes_no_kv_and_changes_no_logits(graphed):
     model, memory, replays = graphed(PROGRAM)
-    standard, standard_memory = make(ReferenceModel, 1, "float32", PROGRAM)
+    standard = ReferenceModel(PROGRAM, standard_memory := KvMemory(memory.layout, 12), 1)
     standard_memory.bytes[:] = 0xFF
     actual, expected = [], []
     # The second step leaves a row of the first in the buffers, and the order changes.
@@ -68,28 +71,85 @@ def test_each_pipeline_stage_has_graphs(graphed):
     assert len(first_replays) == len(last_replays) == 1
 
 
-def test_other_steps_run_eagerly(graphed):
+def test_prompts_and_proposals_are_replayed_too(graphed, monkeypatch):
+    monkeypatch.setattr(
+        graphs, "padded_sizes", lambda most: [1, 4, 48][: 1 + (most > 1) + (most > 4)]
+    )
+    program = random_decoder(replace(SMALL, num_experts=0), "float32")
+    model, _, replays = graphed(program, max_model_len=90, max_graph_rows=48)
+    standard, _ = make(ReferenceModel, 1, "float32", program)
+    a, b, tokens = [3, 0, 7], [5], random_prompt(44)
+    for chunks in (
+        [ScheduledChunk(tokens[:40], 0, a, False), ScheduledChunk(tokens[:2], 0, b, True)],
+        [ScheduledChunk(tokens[40:43], 40, a, True, wants_all_logits=True)],
+        [ScheduledChunk(tokens[2:3], 2, b, True), ScheduledChunk(tokens[43:], 43, a, True)],
+    ):
+        batch = Batch.of(chunks)
+        np.testing.assert_allclose(model.forward(batch), standard.forward(batch), atol=1e-4)
+    assert len(replays) == 3
+
+
+@pytest.mark.parametrize("max_num_seqs", [1, 4], ids=["eager", "graph"])
+def test_a_row_may_take_its_token_from_the_device(graphed, device, max_num_seqs):
+    """The table is read again after the last write of KV, as Gemma 4's are."""
+    lookup, *body, head = PROGRAM.ops
+    again = replace(lookup, out=lookup.out.alike())
+    total = ops.Elementwise(head.x.alike(), head.x, again.out)
+    program = replace(PROGRAM, ops=(lookup, *body, again, total, replace(head, x=total.out)))
+    model, _, replays = graphed(program, max_num_seqs)
+    standard, _ = make(ReferenceModel, 1, "float32", program)
+
+    def batch_of(*tokens):
+        return Batch.of([ScheduledChunk([token], 0, [n], n > 0) for n, token in enumerate(tokens)])
+
+    fed = FedTokens(np.int32([2, 0]), np.int32([0, 2]), torch.tensor([41, 5, 17], device=device))
+    found = model.forward(replace(batch_of(0, 8, 0), fed=fed))
+    np.testing.assert_allclose(found, standard.forward(batch_of(17, 8, 41)), atol=1e-4)
+    assert len(replays) == (max_num_seqs > 1)
+
+
+def test_a_step_that_fits_no_graph_runs_eagerly(graphed):
     model, _, replays = graphed(PROGRAM, max_num_seqs=1)
-    one = Batch.of([ScheduledChunk([1], 0, [0], True)])
     for batch in [
         Batch.of([ScheduledChunk([1, 2], 0, [0], True)]),
         Batch.of([ScheduledChunk([1], 0, [block], True) for block in range(2)]),
         Batch.of([ScheduledChunk([1], 0, range(9), True)]),
-        one.for_context_rank(0, 2, 16, 0),
     ]:
-        assert torch.isfinite(model.forward(batch).tensor).all()
+        assert np.isfinite(model.forward(batch)).all()
     assert not replays
 
 
-def test_a_rank_that_exchanges_within_its_layers_has_none(graphed):
-    split = Split(tensor=2)
-    model, _, replays = graphed(shard_of(PROGRAM, split, split.coords(0)))
-    model.forward(Batch.of([ScheduledChunk([1], 0, [0], True)]))
-    assert not replays
+@pytest.mark.parametrize("split", [Split(tensor=2), Split(copies=2)], ids=["tensor", "context"])
+def test_a_split_model_has_a_graph_between_each_two_exchanges(graphed, split):
+    """The test stands in for the other ranks, and gives both models the same rows."""
+    program = shard_of(
+        random_decoder(replace(SMALL, num_kv_heads=2), "float32"), split, split.coords(0)
+    )
+    (ours, _, replays), (theirs, _) = graphed(program), make(ReferenceModel, 1, "float32", program)
+    exchanges = [(n, op) for n, op in enumerate(program.ops) if isinstance(op, ops.Exchange)]
+    seeded = torch.Generator().manual_seed(0)
+    for position in range(2):
+        chunks = [ScheduledChunk([block + position], position, [block], True) for block in range(3)]
+        batch, start = Batch.of(chunks), 0
+        for model in ours, theirs:
+            model.begin(batch.for_context_rank(0, 2, 16, 0) if split.copies > 1 else batch)
+        for index, op in exchanges:
+            for model in ours, theirs:
+                model.run(range(start, index))
+            start = index + 1
+            for value in op.inputs:
+                with ours.editing(value) as actual, theirs.editing(value) as expected:
+                    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=1e-4)
+                    actual.copy_(expected.normal_(generator=seeded))
+        for model in ours, theirs:
+            model.run(range(start, len(program.ops)))
+        np.testing.assert_allclose(ours.output(), theirs.output(), atol=1e-4)
+    num_before = sum(index < program.first_logit_op for index, _ in exchanges)
+    assert len(replays) == 2 * (num_before + 1) > 2
 
 
 @pytest.mark.parametrize("most", [1, 3, 64, 100, 256])
 def test_every_batch_has_a_size_under_twice_its_own(most):
-    sizes = padded_sizes(most)
+    sizes = graphs.padded_sizes(most)
     assert max(sizes) == most
     assert all(any(rows <= size < 2 * rows for size in sizes) for rows in range(1, most + 1))

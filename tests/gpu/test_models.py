@@ -18,7 +18,7 @@ from baton.kernels.random_programs import random_decoder
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.sharding import shard_of
 from baton.kernels.split import Split
-from baton.kernels.triton.checking import DeviceKernels
+from baton.kernels.triton.device_kernels import DeviceKernels
 from baton.kernels.triton.loading import product_type
 from baton.kernels.triton.model import TritonModel
 from baton.runtime.model_files.locate import find_model
@@ -44,7 +44,7 @@ MIXED = [
 
 
 def reference(program, kv_dtype="float32", block_size=16):
-    memory = KvMemory(KvLayout(program.kv_layers, block_size, kv_dtype), 12)
+    memory = KvMemory(KvLayout(program.kv_layers, block_size, kv_dtype, False), 12)
     memory.bytes[:] = 0xFF
     return ReferenceModel(program, memory, 1), memory
 
@@ -220,7 +220,7 @@ def test_kv_that_its_type_cannot_hold_gives_nan_from_there_on(
     assert np.isfinite(found[:2]).all()
     assert np.isnan(found[2:]).all()
     keys, values = layers_of(memory)[0][0, 0]
-    assert keys.view(2, 16)[:, 2].isnan().all()
+    assert keys.view(16, 2)[2].isnan().all()
     assert values.view(16, 2)[2].tolist() == [0, 0]
 
 
@@ -243,7 +243,7 @@ def test_int8_kv_gives_the_references_rows_and_blocks(build, head_dim, block_siz
     sizes = np.abs(expected[:70]).max(1, keepdims=True)
     assert_close(actual[:70] / sizes, expected[:70] / sizes, 0.01)
     ours, theirs = (
-        LayerCache(layers_of(memory)[0].cpu(), head_dim).read(torch.tensor(BLOCKS), 72)
+        LayerCache(layers_of(memory)[0].cpu(), head_dim, False).read(torch.tensor(BLOCKS), 72)
         for _, memory in pairs
     )
     torch.testing.assert_close(ours, theirs, equal_nan=True)
@@ -258,7 +258,7 @@ def test_queries_need_not_fit_the_type_of_the_kv(build):
 @pytest.mark.parametrize(("split", "rank"), [(Split(), 0), (Split(2, 2), 0)])
 def test_a_model_is_profiled_before_it_has_a_pool(device, split, rank):
     program = shard_of(random_decoder(SIZES, "float32"), split, split.coords(rank))
-    layout = KvLayout(program.kv_layers, 16, "float32")
+    layout = KvLayout(program.kv_layers, 16, "float32", False)
     options = {"max_num_seqs": 2, "max_model_len": 10, "kernels": DeviceKernels()}
     model = TritonModel(program, None, device=device, **options)
     assert (model.profile(layout, 14) > 0) == (device.type == "cuda")
@@ -281,7 +281,7 @@ def test_on_a_cpu_it_shares_the_bytes_of_plain_memory(device):
 
 def test_blocks_past_32_bits_of_offset_are_reached(device):
     program = random_decoder(ONE_LAYER, "float32")
-    layout = KvLayout(program.kv_layers, 16, "float16")
+    layout = KvLayout(program.kv_layers, 16, "float16", False)
     far = 2**32 // layout.block_bytes + 1
     is_cpu = device.type == "cpu"  # There, pages that are never touched cost nothing.
     memory = KvMemory(layout, far + 1) if is_cpu else DeviceMemory(layout, far + 1, device)

@@ -1,6 +1,7 @@
 """States and window blocks, in a pool whose other pages hold NaN."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,11 +15,12 @@ from baton.kernels.pages import PageCounts, PrivateCache
 from baton.kernels.program import Program
 from baton.kernels.random_programs import DecoderSizes, random_decoder
 from baton.kernels.reference import ReferenceModel
-from baton.kernels.triton.checking import DeviceKernels
+from baton.kernels.triton.device_kernels import DeviceKernels
 from baton.kernels.triton.model import TritonModel
-from support.kernels import layout_of
+from support import kernels as test_kernels
 from support.op_cases import Case
 
+layout_of = partial(test_kernels.layout_of, is_transposed=False)
 NUM_TOKENS, WINDOW = 90, 20
 HYBRID = DecoderSizes(2, 97, 24, 20, 2, 1, 12, 0, 0, 2, num_delta_heads=2, delta_head_dim=10)
 
@@ -107,7 +109,8 @@ def test_states_are_saved_forked_and_replayed_as_the_reference_does(build, kerne
         assert_same_pages(memory, standard_memory)
 
 
-def test_decode_with_a_state_runs_in_graphs_and_padding_touches_none(graphed):
+@pytest.mark.parametrize("max_graph_rows", [1, 8])
+def test_a_state_is_advanced_in_graphs_and_padding_touches_none(graphed, max_graph_rows):
     program = recurrent_program()
     layout = layout_of(program)
     pool = Pool(layout, 90)
@@ -124,17 +127,17 @@ def test_decode_with_a_state_runs_in_graphs_and_padding_touches_none(graphed):
             ],
         ),
         (True, [chunk(1, 2, c, third, [(2, third)]), chunk(4, 5, a, rolling, [(5, first)])]),
-        (False, [chunk(5, 6, a, first, [(5, first)], log)]),  # A graph writes no log.
+        (False, [chunk(5, 6, a, first, [(5, first)], log)]),  # It writes a log.
         (True, [chunk(6, 7, a, first, [(7, first)], log, 1)]),
     ]
-    model, memory, replays = graphed(program, layout=layout, num_blocks=90)
+    model, memory, replays = graphed(program, 4, 20, max_graph_rows, layout=layout, num_blocks=90)
     standard, standard_memory = reference(program, layout, 90)
-    for is_replayed, chunks in steps:
+    for is_decode, chunks in steps:
         replays.clear()
         batch = Batch.of(chunks)
         np.testing.assert_allclose(model.forward(batch), standard.forward(batch), 1e-4, 1e-4)
         assert_same_pages(memory, standard_memory)
-        assert len(replays) == is_replayed
+        assert len(replays) == (is_decode or max_graph_rows > 1)
 
 
 def test_states_past_32_bits_of_offset_are_reached(device):

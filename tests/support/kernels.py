@@ -87,9 +87,9 @@ def compile_each(flags_by_output, source=SOURCES / "library.cpp", compiler=COMPI
         list(threads.map(partial(subprocess.run, check=True), commands))
 
 
-def layout_of(program, block_size=16, kv_dtype="float32", drops_windows=True):
+def layout_of(program, block_size=16, kv_dtype="float32", drops_windows=True, is_transposed=True):
     windowed = program.windowed_layers if drops_windows else frozenset()
-    shape = program.kv_layers, block_size, kv_dtype, True, program.state_layers
+    shape = program.kv_layers, block_size, kv_dtype, is_transposed, program.state_layers
     return KvLayout(*shape, windowed, program.window_size if windowed else 0)
 
 

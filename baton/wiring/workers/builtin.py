@@ -94,7 +94,7 @@ async def run(
         log.info(
             "the KV pool holds %d tokens in %s; the longest sequence is %d (%s)",
             loaded.capacity.pool_tokens,
-            engine.card.fingerprint.kv_dtype,
+            engine.memory.layout.dtype,
             *(engine.card.max_model_len, loaded.capacity.limited_by),
         )
         yield
