@@ -54,6 +54,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 COPY constraints.txt /setup/
 RUN pip install --constraint /setup/constraints.txt torch \
+    && python /setup/install.py ucx /setup/pyproject.toml \
     && python /setup/install.py transformers /setup/pyproject.toml
 COPY --from=wheel /wheel /setup/wheel
 RUN python /setup/install.py wheel /setup/wheel/*.whl

@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL_UCX := PIP_QUIET=1 $(BIN)/python compose/install.py ucx pyproject.toml || \
+	echo "UCX did not install here, so KV blocks will move over TCP."
 
 # The package's folders as one tree of links, for tools that do not follow setup.py's mapping.
 TREE := $(VENV)/tree
@@ -83,13 +85,13 @@ $(VENV)/.installed: pyproject.toml setup.py kernels/native/build.py $(shell find
 	@echo "Installing Baton into $(VENV) and compiling its kernels."
 	@$(call requirements,["dependencies"]) | grep -Ev '^(torch|transformers)\b' | $(PIP) --requirement /dev/stdin
 	@$(PIP) --no-deps --editable .
-	@$(call extra,ucx) | $(PIP) --no-deps --only-binary :all: --requirement /dev/stdin || \
-		echo "UCX did not install here, so KV blocks will move over TCP."
+	@$(INSTALL_UCX)
 	@touch $@
 
 $(VENV)/.torch: constraints.txt pyproject.toml | $(VENV)/pyvenv.cfg
 	@echo "Installing torch and transformers. This happens once, and can take a few minutes and 5 GB."
 	@$(call requirements,["dependencies"]) | grep -E '^(torch|transformers)\b' | $(PIP) --requirement /dev/stdin
+	@$(INSTALL_UCX)
 	@touch $@
 
 # In the folder above a clone named baton, Python would take that for an empty package, and never

@@ -54,6 +54,7 @@ class KvReceiver:
     transports: Mapping[str, Transport]
     channels: ChannelPool
     queue_timeout_s: float
+    is_on_gpu: bool = False
     # For each sender, the transport that failed with it, and when to try that one again.
     _avoided: dict[WorkerId, tuple[str, float]] = field(default_factory=dict)
 
@@ -100,7 +101,9 @@ class KvReceiver:
         for expired in [id_ for id_, (_, until_ms) in self._avoided.items() if until_ms < now_ms()]:
             del self._avoided[expired]
         if sender.id not in self._avoided:
-            log.info("not using %s with %s for now: %s", transport, sender.id, error)
+            # A GPU's blocks then go through host memory, which is many times slower.
+            level = logging.WARNING if self.is_on_gpu else logging.INFO
+            log.log(level, "not using %s with %s for now: %s", transport, sender.id, error)
         self._avoided[sender.id] = transport, now_ms() + _AVOID_MS
 
     async def _receive_chunks(

@@ -30,9 +30,11 @@ def open_transports(
                 transports.append(stack.enter_context(closing(ucx)))
             except UcxUnavailable as error:
                 if wanted == "ucx":
-                    remedy = "install the `ucx` extra, or use --kv-transport tcp"
-                    raise SettingsError(f"{error}; {remedy}") from error
-                log.info("blocks will move over TCP, because %s", error)
+                    raise SettingsError(f"{error}; --kv-transport tcp needs no UCX") from error
+                if pool.gpu is None:
+                    log.info("blocks will move over TCP, because %s", error)
+                else:
+                    log.warning("blocks will move slowly, over TCP, because %s", error)
         if wanted == "ucx":
             log.warning(
                 "--kv-transport ucx lets UCX open TCP ports, which authenticate nobody; "

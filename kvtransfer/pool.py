@@ -17,6 +17,10 @@ class Pool(Protocol):
     address: int
     num_bytes: int
     gpu: int | None
+    gpu_runtime: str | None  # What torch was built for, such as "cu13" or "rocm".
+
+    def set_device(self) -> None:
+        """Makes the pool's GPU the calling thread's. A new thread would use GPU 0."""
 
     def reading(self, offset: int, size: int) -> AbstractContextManager[memoryview]:
         """Yields this range in host memory. The view is valid only inside the `with` block."""
@@ -27,10 +31,14 @@ class Pool(Protocol):
 
 class HostPool:
     gpu: int | None = None
+    gpu_runtime: str | None = None
 
     def __init__(self, memory: memoryview) -> None:
         self._memory, self.num_bytes = memory, len(memory)
         self.address: int = np.frombuffer(memory, np.uint8).ctypes.data
+
+    def set_device(self) -> None:
+        pass
 
     def reading(self, offset: int, size: int) -> AbstractContextManager[memoryview]:
         return nullcontext(self._memory[offset : offset + size])

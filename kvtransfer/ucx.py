@@ -1,4 +1,4 @@
-"""The KV transport over UCX, through NIXL: RDMA between hosts, and shared memory within one.
+"""The KV transport over UCX, through NIXL: RDMA between hosts, CUDA IPC or shared memory in one.
 
 It uses NIXL's raw bindings. The Python wrapper fixes the progress thread's delay at zero, which
 makes that thread spin on most of a core.
@@ -20,7 +20,13 @@ import numpy as np
 
 from baton.kvtransfer.plan import ByteRange
 from baton.kvtransfer.pool import Pool
-from baton.kvtransfer.ucx_setup import UcxUnavailable, has_rdma, memory_domain, ucx_environment
+from baton.kvtransfer.ucx_setup import (
+    UcxUnavailable,
+    has_rdma,
+    import_nixl,
+    memory_domain,
+    ucx_environment,
+)
 from baton.runtime.errors import TransferError, one_line
 
 _PROGRESS_DELAY_US = 100_000
@@ -75,10 +81,8 @@ class UcxTransport:
         self._thread.start()
 
     def _start_agent(self) -> None:
-        try:
-            from nixl_cu12 import _bindings as nixl
-        except ImportError as error:
-            raise UcxUnavailable(f"NIXL does not load ({one_line(error)})") from error
+        nixl = import_nixl(self._pool.gpu_runtime)
+        self._pool.set_device()  # UCX works in the calling thread's CUDA context.
         try:
             config = nixl.nixlAgentConfig()
             config.useProgThread, config.pthrDelay = True, _PROGRESS_DELAY_US
@@ -104,6 +108,7 @@ class UcxTransport:
         self._agent = None
 
     def _run(self) -> None:
+        self._pool.set_device()
         reads: list[_Read] = []
         while True:
             # Polling slows down as reads get older, so that a frozen peer costs little CPU.

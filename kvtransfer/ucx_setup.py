@@ -10,22 +10,44 @@ With `--kv-transport ucx`, UCX also listens on TCP, on the interface of `--host`
 """
 
 import hashlib
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from baton.runtime.errors import SetupError
+from baton.runtime.errors import SetupError, one_line
 from baton.runtime.host.network import interface_of, is_wildcard
 
 # UCX's aliases for sets of transports that include `sysv`, and what is left without it.
 _SHARED_MEMORY = ["posix", "cma", "knem", "xpmem"]
 _WITHOUT_SYSV = {"sm": _SHARED_MEMORY, "shm": _SHARED_MEMORY, "mm": ["posix", "xpmem"]}
 _NAMESPACES = "ipc", "pid", "user"
+# NIXL has a wheel for each major version of CUDA, and Baton an extra for each wheel.
+_EXTRAS = {"cu13": "ucx", "cu12": "ucx-cu12"}
 
 
 class UcxUnavailable(SetupError):
     pass
+
+
+def installed_runtimes() -> list[str]:
+    """The versions of CUDA, such as "cu13", for which NIXL is installed."""
+    return [runtime for runtime in _EXTRAS if find_spec(f"nixl_{runtime}")]
+
+
+def import_nixl(gpu_runtime: str | None) -> Any:
+    """NIXL's bindings. A pool on a GPU needs the wheel for torch's CUDA, and the host takes any."""
+    if gpu_runtime and gpu_runtime not in _EXTRAS:
+        raise UcxUnavailable(f"NIXL has no wheel for this torch, which is built for {gpu_runtime}")
+    runtime = gpu_runtime or next(iter(installed_runtimes()), "cu13")
+    try:
+        return importlib.import_module(f"nixl_{runtime}._bindings")
+    except ImportError as error:
+        remedy = f"install the `{_EXTRAS[runtime]}` extra"
+        raise UcxUnavailable(f"NIXL does not load ({one_line(error)}); {remedy}") from error
 
 
 @contextmanager
@@ -34,6 +56,9 @@ def ucx_environment(host: str, allows_tcp: bool, is_on_gpu: bool = False) -> Ite
     # Without this, UCX does not use shared memory for connections that must survive a peer's death.
     os.environ.setdefault("UCX_MM_ERROR_HANDLING", "y")
     changes = {}
+    if is_on_gpu and "UCX_CUDA_IPC_ENABLE_GET_ZCOPY" not in os.environ:
+        # Where it finds no NVLink, UCX would not read by CUDA IPC, but copy through the host.
+        changes["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
     if not (is_on_gpu or has_rdma() or "UCX_MEM_MMAP_HOOK_MODE" in os.environ):
         # The hooks tell UCX when memory that a device has pinned is unmapped. Setting them takes
         # 0.4 s, because UCX waits after it patches each function of the C library.

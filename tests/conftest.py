@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from baton.engine.loading.devices import find_gpus
 from baton.runtime.host import resources
 from baton.runtime.settings.key_variables import KEY_VARIABLES
 from support import models
@@ -45,10 +46,6 @@ for entry in set(_own_cache.glob("*")) - {_own_cache / "baton"}:
 os.environ["XDG_CACHE_HOME"] = _cache.name
 atexit.register(_cache.cleanup)
 os.environ["NO_PROXY"] = ",".join(filter(None, [os.environ.get("NO_PROXY"), "127.0.0.1"]))
-# Triton reads this when it is first imported, which transformers may do. Only `make gpu-check`
-# turns it off. Otherwise GPUs are hidden, so that the suite is the same on every machine.
-if os.environ.setdefault("TRITON_INTERPRET", "1") == "1":
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
 # Tests run side by side, and torch's idle threads would spin on the others' cores.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # For the tests that ask for more threads.
@@ -60,9 +57,21 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
-    """Leaves out the slow tests, unless a path or a `-m` on the command line chooses otherwise."""
+    """Leaves out the slow tests, unless a path or a `-m` chooses otherwise, and picks the device."""
     if config.args_source != pytest.Config.ArgsSource.ARGS and not config.option.markexpr:
         config.option.markexpr = "not slow"
+    # Triton reads this when it is first imported, which transformers may do.
+    if "TRITON_INTERPRET" not in os.environ:
+        os.environ["TRITON_INTERPRET"] = "0" if _uses_gpu(config) else "1"
+    if os.environ["TRITON_INTERPRET"] == "1":
+        os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["HIP_VISIBLE_DEVICES"] = ""
+
+
+def _uses_gpu(config):
+    """Only a run of tests/gpu alone does, so that the whole suite is the same on every machine."""
+    folder, start = Path(__file__).resolve().parent / "gpu", config.invocation_params.dir
+    paths = [(start / each.partition("::")[0]).resolve() for each in config.args]
+    return all(path.is_relative_to(folder) for path in paths) and find_gpus().count > 0
 
 
 def pytest_xdist_auto_num_workers():

@@ -98,7 +98,7 @@ def test_a_sound_machine_passes_with_its_servers_and_a_model(tiny_model, tmp_pat
 
 def test_libraries_that_crash_are_reported_in_plain_wrapped_text(tmp_path):
     crash = "import os; os.kill(os.getpid(), 4)"
-    write(tmp_path, {f"{name}.py": crash for name in ("torch", "nixl_cu12", "grpc")})
+    write(tmp_path, {f"{name}.py": crash for name in ("torch", "nixl_cu13", "grpc")})
     no_cores = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
     env = environment(tmp_path, no_cores + ON_KERNELS.format(crash))
     result = doctor("--discovery-dir", "/dev/null/[bold]\x1b[2J", env=env)

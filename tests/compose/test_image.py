@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -70,9 +71,27 @@ def test_torch_and_transformers_are_left_out_of_the_common_layer(monkeypatch):
     torch, transformers = sorted(set(project["dependencies"]) - set(calls[0]))
     assert torch.startswith("torch>=")
     assert transformers.startswith("transformers>=")
-    assert calls[1:] == [["--no-deps", *project["optional-dependencies"]["ucx"]]]
+    assert [call[0] for call in calls[1:]] == ["--no-deps"]
     runpy.run_path(INSTALL)["install_transformers"](ROOT / "pyproject.toml")
     assert calls[2:] == [[transformers]]
+
+
+@pytest.mark.parametrize(
+    ("cuda", "hip", "wheels"),
+    [
+        ("13.0", None, ["nixl-cu13"]),
+        ("12.8", None, ["nixl-cu12"]),
+        (None, None, ["nixl-cu13"]),
+        (None, "7.2", []),
+    ],
+)
+def test_nixl_follows_the_build_of_torch(monkeypatch, tmp_path, cuda, hip, wheels):
+    (tmp_path / "version.py").write_text(f"cuda, hip = {cuda!r}, {hip!r}")
+    calls, torch = [], SimpleNamespace(origin=tmp_path / "__init__.py")
+    monkeypatch.setattr(subprocess, "call", calls.append)
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: torch)
+    runpy.run_path(INSTALL)["install_ucx"](ROOT / "pyproject.toml")
+    assert [call[-1].partition("=")[0] for call in calls] == wheels
 
 
 def test_only_the_images_with_torch_have_transformers():

@@ -9,13 +9,13 @@ import secrets
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
 import pytest
 
+from baton.kvtransfer.ucx_setup import installed_runtimes
 from support import models
 from support.deployment.compose import read_config, up
 from support.deployment.dockerfile import ROOT
@@ -84,7 +84,7 @@ def test_a_prompt_is_computed_on_one_host_and_decoded_on_each_of_the_others(proj
     ids = {
         role: {w["id"] for w in workers(http) if w["role"] == role} for role in project.containers
     }
-    best_transport = "ucx" if find_spec("nixl_cu12") else "tcp"
+    best_transport = "ucx" if installed_runtimes() else "tcp"
     http.patch("/admin/router", json={"mode": "round-robin"}).raise_for_status()
     records = [chat(http), chat(http)]
     http.patch("/admin/router", json={"mode": "latency"}).raise_for_status()

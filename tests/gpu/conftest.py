@@ -1,4 +1,4 @@
-"""These tests run on the GPU under `make gpu-check`, and otherwise in Triton's interpreter."""
+"""`pytest tests/gpu` runs these on a GPU if there is one. Otherwise Triton interprets them."""
 
 from dataclasses import replace
 from importlib.util import find_spec

@@ -17,12 +17,15 @@ from support.in_process import (
 )
 from support.models import save_model
 
+HAS_GPU = torch.cuda.is_available()
 EXACT = {"engine": "builtin", "dtype": "float32", "kv_cache_tokens": 256}
 TRITON, NATIVE = EXACT | {"kernels": "triton"}, EXACT | {"kernels": "native"}
 
 
 @pytest.mark.usefixtures("device")
-@pytest.mark.parametrize("transport", ["tcp", "auto"] if torch.cuda.is_available() else ["tcp"])
+@pytest.mark.parametrize(
+    "transport", ["tcp", "auto"] if torch.version.cuda and HAS_GPU else ["tcp"]
+)
 async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(
     tiny_model, tmp_path, transport
 ):
@@ -42,6 +45,7 @@ async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(
     assert alone.tokens == await undisturbed(tiny_model, sampled, **NATIVE)
     assert handed.tokens == await undisturbed(tiny_model, biased, **NATIVE)
     assert handed.prompt.transferred_tokens == 32
+    assert handed.prompt.transport == transport.replace("auto", "ucx")
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ from baton.kernels.layout import KvLayout, KvMemory
 from baton.kvtransfer import tcp, ucx
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.plan import ByteRange
+from baton.kvtransfer.pool import HostPool
 from baton.runtime.errors import SettingsError, TransferError
 from baton.runtime.rpc import heartbeats
 from baton.runtime.rpc.trust import Trust
@@ -151,7 +152,33 @@ def test_idle_connections_neither_pile_up_nor_keep_a_tcp_reader_out(open_pool, m
 
 
 def test_without_nixl_auto_is_tcp_and_ucx_is_refused(open_pool, monkeypatch):
-    monkeypatch.setitem(sys.modules, "nixl_cu12", None)
+    for name in "nixl_cu12", "nixl_cu13", "nixl_cu13._bindings":
+        monkeypatch.setitem(sys.modules, name, None)
     assert open_pool("auto")[1].name == "tcp"
     with pytest.raises(SettingsError, match="install the `ucx` extra"):
         open_pool("ucx")
+
+
+@pytest.mark.parametrize(
+    ("runtime", "reason"),
+    [("cu12", "install the `ucx-cu12` extra"), ("rocm", "no wheel for this torch")],
+)
+def test_a_gpu_without_its_own_nixl_warns_that_it_uses_tcp(
+    open_pool, monkeypatch, caplog, runtime, reason
+):
+    monkeypatch.setitem(sys.modules, "nixl_cu12._bindings", None)
+    monkeypatch.setattr(HostPool, "gpu", 0)
+    monkeypatch.setattr(HostPool, "gpu_runtime", runtime)
+    assert open_pool("auto")[1].name == "tcp"
+    (record,) = caplog.records
+    assert record.levelname == "WARNING"
+    assert reason in record.message
+
+
+@needs_ucx
+def test_each_thread_that_calls_ucx_first_sets_its_device(open_pool, monkeypatch):
+    threads = []
+    monkeypatch.setattr(HostPool, "set_device", lambda _: threads.append(threading.get_ident()))
+    _, transport = open_pool("ucx")
+    transport.read(transport.endpoint, [ByteRange(0, 8, 8)]).exception(timeout=30)
+    assert threads == [threading.get_ident(), transport._thread.ident]

@@ -6,13 +6,13 @@ import secrets
 import threading
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import httpx
 import pytest
 
 from baton.engine.loading.loader import load_engine
 from baton.frontend.cluster.link import WorkerLink
+from baton.kvtransfer.ucx_setup import installed_runtimes
 from baton.runtime.requests import PromptReport, Request, Route, Sampling
 from baton.runtime.rpc.client import open_channel
 from baton.runtime.rpc.trust import Trust
@@ -26,7 +26,7 @@ from baton.wiring.worker import prepare_worker
 from support.models import VOCAB_SIZE
 from support.waiting import PATIENCE_S, until
 
-needs_ucx = pytest.mark.skipif(not find_spec("nixl_cu12"), reason="NIXL has no wheel for here")
+needs_ucx = pytest.mark.skipif(not installed_runtimes(), reason="NIXL has no wheel for here")
 TRANSPORTS = ["tcp", pytest.param("ucx", marks=needs_ucx)]
 
 

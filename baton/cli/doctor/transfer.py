@@ -9,11 +9,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 from baton.cli.doctor.finding import Finding, format_size
 from baton.cli.doctor.isolation import ROOT, ProbeFailure, run_isolated, try_read
+from baton.kvtransfer.ucx_setup import UcxUnavailable, installed_runtimes
 from baton.runtime.settings.commands import ServeSettings
 
 _SHM_BYTES_PER_WORKER = 5_000_000  # UCX 1.23 takes 4.3 MB.
@@ -46,13 +46,12 @@ class FabricInfo:
 
 def gather_ucx(allows_tcp: bool) -> UcxInfo | ProbeFailure | None:
     """Starts UCX as a worker would. Returns None if it is not installed."""
-    return run_isolated(partial(_start_ucx, allows_tcp)) if find_spec("nixl_cu12") else None
+    return run_isolated(partial(_start_ucx, allows_tcp)) if installed_runtimes() else None
 
 
 def _start_ucx(allows_tcp: bool) -> UcxInfo:
     from baton.kvtransfer.pool import HostPool
     from baton.kvtransfer.ucx import UcxTransport
-    from baton.kvtransfer.ucx_setup import UcxUnavailable
 
     problem = None
     with tempfile.NamedTemporaryFile() as file:

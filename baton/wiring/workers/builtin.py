@@ -50,7 +50,8 @@ async def run(
         engine.on_ended += [tier.save_later for tier in tiers]
         await enter(in_background(engine.run(), *(tier.run() for tier in tiers)))
         channels = await enter(aclosing(ChannelPool(trust)))
-        receiver = KvReceiver(engine, transports, channels, settings.prefill_queue_timeout)
+        patience_s, is_on_gpu = settings.prefill_queue_timeout, kernels.name == "triton"
+        receiver = KvReceiver(engine, transports, channels, patience_s, is_on_gpu)
         engine.kv_connector = TieredKvConnector(tiers, receiver)
 
         def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:
