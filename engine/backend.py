@@ -1,6 +1,6 @@
 """The `Backend` protocol, which runs one step, and the `Step` that the scheduler gives it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -64,6 +64,11 @@ class Step:
     sampling_inputs: Sequence[SamplingInput]  # One for each chunk that wants logits, in order.
     # For requests that want prompt logprobs, by the index of their chunk.
     prompt_scorers: Mapping[int, LogitsProcessor] = field(default_factory=dict)
+    # The next step's chunks, if its forward pass is to be queued behind this step's sampling.
+    following: Sequence[ScheduledChunk] = ()
+    is_queued: bool = False  # Whether its chunks were the last step's `following`.
+    # By index, the chunks of sequences that have stopped since then. They have no sampling inputs.
+    wasted: Collection[int] = ()
 
     def work(self) -> StepWork:
         num_tokens = num_attended = num_context = 0
@@ -88,6 +93,8 @@ def explain_not_finite(layout: KvLayout) -> str:
 class Backend(Protocol):
     ranks: RankGroup
     expert_share: float  # The share of a layer's experts that one token uses. 0 if there are none.
+    runs_ahead: bool  # Whether a step may have `following` chunks.
+    waited_ms: float  # How long the last `run` waited for its device, once it had queued all.
 
     @property
     def memory(self) -> BlockMemory:

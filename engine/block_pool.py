@@ -1,7 +1,8 @@
 """Allocation, reference counts and the prefix cache of KV blocks. It does no I/O."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from baton.runtime.blocks import BlockHash, CacheChanges
 
@@ -22,6 +23,7 @@ class BlockPool:
         self._hashes: list[BlockHash | None] = [None] * num_blocks
         self._by_hash: dict[BlockHash, int] = {}
         self._free = list(reversed(range(num_blocks)))  # A stack, to touch few pages.
+        self._released = self._free  # Where `release` puts the pages that it frees.
         self._cached: OrderedDict[int, int] = OrderedDict()  # Their sizes, in order of eviction.
         self._pages: dict[int, tuple[int, ...]] = {}  # Of the entries from `allocate_one`.
         self.num_cached = 0
@@ -91,11 +93,23 @@ class BlockPool:
             if self._ref_counts[block] > 0:
                 continue
             if self._hashes[block] is None:
-                self._free += self._pages.pop(block, (block,))
+                self._released += self._pages.pop(block, (block,))
             else:
                 self._cached[block] = size = len(self.pages_of(block))
                 self._cached.move_to_end(block, last=not evict_first)
                 self.num_cached += size
+
+    @contextmanager
+    def withholding(self, pages: list[int]) -> Iterator[None]:
+        """Add to `pages` what `release` would free. They count as used until given to `free`."""
+        self._released = pages
+        try:
+            yield
+        finally:
+            self._released = self._free
+
+    def free(self, withheld_pages: list[int]) -> None:
+        self._free += withheld_pages
 
     def reorder(self, block_hash: BlockHash, evict_first: bool) -> None:
         """Evict an entry first or last. Like `discard`, this ignores one that is in use or gone."""

@@ -5,32 +5,28 @@ blocks, and a client can cancel, without waiting for a long step to end.
 """
 
 import asyncio
-import logging
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-from baton.engine.backend import Backend, Sampled, Step, explain_not_finite
+from baton.engine.backend import Backend, explain_not_finite
 from baton.engine.block_pool import BlockPool
 from baton.engine.cache.spec import CacheSpec
 from baton.engine.change_notifier import ChangeNotifier
 from baton.engine.handoff import KvConnector, KvLease, ReceiveBuffer, SequenceHandle
-from baton.engine.load_report import SpeculationMeter, measure_load
-from baton.engine.pacing import BurstPacer
+from baton.engine.load_report import measure_load
 from baton.engine.sampling.logits_processor import LogitsProcessor, needs_logits_processor
 from baton.engine.scheduler import Scheduler
 from baton.engine.sequence import Sequence, State
 from baton.engine.speculation.speculator import Speculator
-from baton.engine.step_thread import StepThread
-from baton.engine.timing_fit import TimingFit, without_freeze
+from baton.engine.step_loop import StepLoop
+from baton.engine.timing_fit import TimingFit
 from baton.kernels.cores import CoreShare
 from baton.kernels.layout import Pages
 from baton.runtime.blocks import BlockHash, hash_prompt, root_hash
 from baton.runtime.cards import ModelCard
-from baton.runtime.errors import RankLost, one_line
 from baton.runtime.events.reports import WorkerLoad
 from baton.runtime.fair_shares import Correction
 from baton.runtime.grammars import Grammars
@@ -40,16 +36,7 @@ from baton.runtime.telemetry import tracing
 from baton.runtime.thinking import BudgetEnforcer
 from baton.runtime.timing import StepWork, Timing, now_ms
 
-log = logging.getLogger(__name__)
-
 _POLL_S = 0.02
-
-
-class _StepInFlight(NamedTuple):
-    work: StepWork
-    began_ms: float
-    predicted_ms: float
-    tokens: Awaitable[Sampled]
 
 
 class BuiltinEngine:
@@ -75,27 +62,27 @@ class BuiltinEngine:
         # Called with what is worth keeping of each sequence that ends, and each entry's pages.
         self.on_ended: list[Callable[[dict[BlockHash, int]], None]] = []
         self.kv_connector: KvConnector | None = None
-        self._grammars, self._speculator = grammars, speculator
-        self._speculation = SpeculationMeter()
+        self._grammars = grammars
         # A pool of its own, so that slow grammars cannot use up the default executor.
         self._compilers = ThreadPoolExecutor(2, "grammar")
-        self.step_thread = StepThread(backend)
         self._pool = BlockPool(self.ranks.num_blocks)
         limits = max_num_seqs, max_num_batched_tokens, self.ranks.split.pipeline
         spec = CacheSpec.of(layout, self.ranks.split, max_num_batched_tokens)
         self._scheduler = Scheduler(self._pool, *limits, explain_not_finite(layout), spec)
         self._cache = self._scheduler.cache
         self._handles: dict[Sequence, SequenceHandle] = {}
-        self._has_work = asyncio.Event()
-        self._cores, self._pacer, self._last_step_ms = cores, BurstPacer(self.timing), 0.0
+        self._steps = StepLoop(
+            backend, self._scheduler, self.timing_fit, cores, speculator, self._publish_changes
+        )
+        self.step_thread = self._steps.thread
 
     async def run(self) -> NoReturn:
         with closing(self.step_thread), ExitStack() as stack:
             stack.callback(self.ranks.shut_down)
-            if self._speculator:
-                stack.callback(self._speculator.close)
+            if speculator := self._steps.speculator:
+                stack.callback(speculator.close)
             async with in_background(self.ranks.watch()):
-                await self._run_steps()
+                await self._steps.run()
 
     async def generate(self, request: Request, emit: Emit, route: Route = UNPLANNED) -> None:
         known = request.known_tokens()
@@ -184,7 +171,8 @@ class BuiltinEngine:
 
     def load(self) -> WorkerLoad:
         times_ms = now_ms(), self.step_thread.end_ms
-        return measure_load(self._scheduler, self.timing(), *times_ms, self._speculation.recent())
+        speculation = self._steps.speculation.recent()
+        return measure_load(self._scheduler, self.timing(), *times_ms, speculation)
 
     def timing(self) -> Timing:
         return self.timing_fit.timing()
@@ -194,65 +182,6 @@ class BuiltinEngine:
 
     def take_cache_changes(self) -> tuple[list[BlockHash], list[BlockHash]]:
         return self._pool.take_changes()
-
-    async def _run_steps(self) -> NoReturn:
-        in_flight: deque[_StepInFlight] = deque()  # One for each pipeline stage.
-        while True:
-            if not in_flight:
-                await self._let_batch_fill()
-            step = self._scheduler.schedule()
-            self._publish_changes()
-            if step:
-                in_flight.append(self._start_step(await self._with_proposals(step)))
-            if in_flight and (not step or len(in_flight) == self.ranks.split.pipeline):
-                await self._finish_step(in_flight.popleft())
-            elif not step:
-                self._has_work.clear()
-                await self._has_work.wait()
-
-    async def _let_batch_fill(self) -> None:
-        """Delay the next step while a burst of prompts needs the cores. See `pacing.py`."""
-        while self._cores and (period_ms := self._pacer.step_period_ms(self._scheduler)):
-            pause_ms = self._last_step_ms + period_ms - now_ms()
-            if pause_ms <= 0 or not self._cores.has_prefilling_neighbour():
-                return
-            self._publish_changes()
-            self._has_work.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause_ms / 1000):
-                    await self._has_work.wait()
-
-    async def _with_proposals(self, step: Step) -> Step:
-        if self._speculator and step.sampling_inputs:
-            replies, budget = self._scheduler.open_to_proposals()
-            if replies:
-                found = await self._speculator.propose(replies, budget, self.timing())
-                draft_ms = self._speculator.total_blocked_ms
-                self._speculation.observe(len(replies), self._scheduler, draft_ms)
-                if found:
-                    return self._scheduler.add_proposals(found)
-        return step
-
-    def _start_step(self, step: Step) -> _StepInFlight:
-        self._last_step_ms = now_ms()
-        if self._cores:
-            self._cores.note_step(is_prefill=not step.sampling_inputs)
-        predicted_ms = self.timing().step_ms(*(work := step.work()))
-        self.ranks.broadcast_step(step.chunks)
-        return _StepInFlight(work, now_ms(), predicted_ms, self.step_thread.run(step, predicted_ms))
-
-    async def _finish_step(self, in_flight: _StepInFlight) -> None:
-        work, began_ms, predicted_ms, running = in_flight
-        try:
-            tokens = await running
-        except RankLost:
-            raise
-        except Exception as error:
-            log.exception("a step of %d tokens failed, so its requests fail too", work.num_tokens)
-            self._scheduler.fail(one_line(error))
-        else:
-            self._scheduler.complete(tokens)
-            self.timing_fit.observe_step(work, without_freeze(now_ms() - began_ms, predicted_ms))
 
     async def _make_logits_processor(self, request: Request) -> LogitsProcessor | None:
         if not request.grammar:
@@ -321,7 +250,7 @@ class BuiltinEngine:
         )
 
     def _wake(self) -> None:
-        self._has_work.set()
+        self._steps.wake()
         self._publish_changes()
 
     def _publish_changes(self) -> None:

@@ -87,7 +87,7 @@ class KvLease:
         if index < len(sequence.hashes):
             await self._handle.admitted()
             await self._handle.until(lambda: sequence.num_full_blocks > index)
-        return sequence.blocks[index : sequence.num_full_blocks]
+        return sequence.blocks[index : sequence.num_full_blocks].tolist()
 
     async def resume_pages(self, held: int) -> list[int]:
         """Wait for the prefix's end, and return the pages of `ResumeRule.names_at` there."""
@@ -136,7 +136,7 @@ class ReceiveBuffer:
         cache, sequence, end = self._scheduler.cache, self._sequence, self._end_block
         others = cache.resume_targets(sequence, end)
         has_room = len(others) == len(cache.rule.names_at(sequence.hashes, end, self.point))
-        targets = sequence.blocks[self.num_filled : end] + others
+        targets = [*sequence.blocks[self.num_filled : end], *others]
         return self.point < end and has_room and not cache.pool.holds_in_quarantine(targets)
 
     @property
@@ -146,7 +146,8 @@ class ReceiveBuffer:
     @property
     def empty_blocks(self) -> list[int]:
         """The blocks still to be filled. There are none unless the buffer `is_open`."""
-        return self._sequence.blocks[self.num_filled : self._end_block] if self.is_open else []
+        blocks = self._sequence.blocks[self.num_filled : self._end_block]
+        return blocks.tolist() if self.is_open else []
 
     def last_point(self, num_blocks: int, is_cached: Callable[[BlockHash], bool]) -> int:
         """How far within `num_blocks` a source with these names could take the prompt."""

@@ -24,6 +24,8 @@ Words = NDArray[np.uint32]
 
 
 class MockBackend:
+    runs_ahead, waited_ms = False, 0.0
+
     def __init__(self, memory: KvMemory, num_token_ids: int, speedup: float = 1.0) -> None:
         self.memory, self.ranks = memory, RankGroup(memory.layout, memory.num_blocks)
         # Counts whole steps. They take as long as predicted, so none looks like a hang.

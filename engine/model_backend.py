@@ -1,18 +1,19 @@
 """The real back end: it runs the model's forward pass, and then the sampler."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from baton.engine.backend import Sampled, Step
 from baton.engine.calibration import calibration_steps
 from baton.engine.ranks.rank_group import RankGroup
-from baton.engine.sampling.sampler import sample
+from baton.engine.sampling.sampler import start_sampling
 from baton.kernels.dtypes import Floats
 from baton.kernels.layout import BlockMemory
-from baton.kernels.model import Batch, Model
+from baton.kernels.model import Batch, Model, ScheduledChunk
 from baton.runtime.errors import RankLost, one_line
 from baton.runtime.timing import StepWork, now_ms
 
@@ -31,6 +32,9 @@ class ModelBackend:
     expert_share: float = 0.0
     suppressed_ids: Sequence[int] = ()  # These are never sampled.
     read_hidden_states: Callable[[], Floats] | None = None  # Set if they are to be recorded.
+    runs_ahead: bool = False
+    waited_ms: float = field(default=0.0, init=False)
+    _following_logits: Floats | None = field(default=None, init=False)
 
     @property
     def progress(self) -> int:
@@ -49,10 +53,17 @@ class ModelBackend:
 
     def run(self, step: Step) -> Sampled:
         try:
-            logits = self._forward(step)
-            if step.prompt_scorers:
+            logits, self._following_logits = self._following_logits, None
+            if logits is None or not step.is_queued:
+                logits = self._forward(step.chunks)
+            if step.prompt_scorers or step.wasted:
                 logits = _score_prompts(step, logits)
-            sampled = sample(self.model, logits, step.sampling_inputs, self.suppressed_ids)
+            pending = start_sampling(self.model, logits, step.sampling_inputs, self.suppressed_ids)
+            if step.following:
+                self._following_logits = self._forward(step.following, pending.tokens)
+            queued_ms = now_ms()
+            sampled = pending.result()
+            self.waited_ms = now_ms() - queued_ms
             if self.read_hidden_states and sampled:
                 _record_hidden_states(step, sampled, self.read_hidden_states())
             return sampled
@@ -66,9 +77,9 @@ class ModelBackend:
                 raise RankLost(f"the GPU has failed: {one_line(error)}") from error
             raise
 
-    def _forward(self, step: Step) -> Floats:
+    def _forward(self, chunks: Sequence[ScheduledChunk], sampled: Any = None) -> Floats:
         try:
-            return self.model.forward(Batch.of(step.chunks))[:, : self.num_token_ids]
+            return self.model.forward(Batch.of(chunks, sampled))[:, : self.num_token_ids]
         except Exception as error:
             if self.ranks.split.num_ranks > 1:  # The ranks are now out of sync.
                 raise self.ranks.explain(RankLost(f"rank 0 failed: {one_line(error)}")) from error
@@ -92,6 +103,8 @@ def _score_prompts(step: Step, logits: Floats) -> Floats:
     rows_to_sample, end = list[int](), 0
     for index, chunk in enumerate(step.chunks):
         start, end = end, end + chunk.num_logit_rows
+        if index in step.wasted:
+            continue
         if scorer := step.prompt_scorers.get(index):
             scorer.score_prompt(np.asarray(logits[start:end]), chunk.start)
             start = end - chunk.wants_logits

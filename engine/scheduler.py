@@ -9,15 +9,16 @@ a preemption all follow from this rule. `Admitter` decides who holds slots and b
 from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
-from math import inf
 
 from baton.engine.backend import Sampled, Step
 from baton.engine.block_pool import BlockPool
 from baton.engine.cache.manager import CacheManager
 from baton.engine.cache.spec import PLAIN, CacheSpec
+from baton.engine.overlap.lookahead import Lookahead
 from baton.engine.sequence import Sequence, State
 from baton.engine.slots.admitter import Admitter
 from baton.engine.slots.queues import Queues
+from baton.engine.slots.step_budget import StepBudget
 from baton.engine.step_builder import build_step
 from baton.runtime.blocks import BlockHash
 from baton.runtime.events.reports import NO_DEMAND
@@ -43,13 +44,13 @@ class Scheduler:
         self.pool, self.cache = pool, CacheManager(pool, spec)
         self._queues = Queues(max_num_seqs)
         self._admitter = Admitter(self._queues, self.cache, max_num_batched_tokens)
+        self._budget = StepBudget(self._admitter, max_num_batched_tokens)
+        self._lookahead = Lookahead(self._queues, self.cache, self._admitter, self._budget)
         self.fairness = self._queues.fairness
         self.num_steps = 0
         self.num_proposed = self.num_accepted = 0
         self.demand, self.ended = NO_DEMAND, EndedReplies()
-        self._is_cut_short = False  # Whether the latest step left out the prompts over their share.
         self._not_finite_error = not_finite_error
-        self._max_num_batched_tokens = max_num_batched_tokens
         self._in_flight: dict[Sequence, int] = {}  # How many tokens each is computing.
         self._proposals: dict[Sequence, list[int]] = {}  # What follows those tokens.
         self._depth, self._step_sizes = depth, deque[int]()  # Sequences in each step in flight.
@@ -74,6 +75,14 @@ class Scheduler:
     def num_admitted(self) -> int:
         return len(self._queues.running) + len(self._queues.receiving)
 
+    @property
+    def has_rivals_for_slots(self) -> bool:
+        return self._admitter.may_share_out
+
+    @property
+    def has_step_ahead(self) -> bool:
+        return bool(self._lookahead.counts)
+
     def sequences(self) -> Iterable[Sequence]:
         queues = self._queues
         return chain(queues.running, queues.receiving, queues.suspended, queues.waiting)
@@ -82,7 +91,7 @@ class Scheduler:
         return self._in_flight
 
     def num_in_step(self, sequence: Sequence) -> int:
-        return self._in_flight.get(sequence, 0)
+        return self._in_flight.get(sequence, 0) + self._lookahead.counts.get(sequence, 0)
 
     def take_changed(self) -> Iterable[Sequence]:
         """The sequences that were admitted, advanced or ended since the last call."""
@@ -117,14 +126,15 @@ class Scheduler:
         self._queues.add(sequence)
         if sequence.fetches_kv and self._queues.may_admit:  # It need not wait for the next step.
             self._admitter.order_prompts()
-            self._admitter.admit(0, self._add_to_step)
+            self._admitter.admit(0, add_to_step=lambda _sequence, _budget: 0)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence in any state, and release its blocks. Calling this twice is harmless."""
         if sequence.is_replying and sequence.state not in (State.DONE, State.PAUSED):
             self.ended.add(sequence.reply, sequence.num_generated)
         self._queues.move(sequence, State.DONE)
-        if sequence not in self._in_flight:  # Otherwise a step is still writing its blocks.
+        # A step may still be writing its blocks.
+        if sequence not in self._in_flight and not self._lookahead.holds(sequence):
             self.cache.release(sequence)
 
     def pause(self, sequence: Sequence) -> None:
@@ -151,6 +161,10 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Build the next step, or return None if there is nothing to compute now."""
+        if planned := self._lookahead.take():
+            step, counts = planned
+            self._push_step(counts)
+            return step
         admitter = self._admitter
         admitter.resume_suspended()
         idle = self._idle()
@@ -159,41 +173,29 @@ class Scheduler:
         for sequence in idle:
             admitter.grow(sequence)
         admitter.share_out(self._in_flight)
-        admitter.order_prompts()
-        budget, prefilling, first = self._max_num_batched_tokens, [], len(self._in_flight)
+        available = {sequence: sequence.num_uncomputed for sequence in self._idle()}
         # Spread the running sequences evenly over the steps of a pipeline.
-        max_in_flight = first - (-len(self._queues.running) // self._depth)
-        for sequence in self._idle():
-            if sequence.num_uncomputed > sequence.block_size or admitter.is_over_share(sequence):
-                prefilling.append(sequence)
-            elif len(self._in_flight) < max_in_flight:
-                budget -= self._add_to_step(sequence, budget)
-        left = self._add_prompts(prefilling, budget, over_share=False)
-        # A chat's first token comes when its step ends, so a burst may not fill that step. It may
-        # fill the next, or a stream of chats would starve it.
-        self._is_cut_short = (
-            admitter.has_over_share
-            and not self._is_cut_short
-            and left > self._max_num_batched_tokens // 2
-            and any(
-                not (each.is_replying or admitter.is_over_share(each))
-                for each in islice(self._in_flight, first, None)
-            )
-        )
-        if admitter.has_over_share:
-            self._add_prompts(prefilling, 0 if self._is_cut_short else left, over_share=True)
-        if len(self._in_flight) == first:
+        counts = self._budget.spend(available, -(-len(self._queues.running) // self._depth))
+        if not counts:
             return None
-        self._step_sizes.append(len(self._in_flight) - first)
-        for sequence, num_tokens in (step := self._newest_step()).items():
+        self._push_step(counts)
+        for sequence, num_tokens in counts.items():
             self.cache.begin_step(sequence, num_tokens)
-        return build_step(step, {}, self.cache)
+        return build_step(counts, {}, self.cache)
+
+    def schedule_ahead(self) -> Step | None:
+        """Plan the forward pass that follows the only step in flight, which has no proposals.
+
+        Once that is complete, `schedule` returns the planned step. If it fails, both do.
+        """
+        assert (len(self._step_sizes), self._proposals, self.has_step_ahead) == (1, {}, False)
+        return self._lookahead.plan(self._in_flight)
 
     def open_to_proposals(self) -> tuple[list[Sequence], int]:
         """The newest step's decoding requests, and what is left of its token budget."""
         step = self._newest_step()
         replies = [each for each in step if each.is_replying and each.num_uncomputed == 1]
-        return replies, self._max_num_batched_tokens - sum(step.values())
+        return replies, self._budget.num_left_for_proposals
 
     def add_proposals(self, proposals: Mapping[Sequence, list[int]]) -> Step:
         """The newest step, with as many proposals as fit in the pool without a preemption.
@@ -209,26 +211,29 @@ class Scheduler:
         """Apply the oldest step's tokens."""
         self.num_steps += 1
         results = iter(sampled)
-        for sequence, num_tokens in self._pop_step():
-            first_new, num_accepted = sequence.num_full_blocks, 0
-            if sequence.request and sequence.num_uncomputed == num_tokens:
-                num_accepted = self._append(sequence, *next(results))
-            sequence.num_computed += num_tokens + num_accepted
-            self.cache.end_step(sequence, first_new, num_accepted)
-            self.fairness.charge(sequence)
-            if sequence.state is State.DONE or sequence.finish_reason or sequence.error:
-                self.remove(sequence)
-            elif sequence.num_uncomputed == 0:
-                self._queues.move(sequence, State.DONE)
+        with self._lookahead.ending_step():
+            for sequence, num_tokens in self._pop_step():
+                first_new, num_accepted = sequence.num_full_blocks, 0
+                if sequence.request and sequence.num_uncomputed == num_tokens:
+                    num_accepted = self._append(sequence, *next(results))
+                sequence.num_computed += num_tokens + num_accepted
+                self.cache.end_step(sequence, first_new, num_accepted)
+                self.fairness.charge(sequence)
+                if sequence.state is State.DONE or sequence.finish_reason or sequence.error:
+                    self.remove(sequence)
+                elif sequence.num_uncomputed == 0:
+                    self._queues.move(sequence, State.DONE)
 
     def fail(self, error: str) -> None:
         """Fail the oldest step's sequences. They keep their blocks, which a peer may be reading."""
-        for sequence, _ in self._pop_step():
-            self._proposals.pop(sequence, None)
-            if sequence.state is State.DONE:
-                self.remove(sequence)
-            sequence.error = error
-            self._queues.move(sequence, State.DONE)
+        failed = dict(self._pop_step()) | dict.fromkeys(self._lookahead.abandon())
+        with self._lookahead.ending_step():
+            for sequence in failed:
+                self._proposals.pop(sequence, None)
+                if sequence.state is State.DONE:
+                    self.remove(sequence)
+                sequence.error, self._queues.changed[sequence] = error, None
+                self._queues.move(sequence, State.DONE)
 
     def _append(self, sequence: Sequence, *tokens: int | None) -> int:
         """All but the last of the tokens are accepted proposals. Returns how many those are."""
@@ -248,19 +253,9 @@ class Scheduler:
     def _idle(self) -> list[Sequence]:
         return [sequence for sequence in self._queues.running if sequence not in self._in_flight]
 
-    def _add_prompts(self, prefilling: list[Sequence], budget: int, over_share: bool) -> int:
-        """Add those within their share, or else the others. Returns what is left of the budget."""
-        admitter = self._admitter
-        for sequence in sorted(prefilling, key=admitter.place):
-            if (place := admitter.place(sequence))[0] == over_share:
-                budget = admitter.admit(budget, self._add_to_step, before=place)
-                budget -= self._add_to_step(sequence, budget)
-        return admitter.admit(budget, self._add_to_step, before=(over_share, inf))
-
-    def _add_to_step(self, sequence: Sequence, budget: int) -> int:
-        if num_tokens := min(sequence.num_uncomputed, budget):
-            self._in_flight[sequence], sequence.has_begun = num_tokens, True
-        return num_tokens
+    def _push_step(self, counts: dict[Sequence, int]) -> None:
+        self._in_flight |= counts
+        self._step_sizes.append(len(counts))
 
     def _newest_step(self) -> dict[Sequence, int]:
         first = len(self._in_flight) - self._step_sizes[-1]

@@ -1,7 +1,9 @@
 """The scheduler's record of one request, or of one prefix that is leased to a peer."""
 
+from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import count
 
 from baton.engine.backend import HiddenStates
 from baton.engine.sampling.logits_processor import LogitsProcessor
@@ -46,9 +48,11 @@ class Sequence:
     num_expected_cached: int = 0  # Tokens that it expects no worker to compute.
     reply: ExpectedReply = NO_REPLY
 
+    number: int = field(default_factory=count().__next__)  # No other sequence has the same.
     state: State = State.WAITING
     has_begun: bool = False  # Whether any step has included it.
-    blocks: list[int] = field(default_factory=list)
+    # An array, so that a step copies it into its block table in one piece.
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
     num_computed: int = 0  # Tokens that no step has to compute.
     num_charged: int = 0  # The tokens up to here have been counted against its caller's share.
     turn_start: int = 0  # Its length when it was last given a slot.

@@ -7,23 +7,60 @@ from baton.engine.cache.manager import CacheManager
 from baton.engine.sequence import Sequence
 from baton.kernels.model import ScheduledChunk
 
+Counts = Mapping[Sequence, int]
+Proposals = Mapping[Sequence, list[int]]
 
-def build_step(
-    counts: Mapping[Sequence, int], proposals: Mapping[Sequence, list[int]], cache: CacheManager
-) -> Step:
+
+def build_step(counts: Counts, proposals: Proposals, cache: CacheManager) -> Step:
     """Each sequence computes its next `counts[sequence]` tokens, and then any proposals."""
-    chunks, sampling_inputs, prompt_scorers = list[ScheduledChunk](), [], {}
+    step = _forward_pass(counts, proposals, {}, {}, cache)
+    return Step(step.chunks, sampling_inputs(counts, proposals), step.prompt_scorers)
+
+
+def build_following_step(
+    counts: Counts, in_flight: Counts, token_sources: Counts, cache: CacheManager
+) -> Step:
+    """Each sequence goes on from its tokens `in_flight`. The step lacks its sampling inputs."""
+    return _forward_pass(counts, {}, in_flight, token_sources, cache)
+
+
+def sampling_inputs(counts: Counts, proposals: Proposals) -> list[SamplingInput]:
+    return [
+        SamplingInput(
+            request.sampling,
+            sequence.tokens,
+            len(request.prompt),
+            sequence.logits_processor,
+            proposals.get(sequence, ()),
+            sequence.hidden_states,
+            sequence.budget_enforcer,
+            sequence.number,
+        )
+        for sequence, num_tokens in counts.items()
+        if (request := sequence.request) and num_tokens == sequence.num_uncomputed
+    ]
+
+
+def _forward_pass(
+    counts: Counts,
+    proposals: Proposals,
+    in_flight: Counts,
+    token_sources: Counts,
+    cache: CacheManager,
+) -> Step:
+    chunks, prompt_scorers = list[ScheduledChunk](), {}
+    needs_only_blocks = cache.rule.needs_only_blocks
     for sequence, num_tokens in counts.items():
-        start, guesses = sequence.num_computed, proposals.get(sequence, [])
-        request = sequence.request if num_tokens == sequence.num_uncomputed else None
-        tokens = sequence.tokens[start : start + num_tokens] + guesses
-        if (processor := sequence.logits_processor) and processor.scores_prompt:
-            prompt_scorers[len(chunks)] = processor
-        wants_all = bool(guesses) or len(chunks) in prompt_scorers
-        chunk = ScheduledChunk(tokens, start, sequence.blocks, bool(request), wants_all)
-        chunks.append(cache.locate(sequence, chunk, num_tokens))
-        if request:
-            known = request.sampling, sequence.tokens, len(request.prompt), processor
-            states, enforcer = sequence.hidden_states, sequence.budget_enforcer
-            sampling_inputs.append(SamplingInput(*known, guesses, states, enforcer))
-    return Step(chunks, sampling_inputs, prompt_scorers)
+        start = sequence.num_computed + in_flight.get(sequence, 0)
+        if (source := token_sources.get(sequence)) is not None:
+            chunk = ScheduledChunk([0], start, sequence.blocks, True, token_source=source)
+        else:
+            end, guesses = start + num_tokens, proposals.get(sequence, [])
+            if (processor := sequence.logits_processor) and processor.scores_prompt:
+                prompt_scorers[len(chunks)] = processor
+            wants_logits = bool(sequence.request) and end == len(sequence.tokens)
+            wants_all = bool(guesses) or len(chunks) in prompt_scorers
+            tokens = sequence.tokens[start:end] + guesses
+            chunk = ScheduledChunk(tokens, start, sequence.blocks, wants_logits, wants_all)
+        chunks.append(chunk if needs_only_blocks else cache.locate(sequence, chunk, num_tokens))
+    return Step(chunks, [], prompt_scorers)

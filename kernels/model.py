@@ -1,8 +1,9 @@
 """The `Model` protocol that the engine runs, and the `Batch` of one step."""
 
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, chain
+from itertools import chain, pairwise
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -91,20 +92,40 @@ class Batch:
     fed: FedTokens | None = None
 
     @classmethod
-    def of(cls, chunks: Sequence[ScheduledChunk]) -> Self:
-        row_starts = [0, *accumulate(len(chunk.tokens) for chunk in chunks)]
-        firsts, ends = (zip(chunks, rows, strict=False) for rows in (row_starts, row_starts[1:]))
+    def of(cls, chunks: Sequence[ScheduledChunk], sampled: Any = None) -> Self:
+        """`sampled` is the tensor that each chunk's `token_source` indexes."""
+        tokens, positions, blocks, logit_rows = (array("i") for _ in range(4))
+        row_starts, block_starts = [0], [0]
+        for chunk in chunks:
+            tokens.extend(chunk.tokens)
+            positions.extend(chunk.positions)
+            blocks.extend(chunk.blocks)
+            row_starts.append(end := len(tokens))
+            block_starts.append(len(blocks))
+            logit_rows.extend(range(end - chunk.num_logit_rows, end))
+        rotary_positions, adapters = np.array(positions), np.zeros(len(tokens), np.int32)
+        embeddings, fed = dict[int, bytes](), {}
+        for chunk, (first, end) in zip(chunks, pairwise(row_starts), strict=True):
+            if chunk.token_source is not None:
+                fed[first] = chunk.token_source
+            if chunk.rotary_positions:
+                rotary_positions[first:end] = chunk.rotary_positions
+            if chunk.adapter:
+                adapters[first:end] = chunk.adapter
+            if chunk.embeddings:
+                embeddings |= {first + n: row for n, row in chunk.embeddings.items()}
         batch = cls(
-            tokens=_joined(chunk.tokens for chunk in chunks),
-            positions=_joined(chunk.positions for chunk in chunks),
-            rotary_positions=_joined(chunk.rotary_positions or chunk.positions for chunk in chunks),
-            adapters=_joined([chunk.adapter] * len(chunk.tokens) for chunk in chunks),
-            row_starts=_joined([row_starts]),
-            blocks=_joined(chunk.blocks for chunk in chunks),
-            block_starts=_joined([accumulate((len(chunk.blocks) for chunk in chunks), initial=0)]),
-            logit_rows=_joined(range(end - chunk.num_logit_rows, end) for chunk, end in ends),
-            embeddings={first + n: row for c, first in firsts for n, row in c.embeddings.items()},
+            tokens=np.asarray(tokens),
+            positions=np.asarray(positions),
+            rotary_positions=rotary_positions,
+            adapters=adapters,
+            row_starts=np.array(row_starts, np.int32),
+            blocks=np.asarray(blocks),
+            block_starts=np.array(block_starts, np.int32),
+            logit_rows=np.asarray(logit_rows),
+            embeddings=embeddings,
             states=[chunk.state for chunk in chunks if chunk.state],
+            fed=FedTokens(_joined([fed]), _joined([fed.values()]), sampled) if fed else None,
         )
         if not (chunks and chunks[0].window_blocks):
             return batch

@@ -1,5 +1,6 @@
 """Gives each sequence its part of the pool, and publishes what it computes or receives."""
 
+from array import array
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -51,7 +52,8 @@ class CacheManager:
     def admit(self, sequence: Sequence, hit: CacheHit, fetches: bool = False) -> None:
         reused, entries = _reused_blocks(hit, fetches), list(hit.resume_entries)
         self.pool.pin(reused + entries)
-        sequence.blocks = reused + self.pool.allocate(sequence.num_blocks_needed - len(reused))
+        new = self.pool.allocate(sequence.num_blocks_needed - len(reused))
+        sequence.blocks = array("i", reused + new)
         sequence.num_computed, sequence.num_filled = hit.point * sequence.block_size, len(reused)
         self._admitted.add(sequence)
         if not self.rule.needs_only_blocks:
@@ -70,17 +72,21 @@ class CacheManager:
         if (shared := count_shared(sequence.hashes, later.reusable_hashes)) >= least:
             sequence.forks.add(shared)
 
-    def num_missing(self, sequence: Sequence, num_proposals: int = 0) -> int:
-        """The pages that a running sequence lacks for its next step."""
-        num_blocks = -(-(len(sequence.tokens) + num_proposals) // sequence.block_size)
-        in_window = self._windows.num_missing(sequence, num_blocks) if self._windows else 0
+    def num_missing(self, sequence: Sequence, num_extra: int = 0, num_in_flight: int = 0) -> int:
+        """The pages that a running sequence lacks for its next step.
+
+        That step follows `num_in_flight` tokens, and may have `num_extra` past the known ones.
+        """
+        num_blocks = -(-(len(sequence.tokens) + num_extra) // sequence.block_size)
+        windows = self._windows
+        in_window = windows.num_missing(sequence, num_blocks, num_in_flight) if windows else 0
         return num_blocks - len(sequence.blocks) + in_window
 
-    def allocate(self, sequence: Sequence, num_proposals: int = 0) -> None:
-        num_blocks = -(-(len(sequence.tokens) + num_proposals) // sequence.block_size)
-        sequence.blocks += self.pool.allocate(num_blocks - len(sequence.blocks))
+    def allocate(self, sequence: Sequence, num_extra: int = 0, num_in_flight: int = 0) -> None:
+        num_blocks = -(-(len(sequence.tokens) + num_extra) // sequence.block_size)
+        sequence.blocks.extend(self.pool.allocate(num_blocks - len(sequence.blocks)))
         if self._windows:
-            self._windows.allocate(sequence)
+            self._windows.allocate(sequence, num_in_flight)
 
     def make_room_for_proposals(self, sequence: Sequence, count: int) -> int:
         """Returns how many of them fit without a preemption."""
@@ -90,8 +96,10 @@ class CacheManager:
             self.allocate(sequence, count)
         return min(count, len(sequence.blocks) * sequence.block_size - len(sequence.tokens))
 
-    def begin_step(self, sequence: Sequence, num_tokens: int) -> None:
-        if self._states:
+    def begin_step(self, sequence: Sequence, num_tokens: int, num_in_flight: int = 0) -> None:
+        if self._states and num_in_flight:
+            self._states.begin_following_step(sequence, num_tokens, num_in_flight)
+        elif self._states:
             self._states.begin_step(sequence, num_tokens)
 
     def locate(self, sequence: Sequence, chunk: ScheduledChunk, num_known: int) -> ScheduledChunk:
@@ -101,7 +109,7 @@ class CacheManager:
             window = self._windows.pages(sequence, count)
             chunk = replace(chunk, blocks=chunk.blocks[:count], window_blocks=window)
         if self._states:
-            chunk = replace(chunk, state=self._states.access(sequence, num_known))
+            chunk = replace(chunk, state=self._states.access(sequence, chunk.start, num_known))
         return chunk
 
     def end_step(self, sequence: Sequence, first_new: int, num_accepted: int) -> None:
@@ -176,7 +184,7 @@ class CacheManager:
             self.pool.release(cache.take(sequence) if cache else [])
         self.pool.release(sequence.blocks)
         self.pool.release(kept)
-        sequence.blocks, sequence.num_computed = [], 0
+        sequence.blocks, sequence.num_computed = array("i"), 0
 
     def _publish(self, sequence: Sequence, indices: range) -> None:
         for at in indices:

@@ -19,6 +19,7 @@ class _Held:
     log: list[int] = field(default_factory=list)
     num_logged: int = 0  # Accepted proposals, by which the state lags behind the KV.
     rolling: list[BlockHash] = field(default_factory=list)  # The reply's last checkpoints.
+    following: "_Held | None" = None  # For a step that is queued behind the one in flight.
 
 
 class StateCache:
@@ -54,15 +55,19 @@ class StateCache:
         self._held[sequence].incoming = None
 
     def begin_step(self, sequence: Sequence, num_tokens: int) -> None:
-        """Allocate the checkpoints that fall inside the step. One at its end needs no copy."""
-        held, size = self._held[sequence], sequence.block_size
-        first = (sequence.num_computed - held.num_logged) // size + 1
-        last = (sequence.num_computed + num_tokens - 1) // size
-        wanted = {*sequence.forks, last} if sequence.is_replying else sequence.forks
-        for point in sorted(each for each in wanted if first <= each <= last):
-            is_new = _name_at(sequence, point) not in self._pool
-            if is_new and (entry := self._allocate_if_room()) is not None:
-                held.saving[point] = entry
+        held, end = self._held[sequence], sequence.num_computed + num_tokens
+        held.saving = self._checkpoints_in(sequence, sequence.num_computed - held.num_logged, end)
+
+    def begin_following_step(self, sequence: Sequence, num_tokens: int, num_in_flight: int) -> None:
+        """If the step in flight ends at a checkpoint, the following one must write elsewhere."""
+        held, start = self._held[sequence], sequence.num_computed + num_in_flight
+        point, rest = divmod(start, sequence.block_size)
+        will_reply = sequence.is_replying or start == len(sequence.tokens)
+        is_wanted = rest == 0 and (point in sequence.forks or will_reply)
+        following = held.following = _Held(None, held.own)
+        if is_wanted and self._can_spare(self._size):
+            following.checkpoint, following.own = held.own, self._pool.allocate_one(self._size)
+        following.saving = self._checkpoints_in(sequence, start, start + num_tokens)
 
     def make_room_to_log(self, sequence: Sequence, num_rows: int) -> int:
         """Returns how many proposals the log can take."""
@@ -71,14 +76,15 @@ class StateCache:
             log += self._pool.allocate(missing)
         return len(log) // self._row_size
 
-    def access(self, sequence: Sequence, num_tokens: int) -> StateAccess:
+    def access(self, sequence: Sequence, start: int, num_tokens: int) -> StateAccess:
+        """For the sequence's newest step."""
         held, pages_of = self._held[sequence], self._pool.pages_of
+        held = held.following or held
         assert held.own is not None
         source = pages_of(held.own if held.checkpoint is None else held.checkpoint)
         saves = [(n * sequence.block_size, pages_of(entry)) for n, entry in held.saving.items()]
-        saves.append((sequence.num_computed + num_tokens, pages_of(held.own)))
-        has_begun = sequence.num_computed > 0
-        return StateAccess(source if has_begun else (), saves, tuple(held.log), held.num_logged)
+        saves.append((start + num_tokens, pages_of(held.own)))
+        return StateAccess(source if start else (), saves, tuple(held.log), held.num_logged)
 
     def end_step(self, sequence: Sequence, num_accepted: int) -> None:
         """Publish the step's checkpoints. The sequence has its new tokens by now."""
@@ -94,6 +100,11 @@ class StateCache:
         self._pool.release(held.log[num_accepted * self._row_size :])
         del held.log[num_accepted * self._row_size :]
         point, rest = divmod(sequence.num_computed - num_accepted, sequence.block_size)
+        if following := held.following:
+            if following.checkpoint is not None:
+                held.checkpoint = self._publish(sequence, point, following.checkpoint)
+            held.own, held.saving, held.following = following.own, following.saving, None
+            return
         goes_on = sequence.num_uncomputed > 0 and not sequence.finish_reason
         is_wanted = rest == 0 and (point in sequence.forks or sequence.is_replying)
         if is_wanted and (not goes_on or self._can_spare(self._size)):
@@ -105,7 +116,21 @@ class StateCache:
         """Forget the sequence, and return the entries to release."""
         held = self._held.pop(sequence)
         whole = _present(held.checkpoint, held.own, held.incoming)
+        if following := held.following:
+            whole += {*_present(following.own), *following.saving.values()}.difference(whole)
         return [*whole, *held.saving.values(), *held.log]
+
+    def _checkpoints_in(self, sequence: Sequence, start: int, end: int) -> dict[int, int]:
+        """Allocate those that fall inside a step. One at its end needs no copy."""
+        first, last = start // sequence.block_size + 1, (end - 1) // sequence.block_size
+        if first > last:
+            return {}
+        wanted, saving = {*sequence.forks, last} if sequence.is_replying else sequence.forks, {}
+        for point in sorted(each for each in wanted if first <= each <= last):
+            is_new = _name_at(sequence, point) not in self._pool
+            if is_new and (entry := self._allocate_if_room()) is not None:
+                saving[point] = entry
+        return saving
 
     def _publish(self, sequence: Sequence, point: int, entry: int) -> int:
         """A reply's checkpoint replaces its earlier ones.

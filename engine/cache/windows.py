@@ -32,13 +32,14 @@ class WindowCache:
         near_end = range(end - _QUESTION_BLOCKS - self._rule.window_blocks, end)
         self._held[sequence] = _Held(sequence.num_full_blocks - len(pinned), pinned, near_end)
 
-    def num_missing(self, sequence: Sequence, num_blocks: int) -> int:
+    def num_missing(self, sequence: Sequence, num_blocks: int, num_in_flight: int = 0) -> int:
         """The pages that it lacks for a step within its first `num_blocks`."""
-        held, end = self._held[sequence], self._end_from(sequence.num_full_blocks)
+        point = (sequence.num_computed + num_in_flight) // sequence.block_size
+        held, end = self._held[sequence], self._end_from(point)
         return self._size * max(min(num_blocks, end) - held.first - len(held.entries), 0)
 
-    def allocate(self, sequence: Sequence) -> None:
-        count = self.num_missing(sequence, len(sequence.blocks)) // self._size
+    def allocate(self, sequence: Sequence, num_in_flight: int = 0) -> None:
+        count = self.num_missing(sequence, len(sequence.blocks), num_in_flight) // self._size
         self._held[sequence].entries += (self._pool.allocate_one(self._size) for _ in range(count))
 
     def pages(self, sequence: Sequence, num_blocks: int) -> list[Pages]:

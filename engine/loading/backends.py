@@ -126,6 +126,8 @@ def load_backend(
         backend = model_backend(
             model, pool, ranks, synchronize=loader.synchronize, expert_share=expert_share
         )
+        # Other ranks would need each step's tokens from this one's device.
+        backend.runs_ahead = kernels.name == "triton" and not channels
         if shard.mtp:
             mtp = shard.mtp.load_beside(backend)
         on_progress(1)

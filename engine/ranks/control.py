@@ -4,6 +4,7 @@ import queue
 import socket
 import struct
 import threading
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
@@ -98,7 +99,7 @@ class RankChannel:
         self._sender.start()
 
     def send(self, message: Message) -> None:
-        data = msgspec.msgpack.encode(message)
+        data = msgspec.msgpack.encode(message, enc_hook=array.tolist)
         self._outgoing.put(_LENGTH.pack(len(data)) + data)
 
     def receive(self) -> Message:

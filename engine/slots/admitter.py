@@ -40,6 +40,13 @@ class Admitter:
     def has_over_share(self) -> bool:
         return bool(self._over_share)
 
+    @property
+    def may_share_out(self) -> bool:
+        """A quick test of whether `share_out` could move anything."""
+        queues = self._queues
+        has_takers = bool(queues.waiting or queues.suspended)
+        return has_takers and self._fairness.may_pause_any(queues.running)
+
     def is_over_share(self, sequence: Sequence) -> bool:
         return sequence in self._over_share
 
@@ -105,7 +112,7 @@ class Admitter:
     def share_out(self, in_flight: Collection[Sequence]) -> None:
         """Let sequences that are behind take slots and blocks from those that are ahead."""
         queues = self._queues
-        if (queues.waiting or queues.suspended) and self._fairness.may_pause_any(queues.running):
+        if self.may_share_out:
             gave_way = set[Sequence]()
             while self._make_way(in_flight, gave_way):
                 pass

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import takewhile
 from math import inf
 from weakref import WeakKeyDictionary
 
@@ -19,6 +20,7 @@ from baton.runtime.timing import Timing, now_ms
 log = logging.getLogger(__name__)
 
 MAX_PROPOSALS = 23
+_SAMPLE_SIZE = 16
 _CONVINCING_CHANCE = 0.8  # With such a first token, later proposers are not asked.
 # A blocking proposer is abandoned after this long. It then rests, as after a failure.
 _TIMEOUT_STEPS, _MIN_TIMEOUT_MS, _REST_MS = 16, 1000.0, 30_000.0
@@ -31,6 +33,7 @@ class _Record:
     # The last step's proposals, computed or not, and the number of tokens that they follow.
     proposals: list[Proposal] = field(default_factory=list)
     num_tokens: int = 0
+    num_chosen: int = 0
     time_in_plain_steps: float = 1.0  # That step's predicted time, over one without proposals.
 
 
@@ -40,7 +43,8 @@ class Speculator:
     def __init__(self, proposers: Iterable[Proposer], max_proposals: int = MAX_PROPOSALS) -> None:
         self._proposers, self._max_proposals = list(proposers), max_proposals
         self._records = WeakKeyDictionary[Sequence, _Record]()
-        self._pricing = Pricing()
+        self._pricing, self._num_samples = Pricing(), 0
+        self.is_blocking = any(proposer.is_blocking for proposer in self._proposers)
         self.total_blocked_ms = 0.0
         self._thread = ThreadPoolExecutor(1, "proposer")
         self._running: Future[None] | None = None
@@ -50,20 +54,35 @@ class Speculator:
         self, sequences: list[Sequence], budget: int, timing: Timing
     ) -> Mapping[Sequence, list[int]]:
         """The tokens worth computing after each sequence's last one, at most `budget` in all."""
-        records = [self._record_of(sequence, budget) for sequence in sequences]
-        self._learn(records)
-        num_context = sum(record.num_tokens for record in records)
-        prices = self._pricing.prices(timing, len(records), num_context)
-        blocked_ms = 0.0
-        for proposer in self._proposers:
-            blocked_ms += await self._ask(proposer, list(filter(_wants_more, records)), prices)
-
-        chosen = _likeliest(dict(zip(sequences, records, strict=True)), prices, budget)
+        records = {sequence: self._record_of(sequence, budget) for sequence in sequences}
+        prices, blocked_ms = await self._ask_all(list(records.values()), len(records), timing)
+        chosen = _likeliest(records, prices, budget)
         self.total_blocked_ms += blocked_ms
         extra_ms = blocked_ms + prices.row_ms * sum(map(len, chosen.values()))
-        for record in records:
+        for sequence, record in records.items():
+            record.num_chosen = len(chosen.get(sequence, ()))
             record.time_in_plain_steps = 1 + extra_ms / prices.plain_step_ms
         return chosen
+
+    async def expected_gain_ms(
+        self, sequences: list[Sequence], budget: int, timing: Timing, is_late: bool
+    ) -> float:
+        """The time that `propose` would save, less that of its rows, judging by a few sequences.
+
+        If it `is_late` for this step, which then gives each first token, the gain is of the rest.
+        """
+        stride = -(-len(sequences) // _SAMPLE_SIZE)
+        self._num_samples += 1
+        sample = sequences[self._num_samples % stride :: stride]
+        records = [self._record_of(sequence, budget) for sequence in sample]
+        prices, _ = await self._ask_all(records, len(sequences), timing)
+        gains = [
+            chance - prices.of_row(record.num_tokens)
+            for record in records
+            for chance, _ in _paying(record, prices)[is_late:]
+        ]
+        scale = min(len(sequences) / len(sample), budget / max(len(gains), 1))
+        return scale * sum(gains) / prices.tokens_per_ms
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
@@ -77,15 +96,32 @@ class Speculator:
         record.reply.max_proposals = min(self._max_proposals, sequence.num_tokens_left - 1, budget)
         return record
 
+    async def _ask_all(
+        self, records: list[_Record], num_replies: int, timing: Timing
+    ) -> tuple[Prices, float]:
+        """Renew the proposals of some of the replies. Also returns the time spent waiting."""
+        self._learn(records)
+        num_context = sum(record.num_tokens for record in records) * num_replies // len(records)
+        prices, blocked_ms = self._pricing.prices(timing, num_replies, num_context), 0.0
+        for proposer in self._proposers:
+            blocked_ms += await self._ask(proposer, list(filter(_wants_more, records)), prices)
+        return prices, blocked_ms
+
     def _learn(self, records: list[_Record]) -> None:
-        num_new, time = 0, 0.0
+        """Any number of steps may have passed for a record. Only the first had its proposals."""
+        num_stepped, num_new, time = 0, 0, 0.0
         for record in records:
             new = record.reply.tokens[record.num_tokens :]
             for proposal in record.proposals:
                 proposal.compare_with(new)
             record.proposals, record.num_tokens = [], len(record.reply.tokens)
-            num_new, time = num_new + len(new), time + record.time_in_plain_steps
-        self._pricing.observe(num_new / len(records), time / len(records))
+            if new:
+                num_stepped += 1
+                num_new += min(len(new), 1 + record.num_chosen)
+                time += record.time_in_plain_steps
+            record.num_chosen, record.time_in_plain_steps = 0, 1.0
+        if num_stepped:
+            self._pricing.observe(num_new / num_stepped, time / num_stepped)
 
     async def _ask(self, proposer: Proposer, records: list[_Record], prices: Prices) -> float:
         """Add the proposer's proposals to the records. Returns the time spent waiting, in ms."""
@@ -128,19 +164,26 @@ def _wants_more(record: _Record) -> bool:
     return record.reply.max_proposals > 0 and not is_convinced
 
 
+def _paying(record: _Record, prices: Prices) -> list[tuple[float, int]]:
+    """Of a reply's best proposal, the tokens that pay, each after its chance."""
+    if not record.proposals:
+        return []
+    best = max(record.proposals, key=lambda proposal: sum(proposal.chances))
+    price, stops = prices.of_row(record.num_tokens), record.reply.request.stop_token_ids
+    rows = zip(best.chances, best.tokens, strict=True)
+    # Nothing follows a stop token.
+    return list(takewhile(lambda row: row[0] > price and row[1] not in stops, rows))
+
+
 def _likeliest(
     records: Mapping[Sequence, _Record], prices: Prices, budget: int
 ) -> dict[Sequence, list[int]]:
-    """Of each reply's best proposal, the tokens that pay. If too many do, the likeliest."""
-    rows = []
-    for sequence, record in records.items():
-        if record.proposals:
-            best = max(record.proposals, key=lambda proposal: sum(proposal.chances))
-            price, stops = prices.of_row(record.num_tokens), record.reply.request.stop_token_ids
-            for token, chance in zip(best.tokens, best.chances, strict=True):
-                if chance <= price or token in stops:  # Nothing follows a stop token.
-                    break
-                rows.append((chance, sequence, token))
+    """The tokens that pay. If too many do, the likeliest."""
+    rows = [
+        (chance, sequence, token)
+        for sequence, record in records.items()
+        for chance, token in _paying(record, prices)
+    ]
     chosen = defaultdict(list)
     # The sort is stable, so each reply keeps a prefix of its proposal.
     for _, sequence, token in sorted(rows, key=lambda row: -row[0])[:budget]:

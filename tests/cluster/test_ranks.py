@@ -36,14 +36,14 @@ PAUSING = """
 import asyncio, os, sys
 
 if "decode-worker" in sys.orig_argv:
-    from baton.engine.builtin import BuiltinEngine
+    from baton.engine.step_loop import StepLoop
 
-    async def pause(engine):
-        while engine.load().steps >= 5 and not os.path.exists(FILE):
-            engine._publish_changes()
+    async def pause(loop):
+        while loop._scheduler.num_steps >= 5 and not os.path.exists(FILE):
+            loop._publish_changes()
             await asyncio.sleep(0.01)
 
-    BuiltinEngine._let_batch_fill = pause
+    StepLoop._let_batch_fill = pause
 """
 
 

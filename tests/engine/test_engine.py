@@ -77,7 +77,7 @@ def test_a_step_that_leaves_the_gpu_unusable_ends_the_worker(tiny_model, monkeyp
 
     backend = load_engine(settings_for(tiny_model, engine="builtin"), lambda _: None).backend
     (step, *_), backend.synchronize = calibration_steps(backend.memory, 64), lambda: None
-    monkeypatch.setattr("baton.engine.model_backend.sample", fail)
+    monkeypatch.setattr("baton.engine.model_backend.start_sampling", fail)
     with pytest.raises(RuntimeError):
         backend.run(step)
     backend.synchronize = fail

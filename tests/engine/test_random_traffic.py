@@ -4,6 +4,7 @@ The schedulers, pools and landings are real. The call between them is played mov
 """
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 
 import pytest
@@ -70,15 +71,16 @@ def pick(choices, number):
 
 
 class Traffic(RuleBasedStateMachine):
-    DEPTH, SPEC, IS_SHARED = 1, PLAIN, False
+    DEPTH, SPEC, IS_SHARED, OVERLAPS = 1, PLAIN, False, False
 
     def __init__(self):
         super().__init__()
         least, spec = self.SPEC.pages_for_one(7), self.SPEC
         larger = least + 1 + 4 * spec.resume_pages
-        self.workers = CheckedWorker(least, 1, spec), CheckedWorker(larger, self.DEPTH, spec)
+        worker = partial(CheckedWorker, spec=spec, overlaps=self.OVERLAPS)
+        self.workers = worker(least), worker(larger, self.DEPTH)
         if self.IS_SHARED:  # Slots run out too, and not only blocks.
-            self.workers = self.workers[0], CheckedWorker(3 * larger, self.DEPTH, spec, slots=2)
+            self.workers = self.workers[0], worker(3 * larger, self.DEPTH, slots=2)
         self.sources = {}  # By sequence.
         self.transfers = {}  # By the sequence that receives.
         self.late_reads = []
@@ -191,7 +193,7 @@ class Traffic(RuleBasedStateMachine):
                 break
             if before == [worker.scheduler.num_steps for worker in self.workers]:
                 self._pass_deadlines()
-        self.go_on(self.DEPTH)
+        self.go_on(self.DEPTH + 2 * self.OVERLAPS)
         self.blocks_hold_their_tokens_and_each_hold_has_an_owner()
         assert not self.transfers
         for worker in self.workers:
@@ -303,23 +305,28 @@ class Traffic(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("num_examples", [25, pytest.param(150, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize(("depth", "overlaps"), [(1, False), (3, False), (1, True)])
 @pytest.mark.parametrize(
     "spec", [PLAIN, WINDOWED, RECURRENT, BOTH], ids=["plain", "windowed", "recurrent", "both"]
 )
-def test_random_traffic_keeps_every_invariant(spec, depth, num_examples):
-    machine = type("Machine", (Traffic,), {"DEPTH": depth, "SPEC": spec})
+def test_random_traffic_keeps_every_invariant(spec, depth, overlaps, num_examples):
+    machine = type("Machine", (Traffic,), {"DEPTH": depth, "SPEC": spec, "OVERLAPS": overlaps})
     limits = settings(max_examples=num_examples * (1 + (spec is PLAIN)), stateful_step_count=30)
     run_state_machine_as_test(machine, settings=limits)
 
 
 @pytest.mark.parametrize("num_examples", [25, pytest.param(150, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(("spec", "depth"), [(PLAIN, 1), (BOTH, 3)], ids=["plain", "both"])
+@pytest.mark.parametrize(
+    ("spec", "depth", "overlaps"),
+    [(PLAIN, 1, False), (BOTH, 3, False), (BOTH, 1, True)],
+    ids=["plain", "both", "overlapped"],
+)
 def test_callers_that_take_slots_from_each_other_keep_every_invariant(
-    spec, depth, num_examples, monkeypatch
+    spec, depth, overlaps, num_examples, monkeypatch
 ):
     monkeypatch.setattr(fairness, "TURN_TOKENS", 2)
     monkeypatch.setattr(fairness, "SLOT_TOKENS", 1)
-    machine = type("Machine", (Traffic,), {"DEPTH": depth, "SPEC": spec, "IS_SHARED": True})
+    options = {"DEPTH": depth, "SPEC": spec, "IS_SHARED": True, "OVERLAPS": overlaps}
+    machine = type("Machine", (Traffic,), options)
     limits = settings(max_examples=num_examples, stateful_step_count=30)
     run_state_machine_as_test(machine, settings=limits)

@@ -103,7 +103,7 @@ def test_the_youngest_request_is_preempted_and_then_goes_first():
     scheduler = scheduler_of(old, young, late, blocks=3)
     step(scheduler)
     step(scheduler)
-    assert (young.state, young.blocks, scheduler.num_preemptions) == (State.WAITING, [], 1)
+    assert (young.state, list(young.blocks), scheduler.num_preemptions) == (State.WAITING, [], 1)
     while not young.finish_reason:
         assert late.state is State.WAITING
         step(scheduler)
@@ -125,7 +125,7 @@ def test_a_queued_lease_holds_nothing_until_its_whole_prefix_fits():
     scheduler = scheduler_of(first, second, blocks=4)
     step(scheduler)
     assert scheduler.schedule() is None
-    assert (len(first.blocks), second.blocks) == (3, [])
+    assert (len(first.blocks), len(second.blocks)) == (3, 0)
     scheduler.remove(first)
     assert step(scheduler) == [(4, 8)]
 

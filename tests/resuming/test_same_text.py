@@ -89,12 +89,12 @@ async def test_speculated(model, kind, alone, num_right):
         return {sequence: right[:num_right] + [int(not token) for token in right[num_right:]]}
 
     async with running_engine(model, **kind) as engine:
-        engine._speculator.propose = propose
+        engine._steps.speculator.propose = propose
         answer = await generate(engine, SUBJECT)
         assert (answer.reply, answer.proposed > 40) == (alone.reply, True)
         assert answer.accepted == 59 - -(-59 // (num_right + 1))
         # The reply's checkpoints were saved while proposals were replayed.
-        engine._speculator = None
+        engine._steps.speculator = None
         resumed = await generate(engine, replace(SUBJECT, output=alone.tokens[:50]))
         assert (resumed.tokens, resumed.scores) == (alone.tokens[50:], alone.scores[50:])
         assert resumed.prompt.cached_tokens == 144

@@ -1,6 +1,8 @@
 """Drives a scheduler without a model, on a fake KV memory in which every read is checked."""
 
 from collections import Counter
+from dataclasses import replace
+from itertools import chain
 from random import Random
 
 from baton.engine.block_pool import BlockPool
@@ -36,20 +38,32 @@ def undisturbed(request):
     return tokens
 
 
+def _pages_needed(chunk):
+    """All that a device reads or writes for the chunk."""
+    yield from chunk.blocks[: -(-chunk.positions.stop // BLOCK)]
+    skipped = len(chunk.blocks) - len(chunk.window_blocks)
+    first = max(chunk.start + 1 - WINDOW, 0) // BLOCK - skipped
+    yield from chain(*chunk.window_blocks[max(first, 0) :])
+    if access := chunk.state:
+        yield from chain(access.source, access.log, *(pages for _, pages in access.saves))
+
+
 class CheckedWorker:
     """Each slot of its memory holds the prefix that was computed into it.
 
     A page of a window block, a state or a log has that after a label, so none passes for another.
+    With `overlaps`, most steps have another queued behind them. A step computes only as it ends.
     """
 
     BUDGET = 6
 
-    def __init__(self, num_blocks, depth=1, spec=PLAIN, slots=4):
+    def __init__(self, num_blocks, depth=1, spec=PLAIN, slots=4, overlaps=False):
         self.pool, self._rng = BlockPool(num_blocks), Random(0)
         self.scheduler = Scheduler(self.pool, slots, self.BUDGET, depth, spec=spec)
         self.memory = [[None] * BLOCK for _ in range(num_blocks)]
         self.live, self.steps, self._reported, self._depth = [], [], set(), depth
-        self._slots = slots
+        self._slots, self._overlaps = slots, overlaps
+        self._following, self._fed = [], []
 
     def add(self, sequence):
         self.live.append(sequence)
@@ -66,24 +80,29 @@ class CheckedWorker:
         """Begin a step or end one, so that other events also fall in the middle of steps."""
         if (len(self.steps) < self._depth and self._begin_step()) or not self.steps:
             return
-        sampled = []
-        for chunk in self.steps.pop(0).chunks:
+        step, sampled = self.steps.pop(0), []
+        for index, chunk in enumerate(step.chunks):
+            if chunk.token_source is not None:
+                chunk = replace(chunk, tokens=[self._fed[chunk.token_source]])
             tokens = self._read(chunk.blocks, chunk.start) + list(chunk.tokens)
             for at in range(chunk.start, len(tokens)):
                 self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] = tokens[: at + 1]
             self._slide_window(chunk, tokens)
             self._advance_state(chunk, tokens)
-            if chunk.wants_logits:
+            if chunk.wants_logits and index not in step.wasted:
                 end = len(tokens) + 1 - chunk.num_logit_rows
                 while end < len(tokens) and tokens[end] == next_token(tokens[:end]):
                     end += 1
                 accepted = tokens[len(tokens) + 1 - chunk.num_logit_rows : end]
                 sampled.append([*accepted, next_token(tokens[:end])])
+        assert len(sampled) == len(step.sampling_inputs)
+        self._fed = [tokens[0] for tokens in sampled]
         self.scheduler.complete(sampled)
 
     def fail_step(self):
         """Fails the oldest step, which leaves garbage in the slots that it was to write."""
-        for chunk in self.steps.pop(0).chunks:
+        chunks, self._following = [*self.steps.pop(0).chunks, *self._following], []
+        for chunk in chunks:
             for at in range(chunk.start, chunk.start + len(chunk.tokens)):
                 self.memory[chunk.blocks[at // BLOCK]][at % BLOCK] = None
             for _, pages in chunk.state.saves if chunk.state else ():
@@ -102,12 +121,17 @@ class CheckedWorker:
         for name in self.pool.hashes():
             self._check_entry(name, self.pool.pages_of(*self.pool.match([name])))
 
-        owners = {*self.live, *self.scheduler.sequences_in_flight()}
+        lookahead = self.scheduler._lookahead
+        ahead = *lookahead.counts, *lookahead._wasted
+        owners = {*self.live, *self.scheduler.sequences_in_flight(), *ahead}
         held = Counter(entry for each in owners for entry in self._held_by(each))
         held += Counter(quarantined)
         assert Counter(dict(enumerate(self.pool._ref_counts))) == held
         used = [page for entry in held for page in self.pool.pages_of(entry)]
+        used += lookahead._withheld_pages
         assert self.pool.num_used == len(used) == len(set(used) - set(self.pool._free))
+        for chunk in chain(self._following, *(step.chunks for step in self.steps)):
+            assert set(used).issuperset(_pages_needed(chunk))
         assert self.pool.num_quarantined == sum(len(self.pool.pages_of(n)) for n in quarantined)
 
         stored, removed = self.pool.take_changes()
@@ -117,11 +141,14 @@ class CheckedWorker:
     def _held_by(self, sequence):
         cache, held = self.scheduler.cache, list(sequence.blocks)
         if window := cache._windows and cache._windows._held.get(sequence):
-            assert len(window.entries) <= cache.rule.window_blocks + cache.spec.window_blocks_ahead
+            most = cache.rule.window_blocks + cache.spec.window_blocks_ahead
+            assert len(window.entries) <= most + cache.spec.step_blocks * self._overlaps
             held += window.entries
         if state := cache._states and cache._states._held.get(sequence):
             whole = (n for n in (state.checkpoint, state.own, state.incoming) if n is not None)
             held += [*whole, *state.saving.values(), *state.log]
+            if following := state.following:
+                held += {following.own, *following.saving.values()} - {state.own}
         return held
 
     def _check_entry(self, name, pages):
@@ -168,11 +195,16 @@ class CheckedWorker:
         lent = {s: s.blocks[: s.num_full_blocks] for s in self.live if s in paused or not s.request}
         stepping = set(self.scheduler.sequences_in_flight())
         step = self.scheduler.schedule()
-        step = step and self.scheduler.add_proposals(self._guesses())
+        assert bool(step and step.is_queued) == bool(self._following)
+        is_followed = step and self._overlaps and self._rng.random() < 0.8
+        following = is_followed and self.scheduler.schedule_ahead()
+        self._following = following.chunks if following else []
+        if step and not (following or step.is_queued):
+            step = self.scheduler.add_proposals(self._guesses())
         self.steps += [step] * bool(step)
-        chunks = step.chunks if step else []
-        assert sum(len(chunk.tokens) for chunk in chunks) <= self.BUDGET
-        assert not any(self.pool.holds_in_quarantine(chunk.blocks) for chunk in chunks)
+        for chunks in step.chunks if step else [], self._following:
+            assert sum(len(chunk.tokens) for chunk in chunks) <= self.BUDGET
+            assert not any(self.pool.holds_in_quarantine(chunk.blocks) for chunk in chunks)
         assert paused.isdisjoint(set(self.scheduler.sequences_in_flight()) - stepping)
         assert all(sequence.blocks[: len(blocks)] == blocks for sequence, blocks in lent.items())
         # One that was preempted has a new list of blocks, even if it is running again.

@@ -29,7 +29,8 @@ class ControlledWorker:
         self.id, self.engine = self.worker.card.id, self.worker.engine
         backend = self.engine.step_thread.backend
         backend.run = partial(self._run_step, backend.run)
-        self.engine._with_proposals = partial(self._with_proposals, self.engine._with_proposals)
+        steps = self.engine._steps
+        steps._with_proposals = partial(self._with_proposals, steps._with_proposals)
         return self
 
     async def __aexit__(self, *_):

@@ -72,7 +72,7 @@ async def test_no_api_shows_how_many_tokens_a_step_gave(tiny_model, tmp_path):
             ahead = {each: cluster._script[at : at + size] for each, at in starts.items()}
             return {each: tokens[: each.num_tokens_left - 1] for each, tokens in ahead.items()}
 
-        engine._speculator.propose = propose_the_script
+        engine._steps.speculator.propose = propose_the_script
         await replies(cluster.http, "warm")  # Not every API takes a cache salt.
         size, num_accepted = 0, engine.load().accepted
         expected = await replies(cluster.http, "plain")

@@ -104,7 +104,7 @@ async def test_wrong_and_right_proposals_change_nothing(tiny_model, tmp_path):
             starts = {each: len(each.tokens) - len(each.request.prompt) for each in sequences}
             return {each: scripted._script[start:] for each, start in starts.items()}
 
-        engine._speculator.propose = propose_the_script
+        engine._steps.speculator.propose = propose_the_script
         choice = await scripted.chat(extra_body={"thinking_token_budget": 4})
         assert gist(choice) == ("1234", "6789", [], "stop")
         assert (await scripted.pool.latest())["tokens"]["accepted"] >= 6
