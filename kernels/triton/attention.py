@@ -10,7 +10,7 @@ import triton.language as tl
 from baton.kernels.kv_cache import block_size_of
 from baton.kernels.triton.attention_plan import MAX_SPLITS, Split, Tiling
 from baton.kernels.triton.batch_metadata import BatchMetadata
-from baton.kernels.triton.dots import count_processors, dot, is_hopper, tile_size
+from baton.kernels.triton.dots import IS_INTERPRETED, count_processors, dot, is_hopper, tile_size
 from baton.kernels.triton.int8_kv import count_hadamard_steps, hadamard, half_size, scales_of
 from baton.kernels.triton.operands import AttentionWork
 
@@ -162,8 +162,13 @@ def _merge(
 
 @cache
 def tilings_of(
-    num_heads: int, num_kv_heads: int, head_dim: int, window: int, pool: torch.dtype, device: torch.device
-) -> tuple[Tiling, Tiling]:  # fmt: skip
+    num_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    window: int,
+    pool: torch.dtype,
+    device: torch.device,
+) -> tuple[Tiling, Tiling]:
     """For short chunks, which are bound by memory, and for long ones, bound by arithmetic."""
     group, per_head = num_heads // num_kv_heads, count_processors(device) / num_kv_heads
     lanes = max(_fitting(128, head_dim, pool), tile_size(group))
@@ -176,9 +181,8 @@ def tilings_of(
 def attend(work: AttentionWork, metadata: BatchMetadata) -> None:
     pool, (_, num_heads, head_dim) = work.pool, work.queries.shape
     num_kv_heads, dims = pool.shape[1], tile_size(head_dim)
-    for tiling in tilings_of(
-        num_heads, num_kv_heads, head_dim, work.window, pool.dtype, pool.device
-    ):
+    kind = pool.dtype, pool.device
+    for tiling in tilings_of(num_heads, num_kv_heads, head_dim, work.window, *kind):
         splits, merges = metadata.attention[tiling]
         if not len(splits):
             continue
@@ -194,7 +198,7 @@ def attend(work: AttentionWork, metadata: BatchMetadata) -> None:
             work.scale * math.log2(math.e),
             num_heads, group, head_dim, block_size_of(pool, head_dim),
             work.window > 0, tiling.is_long and not work.window, count_hadamard_steps(head_dim),
-            LANES=lanes, DIMS=dims, **_options(tiling.is_long, lanes, head_dim, pool.dtype, pool.device),
+            LANES=lanes, DIMS=dims, **_options(tiling.is_long, lanes, head_dim, *kind),
         )  # fmt: skip
         if len(merges):
             _merge[len(merges), num_heads, _MERGED_ROWS if tiling.is_long else 1](
@@ -209,7 +213,9 @@ def _options(
 ) -> dict[str, int]:
     # Prefetching the widest heads would overflow shared memory.
     stages = (2 if torch.version.hip else 3) - (_head_bytes(head_dim, pool) > 512)
-    places = _fitting(128 if is_long and is_hopper(device) else 64, head_dim, pool)
+    places = _fitting(
+        128 if is_long and is_hopper(device) and pool.itemsize == 2 else 64, head_dim, pool
+    )
     return {"PLACES": places, "num_warps": 8 if lanes >= 128 else 4, "num_stages": stages}
 
 
@@ -220,4 +226,6 @@ def _head_bytes(head_dim: int, dtype: torch.dtype) -> int:
 
 def _fitting(most: int, head_dim: int, dtype: torch.dtype) -> int:
     """Reduce a tile's size for wide heads, so that it fits in shared memory."""
+    if dtype == torch.float32 and not IS_INTERPRETED:  # These dots are unrolled into registers.
+        most //= 2
     return max(min(most, most * 256 // _head_bytes(head_dim, dtype)), 16)

@@ -18,8 +18,13 @@ from baton.kernels.triton.operands import AttentionWork
 SIZES = st.one_of(st.just(1), st.integers(1, 200))
 CHUNKS = st.lists(st.tuples(SIZES, st.integers(0, 200_000)), min_size=1, max_size=40)
 TILINGS = st.builds(
-    Tiling, st.booleans(), st.integers(1, 128), st.sampled_from([0, 128]), st.integers(1, 600), st.sampled_from([64, 512])
-)  # fmt: skip
+    Tiling,
+    st.booleans(),
+    st.integers(1, 128),
+    st.sampled_from([0, 128]),
+    st.integers(1, 600),
+    st.sampled_from([64, 512]),
+)
 
 
 def plan(tiling, chunks):
@@ -76,7 +81,11 @@ def test_split_contexts_give_what_whole_ones_do(device, monkeypatch, kv_dtype, w
     monkeypatch.setattr(attention, "tilings_of", eager_to_split)
     rng, scale = np.random.default_rng(0), 10 if is_gpu else 1
     pool = layers_of(DeviceMemory(KvLayout((layer,), 16, kv_dtype, False), 500, device))[0]
-    places, normal = torch.arange(8000, device=device), lambda *shape: torch.tensor(rng.standard_normal(shape, np.float32), device=device)  # fmt: skip
+    places = torch.arange(8000, device=device)
+
+    def normal(*shape):
+        return torch.tensor(rng.standard_normal(shape, np.float32), device=device)
+
     LayerCache(pool, layer.head_dim, False).write(
         places // 16, places % 16, *normal(2, 8000, *layer)
     )
