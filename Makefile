@@ -37,9 +37,9 @@ bench: setup  ## The headline figures of docs/performance.md. ARGS names other b
 
 gpu-check: export TRITON_INTERPRET = 0
 gpu-check: setup  ## On a GPU: the kernels' tests, then their speed. Downloads no model.
-	@$(BIN)/python -P benchmarks/gpu.py --find-gpu
+	@$(BIN)/python benchmarks/gpu.py --find-gpu
 	$(BIN)/pytest tests/gpu -k "not every_kernel_compiles"
-	$(BIN)/python -P benchmarks/gpu.py $(ARGS)
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 chaos: setup  ## Faults under load, for some ten minutes. ARGS takes --seed and --only.
 	PYTHONPATH=tests $(BIN)/python -P -m chaos $(ARGS)

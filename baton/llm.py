@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from tqdm import tqdm
 
 from baton.background import BackgroundLoop
+from baton.engine.loading.devices import max_seqs
 from baton.engine.loading.loader import load_engine
 from baton.engine.protocol import Engine
 from baton.frontend.api import errors
@@ -184,7 +185,7 @@ class LLM:
                     raise SchemaViolation(f"at index {earlier}, {error}") from None
                 on_each()
 
-        tasks = [asyncio.create_task(work()) for _ in range(2 * self._settings.max_num_seqs)]
+        tasks = [asyncio.create_task(work()) for _ in range(2 * max_seqs(self._settings))]
         try:
             await asyncio.gather(*tasks)
         finally:

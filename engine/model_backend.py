@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from baton.engine.backend import Sampled, Step
-from baton.engine.calibration import calibration_steps
+from baton.engine.calibration import StepLimits, calibration_steps, gpu_calibration_steps
 from baton.engine.ranks.rank_group import RankGroup
 from baton.engine.sampling.sampler import start_sampling
 from baton.kernels.dtypes import Floats
@@ -30,6 +30,7 @@ class ModelBackend:
     max_positions: int = 2**30
     synchronize: Callable[[], None] | None = None  # Set on a GPU, where it waits for queued work.
     expert_share: float = 0.0
+    gpu_limits: StepLimits | None = None  # Set on a GPU, which is calibrated up to them.
     suppressed_ids: Sequence[int] = ()  # These are never sampled.
     read_hidden_states: Callable[[], Floats] | None = None  # Set if they are to be recorded.
     runs_ahead: bool = False
@@ -41,15 +42,20 @@ class ModelBackend:
         return self.model.progress + self.ranks.progress
 
     def calibrate(self) -> list[tuple[StepWork, float]]:
-        has_experts, timed = self.expert_share > 0, []
-        limits = self.max_positions, self.num_token_ids
-        steps = calibration_steps(self.memory, *limits, has_experts, self.ranks.page_counts)
-        for step in steps[0], *steps:  # An extra first step warms up, and is not counted.
-            began_ms = now_ms()
-            self.ranks.broadcast_step(step.chunks)
-            self.run(step)
-            timed.append((step.work(), now_ms() - began_ms))
-        return timed[1:]
+        sizes, counts = (self.max_positions, self.num_token_ids), self.ranks.page_counts
+        if not self.gpu_limits:
+            steps = calibration_steps(self.memory, *sizes, self.expert_share > 0, counts)
+            self._time_ms(steps[0])  # It warms up.
+            return [(step.work(), self._time_ms(step)) for step in steps]
+        # The first step of each size may compile kernels, which no request should wait for.
+        steps = gpu_calibration_steps(self.memory, self.gpu_limits, *sizes, counts)
+        return [(step.work(), min(self._time_ms(step), self._time_ms(step))) for step in steps]
+
+    def _time_ms(self, step: Step) -> float:
+        began_ms = now_ms()
+        self.ranks.broadcast_step(step.chunks)
+        self.run(step)
+        return now_ms() - began_ms
 
     def run(self, step: Step) -> Sampled:
         try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from baton.kernels.dtypes import DTYPES, Floats, Indices, Quantization, Tensor
@@ -88,6 +89,18 @@ class QuantizedRows:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Windows:
+    """Rows that are each a run of one small array, so that a device can make them by itself."""
+
+    source: Tensor
+    starts: Indices
+    width: int
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return sliding_window_view(self.source, self.width)[self.starts[rows]]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Matrix:
     """Reads its weights on demand, so that loading never holds a model in memory twice."""
 
@@ -96,16 +109,20 @@ class Matrix:
     read: Callable[[slice], Tensor | QuantizedRows]
     order: Indices | None = None  # GPTQ's act-order: the input that each column multiplies.
     is_sensitive: bool = False  # `--quantization` leaves it alone, as it does an expert router.
+    windows: Windows | None = None  # Set for dummy weights. `read` gives the same rows.
 
     @staticmethod
-    def of(rows: Tensor | QuantizedRows) -> "Matrix":
+    def of(rows: Tensor | QuantizedRows | Windows) -> "Matrix":
+        if isinstance(rows, Windows):
+            shape = len(rows.starts), rows.width
+            return Matrix(shape, rows.source.dtype.name, rows.__getitem__, windows=rows)
         if isinstance(rows, QuantizedRows):
             height, width = rows.codes.shape
             return Matrix((height, width), rows.layout, rows.__getitem__)
         return Matrix((len(rows), rows.shape[1]), rows.dtype.name, rows.__getitem__)
 
-    def slabs(self) -> Iterator[slice]:
-        height, step = self.shape[0], max(_SLAB_WEIGHTS // self.shape[1], 1)
+    def slabs(self, scale: int = 1) -> Iterator[slice]:
+        height, step = self.shape[0], max(scale * _SLAB_WEIGHTS // self.shape[1], 1)
         return (slice(start, min(start + step, height)) for start in range(0, height, step))
 
     def floats(self, rows: slice) -> Floats:
@@ -123,6 +140,8 @@ class Matrix:
         """Select columns of a matrix with no `order`. Cutting a group dequantizes it to float16."""
         if isinstance(self.form, QuantLayout) and wanted.start % self.form.group_size:
             return self.as_floats("float16").columns(wanted)
+        if windows := self.windows:
+            return Matrix.of(Windows(windows.source, windows.starts + wanted.start, len(wanted)))
 
         def read(rows: slice) -> Tensor | QuantizedRows:
             slab = self.read(rows)
@@ -146,10 +165,14 @@ class Matrix:
             offsets = None if slab.offsets is None else moved(slab.offsets)
             return QuantizedRows(slab.layout, moved(slab.codes), moved(slab.scales), offsets)
 
-        return replace(self, read=read)
+        return replace(self, read=read, windows=None)
 
     def take(self, rows: range | NDArray[np.integer]) -> "Matrix":
         """Select rows. Scattered ones, as act-order gives, are read without those between them."""
+        if windows := self.windows:
+            index = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
+            taken = Matrix.of(replace(windows, starts=windows.starts[index]))
+            return replace(taken, is_sensitive=self.is_sensitive)
 
         def read_run(chosen: Indices) -> Any:
             first = int(chosen.min())

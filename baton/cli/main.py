@@ -14,7 +14,7 @@ from baton.runtime.errors import BatonError, SettingsError
 
 # Allocations between garbage collections. Python's default of 700 wastes time: imports make no
 # garbage, and the messages of a step with a thousand streams are freed by reference counting.
-_GC_THRESHOLD = 20_000
+GC_THRESHOLD = 20_000
 
 
 class Command(NamedTuple):
@@ -73,7 +73,7 @@ def main(rewrite: str | None = None) -> None:
     # Ctrl-C must end a download or a load at once. A running service sets its own handler.
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    gc.set_threshold(_GC_THRESHOLD)
+    gc.set_threshold(GC_THRESHOLD)
     # Libraries read these as they load. Idle BLAS threads would only take cores from the kernels.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -47,6 +47,7 @@ SHORT_FLAGS = {
 SERVER_FLAGS = frozenset(
     """tensor-parallel-size pipeline-parallel-size dtype kv-cache-dtype quantization hf-overrides
     gpu-memory-utilization enforce-eager max-num-batched-tokens speculative-config model-impl
+    load-format
     """.split()  # noqa: SIM905
 )
 SHARED_FLAGS = frozenset(
@@ -192,7 +193,6 @@ VLLM = (
     _refused(
         "Baton reads the model's Hugging Face or GGUF files as they are",
         """
-        load-format=auto|hf|safetensors|fastsafetensors|instanttensor|runai_streamer|pt|gguf|mistral|bitsandbytes
         tokenizer-mode=auto|hf|slow|mistral config-format=auto|hf|mistral hf-config-path=
         quantization-config= disable-sliding-window calculate-kv-scales model-weights=
         kv-cache-dtype-skip-layers=...

@@ -19,7 +19,9 @@ _OPTION_OF_FLAG = {flag[2:]: option for option in OPTIONS.values() for flag in o
 _SEVERAL_VALUES = "served-model-name", "api-key"
 _ENGINE_KEYS = "config", "engine", "engine_url", "engine_command", "prefill", "decode"
 # At their defaults these ask for nothing, so a command that lacks them still takes them.
-_IDLE_AT_DEFAULT = "nnodes", "node_rank", "tensor_parallel_size", "dtype", "max_attempts"
+_IDLE_AT_DEFAULT = (
+    *("nnodes", "node_rank", "tensor_parallel_size", "dtype", "max_attempts", "load_format"),
+)
 _LLM = "LLM"
 
 

@@ -57,7 +57,7 @@ def plan_cluster(settings: ServeSettings) -> ClusterPlan:
         settings = _download(settings, weights=True)
         workers.append(("embed-worker", WorkerSettings.take_from(settings)))
     else:
-        settings = _download(settings, weights=settings.engine != "mock")
+        settings = _download(settings, weights=settings.reads_weights)
         settings = _download_draft(settings)
         placement = place_workers(settings)
         workers += placement.workers
@@ -84,7 +84,8 @@ def plan_cluster(settings: ServeSettings) -> ClusterPlan:
 def embedding_settings(settings: ServeSettings, model: str) -> ServeSettings:
     """The settings for an --embedding-model, without those that apply to the main model only."""
     unset = dict.fromkeys(("revision", "tokenizer", "chat_template", "max_model_len"))
-    return settings.replace(model=model, served_model_name=(), runner="auto", **unset)
+    automatic = dict.fromkeys(("runner", "load_format"), "auto")
+    return settings.replace(model=model, served_model_name=(), **automatic, **unset)
 
 
 def _check_model(settings: ServeSettings) -> ExampleRoute:
@@ -124,5 +125,5 @@ def _download_draft(settings: ServeSettings) -> ServeSettings:
     config = settings.speculative_config
     if not config.model:
         return settings
-    files = find_model(config.model, config.revision, weights=settings.engine != "mock")
+    files = find_model(config.model, config.revision, weights=settings.reads_weights)
     return settings.replace(speculative_config=config.replace(model=str(files.path)))

@@ -28,7 +28,7 @@ def prepare_follower_host(
 ) -> AbstractAsyncContextManager[None]:
     """Downloads the model once for all of this host's ranks, which blocks."""
     model, *_ = find_decoder(settings)
-    files = find_model(model, settings.revision, weights=True)
+    files = find_model(model, settings.revision, weights=settings.reads_weights)
     return _serve(settings.model_copy(update={"model": str(files.path)}), drain)
 
 

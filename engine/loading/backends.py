@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from baton.engine.backend import Backend
+from baton.engine.calibration import StepLimits
 from baton.engine.loading.choice import Decoder, TransformersDecoder, choose_decoder
-from baton.engine.loading.devices import KernelInfo
+from baton.engine.loading.devices import KernelInfo, max_seqs, step_tokens, usable_gpus
 from baton.engine.loading.shard import Shard
 from baton.engine.loading.sizing import Capacity, capacity_of, reserve_blocks, spec_for
 from baton.engine.mock import MockBackend
@@ -67,10 +68,12 @@ def load_backend(
     num_token_ids = min(num_token_ids, decoder.vocab_size)
     spec = spec_for(settings, layout)
     check_pool = partial(capacity_of, settings, max_positions, spec=spec)
+    is_on_gpu = bool(usable_gpus(settings))
     model_backend = partial(
         ModelBackend,
         num_token_ids=num_token_ids,
-        max_positions=max_positions,
+        max_positions=(is_on_gpu and settings.max_model_len) or max_positions,
+        gpu_limits=StepLimits(max_seqs(settings), step_tokens(settings)) if is_on_gpu else None,
         suppressed_ids=read_suppressed_ids(files, num_token_ids),
     )
 
@@ -108,7 +111,7 @@ def load_backend(
         on_progress(1)
     else:
         if not isinstance(files, GgufModel):
-            files = find_model(name, settings.revision, weights=True)
+            files = find_model(name, settings.revision, weights=settings.reads_weights)
         processes = on_failure.enter_context(ExitStack())
         found = settings.replace(model=str(files.path))
         # Start the other ranks first: on a GPU, `Shard` blocks while it loads the weights.

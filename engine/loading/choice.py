@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from baton.engine.loading.sizing import for_kernels, layout_for, plan_layout
 from baton.engine.models.architecture import Architecture, read_architecture
+from baton.engine.models.dummy_weights import dummy_dtype
 from baton.engine.models.encoder import refuse_encoder
 from baton.engine.models.mtp import may_have_mtp
 from baton.engine.models.tasks import require_generator
@@ -55,6 +56,10 @@ def choose_decoder(settings: EngineSettings, files: ModelFiles) -> Decoder:
     refuse_encoder(files)
     require_generator(files)
     _check_quantization(settings.quantization, files)
+    if settings.load_format == "dummy":
+        dummy_dtype(files, settings.dtype)
+        if settings.speculative_config.method == "mtp":
+            raise SettingsError(f"--load-format dummy makes no prediction head; {WITHOUT_MTP}")
     if settings.model_impl == "transformers":
         return _on_transformers(settings, files, None)
     try:
@@ -137,6 +142,7 @@ def _native_only_flag(settings: EngineSettings) -> str | None:
         "--pipeline-parallel-size": settings.pipeline_parallel_size > 1,
         "--kv-cache-distributed-size": Topology.of(settings).split.copies > 1,
         "--quantization": settings.quantization == "int8",
+        "--load-format dummy": settings.load_format == "dummy",
         "--hf-overrides": bool(settings.hf_overrides),
         "--kv-cache-dtype int8": settings.kv_cache_dtype == "int8",
         f"--kernels {settings.kernels}": settings.kernels in ("native", "triton"),

@@ -4,12 +4,19 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from baton.engine.calibration import StepLimits
 from baton.engine.optional_torch import INSTALL_TORCH
 from baton.kernels.dtypes import Quantization
 from baton.runtime.errors import SettingsError
-from baton.runtime.settings.engine import EngineSection
+from baton.runtime.settings.engine import DEFAULT_MAX_NUM_SEQS, EngineSection
 
 _DRIVERS = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"  # The last is WSL's.
+# By the card's memory, since a step's activations and graphs come out of the KV pool.
+_GPU_LIMITS = (
+    (70e9, StepLimits(256, 8192)),
+    (35e9, StepLimits(128, 4096)),
+    (0, StepLimits(DEFAULT_MAX_NUM_SEQS, 2048)),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +83,23 @@ def quantization_of(settings: EngineSection) -> Quantization | None:
     return "int8" if settings.quantization == "int8" else None
 
 
+def max_seqs(settings: EngineSection) -> int:
+    return settings.max_num_seqs or _default_limits(settings).num_seqs
+
+
 def step_tokens(settings: EngineSection) -> int:
     """The token budget of a step. A GPU needs a far larger one than a CPU to stay busy."""
-    return settings.max_num_batched_tokens or (2048 if usable_gpus(settings) else 256)
+    return settings.max_num_batched_tokens or _default_limits(settings).num_tokens
+
+
+def gpu_bytes(gpu: int) -> int:
+    import torch
+
+    return int(torch.cuda.get_device_properties(gpu).total_memory)
+
+
+def _default_limits(settings: EngineSection) -> StepLimits:
+    if not (gpus := usable_gpus(settings)):
+        return StepLimits(DEFAULT_MAX_NUM_SEQS, 256)
+    num_bytes = gpu_bytes(gpus[0])
+    return next(limits for least, limits in _GPU_LIMITS if num_bytes >= least)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.loading.devices import quantization_of
+from baton.engine.loading.devices import max_seqs, quantization_of
 from baton.engine.loading.sizing import for_kernels
 from baton.engine.model_backend import ModelBackend
 from baton.engine.models.architecture import Architecture
@@ -50,7 +50,7 @@ class MtpHead:
             )
         layout = for_kernels(settings, KvLayout(program.kv_layers, settings.block_size, kv_dtype))
         slot_blocks = -(-MAX_CONTEXT // layout.block_size)
-        num_blocks = slot_blocks * min(settings.max_num_seqs, MAX_SLOTS)
+        num_blocks = slot_blocks * min(max_seqs(settings), MAX_SLOTS)
         own = set(program.matrices()) - set(shard.matrices())
         weight_bytes = sum(matrix.num_bytes(quantization_of(settings)) for matrix in own)
         return cls(program, layout, num_blocks, weight_bytes + num_blocks * layout.block_bytes)

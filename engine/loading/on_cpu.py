@@ -38,7 +38,7 @@ class CpuLoader:
         layout: KvLayout,
         spec: CacheSpec,
         max_positions: int,
-        weights: SharedWeights,
+        weights: SharedWeights | None,
         cores: CoreShare | None = None,
         extra_bytes: int = 0,
     ) -> None:
@@ -50,7 +50,7 @@ class CpuLoader:
         weight_bytes = program.num_bytes(quantization)
         if isinstance(chosen, NativeKernels):
             library, store = Path(chosen.library._name), None
-            if name := weights.expected_name(library, weight_bytes):
+            if weights and (name := weights.expected_name(library, weight_bytes)):
                 shared = SharedMemory(name, weight_bytes)
                 store = partial(weights.map, self.slot, library)
             chosen = partial(NativeModel, chosen.library, quantization=quantization, store=store)

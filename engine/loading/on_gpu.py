@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from baton.engine.cache.spec import CacheSpec
-from baton.engine.loading.devices import KernelInfo, quantization_of, step_tokens
+from baton.engine.loading.devices import max_seqs, KernelInfo, quantization_of, step_tokens
 from baton.engine.loading.sizing import GpuMemory, count_gpu_blocks, gpu_memory_error
 from baton.engine.ranks.topology import Topology
 from baton.kernels.device_memory import DeviceMemory
@@ -45,7 +45,7 @@ class GpuLoader:
                 device=self._device,
                 quantization=quantization,
                 enforce_eager=settings.enforce_eager,
-                max_num_seqs=settings.max_num_seqs,
+                max_num_seqs=max_seqs(settings),
                 max_model_len=settings.max_model_len or max_positions,
             )
             held_bytes = torch.cuda.memory_allocated(self._device) + extra_bytes

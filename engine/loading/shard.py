@@ -10,6 +10,7 @@ from baton.engine.loading.on_cpu import CpuLoader
 from baton.engine.loading.shared_weights import SharedWeights
 from baton.engine.loading.sizing import for_kernels, layout_for, spec_for
 from baton.engine.models.architecture import Architecture
+from baton.engine.models.dummy_weights import dummy_dtype
 from baton.engine.ranks.topology import Topology
 from baton.kernels.cores import CoreShare
 from baton.kernels.sharding import shard_of
@@ -42,8 +43,12 @@ class Shard:
         self.split, self.coords = topology.split, topology.split.coords(rank)
         gpus = gpus_for(settings, len(topology.here))
         self.gpu = gpus[topology.here.index(rank)] if gpus else None
-        checkpoint = Checkpoint(files, architecture.quant_method, settings.dtype, on_progress)
-        whole, quantization = architecture.program(checkpoint), quantization_of(settings)
+        checkpoint, quantization = None, quantization_of(settings)
+        if settings.load_format == "dummy":
+            whole = architecture.dummy_program(dummy_dtype(files, settings.dtype))
+        else:
+            checkpoint = Checkpoint(files, architecture.quant_method, settings.dtype, on_progress)
+            whole = architecture.program(checkpoint)
         self._description, self._rope_tables = whole.describe(), whole.rope_tables
         program = shard_of(whole, self.split, self.coords)
         layout = for_kernels(
@@ -68,8 +73,10 @@ class Shard:
         config = architecture.config.model_dump(exclude={"source", "max_model_len"})
         reading = config, architecture.quant_method, settings.dtype, quantization
         part = self.split.tensor, self.split.pipeline, self.coords.tp_rank, self.coords.pp_rank
-        recipe = reading, part, program.describe()
-        self._weights = SharedWeights(settings, checkpoint.tensors, recipe, on_progress)
+        self._weights = None
+        if checkpoint:
+            recipe = reading, part, program.describe()
+            self._weights = SharedWeights(settings, checkpoint.tensors, recipe, on_progress)
 
         sizes = self._layout, spec_for(settings, layout), architecture.config.max_positions
         arguments = settings, program, *sizes
@@ -95,6 +102,8 @@ class Shard:
 
     def digest(self) -> str:
         """Read and hash the whole model, so that the result does not depend on the split."""
+        if not self._weights:
+            return f"dummy-{digest(self._description)}"
         return digest(self._weights.source_digest, self._description)
 
 

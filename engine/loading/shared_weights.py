@@ -97,7 +97,7 @@ class SharedWeights:
 
 def can_share(settings: LLMSettings, num_bytes: int) -> bool:
     """Whether CPU workers on the native path would share weights of this size."""
-    is_packed = settings.engine == "builtin" and settings.kernels in ("auto", "native")
+    is_packed = settings.reads_weights and settings.kernels in ("auto", "native")
     return is_packed and not _cache_of(settings).obstacle(num_bytes)
 
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, replace
 
 from baton.engine.cache.spec import PLAIN, CacheSpec
-from baton.engine.loading.devices import step_tokens, usable_gpus
+from baton.engine.loading.devices import max_seqs, step_tokens, usable_gpus
 from baton.engine.ranks.topology import Topology
 from baton.kernels.layout import KvLayer, KvLayout
 from baton.kernels.program import Program
@@ -180,7 +180,7 @@ def count_blocks(
         blocks_for(settings.max_model_len or 0),
     )
     wanted_tokens = max(_DEFAULT_CONTEXTS * max_positions, _MIN_DEFAULT_TOKENS)
-    num_pages = spec.pages_for_many(-(-wanted_tokens // layout.block_size), settings.max_num_seqs)
+    num_pages = spec.pages_for_many(-(-wanted_tokens // layout.block_size), max_seqs(settings))
     num_wanted = -(-num_pages // num_copies)
     # Half of what is left stays for workers that start later.
     return min(num_wanted, num_affordable, max(min(num_in_host_share, num_left // 2), num_min))
@@ -191,7 +191,7 @@ def _blocks_in_flag(settings: EngineSection, spec: CacheSpec, num_copies: int) -
     if not (tokens := settings.kv_cache_tokens):
         return 0
     num_blocks = tokens // settings.block_size
-    kv, least, most = (spec.pages_for_many(num_blocks, n) for n in (0, 1, settings.max_num_seqs))
+    kv, least, most = (spec.pages_for_many(num_blocks, n) for n in (0, 1, max_seqs(settings)))
     return -(-min(max(2 * kv, least), most) // num_copies)
 
 

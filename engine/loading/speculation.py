@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from baton.engine.backend import Backend
 from baton.engine.loading.backends import find_decoder, load_backend
 from baton.engine.loading.choice import Decoder
-from baton.engine.loading.devices import quantization_of, step_tokens
+from baton.engine.loading.devices import max_seqs, quantization_of, step_tokens
 from baton.engine.mock import MockBackend
 from baton.engine.speculation.draft import DraftProposer
 from baton.engine.speculation.draft_cache import MAX_CONTEXT, MAX_SLOTS
@@ -42,7 +42,7 @@ class DraftModel:
             pipeline_parallel_size=1,
             kv_cache_distributed_size=None,
             nnodes=1,
-            max_num_seqs=min(settings.max_num_seqs, MAX_SLOTS),
+            max_num_seqs=min(settings.max_num_seqs or MAX_SLOTS, MAX_SLOTS),
             mock_speedup=settings.mock_speedup * _MOCK_SPEEDUP,
         )
         with _blaming_the_draft():
@@ -69,7 +69,7 @@ class DraftModel:
         block_size, decoder = self._settings.block_size, self._decoder
         slot_tokens = max(min(MAX_CONTEXT, decoder.max_positions) // block_size, 1) * block_size
         settings = self._settings.replace(
-            kv_cache_tokens=slot_tokens * self._settings.max_num_seqs,
+            kv_cache_tokens=slot_tokens * max_seqs(self._settings),
             max_model_len=min(slot_tokens, decoder.max_positions),
         )
         num_token_ids = min(self._num_token_ids, vocab_size)

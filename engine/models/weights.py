@@ -158,7 +158,7 @@ class NoWeights:
     def vector(self, name: str, size: int) -> Tensor:
         return np.zeros(0, np.float32)
 
-    def bias(self, name: str, size: int) -> None:
+    def bias(self, name: str, size: int) -> Tensor | None:
         return None
 
     def linear(self, name: str, outputs: int, inputs: int, is_transposed: bool = False) -> Linear:

@@ -38,7 +38,7 @@ class KvReader(Protocol):
 
 class Follower:
     def __init__(self, settings: EngineSettings, rank: int, channel: RankChannel) -> None:
-        files = find_model(settings.model or "", settings.revision, weights=True)
+        files = find_model(settings.model or "", settings.revision, weights=settings.reads_weights)
         files = with_hf_overrides(files, settings.hf_overrides)
         architecture = read_architecture(files, settings.max_model_len)
         shard = Shard(settings, files, architecture, rank, on_progress=lambda _: None)

@@ -1,9 +1,10 @@
 """Uploads weights to a GPU a slab at a time, so that the host never holds a whole matrix."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import torch
@@ -79,6 +80,7 @@ class Loader:
     dtype: torch.dtype
     quantization: Quantization | None = None
     _loaded: dict[tuple[Matrix, ...], DeviceMatrix] = field(default_factory=dict)
+    _sources: dict[int, tuple[Tensor, torch.Tensor]] = field(default_factory=dict)  # By their id.
 
     def floats(self, array: Tensor) -> torch.Tensor:
         return self._tensor(array).float()
@@ -155,10 +157,22 @@ class Loader:
         height, top = sum(part.shape[0] for part in parts), 0
         matrix = self.blank(self.layout_of(parts[0]), height, parts[0].shape[1], dtype)
         for part in parts:
-            for rows in part.slabs():
-                self._fill(matrix, slice(top + rows.start, top + rows.stop), part.read(rows))
+            for rows, slab in self._slabs(part):
+                self._fill(matrix, slice(top + rows.start, top + rows.stop), slab)
             top += part.shape[0]
         return matrix
+
+    def _slabs(self, matrix: Matrix) -> Iterator[tuple[slice, Any]]:
+        """Dummy weights are gathered on the device."""
+        if not (windows := matrix.windows):
+            yield from ((rows, matrix.read(rows)) for rows in matrix.slabs())
+            return
+        if (key := id(windows.source)) not in self._sources:
+            self._sources[key] = windows.source, self._tensor(windows.source)
+        every_window = self._sources[key][1].unfold(0, windows.width, 1)
+        starts = self._tensor(windows.starts)
+        for rows in matrix.slabs(scale=16):
+            yield rows, every_window[starts[rows]]
 
     def blank(
         self, layout: QuantLayout | None, height: int, width: int, dtype: torch.dtype

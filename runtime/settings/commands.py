@@ -51,6 +51,10 @@ class EncoderSettings(ModelSection, ComputeSection):
 class LLMSettings(EncoderSettings, EngineSection, ParallelSection, DefaultsSection):
     """The keyword arguments of `baton.LLM`."""
 
+    @property
+    def reads_weights(self) -> bool:
+        return self.engine == "builtin" and self.load_format != "dummy"
+
 
 class EngineSettings(
     TrustSection, LLMSettings, MultiNodeSection, TierSection, ExternalEngineSection, SeedSection

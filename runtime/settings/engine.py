@@ -22,9 +22,16 @@ from baton.runtime.settings.values import (
     also,
 )
 
+DEFAULT_MAX_NUM_SEQS = 64  # Except on a large GPU.
+
 StoredQuantization = Literal[
     "awq", "gptq", "bitsandbytes", "compressed-tensors", "fp8", "mxfp4", "gguf"
 ]
+# Baton finds the format from the files.
+_READERS_OF_VLLM = (
+    *("hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "pt", "gguf"),
+    *("mistral", "bitsandbytes"),
+)
 
 
 class EngineSection(Section):
@@ -73,11 +80,12 @@ class EngineSection(Section):
     {"model": DRAFT} adds a small model with the same tokenizer, {"method": "mtp"} adds the model's
     prediction head, and {"method": "none"} turns guessing off. num_speculative_tokens caps the
     guesses for a request in one step."""
-    max_num_seqs: Count = 64
-    """The most requests that a worker runs at once."""
+    max_num_seqs: Count | None = None
+    """The most requests that a worker runs at once. Default: 256 on a GPU of 70 GB or more, 128
+    from 35 GB, and otherwise 64."""
     max_num_batched_tokens: Tokens | None = None
     """The most tokens in one engine step. A lower limit makes streams smoother. Default: 256 on a
-    CPU and 2,048 on a GPU."""
+    CPU, 8,192 on a GPU of 70 GB or more, 4,096 from 35 GB, and otherwise 2,048."""
     block_size: Annotated[int, Field(ge=16, le=4096, multiple_of=16)] = 16
     """The number of tokens in a KV block."""
     kv_cache_tokens: Tokens | None = None
@@ -115,6 +123,10 @@ class ComputeSection(Section):
     or with auto: the model's limit, or the size of the KV cache if that is smaller."""
     runner: Literal["auto", "generate", "pooling"] = "auto"
     """Whether the model generates, or embeds or reranks (pooling). auto goes by its files."""
+    load_format: Annotated[
+        Literal["auto", "dummy"], also(**dict.fromkeys(_READERS_OF_VLLM, "auto"))
+    ] = "auto"
+    """dummy makes up random weights, to measure speed with only a config.json and a tokenizer."""
     weight_cache_dir: UserPath | None = None
     """A folder on a local disk for the packed weights that a host's CPU workers share. Default:
     baton/weights in $XDG_CACHE_HOME or ~/.cache."""

@@ -44,6 +44,8 @@ def examine_encoder(settings: EncoderSettings) -> ExaminedEncoder:
         raise SettingsError("a worker needs a model; give --model a hub id or a path")
     if settings.runner == "generate":
         raise SettingsError(f"{settings.model} would embed or rerank; leave out --runner generate")
+    if settings.load_format == "dummy":
+        raise SettingsError("--load-format dummy is for models that generate; leave it out")
     files = find_model(settings.model, settings.revision, weights=False)
     spec: EncoderSpec | PooledDecoderSpec
     if is_bert(files):

@@ -115,3 +115,20 @@ def test_a_switch_takes_no_value_and_reaches_the_workers(tmp_path, monkeypatch):
     assert not parsed(f"--config={config}", "--no-enforce-eager").enforce_eager
     monkeypatch.setenv("BATON_ENFORCE_EAGER", "1")
     assert parsed().enforce_eager
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "flags", "expected"),
+    [
+        (85, [], (256, 8192)),
+        (48, [], (128, 4096)),
+        (24, [], (64, 2048)),
+        (85, ["--device=cpu"], (64, 256)),
+        (85, ["--max-num-seqs=3", "--max-num-batched-tokens=99"], (3, 99)),
+    ],
+)
+def test_the_limits_of_a_step_follow_the_card(pretend, monkeypatch, gigabytes, flags, expected):
+    pretend(1)
+    monkeypatch.setattr(devices, "gpu_bytes", lambda _: gigabytes * GB)
+    settings = parsed(*flags)
+    assert (devices.max_seqs(settings), devices.step_tokens(settings)) == expected

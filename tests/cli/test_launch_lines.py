@@ -116,7 +116,7 @@ def test_vllms_spellings_have_vllms_meanings(flags, expected):
             "--ssl-cert-reqs 2 is not supported. Do this in a proxy",
         ),
         ("vllm serve m --uds /a", "--uds is not supported"),
-        ("vllm serve m --load-format dummy", "--load-format dummy is not supported"),
+        ("vllm serve m --config-format x", "--config-format x is not supported"),
         ("vllm serve m --tokenizer-revision v2", "give its folder as --tokenizer"),
         ("vllm serve m --max-model-len 1.5K", "--max-model-len is '1.5K'"),
         ("vllm serve m --port", "--port needs a value"),

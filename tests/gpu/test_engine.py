@@ -48,6 +48,13 @@ async def test_it_generates_what_the_native_kernels_do_alone_and_disaggregated(
     assert handed.prompt.transport == transport.replace("auto", "ucx")
 
 
+@pytest.mark.usefixtures("device")
+async def test_dummy_weights_are_the_same_as_on_a_cpu(tiny_model):
+    wanted, dummy = request(random_prompt(10), 3), {"load_format": "dummy"}
+    expected = await undisturbed(tiny_model, wanted, **NATIVE, **dummy)
+    assert await undisturbed(tiny_model, wanted, **TRITON, **dummy) == expected
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("device")
 @pytest.mark.parametrize(

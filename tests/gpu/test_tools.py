@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.kernels import SIZES
+from baton.engine.loading.backends import find_decoder
+from baton.runtime.settings.commands import EngineSettings
 
 HERE = Path(__file__).parent
 BENCHMARK = HERE.parents[1] / "benchmarks/gpu.py"
@@ -32,19 +33,46 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(target):
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_on_a_tiny_shape(device):
-    module = runpy.run_path(str(BENCHMARK))
-    llama = replace(SIZES, num_layers=1)
-    hybrid = replace(SIZES, attention_interval=2, num_delta_heads=2, delta_head_dim=8)
-    small = {"streamed_bytes": 4096, "matrix_side": 32, "repeats": 1, "hybrid_batch": 2}
-    sizes = module["Sizes"](llama, 8, 2, 32, hybrid=hybrid, **small)
-    figures = module["Bench"](device, sizes).figures()
-    assert [figure.target for figure in figures] == [0.5, 0.7, 1, 0.3, 0.6]
-    assert all(each.ours > 0 and each.yardstick > 0 and "target" in str(each) for each in figures)
+@pytest.mark.parametrize("name", ["8b", "int8", "hybrid", "experts", "http"])
+def test_the_benchmark_runs_on_a_tiny_shape(name):
+    command = [sys.executable, BENCHMARK, name, "--tiny", "--json", "--profile"]
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    cases = {each["case"]: each for each in map(json.loads, printed.splitlines())}
+    if name == "http":
+        assert cases["4 streams"]["token_ms"] > 0
+    else:
+        assert cases["4 streams"]["share"] > 0
+        assert "profile of 1 stream" in cases
+
+
+def test_the_benchmark_counts_the_work_of_llama_3_8b(tmp_path, monkeypatch):
+    """Meta gives 8,030,261,248 parameters, of which 266,240 are in norms."""
+    monkeypatch.syspath_prepend(BENCHMARK.parent)
+    from on_gpu.limits import Work
+    from on_gpu.models import MODELS
+
+    (tmp_path / "config.json").write_text(json.dumps(MODELS["8b"].config))
+    *_, decoder = find_decoder(EngineSettings(model=str(tmp_path), device="cpu"))
+    work, table = Work(decoder.architecture.outline, decoder.layout, None), 128_256 * 4096
+    read = 8_030_261_248 - 266_240 - table
+    assert work.decode_bytes(2, 1000) == 2 * read + 2000 * 128 * 1024
+    weights, attention = (read - table) * 31 / 32 + 4096 * 6144, 31 * 4096 * 2048
+    assert work.prefill_flops(2048) == 2 * 2048 * (weights + attention)
+
+
+def test_the_gpu_is_idle_only_where_no_kernel_runs(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARK.parent)
+    from on_gpu.kernel_times import KernelTimes
+
+    assert KernelTimes([(100, 150, "a"), (110, 120, "b"), (175, 200, "a")]).idle_share() == 0.25
+    with (times := KernelTimes()).recording():
+        torch.ones(8, device="cuda" if torch.cuda.is_available() else "cpu").sum().item()
+    assert " kernels, idle " in str(times)
 
 
 def test_the_benchmark_says_when_there_is_no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.syspath_prepend(BENCHMARK.parent)
     monkeypatch.setattr(sys, "argv", ["gpu.py"])
     with pytest.raises(SystemExit, match="finds no GPU"):
         runpy.run_path(str(BENCHMARK), run_name="__main__")

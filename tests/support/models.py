@@ -125,10 +125,8 @@ FAMILIES = {
 RECURRENT = "qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2"
 
 
-def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes):
-    """Returns the model in fp32, with exactly the values that were saved."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+def config_of(family, **changes):
+    from transformers import AutoConfig
 
     config = {
         "vocab_size": VOCAB_SIZE,
@@ -140,10 +138,17 @@ def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes)
         "eos_token_id": EOS,
     }
     model_type, own = FAMILIES[family]
+    return AutoConfig.for_model(model_type, **deepcopy(config | own | changes))
+
+
+def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes):
+    """Returns the model in fp32, with exactly the values that were saved."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model_type, _ = FAMILIES[family]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(model_type, **deepcopy(config | own | changes))
-    )
+    model = AutoModelForCausalLM.from_config(config_of(family, **changes))
     # The default initialization has zero biases and unit norms, which would hide bugs in both.
     for name, weight in model.named_parameters():
         spread = 0.3 if weight.dim() == 1 else 1.5 * weight.shape[-1] ** -0.5

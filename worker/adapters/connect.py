@@ -34,7 +34,7 @@ _BUILTIN_ONLY = (
     *("tensor_parallel_size", "pipeline_parallel_size", "kv_cache_distributed_size", "nnodes"),
     *("quantization", "dtype", "kernels", "device", "host_cache_size", "disk_cache_dir"),
     *("gpu_memory_utilization", "enforce_eager", "max_num_batched_tokens", "kv_cache_dtype"),
-    "hf_overrides",
+    *("hf_overrides", "load_format"),
 )
 
 

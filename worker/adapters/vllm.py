@@ -25,6 +25,7 @@ from baton.runtime.model_files.locate import default_names
 from baton.runtime.requests import FinishReason, PlainGrammar, Request, Score
 from baton.runtime.settings.commands import KvWorkerSettings
 from baton.runtime.settings.kv_cache import KvEventsConfig
+from baton.runtime.settings.engine import DEFAULT_MAX_NUM_SEQS
 from baton.worker.adapters.protocol import ExpectedModel, OutputChunk, ServerInfo, ServerMetrics
 from baton.worker.adapters.server import Server
 from baton.worker.adapters.weights import identify_weights
@@ -105,7 +106,7 @@ class VllmAdapter:
             weights=await asyncio.to_thread(identify_weights, model.root or model.id),
             kv_dtype=cache.get("cache_dtype", "auto"),
             max_model_len=model.max_model_len,
-            max_num_seqs=settings.max_num_seqs,
+            max_num_seqs=settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS,
             vocab_size=expected.text_files.num_token_ids,
             block_size=int(block_size),
             num_blocks=int(num_blocks),

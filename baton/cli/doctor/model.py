@@ -21,6 +21,7 @@ from baton.engine.loading.shared_weights import can_share
 from baton.engine.loading.sizing import capacity_of, count_blocks, spec_for
 from baton.engine.loading.speculation import DraftModel
 from baton.engine.models.architecture import Architecture
+from baton.engine.models.dummy_weights import dummy_dtype
 from baton.engine.models.encoder import is_encoder, require_stated_task
 from baton.engine.ranks.topology import Topology
 from baton.frontend.text.tokenizer import ModelTokenizer
@@ -137,6 +138,9 @@ def _sizes(settings: EngineSettings, files: ModelFiles, decoder: Decoder) -> tup
         return 0, 0
     if isinstance(decoder, TransformersDecoder):
         return _sizes_on_transformers(settings, settings.model, files, decoder)
+    if settings.load_format == "dummy":
+        program = decoder.architecture.dummy_program(dummy_dtype(files, settings.dtype))
+        return program.num_bytes(quantization_of(settings)), 0
     return _weight_sizes(settings, settings.model, files, decoder.architecture)
 
 

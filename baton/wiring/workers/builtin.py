@@ -10,6 +10,7 @@ import grpc
 from baton.decode_worker.kv_connector import TieredKvConnector
 from baton.decode_worker.kv_receiver import KvReceiver
 from baton.decode_worker.service import DecodeService
+from baton.engine.loading.devices import max_seqs
 from baton.engine.loading.loader import LoadedEngine
 from baton.kvtransfer.choice import open_transports
 from baton.kvtransfer.disk_store import open_disk_store
@@ -70,7 +71,7 @@ async def run(
             transports=tuple(transports),
             num_blocks=loaded.capacity.num_blocks,
             sends_kv_events=settings.kv_events_config.enable_kv_cache_events,
-            max_num_seqs=settings.max_num_seqs,
+            max_num_seqs=max_seqs(settings),
             max_num_batched_tokens=engine.timing().step_tokens,
             speculative_method=speculation.chosen_method,
             draft_model=speculation.model and default_names(speculation.model)[-1],

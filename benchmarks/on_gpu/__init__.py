@@ -1,0 +1,1 @@
+"""The parts of `gpu.py`: its models, its loads, and how it measures and reports them."""
