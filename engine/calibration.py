@@ -1,6 +1,6 @@
 """The dummy steps that a worker times as it starts, from which its first `Timing` is fitted."""
 
-from itertools import cycle, islice, product
+from itertools import product
 from random import Random
 from typing import NamedTuple
 

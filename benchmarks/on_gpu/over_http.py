@@ -18,7 +18,9 @@ def measure_server(folder: str, model: Model, sizes: Sizes, report: Report) -> N
     rng, most = np.random.default_rng(0), model.streams[-1]
 
     def prompts(count: int, length: int) -> list[list[int]]:
-        rows: list[list[int]] = rng.integers(model.config["vocab_size"], size=(count, length)).tolist()
+        rows: list[list[int]] = rng.integers(
+            model.config["vocab_size"], size=(count, length)
+        ).tolist()
         return rows
 
     def send(rows: Sequence[list[int]], max_tokens: int, at_once: int) -> Sequence[RequestResult]:

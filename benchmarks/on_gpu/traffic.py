@@ -119,5 +119,7 @@ class Traffic:
     ) -> None:
         number = next(self._numbers)
         sampling = replace(template.sampling, seed=number)
-        request = replace(template, id=str(number), prompt=prompt, sampling=sampling, max_tokens=max_tokens)
+        request = replace(
+            template, id=str(number), prompt=prompt, sampling=sampling, max_tokens=max_tokens
+        )
         await self._engine.generate(request, emit)

@@ -8,7 +8,7 @@ from baton.engine.backend import Backend
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.loading.backends import LoadedBackend, find_decoder, load_backend
 from baton.engine.loading.choice import Decoder, NativeDecoder
-from baton.engine.loading.devices import max_seqs, KernelInfo, step_tokens, usable_gpus
+from baton.engine.loading.devices import KernelInfo, max_seqs, step_tokens, usable_gpus
 from baton.engine.loading.shard import digest
 from baton.engine.loading.sizing import Capacity
 from baton.engine.loading.speculation import find_draft, make_speculator, mtp_proposer

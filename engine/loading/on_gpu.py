@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from baton.engine.cache.spec import CacheSpec
-from baton.engine.loading.devices import max_seqs, KernelInfo, quantization_of, step_tokens
+from baton.engine.loading.devices import KernelInfo, max_seqs, quantization_of, step_tokens
 from baton.engine.loading.sizing import GpuMemory, count_gpu_blocks, gpu_memory_error
 from baton.engine.ranks.topology import Topology
 from baton.kernels.device_memory import DeviceMemory

@@ -15,7 +15,7 @@ from baton.runtime.errors import SettingsError
 from baton.runtime.model_files.locate import find_model
 from support.in_process import generate, random_prompt, request, running_engine
 from support.kernels import layout_of
-from support.models import FAMILIES, copy, edit_json, config_of
+from support.models import FAMILIES, config_of, copy, edit_json
 
 DUMMY = {"engine": "builtin", "load_format": "dummy"}
 

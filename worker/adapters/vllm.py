@@ -24,8 +24,8 @@ from baton.runtime.http_client import Json
 from baton.runtime.model_files.locate import default_names
 from baton.runtime.requests import FinishReason, PlainGrammar, Request, Score
 from baton.runtime.settings.commands import KvWorkerSettings
-from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.runtime.settings.engine import DEFAULT_MAX_NUM_SEQS
+from baton.runtime.settings.kv_cache import KvEventsConfig
 from baton.worker.adapters.protocol import ExpectedModel, OutputChunk, ServerInfo, ServerMetrics
 from baton.worker.adapters.server import Server
 from baton.worker.adapters.weights import identify_weights
