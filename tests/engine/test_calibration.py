@@ -33,7 +33,7 @@ def test_steps_fit_and_no_page_is_used_twice(num_blocks, limits, max_positions, 
         pages = []
         for chunk in step.chunks:
             assert 0 <= chunk.start < chunk.start + len(chunk.tokens) <= max_positions
-            pages += [*chunk.block_table, *(page for each in chunk.window_table for page in each)]
+            pages += [*chunk.blocks, *(page for each in chunk.window_blocks for page in each)]
             pages += chunk.state.saves[0][1] if chunk.state else []
         assert len(set(pages)) == len(pages)
         assert max(pages) < num_blocks
