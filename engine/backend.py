@@ -33,14 +33,6 @@ class SamplingInput:
     budget_enforcer: BudgetEnforcer | None = None
     # The same in each step of a sequence, and in no other's. It lets a GPU keep its token counts.
     sequence_number: int | None = None
-    # Set if the step before is still sampling the last of `tokens`, which then holds any value.
-    token_source: int | None = None
-
-    def with_fed_token(self, fed: Sequence[int]) -> "SamplingInput":
-        if self.token_source is None:
-            return self
-        tokens = [*self.tokens[:-1], int(fed[self.token_source])]
-        return replace(self, tokens=tokens, token_source=None)
 
     def accept(self, sampled: int) -> int:
         """Returns the next token, which is `sampled` unless a thinking budget forces another."""

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from baton.engine.backend import Sampled, SamplingInput, Step
 from baton.engine.calibration import calibration_steps
 from baton.engine.ranks.rank_group import RankGroup
-from baton.engine.sampling.sampler import random_key
+from baton.engine.sampling.rows import random_key
 from baton.kernels.dtypes import Floats
 from baton.kernels.layout import KvMemory, Pages
 from baton.kernels.model import ScheduledChunk, StateAccess

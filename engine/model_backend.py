@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from baton.engine.backend import Sampled, Step
 from baton.engine.calibration import StepLimits, calibration_steps, gpu_calibration_steps
 from baton.engine.ranks.rank_group import RankGroup
+from baton.engine.sampling.rows import LogitRows
 from baton.engine.sampling.sampler import start_sampling
 from baton.kernels.dtypes import Floats
 from baton.kernels.layout import BlockMemory
@@ -62,9 +61,8 @@ class ModelBackend:
             logits, self._following_logits = self._following_logits, None
             if logits is None or not step.is_queued:
                 logits = self._forward(step.chunks)
-            if step.prompt_scorers or step.wasted:
-                logits = _score_prompts(step, logits)
-            pending = start_sampling(self.model, logits, step.sampling_inputs, self.suppressed_ids)
+            inputs, rows = step.sampling_inputs, LogitRows.of(step)
+            pending = start_sampling(self.model, logits, inputs, self.suppressed_ids, rows)
             if step.following:
                 self._following_logits = self._forward(step.following, pending.tokens)
             queued_ms = now_ms()
@@ -102,17 +100,3 @@ def _record_hidden_states(step: Step, sampled: Sampled, rows: Floats) -> None:
             for index, row in enumerate(own, len(inputs.tokens)):
                 kept[index] = row.tobytes()
                 kept.pop(index - _KEPT_HIDDEN_STATES, None)
-
-
-def _score_prompts(step: Step, logits: Floats) -> Floats:
-    """Compute the prompt logprobs that were asked for, and return the rows to sample from."""
-    rows_to_sample, end = list[int](), 0
-    for index, chunk in enumerate(step.chunks):
-        start, end = end, end + chunk.num_logit_rows
-        if index in step.wasted:
-            continue
-        if scorer := step.prompt_scorers.get(index):
-            scorer.score_prompt(np.asarray(logits[start:end]), chunk.start)
-            start = end - chunk.wants_logits
-        rows_to_sample += range(start, end)
-    return logits[rows_to_sample]

@@ -8,7 +8,6 @@ similar distributions, so a draft model with the same randomness usually agrees 
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from baton.kernels.dtypes import Floats
 
@@ -27,13 +26,7 @@ class RowSampling(NamedTuple):
     top_k: int  # 0 keeps all.
 
 
-class Penalties(NamedTuple):
-    """Each entry divides a positive logit by its factor, or else multiplies, then subtracts."""
-
-    rows: NDArray[np.int64]
-    tokens: NDArray[np.int64]
-    factors: Floats
-    terms: Floats
+GREEDY = RowSampling(0, 0, 1, 0, 0)
 
 
 def sample_row(logits: Floats, params: RowSampling) -> int | None:

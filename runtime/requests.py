@@ -34,6 +34,10 @@ class Sampling:
     seed: int = 0  # Unsigned, 64 bits.
     choice: int = 0  # Which of a request's `n` completions this is.
 
+    @property
+    def is_penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
 
 @dataclass(frozen=True, slots=True)
 class PlainGrammar:

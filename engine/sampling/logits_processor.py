@@ -1,10 +1,12 @@
 """One request's logit bias, grammar mask, `min_tokens` and logprobs.
 
-The step thread uses a processor during a step, and the event loop reads its logprobs.
+The step thread uses a processor during a step, and the event loop reads its logprobs. It changes a
+row of logits on the host, and describes the same changes for a GPU to make.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from itertools import takewhile
 from typing import Self, TypeVar
 
@@ -19,7 +21,7 @@ from baton.runtime.requests import Request, Score, Scores
 
 _Answer = TypeVar("_Answer")
 
-_MIN_LOGPROB = -9999.0  # JSON has no infinity.
+MIN_LOGPROB = -9999.0  # JSON has no infinity.
 # Computing a mask delays every stream in the step, so its time is limited. llguidance's own limits
 # count parser items, which do not tell an ambiguous grammar from a large vocabulary.
 _MASK_MS, _MAX_OVERRUN_MS = 20, 250
@@ -39,6 +41,7 @@ class LogitsProcessor:
         # The text that the grammar forces next. The first token is certain, but the text after it
         # may be tokenized differently when its turn comes.
         self.forced_tokens: list[int] = []
+        self.num_logprobs, self.has_grammar = request.num_logprobs, matcher is not None
         self._num_logits = 0
         self._request, self._matcher = request, matcher
         self._biased = np.array(list(request.logit_bias), np.intp)
@@ -65,13 +68,25 @@ class LogitsProcessor:
         request = self._request
         return request.scores_prompt and len(self._prompt_scores) < len(request.prompt) - 1
 
-    def score_prompt(self, logits: Floats, start: int) -> None:
-        """Score the positions from `start`. Those that a preemption repeats are skipped."""
+    @property
+    def has_failed(self) -> bool:
+        """Under sliding windows, the last logits can be finite although earlier ones were not."""
+        return bool(self.error) or not self._is_prompt_finite
+
+    def unscored_prompt(self, start: int, count: int) -> Iterator[tuple[int, int]]:
+        """A chunk's positions and their next tokens, but for those that a preemption repeats."""
         prompt = self._request.prompt
-        for position in range(len(self._prompt_scores), min(start + len(logits), len(prompt) - 1)):
+        for position in range(len(self._prompt_scores), min(start + count, len(prompt) - 1)):
+            yield position, prompt[position + 1]
+
+    def add_prompt_score(self, score: Score, is_finite: bool) -> None:
+        self._is_prompt_finite &= is_finite
+        self._prompt_scores.append(score)
+
+    def score_prompt(self, logits: Floats, start: int) -> None:
+        for position, token in self.unscored_prompt(start, len(logits)):
             row = logits[position - start]
-            self._is_prompt_finite &= bool(np.isfinite(row.max()))
-            self._prompt_scores.append(self._score(row, prompt[position + 1]))
+            self.add_prompt_score(self._score(row, token), bool(np.isfinite(row.max())))
 
     def save_raw_logits(self, logits: Floats) -> None:
         """Keep the logits for logprobs, before penalties or `apply` change them."""
@@ -86,8 +101,7 @@ class LogitsProcessor:
             logits[self._biased[known]] += self._biases[known]
         if matcher := self._matcher:
             logits += _MASK_TERMS.take(self._mask(matcher), axis=0).ravel()[: len(logits)]
-        # Under sliding windows, the last logits can be finite although earlier ones were not.
-        if self.error or not self._is_prompt_finite:
+        if self.has_failed:
             logits[:] = np.nan
         if self._num_generated < self._request.min_tokens:
             stops = self._stops[self._stops < len(logits)]
@@ -95,11 +109,28 @@ class LogitsProcessor:
             if matcher and logits.max() == -np.inf:  # The grammar allows only stopping.
                 logits[stops] = kept
 
-    def accept_token(self, token: int) -> None:
+    def narrow_mask(self, allowed: NDArray[np.uint8], num_logits: int) -> NDArray[np.uint8]:
+        """Of the tokens in a bitmask, those that the grammar allows next."""
+        assert self._matcher
+        self._num_logits = num_logits
+        return allowed & self._mask(self._matcher)[: len(allowed)]
+
+    def packed_biases(self, num_generated: int, mask: NDArray[np.uint8] | None) -> bytes:
+        """Tokens as int32, and then what to add to each. `min_tokens` adds minus infinity."""
+        holds_back = num_generated < self._request.min_tokens
+        if holds_back and mask is not None:  # Unless the grammar allows only stopping.
+            others, stops = mask.copy(), self._stops[self._stops < self._num_logits]
+            np.bitwise_and.at(others, stops // 8, ~(1 << stops % 8).astype(np.uint8))
+            holds_back = bool(others.any())
+        return self._packed_biases[holds_back]
+
+    def accept_token(self, token: int, score: Score | None = None) -> None:
+        """A GPU gives the token's `score`. On the host, it comes from the saved logits."""
         self._num_generated += 1
         if self._raw is not None:
-            self._scores.append(self._score(self._raw, token))
-            self._raw = None
+            score, self._raw = self._score(self._raw, token), None
+        if score:
+            self._scores.append(score)
         if self._matcher:
             self._matcher.consume_token(token)
             forced = self._timed(self._matcher.compute_ff_tokens)
@@ -113,6 +144,15 @@ class LogitsProcessor:
         taken = self._scores[:num_tokens]
         del self._scores[:num_tokens]
         return Scores(taken, self._prompt_scores if with_prompt else ())
+
+    @cached_property
+    def _packed_biases(self) -> list[bytes]:
+        """Without the stop tokens, and with them."""
+        biases = dict(self._request.logit_bias)
+        return [
+            np.array(list(each), np.uint32).tobytes() + np.array([*each.values()], "f4").tobytes()
+            for each in (biases, biases | dict.fromkeys(self._request.stop_token_ids, -np.inf))
+        ]
 
     def _mask(self, matcher: LLMatcher) -> NDArray[np.uint8]:
         mask = self._timed(matcher.compute_bitmask, _MASK_MS)
@@ -140,7 +180,7 @@ class LogitsProcessor:
             top = np.argpartition(shifted, -count)[-count:]
             top = top[np.lexsort((top, -shifted[top]))]
         own = shifted[token] if token < len(shifted) else -np.inf
-        logprobs = np.fmax(np.append(shifted[top], own) - log_total, _MIN_LOGPROB)
+        logprobs = np.fmax(np.append(shifted[top], own) - log_total, MIN_LOGPROB)
         *top_logprobs, logprob = logprobs.astype(np.float32).tolist()
         return Score(logprob, top.tolist(), top_logprobs)
 

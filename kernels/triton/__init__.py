@@ -3,7 +3,7 @@
 Start at `model.py`. `fusion.py` rewrites a program's ops to fit the kernels, and `launches.py`
 binds each to its weights and its kernel.
 
-A step waits for the device once, for its tokens, and once more if a request has a grammar, a logit
-bias, `min_tokens` or logprobs. Sums depend on the batch's shape, so unlike on a CPU, a request's
-tokens may vary with the rest of the batch.
+A step waits for the device once, for the results of `sampling/`, and again only for each accepted
+proposal under a grammar. Sums depend on the batch's shape, so unlike on a CPU, a request's tokens
+may vary with the rest of the batch.
 """

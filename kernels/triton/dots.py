@@ -1,11 +1,15 @@
 """The matmul of two tiles, and the sizing of tiles."""
 
+import threading
+from contextlib import AbstractContextManager
+
 import torch
 import triton
 import triton.language as tl
 
 IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 _WIDENS = tl.constexpr(IS_INTERPRETED)
+_INTERPRETER = threading.RLock()  # The interpreter patches Triton's globals while a kernel runs.
 
 
 @triton.jit
@@ -22,6 +26,11 @@ def dot(a, b, sums):
 def tile_size(size: int) -> int:
     """Round up to a power of two, and to the minimum of 16 that `tl.dot` accepts."""
     return max(1 << (size - 1).bit_length(), 16)
+
+
+def using_device(device: torch.device) -> AbstractContextManager[object]:
+    """Triton launches on the thread's current device, whatever its tensors are on."""
+    return torch.cuda.device(device) if device.type == "cuda" else _INTERPRETER
 
 
 def count_processors(device: torch.device) -> int:

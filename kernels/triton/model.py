@@ -1,8 +1,7 @@
 """The `Executor` that runs on Triton's kernels. Its calls only queue work, until `sample` waits."""
 
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -23,14 +22,16 @@ from baton.kernels.triton.attention_plan import Tiling
 from baton.kernels.triton.batch_metadata import BatchMetadata, MetadataBuilder, StepShape
 from baton.kernels.triton.checking import KernelCheck, TrialPool
 from baton.kernels.triton.device_kernels import DeviceKernels
-from baton.kernels.triton.dots import IS_INTERPRETED
+from baton.kernels.triton.dots import IS_INTERPRETED, using_device
 from baton.kernels.triton.fusion import fuse
 from baton.kernels.triton.launches import Caches, Frame, bind, needing_fp32
 from baton.kernels.triton.loading import Loader, product_type
 from baton.kernels.triton.logits import TensorLogits
+from baton.kernels.triton.sampling import fallback
+from baton.kernels.triton.sampling.checking import sampling_fault
+from baton.kernels.triton.sampling.sampler import DeviceSampler
 
 _CPU = torch.device("cpu")
-_INTERPRETER = threading.RLock()  # The interpreter patches Triton's globals while a kernel runs.
 
 
 class TritonModel(Executor):
@@ -74,7 +75,7 @@ class TritonModel(Executor):
                 is_wide = not wide.isdisjoint(op.outputs[-1:])
                 self._launches[index] = bind(op, loader, torch.float32 if is_wide else self.dtype)
 
-        self._num_ops_run = 0
+        self.sampler, self._num_ops_run = DeviceSampler(device), 0
         self._graphs: graphs.StepGraphs | None = None
         self._dtypes: dict[ops.Value, torch.dtype] = {}  # Of the values that leave a graph as fp32.
         self._check: KernelCheck | None = None
@@ -132,7 +133,7 @@ class TritonModel(Executor):
             return frame.values
 
         room = self._max_num_seqs * graphs.count_indices(memory.layout, self._max_model_len)
-        with self._using_device():
+        with using_device(self.device):
             record, parts = record or graphs.cuda_recorder(), (self._stretches, self._live)
             self._graphs = graphs.StepGraphs(
                 compute, *parts, record, self._shapes, room, self._builder
@@ -156,7 +157,7 @@ class TritonModel(Executor):
 
     def run(self, indices: range) -> None:
         start, stop, frame = self._places[indices.start], self._places[indices.stop], self._frame
-        with self._using_device():
+        with using_device(self.device):
             if self._graphs and self._shape:
                 num_rows = len(frame.metadata.batch.tokens)
                 for stretch in (each for each in self._stretches if start <= each.start < stop):
@@ -176,28 +177,22 @@ class TritonModel(Executor):
 
     def output(self) -> Any:
         assert self.program.output, "only rank 0 has an output"
-        with self.editing(self.program.output) as rows:
-            return TensorLogits(rows)
+        rows = self._frame.values[self.program.output]
+        # A single row counts as contiguous whatever its stride, which the sampler relies on.
+        return TensorLogits(rows.contiguous().flatten().view(rows.shape), self.sampler)
 
     def sample(
         self, logits: Floats | TensorLogits, params: Sequence[RowSampling]
     ) -> list[int | None]:
         """Wait for the step even with nothing to sample, since a peer may read its blocks next."""
-        if not params:
-            self.synchronize()
-            return []
         if not isinstance(logits, TensorLogits):
-            logits = TensorLogits(upload(logits, self.device))
+            logits = TensorLogits(upload(logits, self.device), self.sampler)
         return logits.sample(params)
 
     @property
     def _uses_graphs(self) -> bool:
         is_possible = self.device.type == "cuda" and self.kernels.can_be_captured
         return is_possible and not self._enforces_eager
-
-    def _using_device(self) -> AbstractContextManager[object]:
-        """Triton launches on the thread's current device, whatever its tensors are on."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else _INTERPRETER
 
     def _use(self, memory: DeviceMemory | KvMemory) -> None:
         layout, program = memory.layout, self.program
@@ -230,6 +225,11 @@ class TritonModel(Executor):
             self.run(range(len(self.program.ops)))
         self.kernels, self._check, self._is_checked = check.kernels, None, True
         del self._frame, self._caches
+        output, dtypes = self.program.output, {self.dtype, torch.float32}
+        if output and (fault := sampling_fault(self.sampler, output.width, dtypes)):
+            warning = f"the Triton sampler {fault}, so PyTorch samples, more slowly"
+            self.sampler.sample = fallback.sample
+            self.kernels = replace(self.kernels, warnings=(*self.kernels.warnings, warning))
 
     def _metadata_of(self, batch: Batch, shape: StepShape | None) -> BatchMetadata:
         metadata = self._builder.build(batch, shape)
@@ -247,9 +247,8 @@ class TritonModel(Executor):
         allocated = torch.cuda.memory_allocated(self.device) if is_counted else 0
         self.begin(Batch.of(chunks))
         self.run(range(len(self.program.ops)))
-        if self.program.output:
-            costliest = [RowSampling(1, 1.0, 0.9, 0.0, 0)] * (self._max_num_seqs * is_sampled)
-            self.sample(self.output()[: len(costliest)], costliest)
+        if self.program.output and is_sampled:
+            self.sampler.start_costliest(self.output().tensor, self._max_num_seqs)
         self.synchronize()
         del self._frame  # It holds the trial pool.
         if not is_counted:

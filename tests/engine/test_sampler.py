@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton.engine.backend import SamplingInput
-from baton.engine.sampling.sampler import random_key, sample
+from baton.engine.sampling.rows import random_key
+from baton.engine.sampling.sampler import start_sampling
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.reference import ReferenceModel
@@ -27,7 +28,7 @@ def pick(request):
 
     def pick(logits, tokens=(0,), num_prompt_tokens=1, **sampling):
         inputs = SamplingInput(Sampling(**sampling), tokens, num_prompt_tokens)
-        return sample(model, np.array([logits], np.float32), [inputs])[0][0]
+        return start_sampling(model, np.array([logits], np.float32), [inputs]).result()[0][0]
 
     return pick
 

@@ -21,6 +21,8 @@ from baton.kernels.triton import attention, operands, products, recurrence, roww
 from baton.kernels.triton.batch_metadata import MetadataBuilder, StepShape
 from baton.kernels.triton.loading import Loader
 from baton.kernels.triton.operands import DeviceNorm, RawHeads, Term
+from baton.kernels.triton.sampling import picking
+from baton.kernels.triton.sampling.table import SamplingTable
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -107,7 +109,17 @@ def launch_products(layout, num_rows, dtype=BF16):
     products.multiply_grouped(x, stack, groups, blank(num_rows * 8, 1536, dtype=dtype))
 
 
+def launch_sampling():
+    table = SamplingTable()
+    table.counted_tokens, table.counted_owners = [0], [0]
+    table.score(0, ~table.sample(0, (0, 1, 1, 0, 0)), 1)
+    words, counts = blank(64, dtype=torch.int32), blank(1, 131_072, dtype=torch.int32)
+    logits = blank(1, 128_256, dtype=BF16)
+    picking.sample(picking.SamplingWork(logits, table.pack(), words, counts, words))
+
+
 def launch_all():
+    launch_sampling()
     launch_attention(128, torch.float16, is_plain=True)
     launch_attention(64, torch.float16, is_plain=True)
     launch_attention(256, torch.float16, is_plain=True)
