@@ -1,5 +1,6 @@
 """The Triton back end under the real engine, chosen by the settings."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from support.in_process import (
     undisturbed,
 )
 from support.models import save_model
+from support.speculation import OFF
 
 HAS_GPU = torch.cuda.is_available()
 EXACT = {"engine": "builtin", "dtype": "float32", "kv_cache_tokens": 256}
@@ -53,6 +55,26 @@ async def test_dummy_weights_are_the_same_as_on_a_cpu(tiny_model):
     wanted, dummy = request(random_prompt(10), 3), {"load_format": "dummy"}
     expected = await undisturbed(tiny_model, wanted, **NATIVE, **dummy)
     assert await undisturbed(tiny_model, wanted, **TRITON, **dummy) == expected
+
+
+@pytest.mark.usefixtures("device")
+async def test_forward_passes_take_their_tokens_from_the_device(tiny_model, monkeypatch):
+    options = {"temperature": 0.9, "top_p": 0.9, "frequency_penalty": 0.5}
+    long, short = (request(random_prompt(14, n), 6, seed=n, **options) for n in range(2))
+    expected = [await undisturbed(tiny_model, each, **NATIVE) for each in (long, short)]
+    short, expected[1] = replace(short, stop_token_ids={expected[1][2]}), expected[1][:3]
+    async with running_engine(tiny_model, **TRITON | OFF) as engine:
+        model, num_fed = engine.step_thread.backend.model, []
+
+        def begin(batch, real=model.begin):
+            num_fed.append(len(batch.fed.rows) if batch.fed else 0)
+            real(batch)
+
+        monkeypatch.setattr(model, "begin", begin)
+        answers = await asyncio.gather(generate(engine, long), generate(engine, short))
+    assert [answer.tokens for answer in answers] == expected
+    # Whether the prompts' step is followed depends on its time. The short reply wastes one row.
+    assert num_fed[2:] == [2, 2, 1, 1]
 
 
 @pytest.mark.slow
