@@ -15,6 +15,8 @@ from baton.kernels.layout import Pages
 from baton.kernels.model import Batch, StateAccess
 from baton.kernels.triton.attention_plan import Tiling, cut_into_tiles, plan_attention
 
+LONG_CHUNK_ROWS = 32  # From this size on, the delta rule takes a chunk as matrix products.
+LONG_TILE_ROWS = 64
 _NO_ACCESS = StateAccess((), ())
 _NO_ROWS = Batch.of([])
 
@@ -65,6 +67,8 @@ class BatchMetadata:
     single_tiles: torch.Tensor
     row_tiles: dict[int, torch.Tensor]  # The same for longer chunks, by the rows in a tile.
     states: torch.Tensor  # [chunk, field of `ChunkState`]
+    long_states: torch.Tensor  # The same, for only the chunks of at least `LONG_CHUNK_ROWS`.
+    long_tiles: torch.Tensor  # Those chunks, cut into tiles of `LONG_TILE_ROWS`.
     writes_logs: bool
     blocks: torch.Tensor  # All block tables, and then the lists that `states` point to.
     window_tables: Sequence["BatchMetadata"] = ()
@@ -112,6 +116,7 @@ class MetadataBuilder:
         states = lists.add_states(batch, num_padding) if self.has_state else []
         records = np.array(states, np.int32).reshape(-1, len(ChunkState._fields))
         sections.append(_Section(records, shape.num_chunks if shape and self.has_state else None))
+        sections += self._long_chunks(records, shape)
         blocks.append(np.array(lists.numbers, np.int32))
 
         buffer, views, pages = _pack(sections, blocks, self.device, room)
@@ -124,6 +129,8 @@ class MetadataBuilder:
             single_tiles=next(rest),
             row_tiles={size: next(rest) for size in self.tile_rows},
             states=next(rest),
+            long_states=next(rest),
+            long_tiles=next(rest),
             writes_logs=not shape.is_decode if shape else writes_logs(batch),
             blocks=pages,
         )
@@ -150,6 +157,14 @@ class MetadataBuilder:
             most = shape and min(shape.num_rows // 2, shape.num_rows // size + shape.num_chunks)
             sections.append(_Section(tiles, 0 if shape and shape.is_decode else most))
         return sections
+
+    def _long_chunks(self, states: Indices, shape: StepShape | None) -> list["_Section"]:
+        if not self.has_state or (shape and shape.is_decode):
+            return [_Section(states[:0])] * 2
+        own = states[states[:, 1] >= LONG_CHUNK_ROWS]
+        tiles = np.stack(cut_into_tiles(own[:, 0], own[:, 1], LONG_TILE_ROWS), axis=1)
+        most = shape and shape.num_rows // LONG_CHUNK_ROWS
+        return [_Section(own, most), _Section(tiles, most)]
 
 
 def writes_logs(batch: Batch) -> bool:

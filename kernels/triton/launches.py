@@ -58,7 +58,7 @@ Launch = Callable[[Frame], Sequence[torch.Tensor]]
 
 
 def needing_fp32(fused: Sequence[Op], output: Value | None) -> set[Value | None]:
-    """The other values go only to products and attention, which would round them anyway."""
+    """The other values go only to matrix products, which would round them anyway."""
     needed = {output}
     for op in fused:
         match op:
@@ -68,6 +68,8 @@ def needing_fp32(fused: Sequence[Op], output: Value | None) -> set[Value | None]
                 needed |= {op.chosen, op.weights}
             case ops.Attention():
                 pass
+            case ops.DeltaRule():
+                needed |= {op.decays, op.strengths}
             case _:
                 needed.update(op.inputs)
     return needed
@@ -200,7 +202,9 @@ def _delta_rule(op: ops.DeltaRule, loader: Loader, dtype: torch.dtype) -> Launch
     inputs, weights = op.inputs, (loader.floats(op.decay_rates), loader.floats(op.decay_biases))
 
     def launch(frame: Frame) -> list[torch.Tensor]:
-        work = DeltaRuleWork(op, [frame.values[x] for x in inputs], *weights, frame.caches.states)
+        rows = [frame.values[x] for x in inputs]
+        rows[:2] = (each.to(loader.dtype) for each in rows[:2])
+        work = DeltaRuleWork(op, rows, *weights, frame.caches.states)
         return [frame.kernels.apply_delta_rule(work, frame.metadata, dtype)]
 
     return launch

@@ -82,7 +82,9 @@ class ConvolveWork:
 @dataclass(frozen=True, slots=True)
 class DeltaRuleWork:
     op: ops.DeltaRule
-    inputs: Sequence[torch.Tensor]  # The rows of `op.inputs`.
+    inputs: Sequence[
+        torch.Tensor
+    ]  # The rows of `op.inputs`. The first two are in the products' type.
     decay_rates: torch.Tensor  # fp32, like the biases.
     decay_biases: torch.Tensor
     pool: StatePool

@@ -76,7 +76,7 @@ def launch_rowwise():
 
 
 def launch_recurrences():
-    """The layers of Qwen3.5 and of LFM2, on a reply with a proposal and on one without."""
+    """The layers of Qwen3.5 and of LFM2, on a prompt, and on replies with a proposal and without."""
     keys, values, gates = ops.Value(2048, 128), ops.Value(4096, 128), ops.Value(32, 1)
     listed = [
         ops.Convolve(values, 0, values, blank(4, 4096), ops.SILU),
@@ -87,15 +87,16 @@ def launch_recurrences():
     layout = KvLayout((KvLayer(4, 256),) * 6, 16, "float16", states=states)
     pool = operands.StatePool(DeviceMemory(layout, 100_000, META))
     access = StateAccess([0], [(1, [0])], [1])
-    batch = Batch.of([ScheduledChunk([0] * n, 0, [2], True, state=access) for n in (2, 1)])
+    batch = Batch.of([ScheduledChunk([0] * n, 0, [2], True, state=access) for n in (99, 2, 1)])
     builder = MetadataBuilder(META, tile_rows=[recurrence.convolution_tile_rows(4)], has_state=True)
     metadata, (*convolutions, rule) = builder.build(batch), listed
     for op in convolutions:
-        work = operands.ConvolveWork(op, blank(3, op.x.width, dtype=BF16), op.taps, op.bias, pool)
+        work = operands.ConvolveWork(op, blank(102, op.x.width, dtype=BF16), op.taps, op.bias, pool)
         recurrence.convolve(work, metadata, torch.float32)
-    inputs = [blank(3, value.width) for value in rule.inputs]
-    work = operands.DeltaRuleWork(rule, inputs, rule.decay_rates, rule.decay_biases, pool)
-    recurrence.apply_delta_rule(work, metadata, torch.float32)
+    for dtype in BF16, torch.float32:
+        inputs = [blank(102, value.width, dtype=dtype) for value in rule.inputs]
+        work = operands.DeltaRuleWork(rule, inputs, rule.decay_rates, rule.decay_biases, pool)
+        recurrence.apply_delta_rule(work, metadata, torch.float32)
 
 
 def launch_products(layout, num_rows, dtype=BF16):
@@ -144,7 +145,7 @@ def compile_all(target, launch=launch_all):
     )
     triton.runtime.driver.set_active(driver)
     torch.version.hip = "any" if target.backend == "hip" else None
-    attention.is_hopper = lambda _: target.arch == 90
+    attention.is_hopper = recurrence.delta_rule.is_hopper = lambda _: target.arch == 90
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(function, *arguments, warmup, **options):

@@ -27,6 +27,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(target):
     kernels = json.loads(printed)
     names = {"_add_and_normalize", "_activate", "_prepare_heads", "_attend", "_merge"}
     names |= {"_multiply", "_multiply_grouped", "_convolve", "_scan_delta_rule", "_log_delta_rule"}
+    names |= {"solve_delta_tiles"}
     names |= {"count_tokens", "scan_logits", "_pick_tokens", "_score_tokens"}
     assert {name for name, _, binary_bytes in kernels if binary_bytes} == names
     assert [each for each in kernels if each[1] > SHARED_KIB[target] * 1024] == []
