@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from ml_dtypes import float8_e4m3fn
 from numpy.typing import NDArray
 
 from baton.kernels.dtypes import DTYPES, Floats, Indices, Quantization, Tensor
@@ -25,6 +26,7 @@ class QuantLayout:
     group_size: int
     has_offsets: bool
     levels: tuple[float, ...] = ()  # If set, a code indexes these 16 values in [-1, 1].
+    is_float: bool = False  # If set, a code is the bits of an E4M3 float, and a scale is float32.
 
     @property
     def codes(self) -> range:
@@ -35,7 +37,10 @@ class QuantLayout:
 
     @property
     def bytes_per_weight(self) -> float:
-        return self.bits / 8 + 2 * (1 + self.has_offsets) / self.group_size
+        return self.bits / 8 + (4 if self.is_float else 2 + 2 * self.has_offsets) / self.group_size
+
+    def __str__(self) -> str:
+        return "fp8" if self.is_float else f"{self.bits}-bit"
 
 
 INT8 = QuantLayout(8, 32, has_offsets=False)  # 8.5 bits a weight: Q8_0, --quantization int8
@@ -47,11 +52,17 @@ INT4 = QuantLayout(4, 32, has_offsets=True)  # 5 bits: Q4_0, Q4_1, Q4_K, AWQ, 2-
 INT4_FINE = QuantLayout(4, 16, has_offsets=True)  # 6 bits: Q2_K, Q3_K
 # In the order of `DType` in abi.h.
 LINEAR_LAYOUTS = INT8, INT8_OFFSET, INT6, INT5, INT5_OFFSET, INT4, INT4_FINE
+# 8.25 bits. Only a GPU that multiplies FP8 gets this layout.
+FP8 = QuantLayout(8, 128, has_offsets=False, is_float=True)
 
 
 def int4_levels(levels: tuple[float, ...]) -> QuantLayout:
     """4.5 bits: bitsandbytes, IQ4_NL. The C++ rounds each level to a multiple of 1/127."""
     return QuantLayout(4, 32, has_offsets=False, levels=levels)
+
+
+FP4_SIZES = 0, 1, 2, 3, 4, 6, 8, 12  # Doubled, so that they are integers. The fourth bit is a sign.
+MXFP4 = int4_levels(tuple(sign * size / 127 for sign in (1, -1) for size in FP4_SIZES))
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +95,10 @@ class QuantizedRows:
             return factors.repeat(self.layout.group_size, axis=1)[:, : self.codes.shape[1]]
 
         levels = np.array(self.layout.levels, np.float32)
-        weights: Floats = spread(self.scales) * (levels[self.codes] if len(levels) else self.codes)
+        values: Tensor = levels[self.codes] if len(levels) else self.codes
+        if self.layout.is_float:
+            values = values.view(float8_e4m3fn).astype(np.float32)
+        weights: Floats = spread(self.scales) * values
         return weights if self.offsets is None else weights + spread(self.offsets)
 
 

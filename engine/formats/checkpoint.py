@@ -17,7 +17,7 @@ from baton.engine.formats.scales import ScaleCheck, as_int8, scaled
 from baton.engine.formats.stored_layer import StoredLayer
 from baton.engine.formats.tensor_index import TensorIndex
 from baton.kernels.dtypes import DTYPES, Tensor
-from baton.kernels.matrices import Linear, Matrix, QuantizedRows
+from baton.kernels.matrices import FP8, Linear, Matrix, QuantizedRows
 from baton.runtime.errors import ModelError, UnsupportedModel
 from baton.runtime.model_files.config import parse_config
 from baton.runtime.model_files.locate import ModelFiles
@@ -56,9 +56,10 @@ class Checkpoint:
         quant_method: QuantMethod | None,
         dtype: str,
         on_progress: Callable[[float], object],
+        keeps_fp8: bool = False,
     ) -> None:
         """`dtype` is `--dtype`. `on_progress` goes from 0 to 1 as the matrices are read."""
-        self.tensors = TensorIndex(model)
+        self.tensors, self._keeps_fp8 = TensorIndex(model), keeps_fp8
         self._quant_method, self._dtype, self._on_progress = quant_method, dtype, on_progress
         self._num_weights = self._num_read = 0
         self._scale_check = ScaleCheck()
@@ -100,11 +101,12 @@ class Checkpoint:
 
     def _loaded(self, layer: StoredLayer) -> Matrix:
         """The matrix in the type that `--dtype` asks for. Reading it reports progress."""
+        layer = replace(layer, keeps_fp8=self._keeps_fp8)
         name, quantized = layer.name, self._quant_method and self._quant_method.matrix(layer)
         matrix = quantized or self._unquantized_or_gguf(layer)
         if self._dtype == "float32":
             matrix = matrix.as_floats("float32")
-        elif quantized or matrix.form not in DTYPES:
+        elif matrix.form != FP8 and (quantized or matrix.form not in DTYPES):
             matrix = as_int8(matrix) if matrix.form in DTYPES else matrix
             matrix = self._scale_check.checked(name, matrix)
         elif self._dtype in DTYPES and matrix.form in DTYPES.keys() - {self._dtype}:

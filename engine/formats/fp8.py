@@ -8,7 +8,8 @@ from pydantic import BaseModel, BeforeValidator
 
 from baton.engine.formats.stored_layer import Block, StoredLayer
 from baton.kernels.dtypes import DTYPES, Floats
-from baton.kernels.matrices import Matrix
+from baton.kernels.matrices import FP8, Matrix, QuantizedRows
+from baton.runtime.errors import ModelError
 from baton.runtime.model_files.config import Size
 
 FP8_TYPES = "float8_e4m3fn", "float8_e5m2"
@@ -32,10 +33,17 @@ class Fp8(BaseModel):
 
 
 def fp8_matrix(layer: StoredLayer, scales_name: str, blocks: Iterable[Block]) -> Matrix:
-    """The exact weights, as floats."""
+    """The exact weights: as `FP8` if that is wanted and can hold them, and otherwise as floats."""
     codes_of, (outputs, inputs) = layer.rows(FP8_TYPES), layer.shape
     scales = layer.grid(scales_name, blocks, [*DTYPES, "float8_e8m0fnu"])
     layer.ignore_activation_scales()
+
+    def read_codes(rows: slice) -> QuantizedRows:
+        codes = codes_of(rows).view(np.int8)
+        factors = scales.at(range(outputs)[rows], np.arange(0, inputs, FP8.group_size))
+        if (codes & 0x7F).max() == 0x7F or not np.isfinite(factors).all():
+            raise ModelError(f"{layer.name} has weights that are not finite; fetch it again")
+        return QuantizedRows(FP8, codes, factors)
 
     def read(rows: slice) -> Floats:
         codes = codes_of(rows)
@@ -45,4 +53,7 @@ def fp8_matrix(layer: StoredLayer, scales_name: str, blocks: Iterable[Block]) ->
         weights *= scales.at(range(outputs)[rows], np.arange(inputs))
         return weights
 
+    has_whole_groups = scales.block[1] % FP8.group_size == 0 or scales.block[1] == inputs
+    if layer.keeps_fp8 and has_whole_groups and layer.tensors.dtype(layer.weight) == FP8_TYPES[0]:
+        return Matrix(layer.shape, FP8, read_codes)
     return Matrix(layer.shape, "float32", read)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from baton.engine.formats.ggml_rare import RARE_TYPES, rare_matrix
-from baton.engine.formats.mxfp4 import MXFP4, mxfp4_scales
+from baton.engine.formats.mxfp4 import mxfp4_scales
 from baton.engine.formats.tensor_index import StoredTensor
 from baton.kernels.dtypes import Tensor
 from baton.kernels.matrices import (
@@ -19,6 +19,7 @@ from baton.kernels.matrices import (
     INT5_OFFSET,
     INT6,
     INT8,
+    MXFP4,
     Matrix,
     QuantizedRows,
     QuantLayout,

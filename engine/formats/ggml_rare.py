@@ -7,10 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from baton.engine.formats.mxfp4 import FP4_SIZES
 from baton.engine.formats.tensor_index import StoredTensor
 from baton.kernels.dtypes import Floats, Tensor
-from baton.kernels.matrices import INT4_FINE, INT6, Matrix, QuantizedRows, QuantLayout, int4_levels
+from baton.kernels.matrices import (
+    FP4_SIZES,
+    INT4_FINE,
+    INT6,
+    Matrix,
+    QuantizedRows,
+    QuantLayout,
+    int4_levels,
+)
 
 _PIECE_WEIGHTS = 1 << 17  # A piece's temporary arrays stay in the processor's cache.
 

@@ -5,11 +5,8 @@ from pydantic import BaseModel
 
 from baton.engine.formats.stored_layer import StoredLayer, nibbles
 from baton.kernels.dtypes import Floats, Tensor
-from baton.kernels.matrices import Matrix, QuantizedRows, int4_levels
+from baton.kernels.matrices import MXFP4, Matrix, QuantizedRows
 from baton.runtime.errors import ModelError
-
-FP4_SIZES = 0, 1, 2, 3, 4, 6, 8, 12  # Doubled, so that they are integers. The fourth bit is a sign.
-MXFP4 = int4_levels(tuple(sign * size / 127 for sign in (1, -1) for size in FP4_SIZES))
 
 with np.errstate(over="ignore"):
     _SCALES = (127 * 2.0 ** (np.arange(256) - 128)).astype(np.float32)

@@ -39,6 +39,7 @@ class StoredLayer:
     is_transposed: bool = False  # Whether it is stored as [inputs, outputs].
     stack_size: int | None = None
     index: int = 0
+    keeps_fp8: bool = False  # Whether the kernels can multiply the layout `FP8`.
 
     @property
     def weight(self) -> str:

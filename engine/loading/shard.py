@@ -4,7 +4,7 @@ from collections.abc import Callable
 from hashlib import blake2b
 
 from baton.engine.formats.checkpoint import Checkpoint
-from baton.engine.loading.devices import gpus_for, quantization_of
+from baton.engine.loading.devices import gpus_for, keeps_fp8, quantization_of
 from baton.engine.loading.mtp import MtpHead
 from baton.engine.loading.on_cpu import CpuLoader
 from baton.engine.loading.shared_weights import SharedWeights
@@ -47,7 +47,8 @@ class Shard:
         if settings.load_format == "dummy":
             whole = architecture.dummy_program(dummy_dtype(files, settings.dtype))
         else:
-            checkpoint = Checkpoint(files, architecture.quant_method, settings.dtype, on_progress)
+            method, has_fp8 = architecture.quant_method, keeps_fp8(settings, self.gpu)
+            checkpoint = Checkpoint(files, method, settings.dtype, on_progress, has_fp8)
             whole = architecture.program(checkpoint)
         self._description, self._rope_tables = whole.describe(), whole.rope_tables
         program = shard_of(whole, self.split, self.coords)
@@ -64,7 +65,7 @@ class Shard:
             extra_bytes = self.mtp.num_bytes
 
         forms = {each.form for each in whole.matrices()}
-        names = "+".join(sorted({f if isinstance(f, str) else f"{f.bits}-bit" for f in forms}))
+        names = "+".join(sorted(set(map(str, forms))))
         self.weights_type = f"{quantization} of {names}" if quantization else names
         self.arithmetic = self.weights_type  # How a fingerprint names the products.
         if quantization or not all(isinstance(form, str) for form in forms):

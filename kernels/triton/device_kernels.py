@@ -6,12 +6,13 @@ from typing import Self
 
 import torch
 
-from baton.kernels.triton import attention, products, recurrence, rowwise, torch_fallbacks
+from baton.kernels.triton import attention, recurrence, rowwise, torch_fallbacks
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.operands import AttentionWork
+from baton.kernels.triton.products import experts, matmul
 
 # These fallbacks read indices on the host, which a CUDA graph cannot do.
-_ON_HOST = "prepare_heads", "attend", "convolve", "apply_delta_rule", "multiply_grouped"
+_ON_HOST = "prepare_heads", "attend", "convolve", "apply_delta_rule", "apply_experts"
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,8 +23,9 @@ class DeviceKernels:
     attend: Callable[[AttentionWork, BatchMetadata], None] = attention.attend
     convolve: Callable[..., torch.Tensor] = recurrence.convolve
     apply_delta_rule: Callable[..., torch.Tensor] = recurrence.apply_delta_rule
-    multiply: Callable[..., torch.Tensor] = products.multiply
-    multiply_grouped: Callable[..., None] = products.multiply_grouped
+    multiply: Callable[..., torch.Tensor] = matmul.multiply
+    route: Callable[..., list[torch.Tensor]] = experts.route
+    apply_experts: Callable[..., torch.Tensor] = experts.apply_experts
     warnings: tuple[str, ...] = ()  # One for each kernel that fell back.
 
     @classmethod

@@ -19,8 +19,6 @@ from baton.kernels.triton.operands import (
     AttentionWork,
     ConvolveWork,
     DeltaRuleWork,
-    ExpertGroups,
-    ExpertStack,
     KvWrite,
     RawHeads,
     StatePool,
@@ -211,36 +209,16 @@ def _delta_rule(op: ops.DeltaRule, loader: Loader, dtype: torch.dtype) -> Launch
 
 
 def _route(op: ops.Route, scales: torch.Tensor | None, frame: Frame) -> list[torch.Tensor]:
-    found = reference.route(frame.values[op.scores], op.out_experts.width, op.renormalizes, scales)
-    return [each.float().contiguous() for each in found]
+    scores = frame.values[op.scores]
+    return frame.kernels.route(scores, op.out_experts.width, op.renormalizes, scales)
 
 
 def _experts(op: ops.Experts, loader: Loader) -> Launch:
     """`fusion` has already taken the op's scale and residual."""
-    experts, size, dtype = op.experts, op.experts[0].up.weight.shape[0], loader.dtype
-    if all(loader.can_fuse(each.gate, each.up) for each in experts):
-        firsts = [loader.stacks([(each.gate, each.up) for each in experts])]
-    else:
-        firsts = [
-            loader.stacks([(each.gate,) for each in experts]),
-            loader.stacks([(each.up,) for each in experts]),
-        ]
-    downs = loader.stacks([(each.down,) for each in experts])
+    experts = loader.experts(op)
 
     def launch(frame: Frame) -> list[torch.Tensor]:
-        kernels, weights = frame.kernels, frame.values[op.weights]
-        groups = ExpertGroups.of(frame.values[op.chosen], len(experts))
-
-        def multiply(x: torch.Tensor, stacks: list[ExpertStack], width: int) -> torch.Tensor:
-            out = x.new_empty(weights.numel(), width)
-            for stack in stacks:
-                kernels.multiply_grouped(x, stack, groups, out)
-            return out
-
-        x = frame.values[op.x].to(dtype)
-        found = (multiply(x, stacks, 2 * size // len(firsts)) for stacks in firsts)
-        gate, up = (part for each in found for part in torch.split(each, size, dim=1))
-        y = multiply(kernels.activate(op.activation, gate, up, 1.0, dtype), downs, op.out.width)
-        return [torch.bmm(weights[:, None].to(dtype), y.view(*weights.shape, -1))[:, 0]]
+        routing = (frame.values[each].float().contiguous() for each in (op.chosen, op.weights))
+        return [frame.kernels.apply_experts(experts, frame.values[op.x].to(loader.dtype), *routing)]
 
     return launch

@@ -17,6 +17,8 @@ from baton.kernels.matrices import INT8, Linear, Matrix, QuantizedRows, QuantLay
 from baton.kernels.program import Program
 from baton.kernels.triton.operands import (
     CODED_COLUMNS,
+    NUM_COUNTERS,
+    DeviceExperts,
     DeviceMatrix,
     DeviceNorm,
     DeviceRope,
@@ -109,8 +111,13 @@ class Loader:
             fused.append(DeviceLinear(matrix, self._bias(parts, dtype), order, heights, dtype))
         return fused
 
-    def can_fuse(self, first: Linear, second: Linear) -> bool:
-        return self._fusion_key(first) == self._fusion_key(second)
+    def experts(self, op: ops.Experts) -> DeviceExperts:
+        gates, ups, downs = zip(*((e.gate, e.up, e.down) for e in op.experts), strict=True)
+        if [*map(self._fusion_key, gates)] == [*map(self._fusion_key, ups)]:
+            firsts = list[ExpertStack](), self.stacks([*zip(gates, ups, strict=True)])
+        else:
+            firsts = self.stacks([*zip(gates)]), self.stacks([*zip(ups)])
+        return DeviceExperts(*firsts, self.stacks([*zip(downs)]), op.activation)
 
     def stacks(self, experts: Sequence[Sequence[Linear]]) -> list[ExpertStack]:
         """A stack for each layout, which is usually one. An expert's own matrices are fused."""
@@ -177,18 +184,24 @@ class Loader:
     def blank(
         self, layout: QuantLayout | None, height: int, width: int, dtype: torch.dtype
     ) -> DeviceMatrix:
-        def zeros(columns: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        def zeros(columns: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
             return torch.zeros(height, columns, dtype=dtype, device=self.device)
 
-        if layout is None:
-            return DeviceMatrix(None, width, Planes(zeros(width, dtype)))
         padded = width + -width % CODED_COLUMNS
-        codes = zeros(padded, torch.int8) if layout.bits == 8 else zeros(padded // 2)
-        high_bits = zeros(padded * (layout.bits - 4) // 8) if 4 < layout.bits < 8 else None
-        scales = zeros(padded // layout.group_size, torch.float16)
-        offsets = torch.zeros_like(scales) if layout.has_offsets else None
-        levels = self._tensor(np.array(layout.levels, np.float32)) if layout.levels else None
-        return DeviceMatrix(layout, width, Planes(codes, high_bits, scales, offsets, levels))
+        if layout is None:
+            planes = Planes(zeros(width, dtype))
+        elif layout.is_float:
+            scales = zeros(padded // layout.group_size, torch.float32)
+            planes = Planes(zeros(padded, torch.float8_e4m3fn), scales=scales)
+        else:
+            codes = zeros(padded // (4 if layout.bits == 8 else 8))
+            high_bits = zeros(padded * (layout.bits - 4) // 32) if 4 < layout.bits < 8 else None
+            scales = zeros(padded // layout.group_size, torch.float16)
+            offsets = torch.zeros_like(scales) if layout.has_offsets else None
+            levels = self._tensor(np.array(layout.levels, np.float32)) if layout.levels else None
+            planes = Planes(codes, high_bits, scales, offsets, levels)
+        counters = torch.zeros(NUM_COUNTERS, dtype=torch.int32, device=self.device)
+        return DeviceMatrix(layout, width, planes, counters)
 
     def _fill(self, matrix: DeviceMatrix, rows: slice, slab: Tensor | QuantizedRows) -> None:
         planes = matrix.planes
@@ -200,12 +213,15 @@ class Loader:
             return
         layout = slab.layout
         codes = functional.pad(self._tensor(slab.codes), (0, -matrix.width % CODED_COLUMNS))
-        if layout.bits < 8:
+        if layout.is_float:
+            planes.codes.view(torch.int8)[rows] = codes
+        elif layout.bits == 8:
+            planes.codes[rows] = pack_bits(codes, 8)
+        else:
             unsigned = codes - layout.codes.start
-            codes = pack_bits(unsigned, 4)
+            planes.codes[rows] = pack_bits(unsigned, 4)
             if planes.high_bits is not None:
                 planes.high_bits[rows] = pack_bits(unsigned >> 4, layout.bits - 4)
-        planes.codes[rows] = codes
         for target, factors in (planes.scales, slab.scales), (planes.offsets, slab.offsets):
             if target is not None and factors is not None:
                 target[rows, : factors.shape[1]] = self._tensor(factors)
@@ -219,4 +235,4 @@ def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     groups = padded.view(len(rows), -1, INT8.group_size)
     scales = (groups.abs().amax(-1, keepdim=True) / 127).half()
     codes = (groups / scales).nan_to_num(0).round().clamp(-127, 127)
-    return codes.to(torch.int8).flatten(1), scales[..., 0]
+    return pack_bits(codes.flatten(1), 8), scales[..., 0]

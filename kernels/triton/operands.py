@@ -6,7 +6,7 @@ Rows may be of any float type, and may be columns of a wider tensor.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 
@@ -15,7 +15,9 @@ from baton.kernels.device_memory import DeviceMemory, pages_of
 from baton.kernels.layout import KvMemory
 from baton.kernels.matrices import QuantLayout
 
-CODED_COLUMNS = 32  # Rows of codes are padded to a multiple of this, which every group divides.
+CODED_COLUMNS = 128  # Rows of codes are padded to a multiple of this, which every group divides.
+NUM_COUNTERS = 1024
+FP8_MAX = 448.0
 
 
 class DeviceNorm(NamedTuple):
@@ -93,10 +95,11 @@ class DeltaRuleWork:
 class Planes(NamedTuple):
     """The tensors of a matrix. One that is not quantized has its floats as `codes`."""
 
-    # int8, or else the low four bits of each code, counted from the layout's least.
+    # FP8, or words from `pack_bits`. Those have a code of 8 bits as it is, and of any other code
+    # the low four bits, counted from the layout's least.
     codes: torch.Tensor
     high_bits: torch.Tensor | None = None  # The rest of a 5-bit or a 6-bit code.
-    scales: torch.Tensor | None = None  # [row, group], fp16 like the offsets.
+    scales: torch.Tensor | None = None  # [row, group], fp16 like the offsets, but fp32 for FP8.
     offsets: torch.Tensor | None = None
     levels: torch.Tensor | None = None
 
@@ -106,6 +109,7 @@ class DeviceMatrix:
     layout: QuantLayout | None
     width: int
     planes: Planes
+    counters: torch.Tensor  # How many splits of each tile have finished. 0 between products.
 
     @property
     def height(self) -> int:
@@ -113,11 +117,14 @@ class DeviceMatrix:
 
     def floats(self, rows: slice | torch.Tensor) -> torch.Tensor:
         layout, (codes, high_bits, scales, offsets, levels) = self.layout, self.planes
-        codes = codes[rows]
         if layout is None or scales is None:
-            return codes.float()
-        if layout.bits < 8:
-            codes = unpack_bits(codes, 4) + layout.codes.start
+            return codes[rows].float()
+        if layout.is_float:
+            codes = codes.view(torch.int8)[rows].view(codes.dtype)
+        elif layout.bits == 8:
+            codes = unpack_bits(codes[rows], 8).to(torch.int8)
+        else:
+            codes = unpack_bits(codes[rows], 4) + layout.codes.start
         if high_bits is not None:
             codes += unpack_bits(high_bits[rows], layout.bits - 4) << 4
         values = codes.float() if levels is None else levels[codes]
@@ -128,15 +135,22 @@ class DeviceMatrix:
 
 
 def pack_bits(numbers: torch.Tensor, bits: int) -> torch.Tensor:
-    """Pack the low `bits` of each number. Earlier columns go in the lower bits of a byte."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=numbers.device)
-    fields = torch.unflatten(numbers.to(torch.uint8) & (2**bits - 1), 1, (-1, len(shifts)))
-    return (fields << shifts).sum(-1, dtype=torch.uint8)
+    """Pack the low `bits` of each number in int32, as a matrix instruction's threads need them.
+
+    Four threads share a row, and take two columns at a time in turn. Those two go in the same
+    bits of the two halves of a word, and up to four words of one thread are adjacent.
+    """
+    shifts = torch.arange(0, 16, bits, dtype=torch.int16, device=numbers.device)[:, None, None]
+    fields = numbers.to(torch.int16) & (2**bits - 1)
+    fields = torch.unflatten(fields, 1, (-1, min(bits, 4), len(shifts), 4, 2))
+    halves = (fields << shifts).sum(3, dtype=torch.int16)
+    return halves.transpose(2, 3).flatten(1).view(torch.int32)
 
 
-def unpack_bits(packed: torch.Tensor, bits: int) -> torch.Tensor:
-    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=packed.device)
-    return torch.flatten((packed[..., None] >> shifts) & (2**bits - 1), 1)
+def unpack_bits(words: torch.Tensor, bits: int) -> torch.Tensor:
+    shifts = torch.arange(0, 16, bits, dtype=torch.int32, device=words.device)[:, None, None]
+    halves = torch.unflatten(words.view(torch.int16), 1, (-1, 4, min(bits, 4), 2)).transpose(2, 3)
+    return torch.flatten((halves[:, :, :, None] >> shifts) & (2**bits - 1), 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,15 +164,33 @@ class ExpertStack:
 
 
 @dataclass(frozen=True, slots=True)
+class DeviceExperts:
+    """Each list has a stack for each layout, which is usually one."""
+
+    gates: list[ExpertStack]  # Empty if each expert's gate is in `ups`, above its up.
+    ups: list[ExpertStack]
+    downs: list[ExpertStack]
+    activation: ops.Activation
+
+    @property
+    def num_experts(self) -> int:
+        return len(self.ups[0].slots)
+
+    @property
+    def width(self) -> int:
+        return self.ups[0].matrix.width
+
+    @property
+    def size(self) -> int:
+        return self.downs[0].matrix.width
+
+
+@dataclass(frozen=True, slots=True)
 class ExpertGroups:
     """A pair is a row and one of its chosen experts, numbered `row * num_chosen + choice`."""
 
-    pairs: torch.Tensor  # Sorted by expert.
-    starts: torch.Tensor  # Where each expert's pairs begin, and then their total.
-
-    @classmethod
-    def of(cls, chosen: torch.Tensor, num_experts: int) -> Self:
-        """Every size is known on the host, so this does not wait for the device."""
-        experts, pairs = chosen.flatten().int().sort()
-        numbers = torch.arange(num_experts + 1, dtype=torch.int32, device=chosen.device)
-        return cls(pairs, torch.searchsorted(experts, numbers, out_int32=True))
+    chosen: torch.Tensor  # Each pair's expert.
+    tile_rows: int
+    pairs: torch.Tensor | None = None  # Sorted by expert. If None, each pair is a tile.
+    # For each tile, its expert, its start in `pairs`, and where that expert's pairs end.
+    tiles: torch.Tensor | None = None

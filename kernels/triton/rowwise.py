@@ -105,6 +105,14 @@ def activated(x, limit, slope, KIND: tl.constexpr):
     return x
 
 
+@triton.jit
+def gated(gate, other, limit, KIND: tl.constexpr):
+    """`gate` has been through `activated`."""
+    if KIND == "clamped_swiglu":
+        other = tl.where(other > limit, limit, tl.where(other < -limit, -limit, other)) + 1
+    return gate * other
+
+
 @triton.jit(do_not_specialize=["num_rows"])
 def _activate(
     inputs, stride, others, other_stride, out, num_rows, limit, slope, scale,
@@ -118,10 +126,7 @@ def _activate(
     x = activated(x, limit, slope, KIND)
     if others is not None:
         other = tl.load(others + rows * other_stride + columns * OTHER_STEP, is_real, 0.0)
-        other = other.to(tl.float32)
-        if KIND == "clamped_swiglu":
-            other = tl.where(other > limit, limit, tl.where(other < -limit, -limit, other)) + 1
-        x *= other
+        x = gated(x, other.to(tl.float32), limit, KIND)
     tl.store(out + rows * WIDTH + columns, x * scale, is_real)
 
 

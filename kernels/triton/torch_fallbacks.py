@@ -11,17 +11,19 @@ from baton.kernels.ops import Activation
 from baton.kernels.recurrence import StateCache
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.operands import (
+    FP8_MAX,
     AttentionWork,
     ConvolveWork,
     DeltaRuleWork,
+    DeviceExperts,
     DeviceMatrix,
     DeviceNorm,
-    ExpertGroups,
     ExpertStack,
     KvWrite,
     RawHeads,
     Term,
 )
+from baton.kernels.triton.products.tiles import expert_tile_rows, rounds_inputs, tile_rows_for
 
 # These bound a fallback's memory, whatever the size of the model or the context.
 _SLAB_WEIGHTS = 1 << 24
@@ -109,25 +111,55 @@ def apply_delta_rule(
 
 
 def multiply(inputs: torch.Tensor, matrix: DeviceMatrix, bias: torch.Tensor | None) -> torch.Tensor:
-    return _multiply_rows(inputs, matrix, bias, range(matrix.height))
+    tile_rows = tile_rows_for(len(inputs), inputs)
+    return _multiply_rows(inputs, matrix, bias, range(matrix.height), tile_rows)
 
 
-def multiply_grouped(
-    inputs: torch.Tensor, stack: ExpertStack, groups: ExpertGroups, out: torch.Tensor
-) -> None:
-    height, edges = out.shape[1], pairwise(groups.starts.tolist())
-    for slot, (start, end) in zip(stack.slots.tolist(), edges, strict=True):
-        if slot >= 0 and end > start:
-            pairs = groups.pairs[start:end]
-            x = inputs[pairs // (len(out) // len(inputs))]
-            x = x if stack.orders is None else x[:, stack.orders[slot]]
-            own = range(slot * height, (slot + 1) * height)
-            out[pairs] = _multiply_rows(x, stack.matrix, stack.bias, own)
+def route(
+    scores: torch.Tensor, count: int, renormalizes: bool, expert_scales: torch.Tensor | None
+) -> list[torch.Tensor]:
+    found = reference.route(scores, count, renormalizes, expert_scales)
+    return [each.float().contiguous() for each in found]
+
+
+def apply_experts(
+    experts: DeviceExperts, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor
+) -> torch.Tensor:
+    size, count = experts.size, chosen.shape[1]
+    tile_rows = expert_tile_rows(experts, x, count)
+
+    def times(
+        inputs: torch.Tensor, stacks: list[ExpertStack], expert: int, height: int
+    ) -> torch.Tensor:
+        stack = next(each for each in stacks if each.slots[expert] >= 0)
+        slot = int(stack.slots[expert])
+        inputs = inputs if stack.orders is None else inputs[:, stack.orders[slot]]
+        own = range(slot * height, (slot + 1) * height)
+        return _multiply_rows(inputs, stack.matrix, stack.bias, own, tile_rows)
+
+    results = x.new_empty(chosen.numel(), experts.width)
+    for expert in chosen.int().unique().tolist():
+        pairs = (chosen.flatten() == expert).nonzero()[:, 0]
+        rows = x[pairs // count]
+        if experts.gates:
+            gate, up = (times(rows, each, expert, size) for each in (experts.gates, experts.ups))
+        else:
+            gate, up = times(rows, experts.ups, expert, 2 * size).chunk(2, dim=1)
+        inner = activate(experts.activation, gate, up, 1.0, x.dtype)
+        results[pairs] = times(inner, experts.downs, expert, experts.width)
+    return (results.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
 
 
 def _multiply_rows(
-    inputs: torch.Tensor, matrix: DeviceMatrix, bias: torch.Tensor | None, rows: range
+    inputs: torch.Tensor,
+    matrix: DeviceMatrix,
+    bias: torch.Tensor | None,
+    rows: range,
+    tile_rows: int,
 ) -> torch.Tensor:
+    if rounds_inputs(matrix, inputs.dtype, tile_rows):
+        factors = FP8_MAX / inputs.float().abs().amax(1, keepdim=True).clamp(min=1e-30)
+        inputs = ((inputs * factors).to(torch.float8_e4m3fn).float() / factors).to(inputs.dtype)
     step = max(_SLAB_WEIGHTS // matrix.width, 1)
     slabs = (matrix.floats(slice(at, min(at + step, rows.stop))) for at in rows[::step])
     out = torch.cat([functional.linear(inputs, slab.to(inputs.dtype)) for slab in slabs], dim=1)

@@ -17,12 +17,13 @@ from baton.kernels import matrices, ops
 from baton.kernels.device_memory import DeviceMemory
 from baton.kernels.layout import KvLayer, KvLayout, StateLayer
 from baton.kernels.model import Batch, ScheduledChunk, StateAccess
-from baton.kernels.triton import attention, operands, products, recurrence, rowwise
+from baton.kernels.triton import attention, operands, recurrence, rowwise
 from baton.kernels.triton.batch_metadata import MetadataBuilder, StepShape
 from baton.kernels.triton.loading import Loader
 from baton.kernels.triton.operands import DeviceNorm, RawHeads, Term
 from baton.kernels.triton.sampling import picking
 from baton.kernels.triton.sampling.table import SamplingTable
+from baton.kernels.triton.products import experts, matmul, tiles
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -99,15 +100,20 @@ def launch_recurrences():
         recurrence.apply_delta_rule(work, metadata, torch.float32)
 
 
-def launch_products(layout, num_rows, dtype=BF16):
-    loader, x = Loader(META, dtype), blank(num_rows, 4096, dtype=dtype)
+def launch_products(layout, num_rows, dtype=BF16, width=4096):
+    loader, x = Loader(META, dtype), blank(num_rows, width, dtype=dtype)
     if layout:
-        products.multiply(x, loader.blank(layout, 6144, 4096, dtype), None)
-    orders = blank(32, 4096, dtype=torch.int32) if layout is matrices.INT8_OFFSET else None
-    matrix, bias = loader.blank(layout, 32 * 1536, 4096, dtype), blank(32 * 1536, dtype=dtype)
-    stack = operands.ExpertStack(matrix, bias, orders, blank(32, dtype=torch.int32))
-    groups = operands.ExpertGroups.of(blank(num_rows, 8), 32)
-    products.multiply_grouped(x, stack, groups, blank(num_rows * 8, 1536, dtype=dtype))
+        matmul.multiply(x, loader.blank(layout, 6144, width, dtype), None)
+
+    def stacks(height, width):
+        orders = blank(32, width, dtype=torch.int32) if layout is matrices.INT8_OFFSET else None
+        matrix = loader.blank(layout, 32 * height, width, dtype)
+        bias, slots = blank(32 * height, dtype=dtype), blank(32, dtype=torch.int32)
+        return [operands.ExpertStack(matrix, bias, orders, slots)]
+
+    if layout in (None, matrices.INT8_OFFSET, matrices.INT6, matrices.MXFP4, matrices.FP8):
+        weights = operands.DeviceExperts([], stacks(1536, width), stacks(width, 768), ops.SILU)
+        experts.apply_experts(weights, x, *experts.route(blank(num_rows, 32), 8, True, None))
 
 
 def launch_sampling():
@@ -130,10 +136,17 @@ def launch_all():
     launch_attention(512, torch.float16, is_plain=False)
     launch_rowwise()
     launch_recurrences()
-    layouts = None, *matrices.LINEAR_LAYOUTS, matrices.int4_levels((0.0,) * 16)
-    for layout, num_rows in product(layouts, [1, 256]):
+    levels = matrices.MXFP4, matrices.int4_levels((0.0,) * 16)
+    for layout, num_rows in product([*matrices.LINEAR_LAYOUTS, *levels], [1, 128]):
         launch_products(layout, num_rows)
-    launch_products(matrices.INT5, 256, torch.float32)  # As for a quantized router.
+    for layout, num_rows in product([None, matrices.INT8_OFFSET], [1, 32, 64, 128, 2048]):
+        launch_products(layout, num_rows)
+    if triton.runtime.driver.active.get_current_target().arch == 90:
+        for num_rows in 1, 32, 64, 128, 2048:
+            launch_products(matrices.FP8, num_rows)
+    launch_products(matrices.MXFP4, 2048, width=2880)
+    launch_products(matrices.INT6, 256, torch.float32)  # As for a quantized router.
+    launch_products(None, 256, torch.float32)
 
 
 def compile_all(target, launch=launch_all):
@@ -146,6 +159,7 @@ def compile_all(target, launch=launch_all):
     triton.runtime.driver.set_active(driver)
     torch.version.hip = "any" if target.backend == "hip" else None
     attention.is_hopper = recurrence.delta_rule.is_hopper = lambda _: target.arch == 90
+    tiles.is_hopper = attention.is_hopper
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(function, *arguments, warmup, **options):

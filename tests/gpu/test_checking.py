@@ -69,7 +69,7 @@ def test_only_the_kernels_widths_and_types_that_are_served_are_tried(checked, fa
     assert norms == {("add_and_normalize", SMALL.hidden_size, torch.bfloat16)}
 
 
-@pytest.mark.parametrize("name", ["multiply", "multiply_grouped"])
+@pytest.mark.parametrize("name", ["multiply", "route", "apply_experts"])
 def test_a_kernel_that_does_not_compile_falls_back_alone(checked, fallbacks, name):
     def refuse(*_):
         raise RuntimeError("at 3:4\nno such instruction")
@@ -82,7 +82,7 @@ def test_a_kernel_that_does_not_compile_falls_back_alone(checked, fallbacks, nam
 
 def test_a_fallback_that_reads_indices_on_the_host_rules_out_graphs(fallbacks):
     assert DeviceKernels(multiply=fallbacks.multiply).can_be_captured
-    for name in "attend", "convolve", "apply_delta_rule", "multiply_grouped":
+    for name in "attend", "convolve", "apply_delta_rule", "apply_experts":
         assert not DeviceKernels(**{name: getattr(fallbacks, name)}).can_be_captured
 
 

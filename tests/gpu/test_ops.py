@@ -7,15 +7,12 @@ import pytest
 import torch
 
 from baton.kernels import ops
-from baton.kernels.matrices import INT4, INT6, Linear, Matrix
+from baton.kernels.matrices import Linear, Matrix
 from baton.kernels.ops import Value
 from baton.kernels.program import Program
-from baton.kernels.random_programs import random_decoder, random_matrix
+from baton.kernels.random_programs import random_decoder
 from baton.kernels.reference import ReferenceModel
-from baton.kernels.triton import products, torch_fallbacks
 from baton.kernels.triton.fusion import fuse
-from baton.kernels.triton.loading import Loader
-from baton.kernels.triton.operands import ExpertGroups
 from support import op_cases, step_contract
 from support.kernels import CODINGS, SIZES, given_rows, layout_of, run_ops
 from support.op_cases import CASES, GATED, Case
@@ -178,57 +175,3 @@ def test_a_router_tells_apart_what_bfloat16_would_not(run):
     routing = ops.Route(Value(1), Value(1), scores.out)
     listed = [rows, normed, scores, routing, ops.Elementwise(Value(1), routing.out_experts)]
     assert run(listed, 1, torch.bfloat16, quantization="int8").tolist() == [[1]]
-
-
-def experts_of(case, count, form, has_order=False):
-    def linear(*shape):
-        order = case.rng.permutation(shape[1]).astype(np.int32) if has_order else None
-        return Linear(replace(random_matrix(case.rng, shape, form), order=order))
-
-    return [ops.Expert(linear(20, 40), linear(20, 40), linear(40, 20)) for _ in range(count)]
-
-
-def mix(case, experts, chosen):
-    routing = case.after(given_rows(chosen)), case.rows(len(chosen[0]))
-    case.after(ops.Experts(Value(40), case.rows(40), *routing, tuple(experts)))
-
-
-@pytest.mark.parametrize("is_fallback", [False, True], ids=["triton", "fallback"])
-def test_each_expert_may_have_an_order_of_its_own(run, fallbacks, is_fallback):
-    case = Case(0, 3)
-    experts = experts_of(case, 2, INT4, has_order=True) + experts_of(case, 1, INT4)
-    mix(case, experts, [[0, 1], [2, 0], [1, 2]])
-    assert_matches(run, case, **{"kernels": fallbacks} if is_fallback else {})
-
-
-@pytest.mark.parametrize(("num_rows", "form"), [(35, "float32"), (130, INT6)])
-def test_one_expert_may_get_several_tiles_of_rows(run, num_rows, form):
-    case = Case(0, num_rows)
-    mix(case, experts_of(case, 5, form), [[3, row % 2] for row in range(num_rows)])
-    assert_matches(run, case)
-
-
-@pytest.mark.parametrize("multiply", [products.multiply_grouped, torch_fallbacks.multiply_grouped])
-def test_an_expert_that_is_not_chosen_is_not_used(device, multiply):
-    numbers = np.nan, 2, np.nan, 3
-    experts = [[Linear(Matrix.of(np.full((1, 1), each, np.float32)))] for each in numbers]
-    (stack,) = Loader(device, torch.float32).stacks(experts)
-    x, chosen = (torch.tensor(each, device=device) for each in ([[1.0], [10.0]], [[3, 1], [1, 3]]))
-    multiply(x, stack, ExpertGroups.of(chosen, 4), out := x.new_zeros(4, 1))
-    assert out.flatten().tolist() == [3, 2, 20, 30]
-
-
-@pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
-def test_each_coding_multiplies_as_the_reference_does(run, coding):
-    case = Case(0, 3, forms=[coding])
-    case.after(ops.Product(Value(9), case.rows(140), case.linear(9, 140)))
-    assert_matches(run, case)
-
-
-@pytest.mark.parametrize("coding", CODINGS.values(), ids=CODINGS)
-def test_codes_take_the_memory_that_the_program_counts(device, coding):
-    matrix = random_matrix(np.random.default_rng(0), (7, 96), coding)
-    loaded = Loader(device, torch.bfloat16).matrix(matrix)
-    planes = [each for each in loaded.planes._replace(levels=None) if each is not None]
-    assert sum(plane.nbytes for plane in planes) == matrix.num_bytes(None)
-    np.testing.assert_allclose(loaded.floats(slice(7)).cpu(), matrix.floats(slice(7)), atol=1e-7)

@@ -1,0 +1,1 @@
+"""Products with quantized weights, and mixtures of experts. Start at `matmul.py`."""
