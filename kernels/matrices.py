@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from ml_dtypes import float8_e4m3fn
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from baton.kernels.dtypes import DTYPES, Floats, Indices, Quantization, Tensor

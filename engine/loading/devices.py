@@ -85,6 +85,8 @@ def quantization_of(settings: EngineSection) -> Quantization | None:
 
 def max_seqs(settings: EngineSection) -> int:
     return settings.max_num_seqs or _default_limits(settings).num_seqs
+
+
 def keeps_fp8(settings: EngineSection, gpu: int | None) -> bool:
     """Whether FP8 weights stay so. Otherwise they are rounded to int8, as every kernel can use."""
     if gpu is None or quantization_of(settings):

@@ -23,10 +23,11 @@ from baton.kernels.triton import fusion, torch_fallbacks
 from baton.kernels.triton.device_kernels import DeviceKernels
 from baton.kernels.triton.dots import IS_INTERPRETED
 from baton.kernels.triton.launches import Frame, Launch
+from baton.kernels.triton.products import tiles
 
 # For the difference of two rows, as a share of their length.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.int8: 5e-2}
-# The rows of each step's chunks. Products choose their tiles by a step's size.
+# The rows of each step's chunks.
 _STEPS = [(1,), (3, 35)] if IS_INTERPRETED else [(1,), (1, 3), (1, 23), (35, 3), (75, 1), (1, 600)]
 _CONTEXT = 70 if IS_INTERPRETED else 1100  # That of a step's first chunk. Attention splits it.
 _NUM_PROPOSALS = 2
@@ -113,6 +114,11 @@ class KernelCheck:
         if kind not in self._seen:
             self._seen.add(kind)
             self._check(op, launch, frame)
+        if (self._kinds[op], inputs) not in self._seen and not IS_INTERPRETED:
+            self._seen.add((self._kinds[op], inputs))
+            for num_rows in _sizes_for_every_tile(op):
+                values = {x: _repeated(frame.values[x], num_rows) for x in op.inputs}
+                self._check(op, launch, replace(frame, values=values))
         return launch(replace(frame, kernels=self.kernels))
 
     def _check(self, op: ops.Op, launch: Launch, frame: Frame) -> None:
@@ -150,6 +156,18 @@ class KernelCheck:
             summary = str(error).strip().rpartition("\n")[2][:200]
             return f"does not run ({type(error).__name__}: {summary})"
         return f"does not match the reference (off by {gap:.1%})" if gap > self._tolerance else None
+
+
+def _sizes_for_every_tile(op: ops.Op) -> list[int]:
+    """Products choose their tiles by a step's size, and each tile is compiled separately."""
+    if isinstance(op, ops.Experts):
+        return tiles.sizes_for_experts(len(op.experts), op.chosen.width)
+    return tiles.sizes_for_products() if isinstance(op, fusion.Matmul) else []
+
+
+def _repeated(rows: torch.Tensor, count: int) -> torch.Tensor:
+    copy = rows.new_empty_strided((count, rows.shape[1]), rows.stride())
+    return copy.copy_(rows[torch.arange(count, device=rows.device) % len(rows)])
 
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

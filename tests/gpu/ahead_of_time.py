@@ -21,9 +21,9 @@ from baton.kernels.triton import attention, operands, recurrence, rowwise
 from baton.kernels.triton.batch_metadata import MetadataBuilder, StepShape
 from baton.kernels.triton.loading import Loader
 from baton.kernels.triton.operands import DeviceNorm, RawHeads, Term
+from baton.kernels.triton.products import experts, matmul, tiles
 from baton.kernels.triton.sampling import picking
 from baton.kernels.triton.sampling.table import SamplingTable
-from baton.kernels.triton.products import experts, matmul, tiles
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

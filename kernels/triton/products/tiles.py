@@ -10,6 +10,7 @@ from baton.kernels.triton.operands import CODED_COLUMNS, NUM_COUNTERS, DeviceExp
 from baton.kernels.triton.products.dequantize import coding_of
 
 TILE_ROWS = 16, 32, 64, 128
+_IMBALANCE = 1.5  # A tile has room for this many times the rows that an expert gets on average.
 
 
 class Tile(NamedTuple):
@@ -67,7 +68,16 @@ def rounds_inputs(matrix: DeviceMatrix, dtype: torch.dtype, tile_rows: int) -> b
 
 
 def expert_tile_rows(experts: DeviceExperts, x: torch.Tensor, num_chosen: int) -> int:
-    return tile_rows_for(1.5 * len(x) * num_chosen / experts.num_experts, x)
+    return tile_rows_for(_IMBALANCE * len(x) * num_chosen / experts.num_experts, x)
+
+
+def sizes_for_products() -> list[int]:
+    """Numbers of rows that between them use every tile."""
+    return list(TILE_ROWS)
+
+
+def sizes_for_experts(num_experts: int, num_chosen: int) -> list[int]:
+    return [1, *(int(rows * num_experts / num_chosen / _IMBALANCE) - 1 for rows in TILE_ROWS)]
 
 
 def is_worth_grouping(num_rows: int, num_pairs: int, num_experts: int) -> bool:
