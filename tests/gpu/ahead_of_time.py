@@ -77,7 +77,7 @@ def launch_rowwise():
 
 
 def launch_recurrences():
-    """The layers of Qwen3.5 and of LFM2, on a prompt, and on replies with a proposal and without."""
+    """The layers of Qwen3.5 and of LFM2, on a prompt and on replies with and without a proposal."""
     keys, values, gates = ops.Value(2048, 128), ops.Value(4096, 128), ops.Value(32, 1)
     listed = [
         ops.Convolve(values, 0, values, blank(4, 4096), ops.SILU),

@@ -32,7 +32,7 @@ class Layer:
         states = StateLayer(3, value_dim, 1, 0), StateLayer(*self.op.state_shape, 0)
         layout = KvLayout((KvLayer(1, kv_dim),), 16, "float16", states=states)
         self.counts = PageCounts.of(layout)
-        num_pages = 9 * self.counts.state + 40 * self.counts.log_row
+        num_pages = 9 * self.counts.state + 4 * self.counts.log_row
         self._free = np.random.default_rng(0).permutation(num_pages).tolist()
         self._pools = [StatePool(DeviceMemory(layout, num_pages, device)) for _ in range(2)]
         for pool in self._pools:
@@ -56,7 +56,8 @@ class Layer:
         work = replace(work, inputs=[each[:num_rows] for each in rows], pool=self._pools[1])
         expected = torch_fallbacks.apply_delta_rule(work, metadata, torch.float32)
         errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-        assert errors.max() < (tolerance := TOLERANCES[self._dtype])
+        tolerance = TOLERANCES[self._dtype]
+        assert errors.max() < tolerance
         pools = (pool.floats for pool in self._pools)
         torch.testing.assert_close(*pools, rtol=tolerance, atol=tolerance, equal_nan=True)
 
@@ -77,19 +78,19 @@ def save_fork_and_replay(layer):
     own, other, early, inside, at_edge, replayed, at_start, short = (
         layer.take(layer.counts.state) for _ in range(8)
     )
-    log = layer.take(40 * layer.counts.log_row)
+    log = layer.take(4 * layer.counts.log_row)
     layer.check(
         chunk(0, 3, (), [(3, short)]),
         chunk(0, 103, (), [(1, early), (21, inside), (64, at_edge), (100, own)], log),
     )
     layer.check(
-        chunk(103, 173, own, [(101, replayed), (103, at_start), (140, own)], log, 3),
+        chunk(103, 173, own, [(101, replayed), (103, at_start), (169, own)], log, 3),
         chunk(3, 4, short, [(4, short)]),
         chunk(21, 53, inside, [(53, other)]),
         chunk(64, 97, at_edge, []),
         shape=StepShape(140, 10, False),
     )
-    layer.check(chunk(142, 173, own, [(173, own)], log, 2))
+    layer.check(chunk(171, 173, own, [(173, own)], log, 2))
 
 
 # Pages of 48 numbers end within rows of 20, and between rows of 16.
