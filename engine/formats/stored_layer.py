@@ -1,5 +1,6 @@
 """The tensors of one matrix, which may be an expert's part of tensors that hold a whole stack."""
 
+import threading
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +14,7 @@ from baton.runtime.errors import ModelError
 
 Block = tuple[int, int]  # How many outputs and inputs share a scale.
 Loaded = TypeVar("Loaded")
+_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,9 +92,10 @@ class StoredLayer:
 
 def kept_between_slabs(load: Callable[[], Loaded], is_last: bool) -> Loaded:
     """Call `load` once for all slabs of a matrix whose every slab needs all of a stored tensor."""
-    loaded: Loaded = _cached(load)
-    if is_last:
-        _cached.cache_clear()
+    with _LOADING:  # A GPU's slabs are read on several threads.
+        loaded: Loaded = _cached(load)
+        if is_last:
+            _cached.cache_clear()
     return loaded
 
 

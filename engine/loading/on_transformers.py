@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from baton.engine.loading.choice import TransformersDecoder
-from baton.engine.loading.devices import KernelInfo, gpus_for, step_tokens
+from baton.engine.loading.devices import KernelInfo, gpus_for, max_seqs, step_tokens
 from baton.engine.loading.on_cpu import share_cores
 from baton.engine.loading.sizing import GpuMemory, capacity_of, count_gpu_blocks, reserve_blocks
 from baton.engine.transformers_backend.model import TransformersModel
@@ -18,7 +18,7 @@ from baton.kernels.cores import CoreShare
 from baton.kernels.device_memory import DeviceMemory
 from baton.kernels.dtypes import DTYPES
 from baton.kernels.layout import KvMemory
-from baton.kernels.model import Batch, ScheduledChunk
+from baton.kernels.model import MAX_EXTRA_LOGIT_ROWS, Batch, ScheduledChunk
 from baton.runtime.errors import ModelError, SettingsError, one_line
 from baton.runtime.host.registry import HostSlot
 from baton.runtime.model_files.folder import ModelFolder
@@ -98,10 +98,13 @@ class TransformersLoader:
         settings, decoder = self._settings, self._decoder
         end = min(settings.max_model_len or decoder.max_positions, _PROFILED_CONTEXT)
         count, blocks = min(step_tokens(settings), end), [0] * (end // settings.block_size + 1)
-        chunk = ScheduledChunk([0] * count, end - count, blocks, True, wants_all_logits=True)
+        prompts = [ScheduledChunk([0] * count, end - count, blocks, False)]
+        prompts *= -(-step_tokens(settings) // count)
+        num_logits = min(step_tokens(settings), max_seqs(settings) + MAX_EXTRA_LOGIT_ROWS)
+        replies = [ScheduledChunk([0], 0, blocks[:1], True)] * num_logits
         memory = DeviceMemory(decoder.layout, 1, module.device)
         model = TransformersModel(module, decoder.architecture.layers, memory)
-        model.forward(Batch.of([chunk] * -(-step_tokens(settings) // count)))
+        model.forward(Batch.of(prompts + replies))
 
     def _test(self, module: PreTrainedModel) -> None:
         """The model passed with stand-in weights. This adds its real weights, types and device."""

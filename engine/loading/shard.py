@@ -84,6 +84,8 @@ class Shard:
         if self.gpu is not None:
             from baton.engine.loading.on_gpu import GpuLoader  # It imports torch and Triton.
 
+            if self._weights and rank == topology.here.start:  # The others need no digest.
+                self._weights.start_hashing()
             self.loader: GpuLoader | CpuLoader = GpuLoader(*arguments, self.gpu, extra_bytes)
         else:
             self.loader = CpuLoader(*arguments, self._weights, cores, extra_bytes)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -37,11 +38,18 @@ class SharedWeights:
         """`recipe` is every setting and config value that decides what is made of `tensors`."""
         self._cache, self._tensors, self._on_progress = _cache_of(settings), tensors, on_progress
         self._recipe = repr((recipe, tensors.describe(), version("baton-serve"), _code_digest()))
+        self._hashing: Future[bytes] | None = None
 
     @cached_property
     def source_digest(self) -> bytes:
         """A hash of every byte, since neither sizes nor times show that a file is unchanged."""
-        return self._tensors.digest()
+        return self._hashing.result() if self._hashing else self._tensors.digest()
+
+    def start_hashing(self) -> None:
+        """Compute `source_digest` on a thread, while the weights are uploaded to a GPU."""
+        thread = ThreadPoolExecutor(1, "hashing")
+        self._hashing = thread.submit(self._tensors.digest)
+        thread.shutdown(wait=False)
 
     def expected_name(self, library: Path, num_bytes: int) -> str | None:
         """A name that is equal among the workers that will share a copy, or None if none will.

@@ -2,8 +2,9 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn import functional
 from baton.kernels import ops
 from baton.kernels.device_memory import to_tensor
 from baton.kernels.dtypes import Quantization, Tensor
-from baton.kernels.matrices import INT8, Linear, Matrix, QuantizedRows, QuantLayout
+from baton.kernels.matrices import INT8, Linear, Matrix, QuantizedRows, QuantLayout, Windows
 from baton.kernels.program import Program
 from baton.kernels.triton.operands import (
     CODED_COLUMNS,
@@ -26,6 +27,8 @@ from baton.kernels.triton.operands import (
     Planes,
     pack_bits,
 )
+
+_NUM_READERS = 6  # Reading, decoding and copying a slab all release the GIL.
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,25 +164,33 @@ class Loader:
         return self._tensor(np.concatenate([bias.astype(np.float32) for bias in each])).to(dtype)
 
     def _upload(self, parts: Sequence[Matrix], dtype: torch.dtype) -> DeviceMatrix:
-        height, top = sum(part.shape[0] for part in parts), 0
+        *tops, height = accumulate((part.shape[0] for part in parts), initial=0)
         matrix = self.blank(self.layout_of(parts[0]), height, parts[0].shape[1], dtype)
-        for part in parts:
-            for rows, slab in self._slabs(part):
-                self._fill(matrix, slice(top + rows.start, top + rows.stop), slab)
-            top += part.shape[0]
+
+        def fill(top: int, part: Matrix, rows: slice) -> None:
+            slab = self._gather(part.windows, rows) if part.windows else part.read(rows)
+            self._fill(matrix, slice(top + rows.start, top + rows.stop), slab)
+
+        filling = list[Future[None]]()
+        with ThreadPoolExecutor(_NUM_READERS, "upload") as readers:
+            for top, part in zip(tops, parts, strict=True):
+                if part.windows:  # Dummy weights are made on the device.
+                    for rows in part.slabs(scale=16):
+                        fill(top, part, rows)
+                    continue
+                own = [readers.submit(fill, top, part, rows) for rows in part.slabs()]
+                filling += own
+                if len(own) > 1:  # Some formats keep one matrix at a time between its slabs.
+                    wait(own)
+        for each in filling:
+            each.result()
         return matrix
 
-    def _slabs(self, matrix: Matrix) -> Iterator[tuple[slice, Any]]:
-        """Dummy weights are gathered on the device."""
-        if not (windows := matrix.windows):
-            yield from ((rows, matrix.read(rows)) for rows in matrix.slabs())
-            return
+    def _gather(self, windows: Windows, rows: slice) -> Any:
         if (key := id(windows.source)) not in self._sources:
             self._sources[key] = windows.source, self._tensor(windows.source)
         every_window = self._sources[key][1].unfold(0, windows.width, 1)
-        starts = self._tensor(windows.starts)
-        for rows in matrix.slabs(scale=16):
-            yield rows, every_window[starts[rows]]
+        return every_window[self._tensor(windows.starts[rows])]
 
     def blank(
         self, layout: QuantLayout | None, height: int, width: int, dtype: torch.dtype

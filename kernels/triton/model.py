@@ -21,6 +21,7 @@ from baton.kernels.triton import attention, graphs, recurrence
 from baton.kernels.triton.attention_plan import Tiling
 from baton.kernels.triton.batch_metadata import BatchMetadata, MetadataBuilder, StepShape
 from baton.kernels.triton.checking import KernelCheck, TrialPool
+from baton.kernels.triton.compiling import is_compiling
 from baton.kernels.triton.device_kernels import DeviceKernels
 from baton.kernels.triton.dots import IS_INTERPRETED, using_device
 from baton.kernels.triton.fusion import fuse
@@ -75,7 +76,7 @@ class TritonModel(Executor):
                 is_wide = not wide.isdisjoint(op.outputs[-1:])
                 self._launches[index] = bind(op, loader, torch.float32 if is_wide else self.dtype)
 
-        self.sampler, self._num_ops_run = DeviceSampler(device), 0
+        self.sampler, self._num_ops_run = self._num_compiles_seen = DeviceSampler(device), 0
         self._graphs: graphs.StepGraphs | None = None
         self._dtypes: dict[ops.Value, torch.dtype] = {}  # Of the values that leave a graph as fp32.
         self._check: KernelCheck | None = None
@@ -146,7 +147,8 @@ class TritonModel(Executor):
 
     @property
     def progress(self) -> int:
-        return self._num_ops_run
+        self._num_compiles_seen += is_compiling()
+        return self._num_ops_run + self._num_compiles_seen
 
     def begin(self, batch: Batch) -> None:
         self._shape = self._graphs.shape_for(batch) if self._graphs else None

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 
 from baton.cli.doctor import model as doctor_model
 from baton.cli.doctor.checks import run_checks
+from baton.cli.doctor.compute import what_triton_lacks
 from baton.cli.doctor.compute import NativeKernels, TorchBuild, judge_compute
 from baton.cli.doctor.finding import Finding, failure_from_error, format_size
 from baton.cli.doctor.gpus import Gpu, GpuPlatform, gather_gpus, judge_gpus
@@ -383,6 +384,15 @@ def test_a_cuda_build_is_checked_against_driver_and_card(
     findings = list(judge_gpus([GpuPlatform("CUDA", (Gpu("card", card),), driver)], torch))
     assert expected in as_text(findings)
     assert "failure" not in levels(findings)
+
+
+def test_triton_needs_a_c_compiler(tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    torch = TorchBuild("2.10.0", "13.0", None, ("sm_90",), True, what_triton_lacks())
+    findings = list(judge_gpus([GpuPlatform("CUDA", (Gpu("card", "sm_90"),), "580")], torch))
+    assert levels(findings) == ["note", "ok", "warning"]
+    assert "install a C compiler (gcc or clang)" in as_text(findings)
 
 
 def test_an_amd_card_needs_its_devices_and_a_build_for_it(tmp_path, nvidia_smi, monkeypatch):

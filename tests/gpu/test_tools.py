@@ -12,6 +12,8 @@ import torch
 
 from baton.engine.loading.backends import find_decoder
 from baton.runtime.settings.commands import EngineSettings
+from support.kernels import SIZES
+from baton.kernels.random_programs import random_decoder
 
 HERE = Path(__file__).parent
 BENCHMARK = HERE.parents[1] / "benchmarks/gpu.py"
@@ -78,3 +80,20 @@ def test_the_benchmark_says_when_there_is_no_gpu(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu.py"])
     with pytest.raises(SystemExit, match="finds no GPU"):
         runpy.run_path(str(BENCHMARK), run_name="__main__")
+
+
+def test_a_model_makes_progress_while_triton_compiles(build):
+    """Or a worker would be called stuck when a request needs a kernel for the first time."""
+    from triton.compiler import compiler
+
+    model, _ = build(random_decoder(SIZES, "float32"))
+    seen = [model.progress, model.progress]
+
+    class Probe(compiler.GPUTarget):
+        def __getattribute__(self, name):
+            seen.extend([model.progress, model.progress])
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        compiler.compile(None, object.__new__(Probe))
+    assert seen[0] == seen[1] < seen[2] < seen[3] == model.progress

@@ -1,8 +1,12 @@
 """Checks that the native kernels load and agree with the portable ones, and checks torch."""
 
+import os
+import shutil
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 from baton.cli.doctor.finding import Finding, Level
 from baton.cli.doctor.isolation import ProbeFailure, run_isolated
@@ -25,6 +29,7 @@ class TorchBuild:
     rocm: str | None = None
     architectures: tuple[str, ...] = ()  # As in sm_90, compute_90 or gfx942.
     sees_gpu: bool = False
+    triton_lacks: str = ""  # What Triton needs to build its launchers, and does not find.
 
     @property
     def build(self) -> str:
@@ -54,7 +59,16 @@ def _load_torch() -> TorchBuild:
         return TorchBuild(str(torch.__version__))
     # In some releases `get_arch_list` is empty unless the driver works.
     architectures = tuple((torch._C._cuda_getArchFlags() or "").split())
-    return TorchBuild(str(torch.__version__), cuda, rocm, architectures, torch.cuda.is_available())
+    found = architectures, torch.cuda.is_available(), what_triton_lacks()
+    return TorchBuild(str(torch.__version__), cuda, rocm, *found)
+
+
+def what_triton_lacks() -> str:
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(map(shutil.which, compilers)):
+        return f"a C compiler ({' or '.join(compilers)})"
+    has_headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
+    return "" if has_headers else "Python's headers (on Debian, python3-dev)"
 
 
 def judge_compute(

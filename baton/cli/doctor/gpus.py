@@ -119,6 +119,9 @@ def judge_gpus(
             yield Finding("warning", "gpu", *platform.fault)
         elif isinstance(torch, TorchBuild):
             yield _judge_build(platform, torch)
+            if torch.triton_lacks:
+                problem = "Triton cannot build kernels here, so a GPU would be far slower"
+                yield Finding("warning", "gpu", problem, f"install {torch.triton_lacks}")
 
 
 def _judge_build(platform: GpuPlatform, torch: TorchBuild) -> Finding:
