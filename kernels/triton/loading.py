@@ -1,7 +1,7 @@
 """Uploads weights to a GPU a slab at a time, so that the host never holds a whole matrix."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby

@@ -76,7 +76,8 @@ class TritonModel(Executor):
                 is_wide = not wide.isdisjoint(op.outputs[-1:])
                 self._launches[index] = bind(op, loader, torch.float32 if is_wide else self.dtype)
 
-        self.sampler, self._num_ops_run = self._num_compiles_seen = DeviceSampler(device), 0
+        self.sampler = DeviceSampler(device)
+        self._num_ops_run = self._num_compiles_seen = 0
         self._graphs: graphs.StepGraphs | None = None
         self._dtypes: dict[ops.Value, torch.dtype] = {}  # Of the values that leave a graph as fp32.
         self._check: KernelCheck | None = None

@@ -14,8 +14,7 @@ from safetensors.numpy import load_file
 
 from baton.cli.doctor import model as doctor_model
 from baton.cli.doctor.checks import run_checks
-from baton.cli.doctor.compute import what_triton_lacks
-from baton.cli.doctor.compute import NativeKernels, TorchBuild, judge_compute
+from baton.cli.doctor.compute import NativeKernels, TorchBuild, judge_compute, what_triton_lacks
 from baton.cli.doctor.finding import Finding, failure_from_error, format_size
 from baton.cli.doctor.gpus import Gpu, GpuPlatform, gather_gpus, judge_gpus
 from baton.cli.doctor.host import gather_host, judge_host

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from baton.engine.loading.backends import find_decoder
+from baton.kernels.random_programs import random_decoder
 from baton.runtime.settings.commands import EngineSettings
 from support.kernels import SIZES
-from baton.kernels.random_programs import random_decoder
 
 HERE = Path(__file__).parent
 BENCHMARK = HERE.parents[1] / "benchmarks/gpu.py"
