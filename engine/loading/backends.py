@@ -98,11 +98,11 @@ def load_backend(
 
         folder = ModelFolder(find_model(name, settings.revision, weights=True).path)
         own = TransformersLoader(settings, decoder, cores)
-        kernels, cores, slot, weights_type = own.kernels, own.cores, own.slot, own.weights_type
+        cores, slot, weights_type = own.cores, own.slot, own.weights_type
         if slot:
             on_failure.callback(slot.release)
         model, pool, weights = own.load(folder)
-        capacity = check_pool(pool.num_blocks)
+        kernels, capacity = own.kernels, check_pool(pool.num_blocks)
         ranks = RankGroup(layout, pool.num_blocks)
         expert_share = decoder.architecture.expert_share
         backend = model_backend(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedModel
@@ -23,6 +24,9 @@ from baton.runtime.errors import ModelError, SettingsError, one_line
 from baton.runtime.host.registry import HostSlot
 from baton.runtime.model_files.folder import ModelFolder
 from baton.runtime.settings.commands import EngineSettings
+
+if TYPE_CHECKING:
+    from baton.kernels.triton.sampling.sampler import DeviceSampler
 
 # Rounding to 16 bits moves logits by a few hundredths of their spread, and a fault by most of it.
 _MAX_ERROR = 0.25
@@ -46,11 +50,9 @@ class TransformersLoader:
     def load(self, folder: ModelFolder) -> tuple[TransformersModel, KvMemory | DeviceMemory, str]:
         """Returns the model, its KV memory, and the digest of its weights and config."""
         load = self._load_on_cpu if self._gpu is None else self._load_on_gpu
-        module, memory, digest = load(folder)
-        layers = self._decoder.architecture.layers
-        return TransformersModel(module, layers, memory, self.cores), memory, digest
+        return load(folder)
 
-    def _load_on_cpu(self, folder: ModelFolder) -> tuple[PreTrainedModel, KvMemory, str]:
+    def _load_on_cpu(self, folder: ModelFolder) -> tuple[TransformersModel, KvMemory, str]:
         assert self.slot
         assert self.cores
         layout, positions = self._decoder.layout, self._decoder.max_positions
@@ -62,9 +64,12 @@ class TransformersLoader:
         module = load_module(folder, self._decoder.architecture, self.weights_type)
         self._test(module)
         self.slot.keep_for(memory := KvMemory(layout, num_blocks))
-        return module, memory, digest_module(folder, module)
+        model = TransformersModel(module, self._decoder.architecture.layers, memory, self.cores)
+        return model, memory, digest_module(folder, module)
 
-    def _load_on_gpu(self, folder: ModelFolder) -> tuple[PreTrainedModel, DeviceMemory, str]:
+    def _load_on_gpu(self, folder: ModelFolder) -> tuple[TransformersModel, DeviceMemory, str]:
+        from baton.engine.transformers_backend.gpu_model import GpuTransformersModel  # Triton's.
+
         assert self._gpu is not None
         settings, layout = self._settings, self._decoder.layout
         torch.cuda.set_device(device := torch.device("cuda", self._gpu))
@@ -79,21 +84,35 @@ class TransformersLoader:
         try:
             torch.nn.Module.to(module, device)
             self._test(module)
+            sampler, layers = self._checked_sampler(device), self._decoder.architecture.layers
             held_bytes = torch.cuda.memory_allocated(device)
             torch.cuda.reset_peak_memory_stats(device)
-            self._run_largest_step(module)
+            trial = GpuTransformersModel(module, layers, DeviceMemory(layout, 1, device), sampler)
+            sampler.start_costliest(trial.forward(self._largest_step()).tensor, max_seqs(settings))
             step_bytes = torch.cuda.max_memory_allocated(device) - held_bytes
             torch.cuda.empty_cache()
             memory = GpuMemory(total_bytes, free_bytes, held_bytes, step_bytes)
-            num_blocks = count_gpu_blocks(settings, layout, memory)
-            return module, DeviceMemory(layout, num_blocks, device), digest
+            pool = DeviceMemory(layout, count_gpu_blocks(settings, layout, memory), device)
+            return GpuTransformersModel(module, layers, pool, sampler), pool, digest
         except torch.OutOfMemoryError as error:
             raise SettingsError(
                 f"{device} ran out of memory while loading the model; lower "
                 "--max-num-batched-tokens, --kv-cache-tokens or --gpu-memory-utilization"
             ) from error
 
-    def _run_largest_step(self, module: PreTrainedModel) -> None:
+    def _checked_sampler(self, device: torch.device) -> "DeviceSampler":
+        from baton.kernels.triton.sampling import fallback
+        from baton.kernels.triton.sampling.checking import sampling_fault
+        from baton.kernels.triton.sampling.sampler import DeviceSampler
+
+        sampler = DeviceSampler(device)
+        if fault := sampling_fault(sampler, self._decoder.vocab_size, [torch.float32]):
+            sampler.sample, slower = fallback.sample, "so PyTorch samples, more slowly"
+            warning = f"{self.kernels.warning}; the Triton sampler {fault}, {slower}"
+            self.kernels = KernelInfo(self.kernels.name, warning=warning)
+        return sampler
+
+    def _largest_step(self) -> Batch:
         """A full step, late in a long sequence whose blocks are all the same one."""
         settings, decoder = self._settings, self._decoder
         end = min(settings.max_model_len or decoder.max_positions, _PROFILED_CONTEXT)
@@ -102,9 +121,7 @@ class TransformersLoader:
         prompts *= -(-step_tokens(settings) // count)
         num_logits = min(step_tokens(settings), max_seqs(settings) + MAX_EXTRA_LOGIT_ROWS)
         replies = [ScheduledChunk([0], 0, blocks[:1], True)] * num_logits
-        memory = DeviceMemory(decoder.layout, 1, module.device)
-        model = TransformersModel(module, decoder.architecture.layers, memory)
-        model.forward(Batch.of(prompts + replies))
+        return Batch.of(prompts + replies)
 
     def _test(self, module: PreTrainedModel) -> None:
         """The model passed with stand-in weights. This adds its real weights, types and device."""

@@ -35,8 +35,11 @@ class TransformersModel:
     def progress(self) -> int:
         return self._num_layers_run
 
-    @torch.inference_mode()
     def forward(self, batch: Batch) -> Floats:
+        return self._logits(batch).float().cpu().numpy()
+
+    @torch.inference_mode()
+    def _logits(self, batch: Batch) -> torch.Tensor:
         if not batch.has_only_tokens:
             raise ValueError("transformers is given no embeddings, adapters or rotary positions")
         device, first = self._caches[0].device, self._num_layers_run
@@ -60,7 +63,7 @@ class TransformersModel:
         # Layers are told apart by their order, so one that was skipped would shift the others' KV.
         if (count := self._num_layers_run - first) != len(self._layers):
             raise RuntimeError(f"the model ran {count} of its {len(self._layers)} attention layers")
-        return logits.float().cpu().numpy()
+        return logits
 
     def sample(self, logits: Floats, params: Sequence[RowSampling]) -> list[int | None]:
         return [sample_row(*pair) for pair in zip(logits, params, strict=True)]

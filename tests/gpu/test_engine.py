@@ -2,6 +2,8 @@
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -75,6 +77,21 @@ async def test_forward_passes_take_their_tokens_from_the_device(tiny_model, monk
     assert [answer.tokens for answer in answers] == expected
     # Whether the prompts' step is followed depends on its time. The short reply wastes one row.
     assert num_fed[2:] == [2, 2, 1, 1]
+
+
+@pytest.mark.slow
+async def test_the_transformers_back_end_samples_on_the_device(tiny_model, device, monkeypatch):
+    from baton.engine.loading import on_transformers
+
+    if device.type == "cpu":  # It then loads as on a GPU, but into the host's memory.
+        cuda = Mock(mem_get_info=lambda _: (10**9, 10**9))
+        cuda.memory_allocated = cuda.max_memory_allocated = lambda _: 0
+        pretending = SimpleNamespace(**vars(torch) | {"cuda": cuda, "device": lambda *_: device})
+        monkeypatch.setattr(on_transformers, "torch", pretending)
+        monkeypatch.setattr(on_transformers, "gpus_for", lambda *_: range(1))
+    wanted = request(random_prompt(40), 4, temperature=0.8, top_p=0.9, repetition_penalty=1.2)
+    expected = await undisturbed(tiny_model, wanted, **NATIVE)
+    assert await undisturbed(tiny_model, wanted, **EXACT, model_impl="transformers") == expected
 
 
 @pytest.mark.slow
