@@ -80,6 +80,7 @@ NEEDS = {
     "scale": (),
     "embeddings": (),  # These are last, since they load torch and its threads.
     "quality": (),
+    "host": (),
     "transformers": (),
     "chat-reuse": ("llama_source",),
     "agents": ("agents", "llama_source"),
@@ -124,6 +125,10 @@ def run(name: str, args: argparse.Namespace) -> Iterator[tuple[str, str]]:
             from single_worker import quality
 
             yield name, quality.divergence()
+        case "host":
+            from single_worker import host
+
+            yield name, host.gaps(args.rounds)
         case "transformers":
             from single_worker import transformers_backend
 

@@ -20,7 +20,7 @@ Sampled = Sequence[Sequence[int | None]]
 HiddenStates = dict[int, bytes]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, for the same reason as `ScheduledChunk`.
 class SamplingInput:
     """Everything besides the logits that decides a sequence's next token."""
 

@@ -49,7 +49,6 @@ def _forward_pass(
     cache: CacheManager,
 ) -> Step:
     chunks, prompt_scorers = list[ScheduledChunk](), {}
-    needs_only_blocks = cache.rule.needs_only_blocks
     for sequence, num_tokens in counts.items():
         start = sequence.num_computed + in_flight.get(sequence, 0)
         if (source := token_sources.get(sequence)) is not None:
@@ -62,5 +61,6 @@ def _forward_pass(
             wants_all = bool(guesses) or len(chunks) in prompt_scorers
             tokens = sequence.tokens[start:end] + guesses
             chunk = ScheduledChunk(tokens, start, sequence.blocks, wants_logits, wants_all)
-        chunks.append(chunk if needs_only_blocks else cache.locate(sequence, chunk, num_tokens))
+        cache.locate(sequence, chunk, num_tokens)
+        chunks.append(chunk)
     return Step(chunks, [], prompt_scorers)

@@ -32,7 +32,7 @@ class StateAccess:
     num_replayed: int = 0  # Logged rows, which end at the chunk's `start`.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one would take three times as long to make.
 class ScheduledChunk:
     """Consecutive tokens of one sequence, whose earlier tokens are already in its blocks."""
 
@@ -130,9 +130,10 @@ class Batch:
         if not (chunks and chunks[0].window_blocks):
             return batch
         tables = np.zeros((len(chunks[0].window_blocks[0]), len(batch.blocks)), np.int32)
-        for chunk, end in zip(chunks, batch.block_starts[1:], strict=True):
-            pages = _joined(chunk.window_blocks).reshape(-1, len(tables))
-            tables[:, end - len(pages) : end] = pages.T
+        counts = np.array([len(chunk.window_blocks) for chunk in chunks])
+        places = np.arange(counts.sum()) + (batch.block_starts[1:] - counts.cumsum()).repeat(counts)
+        pages = _joined(chain.from_iterable(chunk.window_blocks for chunk in chunks))
+        tables[:, places] = pages.reshape(-1, len(tables)).T
         return replace(batch, window_tables=[replace(batch, blocks=table) for table in tables])
 
     def for_table(self, table: int) -> "Batch":

@@ -1,7 +1,6 @@
 """Gives each sequence its part of the pool, and publishes what it computes or receives."""
 
 from array import array
-from dataclasses import replace
 from typing import NamedTuple
 
 from baton.engine.block_pool import BlockPool
@@ -102,15 +101,14 @@ class CacheManager:
         elif self._states:
             self._states.begin_step(sequence, num_tokens)
 
-    def locate(self, sequence: Sequence, chunk: ScheduledChunk, num_known: int) -> ScheduledChunk:
+    def locate(self, sequence: Sequence, chunk: ScheduledChunk, num_known: int) -> None:
         """Add a window and a state to a chunk, whose first `num_known` tokens are no proposals."""
         if self._windows:
             count = -(-chunk.positions.stop // sequence.block_size)
-            window = self._windows.pages(sequence, count)
-            chunk = replace(chunk, blocks=chunk.blocks[:count], window_blocks=window)
+            chunk.blocks = chunk.blocks[:count]
+            chunk.window_blocks = self._windows.pages(sequence, count)
         if self._states:
-            chunk = replace(chunk, state=self._states.access(sequence, chunk.start, num_known))
-        return chunk
+            chunk.state = self._states.access(sequence, chunk.start, num_known)
 
     def end_step(self, sequence: Sequence, first_new: int, num_accepted: int) -> None:
         """The sequence has its new tokens and its new `num_computed`."""
