@@ -14,7 +14,7 @@ FOLDERS := $(filter-out baton,$(patsubst %/__init__.py,%,$(wildcard */__init__.p
 GPU_DRIVERS := $(wildcard /dev/nvidiactl /dev/kfd /dev/dxg)
 NEEDS_TORCH = $(or $(filter-out file,$(origin ARGS)),$(GPU_DRIVERS),$(if $(shell find kernels/native -name '*.so'),,yes))
 
-.PHONY: serve torch setup test test-slow lint format bench gpu-check chaos tree protos settings-page surface clean
+.PHONY: serve torch setup test test-slow lint format bench gpu-check gpu-kit chaos tree protos settings-page surface clean
 
 # Left to itself, the router would see no reason to disaggregate on an idle cluster.
 serve: ARGS ?= --disaggregation always
@@ -35,11 +35,11 @@ test-slow: setup  ## Installs, sanitizers, emulation, fuzzing, chaos, real model
 bench: setup  ## The headline figures of docs/performance.md. ARGS names other benchmarks, and peers.
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-gpu-check: export TRITON_INTERPRET = 0
-gpu-check: setup  ## On a GPU: the kernels' tests, then their speed. Downloads no model.
-	@$(BIN)/python benchmarks/gpu.py --find-gpu
-	$(BIN)/pytest tests/gpu -k "not every_kernel_compiles"
-	$(BIN)/python benchmarks/gpu.py $(ARGS)
+gpu-check: setup  ## The kernels' tests, serving, failover and speed, on a GPU if there is one.
+	$(BIN)/python deploy/kit/run.py $(ARGS)
+
+gpu-kit: $(VENV)/.installed  ## The same, with an install, for a host with no network. ARGS takes --python and --cuda.
+	$(BIN)/python deploy/kit/build.py $(ARGS)
 
 chaos: setup  ## Faults under load, for some ten minutes. ARGS takes --seed and --only.
 	PYTHONPATH=tests $(BIN)/python -P -m chaos $(ARGS)
@@ -73,7 +73,7 @@ tree: | $(VENV)/pyvenv.cfg
 	@ln -s ../../benchmarks ../../compose ../../deploy ../../setup.py ../../pyproject.toml $(TREE)/
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info kernels/native/*.so kernels/native/*.failed
+	rm -rf $(VENV) build dist gpu-kit gpu-report *.egg-info kernels/native/*.so kernels/native/*.failed
 
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \

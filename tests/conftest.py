@@ -57,7 +57,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_configure(config):
-    """Leaves out the slow tests, unless a path or a `-m` chooses otherwise, and picks the device."""
+    """Picks the device, and leaves out slow tests unless a path or a `-m` chooses otherwise."""
     if config.args_source != pytest.Config.ArgsSource.ARGS and not config.option.markexpr:
         config.option.markexpr = "not slow"
     # Triton reads this when it is first imported, which transformers may do.

@@ -11,6 +11,16 @@ IS_INTERPRETED = bool(triton.knobs.runtime.interpret)
 _WIDENS = tl.constexpr(IS_INTERPRETED)
 _INTERPRETER = threading.RLock()  # The interpreter patches Triton's globals while a kernel runs.
 
+if IS_INTERPRETED and triton.__version__.startswith(("3.5", "3.6")):
+    from triton.runtime import interpreter
+
+    def _patch_tensor(tensor, *scope: object, original=interpreter._patch_lang_tensor):
+        """These releases call `int` on a loop bound's array of one, which NumPy 2.4 refuses."""
+        original(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = _patch_tensor
+
 
 @triton.jit
 def dot(a, b, sums):

@@ -8,6 +8,19 @@ import pytest
 collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]
 
 
+def pytest_terminal_summary(terminalreporter):
+    for report in terminalreporter.getreports("passed"):
+        for name, value in report.user_properties:
+            if name == "measured":
+                terminalreporter.line(f"{report.head_line}: {value}")
+
+
+@pytest.fixture
+def measured(record_property):
+    """Prints a line at the end of the run."""
+    return lambda line: record_property("measured", line)
+
+
 @pytest.fixture(scope="session")
 def device():
     import torch
