@@ -7,13 +7,19 @@ import numpy as np
 import pytest
 import torch
 
+from baton.engine.formats.checkpoint import Checkpoint
+from baton.engine.models.architecture import read_architecture
 from baton.kernels import ops, reference
 from baton.kernels.matrices import FP8, INT4, INT6, INT8, MXFP4, Linear, Matrix, QuantizedRows
 from baton.kernels.random_programs import random_matrix
 from baton.kernels.triton import torch_fallbacks
 from baton.kernels.triton.loading import Loader
 from baton.kernels.triton.products import experts, matmul
-from support.kernels import CODINGS
+from baton.runtime.model_files.folder import ModelFolder
+from support.in_process import random_prompt, running_engine
+from support.inputs.quantized import quantize
+from support.kernels import CODINGS, logits_at
+from support.models import logits_from
 
 LAYOUTS = CODINGS | {"MXFP4": MXFP4, "FP8": FP8}
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -37,11 +43,15 @@ def card(device):
     return device
 
 
+def require_fp8(device):
+    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
+        pytest.skip("this card has no FP8")
+
+
 def matrix_of(rng, shape, form, device):
     if form != FP8:
         return random_matrix(rng, shape, form)
-    if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability() < (8, 9)):
-        pytest.skip("this card has no FP8")
+    require_fp8(device)
     codes = (50 * rng.standard_normal(shape, np.float32)).astype(ml_dtypes.float8_e4m3fn)
     scales = rng.uniform(0.01, 0.03, (shape[0], -(-shape[1] // 128))) * shape[1] ** -0.5
     return Matrix.of(QuantizedRows(FP8, codes.view(np.int8), scales.astype(np.float32)))
@@ -206,3 +216,30 @@ def test_real_experts_match(rng, card, form, count, num_chosen, width, size):
     listed = (experts_of(rng, card, [[form] * 3] * 3, width, size) * count)[:count]
     routings = [rng.random((n, count)).argsort()[:, :num_chosen] for n in (1, 32, 2048)]
     check_mixture(rng, card, experts.apply_experts, listed, routings, BF16)
+
+
+def test_an_fp8_checkpoint_matches_transformers(build, device, tmp_path):
+    require_fp8(device)
+    oracle, tokens = (
+        quantize(tmp_path, "W8A8, fp8", "mixtral", num_hidden_layers=1),
+        random_prompt(9),
+    )
+    architecture = read_architecture(files := ModelFolder(tmp_path))
+    checkpoint = Checkpoint(files, architecture.quant_method, "auto", lambda _: None, True)
+    program = architecture.program(checkpoint)
+    assert {each.form for each in program.matrices()} == {FP8, "float32"}
+    found = logits_at(build(program, dtype=FP32)[0], tokens, [9], [0])
+    np.testing.assert_allclose(found, logits_from(oracle, tokens)[-1:], atol=1e-3)
+
+
+@pytest.mark.parametrize(("quantization", "name"), [("none", "fp8"), ("int8", "8-bit")])
+async def test_a_fingerprint_says_whether_fp8_was_kept(
+    card, tiny_model, tmp_path, quantization, name
+):
+    require_fp8(card)
+    quantize(tmp_path, "W8A8, fp8", num_hidden_layers=1)
+    settings = {"engine": "builtin", "kv_cache_tokens": 256, "enforce_eager": True}
+    async with running_engine(
+        tmp_path, tokenizer=str(tiny_model), quantization=quantization, **settings
+    ) as engine:
+        assert name in engine.card.fingerprint.quantization

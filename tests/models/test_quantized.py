@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from baton.engine.formats.checkpoint import Checkpoint, read_quant_method
 from baton.engine.models.architecture import read_architecture
-from baton.kernels.matrices import Matrix
+from baton.kernels.matrices import FP8, INT8, Matrix
 from baton.kernels.reference import ReferenceModel
 from baton.runtime.errors import ModelError, UnsupportedModel
 from baton.runtime.model_files.folder import ModelFolder
@@ -27,12 +27,12 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def checkpoint_of(folder, tensors, quantization=None, dtype="auto"):
+def checkpoint_of(folder, tensors, quantization=None, dtype="auto", keeps_fp8=False):
     save_file(
         {name: each.copy("C") for name, each in tensors.items()}, folder / "model.safetensors"
     )
     method = read_quant_method({"quantization_config": quantization})
-    return Checkpoint(ModelFolder(folder), method, dtype, lambda _: None)
+    return Checkpoint(ModelFolder(folder), method, dtype, lambda _: None, keeps_fp8)
 
 
 def whole(matrix):
@@ -85,6 +85,21 @@ def test_rounding_fp8_to_int8_adds_a_quarter_of_fp8s_own_error(tmp_path):
     held = whole(checkpoint_of(tmp_path, tensors, {"quant_method": "fp8"}).matrix("a", 64, 1000))
     stored = np.float32(codes) * scale
     assert relative_error(held, stored) < 0.006 < relative_error(stored, weights) / 4
+
+
+@pytest.mark.parametrize(
+    ("block", "form"),
+    [((128, 128), FP8), ((1, 300), FP8), ((200, 300), FP8), ((64, 256), FP8), ((128, 64), INT8)],
+)
+def test_fp8_is_kept_exactly_if_its_blocks_allow(tmp_path, small_slabs, block, form):
+    codes, scales, weights = float8(np.random.default_rng(0), (200, 300), block)
+    tensors = {"a.weight": codes, "a.weight_scale": scales}
+    values = {"quant_method": "fp8", "weight_block_size": block}
+    matrix = checkpoint_of(tmp_path, tensors, values, keeps_fp8=True).matrix("a", 200, 300)
+    assert matrix.form == form
+    assert relative_error(whole(matrix), weights) < (1e-6 if form == FP8 else 0.01)
+    for part in range(128, 300), range(160, 300):  # As tensor parallelism cuts it.
+        assert relative_error(whole(matrix.columns(part)), weights[:, part]) < 0.01
 
 
 def test_a_transposed_stack_of_fp8_has_transposed_scales(tmp_path, small_slabs):
@@ -163,6 +178,9 @@ def test_an_fp8_weight_that_is_not_a_number_is_reported(tmp_path):
     tensors = {"a.weight": codes, "a.weight_scale": np.ones(1, np.float32)}
     with pytest.raises(ModelError, match=r"a has a scale of nan.*fetch it again"):
         whole(checkpoint_of(tmp_path, tensors, {"quant_method": "fp8"}).matrix("a", 2, 32))
+    kept = checkpoint_of(tmp_path, tensors, {"quant_method": "fp8"}, keeps_fp8=True)
+    with pytest.raises(ModelError, match=r"a has weights that are not finite; fetch it again"):
+        whole(kept.matrix("a", 2, 32))
 
 
 def test_a_transposed_stack_is_read_once_for_each_matrix(tmp_path, small_slabs, monkeypatch):
