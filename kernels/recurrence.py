@@ -65,9 +65,11 @@ class StateCache:
         self, op: ops.Recurrence, rows: torch.Tensor, advance: _Advance, batch: Batch
     ) -> Iterator[torch.Tensor]:
         """Advance each chunk's state row by row, and yield each row's result."""
-        layout, (num_heads, head_size, _) = self._layout, op.state_shape
-        in_state = torch.arange(*layout.state_offsets[op.layer : op.layer + 2])
-        in_row = torch.arange(*layout.log_offsets[op.layer : op.layer + 2]).view(num_heads, -1)
+        layout, (num_heads, head_size, log_size) = self._layout, op.state_shape
+        in_state = layout.state_offsets[op.layer] + torch.arange(num_heads * head_size)
+        in_row = layout.log_offsets[op.layer] + torch.arange(num_heads * log_size).view(
+            num_heads, -1
+        )
 
         def logged(access: StateAccess, count: int) -> tuple[torch.Tensor, torch.Tensor]:
             starts = torch.arange(count)[:, None, None] * layout.log_offsets[-1]

@@ -2,15 +2,18 @@
 
 A `Product` comes apart, since the matrix library applies nothing but a bias. Its residual add then
 joins the next norm, a gate's activation joins the multiplication that applies it, and the norms and
-rotations of a layer's heads join its `StoreKv`.
+rotations of a layer's heads join its `StoreKv`. The convolutions before a delta rule become one.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import accumulate, groupby
+
+import numpy as np
 
 from baton.kernels import ops
+from baton.kernels.dtypes import Tensor
 from baton.kernels.matrices import Linear
 from baton.kernels.ops import IDENTITY, Op, Value
 from baton.kernels.program import Program, grouped_products
@@ -67,6 +70,20 @@ class PrepareHeads(Op):
         return tuple(chain.x for chain in (self.queries, *self.kv) if chain)
 
 
+@dataclass(frozen=True, eq=False)
+class Concatenate(Op):
+    out: Value
+    parts: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class ConvolveAndNorm(ops.Convolve):
+    """An RMS norm follows for each of the first heads, as many as `norm_weight` covers."""
+
+    eps: float = 0.0
+    norm_weight: Tensor | None = None
+
+
 def fuse(program: Program) -> tuple[list[Op], dict[int, int]]:
     """Also maps indices of the program's ops to those of the new ones, at the ends of each run."""
     results = program.output, program.hidden
@@ -76,7 +93,7 @@ def fuse(program: Program) -> tuple[list[Op], dict[int, int]]:
     # No op may move across one that changes values in place, or that changes the rows.
     for is_fence, run in groupby(program.ops, _is_fence):
         for section in [[op] for op in run] if is_fence else [list(run)]:
-            gated = _with_fused_gates(section, num_readers)
+            gated = _with_fused_gates(_with_fused_convolutions(section, num_readers), num_readers)
             fused += _with_fused_norms(_lowered(_with_fused_heads(gated, num_readers)))
             index += len(section)
             places[index] = len(fused)
@@ -85,6 +102,42 @@ def fuse(program: Program) -> tuple[list[Op], dict[int, int]]:
 
 def _is_fence(op: Op) -> bool:
     return isinstance(op, ops.Exchange | ops.KeepLogitRows)
+
+
+def _with_fused_convolutions(section: Sequence[Op], num_readers: Counter[Value | None]) -> list[Op]:
+    fused: list[Op] = []
+    for op in section:
+        joined = _joined_convolutions(fused[-5:], op) if isinstance(op, ops.DeltaRule) else None
+        if joined and all(num_readers[each.outputs[0]] == 1 for each in fused[-5:]):
+            fused[-5:] = joined
+        fused.append(op)
+    return fused
+
+
+def _joined_convolutions(before: Sequence[Op], rule: ops.DeltaRule) -> list[Op] | None:
+    """Consecutive layers of a state that have alike heads are laid out as one wider layer is."""
+    convolutions = [op for op in before[:3] if isinstance(op, ops.Convolve) and op.bias is None]
+    norms = [op for op in before[3:] if isinstance(op, ops.Norm) and op.bias is None]
+    weights = [np.tile(op.weight, op.x.width // op.size) for op in norms if op.weight is not None]
+    if (len(convolutions), len(weights)) != (3, 2):
+        return None
+    (q, k, v), outs, size = convolutions, rule.inputs[:3], rule.keys.head_dim
+    kinds = [(op.layer, op.x.head_dim, len(op.taps), op.activation) for op in convolutions]
+    if (
+        kinds != [(q.layer + n, size, len(q.taps), q.activation) for n in range(3)]
+        or [(op.x, op.out) for op in norms] != [(q.out, outs[0]), (k.out, outs[1])]
+        or {(op.size, op.eps, op.is_centered) for op in norms} != {(size, norms[0].eps, False)}
+        or v.out is not rule.values
+    ):
+        return None
+    *starts, width = accumulate((each.width for each in outs), initial=0)
+    x, y = Value(width, size), Value(width, size)
+    taps = np.concatenate([op.taps for op in convolutions], axis=1)
+    return [
+        Concatenate(x, (q.x, k.x, v.x)),
+        ConvolveAndNorm(y, q.layer, x, taps, q.activation, None, norms[0].eps, np.hstack(weights)),
+        *(ops.Columns(out, y, start) for out, start in zip(outs, starts, strict=True)),
+    ]
 
 
 def _with_fused_gates(section: Sequence[Op], num_readers: Counter[Value | None]) -> list[Op]:

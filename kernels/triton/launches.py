@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch.nn import functional
@@ -58,13 +59,15 @@ Launch = Callable[[Frame], Sequence[torch.Tensor]]
 def needing_fp32(fused: Sequence[Op], output: Value | None) -> set[Value | None]:
     """The other values go only to matrix products, which would round them anyway."""
     needed = {output}
-    for op in fused:
+    for op in reversed(fused):
         match op:
             case fusion.Matmul() if not any(each.weight.is_sensitive for each in op.linears):
                 pass
             case ops.Experts():
                 needed |= {op.chosen, op.weights}
             case ops.Attention():
+                pass
+            case ops.Columns() if op.out not in needed:
                 pass
             case ops.DeltaRule():
                 needed |= {op.decays, op.strengths}
@@ -96,6 +99,8 @@ def bind(op: Op, loader: Loader, dtype: torch.dtype) -> Launch:
             return partial(_route, op, loader.vector(op.expert_scales))
         case ops.Experts():
             return _experts(op, loader)
+        case fusion.Concatenate():
+            return lambda frame: [_side_by_side([frame.values[x] for x in op.parts])]
         case ops.Columns():
             return lambda frame: [frame.values[op.x].narrow(1, op.start, op.out.width)]
         case ops.ScaleByPosition():
@@ -186,11 +191,26 @@ def _attend(
     return [gathered.flatten(1), log_sums][: len(op.outputs)]
 
 
+def _side_by_side(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Neighbouring columns of one tensor, such as a fused product's, need no copy."""
+    *starts, width = accumulate((each.shape[1] for each in parts), initial=0)
+    origins = {
+        (each.untyped_storage().data_ptr(), each.storage_offset() - start, each.stride())
+        for each, start in zip(parts, starts, strict=True)
+    }
+    if len(origins) > 1:
+        return torch.cat(list(parts), dim=1)
+    return parts[0].as_strided((len(parts[0]), width), parts[0].stride())
+
+
 def _convolve(op: ops.Convolve, loader: Loader, dtype: torch.dtype) -> Launch:
     weights = loader.floats(op.taps), loader.vector(op.bias)
+    norm: tuple[float, torch.Tensor | None] = 0.0, None
+    if isinstance(op, fusion.ConvolveAndNorm):
+        norm = float(op.eps), loader.vector(op.norm_weight)
 
     def launch(frame: Frame) -> list[torch.Tensor]:
-        work = ConvolveWork(op, frame.values[op.x], *weights, frame.caches.states)
+        work = ConvolveWork(op, frame.values[op.x], *weights, frame.caches.states, *norm)
         return [frame.kernels.convolve(work, frame.metadata, dtype)]
 
     return launch

@@ -79,6 +79,8 @@ class ConvolveWork:
     taps: torch.Tensor  # fp32, like the bias.
     bias: torch.Tensor | None
     pool: StatePool
+    eps: float = 0.0
+    norm_weight: torch.Tensor | None = None  # The heads that it covers then get an RMS norm.
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,7 +99,12 @@ def attend(work: AttentionWork, metadata: BatchMetadata) -> None:
 def convolve(work: ConvolveWork, metadata: BatchMetadata, dtype: torch.dtype) -> torch.Tensor:
     sums = StateCache(work.pool.memory).convolve(work.op, work.x.float(), work.taps, metadata.batch)
     sums = sums if work.bias is None else sums + work.bias
-    return reference.activate(work.op.activation, sums).to(dtype)
+    found = reference.activate(work.op.activation, sums)
+    if work.norm_weight is not None:
+        weight = work.norm_weight.view(-1, work.op.x.head_dim)
+        heads = torch.unflatten(found[:, : weight.numel()], 1, weight.shape)
+        heads.copy_(reference.normalize(heads, work.eps, weight, None, False))
+    return found.to(dtype)
 
 
 def apply_delta_rule(

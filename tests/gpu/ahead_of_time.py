@@ -5,6 +5,7 @@ Run without TRITON_INTERPRET, with a target's name. Prints each kernel's shared 
 
 import json
 import sys
+from dataclasses import replace
 from itertools import product
 from types import SimpleNamespace
 from typing import get_args, get_type_hints
@@ -93,7 +94,8 @@ def launch_recurrences():
     metadata, (*convolutions, rule) = builder.build(batch), listed
     for op in convolutions:
         work = operands.ConvolveWork(op, blank(102, op.x.width, dtype=BF16), op.taps, op.bias, pool)
-        recurrence.convolve(work, metadata, torch.float32)
+        norm_weight = blank(2048) if op.x.head_dim else None
+        recurrence.convolve(replace(work, norm_weight=norm_weight), metadata, BF16)
     for dtype in BF16, torch.float32:
         inputs = [blank(102, value.width, dtype=dtype) for value in rule.inputs]
         work = operands.DeltaRuleWork(rule, inputs, rule.decay_rates, rule.decay_biases, pool)

@@ -140,9 +140,9 @@ def test_a_llama_layer_is_nine_fused_ops():
     assert first_layer == [*attention, "AddNorm", "Matmul", "Activate", "Matmul"]
 
 
-def test_a_delta_nets_projections_are_one_product():
+def test_a_delta_nets_projections_are_one_product_and_one_convolution():
     sizes = replace(SIZES, attention_interval=2, num_delta_heads=2, delta_head_dim=8)
-    inputs = ["AddNorm", "Matmul", *["Convolve"] * 3, "AddNorm", "AddNorm"]
+    inputs = ["AddNorm", "Matmul", "Concatenate", "ConvolveAndNorm", *["Columns"] * 3]
     expected = [*inputs, "DeltaRule", "AddNorm", "Activate", "Matmul"]
     assert kinds_of(random_decoder(sizes, "float32"))[1:12] == expected
 

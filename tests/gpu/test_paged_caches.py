@@ -10,6 +10,7 @@ import torch
 from baton.kernels import ops
 from baton.kernels.device_memory import DeviceMemory, layers_of, pages_of
 from baton.kernels.layout import KvLayout, KvMemory
+from baton.kernels.matrices import INT8
 from baton.kernels.model import Batch, ScheduledChunk, StateAccess
 from baton.kernels.pages import PageCounts, PrivateCache
 from baton.kernels.program import Program
@@ -138,6 +139,24 @@ def test_a_state_is_advanced_in_graphs_and_padding_touches_none(graphed, max_gra
         np.testing.assert_allclose(model.forward(batch), standard.forward(batch), 1e-4, 1e-4)
         assert_same_pages(memory, standard_memory)
         assert len(replays) == (is_decode or max_graph_rows > 1)
+
+
+# With two forms, the queries, keys and values come from separate products.
+@pytest.mark.parametrize("forms", [["float32"], ["float32", INT8]], ids=len)
+def test_a_delta_nets_joined_convolutions_keep_their_own_states_and_logs(build, kernels, forms):
+    program = random_decoder(HYBRID, *forms)
+    layout = layout_of(program)
+    pool = Pool(layout, 12)
+    blocks, own, log = pool.take(1), pool.state(), pool.log(2)
+    model, memory = build(program, layout=layout, kernels=kernels, dtype=torch.float32)
+    standard, standard_memory = reference(program, layout, 12)
+    for each in (
+        chunk(0, 4, blocks, (), [(2, own)], log),
+        chunk(3, 4, blocks, own, [(4, own)], log, 1),
+    ):
+        batch = Batch.of([each])
+        np.testing.assert_allclose(model.forward(batch), standard.forward(batch), 1e-4, 1e-4)
+        assert_same_pages(memory, standard_memory)
 
 
 def test_states_past_32_bits_of_offset_are_reached(device):

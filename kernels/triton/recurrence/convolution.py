@@ -10,7 +10,7 @@ from baton.kernels.triton.operands import ConvolveWork
 from baton.kernels.triton.recurrence.paging import chunk_state, pool_arguments, read, write
 from baton.kernels.triton.rowwise import activated
 
-_COLUMNS, _NUM_WARPS = 256, 4
+_COLUMNS, _COLUMNS_PER_WARP = 128, 128
 
 
 @triton.jit
@@ -35,18 +35,18 @@ def _rows_before(
 
 @triton.jit
 def _convolve(
-    inputs, stride, taps, bias, out, limit, slope, tiles, chunks, states, blocks,
+    inputs, stride, taps, bias, out, limit, slope, eps, norm_weight, tiles, chunks, states, blocks,
     pool, state_start, log_start, PAGE: tl.constexpr, LOG_ROW: tl.constexpr,
     WIDTH: tl.constexpr, DIM: tl.constexpr, HISTORY: tl.constexpr, KIND: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    NORMED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     # A tile has at least `HISTORY` rows or a whole chunk, so only a chunk's first reads its state.
     tile = tiles + 2 * tl.program_id(0)
     row, num_rows = tl.load(tile).to(tl.int64), tl.load(tile + 1)
     if num_rows == 0:
         return
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    is_column = columns < WIDTH
+    start, lanes = tl.program_id(1) * STEP, tl.arange(0, COLUMNS)
+    columns, is_column = start + lanes, (lanes < STEP) & (start + lanes < WIDTH)
     # Rows are separate vectors, so that each is loaded once and a thread keeps its columns.
     rows, weights = (), ()
     for n in tl.static_range(ROWS):
@@ -56,6 +56,8 @@ def _convolve(
     offsets = tl.zeros([COLUMNS], tl.float32)
     if bias is not None:
         offsets = tl.load(bias + columns, is_column, 0.0)
+    if norm_weight is not None:
+        factors = tl.load(norm_weight + columns, is_column & (start < NORMED), 0.0)
     first, count, source, log, num_replayed, num_logged, saves, num_saves = chunk_state(
         states, tl.load(chunks + row)
     )
@@ -71,6 +73,9 @@ def _convolve(
             for tap in tl.static_range(HISTORY + 1):
                 sums += rows[n + tap] * weights[tap]
             sums = activated(sums, limit, slope, KIND)
+            if norm_weight is not None:
+                squares = tl.sum(tl.where(is_column, sums * sums, 0.0))
+                sums *= tl.where(start < NORMED, factors * tl.rsqrt(squares / DIM + eps), 1.0)
             tl.store(out + (row + n) * WIDTH + columns, sums, is_column)
 
     if row == first:
@@ -96,13 +101,17 @@ def convolution_tile_rows(num_taps: int) -> int:
 def convolve(work: ConvolveWork, metadata: BatchMetadata, dtype: torch.dtype) -> torch.Tensor:
     op, x, size = work.op, work.x, convolution_tile_rows(len(work.taps))
     out, width = x.new_empty(x.shape, dtype=dtype), x.shape[1]
+    dim, normed = op.state_shape[2], 0 if work.norm_weight is None else len(work.norm_weight)
+    step = dim if normed else _COLUMNS  # A program that normalizes has a whole head.
+    columns = tile_size(step)
     for rows, tiles in (1, metadata.single_tiles), (size, metadata.row_tiles[size]):
         if len(tiles):
-            _convolve[len(tiles), triton.cdiv(width, _COLUMNS)](
+            _convolve[len(tiles), triton.cdiv(width, step)](
                 x, x.stride(0), work.taps, work.bias, out,
-                float(op.activation.limit), float(op.activation.slope),
+                float(op.activation.limit), float(op.activation.slope), work.eps, work.norm_weight,
                 tiles, metadata.chunks, metadata.states, metadata.blocks,
-                *pool_arguments(work.pool, op.layer), width, op.state_shape[2], len(work.taps) - 1,
-                op.activation.kind, rows, _COLUMNS, num_warps=_NUM_WARPS,
+                *pool_arguments(work.pool, op.layer), width, dim, len(work.taps) - 1,
+                op.activation.kind, normed, rows, step, columns,
+                num_warps=min(triton.cdiv(columns, _COLUMNS_PER_WARP), 8),
             )  # fmt: skip
     return out
