@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -109,9 +110,22 @@ class Windows:
     source: Tensor
     starts: Indices
     width: int
+    # If this is set, `source` holds codes, and all groups have one scale and offset.
+    layout: QuantLayout | None = None
+    scale: float = 1.0
+    offset: float = 0.0
 
-    def __getitem__(self, rows: slice) -> Tensor:
-        return sliding_window_view(self.source, self.width)[self.starts[rows]]
+    def __getitem__(self, rows: slice) -> Tensor | QuantizedRows:
+        found = sliding_window_view(self.source, self.width)[self.starts[rows]]
+        return self.as_slab(found, partial(np.full, dtype=np.float32))
+
+    def as_slab(self, found: Any, full: Callable[[tuple[int, int], float], Any]) -> Any:
+        """`found` has some of the windows, and `full` makes an array of the same kind."""
+        if not (layout := self.layout):
+            return found
+        shape = len(found), -(-self.width // layout.group_size)
+        offsets = full(shape, self.offset) if layout.has_offsets else None
+        return QuantizedRows(layout, found, full(shape, self.scale), offsets)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -129,7 +143,9 @@ class Matrix:
     def of(rows: Tensor | QuantizedRows | Windows) -> "Matrix":
         if isinstance(rows, Windows):
             shape = len(rows.starts), rows.width
-            return Matrix(shape, rows.source.dtype.name, rows.__getitem__, windows=rows)
+            return Matrix(
+                shape, rows.layout or rows.source.dtype.name, rows.__getitem__, windows=rows
+            )
         if isinstance(rows, QuantizedRows):
             height, width = rows.codes.shape
             return Matrix((height, width), rows.layout, rows.__getitem__)
@@ -155,7 +171,9 @@ class Matrix:
         if isinstance(self.form, QuantLayout) and wanted.start % self.form.group_size:
             return self.as_floats("float16").columns(wanted)
         if windows := self.windows:
-            return Matrix.of(Windows(windows.source, windows.starts + wanted.start, len(wanted)))
+            return Matrix.of(
+                replace(windows, starts=windows.starts + wanted.start, width=len(wanted))
+            )
 
         def read(rows: slice) -> Tensor | QuantizedRows:
             slab = self.read(rows)

@@ -14,7 +14,7 @@ import uvloop
 from baton.cli.main import GC_THRESHOLD
 from baton.engine.loading.backends import find_decoder
 from baton.engine.loading.choice import NativeDecoder
-from baton.engine.loading.devices import max_seqs, step_tokens
+from baton.engine.loading.devices import keeps_fp8, max_seqs, step_tokens, usable_gpus
 from baton.engine.loading.loader import LoadedEngine, load_engine
 from baton.runtime.requests import Request, Sampling
 from baton.runtime.settings.commands import EngineSettings
@@ -45,7 +45,9 @@ def measure_engine(folder: str, model: Model, sizes: Sizes, report: Report, prof
     loaded = _start(settings, report)
     *_, decoder = find_decoder(settings)
     assert isinstance(decoder, NativeDecoder)
-    work = Work(decoder.architecture.outline, decoder.layout, model.quantization)
+    has_fp8 = keeps_fp8(settings, next(iter(usable_gpus(settings)), None))
+    program = decoder.architecture.dummy_program("bfloat16", has_fp8)
+    work = Work(program, decoder.layout, model.quantization)
     bench = _Bench(Traffic(loaded.engine, sizes), model, sizes, ceilings, work, report)
 
     async def run() -> None:

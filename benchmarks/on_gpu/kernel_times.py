@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 _NUM_SHOWN = 16
@@ -31,7 +30,7 @@ class KernelTimes:
         self.spans = sorted(
             (each.start_ns(), each.start_ns() + each.duration_ns(), each.name())
             for each in events
-            if each.device_type() == getattr(DeviceType, kind)
+            if each.device_type().name == kind
         )
 
     def idle_share(self) -> float:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -54,8 +54,7 @@ class Work:
     def decode_bytes(self, num_streams: int, context: float) -> float:
         """A recurrent state is both read and written."""
         weight_bytes = sum(
-            self._share_used(op, num_streams)
-            * replace(matrix, form="bfloat16").num_bytes(self.quantization)
+            self._share_used(op, num_streams) * matrix.num_bytes(self.quantization)
             for op in self.program.ops
             for matrix in op.matrices()
         )
@@ -70,7 +69,9 @@ class Work:
 
 
 def _seconds(work: Callable[[], object]) -> float:
-    synchronize = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    synchronize: Callable[[], None] = (
+        torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    )
     work()
     synchronize()
     began_s = time.perf_counter()

@@ -115,6 +115,8 @@ _TINY = {
 MODELS = {
     "8b": Model(_LLAMA_3_8B, (8, 32, 64, 128, 256), is_main=True),
     "int8": Model(_LLAMA_3_8B, (8, 32, 64), "int8"),
+    "int4": Model(_LLAMA_3_8B | {"quantization_config": {"quant_method": "awq"}}, (8, 32, 64)),
+    "fp8": Model(_LLAMA_3_8B | {"quantization_config": {"quant_method": "fp8"}}, (8, 32, 64)),
     "hybrid": Model(_QWEN_3_5_4B, (8, 32, 64)),
     "experts": Model(_QWEN_3_30B_A3B, (8, 32)),  # Its weights leave 80 GB little room for KV.
 }

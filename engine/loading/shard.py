@@ -44,10 +44,10 @@ class Shard:
         gpus = gpus_for(settings, len(topology.here))
         self.gpu = gpus[topology.here.index(rank)] if gpus else None
         checkpoint, quantization = None, quantization_of(settings)
+        method, has_fp8 = architecture.quant_method, keeps_fp8(settings, self.gpu)
         if settings.load_format == "dummy":
-            whole = architecture.dummy_program(dummy_dtype(files, settings.dtype))
+            whole = architecture.dummy_program(dummy_dtype(files, settings.dtype), has_fp8)
         else:
-            method, has_fp8 = architecture.quant_method, keeps_fp8(settings, self.gpu)
             checkpoint = Checkpoint(files, method, settings.dtype, on_progress, has_fp8)
             whole = architecture.program(checkpoint)
         self._description, self._rope_tables = whole.describe(), whole.rope_tables

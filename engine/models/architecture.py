@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton.engine.formats.checkpoint import Checkpoint, QuantMethod, read_quant_method
-from baton.engine.models.dummy_weights import DummyWeights
+from baton.engine.models.dummy_weights import DummyWeights, dummy_layout
 from baton.engine.models.encoder import refuse_encoder
 from baton.engine.models.families import FAMILIES
 from baton.engine.models.family import Config, Family
@@ -62,8 +62,9 @@ class Architecture:
             self._refuse_undeclared_biases(checkpoint, within)
         return program
 
-    def dummy_program(self, dtype: str) -> Program:
-        return _build(self.family, self.config, DummyWeights(self.config, dtype), self.has_head)
+    def dummy_program(self, dtype: str, keeps_fp8: bool = False) -> Program:
+        weights = DummyWeights(self.config, dtype, dummy_layout(self.quant_method, keeps_fp8))
+        return _build(self.family, self.config, weights, self.has_head)
 
     def _refuse_undeclared_biases(self, checkpoint: Checkpoint, within: str) -> None:
         """transformers would drop them. Zeros are harmless, and some GPTQ tools save them."""

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -190,7 +191,8 @@ class Loader:
         if (key := id(windows.source)) not in self._sources:
             self._sources[key] = windows.source, self._tensor(windows.source)
         every_window = self._sources[key][1].unfold(0, windows.width, 1)
-        return every_window[self._tensor(windows.starts[rows])]
+        found = every_window[self._tensor(windows.starts[rows])]
+        return windows.as_slab(found, partial(torch.full, device=self.device))
 
     def blank(
         self, layout: QuantLayout | None, height: int, width: int, dtype: torch.dtype

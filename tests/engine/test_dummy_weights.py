@@ -7,15 +7,17 @@ import pytest
 
 from baton.engine.models.architecture import read_architecture
 from baton.kernels.layout import KvMemory
+from baton.kernels.matrices import FP8, INT4, INT8, INT8_OFFSET
 from baton.kernels.model import Batch
 from baton.kernels.native.choice import choose_kernels
 from baton.kernels.native.model import NativeModel
 from baton.kernels.pages import PageCounts, PrivateCache
 from baton.runtime.errors import SettingsError
 from baton.runtime.model_files.locate import find_model
+from baton.runtime.model_files.overrides import with_hf_overrides
 from support.in_process import generate, random_prompt, request, running_engine
 from support.kernels import layout_of
-from support.models import FAMILIES, config_of, copy, edit_json
+from support.models import FAMILIES, VOCAB_SIZE, config_of, copy, edit_json
 
 DUMMY = {"engine": "builtin", "load_format": "dummy"}
 
@@ -50,6 +52,33 @@ def test_a_part_of_a_matrix_has_the_values_of_the_whole(tiny_model):
         np.testing.assert_array_equal(part.floats(slice(None)), whole[rows, 8:40])
 
 
+@pytest.mark.parametrize(
+    ("method", "keeps_fp8", "layout"),
+    [
+        ({"quant_method": "awq"}, False, INT4),
+        ({"quant_method": "gptq", "bits": 8}, False, INT8_OFFSET),
+        ({"quant_method": "fp8"}, False, INT8),
+        ({"quant_method": "fp8"}, True, FP8),
+    ],
+)
+def test_a_quantized_config_gets_the_same_weights_in_its_layout(
+    tmp_path, method, keeps_fp8, layout
+):
+    config_of("qwen3_moe").save_pretrained(tmp_path)
+
+    def matrices(overrides):
+        files = with_hf_overrides(find_model(str(tmp_path), weights=False), overrides)
+        return read_architecture(files).dummy_program("bfloat16", keeps_fp8).matrices()
+
+    edit_json(tmp_path / "config.json", quantization_config=method)
+    plain, quantized = matrices({"quantization_config": None}), matrices(None)
+    for exact, rounded in zip(plain, quantized, strict=True):
+        is_kept = exact.is_sensitive or exact.shape[0] == VOCAB_SIZE
+        assert (exact.form, rounded.form) == ("bfloat16", "bfloat16" if is_kept else layout)
+        expected = exact.floats(slice(None))
+        assert (rounded.floats(slice(None)) - expected).std() < 0.16 * expected.std()
+
+
 async def test_workers_agree_with_each_other_but_never_match_a_real_model(
     tiny_model, without_weights
 ):
@@ -65,7 +94,7 @@ async def test_workers_agree_with_each_other_but_never_match_a_real_model(
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "makes unquantized weights"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, {}, "only the quantizations awq"),
         ({}, {"speculative_config": {"method": "mtp"}}, "makes no prediction head"),
         ({}, {"model_impl": "transformers"}, "does not support --load-format dummy"),
     ],

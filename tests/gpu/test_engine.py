@@ -8,7 +8,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from baton.engine.models.architecture import read_architecture
 from baton.runtime.errors import SettingsError
+from baton.runtime.model_files.locate import find_model
+from baton.runtime.model_files.overrides import with_hf_overrides
 from support.in_process import (
     generate,
     random_prompt,
@@ -77,6 +80,20 @@ async def test_forward_passes_take_their_tokens_from_the_device(tiny_model, monk
     assert [answer.tokens for answer in answers] == expected
     # Whether the prompts' step is followed depends on its time. The short reply wastes one row.
     assert num_fed[2:] == [2, 2, 1, 1]
+
+
+@pytest.mark.parametrize("method", ["awq", "fp8"])
+def test_quantized_dummy_weights_are_made_on_the_device_as_on_the_host(tiny_model, device, method):
+    from baton.kernels.triton.loading import Loader
+
+    config = {"quantization_config": {"quant_method": method}}
+    files = with_hf_overrides(find_model(str(tiny_model), weights=False), config)
+    matrix = read_architecture(files).dummy_program("bfloat16", keeps_fp8=True).matrices()[1]
+    loader = Loader(device, torch.bfloat16)
+    made, sent = (loader.matrix(each).planes for each in (matrix, replace(matrix, windows=None)))
+    assert torch.equal(made.codes.view(torch.uint8), sent.codes.view(torch.uint8))
+    assert torch.equal(made.scales, sent.scales)
+    assert method == "fp8" or torch.equal(made.offsets, sent.offsets)
 
 
 @pytest.mark.slow

@@ -37,7 +37,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["8b", "int8", "hybrid", "experts", "http"])
+@pytest.mark.parametrize("name", ["8b", "int4", "hybrid", "experts", "http"])
 def test_the_benchmark_runs_on_a_tiny_shape(name):
     command = [sys.executable, BENCHMARK, name, "--tiny", "--json", "--profile"]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
@@ -57,7 +57,8 @@ def test_the_benchmark_counts_the_work_of_llama_3_8b(tmp_path, monkeypatch):
 
     (tmp_path / "config.json").write_text(json.dumps(MODELS["8b"].config))
     *_, decoder = find_decoder(EngineSettings(model=str(tmp_path), device="cpu"))
-    work, table = Work(decoder.architecture.outline, decoder.layout, None), 128_256 * 4096
+    program = decoder.architecture.dummy_program("bfloat16")
+    work, table = Work(program, decoder.layout, None), 128_256 * 4096
     read = 8_030_261_248 - 266_240 - table
     assert work.decode_bytes(2, 1000) == 2 * read + 2000 * 128 * 1024
     weights, attention = (read - table) * 31 / 32 + 4096 * 6144, 31 * 4096 * 2048
