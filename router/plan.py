@@ -14,6 +14,8 @@ from baton.runtime.cards import Fingerprint, Peer, Role, WorkerId
 from baton.runtime.reply_lengths import DEFAULT_REPLY_TOKENS, ExpectedReply
 from baton.runtime.requests import Route
 
+MAX_ROSTERS = 256  # A cache of them starts again at this size.
+
 
 class Roster(dict[WorkerId, Role]):
     """The workers that a plan may use, with their roles. It must not change once it is used.

@@ -12,7 +12,15 @@ import grpc
 
 from baton.protos import router_pb2 as pb
 from baton.protos.router_pb2_grpc import RouterStub
-from baton.router.plan import ALONE, Candidate, Roster, RoutingPlan, RoutingRequest, Share
+from baton.router.plan import (
+    ALONE,
+    MAX_ROSTERS,
+    Candidate,
+    Roster,
+    RoutingPlan,
+    RoutingRequest,
+    Share,
+)
 from baton.router.routing import Routing
 from baton.runtime.blocks import HASH_BYTES, split_hashes
 from baton.runtime.cards import Fingerprint, KvRole, Role
@@ -27,7 +35,6 @@ log = logging.getLogger(__name__)
 
 _PLAN_TIMEOUT_S = 1.0
 _PROBE_INTERVAL_S = 0.5
-_MAX_ROSTERS = 256
 _MAX_UINT32 = 2**32 - 1
 
 
@@ -41,7 +48,7 @@ class RouterService:
         if not _is_valid(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the routing request is invalid")
         if request.workers:
-            if len(self._rosters) == _MAX_ROSTERS:
+            if len(self._rosters) == MAX_ROSTERS:
                 self._rosters.clear()
             roster = Roster(cast(Mapping[str, Role], request.workers))
             self._rosters[request.roster] = roster
@@ -196,7 +203,7 @@ class RemoteRouting:
         request.workers.update(roster)
         plan = await self._stub.Choose(request, timeout=_PLAN_TIMEOUT_S)
         if plan.knows_roster:
-            if len(self._known_rosters) == _MAX_ROSTERS:
+            if len(self._known_rosters) == MAX_ROSTERS:
                 self._known_rosters.clear()
             self._known_rosters.add(digest)
         return plan

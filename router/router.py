@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from baton.router.admission import AdmissionControl
 from baton.router.cost_model import CostModel, Estimate, Overlaps
 from baton.router.index import ApproximateCache, KvIndex, Matches, SamplingRule, overlap_of
-from baton.router.plan import RoutingPlan, RoutingRequest
+from baton.router.plan import MAX_ROSTERS, RoutingPlan, RoutingRequest
 from baton.router.policies import PoolEstimates, make_policy
 from baton.router.pools import PairingGroups, Pool, RosterPools
 from baton.router.shortlist import MAX_UNCUT, Prompt, Shortlists
@@ -25,8 +25,6 @@ from baton.runtime.events.reports import Report, TierReport
 from baton.runtime.requests import PRIORITY_MS
 from baton.runtime.resume_points import CHECKPOINT_INTERVAL, ResumeRule
 from baton.runtime.settings.router import RouterSettings
-
-_MAX_ROSTERS = 256
 
 
 class Router:
@@ -176,7 +174,7 @@ class Router:
     def _pools_of(self, request: RoutingRequest) -> RosterPools:
         roster = request.roster
         if roster.digest not in self._rosters:
-            if len(self._rosters) == _MAX_ROSTERS:
+            if len(self._rosters) == MAX_ROSTERS:
                 self._rosters.clear()
             self._rosters[roster.digest] = RosterPools(roster, self.views)
         return self._rosters[roster.digest]

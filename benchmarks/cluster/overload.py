@@ -3,10 +3,8 @@
 One prefill and two decode mock workers, at a fifth of an H100's speed, get Poisson arrivals of 500
 tokens in and 48 out. Capacity is the most that they finish with no latency target. Goodput counts
 the requests whose first token and mean inter-token latency are within five times those of the idle
-cluster, over a window of 20 s. The window opens after 5 s, or after 105 s for the flood under
+cluster, over a window of 20 s. The window opens after 5 s, or after 135 s for the flood under
 `auto`. Refusals are timed at the client, from when it connects. Each row is one run.
-
-A refusal comes after tokenizing, so at ten times capacity the frontend uses most of a core.
 """
 
 import asyncio
@@ -36,7 +34,7 @@ _WINDOW_S, _TAIL_S = 20, 6
 _RUNS = [
     *(("auto", share, 5) for share in (0.6, 0.8)),
     *(("strict", share, 5) for share in (1, 2, 10)),
-    ("auto", 10, 105),
+    ("auto", 10, 135),
 ]
 _seeds = count()
 

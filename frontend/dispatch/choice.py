@@ -6,7 +6,7 @@ prompt, so any decode worker of the same version can continue the reply.
 
 import asyncio
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
 from baton.frontend.cluster.capabilities import require_capable
@@ -63,7 +63,7 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
         if version.is_ready:
             workers = _first_attempt_workers(version, request)
             query = await _routing_request(version, request, workers, may_be_refused=True)
-            with suppress(Unavailable):
+            with suppress(Unavailable), self.place.being_judged():
                 await self.routing.plan(self._with_share(query, self.place.share), commit=False)
         with self.record.awaiting_worker(), tracing.span("hold"):
             await self.place.released.wait()
@@ -159,7 +159,8 @@ class ChoiceRunner(RequestRunner[list[PreparedChoice], RoutedAttempt, OutputDelt
         query = await _routing_request(version, request, workers, may_be_refused, fork_points)
         query = self._with_share(query, self.place.share._replace(num_held=0))
         while True:
-            with tracing.span("route") as span:
+            judged = self.place.being_judged() if may_be_refused else nullcontext()
+            with tracing.span("route") as span, judged:
                 plan = await self.routing.plan(query, commit=True)
                 tracing.annotate(span, attributes.of_plan(plan))
             chosen = plan.chosen.decode

@@ -43,6 +43,9 @@ class Dispatcher:
         commit: bool = True,
     ) -> PreparedRequest[list[PreparedChoice]]:
         async def preprocess(version: Version) -> list[PreparedChoice]:
+            # A recording needs every request's tokens, and a second version is no new arrival.
+            if commit and not (self.monitor.recorder or record.tokenized_ms):
+                self.queues.shed(record, request.priority)
             with tracing.span("tokenize"):
                 choices = await self.tokenizer_pool.prepare_choices(
                     version.tokenizer, version.card, request, record.id, record.caller

@@ -1,15 +1,18 @@
 """Runs each model's `FairQueue` in a frontend: it holds requests and counts their tokens."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from weakref import WeakKeyDictionary, ref
 
 from baton.frontend.cluster.catalog import ServedModel
+from baton.frontend.dispatch.shedding import Shedding
 from baton.frontend.telemetry.history import RequestRecord
 from baton.frontend.text.preprocess import PreparedChoice
 from baton.router.fair_queue import FairQueue, QueuedRequest
 from baton.router.plan import ALONE
 from baton.runtime.cards import WorkerId
+from baton.runtime.errors import Overloaded
 from baton.runtime.timing import now_ms
 
 # Held requests may fill this share of the connections. The rest are for callers under their share.
@@ -36,6 +39,12 @@ class RequestQueues:
     def __init__(self, max_connections: int) -> None:
         self._max_open = _HELD_CONNECTIONS * max_connections
         self._queues = WeakKeyDictionary[ServedModel, ModelQueue]()
+        self.shedding = Shedding()
+
+    def shed(self, record: RequestRecord, priority: int) -> None:
+        """Raise `Overloaded` for most of a flood. The router judges every urgent request."""
+        if priority >= 0:
+            self.shedding.check(_source_of(record), now_ms())
 
     @property
     def is_full(self) -> bool:
@@ -61,7 +70,7 @@ class QueuePlace:
         choices: Sequence[PreparedChoice],
     ) -> None:
         self._queues, self._model_queue = queues, queues.of(model)
-        self.request_id = record.id
+        self.request_id, self._source = record.id, _source_of(record)
         self.released, self.share = asyncio.Event(), ALONE
         first, self._num_running = choices[0].request, len(choices)
         prompts = (each.request.prompt for each in choices if not each.request.sampling.choice)
@@ -71,6 +80,16 @@ class QueuePlace:
     def take(self) -> None:
         self._model_queue.sync()
         self.share = self._model_queue.queue.add(self._request, now_ms(), self._queues.is_full)
+
+    @contextmanager
+    def being_judged(self) -> Iterator[None]:
+        """Around the plan that admits or refuses the request."""
+        try:
+            yield
+        except Overloaded as error:
+            self._queues.shedding.note_refusal(self._source, error, now_ms())
+            raise
+        self._queues.shedding.note_admission(self._source)
 
     def charge(self, worker: WorkerId, num_tokens: int, is_finished: bool) -> None:
         """The place is free once the workers are done, however slowly the client reads."""
@@ -84,3 +103,7 @@ class QueuePlace:
     def leave(self) -> None:
         self._model_queue.queue.remove(self._request, now_ms())
         self._model_queue.sync()
+
+
+def _source_of(record: RequestRecord) -> Hashable:
+    return record.model, record.caller.path

@@ -66,6 +66,26 @@ async def test_a_refusal_is_a_429_that_says_when_to_try_again(
         asked.cancel()
 
 
+async def test_a_flood_is_refused_untokenized_and_counted_but_an_urgent_request_is_judged(
+    tiny_model, tmp_path, overrides
+):
+    for name, value in {"_MEMORY_MS": 1e12, "_FORGOTTEN_MS": 1e12, "_ALWAYS_JUDGED": 0.1}.items():
+        overrides.set(f"baton.frontend.dispatch.shedding.{name}", value)
+    policy = RouterSettings(max_queued=0)
+    async with running_pool(tiny_model, tmp_path, {"max_num_seqs": 1}, router=policy) as pool:
+        await pool.add(steps=1)
+        asked = asyncio.create_task(stream(pool.http, "a", max_tokens=1000))
+        await pool.serving_at(1)
+        for fields in [{}] * 3 + [{"priority": -1}]:
+            response = await pool.http.post("/v1/completions", json={"prompt": "bcd"} | fields)
+            assert (response.status_code, response.json()["error"]["code"]) == (429, "overloaded")
+            assert int(response.headers["retry-after"]) >= 1
+        records = (await pool.http.get("/admin/requests")).json()["requests"][::-1][1:]
+        assert [each["outcome"] for each in records] == ["refused"] * 4
+        assert [each["tokens"]["prompt"] > 0 for each in records] == [1, 0, 0, 1]
+        asked.cancel()
+
+
 async def test_a_lower_priority_number_is_served_first(tiny_model, tmp_path):
     async def send(priority):
         await stream(pool.http, random_prompt(20, seed=priority), priority=priority)
