@@ -3,7 +3,8 @@
 There are no prefill and decode phases. Each step spends a token budget on sequences that have
 uncomputed tokens: first those with at most a block of them, which includes every decoding request,
 and then prompts in order of due time. Continuous batching, chunked prefill and recomputation after
-a preemption all follow from this rule. `Admitter` decides who holds slots and blocks.
+a preemption all follow from this rule. `StepBudget` applies it, `Admitter` decides who holds slots
+and blocks, and `Lookahead` plans a step before the last has ended.
 """
 
 from collections import deque

@@ -11,6 +11,7 @@ from random import Random
 import numpy as np
 import pytest
 
+from baton.engine.cache.spec import PLAIN
 from baton.engine.model_backend import ModelBackend
 from baton.engine.overlap import policy
 from baton.engine.slots import fairness
@@ -29,6 +30,7 @@ from support.in_process import (
     send_request,
 )
 from support.inputs.requests import random_requests
+from support.schedulers import BOTH, CheckedWorker, sequence_of
 from support.speculation import OFF, Adversary, Rig
 from support.waiting import until
 
@@ -150,6 +152,17 @@ async def test_proposals_interrupt_the_overlap_only_if_they_gain_more(
     assert replies(answers) == replies(expected)
     assert any(answer.accepted for answer in answers) == speculates
     assert any(step.is_queued for step in steps[2:])
+
+
+@pytest.mark.parametrize("spec", [PLAIN, BOTH], ids=["plain", "both"])
+def test_a_duplicates_pages_are_not_freed_under_the_step_that_reads_them(spec):
+    worker, wanted = CheckedWorker(200, spec=spec, overlaps=True), request([1, 2], 30)
+    for _ in range(2):
+        worker.add(sequence_of(wanted.prompt, wanted))
+    while worker.scheduler.num_admitted + worker.scheduler.num_waiting:
+        worker.turn()
+        worker.check(quarantined=[])
+    assert worker.pool.num_used == 0
 
 
 async def test_a_cancelled_request_disturbs_no_other(tiny_model, overlap):
