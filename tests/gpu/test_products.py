@@ -229,7 +229,7 @@ def test_an_fp8_checkpoint_matches_transformers(build, device, tmp_path):
     program = architecture.program(checkpoint)
     assert {each.form for each in program.matrices()} == {FP8, "float32"}
     found = logits_at(build(program, dtype=FP32)[0], tokens, [9], [0])
-    np.testing.assert_allclose(found, logits_from(oracle, tokens)[-1:], atol=1e-3)
+    np.testing.assert_allclose(found, logits_from(oracle, tokens, [9]), atol=1e-3)
 
 
 @pytest.mark.parametrize(("quantization", "name"), [("none", "fp8"), ("int8", "8-bit")])

@@ -63,7 +63,7 @@ def count_splits(tile: Tile, num_programs: int, num_steps: int, device: torch.de
 
 
 def rounds_inputs(matrix: DeviceMatrix, dtype: torch.dtype, tile_rows: int) -> bool:
-    """Whether the inputs become FP8 too. With few rows, that launch would cost more than it saves."""
+    """Whether the inputs become FP8 too. With few rows, that costs more than it saves."""
     return matrix.layout == FP8 and dtype != torch.float32 and tile_rows > 16
 
 
