@@ -29,7 +29,8 @@ def _rows_before(
         )
         is_stored = (at < 0) & ((logged >= 0) | (source >= 0))
         x = tl.load(own + at.to(tl.int64) * stride, is_column & (at >= 0), 0.0).to(tl.float32)
-        rows += (x + read(pool, pages, numbers, is_column & is_stored, PAGE),)
+        x += read(pool, pages, numbers, is_column & is_stored, PAGE)
+        rows += (x,)  # type: ignore[assignment]
     return rows
 
 
@@ -50,9 +51,11 @@ def _convolve(
     # Rows are separate vectors, so that each is loaded once and a thread keeps its columns.
     rows, weights = (), ()
     for n in tl.static_range(ROWS):
-        rows += (tl.load(inputs + (row + n) * stride + columns, is_column & (n < num_rows), 0.0),)
+        x = tl.load(inputs + (row + n) * stride + columns, is_column & (n < num_rows), 0.0)
+        rows += (x,)  # type: ignore[assignment]
     for tap in tl.static_range(HISTORY + 1):
-        weights += (tl.load(taps + tap * WIDTH + columns, is_column, 0.0),)
+        weight = tl.load(taps + tap * WIDTH + columns, is_column, 0.0)
+        weights += (weight,)  # type: ignore[assignment]
     offsets = tl.zeros([COLUMNS], tl.float32)
     if bias is not None:
         offsets = tl.load(bias + columns, is_column, 0.0)
