@@ -44,6 +44,7 @@ class Speculator:
         self._proposers, self._max_proposals = list(proposers), max_proposals
         self._records = WeakKeyDictionary[Sequence, _Record]()
         self._pricing, self._num_samples = Pricing(), 0
+        self._sampled_gains: list[tuple[int, float]] = []  # Rows, and the tokens that they gain.
         self.is_blocking = any(proposer.is_blocking for proposer in self._proposers)
         self.total_blocked_ms = 0.0
         self._thread = ThreadPoolExecutor(1, "proposer")
@@ -67,8 +68,9 @@ class Speculator:
     async def expected_gain_ms(
         self, sequences: list[Sequence], budget: int, timing: Timing, is_late: bool
     ) -> float:
-        """The time that `propose` would save, less that of its rows, judging by a few sequences.
+        """The time that `propose` would save, less that of its rows.
 
+        Each call asks about only a few sequences, in turn, and recalls the answers for the others.
         If it `is_late` for this step, which then gives each first token, the gain is of the rest.
         """
         stride = -(-len(sequences) // _SAMPLE_SIZE)
@@ -81,8 +83,9 @@ class Speculator:
             for record in records
             for chance, _ in _paying(record, prices)[is_late:]
         ]
-        scale = min(len(sequences) / len(sample), budget / max(len(gains), 1))
-        return scale * sum(gains) / prices.tokens_per_ms
+        self._sampled_gains = [*self._sampled_gains, (len(gains), sum(gains))][-stride:]
+        num_rows, gain = map(sum, zip(*self._sampled_gains, strict=True))
+        return float(gain * min(1, budget / max(num_rows, 1)) / prices.tokens_per_ms)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)

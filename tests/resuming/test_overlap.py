@@ -4,7 +4,9 @@ The native kernels stand in for a GPU, since their results do not depend on the 
 """
 
 import asyncio
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from math import inf
 from random import Random
 
@@ -15,6 +17,8 @@ from baton.engine.cache.spec import PLAIN
 from baton.engine.model_backend import ModelBackend
 from baton.engine.overlap import policy
 from baton.engine.slots import fairness
+from baton.engine.speculation.ngram import NgramProposer
+from baton.engine.speculation.speculator import Speculator
 from baton.kernels.model import MAX_EXTRA_LOGIT_ROWS
 from baton.kernels.native.model import NativeModel
 from baton.runtime.errors import EngineError
@@ -31,12 +35,14 @@ from support.in_process import (
 )
 from support.inputs.requests import random_requests
 from support.schedulers import BOTH, CheckedWorker, sequence_of
-from support.speculation import OFF, Adversary, Rig
+from support.speculation import OFF, Adversary, Rig, timing
 from support.waiting import until
 
 NATIVE = {"engine": "builtin", "kernels": "native"}
-SLOW = (pytest.param(each, marks=pytest.mark.slow) for each in ("lfm2", "gpt_oss", "mistral"))
-FAMILIES = pytest.mark.parametrize("family", ["llama", "qwen3_5", "gemma3", *SLOW])
+SLOW = "llama", "lfm2", "gpt_oss", "mistral"
+FAMILIES = pytest.mark.parametrize(
+    "family", ["qwen3_5", "gemma3", *(pytest.param(each, marks=pytest.mark.slow) for each in SLOW)]
+)
 
 
 @pytest.fixture
@@ -163,6 +169,16 @@ def test_a_duplicates_pages_are_not_freed_under_the_step_that_reads_them(spec):
         worker.turn()
         worker.check(quarantined=[])
     assert worker.pool.num_used == 0
+
+
+async def test_one_reply_that_copies_text_does_not_stand_for_a_whole_batch():
+    """Steps take 10 ms, and rows are free, so each token of 64 replies is worth 10 / 64 ms."""
+    prompts = [[1, 2] * 40, *([*range(80)] for _ in range(63))]
+    replies = [sequence_of(prompt, request(prompt, 100)) for prompt in prompts]
+    with closing(Speculator([NgramProposer()], max_proposals=8)) as speculator:
+        ask = partial(speculator.expected_gain_ms, replies, 512, timing(10, 0), False)
+        gains_ms = [await ask() for _ in range(12)][4:]
+    assert all(4 * 10 / 64 < each < 8 * 10 / 64 for each in gains_ms)
 
 
 async def test_a_cancelled_request_disturbs_no_other(tiny_model, overlap):

@@ -196,9 +196,12 @@ class CheckedWorker:
         stepping = set(self.scheduler.sequences_in_flight())
         step = self.scheduler.schedule()
         assert bool(step and step.is_queued) == bool(self._following)
+        step = replace(step, chunks=self._following) if self._following else step
         is_followed = step and self._overlaps and self._rng.random() < 0.8
         following = is_followed and self.scheduler.schedule_ahead()
-        self._following = following.chunks if following else []
+        # A device has its own copy of the block tables.
+        queued = following.chunks if following else []
+        self._following = [replace(chunk, blocks=chunk.blocks[:]) for chunk in queued]
         if step and not (following or step.is_queued):
             step = self.scheduler.add_proposals(self._guesses())
         self.steps += [step] * bool(step)
