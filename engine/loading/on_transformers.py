@@ -101,14 +101,12 @@ class TransformersLoader:
             ) from error
 
     def _checked_sampler(self, device: torch.device) -> "DeviceSampler":
-        from baton.kernels.triton.sampling import fallback
-        from baton.kernels.triton.sampling.checking import sampling_fault
+        from baton.kernels.triton.sampling.checking import check_sampler
         from baton.kernels.triton.sampling.sampler import DeviceSampler
 
         sampler = DeviceSampler(device)
-        if fault := sampling_fault(sampler, self._decoder.vocab_size, [torch.float32]):
-            sampler.sample, slower = fallback.sample, "so PyTorch samples, more slowly"
-            warning = f"{self.kernels.warning}; the Triton sampler {fault}, {slower}"
+        if warning := check_sampler(sampler, self._decoder.vocab_size, [torch.float32]):
+            warning = "; ".join(filter(None, (self.kernels.warning, warning)))
             self.kernels = KernelInfo(self.kernels.name, warning=warning)
         return sampler
 

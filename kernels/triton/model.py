@@ -28,8 +28,7 @@ from baton.kernels.triton.fusion import fuse
 from baton.kernels.triton.launches import Caches, Frame, bind, needing_fp32
 from baton.kernels.triton.loading import Loader, product_type
 from baton.kernels.triton.logits import TensorLogits
-from baton.kernels.triton.sampling import fallback
-from baton.kernels.triton.sampling.checking import sampling_fault
+from baton.kernels.triton.sampling.checking import check_sampler
 from baton.kernels.triton.sampling.sampler import DeviceSampler
 
 _CPU = torch.device("cpu")
@@ -181,7 +180,7 @@ class TritonModel(Executor):
     def output(self) -> Any:
         assert self.program.output, "only rank 0 has an output"
         rows = self._frame.values[self.program.output]
-        # A single row counts as contiguous whatever its stride, which the sampler relies on.
+        # A single row counts as contiguous whatever its stride, but the sampler goes by the stride.
         return TensorLogits(rows.contiguous().flatten().view(rows.shape), self.sampler)
 
     def sample(
@@ -229,9 +228,7 @@ class TritonModel(Executor):
         self.kernels, self._check, self._is_checked = check.kernels, None, True
         del self._frame, self._caches
         output, dtypes = self.program.output, {self.dtype, torch.float32}
-        if output and (fault := sampling_fault(self.sampler, output.width, dtypes)):
-            warning = f"the Triton sampler {fault}, so PyTorch samples, more slowly"
-            self.sampler.sample = fallback.sample
+        if output and (warning := check_sampler(self.sampler, output.width, dtypes)):
             self.kernels = replace(self.kernels, warnings=(*self.kernels.warnings, warning))
 
     def _metadata_of(self, batch: Batch, shape: StepShape | None) -> BatchMetadata:

@@ -120,7 +120,7 @@ def launch_products(layout, num_rows, dtype=BF16, width=4096):
 
 def launch_sampling():
     table = SamplingTable()
-    table.counted_tokens, table.counted_owners = [0], [0]
+    table.count([0], 0)
     table.score(0, ~table.sample(0, (0, 1, 1, 0, 0)), 1)
     words, counts = blank(64, dtype=torch.int32), blank(1, 131_072, dtype=torch.int32)
     logits = blank(1, 128_256, dtype=BF16)

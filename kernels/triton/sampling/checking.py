@@ -14,8 +14,15 @@ _INTERPRETED_WIDTH = 5000  # Two chunks.
 _OPTIONS = (0, 1, 0, 0), (1, 1, 0, 0), (2, 0.3, 0, 0), (3, 0.7, 0.05, 20)
 
 
-def sampling_fault(sampler: DeviceSampler, width: int, dtypes: Iterable[torch.dtype]) -> str | None:
-    """Say how the sampler's kernels fail on a model with this many logits, if they do."""
+def check_sampler(sampler: DeviceSampler, width: int, dtypes: Iterable[torch.dtype]) -> str | None:
+    """If its kernels fail on a model's logits, give it the fallback and return a warning."""
+    if not (fault := _fault(sampler, width, dtypes)):
+        return None
+    sampler.sample = fallback.sample
+    return f"the Triton sampler {fault}, so PyTorch samples, more slowly"
+
+
+def _fault(sampler: DeviceSampler, width: int, dtypes: Iterable[torch.dtype]) -> str | None:
     device = sampler.device
     width = width if device.type == "cuda" else min(width, _INTERPRETED_WIDTH)
     values = np.random.default_rng(0).normal(0, 2, (len(_OPTIONS), width))

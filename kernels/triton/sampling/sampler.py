@@ -59,7 +59,7 @@ class DeviceSampler:
                 return QueuedSampling(results, packed, results, None)
             on_host = torch.empty(len(results), dtype=torch.int32, pin_memory=True)
             on_host.copy_(results, non_blocking=True)
-            copied = torch.cuda.Event()
+            copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
             copied.record()
             return QueuedSampling(results, packed, on_host, copied)
 

@@ -1,5 +1,6 @@
 """A step's sampling as one array of 32-bit words, so that a single upload carries all of it."""
 
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from struct import Struct
@@ -79,8 +80,7 @@ class RowScores(NamedTuple):
 class SamplingTable:
     def __init__(self) -> None:
         self.cleared_slots: list[int] = []
-        self.counted_tokens: list[int] = []
-        self.counted_owners: list[int] = []
+        self.counted_tokens, self.counted_owners = array("i"), array("i")
         self._arrays = bytearray()
         self._sampled: list[bytes] = []
         self._scored: list[bytes] = []
@@ -110,6 +110,13 @@ class SamplingTable:
         self._num_alternatives = max(self._num_alternatives, num_alternatives)
         return len(self._scored) - 1
 
+    def count(self, tokens: Sequence[int], owner: int) -> None:
+        self.counted_tokens.extend(tokens)
+        if len(tokens) == 1:  # As in nearly every step.
+            self.counted_owners.append(owner)
+        else:
+            self.counted_owners += array("i", [owner]) * len(tokens)
+
     def pack(self) -> PackedTable:
         """Call this once, when the table is complete."""
         counted = self.counted_tokens + self.counted_owners
@@ -117,7 +124,7 @@ class SamplingTable:
             (b"".join(self._sampled), len(self._sampled)),
             (b"".join(self._scored), len(self._scored)),
             (as_words(self.cleared_slots), len(self.cleared_slots)),
-            (as_words(counted), len(self.counted_tokens)),
+            (counted.tobytes(), len(self.counted_tokens)),
         )
         sampled, scored, cleared, counts = (Section(self.add_words(x), n) for x, n in lists)
         words = np.frombuffer(self._arrays, np.int32)
@@ -125,7 +132,7 @@ class SamplingTable:
 
 
 def as_words(numbers: Sequence[int]) -> bytes:
-    return np.array(numbers, np.int32).tobytes()
+    return array("i", numbers).tobytes()
 
 
 @dataclass(slots=True)
@@ -179,8 +186,6 @@ class CountSlots:
             table.cleared_slots.append(slot.index)
             start = num_prompt_tokens
             if counts_prompt:
-                table.counted_tokens += tokens[:start]
-                table.counted_owners += [owner + 1] * start
-        table.counted_tokens += tokens[start:]
-        table.counted_owners += [owner] * (end - start)
+                table.count(tokens[:start], owner + 1)
+        table.count(tokens[start:], owner)
         return slot.index
