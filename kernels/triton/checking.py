@@ -31,6 +31,7 @@ _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2, t
 _STEPS = [(1,), (3, 35)] if IS_INTERPRETED else [(1,), (1, 3), (1, 23), (35, 3), (75, 1), (1, 600)]
 _CONTEXT = 70 if IS_INTERPRETED else 1100  # That of a step's first chunk. Attention splits it.
 _NUM_PROPOSALS = 2
+_COMPARED_AT_ONCE = 1 << 22  # All logits of a trial would take gigabytes as doubles.
 
 
 class TrialPool:
@@ -172,10 +173,12 @@ def _repeated(rows: torch.Tensor, count: int) -> torch.Tensor:
 
 def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """That of the worst row. A row that is shorter than most is measured against the average."""
-    actual, expected = (each.double().flatten(1) for each in (actual, expected))
-    is_finite = expected.isfinite()
-    gaps = torch.where(is_finite, actual - expected, 0).norm(dim=1)
-    lengths = torch.where(is_finite, expected, 0).norm(dim=1)
+    actual, expected = actual.flatten(1), expected.flatten(1)
+    step, norms = max(_COMPARED_AT_ONCE // expected.shape[1], 1), []
+    for found, wanted in zip(actual.split(step), expected.split(step), strict=True):
+        both = torch.stack([found.double() - wanted, wanted.double()])
+        norms.append(torch.where(wanted.isfinite(), both, 0).norm(dim=2))
+    gaps, lengths = torch.cat(norms, dim=1)
     return float((gaps / lengths.clamp(min=float(lengths.mean()) + 1e-30)).nan_to_num(1).max())
 
 

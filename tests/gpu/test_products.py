@@ -1,6 +1,7 @@
 """Quantized products, routing and experts, against NumPy. Real sizes run only on a card."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +15,7 @@ from baton.kernels.matrices import FP8, INT4, INT6, INT8, MXFP4, Linear, Matrix,
 from baton.kernels.random_programs import random_matrix
 from baton.kernels.triton import torch_fallbacks
 from baton.kernels.triton.loading import Loader
-from baton.kernels.triton.products import experts, matmul
+from baton.kernels.triton.products import experts, matmul, tiles
 from baton.runtime.model_files.folder import ModelFolder
 from support.in_process import random_prompt, running_engine
 from support.inputs.quantized import quantize
@@ -101,7 +102,31 @@ def test_a_long_row_is_split_and_its_counters_are_reset(rng, device, form, monke
 
 
 def test_tiles_of_rows_run_in_bands(rng, device):
-    check_product(rng, device, INT8, (70, 32), FP32, [16 * 8 + 20])
+    check_product(rng, device, FP8, (70, 32), FP32, [16 * 8 + 20])
+
+
+@each_layout
+def test_for_many_rows_a_matrix_is_expanded_in_slabs(rng, device, layout, monkeypatch):
+    monkeypatch.setattr(matmul, "_MOST_EXPANDED_WEIGHTS", 1)
+    check_product(rng, device, layout, (70, 140), BF16, [520])
+
+
+def test_the_sizes_of_the_trials_reach_every_tile(monkeypatch):
+    monkeypatch.setattr(tiles, "is_hopper", lambda _: True)
+
+    def variants(sizes, count, num_chosen):
+        weights = SimpleNamespace(num_experts=count)
+        return {
+            (
+                tiles.expert_tile_rows(weights, torch.empty(n, 0, dtype=BF16), num_chosen),
+                tiles.is_worth_grouping(n, n * num_chosen, count),
+            )
+            for n in sizes
+        }
+
+    for shape in (8, 2), (32, 4), (128, 8), (128, 1), (512, 10), (2, 2):
+        served = variants([*range(1, 300), *range(300, 20_000, 97)], *shape)
+        assert variants(tiles.sizes_for_experts(*shape), *shape) == served
 
 
 @pytest.mark.parametrize("form", [INT4, INT6, INT8, MXFP4, FP8], ids=str)

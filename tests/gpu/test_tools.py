@@ -31,7 +31,7 @@ def test_every_kernel_compiles_and_fits_in_shared_memory(target):
     names |= {"solve_delta_tiles"}
     names |= {"count_tokens", "scan_logits", "_pick_tokens", "_score_tokens"}
     names |= {"_multiply", "_convolve", "_scan_delta_rule", "_log_delta_rule"}
-    names |= {"_route", "_group_pairs", "_mix", *["_round_to_fp8"] * (target == "sm_90")}
+    names |= {"_route", "_group_pairs", "_mix", "_expand", *["_round_to_fp8"] * (target == "sm_90")}
     assert {name for name, _, binary_bytes in kernels if binary_bytes} == names
     assert [each for each in kernels if each[1] > SHARED_KIB[target] * 1024] == []
 

@@ -117,6 +117,32 @@ def load_weights(
     return tl.reshape(weights, [rows.shape[0], DEPTH])
 
 
+@triton.jit(do_not_specialize=["top", "num_rows"])
+def _expand(
+    codes, high_bits, scales, offsets, levels, out, top, num_rows,
+    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr, BITS: tl.constexpr,
+    LEAST: tl.constexpr, IS_PAIRWISE: tl.constexpr, IS_FP4: tl.constexpr, DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+):  # fmt: skip
+    block, step = tl.program_id(0) // (COLUMNS // DEPTH), tl.program_id(0) % (COLUMNS // DEPTH)
+    rows = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    weights = load_weights(
+        codes, high_bits, scales, offsets, levels, top + tl.minimum(rows, num_rows - 1), step,
+        COLUMNS, GROUP, BITS, LEAST, IS_PAIRWISE, IS_FP4, DEPTH,
+    )  # fmt: skip
+    columns = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+    tl.store(out + rows * WIDTH + columns, weights, (rows < num_rows) & (columns < WIDTH))
+
+
+def expand(matrix: DeviceMatrix, top: int, out: torch.Tensor) -> None:
+    """Fill `out` with the rows of the matrix from `top` on."""
+    num_programs = triton.cdiv(len(out), 32) * triton.cdiv(matrix.width, CODED_COLUMNS)
+    _expand[(num_programs,)](
+        *matrix.planes, out, top, len(out), matrix.width, **coding_of(matrix, out.dtype),
+        DEPTH=CODED_COLUMNS, ROWS=32,
+    )  # fmt: skip
+
+
 def coding_of(matrix: DeviceMatrix, dtype: torch.dtype) -> dict[str, Any]:
     """The constants of `load_weights`, for weights that are wanted as `dtype`."""
     layout = matrix.layout

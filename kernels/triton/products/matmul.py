@@ -11,12 +11,19 @@ import triton.language as tl
 from baton.kernels.ops import IDENTITY, Activation
 from baton.kernels.triton.dots import dot
 from baton.kernels.triton.operands import DeviceMatrix, ExpertGroups, ExpertStack
-from baton.kernels.triton.products.dequantize import coding_of, load_weights
+from baton.kernels.triton.products.dequantize import coding_of, expand, load_weights
 from baton.kernels.triton.products.fp8 import round_to_fp8
-from baton.kernels.triton.products.tiles import Tile, count_splits, rounds_inputs, tile_for
+from baton.kernels.triton.products.tiles import (
+    Tile,
+    count_splits,
+    is_worth_expanding,
+    rounds_inputs,
+    tile_for,
+)
 from baton.kernels.triton.rowwise import activated, gated
 
 _BAND = tl.constexpr(8)  # This many tiles of rows run together, and share weights in the cache.
+_MOST_EXPANDED_WEIGHTS = 1 << 27
 
 
 @triton.jit
@@ -143,9 +150,26 @@ def _multiply(
 
 
 def multiply(inputs: torch.Tensor, matrix: DeviceMatrix, bias: torch.Tensor | None) -> torch.Tensor:
-    out, tile = inputs.new_empty(len(inputs), matrix.height), tile_for(matrix, inputs, len(inputs))
-    _launch(inputs, matrix, bias, out, tile, triton.cdiv(len(inputs), tile.rows))
+    out = inputs.new_empty(len(inputs), matrix.height)
+    if is_worth_expanding(matrix, inputs):
+        _multiply_expanded(inputs, matrix, bias, out)
+    else:
+        tile = tile_for(matrix, inputs, len(inputs))
+        _launch(inputs, matrix, bias, out, tile, triton.cdiv(len(inputs), tile.rows))
     return out
+
+
+def _multiply_expanded(
+    inputs: torch.Tensor, matrix: DeviceMatrix, bias: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    step = max(_MOST_EXPANDED_WEIGHTS // matrix.width // 64, 1) * 64
+    room = inputs.new_empty(min(step, matrix.height), matrix.width)
+    for top in range(0, matrix.height, step):
+        expand(matrix, top, weights := room[: matrix.height - top])
+        if bias is None:
+            torch.mm(inputs, weights.T, out=out[:, top : top + step])
+        else:
+            torch.addmm(bias[top : top + step], inputs, weights.T, out=out[:, top : top + step])
 
 
 def multiply_grouped(
@@ -161,6 +185,7 @@ def multiply_grouped(
     its gate's and then its up's.
     """
     tile = tile_for(stack.matrix, inputs, groups.tile_rows)
+    tile = tile._replace(can_split=groups.tiles is None)  # Groups fill the card by themselves.
     num_tiles = len(out) if groups.tiles is None else len(groups.tiles)
     routing = stack.orders, stack.slots, groups.chosen, groups.tiles, groups.pairs
     _launch(inputs, stack.matrix, stack.bias, out, tile, num_tiles, routing, gate)

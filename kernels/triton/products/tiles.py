@@ -9,8 +9,10 @@ from baton.kernels.triton.dots import count_processors, is_hopper
 from baton.kernels.triton.operands import CODED_COLUMNS, NUM_COUNTERS, DeviceExperts, DeviceMatrix
 from baton.kernels.triton.products.dequantize import coding_of
 
-TILE_ROWS = 16, 32, 64, 128
+_TILE_ROWS = 16, 32, 64, 128
+_MOST_FUSED_ROWS = 512
 _IMBALANCE = 1.5  # A tile has room for this many times the rows that an expert gets on average.
+_MOST_SPARSITY = 64  # With more experts for each that is chosen, trying every tile takes too long.
 
 
 class Tile(NamedTuple):
@@ -19,47 +21,46 @@ class Tile(NamedTuple):
     depth: int
     num_warps: int
     num_stages: int
-
-    @property
-    def can_split(self) -> bool:
-        """A larger tile has no registers to spare for merging."""
-        return self.rows * self.outputs <= 128 * 128
+    can_split: bool = True
 
 
-_CODED = (
-    Tile(16, 64, 128, 4, 4),
-    Tile(32, 64, 128, 4, 4),
-    Tile(64, 128, 128, 8, 4),
-    Tile(128, 128, 128, 8, 3),
-)
-_FLOAT = (
-    Tile(16, 64, 128, 4, 4),
-    Tile(32, 64, 128, 4, 4),
-    Tile(64, 128, 64, 4, 4),
-    Tile(128, 128, 64, 8, 4),
-)
+# For Hopper, by rows: the outputs, the depth, the warps and the stages.
+_CODED = {16: (64, 128, 4, 4), 32: (64, 128, 4, 4), 64: (64, 128, 4, 4), 128: (128, 128, 8, 3)}
+_FP8 = {16: (64, 128, 4, 5), 32: (64, 128, 4, 5), 64: (64, 128, 4, 4), 128: (64, 128, 4, 4)}
+_FLOAT = {16: (64, 128, 4, 4), 32: (64, 128, 4, 4), 64: (128, 64, 4, 4), 128: (256, 64, 8, 4)}
 
 
 def tile_rows_for(num_rows: float, inputs: torch.Tensor) -> int:
     most = 16 if inputs.dtype == torch.float32 else 128 if is_hopper(inputs.device) else 64
-    return min(size for size in TILE_ROWS if size >= min(num_rows, most))
+    return min(size for size in _TILE_ROWS if size >= min(num_rows, most))
 
 
 def tile_for(matrix: DeviceMatrix, inputs: torch.Tensor, num_rows: int) -> Tile:
-    rows = tile_rows_for(num_rows, inputs)
-    tile = (_CODED if matrix.layout else _FLOAT)[TILE_ROWS.index(rows)]
-    if not is_hopper(inputs.device):
-        depth = CODED_COLUMNS if matrix.layout else 64
-        tile = Tile(rows, 64, depth, 4, 2 if torch.version.hip else 3)
-    if matrix.planes.levels is not None and not coding_of(matrix, inputs.dtype)["IS_PAIRWISE"]:
-        tile = tile._replace(num_stages=1)  # Prefetching levels overflows shared memory.
-    return tile
+    rows, layout = tile_rows_for(num_rows, inputs), matrix.layout
+    if is_hopper(inputs.device):
+        tile = Tile(rows, *(_FP8 if layout == FP8 else _CODED if layout else _FLOAT)[rows])
+    else:  # This fits 99 KiB of shared memory, or AMD's 64.
+        tile = Tile(rows, 64, CODED_COLUMNS if layout else 64, 4, 2 if torch.version.hip else 3)
+    # Prefetching levels overflows shared memory.
+    return tile._replace(num_stages=1) if _looks_up_levels(matrix, inputs.dtype) else tile
+
+
+def _looks_up_levels(matrix: DeviceMatrix, dtype: torch.dtype) -> bool:
+    return matrix.planes.levels is not None and not coding_of(matrix, dtype)["IS_PAIRWISE"]
 
 
 def count_splits(tile: Tile, num_programs: int, num_steps: int, device: torch.device) -> int:
+    """Into how many parts to cut the columns, so that a narrow product fills the card."""
     if not tile.can_split or num_programs > NUM_COUNTERS:
         return 1
-    return max(min(2 * count_processors(device) // num_programs, num_steps // 2, 8), 1)
+    room = count_processors(device) * {16: 4, 32: 3, 64: 2, 128: 1}[tile.rows]
+    return max(min(room // num_programs, num_steps // 4, 8), 1)
+
+
+def is_worth_expanding(matrix: DeviceMatrix, inputs: torch.Tensor) -> bool:
+    """Whether to dequantize the matrix once, for the library's product, and not in every tile."""
+    is_fast = is_hopper(inputs.device) and not _looks_up_levels(matrix, inputs.dtype)
+    return matrix.layout != FP8 and len(inputs) > (_MOST_FUSED_ROWS if is_fast else 128)
 
 
 def rounds_inputs(matrix: DeviceMatrix, dtype: torch.dtype, tile_rows: int) -> bool:
@@ -68,18 +69,23 @@ def rounds_inputs(matrix: DeviceMatrix, dtype: torch.dtype, tile_rows: int) -> b
 
 
 def expert_tile_rows(experts: DeviceExperts, x: torch.Tensor, num_chosen: int) -> int:
-    return tile_rows_for(_IMBALANCE * len(x) * num_chosen / experts.num_experts, x)
+    return tile_rows_for(len(x) / _step_rows_per_tile_row(experts.num_experts, num_chosen), x)
 
 
-def sizes_for_products() -> list[int]:
-    """Numbers of rows that between them use every tile."""
-    return list(TILE_ROWS)
-
-
-def sizes_for_experts(num_experts: int, num_chosen: int) -> list[int]:
-    return [1, *(int(rows * num_experts / num_chosen / _IMBALANCE) - 1 for rows in TILE_ROWS)]
+def _step_rows_per_tile_row(num_experts: int, num_chosen: int) -> float:
+    return min(num_experts / num_chosen, _MOST_SPARSITY) / _IMBALANCE
 
 
 def is_worth_grouping(num_rows: int, num_pairs: int, num_experts: int) -> bool:
     """Otherwise so few pairs share an expert that each may as well be a tile."""
     return num_rows > 1 and num_pairs > num_experts // 4
+
+
+def sizes_for_products() -> list[int]:
+    """Numbers of rows that between them reach every variant of the kernels."""
+    return [*_TILE_ROWS, _MOST_FUSED_ROWS + 1]
+
+
+def sizes_for_experts(num_experts: int, num_chosen: int) -> list[int]:
+    ratio = _step_rows_per_tile_row(num_experts, num_chosen)
+    return [1, *(int(rows * ratio) - 1 for rows in _TILE_ROWS)]
