@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from ml_dtypes import float8_e4m3fn
@@ -119,10 +119,12 @@ class Windows:
         found = sliding_window_view(self.source, self.width)[self.starts[rows]]
         return self.as_slab(found, partial(np.full, dtype=np.float32))
 
-    def as_slab(self, found: Any, full: Callable[[tuple[int, int], float], Any]) -> Any:
+    def as_slab(
+        self, found: Any, full: Callable[[tuple[int, int], float], Any]
+    ) -> Tensor | QuantizedRows:
         """`found` has some of the windows, and `full` makes an array of the same kind."""
         if not (layout := self.layout):
-            return found
+            return cast(Tensor, found)
         shape = len(found), -(-self.width // layout.group_size)
         offsets = full(shape, self.offset) if layout.has_offsets else None
         return QuantizedRows(layout, found, full(shape, self.scale), offsets)
