@@ -22,6 +22,7 @@ class _Recent:
     refused_ms: float = 0.0
     message: str = ""
     retry_after_s: int = 1
+    num_refused: int = 0  # Since the source was last forgotten.
     num_offered: float = 0.0
     num_admitted: float = 0.0
     credit: float = 0.0  # It spreads the judged requests evenly.
@@ -43,6 +44,9 @@ class Shedding:
         kept, recent.counted_ms = exp((recent.counted_ms - now_ms) / _MEMORY_MS), now_ms
         recent.num_offered = kept * recent.num_offered + 1
         recent.num_admitted *= kept
+        # A few refusals are no flood, and a burst's admissions are counted only after it arrives.
+        if recent.num_refused < _ALWAYS_JUDGED:
+            return
         num_judged = _ALWAYS_JUDGED + _JUDGED_PER_ADMISSION * recent.num_admitted
         recent.credit += min(num_judged / recent.num_offered, 1)
         if recent.credit < 1:
@@ -56,6 +60,6 @@ class Shedding:
     def note_refusal(self, source: Hashable, error: Overloaded, now_ms: float) -> None:
         recent = self._refused[source] = self._refused.pop(source, None) or _Recent(now_ms)
         recent.refused_ms, recent.message = now_ms, str(error)
-        recent.retry_after_s = error.retry_after_s
+        recent.retry_after_s, recent.num_refused = error.retry_after_s, recent.num_refused + 1
         while (oldest := next(iter(self._refused.items())))[1].refused_ms < now_ms - _FORGOTTEN_MS:
             del self._refused[oldest[0]]

@@ -47,6 +47,16 @@ def test_only_the_flood_is_shed_with_the_routers_answer_and_not_for_long():
     assert offer(shedding, 10, 10, seconds=1, start_ms=5000)[0] == 10
 
 
+def test_a_stray_refusal_does_not_shed_a_burst_that_is_still_being_tokenized():
+    (shedding := Shedding()).note_refusal("batch job", REFUSAL, 0)
+    num_judged = 0
+    for _ in range(500):
+        with suppress(Overloaded):
+            shedding.check("batch job", 3000)
+            num_judged += 1
+    assert num_judged == 500
+
+
 def test_callers_that_have_gone_are_forgotten():
     shedding = Shedding()
     for n in range(10_000):
