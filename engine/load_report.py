@@ -59,7 +59,8 @@ def measure_load(
         start = sequence.num_computed
         if sequence.state is not State.RUNNING:
             start = max(start, min(sequence.num_expected, end))
-        work_ms = timing.prefill_ms(start + scheduler.num_in_step(sequence), end)
+        # A queued step may already hold the reply's first token, which is past the prompt's end.
+        work_ms = timing.prefill_ms(min(start + scheduler.num_in_step(sequence), end), end)
         admitted_work_ms += work_ms * (sequence.state is State.RUNNING)
         due_ms, is_bulk = sequence.due_ms - now_ms, fairness.is_bulk(sequence)
         queue.append(PendingPrefill(sequence.id, due_ms, work_ms, end - start, is_bulk))

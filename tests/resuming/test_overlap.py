@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from baton.engine.cache.spec import PLAIN
+from baton.engine.load_report import measure_load
 from baton.engine.model_backend import ModelBackend
 from baton.engine.overlap import policy
 from baton.engine.slots import fairness
@@ -169,6 +170,15 @@ def test_a_duplicates_pages_are_not_freed_under_the_step_that_reads_them(spec):
         worker.turn()
         worker.check(quarantined=[])
     assert worker.pool.num_used == 0
+
+
+def test_a_prompt_whose_first_reply_step_is_queued_reports_no_work_left():
+    scheduler, wanted = CheckedWorker(20).scheduler, request([1, 2], 30)
+    scheduler.add(sequence_of(wanted.prompt, wanted))
+    assert scheduler.schedule()
+    assert scheduler.schedule_ahead()
+    load = measure_load(scheduler, timing(10, 1), now_ms=0, step_end_ms=20)
+    assert [each.work_ms for each in load.queue] == [load.admitted_work_ms] == [0]
 
 
 async def test_one_reply_that_copies_text_does_not_stand_for_a_whole_batch():
