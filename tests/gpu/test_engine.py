@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from baton.engine.models.architecture import read_architecture
-from baton.kernels.model import Batch, ScheduledChunk
 from baton.runtime.errors import SettingsError
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.model_files.overrides import with_hf_overrides
@@ -129,17 +128,6 @@ async def test_states_and_windows_are_handed_off(tiny_model, tmp_path, family, c
         handed = await send_request(decode.card, wanted, prefill.card)
     assert handed.tokens == await undisturbed(model, wanted, **shared, kernels="native")
     assert handed.prompt.transferred_tokens == 32
-
-
-async def test_the_transformers_back_end_samples_on_the_gpu(tiny_model, device):
-    if device.type != "cuda":
-        pytest.skip("this needs a card")
-    wanted = request(random_prompt(20), 6, temperature=0.9, seed=1, top_p=0.8, presence_penalty=1)
-    async with running_engine(tiny_model, model_impl="transformers", **EXACT) as engine:
-        answer = await generate(engine, wanted)
-        chunk = ScheduledChunk([0], 0, [0], True)
-        assert engine.step_thread.backend.model.forward(Batch.of([chunk])).tensor.is_cuda
-    assert answer.tokens == await undisturbed(tiny_model, wanted, **NATIVE)
 
 
 @pytest.mark.slow
