@@ -6,6 +6,7 @@ moves only by the predicted time of a draft's steps.
 
 from dataclasses import replace
 from functools import partial
+from math import inf
 from random import Random
 
 import numpy as np
@@ -13,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from baton.engine.calibration import calibration_steps
 from baton.engine.loading import speculation as loading
+from baton.engine.overlap import policy
 from baton.engine.speculation import draft, mtp, speculator
 from baton.runtime.timing import Timing
 from support import models
@@ -75,6 +77,9 @@ class Rig:
             return kind(self.drafts[-1], *args)
 
         monkeypatch.setattr(loading, "Speculator", FixedSpeculator)
+        # Where steps overlap, the host's measured time must not decide whether to propose.
+        monkeypatch.setattr(policy.OverlapPolicy, "proposals_cost_ms", -inf)
+        monkeypatch.setattr(policy, "_MAX_STEP_IN_GAPS", inf)
         for kind in draft.DraftProposer, mtp.MtpProposer:
             monkeypatch.setattr(loading, kind.__name__, partial(timed_proposer, kind))
         for module in draft, speculator:
