@@ -5,8 +5,10 @@ has one for each stretch between. The last ends at `KeepLogitRows`: the few ops 
 launched while the graph runs, on only the rows that want logits.
 """
 
+import gc
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 
@@ -121,7 +123,8 @@ class StepGraphs:
             metadata = builder.blank(shape, self._indices)
             for stretch in stretches:
                 run = partial(step, stretch, metadata, shape.num_rows)
-                self._replays[shape, stretch.start] = record(run)
+                with _pausing_gc():
+                    self._replays[shape, stretch.start] = record(run)
 
     def shape_for(self, batch: Batch) -> StepShape | None:
         """The smallest that fits, if any does."""
@@ -152,6 +155,18 @@ class StepGraphs:
 
     def _rows(self, index: int, count: int) -> Rows:
         return {value: self._buffers[value][:count] for value in self._live[index]}
+
+
+@contextmanager
+def _pausing_gc() -> Iterator[None]:
+    """A collection may destroy a dead model's graphs, which makes a capture in progress fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _cost(shape: StepShape) -> tuple[int, bool]:

@@ -1,5 +1,6 @@
 """Steps on padded, static buffers. A CPU has no graphs, so there each replay runs the step."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -146,6 +147,14 @@ def test_a_split_model_has_a_graph_between_each_two_exchanges(graphed, split):
         np.testing.assert_allclose(ours.output(), theirs.output(), atol=1e-4)
     num_before = sum(index < program.first_logit_op for index, _ in exchanges)
     assert len(replays) == 2 * (num_before + 1) > 2
+
+
+def test_no_garbage_is_collected_during_a_capture(build):
+    model, memory = build(PROGRAM, max_num_seqs=1, max_graph_rows=1)
+    was_enabled = []
+    model.attach(memory, lambda _: was_enabled.append(gc.isenabled()))
+    assert was_enabled == [False]
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize("most", [1, 3, 64, 100, 256])
