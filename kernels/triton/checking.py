@@ -16,7 +16,7 @@ from baton.kernels import ops
 from baton.kernels.device_memory import DeviceMemory, layers_of, pages_of
 from baton.kernels.kv_cache import LayerCache
 from baton.kernels.layout import KvLayout
-from baton.kernels.matrices import Matrix
+from baton.kernels.matrices import FP8, Matrix
 from baton.kernels.model import Batch, ScheduledChunk
 from baton.kernels.pages import PageCounts, PrivateCache
 from baton.kernels.triton import fusion, torch_fallbacks
@@ -27,6 +27,9 @@ from baton.kernels.triton.products import tiles
 
 # For the difference of two rows, as a share of their length.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.int8: 5e-2}
+# Two correct kernels may round a number to neighbouring FP8 codes, which are up to an eighth apart.
+# In a trained model, that one number can be most of its row.
+_FP8_TOLERANCE = 0.15
 # The rows of each step's chunks.
 _STEPS = [(1,), (3, 35)] if IS_INTERPRETED else [(1,), (1, 3), (1, 23), (35, 3), (75, 1), (1, 600)]
 _CONTEXT = 70 if IS_INTERPRETED else 1100  # That of a step's first chunk. Attention splits it.
@@ -137,26 +140,29 @@ class KernelCheck:
             return getattr(torch_fallbacks, name)(*arguments, **options)
 
         expected = trial(DeviceKernels(*(partial(noting, name) for name in DeviceKernels.names())))
+        has_fp8 = any(matrix.form == FP8 for matrix in op.matrices())
+        tolerance = _FP8_TOLERANCE if has_fp8 else self._tolerance
         for name in used:  # Each runs among the others' fallbacks, so that the fault is its own.
             alone = replace(DeviceKernels.fallbacks(), **{name: getattr(self.kernels, name)})
-            if fault := self._fault(partial(trial, alone), expected):
+            if fault := _fault(partial(trial, alone), expected, tolerance):
                 warning = f"the Triton kernel {name} {fault}, so PyTorch computes it, more slowly"
                 changes = {name: getattr(torch_fallbacks, name)}
                 self.kernels = replace(
                     self.kernels, **changes, warnings=(*self.kernels.warnings, warning)
                 )
 
-    def _fault(
-        self, trial: Callable[[], list[torch.Tensor]], expected: list[torch.Tensor]
-    ) -> str | None:
-        try:
-            gap = max(map(_relative_error, trial(), expected))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # A compiler for an unusual card may raise anything.
-            summary = str(error).strip().rpartition("\n")[2][:200]
-            return f"does not run ({type(error).__name__}: {summary})"
-        return f"does not match the reference (off by {gap:.1%})" if gap > self._tolerance else None
+
+def _fault(
+    trial: Callable[[], list[torch.Tensor]], expected: list[torch.Tensor], tolerance: float
+) -> str | None:
+    try:
+        gap = max(map(_relative_error, trial(), expected))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A compiler for an unusual card may raise anything.
+        summary = str(error).strip().rpartition("\n")[2][:200]
+        return f"does not run ({type(error).__name__}: {summary})"
+    return f"does not match the reference (off by {gap:.1%})" if gap > tolerance else None
 
 
 def _sizes_for_every_tile(op: ops.Op) -> list[int]:

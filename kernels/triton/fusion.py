@@ -14,7 +14,7 @@ import numpy as np
 
 from baton.kernels import ops
 from baton.kernels.dtypes import Tensor
-from baton.kernels.matrices import Linear
+from baton.kernels.matrices import Linear, Matrix
 from baton.kernels.ops import IDENTITY, Op, Value
 from baton.kernels.program import Program, grouped_products
 
@@ -24,6 +24,9 @@ class Matmul(Op):
     outs: tuple[Value, ...]
     x: Value
     linears: tuple[Linear, ...]
+
+    def matrices(self) -> list[Matrix]:
+        return [linear.weight for linear in self.linears]
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from baton.kernels.matrices import INT4
-from baton.kernels.random_programs import random_decoder
+from baton.kernels.matrices import FP8, INT4, Matrix, QuantizedRows
+from baton.kernels.random_programs import decoder_of, random_decoder
 from baton.kernels.reference import ReferenceModel
 from baton.kernels.triton import torch_fallbacks
 from baton.kernels.triton.device_kernels import DeviceKernels
@@ -96,6 +96,24 @@ def test_a_kernel_that_is_wrong_in_one_row_is_caught(checked, fallbacks):
     assert kernels.attend is fallbacks.attend
     (warning,) = kernels.warnings
     assert "attend does not match" in warning
+
+
+@pytest.mark.parametrize(("factor", "is_kept"), [(1.125, True), (1.3, False)])
+def test_an_fp8_kernel_may_be_off_by_one_code(checked, fallbacks, factor, is_kept):
+    rng = np.random.default_rng(0)
+
+    def matrix(shape):
+        codes = torch.tensor(rng.normal(size=shape)).to(torch.float8_e4m3fn).view(torch.int8)
+        scales = np.full((shape[0], -(-shape[1] // FP8.group_size)), 0.1, np.float32)
+        return Matrix.of(QuantizedRows(FP8, codes.numpy(), scales))
+
+    skewed = {
+        name: lambda *arguments, name=name: getattr(fallbacks, name)(*arguments) * factor
+        for name in ("multiply", "apply_experts")
+    }
+    program = decoder_of(replace(SMALL, num_experts=2), matrix, rng)
+    kernels = checked(program, replace(fallbacks, **skewed), dtype=torch.bfloat16)
+    assert len(kernels.warnings) == (0 if is_kept else 2)
 
 
 @pytest.mark.parametrize("name", ["convolve", "apply_delta_rule", "prepare_heads"])
