@@ -13,7 +13,7 @@ import torch
 
 from baton.kernels.model import MAX_EXTRA_LOGIT_ROWS, Batch
 from baton.kernels.sampling import RowSampling
-from baton.kernels.triton import attention
+from baton.kernels.triton.attention import paged
 from baton.kernels.triton.batch_metadata import MetadataBuilder, StepShape
 from baton.kernels.triton.logits import TensorLogits
 from baton.kernels.triton.sampling.picking import SamplingWork
@@ -65,7 +65,7 @@ def _random_tokens(work: SamplingWork) -> None:
 class NullModel:
     def __init__(self, step_ms: float, max_num_seqs: int, vocab_size: int) -> None:
         self.progress, self.stream, self._step_ms = 0, Stream(), step_ms
-        tilings = attention.tilings_of(*_HEADS, 0, torch.bfloat16, _CPU)
+        tilings = paged.tilings_of(*_HEADS, 0, torch.bfloat16, _CPU)
         self._builder = MetadataBuilder(_CPU, tilings=tilings)
         self._logits = torch.empty(max_num_seqs + MAX_EXTRA_LOGIT_ROWS, vocab_size)
         self._sampler = _NullSampler(self.stream)

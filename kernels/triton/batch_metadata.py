@@ -13,7 +13,7 @@ from baton.kernels.device_memory import upload
 from baton.kernels.dtypes import Indices
 from baton.kernels.layout import Pages
 from baton.kernels.model import Batch, StateAccess
-from baton.kernels.triton.attention_plan import Tiling, cut_into_tiles, plan_attention
+from baton.kernels.triton.attention.plan import Tiling, cut_into_tiles, plan_attention
 
 LONG_CHUNK_ROWS = 32  # From this size on, the delta rule takes a chunk as matrix products.
 LONG_TILE_ROWS = 64

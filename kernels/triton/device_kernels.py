@@ -6,7 +6,8 @@ from typing import Self
 
 import torch
 
-from baton.kernels.triton import attention, recurrence, rowwise, torch_fallbacks
+from baton.kernels.triton import recurrence, rowwise, torch_fallbacks
+from baton.kernels.triton.attention import paged
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.operands import AttentionWork
 from baton.kernels.triton.products import experts, matmul
@@ -20,7 +21,7 @@ class DeviceKernels:
     add_and_normalize: Callable[..., list[torch.Tensor]] = rowwise.add_and_normalize
     activate: Callable[..., torch.Tensor] = rowwise.activate
     prepare_heads: Callable[..., list[torch.Tensor]] = rowwise.prepare_heads
-    attend: Callable[[AttentionWork, BatchMetadata], None] = attention.attend
+    attend: Callable[[AttentionWork, BatchMetadata], None] = paged.attend
     convolve: Callable[..., torch.Tensor] = recurrence.convolve
     apply_delta_rule: Callable[..., torch.Tensor] = recurrence.apply_delta_rule
     multiply: Callable[..., torch.Tensor] = matmul.multiply

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ from baton.kernels.model import MAX_EXTRA_LOGIT_ROWS, Batch, ScheduledChunk
 from baton.kernels.pages import PageCounts, PrivateCache
 from baton.kernels.program import Program, live_values
 from baton.kernels.sampling import RowSampling
-from baton.kernels.triton import attention, graphs, recurrence
-from baton.kernels.triton.attention_plan import Tiling
+from baton.kernels.triton import graphs, recurrence
+from baton.kernels.triton.attention import flash, paged
+from baton.kernels.triton.attention.plan import Tiling
 from baton.kernels.triton.batch_metadata import BatchMetadata, MetadataBuilder, StepShape
 from baton.kernels.triton.checking import KernelCheck, TrialPool
 from baton.kernels.triton.compiling import is_compiling
@@ -80,6 +82,9 @@ class TritonModel(Executor):
         self._graphs: graphs.StepGraphs | None = None
         self._dtypes: dict[ops.Value, torch.dtype] = {}  # Of the values that leave a graph as fp32.
         self._check: KernelCheck | None = None
+        self._gathered_bytes = (
+            0  # What a long context takes in a step, which `profile` has none of.
+        )
         if memory is not None:
             self.attach(memory)
 
@@ -115,7 +120,7 @@ class TritonModel(Executor):
             peak += 2 * self._peak_bytes(prompts(max(self._shapes).num_rows), is_sampled=False)
         del self._caches
         torch.cuda.empty_cache()
-        return peak
+        return peak + self._gathered_bytes
 
     def attach(self, memory: DeviceMemory | KvMemory, record: graphs.Record | None = None) -> None:
         """Take the pool, and capture the graphs, with `record` if given. No page is written."""
@@ -205,7 +210,7 @@ class TritonModel(Executor):
         for op in program.ops:
             if isinstance(op, ops.Attention):
                 shape = op.queries.num_heads, *program.kv_layers[op.layer], op.window
-                tilings |= dict.fromkeys(attention.tilings_of(*shape, *kind))
+                tilings |= dict.fromkeys(paged.tilings_of(*shape, *kind))
             elif isinstance(op, ops.Convolve):
                 tile_rows[recurrence.convolution_tile_rows(len(op.taps))] = None
         tables = layout.num_tables, bool(layout.states)
@@ -227,9 +232,23 @@ class TritonModel(Executor):
             self.run(range(len(self.program.ops)))
         self.kernels, self._check, self._is_checked = check.kernels, None, True
         del self._frame, self._caches
+        if self.device.type == "cuda" and self.kernels.attend is paged.attend:
+            self._try_flash_attention(layout)
         output, dtypes = self.program.output, {self.dtype, torch.float32}
         if output and (warning := check_sampler(self.sampler, output.width, dtypes)):
             self.kernels = replace(self.kernels, warnings=(*self.kernels.warnings, warning))
+
+    def _try_flash_attention(self, layout: KvLayout) -> None:
+        plain = (op for op in self._ops if isinstance(op, ops.Attention))
+        plain = (op for op in plain if not op.window and op.sinks is None)
+        shapes = {(op.queries.num_heads, *layout.layers[op.layer]) for op in plain}
+        with using_device(self.device):
+            faster = [
+                s for s in shapes if flash.is_faster(s, self.dtype, layout.dtype, self.device)
+            ]
+        if faster:
+            self.kernels = replace(self.kernels, attend=partial(flash.attend, faster))
+            self._gathered_bytes = 2 * flash.MAX_GATHERED_BYTES
 
     def _metadata_of(self, batch: Batch, shape: StepShape | None) -> BatchMetadata:
         metadata = self._builder.build(batch, shape)

@@ -18,7 +18,8 @@ from baton.kernels import matrices, ops
 from baton.kernels.device_memory import DeviceMemory
 from baton.kernels.layout import KvLayer, KvLayout, StateLayer
 from baton.kernels.model import Batch, ScheduledChunk, StateAccess
-from baton.kernels.triton import attention, operands, recurrence, rowwise
+from baton.kernels.triton import operands, recurrence, rowwise
+from baton.kernels.triton.attention import paged
 from baton.kernels.triton.batch_metadata import MetadataBuilder, StepShape
 from baton.kernels.triton.loading import Loader
 from baton.kernels.triton.operands import DeviceNorm, RawHeads, Term
@@ -47,7 +48,7 @@ def launch_attention(head_dim, kv_dtype, is_plain):
         [ScheduledChunk([0] * 255, 0, range(16), True), ScheduledChunk([0], 0, [16], True)]
     )
     window = 0 if is_plain else 1024
-    tilings = attention.tilings_of(32, 8, head_dim, window, kv_dtype, META)
+    tilings = paged.tilings_of(32, 8, head_dim, window, kv_dtype, META)
     metadata = MetadataBuilder(META, window, tilings).build(batch, StepShape(256, 2, False))
     size = head_dim + 4 * (kv_dtype == torch.int8)
     pool = blank(20_000, 32, 8, 2, size * 16, dtype=kv_dtype)[:, 1]
@@ -61,7 +62,7 @@ def launch_attention(head_dim, kv_dtype, is_plain):
         rowwise.prepare_heads(None, kv._replace(keys=RawHeads(k)), metadata, BF16)
     options = 0.1, window, None if is_plain else blank(32)
     work = operands.AttentionWork(q, pool, *options, q.contiguous(), blank(256, 32))
-    attention.attend(work, metadata)
+    paged.attend(work, metadata)
 
 
 def launch_rowwise():
@@ -160,8 +161,8 @@ def compile_all(target, launch=launch_all):
     )
     triton.runtime.driver.set_active(driver)
     torch.version.hip = "any" if target.backend == "hip" else None
-    attention.is_hopper = recurrence.delta_rule.is_hopper = lambda _: target.arch == 90
-    tiles.is_hopper = attention.is_hopper
+    paged.is_hopper = recurrence.delta_rule.is_hopper = lambda _: target.arch == 90
+    tiles.is_hopper = paged.is_hopper
     run, compiled = triton.JITFunction.run, []
 
     def compile_only(function, *arguments, warmup, **options):

@@ -1,4 +1,4 @@
-"""Paged attention. One kernel serves prompts and replies, with tiles from `attention_plan.py`."""
+"""Paged attention. One kernel serves prompts and replies, with tiles from `plan.py`."""
 
 import math
 from functools import cache
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels.kv_cache import block_size_of
-from baton.kernels.triton.attention_plan import MAX_SPLITS, Split, Tiling
+from baton.kernels.triton.attention.plan import MAX_SPLITS, Split, Tiling
 from baton.kernels.triton.batch_metadata import BatchMetadata
 from baton.kernels.triton.dots import IS_INTERPRETED, count_processors, dot, is_hopper, tile_size
 from baton.kernels.triton.int8_kv import count_hadamard_steps, hadamard, half_size, scales_of
@@ -178,13 +178,13 @@ def tilings_of(
     )
 
 
-def attend(work: AttentionWork, metadata: BatchMetadata) -> None:
+def attend(work: AttentionWork, metadata: BatchMetadata, skips_long: bool = False) -> None:
     pool, (_, num_heads, head_dim) = work.pool, work.queries.shape
     num_kv_heads, dims = pool.shape[1], tile_size(head_dim)
     kind = pool.dtype, pool.device
     for tiling in tilings_of(num_heads, num_kv_heads, head_dim, work.window, *kind):
         splits, merges = metadata.attention[tiling]
-        if not len(splits):
+        if not len(splits) or (skips_long and tiling.is_long):
             continue
         group = num_heads // num_kv_heads
         lanes = tile_size(tiling.tile_rows * group)
