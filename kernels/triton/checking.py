@@ -139,7 +139,8 @@ class KernelCheck:
             used[name] = None
             return getattr(torch_fallbacks, name)(*arguments, **options)
 
-        expected = trial(DeviceKernels(*(partial(noting, name) for name in DeviceKernels.names())))
+        noted: dict[str, Any] = {name: partial(noting, name) for name in DeviceKernels.names()}
+        expected = trial(DeviceKernels(**noted))
         has_fp8 = any(matrix.form == FP8 for matrix in op.matrices())
         tolerance = _FP8_TOLERANCE if has_fp8 else self._tolerance
         for name in used:  # Each runs among the others' fallbacks, so that the fault is its own.
@@ -181,7 +182,7 @@ def _relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """That of the worst row. A row that is shorter than most is measured against the average."""
     actual, expected = actual.flatten(1), expected.flatten(1)
     step, norms = max(_COMPARED_AT_ONCE // expected.shape[1], 1), []
-    for found, wanted in zip(actual.split(step), expected.split(step), strict=True):
+    for found, wanted in zip(torch.split(actual, step), torch.split(expected, step), strict=True):
         both = torch.stack([found.double() - wanted, wanted.double()])
         norms.append(torch.where(wanted.isfinite(), both, 0).norm(dim=2))
     gaps, lengths = torch.cat(norms, dim=1)
@@ -198,7 +199,7 @@ def _outline(item: Any) -> Hashable:
         return tuple(item.shape)
     if is_dataclass(item):
         names = (field.name for field in fields(item) if field.name != "layer")
-        return type(item), *(_outline(getattr(item, name)) for name in names)
+        return type(item).__name__, _outline(tuple(getattr(item, name) for name in names))
     if isinstance(item, tuple):
         return tuple(map(_outline, item))
     return None if isinstance(item, float) else item

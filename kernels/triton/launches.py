@@ -14,7 +14,7 @@ from baton.kernels.layout import KvMemory
 from baton.kernels.ops import Op, Value
 from baton.kernels.triton import fusion
 from baton.kernels.triton.batch_metadata import BatchMetadata
-from baton.kernels.triton.checking import DeviceKernels
+from baton.kernels.triton.device_kernels import DeviceKernels
 from baton.kernels.triton.loading import Loader
 from baton.kernels.triton.operands import (
     AttentionWork,

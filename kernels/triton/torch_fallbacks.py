@@ -143,7 +143,7 @@ def apply_experts(
         return _multiply_rows(inputs, stack.matrix, stack.bias, own, tile_rows)
 
     results = x.new_empty(chosen.numel(), experts.width)
-    for expert in chosen.int().unique().tolist():
+    for expert in torch.unique(chosen.int()).tolist():
         pairs = (chosen.flatten() == expert).nonzero()[:, 0]
         rows = x[pairs // count]
         if experts.gates:
