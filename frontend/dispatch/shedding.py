@@ -58,7 +58,8 @@ class Shedding:
             recent.num_admitted += 1
 
     def note_refusal(self, source: Hashable, error: Overloaded, now_ms: float) -> None:
-        recent = self._refused[source] = self._refused.pop(source, None) or _Recent(now_ms)
+        recent = self._refused.pop(source, _Recent(now_ms))
+        self._refused[source] = recent
         recent.refused_ms, recent.message = now_ms, str(error)
         recent.retry_after_s, recent.num_refused = error.retry_after_s, recent.num_refused + 1
         while (oldest := next(iter(self._refused.items())))[1].refused_ms < now_ms - _FORGOTTEN_MS:

@@ -97,7 +97,7 @@ class MetadataBuilder:
         firsts = all_counts.cumsum() - all_counts
 
         columns = [batch.tokens, batch.positions, batch.rotary_positions, batch.adapters]
-        columns.append(np.arange(len(all_counts)).repeat(all_counts))
+        columns.append(np.arange(len(all_counts), dtype=np.int32).repeat(all_counts))
         blocks: list[Indices] = []
         for own in map(batch.for_table, range(self.num_tables)):
             tables = own.block_starts[:-1].repeat(counts) + sum(map(len, blocks))

@@ -49,9 +49,8 @@ def attend(faster_for: Collection[Heads], work: AttentionWork, metadata: BatchMe
         by_block = torch.unflatten(pool.index_select(0, blocks), 3, (block_size, head_dim))
         kv = work.queries.new_empty(2, len(blocks), block_size, pool.shape[1], head_dim)
         keys, values = kv.copy_(by_block.permute(2, 0, 3, 1, 4)).flatten(1, 2)[:, :length]
-        found = _flash(
-            *(x.transpose(0, 1)[None] for x in (work.queries[rows], keys, values)), work.scale
-        )
+        q, k, v = (x.transpose(0, 1)[None] for x in (work.queries[rows], keys, values))
+        found = _flash(q, k, v, work.scale)
         work.gathered[rows], work.log_sums[rows] = (each[0].transpose(0, 1) for each in found)
     return None
 

@@ -65,7 +65,7 @@ def plan_attention(
         lengths = np.minimum(lengths, tiling.window + counts)
     size = max(-(-int(lengths.sum()) // tiling.num_wanted), tiling.least_split)
     num_splits = np.minimum(np.maximum((lengths + size // 2) // size, 1), MAX_SPLITS)
-    order = np.argsort(-lengths / num_splits, kind="stable")
+    order = np.argsort(-lengths / num_splits, kind="stable").astype(np.int32)
     tiles, numbers = _numbered(num_splits[order])
     tiles = order[tiles]
     is_merged = num_splits[tiles] > 1
