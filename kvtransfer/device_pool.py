@@ -1,9 +1,13 @@
 """A KV pool on a GPU. Data for sockets and tiers is staged in pinned host memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 import torch
+
+from baton.kvtransfer.pool import Span
+
+_Parts = Sequence[torch.Tensor]
 
 
 class DevicePool:
@@ -20,24 +24,32 @@ class DevicePool:
             self._stream.query()  # torch binds no context for GPU 0 until a call needs one.
 
     @contextmanager
-    def reading(self, offset: int, size: int) -> Iterator[memoryview]:
-        self._copy(self._tensor[offset : offset + size], staged := self._stage(size))
-        yield staged.numpy().data
+    def reading(self, spans: Sequence[Span]) -> Iterator[memoryview]:
+        staged, on_host, on_device = self._stage(spans)
+        self._copy(on_device, on_host)
+        yield staged
 
     @contextmanager
-    def writing(self, offset: int, size: int) -> Iterator[memoryview]:
-        yield (staged := self._stage(size)).numpy().data
-        self._copy(staged, self._tensor[offset : offset + size])
+    def writing(self, spans: Sequence[Span]) -> Iterator[memoryview]:
+        staged, on_host, on_device = self._stage(spans)
+        yield staged
+        self._copy(on_host, on_device)
 
-    def _stage(self, size: int) -> torch.Tensor:
+    def _stage(self, spans: Sequence[Span]) -> tuple[memoryview, _Parts, _Parts]:
         """torch caches pinned memory, so only the first allocation of each size is slow."""
         self.set_device()
-        return torch.empty(size, dtype=torch.uint8, pin_memory=self._tensor.is_cuda)
+        sizes = [size for _, size in spans]
+        staged = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=self._tensor.is_cuda)
+        on_device = [self._tensor[offset : offset + size] for offset, size in spans]
+        return staged.numpy().data, staged.split_with_sizes(sizes), on_device
 
-    def _copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        """Returns once the copy is complete."""
+    def _copy(self, sources: _Parts, targets: _Parts) -> None:
+        """Queues every copy, and then waits once."""
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-            target.copy_(source)
+            for source, target in zip(sources, targets, strict=True):
+                target.copy_(source, non_blocking=True)
+        if self._stream:
+            self._stream.synchronize()
 
 
 def _runtime() -> str:

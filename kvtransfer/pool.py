@@ -1,7 +1,7 @@
 """Byte-level access to a rank's KV memory, on the host or on a GPU, for transports and tiers."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from baton.kernels.layout import KvMemory, Pages
 
 STAGING_BYTES = 8 << 20
+Span = tuple[int, int]  # An offset into a pool, and a size.
 
 
 class Pool(Protocol):
@@ -22,10 +23,10 @@ class Pool(Protocol):
     def set_device(self) -> None:
         """Makes the pool's GPU the calling thread's. A new thread would use GPU 0."""
 
-    def reading(self, offset: int, size: int) -> AbstractContextManager[memoryview]:
-        """Yields this range in host memory. The view is valid only inside the `with` block."""
+    def reading(self, spans: Sequence[Span]) -> AbstractContextManager[memoryview]:
+        """Yields the spans end to end, in host memory that is valid inside the `with` block."""
 
-    def writing(self, offset: int, size: int) -> AbstractContextManager[memoryview]:
+    def writing(self, spans: Sequence[Span]) -> AbstractContextManager[memoryview]:
         """Yields host memory to fill. The pool has the data once the `with` block ends normally."""
 
 
@@ -40,10 +41,20 @@ class HostPool:
     def set_device(self) -> None:
         pass
 
-    def reading(self, offset: int, size: int) -> AbstractContextManager[memoryview]:
-        return nullcontext(self._memory[offset : offset + size])
+    @contextmanager
+    def reading(self, spans: Sequence[Span]) -> Iterator[memoryview]:
+        parts = [self._memory[offset : offset + size] for offset, size in spans]
+        yield parts[0] if len(parts) == 1 else memoryview(bytearray().join(parts))
 
-    writing = reading
+    @contextmanager
+    def writing(self, spans: Sequence[Span]) -> Iterator[memoryview]:
+        parts = [self._memory[offset : offset + size] for offset, size in spans]
+        if len(parts) == 1:
+            yield parts[0]
+            return
+        yield (joined := memoryview(bytearray(sum(map(len, parts)))))
+        for part in parts:
+            part[:], joined = joined[: len(part)], joined[len(part) :]
 
 
 def pool_of(memory: Any) -> Pool:
@@ -54,33 +65,25 @@ def pool_of(memory: Any) -> Pool:
     return DevicePool(memory.tensor)
 
 
-@contextmanager
-def reading_pages(pool: Pool, pages: Pages, size: int) -> Iterator[memoryview]:
-    """Like `Pool.reading`, for pages of `size` bytes, end to end."""
-    if len(pages) == 1:
-        with pool.reading(pages[0] * size, size) as data:
-            yield data
+def spans_of(pages: Pages, size: int) -> list[Span]:
+    return [(page * size, size) for page in pages]
+
+
+def batch_for_staging(pool: Pool, spans: Iterable[Span]) -> Iterator[list[Span]]:
+    """Cuts and groups spans, so that a GPU is waited for seldom and little memory is pinned.
+
+    The host's spans stay apart, since a socket can then use them in place.
+    """
+    if isinstance(pool, HostPool):
+        yield from ([span] for span in spans)
         return
-    joined = bytearray()
-    for page in pages:
-        with pool.reading(page * size, size) as data:
-            joined += data
-    yield memoryview(joined)
-
-
-@contextmanager
-def writing_pages(pool: Pool, pages: Pages, size: int) -> Iterator[memoryview]:
-    if len(pages) == 1:
-        with pool.writing(pages[0] * size, size) as into:
-            yield into
-        return
-    yield (joined := memoryview(bytearray(len(pages) * size)))
-    for index, page in enumerate(pages):
-        with pool.writing(page * size, size) as into:
-            into[:] = joined[index * size : (index + 1) * size]
-
-
-def split_for_staging(offset: int, size: int) -> Iterator[tuple[int, int]]:
-    """Splits a range into (offset, size) parts, to limit the pinned memory that a copy needs."""
-    for at in range(offset, offset + size, STAGING_BYTES):
-        yield at, min(STAGING_BYTES, offset + size - at)
+    batch, room = list[Span](), STAGING_BYTES
+    for offset, size in spans:
+        while size:
+            batch.append((offset, part := min(size, room)))
+            offset, size, room = offset + part, size - part, room - part
+            if not room:
+                yield batch
+                batch, room = [], STAGING_BYTES
+    if batch:
+        yield batch

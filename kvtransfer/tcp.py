@@ -19,7 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
 from baton.kvtransfer.plan import ByteRange
-from baton.kvtransfer.pool import Pool, split_for_staging
+from baton.kvtransfer.pool import Pool, batch_for_staging
 from baton.runtime.errors import TransferError
 from baton.runtime.host.network import listen, receive_into
 from baton.runtime.rpc import heartbeats
@@ -68,18 +68,21 @@ class TcpTransport:
                 if self._tls:
                     name = self._peer_name or host
                     connection = self._tls.wrap_socket(connection, server_hostname=name)
-            wanted = b"".join(_RANGE.pack(each.source, each.size) for each in ranges)
-            connection.sendall(_HEADER.pack(bytes.fromhex(key), len(ranges)) + wanted)
-            for each in ranges:
-                for part in split_for_staging(each.target, each.size):
-                    with self._pool.writing(*part) as into:
-                        receive_into(connection, into)
+            for start in range(0, len(ranges), _MAX_RANGES):
+                self._request(connection, bytes.fromhex(key), ranges[start : start + _MAX_RANGES])
         except (OSError, ValueError, TypeError) as error:
             if connection:
                 connection.close()
             raise TransferError(f"the TCP read failed: {error}") from error
         with self._lock:
             self._idle[connection] = endpoint, time.monotonic()
+
+    def _request(self, connection: socket.socket, key: bytes, ranges: Sequence[ByteRange]) -> None:
+        wanted = b"".join(_RANGE.pack(each.source, each.size) for each in ranges)
+        connection.sendall(_HEADER.pack(key, len(ranges)) + wanted)
+        for batch in batch_for_staging(self._pool, ((each.target, each.size) for each in ranges)):
+            with self._pool.writing(batch) as into:
+                receive_into(connection, into)
 
     def _reuse(self, endpoint: bytes) -> socket.socket | None:
         with self._lock:
@@ -157,12 +160,12 @@ class _Server:
             return False
         self._stop_waiting_for_key(connection)
         wanted = receive_into(connection, memoryview(bytearray(count * _RANGE.size)))
-        for offset, size in _RANGE.iter_unpack(wanted):
-            if offset + size > self._pool.num_bytes:
-                return False
-            for part in split_for_staging(offset, size):
-                with self._pool.reading(*part) as data:
-                    connection.sendall(data)
+        spans = list(_RANGE.iter_unpack(wanted))
+        if any(offset + size > self._pool.num_bytes for offset, size in spans):
+            return False
+        for batch in batch_for_staging(self._pool, spans):
+            with self._pool.reading(batch) as data:
+                connection.sendall(data)
         return True
 
     def _stop_waiting_for_key(self, connection: socket.socket) -> None:

@@ -9,6 +9,8 @@ from baton.runtime.rpc import heartbeats
 
 # KV is copied in chunks. Senders, receivers and tiers share this size limit and slowest speed.
 _CHUNK_BYTES = 32 << 20
+# Each chunk costs two round trips of control messages, in which a GPU could copy hundreds of MB.
+_GPU_CHUNK_BYTES = 256 << 20
 _SLOWEST_BYTES_PER_S = 10e6
 
 
@@ -29,8 +31,8 @@ class Transport(Protocol):
     def close(self) -> None: ...
 
 
-def max_blocks_per_chunk(block_bytes: int) -> int:
-    return max(1, _CHUNK_BYTES // block_bytes)
+def max_blocks_per_chunk(block_bytes: int, is_on_gpu: bool = False) -> int:
+    return max(1, (_GPU_CHUNK_BYTES if is_on_gpu else _CHUNK_BYTES) // block_bytes)
 
 
 def read_timeout_s(block_bytes: int, num_blocks: int) -> float:

@@ -23,6 +23,7 @@ from baton.runtime.rpc.server import ClientDisconnected, RpcContext
 class KvSender:
     engine: BuiltinEngine
     transports: Mapping[str, Transport]
+    is_on_gpu: bool = False
 
     async def send_offer(self, context: RpcContext, preferred: Sequence[str]) -> None:
         """Offers the transports that both workers have, in the receiver's order of preference."""
@@ -34,7 +35,8 @@ class KvSender:
         self, context: RpcContext, lease: KvLease, first_block: int, held_point: int
     ) -> None:
         """Raises `KvFetchError` if the receiver takes too long to read a chunk."""
-        index, most = first_block, max_blocks_per_chunk(self.engine.ranks.layout.block_bytes)
+        block_bytes = self.engine.ranks.layout.block_bytes
+        index, most = first_block, max_blocks_per_chunk(block_bytes, self.is_on_gpu)
         while blocks := await self._wait_for(context, lease, partial(lease.blocks_from, index)):
             await self._send_chunk(context, lease, pb.Chunk(blocks=blocks[:most]))
             index += len(blocks[:most])

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from baton.engine.builtin import BuiltinEngine
 from baton.engine.handoff import ReceiveBuffer
-from baton.kvtransfer.pool import pool_of, reading_pages, writing_pages
+from baton.kvtransfer.pool import pool_of, spans_of
 from baton.kvtransfer.store import BlockStore
 from baton.kvtransfer.transport import max_blocks_per_chunk, read_timeout_s
 from baton.runtime.blocks import BlockHash, CacheChanges
@@ -158,7 +158,7 @@ class Tier:
         """Runs on a thread. Returns the number of entries read, and the time taken in ms."""
         began_ms, count = now_ms(), 0
         for block_hash, pages in entries.items():
-            with writing_pages(self._pool, pages, self._block_bytes) as into:
+            with self._pool.writing(spans_of(pages, self._block_bytes)) as into:
                 is_valid = self._store.read(block_hash, into)
             if not is_valid:
                 for lost in [*entries, *later][count:]:
@@ -178,7 +178,7 @@ class Tier:
             self._store.delete(block_hash)
 
         def write(block_hash: BlockHash) -> bool:
-            with reading_pages(self._pool, new[block_hash], self._block_bytes) as data:
+            with self._pool.reading(spans_of(new[block_hash], self._block_bytes)) as data:
                 return self._store.write(block_hash, data)
 
         written = list(takewhile(write, new))

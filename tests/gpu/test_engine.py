@@ -9,11 +9,13 @@ import pytest
 import torch
 
 from baton.engine.models.architecture import read_architecture
-from baton.runtime.errors import SettingsError
+from baton.kvtransfer.ucx import UcxTransport
+from baton.runtime.errors import SettingsError, TransferError
 from baton.runtime.model_files.locate import find_model
 from baton.runtime.model_files.overrides import with_hf_overrides
 from support.in_process import (
     generate,
+    needs_ucx,
     random_prompt,
     request,
     running_engine,
@@ -94,6 +96,24 @@ def test_quantized_dummy_weights_are_made_on_the_device_as_on_the_host(tiny_mode
     assert torch.equal(made.codes.view(torch.uint8), sent.codes.view(torch.uint8))
     assert torch.equal(made.scales, sent.scales)
     assert method == "fp8" or torch.equal(made.offsets, sent.offsets)
+
+
+@needs_ucx
+@pytest.mark.usefixtures("device")
+async def test_a_failed_ucx_read_goes_over_tcp_with_a_warning(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
+    def refuse(*_):
+        raise TransferError("the link is down")
+
+    monkeypatch.setattr(UcxTransport, "_prepare", refuse)
+    async with (
+        running_worker(tiny_model, "decode", tmp_path, kv_transport="auto", **TRITON) as decode,
+        running_worker(tiny_model, "prefill", tmp_path, kv_transport="auto", **TRITON) as prefill,
+    ):
+        handed = await send_request(decode.card, request(random_prompt(17), 1), prefill.card)
+    assert (handed.prompt.transport, handed.prompt.transferred_tokens) == ("tcp", 16)
+    assert [r.levelname for r in caplog.records if "the link is down" in r.message] == ["WARNING"]
 
 
 @pytest.mark.slow

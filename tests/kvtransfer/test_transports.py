@@ -48,11 +48,13 @@ def open_pool():
 @pytest.mark.parametrize("is_staged", [False, True], ids=["host", "as on a device"])
 def test_reads_at_once_copy_their_ranges_and_nothing_else(open_pool, name, is_staged, monkeypatch):
     monkeypatch.setattr("baton.kvtransfer.pool.STAGING_BYTES", 50_000)
+    monkeypatch.setattr(tcp, "_MAX_RANGES", 7)
     (theirs, sender), (ours, receiver) = open_pool(name, is_staged), open_pool(name, is_staged)
     theirs[:] = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
     plans = [
         [ByteRange(SIZE - 1, 0, 1), ByteRange(7, 101, 70_001)],
         [ByteRange(0, SIZE // 2, SIZE // 2)],
+        [ByteRange(9000 * n, 300_000 - 6000 * n, 5000 + n) for n in range(25)],
         *([ByteRange(1000 * n, 100_000 + 10 * n, 9)] for n in range(40)),
     ]
     for read in [receiver.read(sender.endpoint, ranges) for ranges in plans]:

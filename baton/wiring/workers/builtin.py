@@ -56,7 +56,10 @@ async def run(
         engine.kv_connector = TieredKvConnector(tiers, receiver)
 
         def add_services(server: grpc.aio.Server, streams: FrontendStreams) -> None:
-            decoder, sender = DecodeService(engine, streams), KvSender(engine, transports)
+            decoder, sender = (
+                DecodeService(engine, streams),
+                KvSender(engine, transports, is_on_gpu),
+            )
             transfer = KvTransferService(streams.worker_id, engine, sender, streams.tracer)
             stubs.add_DecoderServicer_to_server(decoder, server)  # type: ignore[arg-type]
             stubs.add_KvTransferServicer_to_server(transfer, server)  # type: ignore[arg-type]
