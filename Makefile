@@ -36,7 +36,7 @@ bench: setup  ## The headline figures of docs/performance.md. ARGS names other b
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 gpu-check: setup  ## The kernels' tests, serving, failover and speed, on a GPU if there is one.
-	$(BIN)/python deploy/kit/run.py $(ARGS)
+	$(BIN)/python deploy/kit/check.py $(ARGS)
 
 gpu-kit: $(VENV)/.installed  ## The same, with an install, for a host with no network. ARGS takes --python and --cuda.
 	$(BIN)/python deploy/kit/build.py $(ARGS)

@@ -45,7 +45,7 @@ def write_kit(folder: Path, python: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "wheels").mkdir(parents=True)
     (folder / "kit.json").write_text(json.dumps({"python": python, "machine": platform.machine()}))
-    shutil.copy(Path(__file__).with_name("run.py"), folder)
+    shutil.copy(Path(__file__).with_name("check.py"), folder / "run.py")
     for name in _COPIED:
         (folder / name).parent.mkdir(exist_ok=True)
         if (ROOT / name).is_dir():

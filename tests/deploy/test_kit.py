@@ -57,7 +57,7 @@ def test_nixl_keeps_its_ucx_plugin_and_only_the_libraries_that_are_named(tmp_pat
 
 
 def test_a_part_that_hangs_is_ended_with_its_children(tmp_path):
-    run_part = runpy.run_path(str(SOURCE / "run.py"))["run_part"]
+    run_part = runpy.run_path(str(SOURCE / "check.py"))["run_part"]
     marker = str(tmp_path / "marker")
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)", marker]
     result = run_part("hang", ["sh", "-c", '"$@" & wait', "sh", *sleeper], tmp_path, 0.2)
@@ -73,7 +73,7 @@ def test_another_python_and_folders_of_other_files_are_refused(tmp_path, write_k
     (tmp_path / "notes").touch()
     with pytest.raises(SystemExit, match="is not a kit"):
         write_kit(tmp_path, PYTHON)
-    script = shutil.copy(SOURCE / "run.py", tmp_path)
+    script = shutil.copy(SOURCE / "check.py", tmp_path)
     for python, reason in ("3.99", "for Python 3.99"), (PYTHON, "give another --env"):
         target = {"python": python, "machine": platform.machine()}
         (tmp_path / "kit.json").write_text(json.dumps(target))

@@ -5,8 +5,8 @@ import json
 import psutil
 import pytest
 
+from support.deployment.served import TRANSPORT, ServedModel, body, record_of
 from support.processes import workers
-from support.served import TRANSPORT, ServedModel, body, record_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(500)]
 NUM_TOKENS = 600
