@@ -118,6 +118,7 @@ async def test_a_failed_ucx_read_goes_over_tcp_with_a_warning(
 
 @pytest.mark.slow
 async def test_the_transformers_back_end_samples_on_the_device(tiny_model, device, monkeypatch):
+    pytest.importorskip("transformers", minversion="5.27")
     from baton.engine.loading import on_transformers
 
     if device.type == "cpu":  # It then loads as on a GPU, but into the host's memory.

@@ -164,7 +164,11 @@ def save_model(folder, family, dtype="float32", max_shard_size="1GB", **changes)
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=max_shard_size)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if model_type == "gpt_oss":  # transformers 5.17, which GPU hosts may have, ignores these two.
+        for experts in (layer.mlp.experts for layer in oracle.model.layers):
+            experts.alpha, experts.limit = oracle.config.swiglu_alpha, oracle.config.swiglu_limit
+    return oracle
 
 
 def save_llama(folder, **changes):

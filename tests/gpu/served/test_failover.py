@@ -5,7 +5,7 @@ import json
 import psutil
 import pytest
 
-from support.deployment.served import TRANSPORT, ServedModel, body, record_of
+from support.gpu.served import TRANSPORT, ServedModel, body, record_of
 from support.processes import workers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(500)]

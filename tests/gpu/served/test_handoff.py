@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.deployment.served import MODELS, TRANSPORT, ServedModel
+from support.gpu.served import MODELS, TRANSPORT, ServedModel
 from support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(500)]
