@@ -34,6 +34,7 @@ def main() -> None:
     write_kit(flags.out, flags.python)
     shutil.copytree(dependencies, flags.out / "wheels", dirs_exist_ok=True)
     shutil.copytree(tokenizer, flags.out / "tokenizer", ignore=shutil.ignore_patterns(".*"))
+    _list_files(flags.out)
     num_bytes = sum(file.stat().st_size for file in flags.out.rglob("*") if file.is_file())
     print(f"{flags.out} has {num_bytes / 2**20:.1f} MiB. Copy it to the host, and run its run.py.")
 
@@ -53,6 +54,13 @@ def write_kit(folder: Path, python: str) -> None:
         else:
             shutil.copy(ROOT / name, folder / name)
     _write_package(folder / "wheels")
+    _list_files(folder)
+
+
+def _list_files(folder: Path) -> None:
+    """By this list, the host knows a kit that was copied in part."""
+    names = sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+    (folder / "files.txt").write_text("\n".join(names))
 
 
 def _write_package(folder: Path) -> None:

@@ -19,11 +19,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from zipfile import ZipFile
+from zipfile import ZipFile, is_zipfile
 
 HERE = Path(__file__).resolve().parent
-IS_KIT = (HERE / "kit.json").exists()
+IS_KIT = not (HERE / "build.py").exists()
 ROOT = HERE if IS_KIT else HERE.parents[1]
 PARTS = "kernels", "serve", "kill", "benchmark"
 _REPORTED_LINES = 60
@@ -38,7 +39,7 @@ facts |= {"CUDA": torch.version.cuda} if torch.version.cuda else {}
 facts |= {"ROCm": torch.version.hip} if torch.version.hip else {}
 print(json.dumps(facts | {name: version(name) for name in sorted(names)}))
 """
-_BATON = "#!{python} -P\nfrom baton.cli.main import main\n\nmain()\n"
+_BATON = '#!/bin/sh\nexec {python} -P -m baton "$@"\n'  # A path after #! can have no space.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,18 +53,35 @@ class Result:
         return f"{self.part:<12} {self.outcome} in {self.seconds:.0f} s"
 
 
-def install(env: Path) -> Path:
-    """Makes an environment that has the kit's packages first, and then this Python's.
+def _require_whole_kit() -> None:
+    listing = HERE / "files.txt"
+    names = listing.read_text().splitlines() if listing.exists() else [listing.name]
+    lacking = [name for name in names if not (HERE / name).exists()]
+    lacking += [f"wheels/{w.name}" for w in HERE.glob("wheels/*.whl") if not is_zipfile(w)]
+    if lacking:
+        sys.exit(f"{HERE / lacking[0]} is missing or cut short; copy the whole kit again")
 
-    The wheels are unpacked here, because a host may have no pip. Returns the new Python.
-    """
+
+def _require_right_python() -> None:
     target = json.loads((HERE / "kit.json").read_text())
     here = {"python": "{}.{}".format(*sys.version_info), "machine": platform.machine()}
     if target != here:
         sys.exit(
             "this kit is for Python {python} on {machine}".format(**target)
-            + ", not {python} on {machine}; make one there with --python {python}".format(**here)
+            + ", not {python} on {machine}; run it with that Python, ".format(**here)
+            + "or make a kit on {machine} with --python {python}".format(**here)
         )
+    if lacking := [name for name in ("torch", "triton", "transformers") if not find_spec(name)]:
+        sys.exit(f"{sys.executable} lacks {', '.join(lacking)}; use the Python that has torch")
+
+
+def install(env: Path) -> Path:
+    """Makes an environment that has the kit's packages first, and then this Python's.
+
+    The wheels are unpacked here, because a host may have no pip. Returns the new Python.
+    """
+    _require_whole_kit()
+    _require_right_python()
     if Path(sys.prefix).resolve() == env:
         sys.exit("run this with the Python that has torch, not with the one that it installed")
     if any(env.glob("*")) and not any(env.glob("lib/*/site-packages/baton-host.pth")):
@@ -83,7 +101,7 @@ def install(env: Path) -> Path:
 
     with ThreadPoolExecutor() as threads:
         list(threads.map(unpack, HERE.glob("wheels/*.whl")))
-    (env / "bin/baton").write_text(_BATON.format(python=python))
+    (env / "bin/baton").write_text(_BATON.format(python=shlex.quote(str(python))))
     (env / "bin/baton").chmod(0o755)
     return python
 
@@ -162,7 +180,10 @@ def check(python: Path, flags: argparse.Namespace) -> bool:
     if (ROOT / "tokenizer").exists():
         os.environ["TESTED_TOKENIZER"] = str(ROOT / "tokenizer")
     command_of, results = commands(python, has_gpu, shlex.split(flags.benchmark)), list[Result]()
-    flags.out.mkdir(parents=True, exist_ok=True)
+    try:
+        flags.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"cannot make {flags.out}: {error.strerror}; give another --out")
     report = flags.out / "report.txt"
 
     def run(part: str) -> None:
@@ -192,7 +213,10 @@ def main() -> None:
         parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)} and install")
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, _stop)
-    python = install(flags.env.resolve()) if IS_KIT else Path(sys.executable)
+    try:
+        python = install(flags.env.resolve()) if IS_KIT else Path(sys.executable)
+    except OSError as error:
+        sys.exit(f"cannot install in {flags.env}: {error}; give another --env and --out")
     print(f"Baton is installed as {python.with_name('baton')}.", flush=True)
     if flags.parts != ["install"] and not check(python, flags):
         sys.exit(1)

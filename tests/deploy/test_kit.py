@@ -74,11 +74,24 @@ def test_another_python_and_folders_of_other_files_are_refused(tmp_path, write_k
     with pytest.raises(SystemExit, match="is not a kit"):
         write_kit(tmp_path, PYTHON)
     script = shutil.copy(SOURCE / "check.py", tmp_path)
+    (tmp_path / "files.txt").write_text("kit.json")
     for python, reason in ("3.99", "for Python 3.99"), (PYTHON, "give another --env"):
         target = {"python": python, "machine": platform.machine()}
         (tmp_path / "kit.json").write_text(json.dumps(target))
         assert reason in refusal(script, "--env", tmp_path, program=sys.executable)
     assert (tmp_path / "notes").exists()
+
+
+def test_a_kit_installs_under_a_name_with_a_space_but_not_if_copied_in_part(tmp_path, write_kit):
+    write_kit(kit := tmp_path / "my kit", PYTHON)
+    assert run(kit, "install").returncode == 0
+    assert subprocess.check_output([kit / "env/bin/baton", "--version"]).startswith(b"baton ")
+    assert "give another --env" in run(kit, "install", "--env", kit / "run.py/env").stderr
+    (wheel,) = kit.glob("wheels/*.whl")
+    os.truncate(wheel, 1000)
+    assert f"{wheel} is missing or cut short" in run(kit, "install").stderr
+    (kit / "kit.json").unlink()
+    assert "kit.json is missing or cut short" in run(kit, "install").stderr
 
 
 @pytest.mark.slow
