@@ -39,7 +39,7 @@ def main() -> None:
         codes = [subprocess.call([sys.executable, __file__, name, *flags]) for name in names]
         sys.exit(any(codes))
     else:
-        report = Report(names[0], arguments.json)
+        report = Report(f"tiny {names[0]}" if arguments.tiny else names[0], arguments.json)
         report.note("card", card)
         with report.attempt("run"):
             _run(names[0], arguments.tiny, arguments.profile, report)

@@ -148,7 +148,7 @@ class _Bench:
             f"{1e3 * seconds:,.1f} ms a prompt, {length / seconds:,.0f} tokens/s, "
             f"{rate / 1e12:,.0f} TFLOP/s, {share:.1%} of the bf16 rate"
         )
-        if self.model.is_main and is_usual:
+        if self.model.has_targets and is_usual:
             text += verdict(f"{_PREFILL_TARGET:.0%}", share >= _PREFILL_TARGET)
         self.report.note(name, text, prompt_ms=1e3 * seconds, share=share)
 
@@ -168,8 +168,8 @@ class _Bench:
             f"{num_streams / found.token_s:,.0f} tokens/s, {found.accepted} of {found.proposed} "
             f"proposals accepted, {share:.1%} of memory bandwidth"
         )
-        if self.model.is_main and num_streams == 1 and template is TOP_P:
+        if self.model.has_targets and num_streams == 1 and template is TOP_P:
             text += verdict(f"{_BANDWIDTH_TARGET:.0%}", share >= _BANDWIDTH_TARGET)
-        elif self.model.is_main and num_streams == self.model.streams[-1]:
+        elif self.model.has_targets and num_streams == self.model.streams[-1]:
             text += verdict(f"{_STEP_TARGET_MS} ms", step_ms < _STEP_TARGET_MS)
         self.report.note(name, text, **asdict(found), share=share)

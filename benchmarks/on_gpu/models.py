@@ -34,11 +34,12 @@ class Model:
     config: Mapping[str, Any]
     streams: tuple[int, ...]  # The batch sizes of decode, beside 1.
     quantization: Quantization | None = None
-    is_main: bool = False  # It has the targets, and all the cases.
+    is_main: bool = False  # It has all the cases.
+    has_targets: bool = False
 
     def tiny(self) -> Self:
         sizes = {key: size for key, size in _TINY.items() if key in self.config}
-        return replace(self, config={**self.config, **sizes}, streams=(2, 3, 4))
+        return replace(self, config={**self.config, **sizes}, streams=(2, 3, 4), has_targets=False)
 
     def save(self, folder: Path) -> None:
         """The tokenizer has the whole vocabulary, since only its tokens are sampled."""
@@ -113,7 +114,7 @@ _TINY = {
     "moe_intermediate_size": 32,
 }
 MODELS = {
-    "8b": Model(_LLAMA_3_8B, (8, 32, 64, 128, 256), is_main=True),
+    "8b": Model(_LLAMA_3_8B, (8, 32, 64, 128, 256), is_main=True, has_targets=True),
     "int8": Model(_LLAMA_3_8B, (8, 32, 64), "int8"),
     "int4": Model(_LLAMA_3_8B | {"quantization_config": {"quant_method": "awq"}}, (8, 32, 64)),
     "fp8": Model(_LLAMA_3_8B | {"quantization_config": {"quant_method": "fp8"}}, (8, 32, 64)),

@@ -115,8 +115,8 @@ def _on_transformers(
         raise SetupError(
             f"this model needs torch and transformers, because {reason}, and they do not load "
             f"({one_line(error)}); install them with `make torch` in a clone, or with "
-            "`pip install torch transformers`. In Docker, use the image `nvidia`, which also runs "
-            "on a CPU: `WORKER_IMAGE=nvidia docker compose up --build`"
+            "`pip install torch 'transformers>=5.27'`. In Docker, use the image `nvidia`, which "
+            "also runs on a CPU: `WORKER_IMAGE=nvidia docker compose up --build`"
         ) from error
     try:
         found = examine_model(files)

@@ -48,7 +48,7 @@ def test_the_torch_kernels_say_how_to_install_it(tiny_model, env):
 
 def test_the_transformers_back_end_says_how_to_install_it(tiny_model, env):
     line = refusal("decode-worker", "--model", tiny_model, "--model-impl", "transformers", env=env)
-    assert "pip install torch transformers" in line
+    assert "pip install torch 'transformers>=5.27'" in line
     assert "WORKER_IMAGE=nvidia docker compose up" in line
 
 

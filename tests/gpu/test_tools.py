@@ -42,6 +42,8 @@ def test_the_benchmark_runs_on_a_tiny_shape(name):
     command = [sys.executable, BENCHMARK, name, "--tiny", "--json", "--profile"]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     cases = {each["case"]: each for each in map(json.loads, printed.splitlines())}
+    assert all(each["model"] == f"tiny {name}" for each in cases.values())
+    assert b"target" not in printed
     if name == "http":
         assert cases["4 streams"]["token_ms"] > 0
     else:
