@@ -109,7 +109,7 @@ class Batch:
             if chunk.token_source is not None:
                 fed[first] = chunk.token_source
             if chunk.rotary_positions:
-                rotary_positions[first:end] = chunk.rotary_positions
+                rotary_positions[first:end] = np.reshape(chunk.rotary_positions, end - first)
             if chunk.adapter:
                 adapters[first:end] = chunk.adapter
             if chunk.embeddings:
