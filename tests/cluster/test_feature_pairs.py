@@ -148,7 +148,7 @@ async def test_a_cluster_with_all_of_these_gives_the_same_reply_after_failover(
         pool = await stack.enter_async_context(
             running_pool(model, tmp_path, shared | own, router=router, **shared)
         )
-        await pool.add("prefill", kernels="native" if kernels == "triton" else kernels)
+        await pool.add("prefill")
         first = await pool.add(**SPLITS[split])
         await assert_like(oracle, pool.http, 0.02 if form == "safetensors" else 0.3)  # Quantized.
         text, record = await answer(pool.http, api, body)

@@ -160,6 +160,17 @@ async def test_two_ranks_generate_what_one_does(tiny_model, device):
     assert split == await undisturbed(tiny_model, wanted, **NATIVE)
 
 
+@pytest.mark.usefixtures("device")
+async def test_its_blocks_never_pass_for_those_of_the_native_kernels(tiny_model):
+    """Their keys are in another order, so neither a peer nor a disk tier may supply them."""
+    async with (
+        running_engine(tiny_model, **TRITON) as ours,
+        running_engine(tiny_model, **NATIVE) as native,
+    ):
+        assert ours.card.fingerprint.digest() != native.card.fingerprint.digest()
+        assert ours.card.version("") == native.card.version("")
+
+
 async def test_on_a_cpu_it_is_refused_outside_the_interpreter(tiny_model, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     with pytest.raises(SettingsError, match="--kernels triton needs a GPU"):
