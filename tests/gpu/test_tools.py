@@ -22,6 +22,7 @@ SHARED_KIB = {"sm_80": 99, "sm_90": 227, "gfx942": 64}
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # With nothing cached, it compiles for minutes.
 @pytest.mark.parametrize("target", SHARED_KIB)
 def test_every_kernel_compiles_and_fits_in_shared_memory(target):
     command = [sys.executable, "-P", HERE / "ahead_of_time.py", target]
